@@ -1,0 +1,1 @@
+"""The sweeper, where Hydra looks for plugins."""
