@@ -1,0 +1,1 @@
+"""Attention over a ragged layer: one layout, three back ends."""

@@ -1,0 +1,76 @@
+"""SDPA's fused CPU kernel, reading the kept entries where they lie.
+
+The public function returns no softmax sum, so it needs the kept entries and the tail copied
+into one tensor at every step. Its kernel does return the sum, so the two can be merged.
+"""
+
+import torch
+from torch import Tensor
+
+from kvcomp.attention.merge import Partial, merge
+from kvcomp.attention.problem import Problem
+from kvcomp.cache.kept import Kept
+
+_kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+
+
+def handles(problem: Problem) -> bool:
+    tensors = (problem.queries, problem.keys, problem.values)
+    return (
+        problem.kept is not None
+        and problem.queries.device.type == "cpu"
+        and not (problem.windowed or problem.layout.fixed)
+        and problem.keys.shape[-1] == problem.values.shape[-1]
+        and not any(tensor.requires_grad for tensor in tensors)  # the sum has no gradient
+    )
+
+
+def attend(problem: Problem) -> Tensor:
+    parts = [_over_tail(problem)]
+    if problem.kept is not None and len(problem.kept.keys):
+        parts.append(_over_kept(problem, problem.kept))
+    return merge(parts, problem.rule.sinks)
+
+
+def _over_tail(problem: Problem) -> Partial:
+    layout, queries = problem.layout, problem.queries
+    bias = None
+    if layout.padded or queries.shape[3] > 1:
+        hidden = ~problem.rule.visible(layout.queries, layout.keys)[:, None]
+        bias = queries.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+    output, log_sum = _kernel(
+        queries.flatten(1, 2),
+        problem.keys,
+        problem.values,
+        attn_mask=bias,
+        scale=problem.rule.scale,
+    )
+    heads = queries.shape[1:3]
+    return output.unflatten(1, heads), log_sum.unflatten(1, heads)[..., None]
+
+
+def _over_kept(problem: Problem, kept: Kept) -> Partial:
+    grouped = problem.by_context(problem.queries)
+    queries, scale = grouped.flatten(1, 2)[:, None], problem.rule.scale
+    if kept.is_even:
+        keys, values, _ = kept.padded()
+        keys, values = keys.flatten(0, 1)[:, None], values.flatten(0, 1)[:, None]
+        output, log_sum = _kernel(queries, keys, values, scale=scale)
+    else:
+        keys, values = kept.keys[None, None], kept.values[None, None]
+        heads = zip(
+            queries.split(1),
+            keys.split(kept.lengths, 2),
+            values.split(kept.lengths, 2),
+            strict=True,
+        )
+        outputs, log_sums = zip(*(_over_head(*head, scale) for head in heads), strict=True)
+        output, log_sum = torch.cat(outputs), torch.cat(log_sums)
+    shape = (*grouped.shape[:3], -1)
+    return problem.by_row(output.reshape(shape)), problem.by_row(log_sum.reshape(shape))
+
+
+def _over_head(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Partial:
+    if keys.shape[2] == 0:  # the kernel would kill the process
+        return torch.zeros_like(queries), torch.full(queries.shape[:3], -torch.inf)
+    return _kernel(queries, keys, values, scale=scale)

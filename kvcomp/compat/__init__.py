@@ -1,0 +1,1 @@
+"""All knowledge of transformers' internals, and of how its versions differ."""

@@ -1,0 +1,118 @@
+"""Reading and building transformers' own cache layers."""
+
+import copy
+from typing import Any
+
+from torch import Tensor
+from transformers import Cache
+from transformers import cache_utils as stock
+
+from kvcomp.errors import UnsupportedError
+
+LayerBase = stock.CacheLayerMixin
+
+_DYNAMIC = (stock.DynamicLayer, stock.DynamicSlidingWindowLayer)
+_STATIC = (stock.StaticLayer, stock.StaticSlidingWindowLayer)
+
+
+def check_replaceable(cache: Any, indices: list[int]) -> None:
+    """Refuse a cache whose attention layers do more than hold keys and values."""
+    if getattr(cache, "offloading", False):
+        raise UnsupportedError("An offloading cache cannot be compressed. Pass a DynamicCache.")
+    layers = all_layers(cache, max(indices) + 1)
+    for index in indices:
+        if type(layers[index]) not in _DYNAMIC + _STATIC:
+            raise UnsupportedError(
+                f"Layer {index} of this {type(cache).__name__} is a {type(layers[index]).__name__},"
+                " which cannot be compressed. Pass a DynamicCache or a StaticCache."
+            )
+
+
+def all_layers(cache: Any, count: int) -> list[Any]:
+    """The cache's layers, with those that a cache made without a config adds on first use."""
+    if not isinstance(cache, Cache) or not hasattr(cache, "layers"):
+        raise TypeError(f"Expected a DynamicCache or a StaticCache, got {type(cache).__name__}.")
+    layers = list(cache.layers)
+    if len(layers) < count:
+        if cache.layer_class_to_replicate is None:
+            raise ValueError(f"The cache has {len(layers)} layers, but the model has {count}.")
+        layers += [cache.layer_class_to_replicate() for _ in range(count - len(layers))]
+    return layers
+
+
+def capacity(cache: Any, window: int | None) -> int | None:
+    """A StaticCache's `max_cache_len`; None for a cache without a limit.
+
+    A sliding layer that is as long as its window overwrites itself, and so sets no limit.
+    """
+    layers = [layer for layer in cache.layers if isinstance(layer, _STATIC)]
+    limits = [x.max_cache_len for x in layers if not x.is_sliding or x.max_cache_len != window]
+    return max(limits, default=None)
+
+
+def check_room(needed: int, limit: int | None) -> None:
+    if limit is not None and needed > limit:
+        raise ValueError(
+            f"The StaticCache is full: {needed} tokens, evicted ones and padding included, do not "
+            f"fit its max_cache_len of {limit}. Make a larger one, or pass a DynamicCache."
+        )
+
+
+def blank(layer: Any) -> Any:
+    """An empty stock layer of the same kind and size."""
+    if isinstance(layer, _STATIC):
+        size = layer.max_cache_len
+        return type(layer)(max_cache_len=size, sliding_window=size)
+    return type(layer)(sliding_window=getattr(layer, "sliding_window", None))
+
+
+def stored_length(layer: Any) -> int:
+    return 0 if layer.keys is None or layer.keys.ndim < 4 else layer.keys.shape[-2]
+
+
+def holds_all_it_should(layer: Any, seen: int) -> bool:
+    """Whether a stock layer is as the model left it after `seen` tokens."""
+    if type(layer) not in _DYNAMIC:
+        return True
+    if layer.is_sliding:
+        return stored_length(layer) >= min(seen, layer.sliding_window - 1)
+    return stored_length(layer) == seen
+
+
+def is_recurrent(layer: Any) -> bool:
+    return isinstance(layer, stock.LinearAttentionCacheLayerMixin)
+
+
+def copy_of(layer: Any) -> Any:
+    """A copy that later steps leave alone. Recurrent states are written in place."""
+    if not is_recurrent(layer):
+        return copy.copy(layer)
+
+    def cloned(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: cloned(item) for key, item in value.items()}
+        return value.detach().clone() if isinstance(value, Tensor) else value
+
+    twin = copy.copy(layer)
+    vars(twin).update(cloned(vars(layer)))
+    return twin
+
+
+def recurrent_states(layer: Any) -> dict[str, Tensor]:
+    """A recurrent layer's state, named `conv.<i>` and `recurrent.<i>`; rows come first."""
+    kinds = {"conv": layer.conv_states, "recurrent": layer.recurrent_states}
+    return {
+        f"{kind}.{index}": state
+        for kind, states in kinds.items()
+        for index, state in states.items()
+        if state is not None
+    }
+
+
+def load_recurrent_states(layer: Any, states: dict[str, Tensor], seen: int) -> None:
+    for name, state in states.items():
+        kind, index = name.split(".")
+        update = layer.update_conv_state if kind == "conv" else layer.update_recurrent_state
+        update(state, int(index))
+    if hasattr(layer, "cumulative_length_linear"):
+        layer.cumulative_length_linear.fill_(seen)
