@@ -1,0 +1,3 @@
+_target_: presses.KeyDiffPress
+compression_ratio: ${ratio}
+budget: ${budget}

@@ -1,0 +1,3 @@
+_target_: presses.KnormPress
+compression_ratio: ${ratio}
+budget: ${budget}

@@ -1,0 +1,4 @@
+_target_: presses.RandomPress
+compression_ratio: ${ratio}
+budget: ${budget}
+seed: ${seed}

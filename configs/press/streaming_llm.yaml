@@ -1,0 +1,4 @@
+_target_: presses.StreamingLLMPress
+compression_ratio: ${ratio}
+budget: ${budget}
+n_sink: 4

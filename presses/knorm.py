@@ -1,0 +1,12 @@
+"""Key norm (arXiv 2406.11430)."""
+
+from torch import Tensor
+
+from kvcomp import LayerView, ScorerPress
+
+
+class KnormPress(ScorerPress):
+    """Keep the shortest keys, which tend to draw attention."""
+
+    def score(self, layer: LayerView) -> Tensor:
+        return -layer.keys.float().norm(dim=-1)

@@ -1,0 +1,46 @@
+"""A ratio for each layer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from kvcomp import LayerView, Press
+
+
+@dataclass
+class PerLayerCompressionPress(Press):
+    """Run `press` at `compression_ratios[l]` in layer l. A ratio of 1 empties the layer."""
+
+    press: Press
+    compression_ratios: Sequence[float]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.press, Press):
+            raise TypeError(f"PerLayerCompressionPress wraps a Press; got {self.press!r}.")
+        self.compression_ratios = list(self.compression_ratios)
+        if not self.compression_ratios:
+            raise ValueError("compression_ratios is empty; give one for each layer.")
+        for ratio in self.compression_ratios:
+            self.press.resized(0.0 if ratio == 1 else ratio)
+
+    @property
+    def compression_ratio(self) -> float:
+        return fmean(self.compression_ratios)
+
+    def prepare(self, model: Any) -> None:
+        layers = model.config.get_text_config(decoder=True).num_hidden_layers
+        if len(self.compression_ratios) != layers:
+            raise ValueError(
+                f"PerLayerCompressionPress has {len(self.compression_ratios)} compression_ratios, "
+                f"but the model has {layers} layers."
+            )
+        self.press.prepare(model)
+
+    def compress(self, layer: LayerView) -> LayerView:
+        ratio = self.compression_ratios[layer.index]
+        if ratio == 1:
+            return layer.keep(torch.zeros_like(layer.positions, dtype=torch.bool))
+        return self.press.resized(ratio).compress(layer)

@@ -1,0 +1,36 @@
+"""PyramidKV (arXiv 2406.02069)."""
+
+import warnings
+from dataclasses import dataclass
+from fractions import Fraction
+
+from kvcomp import LayerView
+from presses.snapkv import SnapKVPress
+
+
+@dataclass
+class PyramidKVPress(SnapKVPress):
+    """SnapKV with budgets that fall from the first layer to 1/`beta` of their mean in the last."""
+
+    beta: float = 20
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 1 <= self.beta < float("inf"):
+            raise ValueError(f"beta must be at least 1; got {self.beta!r}.")
+
+    def quota(self, layer: LayerView) -> int:
+        tokens = layer.length
+        if super().quota(layer) == tokens:
+            return tokens
+        mean = Fraction(self.budget or tokens * (1 - Fraction(str(self.compression_ratio))))
+        high = min(2 * mean - mean / Fraction(str(self.beta)), Fraction(tokens - self.window_size))
+        low = 2 * mean - high
+        if not high >= low >= self.window_size:
+            warnings.warn(
+                f"PyramidKVPress gives every layer the same budget: no pyramid with "
+                f"beta={self.beta} leaves room for window_size={self.window_size} at this size.",
+                stacklevel=1,
+            )
+            return max(1, round(mean))
+        return round(high - layer.index * (high - low) / max(1, layer.num_layers - 1))

@@ -1,0 +1,24 @@
+"""StreamingLLM (arXiv 2309.17453)."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from kvcomp import LayerView, ScorerPress, check_count
+
+
+@dataclass
+class StreamingLLMPress(ScorerPress):
+    """Keep the first `n_sink` tokens and the newest."""
+
+    n_sink: int = 4
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("n_sink", self.n_sink)
+
+    def score(self, layer: LayerView) -> Tensor:
+        return layer.positions
+
+    def protected(self, layer: LayerView) -> Tensor:
+        return layer.edges(first=self.n_sink)
