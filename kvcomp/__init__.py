@@ -1,0 +1,55 @@
+"""Exact KV-cache compression. Importing registers the pipeline task, and patches nothing.
+
+Names load on first use, so that reading or scoring results does not import torch.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING, Any
+
+import wrapt as _wrapt
+
+if TYPE_CHECKING:
+    from kvcomp.cache.measure import cache_bytes as cache_bytes
+    from kvcomp.cache.measure import kept_positions as kept_positions
+    from kvcomp.errors import UnsupportedError as UnsupportedError
+    from kvcomp.hooks.attachment import attach as attach
+    from kvcomp.pipeline.context import CompressedContext as CompressedContext
+    from kvcomp.pipeline.conversation import Conversation as Conversation
+    from kvcomp.pipeline.pipeline import KVPressPipeline as KVPressPipeline
+    from kvcomp.press.base import Press as Press
+    from kvcomp.press.budget import check_count as check_count
+    from kvcomp.press.budget import kept_count as kept_count
+    from kvcomp.press.scorer import ScorerPress as ScorerPress
+    from kvcomp.press.view import LayerView as LayerView
+
+_HOMES = {
+    "CompressedContext": "pipeline.context",
+    "Conversation": "pipeline.conversation",
+    "KVPressPipeline": "pipeline.pipeline",
+    "LayerView": "press.view",
+    "Press": "press.base",
+    "ScorerPress": "press.scorer",
+    "UnsupportedError": "errors",
+    "attach": "hooks.attachment",
+    "cache_bytes": "cache.measure",
+    "check_count": "press.budget",
+    "kept_count": "press.budget",
+    "kept_positions": "cache.measure",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'kvcomp' has no attribute {name!r}")
+    return getattr(_import_module(f"kvcomp.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+# The pipeline's module registers the task: now if transformers' pipelines are loaded, else then.
+_wrapt.register_post_import_hook(
+    lambda _: _import_module("kvcomp.pipeline.pipeline"), "transformers.pipelines"
+)

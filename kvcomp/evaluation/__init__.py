@@ -1,0 +1,1 @@
+"""Benchmarks, sweeps and their results."""

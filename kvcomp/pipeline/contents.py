@@ -1,0 +1,68 @@
+"""The contents of a compressed context, and their way out of and into a cache."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvcomp.cache import convert
+from kvcomp.cache.kept import Kept
+from kvcomp.compat import caches
+from kvcomp.compat.model import ModelParts
+from kvcomp.pipeline.prompt import Prompt
+
+
+@dataclass(frozen=True, eq=False)
+class Contents:
+    """One row. Nothing here is ever written."""
+
+    prompt: Prompt
+    kept: dict[int, Kept]  # by attention layer
+    states: dict[int, dict[str, Tensor]]  # by recurrent layer
+    shift: int  # the next position id, less the number of tokens
+    model: dict[str, Any]  # see `identify`
+
+    def __len__(self) -> int:
+        return len(self.prompt.tokens)
+
+
+def take_out(cache: Any, prompts: Sequence[Prompt], model: dict[str, Any]) -> list[Contents]:
+    """The rows of a cache that was just compressed."""
+    ledger, layers = convert.ledger_of(cache), convert.ragged_layers(cache)
+    assert ledger is not None
+    states = {
+        i: caches.recurrent_states(x) for i, x in enumerate(cache.layers) if caches.is_recurrent(x)
+    }
+    return [
+        Contents(
+            prompt,
+            {i: layer.kept.select([row]) for i, layer in layers.items() if layer.kept is not None},
+            {
+                i: {k: v[row : row + 1].clone() for k, v in x.items()}
+                for i, x in states.items()
+                if x
+            },
+            int(ledger.shifts[row]),
+            model,
+        )
+        for row, prompt in enumerate(prompts)
+    ]
+
+
+def put_in(cache: Any, rows: Sequence[Contents], parts: ModelParts) -> None:
+    """Fill an empty cache, as if the rows had been fed with padding on the left."""
+    counts = torch.tensor([len(row) for row in rows], device=parts.input_device)
+    seen = int(counts.max())
+    caches.check_room(seen, caches.capacity(cache, parts.window))
+    ledger = convert.make_ragged(cache, parts, counts, seen)
+    ledger.shifts = counts.new_tensor([row.shift for row in rows])
+    for index, layer in convert.ragged_layers(cache).items():
+        device = parts.device(index)
+        layer.retain(Kept.join([row.kept[index].to(device) for row in rows]))
+    for index, names in rows[0].states.items():
+        device = parts.device(index)
+        states = {x: torch.cat([row.states[index][x].to(device) for row in rows]) for x in names}
+        caches.load_recurrent_states(cache.layers[index], states, seen)
+    convert.seal(cache, ledger)

@@ -1,0 +1,91 @@
+"""The pipeline's arguments, checked before any work is done."""
+
+import difflib
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from kvcomp.attention.backends import check_backend
+from kvcomp.compat import calls
+from kvcomp.pipeline.prompt import check_text
+from kvcomp.press.base import Press, check_press
+from kvcomp.press.budget import check_count
+
+_GENERATE_ARGUMENTS = {
+    "generation_config",
+    "logits_processor",
+    "prefix_allowed_tokens_fn",
+    "stopping_criteria",
+    "streamer",
+}
+# The pipeline owns the cache and returns text, and a length that counts the prompt would differ
+# from one batch to the next.
+_NOT_PASSED_ON = (
+    "output_",
+    "return_",
+    "cache_",
+    "use_cache",
+    "max_cache",
+    "max_length",
+    "min_length",
+)
+COMPRESSION_ARGUMENTS = {
+    "press",
+    "max_context_length",
+    "enable_thinking",
+    "use_chat_template",
+    "split_special_tokens",
+    "backend",
+    "cache",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    question: Any = None
+    questions: Any = None
+    answer_prefix: str = ""
+    press: Press | None = None
+    max_new_tokens: int = 50
+    max_context_length: int | None = None
+    enable_thinking: bool = False
+    use_chat_template: bool = True
+    split_special_tokens: bool = True
+    backend: str | None = None
+    cache: Any = None
+    generation: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, arguments: dict[str, Any]) -> "Options":
+        own = {item.name for item in fields(cls)} - {"generation"}
+        passed_on = {x for x in calls.generation_option_names() if not x.startswith(_NOT_PASSED_ON)}
+        check_names(arguments, own | passed_on | _GENERATE_ARGUMENTS, "The pipeline")
+        given = {name: value for name, value in arguments.items() if value is not None}
+        if (length := getattr(given.get("generation_config"), "max_new_tokens", None)) is not None:
+            given.setdefault("max_new_tokens", length)
+        generation = {name: given.pop(name) for name in given.keys() - own}
+        return cls(**given, generation=generation)
+
+    def __post_init__(self) -> None:
+        if self.question is not None and self.questions is not None:
+            raise ValueError("Give question or questions, not both.")
+        if isinstance(self.questions, str) or not (
+            self.questions is None or hasattr(self.questions, "__len__")
+        ):
+            raise TypeError("questions must be a list. For one question, use `question`.")
+        check_text(self.answer_prefix, "answer_prefix")
+        check_press(self.press)
+        check_backend(self.backend)
+        check_count("max_new_tokens", self.max_new_tokens)
+        if self.max_context_length is not None:
+            check_count("max_context_length", self.max_context_length, least=1)
+
+    def sequences(self, model: Any) -> int:
+        """How many answers each question gets."""
+        return calls.generation_option(model, self.generation, "num_return_sequences") or 1
+
+
+def check_names(arguments: dict[str, Any], known: set[str], owner: str) -> None:
+    for name in sorted(arguments.keys() - known):
+        close = difflib.get_close_matches(name, sorted(known), n=1)
+        hint = f" Did you mean {close[0]!r}?" if close else ""
+        raise TypeError(f"{owner} takes no argument {name!r}.{hint}")

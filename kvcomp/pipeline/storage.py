@@ -1,0 +1,50 @@
+"""The file format of a saved context, as docs/formats.md gives it."""
+
+from pathlib import Path
+
+import torch
+
+from kvcomp.cache.kept import Kept
+from kvcomp.files import read_tensors, write_tensors
+from kvcomp.pipeline.contents import Contents
+from kvcomp.pipeline.prompt import Prompt
+from kvcomp.tokens import Tokens
+
+_FORMAT = "kvcomp context"
+_VERSION = 1
+
+
+def write(contents: Contents, path: Path) -> None:
+    prompt = contents.prompt
+    tensors = {"ids": prompt.tokens.ids.int(), "spans": prompt.tokens.spans}
+    for index, kept in contents.kept.items():
+        tensors[f"kept.{index}.keys"] = kept.keys
+        tensors[f"kept.{index}.values"] = kept.values
+        tensors[f"kept.{index}.positions"] = kept.positions
+        tensors[f"kept.{index}.lengths"] = torch.tensor(kept.lengths, dtype=torch.int32)
+    for index, states in contents.states.items():
+        tensors |= {f"state.{index}.{name}": state for name, state in states.items()}
+    header = {
+        "model": contents.model,
+        "shift": contents.shift,
+        "pending": prompt.pending,
+        "truncated": prompt.truncated,
+    }
+    write_tensors(path, _FORMAT, _VERSION, tensors, header)
+
+
+def read(path: Path) -> Contents:
+    tensors, header = read_tensors(path, _FORMAT, _VERSION)
+    tokens = Tokens(tensors.pop("ids").long(), tensors.pop("spans"))
+    layers: dict[str, dict[int, dict[str, torch.Tensor]]] = {"kept": {}, "state": {}}
+    for key, tensor in tensors.items():
+        kind, index, name = key.split(".", 2)
+        layers[kind].setdefault(int(index), {})[name] = tensor
+    kept = {
+        index: Kept.build(
+            x["keys"], x["values"], x["positions"], x["lengths"].tolist(), len(x["lengths"])
+        )
+        for index, x in sorted(layers["kept"].items())
+    }
+    prompt = Prompt(tokens, header["pending"], header["truncated"])
+    return Contents(prompt, kept, layers["state"], header["shift"], header["model"])

@@ -1,0 +1,83 @@
+"""The text that a chat template puts around a message.
+
+Templates are rendered around markers, never around the user's text, so that text can neither
+be trimmed by a template nor be taken for part of one.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kvcomp.errors import UnsupportedError
+
+_MARKER = "kvcompmarker{}x"
+_MARKERS = re.compile(r"kvcompmarker(\d+)x")
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    tokenizer: Any
+    processor: Any = None  # a vision model's; its template takes lists of parts
+    enable_thinking: bool = False
+    wanted: bool = True  # if not, text is fed as it is
+
+    def around_context(self, is_image: Sequence[bool]) -> list[str | int]:
+        """A user turn up to the end of its context: template text, and the index of each text.
+
+        An image appears as the processor's placeholder, within the template text.
+        """
+        if not self._exists:
+            placeholder = self.processor.image_token if any(is_image) else ""
+            pieces = [placeholder if image else index for index, image in enumerate(is_image)]
+            starts = self.tokenizer.encode("")[:1] == [self.tokenizer.bos_token_id]
+            return [self.tokenizer.bos_token if starts else "", *pieces]
+        parts = [None if image else _MARKER.format(i) for i, image in enumerate(is_image)]
+        pieces = _MARKERS.split(self._render([parts], markers=is_image.count(False)))[:-1]
+        return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)]
+
+    def before_answer(self) -> str:
+        """What ends the user's turn and opens the assistant's."""
+        if not self._exists:
+            return "\n" if self.wanted else ""
+        return _MARKERS.split(self._render([[_MARKER.format(0)]], markers=1))[-1]
+
+    def after_answer(self) -> str:
+        """What ends the assistant's turn and opens the user's next."""
+        if not self._exists:
+            return "\n"
+        turns = [[_MARKER.format(turn)] for turn in range(3)]
+        return _MARKERS.split(self._render(turns, markers=3))[4]
+
+    @property
+    def _exists(self) -> bool:
+        owners = (self.processor, self.tokenizer)
+        return self.wanted and any(getattr(x, "chat_template", None) for x in owners)
+
+    def _render(self, turns: Sequence[Sequence[str | None]], markers: int) -> str:
+        multimodal = bool(getattr(self.processor, "chat_template", None))
+        messages = [
+            {"role": ("user", "assistant")[i % 2], "content": _content(parts, multimodal)}
+            for i, parts in enumerate(turns)
+        ]
+        owner = self.processor if multimodal else self.tokenizer
+        # A processor warns about a variable that its template does not use.
+        thinks = "enable_thinking" in str(owner.chat_template)
+        options = {"enable_thinking": self.enable_thinking} if thinks else {}
+        text = owner.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=False, **options
+        )
+        if len(_MARKERS.findall(text)) != markers:
+            raise UnsupportedError(
+                "The chat template drops or repeats a message's text, so a context cannot be "
+                "placed in it. Set another `chat_template` on the tokenizer."
+            )
+        return text
+
+
+def _content(parts: Sequence[str | None], multimodal: bool) -> Any:
+    if multimodal:
+        return [{"type": "image"} if x is None else {"type": "text", "text": x} for x in parts]
+    if None in parts:
+        raise UnsupportedError("The processor has no chat template that says where an image goes.")
+    return "".join(filter(None, parts))

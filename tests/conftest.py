@@ -1,0 +1,56 @@
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+import transformers
+
+from tests.support.tiny import tiny_model, tiny_pipeline, tiny_tokenizer
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, database=None
+)
+hypothesis.settings.load_profile("seeded")
+torch.set_num_threads(1)  # tiny models gain nothing from more, and tests run side by side
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of reference data beside the checkout."""
+    if not SHARED.is_dir():
+        pytest.skip("needs the reference data in ../shared")
+    return SHARED
+
+
+@pytest.fixture
+def model():
+    return tiny_model(attention="sdpa")
+
+
+@pytest.fixture
+def pipe(model):
+    return tiny_pipeline(model)
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """A tiny model and its tokenizer on disk, to load by name."""
+    folder = tmp_path_factory.mktemp("tiny-model")
+    tiny_model().save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    return transformers.pipeline(
+        "kv-press-text-generation", model=name, dtype=torch.float32, device="cpu"
+    )

@@ -1,0 +1,93 @@
+"""Tiny random models, and a byte-level tokenizer for them. Nothing here downloads."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+import kvcomp
+
+SPECIAL = ["<|pad|>", "<|im_start|>", "<|im_end|>", "<image>"]
+VOCABULARY = 256 + len(SPECIAL)
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 8192,
+    "initializer_range": 0.2,  # with flat attention, a wrong mask would pass
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_MIXED = ["sliding_attention", "full_attention", "sliding_attention"]
+_EXPERTS = {"num_experts_per_tok": 2}
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": 12},
+    "qwen2": {},
+    "qwen3": {},
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 16, **_EXPERTS},
+    "phi3": {"partial_rotary_factor": 0.5, "original_max_position_embeddings": 8192},
+    "gemma2": {"sliding_window": 12, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9},
+    "gemma3_text": {"sliding_window": 12, "layer_types": _MIXED, "query_pre_attn_scalar": 9},
+    "gpt_oss": {"sliding_window": 12, "layer_types": _MIXED, "num_local_experts": 4, **_EXPERTS},
+    "olmo2": {},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True, "head_dim": None},
+    "gpt_bigcode": {"multi_query": True, "head_dim": None, "num_key_value_heads": None},
+    "qwen3_5_text": {
+        "num_hidden_layers": 4,
+        "layer_types": ["linear_attention", "full_attention"] * 2,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+    },
+}
+
+
+def tiny_config(family="llama", **overrides):
+    settings = {**SIZES, **FAMILIES.get(family, {}), **overrides}
+    return transformers.AutoConfig.for_model(
+        family, **{name: value for name, value in settings.items() if value is not None}
+    )
+
+
+def tiny_model(family="llama", attention="eager", seed=0, **overrides):
+    torch.manual_seed(seed)
+    config = tiny_config(family, **overrides)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    return model.float().eval()
+
+
+def tiny_tokenizer(template=TEMPLATE):
+    """One token per byte."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({t: i for i, t in enumerate(SPECIAL + alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(SPECIAL)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        pad_token="<|pad|>",
+        bos_token="<|im_start|>",
+        eos_token="<|im_end|>",
+        chat_template=template,
+    )
+
+
+def tiny_pipeline(model=None, tokenizer=None, **arguments):
+    model = tiny_model(attention="sdpa") if model is None else model
+    tokenizer = tiny_tokenizer() if tokenizer is None else tokenizer
+    return kvcomp.KVPressPipeline(model=model, tokenizer=tokenizer, device="cpu", **arguments)
+
+
+def random_ids(*shape, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(len(SPECIAL), VOCABULARY, shape, generator=generator)
