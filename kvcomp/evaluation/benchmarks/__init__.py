@@ -1,0 +1,1 @@
+"""The benchmarks that `configs/benchmark` names, one to a module."""
