@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from kvcomp.cache.measure import cache_bytes as cache_bytes
     from kvcomp.cache.measure import kept_positions as kept_positions
     from kvcomp.errors import UnsupportedError as UnsupportedError
+    from kvcomp.evaluation.results.load import load_results as load_results
+    from kvcomp.evaluation.results.statistics import compare as compare
+    from kvcomp.evaluation.results.statistics import summarize as summarize
     from kvcomp.hooks.attachment import attach as attach
     from kvcomp.pipeline.context import CompressedContext as CompressedContext
     from kvcomp.pipeline.conversation import Conversation as Conversation
@@ -33,8 +36,11 @@ _HOMES = {
     "attach": "hooks.attachment",
     "cache_bytes": "cache.measure",
     "check_count": "press.budget",
+    "compare": "evaluation.results.statistics",
     "kept_count": "press.budget",
     "kept_positions": "cache.measure",
+    "load_results": "evaluation.results.load",
+    "summarize": "evaluation.results.statistics",
 }
 __all__ = sorted(_HOMES)
 

@@ -1,0 +1,66 @@
+defaults:
+  - _self_
+  - model: smollm2_135m
+  - press: keydiff
+  - benchmark: needle
+  - experiment: null
+  - override hydra/sweeper: kvcomp
+
+out: results/default  # the results folder; running a command again resumes it
+ratio: null  # the share of tokens removed; null is 0.5, unless a budget is given
+budget: null  # or the tokens that each head keeps
+limit: null  # the number of questions, spread evenly over the tasks
+seed: 0
+query_aware: false  # compress the question with its context
+prefill_chunk_size: null  # prefill and compress this many tokens at a time
+fidelity: null  # KL divergence and top-1 agreement; null is for questions without a label
+memory_limit_gb: null  # the cache that one decoding batch may hold
+shards: 1  # jobs to split the contexts over
+
+model:
+  name: ???  # on the Hugging Face hub, or a folder
+  revision: null
+  device: auto
+  dtype: auto
+  backend: null
+  use_chat_template: true  # false overrides a benchmark that uses it
+  enable_thinking: false
+  kwargs: {}  # for from_pretrained
+
+hydra:
+  job:
+    name: kvcomp
+    chdir: false
+  output_subdir: null
+  sweep:
+    dir: ${out}/logs/${now:%Y-%m-%d_%H-%M-%S_%f}
+  hydra_logging:
+    formatters:
+      simple:
+        format: "%(message)s"
+    handlers:
+      console:
+        stream: ext://sys.stderr
+    root:
+      level: WARNING
+  job_logging:
+    formatters:
+      message:
+        format: "%(message)s"
+    handlers:
+      console:
+        formatter: message
+        stream: ext://sys.stderr
+      file:
+        encoding: utf-8
+    root:
+      level: WARNING
+    loggers:
+      kvcomp:
+        level: INFO
+  help:
+    app_name: kvcomp
+    header: |
+      Run KV-cache compression methods on a benchmark, beside the uncompressed model.
+
+        kvcomp -m press=keydiff,ada_snapkv ratio=0.5,0.75 benchmark=needle limit=20 out=results/first

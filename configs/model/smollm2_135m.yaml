@@ -1,0 +1,1 @@
+name: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,0 +1,54 @@
+"""The `kvcomp` command."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+import hydra
+from hydra._internal.utils import get_args_parser
+from hydra.core.utils import env_override
+from omegaconf import DictConfig
+
+from kvcomp.evaluation.sweep import overrides
+from kvcomp.evaluation.sweep.errors import explain
+from kvcomp.evaluation.sweep.plan import Job, Outcome
+
+_MODE_FLAGS = {"-m", "--multirun", "-r", "--run"}
+_QUERIES = ("help", "hydra_help", "cfg", "info", "shell_completion")
+_TRACEBACK = "HYDRA_FULL_ERROR"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line as a sweep, be it of one cell, and return the exit code."""
+    original = sys.argv
+    try:
+        sys.argv = ["kvcomp", *_for_hydra(original[1:] if argv is None else argv)]
+        with env_override({_TRACEBACK: "1"}):  # Hydra then leaves errors to us
+            hydra.main("pkg://kvcomp.configs", "config", version_base="1.3")(_task)()
+    except KeyboardInterrupt:
+        print("\nStopped. Run the same command to go on from here.", file=sys.stderr)
+        return 130
+    except Exception as error:
+        if os.environ.get(_TRACEBACK) == "1":
+            raise
+        print(f"kvcomp: {explain(error)}", file=sys.stderr)
+        return 1
+    finally:
+        sys.argv = original
+    return 0
+
+
+def _for_hydra(argv: Sequence[str]) -> list[str]:
+    parsed = get_args_parser().parse_intermixed_args(argv)
+    flags = [word for word in argv if word not in parsed.overrides and word not in _MODE_FLAGS]
+    given = [overrides.quoted(word) for word in parsed.overrides]
+    if any(getattr(parsed, query) for query in _QUERIES):
+        return [*given, *flags]
+    return [*overrides.deferred(given), *flags, "--multirun"]
+
+
+def _task(config: DictConfig) -> Outcome:
+    """What a launcher runs, here or on a worker."""
+    from kvcomp.evaluation.sweep.job import run_job
+
+    return run_job(Job.load(config.job))

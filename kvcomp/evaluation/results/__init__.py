@@ -1,0 +1,1 @@
+"""Storing, loading and summarising results. Nothing here imports torch."""

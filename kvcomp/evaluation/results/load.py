@@ -1,0 +1,91 @@
+"""`load_results`: a results folder as a DataFrame."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from kvcomp.evaluation.results import store
+from kvcomp.evaluation.results.labels import BASELINE, differences
+
+# Together, these name a cell.
+SETTING_COLUMNS = ["model", "benchmark", "setting"]
+CELL_COLUMNS = [*SETTING_COLUMNS, "press", "press_options", "ratio", "budget"]
+
+_ROW_COLUMNS = [
+    "task",
+    "sample_id",
+    "context_id",
+    "question",
+    "prediction",
+    "references",
+    "details",
+    "score",
+    "kl_divergence",
+    "top1_agreement",
+    "context_tokens",
+    "kept_fraction",
+    "cache_bytes",
+]
+_COLUMNS = [*CELL_COLUMNS, *_ROW_COLUMNS, "seed", "query_aware", "cell_id", "config"]
+_FLOATS = ["ratio", "budget", "score", "kl_divergence", "top1_agreement", "kept_fraction"]
+
+
+def load_results(path: str | os.PathLike[str]) -> pd.DataFrame:
+    """One row per cell and question. The uncompressed baseline is `press == "none"`.
+
+    The columns are listed in docs/results.md. A sweep that is still running can be loaded.
+    """
+    folder = Path(path).expanduser()
+    if not (folder / store.RECORDS).is_dir():
+        raise FileNotFoundError(
+            f"There are no results in {folder}. Give the folder that a sweep had as `out`."
+        )
+    pairs = sorted(store.read(folder).current_rows(), key=_order)
+    described = _describe({cell["cell"]: cell for cell, _ in pairs})
+    rows = [
+        described[cell["cell"]] | {name: row.get(name) for name in _ROW_COLUMNS}
+        for cell, row in pairs
+    ]
+    return pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys(_FLOATS, float))
+
+
+def _describe(cells: dict[str, store.Record]) -> dict[str, dict[str, Any]]:
+    settings = differences(
+        {
+            cell["setting"]: ((cell["model"], cell["benchmark"]), _without_press(cell["config"]))
+            for cell in cells.values()
+        }
+    )
+    options = differences({key: (cell["press"], cell["options"]) for key, cell in cells.items()})
+    return {
+        key: {
+            **{name: cell[name] for name in ("model", "benchmark", "press", "ratio", "budget")},
+            **{name: cell["config"][name] for name in ("seed", "query_aware")},
+            "setting": settings[cell["setting"]],
+            "press_options": options[key],
+            "cell_id": key,
+            "config": cell["config"],
+        }
+        for key, cell in cells.items()
+    }
+
+
+def _without_press(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key != "press"}
+
+
+def _order(pair: tuple[store.Record, store.Record]) -> tuple[Any, ...]:
+    """An order that does not depend on which job wrote a row, or when."""
+    cell, row = pair
+    setting = cell["model"], cell["benchmark"], cell["setting"]
+    press = cell["press"] != BASELINE, cell["press"], _natural(str(cell["options"]))
+    size = cell["ratio"] or 0, -(cell["budget"] or 0)
+    return *setting, *press, *size, cell["cell"], _natural(row["sample_id"]), row["sample_id"]
+
+
+def _natural(text: str) -> list[Any]:
+    """A key that puts "2" before "10"."""
+    return [(len(x), x) if i % 2 else x for i, x in enumerate(re.split(r"([0-9]+)", text))]

@@ -1,0 +1,122 @@
+"""Means and paired differences, with bootstrap intervals that resample contexts.
+
+Questions on one context share a compressed cache, so they tend to fail together. Resampling
+them one by one would give intervals that are too narrow.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from kvcomp.evaluation.results.labels import BASELINE
+from kvcomp.evaluation.results.load import CELL_COLUMNS, SETTING_COLUMNS
+
+_RESAMPLES = 2000
+_AT_ONCE = 250  # resamples; bounds the memory
+_ESTIMATE = ["low", "high", "questions", "contexts"]
+_PRESS = [name for name in CELL_COLUMNS if name not in SETTING_COLUMNS]
+
+
+def summarize(
+    results: pd.DataFrame,
+    metric: str = "score",
+    *,
+    by: str | Sequence[str] = (),
+    confidence: float = 0.95,
+) -> pd.DataFrame:
+    """Each cell's `mean` of `metric`, with its interval from `low` to `high`.
+
+    Every task weighs the same. `by` names more columns to split on, such as "task".
+    """
+    rows, extra = _prepared(results, metric, by, confidence)
+    return _estimates(rows, [*CELL_COLUMNS, *extra], "mean", confidence)
+
+
+def compare(
+    results: pd.DataFrame,
+    metric: str = "score",
+    *,
+    against: str = BASELINE,
+    by: str | Sequence[str] = (),
+    confidence: float = 0.95,
+) -> pd.DataFrame:
+    """Each cell's `difference` from the press `against`, on the questions that both answered.
+
+    Cells are paired at the same ratio or budget. A press with neither, like the baseline, is
+    paired with every cell.
+    """
+    rows, extra = _prepared(results, metric, by, confidence)
+    if against not in set(results["press"]):
+        names = ", ".join(sorted(set(results["press"])))
+        raise ValueError(f"The results have no press {against!r}. Their presses: {names}.")
+    keys = [*SETTING_COLUMNS, "sample_id"]
+    theirs = rows.loc[rows["press"] == against, [*keys, *_PRESS, "_value"]]
+    pairs = rows.merge(theirs, on=keys, suffixes=("", "_against"))
+    sizeless = _same(pairs, ["ratio", "budget"]) | (against == BASELINE)
+    for side in ("", "_against"):
+        sizeless |= pairs[[f"ratio{side}", f"budget{side}"]].isna().all(axis="columns")
+    pairs = pairs[sizeless & ~_same(pairs, _PRESS)]
+    pairs = pairs.assign(_value=pairs["_value"] - pairs["_value_against"])
+    other = [f"{name}_against" for name in _PRESS]
+    return _estimates(pairs, [*CELL_COLUMNS, *other, *extra], "difference", confidence)
+
+
+def _prepared(
+    results: pd.DataFrame, metric: str, by: str | Sequence[str], confidence: float
+) -> tuple[pd.DataFrame, list[str]]:
+    """The rows that have the metric, copied to `_value`, and the columns to split on."""
+    extra = [x for x in ([by] if isinstance(by, str) else by) if x not in CELL_COLUMNS]
+    for name in (metric, *extra, *CELL_COLUMNS, "task", "sample_id", "context_id"):
+        if name not in results:
+            columns = ", ".join(map(str, results.columns))
+            raise ValueError(f"The results have no column {name!r}. Their columns: {columns}.")
+    if not pd.api.types.is_numeric_dtype(results[metric]):
+        raise ValueError(f"The metric must be a column of numbers, and {metric!r} is not.")
+    if not 0 < confidence < 1:
+        raise ValueError(f"confidence must be between 0 and 1, such as 0.95; got {confidence!r}.")
+    rows = results.dropna(subset=metric)
+    return rows.assign(_value=rows[metric].astype(float)), extra
+
+
+def _same(pairs: pd.DataFrame, columns: Sequence[str]) -> pd.Series:
+    same = pd.Series(True, index=pairs.index)
+    for name in columns:
+        ours, theirs = pairs[name], pairs[f"{name}_against"]
+        same &= (ours == theirs) | (ours.isna() & theirs.isna())
+    return same
+
+
+def _estimates(rows: pd.DataFrame, keys: list[str], name: str, confidence: float) -> pd.DataFrame:
+    groups = rows.groupby(keys, dropna=False, sort=False, observed=True)
+    found = [[*key, *_estimate(group, confidence)] for key, group in groups]
+    floats = dict.fromkeys(["ratio", "budget", name, "low", "high"], float)
+    return pd.DataFrame(found, columns=[*keys, name, *_ESTIMATE]).astype(floats)
+
+
+def _estimate(rows: pd.DataFrame, confidence: float) -> list[Any]:
+    """The mean of the task means, its percentile interval, and the questions and contexts."""
+    contexts, tasks = (
+        pd.factorize(rows[name], sort=True, use_na_sentinel=False)[0]
+        for name in ("context_id", "task")
+    )
+    size = contexts.max() + 1
+    sums, counts = np.zeros((2, size, tasks.max() + 1))
+    np.add.at(sums, (contexts, tasks), rows["_value"].to_numpy())
+    np.add.at(counts, (contexts, tasks), 1)
+
+    def mean(weights: np.ndarray) -> np.ndarray:  # [resamples, contexts] -> [resamples]
+        with np.errstate(invalid="ignore"):  # a resample may miss a task
+            return np.nanmean((weights @ sums) / (weights @ counts), axis=1)
+
+    low = high = np.nan
+    if size > 1:
+        random = np.random.default_rng(0)
+        chances = np.full(size, 1 / size)
+        means = [
+            mean(random.multinomial(size, chances, _AT_ONCE).astype(float))
+            for _ in range(_RESAMPLES // _AT_ONCE)
+        ]
+        low, high = np.quantile(means, [(1 - confidence) / 2, (1 + confidence) / 2])
+    return [mean(np.ones((1, size)))[0], low, high, len(rows), size]

@@ -1,0 +1,80 @@
+"""The summary table, for the terminal and for spreadsheets."""
+
+import json
+import re
+from typing import Any
+
+import pandas as pd
+
+from kvcomp.evaluation.results.labels import BASELINE
+from kvcomp.evaluation.results.load import CELL_COLUMNS, SETTING_COLUMNS
+from kvcomp.evaluation.results.statistics import compare, summarize
+
+_MEANS = ["kl_divergence", "top1_agreement", "kept_fraction", "cache_bytes"]
+# A spreadsheet may split a line at a semicolon, a tab or a line break, even within quotes.
+_FORMULA = re.compile(r"(^|[;\t\r\n])(?=[ \"]*[=+\-@])")
+
+
+def summary(results: pd.DataFrame) -> pd.DataFrame:
+    """A row per cell: its score, its difference from the baseline, its fidelity and its size."""
+    cells = results.groupby(CELL_COLUMNS, dropna=False, sort=False)
+    table = cells.size().rename("questions").reset_index()
+    parts = [_renamed(summarize(results), "mean", "score")]
+    if BASELINE in set(results["press"]):
+        parts.append(_renamed(compare(results), "difference", "difference"))
+    for part in parts:
+        table = table.merge(part, on=CELL_COLUMNS, how="left")
+    for name in _MEANS:
+        means = summarize(results, name)[[*CELL_COLUMNS, "mean"]].rename(columns={"mean": name})
+        table = table.merge(means, on=CELL_COLUMNS, how="left")
+    return table
+
+
+def _renamed(estimates: pd.DataFrame, old: str, new: str) -> pd.DataFrame:
+    names = {old: new, "low": f"{new}_low", "high": f"{new}_high"}
+    return estimates[[*CELL_COLUMNS, *names]].rename(columns=names)
+
+
+def as_text(table: pd.DataFrame) -> str:
+    """A `summary` as one block for each setting. Empty columns are left out."""
+    blocks = []
+    for setting, cells in table.groupby(SETTING_COLUMNS, sort=False):
+        shown = pd.DataFrame(map(_shown, cells.to_dict("records")))
+        shown = shown.loc[:, (shown != "").any()]
+        blocks.append(f"{'  '.join(setting).strip()}\n{shown.to_string(index=False)}")
+    return "\n\n".join(blocks)
+
+
+def _shown(cell: dict[Any, Any]) -> dict[str, str]:
+    def number(name: str, spec: str, scale: float = 1) -> str:
+        return "" if pd.isna(cell.get(name)) else format(cell[name] * scale, spec)
+
+    def interval(name: str, spec: str) -> str:
+        mean, low, high = (number(name + end, spec, 100) for end in ("", "_low", "_high"))
+        return f"{mean} [{low}, {high}]" if low else mean
+
+    return {
+        "press": cell["press"],
+        "options": cell["press_options"],
+        "ratio": number("ratio", "g"),
+        "budget": number("budget", ".0f"),
+        "questions": number("questions", "d"),
+        "score % [95%]": interval("score", ".1f"),
+        "vs none [95%]": interval("difference", "+.1f"),
+        "KL": number("kl_divergence", ".4f"),
+        "top-1 %": number("top1_agreement", ".1f", 100),
+        "kept %": number("kept_fraction", ".1f", 100),
+        "cache MB": number("cache_bytes", ".2f", 1e-6),
+    }
+
+
+def as_csv(table: pd.DataFrame) -> bytes:
+    """UTF-8 with a byte-order mark, in which no text is a formula to a spreadsheet."""
+    text = table.select_dtypes(exclude=["number", "bool"]).map(_inert)
+    return table.assign(**text).to_csv(index=False).encode("utf-8-sig", errors="replace")
+
+
+def _inert(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        value = json.dumps(value, ensure_ascii=False)
+    return _FORMULA.sub(r"\1'", value) if isinstance(value, str) else value

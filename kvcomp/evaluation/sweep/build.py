@@ -1,0 +1,64 @@
+"""Building the presses and benchmarks that configs name."""
+
+import inspect
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import hydra
+
+import kvcomp
+from kvcomp.evaluation.benchmark import Benchmark
+from kvcomp.evaluation.sweep.errors import SweepError, explain, unknown
+from kvcomp.evaluation.sweep.plan import PressSpec
+
+if TYPE_CHECKING:
+    from kvcomp import Press
+
+
+def allow_imports(paths: Sequence[str]) -> None:
+    """Let a `_target_` name a module in the working folder or a config folder."""
+    sys.path.extend(path for path in paths if path not in sys.path)
+
+
+def build_benchmark(config: dict[str, Any]) -> Benchmark:
+    benchmark = hydra.utils.instantiate(config, _convert_="all")
+    if not isinstance(benchmark, Benchmark):
+        raise SweepError(f"The benchmark's _target_ must build a Benchmark; got {benchmark!r}.")
+    return benchmark
+
+
+def build_press(spec: PressSpec) -> "Press | None":
+    if not spec.config:
+        return None
+    try:
+        for target, node in targets(spec.config):
+            _check_arguments(target, node)
+        press = hydra.utils.instantiate(spec.config, _convert_="all")
+    except Exception as error:
+        raise SweepError(f"The press {spec.name} cannot be built. {explain(error)}") from error
+    if not isinstance(press, kvcomp.Press):
+        raise SweepError(f"The press {spec.name} must build a kvcomp.Press; got {press!r}.")
+    return press
+
+
+def targets(config: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Each class or function that a config names, with its part of the config."""
+    if isinstance(config, dict):
+        if "_target_" in config:
+            yield hydra.utils.get_object(config["_target_"]), config
+        config = list(config.values())
+    if isinstance(config, list):
+        for item in config:
+            yield from targets(item)
+
+
+def _check_arguments(target: Any, node: dict[str, Any]) -> None:
+    try:
+        parameters = inspect.signature(target).parameters
+    except ValueError:  # a built-in
+        return
+    if all(item.kind != item.VAR_KEYWORD for item in parameters.values()):
+        for key in node:
+            if key not in parameters and not key.startswith("_"):
+                raise SweepError(unknown(f"{target.__name__} option", key, parameters))

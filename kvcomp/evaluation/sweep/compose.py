@@ -1,0 +1,150 @@
+"""From a command line to jobs: compose every cell, then group those that can share a prefill."""
+
+import copy
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.errors import ConfigCompositionException
+from omegaconf import DictConfig, OmegaConf
+
+from kvcomp.evaluation.results.labels import BASELINE, flatten
+from kvcomp.evaluation.sweep import checks, overrides
+from kvcomp.evaluation.sweep.errors import SweepError, keys_beside, refused_key, unknown_option
+from kvcomp.evaluation.sweep.plan import Job, PressSpec, Setting
+
+log = logging.getLogger(__name__)
+
+DEFAULT_RATIO = 0.5
+
+_BASELINE = PressSpec(BASELINE, {}, {}, 0.0, None)
+# Unlikely values, to find the options of a press that follow these keys.
+_PROBES = {"ratio": 0.1234567, "budget": 7654321, "seed": 1234567}
+_ARGUMENTS = {"ratio": "compression_ratio", "budget": "budget"}
+
+
+def plan_jobs(loader: ConfigLoader, master: DictConfig, words: Sequence[str]) -> list[Job]:
+    """A job for each setting and shard. Those with one model are neighbours, to share a load."""
+    out = Path(str(master.out)).expanduser().absolute()
+    paths = [os.getcwd(), *(x.path for x in loader.get_sources() if x.scheme() == "file")]
+    jobs: list[Job] = []
+    for config, used in _cells(loader, master, words):
+        if config.out != master.out:
+            raise SweepError(
+                "A sweep writes to one folder, so `out` cannot vary. Its cells are told apart."
+            )
+        setting = Setting(**{x.name: _plain(config, x.name) for x in fields(Setting)})
+        checks.check_setting(setting)
+        job = next((job for job in jobs if job.setting == setting), None)
+        if job is None:
+            jobs.append(job := Job(str(out), setting, [_BASELINE], used, paths))
+        if (press := _press(config, used)) not in job.presses:
+            job.presses.append(press)
+    models = [job.setting.model for job in jobs]
+    jobs.sort(key=lambda job: models.index(job.setting.model))
+    return [replace(job, shard=shard) for job in jobs for shard in range(job.setting.shards)]
+
+
+def _cells(
+    loader: ConfigLoader, master: DictConfig, words: Sequence[str]
+) -> Iterator[tuple[DictConfig, list[str]]]:
+    """Each cell's config, and the overrides that it took.
+
+    An option applies to the swept presses or benchmarks that have it, and one of them must.
+    Composing is slow, so it is done once for all ratios and budgets.
+    """
+    sizes: dict[tuple[str, ...], list[list[str]]] = defaultdict(list)
+    for cell in overrides.expand(words, loader):
+        size = [word for word in cell if word.partition("=")[0] in _ARGUMENTS]
+        sizes[tuple(word for word in cell if word not in size)].append(size)
+    refused: dict[str, set[str]] = defaultdict(set)
+    composed = [_compose(loader, master, list(rest), refused) for rest in sizes]
+    taken = {_key(word) for _, used in composed for word in used}
+    for key in refused.keys() - taken:
+        raise SweepError(unknown_option(key, refused[key]))
+    for key in refused:
+        group = key.partition(".")[0]
+        without = [config for config, used in composed if key not in map(_key, used)]
+        names = dict.fromkeys(str(x.hydra.runtime.choices.get(group)) for x in without)
+        log.warning(f"{key} is no option of {', '.join(names)}, and is set only for the others.")
+    for (config, used), variants in zip(composed, sizes.values(), strict=True):
+        for size in variants:
+            values = {_key(word): overrides.parse(word).value() for word in size}
+            yield _sized(config, values), used
+
+
+def _compose(
+    loader: ConfigLoader, master: DictConfig, words: list[str], refused: dict[str, set[str]]
+) -> tuple[DictConfig, list[str]]:
+    """The config, without the options that it lacks. `refused` gains those, and the valid ones."""
+    while True:
+        try:
+            config = loader.load_sweep_config(master, words)
+        except ConfigCompositionException as error:
+            valid, key = keys_beside(error), refused_key(error)
+            lacking = [word for word in words if f"{_key(word)}.".startswith(f"{key}.")]
+            if valid is None or not lacking:
+                raise
+            for word in lacking:
+                refused[_key(word)].update(valid)
+                words.remove(word)
+        else:
+            OmegaConf.set_struct(config, False)
+            config.hydra = {"runtime": {"choices": config.hydra.runtime.choices}}  # quick to copy
+            return config, words
+
+
+def _sized(config: DictConfig, values: dict[str, Any]) -> DictConfig:
+    config = _with(config, values)
+    checks.check_size(config.ratio, config.budget)
+    if config.ratio is None:
+        config.ratio = DEFAULT_RATIO if config.budget is None else 0.0
+    config.ratio = float(config.ratio)
+    return config
+
+
+def _press(config: DictConfig, used: Sequence[str]) -> PressSpec:
+    resolved = _plain(config, "press")
+    if not resolved:
+        return _BASELINE
+    name = config.hydra.runtime.choices.get("press") or BASELINE
+    if not isinstance(resolved, dict) or "_target_" not in resolved:
+        raise SweepError(f"The press {name} has no _target_, the import path of its class.")
+    if name == BASELINE or "press._target_" in map(_key, used):
+        name = str(resolved["_target_"]).rpartition(".")[2]
+    leaves = flatten(resolved)
+    options = dict(leaves)
+    sizes = dict.fromkeys(_ARGUMENTS)
+    for key, probe in _PROBES.items():
+        probed = flatten(_plain(_with(config, {key: probe}), "press"))
+        bound = [leaf for leaf in leaves if probed.get(leaf) != leaves[leaf]]
+        named = [leaf for leaf in leaves if leaf.rpartition(".")[2] == _ARGUMENTS.get(key)]
+        if bound:
+            sizes[key] = config[key]
+        elif len(named) == 1 and isinstance(leaves[named[0]], int | float):
+            bound, sizes[key] = named, leaves[named[0]]  # set directly: press.budget=64
+        options = {leaf: value for leaf, value in options.items() if leaf not in bound}
+    ratio = None if sizes["budget"] and not sizes["ratio"] else sizes["ratio"]
+    return PressSpec(name, resolved, options, ratio, sizes["budget"])
+
+
+def _with(config: DictConfig, values: dict[str, Any]) -> DictConfig:
+    config = copy.deepcopy(config)
+    config.update(values)
+    return config
+
+
+def _plain(config: DictConfig, key: str) -> Any:
+    value = config.get(key)
+    if OmegaConf.is_config(value):
+        return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+    return value
+
+
+def _key(word: str) -> str:
+    return word.partition("=")[0].lstrip("+~")

@@ -1,0 +1,61 @@
+"""Errors as messages that name the cause and, for a mistyped name, the valid ones."""
+
+import difflib
+import textwrap
+from collections.abc import Iterable
+
+from hydra.errors import HydraException, InstantiationException, MissingConfigException
+from omegaconf import DictConfig
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError
+
+
+class SweepError(Exception):
+    """A fault whose message says all that there is to say."""
+
+
+def unknown(what: str, name: str, valid: Iterable[str]) -> str:
+    names = sorted(valid)
+    close = difflib.get_close_matches(name, names, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    listed = textwrap.fill(
+        f"Valid names: {', '.join(names) or 'there are none'}.", 100, break_on_hyphens=False
+    )
+    return f"There is no {what} {name!r}.{hint}\n{listed}"
+
+
+def keys_beside(error: BaseException) -> list[str] | None:
+    """If Hydra refused an override for an unknown key, the full keys that do exist there."""
+    cause = error.__cause__
+    if isinstance(cause, ConfigAttributeError | ConfigKeyError):
+        parent = cause.parent_node
+        if isinstance(parent, DictConfig):
+            prefix = str(cause.full_key).removesuffix(str(cause.key))
+            return [f"{prefix}{key!s}" for key in parent if key != "_target_"]
+    return None
+
+
+def refused_key(error: BaseException) -> str:
+    return str(getattr(error.__cause__, "full_key", ""))
+
+
+def unknown_option(key: str, valid: Iterable[str]) -> str:
+    return f"{unknown('option', key, valid)}\nTo add one that the config lacks, write +{key}=..."
+
+
+def explain(error: BaseException) -> str:
+    if isinstance(error, InstantiationException) and error.__cause__:
+        return explain(error.__cause__)
+    if isinstance(error, MissingConfigException) and error.options:
+        missing = str(error.missing_cfg_file)
+        group = missing.rpartition("/")[0] if missing.startswith("hydra/") else missing
+        group = group if group.startswith("hydra/") else group.partition("/")[0]
+        name = missing.removeprefix(f"{group}/")
+        hub = f"\nFor a hub name or a folder, write model.name={name}" if group == "model" else ""
+        return unknown(group, name, error.options) + hub
+    if (valid := keys_beside(error)) is not None:
+        return unknown_option(refused_key(error), valid)
+    if isinstance(error, HydraException):
+        return "\n".join(str(part) for part in (error, error.__cause__) if part and str(part))
+    if isinstance(error, SweepError | ValueError | OSError):
+        return str(error)
+    return f"{type(error).__name__}: {error}"

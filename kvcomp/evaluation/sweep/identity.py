@@ -1,0 +1,107 @@
+"""Keys for results: digests of everything that could change them."""
+
+import hashlib
+import inspect
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from kvcomp.evaluation.benchmark import Benchmark, Sample
+from kvcomp.evaluation.results.labels import flatten
+from kvcomp.evaluation.sweep.build import targets
+from kvcomp.evaluation.sweep.plan import PressSpec, Setting
+
+_LIBRARIES = ("kvcomp", "torch", "transformers")
+_BLOCK = 1 << 16
+_SAMPLED_BLOCKS = 1024
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def sample_digest(sample: Sample) -> str:
+    return digest(asdict(sample))
+
+
+def describe_setting(
+    setting: Setting, model: dict[str, Any], benchmark: Benchmark
+) -> dict[str, Any]:
+    """What a job's results depend on, but for the press and the sample.
+
+    The limit, the shards and the memory limit decide only which rows are computed, and where.
+    """
+    return {
+        "model": model,
+        "benchmark": setting.benchmark,
+        "benchmark_version": benchmark.version,
+        "seed": setting.seed,
+        "query_aware": setting.query_aware,
+        "prefill_chunk_size": setting.prefill_chunk_size,
+        # Without a build label such as "+cpu", so that another machine can resume.
+        "versions": {name: version(name).partition("+")[0] for name in _LIBRARIES},
+    }
+
+
+def describe_cell(setting: dict[str, Any], benchmark: str, press: PressSpec) -> dict[str, Any]:
+    """The store's record of a cell."""
+    fingerprint = digest([_sources(press.config), _named_files(press.config)])
+    return {
+        "cell": digest([setting, press.name, press.config, fingerprint]),
+        "setting": digest(setting),
+        "model": setting["model"]["name"],
+        "benchmark": benchmark,
+        "press": press.name,
+        "ratio": press.ratio,
+        "budget": press.budget,
+        "options": {**press.options, "fingerprint": fingerprint[:8]},
+        "config": {**setting, "press": press.config},
+    }
+
+
+def files_digest(paths: Iterable[Path], sampled: bool = False) -> str:
+    """A digest of the files' names and contents; if `sampled`, of 64 MiB spread over each."""
+    found = hashlib.sha256()
+    for path in sorted(paths):
+        if path.is_file() and not path.name.startswith("."):
+            size = path.stat().st_size
+            found.update(json.dumps([path.name, size]).encode())
+            step = max(_BLOCK, size // _SAMPLED_BLOCKS) if sampled else _BLOCK
+            with path.open("rb") as file:
+                for start in range(0, size, step):
+                    file.seek(start)
+                    found.update(file.read(_BLOCK))
+    return found.hexdigest()[:16]
+
+
+def _sources(config: dict[str, Any]) -> list[str]:
+    """The files that define a press and its bases. The engine is covered by its version."""
+    modules = {
+        inspect.getmodule(owner)
+        for target, _ in targets(config)
+        for owner in getattr(target, "__mro__", [target])
+    }
+    files = [
+        getattr(module, "__file__", None)
+        for module in modules
+        if module and module.__name__.partition(".")[0] not in (*_LIBRARIES, "abc", "typing")
+    ]
+    return sorted(files_digest([Path(file)]) for file in files if file)
+
+
+def _named_files(config: dict[str, Any]) -> dict[str, str]:
+    """Any option that names a file, and any `...path` that names a folder."""
+    found = {}
+    for key, value in flatten(config).items():
+        for name in value if isinstance(value, list) else [value]:
+            if isinstance(name, str) and name:
+                path = Path(os.path.expanduser(name))
+                if os.path.isfile(path):
+                    found[name] = files_digest([path])
+                elif key.endswith("path") and os.path.isdir(path):
+                    found[name] = files_digest(path.rglob("*"))
+    return found

@@ -1,0 +1,91 @@
+"""A whole sweep: check it, hand its jobs to Hydra's launcher, and sum up."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.plugins.launcher import Launcher
+from omegaconf import DictConfig
+
+from kvcomp.evaluation.results import store
+from kvcomp.evaluation.sweep.build import allow_imports, build_benchmark, build_press
+from kvcomp.evaluation.sweep.compose import plan_jobs
+from kvcomp.evaluation.sweep.errors import SweepError, explain
+from kvcomp.evaluation.sweep.plan import Job, Outcome
+
+
+def run_sweep(
+    loader: ConfigLoader, launcher: Launcher, master: DictConfig, words: Sequence[str]
+) -> None:
+    jobs = plan_jobs(loader, master, words)
+    _check(jobs)
+    returns = _launch(launcher, jobs, Path(master.hydra.sweep.dir).absolute())
+
+    baselines, failures = set(), []
+    for job, returned in zip(jobs, returns, strict=True):
+        if returned.status != JobStatus.COMPLETED:
+            failures.append(explain(returned._return_value))
+            continue
+        outcome: Outcome = returned.return_value
+        baselines.add(outcome.baseline)
+        model = job.setting.model["name"]
+        failures += [f"{press}, on {model}: {error}" for press, error in outcome.failures.items()]
+    if baselines:
+        _sum_up(Path(jobs[0].out), baselines)
+    if failures:
+        cause = next((x._return_value for x in returns if x.status == JobStatus.FAILED), None)
+        listed = "\n".join(f"- {failure}" for failure in dict.fromkeys(failures))
+        raise SweepError(
+            f"Some work failed. The same command will try only that again.\n{listed}"
+        ) from cause
+
+
+def _check(jobs: Sequence[Job]) -> None:
+    """Find bad input before any job is queued or any model is loaded; the quickest first."""
+    store.check_folder(Path(jobs[0].out))
+    allow_imports(jobs[0].import_paths)
+    for config in {str(job.setting.benchmark): job.setting.benchmark for job in jobs}.values():
+        build_benchmark(config).check()
+    for press in {str(press.config): press for job in jobs for press in job.presses}.values():
+        build_press(press)
+
+
+def _launch(launcher: Launcher, jobs: Sequence[Job], logs: Path) -> Sequence[JobReturn]:
+    """A launcher passes only overrides, so each job goes in a file that one of them names."""
+    from kvcomp.evaluation.sweep.model import unload
+
+    batch = []
+    for number, job in enumerate(jobs):
+        job.save(path := logs / f"job-{number}.json")
+        batch.append(
+            [*job.overrides, f"+job={QuotedString(str(path), Quote.single).with_quotes()}"]
+        )
+    try:
+        return launcher.launch(batch, initial_job_idx=0)
+    finally:
+        unload()
+
+
+def _sum_up(out: Path, baselines: set[str]) -> None:
+    """The files cover the whole folder, and the printed table the settings that were run."""
+    from kvcomp.evaluation.results import plot, table
+    from kvcomp.evaluation.results.load import SETTING_COLUMNS, load_results
+    from kvcomp.files import replacing
+
+    results = load_results(out)
+    if results.empty:
+        return
+    summary = table.summary(results)
+    files = {
+        "predictions.csv": table.as_csv(results.drop(columns="config")),
+        "summary.csv": table.as_csv(summary),
+        "score.png": plot.as_png(summary),
+    }
+    for name, content in files.items():
+        with replacing(out / name) as scratch:
+            scratch.write_bytes(content)
+    run = results.loc[results["cell_id"].isin(baselines), SETTING_COLUMNS].drop_duplicates()
+    print(f"\n{table.as_text(summary.merge(run) if len(run) else summary)}\n")
+    print(f"Results: {out}\nPlot:    {out / 'score.png'}")

@@ -1,0 +1,95 @@
+"""A job's model: what can be known without its weights, and the weights when they are needed."""
+
+import gc
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from kvcomp.attention.backends import check_backend
+from kvcomp.compat.config import position_limit
+from kvcomp.evaluation.sweep.devices import choose_device, choose_dtype
+from kvcomp.evaluation.sweep.errors import SweepError
+from kvcomp.evaluation.sweep.identity import digest, files_digest
+from kvcomp.pipeline.pipeline import TASK, KVPressPipeline
+
+# The last pipeline that this process loaded, for its next job.
+_loaded: dict[str, KVPressPipeline] = {}
+
+
+class Model:
+    def __init__(self, config: dict[str, Any]) -> None:
+        check_backend(config["backend"])
+        self._config = config
+        self._name = os.path.expanduser(config["name"])
+        self._kwargs = dict(config["kwargs"])
+        self._source = {
+            "revision": config["revision"],
+            "trust_remote_code": self._kwargs.pop("trust_remote_code", False),
+        }
+        self.device = choose_device(config["device"])
+        self._dtype = choose_dtype(config["dtype"], self.device)
+        try:
+            self._fingerprint = self._find_fingerprint()
+            self._architecture = transformers.AutoConfig.from_pretrained(
+                self._name, **self._source, **self._kwargs
+            )
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(self._name, **self._source)
+        except (OSError, ValueError) as error:
+            raise SweepError(f"model.name={config['name']} cannot be loaded. {error}") from error
+
+    @property
+    def max_length(self) -> int | None:
+        return position_limit(self._architecture.get_text_config())
+
+    def describe(self) -> dict[str, Any]:
+        """What results depend on. The device is left out, so that another one can resume."""
+        config = {key: value for key, value in self._config.items() if key != "device"}
+        return config | {"dtype": self._dtype, "fingerprint": self._fingerprint}
+
+    def pipeline(self) -> KVPressPipeline:
+        key = digest([self.describe(), str(self.device)])
+        if key not in _loaded:
+            unload()
+            _loaded[key] = self._load()
+        return _loaded[key]
+
+    def _load(self) -> Any:
+        kwargs = dict(self._kwargs)
+        device_map = kwargs.pop("device_map", None)
+        pipe = transformers.pipeline(  # type: ignore[call-overload]
+            TASK,
+            model=self._name,
+            config=self._architecture,
+            tokenizer=self.tokenizer,
+            dtype=getattr(torch, self._dtype),
+            # What the config has taken, such as RoPE scaling, is no argument of the model.
+            model_kwargs={k: v for k, v in kwargs.items() if not hasattr(self._architecture, k)},
+            **({"device_map": device_map} if device_map else {"device": self.device}),
+            **self._source,
+        )
+        pipe.model.generation_config.num_beams = 1  # greedy, whatever the model's default
+        return pipe
+
+    def _find_fingerprint(self) -> str:
+        """The commit of a model on the hub, or a digest of a folder's files."""
+        if os.path.isdir(self._name):
+            return files_digest(Path(self._name).iterdir(), sampled=True)
+        if self._name.startswith((".", os.sep)):
+            raise FileNotFoundError("There is no such folder.")
+        revision = self._source["revision"]
+        file = transformers.utils.cached_file(self._name, "config.json", revision=revision)
+        return Path(str(file)).parent.name
+
+
+def unload() -> None:
+    if _loaded:
+        _loaded.clear()
+        free_memory()
+
+
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

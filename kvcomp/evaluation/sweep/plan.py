@@ -1,0 +1,66 @@
+"""What a sweep is made of: jobs, each with one setting and many presses."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class PressSpec:
+    """A press as configured. The baseline has an empty config."""
+
+    name: str
+    config: dict[str, Any]
+    options: dict[str, Any]  # the flat config, but for the ratio, the budget and the seed
+    ratio: float | None
+    budget: int | None
+
+    def __str__(self) -> str:
+        sizes = {"ratio": self.ratio, "budget": self.budget}
+        options = {key: value for key, value in self.options.items() if "_target_" not in key}
+        named = {key: value for key, value in sizes.items() if value} | options
+        return " ".join([self.name, *(f"{key}={value}" for key, value in named.items())])
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The root config, but for the press: what the cells of a job have in common."""
+
+    model: dict[str, Any]
+    benchmark: dict[str, Any]
+    limit: int | None
+    seed: int
+    query_aware: bool
+    prefill_chunk_size: int | None
+    fidelity: bool | None
+    memory_limit_gb: float | None
+    shards: int
+
+
+@dataclass(frozen=True)
+class Job:
+    out: str
+    setting: Setting
+    presses: list[PressSpec]  # the baseline first
+    overrides: list[str]  # of one of its cells, for Hydra to compose the launcher's config with
+    import_paths: list[str]  # where the user's own modules may be
+    shard: int = 0
+
+    def save(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(asdict(self), indent=1))
+
+    @classmethod
+    def load(cls, path: str) -> "Job":
+        saved = json.loads(Path(path).read_text())
+        presses = [PressSpec(**press) for press in saved.pop("presses")]
+        return cls(setting=Setting(**saved.pop("setting")), presses=presses, **saved)
+
+
+@dataclass
+class Outcome:
+    """What a job reports back."""
+
+    baseline: str  # that cell's id, which stands for the job's setting
+    failures: dict[str, str] = field(default_factory=dict)  # a press, and its first error
