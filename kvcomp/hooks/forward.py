@@ -13,18 +13,12 @@ from kvcomp.compat import caches, calls, masks
 from kvcomp.compat.model import ModelParts
 from kvcomp.hooks import checks
 from kvcomp.hooks.layer_call import CALL_KEYWORD
-from kvcomp.hooks.step import Mode, Step
+from kvcomp.hooks.step import Mode, Step, uncompiled
 from kvcomp.press.apply import apply_to_rows
 from kvcomp.tokens import Tokens
 
 if TYPE_CHECKING:
     from kvcomp.press.base import Press
-
-_NOT_COMPILABLE = (
-    "kvcomp compiles only calls onto a compressed StaticCache of fixed capacity. "
-    "Compress with the uncompiled model, or compile without fullgraph=True."
-)
-_uncompiled = torch.compiler.disable(reason=_NOT_COMPILABLE)
 
 
 def begin(
@@ -55,10 +49,10 @@ def _begin_compiled(
                 :, (past + torch.arange(count, device=ids.device)).clamp(max=mask.shape[1] - 1)
             ]
         ids = ids.masked_fill(~mask, PADDING)
-    return _open(parts, depth, cache, ledger, ids, past)
+    return _open(parts, depth, cache, ledger, ids)
 
 
-@_uncompiled
+@uncompiled
 def _begin_checked(
     parts: ModelParts, mode: Mode, depth: int, cache: Any, kwargs: dict[str, Any]
 ) -> tuple[Any, Step | None]:
@@ -79,7 +73,7 @@ def _begin_checked(
         convert.spread_rows(cache, ledger, len(ids))
         ids = _without_padding(parts, ledger, ids, mask)
         checks.check_continuation(parts, ledger, ids, kwargs)
-        step = _open(parts, depth, cache, ledger, ids, past)
+        step = _open(parts, depth, cache, ledger, ids)
         if mode.press is not None and (past == 0 or mode.rows is not None):
             step.press = mode.press
             step.rows = mode.rows or [
@@ -152,9 +146,8 @@ def _without_padding(parts: ModelParts, ledger: Ledger, ids: Tensor, mask: Tenso
     return ids.masked_fill(~mask, PADDING)
 
 
-def _open(
-    parts: ModelParts, depth: int, cache: Any, ledger: Ledger, ids: Tensor, past: Any
-) -> Step:
+def _open(parts: ModelParts, depth: int, cache: Any, ledger: Ledger, ids: Tensor) -> Step:
+    past = ledger.seen if ledger.cursor is None else ledger.start + ledger.cursor
     slots = ledger.append(ids.to(ledger.ids.device))
     positions = ledger.positions()
     fixed = ledger.cursor is not None
@@ -184,7 +177,7 @@ def place(parts: ModelParts, step: Step, kwargs: dict[str, Any], at_decoder: boo
         ledger.shifts = torch.where(last < 0, ledger.shifts, last - positions.amax(1))
 
 
-@_uncompiled
+@uncompiled
 def run_press(
     press: "Press", module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
 ) -> Any:
@@ -203,7 +196,7 @@ def finish(parts: ModelParts, step: Step) -> None:
         _finish_checked(parts, step)
 
 
-@_uncompiled
+@uncompiled
 def _finish_checked(parts: ModelParts, step: Step) -> None:
     try:
         checks.check_attended(step, parts.attention)

@@ -12,7 +12,7 @@ from kvcomp.attention.problem import Layout, Problem, Rule
 from kvcomp.compat import calls
 from kvcomp.compat.masks import MaskSpec
 from kvcomp.errors import UnsupportedError
-from kvcomp.hooks.step import Step
+from kvcomp.hooks.step import Step, uncompiled
 
 CALL_KEYWORD = "kvcomp_call"
 
@@ -43,6 +43,20 @@ def attention_function(
 ) -> tuple[Tensor, None]:
     """`[B, Q, heads, D]` from `[B, heads, Q, D]`. A ragged layer passes only its new entries."""
     call = options.get(CALL_KEYWORD) or LayerCall("sdpa")
+    steady = call.step is not None and call.step.layout.fixed
+    run = _attend if steady or not torch.compiler.is_compiling() else _attend_uncompiled
+    return run(call, module, query, key, value, attention_mask, options), None
+
+
+def _attend(
+    call: LayerCall,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    options: dict[str, Any],
+) -> Tensor:
     queries = query.unflatten(1, (key.shape[1], -1))
     if call.probe:
         raise Probed(queries, key)
@@ -64,7 +78,10 @@ def attention_function(
     else:
         problem = _over_ragged_cache(module, call.step, queries, key, value, attention_mask, rule)
     call.problem = problem
-    return attend(problem, call.backend).flatten(1, 2).transpose(1, 2).contiguous(), None
+    return attend(problem, call.backend).flatten(1, 2).transpose(1, 2).contiguous()
+
+
+_attend_uncompiled = uncompiled(_attend)
 
 
 def _over_ragged_cache(

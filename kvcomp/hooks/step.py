@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from kvcomp.attention.problem import Layout
@@ -12,6 +13,11 @@ from kvcomp.tokens import Tokens
 
 if TYPE_CHECKING:
     from kvcomp.press.base import Press
+
+uncompiled = torch.compiler.disable(
+    reason="kvcomp compiles only calls onto a compressed StaticCache of fixed capacity. "
+    "Compress with the uncompiled model, or compile without fullgraph=True."
+)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kvcomp.compat import calls
 from kvcomp.compat.model import output_projection
+from kvcomp.errors import UnsupportedError
 from kvcomp.hooks.layer_call import CALL_KEYWORD, LayerCall, Probed
 
 
@@ -39,15 +40,18 @@ class Source:
     @cached_property
     def before_rope(self) -> tuple[Tensor, Tensor]:
         """Queries and keys, captured from the module's own code with the rotation switched off."""
-        call: Any = self._kwargs[CALL_KEYWORD]
-        if call.before_rope is None:
-            args, kwargs = calls.without_rotation(self._module, self._args, self._kwargs)
-            try:
-                self._module.forward(*args, **{**kwargs, CALL_KEYWORD: LayerCall("", probe=True)})
-            except Probed as probed:
-                call.before_rope = probed.args
-        queries, keys = call.before_rope or ()
+        call = self._kwargs[CALL_KEYWORD]
+        call.before_rope = call.before_rope or self._probe()  # once for all rows
+        queries, keys = call.before_rope
         return queries[self._row][:, :, self._real], keys[self._row][:, self._real]
+
+    def _probe(self) -> tuple[Any, ...]:
+        args, kwargs = calls.without_rotation(self._module, self._args, self._kwargs)
+        try:
+            self._module.forward(*args, **{**kwargs, CALL_KEYWORD: LayerCall("", probe=True)})
+        except Probed as probed:
+            return probed.args
+        raise UnsupportedError(f"{type(self._module).__name__} did not call its attention.")
 
     def visible(self, queries: slice, positions: Tensor) -> Tensor:
         """`[H, queries, T]`: the model's mask over entries at `positions`."""

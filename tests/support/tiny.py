@@ -42,6 +42,8 @@ FAMILIES = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True, "head_dim": None},
     "gpt_bigcode": {"multi_query": True, "head_dim": None, "num_key_value_heads": None},
     "qwen3_5_text": {
+        # At 0.2 the stock recurrent layers drift 1e-4 with a cache. A q-norm keeps attention sharp.
+        "initializer_range": 0.1,
         "num_hidden_layers": 4,
         "layer_types": ["linear_attention", "full_attention"] * 2,
         "linear_key_head_dim": 8,

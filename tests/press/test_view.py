@@ -1,0 +1,85 @@
+import pytest
+import torch
+
+import kvcomp
+from kvcomp.press import view
+from tests.support.reference import attention_modules
+from tests.support.runs import compress, left_pad
+from tests.support.tiny import FAMILIES, random_ids, tiny_model
+
+IDS = random_ids(1, 30)
+
+
+class Look(kvcomp.Press):
+    def __init__(self, read):
+        self.read, self.seen = read, {}
+
+    def compress(self, layer):
+        self.seen[layer.index] = self.read(layer)  # of the last row
+        return layer
+
+
+def look(model, read):
+    press = Look(read)
+    ids, mask = left_pad([random_ids(37, seed=1), IDS[0]])
+    compress(model, press, ids, attention_mask=mask, backend="sdpa")
+    return press.seen
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_attention_weights_are_the_models_own(family, monkeypatch):
+    monkeypatch.setattr(view, "TILE_ELEMENTS", 1000)
+    model, stock = tiny_model(family), {}
+    seen = look(model, lambda layer: list(layer.attention_weights()))
+    for index, module in attention_modules(model).items():
+        module.register_forward_hook(lambda m, _, out: stock.update({m.layer_idx: out[1][0]}))
+    model(IDS, use_cache=False)
+    for index, tiles in seen.items():
+        assert len(tiles) > 1
+        torch.testing.assert_close(
+            torch.cat(tiles, 2).flatten(0, 1), stock[index], atol=1e-4, rtol=0
+        )
+
+
+def test_queries_and_keys_before_rope_include_the_norm():
+    model = tiny_model("qwen3")
+    hidden, queries, keys = look(
+        model, lambda x: (x.hidden_states, x.queries_before_rope, x.keys_before_rope)
+    )[0]
+    layer = model.model.layers[0]
+    torch.testing.assert_close(hidden, layer.input_layernorm(model.model.embed_tokens(IDS[0])))
+    attention = layer.self_attn
+    expected = attention.q_norm(attention.q_proj(hidden).view(30, 2, 2, 16)).permute(1, 2, 0, 3)
+    torch.testing.assert_close(queries, expected)
+    torch.testing.assert_close(
+        keys, attention.k_norm(attention.k_proj(hidden).view(30, 2, 16)).transpose(0, 1)
+    )
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_the_output_projection_rebuilds_the_attention_output(family):
+    def output(layer):
+        weights = torch.cat(list(layer.attention_weights()), 2)
+        return torch.einsum("hgqt,htd,hgdw->qw", weights, layer.values, layer.output_projection)
+
+    model, stock = tiny_model(family), []
+    seen = look(model, output)
+    attention_modules(model)[0].register_forward_hook(lambda m, _, out: stock.append(out[0][0]))
+    model(IDS)
+    torch.testing.assert_close(seen[0], stock[0], atol=1e-4, rtol=0)
+
+
+def test_a_view_has_no_padding(model):
+    ids, positions = look(model, lambda layer: (layer.token_ids, layer.positions))[2]
+    assert ids.tolist() == IDS.tolist() * 2
+    assert positions.tolist() == [list(range(30))] * 2
+
+
+def test_the_pipeline_marks_spans(pipe):
+    press = Look(
+        lambda layer: [
+            layer.span(x)[0].nonzero().flatten().tolist() for x in ("template", "text", "embedding")
+        ]
+    )
+    pipe.compress(["ab", torch.ones(3, 64), "c"], press=press)
+    assert press.seen[0] == [list(range(6)), [6, 7, 11], [8, 9, 10]]  # <|im_start|>user\n
