@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from kvcomp.evaluation.metrics.registry import find_metric
+
 __all__ = ["score_row"]
 
 
@@ -13,9 +15,10 @@ def score_row(
     references: Sequence[Any],
     details: Mapping[str, Any],
 ) -> float | None:
-    """The benchmark's own score, from 0 to 1; None if the row has no label."""
-    if benchmark_name != "needle":
-        raise ValueError(f"Unknown benchmark {benchmark_name!r}. Valid names: needle.")
-    if not len(references):
-        return None
-    return float(any(str(reference) in prediction for reference in references))
+    """The benchmark's own score, from 0 to 1; None if the row has no label.
+
+    `details["metric"]` names the metric, where a task has several.
+    """
+    metric = find_metric(benchmark_name, task, details.get("metric"))
+    references = [references] if isinstance(references, str) else list(references)
+    return float(metric.score(prediction, references, details)) if references else None

@@ -1,0 +1,8 @@
+_target_: kvcomp.evaluation.benchmarks.loogle.Loogle
+path: simonjegou/loogle  # a data set on the hub, a folder or a file
+revision: null
+tasks: null  # all
+max_new_tokens: null  # each task's official budget
+max_prompt_tokens: null  # what the model's limit leaves
+prompts: null  # a file of templates, for rows that carry no prompt
+metric: null  # rouge_l, and exact_match for the cloze task

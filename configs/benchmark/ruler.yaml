@@ -1,0 +1,6 @@
+_target_: kvcomp.evaluation.benchmarks.ruler.Ruler
+path: simonjegou/ruler  # a data set on the hub, a folder or a file
+revision: null
+tasks: null  # all
+max_new_tokens: null  # each task's official budget
+length: 4096  # or 8192, 16384

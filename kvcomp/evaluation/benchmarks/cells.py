@@ -1,0 +1,89 @@
+"""What a cell of a user's file means, whichever tool wrote it."""
+
+import ast
+import datetime
+import math
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+from kvcomp.evaluation.benchmarks.row import brief
+
+_QUOTED = r"""(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
+_LIST_OF_TEXTS = re.compile(rf"\[\s*(?:{_QUOTED}\s*(?:,\s*)?)*\]")
+_FAILED_FORMULAS = {"#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#NUM!", "#NULL!", "#N/A", "#ERROR!"}
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def as_text(value: Any) -> str:
+    """42, 42.0 and "42" are one answer."""
+    if isinstance(value, bytes):
+        value = value.decode()
+    if isinstance(value, str):
+        if surrogate := re.search("[\ud800-\udfff]", value):
+            raise ValueError(f"has half of a surrogate pair at character {surrogate.start()}")
+        if value.strip() in _FAILED_FORMULAS:
+            raise ValueError(f"holds the spreadsheet error {value.strip()}")
+        return value
+    if isinstance(value, bool | int):
+        return str(value).lower()
+    if isinstance(value, float | Decimal):
+        return format(Decimal(str(value)).normalize(), "f")
+    if isinstance(value, datetime.date | datetime.time):
+        return str(value).removesuffix(" 00:00:00")
+    raise ValueError(f"must be text or a number; got {brief(value)}")
+
+
+def as_context(value: Any) -> str:
+    """Text, a list of passages, or HotpotQA's titles and sentences."""
+    if isinstance(value, Mapping) and value.keys() == {"title", "sentences"}:
+        value = [list(pair) for pair in zip(value["title"], value["sentences"], strict=True)]
+    if not isinstance(value, list):
+        return as_text(value).strip()
+    return "\n\n".join(_passage(item) for item in value)
+
+
+def _passage(value: Any) -> str:
+    if isinstance(value, list) and len(value) == 2 and isinstance(value[1], list):
+        return f"{as_text(value[0])}\n{''.join(map(as_text, value[1]))}"
+    return as_text(value).strip()
+
+
+def as_answers(value: Any) -> list[str]:
+    """One answer, a list, SQuAD's records, or a list as pandas or NumPy print it in a CSV."""
+    if is_blank(value):
+        return []
+    if isinstance(value, Mapping) and "text" in value:
+        return as_answers(value["text"] if isinstance(value["text"], list) else [value["text"]])
+    if isinstance(value, list):
+        items = (x.get("text", x) if isinstance(x, Mapping) else x for x in value)
+        return list(dict.fromkeys(as_text(x).strip() for x in items if not is_blank(x)))
+    text = as_text(value).strip()
+    if _LIST_OF_TEXTS.fullmatch(text):
+        return as_answers([_unquoted(item) for item in re.findall(_QUOTED, text)])
+    if re.match(r"""\[?\{['"](text|answer_start)['"]:""", text):
+        raise ValueError("holds SQuAD's records printed as text. Export JSONL or Parquet instead")
+    return [text]
+
+
+def _unquoted(item: str) -> str:
+    try:
+        text = ast.literal_eval(item)
+    except SyntaxError:
+        raise ValueError(f"has a broken escape in {brief(item)}") from None
+    return str(text.encode("utf-16", "surrogatepass").decode("utf-16"))  # JSON's pairs
+
+
+def as_count(value: Any) -> int:
+    found = re.fullmatch(r"([1-9][0-9]*)([.,]00?)?", as_text(value).strip())
+    if found is None:
+        raise ValueError(
+            f"must be a whole number of at least 1, in plain digits; got {brief(value)}"
+        )
+    return int(found[1])

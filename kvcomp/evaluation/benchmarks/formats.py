@@ -1,0 +1,140 @@
+"""Reading JSON, JSONL, Parquet and CSV files into rows."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from kvcomp.evaluation.benchmarks.row import Row, brief
+
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")
+_DELIMITERS = ",;\t|"
+_TITLE_ROWS = 100  # how far down a header may be
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """UTF-8, UTF-16 and UTF-32 name themselves. Any other encoding would be a guess."""
+    data = path.read_bytes()
+    encoding = encoding or json.detect_encoding(data)
+    try:
+        return data.decode(encoding).removeprefix("\ufeff")
+    except LookupError:
+        raise ValueError(f"Unknown encoding {encoding!r}. Try utf-8 or cp1252.") from None
+    except UnicodeDecodeError as error:
+        line = len(error.object[: error.start + 1].splitlines())
+        raise ValueError(
+            f"{path}, line {line}: the byte 0x{error.object[error.start]:02X} is not {encoding}. "
+            "Save the file as UTF-8, or for benchmark=file name its encoding, such as "
+            "benchmark.encoding=cp1252 for Western Windows."
+        ) from None
+
+
+def json_rows(path: Path, encoding: str | None = None) -> Iterator[Row]:
+    """One object to a line, or an array of objects, whatever the file's suffix."""
+    text, decoder = read_text(path, encoding), json.JSONDecoder(object_pairs_hook=_unique)
+    line, counted, end = 1, 0, 0
+    while start := _NOT_SPACE.search(text, end):
+        line, counted = line + text.count("\n", counted, start.start()), start.start()
+        try:
+            value, end = decoder.raw_decode(text, counted)
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg})."
+            ) from None
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path}, line {line}: {error}.") from None
+        if isinstance(value, list):
+            yield from (Row.of(f"{path}, row {n}", item) for n, item in enumerate(value, 1))
+        else:
+            yield Row.of(f"{path}, line {line}", value)
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    cells: dict[str, Any] = {}
+    for name, value in pairs:
+        if cells.setdefault(name, value) is not value:
+            raise ValueError(f"the field {name!r} is given twice")
+    return cells
+
+
+def parquet_rows(path: Path) -> Iterator[Row]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            batches = (batch.to_pylist() for batch in file.iter_batches(batch_size=64))
+            for number, cells in enumerate((x for batch in batches for x in batch), 1):
+                yield Row(f"{path}, row {number}", cells)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise ValueError(f"{path} is not a readable Parquet file: {error}") from None
+
+
+def record_rows(path: Path, encoding: str | None = None) -> Iterator[Row]:
+    return parquet_rows(path) if path.suffix.lower() == ".parquet" else json_rows(path, encoding)
+
+
+def table_rows(
+    path: Path, encoding: str | None, recognised: Callable[[list[str]], int], wanted: str
+) -> Iterator[Row]:
+    """The header is the row, under any delimiter, in which most names are `recognised`."""
+    text = read_text(path, encoding)
+    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
+
+    def reader(delimiter: str, strict: bool) -> Any:
+        lines = io.StringIO(text, newline=None)
+        return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+
+    candidates = (
+        (recognised(cells), -index, delimiter)
+        for delimiter in _DELIMITERS
+        for index, cells in enumerate(islice(reader(delimiter, False), _TITLE_ROWS))
+    )
+    found, position, delimiter = max(candidates, default=(0, 0, ","))
+    if not found:
+        start = brief(text.lstrip().partition("\n")[0].strip())
+        raise ValueError(f"{path} has no header row with {wanted}. It starts with {start}.")
+
+    rows = reader(delimiter, True)
+    header: list[str] = []
+    for number in range(1, len(text) + 2):
+        line = rows.line_num + 1
+        place = f"{path}, row {number}" + (f" (line {line})" if line != number else "")
+        try:
+            cells = next(rows, None)
+        except csv.Error as error:
+            raise ValueError(
+                f"{place}: a quoted cell does not end as it should ({error}). "
+                'Inside quotes, write a quote mark twice: "".'
+            ) from None
+        if cells is None:
+            return
+        if number == 1 - position:
+            header = _names(cells)
+        elif header and any(map(str.strip, cells)) and _names(cells) != header:
+            yield _table_row(place, header, cells, delimiter)
+
+
+def _names(cells: list[str]) -> list[str]:
+    return [cell.strip("\ufeff \t") for cell in cells]
+
+
+def _table_row(place: str, header: list[str], cells: list[str], delimiter: str) -> Row:
+    width = max(index for index, name in enumerate(header) if name) + 1
+    row: dict[str, str] = {}
+    for extra in filter(str.strip, cells[width:]):
+        raise ValueError(
+            f"{place}: {brief(extra)} is beyond the header's {width} columns. "
+            f"Put quotes around a cell that holds {delimiter!r}, or name the column."
+        )
+    for name, cell in zip(header, cells, strict=False):
+        # A space sets a repeated name apart, and whoever needs the column then finds it twice.
+        while name and name in row:
+            name += " "
+        if name:
+            row[name] = cell
+    return Row(place, row)

@@ -1,0 +1,63 @@
+"""InfiniteBench (arXiv 2402.13718)."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from kvcomp.evaluation.benchmark import Sample
+from kvcomp.evaluation.benchmarks.published import Worded, choice_labels, option_fields
+from kvcomp.evaluation.benchmarks.row import Row
+from kvcomp.evaluation.benchmarks.wording import OPTIONS
+
+_VALUE = "{context}\n\n{input}\nReply with the value alone."
+_CHOICE = "{context}\n\n{input}\n" + OPTIONS + "\nReply with the letter and a full stop."
+_TASKS = {  # new tokens, and our wording
+    "passkey": (6, _VALUE),
+    "number_string": (12, _VALUE),
+    "kv_retrieval": (50, _VALUE),
+    "longdialogue_qa_eng": (
+        40,
+        "{context}\n\nIn that script one speaker's name is hidden as $$MASK$$. "
+        "Reply with the likeliest name alone.",
+    ),
+    "longbook_qa_eng": (40, "{context}\n\nUsing that book, reply in a few words.\n{input}"),
+    "longbook_qa_chn": (40, "{context}\n\n依据这本书，用几个字作答。\n{input}"),
+    "longbook_sum_eng": (1200, "{context}\n\nRetell that book in brief."),
+    "longbook_choice_eng": (40, _CHOICE),
+    "code_debug": (5, _CHOICE),
+    "code_run": (5, _VALUE),
+    "math_find": (3, _VALUE),
+    "math_calc": (
+        30_000,
+        "{context}\n\nWork through that sum from left to right, and list the running total "
+        "after each operation. Write no other numbers.",
+    ),
+}
+
+
+@dataclass(kw_only=True)
+class InfiniteBench(Worded):
+    name = "infinitebench"
+    _OWN_PROMPTS = {task: prompt for task, (_, prompt) in _TASKS.items()}  # noqa: RUF012
+
+    path: str = "MaxJeblick/InfiniteBench"
+    max_prompt_tokens: int | None = 128_000
+
+    def _parse(self, task: str, row: Row) -> Iterable[Sample]:
+        sample, references = self._prepared(task, row), row.values("answer")
+        if sample is None:
+            fields = question_fields(row.text("input"))
+            if task in ("longbook_choice_eng", "code_debug"):
+                fields, references = fields | option_fields(row), choice_labels(row)
+            sample = self._worded(task, row, context=row.text("context"), **fields)
+        yield replace(sample, references=references, max_new_tokens=_TASKS[task][0])
+
+
+def question_fields(question: str) -> dict[str, str]:
+    """The question under each name that official templates use, and the parts that they repeat."""
+    fields = {"input": question, "question": question}
+    if call := re.search(r"(func_\d+)\(-?\d+\)", question):
+        fields |= {"func_call": call[0], "func": call[1]}
+    if sought := re.search(r"(The .+) is", question):
+        fields["prefix"] = f"What is {sought[1].lower()}?"
+    return fields

@@ -1,0 +1,87 @@
+"""MATH-500 and AIME25, whose long answers test compression during decoding."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kvcomp.evaluation.benchmark import Sample
+from kvcomp.evaluation.benchmarks.length import Meter
+from kvcomp.evaluation.benchmarks.options import check_positive
+from kvcomp.evaluation.benchmarks.published import Published, is_prepared, prepared
+from kvcomp.evaluation.benchmarks.row import Row
+
+_REQUEST = "\n\nWork this out in steps, then write the result inside \\boxed{}."
+
+
+@dataclass(kw_only=True)
+class _Problems(Published):
+    temperature: float = 0.0  # 0 is greedy
+    top_p: float = 0.95
+    repeats: int = 1  # sampled answers to each problem
+
+    def check(self) -> None:
+        check_positive("benchmark.repeats", self.repeats)
+        if not (isinstance(self.temperature, int | float) and self.temperature >= 0):
+            raise ValueError(f"benchmark.temperature must be 0 or more; got {self.temperature!r}.")
+        if not (isinstance(self.top_p, int | float) and 0 < self.top_p <= 1):
+            raise ValueError(f"benchmark.top_p must be above 0 and at most 1; got {self.top_p!r}.")
+        if self.repeats > 1 and not self.temperature:
+            raise ValueError("Greedy repeats are all alike. Set benchmark.temperature, e.g. 0.6.")
+        super().check()
+
+    def samples(
+        self,
+        tokenizer: Any,
+        max_length: int | None = None,
+        limit: int | None = None,
+        seed: int = 0,
+        query_aware: bool = False,
+    ) -> list[Sample]:
+        """`limit` counts problems. A problem is never cut: its answer gets the room left."""
+        meter, samples = Meter(tokenizer), []
+        for sample in super().samples(tokenizer, None, limit, seed, query_aware):
+            prompt = meter.total(sample) - sample.max_new_tokens
+            if max_length is not None and prompt + sample.max_new_tokens > max_length:
+                if prompt >= max_length:
+                    raise ValueError(
+                        f"Sample {sample.id} has {prompt} tokens, but the model's limit is "
+                        f"{max_length}."
+                    )
+                details = {**sample.details, "max_new_tokens": max_length - prompt}
+                sample = replace(sample, max_new_tokens=max_length - prompt, details=details)
+            samples += [replace(sample, id=f"{sample.id}-{run}") for run in range(self.repeats)]
+        return samples
+
+    def _rule(self) -> str:
+        return "A problem is never truncated: raise benchmark.max_prompt_tokens."
+
+    def _load(self, tasks: list[str]) -> Iterator[tuple[str | None, Row]]:
+        return ((self.name, row) for row in self._dataset(None))
+
+    def _parse(self, task: str, row: Row) -> Iterable[Sample]:
+        if is_prepared(row):
+            sample = prepared(task, row)
+        else:
+            sample = Sample("", task, row.text("problem"), _REQUEST, references=[])
+        sampling = {"do_sample": True, "temperature": float(self.temperature), "top_p": self.top_p}
+        yield replace(
+            sample,
+            references=[str(x) for x in row.values("answer", "expected_answer")],
+            max_new_tokens=32_000,
+            generation=sampling if self.temperature else {},
+            details=row.pick("subject", "level"),
+        )
+
+
+@dataclass(kw_only=True)
+class Math500(_Problems):
+    name = "math500"
+
+    path: str = "HuggingFaceH4/MATH-500"
+
+
+@dataclass(kw_only=True)
+class Aime25(_Problems):
+    name = "aime25"
+
+    path: str = "math-ai/aime25"

@@ -1,0 +1,107 @@
+"""SCBench (arXiv 2412.10319): several questions on one context, in turns or apart."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kvcomp.evaluation.benchmark import Sample
+from kvcomp.evaluation.benchmarks.infinitebench import question_fields
+from kvcomp.evaluation.benchmarks.options import check_choice
+from kvcomp.evaluation.benchmarks.published import Worded, choice_labels, option_fields
+from kvcomp.evaluation.benchmarks.row import Row
+from kvcomp.evaluation.benchmarks.wording import OPTIONS
+from kvcomp.evaluation.metrics.repoqa import FUNCTION_NODES
+
+_PLAIN = "{context}\n\n{input}"
+_VALUE = _PLAIN + "\nReply with the value alone."
+_TASKS: dict[str, tuple[int | dict[str, int], str]] = {  # new tokens, and our wording
+    "kv": (150, _VALUE),
+    "prefix_suffix": (150, _PLAIN),
+    "vt": (30, _PLAIN),
+    "qa_eng": (40, _PLAIN + "\nReply in a few words."),
+    "qa_chn": (40, _PLAIN + "\n用几个字作答。"),
+    "choice_eng": (40, _PLAIN + "\n" + OPTIONS + "\nReply with the letter and a full stop."),
+    "many_shot": (10, _PLAIN),
+    "mf": (5, _VALUE),
+    "summary": (200, _PLAIN),
+    "repoqa": (1024, _PLAIN + "\nQuote that function whole, in a fenced block."),
+    "summary_with_needles": ({"summary": 800, "passkey": 15}, _PLAIN),
+    "repoqa_and_kv": ({"repoqa": 1024, "kv": 80}, _PLAIN),
+}
+
+
+@dataclass(kw_only=True)
+class SCBench(Worded):
+    name = "scbench"
+    _OWN_PROMPTS = {task: prompt for task, (_, prompt) in _TASKS.items()}  # noqa: RUF012
+
+    path: str = "microsoft/SCBench"
+    max_prompt_tokens: int | None = 131_072
+    mode: str = "multi_turn"  # or multi_request
+
+    def check(self) -> None:
+        check_choice("SCBench mode", self.mode, ["multi_turn", "multi_request"])
+        super().check()
+
+    def samples(
+        self,
+        tokenizer: Any,
+        max_length: int | None = None,
+        limit: int | None = None,
+        seed: int = 0,
+        query_aware: bool = False,
+    ) -> list[Sample]:
+        # The turns of a conversation get one cut, whether or not the press sees a question.
+        return super().samples(tokenizer, max_length, limit, seed, query_aware=False)
+
+    def _data_names(self, task: str) -> list[str]:
+        return [f"scbench_{task}"]
+
+    def _rows(self) -> Iterator[tuple[str, Row]]:
+        """Give each row the target functions of its whole repository."""
+        rows = list(super()._rows())
+        functions: dict[tuple[str, Any], list[str]] = {}
+        for task, row in rows:
+            targets = functions.setdefault((task, row.cells.get("repo")), [])
+            turns = row.rows("multi_turns")
+            targets += [x.text("answer") for x in turns if _subtask(task, x) == "repoqa"]
+        for task, row in rows:
+            targets = list(dict.fromkeys(functions[task, row.cells.get("repo")]))
+            yield task, Row(row.place, {**row.cells, "functions": targets})
+
+    def _parse(self, task: str, row: Row) -> Iterable[Sample]:
+        history: list[tuple[str, str]] = []
+        context = None
+        for number, turn in enumerate(row.rows("multi_turns"), 1):
+            fields, references = question_fields(turn.text("input")), turn.values("answer")
+            if task == "choice_eng":
+                fields, references = fields | option_fields(turn), choice_labels(turn)
+            sample = self._worded(task, turn, context=row.text("context", "input"), **fields)
+            context = context or sample.context  # a template may name the question before it
+            question = sample.question.lstrip("\n") if history else sample.question
+
+            subtask, budget = _subtask(task, turn), _TASKS[task][0]
+            details = {**sample.details, "turn": number, "subtask": subtask}
+            if subtask == "repoqa":
+                check_choice(f"language in {row.place}:", row["lang"], FUNCTION_NODES)
+                details |= row.pick("lang", "functions")
+            yield replace(
+                sample,
+                context=context,
+                question=question,
+                references=references,
+                max_new_tokens=budget if isinstance(budget, int) else budget[subtask],
+                history=tuple(history),
+                details=details,
+            )
+            if self.mode == "multi_turn":
+                history.append((question, str(turn["answer"])))
+
+
+def _subtask(task: str, turn: Row) -> str:
+    budget = _TASKS[task][0]
+    if isinstance(budget, int):
+        return task
+    subtask = turn.text("task").removeprefix("scbench_")
+    check_choice(f"task in {turn.place}:", subtask, budget)
+    return subtask

@@ -1,0 +1,61 @@
+"""A generated suite in RULER's style. Its scores are not comparable with published RULER."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kvcomp.evaluation.benchmark import Benchmark, Sample
+from kvcomp.evaluation.benchmarks.length import Meter, check_lengths
+from kvcomp.evaluation.benchmarks.options import check_positive, chosen_tasks, listed, positive_list
+from kvcomp.evaluation.benchmarks.ruler import new_tokens
+from kvcomp.evaluation.benchmarks.selection import evenly
+from kvcomp.evaluation.benchmarks.synthetic_tasks import TASKS
+
+
+@dataclass(kw_only=True)
+class Synthetic(Benchmark):
+    name = "synthetic"
+
+    tasks: str | Sequence[str] | None = None
+    lengths: int | Sequence[int] = (4096,)  # tokens: the whole prompt and its answer
+    repeats: int = 20  # samples for each task and length
+
+    def check(self) -> None:
+        chosen_tasks(self.name, self.tasks, TASKS)
+        positive_list("benchmark.lengths", self.lengths)
+        check_positive("benchmark.repeats", self.repeats)
+
+    def samples(
+        self,
+        tokenizer: Any,
+        max_length: int | None = None,
+        limit: int | None = None,
+        seed: int = 0,
+        query_aware: bool = False,
+    ) -> list[Sample]:
+        self.check()
+        check_lengths(listed(self.lengths), max_length)
+        grid = [
+            (task, length, run)
+            for task in chosen_tasks(self.name, self.tasks, TASKS)
+            for run in range(self.repeats)
+            for length in listed(self.lengths)
+        ]
+        meter = Meter(tokenizer)
+        return [_sample(meter, seed, *cell) for cell in evenly(grid, limit, lambda cell: cell[0])]
+
+
+def _sample(meter: Meter, seed: int, task: str, length: int, run: int) -> Sample:
+    name = f"{task}-{length}-{run}"
+    prompt_of = TASKS[task](f"{seed}/{name}")
+
+    def build(size: int) -> Sample:
+        return Sample(
+            id=name,
+            task=task,
+            max_new_tokens=new_tokens(task),
+            details={"length": length},
+            **vars(prompt_of(size)),
+        )
+
+    return meter.largest(build, length)

@@ -1,0 +1,88 @@
+"""Cutting contexts so that their questions, template and answers still fit."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from kvcomp.evaluation.benchmark import Sample
+from kvcomp.evaluation.benchmarks.length import Meter
+
+# (sample, where its context's tokens start, tokens to keep, tokens that follow) -> context
+Rule = Callable[[Sample, list[int], int, int], str]
+
+
+def cut_middle(sample: Sample, starts: list[int], keep: int, asked: int) -> str:
+    """Keep equal halves of the whole prompt. A question longer than a half takes from the first."""
+    half = (keep + asked) // 2
+    head, tail = min(half, keep), max(half - asked, 0)
+    return sample.context[: starts[head]] + (sample.context[starts[-tail] :] if tail else "")
+
+
+def cut_end(sample: Sample, starts: list[int], keep: int, asked: int) -> str:
+    """Keep the start, and mark the cut if the data has words for that."""
+    return sample.context[: starts[keep]] + str(sample.details.get("separator", ""))
+
+
+def fitted(
+    chosen: Sequence[Sample],
+    siblings: Sequence[Sample] | None,
+    meter: Meter,
+    max_length: int | None,
+    max_prompt_tokens: int | None,
+    rule: Rule | str,
+) -> list[Sample]:
+    """`rule` cuts a context that is too long; or it is the advice with which to refuse one.
+
+    `siblings` are all samples, whatever the limit. Those with one context get one cut, made for
+    their longest question, so that they still share a prefill.
+    """
+    if max_length is None and max_prompt_tokens is None:
+        return list(chosen)
+
+    def room(sample: Sample) -> tuple[int, int]:
+        """The tokens left for the context, and those of the text after it."""
+        answer, asked = meter.reserved(sample), meter.asked(sample)
+        limits = [max_prompt_tokens, None if max_length is None else max_length - answer]
+        left = min(limit for limit in limits if limit is not None) - asked
+        if left < 1:
+            raise ValueError(
+                f"Sample {sample.id} leaves no room for its context: the question takes {asked} "
+                f"tokens, and the template and the answer {answer}. The model's limit is "
+                f"{max_length}, and benchmark.max_prompt_tokens is {max_prompt_tokens}. "
+                "Lower benchmark.max_new_tokens, or raise the limit."
+            )
+        return left, asked
+
+    families: dict[tuple[str, str], list[Sample]] = {}
+    for sample in siblings or ():
+        families.setdefault((sample.task, sample.context), []).append(sample)
+    cuts: dict[str, tuple[str, int]] = {}
+    for sample in chosen:
+        if sample.id not in cuts:
+            family = families.get((sample.task, sample.context), [sample])
+            cut = _cut(sample, meter, *min(map(room, family)), rule)
+            cuts.update((member.id, cut) for member in family)
+    return [
+        replace(x, context=cuts[x.id][0], details={**x.details, "truncated_tokens": cuts[x.id][1]})
+        for x in chosen
+    ]
+
+
+def _cut(sample: Sample, meter: Meter, room: int, asked: int, rule: Rule | str) -> tuple[str, int]:
+    if len(sample.context.encode()) < room:  # a token is at least a byte
+        return sample.context, 0
+    starts = meter.starts(sample.context)
+    if len(starts) <= room:
+        return sample.context, 0
+    if isinstance(rule, str):
+        raise ValueError(
+            f"The context of sample {sample.id} has {len(starts)} tokens, but only {room} fit "
+            f"beside its question and its answer. {rule}"
+        )
+    keep = room
+    while keep >= 0:
+        context = rule(sample, starts, keep, asked)
+        count = meter.count(context)
+        if count <= room:
+            return context, len(starts) - count
+        keep -= count - room  # a separator, or a cut that splits into more tokens
+    raise ValueError(f"Sample {sample.id} leaves {room} tokens for its context, which is too few.")

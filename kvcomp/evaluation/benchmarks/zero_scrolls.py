@@ -1,0 +1,76 @@
+"""ZeroSCROLLS (arXiv 2305.14196). Its rows carry their prompts."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kvcomp.evaluation.benchmark import Sample
+from kvcomp.evaluation.benchmarks import sources
+from kvcomp.evaluation.benchmarks.published import Published, is_prepared, prepared
+from kvcomp.evaluation.benchmarks.row import Row
+from kvcomp.evaluation.benchmarks.truncation import Rule, cut_end
+
+_NEW_TOKENS = {
+    "gov_report": 1024,
+    "summ_screen_fd": 512,
+    "qmsum": 512,
+    "squality": 512,
+    "qasper": 128,
+    "narrative_qa": 64,
+    "musique": 32,
+    "quality": 10,
+    "space_digest": 36,
+    "book_sum_sort": 256,
+}
+
+
+@dataclass(kw_only=True)
+class ZeroScrolls(Published):
+    name = "zero_scrolls"
+
+    path: str = "tau/zero_scrolls"
+
+    def _rule(self) -> Rule:
+        return cut_end
+
+    def _load(self, tasks: list[str]) -> Iterator[tuple[str | None, Row]]:
+        """`datasets` refuses this repository's script, so its archives are read directly."""
+        local = sources.local_path(str(self.path))
+        pinned = f"@{self.revision}" if self.revision else ""
+        root = local.absolute() if local else f"hf://datasets/{self.path}{pinned}"
+        for task in tasks:
+            archive = f"{root}/{task}.zip"
+            if local is None or Path(archive).is_file():
+                files = f"zip://**/validation.jsonl::{archive}"
+                rows = sources.dataset_rows(archive, path="json", data_files=files, split="train")
+                yield from ((task, row) for row in rows)
+
+    def _rows(self) -> Iterator[tuple[str, Row]]:
+        """Rows with one id are one question with several references."""
+        merged: dict[tuple[str, object], Row] = {}
+        for task, row in super()._rows():
+            first = Row(row.place, {**row.cells, "references": []})
+            kept = merged.setdefault((task, row.cells.get("id") or row.place), first)
+            if "output" in row or "answer" in row:
+                kept["references"].extend(filter(None, row.values("output", "answer")))
+        return ((task, row) for (task, _), row in merged.items())
+
+    def _parse(self, task: str, row: Row) -> Iterable[Sample]:
+        sample = prepared(task, row) if is_prepared(row) else _split(task, row)
+        yield replace(sample, references=row["references"], max_new_tokens=_NEW_TOKENS[task])
+
+
+def _split(task: str, row: Row) -> Sample:
+    text, document, query = row.text("input"), row["document_end_index"], row["query_end_index"]
+    if not (isinstance(document, int) and isinstance(query, int) and 0 <= document <= len(text)):
+        raise row.error(f"the offsets {document} and {query} are not within 'input'")
+    query = max(document, query)  # a summary has no query
+    return Sample(
+        id="",
+        task=task,
+        context=text[:document],
+        question=text[document:query],
+        answer_prefix=text[query:].strip(),
+        references=[],
+        details={"wording": "data", "separator": row.text("truncation_seperator")},
+    )

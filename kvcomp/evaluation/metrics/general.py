@@ -1,0 +1,63 @@
+"""Metrics for a user's own answers, in any language."""
+
+import re
+import unicodedata
+
+from kvcomp.evaluation.metrics.metric import Metric, best
+from kvcomp.evaluation.metrics.text import english_f1, f1
+
+# Scripts that are written without spaces: Thai and Lao, Myanmar, Khmer, kana and Han.
+_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
+_NUMBER = re.compile(r"((?:(?<![\w.)%-])-)?[0-9]+(?:[.,][0-9]+)*)")
+_ARTICLES = {"a", "an", "the"}
+
+
+def _number(text: str) -> str:
+    """One spelling for 1,200 and 1200.0, and for 3,5 and 3.50."""
+    if re.fullmatch(r"-?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]+)?", text):
+        text = text.replace(",", "")
+    decimal = re.fullmatch(r"(-?[0-9]+)[.,]([0-9]+)", text)
+    return f"{decimal[1]}.{decimal[2]}".rstrip("0").rstrip(".") if decimal else text
+
+
+def _words(text: str) -> list[str]:
+    text = unicodedata.normalize("NFKC", text).casefold().replace("\u2212", "-")
+    words = []
+    for index, piece in enumerate(_NUMBER.split(re.sub("['’]", "", text))):
+        if index % 2:
+            words.append(_number(piece))
+        else:
+            letters = (x if unicodedata.category(x)[0] in "LMN" else " " for x in piece)
+            words += _UNSPACED.sub(r" \g<0> ", "".join(letters)).split()
+    return words
+
+
+def _both(prediction: str, reference: str) -> tuple[list[str], list[str]]:
+    given, expected = _words(prediction), _words(reference)
+    if not expected:  # an answer such as "+"
+        return prediction.split(), reference.split()
+    if set(expected) <= _ARTICLES:  # an answer such as option "A"
+        return given, expected
+    return [x for x in given if x not in _ARTICLES], [x for x in expected if x not in _ARTICLES]
+
+
+def _f1(prediction: str, reference: str) -> float:
+    return f1(*_both(prediction, reference))
+
+
+def _exact_match(prediction: str, reference: str) -> float:
+    given, expected = _both(prediction, reference)
+    return float(given == expected)
+
+
+def _contains(prediction: str, reference: str) -> float:
+    given, expected = (f" {' '.join(words)} " for words in _both(prediction, reference))
+    return float(expected in given)
+
+
+METRICS: dict[str, Metric] = {
+    "f1": best(_f1),
+    "exact_match": best(_exact_match),
+    "contains": best(_contains),
+    "squad_f1": best(english_f1),
+}

@@ -1,0 +1,115 @@
+"""InfiniteBench's metrics. A choice task's references are the option's text, then its letter."""
+
+import re
+from collections.abc import Sequence
+from decimal import Decimal, InvalidOperation
+from itertools import takewhile
+from typing import Any
+
+from kvcomp.evaluation.metrics.metric import Details, Metric, Tasks, best
+from kvcomp.evaluation.metrics.text import (
+    DIGITS,
+    blanked,
+    chinese_characters,
+    english_f1,
+    f1,
+    rouge_f,
+)
+
+_MARKS = "\n\"'{}.,?!"
+
+
+def number(reference: Any) -> Decimal:
+    """A reference that may be stored as an integer, a float or a string."""
+    try:
+        return Decimal(str(reference))
+    except InvalidOperation:
+        raise ValueError(f"the reference {reference!r} is not a number") from None
+
+
+def _first_digits(prediction: str, reference: str) -> float:
+    found = DIGITS.search(prediction)
+    return float(found is not None and found[0] == reference)
+
+
+def _among_words(prediction: str, reference: str) -> float:
+    return float(reference in blanked(prediction, _MARKS + ":").split())
+
+
+def _speaker(prediction: str, references: Sequence[Any], details: Details) -> float:
+    return _among_words(prediction.upper(), references[0])
+
+
+def _character_f1(prediction: str, reference: str) -> float:
+    return f1(chinese_characters(prediction), chinese_characters(reference))
+
+
+def _after_cue(text: str, cues: Sequence[str], labels: tuple[str, ...]) -> bool | None:
+    """Whether a label follows the first of the cues that is present; None without one."""
+    for cue in cues:
+        if cue in text:
+            return text.partition(cue)[2][1:].startswith(labels)
+    return None
+
+
+def _book_choice(prediction: str, references: Sequence[Any], details: Details) -> float:
+    text, labels = prediction.strip(), tuple(map(str, references))
+    if not text:
+        return 0.0
+    if text[0] in "ABCD":
+        return float(text[0] in labels)
+    if text in labels:
+        return 1.0
+    text = re.sub(" +", " ", blanked(text, _MARKS))
+    verdict = _after_cue(text, ["answer is:", "answer:", "answer is", "option is"], labels)
+    if verdict is None:
+        verdict = next((word for word in text.split() if word in "ABCD"), None) in labels
+    return float(verdict)
+
+
+def _code_debug(prediction: str, references: Sequence[Any], details: Details) -> float:
+    text, labels = prediction.strip(), tuple(map(str, references))
+    if text.startswith((f"{labels[-1]}.", f"{labels[-1]}:")):
+        return 1.0
+    text = re.sub(" +", " ", blanked(text, [*"\n`'\"-*", "Option", "option"]))
+    return float(bool(_after_cue(text, ["answer is:", "is:", "answer:"], labels)))
+
+
+def _code_run(prediction: str, reference: str) -> float:
+    expected, words = number(reference), blanked(prediction, "\n`'\".:").split()
+    try:
+        return float(int(words[-1]) == expected)
+    except (IndexError, ValueError):
+        return 0.0
+
+
+def _first_number(prediction: str, reference: str) -> float:
+    found = re.search(r"\d+\.\d+|\d+", prediction)
+    return float(found is not None and Decimal(found[0]) == number(reference))
+
+
+def _running_totals(prediction: str, references: Sequence[Any], details: Details) -> float:
+    totals = references[0] if isinstance(references[0], list) else references
+    pairs = zip(DIGITS.findall(prediction), totals, strict=False)
+    right = takewhile(lambda pair: Decimal(pair[0]) == number(pair[1]), pairs)
+    return len(list(right)) / len(totals)
+
+
+def _summary(prediction: str, reference: str) -> float:
+    return rouge_f(prediction, reference, "rougeLsum")
+
+
+TASKS: Tasks = {
+    "passkey": {"accuracy": best(_first_digits)},
+    "number_string": {"accuracy": best(_first_digits)},
+    "kv_retrieval": {"accuracy": best(_among_words)},
+    "longdialogue_qa_eng": {"accuracy": Metric(_speaker)},
+    "longbook_qa_eng": {"f1": best(english_f1)},
+    "longbook_qa_chn": {"f1": best(_character_f1)},
+    "longbook_sum_eng": {"rouge_lsum": best(_summary, "rouge_score")},
+    "longbook_choice_eng": {"accuracy": Metric(_book_choice)},
+    "code_debug": {"accuracy": Metric(_code_debug)},
+    "code_run": {"accuracy": best(_code_run)},
+    "math_find": {"accuracy": best(_first_number)},
+    "math_calc": {"accuracy": Metric(_running_totals)},
+}

@@ -1,0 +1,44 @@
+"""What a metric is, and the libraries that it needs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+Details = Mapping[str, Any]
+RowScore = Callable[[str, Sequence[Any], Details], float]
+
+
+@dataclass(frozen=True)
+class Metric:
+    score: RowScore  # (prediction, references, details) -> 0 to 1
+    needs: tuple[str, ...] = ()  # modules of the `benchmarks` extra
+    probe: Callable[[], None] | None = None  # raises if something else is missing
+
+    def check(self, owner: str) -> None:
+        missing = [module for module in self.needs if find_spec(module) is None]
+        if missing:
+            raise ModuleNotFoundError(
+                f"Scoring {owner} needs {', '.join(missing)}. "
+                "Install the metric libraries with: pip install 'kvcomp[benchmarks]'"
+            )
+        if self.probe:
+            self.probe()
+
+
+Tasks = Mapping[str, Mapping[str, Metric]]  # each task's metrics by name; the first is its default
+
+
+def best(pair: Callable[[str, str], float], *needs: str) -> Metric:
+    """The score against the reference that suits the prediction best."""
+
+    def score(prediction: str, references: Sequence[Any], details: Details) -> float:
+        return max(pair(prediction, str(reference)) for reference in references)
+
+    return Metric(score, needs)
+
+
+def detail(details: Details, name: str) -> Any:
+    if details.get(name) is None:
+        raise ValueError(f"this task's metric needs the field {name!r}")
+    return details[name]
