@@ -29,7 +29,7 @@ def check_supported(name: str, config: Any) -> None:
     ]
     if not getattr(config, "is_causal", True):
         features.append("bidirectional attention")
-    unknown = _layer_types(config) - _ATTENTION_LAYERS - _RECURRENT_LAYERS - _STATELESS_LAYERS
+    unknown = layer_types(config) - _ATTENTION_LAYERS - _RECURRENT_LAYERS - _STATELESS_LAYERS
     features += [f"layers of type {kind!r}" for kind in sorted(unknown)]
     if features:
         raise UnsupportedError(
@@ -39,7 +39,7 @@ def check_supported(name: str, config: Any) -> None:
 
 
 def has_recurrent_layers(config: Any) -> bool:
-    return bool(_layer_types(config) & _RECURRENT_LAYERS)
+    return bool(layer_types(config) & _RECURRENT_LAYERS)
 
 
 def rope_settings(config: Any) -> list[dict[str, Any]]:
@@ -76,5 +76,5 @@ def visual_token_ids(config: Any) -> list[int]:
     return [token for token in ids if isinstance(token, int)]
 
 
-def _layer_types(config: Any) -> set[str]:
+def layer_types(config: Any) -> set[str]:
     return set(getattr(config, "layer_types", None) or ())

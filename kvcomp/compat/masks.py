@@ -36,6 +36,10 @@ class MaskSpec:
             self.padding = F.pad(self.padding, (0, max(0, missing)))
 
     @property
+    def dtype(self) -> Any:
+        raise UnsupportedError("A model that builds its own masks is not supported.")
+
+    @property
     def offsets(self) -> tuple[Any, int]:
         """The slots of the first query and of the first key, in a stock cache."""
         return self._request["q_offset"], self._request["kv_offset"]

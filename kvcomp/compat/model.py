@@ -49,6 +49,8 @@ class ModelParts:
             )
         if len(attention) < len(found) or not all(getattr(m, "is_causal", True) for m in found):
             raise UnsupportedError(f"{name} has cross-attention or non-causal attention layers.")
+        if len(attention) < text_config.num_hidden_layers and not configs.layer_types(text_config):
+            raise UnsupportedError(f"{name} has layers that neither attend nor declare a type.")
         stack = [
             module
             for module in root.modules()

@@ -46,8 +46,8 @@ def test_beam_scores_equal_the_reference(model, length):
     evictions = [(length, kept_sets(model, compressed))]
     with headwise()(model):
         output = generate(
-            model, None if length == 36 else compressed, IDS, 5, num_beams=3, num_return_sequences=3,
-            length_penalty=0.0, output_scores=True, return_dict_in_generate=True,
+            model, None if length == 36 else compressed, IDS, 5, num_beams=3,
+            num_return_sequences=3, length_penalty=0.0, output_scores=True, **DETAILS,
         )  # fmt: skip
     assert output[CACHE].layers[0].kept.contexts == 1, "the beams share one copy"
     for sequence, score in zip(output.sequences, output.sequences_scores, strict=True):

@@ -50,7 +50,7 @@ def test_smolvlm_names_each_subject_with_half_its_cache_removed(shared):
     subjects = ["cat", "coffee", "rocket"]
     photos = [[Image.open(shared / "data" / "images" / f"{name}.jpg")] for name in subjects]
     contexts = pipe.compress(
-        photos, press=AdaKVPress(SnapKVPress(0.5, window_size=4)), batch_size=3
+        photos, press=SnapKVPress(0.5, window_size=4), batch_size=3
     )
     answers = pipe(
         contexts,

@@ -31,7 +31,7 @@ def test_attention_weights_are_the_models_own(family, monkeypatch):
     monkeypatch.setattr(view, "TILE_ELEMENTS", 1000)
     model, stock = tiny_model(family), {}
     seen = look(model, lambda layer: list(layer.attention_weights()))
-    for index, module in attention_modules(model).items():
+    for module in attention_modules(model).values():
         module.register_forward_hook(lambda m, _, out: stock.update({m.layer_idx: out[1][0]}))
     model(IDS, use_cache=False)
     for index, tiles in seen.items():
