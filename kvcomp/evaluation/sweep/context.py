@@ -1,75 +1,23 @@
 """Running many presses on the questions of one context."""
 
-import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
 from kvcomp.evaluation.benchmark import Sample
+from kvcomp.evaluation.sweep.failure import Failure, attempt, attempt_each
 from kvcomp.evaluation.sweep.fidelity import fidelity
 from kvcomp.evaluation.sweep.identity import digest
 from kvcomp.evaluation.sweep.model import free_memory
 from kvcomp.evaluation.sweep.plan import Setting
+from kvcomp.evaluation.sweep.work import BASELINE, Result, Work, batches, context_key, is_sampled
 from kvcomp.pipeline import cells as engine
 from kvcomp.pipeline.pipeline import KVPressPipeline
 from kvcomp.press.base import Press
 
-BASELINE = 0  # its index among a job's presses
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
-
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Failure:
-    """An error as text. The error itself would keep its frames' tensors alive."""
-
-    message: str
-    traceback: str
-    out_of_memory: bool
-
-    @classmethod
-    def of(cls, error: Exception) -> "Failure":
-        message = f"{type(error).__name__}: {error}"
-        memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-            phrase in message.lower() for phrase in _OUT_OF_MEMORY
-        )
-        return cls(message, "".join(traceback.format_exception(error)), memory)
-
-
-@dataclass(frozen=True)
-class Work:
-    """A question, and the indices of the presses that have yet to answer it."""
-
-    sample: Sample
-    presses: tuple[int, ...]
-    fidelity: bool
-
-    @property
-    def needed(self) -> tuple[int, ...]:
-        """Fidelity is measured on the baseline's answer."""
-        return tuple(sorted({BASELINE, *self.presses})) if self.fidelity else self.presses
-
-
-@dataclass
-class Result:
-    sample: Sample
-    press: int
-    answer: engine.Answer | None
-    failure: Failure | None = None  # with an answer, it was the fidelity that failed
-    fidelity: dict[str, float] = field(default_factory=dict)
-
-
 Cells = dict[int, engine.Cell | Failure]
-
-
-def context_key(sample: Sample, query_aware: bool) -> tuple[str, bool, str | None]:
-    """Samples with equal keys share a prefill. A press may see the first question."""
-    first = sample.history[0][0] if sample.history else sample.question
-    return sample.context, sample.use_chat_template, first if query_aware else None
 
 
 class ContextRunner:
@@ -99,8 +47,9 @@ class ContextRunner:
     def _together(self, work: Sequence[Work]) -> Iterator[list[Result]]:
         first = work[0].sample
         root = self._compress(first, sorted({press for item in work for press in item.needed}))
-        cells, said = root, []
-        for batch in _batches(work):
+        cells = root
+        said: list[tuple[str, str]] = []
+        for batch in batches(work):
             history = list(batch[0].sample.history)
             if history[: len(said)] != said:
                 cells, said = root, []
@@ -117,8 +66,8 @@ class ContextRunner:
             arguments["prefill_chunk_size"] = self._setting.prefill_chunk_size
         self._seed(context)
         chosen = [self._presses[press] for press in presses]
-        return _each(
-            presses, lambda: engine.compress_cells(self._pipe, context, chosen, seen, **arguments)
+        return attempt_each(
+            presses, engine.compress_cells, self._pipe, context, chosen, seen, **arguments
         )
 
     def _add_turn(self, cells: Cells, sample: Sample, question: str, reply: str) -> Cells:
@@ -126,7 +75,7 @@ class ContextRunner:
         return {
             press: cell
             if isinstance(cell, Failure)
-            else _attempt(engine.add_turn, self._pipe, cell, question, reply, **arguments)
+            else attempt(engine.add_turn, self._pipe, cell, question, reply, **arguments)
             for press, cell in cells.items()
         }
 
@@ -166,15 +115,14 @@ class ContextRunner:
         arguments = self._arguments(first) | dict(first.generation)
         arguments |= {"answer_prefix": first.answer_prefix, "max_new_tokens": first.max_new_tokens}
         questions = [self._question(sample) for sample in samples]
-
-        def answer(presses: list[int]) -> Sequence[list[engine.Answer] | Exception]:
+        # A sampled answer must not depend on its batch, so it draws from its own seed, alone.
+        groups = [[press] for press in live] if is_sampled(first) else [list(live)]
+        for presses in filter(None, groups):
             self._seed(first.id)
             chosen = [live[press] for press in presses]
-            return engine.answer_cells(self._pipe, chosen, questions, limit, **arguments)
-
-        # A sampled answer must not depend on its batch, so it draws from its own seed, alone.
-        for presses in [[x] for x in live] if _samples(first) else [list(live)] * bool(live):
-            answers |= _each(presses, lambda presses=presses: answer(presses))  # type: ignore[misc]
+            answers |= attempt_each(
+                presses, engine.answer_cells, self._pipe, chosen, questions, limit, **arguments
+            )
         return answers
 
     def _add_fidelity(
@@ -193,11 +141,11 @@ class ContextRunner:
         def measure(press: int) -> dict[str, float]:
             return fidelity(reference, reference if press == BASELINE else logits(press))
 
-        reference: Any = baseline if isinstance(baseline, Failure) else _attempt(logits, BASELINE)
+        reference: Any = baseline if isinstance(baseline, Failure) else attempt(logits, BASELINE)
         for result in results:
             if result.answer is not None:
                 failed = isinstance(reference, Failure)
-                measured = reference if failed else _attempt(measure, result.press)
+                measured = reference if failed else attempt(measure, result.press)
                 if isinstance(measured, Failure):
                     result.failure = measured
                 else:
@@ -217,38 +165,3 @@ class ContextRunner:
 
     def _seed(self, name: str) -> None:
         torch.manual_seed(int(digest([self._setting.seed, name]), 16))
-
-
-def _batches(work: Sequence[Work]) -> list[list[Work]]:
-    """Questions that one call can ask, with earlier turns first."""
-    batches = defaultdict(list)
-    for item in sorted(work, key=lambda item: len(item.sample.history)):
-        x = item.sample
-        alone = x.id if _samples(x) else None
-        key = [x.history, x.answer_prefix, x.max_new_tokens, dict(x.generation), alone]
-        batches[digest([*key, item.needed])].append(item)
-    return list(batches.values())
-
-
-def _samples(sample: Sample) -> bool:
-    return bool(sample.generation.get("do_sample"))
-
-
-def _attempt(function: Callable[..., T], *arguments: Any, **options: Any) -> T | Failure:
-    try:
-        return function(*arguments, **options)
-    except Exception as error:
-        return Failure.of(error)
-
-
-def _each(
-    presses: Sequence[int], call: Callable[[], Sequence[T | Exception]]
-) -> dict[int, T | Failure]:
-    """Each press's value or failure, from a call that gives both, or that fails as a whole."""
-    values = _attempt(call)
-    if isinstance(values, Failure):
-        return dict.fromkeys(presses, values)
-    return {
-        press: Failure.of(value) if isinstance(value, Exception) else value
-        for press, value in zip(presses, values, strict=True)
-    }

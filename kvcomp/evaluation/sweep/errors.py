@@ -8,6 +8,8 @@ from hydra.errors import HydraException, InstantiationException, MissingConfigEx
 from omegaconf import DictConfig
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError
 
+from kvcomp.errors import UnsupportedError
+
 
 class SweepError(Exception):
     """A fault whose message says all that there is to say."""
@@ -56,6 +58,8 @@ def explain(error: BaseException) -> str:
         return unknown_option(refused_key(error), valid)
     if isinstance(error, HydraException):
         return "\n".join(str(part) for part in (error, error.__cause__) if part and str(part))
-    if isinstance(error, SweepError | ValueError | OSError):
-        return str(error)
-    return f"{type(error).__name__}: {error}"
+    return str(error) if is_bad_input(error) else f"{type(error).__name__}: {error}"
+
+
+def is_bad_input(error: BaseException) -> bool:
+    return isinstance(error, SweepError | ValueError | OSError | UnsupportedError)

@@ -6,7 +6,7 @@ _POSITIONS_AT_ONCE = 64  # bounds the float64 copies of a large vocabulary
 
 
 def fidelity(baseline: Tensor, compressed: Tensor) -> dict[str, float]:
-    """KL(baseline ‖ compressed) in nats, and top-1 agreement: means over `[positions, vocabulary]`."""
+    """Mean KL(baseline ‖ compressed) in nats, and top-1 agreement, of `[positions, vocabulary]`."""
     total = 0.0
     parts = (logits.split(_POSITIONS_AT_ONCE) for logits in (baseline, compressed))
     for ours, theirs in zip(*parts, strict=True):

@@ -1,13 +1,16 @@
 """Keys for results: digests of everything that could change them."""
 
+import functools
 import hashlib
 import inspect
 import json
 import os
+import sys
 from collections.abc import Iterable
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from kvcomp.evaluation.benchmark import Benchmark, Sample
@@ -85,12 +88,14 @@ def _sources(config: dict[str, Any]) -> list[str]:
         for target, _ in targets(config)
         for owner in getattr(target, "__mro__", [target])
     }
-    files = [
-        getattr(module, "__file__", None)
-        for module in modules
-        if module and module.__name__.partition(".")[0] not in (*_LIBRARIES, "abc", "typing")
-    ]
-    return sorted(files_digest([Path(file)]) for file in files if file)
+    covered = {*_LIBRARIES, *sys.stdlib_module_names}
+    return sorted(_source(x) for x in modules if x and x.__name__.partition(".")[0] not in covered)
+
+
+@functools.cache  # an edit after the import is not the code that runs
+def _source(module: ModuleType) -> str:
+    file = getattr(module, "__file__", None)
+    return files_digest([Path(file)] if file else [])
 
 
 def _named_files(config: dict[str, Any]) -> dict[str, str]:

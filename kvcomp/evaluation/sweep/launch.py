@@ -5,14 +5,13 @@ from pathlib import Path
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.core.utils import JobReturn, JobStatus
 from hydra.plugins.launcher import Launcher
 from omegaconf import DictConfig
 
 from kvcomp.evaluation.results import store
 from kvcomp.evaluation.sweep.build import allow_imports, build_benchmark, build_press
 from kvcomp.evaluation.sweep.compose import plan_jobs
-from kvcomp.evaluation.sweep.errors import SweepError, explain
+from kvcomp.evaluation.sweep.errors import SweepError
 from kvcomp.evaluation.sweep.plan import Job, Outcome
 
 
@@ -21,25 +20,17 @@ def run_sweep(
 ) -> None:
     jobs = plan_jobs(loader, master, words)
     _check(jobs)
-    returns = _launch(launcher, jobs, Path(master.hydra.sweep.dir).absolute())
-
-    baselines, failures = set(), []
-    for job, returned in zip(jobs, returns, strict=True):
-        if returned.status != JobStatus.COMPLETED:
-            failures.append(explain(returned._return_value))
-            continue
-        outcome: Outcome = returned.return_value
-        baselines.add(outcome.baseline)
-        model = job.setting.model["name"]
-        failures += [f"{press}, on {model}: {error}" for press, error in outcome.failures.items()]
-    if baselines:
+    outcomes = _launch(launcher, jobs, Path(master.hydra.sweep.dir).absolute())
+    if baselines := {outcome.baseline for outcome in outcomes if outcome.baseline}:
         _sum_up(Path(jobs[0].out), baselines)
+    failures = dict.fromkeys(
+        f"- {what}, on {job.setting.model['name']}: {error}"
+        for job, outcome in zip(jobs, outcomes, strict=True)
+        for what, error in outcome.failures.items()
+    )
     if failures:
-        cause = next((x._return_value for x in returns if x.status == JobStatus.FAILED), None)
-        listed = "\n".join(f"- {failure}" for failure in dict.fromkeys(failures))
-        raise SweepError(
-            f"Some work failed. The same command will try only that again.\n{listed}"
-        ) from cause
+        advice = "Some work failed. The same command will try only that again."
+        raise SweepError("\n".join([advice, *failures]))
 
 
 def _check(jobs: Sequence[Job]) -> None:
@@ -52,7 +43,7 @@ def _check(jobs: Sequence[Job]) -> None:
         build_press(press)
 
 
-def _launch(launcher: Launcher, jobs: Sequence[Job], logs: Path) -> Sequence[JobReturn]:
+def _launch(launcher: Launcher, jobs: Sequence[Job], logs: Path) -> list[Outcome]:
     """A launcher passes only overrides, so each job goes in a file that one of them names."""
     from kvcomp.evaluation.sweep.model import unload
 
@@ -63,7 +54,7 @@ def _launch(launcher: Launcher, jobs: Sequence[Job], logs: Path) -> Sequence[Job
             [*job.overrides, f"+job={QuotedString(str(path), Quote.single).with_quotes()}"]
         )
     try:
-        return launcher.launch(batch, initial_job_idx=0)
+        return [done.return_value for done in launcher.launch(batch, initial_job_idx=0)]
     finally:
         unload()
 

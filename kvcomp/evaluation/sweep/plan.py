@@ -62,5 +62,7 @@ class Job:
 class Outcome:
     """What a job reports back."""
 
-    baseline: str  # that cell's id, which stands for the job's setting
-    failures: dict[str, str] = field(default_factory=dict)  # a press, and its first error
+    baseline: str | None = None  # that cell's id, which stands for the job's setting
+    failures: dict[str, str] = field(
+        default_factory=dict
+    )  # a press or the job, and its first error

@@ -1,0 +1,61 @@
+"""The questions that a job has yet to ask, and which of them can be asked together."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from kvcomp.evaluation.benchmark import Sample
+from kvcomp.evaluation.sweep.failure import Failure
+from kvcomp.evaluation.sweep.identity import digest
+from kvcomp.pipeline.cells import Answer
+
+BASELINE = 0  # its index among a job's presses
+_QUESTIONS_AT_ONCE = 32  # the most that a killed job loses, for each press
+
+
+@dataclass(frozen=True)
+class Work:
+    """A question, and the indices of the presses that have yet to answer it."""
+
+    sample: Sample
+    presses: tuple[int, ...]
+    fidelity: bool
+
+    @property
+    def needed(self) -> tuple[int, ...]:
+        """Fidelity is measured on the baseline's answer."""
+        return tuple(sorted({BASELINE, *self.presses})) if self.fidelity else self.presses
+
+
+@dataclass
+class Result:
+    sample: Sample
+    press: int
+    answer: Answer | None
+    failure: Failure | None = None  # with an answer, it was the fidelity that failed
+    fidelity: dict[str, float] = field(default_factory=dict)
+
+
+def context_key(sample: Sample, query_aware: bool) -> tuple[str, bool, str | None]:
+    """Samples with equal keys share a prefill. A press may see the first question."""
+    first = sample.history[0][0] if sample.history else sample.question
+    return sample.context, sample.use_chat_template, first if query_aware else None
+
+
+def batches(work: Sequence[Work]) -> list[list[Work]]:
+    """Questions that one call can ask, with earlier turns first."""
+    found = defaultdict(list)
+    for item in sorted(work, key=lambda item: len(item.sample.history)):
+        x = item.sample
+        alone = x.id if is_sampled(x) else None
+        key = [x.history, x.answer_prefix, x.max_new_tokens, dict(x.generation), alone]
+        found[digest([*key, item.needed])].append(item)
+    return [
+        batch[start : start + _QUESTIONS_AT_ONCE]
+        for batch in found.values()
+        for start in range(0, len(batch), _QUESTIONS_AT_ONCE)
+    ]
+
+
+def is_sampled(sample: Sample) -> bool:
+    return bool(sample.generation.get("do_sample"))

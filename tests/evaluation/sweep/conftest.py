@@ -1,0 +1,42 @@
+import logging
+import sys
+
+import pytest
+
+from kvcomp.evaluation.results import plot
+from kvcomp.pipeline import cells
+from tests.evaluation.command import Command
+
+
+@pytest.fixture
+def drawing_command(tmp_path, model_folder, capsys, monkeypatch):
+    """The command, with what it changes in a process put back afterwards."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("HYDRA_FULL_ERROR", raising=False)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    root = logging.getLogger()
+    monkeypatch.setattr(root, "handlers", [])
+    monkeypatch.setattr(root, "level", root.level)
+    yield Command(tmp_path, model_folder, capsys)
+    for handler in root.handlers:
+        handler.close()
+
+
+@pytest.fixture
+def command(drawing_command, monkeypatch):
+    """The same without the plot, which takes longer than a tiny sweep."""
+    monkeypatch.setattr(plot, "as_png", lambda table: b"")
+    return drawing_command
+
+
+@pytest.fixture
+def compressed(monkeypatch):
+    """The context and the presses of each call that compresses."""
+    calls, real = [], cells.compress_cells
+
+    def spy(pipe, context, presses, *arguments, **options):
+        calls.append((context, list(presses)))
+        return real(pipe, context, presses, *arguments, **options)
+
+    monkeypatch.setattr(cells, "compress_cells", spy)
+    return calls

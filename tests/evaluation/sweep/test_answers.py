@@ -1,0 +1,169 @@
+"""A sweep's rows against answers reached without it."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+import kvcomp
+from kvcomp.evaluation.sweep.model import Model
+from kvcomp.pipeline import cells
+from presses import AdaKVPress, KeyDiffPress, KnormPress, SnapKVPress
+from tests.evaluation.command import samples
+from tests.support.tiny import tiny_model, tiny_tokenizer
+
+PRESSES = {
+    "none": lambda ratio: None,
+    "knorm": KnormPress,
+    "keydiff": KeyDiffPress,
+    "snapkv": SnapKVPress,
+    "ada_snapkv": lambda ratio: AdaKVPress(SnapKVPress(ratio)),
+}
+SIXTEEN = ["press=knorm,keydiff,snapkv,ada_snapkv", "ratio=0.25,0.5,0.75,0.9"]
+OPEN, CLOSE = "<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n"
+
+
+def rows(command, *overrides, **options):
+    by_id = {sample["id"]: sample for sample in command.samples}
+    results = command(*overrides, **options)
+    return [(row, by_id[row.sample_id]) for row in results.itertuples()]
+
+
+def ids(text):
+    return torch.tensor([tiny_tokenizer().encode(text, add_special_tokens=False)])
+
+
+def stock_answer(model, prompt):
+    fed = ids(prompt)
+    return model.generate(fed, max_new_tokens=5, do_sample=False)[:, fed.shape[1] :]
+
+
+def text(tokens):
+    return tiny_tokenizer().decode(tokens[0], skip_special_tokens=True)
+
+
+def test_each_of_16_cells_equals_the_pipeline_alone(command, pipe):
+    command.samples[1] |= {"answer_prefix": "So", "max_new_tokens": 3}
+    command.use(command.samples)
+    found = rows(command, *SIXTEEN)
+    assert len(found) == 17 * 4
+    for row, sample in found:
+        alone = pipe.compress(sample["context"], press=PRESSES[row.press](row.ratio))
+        asked = {
+            x: sample[x] for x in ("question", "answer_prefix", "max_new_tokens") if x in sample
+        }
+        assert row.prediction == pipe(alone, **asked)["answer"]
+        assert (row.kept_fraction, row.cache_bytes) == (alone.kept_fraction, alone.cache_bytes)
+        assert row.score == any(letter in row.prediction for letter in sample["references"])
+    assert len({row.prediction for row, _ in found}) > 30
+    assert {row.score for row, _ in found} == {0, 1}
+
+
+def test_16_cells_share_one_load_and_one_prefill_per_context(command, monkeypatch):
+    loads, widths, load = [], [], Model._load
+
+    def watched(self):
+        loads.append(pipe := load(self))
+        mlp = pipe.model.model.layers[0].mlp
+        mlp.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[:2]))
+        return pipe
+
+    monkeypatch.setattr(Model, "_load", watched)
+    command.use(samples(contexts=3, questions=1, length=1000))
+    lengths = command(*SIXTEEN)["context_tokens"].unique()
+    assert len(loads) == 1
+    assert [tuple(x) for x in widths if x[1] >= 1000] == [(1, length) for length in lengths]
+
+
+def test_a_memory_limit_reaches_the_engine_and_changes_no_row(command, monkeypatch):
+    free = command("press=knorm,snapkv", out="free")
+    limits, real = set(), cells.answer_cells
+
+    def spy(pipe, chosen, questions, memory_limit, **options):
+        limits.add(memory_limit)
+        return real(pipe, chosen, questions, memory_limit, **options)
+
+    monkeypatch.setattr(cells, "answer_cells", spy)
+    assert command("press=knorm,snapkv", "memory_limit_gb=0.0001").equals(free)
+    assert limits == {100_000}
+
+
+def test_a_query_aware_press_compresses_the_question_too(command, pipe):
+    for row, sample in rows(command, "press=snapkv", "query_aware=true"):
+        joined = sample["context"] + sample["question"]
+        press = PRESSES[row.press](row.ratio)
+        assert row.prediction == pipe(joined, press=press, max_new_tokens=5)["answer"]
+        assert row.context_tokens == ids(OPEN + joined).shape[1]
+
+
+@pytest.mark.parametrize("query_aware", [False, True])
+def test_later_turns_see_the_reference_history(command, model, query_aware):
+    first = command.samples[0]
+    histories = [[], [["Q0", "A0"]], [["Q0", "A0"], ["Q1", "A1"]], [["Q0", "other"]]]
+    command.use(
+        [
+            first | {"id": str(i), "question": f"Q{len(x)}", "history": x}
+            for i, x in enumerate(histories)
+        ]
+    )
+    for row, sample in rows(command, "press=none", f"query_aware={query_aware}"):
+        turns = "".join(f"{q}{CLOSE}{a}<|im_end|>\n{OPEN}" for q, a in sample["history"])
+        prompt = OPEN + sample["context"] + turns + sample["question"] + CLOSE
+        assert row.prediction == text(stock_answer(model, prompt))
+
+
+def test_a_model_that_samples_by_default_is_evaluated_greedily(command, model):
+    folder = shutil.copytree(command.model, command.folder / "sampler")
+    config = json.loads((folder / "generation_config.json").read_text())
+    config |= {"do_sample": True, "temperature": 50.0, "num_beams": 3}
+    (folder / "generation_config.json").write_text(json.dumps(config))
+    for row, sample in rows(command, "press=none", f"model.name={folder}"):
+        prompt = OPEN + sample["context"] + sample["question"] + CLOSE
+        assert row.prediction == text(stock_answer(model, prompt))
+
+
+def test_sampling_follows_the_seed_and_not_the_company(command):
+    command.use(samples(contexts=1, generation={"do_sample": True, "temperature": 5.0}))
+    together = command("press=knorm,keydiff", "seed=0,1").query("press == 'knorm'")
+    alone = command("press=knorm", "limit=1", out="alone").query("press == 'knorm'")
+    same = together.query("seed == 0 and sample_id == '0-0'")
+    assert alone["prediction"].tolist() == same["prediction"].tolist()
+    assert together["prediction"].nunique() == 4
+
+
+def test_model_kwargs_reach_the_config(command):
+    results = command("press=none", "+model.kwargs.num_hidden_layers=1", "limit=1")
+    whole = command("press=none", "limit=1", out="whole")
+    assert 3 * results["cache_bytes"][0] == whole["cache_bytes"][0]
+
+
+@torch.no_grad()
+def test_text_without_labels_gets_fidelity(command):
+    """The stock model, with the odd positions of the context masked, is the reference."""
+    command.use(samples(references=[]))
+    model = tiny_model(attention="eager")
+    for row, sample in rows(command, "press=halving"):
+        prompt = OPEN + sample["context"] + sample["question"] + CLOSE
+        answer = stock_answer(model, prompt)
+        fed, context = torch.cat([ids(prompt), answer[:, :-1]], 1), row.context_tokens
+        hidden = torch.ones(fed.shape[1], fed.shape[1], dtype=torch.bool).triu(1)
+        hidden[context:, 1:context:2] = row.press == "halving"
+        mask = torch.zeros(hidden.shape).masked_fill(hidden, -1e30)[None, None]
+        full, masked = (
+            model(fed, attention_mask=x).logits[0, -answer.shape[1] :] for x in (None, mask)
+        )
+        p, q = (torch.distributions.Categorical(logits=x) for x in (full, masked))
+        expected = torch.distributions.kl_divergence(p, q).mean().item()
+        assert row.kl_divergence == pytest.approx(expected, abs=1e-4)
+        assert row.top1_agreement == pytest.approx((masked.argmax(-1) == answer[0]).float().mean())
+        assert (expected > 0.05) == (row.press == "halving")
+    assert "top-1" in command.stdout
+    assert kvcomp.summarize(command.results()).empty
+
+
+@pytest.mark.gpu
+def test_a_gpu_is_chosen_with_a_half_precision_dtype(command):
+    results = command("press=ada_snapkv")
+    assert results["config"][0]["model"]["dtype"] in ("bfloat16", "float16")
+    assert command.records("job")[0]["peak_memory_bytes"] > 0

@@ -1,0 +1,81 @@
+"""Bad input is refused by name before a model is touched or a folder is made."""
+
+import subprocess
+import sys
+
+import pytest
+
+from kvcomp.evaluation.sweep.model import Model
+
+
+@pytest.mark.parametrize(
+    ("line", "phrases"),
+    [
+        ("press=keydif", ["no press 'keydif'", "Did you mean 'keydiff'", "streaming_llm"]),
+        ("press=knorm,snapk", ["no press 'snapk'", "ada_snapkv"]),
+        ("benchmark=neddle", ["no benchmark 'neddle'", "needle"]),
+        ("model=Qwen/Qwen3-8B", ["qwen3_8b", "model.name=Qwen/Qwen3-8B"]),
+        ("ratoi=0.5", ["no option 'ratoi'", "Did you mean 'ratio'", "query_aware"]),
+        ("ratoi=0.5,0.75", ["no option 'ratoi'", "query_aware"]),
+        ("press=knorm,snapkv press.window=4", ["'press.window'", "press.window_size"]),
+        ("press=snapkv +press.windw=4", ["SnapKVPress option 'windw'", "kernel_size"]),
+        ("benchmark=needle benchmark.depth=0.5", ["'benchmark.depth'", "benchmark.lengths"]),
+        ("model.dtyp=float16", ["'model.dtyp'", "model.dtype"]),
+        ("+model.load_in_4bit=true", ["+model.kwargs.load_in_4bit"]),
+        ("+ratoi=0.5", ["no option 'ratoi'", "query_aware"]),
+        ("model.dtype=half", ["no dtype 'half'", "bfloat16"]),
+        ("ratio=0.5,1", ["ratio is the share removed", "got 1."]),
+        ("ratio=1.5", ["got 1.5"]),
+        ("ratio=-0.1", ["got -0.1"]),
+        ("ratio=nan", ["got nan"]),
+        ("ratio=half", ["got 'half'"]),
+        ("ratio=0.5 budget=64", ["ratio or budget, not both"]),
+        ("budget=0", ["budget must be a whole number"]),
+        ("limit=0", ["limit must be a whole number"]),
+        ("shards=0", ["shards must be a whole number"]),
+        ("query_aware=maybe", ["query_aware must be true or false"]),
+        ("memory_limit_gb=-1", ["memory_limit_gb must be a number above 0"]),
+        ("press=ada_snapkv press.alpha_safeguard=2", ["ada_snapkv", "alpha_safeguard must be"]),
+        ("press=channel", ["press.path"]),
+        ("press._target_=nowhere.Press", ["nowhere"]),
+        ("ratio=interval(0,1)", ["not a list of values"]),
+        ("keydiff", ["key=value; got 'keydiff'"]),
+        ("benchmark=listed benchmark.path=absent.json", ["absent.json"]),
+    ],
+)
+def test_bad_input_is_named(command, monkeypatch, line, phrases):
+    monkeypatch.setattr(Model, "__init__", lambda *_: pytest.fail("a model was touched"))
+    assert command.run(*line.split()) == 1
+    for phrase in phrases:
+        assert phrase in command.stderr
+    assert "Traceback" not in command.stderr
+    assert not (command.folder / "out").exists()
+
+
+def test_a_mistyped_name_is_refused_without_importing_torch(tmp_path):
+    code = (
+        "import sys; from kvcomp.evaluation.cli import main\n"
+        "lines = 'press=keydif', 'press.windw=3', 'benchmark=neddle', 'ratio=2'\n"
+        "print([main([line]) for line in lines], 'torch' in sys.modules)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.stdout == "[1, 1, 1, 1] False\n", done.stderr
+
+
+def test_out_must_be_a_folder(command):
+    assert command.run(out="samples.json") == 1
+    assert "samples.json is a file" in command.stderr
+
+
+def test_a_missing_model_does_not_stop_the_other(command):
+    assert command.run(f"model.name=./absent,{command.model}", "limit=1") == 1
+    assert "model.name=./absent cannot be loaded. There is no such folder." in command.stderr
+    assert len(command.results()) == 2
+
+
+def test_two_questions_with_one_id_are_refused(command):
+    command.use([command.samples[0]] * 2)
+    assert command.run() == 1
+    assert "gives 2 questions the id '0-0'" in command.stderr

@@ -1,0 +1,80 @@
+"""Rerunning a command computes what is missing or has changed, and nothing else."""
+
+import shutil
+import sys
+
+import pytest
+
+from kvcomp.evaluation.sweep.model import Model
+from tests.evaluation.command import USER
+from tests.support.tiny import tiny_model
+
+
+def test_only_what_changed_is_computed(command, compressed, monkeypatch):
+    first = command("press=snapkv", "ratio=0.5", "limit=2")
+    with monkeypatch.context() as patch:
+        patch.setattr(Model, "_load", lambda _: pytest.fail("the model was loaded"))
+        assert command("press=snapkv", "ratio=0.50", "limit=2", "shards=2").equals(first)
+
+    def computed(*overrides):
+        compressed.clear()
+        command("press=snapkv", *overrides)
+        return [[x and (x.compression_ratio, x.window_size) for x in ps] for _, ps in compressed]
+
+    assert computed("ratio=0.5,0.75", "limit=2") == [[(0.75, 64)]]
+    assert computed("press.window_size=64,8", "limit=2") == [[(0.5, 8)]]
+    assert computed("limit=4") == [[None, (0.5, 64)]]
+    assert len(command.results()) == len(command.records("row")) == 12
+
+
+def test_fidelity_can_be_added_later(command):
+    before, after = command("limit=2"), command("limit=2", "fidelity=true")
+    assert before["kl_divergence"].isna().all()
+    assert after["kl_divergence"].notna().all()
+    assert after["prediction"].equals(before["prediction"])
+
+
+def test_an_edited_benchmark_replaces_its_old_rows(command, compressed):
+    original = command.samples
+    first = command("press=knorm,keydiff")
+    command.use([original[0] | {"question": "Another?"}, *original[1:3]])
+    edited = command("press=knorm")
+    assert len(command.records("row")) == 12 + 2
+    assert edited.groupby("press")["sample_id"].agg(list).to_dict() == {
+        "none": ["0-0", "0-1", "1-0"],
+        "knorm": ["0-0", "0-1", "1-0"],
+        "keydiff": ["0-1", "1-0"],  # it has not seen the new question
+    }
+    assert set(edited.query("sample_id == '0-0'")["question"]) == {"Another?"}
+
+    command.use(original)
+    compressed.clear()
+    assert command("press=knorm").equals(first)
+    assert not compressed
+
+
+def test_a_press_is_keyed_by_the_content_of_its_file(command):
+    for channel in "010":
+        (command.folder / "weights").write_text(channel)
+        results = command("press=channel", "press.path=weights")
+    assert len(command.records("row")) == 3 * 4
+    predictions = results.query("press == 'channel'").groupby("press_options")["prediction"]
+    assert len({tuple(group) for _, group in predictions}) == 2
+
+
+def test_a_press_is_keyed_by_its_code(command):
+    source = (USER / "mine.py").read_text()
+    for step in ("% 2", "% 10"):
+        (command.folder / "edited.py").write_text(source.replace("% 2", step))
+        results = command("press=halving", "press._target_=edited.HalvingPress", "limit=1")
+        del sys.modules["edited"]
+    assert sorted(results["kept_fraction"].round(1)) == [0.1, 0.5, 1.0]
+    assert results["press_options"].nunique() == 3
+
+
+def test_a_model_is_keyed_by_its_weights(command):
+    folder = shutil.copytree(command.model, command.folder / "trained")
+    command(f"model.name={folder}", "press=none", "limit=1")
+    tiny_model(seed=1).save_pretrained(folder)
+    results = command(f"model.name={folder}", "press=none", "limit=1")
+    assert results["prediction"].nunique() == results["setting"].nunique() == 2

@@ -1,0 +1,84 @@
+"""Killed, sharded and parallel sweeps give the rows of one undisturbed job."""
+
+import multiprocessing
+import random
+import time
+
+import pytest
+from pandas.testing import assert_frame_equal
+
+from kvcomp.evaluation.cli import main
+from kvcomp.evaluation.sweep.devices import claim
+from tests.evaluation.command import samples
+
+SWEEP = ["press=knorm,ada_snapkv", "ratio=0.5,0.75"]
+
+
+@pytest.fixture
+def undisturbed(command, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    command.use(samples(contexts=8))
+    return command(*SWEEP, out="undisturbed")
+
+
+def start(command, *overrides):
+    """The command in a process of its own, forked from one that has done the slow imports."""
+    processes = multiprocessing.get_context("forkserver")
+    slow = ["kvcomp.evaluation.sweep.job", "kvcomp.evaluation.results.plot"]
+    processes.set_forkserver_preload([*slow, "transformers.models.llama.modeling_llama"])
+    process = processes.Process(target=main, args=[command.arguments(*overrides)])
+    process.start()
+    return process
+
+
+@pytest.mark.parametrize("shards", [1, 4])
+def test_a_killed_sweep_resumes(command, undisturbed, shards):
+    chance, left = random.Random(shards), []
+    for _ in range(4):
+        goal = len(command.records("row")) + chance.choice([0, 1, 1, 11])
+        process = start(command, *SWEEP, f"shards={shards}")
+        while process.is_alive() and len(command.records("row")) < goal:
+            time.sleep(0.002)
+        time.sleep(chance.uniform(0, 0.03))
+        process.kill()
+        process.join()
+        left.append(len(command.records("row")))
+    assert any(0 < rows < len(undisturbed) for rows in left), "no kill came halfway"
+    assert_frame_equal(command(*SWEEP, f"shards={shards}"), undisturbed)
+    assert len(command.records("row")) == len(undisturbed)
+
+
+def test_two_commands_share_a_folder(command, undisturbed):
+    processes = [start(command, SWEEP[0], f"ratio={ratio}") for ratio in (0.5, 0.75)]
+    for process in processes:
+        process.join()
+    assert_frame_equal(command.results(), undisturbed)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "plugin", "shards"),
+    [
+        ("local hydra.launcher.n_jobs=2", "hydra_joblib_launcher", 4),
+        ("submitit_local", "hydra_submitit_launcher", 2),
+    ],
+)
+def test_shards_on_a_launcher(command, undisturbed, compressed, launcher, plugin, shards):
+    pytest.importorskip(f"hydra_plugins.{plugin}")
+    results = command(*SWEEP, f"shards={shards}", *f"hydra/launcher={launcher}".split())
+    assert_frame_equal(results, undisturbed)
+    assert not compressed, "the work was done in other processes"
+    assert [job["answers"] for job in command.records("job")] == [80 // shards] * shards
+
+
+def test_the_slurm_config_requeues_jobs(command):
+    pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
+    assert command.run("hydra/launcher=slurm", "--cfg=hydra", "--package=hydra.launcher") == 0
+    assert "SlurmLauncher" in command.stdout
+    assert "max_num_timeout: 20" in command.stdout
+
+
+def test_workers_spread_over_the_gpus(tmp_path):
+    claims = [claim(["a", "b", "c"], tmp_path) for _ in range(4)]
+    assert [index for index, _ in claims] == [0, 1, 2, 0]
+    claims[1][1].release()
+    assert claim(["c", "b"], tmp_path)[0] == 1  # the free one, under another numbering

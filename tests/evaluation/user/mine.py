@@ -1,0 +1,49 @@
+"""A user's own presses and benchmark, found through --config-dir."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import kvcomp
+from kvcomp.evaluation.benchmark import Benchmark, Sample
+
+
+@dataclass
+class Listed(Benchmark):
+    """The samples in a JSON file, scored by whether a reference is in the prediction."""
+
+    name = "needle"
+    path: str
+
+    def check(self):
+        Path(self.path).read_text()
+
+    def samples(self, tokenizer, max_length=None, limit=None, seed=0, query_aware=False):
+        rows = json.loads(Path(self.path).read_text())[:limit]
+        return [
+            Sample(**row | {"history": [tuple(turn) for turn in row.get("history", ())]})
+            for row in rows
+        ]
+
+
+@dataclass
+class ChannelPress(kvcomp.ScorerPress):
+    """Keeps the keys that are largest in the channel that a file names."""
+
+    path: str = ""
+
+    def score(self, layer):
+        return layer.keys[..., int(Path(self.path).read_text())]
+
+
+@dataclass
+class BrokenPress(kvcomp.ScorerPress):
+    def score(self, layer):
+        raise RuntimeError("this press is broken")
+
+
+class HalvingPress(kvcomp.Press):
+    """Has no ratio."""
+
+    def compress(self, layer):
+        return layer.keep(layer.positions % 2 == 0)

@@ -1,0 +1,2 @@
+_target_: mine.BrokenPress
+compression_ratio: ${ratio}

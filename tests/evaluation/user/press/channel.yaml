@@ -1,0 +1,3 @@
+_target_: mine.ChannelPress
+compression_ratio: ${ratio}
+path: ???
