@@ -21,7 +21,7 @@ def samples(contexts=2, questions=2, length=80, **fields):
             "task": "needle",
             "context": text(context, length + 7 * context),
             "question": text(f"{context} {question}", 5 + 3 * question),
-            "references": list("abcdefghijklm"),
+            "references": list("abcdef"),
             "max_new_tokens": 5,
             **fields,
         }

@@ -16,7 +16,7 @@ from kvcomp.evaluation.results.load import SETTING_COLUMNS
 
 _PANELS_ACROSS = 3
 _LEGEND_ROWS = 20
-_DODGE = 0.02  # the ratio that the presses' points spread over, so that equal scores all show
+_DODGE = 0.04  # the ratio that the presses' points spread over, so that equal scores all show
 
 
 def as_png(table: pd.DataFrame) -> bytes:

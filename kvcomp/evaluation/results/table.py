@@ -71,10 +71,13 @@ def _shown(cell: dict[Any, Any]) -> dict[str, str]:
 def as_csv(table: pd.DataFrame) -> bytes:
     """UTF-8 with a byte-order mark, in which no text is a formula to a spreadsheet."""
     text = table.select_dtypes(exclude=["number", "bool"]).map(_inert)
-    return table.assign(**text).to_csv(index=False).encode("utf-8-sig", errors="replace")
+    lines = table.assign(**text).to_csv(index=False, lineterminator="\r\n")  # quotes a lone \r
+    return lines.encode("utf-8-sig", errors="replace")
 
 
 def _inert(value: Any) -> Any:
     if isinstance(value, list | dict):
         value = json.dumps(value, ensure_ascii=False)
-    return _FORMULA.sub(r"\1'", value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    return _FORMULA.sub(r"\1'", value).replace("\0", "\N{REPLACEMENT CHARACTER}")

@@ -12,7 +12,7 @@ from kvcomp.evaluation.sweep.fidelity import fidelity
 from kvcomp.evaluation.sweep.identity import digest
 from kvcomp.evaluation.sweep.model import free_memory
 from kvcomp.evaluation.sweep.plan import Setting
-from kvcomp.evaluation.sweep.work import BASELINE, Result, Work, batches, context_key, is_sampled
+from kvcomp.evaluation.sweep.work import BASELINE, Result, Work, batches, is_sampled, seen_question
 from kvcomp.pipeline import cells as engine
 from kvcomp.pipeline.pipeline import KVPressPipeline
 from kvcomp.press.base import Press
@@ -60,7 +60,7 @@ class ContextRunner:
             yield from self._ask(cells, batch)
 
     def _compress(self, sample: Sample, presses: list[int]) -> Cells:
-        context, _, seen = context_key(sample, self._setting.query_aware)
+        context, seen = sample.context, seen_question(sample, self._setting.query_aware)
         arguments = self._arguments(sample)
         if self._setting.prefill_chunk_size is not None:
             arguments["prefill_chunk_size"] = self._setting.prefill_chunk_size

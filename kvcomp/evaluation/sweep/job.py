@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 
 from tqdm import tqdm
@@ -18,7 +18,7 @@ from kvcomp.evaluation.sweep.ledger import Ledger
 from kvcomp.evaluation.sweep.memory import peak_memory
 from kvcomp.evaluation.sweep.model import Model
 from kvcomp.evaluation.sweep.plan import Job, Outcome
-from kvcomp.evaluation.sweep.work import context_key
+from kvcomp.evaluation.sweep.work import by_prefill
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def _run(job: Job) -> Outcome:
     cells = [identity.describe_cell(described, benchmark.name, press) for press in job.presses]
     ledger = Ledger(job, cells, samples, model.device)
 
-    contexts = _shard(samples, job)
+    contexts = by_prefill(samples, setting.query_aware)[job.shard :: setting.shards]
     pending = [work for context in contexts if (work := ledger.pending(context))]
     total = sum(map(len, contexts)) * len(cells)
     done = total - sum(len(item.presses) for work in pending for item in work)
@@ -78,11 +78,3 @@ def _check_samples(samples: Sequence[Sample]) -> None:
     [(name, count)] = Counter(sample.id for sample in samples).most_common(1)
     if count > 1:
         raise SweepError(f"The benchmark gives {count} questions the id {name!r}.")
-
-
-def _shard(samples: Sequence[Sample], job: Job) -> list[list[Sample]]:
-    """This job's share of the contexts, each with its samples."""
-    contexts = defaultdict(list)
-    for sample in samples:
-        contexts[context_key(sample, job.setting.query_aware)].append(sample)
-    return list(contexts.values())[job.shard :: job.setting.shards]

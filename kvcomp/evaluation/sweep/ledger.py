@@ -14,7 +14,7 @@ from kvcomp.evaluation.results import store
 from kvcomp.evaluation.sweep import identity
 from kvcomp.evaluation.sweep.failure import Failure
 from kvcomp.evaluation.sweep.plan import Job, Outcome
-from kvcomp.evaluation.sweep.work import Result, Work
+from kvcomp.evaluation.sweep.work import Result, Work, context_id
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class Ledger:
             "cell": cell,
             "digest": digest,
             "sample_id": sample.id,
-            "context_id": identity.digest(sample.context),
+            "context_id": context_id(sample),
             "task": sample.task,
             "question": sample.question,
             "references": list(sample.references),

@@ -62,11 +62,9 @@ class Model:
         pipe = transformers.pipeline(  # type: ignore[call-overload]
             TASK,
             model=self._name,
-            config=self._architecture,
             tokenizer=self.tokenizer,
             dtype=getattr(torch, self._dtype),
-            # What the config has taken, such as RoPE scaling, is no argument of the model.
-            model_kwargs={k: v for k, v in kwargs.items() if not hasattr(self._architecture, k)},
+            model_kwargs=kwargs,
             **({"device_map": device_map} if device_map else {"device": self.device}),
             **self._source,
         )

@@ -36,10 +36,21 @@ class Result:
     fidelity: dict[str, float] = field(default_factory=dict)
 
 
-def context_key(sample: Sample, query_aware: bool) -> tuple[str, bool, str | None]:
-    """Samples with equal keys share a prefill. A press may see the first question."""
-    first = sample.history[0][0] if sample.history else sample.question
-    return sample.context, sample.use_chat_template, first if query_aware else None
+def context_id(sample: Sample) -> str:
+    """Questions with a blank context, such as maths problems, have nothing in common."""
+    return digest([sample.context, "" if sample.context.strip() else _first_question(sample)])
+
+
+def seen_question(sample: Sample, query_aware: bool) -> str | None:
+    return _first_question(sample) if query_aware else None
+
+
+def by_prefill(samples: Sequence[Sample], query_aware: bool) -> list[list[Sample]]:
+    """The samples, in groups that share a prefill."""
+    groups = defaultdict(list)
+    for x in samples:
+        groups[context_id(x), x.use_chat_template, seen_question(x, query_aware)].append(x)
+    return list(groups.values())
 
 
 def batches(work: Sequence[Work]) -> list[list[Work]]:
@@ -59,3 +70,7 @@ def batches(work: Sequence[Work]) -> list[list[Work]]:
 
 def is_sampled(sample: Sample) -> bool:
     return bool(sample.generation.get("do_sample"))
+
+
+def _first_question(sample: Sample) -> str:
+    return sample.history[0][0] if sample.history else sample.question

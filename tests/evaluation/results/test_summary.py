@@ -47,6 +47,6 @@ def test_the_plot_has_a_line_for_each_press_and_option(summary):
         "snapkv window_size=16": [80, 40],
         "snapkv window_size=32": [60],
     }
-    assert lines["snapkv window_size=16"].get_xdata() == pytest.approx([0.25, 0.75], abs=0.01)
-    assert lines["$fixed^$"].get_xdata() == pytest.approx([0.75], abs=0.01), "the measured ratio"
+    assert lines["snapkv window_size=16"].get_xdata() == pytest.approx([0.25, 0.75], abs=0.02)
+    assert lines["$fixed^$"].get_xdata() == pytest.approx([0.75], abs=0.02), "the measured ratio"
     assert plot.as_png(summary).startswith(b"\x89PNG"), "a name is not read as a formula"

@@ -55,7 +55,7 @@ def test_each_of_16_cells_equals_the_pipeline_alone(command, pipe):
         }
         assert row.prediction == pipe(alone, **asked)["answer"]
         assert (row.kept_fraction, row.cache_bytes) == (alone.kept_fraction, alone.cache_bytes)
-        assert row.score == any(letter in row.prediction for letter in sample["references"])
+        assert row.score == any(letter in row.prediction.lower() for letter in sample["references"])
     assert len({row.prediction for row, _ in found}) > 30
     assert {row.score for row, _ in found} == {0, 1}
 

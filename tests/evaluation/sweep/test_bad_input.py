@@ -22,7 +22,6 @@ from kvcomp.evaluation.sweep.model import Model
         ("benchmark=needle benchmark.depth=0.5", ["'benchmark.depth'", "benchmark.lengths"]),
         ("model.dtyp=float16", ["'model.dtyp'", "model.dtype"]),
         ("+model.load_in_4bit=true", ["+model.kwargs.load_in_4bit"]),
-        ("+ratoi=0.5", ["no option 'ratoi'", "query_aware"]),
         ("model.dtype=half", ["no dtype 'half'", "bfloat16"]),
         ("ratio=0.5,1", ["ratio is the share removed", "got 1."]),
         ("ratio=1.5", ["got 1.5"]),

@@ -82,3 +82,9 @@ def test_workers_spread_over_the_gpus(tmp_path):
     assert [index for index, _ in claims] == [0, 1, 2, 0]
     claims[1][1].release()
     assert claim(["c", "b"], tmp_path)[0] == 1  # the free one, under another numbering
+
+
+def test_questions_without_a_context_are_sharded_and_resampled_one_by_one(command):
+    command.use(samples(contexts=1, questions=4, context=" "))
+    assert command("press=none", "shards=2")["context_id"].nunique() == 4
+    assert [job["answers"] for job in command.records("job")] == [2, 2]
