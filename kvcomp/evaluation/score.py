@@ -117,9 +117,10 @@ def _task_name(benchmark: str, name: str) -> str:
 def _file_answers(
     path: Path, benchmark: str, task: str | None, metric: str | None
 ) -> Iterator[_Answer]:
-    rows, valid = list(record_rows(path)), list(BENCHMARKS[benchmark])
+    rows = [question for row in record_rows(path) for question in _questions(row)]
+    valid = list(BENCHMARKS[benchmark])
     usual = task or (valid[0] if len(valid) == 1 else task_in_name(path, valid))
-    functions = defaultdict(list)  # RepoQA compares with every target in a repository
+    functions: dict[str, list[str]] = defaultdict(list)  # RepoQA: the targets in each repository
     for row in rows:
         if "func_name" in row:
             functions[row["repo"]] += row.values(*_REFERENCES)
@@ -136,6 +137,17 @@ def _file_answers(
         if task in (None, name):
             references = row.values(*_REFERENCES, "output")
             yield _Answer(row.place, benchmark, name, _prediction(row), references, details)
+
+
+def _questions(row: Row) -> list[Row]:
+    """LooGLE writes a row for each document, with lists of predictions and references."""
+    if "llm_output" not in row:
+        return [row]
+    given, expected = row.values("llm_output"), row.values("output")
+    if len(given) != len(expected):
+        raise row.error(f"{len(given)} predictions have {len(expected)} references")
+    pairs = zip(given, expected, strict=True)
+    return [Row(row.place, {"prediction": x, "references": [y]}) for x, y in pairs]
 
 
 def _prediction(row: Row) -> str:

@@ -4,12 +4,14 @@ import ast
 import datetime
 import math
 import re
+import unicodedata
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
 from kvcomp.evaluation.benchmarks.row import brief
 
+AMBIGUOUS_NUMBER = re.compile(r"\([0-9][0-9.,]*\)|[0-9][0-9.,]*-|-?[1-9][0-9]{0,2}\.[0-9]{3}")
 _QUOTED = r"""(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
 _LIST_OF_TEXTS = re.compile(rf"\[\s*(?:{_QUOTED}\s*(?:,\s*)?)*\]")
 _FAILED_FORMULAS = {"#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#NUM!", "#NULL!", "#N/A", "#ERROR!"}
@@ -81,9 +83,14 @@ def _unquoted(item: str) -> str:
 
 
 def as_count(value: Any) -> int:
-    found = re.fullmatch(r"([1-9][0-9]*)([.,]00?)?", as_text(value).strip())
-    if found is None:
-        raise ValueError(
-            f"must be a whole number of at least 1, in plain digits; got {brief(value)}"
-        )
-    return int(found[1])
+    """1.200 is refused: it is 1200 in some countries."""
+    text = as_text(value).strip()
+    if re.fullmatch(r"\d+([.,]00?)?|\d(\.\d+)?[eE]\+?\d\d?", text):
+        number = Decimal(text.replace(",", "."))
+        if number >= 1 and number == int(number):
+            return int(number)
+    raise ValueError(f"must be a whole number of at least 1, in plain digits; got {brief(value)}")
+
+
+def label(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold().rstrip(".")

@@ -11,10 +11,10 @@ from typing import Any
 from kvcomp.evaluation.benchmark import Benchmark, Sample
 from kvcomp.evaluation.benchmarks import cells, formats
 from kvcomp.evaluation.benchmarks.length import Meter
-from kvcomp.evaluation.benchmarks.options import check_choice, check_positive, chosen_tasks
+from kvcomp.evaluation.benchmarks.options import check_choice, check_positive, chosen_tasks, listed
 from kvcomp.evaluation.benchmarks.row import Row
 from kvcomp.evaluation.benchmarks.selection import drawn
-from kvcomp.evaluation.benchmarks.truncation import Rule, cut_end, cut_middle, fitted
+from kvcomp.evaluation.benchmarks.truncation import Rule, cut_end, cut_middle, fitted, with_cue
 from kvcomp.evaluation.metrics.registry import check_metrics
 
 _log = logging.getLogger(__name__)
@@ -71,9 +71,11 @@ class File(Benchmark):
         query_aware: bool = False,
     ) -> list[Sample]:
         self.check()
-        chosen, siblings = drawn(self._all, limit, seed), None if query_aware else self._all
+        chosen, siblings, meter = drawn(self._all, limit, seed), self._all, Meter(tokenizer)
+        if query_aware:
+            chosen, siblings = [with_cue(sample, meter) for sample in chosen], []
         rule = _RULES.get(self.truncation or "", "Set benchmark.truncation to middle or end.")
-        return fitted(chosen, siblings, Meter(tokenizer), max_length, self.max_prompt_tokens, rule)
+        return fitted(chosen, siblings, meter, max_length, self.max_prompt_tokens, rule)
 
     @cached_property
     def _all(self) -> list[Sample]:
@@ -95,7 +97,11 @@ class File(Benchmark):
                 f"{unlabelled} of {len(samples)} rows of {self.path} have no answer, and get no "
                 f"score. Its columns: {', '.join(present)}. benchmark.columns.answer names another."
             )
-        tasks = chosen_tasks(self.name, self.tasks, dict.fromkeys(x.task for x in samples))
+        # A label typed in two ways is one task, or it would weigh twice in the mean.
+        labels: dict[str, str] = {}
+        samples = [replace(x, task=labels.setdefault(cells.label(x.task), x.task)) for x in samples]
+        asked = None if self.tasks is None else list(map(str, listed(self.tasks)))
+        tasks = chosen_tasks(self.name, asked, labels.values())
         return [sample for sample in samples if sample.task in tasks]
 
     @cached_property
@@ -121,8 +127,7 @@ class File(Benchmark):
             )
             yield from formats.table_rows(path, self.encoding, self._recognised, wanted)
         elif suffix in _TEXTS:
-            text = formats.read_text(path, self.encoding).replace("\r\n", "\n")
-            yield Row(str(path), {"context": text})
+            yield Row(str(path), {"context": formats.read_text(path, self.encoding)})
         elif suffix in _RECORDS:
             for row in formats.record_rows(path, self.encoding):
                 yield from self._unpacked(row)
@@ -162,8 +167,8 @@ class File(Benchmark):
                     f"the {field} is missing. The row has: {', '.join(filled)}. "
                     f"Fill it in, or name its column as benchmark.columns.{field}{shared}"
                 )
-        if len(values["context"]) == _EXCEL_CELL:
-            _log.warning(f"{row.place}: the context fills an Excel cell, and may have been cut.")
+        if Path(str(self.path)).suffix.lower() in _TABLES:
+            _warn_of_spreadsheets(row, values)
         return Sample(
             id=values.get("id", ""),
             task=values.get("task", "file"),
@@ -189,6 +194,17 @@ class File(Benchmark):
             except (ValueError, TypeError) as error:
                 raise row.error(f"{name!r} {error}") from None
         return values
+
+
+def _warn_of_spreadsheets(row: Row, values: dict[str, Any]) -> None:
+    if len(values["context"]) == _EXCEL_CELL:
+        _log.warning(f"{row.place}: the context fills an Excel cell, and may have been cut.")
+    for answer in values.get("answer", []):
+        if cells.AMBIGUOUS_NUMBER.fullmatch(answer):
+            _log.warning(
+                f"{row.place}: the answer {answer} is compared as typed: a point starts its "
+                "decimals, and only a leading minus makes it negative."
+            )
 
 
 def _key(name: str) -> str:

@@ -1,9 +1,9 @@
 """Reading JSON, JSONL, Parquet and CSV files into rows."""
 
 import csv
-import io
 import json
 import re
+import zipfile
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -16,12 +16,12 @@ _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 100  # how far down a header may be
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
+def read_text(path: Path | zipfile.Path, encoding: str | None = None) -> str:
     """UTF-8, UTF-16 and UTF-32 name themselves. Any other encoding would be a guess."""
     data = path.read_bytes()
     encoding = encoding or json.detect_encoding(data)
     try:
-        return data.decode(encoding).removeprefix("\ufeff")
+        return re.sub("\r\n?", "\n", data.decode(encoding).removeprefix("\ufeff"))
     except LookupError:
         raise ValueError(f"Unknown encoding {encoding!r}. Try utf-8 or cp1252.") from None
     except UnicodeDecodeError as error:
@@ -33,7 +33,7 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         ) from None
 
 
-def json_rows(path: Path, encoding: str | None = None) -> Iterator[Row]:
+def json_rows(path: Path | zipfile.Path, encoding: str | None = None) -> Iterator[Row]:
     """One object to a line, or an array of objects, whatever the file's suffix."""
     text, decoder = read_text(path, encoding), json.JSONDecoder(object_pairs_hook=_unique)
     line, counted, end = 1, 0, 0
@@ -83,10 +83,13 @@ def table_rows(
 ) -> Iterator[Row]:
     """The header is the row, under any delimiter, in which most names are `recognised`."""
     text = read_text(path, encoding)
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"{path}, line {line}: a NUL byte is not text. Remove it.")
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
 
     def reader(delimiter: str, strict: bool) -> Any:
-        lines = io.StringIO(text, newline=None)
+        lines = (line[0] for line in re.finditer(".*\n|.+", text))
         return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
     candidates = (

@@ -16,7 +16,7 @@ from kvcomp.evaluation.benchmarks.length import Meter
 from kvcomp.evaluation.benchmarks.options import check_choice, check_positive, chosen_tasks
 from kvcomp.evaluation.benchmarks.row import Row
 from kvcomp.evaluation.benchmarks.selection import drawn
-from kvcomp.evaluation.benchmarks.truncation import Rule, cut_middle, fitted
+from kvcomp.evaluation.benchmarks.truncation import Rule, cut_middle, fitted, with_cue
 from kvcomp.evaluation.metrics.registry import BENCHMARKS, check_metrics
 
 _log = logging.getLogger(__name__)
@@ -57,10 +57,7 @@ class Published(Benchmark):
             if getattr(self, name) is not None:
                 check_positive(f"benchmark.{name}", getattr(self, name))
         check_metrics(self.name, self._tasks, self._metric())
-        found = {sample.task for sample in self._all}
-        missing = [task for task in self._tasks if task not in found]
-        if not found or (missing and self.tasks is not None):
-            raise ValueError(f"{self.path} has no rows of {self.name} {', '.join(missing)}.")
+        _ = self._all  # reading the rows validates them
 
     def samples(
         self,
@@ -71,9 +68,10 @@ class Published(Benchmark):
         query_aware: bool = False,
     ) -> list[Sample]:
         self.check()
-        chosen, siblings = drawn(self._all, limit, seed), None if query_aware else self._all
-        limits = (max_length, self.max_prompt_tokens)
-        return fitted(chosen, siblings, Meter(tokenizer), *limits, self._rule())
+        chosen, siblings, meter = drawn(self._all, limit, seed), self._all, Meter(tokenizer)
+        if query_aware:
+            chosen, siblings = [with_cue(sample, meter) for sample in chosen], []
+        return fitted(chosen, siblings, meter, max_length, self.max_prompt_tokens, self._rule())
 
     @cached_property
     def _tasks(self) -> list[str]:
@@ -82,7 +80,10 @@ class Published(Benchmark):
     @cached_property
     def _all(self) -> list[Sample]:
         samples = self._numbered(self._rows())
-        if missing := [x for x in self._tasks if x not in {sample.task for sample in samples}]:
+        found = {sample.task for sample in samples}
+        if missing := [task for task in self._tasks if task not in found]:
+            if self.tasks is not None or not found:
+                raise ValueError(f"{self.path} has no rows of {self.name} {', '.join(missing)}.")
             _log.info("%s has no rows of %s.", self.path, ", ".join(missing))
         if any(sample.details.get("wording") == "kvcomp" for sample in samples):
             _log.warning(

@@ -1,12 +1,16 @@
 """Finding a published benchmark's rows: in a file, in a folder, or through `datasets`."""
 
+import re
+import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from kvcomp.evaluation.benchmarks.formats import json_rows
 from kvcomp.evaluation.benchmarks.row import Row
 
 _SUFFIXES = (".jsonl", ".json", ".parquet")
+_OFFLINE = "To work from downloaded files, set benchmark.path to their folder."
 
 
 def local_path(path: str) -> Path | None:
@@ -28,7 +32,7 @@ def task_file(folder: Path, names: Sequence[str]) -> Path | None:
 
 def task_in_name(path: Path, tasks: Sequence[str]) -> str | None:
     for name in (path.stem, path.absolute().parent.name):
-        if named := [task for task in tasks if task in name.replace(".", "_")]:
+        if named := [x for x in tasks if re.search(rf"(?<![a-z0-9]){x}(?![a-z0-9])", name)]:
             return max(named, key=len)
     return None
 
@@ -38,11 +42,34 @@ def dataset_rows(source: str, **arguments: Any) -> Iterator[Row]:
 
     label = " ".join(filter(None, [source, arguments.get("name")]))
     try:
-        rows = datasets.load_dataset(**{"path": source, **arguments})
+        rows = datasets.load_dataset(path=source, **arguments)
     except Exception as error:  # its errors share no base class
         raise ValueError(
-            f"Could not load {label} through `datasets`: {error}\n"
-            "To work from downloaded files, set benchmark.path to their folder."
+            f"Could not load {label} through `datasets`: {error}\n{_OFFLINE}"
         ) from error
     for number, cells in enumerate(rows, 1):
         yield Row(f"{label}, row {number}", cells)
+
+
+def hub_file(source: str, name: str, revision: str | None) -> Path:
+    import huggingface_hub
+
+    try:
+        found = huggingface_hub.hf_hub_download(
+            source, name, repo_type="dataset", revision=revision
+        )
+    except Exception as error:  # its errors share no base class
+        raise ValueError(f"Could not download {name} of {source}: {error}\n{_OFFLINE}") from error
+    return Path(found)
+
+
+def archived_rows(path: Path, name: str) -> Iterator[Row]:
+    """The rows of the JSONL file of that name, anywhere in a zip archive."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            member = next((x for x in archive.namelist() if x.rpartition("/")[2] == name), None)
+            if member is None:
+                raise ValueError(f"{path} holds no {name}.")
+            yield from json_rows(zipfile.Path(archive, member))
+    except zipfile.BadZipFile as error:
+        raise ValueError(f"{path} is not a readable zip archive: {error}") from None

@@ -1,4 +1,4 @@
-"""Cutting contexts so that their questions, template and answers still fit."""
+"""Fitting samples to a model, so that their questions, template and answers survive."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -24,7 +24,7 @@ def cut_end(sample: Sample, starts: list[int], keep: int, asked: int) -> str:
 
 def fitted(
     chosen: Sequence[Sample],
-    siblings: Sequence[Sample] | None,
+    siblings: Sequence[Sample],
     meter: Meter,
     max_length: int | None,
     max_prompt_tokens: int | None,
@@ -53,7 +53,7 @@ def fitted(
         return left, asked
 
     families: dict[tuple[str, str], list[Sample]] = {}
-    for sample in siblings or ():
+    for sample in siblings:
         families.setdefault((sample.task, sample.context), []).append(sample)
     cuts: dict[str, tuple[str, int]] = {}
     for sample in chosen:
@@ -65,6 +65,14 @@ def fitted(
         replace(x, context=cuts[x.id][0], details={**x.details, "truncated_tokens": cuts[x.id][1]})
         for x in chosen
     ]
+
+
+def with_cue(sample: Sample, meter: Meter) -> Sample:
+    """Where a press sees the question and no template follows, leave the model a token to read."""
+    if sample.use_chat_template or sample.answer_prefix or not sample.question:
+        return sample
+    last = meter.starts(sample.question)[-1]
+    return replace(sample, question=sample.question[:last], answer_prefix=sample.question[last:])
 
 
 def _cut(sample: Sample, meter: Meter, room: int, asked: int, rule: Rule | str) -> tuple[str, int]:

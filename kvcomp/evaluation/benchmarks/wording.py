@@ -19,7 +19,7 @@ def read_prompts(path: Path, tasks: list[str]) -> dict[str, str]:
     """A JSON object of templates by task, or a text file with one template for all."""
     if not path.is_file():
         raise FileNotFoundError(f"benchmark.prompts: there is no file at {path.absolute()}.")
-    text = read_text(path).replace("\r\n", "\n")
+    text = read_text(path)
     if path.suffix.lower() != ".json":
         if "$DOC$" in text:  # as LongBench-v2 writes its fields
             text = text.replace("{", "{{").replace("}", "}}")

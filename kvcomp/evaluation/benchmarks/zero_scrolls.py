@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from kvcomp.evaluation.benchmark import Sample
 from kvcomp.evaluation.benchmarks import sources
@@ -36,14 +35,13 @@ class ZeroScrolls(Published):
     def _load(self, tasks: list[str]) -> Iterator[tuple[str | None, Row]]:
         """`datasets` refuses this repository's script, so its archives are read directly."""
         local = sources.local_path(str(self.path))
-        pinned = f"@{self.revision}" if self.revision else ""
-        root = local.absolute() if local else f"hf://datasets/{self.path}{pinned}"
         for task in tasks:
-            archive = f"{root}/{task}.zip"
-            if local is None or Path(archive).is_file():
-                files = f"zip://**/validation.jsonl::{archive}"
-                rows = sources.dataset_rows(archive, path="json", data_files=files, split="train")
-                yield from ((task, row) for row in rows)
+            name = f"{task}.zip"
+            archive = local / name if local else sources.hub_file(self.path, name, self.revision)
+            if archive.is_file():
+                yield from (
+                    (task, row) for row in sources.archived_rows(archive, "validation.jsonl")
+                )
 
     def _rows(self) -> Iterator[tuple[str, Row]]:
         """Rows with one id are one question with several references."""

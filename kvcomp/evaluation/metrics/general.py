@@ -2,26 +2,33 @@
 
 import re
 import unicodedata
+from decimal import Decimal
 
 from kvcomp.evaluation.metrics.metric import Metric, best
 from kvcomp.evaluation.metrics.text import english_f1, f1
 
 # Scripts that are written without spaces: Thai and Lao, Myanmar, Khmer, kana and Han.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
-_NUMBER = re.compile(r"((?:(?<![\w.)%-])-)?[0-9]+(?:[.,][0-9]+)*)")
+_NUMBER = re.compile(r"((?:(?<![\w.)%-])-)?[0-9]+(?:[.,][0-9]+)*(?:e[+-][0-9]{2}\b)?)")
+_GROUPING_SPACE = re.compile(r"(?<=[0-9])[\u00a0\u2009\u202f](?=[0-9]{3}\b)")
 _ARTICLES = {"a", "an", "the"}
 
 
 def _number(text: str) -> str:
-    """One spelling for 1,200 and 1200.0, and for 3,5 and 3.50."""
-    if re.fullmatch(r"-?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]+)?", text):
+    """One spelling for 1,200, 1200.0 and 1.2e+03, and for 3,5 and 3.50."""
+    if re.fullmatch(r"-?[0-9]+([.,][0-9]+)?e.*", text):
+        text = format(Decimal(text.replace(",", ".")), "f")
+    elif re.fullmatch(r"-?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]+)?", text):
         text = text.replace(",", "")
+    elif re.fullmatch(r"-?[1-9][0-9]{0,2}(\.[0-9]{3})+(\.[0-9]{3}|,[0-9]+)", text):
+        text = text.replace(".", "")
     decimal = re.fullmatch(r"(-?[0-9]+)[.,]([0-9]+)", text)
     return f"{decimal[1]}.{decimal[2]}".rstrip("0").rstrip(".") if decimal else text
 
 
 def _words(text: str) -> list[str]:
-    text = unicodedata.normalize("NFKC", text).casefold().replace("\u2212", "-")
+    text = unicodedata.normalize("NFKC", _GROUPING_SPACE.sub("", text))
+    text = text.casefold().replace("\u2212", "-")
     words = []
     for index, piece in enumerate(_NUMBER.split(re.sub("['’]", "", text))):
         if index % 2:

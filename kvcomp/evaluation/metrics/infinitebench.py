@@ -37,7 +37,7 @@ def _among_words(prediction: str, reference: str) -> float:
 
 
 def _speaker(prediction: str, references: Sequence[Any], details: Details) -> float:
-    return _among_words(prediction.upper(), references[0])
+    return _among_words(prediction.upper(), str(references[0]))
 
 
 def _character_f1(prediction: str, reference: str) -> float:

@@ -96,7 +96,7 @@ def _choice(prediction: str, reference: str) -> float:
     return float(found is not None and found[1] == reference)
 
 
-def length_bucket(length: int) -> str:
+def length_bucket(length: float) -> str:
     """LongBench-E reports by the data's `length` field."""
     return "0-4k" if length < 4000 else "4-8k" if length < 8000 else "8k+"
 

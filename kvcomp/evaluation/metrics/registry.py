@@ -45,7 +45,7 @@ def find_metric(benchmark: str, task: str, name: str | None) -> Metric:
     task = "file" if benchmark == "file" else task
     check_choice(f"{benchmark} task", task, BENCHMARKS[benchmark])
     metrics = BENCHMARKS[benchmark][task]
-    return metrics[name] if name in metrics else next(iter(metrics.values()))
+    return metrics.get(name or "") or next(iter(metrics.values()))
 
 
 def check_metrics(benchmark: str, tasks: Iterable[str], name: str | None) -> None:

@@ -2,8 +2,10 @@
 
 import re
 import string
+import sys
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import redirect_stderr
 from functools import cache
 from typing import Any
 
@@ -66,7 +68,9 @@ def rouge_f(prediction: str, reference: str, kind: str) -> float:
 
 @cache
 def _rouge_scorer(kind: str) -> Any:
-    from rouge_score import rouge_scorer, tokenizers
+    # It imports absl, which keeps `sys.stderr` and closes a redirected one when logging is set up.
+    with redirect_stderr(sys.__stderr__):
+        from rouge_score import rouge_scorer, tokenizers
 
     # Given no tokenizer, it logs through absl, which then takes over the root logger.
     return rouge_scorer.RougeScorer([kind], tokenizer=tokenizers.DefaultTokenizer(False))
