@@ -1,0 +1,199 @@
+import csv
+import io
+import json
+
+import pandas as pd
+import pytest
+
+from kvcomp.evaluation.benchmarks.file import File
+from kvcomp.evaluation.metrics import score_row
+
+HEADER = ["context", "question", "answer"]
+ROWS = [
+    ['The café opened in 1987;\nit is "Zoë\'s", now.', "When, exactly?", "1987"],
+    ["A ticket costs 12.5 € at {place} for $x %s.", "What is {0}?", "12.5"],
+    ["Agent 007 said None.", "=1+1", "007"],
+]
+RECORDS = [dict(zip(HEADER, row, strict=True)) for row in ROWS]
+
+
+def table(rows, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n", **dialect}).writerows(rows)
+    return text.getvalue()
+
+
+def lines(records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+CLEAN = table([HEADER, *ROWS])
+NUMERIC = [{**RECORDS[0], "answer": 1987.0}, {**RECORDS[1], "answer": 12.5}, RECORDS[2]]
+VARIANTS = {
+    "clean.csv": CLEAN,
+    "bom.csv": "\ufeff" + CLEAN,
+    "crlf.CSV": CLEAN.replace("\n", "\r\n"),
+    "cr.csv": CLEAN.replace("\n", "\r"),
+    "utf16.tsv": table([HEADER, *ROWS], delimiter="\t").encode("utf-16"),
+    "semicolons.csv": "sep=;\n" + table([HEADER, *ROWS], delimiter=";"),
+    "quoted.csv": table([HEADER, *ROWS], quoting=csv.QUOTE_ALL),
+    "header-case.csv": table([["CONTEXT", " Question ", "Answers"], *ROWS]),
+    "title.csv": table([["Context", "", ""], ["Made today; draft"], [], HEADER, *ROWS]),
+    "empty-rows.csv": table([HEADER, [], ROWS[0], ["", " ", ""], *ROWS[1:], [], []]),
+    "header-again.csv": table([HEADER, ROWS[0], HEADER, *ROWS[1:]]),
+    "index.csv": pd.DataFrame(RECORDS).assign(notes="x").to_csv(),
+    "empty-columns.csv": table([[*row, "", ""] for row in [HEADER, *ROWS]]),
+    "clean.jsonl": lines(RECORDS),
+    "bom-crlf-gaps.jsonl": "\ufeff" + lines(RECORDS).replace("\n", "\r\n\r\n"),
+    "numbers.jsonl": lines(NUMERIC),
+    "array.jsonl": json.dumps(RECORDS),
+    "lines.json": lines(RECORDS),
+    "wrapped.json": json.dumps({"data": RECORDS}, indent=2),
+    "keys.json": json.dumps([{k.title(): v for k, v in x.items()} for x in RECORDS]),
+    "rows.parquet": pd.DataFrame(RECORDS).to_parquet(),
+}
+
+
+@pytest.fixture
+def read(tmp_path, tokenizer):
+    def read(name, content, **options):
+        path = tmp_path / name
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return File(path=str(path), **options).samples(tokenizer)
+
+    return read
+
+
+def as_rows(samples):
+    return [[x.context, x.question.removeprefix("\n\n"), *x.references] for x in samples]
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_every_ordinary_form_gives_the_same_samples(read, name):
+    samples = read(name, VARIANTS[name])
+    assert as_rows(samples) == ROWS
+    assert [sample.id for sample in samples] == ["1", "2", "3"]
+
+
+def test_windows_1252_is_named_not_guessed(read):
+    with pytest.raises(ValueError, match=r"line 2: the byte 0xE9 .*benchmark.encoding=cp1252"):
+        read("old.csv", CLEAN.encode("cp1252"))
+    assert as_rows(read("old.csv", CLEAN.encode("cp1252"), encoding="cp1252")) == ROWS
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl"])
+def test_a_very_long_cell_arrives_whole(read, suffix):
+    row = ["word,\u2028 \x0c" * 300_000 + "end", "Last word?", "end"]
+    text = table([HEADER, row]) if suffix == "csv" else lines([dict(zip(HEADER, row, strict=True))])
+    assert as_rows(read(f"long.{suffix}", text)) == [row]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "text,query\nx,y\n", "no header row with a column 'context'"),
+        ("a.csv", "context,question\nx,y\n,z\n", "row 3: the context is missing"),
+        ("a.csv", 'context,question\n"x\ny",q\nx,\n', r"row 3 \(line 4\): the question is missing"),
+        ("a.csv", "context,question\nx, y,z\n", "row 2: 'z' is beyond the header's 2 columns"),
+        ("a.csv", 'context,question\nx,y\n"x,y\nx,y\n', "row 3: a quoted cell does not end"),
+        (
+            "a.csv",
+            "context,question,answer,answer\nx,y,1,2\n",
+            "row 2: two columns give the answer",
+        ),
+        ("a.csv", "context,question,answer\nx,y,#NAME?\n", "row 2: .* spreadsheet error #NAME"),
+        ("a.csv", "context;question;max_new_tokens\nx;y;1.200\n", "row 2: .* whole number"),
+        ("a.csv", "context,question,answer\nx,y,{'text': array}\n", "row 2: .*Export JSONL"),
+        ("a.csv", "context,question\nx\0,y\n", "line 2: a NUL"),
+        ("a.csv", "context,question\n", "has no rows"),
+        ("a.jsonl", lines(RECORDS) + '{"context": "x', "line 4, column 13: not valid JSON"),
+        ("a.jsonl", '\n"text"', "line 2: expected an object"),
+        ("a.jsonl", '{"context": "x", "context": "y"}', "line 1: .*'context' is given twice"),
+        ("a.jsonl", '{"context": {"a": 1}, "question": "q"}', "line 1: 'context' must be text"),
+        ("a.jsonl", '{"context": "\\ud800", "question": "q"}', "line 1: .* surrogate"),
+        ("a.parquet", "context,question", "not a readable Parquet file"),
+        ("a.xlsx", "PK", "Save it as one of: .*csv"),
+    ],
+)
+def test_a_broken_file_is_refused_with_its_row_and_cause(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content.encode())
+    with pytest.raises(ValueError, match=message):
+        File(path=str(tmp_path / name)).check()
+
+
+def test_optional_columns_and_mapped_names(read):
+    text = table(
+        [
+            ["Body", "Ask", "context", "Gold", "Answer Prefix", "task", "Max New Tokens", "id"],
+            ["b", "q", "not this", "g", "It is", "Dates", "1.2E+01", "x1"],
+            ["b", "q", "not this", "", "", "dates.", "", "x2"],
+        ]
+    )
+    columns = {"context": "body", "question": "Ask", "answer": "Gold", "task": None}
+    assert [
+        (x.id, x.context, x.references, x.answer_prefix, x.task, x.max_new_tokens)
+        for x in read("a.csv", text, columns=columns)
+    ] == [("x1", "b", ["g"], "It is", "Dates", 12), ("x2", "b", [], "", "Dates", 50)]
+    with pytest.raises(ValueError, match=r"columns\.answer is 'Gould', but .* Body, Ask"):
+        read("a.csv", text, columns={**columns, "answer": "Gould"})
+
+
+@pytest.mark.parametrize(
+    ("cell", "answers"),
+    [
+        ('["a", "\\ud83d\\ude00"]', ["a", "😀"]),
+        ("['a', \"b's\"]", ["a", "b's"]),
+        ("['a' 'b']", ["a", "b"]),
+        ("[1, 2]", ["[1, 2]"]),
+        ("['a', print(1)]", ["['a', print(1)]"]),
+    ],
+)
+def test_a_cell_can_list_answers(read, cell, answers):
+    assert read("a.csv", table([HEADER, ["c", "q", cell]]))[0].references == answers
+
+
+def test_doubtful_cells_are_pointed_out(read, caplog):
+    read("a.csv", table([HEADER, ["c" * 32767, "q", "(3.25)"], ["c", "q", ""]]))
+    assert "row 2: the context fills an Excel cell" in caplog.text
+    assert "row 2: the answer (3.25) is compared as typed" in caplog.text
+    assert "1 of 2 rows" in caplog.text
+
+
+def test_plain_text_is_one_unlabelled_context(read):
+    [sample] = read("a.txt", "One.\r\nTwo.\r\n", question="Go on.")
+    assert as_rows([sample]) == [["One.\nTwo.", "Go on."]]
+    assert score_row("file", sample.task, "x", sample.references, sample.details) is None
+
+
+def test_squad_as_published_and_as_the_hub_stores_it(read):
+    answers = [{"text": "x", "answer_start": 0}, {"text": "x"}, {"text": "y"}]
+    paragraphs = [
+        {"context": "x y", "qas": [{"id": "a", "question": "One?", "answers": answers}]},
+        {"context": "z", "qas": [{"id": "b", "question": "Two?", "answers": []}]},
+    ]
+    nested = json.dumps({"data": [{"title": "T", "paragraphs": paragraphs}]})
+    flat = pd.DataFrame(
+        {
+            "id": ["a", "b"],
+            "context": ["x y", "z"],
+            "question": ["One?", "Two?"],
+            "answers": [{"text": ["x", "x", "y"]}, {"text": []}],
+        }
+    )
+    assert as_rows(read("a.json", nested)) == [["x y", "One?", "x", "y"], ["z", "Two?"]]
+    assert read("a.json", nested) == read("a.parquet", flat.to_parquet())
+    assert {x.context for x in read("a.json", nested, whole_articles=True)} == {"x y\n\nz"}
+
+
+def test_real_question_sets(shared, tokenizer):
+    def samples(name, **options):
+        return File(path=str(shared / "data/qa" / name), **options).samples(tokenizer)
+
+    squad = samples("squad_dev_sample.json", whole_articles=True)
+    assert (len(squad), len({sample.context for sample in squad})) == (1914, 10)
+    for sample in squad + samples("xquad_zh_sample.json"):
+        assert sample.references and all(x in sample.context for x in sample.references)
+    hotpot = samples("hotpotqa_distractor_sample.jsonl")
+    assert len(hotpot) == 50
+    assert hotpot[0].references[0] in hotpot[0].context
+    assert all(x.context.count("\n\n") >= 1 for x in hotpot)

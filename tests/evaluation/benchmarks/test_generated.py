@@ -1,0 +1,88 @@
+import re
+from collections import Counter
+
+import pytest
+
+from kvcomp.evaluation.benchmarks.needle import Needle
+from kvcomp.evaluation.benchmarks.synthetic import Synthetic
+from kvcomp.evaluation.benchmarks.synthetic_tasks import TASKS
+from kvcomp.evaluation.metrics import score_row
+
+
+def test_the_needle_is_the_only_number_and_lies_at_its_depth(tokenizer, positions):
+    needle = Needle(lengths=[2000, 6000], depths=[0, 0.5, 1], repeats=1)
+    samples = needle.samples(tokenizer, 6000)
+    assert [(x.details["length"], x.details["depth"]) for x in samples] == [
+        (length, depth) for length in (2000, 6000) for depth in (0, 0.5, 1)
+    ]
+    for sample in samples:
+        [number] = re.findall(r"\d+", sample.context)
+        assert [number] == sample.references and len(number) == 7
+        depth = sample.context.index(number) / len(sample.context)
+        assert depth == pytest.approx(sample.details["depth"], abs=0.1)
+        assert 0 <= sample.details["length"] - positions(sample) < 130  # within a sentence
+
+
+@pytest.mark.parametrize("benchmark", [Needle(), Synthetic(lengths=1500, repeats=2)], ids=repr)
+def test_a_higher_limit_only_adds_samples_and_a_seed_changes_them(tokenizer, benchmark):
+    few, more = (benchmark.samples(tokenizer, limit=limit) for limit in (3, 14))
+    assert (len(few), len({sample.id for sample in more})) == (3, 14)
+    assert all(sample in more for sample in few)
+    other = benchmark.samples(tokenizer, limit=3, seed=1)
+    assert all(a.references != b.references for a, b in zip(few, other, strict=True))
+
+
+def test_a_small_limit_covers_the_grid(tokenizer):
+    needles = Needle().samples(tokenizer, limit=6)
+    assert Counter(x.details["length"] for x in needles) == {512: 3, 1024: 3}
+    assert len({x.details["depth"] for x in needles}) == 5
+    suite = Synthetic(lengths=1500).samples(tokenizer, limit=13)
+    assert [sample.task for sample in suite] == list(TASKS)
+
+
+def solve(sample):
+    """The answer, worked out from the prompt alone."""
+    text, question = sample.context.partition("\n\n")[2], sample.question
+    if sample.task.startswith("niah"):
+        asked = re.search(r"lockers? (.*)\?", question)[1].split(", ")
+        codes = re.findall(r"Locker (\S+) opens with the code (\S+)\.", text)
+        return [code for name, code in codes if name in asked]
+    if sample.task == "vt":
+        holders = re.findall(r"\d+", question)
+        for name, value in re.findall(r"Set (\w+) to (\w+)", text):
+            holders += [name] * (value in holders)
+        return holders[1:]
+    if sample.task in ("cwe", "fwe"):
+        count = 10 if sample.task == "cwe" else 3
+        ranked = Counter(re.findall("[a-z]+", text)).most_common()
+        assert ranked[count - 1][1] > ranked[count][1]
+        return [word for word, _ in ranked[:count]]
+    boat = re.search(r"boat (\w+)", question)[1]
+    [keeper] = re.findall(rf"boat {boat} is kept by (\w+)", text)
+    return [keeper] if sample.task == "qa_1" else re.findall(rf"{keeper} was born in (\w+)", text)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_each_task_fills_its_length_and_can_be_solved_from_its_prompt(tokenizer, positions, task):
+    for sample in Synthetic(tasks=task, lengths=[1500, 16000], repeats=2).samples(tokenizer):
+        assert sorted(solve(sample)) == sorted(sample.references)
+        assert score_row("synthetic", task, " ".join(solve(sample)), sample.references, {}) == 1
+        assert 0.75 < positions(sample) / sample.details["length"] <= 1
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: Needle(depths=[50]), "from 0 .* to 1 .* got 50"),
+        (lambda: Needle(lengths=[]), "lengths must be a whole number"),
+        (lambda: Needle(lengths="4k"), "got '4k'"),
+        (lambda: Needle(lengths=20), "needs at least .* its length is 20"),
+        (lambda: Needle(lengths=9000), "9000 tokens, but the model's limit is 8192"),
+        (lambda: Needle(depth=0.5), "no option 'depth'. Its options: lengths, depths, repeats"),
+        (lambda: Synthetic(tasks="qa1"), "Did you mean 'qa_1'.*niah_single_1, "),
+        (lambda: Synthetic(tasks="cwe", lengths=100), "cwe needs at least"),
+    ],
+)
+def test_bad_options_name_the_cause(tokenizer, build, message):
+    with pytest.raises(ValueError, match=message):
+        build().samples(tokenizer, 8192)
