@@ -43,6 +43,11 @@ hydra:
         stream: ext://sys.stderr
     root:
       level: WARNING
+    loggers:
+      kvcomp:
+        level: INFO
+      submitit:  # named, so that its messages are not shown twice
+        level: WARNING
   job_logging:
     formatters:
       message:

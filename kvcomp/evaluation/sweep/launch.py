@@ -1,5 +1,6 @@
 """A whole sweep: check it, hand its jobs to Hydra's launcher, and sum up."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from kvcomp.evaluation.sweep.build import allow_imports, build_benchmark, build_
 from kvcomp.evaluation.sweep.compose import plan_jobs
 from kvcomp.evaluation.sweep.errors import SweepError
 from kvcomp.evaluation.sweep.plan import Job, Outcome
+
+log = logging.getLogger(__name__)
 
 
 def run_sweep(
@@ -53,6 +56,8 @@ def _launch(launcher: Launcher, jobs: Sequence[Job], logs: Path) -> list[Outcome
         batch.append(
             [*job.overrides, f"+job={QuotedString(str(path), Quote.single).with_quotes()}"]
         )
+    if len(jobs) > 1:
+        log.info(f"Starting {len(jobs)} jobs. Their logs are in {logs}")
     try:
         return [done.return_value for done in launcher.launch(batch, initial_job_idx=0)]
     finally:
