@@ -120,9 +120,8 @@ def _common_words(seed: str) -> Build:
     words = Supply(partial(_distinct, _word), seed)
 
     def build(size: int) -> Prompt:
-        often, seldom = (6, 1) if size < 150 else (30, 3)
         common, rare = words.first(10), words.first(10 + size)[10:]
-        entries = common * often + rare * seldom
+        entries = common * min(30, 6 + size // 5) + rare * 3
         random.Random(seed).shuffle(entries)
         text = " ".join(f"{number}. {word}" for number, word in enumerate(entries, 1))
         return Prompt(

@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
@@ -7,6 +9,8 @@ from kvcomp.evaluation.benchmarks.needle import Needle
 from kvcomp.evaluation.benchmarks.synthetic import Synthetic
 from kvcomp.evaluation.benchmarks.synthetic_tasks import TASKS
 from kvcomp.evaluation.metrics import score_row
+
+EXTRA = "jieba math_verify nltk rapidfuzz rouge rouge_score tree_sitter unidecode"
 
 
 def test_the_needle_is_the_only_number_and_lies_at_its_depth(tokenizer, positions):
@@ -64,7 +68,7 @@ def solve(sample):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_each_task_fills_its_length_and_can_be_solved_from_its_prompt(tokenizer, positions, task):
-    for sample in Synthetic(tasks=task, lengths=[1500, 16000], repeats=2).samples(tokenizer):
+    for sample in Synthetic(tasks=task, lengths=[1500, 6000, 16000], repeats=1).samples(tokenizer):
         assert sorted(solve(sample)) == sorted(sample.references)
         assert score_row("synthetic", task, " ".join(solve(sample)), sample.references, {}) == 1
         assert 0.75 < positions(sample) / sample.details["length"] <= 1
@@ -86,3 +90,19 @@ def test_each_task_fills_its_length_and_can_be_solved_from_its_prompt(tokenizer,
 def test_bad_options_name_the_cause(tokenizer, build, message):
     with pytest.raises(ValueError, match=message):
         build().samples(tokenizer, 8192)
+
+
+def test_generated_benchmarks_and_files_need_no_metric_library(jsonl):
+    path = jsonl("a.jsonl", [{"context": "c", "question": "q", "answer": "a"}])
+    code = f"""
+import sys
+sys.modules.update(dict.fromkeys({EXTRA.split()}))  # importing one now fails
+from kvcomp.evaluation.benchmarks import file, needle, synthetic
+from kvcomp.evaluation.metrics import score_row
+for benchmark, task in (
+    (file.File(path={path!r}), "file"), (needle.Needle(), "needle"), (synthetic.Synthetic(), "vt")
+):
+    benchmark.check()
+    print(score_row(benchmark.name, task, "x", ["x"], {{}}))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code]).split() == [b"1.0"] * 3
