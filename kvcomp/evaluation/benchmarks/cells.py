@@ -11,7 +11,6 @@ from typing import Any
 
 from kvcomp.evaluation.benchmarks.row import brief
 
-AMBIGUOUS_NUMBER = re.compile(r"\([0-9][0-9.,]*\)|[0-9][0-9.,]*-|-?[1-9][0-9]{0,2}\.[0-9]{3}")
 _QUOTED = r"""(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
 _LIST_OF_TEXTS = re.compile(rf"\[\s*(?:{_QUOTED}\s*(?:,\s*)?)*\]")
 _FAILED_FORMULAS = {"#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#NUM!", "#NULL!", "#N/A", "#ERROR!"}
@@ -72,6 +71,20 @@ def as_answers(value: Any) -> list[str]:
     if re.match(r"""\[?\{['"](text|answer_start)['"]:""", text):
         raise ValueError("holds SQuAD's records printed as text. Export JSONL or Parquet instead")
     return [text]
+
+
+def check_unambiguous(answer: str, delimiter: str) -> None:
+    """A table cannot say whether a cell was text, a number in some format, or missing."""
+    text = answer.strip()
+    if re.fullmatch(r"\([0-9]+([.,][0-9]+)*\)|[0-9]+([.,][0-9]+)*-", text):
+        doubt = "may be a negative number. Write it with a leading minus"
+    elif delimiter == ";" and re.fullmatch(r"-?[1-9][0-9]{0,2}[.,][0-9]{3}", text):
+        doubt = "may have thousands or decimals. Leave out a thousands mark"
+    elif text in ("NaN", "nan", "NA", "N/A", "n/a", "NULL"):
+        doubt = "may mean that there is no answer. Leave the cell empty"
+    else:
+        return
+    raise ValueError(f"is {text}, which {doubt}, or write ['{text}'] to mean it as typed")
 
 
 def _unquoted(item: str) -> str:

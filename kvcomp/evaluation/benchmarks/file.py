@@ -167,8 +167,8 @@ class File(Benchmark):
                     f"the {field} is missing. The row has: {', '.join(filled)}. "
                     f"Fill it in, or name its column as benchmark.columns.{field}{shared}"
                 )
-        if Path(str(self.path)).suffix.lower() in _TABLES:
-            _warn_of_spreadsheets(row, values)
+        if row.delimiter and len(values["context"]) == _EXCEL_CELL:
+            _log.warning(f"{row.place}: the context fills an Excel cell, and may have been cut.")
         return Sample(
             id=values.get("id", ""),
             task=values.get("task", "file"),
@@ -190,21 +190,12 @@ class File(Benchmark):
             if field in values:
                 raise row.error(f"two columns give the {field}. Remove or rename {name.strip()!r}")
             try:
+                if row.delimiter and field == "answer":
+                    cells.check_unambiguous(cell, row.delimiter)
                 values[field] = _READERS[field](cell)
             except (ValueError, TypeError) as error:
                 raise row.error(f"{name!r} {error}") from None
         return values
-
-
-def _warn_of_spreadsheets(row: Row, values: dict[str, Any]) -> None:
-    if len(values["context"]) == _EXCEL_CELL:
-        _log.warning(f"{row.place}: the context fills an Excel cell, and may have been cut.")
-    for answer in values.get("answer", []):
-        if cells.AMBIGUOUS_NUMBER.fullmatch(answer):
-            _log.warning(
-                f"{row.place}: the answer {answer} is compared as typed: a point starts its "
-                "decimals, and only a leading minus makes it negative."
-            )
 
 
 def _key(name: str) -> str:

@@ -140,4 +140,4 @@ def _table_row(place: str, header: list[str], cells: list[str], delimiter: str) 
             name += " "
         if name:
             row[name] = cell
-    return Row(place, row)
+    return Row(place, row, delimiter)

@@ -9,6 +9,7 @@ from typing import Any
 class Row:
     place: str  # such as "mine.csv, row 3"
     cells: Mapping[str, Any]
+    delimiter: str = ""  # a table's, whose cells are all text
 
     @classmethod
     def of(cls, place: str, value: Any) -> "Row":

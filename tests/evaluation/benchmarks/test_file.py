@@ -104,6 +104,9 @@ def test_a_very_long_cell_arrives_whole(read, suffix):
         ("a.csv", "context,question,answer\nx,y,#NAME?\n", "row 2: .* spreadsheet error #NAME"),
         ("a.csv", "context;question;max_new_tokens\nx;y;1.200\n", "row 2: .* whole number"),
         ("a.csv", "context,question,answer\nx,y,{'text': array}\n", "row 2: .*Export JSONL"),
+        ("a.csv", "context,question,answer\nx,y,(3.5)\n", "row 2: .* may be a negative number"),
+        ("a.csv", "context;question;answer\nx;y;1,250\n", "row 2: .* thousands or decimals"),
+        ("a.csv", "context,question,answer\nx,y,N/A\n", "row 2: .* there is no answer"),
         ("a.csv", "context,question\nx\0,y\n", "line 2: a NUL"),
         ("a.csv", "context,question\n", "has no rows"),
         ("a.jsonl", lines(RECORDS) + '{"context": "x', "line 4, column 13: not valid JSON"),
@@ -145,6 +148,7 @@ def test_optional_columns_and_mapped_names(read):
         ("['a', \"b's\"]", ["a", "b's"]),
         ("['a' 'b']", ["a", "b"]),
         ("[1, 2]", ["[1, 2]"]),
+        ("['N/A']", ["N/A"]),
         ("['a', print(1)]", ["['a', print(1)]"]),
     ],
 )
@@ -153,9 +157,8 @@ def test_a_cell_can_list_answers(read, cell, answers):
 
 
 def test_doubtful_cells_are_pointed_out(read, caplog):
-    read("a.csv", table([HEADER, ["c" * 32767, "q", "(3.25)"], ["c", "q", ""]]))
+    read("a.csv", table([HEADER, ["c" * 32767, "q", "a"], ["c", "q", ""]]))
     assert "row 2: the context fills an Excel cell" in caplog.text
-    assert "row 2: the answer (3.25) is compared as typed" in caplog.text
     assert "1 of 2 rows" in caplog.text
 
 
