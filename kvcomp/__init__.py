@@ -16,22 +16,29 @@ if TYPE_CHECKING:
     from kvcomp.evaluation.results.statistics import compare as compare
     from kvcomp.evaluation.results.statistics import summarize as summarize
     from kvcomp.hooks.attachment import attach as attach
+    from kvcomp.hooks.step import Progress as Progress
     from kvcomp.pipeline.context import CompressedContext as CompressedContext
     from kvcomp.pipeline.conversation import Conversation as Conversation
     from kvcomp.pipeline.pipeline import KVPressPipeline as KVPressPipeline
     from kvcomp.press.base import Press as Press
     from kvcomp.press.budget import check_count as check_count
     from kvcomp.press.budget import kept_count as kept_count
+    from kvcomp.press.context import ContextView as ContextView
     from kvcomp.press.scorer import ScorerPress as ScorerPress
+    from kvcomp.press.scorer import SizedPress as SizedPress
+    from kvcomp.press.sharing import shared as shared
     from kvcomp.press.view import LayerView as LayerView
 
 _HOMES = {
     "CompressedContext": "pipeline.context",
+    "ContextView": "press.context",
     "Conversation": "pipeline.conversation",
     "KVPressPipeline": "pipeline.pipeline",
     "LayerView": "press.view",
     "Press": "press.base",
+    "Progress": "hooks.step",
     "ScorerPress": "press.scorer",
+    "SizedPress": "press.scorer",
     "UnsupportedError": "errors",
     "attach": "hooks.attachment",
     "cache_bytes": "cache.measure",
@@ -39,6 +46,7 @@ _HOMES = {
     "compare": "evaluation.results.statistics",
     "kept_count": "press.budget",
     "kept_positions": "cache.measure",
+    "shared": "press.sharing",
     "load_results": "evaluation.results.load",
     "summarize": "evaluation.results.statistics",
 }

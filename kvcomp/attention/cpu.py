@@ -28,7 +28,10 @@ def handles(problem: Problem) -> bool:
 def attend(problem: Problem) -> Tensor:
     parts = [_over_tail(problem)]
     if problem.kept is not None and len(problem.kept.keys):
-        parts.append(_over_kept(problem, problem.kept))
+        kept, allowed = problem.kept.widened(), problem.allowed
+        parts.append(
+            _over_kept(problem, kept) if allowed is None else _over_shares(problem, kept, allowed)
+        )
     return merge(parts, problem.rule.sinks)
 
 
@@ -68,6 +71,25 @@ def _over_kept(problem: Problem, kept: Kept) -> Partial:
         output, log_sum = torch.cat(outputs), torch.cat(log_sums)
     shape = (*grouped.shape[:3], -1)
     return problem.by_row(output.reshape(shape)), problem.by_row(log_sum.reshape(shape))
+
+
+def _over_shares(problem: Problem, kept: Kept, allowed: Tensor) -> Partial:
+    """Rows that each see their own share of one context: the keys are read once for all."""
+    keys, values, _ = kept.padded()
+    keys, values = keys[0, :, None], values[0, :, None]  # [H, 1, T, D]
+    queries = problem.queries.transpose(0, 1)  # [H, B, G, Q, D]
+    allowed = allowed.transpose(0, 1)[:, :, None]
+    bias = torch.where(allowed, queries.new_zeros(()), -torch.inf)  # [H, B, 1, T]
+    if queries.shape[3] == 1:  # too few queries per row to fill the kernel's blocks
+        bias = bias.expand(-1, -1, queries.shape[2], -1).flatten(1, 2)[:, None]
+        folded = queries.flatten(1, 3)[:, None]
+    else:
+        keys, values = (x.expand(-1, queries.shape[1], -1, -1) for x in (keys, values))
+        folded = queries.flatten(2, 3)
+    output, log_sum = _kernel(folded, keys, values, attn_mask=bias, scale=problem.rule.scale)
+    output, log_sum = (x.reshape(*queries.shape[:4], -1) for x in (output, log_sum))
+    blind = allowed.view(torch.uint8).amax(-1)[..., None, None] == 0  # the kernel reports 0
+    return output.transpose(0, 1), log_sum.masked_fill(blind, -torch.inf).transpose(0, 1)
 
 
 def _over_head(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Partial:

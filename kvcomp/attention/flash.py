@@ -20,6 +20,7 @@ def handles(problem: Problem) -> bool:
     size = problem.keys.shape[-1]
     return (
         problem.ahead is None
+        and problem.allowed is None
         and not problem.layout.fixed
         and not (problem.windowed and (problem.kept is not None or problem.layout.padded))
         and (problem.rule.softcap is None or flash_attn() is not None)
@@ -59,7 +60,7 @@ def _over_kept(problem: Problem, kept: Kept) -> Partial:
     queries = problem.by_context(problem.queries).transpose(1, 2)  # [S * H, queries, G, D]
     output, log_sum = _varlen(
         queries.flatten(0, 1),
-        kept.keys[:, None],
+        kept.widened().keys[:, None],
         kept.values[:, None],
         (_even_offsets(queries), kept.offsets),
         (queries.shape[1], max(kept.lengths)),

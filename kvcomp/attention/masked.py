@@ -49,6 +49,8 @@ def _shares_rows(problem: Problem) -> bool:
 def _needs_no_mask(problem: Problem) -> bool:
     if problem.layout.padded or problem.windowed or problem.ahead is not None:
         return False
+    if problem.allowed is not None:
+        return False
     count = problem.queries.shape[3]
     if problem.kept is None:
         return count in (1, problem.keys.shape[2])  # SDPA's own causal mask is top-left
@@ -64,6 +66,10 @@ def _mask(problem: Problem, rows: slice, keys: Tensor) -> Tensor:
         asking = owners.repeat_interleave(problem.queries.shape[3])[rows, None]
         holding = owners.repeat_interleave(problem.keys.shape[2])
         mask = mask & F.pad(asking == holding, (keys.shape[2] - len(holding), 0), value=True)
+    if problem.allowed is not None:
+        asker = torch.arange(problem.layout.queries.numel(), device=keys.device)[rows]
+        allowed = problem.allowed[asker // problem.queries.shape[3]].transpose(0, 1)
+        mask = mask & F.pad(allowed, (0, keys.shape[2] - allowed.shape[2]), value=True)
     if problem.ahead is not None:
         ahead = F.pad(problem.ahead[:, None, rows], (0, keys.shape[2] - problem.ahead.shape[2]))
         mask = mask | (ahead & (keys[:, :, None] >= 0))

@@ -15,6 +15,7 @@ class Rule:
     """How the model turns queries and keys into weights."""
 
     scale: float
+    group: int  # query heads per KV head
     window: int | None = None  # a query sees this many positions, its own included
     softcap: float | None = None
     sinks: Tensor | None = None  # [H, G]: a logit per query head that takes weight but no value
@@ -67,6 +68,7 @@ class Problem:
     layout: Layout
     rule: Rule
     ahead: Tensor | None = None  # [B, Q, Q] later tokens that are visible too; first call only
+    allowed: Tensor | None = None  # [B, H, T] the kept entries that each row may see; S is 1
 
     @property
     def windowed(self) -> bool:

@@ -1,5 +1,6 @@
 """Whole-cache operations: making a stock cache ragged, and undoing a failed call."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -93,6 +94,24 @@ def spread_rows(cache: Any, ledger: Ledger, rows: int) -> None:
         )
     if rows != ledger.rows:
         cache.reorder_cache(torch.arange(ledger.rows).repeat_interleave(rows // ledger.rows))
+
+
+def fork_row(cache: Any, row: int) -> Any:
+    """A growing cache that goes on from one row, in mid-compression, sharing its kept entries."""
+    source = ledger_of(cache)
+    assert source is not None
+    counts, own = source.totals()[row : row + 1], torch.tensor([row])
+    ledger = Ledger(counts, int(counts))
+    ledger.shifts, ledger.moves = source.shifts[row : row + 1], source.moves[row : row + 1]
+    fork = copy.copy(cache)
+    fork.layers = [caches.copy_of(layer) for layer in cache.layers]
+    for index, layer in enumerate(cache.layers):
+        if isinstance(layer, RaggedLayer):
+            fork.layers[index] = RaggedLayer(ledger, layer.blank, layer.leads)
+            fork.layers[index].kept = layer.kept_of(row)
+        elif caches.is_recurrent(layer):
+            fork.layers[index].reorder_cache(own)
+    return fork
 
 
 def checkpoint(cache: Any) -> Callable[[], None]:

@@ -1,7 +1,7 @@
 """The entries that survived compression, packed end to end."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain
 
 import torch
@@ -16,12 +16,14 @@ class Kept:
     in position order.
     """
 
-    keys: Tensor  # [N, D]
+    keys: Tensor  # [N, D], or [N, C] with `channels`
     values: Tensor  # [N, D]
     positions: Tensor  # [N] int32
     offsets: Tensor  # [S * H + 1] int32
     lengths: tuple[int, ...]  # S * H; on the host, so that no step waits for the device
     heads: int
+    notes: dict[str, Tensor] = field(default_factory=dict)  # each [N]: what a press noted
+    channels: Tensor | None = None  # [S * H, D] bool: the C that narrowed keys still have
 
     @classmethod
     def build(
@@ -31,26 +33,40 @@ class Kept:
         return cls(keys, values, positions.int(), offsets, tuple(lengths), heads)
 
     @classmethod
-    def pack(cls, keys: Tensor, values: Tensor, positions: Tensor, keep: Tensor) -> "Kept":
+    def pack(
+        cls,
+        keys: Tensor,
+        values: Tensor,
+        positions: Tensor,
+        keep: Tensor,
+        notes: dict[str, Tensor] | None = None,
+    ) -> "Kept":
         """Copy out the entries of `[..., H, T, D]` tensors that `keep` `[..., H, T]` marks."""
         where = keep.nonzero(as_tuple=True)
         lengths = keep.sum(-1).flatten().tolist()
         # Detached, as an autograd graph would hold on to the evicted entries.
         keys, values = keys.detach()[where], values.detach()[where]
-        return cls.build(keys, values, positions[where], lengths, keep.shape[-2])
+        kept = cls.build(keys, values, positions[where], lengths, keep.shape[-2])
+        return replace(kept, notes={name: x[where].float() for name, x in (notes or {}).items()})
 
     @classmethod
     def join(cls, parts: Sequence["Kept"]) -> "Kept":
         """The contexts of all parts, in one buffer."""
         if len(parts) == 1:
             return parts[0]
-        return cls.build(
+        channels = [part.channels for part in parts if part.channels is not None]
+        if len(channels) < len(parts) or len({part.keys.shape[1] for part in parts}) > 1:
+            parts, channels = [part.widened() for part in parts], []
+        joined = cls.build(
             torch.cat([part.keys for part in parts]),
             torch.cat([part.values for part in parts]),
             torch.cat([part.positions for part in parts]),
             list(chain.from_iterable(part.lengths for part in parts)),
             parts[0].heads,
         )
+        names = sorted({name for part in parts for name in part.notes})
+        notes = {name: torch.cat([part._note(name) for part in parts]) for name in names}
+        return replace(joined, notes=notes, channels=torch.cat(channels) if channels else None)
 
     @property
     def contexts(self) -> int:
@@ -60,14 +76,22 @@ class Kept:
     def is_even(self) -> bool:
         return min(self.lengths) == max(self.lengths)
 
+    @property
+    def key_size(self) -> int:
+        return self.keys.shape[1] if self.channels is None else self.channels.shape[1]
+
     def context(self, index: int) -> "Kept":
         """One context, as a view of this buffer."""
-        first = index * self.heads
-        lengths = self.lengths[first : first + self.heads]
-        start = sum(self.lengths[:first])
-        own = slice(start, start + sum(lengths))
-        return self.build(
-            self.keys[own], self.values[own], self.positions[own], lengths, self.heads
+        if self.contexts == 1:
+            return self
+        heads = slice(index * self.heads, (index + 1) * self.heads)
+        start = sum(self.lengths[: heads.start])
+        own = slice(start, start + sum(self.lengths[heads]))
+        return replace(
+            self._each_entry(lambda x: x[own]),
+            offsets=self.offsets[heads.start : heads.stop + 1] - start,
+            lengths=self.lengths[heads],
+            channels=None if self.channels is None else self.channels[heads],
         )
 
     def select(self, indices: Sequence[int]) -> "Kept":
@@ -78,25 +102,60 @@ class Kept:
         return chosen.to(self.keys.device, copy=len(indices) == 1)
 
     def to(self, device: torch.device, copy: bool = False) -> "Kept":
-        keys, values, positions, offsets = (
-            tensor.to(device, copy=copy)
-            for tensor in (self.keys, self.values, self.positions, self.offsets)
+        return replace(
+            self._each_entry(lambda x: x.to(device, copy=copy)),
+            offsets=self.offsets.to(device),
+            channels=None if self.channels is None else self.channels.to(device, copy=copy),
         )
-        return Kept(keys, values, positions, offsets, self.lengths, self.heads)
+
+    def narrowed(self, channels: Tensor) -> "Kept":
+        """With only the key channels that `[S * H, D]` marks, equally many in each head."""
+        keys = self.keys[self._per_entry(channels)].view(len(self.keys), int(channels[0].sum()))
+        return replace(self, keys=keys, channels=channels)
+
+    def widened(self) -> "Kept":
+        """With zeros in the channels that were removed."""
+        if self.channels is None:
+            return self
+        keys = self.keys.new_zeros(len(self.keys), self.key_size)
+        keys = keys.masked_scatter(self._per_entry(self.channels), self.keys)
+        return replace(self, keys=keys, channels=None)
 
     def padded(self) -> tuple[Tensor, Tensor, Tensor]:
         """Keys and values `[S, H, T, D]`, and positions, with -1 where a head starts late."""
-        longest = max(self.lengths)
-        keys, values, positions = self.keys, self.values, self.positions
+        keys, values, positions = self._pad([self.widened().keys, self.values, self.positions])
         if not self.is_even:
-            slots = self.offsets[1:, None] + torch.arange(-longest, 0, device=keys.device)
-            absent = (slots < self.offsets[:-1, None]).flatten()
-            slots = slots.flatten().clamp(min=0)
-            keys, values = keys.index_select(0, slots), values.index_select(0, slots)
-            positions = positions[slots].masked_fill(absent, -1)
-        shape = (self.contexts, self.heads, longest)
-        return (
-            keys.view(*shape, keys.shape[-1]),
-            values.view(*shape, values.shape[-1]),
-            positions.view(shape).long(),
+            positions = positions.masked_fill(self._slots()[1].view_as(positions), -1)
+        return keys, values, positions.long()
+
+    def padded_notes(self) -> dict[str, Tensor]:
+        return dict(zip(self.notes, self._pad(list(self.notes.values())), strict=True))
+
+    def _pad(self, tensors: list[Tensor]) -> list[Tensor]:
+        if tensors and not self.is_even:
+            slots = self._slots()[0]
+            tensors = [tensor.index_select(0, slots) for tensor in tensors]
+        shape = (self.contexts, self.heads, max(self.lengths))
+        return [tensor.view(*shape, *tensor.shape[1:]) for tensor in tensors]
+
+    def _slots(self) -> tuple[Tensor, Tensor]:
+        """The entry to read for each slot of the padded view, and whether the slot is empty."""
+        back = torch.arange(-max(self.lengths), 0, device=self.keys.device)
+        slots = self.offsets[1:, None] + back
+        return slots.flatten().clamp(min=0), slots < self.offsets[:-1, None]
+
+    def _per_entry(self, by_head: Tensor) -> Tensor:
+        return by_head.repeat_interleave(self.offsets.diff(), dim=0, output_size=len(self.keys))
+
+    def _note(self, name: str) -> Tensor:
+        missing = torch.full(self.positions.shape, torch.nan, device=self.keys.device)
+        return self.notes.get(name, missing)
+
+    def _each_entry(self, change: Callable[[Tensor], Tensor]) -> "Kept":
+        return replace(
+            self,
+            keys=change(self.keys),
+            values=change(self.values),
+            positions=change(self.positions),
+            notes={name: change(note) for name, note in self.notes.items()},
         )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kvcomp.cache.kept import Kept
 from kvcomp.cache.ledger import Ledger
+from kvcomp.cache.recent import Recent
 from kvcomp.compat.caches import LayerBase
 
 _SPARE_SLOTS = 16  # the least that the tail grows by
@@ -28,6 +29,8 @@ class RaggedLayer(LayerBase):
         self.rows = ledger.rows
         self.kept: Kept | None = None
         self.tail: tuple[Tensor, Tensor] | None = None  # keys, values [B, H, room, D]
+        self.recent: tuple[tuple[Recent, ...], ...] = ((),) * self.rows  # for a decoding press
+        self.allowed: Tensor | None = None  # [B, H, T]: in a sweep, the rows' shares of `kept`
         self.cropped_by_hand = False  # if so, `kept.positions` only gives an order
         self.offered: tuple[Tensor, Tensor] | None = None
 
@@ -61,16 +64,21 @@ class RaggedLayer(LayerBase):
         """Allocate a fixed tail now, as a compiled step cannot."""
         assert self.kept is not None
         shape = (self.rows, self.kept.heads, self.ledger.ids.shape[1])
-        keys, values = (x.new_zeros(*shape, x.shape[1]) for x in (self.kept.keys, self.kept.values))
+        sizes = self.kept.key_size, self.kept.values.shape[1]
+        keys, values = (self.kept.values.new_zeros(*shape, size) for size in sizes)
         self.tail = keys, values
         for tensor in self.tail:
             torch._dynamo.mark_static_address(tensor, guard=False)
 
+    def kept_of(self, row: int) -> Kept | None:
+        return (
+            None if self.kept is None else self.kept.context(row * self.kept.contexts // self.rows)
+        )
+
     def row(self, row: int) -> tuple[Tensor, Tensor, Tensor]:
         """One row's keys and values `[H, T, D]`, and positions, -1 where a head starts late."""
         parts = []
-        if self.kept is not None:
-            context = self.kept.context(row * self.kept.contexts // self.rows)
+        if (context := self.kept_of(row)) is not None:
             parts.append([tensor[0] for tensor in context.padded()])
         if self.tail is not None:
             positions = self.ledger.positions()[row].to(self.tail[0].device)
@@ -168,6 +176,9 @@ class RaggedLayer(LayerBase):
         if self.tail is not None:
             keys, values = (tensor[beam_idx.to(tensor.device)] for tensor in self.tail)
             self.tail = keys, values
+        if self.allowed is not None:
+            self.allowed = self.allowed[beam_idx.to(self.allowed.device)]
+        self.recent = tuple(self.recent[row] for row in beam_idx.tolist())
         self.rows = len(beam_idx)
         if self.leads:
             self.ledger.select_rows(beam_idx)

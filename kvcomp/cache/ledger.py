@@ -24,6 +24,9 @@ class Ledger:
         self.counts = counts  # [B] tokens before the tail
         self.digests = torch.where(counts > 0, _UNKNOWN, 0)  # [B] checksum of those tokens
         self.shifts = torch.zeros_like(counts)  # [B] the model's position id, less the position
+        self.moves = torch.zeros_like(counts)  # [B] what a press has added to that
+        self.calls = torch.zeros_like(counts)  # [B] since the press last ran on a row
+        self.fed = torch.zeros_like(counts)  # [B] tokens in those calls
         self.ids = counts.new_empty(len(counts), 0)  # [B, T] the tail's tokens
         self.cursor: Tensor | None = None  # the tail's used slots, once its shape is fixed
         self.step: Any = None  # the forward call in progress
@@ -80,9 +83,8 @@ class Ledger:
             self.cursor = self.cursor - count
 
     def select_rows(self, rows: Tensor) -> None:
-        rows = rows.to(self.ids.device)
-        self.counts, self.digests = self.counts[rows], self.digests[rows]
-        self.shifts, self.ids = self.shifts[rows], self.ids[rows]
+        for name in ("counts", "digests", "shifts", "moves", "calls", "fed", "ids"):
+            setattr(self, name, getattr(self, name)[rows.to(self.ids.device)])
 
     def follow_mask(self, real: Tensor, can_hide: bool) -> None:
         """Check a caller's mask `[B, seen]` of the cached slots against what was fed.

@@ -9,6 +9,7 @@ from transformers import Cache
 from kvcomp.cache.kept import Kept
 from kvcomp.cache.layer import RaggedLayer
 from kvcomp.cache.ledger import Ledger
+from kvcomp.cache.recent import Recent
 from kvcomp.compat import caches
 
 
@@ -54,5 +55,5 @@ def _tensors(item: Any) -> Iterator[Tensor]:
     elif isinstance(item, list | tuple):
         for part in item:
             yield from _tensors(part)
-    elif isinstance(item, caches.LayerBase | Kept | Ledger) or caches.is_recurrent(item):
+    elif isinstance(item, caches.LayerBase | Kept | Ledger | Recent) or caches.is_recurrent(item):
         yield from _tensors(vars(item))

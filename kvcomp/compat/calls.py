@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import Cache, GenerationConfig, LlamaModel
 
@@ -62,23 +61,6 @@ def check_attention_options(module: Any, options: Mapping[str, Any]) -> None:
 
 def attention_input(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
     return kwargs["hidden_states"] if "hidden_states" in kwargs else args[0]
-
-
-def without_rotation(
-    module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[list[Any], dict[str, Any]]:
-    """An attention module's arguments with no cache, and RoPE tables that do not rotate."""
-    tables = kwargs.get("position_embeddings")
-    if not isinstance(tables, tuple) and getattr(module.config, "rope_parameters", None):
-        raise UnsupportedError(
-            f"{type(module).__name__} does not take its RoPE tables as (cos, sin), so its queries "
-            "and keys before RoPE are out of reach. Use a press that does not read them."
-        )
-    args = [None if isinstance(value, Cache) else value for value in args]
-    kwargs = {name: None if isinstance(value, Cache) else value for name, value in kwargs.items()}
-    if isinstance(tables, tuple):
-        kwargs["position_embeddings"] = torch.ones_like(tables[0]), torch.zeros_like(tables[1])
-    return args, kwargs
 
 
 def generation_option(model: Any, kwargs: Mapping[str, Any], name: str) -> Any:

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from kvcomp.compat import config as configs
+from kvcomp.compat.rope import Rope
 from kvcomp.errors import UnsupportedError
 
 
@@ -75,6 +77,10 @@ class ModelParts:
     def decoder(self) -> Any:
         return self.stack[-1]
 
+    @cached_property
+    def ropes(self) -> dict[int, Rope]:
+        return {index: Rope(self.decoder, module) for index, module in self.attention.items()}
+
     @property
     def attention_name(self) -> str:
         """The model's `attn_implementation`."""
@@ -109,6 +115,12 @@ def _device_of(module: nn.Module) -> torch.device:
         if device is not None:
             return torch.device(device)
     return next(module.parameters()).device
+
+
+def last_block(parts: ModelParts) -> nn.Module:
+    """The decoder's last layer, whose output goes to the final norm."""
+    lists = (m for m in parts.decoder.modules() if isinstance(m, nn.ModuleList))
+    return next(blocks for blocks in lists if len(blocks) == parts.num_layers)[-1]
 
 
 def output_projection(attention: nn.Module) -> Tensor:

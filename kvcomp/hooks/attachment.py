@@ -1,7 +1,8 @@
 """Putting kvcomp's hooks on a model, and taking them off again."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,11 +12,10 @@ from kvcomp.attention.backends import backend_for, check_backend
 from kvcomp.cache.convert import ledger_of
 from kvcomp.compat import calls, masks
 from kvcomp.compat.model import ModelParts
-from kvcomp.hooks import forward
+from kvcomp.hooks import forward, pressing
 from kvcomp.hooks.generate import guard_generate
 from kvcomp.hooks.layer_call import CALL_KEYWORD, LayerCall, attention_function
 from kvcomp.hooks.step import Mode, Step
-from kvcomp.tokens import Tokens
 
 if TYPE_CHECKING:
     from kvcomp.press.base import Press
@@ -34,19 +34,16 @@ def attach(model: nn.Module, backend: str | None = None) -> AbstractContextManag
 
 @contextmanager
 def attached(
-    model: nn.Module,
-    press: "Press | None" = None,
-    backend: str | None = None,
-    rows: Sequence[Tokens] | None = None,
+    model: nn.Module, press: "Press | None" = None, backend: str | None = None, **mode: Any
 ) -> Iterator[None]:
-    """`attach`, with an optional press. Blocks nest: the inner one sets the mode while it lasts.
-
-    `rows` are the whole rows that the next call completes. Given them, the press runs even if
-    the cache is not empty.
-    """
+    """`attach`, with a press and the other fields of a `Mode`. In nested blocks the inner rules."""
     check_backend(backend)
     parts = ModelParts.of(model)
     with ExitStack() as undo:
+        if press is not None:
+            pressing.check_nesting(press)
+            for part in press.walk():
+                part.prepare(parts.root)
         attachment = _ATTACHED.get(parts.decoder)
         if attachment is None:
             attachment = Attachment(parts)
@@ -57,11 +54,9 @@ def attached(
                 f"{type(outer.press).__name__} is already on this model, so "
                 f"{type(press).__name__} cannot be. Leave the outer `with` block first."
             )
-        undo.callback(setattr, attachment, "mode", outer)
-        attachment.mode = Mode(backend or outer.backend, press or outer.press, rows)
-        if press is not None:
-            press.prepare(parts.root)
-        yield
+        inner = replace(outer, backend=backend or outer.backend, press=press or outer.press, **mode)
+        with attachment.switch(inner):
+            yield
 
 
 class Attachment:
@@ -72,6 +67,14 @@ class Attachment:
         self.mode = Mode(backend_for(parts.attention_name))
         self._names = [calls.parameter_names(module.forward) for module in parts.stack]
         self._open: list[Step] = []
+
+    @contextmanager
+    def switch(self, mode: Mode) -> Iterator[None]:
+        outer, self.mode = self.mode, mode
+        try:
+            yield
+        finally:
+            self.mode = outer
 
     def install(self, undo: ExitStack) -> None:
         parts = self.parts
@@ -107,6 +110,7 @@ class Attachment:
         if step is None:
             cache, step = forward.begin(self.parts, self.mode, depth, cache, kwargs)
             if step is not None and step.undo is not None:
+                step.switch = self.switch
                 self._open.append(step)
         if step is not None:
             forward.place(self.parts, step, kwargs, depth == len(self._names) - 1)
@@ -144,7 +148,7 @@ class Attachment:
         step = kwargs[CALL_KEYWORD].step
         if step is None or step.press is None:
             return None
-        return forward.run_press(step.press, module, args, kwargs, output)
+        return pressing.run_hook(step.press, module, args, kwargs, output)
 
 
 def _step_of(cache: Any) -> Step | None:

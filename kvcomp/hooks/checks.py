@@ -104,7 +104,7 @@ def _check_rope_switch(parts: ModelParts, before: Tensor, after: Tensor) -> None
 
 def check_attended(step: Step, modules: dict[int, Any]) -> None:
     for index, module in modules.items():
-        if index not in step.windows:
+        if index not in step.rules:
             raise UnsupportedError(
                 f"Layer {index} ({type(module).__name__}) did not run kvcomp's attention on the "
                 "cache. Gradient checkpointing, or a model that skips or replaces its layers, "

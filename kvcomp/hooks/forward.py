@@ -1,6 +1,6 @@
 """What happens before and after a model's forward call: checks, bookkeeping and positions."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,14 +11,9 @@ from kvcomp.cache import convert
 from kvcomp.cache.ledger import EMBEDDED, PADDING, Ledger
 from kvcomp.compat import caches, calls, masks
 from kvcomp.compat.model import ModelParts
-from kvcomp.hooks import checks
-from kvcomp.hooks.layer_call import CALL_KEYWORD
+from kvcomp.hooks import checks, pressing
+from kvcomp.hooks.finish import finish_rows
 from kvcomp.hooks.step import Mode, Step, uncompiled
-from kvcomp.press.apply import apply_to_rows
-from kvcomp.tokens import Tokens
-
-if TYPE_CHECKING:
-    from kvcomp.press.base import Press
 
 
 def begin(
@@ -27,13 +22,18 @@ def begin(
     """Open a step on the cache, unless the cache is plain and stays so."""
     if torch.compiler.is_compiling():
         ledger = convert.ledger_of(cache)
-        if ledger is not None and ledger.cursor is not None and mode.rows is None:
-            return cache, _begin_compiled(parts, depth, cache, ledger, kwargs)
+        if (
+            ledger is not None
+            and ledger.cursor is not None
+            and mode.rows is None
+            and not (mode.press and mode.press.decodes)
+        ):
+            return cache, _begin_compiled(parts, mode, depth, cache, ledger, kwargs)
     return _begin_checked(parts, mode, depth, cache, kwargs)
 
 
 def _begin_compiled(
-    parts: ModelParts, depth: int, cache: Any, ledger: Ledger, kwargs: dict[str, Any]
+    parts: ModelParts, mode: Mode, depth: int, cache: Any, ledger: Ledger, kwargs: dict[str, Any]
 ) -> Step:
     """The same step with no branch on a tensor's value, and so with fewer checks."""
     assert ledger.cursor is not None
@@ -49,7 +49,7 @@ def _begin_compiled(
                 :, (past + torch.arange(count, device=ids.device)).clamp(max=mask.shape[1] - 1)
             ]
         ids = ids.masked_fill(~mask, PADDING)
-    return _open(parts, depth, cache, ledger, ids)
+    return _open(parts, mode, depth, cache, ledger, ids)
 
 
 @uncompiled
@@ -73,12 +73,9 @@ def _begin_checked(
         convert.spread_rows(cache, ledger, len(ids))
         ids = _without_padding(parts, ledger, ids, mask)
         checks.check_continuation(parts, ledger, ids, kwargs)
-        step = _open(parts, depth, cache, ledger, ids)
-        if mode.press is not None and (past == 0 or mode.rows is not None):
-            step.press = mode.press
-            step.rows = mode.rows or [
-                Tokens.of_model_input(row[row != PADDING], parts.visual_ids) for row in ids
-            ]
+        step = _open(parts, mode, depth, cache, ledger, ids)
+        if mode.press is not None:
+            pressing.plan(step, mode.press, ids, first=past == 0)
     except BaseException:
         undo()
         raise
@@ -146,7 +143,9 @@ def _without_padding(parts: ModelParts, ledger: Ledger, ids: Tensor, mask: Tenso
     return ids.masked_fill(~mask, PADDING)
 
 
-def _open(parts: ModelParts, depth: int, cache: Any, ledger: Ledger, ids: Tensor) -> Step:
+def _open(
+    parts: ModelParts, mode: Mode, depth: int, cache: Any, ledger: Ledger, ids: Tensor
+) -> Step:
     past = ledger.seen if ledger.cursor is None else ledger.start + ledger.cursor
     slots = ledger.append(ids.to(ledger.ids.device))
     positions = ledger.positions()
@@ -158,7 +157,7 @@ def _open(parts: ModelParts, depth: int, cache: Any, ledger: Ledger, ids: Tensor
         padded=fixed or bool((positions < 0).any()),
         fixed=fixed,
     )
-    ledger.step = Step(cache, ledger, depth, past, slots, layout, parts.num_layers)
+    ledger.step = Step(parts, mode, cache, ledger, depth, past, slots, layout)
     return ledger.step
 
 
@@ -168,25 +167,17 @@ def place(parts: ModelParts, step: Step, kwargs: dict[str, Any], at_decoder: boo
     given = kwargs.get("position_ids")
     if given is None:
         if at_decoder or not (parts.multi_axis_rope and calls.carries_images(kwargs)):
-            kwargs["position_ids"] = (positions + ledger.shifts[:, None]).clamp(min=0)
+            kwargs["position_ids"] = (positions + (ledger.shifts + ledger.moves)[:, None]).clamp(
+                min=0
+            )
             step.own_positions = True
     elif at_decoder and not step.own_positions:
+        # The caller counts the original text, also where a press has moved the keys.
+        kwargs["position_ids"] = (given + ledger.moves[:, None].to(given.device)).clamp(min=0)
         if given.ndim == 3:  # the last three axes are RoPE's; a fourth counts text positions
             given = given[-3:].amax(0)
         last = given.to(positions.device).masked_fill(positions < 0, -1).amax(1)
         ledger.shifts = torch.where(last < 0, ledger.shifts, last - positions.amax(1))
-
-
-@uncompiled
-def run_press(
-    press: "Press", module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
-) -> Any:
-    call = kwargs[CALL_KEYWORD]
-    checks.check_attended(call.step, {module.layer_idx: module})
-    result = press.forward_hook(module, args, kwargs, output)
-    if not call.compressed:  # the press passed this layer over
-        apply_to_rows(lambda layer: layer, type(press).__name__, module, args, kwargs)
-    return result
 
 
 def finish(parts: ModelParts, step: Step) -> None:
@@ -201,7 +192,9 @@ def _finish_checked(parts: ModelParts, step: Step) -> None:
     try:
         checks.check_attended(step, parts.attention)
         step.ledger.step = None
-        if step.press is not None:
+        if step.prefills and step.rows:
+            finish_rows(step)
+        if step.folds:
             convert.seal(step.cache, step.ledger)
     except BaseException:
         step.abandon()

@@ -11,6 +11,7 @@ from kvcomp.attention.backends import attend
 from kvcomp.attention.problem import Layout, Problem, Rule
 from kvcomp.compat import calls
 from kvcomp.compat.masks import MaskSpec
+from kvcomp.compat.rope import PROBE_KEYWORD, Probed
 from kvcomp.errors import UnsupportedError
 from kvcomp.hooks.step import Step, uncompiled
 
@@ -24,13 +25,7 @@ class LayerCall:
     backend: str
     step: Step | None = None  # None with a plain cache, or none
     problem: Problem | None = None  # what was attended, for the press
-    before_rope: Any = None  # its queries and keys without RoPE, once a press has asked
-    compressed: bool = False
-    probe: bool = False  # only capture the queries and keys
-
-
-class Probed(Exception):
-    """Ends a probing call, carrying its queries and keys."""
+    applied: bool = False  # the press's part in this layer is done
 
 
 def attention_function(
@@ -58,7 +53,7 @@ def _attend(
     options: dict[str, Any],
 ) -> Tensor:
     queries = query.unflatten(1, (key.shape[1], -1))
-    if call.probe:
+    if options.get(PROBE_KEYWORD):
         raise Probed(queries, key)
     calls.check_attention_options(module, options)
     if not isinstance(attention_mask, MaskSpec):
@@ -69,6 +64,7 @@ def _attend(
     sinks, scale = options.get("s_aux"), options.get("scaling")
     rule = Rule(
         scale=query.shape[-1] ** -0.5 if scale is None else scale,
+        group=queries.shape[2],
         window=attention_mask.window(options.get("sliding_window")),
         softcap=options.get("softcap"),
         sinks=None if sinks is None else sinks.view(queries.shape[1:3]),
@@ -101,13 +97,15 @@ def _over_ragged_cache(
             f"{type(module).__name__} does not attend to the keys and values that it caches, as "
             "with latent attention or shared KV, so they cannot be evicted by head."
         )
-    step.windows[index] = rule.window
+    step.rules[index] = rule
     if layout.padded:  # a zero weight does not cancel a NaN
         padding = (layout.queries < 0)[:, None, :, None]
         keys, values = keys.masked_fill(padding, 0), values.masked_fill(padding, 0)
     keys, values = layer.append(keys, values, step.slots.to(keys.device))
     ahead = None if torch.compiler.is_compiling() else mask.ahead(rule.window)
-    problem = Problem(queries, keys, values, layer.kept, layout, rule, _on(ahead, keys))
+    problem = Problem(
+        queries, keys, values, layer.kept, layout, rule, _on(ahead, keys), layer.allowed
+    )
     if layer.cropped_by_hand and problem.windowed:
         raise UnsupportedError(
             f"Layer {index} has a sliding window and was cropped by hand, so there is no telling "

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from kvcomp.attention.problem import Layout
+from kvcomp.attention.problem import Layout, Rule
 from kvcomp.cache.ledger import Ledger
+from kvcomp.compat.model import ModelParts
+from kvcomp.template import ChatTemplate
 from kvcomp.tokens import Tokens
 
 if TYPE_CHECKING:
@@ -24,25 +26,44 @@ uncompiled = torch.compiler.disable(
 class Mode:
     backend: str
     press: "Press | None" = None
-    rows: Sequence[Tokens] | None = None
+    template: ChatTemplate | None = None
+    rows: Sequence[Tokens] | None = None  # each whole row; if given, the next call ends compressed
+    again: bool = False  # `compress` runs even though the cache is not empty
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a row has come, counting the call that is beginning."""
+
+    calls: int  # since the prefill, or since `while_decoding` last ran
+    tokens: int  # fed by those calls
+    new: int  # fed by this call
+    seen: int  # in all, evicted ones included
 
 
 @dataclass(eq=False)
 class Step:
     """A forward call onto a ragged cache. It hangs on the ledger while it lasts."""
 
+    parts: ModelParts
+    mode: Mode
     cache: Any
     ledger: Ledger
     depth: int  # of the model, in the stack, that was called
     past: Any  # slots seen before this call
     slots: Tensor  # [Q] where the new tokens go in the tail
     layout: Layout
-    num_layers: int
     undo: Callable[[], None] | None = None  # None in a compiled step, which cannot be undone
-    press: "Press | None" = None  # set if this call compresses
-    rows: Sequence[Tokens] = ()  # if it does: each row so far
     own_positions: bool = False  # the position ids are kvcomp's, not the caller's
-    windows: dict[int, int | None] = field(default_factory=dict)  # of the layers that have run
+    rules: dict[int, Rule] = field(default_factory=dict)  # of the layers that have run
+
+    # Set if the press has a part in this call.
+    press: "Press | None" = None
+    prefills: bool = False  # it runs `compress`, not `while_decoding`
+    due: Sequence[bool] = ()  # the rows that it runs on
+    folds: bool = False  # every layer moves its tail into its kept entries
+    rows: Sequence[Tokens] = ()
+    switch: Any = None  # sets another mode for a block, as for a replay
 
     def abandon(self) -> None:
         self.ledger.step = None

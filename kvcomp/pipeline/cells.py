@@ -4,28 +4,31 @@
 `max_new_tokens` or `eos_token_id`.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
+from kvcomp.attention.backends import backend_for
+from kvcomp.cache import convert
+from kvcomp.cache.measure import held_bytes
 from kvcomp.compat.calls import CACHE_KEYWORD
 from kvcomp.hooks.attachment import attached
-from kvcomp.pipeline.context import CompressedContext
-from kvcomp.pipeline.decode import answer
+from kvcomp.pipeline import decode
+from kvcomp.pipeline.cell import Cell
+from kvcomp.pipeline.contents import Contents, put_in
+from kvcomp.pipeline.fanout import Fanout, can_share
+from kvcomp.pipeline.options import Options
 from kvcomp.pipeline.pipeline import KVPressPipeline
-from kvcomp.pipeline.prefill import prefill
+from kvcomp.pipeline.prefill import extend, prefill
+from kvcomp.pipeline.prompt import PromptBuilder, with_question
+from kvcomp.pipeline.request import Request, check_length
 from kvcomp.press.base import Press
-
-
-@dataclass(frozen=True, eq=False)
-class Cell:
-    """One press's version of a context. Opaque to callers."""
-
-    press: Press | None
-    context: CompressedContext
+from kvcomp.tokens import Span, Tokens
 
 
 @dataclass(frozen=True)
@@ -50,17 +53,43 @@ def compress_cells(
     """
     options = pipe._options(arguments)
     builder = pipe._builder(options)
-    prompt = pipe.preprocess(context, builder, options, False, None).prompt
+    prompt, held = (
+        pipe.preprocess(context, builder, options, False, None).prompt,
+        Tokens.of([], Span.TEXT),
+    )
     if seen_question is not None:
-        prompt = builder.with_question(prompt, seen_question, "The question")
-    cells: list[Cell | Exception] = []
-    for press in presses:
+        asked = builder.question(seen_question, "", prompt.pending, "The question")
+        prompt, rest = with_question(prompt, asked)
+        held = rest.cut(0, int((rest.spans == Span.QUESTION).sum()))
+
+    cells: dict[int, Cell | Exception] = {}
+    for index, press in enumerate(presses):
+        if seen_question is None and press and (needy := press.having("needs_question")):
+            name = type(needy).__name__
+            cells[index] = ValueError(f"{name} needs to see the question. Set query_aware=true.")
+    sharing = {
+        i: x for i, x in enumerate(presses) if i not in cells and (x is None or can_share(x))
+    }
+    if len(sharing) > 1 and options.prefill_chunk_size is None:
+        pressed = {index: press for index, press in sharing.items() if press is not None}
+        fanout = Fanout(list(pressed.values()))
         try:
-            [contents] = prefill(builder.parts, pipe.processor, [prompt], press, options.backend)
-            cells.append(Cell(press, CompressedContext(contents)))
-        except Exception as error:
-            cells.append(error)
-    return cells
+            [full] = prefill(builder, [prompt], replace(options, press=fanout))
+        except Exception:  # perhaps the whole cache does not fit: each cell then tries alone
+            pass
+        else:
+            cells |= {index: Cell(full, None, held) for index in sharing}
+            for index, outcome in zip(pressed, fanout.outcomes, strict=True):
+                cells[index] = outcome.error or Cell(full, outcome, held)
+    for index, press in enumerate(presses):
+        if index not in cells:
+            try:
+                cells[index] = Cell(
+                    prefill(builder, [prompt], replace(options, press=press))[0], None, held
+                )
+            except Exception as error:
+                cells[index] = error
+    return [cells[index] for index in range(len(presses))]
 
 
 def answer_cells(
@@ -71,19 +100,139 @@ def answer_cells(
     **arguments: Any,
 ) -> list[list[Answer] | Exception]:
     """`[cell][question]`, or a cell's error. A batch holds at most `memory_limit` cache bytes."""
-    options = pipe._options({**arguments, "questions": questions})
+    options = pipe._options(arguments)
     builder = pipe._builder(options)
-    results: list[list[Answer] | Exception] = []
-    for cell in cells:
+    results: dict[Cell, list[Answer] | Exception] = {}
+
+    def run(batch: list[Cell], masked: bool) -> None:
         try:
-            x = cell.context
-            asked = pipe.preprocess(x, builder, options, True, None).questions
-            [done] = answer(builder.parts, pipe.tokenizer, [x._contents], [asked], options)
-            sizes = x.num_tokens, x.kept_fraction, x.cache_bytes
-            results.append([Answer(pipe._text(ids), ids, *sizes) for [ids] in done])
+            asked = [_asked(builder, batch[0], question, options) for question in questions]
+            results.update(
+                zip(batch, _answer(pipe, builder, batch, masked, asked, options), strict=True)
+            )
+            return
         except Exception as error:
-            results.append(error)
-    return results
+            if len(batch) == 1:
+                results[batch[0]] = error
+                return
+        for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):  # to find whose it was
+            run(half, masked)
+
+    backend = options.backend or backend_for(builder.parts.attention_name)
+    for batch, masked in _batches(cells, len(questions), options, backend, memory_limit):
+        run(batch, masked)
+    return [results[cell] for cell in cells]
+
+
+def _batches(
+    cells: Sequence[Cell], questions: int, options: Options, backend: str, limit: int | None
+) -> Iterator[tuple[list[Cell], bool]]:
+    """Batches of cells, and whether each reads the full cache under masks or copies of its own.
+
+    Masks are used where the copies would together be larger than the full cache.
+    """
+    families = defaultdict(list)
+    for cell in cells:
+        if cell.full.decoder is not None or options.generation.get("do_sample"):
+            yield [cell], False  # its rows are to be exactly those of a run alone
+        else:
+            families[cell.full if cell.is_choice else None].append(cell)
+    rest = families.pop(None, [])
+    for full, family in families.items():
+        if sum(cell.kept_fraction for cell in family) <= 1 or backend == "flash_attention_2":
+            rest += family
+        else:
+            yield from ((x, True) for x in _within(family, questions, options, limit, full))
+    yield from ((x, False) for x in _within(rest, questions, options, limit, None))
+
+
+def _within(
+    cells: list[Cell], questions: int, options: Options, limit: int | None, shared: Contents | None
+) -> Iterator[list[Cell]]:
+    batch: list[Cell] = []
+    base = used = 0 if shared is None else held_bytes(shared.kept)
+    for cell in cells:
+        rows = min(questions, decode.QUESTIONS_AT_ONCE)
+        size = rows * options.max_new_tokens * cell.bytes_per_token
+        size += cell.cache_bytes if shared is None else rows * cell.entries_seen
+        if batch and limit is not None and used + size > limit:
+            yield batch
+            batch, used = [], base
+        batch.append(cell)
+        used += size
+    if batch:
+        yield batch
+
+
+def _asked(builder: PromptBuilder, cell: Cell, question: str, options: Options) -> Tokens:
+    prompt = cell.full.prompt
+    asked = cell.held + builder.question(
+        question, options.answer_prefix, prompt.pending, "The question"
+    )
+    if not len(asked):
+        raise ValueError("The question has no tokens, and no template adds any. Give a question.")
+    check_length(
+        builder, Request(prompt, None, [asked], False), options.max_new_tokens, "The context"
+    )
+    return asked
+
+
+def _answer(
+    pipe: KVPressPipeline,
+    builder: PromptBuilder,
+    cells: list[Cell],
+    masked: bool,
+    asked: list[Tokens],
+    options: Options,
+) -> list[list[Answer]]:
+    parts, full = builder.parts, cells[0].full
+    if full.decoder is not None:
+        return [[_answer_evicting(pipe, builder, full, question, options) for question in asked]]
+    if masked:
+        done: list[list[decode.Completions]] = [[[] for _ in asked] for _ in cells]
+        for [(_, indices)] in decode.groups([asked], [None], same_length=parts.recurrent):
+            cache, rows = (
+                _cache_of(builder, full),
+                [(c, q) for c in range(len(cells)) for q in indices],
+            )
+            cache.reorder_cache(torch.zeros(len(rows), dtype=torch.long))
+            for index, layer in convert.ragged_layers(cache).items():
+                layer.allowed = torch.stack([cells[c].mask(index) for c, _ in rows])
+            pasts, questions = [full.prompt.tokens] * len(rows), [asked[q] for _, q in rows]
+            completions = decode.complete(parts, pipe.tokenizer, cache, pasts, questions, options)
+            for (c, q), ids in zip(rows, completions, strict=True):
+                done[c][q] = [ids]
+    else:
+        contexts = [cell.contents() for cell in cells]
+        done = decode.answer(parts, pipe.tokenizer, contexts, [asked] * len(cells), options)
+    return [
+        [Answer(pipe._text(ids), ids, len(x.full), x.kept_fraction, x.cache_bytes) for [ids] in own]
+        for x, own in zip(cells, done, strict=True)
+    ]
+
+
+def _answer_evicting(
+    pipe: KVPressPipeline,
+    builder: PromptBuilder,
+    context: Contents,
+    asked: Tokens,
+    options: Options,
+) -> Answer:
+    """Under a press that evicts while decoding, sizes are measured after the last token."""
+    cache, pasts = _cache_of(builder, context), [context.prompt.tokens]
+    [ids] = decode.complete(
+        builder.parts, pipe.tokenizer, cache, pasts, [asked], options, context.decoder
+    )
+    present = [layer.row(0)[2] >= 0 for layer in convert.ragged_layers(cache).values()]
+    seen = int(cache.get_seq_length(min(context.kept)))
+    share = sum(int(x.sum()) for x in present) / (seen * sum(map(len, present)))
+    return Answer(pipe._text(ids), ids, len(context), share, held_bytes(cache.layers))
+
+
+def _cache_of(builder: PromptBuilder, context: Contents) -> Any:
+    cache = DynamicCache(config=builder.parts.decoder.config)
+    put_in(cache, [context], builder.parts)
+    return cache
 
 
 @torch.no_grad()
@@ -91,24 +240,27 @@ def answer_logits(
     pipe: KVPressPipeline, cell: Cell, question: str, ids: Sequence[int], **arguments: Any
 ) -> Tensor:
     """`[len(ids) + 1, vocabulary]`: what the cell predicts for each of `ids`, and after them."""
-    options = pipe._options({**arguments, "question": question, "max_new_tokens": len(ids)})
-    [asked] = pipe.preprocess(cell.context, pipe._builder(options), options, True, None).questions
-    fed = torch.tensor([[*asked.ids.tolist(), *ids]], device=pipe.model.device)
-    with attached(pipe.model, backend=options.backend):
-        output = pipe.model(fed, **{CACHE_KEYWORD: cell.context.to_cache(pipe.model)})
-    return output.logits[0, -len(ids) - 1 :].float()
+    options = pipe._options({**arguments, "max_new_tokens": len(ids)})
+    builder, press = pipe._builder(options), cell.full.decoder
+    asked = _asked(builder, cell, question, options).ids.tolist()
+    fed = torch.tensor([[*asked, *ids]], device=builder.parts.input_device)
+    # A press that evicts while decoding must see the calls that decoding would make.
+    calls = [fed] if press is None else fed.split([len(asked)] + [1] * len(ids), dim=1)
+    inputs = {CACHE_KEYWORD: _cache_of(builder, cell.contents()), "logits_to_keep": len(ids) + 1}
+    with attached(pipe.model, press, options.backend):
+        logits = [pipe.model(call, **inputs).logits[0] for call in calls]
+    return torch.cat(logits)[-len(ids) - 1 :].float()
 
 
 def add_turn(
     pipe: KVPressPipeline, cell: Cell, question: str, reply: str, **arguments: Any
 ) -> Cell:
     """The cell after a turn in which `question` got `reply`. The turn is not compressed."""
-    options = pipe._options(arguments)
-    builder, past = pipe._builder(options), cell.context._contents
+    options = pipe._options({**arguments, "max_new_tokens": 0})
+    options = replace(options, answer_prefix=options.answer_prefix + reply)
+    builder, past = pipe._builder(options), cell.contents()
     closing = builder.next_turn()
-    asked = builder.question(
-        question, options.answer_prefix + reply, past.prompt.pending, "The question"
+    turn = replace(closing, tokens=_asked(builder, cell, question, options) + closing.tokens)
+    return Cell(
+        extend(builder, past, turn, past.decoder, False, options.backend), None, cell.held.cut(0, 0)
     )
-    prompt = replace(closing, tokens=asked + closing.tokens)
-    [contents] = prefill(builder.parts, None, [prompt], None, options.backend, [past])
-    return Cell(cell.press, CompressedContext(contents))

@@ -12,6 +12,7 @@ from kvcomp.cache.kept import Kept
 from kvcomp.compat import caches
 from kvcomp.compat.model import ModelParts
 from kvcomp.pipeline.prompt import Prompt
+from kvcomp.press.base import Press
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +24,8 @@ class Contents:
     states: dict[int, dict[str, Tensor]]  # by recurrent layer
     shift: int  # the next position id, less the number of tokens
     model: dict[str, Any]  # see `identify`
+    decoder_name: str | None = None  # of a press that is to go on evicting while decoding
+    decoder: Press | None = None  # that press, unless this was loaded from a file
 
     def __len__(self) -> int:
         return len(self.prompt.tokens)
@@ -44,7 +47,7 @@ def take_out(cache: Any, prompts: Sequence[Prompt], model: dict[str, Any]) -> li
                 for i, x in states.items()
                 if x
             },
-            int(ledger.shifts[row]),
+            int(ledger.shifts[row] + ledger.moves[row]),
             model,
         )
         for row, prompt in enumerate(prompts)

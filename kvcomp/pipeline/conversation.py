@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from kvcomp.pipeline.context import CompressedContext
-from kvcomp.pipeline.decode import answer
-from kvcomp.pipeline.options import COMPRESSION_ARGUMENTS
-from kvcomp.pipeline.prefill import prefill
+from kvcomp.pipeline.decode import answer, decoding_press
+from kvcomp.pipeline.options import COMPRESSION_ARGUMENTS, check_repeatable
+from kvcomp.pipeline.prefill import extend
 from kvcomp.pipeline.request import check_length, is_one_context
 from kvcomp.tokens import Span, Tokens
 
@@ -33,8 +33,11 @@ class Conversation:
         cls, pipe: "KVPressPipeline", context: Any, recompress: bool, arguments: dict[str, Any]
     ) -> "Conversation":
         _refuse(arguments, {"question", "questions", "cache"})
-        if recompress and pipe._options(arguments).press is None:
-            raise ValueError("recompress=True needs a press.")
+        press = pipe._options(arguments).press
+        if recompress:
+            if press is None:
+                raise ValueError("recompress=True needs a press.")
+            check_repeatable(press, "recompress")
         if not is_one_context(context):
             raise ValueError("A conversation has one context, and several were given.")
         if not (recompress and isinstance(context, CompressedContext)):
@@ -68,9 +71,15 @@ class Conversation:
 
             # Feeding the finished turn in one call shows a press all of its queries.
             turn = request.questions[0] + Tokens.of(ids, Span.ANSWER) + closing.tokens
-            prompt = replace(closing, tokens=turn, truncated=past.prompt.truncated)
-            press = options.press if self._recompress else None
-            [contents] = prefill(builder.parts, None, [prompt], press, options.backend, [past])
+            press = options.press if self._recompress else decoding_press(past, options)
+            contents = extend(
+                builder,
+                past,
+                replace(closing, tokens=turn),
+                press,
+                self._recompress,
+                options.backend,
+            )
         self._context = CompressedContext(contents)
         return pipe._text(ids)
 

@@ -16,6 +16,7 @@ from kvcomp.hooks.attachment import attached
 from kvcomp.pipeline import batch
 from kvcomp.pipeline.contents import Contents, put_in
 from kvcomp.pipeline.options import Options
+from kvcomp.press.base import Press
 from kvcomp.tokens import Tokens
 
 QUESTIONS_AT_ONCE = 32  # per context
@@ -33,7 +34,8 @@ def answer(
 ) -> list[list[Completions]]:
     """`[context][question]`. Questions are independent, and share their context's entries."""
     answers: list[list[Completions]] = [[[] for _ in asked] for asked in questions]
-    for group in _groups(questions, same_length=parts.recurrent):
+    presses = [decoding_press(context, options) for context in contexts]
+    for group in groups(questions, presses, same_length=parts.recurrent):
         rows = [(c, q) for c, asked in group for q in asked]
         config = parts.decoder.config
         cache = DynamicCache(config=config) if capacity is None else StaticCache(config, capacity)
@@ -42,21 +44,26 @@ def answer(
             [contexts[c].prompt.tokens for c, _ in rows],
             [questions[c][q] for c, q in rows],
         )
-        completions = _generate(parts, tokenizer, cache, pasts, asked, options)
+        completions = complete(parts, tokenizer, cache, pasts, asked, options, presses[rows[0][0]])
         each = len(completions) // len(rows)
         for row, (c, q) in enumerate(rows):
             answers[c][q] = completions[row * each : (row + 1) * each]
     return answers
 
 
-def _groups(
-    questions: Sequence[Sequence[Tokens]], same_length: bool
+def decoding_press(context: Contents, options: Options) -> Press | None:
+    """The press, if any, that evicts while this context's answers are written."""
+    return options.press if options.press and options.press.decodes else context.decoder
+
+
+def groups(
+    questions: Sequence[Sequence[Tokens]], presses: Sequence[Press | None], same_length: bool
 ) -> Iterator[list[tuple[int, list[int]]]]:
-    """Batches of (context, its questions), with equally many questions for each context.
+    """Batches of (context, its questions), with one press and equally many questions each.
 
     Recurrent layers cannot skip padding, so for them a batch's questions have one length.
     """
-    groups = defaultdict(list)
+    batches = defaultdict(list)
     for context, asked in enumerate(questions):
         by_length = defaultdict(list)
         for index, question in enumerate(asked):
@@ -64,18 +71,20 @@ def _groups(
         for length, indices in by_length.items():
             for start in range(0, len(indices), QUESTIONS_AT_ONCE):
                 part = indices[start : start + QUESTIONS_AT_ONCE]
-                groups[length, start, len(part)].append((context, part))
-    yield from groups.values()
+                batches[id(presses[context]), length, start, len(part)].append((context, part))
+    yield from batches.values()
 
 
-def _generate(
+def complete(
     parts: ModelParts,
     tokenizer: Any,
     cache: Any,
     pasts: Sequence[Tokens],
     questions: Sequence[Tokens],
     options: Options,
+    press: Press | None = None,
 ) -> Completions:
+    """A completion for each row, and for each of its return sequences."""
     model, settings = parts.root, _settings(parts.root, tokenizer, options)
     if options.max_new_tokens == 0:
         if "streamer" in settings:
@@ -93,7 +102,7 @@ def _generate(
         "input_ids": ids.to(parts.input_device),
         "attention_mask": mask.to(parts.input_device),
     }
-    with attached(model, backend=options.backend), batch.embeddings_fed(parts, questions):
+    with attached(model, press, options.backend), batch.embeddings_fed(parts, questions):
         output = model.generate(**inputs, **{calls.CACHE_KEYWORD: cache}, **settings)
     ends = set(_end_tokens(model, tokenizer, options))
     return [

@@ -7,7 +7,7 @@ from typing import Any
 from kvcomp.attention.backends import check_backend
 from kvcomp.compat import calls
 from kvcomp.pipeline.prompt import check_text
-from kvcomp.press.base import Press, check_press
+from kvcomp.press.base import Press, check_is_press
 from kvcomp.press.budget import check_count
 
 _GENERATE_ARGUMENTS = {
@@ -31,6 +31,7 @@ _NOT_PASSED_ON = (
 COMPRESSION_ARGUMENTS = {
     "press",
     "max_context_length",
+    "prefill_chunk_size",
     "enable_thinking",
     "use_chat_template",
     "split_special_tokens",
@@ -47,6 +48,8 @@ class Options:
     press: Press | None = None
     max_new_tokens: int = 50
     max_context_length: int | None = None
+    prefill_chunk_size: int | None = None
+    query_aware: bool = False
     enable_thinking: bool = False
     use_chat_template: bool = True
     split_special_tokens: bool = True
@@ -73,15 +76,30 @@ class Options:
         ):
             raise TypeError("questions must be a list. For one question, use `question`.")
         check_text(self.answer_prefix, "answer_prefix")
-        check_press(self.press)
+        check_is_press(self.press)
         check_backend(self.backend)
         check_count("max_new_tokens", self.max_new_tokens)
         if self.max_context_length is not None:
             check_count("max_context_length", self.max_context_length, least=1)
+        if self.prefill_chunk_size is not None:
+            check_count("prefill_chunk_size", self.prefill_chunk_size, least=1)
+            check_repeatable(self.press, "prefill_chunk_size")
+
+    @property
+    def sees_question(self) -> bool:
+        return self.query_aware or bool(self.press and self.press.having("needs_question"))
 
     def sequences(self, model: Any) -> int:
         """How many answers each question gets."""
         return calls.generation_option(model, self.generation, "num_return_sequences") or 1
+
+
+def check_repeatable(press: Press | None, option: str) -> None:
+    if press is not None and (once := press.having("prefill_only")) is not None:
+        raise ValueError(
+            f"{type(once).__name__} needs the whole context in one call, so it cannot be used "
+            f"with {option}."
+        )
 
 
 def check_names(arguments: dict[str, Any], known: set[str], owner: str) -> None:

@@ -20,11 +20,11 @@ from kvcomp.pipeline.conversation import Conversation
 from kvcomp.pipeline.decode import Completions, answer
 from kvcomp.pipeline.options import COMPRESSION_ARGUMENTS, Options, check_names
 from kvcomp.pipeline.prefill import prefill
-from kvcomp.pipeline.prompt import PromptBuilder
+from kvcomp.pipeline.prompt import PromptBuilder, with_question
 from kvcomp.pipeline.request import Request, build_request, is_one_context
-from kvcomp.pipeline.template import ChatTemplate
 from kvcomp.pipeline.text import TextEncoder
 from kvcomp.press.budget import check_count
+from kvcomp.template import ChatTemplate
 
 TASK = "kv-press-text-generation"
 _LOCKS: "weakref.WeakKeyDictionary[Any, threading.RLock]" = weakref.WeakKeyDictionary()
@@ -115,7 +115,7 @@ class KVPressPipeline(Pipeline):
         def results(pending: Iterator[Request]) -> Iterator[Any]:
             while group := list(islice(pending, size)):
                 with self._exclusive():
-                    outputs = self._forward(group, builder.parts, options)
+                    outputs = self._forward(group, builder, options)
                 yield from (self.postprocess(*output, asking) for output in outputs)
 
         if isinstance(inputs, Iterator):
@@ -142,15 +142,13 @@ class KVPressPipeline(Pipeline):
         return request
 
     def _forward(  # type: ignore[override]
-        self, requests: Sequence[Request], parts: ModelParts, options: Options
-    ) -> list[tuple[Request, Contents, list[Completions]]]:
+        self, requests: Sequence[Request], builder: PromptBuilder, options: Options
+    ) -> list[tuple[Request, Contents | None, list[Completions]]]:
+        parts = builder.parts
         capacity = _check_cache(options, parts, requests[0])
-        prompts = [request.prompt for request in requests if request.contents is None]
-        fresh = iter(
-            prefill(parts, self.processor, prompts, options.press, options.backend)
-            if prompts
-            else ()
-        )
+        if options.sees_question:
+            return [(x, None, self._answer_aware(x, builder, options, capacity)) for x in requests]
+        fresh = iter(prefill(builder, [x.prompt for x in requests if x.contents is None], options))
         contexts = [request.contents or next(fresh) for request in requests]
         questions = [request.questions for request in requests]
         answers = answer(parts, self.tokenizer, contexts, questions, options, capacity)
@@ -158,16 +156,31 @@ class KVPressPipeline(Pipeline):
             put_in(options.cache, contexts, parts)
         return list(zip(requests, contexts, answers, strict=True))
 
+    def _answer_aware(
+        self, request: Request, builder: PromptBuilder, options: Options, capacity: int | None
+    ) -> list[Completions]:
+        """Compress the context anew with each question."""
+        answers = []
+        for question in request.questions:
+            prompt, rest = with_question(request.prompt, question)
+            contexts = prefill(builder, [prompt], options)
+            answers += answer(builder.parts, self.tokenizer, contexts, [[rest]], options, capacity)[
+                0
+            ]
+            if options.cache is not None:
+                put_in(options.cache, contexts, builder.parts)
+        return answers
+
     def postprocess(  # type: ignore[override]
-        self, request: Request, contents: Contents, answers: list[Completions], asking: bool
+        self, request: Request, contents: Contents | None, answers: list[Completions], asking: bool
     ) -> Any:
-        if not asking:
+        if contents is not None and not asking:
             return CompressedContext(contents)
         texts = [[self._text(ids) for ids in completions] for completions in answers]
         each = [text[0] if len(text) == 1 else text for text in texts]
         result: dict[str, Any] = {"answers": each} if request.plural else {"answer": each[0]}
-        if contents.prompt.truncated:
-            result["truncated_tokens"] = contents.prompt.truncated
+        if request.prompt.truncated:
+            result["truncated_tokens"] = request.prompt.truncated
         return result
 
     def _text(self, ids: list[int]) -> str:
@@ -175,8 +188,8 @@ class KVPressPipeline(Pipeline):
 
 
 def _check_nothing_to_compress(arguments: dict[str, Any]) -> None:
-    for name in ("press", "max_context_length"):
-        if arguments.get(name) is not None:
+    for name in ("press", "max_context_length", "prefill_chunk_size"):
+        if arguments.get(name) is not None and not getattr(arguments[name], "decodes", False):
             raise ValueError(f"This context is compressed already, so `{name}` would not be used.")
 
 
@@ -184,6 +197,8 @@ def _check_cache(options: Options, parts: ModelParts, request: Request) -> int |
     """The capacity of the caller's cache, once it is known to be empty and large enough."""
     if options.cache is None:
         return None
+    if options.sees_question and len(request.questions) > 1:
+        raise ValueError("`cache` holds one compressed context, and each question would make one.")
     if seen := stock_length(options.cache, parts):
         raise ValueError(f"`cache` already holds {seen} tokens. Pass an empty one, or reset() it.")
     caches.check_replaceable(options.cache, list(parts.attention))

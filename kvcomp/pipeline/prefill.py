@@ -2,21 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import torch
 from transformers import DynamicCache
 
 from kvcomp.compat.calls import CACHE_KEYWORD
-from kvcomp.compat.model import ModelParts
 from kvcomp.hooks.attachment import attached
 from kvcomp.pipeline import batch, images
 from kvcomp.pipeline.contents import Contents, put_in, take_out
 from kvcomp.pipeline.identity import identify
-from kvcomp.pipeline.prompt import Prompt
+from kvcomp.pipeline.options import Options
+from kvcomp.pipeline.prompt import Prompt, PromptBuilder
 from kvcomp.press.base import Press
 from kvcomp.press.view import LayerView
-from kvcomp.tokens import Tokens
+from kvcomp.tokens import Span, Tokens
 
 
 class NoPress(Press):
@@ -24,30 +25,77 @@ class NoPress(Press):
         return layer
 
 
+def prefill(builder: PromptBuilder, prompts: Sequence[Prompt], options: Options) -> list[Contents]:
+    """Compress the prompts as one batch, or chunk by chunk."""
+    if not prompts:
+        return []
+    if options.prefill_chunk_size is None:
+        cache = DynamicCache(config=builder.parts.decoder.config)
+        rows = [prompt.tokens for prompt in prompts]
+        feed(builder, cache, rows, rows, options.press, options.backend)
+        return _taken_out(builder, cache, prompts, options.press)
+    # Row by row: in a padded batch, a row's chunks would not start where they do alone.
+    return [_in_chunks(builder, prompt, options, options.prefill_chunk_size) for prompt in prompts]
+
+
+def _in_chunks(builder: PromptBuilder, prompt: Prompt, options: Options, size: int) -> Contents:
+    cache, tokens = DynamicCache(config=builder.parts.decoder.config), prompt.tokens
+    visual = (tokens.spans == Span.IMAGE).nonzero()
+    first = max(size, int(visual.max()) + 1 if len(visual) else 0)  # images go in the first call
+    for start, stop in pairwise([0, *range(first, len(tokens), size), len(tokens)]):
+        chunk = replace(tokens.cut(start, stop), images=() if start else tokens.images)
+        feed(builder, cache, [chunk], [tokens], options.press, options.backend)
+    return _taken_out(builder, cache, [prompt], options.press)[0]
+
+
+def extend(
+    builder: PromptBuilder,
+    past: Contents,
+    turn: Prompt,
+    press: Press | None,
+    again: bool,
+    backend: str | None,
+) -> Contents:
+    """The context with a turn after it. With `again`, the press compresses the whole."""
+    cache = DynamicCache(config=builder.parts.decoder.config)
+    put_in(cache, [past], builder.parts)
+    whole = replace(turn, tokens=past.prompt.tokens + turn.tokens, truncated=past.prompt.truncated)
+    feed(builder, cache, [turn.tokens], [whole.tokens], press, backend, again)
+    return _taken_out(builder, cache, [whole], press)[0]
+
+
 @torch.no_grad()
-def prefill(
-    parts: ModelParts,
-    processor: Any,
-    prompts: Sequence[Prompt],
+def feed(
+    builder: PromptBuilder,
+    cache: Any,
+    new: Sequence[Tokens],
+    whole: Sequence[Tokens],
     press: Press | None,
     backend: str | None,
-    onto: Sequence[Contents] = (),
-) -> list[Contents]:
-    """Compress the prompts as one batch; with `onto`, each after a context that it extends."""
-    new = [prompt.tokens for prompt in prompts]
-    whole = [Tokens(row.ids, row.spans) for row in new]
-    cache = DynamicCache(config=parts.decoder.config)
-    if onto:
-        put_in(cache, onto, parts)
-        whole = [past.prompt.tokens + row for past, row in zip(onto, whole, strict=True)]
+    again: bool = True,
+) -> None:
+    """One forward call on the `new` part of each `whole` row, leaving the cache compressed."""
+    parts = builder.parts
     ids = batch.input_ids(new).to(parts.input_device)
     inputs = {
         "input_ids": ids,
         "attention_mask": batch.padding_mask(new).to(ids.device),
         CACHE_KEYWORD: cache,
-        **images.model_inputs(parts, processor, new, ids),
+        **images.model_inputs(parts, builder.template.processor, new, ids),
     }
-    with attached(parts.root, press or NoPress(), backend, whole), batch.embeddings_fed(parts, new):
+    mode = {"template": builder.template, "rows": whole, "again": again}
+    with (
+        attached(parts.root, press or NoPress(), backend, **mode),
+        batch.embeddings_fed(parts, new),
+    ):
         parts.root.base_model(**inputs)  # the base has no head, so no logits are built
-    done = [replace(prompt, tokens=row) for prompt, row in zip(prompts, whole, strict=True)]
-    return take_out(cache, done, identify(parts))
+
+
+def _taken_out(
+    builder: PromptBuilder, cache: Any, prompts: Sequence[Prompt], press: Press | None
+) -> list[Contents]:
+    bare = [replace(x, tokens=Tokens(x.tokens.ids, x.tokens.spans)) for x in prompts]
+    rows = take_out(cache, bare, identify(builder.parts))
+    if press is None or not press.decodes:
+        return rows
+    return [replace(row, decoder=press, decoder_name=type(press).__name__) for row in rows]

@@ -12,8 +12,8 @@ from kvcomp.compat.model import ModelParts
 from kvcomp.errors import UnsupportedError
 from kvcomp.hooks.checks import check_embeddings
 from kvcomp.pipeline import images
-from kvcomp.pipeline.template import ChatTemplate
 from kvcomp.pipeline.text import TextEncoder
+from kvcomp.template import ChatTemplate
 from kvcomp.tokens import Span, Tokens
 
 _Piece = tuple[str, Span] | Tokens
@@ -65,26 +65,16 @@ class PromptBuilder:
 
     def question(self, question: Any, answer_prefix: str, pending: str, name: str) -> Tokens:
         """The rest of the user's turn, the assistant's header and the answer's first words."""
-        pieces = [
-            *self._question_pieces(question, pending, name),
-            (self.template.before_answer(), Span.TEMPLATE),
-            (answer_prefix, Span.ANSWER),
-        ]
-        tokens = self._encode(pieces, at_start=False)
-        if not len(tokens):
-            raise ValueError(f"{name} has no tokens, and the template adds none. Give a question.")
-        return tokens
-
-    def with_question(self, prompt: Prompt, question: Any, name: str) -> Prompt:
-        """A context that ends in its question, for a press to see."""
-        pieces = self._question_pieces(question, prompt.pending, name)
-        return replace(prompt, tokens=prompt.tokens + self._encode(pieces, False), pending="")
-
-    def _question_pieces(self, question: Any, pending: str, name: str) -> list[_Piece]:
         segments = self._segments(question, name)
         if any(map(images.is_image, segments)):
             raise UnsupportedError(f"{name} holds an image. Put images in the context.")
-        return [(pending, Span.TEMPLATE), *self._pieces(segments, Span.QUESTION)]
+        pieces = [
+            (pending, Span.TEMPLATE),
+            *self._pieces(segments, Span.QUESTION),
+            (self.template.before_answer(), Span.TEMPLATE),
+            (answer_prefix, Span.ANSWER),
+        ]
+        return self._encode(pieces, at_start=False)
 
     def next_turn(self) -> Prompt:
         return self._prompt([(self.template.after_answer(), Span.TEMPLATE)], at_start=False)
@@ -148,6 +138,20 @@ class PromptBuilder:
         if not known:
             raise ValueError("The context is empty, and the tokenizer has no token to start with.")
         return Tokens.of(known[:1], Span.TEMPLATE)
+
+
+def with_question(prompt: Prompt, question: Tokens) -> tuple[Prompt, Tokens]:
+    """Move the user's part of a question into the context, for a press to see.
+
+    At least one token stays behind, as the answer starts from its logits.
+    """
+    own = (question.spans == Span.QUESTION) | (question.spans == Span.EMBEDDING)
+    count = min(int(own.nonzero().max()) + 1 if own.any() else 0, max(0, len(question) - 1))
+    seen = question.cut(0, count)
+    seen.spans[own[:count]] = Span.QUESTION
+    return replace(prompt, tokens=prompt.tokens + seen, pending=""), question.cut(
+        count, len(question)
+    )
 
 
 def check_text(text: Any, name: str) -> None:

@@ -10,6 +10,7 @@ from kvcomp.compat.config import position_limit
 from kvcomp.pipeline import images
 from kvcomp.pipeline.contents import Contents
 from kvcomp.pipeline.context import CompressedContext
+from kvcomp.pipeline.decode import decoding_press
 from kvcomp.pipeline.identity import check_same_model, identify
 from kvcomp.pipeline.options import Options
 from kvcomp.pipeline.prompt import Prompt, PromptBuilder
@@ -60,6 +61,16 @@ def build_request(
     else:
         check_same_model(contents.model, identify(builder.parts))
         prompt = contents.prompt
+        if contents.decoder_name and decoding_press(contents, options) is None:
+            raise ValueError(
+                f"{name} was saved under {contents.decoder_name}, which goes on evicting while "
+                "decoding. Pass it again as `press`."
+            )
+    if options.sees_question and (contents is not None or not asking):
+        raise ValueError(
+            "With query_aware, or a press that needs the question, context and question are "
+            "compressed together. Pass both to the pipeline in one call."
+        )
 
     asked = {"The question": "" if options.question is None else options.question}
     if options.questions is not None:
@@ -69,6 +80,9 @@ def build_request(
         for label, question in asked.items()
         if asking
     ]
+    for label, question in zip(asked, questions, strict=False):
+        if not len(question):
+            raise ValueError(f"{label} has no tokens, and no template adds any. Give a question.")
     request = Request(prompt, contents, questions, options.questions is not None)
     check_length(builder, request, options.max_new_tokens if questions else 0, name)
     return request

@@ -1,5 +1,6 @@
 """The file format of a saved context, as docs/formats.md gives it."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -22,11 +23,15 @@ def write(contents: Contents, path: Path) -> None:
         tensors[f"kept.{index}.values"] = kept.values
         tensors[f"kept.{index}.positions"] = kept.positions
         tensors[f"kept.{index}.lengths"] = torch.tensor(kept.lengths, dtype=torch.int32)
+        tensors |= {f"kept.{index}.notes.{name}": note for name, note in kept.notes.items()}
+        if kept.channels is not None:
+            tensors[f"kept.{index}.channels"] = kept.channels
     for index, states in contents.states.items():
         tensors |= {f"state.{index}.{name}": state for name, state in states.items()}
     header = {
         "model": contents.model,
         "shift": contents.shift,
+        "decoding_press": contents.decoder_name,
         "pending": prompt.pending,
         "truncated": prompt.truncated,
     }
@@ -40,11 +45,15 @@ def read(path: Path) -> Contents:
     for key, tensor in tensors.items():
         kind, index, name = key.split(".", 2)
         layers[kind].setdefault(int(index), {})[name] = tensor
-    kept = {
-        index: Kept.build(
-            x["keys"], x["values"], x["positions"], x["lengths"].tolist(), len(x["lengths"])
-        )
-        for index, x in sorted(layers["kept"].items())
-    }
+    kept = {index: _kept(parts) for index, parts in sorted(layers["kept"].items())}
     prompt = Prompt(tokens, header["pending"], header["truncated"])
-    return Contents(prompt, kept, layers["state"], header["shift"], header["model"])
+    return Contents(
+        prompt, kept, layers["state"], header["shift"], header["model"], header["decoding_press"]
+    )
+
+
+def _kept(parts: dict[str, torch.Tensor]) -> Kept:
+    lengths = parts["lengths"].tolist()
+    kept = Kept.build(parts["keys"], parts["values"], parts["positions"], lengths, len(lengths))
+    notes = {k.removeprefix("notes."): x for k, x in parts.items() if k.startswith("notes.")}
+    return replace(kept, notes=notes, channels=parts.get("channels"))

@@ -1,44 +1,86 @@
 """Running a press over the rows of one layer, and storing what it keeps."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.nn.functional as F
 
 from kvcomp.cache.kept import Kept
+from kvcomp.cache.layer import RaggedLayer
+from kvcomp.cache.recent import Recent, rolled
+from kvcomp.compat import calls
 from kvcomp.hooks.layer_call import CALL_KEYWORD
+from kvcomp.hooks.step import Step
 from kvcomp.press.source import Source
 from kvcomp.press.view import LayerView
+
+if TYPE_CHECKING:
+    from kvcomp.press.base import Press
 
 
 @torch.no_grad()
 def apply_to_rows(
-    compress: Callable[[LayerView], LayerView],
-    name: str,
-    module: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
+    press: "Press | None", module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> None:
+    """Do what the step calls for in this layer. Without a press, everything is kept."""
     call = kwargs.get(CALL_KEYWORD)
     if call is None or call.step is None or call.step.press is None:
-        raise RuntimeError(f"{name}.forward_hook ran outside `with press(model):`, which sets it.")
-    index = module.layer_idx
-    layer = call.step.cache.layers[index]
-    rows = []
-    for row, seen in enumerate(layer.ledger.totals().tolist()):
-        keys, values, positions = layer.row(row)
-        source = Source(module, args, kwargs, row)
-        if not len(source.query_positions):  # only padding was fed
-            rows.append(Kept.pack(keys, values, positions, positions >= 0))
-            continue
-        view = compress(
-            LayerView(index, keys, values, positions, seen, slice(0, len(keys)), source)
-        )
-        if not isinstance(view, LayerView) or len(view.keys) != len(keys):
-            raise TypeError(
-                f"{name}.compress, in layer {index}, must return a LayerView of all heads, "
-                f"such as layer.keep(mask); got {type(view).__name__}."
+        raise RuntimeError("forward_hook ran outside `with press(model):`, which sets it.")
+    step, problem, index = call.step, call.problem, module.layer_idx
+    layer, hidden_states = step.cache.layers[index], calls.attention_input(args, kwargs)
+    rows, buffers = [], list(layer.recent)
+    for row, positions in enumerate(problem.layout.queries):
+        real = slice(None) if (positions >= 0).all() else positions >= 0
+        new = Recent(problem.queries[row][:, :, real], hidden_states[row][real], positions[real])
+        acts = press is not None and step.due[row]
+        if step.folds:
+            recent = Recent.join([*buffers[row], new]) if acts else None
+            ahead = None if problem.ahead is None else problem.ahead[row][real][:, real]
+            view = view_of(layer, row, source_of(step, index, row, recent, ahead))
+            rows.append(
+                run(press, view, step.prefills)._packed() if press and acts else view._packed()
             )
-        rows.append(Kept.pack(view.keys, view.values, view.positions, view.reachable))
-    layer.retain(Kept.join(rows))
-    call.compressed = True
+        if press is not None and not step.prefills:
+            spent = acts and press.lookback is None
+            buffers[row] = () if spent else rolled(buffers[row], new, press.lookback)
+    layer.recent = tuple(buffers)
+    if step.folds:
+        layer.retain(Kept.join(rows))
+    call.applied = True
+
+
+def source_of(
+    step: Step, index: int, row: int, recent: Recent | None = None, ahead: Any = None
+) -> Source:
+    ledger, tokens = step.ledger, step.rows[row] if step.rows else None
+    seen, shift = int(ledger.totals()[row]), int(ledger.shifts[row] + ledger.moves[row])
+    new = int((step.layout.queries[row] >= 0).sum())
+    return Source(step.parts, index, step.rules[index], seen, new, shift, tokens, recent, ahead)
+
+
+def view_of(layer: RaggedLayer, row: int, source: Source) -> LayerView:
+    keys, values, positions = layer.row(row)
+    kept = layer.kept_of(row)
+    notes = {} if kept is None else {name: x[0] for name, x in kept.padded_notes().items()}
+    notes = {
+        k: F.pad(x, (0, keys.shape[1] - x.shape[1]), value=torch.nan) for k, x in notes.items()
+    }
+    channels = kept.channels if kept is not None and layer.tail is None else None
+    heads = slice(0, len(keys))
+    return LayerView(
+        source.index, keys, values, positions, source.seen, heads, notes, source, _channels=channels
+    )
+
+
+def run(press: "Press", view: LayerView, prefills: bool) -> LayerView:
+    method = press.compress if prefills else press.while_decoding
+    return checked(method(view), view, f"{type(press).__name__}.{method.__name__}")
+
+
+def checked(result: Any, given: LayerView, name: str) -> LayerView:
+    if not isinstance(result, LayerView) or len(result.keys) != len(given.keys):
+        raise TypeError(
+            f"{name}, in layer {given.index}, must give a LayerView of all heads, "
+            f"such as layer.keep(mask); got {type(result).__name__}."
+        )
+    return result

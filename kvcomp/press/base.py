@@ -1,47 +1,100 @@
 """The base of every press."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
 
 from kvcomp.hooks.attachment import attached
+from kvcomp.hooks.step import Progress
 from kvcomp.press.apply import apply_to_rows
+from kvcomp.press.context import ContextView
 from kvcomp.press.view import LayerView
+from kvcomp.template import ChatTemplate
 
 
 class Press:
     """A forward hook that prunes each layer's cache after the layer has attended.
 
-    Subclasses write `compress`. A press holds settings only, so one can serve many runs.
+    Most presses write only `compress`. A press holds settings and is never changed by a run:
+    what it must remember goes into `layer.notes`.
     """
 
+    prefill_only = False  # it needs a whole context in one call: no chunks, no second round
+    needs_question = False  # the pipeline feeds the question with the context
+
     def __call__(
-        self, model: nn.Module, backend: str | None = None
+        self, model: nn.Module, backend: str | None = None, tokenizer: Any = None
     ) -> AbstractContextManager[None]:
-        """Within this block, the model's first call into an empty cache is compressed."""
-        return attached(model, self, backend)
+        """Within this block, the model's first call into an empty cache is compressed.
+
+        Only a press that replays the context needs a `tokenizer`; by default it is the model's.
+        """
+        template = None if tokenizer is None else ChatTemplate(tokenizer)
+        return attached(model, self, backend, template=template)
+
+    @property
+    def decodes(self) -> bool:
+        """Whether it also acts on later calls, through `due` and `while_decoding`."""
+        return False
+
+    @property
+    def cascades(self) -> bool:
+        """Whether `finish` also runs after each earlier layer, to free memory sooner."""
+        return False
 
     def prepare(self, model: Any) -> None:
-        """Called as the block opens: raise if this press does not fit the model."""
+        """Called as the block opens, for inner presses too: raise if the model does not fit."""
 
     def compress(self, layer: LayerView) -> LayerView:
         """What to store of one row of one layer, usually `layer.keep(mask)`."""
         raise NotImplementedError(f"{type(self).__name__} does not define compress(layer).")
 
+    def finish(self, context: ContextView) -> None:
+        """Called for each row after its whole prefill. Assign to `context.layers[index]`."""
+
+    def due(self, progress: Progress) -> bool:
+        """Whether `while_decoding` is to run on a row, after the call that is beginning."""
+        return False
+
+    def while_decoding(self, layer: LayerView) -> LayerView:
+        """As `compress`, after a later call that was `due`."""
+        return layer
+
+    @property
+    def lookback(self) -> int | None:
+        """How many earlier tokens' queries `while_decoding` gets, beside the call's own.
+
+        They reach back no further than the prefill's end. None is all since it last ran.
+        """
+        return 0
+
     def forward_hook(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
     ) -> Any:
         """The hook on each attention module. An override that does not call this one keeps all."""
-        apply_to_rows(self.compress, type(self).__name__, module, args, kwargs)
+        apply_to_rows(self, module, args, kwargs)
         return output
 
     def resized(self, compression_ratio: float = 0.0, budget: int | None = None) -> "Press":
         """A copy that removes another share of the tokens, or keeps `budget` per head."""
         raise TypeError(f"{type(self).__name__} takes no compression_ratio or budget.")
 
+    def walk(self) -> Iterator["Press"]:
+        """This press, and every press inside it."""
+        yield self
+        for value in vars(self).values():
+            for inner in value if isinstance(value, list | tuple) else [value]:
+                if isinstance(inner, Press):
+                    yield from inner.walk()
 
-def check_press(press: Any) -> None:
+    def having(self, flag: str) -> "Press | None":
+        """The first press here for which a flag, such as `prefill_only` or `decodes`, is true."""
+        return next((press for press in self.walk() if getattr(press, flag)), None)
+
+
+def check_is_press(press: Any) -> None:
     if press is not None and not isinstance(press, Press):
         hint = f" Build one: {press.__name__}(...)." if isinstance(press, type) else ""
         raise TypeError(f"press must be a kvcomp.Press or None; got {press!r}.{hint}")

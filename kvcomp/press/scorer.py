@@ -1,29 +1,50 @@
-"""Presses that score tokens and keep the best."""
+"""Presses with a ratio or a budget, and those among them that keep the best scores."""
 
 import copy
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from kvcomp.press.base import Press
 from kvcomp.press.budget import check_size, kept_count
+from kvcomp.press.sharing import shared
 from kvcomp.press.view import LayerView
+
+Sized = TypeVar("Sized", bound="SizedPress")
 
 
 @dataclass
-class ScorerPress(Press):
-    """Each head keeps its highest scores. Subclasses write `score`.
-
-    `compression_ratio` is the share of tokens removed. Or give `budget`, the tokens per head.
-    """
+class SizedPress(Press):
+    """`compression_ratio` is the share of tokens removed. Or give `budget`, the tokens per head."""
 
     compression_ratio: float = 0.0
     budget: int | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         check_size(self.compression_ratio, self.budget)
+
+    def quota(self, layer: LayerView) -> int:
+        """How many tokens each head keeps, protected ones included."""
+        check_size(self.compression_ratio, self.budget)  # a subclass may skip __post_init__
+        if self.budget is not None:
+            return min(self.budget, layer.length)
+        return kept_count(layer.length, self.compression_ratio)
+
+    def resized(self: Sized, compression_ratio: float = 0.0, budget: int | None = None) -> Sized:
+        check_size(compression_ratio, budget)
+        twin = copy.copy(self)
+        twin.compression_ratio, twin.budget = compression_ratio, budget
+        return twin
+
+
+class ScorerPress(SizedPress):
+    """Each head keeps its highest scores. Subclasses write `score`."""
+
+    # A token's score depends on its own input alone. It is then scored once, as it arrives,
+    # and the score is stored with it.
+    per_token = False
 
     def score(self, layer: LayerView) -> Tensor:
         """`[kv_heads, tokens]`; higher is kept."""
@@ -33,38 +54,52 @@ class ScorerPress(Press):
         """Tokens that outrank every score: a mask, or priorities such as `layer.edges(...)`."""
         return None
 
-    def quota(self, layer: LayerView) -> int:
-        """How many tokens each head keeps, protected ones included."""
-        check_size(self.compression_ratio, self.budget)  # a subclass may skip __post_init__
-        if self.budget is not None:
-            return min(self.budget, layer.length)
-        return kept_count(layer.length, self.compression_ratio)
+    def scores(self, layer: LayerView) -> Tensor:
+        """`score`, checked, for any view: heads of unequal length are scored one by one."""
+        if not self.per_token:
+            return self._scores(layer)
+        name = f"{type(self).__name__} score"
+        scores = layer.notes.get(name, layer.positions * torch.nan).masked_fill(
+            layer.positions < 0, 0
+        )
+        if (missing := scores.isnan()).any():
+            new = layer if missing.all() else layer.keep(missing)
+            scores = scores.masked_scatter(missing, self._scores(new)[new.positions >= 0].float())
+        layer.notes[name] = scores
+        return scores
 
-    def rank(self, layer: LayerView) -> Tensor:
-        """`[kv_heads, tokens]`: `layer.rank` of this press's scores and protection."""
-        return layer.rank(*self.scores_and_priorities(layer))
-
-    def scores_and_priorities(self, layer: LayerView) -> tuple[Tensor, Tensor]:
-        """`score` and `protected`, checked, for any view: uneven heads are scored one by one."""
-        scores = torch.zeros(layer.positions.shape, dtype=torch.float64, device=layer.keys.device)
+    def priorities(self, layer: LayerView) -> Tensor:
+        """`protected`, for any view, as whole numbers: 0 for a token that is not."""
         priorities = torch.zeros_like(layer.positions)
         for place, part in layer.even_parts():
-            scores[place] = self._checked(self.score(part), part)
             if (protected := self.protected(part)) is not None:
                 priorities[place] = protected
-        return scores, priorities
+        return priorities
+
+    def rank(self, layer: LayerView) -> Tensor:
+        """`layer.rank` of this press's scores and priorities."""
+        return layer.rank(self.scores(layer), self.priorities(layer))
 
     def compress(self, layer: LayerView) -> LayerView:
         quota = self.quota(layer)
         if quota >= layer.keys.shape[1]:
-            return layer
+            return self.unpruned(layer)
         return layer.keep_top(self.rank(layer), quota)
 
-    def resized(self, compression_ratio: float = 0.0, budget: int | None = None) -> "ScorerPress":
-        check_size(compression_ratio, budget)
-        twin = copy.copy(self)
-        twin.compression_ratio, twin.budget = compression_ratio, budget
-        return twin
+    def unpruned(self, layer: LayerView) -> LayerView:
+        """The layer as it is, with the scores that could not be worked out later."""
+        if self.per_token:
+            self.scores(layer)
+        return layer
+
+    @shared
+    def _scores(self, layer: LayerView) -> Tensor:
+        scores = torch.zeros(layer.positions.shape, device=layer.keys.device)
+        for place, part in layer.even_parts():
+            own = self._checked(self.score(part), part)
+            scores = scores.to(torch.promote_types(scores.dtype, own.dtype))
+            scores[place] = own
+        return scores
 
     def _checked(self, scores: Any, layer: LayerView) -> Tensor:
         where, shape = (

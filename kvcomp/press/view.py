@@ -1,67 +1,79 @@
 """What a press sees: one row of one layer, without padding."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kvcomp.attention.problem import TILE_ELEMENTS
+from kvcomp.compat.model import output_projection
 from kvcomp.errors import UnsupportedError
-from kvcomp.press.source import Source
+from kvcomp.press.entries import Entries
 from kvcomp.tokens import Span
 
 
-@dataclass(frozen=True, eq=False)
-class LayerView:
-    """H KV heads of T entries in position order, and the Q queries that just read them.
+class LayerView(Entries):
+    """H KV heads of T entries, and the Q newest queries. Each KV head serves G query heads.
 
-    Each KV head serves G query heads. After an earlier eviction heads may differ in length:
-    the shorter ones then begin with empty slots, at position -1. `score` never sees those.
+    Fields, and the methods that choose or change entries, are those of `Entries`. The rest is
+    worked out on demand. Never write to a tensor in place: other presses may share it.
     """
 
-    index: int
-    keys: Tensor = field(repr=False)  # [H, T, D], after RoPE
-    values: Tensor = field(repr=False)  # [H, T, D]
-    positions: Tensor = field(repr=False)  # [H, T] in the original text
-    length: int  # the tokens that a ratio is a share of: all that the row has seen
-    heads: slice  # which of the layer's KV heads these are
-    _source: Source = field(repr=False)
+    @property
+    def model(self) -> Any:
+        return self._source.parts.root
 
     @property
     def num_layers(self) -> int:
-        return self._source.num_layers
+        return self._source.parts.num_layers
+
+    @property
+    def new_tokens(self) -> int:
+        """How many tokens this call fed."""
+        return self._source.new
+
+    @property
+    def scale(self) -> float:
+        """The model's factor on q·k, usually 1/√D."""
+        return self._source.rule.scale
 
     @property
     def queries(self) -> Tensor:
         """`[H, G, Q, D]`, after RoPE, as the model passed them to attention."""
-        return self._source.queries[self.heads]
+        return self._source.recent.queries[self.heads, :, self._rows]
 
     @property
     def query_positions(self) -> Tensor:
-        """`[Q]`. In a first prefill, every token has its query."""
-        return self._source.query_positions
-
-    @property
-    def queries_before_rope(self) -> Tensor:
-        """`[H, G, Q, D]`, after any bias and norm."""
-        return self._source.before_rope[0][self.heads]
-
-    @property
-    def keys_before_rope(self) -> Tensor:
-        """`[H, T, D]`, after any bias and norm."""
-        columns = self.query_columns()[..., None]
-        return self._source.before_rope[1][self.heads].take_along_dim(columns, dim=1)
+        """`[Q]`, consecutive. In a first prefill, every token has its query."""
+        return self._source.recent.positions[self._rows]
 
     @property
     def hidden_states(self) -> Tensor:
         """`[Q, width]`: the attention module's input."""
-        return self._source.hidden_states
+        return self._source.recent.hidden_states[self._rows]
+
+    @property
+    def queries_before_rope(self) -> Tensor:
+        """`[H, G, Q, D]`, after any bias and norm."""
+        if not self._source.rope.exists:
+            return self.queries
+        return self._source.before_rope[0][self.heads, :, self._rows]
+
+    @property
+    def keys_before_rope(self) -> Tensor:
+        """`[H, T, D]`, after any bias and norm."""
+        if not self._source.rope.exists:
+            return self.keys
+        keys = self._source.before_rope[1][self.heads, self._rows]
+        return keys.take_along_dim(self.query_columns()[..., None], dim=1)
 
     @property
     def output_projection(self) -> Tensor:
         """`[H, G, D, width]`: each query head's block of the output weight."""
-        return self._source.output_projection[self.heads]
+        weight = output_projection(self._source.parts.attention[self.index])
+        return weight.unflatten(0, (-1, self._source.rule.group, self.values.shape[2]))[self.heads]
 
     @property
     def token_ids(self) -> Tensor:
@@ -79,7 +91,8 @@ class LayerView:
 
     def query_columns(self) -> Tensor:
         """`[H, T]`: where each entry's own token is among the Q queries and hidden states."""
-        columns = self.positions - self.query_positions[0]
+        first = self.query_positions[0] if len(self.query_positions) else self.seen
+        columns = self.positions - first
         if ((columns < 0) & (self.positions >= 0)).any():
             raise UnsupportedError(
                 f"The press needs the input of every token in layer {self.index}, but some were "
@@ -87,18 +100,30 @@ class LayerView:
             )
         return columns.clamp(min=0)
 
+    def section(self, start: int, stop: int) -> "LayerView":
+        """The entries and queries at positions `start` up to `stop`, as if they were all."""
+        view = self.keep((self.positions >= start) & (self.positions < stop))
+        first = int(self._source.recent.positions[0])
+        rows = slice(max(0, start - first), max(0, stop - first))
+        return replace(view, length=min(stop, self.seen) - start, _rows=rows)
+
+    def logits(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """`[H, G, Q, T]` from any `[H, G, Q, D]` and `[H, T, D]`: scaled and capped, unmasked."""
+        return self._source.rule.logits(queries, keys)
+
     def attention_logits(self, last: int | None = None) -> Iterator[Tensor]:
         """The model's own logits for the `last` queries, or all, in tiles `[H, G, queries, T]`.
 
         They are scaled and capped, in float32, and -inf where the model's mask hides a key.
         """
         queries, count = self.queries, len(self.query_positions)
-        tile = max(1, TILE_ELEMENTS // (queries.shape[1] * self.positions.numel()))
+        offset = self._rows.start or 0
+        tile = max(1, TILE_ELEMENTS // max(1, queries.shape[1] * self.positions.numel()))
         for start in range(0 if last is None else max(0, count - last), count, tile):
-            rows = slice(start, start + tile)
-            hidden = ~self._source.visible(rows, self.positions)[:, None]
-            logits = self._source.rule.logits(queries[:, :, rows], self.keys)
-            yield logits.masked_fill_(hidden, -torch.inf)
+            stop = min(start + tile, count)
+            hidden = ~self._source.visible(slice(offset + start, offset + stop), self.positions)
+            logits = self.logits(queries[:, :, start:stop], self.keys)
+            yield logits.masked_fill_(hidden[:, None], -torch.inf)
 
     def attention_weights(self, last: int | None = None) -> Iterator[Tensor]:
         """The softmax of `attention_logits`, with the model's sink logits if it has any."""
@@ -106,78 +131,17 @@ class LayerView:
         if rule.sinks is not None:
             rule = replace(rule, sinks=rule.sinks[self.heads])
         for logits in self.attention_logits(last):
-            blind = logits.amax(-1, keepdim=True) == -torch.inf  # all it could see is evicted
-            yield rule.weights(logits).masked_fill_(blind, 0)
-
-    def edges(self, first: int = 0, last: int = 0) -> Tensor:
-        """`[H, T]` priorities that protect the `first` entries, then the `last`, newest first."""
-        slots = (self.positions >= 0).cumsum(1)  # from 1
-        total = slots[:, -1:]
-        priorities = torch.where(slots > total - last, slots, 0)
-        priorities = torch.where(slots <= first, 2**31 - slots, priorities)
-        return priorities.masked_fill(self.positions < 0, 0)
+            yield rule.weights(logits).nan_to_num_(0)  # NaN: all that a query saw is evicted
 
     @property
-    def reachable(self) -> Tensor:
-        """`[H, T]`: the entries that the next token can see. A sliding window has left the rest."""
-        following = self.query_positions[-1:] + 1
-        return self._source.rule.visible(following, self.positions)[:, 0]
+    def next_position_id(self) -> int:
+        """Where RoPE will put the next token. It is `seen` unless images or a press moved it."""
+        return self.seen + self._source.shift
 
-    def rank(self, scores: Tensor, priorities: Tensor | None = None) -> Tensor:
-        """`[H, T]` distinct ranks across all heads; higher is kept.
+    def mean_rotation(self, position_ids: Tensor) -> Tensor:
+        """`[D, D]`: `u @ matrix` applies the model's RoPE, its tables averaged over positions."""
+        return self._source.rope.mean_rotation(position_ids.to(self.keys.device), self.keys)
 
-        Unreachable entries come last. Then priority counts, then score, and a tie goes to the
-        lower head and the earlier position.
-        """
-        order = torch.arange(scores.numel(), device=scores.device).flip(0)
-        for key in (scores, priorities, self.reachable):
-            if key is not None:
-                order = order[key.expand_as(scores).flatten()[order].argsort(stable=True)]
-        return order.argsort().view(scores.shape)
-
-    def top(self, ranks: Tensor, count: int | Tensor) -> Tensor:
-        """`[H, T]`: each head's `count` highest ranks. `count` is one number, or one per head."""
-        places = ranks.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
-        return places < torch.as_tensor(count, device=ranks.device).view(-1, 1)
-
-    def keep_top(self, ranks: Tensor, count: int | Tensor) -> "LayerView":
-        return self.keep(self.top(ranks, count))
-
-    def keep(self, mask: Tensor) -> "LayerView":
-        """The view of the entries that a boolean `[H, T]` or `[T]` mask marks."""
-        shape = self.positions.shape
-        if mask.dtype != torch.bool or mask.shape not in (shape, shape[1:]):
-            raise ValueError(
-                f"keep() takes a boolean mask of shape {list(shape)}; "
-                f"got {mask.dtype} of shape {list(mask.shape)}."
-            )
-        mask = mask.to(self.positions.device) & (self.positions >= 0)
-        slots = mask.argsort(dim=1, stable=True)[:, shape[1] - int(mask.sum(1).max()) :]
-        heads = torch.arange(shape[0], device=slots.device)[:, None]
-        return replace(
-            self,
-            keys=self.keys[heads, slots],
-            values=self.values[heads, slots],
-            positions=self.positions.masked_fill(~mask, -1)[heads, slots],
-        )
-
-    def even_parts(self) -> Iterator[tuple[tuple[slice, slice], "LayerView"]]:
-        """Views with no empty slot, and where they lie in this one: the whole, or head by head."""
-        empty = (self.positions < 0).sum(1).tolist()
-        places = [(slice(head, head + 1), slice(count, None)) for head, count in enumerate(empty)]
-        if len(set(empty)) == 1:
-            places = [(slice(0, len(empty)), slice(empty[0], None))]
-        for place in places:
-            if self.positions[place].numel():
-                yield (
-                    place,
-                    replace(
-                        self,
-                        keys=self.keys[place],
-                        values=self.values[place],
-                        positions=self.positions[place],
-                        heads=slice(
-                            self.heads.start + place[0].start, self.heads.start + place[0].stop
-                        ),
-                    ),
-                )
+    def rotated_keys(self, old: Tensor, new: Tensor) -> Tensor:
+        """`[H, T, D]`: the keys, turned from position ids `old` to `new`, both `[H, T]`."""
+        return self._source.rope.move(self.keys, old, new)

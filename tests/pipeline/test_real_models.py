@@ -49,9 +49,7 @@ def test_smolvlm_names_each_subject_with_half_its_cache_removed(shared):
     pipe.processor.image_processor.do_image_splitting = False  # one tile of 64 tokens, not 13
     subjects = ["cat", "coffee", "rocket"]
     photos = [[Image.open(shared / "data" / "images" / f"{name}.jpg")] for name in subjects]
-    contexts = pipe.compress(
-        photos, press=SnapKVPress(0.5, window_size=4), batch_size=3
-    )
+    contexts = pipe.compress(photos, press=SnapKVPress(0.5, window_size=4), batch_size=3)
     answers = pipe(
         contexts,
         question="What is the main subject of this photo?",

@@ -1,0 +1,122 @@
+"""A press's step after the whole prefill, and the extra passes that it may ask for."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvcomp.cache import convert
+from kvcomp.cache.kept import Kept
+from kvcomp.compat.calls import CACHE_KEYWORD
+from kvcomp.compat.config import position_limit
+from kvcomp.compat.model import last_block
+from kvcomp.hooks.step import Step
+from kvcomp.press.apply import source_of, view_of
+from kvcomp.press.context import ContextView, Observer
+from kvcomp.press.view import LayerView
+
+
+@torch.no_grad()
+def finish_rows(step: Step) -> None:
+    assert step.press is not None
+    layers = {index: step.cache.layers[index] for index in step.rules}  # those that have run
+    changed: dict[int, dict[int, Kept]] = {}
+    moves = step.ledger.moves.clone()
+    for row in (row for row, due in enumerate(step.due) if due):
+
+        def views(row: int = row) -> dict[int, LayerView]:
+            return {i: view_of(layer, row, source_of(step, i, row)) for i, layer in layers.items()}
+
+        context = ContextView(
+            step.parts,
+            list(layers),
+            step.rows[row],
+            step.mode.template,
+            views,
+            partial(replay, step, row),
+        )
+        step.press.finish(context)
+        if "layers" in vars(context):
+            changed[row] = {i: view._packed() for i, view in finished_layers(step.press, context)}
+        if context._next_position_id is not None:
+            moves[row] = (
+                context._next_position_id - step.ledger.totals()[row] - step.ledger.shifts[row]
+            )
+    step.ledger.moves = moves
+    for index, layer in layers.items() if changed else ():
+        rows = [
+            changed[row].pop(index) if row in changed else layer.kept_of(row)
+            for row in range(layer.rows)
+        ]
+        layer.retain(Kept.join([row for row in rows if row is not None]))
+
+
+def finished_layers(press: Any, context: ContextView) -> Any:
+    """Each checked layer in turn, letting go of the one before."""
+    for index in context._indices:
+        view = context.layers.pop(index, None)
+        if not isinstance(view, LayerView):
+            raise TypeError(
+                f"{type(press).__name__}.finish must leave a LayerView in context.layers[{index}]; "
+                f"got {type(view).__name__}."
+            )
+        yield index, view
+
+
+def replay(
+    step: Step,
+    row: int,
+    inputs: Tensor,
+    observe: Observer,
+    objective: Callable[[Tensor], Tensor] | None,
+    kept: dict[int, Kept] | None = None,
+) -> dict[int, Tensor]:
+    """See `ContextView.replay`. `kept` stands in for the entries that the cache holds."""
+    from kvcomp.press.base import Press  # which imports the hooks
+
+    class Observing(Press):
+        def compress(self, layer: LayerView) -> LayerView:
+            observe(layer)
+            return layer.keep(layer.positions < 0)  # this layer has attended, so free it
+
+    parts, outputs, last = step.parts, {}, []
+    needed, limit = (
+        int(step.ledger.totals()[row]) + len(inputs),
+        position_limit(parts.decoder.config),
+    )
+    if limit is not None and needed > limit and not any(x.exists for x in parts.ropes.values()):
+        raise ValueError(
+            f"The press's replay reaches {needed} tokens; the model has {limit} positions."
+        )
+    backend = step.mode.backend
+    if objective is not None and backend == "flash_attention_2":
+        backend = "sdpa"  # for its gradient
+    with ExitStack() as undo:
+        undo.enter_context(
+            step.switch(replace(step.mode, backend=backend, press=Observing(), rows=(), again=True))
+        )
+        if objective is not None:
+            undo.enter_context(torch.inference_mode(False))
+            undo.enter_context(torch.enable_grad())
+            for index, module in parts.attention.items():
+                record = partial(lambda i, _, __, out: outputs.update({i: out[0]}), index)
+                undo.enter_context(module.register_forward_hook(record))
+            record = partial(
+                lambda _, __, out: last.append(out if isinstance(out, Tensor) else out[0])
+            )
+            undo.enter_context(last_block(parts).register_forward_hook(record))
+        inputs, embed = inputs.to(parts.input_device, copy=True), parts.root.get_input_embeddings()
+        embeddings = inputs.to(embed.weight.dtype) if inputs.is_floating_point() else embed(inputs)
+        embeddings = embeddings.detach()[None].requires_grad_(objective is not None)
+        cache = convert.fork_row(step.cache, row)
+        for index, entries in (kept or {}).items():
+            cache.layers[index].kept = entries
+        parts.decoder(inputs_embeds=embeddings, **{CACHE_KEYWORD: cache})
+        if objective is None:
+            return {}
+        gradients = torch.autograd.grad(objective(last[0][0]), list(outputs.values()))
+    return {index: gradient[0] for index, gradient in zip(outputs, gradients, strict=True)}

@@ -1,0 +1,71 @@
+"""One press's version of a context, in a sweep."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from kvcomp.cache.measure import held_bytes
+from kvcomp.pipeline.contents import Contents
+from kvcomp.pipeline.fanout import Choice, Outcome
+from kvcomp.tokens import Tokens
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    full: Contents  # shared with other cells; or, with no outcome, the cell's own cache
+    outcome: Outcome | None
+    held: Tokens  # the end of a question that was compressed with the context
+
+    def contents(self) -> Contents:
+        """The cache that this cell would have had alone."""
+        if self.outcome is None:
+            return self.full
+        kept = {index: self.outcome.kept(index, layer) for index, layer in self.full.kept.items()}
+        moved = self.outcome.next_position_id
+        shift = self.full.shift if moved is None else moved - len(self.full)
+        return replace(self.full, kept=kept, shift=shift)
+
+    @property
+    def is_choice(self) -> bool:
+        """Whether masks over an even, full cache say all that there is to this cell."""
+        if self.outcome is None:
+            return all(layer.is_even for layer in self.full.kept.values())
+        layers = self.outcome.layers.values()
+        return self.outcome.next_position_id is None and all(isinstance(x, Choice) for x in layers)
+
+    def mask(self, index: int) -> Tensor:
+        layer = None if self.outcome is None else self.outcome.layers[index]
+        if isinstance(layer, Choice):
+            return layer.mask
+        full = self.full.kept[index]
+        return torch.ones(full.heads, full.lengths[0], dtype=torch.bool, device=full.keys.device)
+
+    @property
+    def entries_seen(self) -> int:
+        return len(self.full) * sum(layer.heads for layer in self.full.kept.values())
+
+    @property
+    def bytes_per_token(self) -> int:
+        layers = self.full.kept.values()
+        return sum(
+            x.heads * (x.key_size + x.values.shape[1]) * x.keys.element_size() for x in layers
+        )
+
+    @property
+    def kept_fraction(self) -> float:
+        return self._measured[0] / self.entries_seen
+
+    @property
+    def cache_bytes(self) -> int:
+        return self._measured[1]
+
+    @cached_property
+    def _measured(self) -> tuple[int, int]:
+        """Entries and bytes, from the tensors that it would hold: built one layer at a time."""
+        entries, size = 0, held_bytes(self.full.states)
+        for index, full in self.full.kept.items():
+            layer = full if self.outcome is None else self.outcome.kept(index, full)
+            entries, size = entries + sum(layer.lengths), size + held_bytes(layer)
+        return entries, size

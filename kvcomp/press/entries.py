@@ -1,0 +1,176 @@
+"""One row of one layer's entries, and the ways to choose among them and change them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from kvcomp.cache.kept import Kept
+from kvcomp.press.source import Source
+
+View = TypeVar("View", bound="Entries")
+
+
+@dataclass(frozen=True, eq=False)
+class Entries:
+    """The half of `LayerView` that is stored: H KV heads of T entries, in position order.
+
+    After an eviction, heads may differ in length. The shorter ones then begin with empty slots,
+    at position -1. `score` never sees those.
+    """
+
+    index: int
+    keys: Tensor = field(repr=False)  # [H, T, D], after RoPE
+    values: Tensor = field(repr=False)  # [H, T, D]
+    positions: Tensor = field(repr=False)  # [H, T] in the original text
+    length: int  # the tokens that a ratio is a share of: by default all that the row has seen
+    heads: slice  # which of the layer's KV heads these are
+    notes: dict[str, Tensor] = field(repr=False)  # each [H, T], stored with the entries; else NaN
+    _source: Source = field(repr=False)
+    _rows: slice = field(default_factory=lambda: slice(None), repr=False)  # of the queries
+    _channels: Tensor | None = field(default=None, repr=False)
+    _edited: bool = field(default=False, repr=False)
+
+    @property
+    def seen(self) -> int:
+        """The row's tokens so far, which is also the next token's position."""
+        return self._source.seen
+
+    @property
+    def reachable(self) -> Tensor:
+        """`[H, T]`: the entries that the next token can see. A sliding window has left the rest."""
+        following = self.positions.new_full((1,), self.seen)
+        return self._source.rule.visible(following, self.positions)[:, 0]
+
+    def edges(self, first: int = 0, last: int = 0) -> Tensor:
+        """`[H, T]` priorities that protect the `first` entries, then the `last`, newest first."""
+        slots = (self.positions >= 0).cumsum(1)  # from 1
+        priorities = torch.where(slots > slots[:, -1:] - last, slots, 0)
+        priorities = torch.where(slots <= first, 2**31 - slots, priorities)
+        return priorities.masked_fill(self.positions < 0, 0)
+
+    def rank(self, scores: Tensor, priorities: Tensor | None = None) -> Tensor:
+        """`[H, T]` distinct ranks across all heads; higher is kept.
+
+        Unreachable entries come last. Then priority counts, then score, and a tie goes to the
+        lower head and the earlier position.
+        """
+        keys = [key for key in (self.reachable, priorities, scores) if key is not None]
+        return ranks([key.expand_as(self.positions).flatten() for key in keys]).view_as(
+            self.positions
+        )
+
+    def top(self, ranks: Tensor, count: int | Tensor) -> Tensor:
+        """`[H, T]`: each head's `count` highest. `count` is one number, or one per head."""
+        order = ranks.argsort(dim=1, descending=True, stable=True)
+        places = torch.arange(ranks.shape[1], device=ranks.device).expand_as(ranks)
+        chosen = places < torch.as_tensor(count, device=ranks.device).view(-1, 1)
+        return torch.empty_like(chosen).scatter_(1, order, chosen)
+
+    def keep_top(self: View, ranks: Tensor, count: int | Tensor) -> View:
+        return self.keep(self.top(ranks, count))
+
+    def keep(self: View, mask: Tensor) -> View:
+        """The view of the entries that a boolean `[H, T]` or `[T]` mask marks."""
+        shape = self.positions.shape
+        if mask.dtype != torch.bool or mask.shape not in (shape, shape[1:]):
+            raise ValueError(
+                f"keep() takes a boolean mask of shape {list(shape)}; "
+                f"got {mask.dtype} of shape {list(mask.shape)}."
+            )
+        mask = mask.to(self.positions.device) & (self.positions >= 0)
+        counts = mask.sum(1, keepdim=True)
+        longest = int(counts.max())
+        filled = torch.arange(longest, device=mask.device) >= longest - counts
+        slots = torch.zeros_like(filled, dtype=torch.long).masked_scatter_(
+            filled, mask.nonzero()[:, 1]
+        )
+        place = torch.arange(shape[0], device=mask.device)[:, None], slots
+        view = self._at(place)
+        return replace(view, positions=view.positions.masked_fill(~filled, -1))
+
+    def mask_of(self, other: "Entries") -> Tensor:
+        """`[H, T]`: which of these entries a narrower view still has."""
+        table = self.positions.new_zeros(len(self.positions), self.seen + 1, dtype=torch.bool)
+        table.scatter_(1, other.positions + 1, True)
+        return table.gather(1, self.positions + 1) & (self.positions >= 0)
+
+    def edit(self: View, keys: Tensor | None = None, values: Tensor | None = None) -> View:
+        """The view with other keys or values, of the same shape."""
+        changes = {"keys": keys, "values": values}
+        for name, new in changes.items():
+            old = getattr(self, name)
+            if new is not None and (new.shape != old.shape or not new.isfinite().all()):
+                raise ValueError(
+                    f"New {name} in layer {self.index} must be finite and of shape "
+                    f"{list(old.shape)}; got {list(new.shape)}."
+                )
+        return replace(
+            self,
+            keys=self.keys if keys is None else keys.to(self.keys),
+            values=self.values if values is None else values.to(self.values),
+            notes=dict(self.notes),
+            _channels=self._channels if keys is None else None,
+            _edited=True,
+        )
+
+    def keep_channels(self: View, mask: Tensor) -> View:
+        """The view whose keys are stored with only the channels that `[H, D]` marks."""
+        if len(mask.sum(1).unique()) > 1:
+            raise ValueError(
+                "keep_channels() takes a mask with equally many channels in each head."
+            )
+        return replace(self.edit(keys=self.keys * mask[:, None]), _channels=mask)
+
+    def extend(self: View, keys: Tensor, values: Tensor) -> View:
+        """The view with a press's own entries `[H, M, D]` added, listed at the last position."""
+        added = self.positions.new_full(keys.shape[:2], self.seen - 1)
+        return replace(
+            self,
+            keys=torch.cat([self.keys, keys], dim=1),
+            values=torch.cat([self.values, values], dim=1),
+            positions=torch.cat([self.positions, added], dim=1),
+            notes={k: torch.cat([x, added * torch.nan], dim=1) for k, x in self.notes.items()},
+            _channels=None,
+            _edited=True,
+        )
+
+    def with_length(self: View, length: int) -> View:
+        """The same entries, for a press whose ratio is to be a share of `length`."""
+        return replace(self, length=length, notes=dict(self.notes))
+
+    def even_parts(self: View) -> Iterator[tuple[tuple[slice, slice], View]]:
+        """Views with no empty slot, and where they lie in this one: the whole, or head by head."""
+        empty = (self.positions < 0).sum(1).tolist()
+        if not any(empty) and self.positions.numel():
+            yield (slice(None), slice(None)), self
+            return
+        for head, count in enumerate(empty):
+            place, own = (slice(head, head + 1), slice(count, None)), self.heads.start + head
+            if count < self.positions.shape[1]:
+                yield place, replace(self._at(place), heads=slice(own, own + 1), _channels=None)
+
+    def _at(self: View, place: tuple[slice, slice] | tuple[Tensor, Tensor]) -> View:
+        return replace(
+            self,
+            keys=self.keys[place],
+            values=self.values[place],
+            positions=self.positions[place],
+            notes={name: note[place] for name, note in self.notes.items()},
+        )
+
+    def _packed(self) -> Kept:
+        kept = Kept.pack(self.keys, self.values, self.positions, self.reachable, self.notes)
+        return kept if self._channels is None else kept.narrowed(self._channels)
+
+
+def ranks(keys: list[Tensor]) -> Tensor:
+    """Distinct ranks by the first key, then the second, and so on; at last, the earlier wins."""
+    places = torch.arange(len(keys[0]), device=keys[0].device)
+    order = places.flip(0)
+    for key in reversed(keys):
+        if len(key) and (key != key[0]).any():
+            order = order[key[order].argsort(stable=True)]
+    return torch.empty_like(places).scatter_(0, order, places)
