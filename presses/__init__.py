@@ -1,21 +1,85 @@
 """The method library. Each press uses kvcomp's public names only, as yours would."""
 
 from presses.adakv import AdaKVPress
+from presses.block import BlockPress
+from presses.cake import CAKEPress
+from presses.cam import CAMPress
+from presses.cap import CapPress
+from presses.chunk import ChunkPress
+from presses.chunkkv import ChunkKVPress
+from presses.compactor import CompactorPress
+from presses.composed import ComposedPress
+from presses.compression_ratio_decoding import CompressionRatioDecodingPress
+from presses.critical_adakv import CriticalAdaKVPress
+from presses.criticalkv import CriticalKVPress
+from presses.cur import CURPress
+from presses.decoding import DecodingPress
+from presses.dms import DMSPress
+from presses.entropy_gated_chunkkv import EntropyGatedChunkKVPress
+from presses.expected_attention import ExpectedAttentionPress
+from presses.fastv import FastVPress
+from presses.finch import FinchPress
+from presses.key_rerotation import KeyRerotationPress
 from presses.keydiff import KeyDiffPress
 from presses.knorm import KnormPress
+from presses.kvcompose import KVComposePress
+from presses.kvgrad import KVgradPress
+from presses.kvzip import KVzipPress
+from presses.lagkv import LagKVPress
+from presses.leverage import LeverageScorePress
+from presses.merging import MergingPress
+from presses.non_causal_attention import NonCausalAttnPress
+from presses.observed_attention import ObservedAttentionPress
 from presses.per_layer import PerLayerCompressionPress
+from presses.prefill_decoding import PrefillDecodingPress
 from presses.pyramidkv import PyramidKVPress
 from presses.random import RandomPress
+from presses.rkv import RKVPress
+from presses.simlayerkv import SimLayerKVPress
 from presses.snapkv import SnapKVPress
 from presses.streaming_llm import StreamingLLMPress
+from presses.think import ThinKPress
+from presses.tova import TOVAPress
 
 __all__ = [
     "AdaKVPress",
+    "BlockPress",
+    "CAKEPress",
+    "CAMPress",
+    "CURPress",
+    "CapPress",
+    "ChunkKVPress",
+    "ChunkPress",
+    "CompactorPress",
+    "ComposedPress",
+    "CompressionRatioDecodingPress",
+    "CriticalAdaKVPress",
+    "CriticalKVPress",
+    "DMSPress",
+    "DecodingPress",
+    "EntropyGatedChunkKVPress",
+    "ExpectedAttentionPress",
+    "FastVPress",
+    "FinchPress",
+    "KVComposePress",
+    "KVgradPress",
+    "KVzipPress",
     "KeyDiffPress",
+    "KeyRerotationPress",
     "KnormPress",
+    "LagKVPress",
+    "LeverageScorePress",
+    "MergingPress",
+    "NonCausalAttnPress",
+    "ObservedAttentionPress",
     "PerLayerCompressionPress",
+    "PrefillDecodingPress",
     "PyramidKVPress",
+    "RKVPress",
     "RandomPress",
+    "SimLayerKVPress",
     "SnapKVPress",
     "StreamingLLMPress",
+    "TOVAPress",
+    "ThinKPress",
 ]

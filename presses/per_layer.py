@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from kvcomp import LayerView, Press
+from presses._wrappers import check_layerwise
 
 
 @dataclass
@@ -18,8 +19,7 @@ class PerLayerCompressionPress(Press):
     compression_ratios: Sequence[float]
 
     def __post_init__(self) -> None:
-        if not isinstance(self.press, Press):
-            raise TypeError(f"PerLayerCompressionPress wraps a Press; got {self.press!r}.")
+        check_layerwise(self, self.press)
         self.compression_ratios = list(self.compression_ratios)
         if not self.compression_ratios:
             raise ValueError("compression_ratios is empty; give one for each layer.")
@@ -37,7 +37,6 @@ class PerLayerCompressionPress(Press):
                 f"PerLayerCompressionPress has {len(self.compression_ratios)} compression_ratios, "
                 f"but the model has {layers} layers."
             )
-        self.press.prepare(model)
 
     def compress(self, layer: LayerView) -> LayerView:
         ratio = self.compression_ratios[layer.index]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from kvcomp import LayerView
+from presses._maths import check_range, decimal
 from presses.snapkv import SnapKVPress
 
 
@@ -16,15 +17,14 @@ class PyramidKVPress(SnapKVPress):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 1 <= self.beta < float("inf"):
-            raise ValueError(f"beta must be at least 1; got {self.beta!r}.")
+        check_range("beta", self.beta, 1, 1e9)
 
     def quota(self, layer: LayerView) -> int:
         tokens = layer.length
         if super().quota(layer) == tokens:
             return tokens
-        mean = Fraction(self.budget or tokens * (1 - Fraction(str(self.compression_ratio))))
-        high = min(2 * mean - mean / Fraction(str(self.beta)), Fraction(tokens - self.window_size))
+        mean = Fraction(self.budget or tokens * (1 - decimal(self.compression_ratio)))
+        high = min(2 * mean - mean / decimal(self.beta), Fraction(tokens - self.window_size))
         low = 2 * mean - high
         if not high >= low >= self.window_size:
             warnings.warn(

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from kvcomp import LayerView, ScorerPress, check_count
+from presses._maths import attention_sum, box, check_odd
 
 
 @dataclass
@@ -19,16 +18,13 @@ class SnapKVPress(ScorerPress):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count("window_size", self.window_size, least=1)
-        check_count("kernel_size", self.kernel_size, least=1)
-        if self.kernel_size % 2 == 0:
-            raise ValueError(f"kernel_size must be odd, to have a centre; got {self.kernel_size}.")
+        check_odd("kernel_size", self.kernel_size)
 
     def score(self, layer: LayerView) -> Tensor:
-        tiles = layer.attention_weights(last=self.window_size)
-        total = torch.stack([tile.sum(2) for tile in tiles]).sum(0)  # [H, G, T]
-        attention = total.mean(1) / min(self.window_size, len(layer.query_positions))
+        queries = min(self.window_size, len(layer.query_positions))
+        attention = attention_sum(layer, last=queries) / queries
         attention[:, -self.window_size :] = 0
-        return F.avg_pool1d(attention, self.kernel_size, stride=1, padding=self.kernel_size // 2)
+        return box(attention, self.kernel_size)
 
     def protected(self, layer: LayerView) -> Tensor:
         return layer.edges(last=self.window_size)

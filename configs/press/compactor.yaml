@@ -1,0 +1,9 @@
+_target_: presses.CompactorPress
+compression_ratio: ${ratio}
+budget: ${budget}
+sink_size_start: 8
+sink_size_end: 4
+chunk_size: 256
+sketch_dimension: 48
+blending: null
+seed: ${seed}

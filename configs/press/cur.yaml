@@ -1,0 +1,9 @@
+_target_: presses.CURPress
+compression_ratio: ${ratio}
+budget: ${budget}
+num_sinks: 4
+leverage_type: kv_product
+use_random_leverage: false
+use_local_approximation: true
+local_window_size: 16
+seed: ${seed}

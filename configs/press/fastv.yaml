@@ -1,0 +1,4 @@
+_target_: presses.FastVPress
+compression_ratio: ${ratio}
+budget: ${budget}
+prune_layer: 2

@@ -1,0 +1,10 @@
+_target_: presses.KVComposePress
+compression_ratio: ${ratio}
+budget: ${budget}
+structured: true
+agg_task: max
+agg_group: mean
+agg_head: mean
+add_v_norm: false
+add_mean_across_heads: true
+keep_token_lower_bound: 0

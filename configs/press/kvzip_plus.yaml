@@ -1,0 +1,8 @@
+_target_: presses.KVzipPress
+compression_ratio: ${ratio}
+budget: ${budget}
+layerwise: false
+n_sink: 4
+protect_prefix: true
+chunk_size: 2048
+kvzip_plus_normalization: true

@@ -1,0 +1,3 @@
+_target_: presses.ObservedAttentionPress
+compression_ratio: ${ratio}
+budget: ${budget}

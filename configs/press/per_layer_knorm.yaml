@@ -1,0 +1,3 @@
+_target_: presses.PerLayerCompressionPress
+press: {_target_: presses.KnormPress}
+compression_ratios: ???  # one for each layer of the model

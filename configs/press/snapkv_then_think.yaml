@@ -1,0 +1,7 @@
+_target_: presses.ComposedPress
+presses:
+  - _target_: presses.SnapKVPress
+    compression_ratio: ${ratio}
+    budget: ${budget}
+  - _target_: presses.ThinKPress
+    key_channel_compression_ratio: 0.5

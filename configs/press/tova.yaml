@@ -1,0 +1,3 @@
+_target_: presses.TOVAPress
+compression_ratio: ${ratio}
+budget: ${budget}

@@ -1,0 +1,38 @@
+"""One budget for the whole model."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from kvcomp import ContextView, LayerView, SizedPress
+from presses._maths import decimal
+
+
+def total_quota(press: SizedPress, layers: list[LayerView]) -> int:
+    """The entries that these layers keep together. Here it is the removed that round down."""
+    if press.budget is not None:
+        return sum(len(layer.keys) * press.quota(layer) for layer in layers)
+    total = sum(len(layer.keys) * layer.length for layer in layers)
+    return total - int(total * decimal(press.compression_ratio))
+
+
+def has_work(press: SizedPress, context: ContextView) -> bool:
+    layers = list(context.layers.values())
+    return total_quota(press, layers) < sum(len(layer.keys) * layer.length for layer in layers)
+
+
+def keep_best(
+    press: SizedPress,
+    context: ContextView,
+    scores: Mapping[int, Tensor],
+    priorities: Mapping[int, Tensor],
+    layerwise: bool,
+) -> None:
+    """Keep the best entries of the model or, if `layerwise`, of each layer over its heads."""
+    if not layerwise:
+        count = total_quota(press, list(context.layers.values()))
+        context.keep_top(context.rank(scores, priorities), count)
+        return
+    for index, layer in context.layers.items():
+        ranks = layer.rank(scores[index], priorities[index])
+        context.layers[index] = layer.keep(ranks >= ranks.numel() - total_quota(press, [layer]))

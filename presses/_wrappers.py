@@ -1,0 +1,121 @@
+"""What presses that contain other presses have in common."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvcomp import LayerView, Press, ScorerPress
+
+
+class InnerSize:
+    """Reads and writes the `compression_ratio` and `budget` of `self.press`."""
+
+    press: Any
+
+    @property
+    def compression_ratio(self) -> float:
+        return self.press.compression_ratio
+
+    @compression_ratio.setter
+    def compression_ratio(self, ratio: float) -> None:
+        self.press = self.press.resized(ratio)
+
+    @property
+    def budget(self) -> int | None:
+        return self.press.budget
+
+    @budget.setter
+    def budget(self, budget: int) -> None:
+        self.press = self.press.resized(budget=budget)
+
+    def resized(self, compression_ratio: float = 0.0, budget: int | None = None) -> Any:
+        twin = copy.copy(self)
+        twin.press = self.press.resized(compression_ratio, budget)
+        return twin
+
+
+@dataclass
+class Wrapper(InnerSize, Press):
+    """Builds on the choice of any press that decides layer by layer."""
+
+    press: Any
+
+    def __post_init__(self) -> None:
+        check_layerwise(self, self.press)
+
+
+@dataclass
+class ScorerWrapper(Wrapper):
+    """Chooses in its own way from the scores of another press."""
+
+    press: ScorerPress
+
+    def __post_init__(self) -> None:
+        check_scorer(self, self.press)
+
+    def compress(self, layer: LayerView) -> LayerView:
+        quota = self.press.quota(layer)
+        if quota >= layer.keys.shape[1]:
+            return self.press.unpruned(layer)
+        return layer.keep(self.choose(layer, quota))
+
+    def choose(self, layer: LayerView, quota: int) -> Tensor:
+        """`[H, T]`: the entries to keep, about `quota` per head."""
+        raise NotImplementedError
+
+
+def finishes(press: Press) -> bool:
+    """Whether it has a step after the whole prefill."""
+    if hasattr(press, "presses"):  # a sequence has one if its last press does
+        return finishes(press.presses[-1])
+    return type(press).finish is not Press.finish
+
+
+def check_scorer(outer: Press, inner: Any) -> None:
+    if not isinstance(inner, ScorerPress) or inner.decodes:
+        raise TypeError(
+            f"{type(outer).__name__} wraps a ScorerPress that acts on the prefill; got {inner!r}."
+        )
+
+
+def check_layerwise(outer: Press, inner: Any) -> None:
+    if not isinstance(inner, Press):
+        raise TypeError(f"{type(outer).__name__} wraps a Press; got {inner!r}.")
+    if inner.decodes or finishes(inner):
+        when = "while decoding" if inner.decodes else "after the whole prefill"
+        raise TypeError(
+            f"{type(outer).__name__} works layer by layer in one call, and "
+            f"{type(inner).__name__} acts {when}."
+        )
+
+
+def check_repeatable(outer: Press, inner: Press) -> None:
+    if once := inner.having("prefill_only") or inner.having("needs_question"):
+        raise TypeError(
+            f"{type(outer).__name__} scores again as tokens arrive, and {type(once).__name__} "
+            "needs a whole prompt in one call."
+        )
+
+
+def by_token(press: ScorerPress, layer: LayerView) -> tuple[Tensor, Tensor, Tensor]:
+    """Scores summed over heads, for methods whose heads share one choice.
+
+    Gives the positions `[N]` that any head can still use, their sums, and their priorities.
+    A protected entry counts as the highest other score, plus 1.
+    """
+    scores, priorities, usable = press.scores(layer), press.priorities(layer), layer.reachable
+    others = scores[usable & (priorities == 0)]
+    scores = scores.masked_fill(priorities > 0, others.max() + 1 if len(others) else 1)
+    positions, index = layer.positions[usable].unique(return_inverse=True)
+    sums = scores.new_zeros(len(positions)).index_add_(0, index, scores[usable])
+    highest = torch.zeros_like(positions).scatter_reduce_(0, index, priorities[usable], "amax")
+    return positions, sums, highest
+
+
+def best_first(scores: Tensor, priorities: Tensor) -> Tensor:
+    """The indices of `[N]` by falling priority, then falling score; the earlier wins a tie."""
+    order = scores.argsort(descending=True, stable=True)
+    return order[priorities[order].argsort(descending=True, stable=True)]

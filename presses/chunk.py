@@ -1,0 +1,32 @@
+"""Chunk-wise compression, after FINCH (doi 10.1162/tacl_a_00716)."""
+
+from dataclasses import dataclass
+
+import torch
+
+from kvcomp import LayerView, check_count
+from presses._wrappers import Wrapper
+
+
+@dataclass
+class ChunkPress(Wrapper):
+    """Compress each chunk as if it were the whole text, so that every part keeps its share."""
+
+    chunk_length: int = 1024
+    prefill_only = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("chunk_length", self.chunk_length, least=1)
+        self.press.resized()  # it must have a size to share out
+
+    def compress(self, layer: LayerView) -> LayerView:
+        keep = torch.zeros_like(layer.positions, dtype=torch.bool)
+        for start in range(0, layer.seen, self.chunk_length):
+            chunk, press = layer.section(start, start + self.chunk_length), self.press
+            if self.budget is not None:
+                press = press.resized(budget=max(1, self.budget * chunk.length // layer.seen))
+            elif layer.length < layer.seen:  # a share of another press's survivors
+                chunk = chunk.with_length(int((chunk.positions >= 0).sum()) // len(chunk.keys))
+            keep |= layer.mask_of(press.compress(chunk))
+        return layer.keep(keep)

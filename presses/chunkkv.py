@@ -1,0 +1,41 @@
+"""ChunkKV (arXiv 2502.00299)."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvcomp import LayerView, check_count, kept_count
+from presses._wrappers import ScorerWrapper, best_first, by_token
+
+
+@dataclass
+class ChunkKVPress(ScorerWrapper):
+    """Keep whole chunks, the same in all heads, by their mean score."""
+
+    chunk_length: int = 20
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("chunk_length", self.chunk_length, least=1)
+
+    def choose(self, layer: LayerView, quota: int) -> Tensor:
+        size = self.chunk_length
+        if layer.length < size:
+            return layer.top(self.press.rank(layer), quota)
+        positions, scores, priorities = by_token(self.press, layer)
+        count = kept_count(math.ceil(layer.length / size), self.compression_ratio)
+        if self.budget is not None:
+            count = max(1, self.budget // size)
+        best = best_first(*chunk_scores(scores, priorities, size))[:count]
+        chunk_of = torch.arange(len(positions), device=positions.device) // size
+        return torch.isin(layer.positions, positions[torch.isin(chunk_of, best)])
+
+
+def chunk_scores(scores: Tensor, priorities: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Each chunk's mean score and highest priority. The last may be short."""
+    short = (0, -len(scores) % size)
+    means = F.pad(scores, short, value=torch.nan).view(-1, size).nanmean(1)
+    return means, F.pad(priorities, short).view(-1, size).amax(1)

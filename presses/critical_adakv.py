@@ -1,0 +1,33 @@
+"""CriticalKV with AdaKV's budgets (arXiv 2502.03805)."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvcomp import LayerView
+from presses._maths import decimal
+from presses.adakv import AdaKVPress
+from presses.criticalkv import check_stages, second_stage
+
+
+@dataclass
+class CriticalAdaKVPress(AdaKVPress):
+    """Give each head AdaKV's count, and fill it in CriticalKV's two stages."""
+
+    epsilon: float = 1e-4
+    first_stage_ratio: float = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_stages(self)
+
+    def choose(self, layer: LayerView, quota: int) -> Tensor:
+        scores, priorities = self.press.scores(layer), self.press.priorities(layer)
+        ranks = layer.rank(scores, priorities)
+        counts = self.allocate(layer, ranks, quota).sum(1)
+        share = decimal(self.first_stage_ratio)
+        sure = [max(self.safeguard(quota), int(share * count)) for count in counts.tolist()]
+        first = layer.top(ranks, torch.tensor(sure))
+        second = layer.rank(second_stage(layer, scores, self.epsilon), 2 * priorities + first)
+        return layer.top(second, counts)

@@ -1,0 +1,59 @@
+"""CriticalKV (arXiv 2502.03805)."""
+
+import warnings
+from typing import Any
+
+from torch import Tensor
+
+from kvcomp import LayerView, ScorerPress
+from presses._maths import check_range, decimal, projected_norms
+from presses._wrappers import InnerSize, check_scorer
+
+
+class CriticalKVPress(InnerSize, ScorerPress):
+    """Fill part of the budget by attention, the rest by attention times effect on the output."""
+
+    def __init__(
+        self, press: ScorerPress, epsilon: float = 1e-4, first_stage_ratio: float = 0.5
+    ) -> None:
+        self.press, self.epsilon, self.first_stage_ratio = press, epsilon, first_stage_ratio
+        check_stages(self)
+
+    def __repr__(self) -> str:
+        return f"CriticalKVPress({self.press!r}, {self.epsilon}, {self.first_stage_ratio})"
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def score(self, layer: LayerView) -> Tensor:
+        attention = self.press.scores(layer)
+        kept = self.budget or layer.length * (1 - decimal(self.compression_ratio))
+        count = max(1, int(kept * decimal(self.first_stage_ratio))) if self.first_stage_ratio else 0
+        first = layer.top(layer.rank(attention, self.press.priorities(layer)), count)
+        second = second_stage(layer, attention, self.epsilon)
+        return second.masked_fill(first, 2 * second.abs().max() + 1)
+
+    def protected(self, layer: LayerView) -> Tensor | None:
+        return self.press.protected(layer)
+
+
+def second_stage(layer: LayerView, attention: Tensor, epsilon: float) -> Tensor:
+    if (attention < 0).any():
+        warnings.warn(
+            "CriticalKV assumes scores like attention, but its inner press gives negative ones: "
+            "there, a larger effect on the output lowers the score.",
+            stacklevel=1,
+        )
+    return (attention + epsilon) * projected_norms(layer, order=1).mean(1)
+
+
+def check_stages(outer: Any) -> None:
+    check_scorer(outer, outer.press)
+    check_range("epsilon", outer.epsilon, 0)
+    check_range("first_stage_ratio", outer.first_stage_ratio, 0, 1)
+    if getattr(outer.press, "use_vnorm", False):
+        warnings.warn(
+            f"{type(outer).__name__} weighs by value norms, so an inner press with use_vnorm=True "
+            "counts them twice.",
+            stacklevel=3,
+        )

@@ -1,0 +1,70 @@
+"""Eviction at intervals while decoding."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from kvcomp import LayerView, Press, Progress, ScorerPress, check_count
+from presses._wrappers import check_layerwise, check_repeatable, check_scorer
+
+
+@dataclass
+class DecodingPress(Press):
+    """Leave the prefill alone. Then, every `compression_interval` calls, keep `target_size` a head.
+
+    `base_press` sees the queries of the current call and of `hidden_states_buffer_size` tokens
+    before it. Its own ratio is not used.
+    """
+
+    base_press: Any
+    compression_interval: int = 512
+    target_size: int = 2048
+    hidden_states_buffer_size: int = 256
+
+    def __post_init__(self) -> None:
+        (check_scorer if isinstance(self.base_press, ScorerPress) else check_layerwise)(
+            self, self.base_press
+        )
+        check_repeatable(self, self.base_press)
+        self.base_press.resized()  # it must take a budget
+        check_count("compression_interval", self.compression_interval, least=1)
+        check_count("target_size", self.target_size, least=1)
+        check_count("hidden_states_buffer_size", self.hidden_states_buffer_size)
+
+    @property
+    def decodes(self) -> bool:
+        return True
+
+    @property
+    def lookback(self) -> int | None:
+        return None if per_token_scorers(self) else self.hidden_states_buffer_size
+
+    def target(self, seen: int) -> int:
+        return self.target_size
+
+    def compress(self, layer: LayerView) -> LayerView:
+        return with_token_scores(self, layer)
+
+    def due(self, progress: Progress) -> bool:
+        return progress.calls >= self.compression_interval or progress.new >= self.target(
+            progress.seen
+        )
+
+    def while_decoding(self, layer: LayerView) -> LayerView:
+        target, layer = self.target(layer.seen), with_token_scores(self, layer)
+        if layer.keys.shape[1] <= target:
+            return layer
+        press = self.base_press.resized(budget=target)
+        if isinstance(press, ScorerPress):  # the same in each layer, whatever its own budgets
+            return layer.keep_top(press.rank(layer), target)
+        return press.compress(layer)
+
+
+def per_token_scorers(press: Press) -> list[ScorerPress]:
+    return [x for x in press.walk() if isinstance(x, ScorerPress) and x.per_token]
+
+
+def with_token_scores(press: Press, layer: LayerView) -> LayerView:
+    """Note the scores that need a token's input, while that is at hand."""
+    for scorer in per_token_scorers(press):
+        scorer.scores(layer)
+    return layer

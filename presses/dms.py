@@ -1,0 +1,50 @@
+"""Threshold eviction, after Dynamic Memory Sparsification (arXiv 2506.05345)."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from kvcomp import LayerView, Press, Progress, ScorerPress, check_count
+from presses._wrappers import check_repeatable, check_scorer
+
+_SCORE = "dms score"
+
+
+@dataclass
+class DMSPress(Press):
+    """Score each token as it arrives. Once it leaves the window, evict it if under `threshold`."""
+
+    press: ScorerPress
+    threshold: float | None = None
+    sliding_window_size: int = 128
+    decoding: bool = False
+
+    def __post_init__(self) -> None:
+        check_scorer(self, self.press)
+        if self.decoding:
+            check_repeatable(self, self.press)
+        if not isinstance(self.threshold, int | float) or math.isnan(self.threshold):
+            raise ValueError(
+                f"DMSPress needs a threshold on its press's scores; got {self.threshold!r}."
+            )
+        check_count("sliding_window_size", self.sliding_window_size)
+
+    @property
+    def decodes(self) -> bool:
+        return self.decoding
+
+    def due(self, progress: Progress) -> bool:
+        return True
+
+    def compress(self, layer: LayerView) -> LayerView:
+        first = layer.seen - layer.new_tokens
+        new = layer.section(first, layer.seen)
+        scores = layer.notes.get(_SCORE, layer.positions * torch.nan)
+        fresh = self.press.scores(new)[new.positions >= 0].float()
+        layer.notes[_SCORE] = scores = scores.masked_scatter(layer.positions >= first, fresh)
+        recent = layer.positions >= layer.seen - self.sliding_window_size
+        return layer.keep(recent | ~(scores < (self.threshold or 0)))
+
+    def while_decoding(self, layer: LayerView) -> LayerView:
+        return self.compress(layer)

@@ -1,0 +1,60 @@
+"""Expected attention (arXiv 2510.00636)."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvcomp import LayerView, ScorerPress, check_count
+from presses._maths import check_range
+
+
+@dataclass
+class ExpectedAttentionPress(ScorerPress):
+    """Keep what future queries will attend to, if they are Gaussian like the context's own."""
+
+    n_future_positions: int = 512
+    n_sink: int = 4
+    use_covariance: bool = True
+    use_vnorm: bool = True
+    epsilon: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("n_future_positions", self.n_future_positions, least=1)
+        check_count("n_sink", self.n_sink)
+        check_range("epsilon", self.epsilon, 0)
+
+    def query_statistics(self, layer: LayerView) -> tuple[Tensor, Tensor]:
+        """The mean `[H, G, D]` and covariance `[H, G, D, D]` of the queries before RoPE."""
+        queries = queries_after_sinks(layer, self.n_sink)
+        centred = queries - queries.mean(2, keepdim=True)
+        return queries.mean(2), centred.mT @ centred / queries.shape[2]
+
+    def score(self, layer: LayerView) -> Tensor:
+        if layer.keys.shape[1] <= self.n_sink:
+            return torch.zeros_like(layer.positions)
+        mean, covariance = self.query_statistics(layer)
+        rotation = future_rotation(layer, self.n_future_positions)
+        keys = layer.keys[:, self.n_sink :].float() @ rotation.T * layer.scale  # turned back
+        logits = mean @ keys.mT
+        for group in range(logits.shape[1]) if self.use_covariance else ():
+            logits[:, group] += ((keys @ covariance[:, group]) * keys).sum(-1) / 2
+        scores = logits.softmax(-1).mean(1)
+        if self.use_vnorm:
+            scores = (scores + self.epsilon) * layer.values[:, self.n_sink :].float().norm(dim=-1)
+        return F.pad(scores, (self.n_sink, 0))
+
+    def protected(self, layer: LayerView) -> Tensor:
+        return layer.edges(first=self.n_sink)
+
+
+def queries_after_sinks(layer: LayerView, n_sink: int) -> Tensor:
+    """`[H, G, Q, D]` before RoPE, in float32. The sinks' queries are unlike all others."""
+    first = (layer.positions[:, n_sink].min() - layer.query_positions[0]).clamp(min=0)
+    return layer.queries_before_rope[:, :, int(first) :].float()
+
+
+def future_rotation(layer: LayerView, count: int) -> Tensor:
+    return layer.mean_rotation(layer.next_position_id + torch.arange(count))

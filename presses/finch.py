@@ -1,0 +1,70 @@
+"""FINCH (doi 10.1162/tacl_a_00716)."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from kvcomp import ContextView, LayerView, SizedPress, check_count, shared
+from presses._maths import decimal
+from presses.key_rerotation import rerotate
+
+
+@dataclass
+class FinchPress(SizedPress):
+    """Keep what the question attends to, and the question.
+
+    The pipeline knows where the question is. Under `with press(model)`, end the input with it
+    and give `question_length`.
+    """
+
+    chunk_length: int | None = None
+    normalize_scores: bool = True
+    rerotate_keys: bool = True
+    question_length: int | None = field(default=None, kw_only=True)
+    prefill_only = needs_question = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("chunk_length", "question_length"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), least=1)
+
+    @shared
+    def rank(self, layer: LayerView) -> Tensor:
+        asked = self._question(layer)
+        weights = layer.query_positions[-asked:].float()
+        weights = weights if self.normalize_scores else torch.ones_like(weights)
+        scores, done = torch.zeros(layer.positions.shape, device=weights.device), 0
+        for tile in layer.attention_weights(last=asked):
+            scores += (weights[done : done + tile.shape[2]] @ tile).mean(1)
+            done += tile.shape[2]
+        return layer.rank(scores, layer.positions >= layer.seen - asked)
+
+    def compress(self, layer: LayerView) -> LayerView:
+        if self.quota(layer) >= layer.keys.shape[1]:
+            return layer
+        ranks, size = self.rank(layer), self.chunk_length or layer.keys.shape[1]
+        share = (
+            decimal(self.quota(layer)) / layer.length
+            if self.budget
+            else 1 - decimal(self.compression_ratio)
+        )
+        chunks = [layer.top(x, max(1, int(x.shape[1] * share))) for x in ranks.split(size, dim=1)]
+        question = layer.positions >= layer.seen - self._question(layer)
+        return layer.keep(torch.cat(chunks, dim=1) | question)
+
+    def finish(self, context: ContextView) -> None:
+        if self.rerotate_keys:
+            rerotate(context)
+
+    def _question(self, layer: LayerView) -> int:
+        asked = layer.positions[layer.span("question")]
+        if len(asked):
+            return layer.seen - int(asked.min())
+        if self.question_length is None:
+            raise ValueError(
+                "FinchPress found no question. Give the pipeline one or, under "
+                "`with press(model)`, give the press a question_length."
+            )
+        return min(self.question_length, layer.seen)

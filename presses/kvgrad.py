@@ -1,0 +1,51 @@
+"""KVgrad (OpenReview cg1wTCJjjk)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvcomp import ContextView, LayerView
+from presses._maths import projected_norms
+from presses.kvzip import KVzipPress
+
+
+class KVgradPress(KVzipPress):
+    """KVzip, with each look weighed by how far it would move the last layer's output."""
+
+    def __init__(
+        self,
+        compression_ratio: float = 0.0,
+        layerwise: bool = False,
+        n_sink: int = 4,
+        chunk_size: int = 512,
+        *,
+        budget: int | None = None,
+        protect_prefix: bool = True,
+    ) -> None:
+        super().__init__(
+            compression_ratio,
+            layerwise,
+            n_sink,
+            False,
+            chunk_size,
+            budget=budget,
+            protect_prefix=protect_prefix,
+        )
+
+    def score_chunk(
+        self, context: ContextView, replay: Tensor, reduced: Any
+    ) -> dict[int, tuple[Tensor, Tensor]]:
+        effects = {}
+
+        def observe(layer: LayerView) -> None:
+            layer = reduced(layer)
+            norms = projected_norms(layer, order=2)[:, :, None]
+            by_query = [(tile * norms).amax(1) for tile in layer.attention_weights()]
+            effects[layer.index] = layer.positions, torch.cat(by_query, dim=1)  # [H, Q, T]
+
+        gradients = context.replay(replay, observe, lambda output: output.float().square().sum())
+        return {
+            index: (positions, (effect * gradients[index].float().norm(dim=-1)[:, None]).amax(1))
+            for index, (positions, effect) in effects.items()
+        }

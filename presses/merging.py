@@ -1,0 +1,53 @@
+"""Merging evicted values into survivors (after arXiv 2210.09461 and 2406.13035)."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvcomp import LayerView
+from presses._maths import check_range, tiles
+from presses._wrappers import Wrapper
+
+
+@dataclass
+class MergingPress(Wrapper):
+    """Fold each evicted value into that of the survivor whose key is most like its own."""
+
+    similarity_threshold: float = 0.0
+    merge_fraction: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("similarity_threshold", self.similarity_threshold, 0, 1)
+        check_range("merge_fraction", self.merge_fraction, 1e-9, 1)
+
+    def compress(self, layer: LayerView) -> LayerView:
+        survivors = self.press.compress(layer)
+        evicted = layer.reachable & ~layer.mask_of(survivors)
+        if not evicted.any():
+            return survivors
+        values = survivors.values.to(torch.float32, copy=True)
+        for head, (gone, kept) in enumerate(zip(evicted, survivors.reachable, strict=True)):
+            if gone.any() and kept.any():
+                sources = layer.keys[head, gone], layer.values[head, gone].float()
+                values[head, kept] = self._merged(
+                    *sources, survivors.keys[head, kept], values[head, kept]
+                )
+        return survivors.edit(values=values)
+
+    def _merged(
+        self, keys: Tensor, values: Tensor, kept_keys: Tensor, kept_values: Tensor
+    ) -> Tensor:
+        keys, kept_keys = (F.normalize(x.float(), dim=-1, eps=1e-6) for x in (keys, kept_keys))
+        nearest = [(keys[rows] @ kept_keys.T).max(1) for rows in tiles(len(keys), len(kept_keys))]
+        cosines, targets = (torch.cat(parts) for parts in zip(*nearest, strict=True))
+        merges = cosines >= self.similarity_threshold
+        if self.merge_fraction < 1:
+            cut = cosines.masked_fill(~merges, -torch.inf).quantile(1 - self.merge_fraction)
+            merges &= ~(cosines < cut)  # a cut that falls among the refused is NaN: no cut
+        own, theirs = values.norm(dim=-1), kept_values.norm(dim=-1)[targets]
+        weights = (merges * cosines.clamp(min=0) * own / (own + theirs + 1e-6))[:, None]
+        total = torch.ones_like(kept_values[:, :1]).index_add(0, targets, weights)
+        return kept_values.index_add(0, targets, weights * values) / total

@@ -1,0 +1,46 @@
+"""One press for the prefill, and another for decoding."""
+
+from dataclasses import dataclass
+
+from kvcomp import ContextView, LayerView, Press, Progress
+from presses.decoding import with_token_scores
+
+
+@dataclass
+class PrefillDecodingPress(Press):
+    """`prefilling_press` acts on the context, `decoding_press` on later calls; or None."""
+
+    prefilling_press: Press | None = None
+    decoding_press: Press | None = None
+
+    def __post_init__(self) -> None:
+        for name, decodes in (("prefilling_press", False), ("decoding_press", True)):
+            press = getattr(self, name)
+            if press is not None and not (isinstance(press, Press) and press.decodes == decodes):
+                kind = "acts" if decodes else "does not act"
+                raise TypeError(
+                    f"{name} must be a Press that {kind} while decoding; got {press!r}."
+                )
+
+    @property
+    def decodes(self) -> bool:
+        return self.decoding_press is not None
+
+    @property
+    def lookback(self) -> int | None:
+        return self.decoding_press.lookback if self.decoding_press else 0
+
+    def compress(self, layer: LayerView) -> LayerView:
+        if self.decoding_press is not None:
+            layer = with_token_scores(self.decoding_press, layer)
+        return self.prefilling_press.compress(layer) if self.prefilling_press else layer
+
+    def finish(self, context: ContextView) -> None:
+        if self.prefilling_press is not None:
+            self.prefilling_press.finish(context)
+
+    def due(self, progress: Progress) -> bool:
+        return self.decoding_press is not None and self.decoding_press.due(progress)
+
+    def while_decoding(self, layer: LayerView) -> LayerView:
+        return self.decoding_press.while_decoding(layer) if self.decoding_press else layer

@@ -1,0 +1,33 @@
+"""SimLayerKV (arXiv 2410.13846)."""
+
+from dataclasses import dataclass
+
+from kvcomp import LayerView, Press, check_count
+from presses._maths import attention_sum, check_range
+
+
+@dataclass
+class SimLayerKVPress(Press):
+    """Trim a lazy layer, one that attends mostly to the first and newest tokens, to those."""
+
+    lazy_threshold: float = 1.0
+    n_last: int = 1
+    n_recent: int = 1024
+    n_initial: int = 4
+
+    def __post_init__(self) -> None:
+        check_range("lazy_threshold", self.lazy_threshold, 0, 1)
+        check_count("n_last", self.n_last, least=1)
+        check_count("n_recent", self.n_recent, least=1)
+        check_count("n_initial", self.n_initial)
+
+    def compress(self, layer: LayerView) -> LayerView:
+        if self.lazy_threshold == 1 or layer.seen <= self.n_initial + self.n_recent + self.n_last:
+            return layer
+        queries = min(self.n_last, len(layer.query_positions))
+        attention = attention_sum(layer, last=queries) / queries
+        initial, age = layer.positions < self.n_initial, layer.seen - layer.positions
+        looked_at = initial | ((age > self.n_last) & (age <= self.n_last + self.n_recent))
+        if (attention * looked_at).sum(1).mean() <= self.lazy_threshold:
+            return layer
+        return layer.keep(initial | (age <= self.n_recent))

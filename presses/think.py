@@ -1,0 +1,32 @@
+"""ThinK (arXiv 2407.21018)."""
+
+from dataclasses import dataclass
+
+from kvcomp import LayerView, Press, check_count
+from presses._maths import check_range, decimal
+
+
+@dataclass
+class ThinKPress(Press):
+    """Evict no token, but store the keys without the channels that add least to the logits."""
+
+    key_channel_compression_ratio: float = 0.0
+    window_size: int = 32
+
+    def __post_init__(self) -> None:
+        check_range("key_channel_compression_ratio", self.key_channel_compression_ratio, 0, 0.999)
+        check_count("window_size", self.window_size, least=1)
+
+    @property
+    def compression_ratio(self) -> float:
+        """The nominal share of the cache that is removed: keys are half of it."""
+        return self.key_channel_compression_ratio / 2
+
+    def compress(self, layer: LayerView) -> LayerView:
+        size = layer.keys.shape[2]
+        removed = int(size * decimal(self.key_channel_compression_ratio))
+        if not removed:
+            return layer
+        queries = layer.queries[:, :, -self.window_size :].float().square().mean((1, 2))
+        keys = (layer.keys.float().square() * (layer.positions >= 0)[..., None]).sum(1)
+        return layer.keep_channels(layer.top(queries * keys, size - removed))

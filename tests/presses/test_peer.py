@@ -1,0 +1,46 @@
+"""The tokens that kvpress 0.5.5 keeps, on the real model."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import kvcomp
+import presses
+from kvcomp.pipeline.cell import Cell
+from kvcomp.pipeline.context import CompressedContext
+from kvcomp.pipeline.fanout import Fanout
+from kvcomp.pipeline.prefill import prefill
+from kvcomp.pipeline.prompt import Prompt
+from kvcomp.tokens import Span, Tokens
+
+pytestmark = pytest.mark.real
+
+
+def build(spec):
+    arguments = {k: build(v) if isinstance(v, dict) else v for k, v in spec.items() if k != "class"}
+    return getattr(presses, spec["class"])(**arguments)
+
+
+def test_every_case_agrees(shared, smollm):
+    cases = json.loads((shared / "reference" / "kept.json").read_text())
+    masks = np.load(shared / "reference" / "kept.npz")
+    prompt = Prompt(Tokens.of(masks["input_ids"].flatten().tolist(), Span.TEXT))
+    fanout = Fanout([build(spec) for spec in cases.values()])  # one prefill for all
+    options = smollm._options({"press": fanout})
+    [full] = prefill(smollm._builder(options), [prompt], options)
+
+    overlaps = {}
+    for name, outcome in zip(cases, fanout.outcomes, strict=True):
+        assert outcome.error is None, name
+        cache = CompressedContext(Cell(full, outcome, None).contents()).to_cache(smollm.model)
+        theirs = torch.tensor(np.unpackbits(masks[name], axis=-1)).bool()
+        ours = torch.zeros_like(theirs)
+        for layer, heads in enumerate(ours):
+            for head, kept in zip(heads, kvcomp.kept_positions(cache, layer)[0], strict=True):
+                head[kept] = True
+        overlaps[name] = round(float((ours & theirs).sum() / (ours | theirs).sum()), 4)
+    print(overlaps)
+    assert len(overlaps) == 23
+    assert min(overlaps.values()) >= 0.98, overlaps
