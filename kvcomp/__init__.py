@@ -11,6 +11,7 @@ import wrapt as _wrapt
 if TYPE_CHECKING:
     from kvcomp.cache.measure import cache_bytes as cache_bytes
     from kvcomp.cache.measure import kept_positions as kept_positions
+    from kvcomp.conformance.checks import check_press as check_press
     from kvcomp.errors import UnsupportedError as UnsupportedError
     from kvcomp.evaluation.results.load import load_results as load_results
     from kvcomp.evaluation.results.statistics import compare as compare
@@ -44,6 +45,7 @@ _HOMES = {
     "cache_bytes": "cache.measure",
     "check_count": "press.budget",
     "compare": "evaluation.results.statistics",
+    "check_press": "conformance.checks",
     "kept_count": "press.budget",
     "kept_positions": "cache.measure",
     "shared": "press.sharing",

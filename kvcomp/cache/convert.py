@@ -97,7 +97,7 @@ def spread_rows(cache: Any, ledger: Ledger, rows: int) -> None:
 
 
 def fork_row(cache: Any, row: int) -> Any:
-    """A growing cache that goes on from one row, in mid-compression, sharing its kept entries."""
+    """A cache for one call that goes on from one row, in mid-compression, sharing its entries."""
     source = ledger_of(cache)
     assert source is not None
     counts, own = source.totals()[row : row + 1], torch.tensor([row])
@@ -111,6 +111,7 @@ def fork_row(cache: Any, row: int) -> Any:
             fork.layers[index].kept = layer.kept_of(row)
         elif caches.is_recurrent(layer):
             fork.layers[index].reorder_cache(own)
+            caches.freeze(fork.layers[index])
     return fork
 
 

@@ -98,6 +98,11 @@ def copy_of(layer: Any) -> Any:
     return twin
 
 
+def freeze(layer: Any) -> None:
+    """Stop a recurrent layer from overwriting its state, which a backward pass needs."""
+    layer.update_recurrent_state = lambda state, *args, **kwargs: state
+
+
 def recurrent_states(layer: Any) -> dict[str, Tensor]:
     """A recurrent layer's state, named `conv.<i>` and `recurrent.<i>`; rows come first."""
     kinds = {"conv": layer.conv_states, "recurrent": layer.recurrent_states}

@@ -65,6 +65,7 @@ def view_of(layer: RaggedLayer, row: int, source: Source) -> LayerView:
     notes = {
         k: F.pad(x, (0, keys.shape[1] - x.shape[1]), value=torch.nan) for k, x in notes.items()
     }
+    notes = {name: x for name, x in notes.items() if not x.isnan().all()}  # another row's
     channels = kept.channels if kept is not None and layer.tail is None else None
     heads = slice(0, len(keys))
     return LayerView(

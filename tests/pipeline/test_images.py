@@ -1,5 +1,6 @@
 import pytest
 import torch
+from transformers import DynamicCache
 
 import kvcomp
 from tests.support.reference import assert_equal_logits, reference_logits
@@ -54,7 +55,7 @@ def test_a_question_on_a_compressed_image_equals_the_reference(name, backend):
 def test_generate_compresses_a_prompt_with_an_image_and_goes_on(name):
     pipe = vision_pipeline(name)
     ids, inputs = processed(pipe, "Look: <image> What is it?", [picture(0)])
-    cache = type(compress(pipe.model, headwise(), ids, **inputs))()
+    cache = DynamicCache()
     with headwise()(pipe.model):
         first = generate(pipe.model, cache, ids, 2, **inputs)
         with pytest.raises(ValueError, match="would be ignored"):

@@ -2,30 +2,13 @@
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import kvcomp
+from kvcomp.conformance.tiny import SIZES, SPECIAL
+from kvcomp.conformance.tiny import TEMPLATE as TEMPLATE
+from kvcomp.conformance.tiny import tiny_tokenizer as tiny_tokenizer
 
-SPECIAL = ["<|pad|>", "<|im_start|>", "<|im_end|>", "<image>"]
-VOCABULARY = 256 + len(SPECIAL)
-TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-SIZES = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "max_position_embeddings": 8192,
-    "initializer_range": 0.2,  # with flat attention, a wrong mask would pass
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
+VOCABULARY = SIZES["vocab_size"]
 _MIXED = ["sliding_attention", "full_attention", "sliding_attention"]
 _EXPERTS = {"num_experts_per_tok": 2}
 FAMILIES = {
@@ -66,22 +49,6 @@ def tiny_model(family="llama", attention="eager", seed=0, **overrides):
     config = tiny_config(family, **overrides)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
     return model.float().eval()
-
-
-def tiny_tokenizer(template=TEMPLATE):
-    """One token per byte."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    backend = Tokenizer(models.BPE({t: i for i, t in enumerate(SPECIAL + alphabet)}, []))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    backend.add_special_tokens(SPECIAL)
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend,
-        pad_token="<|pad|>",
-        bos_token="<|im_start|>",
-        eos_token="<|im_end|>",
-        chat_template=template,
-    )
 
 
 def tiny_pipeline(model=None, tokenizer=None, **arguments):

@@ -1,0 +1,69 @@
+"""The logits that the stock model gives, under eager attention and masks made here."""
+
+import copy
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicLayer
+
+from kvcomp.cache.convert import ledger_of, ragged_layers
+from kvcomp.compat import caches
+from kvcomp.compat.calls import CACHE_KEYWORD
+from kvcomp.compat.model import ModelParts
+
+Held = dict[int, list[list[int]]]  # [layer][kv_head] -> positions
+
+
+def masked_logits(parts: ModelParts, ids: Tensor, evictions: Sequence[tuple[int, Held]]) -> Tensor:
+    """One pass over `ids`, with no cache. After each `length`, only what was `held` is seen."""
+
+    def mask(index: int, stock: Tensor) -> Tensor:
+        heads = stock[0].repeat(len(evictions[0][1][index]), 1, 1)
+        for length, held in evictions:
+            for head, positions in zip(heads, held[index], strict=True):
+                head[length:, sorted(set(range(length)) - set(positions))] = -torch.inf
+        return heads
+
+    return _run(parts, mask, input_ids=ids[None], use_cache=False)
+
+
+def logits_over_stored(parts: ModelParts, cache: Any, ids: Tensor) -> Tensor:
+    """One call on a stock cache that holds a copy of what a one-row ragged cache holds."""
+    ledger, stock, held = ledger_of(cache), copy.copy(cache), {}
+    assert ledger is not None
+    stock.layers = [caches.copy_of(layer) for layer in cache.layers]
+    for index, layer in ragged_layers(cache).items():
+        keys, values, held[index] = layer.row(0)
+        stock.layers[index] = DynamicLayer()
+        stock.layers[index].update(keys[None], values[None])
+    new = ledger.totals() + torch.arange(len(ids), device=ids.device)
+    types = getattr(parts.decoder.config, "layer_types", None)
+
+    def mask(index: int, _: Tensor) -> Tensor:
+        keys = torch.cat([held[index], new.expand(len(held[index]), -1)], dim=1)[:, None]
+        window = parts.window if types is None or types[index] == "sliding_attention" else None
+        age = new[:, None] - keys
+        visible = (keys >= 0) & (age >= 0) & (age < (window or 2**62))
+        return torch.where(visible, 0.0, -torch.inf)
+
+    position_ids = (new + ledger.shifts + ledger.moves)[None]
+    return _run(
+        parts, mask, input_ids=ids[None], position_ids=position_ids, **{CACHE_KEYWORD: stock}
+    )
+
+
+def _run(parts: ModelParts, mask: Callable[[int, Tensor], Tensor], **inputs: Any) -> Tensor:
+    heads = parts.decoder.config.num_attention_heads
+
+    def replace_mask(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        own = mask(module.layer_idx, kwargs["attention_mask"])
+        return args, {**kwargs, "attention_mask": own.repeat_interleave(heads // len(own), 0)[None]}
+
+    with ExitStack() as undo:
+        undo.enter_context(parts.attention_named("eager"))
+        for module in parts.attention.values():
+            undo.enter_context(module.register_forward_pre_hook(replace_mask, with_kwargs=True))
+        return parts.root(**inputs).logits[0]
