@@ -41,7 +41,7 @@ class Command:
 
     def arguments(self, *overrides, out="out"):
         own = any(word.startswith("benchmark=") for word in overrides)
-        listed = ["benchmark=listed", f"benchmark.path={self.folder / 'samples.json'}"]
+        listed = ["benchmark=listed", "benchmark.path=samples.json"]
         named = any(word.startswith(("model=", "model.name=")) for word in overrides)
         return [
             f"--config-dir={USER}",

@@ -43,12 +43,15 @@ def load_results(path: str | os.PathLike[str]) -> pd.DataFrame:
         raise FileNotFoundError(
             f"There are no results in {folder}. Give the folder that a sweep had as `out`."
         )
-    pairs = sorted(store.read(folder).current_rows(), key=_order)
+    pairs = list(store.read(folder).current_rows())
     described = _describe({cell["cell"]: cell for cell, _ in pairs})
-    rows = [
+    # An order that does not depend on which job wrote a row, or when.
+    places = {key: _place(cell) for key, cell in described.items()}
+    rows: list[dict[str, Any]] = [
         described[cell["cell"]] | {name: row.get(name) for name in _ROW_COLUMNS}
         for cell, row in pairs
     ]
+    rows.sort(key=lambda row: (places[row["cell_id"]], _natural(row["sample_id"])))
     return pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys(_FLOATS, float))
 
 
@@ -77,13 +80,10 @@ def _without_press(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key != "press"}
 
 
-def _order(pair: tuple[store.Record, store.Record]) -> tuple[Any, ...]:
-    """An order that does not depend on which job wrote a row, or when."""
-    cell, row = pair
-    setting = cell["model"], cell["benchmark"], cell["setting"]
-    press = cell["press"] != BASELINE, cell["press"], _natural(str(cell["options"]))
-    size = cell["ratio"] or 0, -(cell["budget"] or 0)
-    return *setting, *press, *size, cell["cell"], _natural(row["sample_id"]), row["sample_id"]
+def _place(cell: dict[str, Any]) -> tuple[Any, ...]:
+    setting = cell["model"], cell["benchmark"], _natural(cell["setting"])
+    press = cell["press"] != BASELINE, cell["press"], _natural(cell["press_options"])
+    return *setting, *press, cell["ratio"] or 0, -(cell["budget"] or 0), cell["cell_id"]
 
 
 def _natural(text: str) -> list[Any]:

@@ -113,10 +113,12 @@ def _estimate(rows: pd.DataFrame, confidence: float) -> list[Any]:
     low = high = np.nan
     if size > 1:
         random = np.random.default_rng(0)
-        chances = np.full(size, 1 / size)
-        means = [
-            mean(random.multinomial(size, chances, _AT_ONCE).astype(float))
-            for _ in range(_RESAMPLES // _AT_ONCE)
-        ]
+        means = [mean(_resample(random, size)) for _ in range(_RESAMPLES // _AT_ONCE)]
         low, high = np.quantile(means, [(1 - confidence) / 2, (1 + confidence) / 2])
     return [mean(np.ones((1, size)))[0], low, high, len(rows), size]
+
+
+def _resample(random: np.random.Generator, size: int) -> np.ndarray:
+    """`[resamples, contexts]`: how often each context is drawn."""
+    drawn = random.integers(size, size=(_AT_ONCE, size)) + size * np.arange(_AT_ONCE)[:, None]
+    return np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape).astype(float)

@@ -24,10 +24,9 @@ def summary(results: pd.DataFrame) -> pd.DataFrame:
         parts.append(_renamed(compare(results), "difference", "difference"))
     for part in parts:
         table = table.merge(part, on=CELL_COLUMNS, how="left")
-    for name in _MEANS:
-        means = summarize(results, name)[[*CELL_COLUMNS, "mean"]].rename(columns={"mean": name})
-        table = table.merge(means, on=CELL_COLUMNS, how="left")
-    return table
+    tasks = results.groupby([*CELL_COLUMNS, "task"], dropna=False, as_index=False)[_MEANS].mean()
+    means = tasks.groupby(CELL_COLUMNS, dropna=False, as_index=False)[_MEANS].mean()
+    return table.merge(means, on=CELL_COLUMNS, how="left")
 
 
 def _renamed(estimates: pd.DataFrame, old: str, new: str) -> pd.DataFrame:

@@ -12,10 +12,17 @@ from typing import Any
 from hydra.core.config_loader import ConfigLoader
 from hydra.errors import ConfigCompositionException
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue
 
 from kvcomp.evaluation.results.labels import BASELINE, flatten
 from kvcomp.evaluation.sweep import checks, overrides
-from kvcomp.evaluation.sweep.errors import SweepError, keys_beside, refused_key, unknown_option
+from kvcomp.evaluation.sweep.errors import (
+    SweepError,
+    explain,
+    keys_beside,
+    refused_key,
+    unknown_option,
+)
 from kvcomp.evaluation.sweep.plan import Job, PressSpec, Setting
 
 log = logging.getLogger(__name__)
@@ -109,10 +116,13 @@ def _sized(config: DictConfig, values: dict[str, Any]) -> DictConfig:
 
 
 def _press(config: DictConfig, used: Sequence[str]) -> PressSpec:
-    resolved = _plain(config, "press")
+    name = config.hydra.runtime.choices.get("press") or BASELINE
+    try:
+        resolved = _plain(config, "press")
+    except MissingMandatoryValue as error:
+        raise SweepError(f"In the press {name}, {explain(error)}") from None
     if not resolved:
         return _BASELINE
-    name = config.hydra.runtime.choices.get("press") or BASELINE
     if not isinstance(resolved, dict) or "_target_" not in resolved:
         raise SweepError(f"The press {name} has no _target_, the import path of its class.")
     if name == BASELINE or "press._target_" in map(_key, used):
@@ -129,6 +139,8 @@ def _press(config: DictConfig, used: Sequence[str]) -> PressSpec:
         elif len(named) == 1 and isinstance(leaves[named[0]], int | float):
             bound, sizes[key] = named, leaves[named[0]]  # set directly: press.budget=64
         options = {leaf: value for leaf, value in options.items() if leaf not in bound}
+    if config.budget is not None and sizes["budget"] is None and sizes["ratio"] == 0:
+        raise SweepError(f"The press {name} takes a ratio, and no budget.")
     ratio = None if sizes["budget"] and not sizes["ratio"] else sizes["ratio"]
     return PressSpec(name, resolved, options, ratio, sizes["budget"])
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from hydra.errors import HydraException, InstantiationException, MissingConfigException
 from omegaconf import DictConfig
-from omegaconf.errors import ConfigAttributeError, ConfigKeyError
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue
 
 from kvcomp.errors import UnsupportedError
 
@@ -56,6 +56,8 @@ def explain(error: BaseException) -> str:
         return unknown(group, name, error.options) + hub
     if (valid := keys_beside(error)) is not None:
         return unknown_option(refused_key(error), valid)
+    if isinstance(error, MissingMandatoryValue):
+        return f"{error.full_key} has no default. Write {error.full_key}=..."
     if isinstance(error, HydraException):
         return "\n".join(str(part) for part in (error, error.__cause__) if part and str(part))
     return str(error) if is_bad_input(error) else f"{type(error).__name__}: {error}"

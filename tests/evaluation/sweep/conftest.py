@@ -1,3 +1,4 @@
+import gc
 import logging
 import sys
 
@@ -17,7 +18,9 @@ def drawing_command(tmp_path, model_folder, capsys, monkeypatch):
     root = logging.getLogger()
     monkeypatch.setattr(root, "handlers", [])
     monkeypatch.setattr(root, "level", root.level)
+    gc.freeze()  # or each command's collection would walk through all of torch
     yield Command(tmp_path, model_folder, capsys)
+    gc.unfreeze()
     for handler in root.handlers:
         handler.close()
 

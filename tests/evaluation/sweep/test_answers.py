@@ -9,7 +9,7 @@ import torch
 import kvcomp
 from kvcomp.evaluation.sweep.model import Model
 from kvcomp.pipeline import cells
-from presses import AdaKVPress, KeyDiffPress, KnormPress, SnapKVPress
+from presses import AdaKVPress, DecodingPress, KeyDiffPress, KnormPress, SnapKVPress
 from tests.evaluation.command import samples
 from tests.support.tiny import tiny_model, tiny_tokenizer
 
@@ -87,6 +87,28 @@ def test_a_memory_limit_reaches_the_engine_and_changes_no_row(command, monkeypat
     monkeypatch.setattr(cells, "answer_cells", spy)
     assert command("press=knorm,snapkv", "memory_limit_gb=0.0001").equals(free)
     assert limits == {100_000}
+
+
+def test_presses_that_cannot_share_run_in_the_same_sweep(command, pipe):
+    decoding = DecodingPress(KeyDiffPress(), compression_interval=2, target_size=16)
+    presses = {"none": None, "knorm": KnormPress(0.5), "decoding_keydiff": decoding}
+    options = ["press.compression_interval=2", "press.target_size=16", "limit=2"]
+    found = {}
+    for row, sample in rows(command, "press=knorm,decoding_keydiff", *options):
+        asked = {"question": sample["question"], "press": presses[row.press], "max_new_tokens": 5}
+        assert row.prediction == pipe(sample["context"], **asked)["answer"]
+        found[row.press] = found.get(row.press, "") + row.prediction
+    assert len(set(found.values())) == 3
+
+
+def test_chunked_prefill_is_a_setting_of_its_own(command, pipe):
+    found = {}
+    for row, sample in rows(command, "press=keydiff", "prefill_chunk_size=null,16", "limit=2"):
+        size, press = row.config["prefill_chunk_size"], PRESSES[row.press](row.ratio)
+        asked = {"question": sample["question"], "press": press, "max_new_tokens": 5}
+        assert row.prediction == pipe(sample["context"], prefill_chunk_size=size, **asked)["answer"]
+        found.setdefault((row.press, row.setting), []).append(row.prediction)
+    assert found["keydiff", "prefill_chunk_size=16"] != found["keydiff", "prefill_chunk_size=null"]
 
 
 def test_a_query_aware_press_compresses_the_question_too(command, pipe):

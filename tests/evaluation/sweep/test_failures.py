@@ -38,9 +38,11 @@ def test_after_running_out_of_memory_together_cells_run_alone(command, monkeypat
     real = cells.answer_cells
 
     def cramped(pipe, chosen, *arguments, **options):
-        if len(chosen) > 1 or chosen[0].press is None:
+        """Holds one compressed cache, and no whole one."""
+        answers = real(pipe, chosen, *arguments, **options)
+        if sum(own[0].kept_fraction for own in answers) > 0.6:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
-        return real(pipe, chosen, *arguments, **options)
+        return answers
 
     monkeypatch.setattr(cells, "answer_cells", cramped)
     assert command.run("press=knorm,keydiff") == 1

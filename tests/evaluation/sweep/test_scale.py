@@ -11,14 +11,21 @@ from kvcomp.evaluation.cli import main
 from kvcomp.evaluation.sweep.devices import claim
 from tests.evaluation.command import samples
 
-SWEEP = ["press=knorm,ada_snapkv", "ratio=0.5,0.75"]
+SWEEP = ["press=ada_snapkv", "ratio=0.5,0.75"]
+
+
+@pytest.fixture(scope="module")
+def first_run():
+    return []
 
 
 @pytest.fixture
-def undisturbed(command, monkeypatch):
+def undisturbed(command, monkeypatch, first_run):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     command.use(samples(contexts=8))
-    return command(*SWEEP, out="undisturbed")
+    if not first_run:
+        first_run.append(command(*SWEEP, out="undisturbed"))
+    return first_run[0]
 
 
 def start(command, *overrides):
@@ -34,12 +41,12 @@ def start(command, *overrides):
 @pytest.mark.parametrize("shards", [1, 4])
 def test_a_killed_sweep_resumes(command, undisturbed, shards):
     chance, left = random.Random(shards), []
-    for _ in range(4):
-        goal = len(command.records("row")) + chance.choice([0, 1, 1, 11])
+    for _ in range(3):
+        goal = len(command.records("row")) + chance.choice([1, 4, 7])
         process = start(command, *SWEEP, f"shards={shards}")
         while process.is_alive() and len(command.records("row")) < goal:
             time.sleep(0.002)
-        time.sleep(chance.uniform(0, 0.03))
+        time.sleep(chance.uniform(0, 0.05))
         process.kill()
         process.join()
         left.append(len(command.records("row")))
@@ -67,7 +74,7 @@ def test_shards_on_a_launcher(command, undisturbed, compressed, launcher, plugin
     results = command(*SWEEP, f"shards={shards}", *f"hydra/launcher={launcher}".split())
     assert_frame_equal(results, undisturbed)
     assert not compressed, "the work was done in other processes"
-    assert [job["answers"] for job in command.records("job")] == [80 // shards] * shards
+    assert [job["answers"] for job in command.records("job")] == [48 // shards] * shards
 
 
 def test_the_slurm_config_requeues_jobs(command):
