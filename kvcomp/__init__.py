@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from kvcomp.evaluation.results.load import load_results as load_results
     from kvcomp.evaluation.results.statistics import compare as compare
     from kvcomp.evaluation.results.statistics import summarize as summarize
+    from kvcomp.files import read_tensors as read_tensors
+    from kvcomp.files import write_tensors as write_tensors
     from kvcomp.hooks.attachment import attach as attach
     from kvcomp.hooks.step import Progress as Progress
     from kvcomp.pipeline.context import CompressedContext as CompressedContext
@@ -48,6 +50,8 @@ _HOMES = {
     "check_press": "conformance.checks",
     "kept_count": "press.budget",
     "kept_positions": "cache.measure",
+    "read_tensors": "files",
+    "write_tensors": "files",
     "shared": "press.sharing",
     "load_results": "evaluation.results.load",
     "summarize": "evaluation.results.statistics",
