@@ -3,6 +3,7 @@
 from presses.adakv import AdaKVPress
 from presses.block import BlockPress
 from presses.cake import CAKEPress
+from presses.calibration.run import calibrate
 from presses.cam import CAMPress
 from presses.cap import CapPress
 from presses.chunk import ChunkPress
@@ -15,8 +16,11 @@ from presses.criticalkv import CriticalKVPress
 from presses.cur import CURPress
 from presses.decoding import DecodingPress
 from presses.dms import DMSPress
+from presses.duo_attention import DuoAttentionPress
 from presses.entropy_gated_chunkkv import EntropyGatedChunkKVPress
 from presses.expected_attention import ExpectedAttentionPress
+from presses.expected_attention_stats import ExpectedAttentionStatsPress
+from presses.fast_kvzip import FastKVzipPress
 from presses.fastv import FastVPress
 from presses.finch import FinchPress
 from presses.key_rerotation import KeyRerotationPress
@@ -24,16 +28,20 @@ from presses.keydiff import KeyDiffPress
 from presses.knorm import KnormPress
 from presses.kvcompose import KVComposePress
 from presses.kvgrad import KVgradPress
+from presses.kvzap import KVzapPress
 from presses.kvzip import KVzipPress
 from presses.lagkv import LagKVPress
 from presses.leverage import LeverageScorePress
+from presses.lukv import LUKVPress
 from presses.merging import MergingPress
 from presses.non_causal_attention import NonCausalAttnPress
 from presses.observed_attention import ObservedAttentionPress
 from presses.per_layer import PerLayerCompressionPress
 from presses.prefill_decoding import PrefillDecodingPress
 from presses.pyramidkv import PyramidKVPress
+from presses.qfilter import QFilterPress
 from presses.random import RandomPress
+from presses.restorekv import RestoreKVPress
 from presses.rkv import RKVPress
 from presses.simlayerkv import SimLayerKVPress
 from presses.snapkv import SnapKVPress
@@ -57,16 +65,21 @@ __all__ = [
     "CriticalKVPress",
     "DMSPress",
     "DecodingPress",
+    "DuoAttentionPress",
     "EntropyGatedChunkKVPress",
     "ExpectedAttentionPress",
+    "ExpectedAttentionStatsPress",
+    "FastKVzipPress",
     "FastVPress",
     "FinchPress",
     "KVComposePress",
     "KVgradPress",
+    "KVzapPress",
     "KVzipPress",
     "KeyDiffPress",
     "KeyRerotationPress",
     "KnormPress",
+    "LUKVPress",
     "LagKVPress",
     "LeverageScorePress",
     "MergingPress",
@@ -75,11 +88,14 @@ __all__ = [
     "PerLayerCompressionPress",
     "PrefillDecodingPress",
     "PyramidKVPress",
+    "QFilterPress",
     "RKVPress",
     "RandomPress",
+    "RestoreKVPress",
     "SimLayerKVPress",
     "SnapKVPress",
     "StreamingLLMPress",
     "TOVAPress",
     "ThinKPress",
+    "calibrate",
 ]

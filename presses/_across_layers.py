@@ -27,12 +27,20 @@ def keep_best(
     scores: Mapping[int, Tensor],
     priorities: Mapping[int, Tensor],
     layerwise: bool,
+    reserved: int = 0,
 ) -> None:
-    """Keep the best entries of the model or, if `layerwise`, of each layer over its heads."""
+    """Keep the best entries of the model or, if `layerwise`, of each layer over its heads.
+
+    `reserved` slots of each head's share are left free.
+    """
+
+    def quota(layers: list[LayerView]) -> int:
+        return total_quota(press, layers) - reserved * sum(len(layer.keys) for layer in layers)
+
     if not layerwise:
-        count = total_quota(press, list(context.layers.values()))
+        count = quota(list(context.layers.values()))
         context.keep_top(context.rank(scores, priorities), count)
         return
     for index, layer in context.layers.items():
         ranks = layer.rank(scores[index], priorities[index])
-        context.layers[index] = layer.keep(ranks >= ranks.numel() - total_quota(press, [layer]))
+        context.layers[index] = layer.keep(ranks >= ranks.numel() - quota([layer]))

@@ -1,0 +1,96 @@
+"""Calibrate each learned press on prose, and compare it with RandomPress on held-out needles.
+
+    python experiments/calibrated_needles.py book.txt --out results/calibrated
+
+Weights that are already in the folder are reused. The needles lie in generated filler, which
+shares no text with the calibration.
+"""
+
+import argparse
+import json
+import time
+from pathlib import Path
+from statistics import fmean
+
+import torch
+import transformers
+
+import presses
+from kvcomp.evaluation.benchmarks.needle import Needle
+from kvcomp.pipeline.cells import answer_cells, compress_cells
+
+RATIO = 0.5
+SINK, RECENT = 16, 64  # DuoAttention's usual 128 and 256 would cover most of a short context
+
+
+def learned_presses(length, gate_steps):
+    """By name: the class, its settings, and its training steps."""
+    streaming = RATIO / (1 - (SINK + RECENT) / length)  # the share of heads that removes RATIO
+    window = {"head_compression_ratio": streaming, "sink_size": SINK, "recent_size": RECENT}
+    sized = {"compression_ratio": RATIO}
+    return {
+        "qfilter": (presses.QFilterPress, sized, None),
+        "expected_attention_stats": (presses.ExpectedAttentionStatsPress, sized, None),
+        "duo_attention": (presses.DuoAttentionPress, window, None),
+        "lukv": (presses.LUKVPress, sized, None),
+        "kvzap": (presses.KVzapPress, sized, None),
+        "fast_kvzip": (presses.FastKVzipPress, sized, gate_steps),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("texts", nargs="+", type=Path, help="UTF-8 prose to calibrate on")
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--samples", type=int, default=8)
+    parser.add_argument("--length", type=int, default=500)
+    parser.add_argument("--needles", type=int, default=20)
+    parser.add_argument("--gate-steps", type=int, default=100)
+    options = parser.parse_args()
+    texts = [path.read_text(encoding="utf-8") for path in options.texts]
+    pipe = transformers.pipeline(
+        "kv-press-text-generation", model=options.model, dtype=torch.float32
+    )
+    benchmark = Needle(lengths=options.length + 40, repeats=-(-options.needles // 5))
+    needles = benchmark.samples(pipe.tokenizer, limit=options.needles)
+
+    cells = {"none": None, "random": presses.RandomPress(RATIO, seed=0)}
+    for name, (kind, settings, steps) in learned_presses(
+        options.length, options.gate_steps
+    ).items():
+        path = options.out / f"{name}.safetensors"
+        if not path.exists():
+            start = time.process_time()
+            sizes = {"samples": options.samples, "length": options.length, "steps": steps}
+            presses.calibrate(kind(**settings), pipe, texts, path, **sizes)
+            print(f"{name}: calibrated in {time.process_time() - start:.0f} core-s", flush=True)
+        cells[name] = kind(**settings, weights=path)
+
+    rows = []
+    for needle in needles:
+        asking = {"answer_prefix": needle.answer_prefix, "max_new_tokens": needle.max_new_tokens}
+        compressed = raising(compress_cells(pipe, needle.context, list(cells.values())))
+        answers = raising(answer_cells(pipe, compressed, [needle.question], **asking))
+        for name, [answer] in zip(cells, answers, strict=True):
+            found = needle.references[0] in answer.text
+            row = {"press": name, "needle": needle.id, "answer": answer.text, "found": found}
+            rows.append(row | {"kept": answer.kept_fraction, "tokens": answer.context_tokens})
+        (options.out / "answers.json").write_text(json.dumps(rows, indent=1))
+
+    print("| Press | Needles found | Entries kept |\n|---|---|---|")
+    for name in cells:
+        own = [row for row in rows if row["press"] == name]
+        found, kept = sum(row["found"] for row in own), fmean(row["kept"] for row in own)
+        print(f"| `{name}` | {found} of {len(own)} | {kept:.1%} |")
+
+
+def raising(results):
+    for result in results:
+        if isinstance(result, Exception):
+            raise result
+    return results
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Fitting the learned parts of presses: `presses.calibrate` and `kvcomp-calibrate`."""

@@ -1,0 +1,115 @@
+"""`kvcomp-calibrate`."""
+
+import argparse
+import inspect
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import presses
+from kvcomp import Press, ScorerPress, UnsupportedError
+from presses.calibration.files import files_in, read_items
+from presses.calibration.run import RECIPES, calibrate
+
+_PRESSES = {recipe.method.name: recipe.press for recipe in RECIPES}
+_COUNTS = ("samples", "length", "steps", "seed")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        press = _press(_PRESSES[options.method], options.set)
+        files = [file for path in options.data for file in files_in(path.expanduser())]
+        if options.out.exists() and any(options.out.samefile(file) for file in files):
+            raise ValueError(f"--out {options.out} is also among the data. Choose another name.")
+        data = [x for file in files for x in read_items(file, options.field, options.encoding)]
+        fitted: Any = calibrate(
+            press,
+            options.model,
+            data,
+            options.out,
+            overwrite=options.overwrite,
+            model_kwargs=_loading(options),
+            **{name: getattr(options, name) for name in _COUNTS},
+        )
+    except (ValueError, TypeError, OSError, UnsupportedError) as error:
+        print(f"kvcomp-calibrate: {error}", file=sys.stderr)
+        return 2
+    print(fitted.weights)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="kvcomp-calibrate",
+        description="Fit the learned part of a press to a model, from your texts or embeddings. "
+        "It prints the path of the file, which the press takes as `weights`.",
+    )
+    add = parser.add_argument
+    add("method", choices=_PRESSES)
+    add("--model", required=True, help="a name on the Hugging Face Hub, or a folder")
+    add("--data", required=True, type=Path, nargs="+", action="extend", metavar="PATH",
+        help="text, JSON, JSONL, .npy, .npz, .safetensors or .pt files, or folders")  # fmt: skip
+    add("--out", required=True, type=Path, help="the safetensors file to write")
+    add("--set", default=[], action="append", metavar="NAME=VALUE",
+        help="an argument of the press, such as model_type=linear or press=KnormPress")  # fmt: skip
+    add("--samples", type=int, help="how many pieces of the data to use (default: %(default)s)")
+    add("--length", type=int, help="tokens in a piece (default: %(default)s)")
+    add("--steps", type=int, help="training steps for each layer, for kvzap and fast_kvzip")
+    add("--seed", type=int, help="default: %(default)s")
+    add("--field", default="text", help="where JSON records hold the text (default: text)")
+    add("--encoding", help="of the text files (default: UTF-8, UTF-16 or UTF-32)")
+    add("--device", help="cpu, cuda:0, or auto to spread the model (default: a GPU if any)")
+    add("--dtype", choices=["auto", "float32", "bfloat16", "float16"],
+        help="default: float32 on a CPU, and else the model's own")  # fmt: skip
+    add("--revision", help="the model's branch, tag or commit")
+    add("--overwrite", action="store_true", help="replace --out if it exists")
+    defaults = inspect.signature(calibrate).parameters
+    parser.set_defaults(**{name: defaults[name].default for name in _COUNTS})
+    return parser
+
+
+def _press(kind: type[Press], settings: list[str]) -> Press:
+    known, arguments = list(inspect.signature(kind).parameters), {}
+    for setting in settings:
+        name, equals, value = setting.partition("=")
+        if not equals or name not in known:
+            raise ValueError(f"--set takes NAME=VALUE, with one of {known}; got {setting!r}.")
+        arguments[name] = _scorer(value) if name == "press" else _value(value)
+    return kind(**arguments)
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads(text.lower())
+    except ValueError:
+        return text
+
+
+def _scorer(name: str) -> ScorerPress:
+    kind = getattr(presses, name, None)
+    if not (isinstance(kind, type) and issubclass(kind, ScorerPress)):
+        raise ValueError(f"--set press= takes a scorer's class, such as KnormPress; got {name!r}.")
+    return kind()
+
+
+def _loading(options: argparse.Namespace) -> dict[str, Any]:
+    device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        kind = torch.empty(0, device=None if device == "auto" else device).device.type
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"--device {device} cannot be used: {error}") from None
+    on_cpu = not torch.cuda.is_available() if device == "auto" else kind == "cpu"
+    return {
+        "device_map" if device == "auto" else "device": device,
+        "dtype": options.dtype or ("float32" if on_cpu else "auto"),
+        "revision": options.revision,
+    }
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,56 @@
+"""What the model looks at while it repeats a sample: the teacher of three methods."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from kvcomp import ContextView, LayerView
+from presses._maths import projected_norms
+from presses.calibration.samples import Sample
+
+_INSTRUCTION = "\n\nRepeat the previous context exactly."
+Measure = Callable[[LayerView], Tensor]
+
+
+def peak_attention(layer: LayerView, divisors: Tensor | None = None) -> Tensor:
+    """`[H, G, T]`: the most that any query attends to each entry, each query over its divisor."""
+    peak, done = torch.zeros((), device=layer.keys.device), 0
+    for tile in layer.attention_weights():
+        if divisors is not None:
+            tile /= divisors[done : done + tile.shape[2], None]
+        peak, done = torch.maximum(peak, tile.amax(2)), done + tile.shape[2]
+    return peak
+
+
+def kvzip_score(layer: LayerView) -> Tensor:
+    return peak_attention(layer).amax(1)
+
+
+def kvzip_plus_score(layer: LayerView) -> Tensor:
+    peak = peak_attention(layer, layer.hidden_states.float().norm(dim=-1))
+    return (peak * projected_norms(layer, order=2)).amax(1)
+
+
+def contribution(layer: LayerView) -> Tensor:
+    return (peak_attention(layer) * projected_norms(layer, order=2)).amax(1)
+
+
+def repeat(context: ContextView, sample: Sample, measure: Measure) -> dict[int, Tensor]:
+    """By layer, `[H, tokens]` on the CPU. It is NaN for a token that a sliding window has left."""
+    inputs = torch.cat([context.encode(_INSTRUCTION), context.suffix_ids])
+    if isinstance(sample.content, str):
+        inputs = torch.cat([inputs, context.token_ids[context.prefix_length :]])
+    else:
+        embed = context.model.get_input_embeddings()
+        inputs = embed(inputs.to(context.model.device))
+        inputs = torch.cat([inputs, sample.content.to(inputs)])
+    tables = {}
+
+    def observe(layer: LayerView) -> None:
+        table = torch.full((len(layer.keys), layer.seen), torch.nan)
+        table.scatter_(1, layer.positions.cpu(), measure(layer).cpu())
+        tables[layer.index] = table[:, : layer.seen - layer.new_tokens]
+
+    context.replay(inputs, observe)
+    return tables

@@ -1,0 +1,132 @@
+"""DuoAttention (arXiv 2410.10819)."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from kvcomp import LayerView, Press, Progress, check_count
+from presses._duo_heuristic import scores_on_the_fly
+from presses._maths import check_range, decimal
+from presses._weights import Method, Shape, Weights, WeightsPath, from_url, model_name, read_json
+
+_TABLE = "full_attention_heads.tsv"
+_URL = (
+    "https://raw.githubusercontent.com/mit-han-lab/duo-attention/refs/heads/main/attn_patterns/"
+    "{}/lr=0.02-reg=0.05-ctx=1000_{}-multi_passkey10/"
+)
+_PUBLISHED = {  # each model, and the length that its gates were trained up to
+    "Meta-Llama-3.1-8B-Instruct": 128000,
+    "Llama-2-7B-32K-Instruct": 32000,
+    "Llama-3-8B-Instruct-Gradient-1048k": 32000,
+    "Llama-3-8B-Instruct-Gradient-4194k": 32000,
+    "Mistral-7B-Instruct-v0.2": 32000,
+    "Mistral-7B-Instruct-v0.3": 32000,
+}
+
+
+@dataclass
+class DuoAttentionPress(Press):
+    """The heads that retrieve least keep only the first and the newest tokens. Others keep all.
+
+    `sink_size` and `recent_size` default to those of the weights, or else to 128 and 256. With
+    `sliding`, the window moves on while decoding. `texts` are for `on_the_fly_scoring`.
+    """
+
+    head_compression_ratio: float = 0.0
+    on_the_fly_scoring: bool = False
+    _: KW_ONLY
+    sink_size: int | None = None
+    recent_size: int | None = None
+    sliding: bool = False
+    texts: Sequence[str] | None = field(default=None, repr=False)
+    weights: WeightsPath = None
+
+    def __post_init__(self) -> None:
+        check_range("head_compression_ratio", self.head_compression_ratio, 0, 1)
+        for name, least in (("sink_size", 0), ("recent_size", 1)):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), least)
+        if self.on_the_fly_scoring and self.weights is not None:
+            raise ValueError("Give on_the_fly_scoring or weights, not both.")
+        if self.texts is not None:
+            self.texts = (self.texts,) if isinstance(self.texts, str) else tuple(self.texts)
+            if not self.on_the_fly_scoring:
+                raise ValueError("texts are read only with on_the_fly_scoring=True.")
+            if not self.texts or not all(isinstance(x, str) and x.strip() for x in self.texts):
+                raise ValueError("texts must be one or more strings, none of them blank.")
+        self.weights = DUO_ATTENTION.checked_path(self.weights)
+
+    @property
+    def decodes(self) -> bool:
+        return self.sliding
+
+    def prepare(self, model: Any) -> None:
+        if self.on_the_fly_scoring:
+            scores_on_the_fly(model, self.texts)
+        else:
+            DUO_ATTENTION.check(self, model)
+
+    def compress(self, layer: LayerView) -> LayerView:
+        if self.on_the_fly_scoring:
+            weights = scores_on_the_fly(layer.model, self.texts)
+        else:
+            weights = DUO_ATTENTION.load(self, layer.model)
+        attending = Shape.of(layer.model).attending
+        scores = weights.tensors["head_scores"][attending]
+        places = scores.flatten().argsort(descending=True, stable=True).argsort().view_as(scores)
+        streaming = round(scores.numel() * decimal(self.head_compression_ratio))
+        retrieves = places[attending.index(layer.index)] < scores.numel() - streaming
+        if retrieves.all():
+            return layer
+        at, (sink, recent) = layer.positions, window_of(self, weights.settings)
+        return layer.keep(
+            retrieves[:, None].to(at.device) | (at < sink) | (at >= layer.seen - recent)
+        )
+
+    def due(self, progress: Progress) -> bool:
+        return True
+
+    def while_decoding(self, layer: LayerView) -> LayerView:
+        return self.compress(layer)
+
+
+def window_of(press: DuoAttentionPress, settings: dict[str, Any]) -> tuple[int, int]:
+    sink = settings.get("sink_size", 128) if press.sink_size is None else press.sink_size
+    return sink, press.recent_size or settings.get("recent_size", 256)
+
+
+def _download(press: DuoAttentionPress, model: Any) -> Path:
+    name = model_name(model)
+    name = name if name in _PUBLISHED else f"Meta-{name}"
+    if name not in _PUBLISHED:
+        raise FileNotFoundError(f"head scores are published for {', '.join(_PUBLISHED)}.")
+    folder = _URL.format(name, _PUBLISHED[name])
+    from_url(folder + "config.json")
+    return from_url(folder + _TABLE).parent
+
+
+def _read_published(path: Path) -> Weights:
+    """The authors' folder, or only a table with a row for each layer."""
+    settings = {}
+    if path.is_dir():
+        with contextlib.suppress(FileNotFoundError):
+            config = read_json(path / "config.json")
+            settings = {name: int(config[name]) for name in ("sink_size", "recent_size")}
+        path = path / _TABLE
+    scores = np.loadtxt(path, ndmin=2, encoding="utf-8-sig")
+    if settings:  # the authors' gates overshoot in training. A user's scores may have any scale.
+        scores = scores.clip(0, 1)
+    return Weights({"head_scores": torch.from_numpy(scores)}, settings)
+
+
+DUO_ATTENTION = Method(
+    "duo_attention",
+    _download,
+    _read_published,
+    lambda shape, _: {"head_scores": (shape.layers, shape.kv_heads)},
+)
