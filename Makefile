@@ -20,5 +20,5 @@ setup: $(READY)
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt torch
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,benchmarks,cluster]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,benchmarks,cluster,quantization]'
 	touch $@

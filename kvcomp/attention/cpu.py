@@ -4,6 +4,8 @@ The public function returns no softmax sum, so it needs the kept entries and the
 into one tensor at every step. Its kernel does return the sum, so the two can be merged.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -11,7 +13,11 @@ from kvcomp.attention.merge import Partial, merge
 from kvcomp.attention.problem import Problem
 from kvcomp.cache.kept import Kept
 
-_kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+
+def _kernel(queries: Tensor, keys: Tensor, values: Tensor, **options: Any) -> Partial:
+    # It reads a vector's channels as neighbours, whatever their stride, and does not check.
+    tensors = [x if x.stride(-1) == 1 else x.contiguous() for x in (queries, keys, values)]
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*tensors, **options)
 
 
 def handles(problem: Problem) -> bool:
@@ -28,7 +34,7 @@ def handles(problem: Problem) -> bool:
 def attend(problem: Problem) -> Tensor:
     parts = [_over_tail(problem)]
     if problem.kept is not None and len(problem.kept.keys):
-        kept, allowed = problem.kept.widened(), problem.allowed
+        kept, allowed = problem.kept.dense(), problem.allowed
         parts.append(
             _over_kept(problem, kept) if allowed is None else _over_shares(problem, kept, allowed)
         )

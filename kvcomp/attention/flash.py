@@ -1,4 +1,4 @@
-"""FlashAttention-2, which takes offsets and no mask: one call for the kept, one for the tail."""
+"""FlashAttention-2, which takes offsets and no mask: one call for all rows' and heads' entries."""
 
 import importlib
 from collections.abc import Callable
@@ -21,7 +21,7 @@ def handles(problem: Problem) -> bool:
     return (
         problem.ahead is None
         and problem.allowed is None
-        and not problem.layout.fixed
+        and (problem.kept is not None or not problem.layout.fixed)
         and not (problem.windowed and (problem.kept is not None or problem.layout.padded))
         and (problem.rule.softcap is None or flash_attn() is not None)
         and size == problem.values.shape[-1] <= 256
@@ -36,9 +36,11 @@ def attend(problem: Problem) -> Tensor:
             ' Load the model in half precision, or pass backend="sdpa".'
         )
     with torch.no_grad():
-        parts = [_over_tail(problem)]
+        # A decode step's tail is a few tokens, and packing it would wait for the device.
+        dense = problem.kept is not None and (problem.layout.fixed or problem.queries.shape[3] == 1)
+        parts = [_over_short_tail(problem) if dense else _over_tail(problem)]
         if problem.kept is not None and len(problem.kept.keys):
-            parts.append(_over_kept(problem, problem.kept))
+            parts.append(_over_kept(problem, problem.kept.dense()))
         output = merge(parts, problem.rule.sinks)
     if problem.queries.requires_grad:
         output = output.clone().requires_grad_()
@@ -60,7 +62,7 @@ def _over_kept(problem: Problem, kept: Kept) -> Partial:
     queries = problem.by_context(problem.queries).transpose(1, 2)  # [S * H, queries, G, D]
     output, log_sum = _varlen(
         queries.flatten(0, 1),
-        kept.widened().keys[:, None],
+        kept.keys[:, None],
         kept.values[:, None],
         (_even_offsets(queries), kept.offsets),
         (queries.shape[1], max(kept.lengths)),
@@ -71,6 +73,15 @@ def _over_kept(problem: Problem, kept: Kept) -> Partial:
         problem.by_row(x.unflatten(0, queries.shape[:2]).transpose(1, 2)) for x in (output, log_sum)
     )
     return output, log_sum
+
+
+def _over_short_tail(problem: Problem) -> Partial:
+    layout, rows = problem.layout, problem.queries.shape[:2]
+    logits = problem.rule.logits(problem.queries.flatten(0, 1), problem.keys.flatten(0, 1))
+    hidden = ~problem.rule.visible(layout.queries, layout.keys)[:, None, None]
+    logits = logits.unflatten(0, rows).masked_fill(hidden, torch.finfo(logits.dtype).min)
+    weights = logits.softmax(-1).flatten(2, 3).to(problem.values.dtype)
+    return (weights @ problem.values).unflatten(2, logits.shape[2:4]), logits.logsumexp(-1, True)
 
 
 def _over_tail(problem: Problem) -> Partial:
@@ -124,7 +135,9 @@ def _varlen(
     """The output `[queries, heads, D]` and the log of the softmax's sum `[queries, heads, 1]`."""
     tensors = queries.contiguous(), keys.contiguous(), values.contiguous()
     window = (rule.window - 1, 0) if causal and rule.window is not None else None
-    if (kernel := flash_attn()) is not None:
+    # A compiler is sure to know PyTorch's kernel, which lacks only the cap.
+    traced = torch.compiler.is_compiling() and rule.softcap is None
+    if not traced and (kernel := flash_attn()) is not None:
         output, log_sum, _ = kernel(
             *tensors, *offsets, *longest, softmax_scale=rule.scale, causal=causal,
             window_size=window or (-1, -1), softcap=rule.softcap or 0.0, return_attn_probs=True,

@@ -38,6 +38,7 @@ def make_ragged(cache: Any, parts: ModelParts, counts: Tensor, start: int = 0) -
     indices = list(parts.attention)
     caches.check_replaceable(cache, indices)
     ledger = Ledger(counts, start, caches.capacity(cache, parts.window))
+    ledger.bits = caches.bits(cache)
     layers = caches.all_layers(cache, parts.num_layers)
     for index in indices:
         layers[index] = RaggedLayer(ledger, caches.blank(layers[index]), index == indices[0])
@@ -80,8 +81,10 @@ def repair(cache: Any, parts: ModelParts, seen: int, real: Tensor | None) -> Led
 def seal(cache: Any, ledger: Ledger) -> None:
     """End a compression: every layer has moved its tail into its kept entries."""
     ledger.fold()
-    if ledger.capacity is not None:
-        for layer in ragged_layers(cache).values():
+    for layer in ragged_layers(cache).values():
+        assert layer.kept is not None
+        layer.retain(layer.kept.quantized(ledger.bits))
+        if ledger.capacity is not None:
             layer.reserve()
 
 
@@ -117,14 +120,15 @@ def fork_row(cache: Any, row: int) -> Any:
 
 def checkpoint(cache: Any) -> Callable[[], None]:
     """Return a function that puts the cache back as it is now. No entry is copied."""
-    layers = list(cache.layers)
-    ledger = ledger_of(cache)
-    objects = [*layers, *filter(None, [ledger])]
-    states = [caches.copy_of(item) for item in objects]
+    layers, ledger = list(cache.layers), ledger_of(cache)
+    states = [caches.copy_of(layer) for layer in layers]
+    restore_ledger = None if ledger is None else ledger.checkpoint()
 
     def restore() -> None:
         cache.layers = layers
-        for item, state in zip(objects, states, strict=True):
-            item.__dict__ = vars(state)
+        for layer, state in zip(layers, states, strict=True):
+            layer.__dict__ = vars(state)
+        if restore_ledger is not None:
+            restore_ledger()
 
     return restore

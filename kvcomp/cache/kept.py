@@ -7,6 +7,8 @@ from itertools import accumulate, chain
 import torch
 from torch import Tensor
 
+from kvcomp.cache.quantization import Coding, decode, encode
+
 
 @dataclass(frozen=True, eq=False)
 class Kept:
@@ -24,6 +26,7 @@ class Kept:
     heads: int
     notes: dict[str, Tensor] = field(default_factory=dict)  # each [N]: what a press noted
     channels: Tensor | None = None  # [S * H, D] bool: the C that narrowed keys still have
+    coding: Coding | None = None  # if set, keys and values are rows of bytes
 
     @classmethod
     def build(
@@ -55,8 +58,8 @@ class Kept:
         if len(parts) == 1:
             return parts[0]
         channels = [part.channels for part in parts if part.channels is not None]
-        if len(channels) < len(parts) or len({part.keys.shape[1] for part in parts}) > 1:
-            parts, channels = [part.widened() for part in parts], []
+        if len({(x.channels is None, x.keys.shape[1], x.coding) for x in parts}) > 1:
+            parts, channels = [part.dense() for part in parts], []
         joined = cls.build(
             torch.cat([part.keys for part in parts]),
             torch.cat([part.values for part in parts]),
@@ -66,7 +69,8 @@ class Kept:
         )
         names = sorted({name for part in parts for name in part.notes})
         notes = {name: torch.cat([part._note(name) for part in parts]) for name in names}
-        return replace(joined, notes=notes, channels=torch.cat(channels) if channels else None)
+        joined = replace(joined, notes=notes, coding=parts[0].coding)
+        return replace(joined, channels=torch.cat(channels)) if channels else joined
 
     @property
     def contexts(self) -> int:
@@ -77,8 +81,16 @@ class Kept:
         return min(self.lengths) == max(self.lengths)
 
     @property
-    def key_size(self) -> int:
-        return self.keys.shape[1] if self.channels is None else self.channels.shape[1]
+    def dtype(self) -> torch.dtype:
+        return self.keys.dtype if self.coding is None else self.coding.dtype
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """Of a key and of a value, as the model sees them."""
+        key, value = self.keys.shape[1], self.values.shape[1]
+        if self.coding is not None:
+            key, value = self.coding.key_size, self.coding.value_size
+        return key if self.channels is None else self.channels.shape[1], value
 
     def context(self, index: int) -> "Kept":
         """One context, as a view of this buffer."""
@@ -113,17 +125,33 @@ class Kept:
         keys = self.keys[self._per_entry(channels)].view(len(self.keys), int(channels[0].sum()))
         return replace(self, keys=keys, channels=channels)
 
-    def widened(self) -> "Kept":
-        """With zeros in the channels that were removed."""
-        if self.channels is None:
+    def quantized(self, bits: int | None) -> "Kept":
+        if bits is None or self.coding is not None:
             return self
-        keys = self.keys.new_zeros(len(self.keys), self.key_size)
-        keys = keys.masked_scatter(self._per_entry(self.channels), self.keys)
-        return replace(self, keys=keys, channels=None)
+        coding = Coding(bits, self.dtype, self.keys.shape[1], self.values.shape[1])
+        return replace(
+            self, keys=encode(self.keys, bits), values=encode(self.values, bits), coding=coding
+        )
+
+    def dense(self) -> "Kept":
+        """In the model's dtype, with zeros in any channels that were removed."""
+        if self.coding is None and self.channels is None:
+            return self
+        keys, values = self.keys, self.values
+        if (coding := self.coding) is not None:
+            keys = decode(keys, coding.bits, coding.key_size, coding.dtype)
+            values = decode(values, coding.bits, coding.value_size, coding.dtype)
+        if self.channels is not None:
+            columns = (~self.channels).argsort(dim=1, stable=True)[:, : keys.shape[1]]
+            keys = keys.new_zeros(len(keys), self.sizes[0]).scatter_(
+                1, self._per_entry(columns), keys
+            )
+        return replace(self, keys=keys, values=values, channels=None, coding=None)
 
     def padded(self) -> tuple[Tensor, Tensor, Tensor]:
         """Keys and values `[S, H, T, D]`, and positions, with -1 where a head starts late."""
-        keys, values, positions = self._pad([self.widened().keys, self.values, self.positions])
+        dense = self.dense()
+        keys, values, positions = self._pad([dense.keys, dense.values, self.positions])
         if not self.is_even:
             positions = positions.masked_fill(self._slots()[1].view_as(positions), -1)
         return keys, values, positions.long()

@@ -64,10 +64,10 @@ class RaggedLayer(LayerBase):
         """Allocate a fixed tail now, as a compiled step cannot."""
         assert self.kept is not None
         shape = (self.rows, self.kept.heads, self.ledger.ids.shape[1])
-        sizes = self.kept.key_size, self.kept.values.shape[1]
-        keys, values = (self.kept.values.new_zeros(*shape, size) for size in sizes)
+        like = self.kept.keys.new_empty(0, dtype=self.kept.dtype)
+        keys, values = (like.new_zeros(*shape, size) for size in self.kept.sizes)
         self.tail = keys, values
-        for tensor in self.tail:
+        for tensor in (*self.tail, self.ledger.ids, self.ledger.cursor):
             torch._dynamo.mark_static_address(tensor, guard=False)
 
     def kept_of(self, row: int) -> Kept | None:

@@ -1,5 +1,6 @@
 """The count of what a cache has seen, shared by its layers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,12 +16,13 @@ class Ledger:
     """Slots are columns of the batch; positions count a row's tokens, padding left out.
 
     The compressed past is summed up in a few numbers per row. Only the tail is held by slot.
-    No tensor here is written in place, so a shallow copy is a checkpoint.
+    Only a fixed tail's `ids` and `cursor` are written in place, as a CUDA graph needs.
     """
 
     def __init__(self, counts: Tensor, start: int = 0, capacity: int | None = None) -> None:
         self.start = start  # the slot at which the tail begins
         self.capacity = capacity  # the most slots that the cache may see
+        self.bits: int | None = None  # that kept entries are stored in, if not the model's
         self.counts = counts  # [B] tokens before the tail
         self.digests = torch.where(counts > 0, _UNKNOWN, 0)  # [B] checksum of those tokens
         self.shifts = torch.zeros_like(counts)  # [B] the model's position id, less the position
@@ -60,8 +62,8 @@ class Ledger:
             self.ids = torch.cat([self.ids, ids], dim=1)
         else:
             slots = slots + self.cursor
-            self.ids = self.ids.index_copy(1, slots, ids)
-            self.cursor = self.cursor + ids.shape[1]
+            self.ids.index_copy_(1, slots, ids)
+            self.cursor.add_(ids.shape[1])
         return slots
 
     def fold(self) -> None:
@@ -69,8 +71,9 @@ class Ledger:
         self.digests = extend_digests(self.digests, self.ids, self.positions())
         self.start, self.counts = self.seen, self.totals()
         room = 0 if self.capacity is None else self.capacity - self.start
-        self.ids = self.counts.new_full((self.rows, room), PADDING)
-        self.cursor = None if self.capacity is None else self.counts.new_zeros(())
+        with torch.inference_mode(False):  # they may be written outside it
+            self.ids = self.counts.new_full((self.rows, room), PADDING)
+            self.cursor = None if self.capacity is None else self.counts.new_zeros(())
 
     def crop(self, count: int) -> None:
         """Forget the tail's newest slots."""
@@ -78,13 +81,24 @@ class Ledger:
         if self.cursor is None:
             self.ids = self.ids[:, :used]
         else:
-            self.ids = self.ids.clone()
             self.ids[:, used:] = PADDING
-            self.cursor = self.cursor - count
+            self.cursor.sub_(count)
 
     def select_rows(self, rows: Tensor) -> None:
         for name in ("counts", "digests", "shifts", "moves", "calls", "fed", "ids"):
             setattr(self, name, getattr(self, name)[rows.to(self.ids.device)])
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Return a function that puts everything back, at the same addresses."""
+        state = dict(vars(self))
+        written = [] if self.cursor is None else [(x, x.clone()) for x in (self.ids, self.cursor)]
+
+        def restore() -> None:
+            self.__dict__ = state
+            for tensor, saved in written:
+                tensor.copy_(saved)
+
+        return restore
 
     def follow_mask(self, real: Tensor, can_hide: bool) -> None:
         """Check a caller's mask `[B, seen]` of the cached slots against what was fed.

@@ -32,6 +32,8 @@ def kept_positions(cache: Cache, layer: int) -> list[list[list[int]]]:
     if isinstance(held, RaggedLayer) or not caches.holds_all_it_should(held, seen):
         raise ValueError(f"Layer {layer} was cropped by hand, which leaves no record of positions.")
     assert held.keys is not None
+    if caches.bits(cache) is not None:
+        raise ValueError("This QuantizedCache was never pressed, so it holds every token.")
     row_count, heads, length = held.keys.shape[:3]
     slots = range(max(0, seen - length), seen)
     return [[list(slots) for _ in range(heads)] for _ in range(row_count)]

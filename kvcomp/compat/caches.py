@@ -7,12 +7,14 @@ from torch import Tensor
 from transformers import Cache
 from transformers import cache_utils as stock
 
+from kvcomp.cache.quantization import check_bits
 from kvcomp.errors import UnsupportedError
 
 LayerBase = stock.CacheLayerMixin
 
 _DYNAMIC = (stock.DynamicLayer, stock.DynamicSlidingWindowLayer)
 _STATIC = (stock.StaticLayer, stock.StaticSlidingWindowLayer)
+_QUANTIZED = (stock.HQQQuantizedLayer, stock.QuantoQuantizedLayer)
 
 
 def check_replaceable(cache: Any, indices: list[int]) -> None:
@@ -21,11 +23,12 @@ def check_replaceable(cache: Any, indices: list[int]) -> None:
         raise UnsupportedError("An offloading cache cannot be compressed. Pass a DynamicCache.")
     layers = all_layers(cache, max(indices) + 1)
     for index in indices:
-        if type(layers[index]) not in _DYNAMIC + _STATIC:
+        if type(layers[index]) not in _DYNAMIC + _STATIC + _QUANTIZED:
             raise UnsupportedError(
                 f"Layer {index} of this {type(cache).__name__} is a {type(layers[index]).__name__},"
-                " which cannot be compressed. Pass a DynamicCache or a StaticCache."
+                " which cannot be compressed. Pass a DynamicCache, StaticCache or QuantizedCache."
             )
+    check_bits(bits(cache))
 
 
 def all_layers(cache: Any, count: int) -> list[Any]:
@@ -50,6 +53,11 @@ def capacity(cache: Any, window: int | None) -> int | None:
     return max(limits, default=None)
 
 
+def bits(cache: Any) -> int | None:
+    """A QuantizedCache's bit width."""
+    return next((x.nbits for x in cache.layers if isinstance(x, _QUANTIZED)), None)
+
+
 def check_room(needed: int, limit: int | None) -> None:
     if limit is not None and needed > limit:
         raise ValueError(
@@ -60,6 +68,8 @@ def check_room(needed: int, limit: int | None) -> None:
 
 def blank(layer: Any) -> Any:
     """An empty stock layer of the same kind and size."""
+    if isinstance(layer, _QUANTIZED):
+        return copy.copy(layer)  # it is empty, as only a plain cache can be repaired
     if isinstance(layer, _STATIC):
         size = layer.max_cache_len
         return type(layer)(max_cache_len=size, sliding_window=size)

@@ -44,8 +44,6 @@ class Rope:
 
     def move(self, vectors: Tensor, old: Tensor, new: Tensor) -> Tensor:
         """Turn `[H, T, D]` from position ids `old` to `new`, without scaling them again."""
-        if self._multi_axis:
-            raise UnsupportedError("Keys with multi-axis RoPE cannot be moved to new positions.")
         if not self.exists:
             raise UnsupportedError("This model has no RoPE, so its keys cannot be re-rotated.")
         if (apply := self._rotation(vectors)) is None:

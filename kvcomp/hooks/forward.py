@@ -20,7 +20,7 @@ def begin(
     parts: ModelParts, mode: Mode, depth: int, cache: Any, kwargs: dict[str, Any]
 ) -> tuple[Any, Step | None]:
     """Open a step on the cache, unless the cache is plain and stays so."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or _is_capturing():
         ledger = convert.ledger_of(cache)
         if (
             ledger is not None
@@ -32,10 +32,14 @@ def begin(
     return _begin_checked(parts, mode, depth, cache, kwargs)
 
 
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def _begin_compiled(
     parts: ModelParts, mode: Mode, depth: int, cache: Any, ledger: Ledger, kwargs: dict[str, Any]
 ) -> Step:
-    """The same step with no branch on a tensor's value, and so with fewer checks."""
+    """The same step for a compiler or a CUDA graph: it reads no tensor, so it checks less."""
     assert ledger.cursor is not None
     ids, mask = _new_ids(kwargs), masks.padding_of(kwargs.get("attention_mask"))
     count, past = ids.shape[1], ledger.start + ledger.cursor
@@ -98,7 +102,9 @@ def _ready_ledger(
     seen = convert.stock_length(cache, parts)
     if seen == 0:
         if mode.press is not None:
-            return convert.make_ragged(cache, parts, ids.new_zeros(len(ids)))
+            ledger = convert.make_ragged(cache, parts, ids.new_zeros(len(ids)))
+            ledger.bits = mode.bits or ledger.bits
+            return ledger
     elif mode.press is not None:
         raise ValueError(
             f"{type(mode.press).__name__} would not run: it compresses the first call into an "

@@ -28,6 +28,7 @@ class Mode:
     press: "Press | None" = None
     template: ChatTemplate | None = None
     rows: Sequence[Tokens] | None = None  # each whole row; if given, the next call ends compressed
+    bits: int | None = None  # for a cache that this block fills
     again: bool = False  # `compress` runs even though the cache is not empty
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from kvcomp.cache.kept import Kept
 from kvcomp.cache.measure import held_bytes
 from kvcomp.pipeline.contents import Contents
 from kvcomp.pipeline.fanout import Choice, Outcome
@@ -17,19 +18,26 @@ class Cell:
     full: Contents  # shared with other cells; or, with no outcome, the cell's own cache
     outcome: Outcome | None
     held: Tokens  # the end of a question that was compressed with the context
+    bits: int | None = None  # to store its outcome in
+
+    def _kept(self, index: int) -> Kept:
+        full = self.full.kept[index]
+        return (full if self.outcome is None else self.outcome.kept(index, full)).quantized(
+            self.bits
+        )
 
     def contents(self) -> Contents:
         """The cache that this cell would have had alone."""
-        if self.outcome is None:
-            return self.full
-        kept = {index: self.outcome.kept(index, layer) for index, layer in self.full.kept.items()}
-        moved = self.outcome.next_position_id
+        kept = {index: self._kept(index) for index in self.full.kept}
+        moved = None if self.outcome is None else self.outcome.next_position_id
         shift = self.full.shift if moved is None else moved - len(self.full)
-        return replace(self.full, kept=kept, shift=shift)
+        return replace(self.full, kept=kept, shift=shift, bits=self.bits or self.full.bits)
 
     @property
     def is_choice(self) -> bool:
         """Whether masks over an even, full cache say all that there is to this cell."""
+        if self.bits is not None:
+            return False
         if self.outcome is None:
             return all(layer.is_even for layer in self.full.kept.values())
         layers = self.outcome.layers.values()
@@ -49,9 +57,7 @@ class Cell:
     @property
     def bytes_per_token(self) -> int:
         layers = self.full.kept.values()
-        return sum(
-            x.heads * (x.key_size + x.values.shape[1]) * x.keys.element_size() for x in layers
-        )
+        return sum(x.heads * sum(x.sizes) * x.dtype.itemsize for x in layers)
 
     @property
     def kept_fraction(self) -> float:
@@ -65,7 +71,6 @@ class Cell:
     def _measured(self) -> tuple[int, int]:
         """Entries and bytes, from the tensors that it would hold: built one layer at a time."""
         entries, size = 0, held_bytes(self.full.states)
-        for index, full in self.full.kept.items():
-            layer = full if self.outcome is None else self.outcome.kept(index, full)
+        for layer in map(self._kept, self.full.kept):
             entries, size = entries + sum(layer.lengths), size + held_bytes(layer)
         return entries, size

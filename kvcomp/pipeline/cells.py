@@ -45,11 +45,13 @@ def compress_cells(
     context: str,
     presses: Sequence[Press | None],
     seen_question: str | None = None,
+    bits: Sequence[int | None] | None = None,
     **arguments: Any,
 ) -> list[Cell | Exception]:
     """A cell for each press, or the error that this press raised. None is the baseline.
 
-    A `seen_question` is compressed with the context; ask "" of those cells.
+    A `seen_question` is compressed with the context; ask "" of those cells. `bits` gives each
+    cell a bit width.
     """
     options = pipe._options(arguments)
     builder = pipe._builder(options)
@@ -62,6 +64,7 @@ def compress_cells(
         prompt, rest = with_question(prompt, asked)
         held = rest.cut(0, int((rest.spans == Span.QUESTION).sum()))
 
+    widths = [None] * len(presses) if bits is None else bits
     cells: dict[int, Cell | Exception] = {}
     for index, press in enumerate(presses):
         if seen_question is None and press and (needy := press.having("needs_question")):
@@ -78,14 +81,18 @@ def compress_cells(
         except Exception:  # perhaps the whole cache does not fit: each cell then tries alone
             pass
         else:
-            cells |= {index: Cell(full, None, held) for index in sharing}
+            cells |= {index: Cell(full, None, held, widths[index]) for index in sharing}
             for index, outcome in zip(pressed, fanout.outcomes, strict=True):
-                cells[index] = outcome.error or Cell(full, outcome, held)
+                cells[index] = outcome.error or Cell(full, outcome, held, widths[index])
     for index, press in enumerate(presses):
         if index not in cells:
             try:
                 cells[index] = Cell(
-                    prefill(builder, [prompt], replace(options, press=press))[0], None, held
+                    prefill(builder, [prompt], replace(options, press=press, bits=widths[index]))[
+                        0
+                    ],
+                    None,
+                    held,
                 )
             except Exception as error:
                 cells[index] = error
@@ -262,5 +269,5 @@ def add_turn(
     closing = builder.next_turn()
     turn = replace(closing, tokens=_asked(builder, cell, question, options) + closing.tokens)
     return Cell(
-        extend(builder, past, turn, past.decoder, False, options.backend), None, cell.held.cut(0, 0)
+        extend(builder, past, turn, past.decoder, False, options), None, cell.held.cut(0, 0)
     )

@@ -24,6 +24,7 @@ class Contents:
     states: dict[int, dict[str, Tensor]]  # by recurrent layer
     shift: int  # the next position id, less the number of tokens
     model: dict[str, Any]  # see `identify`
+    bits: int | None = None  # that its entries are stored in
     decoder_name: str | None = None  # of a press that is to go on evicting while decoding
     decoder: Press | None = None  # that press, unless this was loaded from a file
 
@@ -49,6 +50,7 @@ def take_out(cache: Any, prompts: Sequence[Prompt], model: dict[str, Any]) -> li
             },
             int(ledger.shifts[row] + ledger.moves[row]),
             model,
+            ledger.bits,
         )
         for row, prompt in enumerate(prompts)
     ]
@@ -60,6 +62,7 @@ def put_in(cache: Any, rows: Sequence[Contents], parts: ModelParts) -> None:
     seen = int(counts.max())
     caches.check_room(seen, caches.capacity(cache, parts.window))
     ledger = convert.make_ragged(cache, parts, counts, seen)
+    ledger.bits = ledger.bits or rows[0].bits
     ledger.shifts = counts.new_tensor([row.shift for row in rows])
     for index, layer in convert.ragged_layers(cache).items():
         device = parts.device(index)

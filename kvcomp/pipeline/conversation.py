@@ -56,7 +56,7 @@ class Conversation:
 
     def ask(self, question: Any, **arguments: Any) -> str:
         """Answer, and remember the turn. If this fails, the conversation is as it was."""
-        _refuse(arguments, {"questions", "cache", "press", "max_context_length"})
+        _refuse(arguments, {"questions", "cache", "press", "max_context_length", "bits"})
         pipe = self._pipe
         options = pipe._options({**self._arguments, **arguments, "question": question})
         if options.sequences(pipe.model) > 1:
@@ -78,7 +78,7 @@ class Conversation:
                 replace(closing, tokens=turn),
                 press,
                 self._recompress,
-                options.backend,
+                options,
             )
         self._context = CompressedContext(contents)
         return pipe._text(ids)

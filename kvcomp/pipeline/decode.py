@@ -35,7 +35,8 @@ def answer(
     """`[context][question]`. Questions are independent, and share their context's entries."""
     answers: list[list[Completions]] = [[[] for _ in asked] for asked in questions]
     presses = [decoding_press(context, options) for context in contexts]
-    for group in groups(questions, presses, same_length=parts.recurrent):
+    kinds = [(id(press), x.bits) for press, x in zip(presses, contexts, strict=True)]
+    for group in groups(questions, kinds, same_length=parts.recurrent):
         rows = [(c, q) for c, asked in group for q in asked]
         config = parts.decoder.config
         cache = DynamicCache(config=config) if capacity is None else StaticCache(config, capacity)
@@ -57,9 +58,9 @@ def decoding_press(context: Contents, options: Options) -> Press | None:
 
 
 def groups(
-    questions: Sequence[Sequence[Tokens]], presses: Sequence[Press | None], same_length: bool
+    questions: Sequence[Sequence[Tokens]], kinds: Sequence[Any], same_length: bool
 ) -> Iterator[list[tuple[int, list[int]]]]:
-    """Batches of (context, its questions), with one press and equally many questions each.
+    """Batches of (context, its questions), of one kind, with equally many questions each.
 
     Recurrent layers cannot skip padding, so for them a batch's questions have one length.
     """
@@ -71,7 +72,7 @@ def groups(
         for length, indices in by_length.items():
             for start in range(0, len(indices), QUESTIONS_AT_ONCE):
                 part = indices[start : start + QUESTIONS_AT_ONCE]
-                batches[id(presses[context]), length, start, len(part)].append((context, part))
+                batches[kinds[context], length, start, len(part)].append((context, part))
     yield from batches.values()
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from kvcomp.attention.backends import check_backend
+from kvcomp.cache.quantization import check_bits
 from kvcomp.compat import calls
 from kvcomp.pipeline.prompt import check_text
 from kvcomp.press.base import Press, check_is_press
@@ -31,6 +32,7 @@ _NOT_PASSED_ON = (
 COMPRESSION_ARGUMENTS = {
     "press",
     "max_context_length",
+    "bits",
     "prefill_chunk_size",
     "enable_thinking",
     "use_chat_template",
@@ -49,6 +51,7 @@ class Options:
     max_new_tokens: int = 50
     max_context_length: int | None = None
     prefill_chunk_size: int | None = None
+    bits: int | None = None
     query_aware: bool = False
     enable_thinking: bool = False
     use_chat_template: bool = True
@@ -78,6 +81,7 @@ class Options:
         check_text(self.answer_prefix, "answer_prefix")
         check_is_press(self.press)
         check_backend(self.backend)
+        check_bits(self.bits)
         check_count("max_new_tokens", self.max_new_tokens)
         if self.max_context_length is not None:
             check_count("max_context_length", self.max_context_length, least=1)

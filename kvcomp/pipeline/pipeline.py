@@ -5,6 +5,7 @@ import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -146,6 +147,8 @@ class KVPressPipeline(Pipeline):
     ) -> list[tuple[Request, Contents | None, list[Completions]]]:
         parts = builder.parts
         capacity = _check_cache(options, parts, requests[0])
+        if options.cache is not None:
+            options = replace(options, bits=caches.bits(options.cache) or options.bits)
         if options.sees_question:
             return [(x, None, self._answer_aware(x, builder, options, capacity)) for x in requests]
         fresh = iter(prefill(builder, [x.prompt for x in requests if x.contents is None], options))
@@ -188,7 +191,7 @@ class KVPressPipeline(Pipeline):
 
 
 def _check_nothing_to_compress(arguments: dict[str, Any]) -> None:
-    for name in ("press", "max_context_length", "prefill_chunk_size"):
+    for name in ("press", "max_context_length", "prefill_chunk_size", "bits"):
         if arguments.get(name) is not None and not getattr(arguments[name], "decodes", False):
             raise ValueError(f"This context is compressed already, so `{name}` would not be used.")
 

@@ -32,7 +32,7 @@ def prefill(builder: PromptBuilder, prompts: Sequence[Prompt], options: Options)
     if options.prefill_chunk_size is None:
         cache = DynamicCache(config=builder.parts.decoder.config)
         rows = [prompt.tokens for prompt in prompts]
-        feed(builder, cache, rows, rows, options.press, options.backend)
+        feed(builder, cache, rows, rows, options.press, options)
         return _taken_out(builder, cache, prompts, options.press)
     # Row by row: in a padded batch, a row's chunks would not start where they do alone.
     return [_in_chunks(builder, prompt, options, options.prefill_chunk_size) for prompt in prompts]
@@ -44,7 +44,7 @@ def _in_chunks(builder: PromptBuilder, prompt: Prompt, options: Options, size: i
     first = max(size, int(visual.max()) + 1 if len(visual) else 0)  # images go in the first call
     for start, stop in pairwise([0, *range(first, len(tokens), size), len(tokens)]):
         chunk = replace(tokens.cut(start, stop), images=() if start else tokens.images)
-        feed(builder, cache, [chunk], [tokens], options.press, options.backend)
+        feed(builder, cache, [chunk], [tokens], options.press, options)
     return _taken_out(builder, cache, [prompt], options.press)[0]
 
 
@@ -54,13 +54,13 @@ def extend(
     turn: Prompt,
     press: Press | None,
     again: bool,
-    backend: str | None,
+    options: Options,
 ) -> Contents:
     """The context with a turn after it. With `again`, the press compresses the whole."""
     cache = DynamicCache(config=builder.parts.decoder.config)
     put_in(cache, [past], builder.parts)
     whole = replace(turn, tokens=past.prompt.tokens + turn.tokens, truncated=past.prompt.truncated)
-    feed(builder, cache, [turn.tokens], [whole.tokens], press, backend, again)
+    feed(builder, cache, [turn.tokens], [whole.tokens], press, options, again)
     return _taken_out(builder, cache, [whole], press)[0]
 
 
@@ -71,7 +71,7 @@ def feed(
     new: Sequence[Tokens],
     whole: Sequence[Tokens],
     press: Press | None,
-    backend: str | None,
+    options: Options,
     again: bool = True,
 ) -> None:
     """One forward call on the `new` part of each `whole` row, leaving the cache compressed."""
@@ -83,9 +83,9 @@ def feed(
         CACHE_KEYWORD: cache,
         **images.model_inputs(parts, builder.template.processor, new, ids),
     }
-    mode = {"template": builder.template, "rows": whole, "again": again}
+    mode = {"template": builder.template, "rows": whole, "again": again, "bits": options.bits}
     with (
-        attached(parts.root, press or NoPress(), backend, **mode),
+        attached(parts.root, press or NoPress(), options.backend, **mode),
         batch.embeddings_fed(parts, new),
     ):
         parts.root.base_model(**inputs)  # the base has no head, so no logits are built

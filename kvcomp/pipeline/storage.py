@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from kvcomp.cache.kept import Kept
+from kvcomp.cache.quantization import Coding
 from kvcomp.files import read_tensors, write_tensors
 from kvcomp.pipeline.contents import Contents
 from kvcomp.pipeline.prompt import Prompt
@@ -32,6 +33,12 @@ def write(contents: Contents, path: Path) -> None:
         "model": contents.model,
         "shift": contents.shift,
         "decoding_press": contents.decoder_name,
+        "bits": contents.bits,
+        "sizes": {
+            i: [x.coding.key_size, x.coding.value_size]
+            for i, x in contents.kept.items()
+            if x.coding
+        },
         "pending": prompt.pending,
         "truncated": prompt.truncated,
     }
@@ -46,9 +53,18 @@ def read(path: Path) -> Contents:
         kind, index, name = key.split(".", 2)
         layers[kind].setdefault(int(index), {})[name] = tensor
     kept = {index: _kept(parts) for index, parts in sorted(layers["kept"].items())}
+    dtype = getattr(torch, header["model"]["dtype"].removeprefix("torch."))
+    for index, sizes in header["sizes"].items():
+        kept[int(index)] = replace(kept[int(index)], coding=Coding(header["bits"], dtype, *sizes))
     prompt = Prompt(tokens, header["pending"], header["truncated"])
     return Contents(
-        prompt, kept, layers["state"], header["shift"], header["model"], header["decoding_press"]
+        prompt,
+        kept,
+        layers["state"],
+        header["shift"],
+        header["model"],
+        header["bits"],
+        header["decoding_press"],
     )
 
 

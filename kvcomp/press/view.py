@@ -144,4 +144,6 @@ class LayerView(Entries):
 
     def rotated_keys(self, old: Tensor, new: Tensor) -> Tensor:
         """`[H, T, D]`: the keys, turned from position ids `old` to `new`, both `[H, T]`."""
+        if self._source.parts.multi_axis_rope and (self._source.tokens.spans == Span.IMAGE).any():
+            raise UnsupportedError("An image's keys lie on a grid, and cannot be moved.")
         return self._source.rope.move(self.keys, old, new)

@@ -77,7 +77,7 @@ def test_padded_rows_that_share_contexts(device):
 
 
 @pytest.mark.parametrize("provider", ["torch", "flash_attn"])
-def test_two_kernel_calls_per_layer_read_only_stored_entries(provider):
+def test_one_kernel_call_per_layer_reads_only_stored_entries(provider):
     model = tiny_model().half()
     model.config._attn_implementation_internal = FA2  # as if loaded so on a GPU
     with flash_stand_in.installed(provider) as calls:
@@ -85,7 +85,8 @@ def test_two_kernel_calls_per_layer_read_only_stored_entries(provider):
         assert len(calls) == 3
         calls.clear()
         ask(model, cache, random_ids(2, 1))
-    assert [tuple(keys) for _, keys in calls] == [(2, 2, 16), (2 * 2 * 20, 1, 16)] * 3
+    # One query for each of 4 sequences, with the group as its heads: the split-KV path.
+    assert calls == [((4, 2, 16), (2 * 2 * 20, 1, 16))] * 3
 
 
 def test_refusals_name_the_way_out(device):
