@@ -9,6 +9,7 @@ shares no text with the calibration.
 import argparse
 import json
 import time
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -47,6 +48,7 @@ def main():
     parser.add_argument("--length", type=int, default=500)
     parser.add_argument("--needles", type=int, default=20)
     parser.add_argument("--gate-steps", type=int, default=100)
+    parser.add_argument("--only", nargs="+", help="the rows of the table to measure")
     options = parser.parse_args()
     texts = [path.read_text(encoding="utf-8") for path in options.texts]
     pipe = transformers.pipeline(
@@ -66,6 +68,12 @@ def main():
             presses.calibrate(kind(**settings), pipe, texts, path, **sizes)
             print(f"{name}: calibrated in {time.process_time() - start:.0f} core-s", flush=True)
         cells[name] = kind(**settings, weights=path)
+    cells["expected_attention"] = presses.ExpectedAttentionPress(RATIO)
+    cells["ada_expected_attention_stats"] = presses.AdaKVPress(cells["expected_attention_stats"])
+    cells["expected_attention_stats_epsilon"] = replace(
+        cells["expected_attention_stats"], epsilon=0.02
+    )
+    cells = {name: cells[name] for name in options.only or cells}
 
     rows = []
     for needle in needles:
