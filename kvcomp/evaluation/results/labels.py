@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 BASELINE = "none"
+QUANTIZED = "quantized"  # no press, but fewer bits
 
 # Facts that follow from others, or that are hard to read, are named only if nothing else differs.
 _LAST_RESORT = ("fingerprint", "_target_")

@@ -1,7 +1,9 @@
 """`load_results`: a results folder as a DataFrame."""
 
+import math
 import os
 import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,8 @@ from kvcomp.evaluation.results.labels import BASELINE, differences
 
 # Together, these name a cell.
 SETTING_COLUMNS = ["model", "benchmark", "setting"]
-CELL_COLUMNS = [*SETTING_COLUMNS, "press", "press_options", "ratio", "budget"]
+CELL_COLUMNS = [*SETTING_COLUMNS, "press", "press_options", "ratio", "budget", "bits"]
+COST_COLUMNS = ["first_token_seconds", "seconds_per_token", "peak_memory_bytes"]
 
 _ROW_COLUMNS = [
     "task",
@@ -29,8 +32,8 @@ _ROW_COLUMNS = [
     "kept_fraction",
     "cache_bytes",
 ]
-_COLUMNS = [*CELL_COLUMNS, *_ROW_COLUMNS, "seed", "query_aware", "cell_id", "config"]
-_FLOATS = ["ratio", "budget", "score", "kl_divergence", "top1_agreement", "kept_fraction"]
+_COLUMNS = [*CELL_COLUMNS, *_ROW_COLUMNS, *COST_COLUMNS, "seed", "query_aware", "cell_id", "config"]
+_FLOATS = ["ratio", "budget", "bits", "score", "kl_divergence", "top1_agreement", "kept_fraction"]
 
 
 def load_results(path: str | os.PathLike[str]) -> pd.DataFrame:
@@ -43,16 +46,24 @@ def load_results(path: str | os.PathLike[str]) -> pd.DataFrame:
         raise FileNotFoundError(
             f"There are no results in {folder}. Give the folder that a sweep had as `out`."
         )
-    pairs = list(store.read(folder).current_rows())
+    stored = store.read(folder)
+    pairs = list(stored.current_rows())
     described = _describe({cell["cell"]: cell for cell, _ in pairs})
     # An order that does not depend on which job wrote a row, or when.
-    places = {key: _place(cell) for key, cell in described.items()}
-    rows: list[dict[str, Any]] = [
-        described[cell["cell"]] | {name: row.get(name) for name in _ROW_COLUMNS}
-        for cell, row in pairs
-    ]
-    rows.sort(key=lambda row: (places[row["cell_id"]], _natural(row["sample_id"])))
-    return pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys(_FLOATS, float))
+    rows = [row for _, row in pairs]
+    cells = _ranks(described, lambda key: _place(described[key]))
+    samples = _ranks({row["sample_id"] for row in rows}, _natural)
+    rows.sort(key=lambda row: cells[row["cell"]] * len(samples) + samples[row["sample_id"]])
+    costs = [stored.costs.get((row["cell"], row["digest"]), {}) for row in rows]
+    owners = [described[row["cell"]] for row in rows]
+    sources = dict.fromkeys(_COLUMNS, owners)
+    sources |= dict.fromkeys(_ROW_COLUMNS, rows) | dict.fromkeys(COST_COLUMNS, costs)
+    columns = {name: [x.get(name) for x in source] for name, source in sources.items()}
+    return pd.DataFrame(columns).astype(dict.fromkeys([*_FLOATS, *COST_COLUMNS], float))
+
+
+def _ranks(names: Iterable[str], key: Callable[[str], Any]) -> dict[str, int]:
+    return {name: rank for rank, name in enumerate(sorted(names, key=key))}
 
 
 def _describe(cells: dict[str, store.Record]) -> dict[str, dict[str, Any]]:
@@ -67,6 +78,7 @@ def _describe(cells: dict[str, store.Record]) -> dict[str, dict[str, Any]]:
         key: {
             **{name: cell[name] for name in ("model", "benchmark", "press", "ratio", "budget")},
             **{name: cell["config"][name] for name in ("seed", "query_aware")},
+            "bits": cell.get("bits"),
             "setting": settings[cell["setting"]],
             "press_options": options[key],
             "cell_id": key,
@@ -83,7 +95,8 @@ def _without_press(config: dict[str, Any]) -> dict[str, Any]:
 def _place(cell: dict[str, Any]) -> tuple[Any, ...]:
     setting = cell["model"], cell["benchmark"], _natural(cell["setting"])
     press = cell["press"] != BASELINE, cell["press"], _natural(cell["press_options"])
-    return *setting, *press, cell["ratio"] or 0, -(cell["budget"] or 0), cell["cell_id"]
+    size = cell["ratio"] or 0, -(cell["budget"] or 0), -(cell["bits"] or math.inf)
+    return *setting, *press, *size, cell["cell_id"]
 
 
 def _natural(text: str) -> list[Any]:

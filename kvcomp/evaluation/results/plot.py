@@ -1,4 +1,4 @@
-"""The plot of score against compression ratio."""
+"""The plot of score against compression ratio, or against bytes if there are bit widths."""
 
 import io
 import math
@@ -28,8 +28,9 @@ def as_png(table: pd.DataFrame) -> bytes:
 
 
 def figure(table: pd.DataFrame) -> Figure:
-    """A panel for each setting, and a line for each press with its options."""
-    table = table.assign(name=(table["press"] + " " + table["press_options"]).str.strip())
+    """A panel for each setting, and a line for each press with its options and bits."""
+    bits = table["bits"].map(lambda x: "" if pd.isna(x) else f" bits={x:.0f}")
+    table = table.assign(name=(table["press"] + " " + table["press_options"]).str.strip() + bits)
     styles = _styles(list(table.loc[table["press"] != BASELINE, "name"].unique()))
     panels = table.groupby(SETTING_COLUMNS, sort=False)
     across = min(len(panels), _PANELS_ACROSS)
@@ -66,11 +67,20 @@ def _styles(names: list[str]) -> dict[str, tuple[float, dict[str, Any]]]:
     }
 
 
+def _sizes(cells: pd.DataFrame) -> tuple[pd.Series, str]:
+    """Each cell's place on the horizontal axis, and that axis's name."""
+    if cells["bits"].notna().any() and cells["cache_fraction"].notna().all():
+        return 1 - cells["cache_fraction"], "Share of the cache's bytes saved (measured)"
+    measured = " (measured where none is set)" if cells["ratio"].isna().any() else ""
+    return cells["ratio"].fillna(1 - cells["kept_fraction"]), f"Compression ratio{measured}"
+
+
 def _draw(axes: Axes, cells: pd.DataFrame, styles: dict[str, tuple[float, dict[str, Any]]]) -> None:
     labelled = cells["score"].notna().any()
     metric = "score" if labelled else "top1_agreement"
     cells = cells.dropna(subset=metric)
-    cells = cells.assign(x=cells["ratio"].fillna(1 - cells["kept_fraction"])).sort_values("x")
+    x, xlabel = _sizes(cells)
+    cells = cells.assign(x=x).sort_values("x")
     for value in cells.loc[cells["press"] == BASELINE, metric]:
         axes.axhline(100 * value, color="0.35", linestyle="--", linewidth=1, label="uncompressed")
     for name, (shift, look) in styles.items():
@@ -80,9 +90,8 @@ def _draw(axes: Axes, cells: pd.DataFrame, styles: dict[str, tuple[float, dict[s
             axes.plot(x, 100 * line[metric], label=name, markersize=5, linewidth=1.5, **look)
             low, high = 100 * line["score_low"], 100 * line["score_high"]
             axes.vlines(x, low, high, color=look["color"], alpha=0.4, linewidth=1)
-    measured = " (measured where none is set)" if cells["ratio"].isna().any() else ""
     axes.set(
-        xlabel=f"Compression ratio{measured}",
+        xlabel=xlabel,
         ylabel="Score (%), with 95% intervals" if labelled else "Top-1 agreement (%)",
         xlim=(-0.02, 1),
         ylim=(-3, 103),

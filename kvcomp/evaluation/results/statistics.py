@@ -5,12 +5,11 @@ them one by one would give intervals that are too narrow.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from kvcomp.evaluation.results.labels import BASELINE
+from kvcomp.evaluation.results.labels import BASELINE, QUANTIZED
 from kvcomp.evaluation.results.load import CELL_COLUMNS, SETTING_COLUMNS
 
 _RESAMPLES = 2000
@@ -44,8 +43,8 @@ def compare(
 ) -> pd.DataFrame:
     """Each cell's `difference` from the press `against`, on the questions that both answered.
 
-    Cells are paired at the same ratio or budget. A press with neither, like the baseline, is
-    paired with every cell.
+    Cells are paired at the same ratio or budget, whatever their bits. A press with neither, like
+    the baseline, is paired with every cell.
     """
     rows, extra = _prepared(results, metric, by, confidence)
     if against not in set(results["press"]):
@@ -54,7 +53,7 @@ def compare(
     keys = [*SETTING_COLUMNS, "sample_id"]
     theirs = rows.loc[rows["press"] == against, [*keys, *_PRESS, "_value"]]
     pairs = rows.merge(theirs, on=keys, suffixes=("", "_against"))
-    sizeless = _same(pairs, ["ratio", "budget"]) | (against == BASELINE)
+    sizeless = _same(pairs, ["ratio", "budget"]) | (against in (BASELINE, QUANTIZED))
     for side in ("", "_against"):
         sizeless |= pairs[[f"ratio{side}", f"budget{side}"]].isna().all(axis="columns")
     pairs = pairs[sizeless & ~_same(pairs, _PRESS)]
@@ -76,8 +75,9 @@ def _prepared(
         raise ValueError(f"The metric must be a column of numbers, and {metric!r} is not.")
     if not 0 < confidence < 1:
         raise ValueError(f"confidence must be between 0 and 1, such as 0.95; got {confidence!r}.")
-    rows = results.dropna(subset=metric)
-    return rows.assign(_value=rows[metric].astype(float)), extra
+    needed = dict.fromkeys([*CELL_COLUMNS, *extra, "task", "sample_id", "context_id"])
+    rows = results[list(needed)].assign(_value=results[metric].astype(float))
+    return rows.dropna(subset="_value"), extra
 
 
 def _same(pairs: pd.DataFrame, columns: Sequence[str]) -> pd.Series:
@@ -90,32 +90,46 @@ def _same(pairs: pd.DataFrame, columns: Sequence[str]) -> pd.Series:
 
 def _estimates(rows: pd.DataFrame, keys: list[str], name: str, confidence: float) -> pd.DataFrame:
     groups = rows.groupby(keys, dropna=False, sort=False, observed=True)
-    found = [[*key, *_estimate(group, confidence)] for key, group in groups]
-    floats = dict.fromkeys(["ratio", "budget", name, "low", "high"], float)
+    totals = [(key, len(group), _totals(group)) for key, group in groups]
+    intervals = _intervals([total for _, _, total in totals], confidence)
+    found = [
+        [*key, _mean(np.ones((1, len(total))), total)[0], *interval, questions, len(total)]
+        for (key, questions, total), interval in zip(totals, intervals, strict=True)
+    ]
+    floats = dict.fromkeys(["ratio", "budget", "bits", name, "low", "high"], float)
     return pd.DataFrame(found, columns=[*keys, name, *_ESTIMATE]).astype(floats)
 
 
-def _estimate(rows: pd.DataFrame, confidence: float) -> list[Any]:
-    """The mean of the task means, its percentile interval, and the questions and contexts."""
+def _totals(rows: pd.DataFrame) -> np.ndarray:
+    """`[contexts, 2, tasks]`: the sum of the values, and their number."""
     contexts, tasks = (
         pd.factorize(rows[name], sort=True, use_na_sentinel=False)[0]
         for name in ("context_id", "task")
     )
-    size = contexts.max() + 1
-    sums, counts = np.zeros((2, size, tasks.max() + 1))
-    np.add.at(sums, (contexts, tasks), rows["_value"].to_numpy())
-    np.add.at(counts, (contexts, tasks), 1)
+    totals = np.zeros((contexts.max() + 1, 2, tasks.max() + 1))
+    np.add.at(totals, (contexts, 0, tasks), rows["_value"].to_numpy())
+    np.add.at(totals, (contexts, 1, tasks), 1)
+    return totals
 
-    def mean(weights: np.ndarray) -> np.ndarray:  # [resamples, contexts] -> [resamples]
-        with np.errstate(invalid="ignore"):  # a resample may miss a task
-            return np.nanmean((weights @ sums) / (weights @ counts), axis=1)
 
-    low = high = np.nan
-    if size > 1:
+def _mean(weights: np.ndarray, totals: np.ndarray) -> np.ndarray:
+    """The mean of the task means, for each row of `[resamples, contexts]`."""
+    sums, counts = np.hsplit(weights @ totals.reshape(len(totals), -1), 2)
+    with np.errstate(invalid="ignore"):  # a resample may miss a task
+        return np.nanmean(sums / counts, axis=1)
+
+
+def _intervals(totals: Sequence[np.ndarray], confidence: float) -> np.ndarray:
+    """`[groups, 2]`. Drawing is the slow part, so groups of one size share their resamples."""
+    intervals = np.full((len(totals), 2), np.nan)
+    for size in {len(total) for total in totals} - {1}:
+        members = [index for index, total in enumerate(totals) if len(total) == size]
         random = np.random.default_rng(0)
-        means = [mean(_resample(random, size)) for _ in range(_RESAMPLES // _AT_ONCE)]
-        low, high = np.quantile(means, [(1 - confidence) / 2, (1 + confidence) / 2])
-    return [mean(np.ones((1, size)))[0], low, high, len(rows), size]
+        draws = (_resample(random, size) for _ in range(_RESAMPLES // _AT_ONCE))
+        means = np.hstack([[_mean(weights, totals[i]) for i in members] for weights in draws])
+        ends = [(1 - confidence) / 2, (1 + confidence) / 2]
+        intervals[members] = np.quantile(means, ends, axis=1).T
+    return intervals
 
 
 def _resample(random: np.random.Generator, size: int) -> np.ndarray:

@@ -4,12 +4,14 @@ No file has two writers and none is ever rewritten, so parallel jobs need no loc
 job leaves at most an unfinished last line, which readers pass over.
 """
 
+import gc
 import json
 import os
 import time
 import uuid
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -50,6 +52,7 @@ class Stored:
     # setting -> sample id -> the digest of that sample as the benchmark last gave it
     samples: dict[str, dict[str, str]] = field(default_factory=dict)
     rows: dict[tuple[str, str], Record] = field(default_factory=dict)  # by cell and digest
+    costs: dict[tuple[str, str], Record] = field(default_factory=dict)  # likewise
 
     def current_rows(self) -> Iterator[tuple[Record, Record]]:
         """Each row with its cell, but for samples that have since been edited or removed."""
@@ -66,7 +69,8 @@ class Stored:
 
 
 def read(folder: Path) -> Stored:
-    records = [record for path in _files(folder) for record in _records(path)]
+    with _no_collection():
+        records = [record for path in _files(folder) for record in _records(path)]
     stored = Stored()
     for record in sorted(records, key=lambda record: record["time"]):
         if record["kind"] == "cell":
@@ -75,6 +79,8 @@ def read(folder: Path) -> Stored:
             stored.note_samples(record["setting"], record["digests"], record["complete"])
         elif record["kind"] == "row":
             stored.rows[record["cell"], record["digest"]] = record
+        elif record["kind"] == "cost":
+            stored.costs[record["cell"], record["digest"]] = record
     return stored
 
 
@@ -85,6 +91,18 @@ def check_folder(folder: Path) -> None:
             raise NotADirectoryError(f"Results cannot go in {folder}: {place} is a file.")
     for path in _files(folder):
         next(_records(path), None)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Records hold no cycles, and the garbage collector would walk them again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _files(folder: Path) -> list[Path]:
@@ -99,7 +117,7 @@ def _records(path: Path) -> Iterator[Record]:
             record = _parse(line)
             if number == 1 and record:
                 _check_header(path, record)
-            elif {"kind", "time"} <= record.keys():
+            elif "kind" in record and "time" in record:
                 yield record
             else:
                 warnings.warn(
@@ -111,7 +129,7 @@ def _records(path: Path) -> Iterator[Record]:
 
 def _parse(line: bytes) -> Record:
     try:
-        record = json.loads(line)
+        record = json.loads(line.decode())
     except ValueError:
         return {}
     return record if isinstance(record, dict) else {}

@@ -10,7 +10,7 @@ def cell(scores, press="knorm", ratio=0.5, per_context=1, **columns):
     fixed = {"model": "m", "benchmark": "b", "setting": "", "press_options": "", "task": "t"}
     return pd.DataFrame(
         fixed
-        | {"press": press, "ratio": ratio, "budget": np.nan, "score": scores}
+        | {"press": press, "ratio": ratio, "budget": np.nan, "bits": np.nan, "score": scores}
         | {"sample_id": numbers.astype(str), "context_id": (numbers // per_context).astype(str)}
         | columns
     )
