@@ -9,11 +9,13 @@ defaults:
 out: results/default  # the results folder; running a command again resumes it
 ratio: null  # the share of tokens removed; null is 0.5, unless a budget is given
 budget: null  # or the tokens that each head keeps
+bits: null  # 8 or 4: store the kept entries in this many bits
 limit: null  # the number of questions, spread evenly over the tasks
 seed: 0
 query_aware: false  # compress the question with its context
 prefill_chunk_size: null  # prefill and compress this many tokens at a time
 fidelity: null  # KL divergence and top-1 agreement; null is for questions without a label
+cost: false  # time each cell alone, and measure its peak memory
 memory_limit_gb: null  # the cache that one decoding batch may hold
 shards: 1  # jobs to split the contexts over
 

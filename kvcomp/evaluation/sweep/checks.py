@@ -28,12 +28,18 @@ def check_size(ratio: Any, budget: Any) -> None:
         raise SweepError(f"Give ratio or budget, not both; got {ratio} and {budget}.")
 
 
+def check_bit_width(bits: Any) -> None:
+    if bits is not None and not (type(bits) is int and bits in (8, 4)):
+        raise SweepError(f"bits must be 8, 4, or null for the model's own dtype; got {bits!r}.")
+
+
 def check_setting(setting: Setting) -> None:
     _check_count("limit", setting.limit, optional=True)
     _check_count("prefill_chunk_size", setting.prefill_chunk_size, optional=True)
     _check_count("seed", setting.seed, least=0)
     _check_count("shards", setting.shards)
     _check_switch("query_aware", setting.query_aware)
+    _check_switch("cost", setting.cost)
     if setting.fidelity is not None:
         _check_switch("fidelity", setting.fidelity)
     memory = setting.memory_limit_gb

@@ -14,7 +14,7 @@ from hydra.errors import ConfigCompositionException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue
 
-from kvcomp.evaluation.results.labels import BASELINE, flatten
+from kvcomp.evaluation.results.labels import BASELINE, QUANTIZED, flatten
 from kvcomp.evaluation.sweep import checks, overrides
 from kvcomp.evaluation.sweep.errors import (
     SweepError,
@@ -33,6 +33,7 @@ _BASELINE = PressSpec(BASELINE, {}, {}, 0.0, None)
 # Unlikely values, to find the options of a press that follow these keys.
 _PROBES = {"ratio": 0.1234567, "budget": 7654321, "seed": 1234567}
 _ARGUMENTS = {"ratio": "compression_ratio", "budget": "budget"}
+_SIZES = (*_ARGUMENTS, "bits")
 
 
 def plan_jobs(loader: ConfigLoader, master: DictConfig, words: Sequence[str]) -> list[Job]:
@@ -63,11 +64,11 @@ def _cells(
     """Each cell's config, and the overrides that it took.
 
     An option applies to the swept presses or benchmarks that have it, and one of them must.
-    Composing is slow, so it is done once for all ratios and budgets.
+    Composing is slow, so it is done once for all ratios, budgets and bit widths.
     """
     sizes: dict[tuple[str, ...], list[list[str]]] = defaultdict(list)
     for cell in overrides.expand(words, loader):
-        size = [word for word in cell if word.partition("=")[0] in _ARGUMENTS]
+        size = [word for word in cell if word.partition("=")[0] in _SIZES]
         sizes[tuple(word for word in cell if word not in size)].append(size)
     refused: dict[str, set[str]] = defaultdict(set)
     composed = [_compose(loader, master, list(rest), refused) for rest in sizes]
@@ -109,6 +110,7 @@ def _compose(
 def _sized(config: DictConfig, values: dict[str, Any]) -> DictConfig:
     config = _with(config, values)
     checks.check_size(config.ratio, config.budget)
+    checks.check_bit_width(config.bits)
     if config.ratio is None:
         config.ratio = DEFAULT_RATIO if config.budget is None else 0.0
     config.ratio = float(config.ratio)
@@ -122,10 +124,10 @@ def _press(config: DictConfig, used: Sequence[str]) -> PressSpec:
     except MissingMandatoryValue as error:
         raise SweepError(f"In the press {name}, {explain(error)}") from None
     if not resolved:
-        return _BASELINE
+        return replace(_BASELINE, name=QUANTIZED, bits=config.bits) if config.bits else _BASELINE
     if not isinstance(resolved, dict) or "_target_" not in resolved:
         raise SweepError(f"The press {name} has no _target_, the import path of its class.")
-    if name == BASELINE or "press._target_" in map(_key, used):
+    if name in (BASELINE, QUANTIZED) or "press._target_" in map(_key, used):
         name = str(resolved["_target_"]).rpartition(".")[2]
     leaves = flatten(resolved)
     options = dict(leaves)
@@ -142,7 +144,7 @@ def _press(config: DictConfig, used: Sequence[str]) -> PressSpec:
     if config.budget is not None and sizes["budget"] is None and sizes["ratio"] == 0:
         raise SweepError(f"The press {name} takes a ratio, and no budget.")
     ratio = None if sizes["budget"] and not sizes["ratio"] else sizes["ratio"]
-    return PressSpec(name, resolved, options, ratio, sizes["budget"])
+    return PressSpec(name, resolved, options, ratio, sizes["budget"], config.bits)
 
 
 def _with(config: DictConfig, values: dict[str, Any]) -> DictConfig:

@@ -12,7 +12,15 @@ from kvcomp.evaluation.sweep.fidelity import fidelity
 from kvcomp.evaluation.sweep.identity import digest
 from kvcomp.evaluation.sweep.model import free_memory
 from kvcomp.evaluation.sweep.plan import Setting
-from kvcomp.evaluation.sweep.work import BASELINE, Result, Work, batches, is_sampled, seen_question
+from kvcomp.evaluation.sweep.work import (
+    BASELINE,
+    Result,
+    Work,
+    batches,
+    is_sampled,
+    prompt_arguments,
+    seen_question,
+)
 from kvcomp.pipeline import cells as engine
 from kvcomp.pipeline.pipeline import KVPressPipeline
 from kvcomp.press.base import Press
@@ -22,9 +30,13 @@ Cells = dict[int, engine.Cell | Failure]
 
 class ContextRunner:
     def __init__(
-        self, pipe: KVPressPipeline, presses: Sequence[Press | None], setting: Setting
+        self,
+        pipe: KVPressPipeline,
+        presses: Sequence[Press | None],
+        bits: Sequence[int | None],
+        setting: Setting,
     ) -> None:
-        self._pipe, self._presses, self._setting = pipe, presses, setting
+        self._pipe, self._presses, self._bits, self._setting = pipe, presses, bits, setting
 
     def run(self, work: Sequence[Work]) -> Iterator[list[Result]]:
         """Results as they finish. A press that runs out of memory in company is tried alone."""
@@ -66,6 +78,7 @@ class ContextRunner:
             arguments["prefill_chunk_size"] = self._setting.prefill_chunk_size
         self._seed(context)
         chosen = [self._presses[press] for press in presses]
+        arguments["bits"] = [self._bits[press] for press in presses]
         return attempt_each(
             presses, engine.compress_cells, self._pipe, context, chosen, seen, **arguments
         )
@@ -156,12 +169,7 @@ class ContextRunner:
         return "" if self._setting.query_aware and not sample.history else sample.question
 
     def _arguments(self, sample: Sample) -> dict[str, Any]:
-        model = self._setting.model
-        return {
-            "use_chat_template": sample.use_chat_template and model["use_chat_template"],
-            "enable_thinking": model["enable_thinking"],
-            "backend": model["backend"],
-        }
+        return prompt_arguments(sample, self._setting)
 
     def _seed(self, name: str) -> None:
         torch.manual_seed(int(digest([self._setting.seed, name]), 16))

@@ -54,13 +54,14 @@ def describe_cell(setting: dict[str, Any], benchmark: str, press: PressSpec) -> 
     """The store's record of a cell."""
     fingerprint = digest([_sources(press.config), _named_files(press.config)])
     return {
-        "cell": digest([setting, press.name, press.config, fingerprint]),
+        "cell": digest([setting, press.name, press.config, press.bits, fingerprint]),
         "setting": digest(setting),
         "model": setting["model"]["name"],
         "benchmark": benchmark,
         "press": press.name,
         "ratio": press.ratio,
         "budget": press.budget,
+        "bits": press.bits,
         "options": {**press.options, "fingerprint": fingerprint[:8]},
         "config": {**setting, "press": press.config},
     }

@@ -4,7 +4,10 @@ import logging
 import sys
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
@@ -13,7 +16,9 @@ from kvcomp.evaluation.benchmark import Sample
 from kvcomp.evaluation.sweep import identity
 from kvcomp.evaluation.sweep.build import allow_imports, build_benchmark, build_press
 from kvcomp.evaluation.sweep.context import ContextRunner
+from kvcomp.evaluation.sweep.cost import CostMeter
 from kvcomp.evaluation.sweep.errors import SweepError, explain, is_bad_input
+from kvcomp.evaluation.sweep.failure import attempt
 from kvcomp.evaluation.sweep.ledger import Ledger
 from kvcomp.evaluation.sweep.memory import peak_memory
 from kvcomp.evaluation.sweep.model import Model
@@ -54,22 +59,35 @@ def _run(job: Job) -> Outcome:
         f"{setting.model['name']} on {benchmark.name}{shard}: {len(cells)} cells, "
         f"{total - done} answers to compute, {done} stored."
     )
+    bits = [press.bits for press in job.presses]
+    presses = cache(lambda: list(map(build_press, job.presses)))
     if pending:
-        runner = ContextRunner(model.pipeline(), list(map(build_press, job.presses)), setting)
-        start, interval = time.monotonic(), 0.1 if sys.stderr.isatty() else _QUIET_SECONDS
-        with (
-            peak_memory(model.device) as peak,
-            logging_redirect_tqdm(),
-            tqdm(
-                total=total, initial=done, unit="answer", mininterval=interval, smoothing=0
-            ) as bar,
-        ):
+        runner = ContextRunner(model.pipeline(), presses(), bits, setting)
+        start = time.monotonic()
+        with peak_memory(model.device) as peak, _progress("answer", total, done) as bar:
             for work in pending:
                 for results in runner.run(work):
                     ledger.add(results)
                     bar.update(len(results))
         ledger.close(total - done, time.monotonic() - start, peak.bytes)
+    if setting.cost and (untimed := [x for context in contexts for x in ledger.untimed(context)]):
+        log.info(f"Measuring cost: {len(untimed)} runs of one cell on one context.")
+        meter = CostMeter(model.pipeline(), presses(), bits, setting)
+        with _progress("run", len(untimed)) as bar:
+            for press, sample in untimed:
+                ledger.add_cost(press, sample, attempt(meter.measure, press, sample))
+                bar.update()
     return ledger.outcome
+
+
+@contextmanager
+def _progress(unit: str, total: int, done: int = 0) -> Iterator[Any]:
+    interval = 0.1 if sys.stderr.isatty() else _QUIET_SECONDS
+    with (
+        logging_redirect_tqdm(),
+        tqdm(total=total, initial=done, unit=unit, mininterval=interval, smoothing=0) as bar,
+    ):
+        yield bar
 
 
 def _check_samples(samples: Sequence[Sample]) -> None:

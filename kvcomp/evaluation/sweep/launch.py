@@ -44,6 +44,13 @@ def _check(jobs: Sequence[Job]) -> None:
         build_benchmark(config).check()
     for press in {str(press.config): press for job in jobs for press in job.presses}.values():
         build_press(press)
+    for bits in {press.bits for job in jobs for press in job.presses if press.bits}:
+        from kvcomp.cache.quantization import check_bits
+
+        try:
+            check_bits(bits)
+        except ImportError as error:
+            raise SweepError(str(error)) from error
 
 
 def _launch(launcher: Launcher, jobs: Sequence[Job], logs: Path) -> list[Outcome]:

@@ -26,6 +26,7 @@ class Ledger:
         self._job, self._cells = job, cells
         self._digests = {sample.id: identity.sample_digest(sample) for sample in samples}
         self._stored = store.read(Path(job.out))
+        self._answered: set[tuple[str, str]] = set()
         self._writer = store.Writer(Path(job.out), _environment(device))
         self.outcome = Outcome(cells[0]["cell"])
 
@@ -53,9 +54,27 @@ class Ledger:
                 work.append(Work(sample, presses, fidelity))
         return work
 
+    def untimed(self, samples: Sequence[Sample]) -> list[tuple[int, Sample]]:
+        """The presses that have answered a context's first question, and lack its cost."""
+        first = min(samples, key=lambda sample: len(sample.history))
+        keys = [self._key(press, first) for press in range(len(self._cells))]
+        return [
+            (press, first)
+            for press, key in enumerate(keys)
+            if (key in self._stored.rows or key in self._answered) and key not in self._stored.costs
+        ]
+
+    def add_cost(self, press: int, sample: Sample, cost: store.Record | Failure) -> None:
+        if isinstance(cost, Failure):
+            self._fail(press, sample, cost)
+        else:
+            cell, digest = self._key(press, sample)
+            self._writer.write("cost", [{"cell": cell, "digest": digest, **cost}])
+
     def add(self, results: Sequence[Result]) -> None:
         rows = [self._row(result) for result in results if result.answer is not None]
         self._writer.write("row", rows)
+        self._answered.update((row["cell"], row["digest"]) for row in rows)
         for result in results:
             if result.failure is not None:
                 self._fail(result.press, result.sample, result.failure)

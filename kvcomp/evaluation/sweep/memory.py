@@ -1,9 +1,11 @@
 """The peak memory of a block of work, whatever ran before it in the process."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
 
 import psutil
 import torch
@@ -17,14 +19,15 @@ class Peak:
 
 
 @contextmanager
-def peak_memory(device: torch.device) -> Iterator[Peak]:
+def peak_memory(*devices: torch.device) -> Iterator[Peak]:
     """Exact on a GPU. Elsewhere the resident size is sampled, as its peak cannot be reset."""
     peak = Peak()
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        start = torch.cuda.memory_allocated(device)
+    if gpus := [device for device in devices if device.type == "cuda"]:
+        for gpu in gpus:
+            torch.cuda.reset_peak_memory_stats(gpu)
+        start = sum(map(torch.cuda.memory_allocated, gpus))
         yield peak
-        peak.bytes = torch.cuda.max_memory_allocated(device) - start
+        peak.bytes = sum(map(torch.cuda.max_memory_allocated, gpus)) - start
         return
 
     process, finished = psutil.Process(), threading.Event()
@@ -41,3 +44,16 @@ def peak_memory(device: torch.device) -> Iterator[Peak]:
     finally:
         finished.set()
         sampler.join()
+
+
+def peak_tensor_bytes(work: Callable[[], object]) -> int:
+    """The most that `work` holds at once from torch's CPU allocator.
+
+    The resident size would not do: it hides whatever reuses memory that earlier work freed.
+    """
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    results: Any = profile.kineto_results
+    changes = [event for event in results.events() if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    return max(accumulate((int(event.nbytes()) for event in changes), initial=0))

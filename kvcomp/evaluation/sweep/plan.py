@@ -8,16 +8,17 @@ from typing import Any
 
 @dataclass(frozen=True)
 class PressSpec:
-    """A press as configured. The baseline has an empty config."""
+    """A press as configured, with its bit width. An empty config removes nothing."""
 
     name: str
     config: dict[str, Any]
     options: dict[str, Any]  # the flat config, but for the ratio, the budget and the seed
     ratio: float | None
     budget: int | None
+    bits: int | None = None
 
     def __str__(self) -> str:
-        sizes = {"ratio": self.ratio, "budget": self.budget}
+        sizes = {"ratio": self.ratio, "budget": self.budget, "bits": self.bits}
         options = {key: value for key, value in self.options.items() if "_target_" not in key}
         named = {key: value for key, value in sizes.items() if value} | options
         return " ".join([self.name, *(f"{key}={value}" for key, value in named.items())])
@@ -34,6 +35,7 @@ class Setting:
     query_aware: bool
     prefill_chunk_size: int | None
     fidelity: bool | None
+    cost: bool
     memory_limit_gb: float | None
     shards: int
 
@@ -63,6 +65,5 @@ class Outcome:
     """What a job reports back."""
 
     baseline: str | None = None  # that cell's id, which stands for the job's setting
-    failures: dict[str, str] = field(
-        default_factory=dict
-    )  # a press or the job, and its first error
+    # A press or the job, and its first error.
+    failures: dict[str, str] = field(default_factory=dict)

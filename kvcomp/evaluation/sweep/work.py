@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from kvcomp.evaluation.benchmark import Sample
 from kvcomp.evaluation.sweep.failure import Failure
 from kvcomp.evaluation.sweep.identity import digest
+from kvcomp.evaluation.sweep.plan import Setting
 from kvcomp.pipeline.cells import Answer
 
 BASELINE = 0  # its index among a job's presses
@@ -38,11 +40,11 @@ class Result:
 
 def context_id(sample: Sample) -> str:
     """Questions with a blank context, such as maths problems, have nothing in common."""
-    return digest([sample.context, "" if sample.context.strip() else _first_question(sample)])
+    return digest([sample.context, "" if sample.context.strip() else first_question(sample)])
 
 
 def seen_question(sample: Sample, query_aware: bool) -> str | None:
-    return _first_question(sample) if query_aware else None
+    return first_question(sample) if query_aware else None
 
 
 def by_prefill(samples: Sequence[Sample], query_aware: bool) -> list[list[Sample]]:
@@ -72,5 +74,14 @@ def is_sampled(sample: Sample) -> bool:
     return bool(sample.generation.get("do_sample"))
 
 
-def _first_question(sample: Sample) -> str:
+def prompt_arguments(sample: Sample, setting: Setting) -> dict[str, Any]:
+    """The pipeline's arguments that every call about this sample takes."""
+    return {
+        "use_chat_template": sample.use_chat_template and setting.model["use_chat_template"],
+        "enable_thinking": setting.model["enable_thinking"],
+        "backend": setting.model["backend"],
+    }
+
+
+def first_question(sample: Sample) -> str:
     return sample.history[0][0] if sample.history else sample.question

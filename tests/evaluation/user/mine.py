@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 import kvcomp
 from kvcomp.evaluation.benchmark import Benchmark, Sample
 
@@ -47,3 +49,14 @@ class HalvingPress(kvcomp.Press):
 
     def compress(self, layer):
         return layer.keep(layer.positions % 2 == 0)
+
+
+@dataclass
+class HungryPress(kvcomp.ScorerPress):
+    """Holds a known amount of memory for a moment."""
+
+    megabytes: int = 0
+
+    def score(self, layer):
+        torch.empty(self.megabytes * 10**6, dtype=torch.uint8, device=layer.keys.device)
+        return layer.positions.float()

@@ -1,0 +1,63 @@
+"""Time and memory for each cell, against amounts that are known beforehand."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from kvcomp.evaluation.results.load import COST_COLUMNS
+from kvcomp.evaluation.sweep import cost
+from kvcomp.evaluation.sweep.model import Model
+
+
+def test_times_are_those_of_a_model_with_a_known_speed(command, monkeypatch):
+    """On this clock a token takes a second to read, and the model's first call an hour more."""
+    command("limit=1")
+    read, load = [], Model._load
+
+    def slowed(self):
+        pipe = load(self)
+        pipe.model.get_input_embeddings().register_forward_hook(
+            lambda _, inputs, output: read.append(inputs[0].numel() + (0 if read else 3600))
+        )
+        pipe.model.generation_config.eos_token_id = list(range(1, pipe.model.config.vocab_size))
+        return pipe
+
+    monkeypatch.setattr(Model, "_load", slowed)
+    monkeypatch.setattr(cost, "time", SimpleNamespace(perf_counter=lambda: sum(read)))
+    results = command("limit=1", "cost=true")
+    context, question, *steps = read[-6:]
+    assert [context] * 2 == results["context_tokens"].tolist()
+    assert steps == [1] * 4, "an end token does not cut the run short"
+    assert results["first_token_seconds"].tolist() == [context + question] * 2
+    assert results["seconds_per_token"].tolist() == [1, 1]
+    assert f" {1000 * (context + question)} " in command.stdout
+
+
+def test_each_peak_belongs_to_its_own_cell(command):
+    results = command("press=hungry", "press.megabytes=200,50,0", "limit=1", "cost=true")
+    peaks = results.set_index("press_options")["peak_memory_bytes"]
+    assert peaks["megabytes=200"] - peaks["megabytes=50"] == 150e6
+    assert 50e6 < peaks["megabytes=50"] <= 50e6 + peaks["megabytes=0"]
+    assert results["cache_bytes"][0] < peaks[""] < 10e6
+
+
+def test_cost_is_added_to_a_finished_folder_and_then_kept(command, compressed, monkeypatch):
+    before = command()
+    compressed.clear()
+    after = command("cost=true")
+    assert not compressed
+    assert before[COST_COLUMNS].isna().all(axis=None)
+    assert after.drop(columns=COST_COLUMNS).equals(before.drop(columns=COST_COLUMNS))
+    assert after.dropna(subset=COST_COLUMNS)["sample_id"].tolist() == ["0-0", "1-0"] * 2
+    assert command("fidelity=true")[COST_COLUMNS].equals(after[COST_COLUMNS])
+    monkeypatch.setattr(Model, "_load", lambda _: pytest.fail("the model was loaded"))
+    assert command("cost=true")[COST_COLUMNS].equals(after[COST_COLUMNS])
+
+
+def test_a_failed_measurement_keeps_the_answer_and_is_tried_again(command, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(cost, "peak_tensor_bytes", lambda work: 1 / 0)
+        assert command.run("limit=1", "cost=true") == 1
+    assert len(command.results()) == 2
+    assert command("limit=1", "cost=true")[COST_COLUMNS].notna().all(axis=None)
+    assert len(command.records("row")) == 2

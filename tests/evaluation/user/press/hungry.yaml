@@ -1,0 +1,3 @@
+_target_: mine.HungryPress
+compression_ratio: ${ratio}
+megabytes: 0
