@@ -1,0 +1,1 @@
+"""The speed and memory benchmark: kvcomp against kvpress and the uncompressed model."""
