@@ -13,7 +13,8 @@ def total_quota(press: SizedPress, layers: list[LayerView]) -> int:
     if press.budget is not None:
         return sum(len(layer.keys) * press.quota(layer) for layer in layers)
     total = sum(len(layer.keys) * layer.length for layer in layers)
-    return total - int(total * decimal(press.compression_ratio))
+    heads = sum(len(layer.keys) for layer in layers)
+    return max(min(heads, total), total - int(total * decimal(press.compression_ratio)))
 
 
 def has_work(press: SizedPress, context: ContextView) -> bool:

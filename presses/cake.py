@@ -57,7 +57,7 @@ class CAKEPress(SizedPress):
         return twin
 
     def quota(self, layer: LayerView) -> int:
-        if self.cache_size is None:
+        if self.cache_size is None or self.compression_ratio or self.budget:
             return super().quota(layer)
         return (
             layer.length if layer.length <= self.cache_size + self.window_size else self.cache_size

@@ -19,13 +19,22 @@ class ChunkPress(Wrapper):
         super().__post_init__()
         check_count("chunk_length", self.chunk_length, least=1)
         self.press.resized()  # it must have a size to share out
+        if editor := self.press.having("edits"):
+            raise TypeError(
+                f"ChunkPress only selects, so wrap it in {type(editor).__name__} instead."
+            )
 
     def compress(self, layer: LayerView) -> LayerView:
         keep = torch.zeros_like(layer.positions, dtype=torch.bool)
         for start in range(0, layer.seen, self.chunk_length):
             chunk, press = layer.section(start, start + self.chunk_length), self.press
             if self.budget is not None:
-                press = press.resized(budget=max(1, self.budget * chunk.length // layer.seen))
+                before, after = (
+                    self.budget * x // layer.seen for x in (start, start + chunk.length)
+                )
+                if before == after:
+                    continue
+                press = press.resized(budget=after - before)
             elif layer.length < layer.seen:  # a share of another press's survivors
                 chunk = chunk.with_length(int((chunk.positions >= 0).sum()) // len(chunk.keys))
             keep |= layer.mask_of(press.compress(chunk))

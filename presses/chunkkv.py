@@ -23,12 +23,12 @@ class ChunkKVPress(ScorerWrapper):
 
     def choose(self, layer: LayerView, quota: int) -> Tensor:
         size = self.chunk_length
-        if layer.length < size:
+        if min(layer.length, self.budget or size) < size:
             return layer.top(self.press.rank(layer), quota)
         positions, scores, priorities = by_token(self.press, layer)
         count = kept_count(math.ceil(layer.length / size), self.compression_ratio)
         if self.budget is not None:
-            count = max(1, self.budget // size)
+            count = self.budget // size
         best = best_first(*chunk_scores(scores, priorities, size))[:count]
         chunk_of = torch.arange(len(positions), device=positions.device) // size
         return torch.isin(layer.positions, positions[torch.isin(chunk_of, best)])

@@ -4,10 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+
 from kvcomp import ContextView, LayerView, Press, kept_count
-from presses._maths import decimal
 from presses._wrappers import check_layerwise, finishes
 from presses.think import ThinKPress
+
+_LENGTH = "composed length"
 
 
 @dataclass
@@ -17,13 +20,11 @@ class ComposedPress(Press):
     presses: Sequence[Press]
 
     def __post_init__(self) -> None:
-        self.presses = list(self.presses)
-        if not self.presses:
-            raise ValueError("ComposedPress needs at least one press.")
-        last = self.presses[-1]
-        for press in self.presses:
-            if press is not last or not isinstance(last, Press) or last.decodes:
-                check_layerwise(self, press)  # only the last may wait for the whole prefill
+        if not isinstance(self.presses, Sequence) or not self.presses:
+            raise TypeError(f"ComposedPress takes a list of presses; got {self.presses!r}.")
+        *earlier, last = self.presses = list(self.presses)
+        for press in earlier if isinstance(last, Press) and not last.decodes else self.presses:
+            check_layerwise(self, press)  # only the last may wait for the whole prefill
 
     @property
     def compression_ratio(self) -> float:
@@ -31,26 +32,34 @@ class ComposedPress(Press):
         return 1 - math.prod(1 - getattr(x, "compression_ratio", 0) for x in self.presses)
 
     def compress(self, layer: LayerView) -> LayerView:
-        for press in self.presses:
+        *earlier, last = self.presses
+        for press in earlier:
             whole = _stored(layer) >= layer.length
             layer = press.compress(layer)
             # Where an earlier call has evicted, a share of the survivors would compound.
-            nominal = 0 if whole else kept_count(layer.length, _token_ratio(press))
-            layer = layer.with_length(max(_stored(layer), nominal))
-        return layer
+            layer = layer.with_length(max(_stored(layer), 0 if whole else _nominal(press, layer)))
+        if finishes(last):
+            layer.notes[_LENGTH] = torch.full_like(layer.positions, layer.length).float()
+        return last.compress(layer)
 
     def finish(self, context: ContextView) -> None:
         if not finishes(self.presses[-1]):
             return
-        share = math.prod(1 - decimal(_token_ratio(x)) for x in self.presses[:-1])
         for index, layer in context.layers.items():
-            context.layers[index] = layer.with_length(max(1, int(layer.length * share)))
+            noted = layer.notes.pop(_LENGTH, None) if context.complete else layer.notes.get(_LENGTH)
+            context.layers[index] = layer.with_length(
+                0 if noted is None else int(noted.nan_to_num().max())
+            )
         self.presses[-1].finish(context)
 
 
-def _token_ratio(press: Press) -> float:
-    """The share of tokens that a press removes, where it has one. ThinK's ratio is of channels."""
-    return 0 if isinstance(press, ThinKPress) else getattr(press, "compression_ratio", 0)
+def _nominal(press: Press, layer: LayerView) -> int:
+    """The tokens per head that a press would leave of a whole layer."""
+    if isinstance(press, ThinKPress):  # its ratio is of channels
+        return layer.length
+    if (budget := getattr(press, "budget", None)) is not None:
+        return min(budget, layer.length)
+    return kept_count(layer.length, getattr(press, "compression_ratio", 0))
 
 
 def _stored(layer: LayerView) -> int:

@@ -30,6 +30,10 @@ class FinchPress(SizedPress):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), least=1)
 
+    @property
+    def edits(self) -> bool:  # type: ignore[override]
+        return self.rerotate_keys
+
     @shared
     def rank(self, layer: LayerView) -> Tensor:
         asked = self._question(layer)

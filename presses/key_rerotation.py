@@ -4,12 +4,20 @@ import torch
 
 from kvcomp import ContextView, LayerView
 from presses._wrappers import Wrapper
+from presses.think import ThinKPress
 
 _POSITION_ID = "position id"
 
 
 class KeyRerotationPress(Wrapper):
     """Close the gaps that `press` leaves: keys are turned to consecutive positions."""
+
+    edits = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if any(isinstance(press, ThinKPress) for press in self.press.walk()):
+            raise TypeError("KeyRerotationPress would fill the channels that ThinKPress removes.")
 
     def compress(self, layer: LayerView) -> LayerView:
         return self.press.compress(layer)

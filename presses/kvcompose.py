@@ -69,7 +69,9 @@ class KVComposePress(SizedPress):
             for index, count in self._counts(layers, scores).items():
                 layers[index] = layers[index].keep_top(ranks[index], max(1, least, count))
         else:
-            sure = {index: layer.top(ranks[index], least) for index, layer in layers.items()}
+            sure = {
+                index: layer.top(ranks[index], max(1, least)) for index, layer in layers.items()
+            }
             total = self._share([len(x.keys) for x in layers.values()], next(iter(layers.values())))
             context.keep_top(context.rank(scores, sure), total)
 
@@ -123,4 +125,4 @@ class KVComposePress(SizedPress):
     def _share(self, heads: list[int], layer: LayerView) -> int:
         if self.budget is not None:
             return sum(heads) * self.quota(layer)
-        return kept_count(sum(heads) * layer.length, self.compression_ratio)
+        return max(sum(heads), kept_count(sum(heads) * layer.length, self.compression_ratio))

@@ -1,6 +1,6 @@
 """A ratio for each layer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -20,9 +20,9 @@ class PerLayerCompressionPress(Press):
 
     def __post_init__(self) -> None:
         check_layerwise(self, self.press)
-        self.compression_ratios = list(self.compression_ratios)
-        if not self.compression_ratios:
-            raise ValueError("compression_ratios is empty; give one for each layer.")
+        if not isinstance(self.compression_ratios, Iterable) or not len(self.compression_ratios):
+            raise TypeError("compression_ratios must be a list, with a ratio for each layer.")
+        self.compression_ratios = [float(ratio) for ratio in self.compression_ratios]
         for ratio in self.compression_ratios:
             self.press.resized(0.0 if ratio == 1 else ratio)
 

@@ -12,6 +12,7 @@ class ThinKPress(Press):
 
     key_channel_compression_ratio: float = 0.0
     window_size: int = 32
+    edits = True
 
     def __post_init__(self) -> None:
         check_range("key_channel_compression_ratio", self.key_channel_compression_ratio, 0, 0.999)

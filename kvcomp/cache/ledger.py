@@ -22,6 +22,7 @@ class Ledger:
     def __init__(self, counts: Tensor, start: int = 0, capacity: int | None = None) -> None:
         self.start = start  # the slot at which the tail begins
         self.capacity = capacity  # the most slots that the cache may see
+        self.pressed_by: str | None = None
         self.bits: int | None = None  # that kept entries are stored in, if not the model's
         self.counts = counts  # [B] tokens before the tail
         self.digests = torch.where(counts > 0, _UNKNOWN, 0)  # [B] checksum of those tokens
@@ -68,7 +69,7 @@ class Ledger:
 
     def fold(self) -> None:
         """Count the tail as part of the compressed past."""
-        self.digests = extend_digests(self.digests, self.ids, self.positions())
+        self.digests = _extended(self.digests, self.ids, self.positions())
         self.start, self.counts = self.seen, self.totals()
         room = 0 if self.capacity is None else self.capacity - self.start
         with torch.inference_mode(False):  # they may be written outside it
@@ -122,18 +123,27 @@ class Ledger:
             self.ids = self.ids.clone()
             self.ids[:, : self.used].masked_fill_(~tail, PADDING)
 
+    def forget_ids(self) -> None:
+        """Accept any ids as those of the compressed past."""
+        self.digests = torch.full_like(self.digests, _UNKNOWN)
+
     def was_fed(self, ids: Tensor, real: Tensor) -> bool:
         """Whether `ids` `[B, seen]` are the cached tokens, as far as those were fed as ids."""
         ids = ids.masked_fill(~real, PADDING)
         past, tail = ids[:, : self.start], ids[:, self.start :]
         positions = real[:, : self.start].cumsum(1) - 1
-        digests = extend_digests(torch.zeros_like(self.digests), past, positions)
+        digests = _extended(torch.zeros_like(self.digests), past, positions)
         fed = self.ids[:, : self.used]
         same_past = (digests == self.digests) | (self.digests == _UNKNOWN)
         return bool(same_past.all() and ((tail == fed) | (fed < 0) | (tail < 0)).all())
 
 
-def extend_digests(digests: Tensor, ids: Tensor, positions: Tensor) -> Tensor:
+def digest_of(ids: Tensor) -> Tensor:
+    """`[1]`: the checksum of one row's tokens."""
+    return _extended(ids.new_zeros(1), ids[None], torch.arange(len(ids), device=ids.device))
+
+
+def _extended(digests: Tensor, ids: Tensor, positions: Tensor) -> Tensor:
     """Add tokens `[B, T]` to each row's checksum, which padding does not affect."""
     mixed = (ids * 1_000_003 + positions * 7_368_787 + 1) % _PRIME
     terms = torch.where(ids >= 0, mixed * mixed % _PRIME, 0)

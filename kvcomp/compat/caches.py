@@ -94,9 +94,12 @@ def is_recurrent(layer: Any) -> bool:
 
 
 def copy_of(layer: Any) -> Any:
-    """A copy that later steps leave alone. Recurrent states are written in place."""
+    """A copy that later steps leave alone. Recurrent states and static lengths change in place."""
     if not is_recurrent(layer):
-        return copy.copy(layer)
+        twin = copy.copy(layer)
+        if isinstance(layer, _STATIC):
+            twin.cumulative_length = layer.cumulative_length.clone()
+        return twin
 
     def cloned(value: Any) -> Any:
         if isinstance(value, dict):

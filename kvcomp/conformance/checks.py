@@ -37,10 +37,11 @@ def check_press(
     fit such a context, and a seed if it is random.
 
     `kept_fraction` is the range that the share of entries left by the prefill must be in. By
-    default it is that of the press's ratio or budget, to within a token per head. Set `edits` if
-    the press changes keys or values, or adds entries.
+    default it is that of the press's ratio or budget, to within a token per head. A press that
+    changes keys or values, or adds entries, must say so: by its own `edits`, or by this one.
     """
     check_is_press(press)
+    edits = edits or press.having("edits") is not None
     if model is None:
         model, tokenizer = tiny_llama(), tokenizer or tiny_tokenizer()
     parts = ModelParts.of(model)

@@ -51,8 +51,8 @@ def attached(
         outer = attachment.mode
         if press is not None and outer.press is not None:
             raise RuntimeError(
-                f"{type(outer.press).__name__} is already on this model, so "
-                f"{type(press).__name__} cannot be. Leave the outer `with` block first."
+                f"{type(outer.press).__name__} is already on this model. Leave its `with` block "
+                "before using another press, or the pipeline, which takes `press=`."
             )
         inner = replace(outer, backend=backend or outer.backend, press=press or outer.press, **mode)
         with attachment.switch(inner):

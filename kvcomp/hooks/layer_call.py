@@ -98,6 +98,7 @@ def _over_ragged_cache(
             "with latent attention or shared KV, so they cannot be evicted by head."
         )
     step.rules[index] = rule
+    queries, keys = queries.to(values.dtype), keys.to(values.dtype)  # autocast mixes them
     if layout.padded:  # a zero weight does not cancel a NaN
         padding = (layout.queries < 0)[:, None, :, None]
         keys, values = keys.masked_fill(padding, 0), values.masked_fill(padding, 0)
@@ -119,6 +120,7 @@ def _over_stock_cache(
 ) -> Problem:
     """What the bare model computes: slots serve as positions."""
     first_query, first_key = map(int, mask.offsets)
+    queries, keys = queries.to(values.dtype), keys.to(values.dtype)
     rows, end = len(keys), first_query + queries.shape[3]
     keys, values = keys[:, :, : end - first_key], values[:, :, : end - first_key]
     if keys.shape[2] != end - first_key:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from kvcomp.cache.ledger import PADDING
+from kvcomp.cache.ledger import PADDING, Ledger
 from kvcomp.errors import UnsupportedError
 from kvcomp.hooks import checks
 from kvcomp.hooks.finish import finish_rows
@@ -24,13 +24,31 @@ def check_nesting(press: "Press") -> None:
             f"{type(inner).__name__} acts while decoding, and would not run inside "
             f"{type(press).__name__}, which does not."
         )
+    for inner in press.walk():
+        if inner is not press and inner._has_own_hook:
+            raise UnsupportedError(
+                f"{type(inner).__name__} has a forward_hook of its own, which would not run inside "
+                f"{type(press).__name__}. Do its work in `compress`."
+            )
+
+
+def check_same_press(ledger: Ledger, press: "Press") -> None:
+    name = type(press).__name__
+    if ledger.pressed_by not in (None, name) and not press.decodes:
+        raise ValueError(
+            f"{name} would not run: {ledger.pressed_by} has compressed this cache already. Pass "
+            "an empty cache, or go on under `kvcomp.attach(model)`."
+        )
 
 
 def plan(step: Step, press: "Press", ids: Tensor, first: bool) -> None:
     mode, ledger = step.mode, step.ledger
     step.prefills = first or mode.again
     if not (step.prefills or press.decodes or mode.rows is not None):
+        check_same_press(ledger, press)
         return
+    if first:
+        ledger.pressed_by = type(press).__name__
     step.press, new = press, (ids != PADDING).sum(1).to(ledger.ids.device)
     step.rows = mode.rows or ()
     if first and mode.rows is None:
@@ -38,8 +56,12 @@ def plan(step: Step, press: "Press", ids: Tensor, first: bool) -> None:
         step.rows = [Tokens.of_model_input(row[row != PADDING], visual) for row in ids]
     counts = torch.stack([ledger.calls + (new > 0), ledger.fed + new, new, ledger.totals()], dim=1)
     rows = [Progress(*row) for row in counts.tolist()]
-    step.due = [row.new > 0 and (step.prefills or press.due(row)) for row in rows]
-    step.folds = step.prefills or any(step.due) or mode.rows is not None
+    step.due = [
+        row.new > 0 and (step.prefills or (mode.ends_turn and press.decodes) or press.due(row))
+        for row in rows
+    ]
+    # All rows fold together. With `bits` that rounds them, so it must not wait on another row.
+    step.folds = step.prefills or any(step.due) or mode.rows is not None or bool(ledger.bits)
     restarted = counts.masked_fill(counts.new_tensor(step.due).bool()[:, None], 0)
     ledger.calls, ledger.fed = restarted[:, 0].clone(), restarted[:, 1].clone()
 

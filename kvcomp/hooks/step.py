@@ -29,6 +29,7 @@ class Mode:
     template: ChatTemplate | None = None
     rows: Sequence[Tokens] | None = None  # each whole row; if given, the next call ends compressed
     bits: int | None = None  # for a cache that this block fills
+    ends_turn: bool = False  # the call is a conversation's finished turn
     again: bool = False  # `compress` runs even though the cache is not empty
 
 

@@ -30,8 +30,8 @@ class Cell:
         """The cache that this cell would have had alone."""
         kept = {index: self._kept(index) for index in self.full.kept}
         moved = None if self.outcome is None else self.outcome.next_position_id
-        shift = self.full.shift if moved is None else moved - len(self.full)
-        return replace(self.full, kept=kept, shift=shift, bits=self.bits or self.full.bits)
+        move = self.full.move if moved is None else moved - len(self.full) - self.full.shift
+        return replace(self.full, kept=kept, move=move, bits=self.bits or self.full.bits)
 
     @property
     def is_choice(self) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kvcomp.cache import convert
 from kvcomp.cache.kept import Kept
+from kvcomp.cache.ledger import digest_of
 from kvcomp.compat import caches
 from kvcomp.compat.model import ModelParts
 from kvcomp.pipeline.prompt import Prompt
@@ -23,6 +24,7 @@ class Contents:
     kept: dict[int, Kept]  # by attention layer
     states: dict[int, dict[str, Tensor]]  # by recurrent layer
     shift: int  # the next position id, less the number of tokens
+    move: int  # what a press has added to that
     model: dict[str, Any]  # see `identify`
     bits: int | None = None  # that its entries are stored in
     decoder_name: str | None = None  # of a press that is to go on evicting while decoding
@@ -48,7 +50,8 @@ def take_out(cache: Any, prompts: Sequence[Prompt], model: dict[str, Any]) -> li
                 for i, x in states.items()
                 if x
             },
-            int(ledger.shifts[row] + ledger.moves[row]),
+            int(ledger.shifts[row]),
+            int(ledger.moves[row]),
             model,
             ledger.bits,
         )
@@ -64,6 +67,8 @@ def put_in(cache: Any, rows: Sequence[Contents], parts: ModelParts) -> None:
     ledger = convert.make_ragged(cache, parts, counts, seen)
     ledger.bits = ledger.bits or rows[0].bits
     ledger.shifts = counts.new_tensor([row.shift for row in rows])
+    ledger.moves = counts.new_tensor([row.move for row in rows])
+    ledger.digests = torch.cat([digest_of(row.prompt.tokens.ids) for row in rows]).to(counts.device)
     for index, layer in convert.ragged_layers(cache).items():
         device = parts.device(index)
         layer.retain(Kept.join([row.kept[index].to(device) for row in rows]))

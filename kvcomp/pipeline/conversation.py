@@ -14,6 +14,8 @@ from kvcomp.tokens import Span, Tokens
 if TYPE_CHECKING:
     from kvcomp.pipeline.pipeline import KVPressPipeline
 
+_FOR_THE_CONTEXT = {"max_context_length", "prefill_chunk_size", "bits"}
+
 
 class Conversation:
     """What `pipe.chat` returns. Each question sees the context and all earlier turns."""
@@ -40,7 +42,9 @@ class Conversation:
             check_repeatable(press, "recompress")
         if not is_one_context(context):
             raise ValueError("A conversation has one context, and several were given.")
-        if not (recompress and isinstance(context, CompressedContext)):
+        if recompress and isinstance(context, CompressedContext):
+            _refuse(arguments, _FOR_THE_CONTEXT)
+        else:
             own = {name: arguments[name] for name in arguments.keys() & COMPRESSION_ARGUMENTS}
             context = pipe.compress(context, **own)
         return cls(pipe, context, recompress, arguments)
@@ -56,15 +60,19 @@ class Conversation:
 
     def ask(self, question: Any, **arguments: Any) -> str:
         """Answer, and remember the turn. If this fails, the conversation is as it was."""
-        _refuse(arguments, {"questions", "cache", "press", "max_context_length", "bits"})
+        _refuse(arguments, {"questions", "cache", "press", *_FOR_THE_CONTEXT})
         pipe = self._pipe
         options = pipe._options({**self._arguments, **arguments, "question": question})
         if options.sequences(pipe.model) > 1:
             raise ValueError("A conversation goes on from one answer. Fork it to try several.")
         with pipe._exclusive():
+            past = self._context._contents
             builder = pipe._builder(options)
+            builder = builder.following(
+                past.prompt, options.use_chat_template, options.enable_thinking
+            )
             request = pipe.preprocess(self._context, builder, options, True, None)
-            closing, past = builder.next_turn(), self._context._contents
+            closing = builder.next_turn()
             room = options.max_new_tokens + len(closing.tokens)
             check_length(builder, request, room, "The conversation")
             [[[ids]]] = answer(builder.parts, pipe.tokenizer, [past], [request.questions], options)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, StaticCache
 
+from kvcomp.cache.convert import ledger_of
 from kvcomp.compat import calls
 from kvcomp.compat.model import ModelParts
 from kvcomp.hooks.attachment import attached
@@ -93,7 +94,9 @@ def complete(
         return [[]] * (len(questions) * options.sequences(model))
 
     # The mask pads between context and question. The ids close that gap, for the sake of logits
-    # processors that read them; the cache never checks them, as it has not seen this prompt fed.
+    # processors that read them, and so the cache must not hold them to what it was fed.
+    if (ledger := ledger_of(cache)) is not None:
+        ledger.forget_ids()
     mask = torch.cat([batch.padding_mask(pasts), batch.padding_mask(questions)], dim=1)
     ids = batch.input_ids(
         [past + question for past, question in zip(pasts, questions, strict=True)]

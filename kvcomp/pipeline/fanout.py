@@ -49,7 +49,7 @@ class Outcome:
 
 def can_share(press: Press) -> bool:
     """A hook of a press's own may change what the model computes."""
-    own_hook = any(type(x).forward_hook is not Press.forward_hook for x in press.walk())
+    own_hook = any(part._has_own_hook for part in press.walk())
     return not (own_hook or press.having("decodes") or press.having("cascades"))
 
 

@@ -53,8 +53,8 @@ class Options:
     prefill_chunk_size: int | None = None
     bits: int | None = None
     query_aware: bool = False
-    enable_thinking: bool = False
-    use_chat_template: bool = True
+    enable_thinking: bool | None = None  # None: off, or as a compressed context was built
+    use_chat_template: bool | None = None  # None: on, or likewise
     split_special_tokens: bool = True
     backend: str | None = None
     cache: Any = None
@@ -74,7 +74,7 @@ class Options:
     def __post_init__(self) -> None:
         if self.question is not None and self.questions is not None:
             raise ValueError("Give question or questions, not both.")
-        if isinstance(self.questions, str) or not (
+        if isinstance(self.questions, str | dict | set) or not (
             self.questions is None or hasattr(self.questions, "__len__")
         ):
             raise TypeError("questions must be a list. For one question, use `question`.")

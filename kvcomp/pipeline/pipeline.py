@@ -81,7 +81,10 @@ class KVPressPipeline(Pipeline):
 
     def _builder(self, options: Options) -> PromptBuilder:
         template = ChatTemplate(
-            self.tokenizer, self.processor, options.enable_thinking, options.use_chat_template
+            self.tokenizer,
+            self.processor,
+            bool(options.enable_thinking),
+            options.use_chat_template is not False,
         )
         parts = ModelParts.of(self.model)
         return PromptBuilder(parts, template, self._encoder, options.split_special_tokens)

@@ -59,8 +59,8 @@ def extend(
     """The context with a turn after it. With `again`, the press compresses the whole."""
     cache = DynamicCache(config=builder.parts.decoder.config)
     put_in(cache, [past], builder.parts)
-    whole = replace(turn, tokens=past.prompt.tokens + turn.tokens, truncated=past.prompt.truncated)
-    feed(builder, cache, [turn.tokens], [whole.tokens], press, options, again)
+    whole = replace(past.prompt, tokens=past.prompt.tokens + turn.tokens, pending=turn.pending)
+    feed(builder, cache, [turn.tokens], [whole.tokens], press, options, again, turn=True)
     return _taken_out(builder, cache, [whole], press)[0]
 
 
@@ -73,6 +73,7 @@ def feed(
     press: Press | None,
     options: Options,
     again: bool = True,
+    turn: bool = False,
 ) -> None:
     """One forward call on the `new` part of each `whole` row, leaving the cache compressed."""
     parts = builder.parts
@@ -83,7 +84,13 @@ def feed(
         CACHE_KEYWORD: cache,
         **images.model_inputs(parts, builder.template.processor, new, ids),
     }
-    mode = {"template": builder.template, "rows": whole, "again": again, "bits": options.bits}
+    mode = {
+        "template": builder.template,
+        "rows": whole,
+        "again": again,
+        "ends_turn": turn,
+        "bits": options.bits,
+    }
     with (
         attached(parts.root, press or NoPress(), options.backend, **mode),
         batch.embeddings_fed(parts, new),

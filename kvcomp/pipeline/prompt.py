@@ -26,6 +26,8 @@ class Prompt:
     tokens: Tokens
     pending: str = ""  # spaces that the template ended in: they join the next word's token
     truncated: int = 0
+    templated: bool = True  # how it was built, which its questions follow
+    thinking: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,23 @@ class PromptBuilder:
         prompt = self._prompt(pieces, at_start=True)
         if not len(prompt.tokens):
             prompt = replace(prompt, tokens=self._start_token())
+        prompt = replace(
+            prompt, templated=self.template.wanted, thinking=self.template.enable_thinking
+        )
         return prompt if max_length is None else _truncated(prompt, max_length)
+
+    def following(
+        self, prompt: Prompt, templated: bool | None, thinking: bool | None
+    ) -> "PromptBuilder":
+        """The builder for questions on a context: as that was built, unless the caller says."""
+        if templated not in (None, prompt.templated):
+            raise ValueError(
+                f"This context was compressed with use_chat_template={prompt.templated}."
+            )
+        thinking = prompt.thinking if thinking is None else thinking
+        return replace(
+            self, template=replace(self.template, wanted=prompt.templated, enable_thinking=thinking)
+        )
 
     def question(self, question: Any, answer_prefix: str, pending: str, name: str) -> Tokens:
         """The rest of the user's turn, the assistant's header and the answer's first words."""
@@ -174,4 +192,5 @@ def _truncated(prompt: Prompt, length: int) -> Prompt:
             f"max_context_length={length} would cut an image out of a context of {len(tokens)} "
             "tokens. Raise it, or pass smaller images."
         )
-    return Prompt(replace(tokens.cut(0, length), images=tokens.images), "", len(tokens) - length)
+    kept = replace(tokens.cut(0, length), images=tokens.images)
+    return replace(prompt, tokens=kept, pending="", truncated=len(tokens) - length)

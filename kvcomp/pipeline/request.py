@@ -61,6 +61,7 @@ def build_request(
     else:
         check_same_model(contents.model, identify(builder.parts))
         prompt = contents.prompt
+        builder = builder.following(prompt, options.use_chat_template, options.enable_thinking)
         if contents.decoder_name and decoding_press(contents, options) is None:
             raise ValueError(
                 f"{name} was saved under {contents.decoder_name}, which goes on evicting while "

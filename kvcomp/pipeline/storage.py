@@ -32,6 +32,9 @@ def write(contents: Contents, path: Path) -> None:
     header = {
         "model": contents.model,
         "shift": contents.shift,
+        "move": contents.move,
+        "use_chat_template": prompt.templated,
+        "enable_thinking": prompt.thinking,
         "decoding_press": contents.decoder_name,
         "bits": contents.bits,
         "sizes": {
@@ -56,12 +59,19 @@ def read(path: Path) -> Contents:
     dtype = getattr(torch, header["model"]["dtype"].removeprefix("torch."))
     for index, sizes in header["sizes"].items():
         kept[int(index)] = replace(kept[int(index)], coding=Coding(header["bits"], dtype, *sizes))
-    prompt = Prompt(tokens, header["pending"], header["truncated"])
+    prompt = Prompt(
+        tokens,
+        header["pending"],
+        header["truncated"],
+        header["use_chat_template"],
+        header["enable_thinking"],
+    )
     return Contents(
         prompt,
         kept,
         layers["state"],
         header["shift"],
+        header["move"],
         header["model"],
         header["bits"],
         header["decoding_press"],

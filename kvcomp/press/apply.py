@@ -1,5 +1,6 @@
 """Running a press over the rows of one layer, and storing what it keeps."""
 
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -45,6 +46,12 @@ def apply_to_rows(
             buffers[row] = () if spent else rolled(buffers[row], new, press.lookback)
     layer.recent = tuple(buffers)
     if step.folds:
+        if layer.kept is not None and layer.kept.channels is not None and rows[0].channels is None:
+            warnings.warn(
+                "Keys that a press had narrowed are now stored at full width again, as whole "
+                "keys have joined them.",
+                stacklevel=1,
+            )
         layer.retain(Kept.join(rows))
     call.applied = True
 
@@ -55,7 +62,18 @@ def source_of(
     ledger, tokens = step.ledger, step.rows[row] if step.rows else None
     seen, shift = int(ledger.totals()[row]), int(ledger.shifts[row] + ledger.moves[row])
     new = int((step.layout.queries[row] >= 0).sum())
-    return Source(step.parts, index, step.rules[index], seen, new, shift, tokens, recent, ahead)
+    return Source(
+        step.parts,
+        index,
+        step.rules[index],
+        seen,
+        new,
+        shift,
+        tokens,
+        recent,
+        ahead,
+        step.mode.ends_turn,
+    )
 
 
 def view_of(layer: RaggedLayer, row: int, source: Source) -> LayerView:

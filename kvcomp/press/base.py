@@ -22,6 +22,7 @@ class Press:
     """
 
     prefill_only = False  # it needs a whole context in one call: no chunks, no second round
+    edits = False  # it changes keys or values, or adds entries
     needs_question = False  # the pipeline feeds the question with the context
 
     def __call__(
@@ -55,7 +56,10 @@ class Press:
         """Called for each row after its whole prefill. Assign to `context.layers[index]`."""
 
     def due(self, progress: Progress) -> bool:
-        """Whether `while_decoding` is to run on a row, after the call that is beginning."""
+        """Whether `while_decoding` is to run on a row, after the call that is beginning.
+
+        It also runs after each turn of a conversation, without asking.
+        """
         return False
 
     def while_decoding(self, layer: LayerView) -> LayerView:
@@ -80,6 +84,10 @@ class Press:
     def resized(self, compression_ratio: float = 0.0, budget: int | None = None) -> "Press":
         """A copy that removes another share of the tokens, or keeps `budget` per head."""
         raise TypeError(f"{type(self).__name__} takes no compression_ratio or budget.")
+
+    @property
+    def _has_own_hook(self) -> bool:
+        return type(self).forward_hook is not Press.forward_hook
 
     def walk(self) -> Iterator["Press"]:
         """This press, and every press inside it."""

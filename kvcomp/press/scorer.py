@@ -22,6 +22,14 @@ class SizedPress(Press):
     compression_ratio: float = 0.0
     budget: int | None = field(default=None, kw_only=True)
 
+    def __init_subclass__(cls) -> None:
+        for name in ("compression_ratio", "budget"):
+            if isinstance(vars(cls).get(name), int | float) and name not in cls.__annotations__:
+                raise TypeError(
+                    f"{cls.__name__}.{name} would be overwritten by the constructor. Pass it as an "
+                    "argument, or make the class a dataclass and annotate it."
+                )
+
     def __post_init__(self) -> None:
         check_size(self.compression_ratio, self.budget)
 

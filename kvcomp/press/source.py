@@ -25,6 +25,7 @@ class Source:
     known_tokens: Tokens | None = None
     known_recent: Recent | None = None
     ahead: Tensor | None = None  # [Q, Q] later tokens that the queries saw
+    ends_turn: bool = False
     memo: list[Any] | None = None  # in a sweep, what `shared` methods have returned
 
     @property

@@ -35,6 +35,11 @@ class LayerView(Entries):
         return self._source.new
 
     @property
+    def ends_turn(self) -> bool:
+        """Whether this call is a conversation's whole turn, which stands for many calls."""
+        return self._source.ends_turn
+
+    @property
     def scale(self) -> float:
         """The model's factor on q·k, usually 1/√D."""
         return self._source.rule.scale

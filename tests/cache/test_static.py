@@ -126,3 +126,11 @@ def test_a_model_compiled_and_warmed_up_before_the_press_compresses_or_raises(mo
             compress(model, headwise(), IDS, cache)
     else:
         assert kept_sets(model, compress(model, headwise(), IDS, cache)) == expected
+
+
+def test_a_plain_static_cache_that_overflows_is_as_it_was(model):
+    cache = static(model, 40)
+    feed(model, cache, IDS[:, :30])
+    with pytest.raises(ValueError, match="StaticCache is full"), kvcomp.attach(model):
+        generate(model, cache, IDS[:, :35], count=20)
+    assert_equal_logits(ask(model, cache, IDS[:, 30:40]), feed(model, None, IDS[:, :40])[:, 30:])

@@ -94,6 +94,8 @@ def test_a_press_that_would_not_run_is_an_error(model):
     feed(model, filled, IDS)
     with pytest.raises(ValueError, match="holds 30 uncompressed"):
         compress(model, headwise(), QUESTION, filled)
+    with pytest.raises(ValueError, match="AdaKVPress has compressed this cache"):
+        compress(model, KnormPress(0.9), QUESTION, compress(model, headwise(), IDS))
     with pytest.raises(ValueError, match="use_cache=False"):
         compress(model, headwise(), IDS, use_cache=False)
     with pytest.raises(RuntimeError, match="already on"), headwise()(model), KnormPress()(model):

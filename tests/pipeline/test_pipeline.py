@@ -9,8 +9,8 @@ import kvcomp
 from kvcomp.pipeline import decode
 from presses import KnormPress, SnapKVPress
 from tests.support.reference import reference_greedy
-from tests.support.runs import CACHE, MASKED_BACKENDS, headwise, kept_sets, model_state
-from tests.support.tiny import tiny_model, tiny_pipeline
+from tests.support.runs import CACHE, MASKED_BACKENDS, generate, headwise, kept_sets, model_state
+from tests.support.tiny import TEMPLATE, tiny_model, tiny_pipeline, tiny_tokenizer
 
 CONTEXT = "The quick brown fox jumps over the lazy dog. "
 QUESTIONS = ["Who?", "Over what does it jump?", ""]
@@ -223,3 +223,41 @@ def test_threads_take_turns_and_leave_the_model_as_found(pipe):
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(run, [0.1, 0.5, 0.9])) == expected
     assert model_state(pipe.model) == before
+
+
+def test_a_context_remembers_how_it_was_framed(tmp_path):
+    pipe = tiny_pipeline(
+        tokenizer=tiny_tokenizer(TEMPLATE + "{{ 'T' if enable_thinking else 'N' }}"),
+        max_new_tokens=4,
+    )
+    for options in ({"enable_thinking": True}, {"use_chat_template": False}):
+        pipe.compress(CONTEXT, **options).save(tmp_path / "context")
+        context = kvcomp.CompressedContext.load(tmp_path / "context")
+        assert (
+            pipe(context, question="?")
+            == pipe(CONTEXT, question="?", **options)
+            != pipe(CONTEXT, question="?")
+        )
+    with pytest.raises(ValueError, match="use_chat_template=False"):
+        pipe(context, question="?", use_chat_template=True)
+
+
+def test_generate_cannot_skip_a_question_on_a_pipeline_made_cache(pipe):
+    context, whole = pipe.compress("Hi", press=headwise()), prompt_ids(pipe, "Hi there")
+    with kvcomp.attach(pipe.model):
+        with pytest.raises(ValueError, match="does not begin"):
+            generate(pipe.model, context.to_cache(pipe.model), whole[:, 8:])
+        output = generate(pipe.model, context.to_cache(pipe.model), whole)[0, -4:]
+    assert (
+        pipe.tokenizer.decode(output, skip_special_tokens=True)
+        == pipe(context, question=" there", max_new_tokens=4)["answer"]
+    )
+
+
+def test_autocast(pipe):
+    with torch.autocast("cpu", torch.bfloat16):
+        context = pipe.compress(CONTEXT, press=KnormPress(0.5))
+        assert pipe(
+            context, min_new_tokens=9, cache=transformers.StaticCache(pipe.model.config, 200)
+        )["answer"]
+    assert context.cache_bytes < 0.6 * pipe.compress(CONTEXT, press=KnormPress(0.5)).cache_bytes

@@ -116,6 +116,13 @@ def test_a_hook_that_passes_a_layer_over_keeps_all_of_it(model):
         10,
         10,
     ]
+    with pytest.raises(kvcomp.UnsupportedError, match="forward_hook of its own"):
+        kept(model, AdaKVPress(SparesTheFirst(0.5)), 20)
+
+
+def test_a_ratio_that_the_constructor_would_overwrite_is_refused():
+    with pytest.raises(TypeError, match="would be overwritten"):
+        type("Half", (KnormPress,), {"compression_ratio": 0.5})
 
 
 def test_a_compress_that_returns_no_view_is_an_error(model):

@@ -7,7 +7,9 @@ import kvcomp
 import presses as p
 from tests.support.tiny import tiny_model, tiny_tokenizer
 
-pytestmark = pytest.mark.filterwarnings("ignore:CriticalKV assumes", "ignore:.*use_vnorm")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:CriticalKV assumes", "ignore:.*use_vnorm", "ignore:Keys that"
+)
 
 SCORERS = [
     p.RandomPress(0.5, seed=0),
@@ -28,7 +30,7 @@ SCORERS = [
     p.CompactorPress(0.5, chunk_size=16, sketch_dimension=6, seed=0),
 ]
 SNAP, ADA = SCORERS[4], p.AdaKVPress(SCORERS[4])
-EDITS, ANY, ALL = {"edits": True}, {"kept_fraction": (0.02, 1)}, {"kept_fraction": (1, 1)}
+ANY, ALL = {"kept_fraction": (0.02, 1)}, {"kept_fraction": (1, 1)}
 ROUGH = {"kept_fraction": (0.45, 0.55)}
 
 
@@ -54,26 +56,26 @@ OTHER_WRAPPERS = [
     (p.EntropyGatedChunkKVPress, {}),
     (lambda x: p.DMSPress(x, 0.01, 8), ANY),
     (lambda x: p.DMSPress(x, 0.01, 3, decoding=True), ANY),
-    (lambda x: p.CAMPress(x, 3, 30, 6, merge_budget=4, seed=0), EDITS | ALL),
+    (lambda x: p.CAMPress(x, 3, 30, 6, merge_budget=4, seed=0), ALL),
 ]
 AROUND_ANY_PRESS = [
     (lambda x: x.resized(budget=40), {}),
     (lambda x: p.PerLayerCompressionPress(x, [0, 1, 0.5]), {}),
     (lambda x: p.ChunkPress(x.resized(budget=60), 40), {}),
-    (p.KeyRerotationPress, EDITS),
-    (lambda x: p.MergingPress(x, merge_fraction=0.7), EDITS),
-    (lambda x: p.ComposedPress([x, p.ThinKPress(0.5)]), EDITS | ROUGH),
+    (p.KeyRerotationPress, {}),
+    (lambda x: p.MergingPress(x, merge_fraction=0.7), {}),
+    (lambda x: p.ComposedPress([x, p.ThinKPress(0.5)]), ROUGH),
     (lambda x: p.CompressionRatioDecodingPress(x, 2, 6), ALL),
     (lambda x: p.PrefillDecodingPress(ADA, decoding(x)), ROUGH),
-    (lambda x: p.PrefillDecodingPress(p.KeyRerotationPress(x), decoding(x)), EDITS | ROUGH),
+    (lambda x: p.PrefillDecodingPress(p.KeyRerotationPress(x), decoding(x)), ROUGH),
 ]
 KVZIP = p.KVzipPress(0.5, chunk_size=50)
 STANDALONE = [
     (p.SimLayerKVPress(0.05, n_last=2, n_recent=20), {"kept_fraction": (0.2, 0.8)}),
     (p.CAKEPress(60, window_size=4), ROUGH),
     (p.CAKEPress(window_size=4, cascading=True, compression_ratio=0.5), {}),
-    (p.ThinKPress(0.5), EDITS | ALL),
-    (p.FinchPress(0.5), EDITS),
+    (p.ThinKPress(0.5), ALL),
+    (p.FinchPress(0.5), {}),
     (p.FinchPress(0.5, chunk_length=40, rerotate_keys=False), {}),
     (p.FastVPress(0.5, prune_layer=1), {"kept_fraction": (0.76, 0.77)}),
     (KVZIP, {}),
@@ -87,10 +89,10 @@ STANDALONE = [
         after_knorm(p.CAKEPress(window_size=4, compression_ratio=0.5)),
         {"kept_fraction": (0.37, 0.42)},
     ),
-    (p.PrefillDecodingPress(KVZIP, p.CAMPress(SNAP, 3, 30, seed=0)), EDITS | ROUGH),
+    (p.PrefillDecodingPress(KVZIP, p.CAMPress(SNAP, 3, 30, seed=0)), ROUGH),
     (
         p.PrefillDecodingPress(p.ThinKPress(0.5), p.RKVPress(30, 4, compression_interval=3)),
-        EDITS | ALL,
+        ALL,
     ),
 ]
 CASES = [
@@ -158,6 +160,10 @@ def test_on_windows_sinks_and_recurrent_layers(family, case):
         lambda: decoding(p.AdaKVPress(p.LeverageScorePress())),
         lambda: decoding(KVZIP),
         lambda: p.CAMPress(ADA),
+        lambda: p.ChunkPress(p.MergingPress(SNAP)),
+        lambda: p.KeyRerotationPress(p.ComposedPress([SNAP, p.ThinKPress(0.5)])),
+        lambda: p.ComposedPress([KVZIP, KVZIP]),
+        lambda: p.ComposedPress(SNAP),
         lambda: p.DMSPress(SNAP),
         lambda: p.PrefillDecodingPress(decoding(SNAP), SNAP),
         lambda: p.SnapKVPress(kernel_size=4),

@@ -200,3 +200,14 @@ def test_chunks_with_a_ratio_a_batch_or_no_press(pipe):
     ]
     with pytest.raises(ValueError, match="KVzipPress needs the whole context"):
         pipe(CONTEXT, press=p.KVzipPress(0.5), prefill_chunk_size=8)
+
+
+@pytest.mark.parametrize(
+    "press",
+    [p.DecodingPress(p.KnormPress(), 50, 64), p.CAMPress(p.KnormPress(), 50, 64), p.RKVPress(64)],
+)
+def test_a_conversation_is_back_at_its_target_after_each_turn(pipe, press):
+    chat = pipe.chat(CONTEXT, press=press, max_new_tokens=3)
+    for _ in range(2):
+        chat.ask("Hi?")
+        assert round(chat.context.kept_fraction * chat.context.num_tokens) == 64

@@ -247,3 +247,47 @@ def test_kvzip_protects_the_template_unless_told_not_to(pipe):
         pipe([torch.ones(9, 64)], press=press)
     with pytest.raises(ValueError, match="needs a tokenizer"):
         kept(pipe.model, press)
+
+
+@pytest.mark.parametrize(
+    "last, options",
+    [
+        (p.KVzipPress(0.5), {}),
+        (p.CAKEPress(window_size=2, compression_ratio=0.5), {}),
+        (p.CAKEPress(window_size=2, compression_ratio=0.5), {"prefill_chunk_size": 30}),
+        (p.KeyDiffPress(0.5), {"prefill_chunk_size": 30}),
+    ],
+)
+def test_a_ratio_after_a_budget_is_a_share_of_that_budget(pipe, last, options):
+    press = p.ComposedPress([p.KnormPress(budget=40), last])
+    assert pipe.compress("abcdefg " * 11 + "abcdef", press=press, **options).kept_fraction == 0.2
+
+
+@pytest.mark.parametrize(
+    "press", [p.ChunkKVPress(p.KnormPress(budget=4)), p.ChunkPress(p.KnormPress(budget=4), 5)]
+)
+def test_a_budget_smaller_than_the_chunks_still_holds(model, press):
+    assert {len(head) for heads in kept(model, press).values() for head in heads} == {4}
+
+
+@pytest.mark.parametrize("press", [p.KVzipPress(0.6), p.KVComposePress(False, 0.6)])
+def test_a_budget_across_layers_leaves_each_head_one_of_two_tokens(pipe, press):
+    cache = pipe.compress("ab", press=press, use_chat_template=False).to_cache(pipe.model)
+    assert {len(head) for heads in kept_sets(pipe.model, cache).values() for head in heads} == {1}
+
+
+def test_position_ids_count_the_original_text_on_a_rerotated_context(pipe):
+    context = pipe.compress("Some text to read.", press=p.KeyRerotationPress(p.KeyDiffPress(0.5)))
+    given = ask(
+        pipe.model,
+        context.to_cache(pipe.model),
+        IDS[:, :5],
+        position_ids=torch.arange(24, 29)[None],
+    )
+    assert_equal_logits(given, ask(pipe.model, context.to_cache(pipe.model), IDS[:, :5]))
+
+
+def test_losing_narrow_keys_is_not_silent(pipe):
+    chat = pipe.chat("Some text.", press=p.ThinKPress(0.5), max_new_tokens=1)
+    with pytest.warns(UserWarning, match="full width again"):
+        chat.ask("?")
