@@ -67,9 +67,13 @@ def _styles(names: list[str]) -> dict[str, tuple[float, dict[str, Any]]]:
     }
 
 
+def _by_bytes(cells: pd.DataFrame) -> bool:
+    return bool(cells["bits"].notna().any() and cells["cache_fraction"].notna().all())
+
+
 def _sizes(cells: pd.DataFrame) -> tuple[pd.Series, str]:
     """Each cell's place on the horizontal axis, and that axis's name."""
-    if cells["bits"].notna().any() and cells["cache_fraction"].notna().all():
+    if _by_bytes(cells):
         return 1 - cells["cache_fraction"], "Share of the cache's bytes saved (measured)"
     measured = " (measured where none is set)" if cells["ratio"].isna().any() else ""
     return cells["ratio"].fillna(1 - cells["kept_fraction"]), f"Compression ratio{measured}"
@@ -86,14 +90,14 @@ def _draw(axes: Axes, cells: pd.DataFrame, styles: dict[str, tuple[float, dict[s
     for name, (shift, look) in styles.items():
         line = cells[cells["name"] == name]
         if len(line):
-            x = line["x"] + shift
+            x = line["x"] + (0 if _by_bytes(cells) else shift)  # a shift would misstate bytes
             axes.plot(x, 100 * line[metric], label=name, markersize=5, linewidth=1.5, **look)
             low, high = 100 * line["score_low"], 100 * line["score_high"]
             axes.vlines(x, low, high, color=look["color"], alpha=0.4, linewidth=1)
     axes.set(
         xlabel=xlabel,
         ylabel="Score (%), with 95% intervals" if labelled else "Top-1 agreement (%)",
-        xlim=(-0.02, 1),
+        xlim=(min([0, *cells["x"]]) - 0.02, 1),
         ylim=(-3, 103),
     )
     axes.grid(alpha=0.25)

@@ -36,7 +36,7 @@ def test_bit_widths_share_a_prefill_and_give_what_the_pipeline_gives(command, co
     drawn = {
         x.get_label(): x.get_xdata() for x in plot.figure(table.summary(results)).axes[0].lines
     }
-    assert drawn["keydiff bits=4"] == pytest.approx([1 - shares[3]], abs=0.02)
+    assert drawn["keydiff bits=4"] == pytest.approx([1 - shares[3]])
 
 
 def test_the_baseline_runs_unquantized_and_a_width_can_be_added(command, compressed):
