@@ -108,7 +108,8 @@ def _compose(
 
 
 def _sized(config: DictConfig, values: dict[str, Any]) -> DictConfig:
-    config = _with(config, values)
+    config = copy.deepcopy(config)
+    config.update(values)
     checks.check_size(config.ratio, config.budget)
     checks.check_bit_width(config.bits)
     if config.ratio is None:
@@ -133,7 +134,7 @@ def _press(config: DictConfig, used: Sequence[str]) -> PressSpec:
     options = dict(leaves)
     sizes = dict.fromkeys(_ARGUMENTS)
     for key, probe in _PROBES.items():
-        probed = flatten(_plain(_with(config, {key: probe}), "press"))
+        probed = flatten(_press_with(config, key, probe))
         bound = [leaf for leaf in leaves if probed.get(leaf) != leaves[leaf]]
         named = [leaf for leaf in leaves if leaf.rpartition(".")[2] == _ARGUMENTS.get(key)]
         if bound:
@@ -147,10 +148,13 @@ def _press(config: DictConfig, used: Sequence[str]) -> PressSpec:
     return PressSpec(name, resolved, options, ratio, sizes["budget"], config.bits)
 
 
-def _with(config: DictConfig, values: dict[str, Any]) -> DictConfig:
-    config = copy.deepcopy(config)
-    config.update(values)
-    return config
+def _press_with(config: DictConfig, key: str, value: Any) -> Any:
+    """The press, were `key` this value. The config is put back, as a copy would be slow."""
+    before, config[key] = config[key], value
+    try:
+        return _plain(config, "press")
+    finally:
+        config[key] = before
 
 
 def _plain(config: DictConfig, key: str) -> Any:

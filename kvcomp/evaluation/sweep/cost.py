@@ -1,5 +1,6 @@
 """What a cell costs alone: one call to the public pipeline, with nothing shared."""
 
+import gc
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -31,6 +32,7 @@ class CostMeter:
         if press not in self._warm:
             self._time(press, sample)
             self._warm.add(press)
+        gc.collect()  # what an earlier run left would be freed in this one, and lower its peak
         if self._accelerators:
             with peak_memory(*self._accelerators) as peak:
                 times = self._time(press, sample)

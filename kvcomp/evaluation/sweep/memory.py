@@ -1,5 +1,6 @@
 """The peak memory of a block of work, whatever ran before it in the process."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -51,8 +52,13 @@ def peak_tensor_bytes(work: Callable[[], object]) -> int:
 
     The resident size would not do: it hides whatever reuses memory that earlier work freed.
     """
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs every start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        work()
+        torch.autograd._enable_record_function(False)  # operators would far outnumber allocations
+        try:
+            work()
+        finally:
+            torch.autograd._enable_record_function(True)
     results: Any = profile.kineto_results
     changes = [event for event in results.events() if event.name() == "[memory]"]
     changes.sort(key=lambda event: event.start_ns())

@@ -11,7 +11,7 @@ from kvcomp.evaluation.sweep.model import Model
 
 def test_times_are_those_of_a_model_with_a_known_speed(command, monkeypatch):
     """On this clock a token takes a second to read, and the model's first call an hour more."""
-    command("limit=1")
+    command("limit=1")  # the answers first, so that the timing starts on a cold model
     read, load = [], Model._load
 
     def slowed(self):
@@ -42,7 +42,11 @@ def test_each_peak_belongs_to_its_own_cell(command):
 
 
 def test_cost_is_added_to_a_finished_folder_and_then_kept(command, compressed, monkeypatch):
-    before = command()
+    with monkeypatch.context() as patch:  # a failed measurement keeps the answers
+        patch.setattr(cost.CostMeter, "measure", lambda *_: 1 / 0)
+        assert command.run("cost=true") == 1
+    before = command.results()
+    assert len(before) == 8
     compressed.clear()
     after = command("cost=true")
     assert not compressed
@@ -52,12 +56,3 @@ def test_cost_is_added_to_a_finished_folder_and_then_kept(command, compressed, m
     assert command("fidelity=true")[COST_COLUMNS].equals(after[COST_COLUMNS])
     monkeypatch.setattr(Model, "_load", lambda _: pytest.fail("the model was loaded"))
     assert command("cost=true")[COST_COLUMNS].equals(after[COST_COLUMNS])
-
-
-def test_a_failed_measurement_keeps_the_answer_and_is_tried_again(command, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(cost, "peak_tensor_bytes", lambda work: 1 / 0)
-        assert command.run("limit=1", "cost=true") == 1
-    assert len(command.results()) == 2
-    assert command("limit=1", "cost=true")[COST_COLUMNS].notna().all(axis=None)
-    assert len(command.records("row")) == 2
