@@ -13,11 +13,13 @@ from kvcomp.attention.merge import Partial, merge
 from kvcomp.attention.problem import Problem
 from kvcomp.cache.kept import Kept
 
+_MOST_PARTS = 8
+
 
 def _kernel(queries: Tensor, keys: Tensor, values: Tensor, **options: Any) -> Partial:
     # It reads a vector's channels as neighbours, whatever their stride, and does not check.
     tensors = [x if x.stride(-1) == 1 else x.contiguous() for x in (queries, keys, values)]
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*tensors, **options)
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(*tensors, **options)
 
 
 def handles(problem: Problem) -> bool:
@@ -32,6 +34,12 @@ def handles(problem: Problem) -> bool:
 
 
 def attend(problem: Problem) -> Tensor:
+    if (
+        problem.queries.shape[3] == 1
+        and problem.kept is not None
+        and _is_plain_step(problem, problem.kept)
+    ):
+        return _step(problem, problem.kept.dense())
     parts = [_over_tail(problem)]
     if problem.kept is not None and len(problem.kept.keys):
         kept, allowed = problem.kept.dense(), problem.allowed
@@ -41,16 +49,58 @@ def attend(problem: Problem) -> Tensor:
     return merge(parts, problem.rule.sinks)
 
 
+def _is_plain_step(problem: Problem, kept: Kept) -> bool:
+    extras = problem.layout.padded or problem.allowed is not None or problem.rule.sinks is not None
+    return not extras and kept.contexts == len(problem.queries) and min(kept.lengths) >= _MOST_PARTS
+
+
+def _step(problem: Problem, kept: Kept) -> Tensor:
+    """One token for each context. Such a step is so short that every operation counts."""
+    rows, heads, group, _, size = problem.queries.shape
+    count, scale = rows * heads, problem.rule.scale
+    queries = problem.queries.reshape(count, 1, group, size)
+    keys, values = (x.reshape(count, 1, -1, size) for x in (problem.keys, problem.values))
+    tail = _kernel(queries, keys, values, scale=scale)
+    if kept.is_even:
+        keys, values = (x.view(count, 1, -1, size) for x in (kept.keys, kept.values))
+        outputs, log_sums = _kernel(queries, keys, values, scale=scale)
+    else:
+        outputs, log_sums = _over_split_heads(queries, kept, scale)
+    shares = torch.cat([log_sums, tail[1]], dim=1).softmax(1).unsqueeze(3)
+    merged = (torch.cat([outputs, tail[0]], dim=1) * shares).sum(1)
+    return merged.to(queries.dtype).view(rows, heads, group, 1, size)
+
+
+def _over_split_heads(queries: Tensor, kept: Kept, scale: float) -> Partial:
+    """`[heads, parts, G, ...]`. The kernel gives a head one thread, so each is cut into parts."""
+    parts, size = min(torch.get_num_threads(), _MOST_PARTS), queries.shape[3]
+    results, start = [], 0
+    for own, length in zip(queries.expand(-1, parts, -1, -1).split(1), kept.lengths, strict=True):
+        step, extra = divmod(length, parts)
+        shape, strides = (1, parts, step + extra, size), (0, step * size, size, 1)
+        keys, values = (x[start:].as_strided(shape, strides) for x in (kept.keys, kept.values))
+        bias = None
+        if extra:  # the parts overlap by this much, and only the last counts its end
+            bias = own.new_zeros(1, parts, 1, step + extra)
+            bias[0, :-1, 0, step:] = -torch.inf
+        results.append(_kernel(own, keys, values, attn_mask=bias, scale=scale))
+        start += length
+    outputs, log_sums = zip(*results, strict=True)
+    return torch.cat(outputs), torch.cat(log_sums)
+
+
 def _over_tail(problem: Problem) -> Partial:
     layout, queries = problem.layout, problem.queries
     bias = None
-    if layout.padded or queries.shape[3] > 1:
+    causal = not layout.padded and queries.shape[3] == problem.keys.shape[2]  # it is top-left
+    if layout.padded or not (causal or queries.shape[3] == 1):
         hidden = ~problem.rule.visible(layout.queries, layout.keys)[:, None]
         bias = queries.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
     output, log_sum = _kernel(
         queries.flatten(1, 2),
         problem.keys,
         problem.values,
+        is_causal=causal,
         attn_mask=bias,
         scale=problem.rule.scale,
     )
