@@ -108,6 +108,6 @@ def _named_files(config: dict[str, Any]) -> dict[str, str]:
                 path = Path(os.path.expanduser(name))
                 if os.path.isfile(path):
                     found[name] = files_digest([path])
-                elif key.endswith("path") and os.path.isdir(path):
+                elif key.endswith(("path", "weights", "folder")) and os.path.isdir(path):
                     found[name] = files_digest(path.rglob("*"))
     return found
