@@ -119,14 +119,10 @@ class Contestant:
 
     def _command(self) -> Callable[[], int]:
         from kvcomp.evaluation.cli import main
+        from kvcomp.evaluation.sweep.model import Model
 
-        job, folder = self.job, Path(self.job["scratch"])
-        original = transformers.pipeline
-
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            pipe = original(*args, **kwargs)
-            pipe.model.get_input_embeddings().register_forward_pre_hook(self._note_call)
-            return pipe
+        job, folder, pipe = self.job, Path(self.job["scratch"]), self.load()
+        Model._load = lambda _: pipe  # loading the model is timed on no side
 
         def run(context: str = job["context"]) -> int:
             out = Path(tempfile.mkdtemp(dir=folder))
@@ -146,8 +142,7 @@ class Contestant:
             assert context != job["context"] or self.calls[0][2] == job["tokens"]
             return len(job["presses"]) * len(job["ratios"]) + 1  # with the baseline
 
-        transformers.pipeline = watched
-        run("This first command loads the model, which the process then keeps.")
+        run("A first command imports what it needs.")
         self.calls.clear()
         return run
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kvcomp.attention.problem import Rule
@@ -53,9 +54,16 @@ class Source:
     def before_rope(self) -> tuple[Tensor, Tensor]:
         return self.rope.before_rope(self.recent.hidden_states, self.recent.positions + self.shift)
 
-    def visible(self, queries: slice, positions: Tensor) -> Tensor:
-        """`[H, queries, T]`: the model's mask over entries at `positions`."""
-        mask = self.rule.visible(self.recent.positions[queries], positions)
+    def hide(self, logits: Tensor, queries: slice, positions: Tensor) -> None:
+        """Apply the model's mask to `[H, G, queries, T]` logits over entries at `positions`."""
+        asking, own = self.recent.positions[queries], slice(None)
+        if self.ahead is None:  # only a band of keys is seen by some of the queries and not all
+            ends = self.rule.visible(asking[[0, -1]], positions).flatten(0, 1)
+            start = int(ends.all(0).cumprod(0).sum())
+            stop = max(start, int((positions <= asking[-1]).sum(1).max()))
+            logits[..., stop:] = -torch.inf
+            own = slice(start, stop)
+        mask = self.rule.visible(asking, positions[:, own])
         if self.ahead is not None:
             mask |= self.ahead[queries][:, positions].movedim(0, 1) & (positions >= 0)[:, None]
-        return mask
+        logits[..., own].masked_fill_(~mask[:, None], -torch.inf)

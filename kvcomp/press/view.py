@@ -13,6 +13,8 @@ from kvcomp.errors import UnsupportedError
 from kvcomp.press.entries import Entries
 from kvcomp.tokens import Span
 
+_CPU_TILE_ELEMENTS = 2**21  # stays in the processor's cache from one pass to the next
+
 
 class LayerView(Entries):
     """H KV heads of T entries, and the Q newest queries. Each KV head serves G query heads.
@@ -123,12 +125,14 @@ class LayerView(Entries):
         """
         queries, count = self.queries, len(self.query_positions)
         offset = self._rows.start or 0
-        tile = max(1, TILE_ELEMENTS // max(1, queries.shape[1] * self.positions.numel()))
+        elements = _CPU_TILE_ELEMENTS if queries.is_cpu else TILE_ELEMENTS
+        tile = max(16, elements // max(1, queries.shape[1] * self.positions.numel()))
+        keys = self.keys.to(torch.promote_types(self.keys.dtype, torch.float32))
         for start in range(0 if last is None else max(0, count - last), count, tile):
             stop = min(start + tile, count)
-            hidden = ~self._source.visible(slice(offset + start, offset + stop), self.positions)
-            logits = self.logits(queries[:, :, start:stop], self.keys)
-            yield logits.masked_fill_(hidden[:, None], -torch.inf)
+            logits = self.logits(queries[:, :, start:stop], keys)
+            self._source.hide(logits, slice(offset + start, offset + stop), self.positions)
+            yield logits
 
     def attention_weights(self, last: int | None = None) -> Iterator[Tensor]:
         """The softmax of `attention_logits`, with the model's sink logits if it has any."""
@@ -136,7 +140,9 @@ class LayerView(Entries):
         if rule.sinks is not None:
             rule = replace(rule, sinks=rule.sinks[self.heads])
         for logits in self.attention_logits(last):
-            yield rule.weights(logits).nan_to_num_(0)  # NaN: all that a query saw is evicted
+            weights = rule.weights(logits)
+            blind = weights[..., :1].isnan().any()  # all that some query saw is evicted
+            yield weights.nan_to_num_(0) if blind else weights
 
     @property
     def next_position_id(self) -> int:

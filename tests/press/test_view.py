@@ -28,7 +28,7 @@ def look(model, read):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_attention_weights_are_the_models_own(family, monkeypatch):
-    monkeypatch.setattr(view, "TILE_ELEMENTS", 1000)
+    monkeypatch.setattr(view, "_CPU_TILE_ELEMENTS", 1000)
     model, stock = tiny_model(family), {}
     seen = look(model, lambda layer: list(layer.attention_weights()))
     for module in attention_modules(model).values():
