@@ -41,6 +41,5 @@ def test_every_case_agrees(shared, smollm):
             for head, kept in zip(heads, kvcomp.kept_positions(cache, layer)[0], strict=True):
                 head[kept] = True
         overlaps[name] = round(float((ours & theirs).sum() / (ours | theirs).sum()), 4)
-    print(overlaps)
     assert len(overlaps) == 23
     assert min(overlaps.values()) >= 0.98, overlaps
