@@ -23,7 +23,10 @@ def replacing(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
+        scratch.touch()
+        mode = scratch.stat().st_mode  # the user's default; safetensors would make it private
         yield scratch
+        scratch.chmod(mode)
         with scratch.open("r+b") as written:
             os.fsync(written.fileno())
         os.replace(scratch, path)

@@ -85,6 +85,11 @@ def test_other_safetensors_and_newer_versions_are_refused(saved, tmp_path):
             CompressedContext.load(tmp_path / name)
 
 
+def test_a_saved_file_is_as_readable_as_any_other(saved):
+    saved.with_name("other").touch()
+    assert saved.stat().st_mode == saved.with_name("other").stat().st_mode
+
+
 def test_a_failed_save_leaves_the_old_file(pipe, saved, monkeypatch):
     def fill_the_disk(tensors, path, metadata):
         path.write_bytes(b"half")
