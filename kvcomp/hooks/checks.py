@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvcomp.cache.ledger import PADDING, Ledger
-from kvcomp.compat import calls
+from kvcomp.compat import caches, calls
 from kvcomp.compat.model import ModelParts
 from kvcomp.errors import UnsupportedError
 from kvcomp.hooks.step import Step
@@ -99,6 +99,15 @@ def _check_rope_switch(parts: ModelParts, before: Tensor, after: Tensor) -> None
                 if kind == "dynamic"
                 else "Keep every row, from its first call on, on one side of that length."
             )
+        )
+
+
+def check_states_are_cached(parts: ModelParts, cache: Any) -> None:
+    layers = filter(caches.is_recurrent, cache.layers)
+    if parts.recurrent and not any(map(caches.recurrent_states, layers)):
+        raise UnsupportedError(
+            f"{type(parts.root).__name__} keeps its recurrent state outside the cache, "
+            "so one context would leak into the next."
         )
 
 

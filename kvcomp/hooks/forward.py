@@ -197,6 +197,8 @@ def finish(parts: ModelParts, step: Step) -> None:
 def _finish_checked(parts: ModelParts, step: Step) -> None:
     try:
         checks.check_attended(step, parts.attention)
+        if step.prefills:
+            checks.check_states_are_cached(parts, step.cache)
         step.ledger.step = None
         if step.prefills and step.rows:
             finish_rows(step)

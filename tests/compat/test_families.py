@@ -105,7 +105,7 @@ def test_recurrent_layers_refuse_padding_after_a_token():
         ("llama", {"num_kv_shared_layers": 1}, "shared KV"),
         ("llama4_text", {"intermediate_size_mlp": 8, "num_local_experts": 2}, "chunked attention"),
         ("bloom", {"head_dim": None}, "attention interface"),
-        ("recurrent_gemma", {"lru_width": 64}, "neither attend nor"),
+        ("recurrent_gemma", {"lru_width": 64}, "neither attend nor|state outside the cache"),
         ("doge", {}, "builds its own masks"),
         ("diffllama", {}, "does not attend to the keys and values that it caches"),
     ],

@@ -1,6 +1,8 @@
 """The peak memory of a block of work, whatever ran before it in the process."""
 
 import os
+import ctypes
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -31,6 +33,7 @@ def peak_memory(*devices: torch.device) -> Iterator[Peak]:
         peak.bytes = sum(map(torch.cuda.max_memory_allocated, gpus)) - start
         return
 
+    _return_freed_memory()
     process, finished = psutil.Process(), threading.Event()
     start = process.memory_info().rss
 
@@ -63,3 +66,9 @@ def peak_tensor_bytes(work: Callable[[], object]) -> int:
     changes = [event for event in results.events() if event.name() == "[memory]"]
     changes.sort(key=lambda event: event.start_ns())
     return max(accumulate((int(event.nbytes()) for event in changes), initial=0))
+
+
+def _return_freed_memory() -> None:
+    """glibc holds on to what earlier work freed, and reusing that would not show as a peak."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
