@@ -4,7 +4,6 @@ The public function returns no softmax sum, so it needs the kept entries and the
 into one tensor at every step. Its kernel does return the sum, so the two can be merged.
 """
 
-from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -15,7 +14,6 @@ from kvcomp.attention.problem import Problem
 from kvcomp.cache.kept import Kept
 
 _MOST_PARTS = 8
-_SMALL_LAYER = 2**14  # heads times entries, up to which a call per head costs more than it saves
 
 
 def _kernel(queries: Tensor, keys: Tensor, values: Tensor, **options: Any) -> Partial:
@@ -66,24 +64,11 @@ def _step(problem: Problem, kept: Kept) -> Tensor:
     if kept.is_even:
         keys, values = (x.view(count, 1, -1, size) for x in (kept.keys, kept.values))
         outputs, log_sums = _kernel(queries, keys, values, scale=scale)
-    elif count * len(kept.keys) <= _SMALL_LAYER and queries.dtype == torch.float32:
-        outputs, log_sums = _over_whole_layer(queries, kept, scale)
     else:
         outputs, log_sums = _over_split_heads(queries, kept, scale)
     shares = torch.cat([log_sums, tail[1]], dim=1).softmax(1).unsqueeze(3)
     merged = (torch.cat([outputs, tail[0]], dim=1) * shares).sum(1)
     return merged.to(queries.dtype).view(rows, heads, group, 1, size)
-
-
-def _over_whole_layer(queries: Tensor, kept: Kept, scale: float) -> Partial:
-    """One call, in which every head reads all entries and is blind to the others'."""
-    count, _, group, size = queries.shape
-    bias = queries.new_full((count, group, len(kept.keys)), -torch.inf)
-    for head, (start, stop) in enumerate(pairwise(accumulate(kept.lengths, initial=0))):
-        bias[head, :, start:stop] = 0
-    logits = torch.addmm(bias.flatten(0, 1), queries.reshape(-1, size), kept.keys.T, alpha=scale)
-    outputs = logits.softmax(1) @ kept.values
-    return outputs.view(count, 1, group, size), logits.logsumexp(1).view(count, 1, group)
 
 
 def _over_split_heads(queries: Tensor, kept: Kept, scale: float) -> Partial:

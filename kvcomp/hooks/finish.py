@@ -109,7 +109,10 @@ def replay(
                 lambda _, __, out: last.append(out if isinstance(out, Tensor) else out[0])
             )
             undo.enter_context(last_block(parts).register_forward_hook(record))
-        inputs, embed = inputs[None].to(parts.input_device, copy=True), parts.root.get_input_embeddings()
+        inputs, embed = (
+            inputs[None].to(parts.input_device, copy=True),
+            parts.root.get_input_embeddings(),
+        )
         embeddings = inputs.to(embed.weight.dtype) if inputs.is_floating_point() else embed(inputs)
         embeddings = embeddings.detach().requires_grad_(objective is not None)
         cache = convert.fork_row(step.cache, row)

@@ -134,7 +134,6 @@ def test_gradients_reach_a_question_through_the_cache():
 
 @pytest.mark.parametrize("threads", [2, 3])
 def test_heads_split_over_threads(threads, monkeypatch):
-    monkeypatch.setattr(cpu, "_SMALL_LAYER", 0)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     kept = {layer: [list(range(layer, 40, 2)), list(range(9 + layer))] for layer in range(3)}
     check_against_reference(tiny_model(attention="sdpa"), Scripted(kept), random_ids(1, 46), 40)
