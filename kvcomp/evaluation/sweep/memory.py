@@ -1,7 +1,7 @@
 """The peak memory of a block of work, whatever ran before it in the process."""
 
-import os
 import ctypes
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
