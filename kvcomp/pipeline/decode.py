@@ -3,6 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from itertools import takewhile
 from typing import Any
 
@@ -16,6 +17,7 @@ from kvcomp.compat.model import ModelParts
 from kvcomp.hooks.attachment import attached
 from kvcomp.pipeline import batch
 from kvcomp.pipeline.contents import Contents, put_in
+from kvcomp.pipeline.linears import spread_linears
 from kvcomp.pipeline.options import Options
 from kvcomp.press.base import Press
 from kvcomp.tokens import Tokens
@@ -106,7 +108,11 @@ def complete(
         "input_ids": ids.to(parts.input_device),
         "attention_mask": mask.to(parts.input_device),
     }
-    with attached(model, press, options.backend), batch.embeddings_fed(parts, questions):
+    with attached(model, press, options.backend), ExitStack() as block:
+        block.enter_context(batch.embeddings_fed(parts, questions))
+        if settings["disable_compile"]:
+            block.enter_context(torch.inference_mode())
+            block.enter_context(spread_linears(model))
         output = model.generate(**inputs, **{calls.CACHE_KEYWORD: cache}, **settings)
     ends = set(_end_tokens(model, tokenizer, options))
     return [
