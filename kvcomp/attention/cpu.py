@@ -135,7 +135,8 @@ def _over_shares(problem: Problem, kept: Kept, allowed: Tensor) -> Partial:
     keys, values = keys[0, :, None], values[0, :, None]  # [H, 1, T, D]
     queries = problem.queries.transpose(0, 1)  # [H, B, G, Q, D]
     allowed = allowed.transpose(0, 1)[:, :, None]
-    bias = torch.where(allowed, queries.new_zeros(()), -torch.inf)  # [H, B, 1, T]
+    # [H, B, 1, T] of 0 and -inf. Unlike `where`, these operations are vectorised.
+    bias = allowed.view(torch.uint8).to(queries.dtype).reciprocal_().neg_().add_(1)
     if queries.shape[3] == 1:  # too few queries per row to fill the kernel's blocks
         bias = bias.expand(-1, -1, queries.shape[2], -1).flatten(1, 2)[:, None]
         folded = queries.flatten(1, 3)[:, None]

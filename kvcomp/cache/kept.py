@@ -45,12 +45,14 @@ class Kept:
         notes: dict[str, Tensor] | None = None,
     ) -> "Kept":
         """Copy out the entries of `[..., H, T, D]` tensors that `keep` `[..., H, T]` marks."""
-        where = keep.nonzero(as_tuple=True)
-        lengths = keep.sum(-1).flatten().tolist()
-        # Detached, as an autograd graph would hold on to the evicted entries.
-        keys, values = keys.detach()[where], values.detach()[where]
-        kept = cls.build(keys, values, positions[where], lengths, keep.shape[-2])
-        return replace(kept, notes={name: x[where].float() for name, x in (notes or {}).items()})
+        where, lengths = keep.flatten().nonzero()[:, 0], keep.sum(-1).flatten().tolist()
+
+        def copied(tensor: Tensor) -> Tensor:
+            # Detached, as an autograd graph would hold on to the evicted entries.
+            return tensor.detach().flatten(0, keep.ndim - 1).index_select(0, where)
+
+        kept = cls.build(copied(keys), copied(values), copied(positions), lengths, keep.shape[-2])
+        return replace(kept, notes={name: copied(x).float() for name, x in (notes or {}).items()})
 
     @classmethod
     def join(cls, parts: Sequence["Kept"]) -> "Kept":

@@ -16,6 +16,7 @@ from kvcomp.hooks.finish import finished_layers
 from kvcomp.press.apply import run
 from kvcomp.press.base import Press
 from kvcomp.press.context import ContextView
+from kvcomp.press.memo import Memo
 from kvcomp.press.view import LayerView
 
 
@@ -67,7 +68,7 @@ class Fanout(Press):
         self._each(prepare)
 
     def compress(self, layer: LayerView) -> LayerView:
-        layer._source.memo = []
+        layer._source.memo = Memo()
         versions = _versions(layer)
 
         def compress(outcome: Outcome) -> None:
@@ -84,7 +85,7 @@ class Fanout(Press):
         return layer
 
     def finish(self, context: ContextView) -> None:
-        full, memo = context._views(), list[Any]()
+        full, memo = context._views(), Memo()
 
         def finish(outcome: Outcome) -> None:
             def views() -> dict[int, LayerView]:

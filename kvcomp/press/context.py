@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 from kvcomp.compat.model import ModelParts
 from kvcomp.errors import UnsupportedError
 from kvcomp.press.entries import ranks
+from kvcomp.press.memo import Memo
 from kvcomp.press.view import LayerView
 from kvcomp.template import ChatTemplate
 from kvcomp.tokens import Span, Tokens
@@ -29,7 +30,7 @@ class ContextView:
         template: ChatTemplate | None,
         views: Callable[[], dict[int, LayerView]],
         replay: Callable[..., dict[int, Tensor]],
-        memo: list[Any] | None = None,
+        memo: Memo | None = None,
     ) -> None:
         self._parts, self._tokens, self._given_template = parts, tokens, template
         self._views, self._replay, self._memo = views, replay, memo
@@ -63,7 +64,7 @@ class ContextView:
             for key in (reachable, priorities, scores)
             if key is not None
         ]
-        parts = ranks(keys).split([like.numel() for like in reachable.values()])
+        parts = ranks(*keys).split([like.numel() for like in reachable.values()])
         pairs = zip(reachable.items(), parts, strict=True)
         return {index: part.view_as(like).to(like.device) for (index, like), part in pairs}
 

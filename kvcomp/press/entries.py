@@ -1,7 +1,8 @@
 """One row of one layer's entries, and the ways to choose among them and change them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import TypeVar
 
 import torch
@@ -57,17 +58,14 @@ class Entries:
         Unreachable entries come last. Then priority counts, then score, and a tie goes to the
         lower head and the earlier position.
         """
-        keys = [key for key in (self.reachable, priorities, scores) if key is not None]
-        return ranks([key.expand_as(self.positions).flatten() for key in keys]).view_as(
-            self.positions
-        )
+        given = [key for key in (self.reachable, priorities, scores) if key is not None]
+        keys = [key.expand_as(self.positions).flatten() for key in given]
+        return self._sorted(ranks, *keys).view_as(self.positions)
 
     def top(self, ranks: Tensor, count: int | Tensor) -> Tensor:
         """`[H, T]`: each head's `count` highest. `count` is one number, or one per head."""
-        order = ranks.argsort(dim=1, descending=True, stable=True)
-        places = torch.arange(ranks.shape[1], device=ranks.device).expand_as(ranks)
-        chosen = places < torch.as_tensor(count, device=ranks.device).view(-1, 1)
-        return torch.empty_like(chosen).scatter_(1, order, chosen)
+        count = torch.as_tensor(count, device=ranks.device).view(-1, 1)
+        return self._sorted(_places, ranks) < count
 
     def keep_top(self: View, ranks: Tensor, count: int | Tensor) -> View:
         return self.keep(self.top(ranks, count))
@@ -87,8 +85,10 @@ class Entries:
         slots = torch.zeros_like(filled, dtype=torch.long).masked_scatter_(
             filled, mask.nonzero()[:, 1]
         )
-        place = torch.arange(shape[0], device=mask.device)[:, None], slots
-        view = self._at(place)
+        slots += shape[1] * torch.arange(shape[0], device=mask.device)[:, None]
+        view = self._each_entry(
+            lambda x: x.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, slots.shape)
+        )
         return replace(view, positions=view.positions.masked_fill(~filled, -1))
 
     def mask_of(self, other: "Entries") -> Tensor:
@@ -150,23 +150,34 @@ class Entries:
         for head, count in enumerate(empty):
             place, own = (slice(head, head + 1), slice(count, None)), self.heads.start + head
             if count < self.positions.shape[1]:
-                yield place, replace(self._at(place), heads=slice(own, own + 1), _channels=None)
+                part = self._each_entry(itemgetter(place))
+                yield place, replace(part, heads=slice(own, own + 1), _channels=None)
 
-    def _at(self: View, place: tuple[slice, slice] | tuple[Tensor, Tensor]) -> View:
+    def _each_entry(self: View, change: Callable[[Tensor], Tensor]) -> View:
         return replace(
             self,
-            keys=self.keys[place],
-            values=self.values[place],
-            positions=self.positions[place],
-            notes={name: note[place] for name, note in self.notes.items()},
+            keys=change(self.keys),
+            values=change(self.values),
+            positions=change(self.positions),
+            notes={name: change(note) for name, note in self.notes.items()},
         )
+
+    def _sorted(self, sort: Callable[..., Tensor], *keys: Tensor) -> Tensor:
+        return sort(*keys) if self._source.memo is None else self._source.memo.sorted(sort, *keys)
 
     def _packed(self) -> Kept:
         kept = Kept.pack(self.keys, self.values, self.positions, self.reachable, self.notes)
         return kept if self._channels is None else kept.narrowed(self._channels)
 
 
-def ranks(keys: list[Tensor]) -> Tensor:
+def _places(ranks: Tensor) -> Tensor:
+    """Each entry's place in its head, from 0 for the highest."""
+    order = ranks.argsort(dim=1, descending=True, stable=True)
+    places = torch.arange(ranks.shape[1], device=ranks.device).expand_as(ranks)
+    return torch.empty_like(order).scatter_(1, order, places)
+
+
+def ranks(*keys: Tensor) -> Tensor:
     """Distinct ranks by the first key, then the second, and so on; at last, the earlier wins."""
     places = torch.arange(len(keys[0]), device=keys[0].device)
     order = places.flip(0)

@@ -26,13 +26,13 @@ def shared(method: Callable[[Any, Any], Result]) -> Callable[[Any, Any], Result]
         entries = (view.keys, view.values, view.length) if isinstance(view, Entries) else ()
         settings = {name: value for name, value in vars(press).items() if name not in _SIZE}
         key = [method, type(press), *entries, *settings, *settings.values()]
-        for known, result in memo:
+        for known, result in memo.results:
             if len(known) == len(key) and all(map(_same, known, key)):
                 return result
         reads: list[str] = []
         result = method(_watched(press, reads), view)
         if not reads:
-            memo.append((key, result))
+            memo.results.append((key, result))
         return result
 
     return reusing

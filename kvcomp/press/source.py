@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from kvcomp.cache.recent import Recent
 from kvcomp.compat.model import ModelParts
 from kvcomp.compat.rope import Rope
 from kvcomp.errors import UnsupportedError
+from kvcomp.press.memo import Memo
 from kvcomp.tokens import Tokens
 
 
@@ -27,7 +27,7 @@ class Source:
     known_recent: Recent | None = None
     ahead: Tensor | None = None  # [Q, Q] later tokens that the queries saw
     ends_turn: bool = False
-    memo: list[Any] | None = None  # in a sweep, what `shared` methods have returned
+    memo: Memo | None = None  # in a sweep
 
     @property
     def tokens(self) -> Tokens:
