@@ -70,12 +70,10 @@ def race(jobs: dict[str, tuple[Path, dict[str, Any]]], rounds: int, scratch: Pat
 
 
 def summary(results: Results, measure: str) -> str:
-    """Each side's median and range, and its ratio to ours. Memory is of the first round alone,
-    as a process keeps what it has freed.
-    """
+    """Each side's median and range, and its ratio to ours."""
     (unit, factor), parts, ours = UNITS[measure], [], 0.0
     for side, rounds in results.items():
-        values = [factor * x[measure] for x in rounds[: 1 if measure == "megabytes" else None]]
+        values = [factor * x[measure] for x in rounds]
         median = statistics.median(values)
         ours = ours or median
         spread = f" ({min(values):.1f}-{max(values):.1f})" if len(values) > 1 else ""

@@ -1,12 +1,19 @@
 """Time and peak memory, on a CPU or a GPU."""
 
-import threading
+import importlib.util
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
-import psutil
 import torch
+
+# By its path: importing kvcomp would take the pipeline's task name from kvpress.
+_PATH = Path(__file__).parents[2] / "kvcomp" / "evaluation" / "sweep" / "memory.py"
+_spec: Any = importlib.util.spec_from_file_location("memory", _PATH)
+_memory = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(_memory)
 
 
 def now() -> float:
@@ -18,20 +25,10 @@ def now() -> float:
 @contextmanager
 def measured() -> Iterator[dict[str, float]]:
     """Seconds, and the peak of memory above what was in use at the start."""
-    result, process, done = {"megabytes": 0.0}, psutil.Process(), threading.Event()
-    on_gpu = torch.cuda.is_initialized()
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
-    read = torch.cuda.max_memory_allocated if on_gpu else lambda: process.memory_info().rss
-    floor = read()
-
-    def sample() -> None:
-        while not done.wait(0.02):
-            result["megabytes"] = max(result["megabytes"], (read() - floor) / 1e6)
-
-    sampler, start = threading.Thread(target=sample, daemon=True), now()
-    sampler.start()
-    yield result
-    result["seconds"] = now() - start
-    done.set()
-    sampler.join()
+    result: dict[str, float] = {}
+    device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
+    with _memory.peak_memory(device) as peak:
+        start = now()
+        yield result
+        result["seconds"] = now() - start
+    result["megabytes"] = peak.bytes / 1e6
