@@ -1,18 +1,10 @@
 """Writing files so that a crash leaves the old one or the new one, never half of either."""
 
-import json
 import os
 import uuid
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-
-import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
 
 
 @contextmanager
@@ -34,43 +26,7 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def write_tensors(
-    path: Path, kind: str, version: int, tensors: dict[str, Tensor], header: dict[str, Any]
-) -> None:
-    """Write a safetensors file with a format name, a version, a JSON header and a checksum."""
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-    text = json.dumps(header)
-    metadata = {"format": kind, "version": str(version), "header": text}
-    with replacing(path) as scratch:
-        save_file(tensors, scratch, {**metadata, "crc32": _checksum(text, tensors)})
-
-
-def read_tensors(path: Path, kind: str, version: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no file at {path}.")
-    try:
-        with safe_open(path, framework="pt") as file:
-            metadata = file.metadata() or {}
-            if metadata.get("format") != kind:
-                raise ValueError(f"{path} is a safetensors file, but not a {kind}.")
-            if metadata.get("version") != str(version):
-                raise ValueError(
-                    f"{path} has format version {metadata.get('version')}, and this kvcomp reads "
-                    f"version {version}. Upgrade kvcomp."
-                )
-            # Cloned, so that nothing stays mapped to a file that may be overwritten.
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-    except SafetensorError as error:
-        raise ValueError(f"{path} is cut short, or is not a {kind}: {error}") from None
-    if _checksum(metadata.get("header", ""), tensors) != metadata.get("crc32"):
-        raise ValueError(f"{path} is damaged: its contents do not match its checksum.")
-    return tensors, json.loads(metadata["header"])
-
-
-def _checksum(header: str, tensors: dict[str, Tensor]) -> str:
-    checksum = zlib.crc32(header.encode())
-    for name, tensor in sorted(tensors.items()):
-        checksum = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), checksum)
-        if tensor.numel():
-            checksum = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, checksum)
-    return str(checksum)
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        with replacing(folder / name) as scratch:
+            scratch.write_bytes(content)

@@ -11,7 +11,8 @@ import torch
 from transformers import AutoTokenizer
 
 from kvcomp import LayerView, Press
-from presses._weights import Shape, Weights, from_hub
+from presses._downloads import from_hub
+from presses._weights import Shape, Weights
 
 _SPAN, _CHAPTERS, _MOST_TOKENS = 500, 50, 2048
 _KNOWN: "weakref.WeakKeyDictionary[Any, dict[Any, Weights]]" = weakref.WeakKeyDictionary()

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvcomp import LayerView, check_count
+from kvcomp import LayerView
 
 _TILE_ELEMENTS = 2**24
 
@@ -35,6 +35,17 @@ def attention_sum(layer: LayerView, last: int | None = None) -> Tensor:
     return total
 
 
+def mean_over_heads(values: Tensor, layer: LayerView) -> Tensor:
+    """`[H, T]`, by position, as heads may hold different tokens. One that lacks a token adds 0."""
+    places = layer.positions + 1
+    return values.new_zeros(len(values), layer.seen + 1).scatter_(1, places, values).mean(0)[places]
+
+
+def entries_per_head(layer: LayerView) -> int:
+    """On average."""
+    return int((layer.positions >= 0).sum()) // len(layer.positions)
+
+
 def projected_norms(layer: LayerView, order: int) -> Tensor:
     """`[H, G, T]`: the norm of each value after each query head's output projection."""
     blocks = layer.output_projection
@@ -58,20 +69,3 @@ def generator(seed: int | None, layer: LayerView) -> torch.Generator | None:
         return None
     key = f"{seed} {layer.index} {layer.heads.start} {int(layer.positions.max())}"
     return torch.Generator().manual_seed(int(hashlib.sha256(key.encode()).hexdigest()[:15], 16))
-
-
-def check_seed(seed: int | None) -> None:
-    if seed is not None:
-        check_count("seed", seed)
-
-
-def check_odd(name: str, width: int) -> None:
-    check_count(name, width, least=1)
-    if width % 2 == 0:
-        raise ValueError(f"{name} must be odd, to have a centre; got {width}.")
-
-
-def check_range(name: str, value: float, low: float, high: float = float("inf")) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
-        bounds = f"at least {low}" if high == float("inf") else f"from {low} to {high}"
-        raise ValueError(f"{name} must be a number, {bounds}; got {value!r}.")

@@ -8,13 +8,10 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
-import huggingface_hub
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -179,30 +176,3 @@ def read_safetensors(path: Path, name: str = "model.safetensors") -> dict[str, T
 
 def read_json(path: Path) -> dict[str, Any]:
     return json.loads(path.read_bytes())
-
-
-def model_id(model: Any) -> str:
-    if not model.name_or_path:
-        raise FileNotFoundError("the model has no name to look them up by.")
-    return str(model.name_or_path).rstrip("/")
-
-
-def model_name(model: Any) -> str:
-    return model_id(model).rpartition("/")[2]
-
-
-@cache
-def from_hub(repo: str, file: str, repo_type: str = "model") -> Path:
-    return Path(huggingface_hub.hf_hub_download(repo, file, repo_type=repo_type))
-
-
-def from_url(url: str) -> Path:
-    """Downloaded once, into the Hugging Face cache."""
-    folder = huggingface_hub.cached_assets_path("kvcomp", "weights")
-    path = folder / urlsplit(url).path.lstrip("/")
-    if not path.is_file():
-        if huggingface_hub.is_offline_mode():
-            raise FileNotFoundError(f"HF_HUB_OFFLINE is set, and {url} is not in the cache.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        torch.hub.download_url_to_file(url, str(path), progress=False)  # renames when complete
-    return path

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from kvcomp import LayerView, Progress, check_count
-from presses._maths import attention_sum, check_seed, generator
+from presses._checks import check_seed
+from presses._maths import attention_sum, generator
 from presses._wrappers import best_first, by_token, check_scorer
 from presses.decoding import DecodingPress, with_token_scores
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from kvcomp import LayerView, check_count
+from presses._maths import entries_per_head
 from presses._wrappers import Wrapper
 
 
@@ -36,6 +37,6 @@ class ChunkPress(Wrapper):
                     continue
                 press = press.resized(budget=after - before)
             elif layer.length < layer.seen:  # a share of another press's survivors
-                chunk = chunk.with_length(int((chunk.positions >= 0).sum()) // len(chunk.keys))
+                chunk = chunk.with_length(entries_per_head(chunk))
             keep |= layer.mask_of(press.compress(chunk))
         return layer.keep(keep)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from kvcomp import ContextView, LayerView, Press, kept_count
+from presses._maths import entries_per_head
 from presses._wrappers import check_layerwise, finishes
 from presses.think import ThinKPress
 
@@ -34,10 +35,12 @@ class ComposedPress(Press):
     def compress(self, layer: LayerView) -> LayerView:
         *earlier, last = self.presses
         for press in earlier:
-            whole = _stored(layer) >= layer.length
+            whole = entries_per_head(layer) >= layer.length
             layer = press.compress(layer)
             # Where an earlier call has evicted, a share of the survivors would compound.
-            layer = layer.with_length(max(_stored(layer), 0 if whole else _nominal(press, layer)))
+            layer = layer.with_length(
+                max(entries_per_head(layer), 0 if whole else _nominal(press, layer))
+            )
         if finishes(last):
             layer.notes[_LENGTH] = torch.full_like(layer.positions, layer.length).float()
         return last.compress(layer)
@@ -60,8 +63,3 @@ def _nominal(press: Press, layer: LayerView) -> int:
     if (budget := getattr(press, "budget", None)) is not None:
         return min(budget, layer.length)
     return kept_count(layer.length, getattr(press, "compression_ratio", 0))
-
-
-def _stored(layer: LayerView) -> int:
-    """Entries per head, on average."""
-    return int((layer.positions >= 0).sum()) // len(layer.positions)

@@ -1,12 +1,17 @@
 """Eviction while decoding, to a share of all tokens so far."""
 
+from dataclasses import dataclass
+
 from kvcomp import Press, kept_count
-from presses._maths import check_range
+from presses._checks import check_range
 from presses.decoding import DecodingPress
 
 
+@dataclass(init=False, repr=False)
 class CompressionRatioDecodingPress(DecodingPress):
     """`DecodingPress` whose target grows with the tokens seen, evicted ones included."""
+
+    target_compression_ratio: float = 0.5
 
     def __init__(
         self,

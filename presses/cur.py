@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvcomp import LayerView, ScorerPress, check_count
-from presses._maths import check_seed, generator
+from presses._checks import check_seed
+from presses._maths import generator
 
 _TYPES = ("key", "value", "kv_avg", "kv_product")
 _PROJECTED_SIZE = 20

@@ -10,9 +10,11 @@ import numpy as np
 import torch
 
 from kvcomp import LayerView, Press, Progress, check_count
+from presses._checks import check_range
+from presses._downloads import from_url, model_name
 from presses._duo_heuristic import scores_on_the_fly
-from presses._maths import check_range, decimal
-from presses._weights import Method, Shape, Weights, WeightsPath, from_url, model_name, read_json
+from presses._maths import decimal
+from presses._weights import Method, Shape, Weights, WeightsPath, read_json
 
 _TABLE = "full_attention_heads.tsv"
 _URL = (

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from kvcomp import ContextView, LayerView, SizedPress, check_count, kept_count, shared
 from presses._across_layers import has_work
+from presses._maths import mean_over_heads
 
 _REDUCERS: dict[str, Any] = {"max": torch.amax, "mean": torch.mean}
 
@@ -23,6 +24,14 @@ class KVComposePress(SizedPress):
     """
 
     structured: bool = True
+    agg_task: str = "max"
+    agg_group: str = "mean"
+    agg_head: str = "mean"
+    add_v_norm: bool = False
+    add_mean_across_heads: bool = True
+    keep_token_lower_bound: int = 0
+    task_prompts: Sequence[str] = ()
+    longest_first_layer: bool = True
     prefill_only = True
 
     def __init__(
@@ -94,11 +103,8 @@ class KVComposePress(SizedPress):
             own = _REDUCERS[self.agg_group](parts[index][0] / queries, 1)
             if self.add_v_norm:
                 own = own * layer.values.float().norm(dim=-1)
-            if self.add_mean_across_heads:  # by position: heads may hold different tokens
-                table = own.new_zeros(len(own), layer.seen + 1).scatter_(
-                    1, layer.positions + 1, own
-                )
-                own = own + table.mean(0)[layer.positions + 1]
+            if self.add_mean_across_heads:
+                own = own + mean_over_heads(own, layer)
             scores[index] = own.masked_fill(layer.positions < 0, 0)
         return scores
 

@@ -1,6 +1,6 @@
 """KVgrad (OpenReview cg1wTCJjjk)."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ class KVgradPress(KVzipPress):
         )
 
     def score_chunk(
-        self, context: ContextView, replay: Tensor, reduced: Any
+        self, context: ContextView, replay: Tensor, reduced: Callable[[LayerView], LayerView]
     ) -> dict[int, tuple[Tensor, Tensor]]:
         effects = {}
 

@@ -1,7 +1,7 @@
 """KVzip (arXiv 2505.23416) and KVzip+ (arXiv 2601.07891)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from kvcomp import ContextView, LayerView, SizedPress, check_count, shared
 from presses._across_layers import has_work, keep_best
 from presses._maths import projected_norms
 
-_FIRST = "\n\nRepeat the previous context exactly."
+REPEAT = "\n\nRepeat the previous context exactly."
 _LATER = "\n\nRepeat the part of the previous context exactly, starting with"
 _CUE_TOKENS = 8
 
@@ -59,7 +59,7 @@ class KVzipPress(SizedPress):
         for first in range(start, len(ids), self.chunk_size):
             stop = min(first + self.chunk_size, len(ids))
             cue = ids[max(start, first - self.chunk_size, first - _CUE_TOKENS) : first]
-            instruction = context.encode(_LATER if first > start else _FIRST)
+            instruction = context.encode(_LATER if first > start else REPEAT)
             replay = torch.cat([instruction, cue, context.suffix_ids, ids[first:stop]])
 
             def reduced(layer: LayerView, first: int = first, stop: int = stop) -> LayerView:
@@ -74,26 +74,33 @@ class KVzipPress(SizedPress):
         return {i: tables[i].gather(1, x.positions.clamp(min=0)) for i, x in layers.items()}
 
     def score_chunk(
-        self, context: ContextView, replay: Tensor, reduced: Any
+        self, context: ContextView, replay: Tensor, reduced: Callable[[LayerView], LayerView]
     ) -> dict[int, tuple[Tensor, Tensor]]:
         """By layer, the positions `[H, T]` of the `reduced` keys, and their scores."""
-        results = {}
+        results, score = {}, kvzip_plus_score if self.kvzip_plus_normalization else kvzip_score
 
         def observe(layer: LayerView) -> None:
-            layer, peaks, done = reduced(layer), [], 0
-            for tile in layer.attention_weights():
-                if self.kvzip_plus_normalization:
-                    tile /= (
-                        layer.hidden_states[done : done + tile.shape[2]]
-                        .float()
-                        .norm(dim=-1)[:, None]
-                    )
-                peaks.append(tile.amax(2))
-                done += tile.shape[2]
-            peak = torch.stack(peaks).amax(0)  # [H, G, T]
-            if self.kvzip_plus_normalization:
-                peak *= projected_norms(layer, order=2)
-            results[layer.index] = layer.positions, peak.amax(1)
+            layer = reduced(layer)
+            results[layer.index] = layer.positions, score(layer)
 
         context.replay(replay, observe)
         return results
+
+
+def peak_attention(layer: LayerView, divisors: Tensor | None = None) -> Tensor:
+    """`[H, G, T]`: the most that any query attends to each entry, each query over its divisor."""
+    peak, done = torch.zeros((), device=layer.keys.device), 0
+    for tile in layer.attention_weights():
+        if divisors is not None:
+            tile /= divisors[done : done + tile.shape[2], None]
+        peak, done = torch.maximum(peak, tile.amax(2)), done + tile.shape[2]
+    return peak
+
+
+def kvzip_score(layer: LayerView) -> Tensor:
+    return peak_attention(layer).amax(1)
+
+
+def kvzip_plus_score(layer: LayerView) -> Tensor:
+    peak = peak_attention(layer, layer.hidden_states.float().norm(dim=-1))
+    return (peak * projected_norms(layer, order=2)).amax(1)

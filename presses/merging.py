@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvcomp import LayerView
-from presses._maths import check_range, tiles
+from presses._checks import check_range
+from presses._maths import tiles
 from presses._wrappers import Wrapper
 
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from kvcomp import LayerView, ScorerPress
-from presses._maths import check_seed, generator
+from presses._checks import check_seed
+from presses._maths import generator
 
 
 @dataclass

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvcomp import LayerView, Progress, ScorerPress, check_count
-from presses._maths import check_odd, check_range, tiles
+from presses._checks import check_odd, check_range
+from presses._maths import tiles
 
 
 @dataclass(init=False)

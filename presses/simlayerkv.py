@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from kvcomp import LayerView, Press, check_count
-from presses._maths import attention_sum, check_range
+from presses._checks import check_range
+from presses._maths import attention_sum
 
 
 @dataclass

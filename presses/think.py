@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from kvcomp import LayerView, Press, check_count
-from presses._maths import check_range, decimal
+from presses._checks import check_range
+from presses._maths import decimal
 
 
 @dataclass

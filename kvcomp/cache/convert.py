@@ -10,6 +10,7 @@ from torch import Tensor
 from kvcomp.cache.kept import Kept
 from kvcomp.cache.layer import RaggedLayer
 from kvcomp.cache.ledger import Ledger
+from kvcomp.cache.quantization import check_bits
 from kvcomp.compat import caches
 from kvcomp.compat.model import ModelParts
 from kvcomp.errors import UnsupportedError
@@ -33,10 +34,15 @@ def stock_length(cache: Any, parts: ModelParts) -> int:
     return max(int(layers[index].get_seq_length()) for index in parts.attention)
 
 
+def check_convertible(cache: Any, parts: ModelParts) -> None:
+    caches.check_replaceable(cache, list(parts.attention))
+    check_bits(caches.bits(cache))
+
+
 def make_ragged(cache: Any, parts: ModelParts, counts: Tensor, start: int = 0) -> Ledger:
     """Put an empty `RaggedLayer` in place of each attention layer."""
     indices = list(parts.attention)
-    caches.check_replaceable(cache, indices)
+    check_convertible(cache, parts)
     ledger = Ledger(counts, start, caches.capacity(cache, parts.window))
     ledger.bits = caches.bits(cache)
     layers = caches.all_layers(cache, parts.num_layers)

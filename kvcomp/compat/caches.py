@@ -7,7 +7,6 @@ from torch import Tensor
 from transformers import Cache
 from transformers import cache_utils as stock
 
-from kvcomp.cache.quantization import check_bits
 from kvcomp.errors import UnsupportedError
 
 LayerBase = stock.CacheLayerMixin
@@ -28,7 +27,6 @@ def check_replaceable(cache: Any, indices: list[int]) -> None:
                 f"Layer {index} of this {type(cache).__name__} is a {type(layers[index]).__name__},"
                 " which cannot be compressed. Pass a DynamicCache, StaticCache or QuantizedCache."
             )
-    check_bits(bits(cache))
 
 
 def all_layers(cache: Any, count: int) -> list[Any]:

@@ -41,8 +41,8 @@ class Trial:
         with self.press(self.parts.root):
             return self.parts.root(ids.expand(rows, -1), **{CACHE_KEYWORD: self.cache}).logits
 
-    def held(self, row: int = 0) -> Held:
-        return {index: kept_positions(self.cache, index)[row] for index in self.parts.attention}
+    def held(self) -> Held:
+        return {index: kept_positions(self.cache, index)[0] for index in self.parts.attention}
 
     def _tokens(self, ids: Tensor) -> Tokens:
         """A press that needs a question gets one, after something that passes for an image."""

@@ -3,48 +3,15 @@
 import argparse
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
-from kvcomp.evaluation.benchmarks.formats import record_rows
-from kvcomp.evaluation.benchmarks.options import check_choice
-from kvcomp.evaluation.benchmarks.row import Row
-from kvcomp.evaluation.benchmarks.sources import task_in_name
-from kvcomp.evaluation.metrics import score_row
-from kvcomp.evaluation.metrics.longbench import length_bucket
-from kvcomp.evaluation.metrics.loogle import entities
 from kvcomp.evaluation.metrics.registry import BENCHMARKS, check_metrics
+from kvcomp.evaluation.options import check_choice
+from kvcomp.evaluation.predictions import Prediction, read_predictions, task_name
 
-# LongBench-v2's files hold the model's text as `response`, and a letter taken from it as `pred`.
-_PREDICTIONS = ("prediction", "response", "pred")
-_REFERENCES = ("references", "answers", "outputs", "ground_truth", "label", "answer")
 _GROUPS = ("bucket", "difficulty", "subtask", "turn")
-
-
-@dataclass(frozen=True)
-class _Answer:
-    place: str
-    benchmark: str
-    task: str
-    prediction: str
-    references: list[Any]
-    details: dict[str, Any]
-
-    def score(self) -> float | None:
-        try:
-            return score_row(
-                self.benchmark, self.task, self.prediction, self.references, self.details
-            )
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"{self.place}: {str(error).rstrip('.')}.") from None
-
-    def weight(self) -> int:
-        """LooGLE's cloze task counts masks, and every other task rows."""
-        is_cloze = (self.benchmark, self.task) == ("loogle", "shortdep_cloze")
-        return len(entities(self.references[0])) if is_cloze else 1
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -77,11 +44,11 @@ def _score_file(path: Path, benchmark: str | None, task: str | None, metric: str
     benchmark = "math500" if benchmark == "math" else benchmark
     check_choice("benchmark", benchmark, BENCHMARKS)
     if task is not None and benchmark != "file":
-        check_choice(f"{benchmark} task", _task_name(benchmark, task), BENCHMARKS[benchmark])
-    answers = list(_file_answers(path, benchmark, task and _task_name(benchmark, task), metric))
+        check_choice(f"{benchmark} task", task_name(benchmark, task), BENCHMARKS[benchmark])
+    answers = list(read_predictions(path, benchmark, task and task_name(benchmark, task), metric))
     check_metrics(benchmark, {answer.task for answer in answers}, metric)
 
-    tasks: dict[str, list[tuple[_Answer, float]]] = defaultdict(list)
+    tasks: dict[str, list[tuple[Prediction, float]]] = defaultdict(list)
     for answer in answers:
         if (score := answer.score()) is not None:
             tasks[answer.task].append((answer, score))
@@ -102,76 +69,16 @@ def _score_file(path: Path, benchmark: str | None, task: str | None, metric: str
     return "\n".join([*lines, f"{fmean(map(_percent, tasks.values())):.2f}"])
 
 
-def _percent(scored: list[tuple[_Answer, float]]) -> float:
+def _percent(scored: list[tuple[Prediction, float]]) -> float:
     weights = [answer.weight() for answer, _ in scored]
     total = sum(score * weight for (_, score), weight in zip(scored, weights, strict=True))
     return round(100 * total / sum(weights), 2)
 
 
-def _task_name(benchmark: str, name: str) -> str:
-    if benchmark == "longbench_e":
-        return name.removesuffix("_e")
-    return name.removeprefix("scbench_") if benchmark == "scbench" else name
-
-
-def _file_answers(
-    path: Path, benchmark: str, task: str | None, metric: str | None
-) -> Iterator[_Answer]:
-    rows = [question for row in record_rows(path) for question in _questions(row)]
-    valid = list(BENCHMARKS[benchmark])
-    usual = task or (valid[0] if len(valid) == 1 else task_in_name(path, valid))
-    functions: dict[str, list[str]] = defaultdict(list)  # RepoQA: the targets in each repository
-    for row in rows:
-        if "func_name" in row:
-            functions[row["repo"]] += row.values(*_REFERENCES)
-    for row in rows:
-        own = _task_name(benchmark, row.text("task")) if "task" in row else None
-        details = {**_details(benchmark, row), "metric": metric}
-        if benchmark == "scbench" and own:  # there it names the turn's kind
-            details["subtask"], own = own, None
-        if "func_name" in row:
-            details["functions"] = functions[row["repo"]]
-        name = own or usual
-        if name is None:
-            raise ValueError(f"{path} does not name its task. Give --task: {', '.join(valid)}.")
-        if task in (None, name):
-            references = row.values(*_REFERENCES, "output")
-            yield _Answer(row.place, benchmark, name, _prediction(row), references, details)
-
-
-def _questions(row: Row) -> list[Row]:
-    """LooGLE writes a row for each document, with lists of predictions and references."""
-    if "llm_output" not in row:
-        return [row]
-    given, expected = row.values("llm_output"), row.values("output")
-    if len(given) != len(expected):
-        raise row.error(f"{len(given)} predictions have {len(expected)} references")
-    pairs = zip(given, expected, strict=True)
-    return [Row(row.place, {"prediction": x, "references": [y]}) for x, y in pairs]
-
-
-def _prediction(row: Row) -> str:
-    """A run that got no answer may have stored null."""
-    name = next((name for name in _PREDICTIONS if name in row.cells), None)
-    return "" if name is not None and name not in row else row.text(*_PREDICTIONS)
-
-
-def _details(benchmark: str, row: Row) -> dict[str, Any]:
-    details = row.pick("all_classes", "difficulty", "lang")
-    if benchmark == "longbench_e":
-        if not isinstance(row["length"], int | float):
-            raise row.error(f"'length' must be a number; got {row['length']!r}")
-        details["bucket"] = length_bucket(row["length"])
-    elif benchmark == "longbench_v2" and "length" in row:
-        details["bucket"] = row["length"]
-    if isinstance(row.cells.get("turn_idx"), int):
-        details["turn"] = row["turn_idx"] + 1
-    return details
-
-
 def _score_folder(path: Path, benchmark: str | None, task: str | None, metric: str | None) -> str:
     from kvcomp.evaluation.results.load import load_results
-    from kvcomp.evaluation.results.table import as_text, summary
+    from kvcomp.evaluation.results.summary import summary
+    from kvcomp.evaluation.results.table import as_text
 
     results = load_results(path)
     for column, value in (("benchmark", benchmark), ("task", task)):
@@ -184,7 +91,7 @@ def _score_folder(path: Path, benchmark: str | None, task: str | None, metric: s
         check_metrics(str(name), group["task"].unique(), metric)
     chosen = {"metric": metric} if metric else {}
     scores = [
-        _Answer(
+        Prediction(
             place=f"{path}, sample {row['sample_id']}",
             **{name: row[name] for name in ("benchmark", "task", "prediction", "references")},
             details={**row["details"], **chosen},

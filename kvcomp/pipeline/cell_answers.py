@@ -6,18 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import DynamicCache
 
 from kvcomp.attention.backends import backend_for
 from kvcomp.cache import convert
 from kvcomp.cache.measure import held_bytes
 from kvcomp.pipeline import decode
 from kvcomp.pipeline.cell import Cell
-from kvcomp.pipeline.contents import Contents, put_in
+from kvcomp.pipeline.contents import Contents, cache_of
 from kvcomp.pipeline.options import Options
 from kvcomp.pipeline.pipeline import KVPressPipeline
 from kvcomp.pipeline.prompt import PromptBuilder
-from kvcomp.pipeline.request import Request, check_length
+from kvcomp.pipeline.request import Request, check_length, check_question
 from kvcomp.tokens import Tokens
 
 
@@ -107,8 +106,7 @@ def asked_of(builder: PromptBuilder, cell: Cell, question: str, options: Options
     asked = cell.held + builder.question(
         question, options.answer_prefix, prompt.pending, "The question"
     )
-    if not len(asked):
-        raise ValueError("The question has no tokens, and no template adds any. Give a question.")
+    check_question(asked, "The question")
     check_length(
         builder, Request(prompt, None, [asked], False), options.max_new_tokens, "The context"
     )
@@ -130,7 +128,7 @@ def _answer(
         done: list[list[decode.Completions]] = [[[] for _ in asked] for _ in cells]
         for [(_, indices)] in decode.groups([asked], [None], same_length=parts.recurrent):
             cache, rows = (
-                cache_of(builder, full),
+                cache_of(full, parts),
                 [(c, q) for c in range(len(cells)) for q in indices],
             )
             cache.reorder_cache(torch.zeros(len(rows), dtype=torch.long))
@@ -157,7 +155,7 @@ def _answer_evicting(
     options: Options,
 ) -> Answer:
     """Under a press that evicts while decoding, sizes are measured after the last token."""
-    cache, pasts = cache_of(builder, context), [context.prompt.tokens]
+    cache, pasts = cache_of(context, builder.parts), [context.prompt.tokens]
     [ids] = decode.complete(
         builder.parts, pipe.tokenizer, cache, pasts, [asked], options, context.decoder
     )
@@ -165,9 +163,3 @@ def _answer_evicting(
     seen = int(cache.get_seq_length(min(context.kept)))
     share = sum(int(x.sum()) for x in present) / (seen * sum(map(len, present)))
     return Answer(pipe._text(ids), ids, len(context), share, held_bytes(cache.layers))
-
-
-def cache_of(builder: PromptBuilder, context: Contents) -> Any:
-    cache = DynamicCache(config=builder.parts.decoder.config)
-    put_in(cache, [context], builder.parts)
-    return cache

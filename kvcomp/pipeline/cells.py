@@ -16,7 +16,8 @@ from kvcomp.hooks.attachment import attached
 from kvcomp.pipeline.cell import Cell as Cell
 from kvcomp.pipeline.cell_answers import Answer as Answer
 from kvcomp.pipeline.cell_answers import answer_cells as answer_cells
-from kvcomp.pipeline.cell_answers import asked_of, cache_of
+from kvcomp.pipeline.cell_answers import asked_of
+from kvcomp.pipeline.contents import cache_of
 from kvcomp.pipeline.fanout import Fanout, can_share
 from kvcomp.pipeline.pipeline import KVPressPipeline
 from kvcomp.pipeline.prefill import extend, prefill
@@ -90,7 +91,10 @@ def answer_logits(
     fed = torch.tensor([[*asked, *ids]], device=builder.parts.input_device)
     # A press that evicts while decoding must see the calls that decoding would make.
     calls = [fed] if press is None else fed.split([len(asked)] + [1] * len(ids), dim=1)
-    inputs = {CACHE_KEYWORD: cache_of(builder, cell.contents()), "logits_to_keep": len(ids) + 1}
+    inputs = {
+        CACHE_KEYWORD: cache_of(cell.contents(), builder.parts),
+        "logits_to_keep": len(ids) + 1,
+    }
     with attached(pipe.model, press, options.backend):
         logits = [pipe.model(call, **inputs).logits[0] for call in calls]
     return torch.cat(logits)[-len(ids) - 1 :].float()

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
 from kvcomp.cache import convert
 from kvcomp.cache.kept import Kept
@@ -57,6 +58,13 @@ def take_out(cache: Any, prompts: Sequence[Prompt], model: dict[str, Any]) -> li
         )
         for row, prompt in enumerate(prompts)
     ]
+
+
+def cache_of(contents: Contents, parts: ModelParts) -> Any:
+    """A new cache that shares the entries."""
+    cache = DynamicCache(config=parts.decoder.config)
+    put_in(cache, [contents], parts)
+    return cache
 
 
 def put_in(cache: Any, rows: Sequence[Contents], parts: ModelParts) -> None:

@@ -3,13 +3,14 @@
 import os
 from pathlib import Path
 
-from torch import nn
-from transformers import Cache, DynamicCache
+import torch
+from torch import Tensor, nn
+from transformers import Cache
 
 from kvcomp.cache.measure import held_bytes
 from kvcomp.compat.model import ModelParts
 from kvcomp.pipeline import storage
-from kvcomp.pipeline.contents import Contents, put_in
+from kvcomp.pipeline.contents import Contents, cache_of
 from kvcomp.pipeline.identity import check_same_model, identify
 
 
@@ -42,13 +43,26 @@ class CompressedContext:
         """The storage that the cache holds, measured from its tensors."""
         return held_bytes([self._contents.kept, self._contents.states])
 
+    @property
+    def layers(self) -> list[int]:
+        """The indices of the layers that hold keys and values."""
+        return sorted(self._contents.kept)
+
+    def kept_mask(self, layer: int) -> Tensor:
+        """`[kv_heads, num_tokens]`, on the CPU: whether each head of a layer holds each token."""
+        if layer not in self._contents.kept:
+            raise IndexError(f"Layer {layer!r} holds no keys. These do: {self.layers}.")
+        kept = self._contents.kept[layer]
+        heads = torch.arange(kept.heads).repeat_interleave(torch.tensor(kept.lengths))
+        mask = torch.zeros(kept.heads, self.num_tokens, dtype=torch.bool)
+        mask[heads, kept.positions.cpu()] = True
+        return mask
+
     def to_cache(self, model: nn.Module) -> Cache:
         """A new cache for use under `kvcomp.attach(model)`. It shares this context's entries."""
         parts = ModelParts.of(model)
         check_same_model(self._contents.model, identify(parts))
-        cache = DynamicCache(config=parts.decoder.config)
-        put_in(cache, [self._contents], parts)
-        return cache
+        return cache_of(self._contents, parts)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file. A file already there is replaced whole or not at all."""
@@ -63,3 +77,8 @@ class CompressedContext:
             f"CompressedContext({self.num_tokens} tokens, {self.kept_fraction:.1%} kept, "
             f"{self.cache_bytes / 1e6:.1f} MB)"
         )
+
+
+def check_compressed(context: object) -> None:
+    if not isinstance(context, CompressedContext):
+        raise TypeError(f"Give what pipe.compress(...) returns; got {type(context).__name__}.")

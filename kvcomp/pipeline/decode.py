@@ -137,6 +137,8 @@ def _settings(model: Any, tokenizer: Any, options: Options) -> dict[str, Any]:
         settings.pop("transformers_version", None)
     if not settings.setdefault("do_sample", False):
         settings.setdefault("repetition_penalty", 1.0)
+    if options.sequences(model) == 1:
+        settings.setdefault("num_beams", 1)
     if "streamer" in settings:
         settings["streamer"] = _CompletionOnly(settings["streamer"])
     if settings.get("stop_strings"):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kvcomp.compat.calls import TOKEN_TYPE_KEYWORDS
 from kvcomp.compat.model import ModelParts
+from kvcomp.compat.patches import Patches, patches_of
 from kvcomp.tokens import Span, Tokens
 
 
@@ -34,6 +35,13 @@ def tokens_of(parts: ModelParts, processor: Any, image: Any) -> Tokens:
     tokens = Tokens.of_model_input(ids, parts.visual_ids)
     tokens.spans[tokens.spans != Span.IMAGE] = Span.TEMPLATE
     return replace(tokens, images=(image,))
+
+
+def patches_in(parts: ModelParts, processor: Any, image: Any) -> list[Patches]:
+    """Where the image's own tokens lie on it."""
+    inputs = _process(processor, [[image]])
+    count = int(torch.isin(inputs["input_ids"], torch.tensor(parts.visual_ids)).sum())
+    return patches_of(parts.root.config, processor, inputs, count)
 
 
 def model_inputs(

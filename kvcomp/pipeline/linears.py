@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +21,8 @@ _LEAST_WEIGHTS = 2**16  # a smaller layer is done before a second thread has sta
 @contextmanager
 def spread_linears(model: nn.Module) -> Iterator[None]:
     """For one block, in which the weights do not change. Nothing is copied."""
-    threads = torch.get_num_threads() if torch.backends.mkl.is_available() else 1
+    helps = torch.backends.mkl.is_available() and not torch.is_autocast_enabled("cpu")
+    threads = torch.get_num_threads() if helps else 1
     spread = []
     try:
         for module in model.modules():
@@ -34,7 +36,7 @@ def spread_linears(model: nn.Module) -> Iterator[None]:
             del vars(module)["forward"]
 
 
-def _is_plain(module: nn.Module) -> bool:
+def _is_plain(module: nn.Module) -> TypeGuard[nn.Linear]:
     """Not quantised, offloaded, or changed by a hook."""
     if type(module) is not nn.Linear or "forward" in vars(module) or module._forward_pre_hooks:
         return False

@@ -1,12 +1,12 @@
 """The pipeline's arguments, checked before any work is done."""
 
-import difflib
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from kvcomp.attention.backends import check_backend
 from kvcomp.cache.quantization import check_bits
 from kvcomp.compat import calls
+from kvcomp.errors import did_you_mean
 from kvcomp.pipeline.prompt import check_text
 from kvcomp.press.base import Press, check_is_press
 from kvcomp.press.budget import check_count
@@ -108,6 +108,4 @@ def check_repeatable(press: Press | None, option: str) -> None:
 
 def check_names(arguments: dict[str, Any], known: set[str], owner: str) -> None:
     for name in sorted(arguments.keys() - known):
-        close = difflib.get_close_matches(name, sorted(known), n=1)
-        hint = f" Did you mean {close[0]!r}?" if close else ""
-        raise TypeError(f"{owner} takes no argument {name!r}.{hint}")
+        raise TypeError(f"{owner} takes no argument {name!r}.{did_you_mean(name, known)}")

@@ -12,7 +12,7 @@ from typing import Any
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.pipelines import PIPELINE_REGISTRY, Pipeline
 
-from kvcomp.cache.convert import stock_length
+from kvcomp.cache.convert import check_convertible, stock_length
 from kvcomp.compat import caches
 from kvcomp.compat.model import ModelParts
 from kvcomp.pipeline.contents import Contents, put_in
@@ -207,7 +207,7 @@ def _check_cache(options: Options, parts: ModelParts, request: Request) -> int |
         raise ValueError("`cache` holds one compressed context, and each question would make one.")
     if seen := stock_length(options.cache, parts):
         raise ValueError(f"`cache` already holds {seen} tokens. Pass an empty one, or reset() it.")
-    caches.check_replaceable(options.cache, list(parts.attention))
+    check_convertible(options.cache, parts)
     capacity = caches.capacity(options.cache, parts.window)
     fed = max(0, options.max_new_tokens - 1) if request.questions else 0
     caches.check_room(request.longest + fed, capacity)

@@ -11,7 +11,7 @@ from transformers import DynamicCache
 from kvcomp.compat.calls import CACHE_KEYWORD
 from kvcomp.hooks.attachment import attached
 from kvcomp.pipeline import batch, images
-from kvcomp.pipeline.contents import Contents, put_in, take_out
+from kvcomp.pipeline.contents import Contents, cache_of, take_out
 from kvcomp.pipeline.identity import identify
 from kvcomp.pipeline.options import Options
 from kvcomp.pipeline.prompt import Prompt, PromptBuilder
@@ -57,8 +57,7 @@ def extend(
     options: Options,
 ) -> Contents:
     """The context with a turn after it. With `again`, the press compresses the whole."""
-    cache = DynamicCache(config=builder.parts.decoder.config)
-    put_in(cache, [past], builder.parts)
+    cache = cache_of(past, builder.parts)
     whole = replace(past.prompt, tokens=past.prompt.tokens + turn.tokens, pending=turn.pending)
     feed(builder, cache, [turn.tokens], [whole.tokens], press, options, again, turn=True)
     return _taken_out(builder, cache, [whole], press)[0]

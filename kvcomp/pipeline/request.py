@@ -82,11 +82,15 @@ def build_request(
         if asking
     ]
     for label, question in zip(asked, questions, strict=False):
-        if not len(question):
-            raise ValueError(f"{label} has no tokens, and no template adds any. Give a question.")
+        check_question(question, label)
     request = Request(prompt, contents, questions, options.questions is not None)
     check_length(builder, request, options.max_new_tokens if questions else 0, name)
     return request
+
+
+def check_question(question: Tokens, name: str) -> None:
+    if not len(question):
+        raise ValueError(f"{name} has no tokens, and no template adds any. Give a question.")
 
 
 def check_length(builder: PromptBuilder, request: Request, new_tokens: int, name: str) -> None:

@@ -7,9 +7,9 @@ import torch
 
 from kvcomp.cache.kept import Kept
 from kvcomp.cache.quantization import Coding
-from kvcomp.files import read_tensors, write_tensors
 from kvcomp.pipeline.contents import Contents
 from kvcomp.pipeline.prompt import Prompt
+from kvcomp.tensor_files import read_tensors, write_tensors
 from kvcomp.tokens import Tokens
 
 _FORMAT = "kvcomp context"

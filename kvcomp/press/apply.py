@@ -57,7 +57,11 @@ def apply_to_rows(
 
 
 def source_of(
-    step: Step, index: int, row: int, recent: Recent | None = None, ahead: Any = None
+    step: Step,
+    index: int,
+    row: int,
+    recent: Recent | None = None,
+    ahead: torch.Tensor | None = None,
 ) -> Source:
     ledger, tokens = step.ledger, step.rows[row] if step.rows else None
     seen, shift = int(ledger.totals()[row]), int(ledger.shifts[row] + ledger.moves[row])

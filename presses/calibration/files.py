@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,12 +11,12 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from kvcomp import read_records, read_text
 from presses.calibration.samples import checked
 
 _TEXT, _RECORDS = ("", ".txt", ".md", ".rst", ".text"), (".json", ".jsonl", ".ndjson")
 _ARRAYS = (".npy", ".npz", ".safetensors", ".pt")
 _SUFFIXES = (*_TEXT[1:], *_RECORDS, *_ARRAYS)
-_NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
 
 def files_in(path: Path) -> list[Path]:
@@ -40,9 +39,9 @@ def files_in(path: Path) -> list[Path]:
 def read_items(path: Path, field: str, encoding: str | None) -> list[str | Tensor]:
     suffix = path.suffix.lower()
     if suffix in _TEXT:
-        items = [checked(_text(path, encoding), str(path))]
+        items = [checked(read_text(path, encoding), str(path))]
     elif suffix in _RECORDS:
-        items = [checked(_field(x, field, at), at) for at, x in _records(path, encoding)]
+        items = [checked(_field(x, field, at), at) for at, x in read_records(path, encoding)]
     elif suffix in _ARRAYS:
         items = [checked(x, at) for at, x in _embeddings(str(path), _arrays(path))]
     else:
@@ -50,40 +49,6 @@ def read_items(path: Path, field: str, encoding: str | None) -> list[str | Tenso
     if not any(len(item.strip() if isinstance(item, str) else item) for item in items):
         raise ValueError(f"{path} is empty.")
     return items
-
-
-def _text(path: Path, encoding: str | None) -> str:
-    data = path.read_bytes()
-    encoding = encoding or json.detect_encoding(data)  # UTF-8, -16 and -32 name themselves
-    try:
-        text = data.decode(encoding)
-    except LookupError:
-        raise ValueError(f"Unknown encoding {encoding!r}. Try utf-8 or cp1252.") from None
-    except UnicodeDecodeError as error:
-        line = len(error.object[: error.start + 1].splitlines())
-        raise ValueError(
-            f"{path}, line {line}: the byte 0x{error.object[error.start]:02X} is not {encoding}. "
-            "Save the file as UTF-8, or name its encoding, such as --encoding cp1252."
-        ) from None
-    return re.sub("\r\n?", "\n", text.removeprefix("\ufeff"))
-
-
-def _records(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
-    """One value after another, or an array of them, each with its place."""
-    text, decoder = _text(path, encoding), json.JSONDecoder()
-    line, counted, end = 1, 0, 0
-    while start := _NOT_SPACE.search(text, end):
-        line, counted = line + text.count("\n", counted, start.start()), start.start()
-        try:
-            value, end = decoder.raw_decode(text, counted)
-        except json.JSONDecodeError as error:
-            raise ValueError(
-                f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg})."
-            ) from None
-        if isinstance(value, list):
-            yield from ((f"{path}, item {number}", x) for number, x in enumerate(value, 1))
-        else:
-            yield f"{path}, line {line}", value
 
 
 def _field(record: Any, field: str, place: str) -> str:

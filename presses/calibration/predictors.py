@@ -14,8 +14,9 @@ from kvcomp import ContextView, LayerView
 from presses import fast_kvzip, kvzap
 from presses._weights import Weights
 from presses.calibration.job import Job
-from presses.calibration.repetition import Measure, kvzip_plus_score, kvzip_score, repeat
+from presses.calibration.repetition import Measure, repeat
 from presses.calibration.samples import Sample
+from presses.kvzip import kvzip_plus_score, kvzip_score
 
 _TOKENS_PER_SAMPLE = 500
 _MLP_WIDTH, _MLP_BATCH, _MLP_EPOCHS = 512, 512, 15

@@ -8,28 +8,9 @@ from torch import Tensor
 from kvcomp import ContextView, LayerView
 from presses._maths import projected_norms
 from presses.calibration.samples import Sample
+from presses.kvzip import REPEAT, peak_attention
 
-_INSTRUCTION = "\n\nRepeat the previous context exactly."
 Measure = Callable[[LayerView], Tensor]
-
-
-def peak_attention(layer: LayerView, divisors: Tensor | None = None) -> Tensor:
-    """`[H, G, T]`: the most that any query attends to each entry, each query over its divisor."""
-    peak, done = torch.zeros((), device=layer.keys.device), 0
-    for tile in layer.attention_weights():
-        if divisors is not None:
-            tile /= divisors[done : done + tile.shape[2], None]
-        peak, done = torch.maximum(peak, tile.amax(2)), done + tile.shape[2]
-    return peak
-
-
-def kvzip_score(layer: LayerView) -> Tensor:
-    return peak_attention(layer).amax(1)
-
-
-def kvzip_plus_score(layer: LayerView) -> Tensor:
-    peak = peak_attention(layer, layer.hidden_states.float().norm(dim=-1))
-    return (peak * projected_norms(layer, order=2)).amax(1)
 
 
 def contribution(layer: LayerView) -> Tensor:
@@ -38,7 +19,7 @@ def contribution(layer: LayerView) -> Tensor:
 
 def repeat(context: ContextView, sample: Sample, measure: Measure) -> dict[int, Tensor]:
     """By layer, `[H, tokens]` on the CPU. It is NaN for a token that a sliding window has left."""
-    inputs = torch.cat([context.encode(_INSTRUCTION), context.suffix_ids])
+    inputs = torch.cat([context.encode(REPEAT), context.suffix_ids])
     if isinstance(sample.content, str):
         inputs = torch.cat([inputs, context.token_ids[context.prefix_length :]])
     else:

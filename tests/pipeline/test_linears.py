@@ -36,3 +36,9 @@ def test_layers_are_left_as_they_were_found():
         raise KeyboardInterrupt
     assert "forward" not in vars(plain)
     assert own.forward is torch.neg
+
+
+def test_autocast_keeps_its_dtype():
+    layer = nn.Linear(256, 256)
+    with torch.autocast("cpu", torch.bfloat16), spread_linears(layer):
+        assert layer(torch.ones(1, 256)).dtype == torch.bfloat16

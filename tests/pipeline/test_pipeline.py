@@ -261,3 +261,11 @@ def test_autocast(pipe):
             context, min_new_tokens=9, cache=transformers.StaticCache(pipe.model.config, 200)
         )["answer"]
     assert context.cache_bytes < 0.6 * pipe.compress(CONTEXT, press=KnormPress(0.5)).cache_bytes
+
+
+def test_decoding_is_greedy_where_the_model_asks_for_beams(pipe):
+    asking = {"questions": ["Why?", "Who was it?"], "max_new_tokens": 8}
+    greedy = pipe("Some text.", **asking)
+    assert pipe("Some text.", num_beams=3, **asking) != greedy
+    pipe.model.generation_config.num_beams = 3
+    assert pipe("Some text.", **asking) == greedy

@@ -291,3 +291,9 @@ def test_losing_narrow_keys_is_not_silent(pipe):
     chat = pipe.chat("Some text.", press=p.ThinKPress(0.5), max_new_tokens=1)
     with pytest.warns(UserWarning, match="full width again"):
         chat.ask("?")
+
+
+def test_presses_with_other_options_are_unequal():
+    assert p.KVComposePress(agg_task="mean") != p.KVComposePress()
+    decoding = [p.CompressionRatioDecodingPress(p.KnormPress(), 8, 8, x) for x in (0.5, 0.5, 0.75)]
+    assert decoding[0] == decoding[1] != decoding[2]

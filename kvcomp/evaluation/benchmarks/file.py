@@ -1,6 +1,7 @@
 """A user's own questions, from JSONL, JSON, CSV, Parquet, SQuAD or plain text."""
 
 import logging
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from kvcomp.evaluation.benchmark import Benchmark, Sample
-from kvcomp.evaluation.benchmarks import cells, formats
-from kvcomp.evaluation.benchmarks.length import Meter
-from kvcomp.evaluation.benchmarks.options import check_choice, check_positive, chosen_tasks, listed
+from kvcomp.evaluation.benchmarks import cells, formats, squad
 from kvcomp.evaluation.benchmarks.row import Row
 from kvcomp.evaluation.benchmarks.selection import drawn
-from kvcomp.evaluation.benchmarks.truncation import Rule, cut_end, cut_middle, fitted, with_cue
+from kvcomp.evaluation.benchmarks.truncation import Rule, cut_end, cut_middle, fitted_to
 from kvcomp.evaluation.metrics.registry import check_metrics
+from kvcomp.evaluation.options import check_choice, check_positive, chosen_tasks, listed
+from kvcomp.text_files import read_text
 
 _log = logging.getLogger(__name__)
 
@@ -49,12 +50,13 @@ class File(Benchmark):
     truncation: str | None = None  # middle or end; None refuses a context that is too long
     max_prompt_tokens: int | None = None
     whole_articles: bool = False  # SQuAD: a question's context is its article, not its paragraph
+    section_words: int | None = None  # or a run of its paragraphs, of up to this many words
 
     def check(self) -> None:
         check_metrics(self.name, ["file"], self.metric)
         check_positive("benchmark.max_new_tokens", self.max_new_tokens)
-        if self.max_prompt_tokens is not None:
-            check_positive("benchmark.max_prompt_tokens", self.max_prompt_tokens)
+        for name in ("max_prompt_tokens", "section_words"):
+            check_positive(f"benchmark.{name}", getattr(self, name), optional=True)
         if self.truncation is not None:
             check_choice("truncation", self.truncation, _RULES)
         for name in self.columns or {}:
@@ -71,11 +73,9 @@ class File(Benchmark):
         query_aware: bool = False,
     ) -> list[Sample]:
         self.check()
-        chosen, siblings, meter = drawn(self._all, limit, seed), self._all, Meter(tokenizer)
-        if query_aware:
-            chosen, siblings = [with_cue(sample, meter) for sample in chosen], []
+        chosen, limits = drawn(self._all, limit, seed), (max_length, self.max_prompt_tokens)
         rule = _RULES.get(self.truncation or "", "Set benchmark.truncation to middle or end.")
-        return fitted(chosen, siblings, meter, max_length, self.max_prompt_tokens, rule)
+        return fitted_to(tokenizer, chosen, self._all, query_aware, *limits, rule)
 
     @cached_property
     def _all(self) -> list[Sample]:
@@ -127,7 +127,7 @@ class File(Benchmark):
             )
             yield from formats.table_rows(path, self.encoding, self._recognised, wanted)
         elif suffix in _TEXTS:
-            yield Row(str(path), {"context": formats.read_text(path, self.encoding)})
+            yield Row(str(path), {"context": read_text(path, self.encoding)})
         elif suffix in _RECORDS:
             for row in formats.record_rows(path, self.encoding):
                 yield from self._unpacked(row)
@@ -146,12 +146,8 @@ class File(Benchmark):
             for item in row.rows("data"):
                 yield from self._unpacked(item)
         elif "paragraphs" in row and not any(_key(name) == "question" for name in row.cells):
-            paragraphs = row.rows("paragraphs")
-            article = "\n\n".join(paragraph.text("context").strip() for paragraph in paragraphs)
-            for paragraph in paragraphs:
-                context = article if self.whole_articles else paragraph["context"]
-                for item in paragraph.rows("qas"):
-                    yield Row(item.place, {**row.pick("title"), **item.cells, "context": context})
+            words = math.inf if self.whole_articles else self.section_words or 0
+            yield from squad.questions(row, words)
         else:
             yield row
 

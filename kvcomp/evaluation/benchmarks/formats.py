@@ -1,7 +1,6 @@
 """Reading JSON, JSONL, Parquet and CSV files into rows."""
 
 import csv
-import json
 import re
 import zipfile
 from collections.abc import Callable, Iterator
@@ -10,55 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from kvcomp.evaluation.benchmarks.row import Row, brief
+from kvcomp.text_files import read_records, read_text
 
-_NOT_SPACE = re.compile(r"[^\s\ufeff]")
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 100  # how far down a header may be
 
 
-def read_text(path: Path | zipfile.Path, encoding: str | None = None) -> str:
-    """UTF-8, UTF-16 and UTF-32 name themselves. Any other encoding would be a guess."""
-    data = path.read_bytes()
-    encoding = encoding or json.detect_encoding(data)
-    try:
-        return re.sub("\r\n?", "\n", data.decode(encoding).removeprefix("\ufeff"))
-    except LookupError:
-        raise ValueError(f"Unknown encoding {encoding!r}. Try utf-8 or cp1252.") from None
-    except UnicodeDecodeError as error:
-        line = len(error.object[: error.start + 1].splitlines())
-        raise ValueError(
-            f"{path}, line {line}: the byte 0x{error.object[error.start]:02X} is not {encoding}. "
-            "Save the file as UTF-8, or for benchmark=file name its encoding, such as "
-            "benchmark.encoding=cp1252 for Western Windows."
-        ) from None
-
-
 def json_rows(path: Path | zipfile.Path, encoding: str | None = None) -> Iterator[Row]:
     """One object to a line, or an array of objects, whatever the file's suffix."""
-    text, decoder = read_text(path, encoding), json.JSONDecoder(object_pairs_hook=_unique)
-    line, counted, end = 1, 0, 0
-    while start := _NOT_SPACE.search(text, end):
-        line, counted = line + text.count("\n", counted, start.start()), start.start()
-        try:
-            value, end = decoder.raw_decode(text, counted)
-        except json.JSONDecodeError as error:
-            raise ValueError(
-                f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg})."
-            ) from None
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{path}, line {line}: {error}.") from None
-        if isinstance(value, list):
-            yield from (Row.of(f"{path}, row {n}", item) for n, item in enumerate(value, 1))
-        else:
-            yield Row.of(f"{path}, line {line}", value)
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    cells: dict[str, Any] = {}
-    for name, value in pairs:
-        if cells.setdefault(name, value) is not value:
-            raise ValueError(f"the field {name!r} is given twice")
-    return cells
+    return (Row.of(place, value) for place, value in read_records(path, encoding))
 
 
 def parquet_rows(path: Path) -> Iterator[Row]:

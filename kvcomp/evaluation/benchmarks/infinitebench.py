@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from kvcomp.evaluation.benchmark import Sample
-from kvcomp.evaluation.benchmarks.published import Worded, choice_labels, option_fields
 from kvcomp.evaluation.benchmarks.row import Row
+from kvcomp.evaluation.benchmarks.worded import Worded
 from kvcomp.evaluation.benchmarks.wording import OPTIONS
 
 _VALUE = "{context}\n\n{input}\nReply with the value alone."
@@ -61,3 +61,18 @@ def question_fields(question: str) -> dict[str, str]:
     if sought := re.search(r"(The .+) is", question):
         fields["prefix"] = f"What is {sought[1].lower()}?"
     return fields
+
+
+def option_fields(row: Row) -> dict[str, str]:
+    options = row.values("options")
+    if len(options) != 4:
+        raise row.error(f"a choice needs 4 options; got {len(options)}")
+    return {f"OPTION_{x}": str(option) for x, option in zip("ABCD", options, strict=True)}
+
+
+def choice_labels(row: Row) -> list[str]:
+    """The right option's text and its letter."""
+    answers, options = row.values("answer"), row.values("options")
+    if not answers or answers[0] not in options:
+        raise row.error(f"the answer {answers} is not one of the options")
+    return [answers[0], "ABCD"[options.index(answers[0])]]

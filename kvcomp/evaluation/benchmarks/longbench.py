@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvcomp.evaluation.benchmark import Sample
-from kvcomp.evaluation.benchmarks.published import Worded
 from kvcomp.evaluation.benchmarks.row import Row
+from kvcomp.evaluation.benchmarks.worded import Worded
 from kvcomp.evaluation.metrics.longbench import length_bucket
 
 _ANSWER = "Source text:\n{context}\n\nUsing that text, reply in a few words at most.\n{input}"

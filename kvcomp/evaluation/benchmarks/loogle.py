@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from kvcomp.evaluation.benchmark import Sample
-from kvcomp.evaluation.benchmarks.published import Worded
 from kvcomp.evaluation.benchmarks.row import Row
+from kvcomp.evaluation.benchmarks.worded import Worded
 from kvcomp.evaluation.metrics.loogle import entities, literal
 
 _ANSWER = "Source text:\n{context}\n\nA question about that text: {question}\nIts answer:"

@@ -6,9 +6,9 @@ from typing import Any
 
 from kvcomp.evaluation.benchmark import Sample
 from kvcomp.evaluation.benchmarks.length import Meter
-from kvcomp.evaluation.benchmarks.options import check_positive
 from kvcomp.evaluation.benchmarks.published import Published, is_prepared, prepared
 from kvcomp.evaluation.benchmarks.row import Row
+from kvcomp.evaluation.options import check_positive
 
 _REQUEST = "\n\nWork this out in steps, then write the result inside \\boxed{}."
 

@@ -8,8 +8,8 @@ from typing import Any
 from kvcomp.evaluation.benchmark import Benchmark, Sample
 from kvcomp.evaluation.benchmarks import prose
 from kvcomp.evaluation.benchmarks.length import Meter, check_lengths
-from kvcomp.evaluation.benchmarks.options import check_positive, listed, positive_list
 from kvcomp.evaluation.benchmarks.selection import evenly
+from kvcomp.evaluation.options import check_positive, listed, positive_list
 
 
 @dataclass(kw_only=True)

@@ -1,4 +1,4 @@
-"""What the published benchmarks share: where rows come from, their wording, and truncation."""
+"""What the published benchmarks share: where rows come from, and truncation."""
 
 import logging
 from abc import abstractmethod
@@ -6,18 +6,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from kvcomp.evaluation.benchmark import Benchmark, Sample
-from kvcomp.evaluation.benchmarks import sources, wording
+from kvcomp.evaluation.benchmarks import sources
 from kvcomp.evaluation.benchmarks.formats import record_rows
-from kvcomp.evaluation.benchmarks.length import Meter
-from kvcomp.evaluation.benchmarks.options import check_choice, check_positive, chosen_tasks
 from kvcomp.evaluation.benchmarks.row import Row
 from kvcomp.evaluation.benchmarks.selection import drawn
-from kvcomp.evaluation.benchmarks.truncation import Rule, cut_middle, fitted, with_cue
+from kvcomp.evaluation.benchmarks.truncation import Rule, cut_middle, fitted_to
 from kvcomp.evaluation.metrics.registry import BENCHMARKS, check_metrics
+from kvcomp.evaluation.options import check_choice, check_positive, chosen_tasks
 
 _log = logging.getLogger(__name__)
 
@@ -54,8 +52,7 @@ class Published(Benchmark):
 
     def check(self) -> None:
         for name in ("max_new_tokens", "max_prompt_tokens"):
-            if getattr(self, name) is not None:
-                check_positive(f"benchmark.{name}", getattr(self, name))
+            check_positive(f"benchmark.{name}", getattr(self, name), optional=True)
         check_metrics(self.name, self._tasks, self._metric())
         _ = self._all  # reading the rows validates them
 
@@ -68,10 +65,8 @@ class Published(Benchmark):
         query_aware: bool = False,
     ) -> list[Sample]:
         self.check()
-        chosen, siblings, meter = drawn(self._all, limit, seed), self._all, Meter(tokenizer)
-        if query_aware:
-            chosen, siblings = [with_cue(sample, meter) for sample in chosen], []
-        return fitted(chosen, siblings, meter, max_length, self.max_prompt_tokens, self._rule())
+        chosen, limits = drawn(self._all, limit, seed), (max_length, self.max_prompt_tokens)
+        return fitted_to(tokenizer, chosen, self._all, query_aware, *limits, self._rule())
 
     @cached_property
     def _tasks(self) -> list[str]:
@@ -146,39 +141,6 @@ class Published(Benchmark):
         return sources.dataset_rows(path, name=config, split=split, revision=self.revision)
 
 
-@dataclass(kw_only=True)
-class Worded(Published):
-    """A benchmark whose raw rows carry no prompt."""
-
-    _OWN_PROMPTS: ClassVar[Mapping[str, str]]
-    _DOCUMENT_FIELDS: ClassVar[tuple[str, ...]] = ("context",)
-
-    prompts: str | None = None  # a file of templates; None: kvcomp's own wording
-
-    @cached_property
-    def _templates(self) -> Mapping[str, str]:
-        if self.prompts is None:
-            return self._OWN_PROMPTS
-        return wording.read_prompts(Path(self.prompts).expanduser(), self._tasks)
-
-    def _worded(self, task: str, row: Row, **fields: str) -> Sample:
-        """A sample with its prompt, and as yet no references."""
-        names = [x for x in [task, *self._data_names(task)] if x in self._templates]
-        if not names:
-            raise ValueError(f"{self.prompts} has no prompt for {task}.")
-        try:
-            prompt = wording.fill(self._templates[names[0]], fields, self._DOCUMENT_FIELDS)
-        except ValueError as error:
-            raise row.error(str(error)) from None
-        source = "kvcomp" if self.prompts is None else "prompts"
-        return Sample("", task, *prompt, references=[], details={"wording": source})
-
-    def _prepared(self, task: str, row: Row) -> Sample | None:
-        if self.prompts is not None and is_prepared(row):
-            raise row.error("the row carries its own prompt, so benchmark.prompts cannot apply")
-        return prepared(task, row) if is_prepared(row) else None
-
-
 def is_prepared(row: Row) -> bool:
     return "answer_prefix" in row.cells and "question" in row.cells
 
@@ -194,18 +156,3 @@ def prepared(task: str, row: Row) -> Sample:
         references=[],
         details={"wording": "data"},
     )
-
-
-def option_fields(row: Row) -> dict[str, str]:
-    options = row.values("options")
-    if len(options) != 4:
-        raise row.error(f"a choice needs 4 options; got {len(options)}")
-    return {f"OPTION_{x}": str(option) for x, option in zip("ABCD", options, strict=True)}
-
-
-def choice_labels(row: Row) -> list[str]:
-    """The right option's text and its letter."""
-    answers, options = row.values("answer"), row.values("options")
-    if not answers or answers[0] not in options:
-        raise row.error(f"the answer {answers} is not one of the options")
-    return [answers[0], "ABCD"[options.index(answers[0])]]

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvcomp.evaluation.benchmark import Sample
-from kvcomp.evaluation.benchmarks.infinitebench import question_fields
-from kvcomp.evaluation.benchmarks.options import check_choice
-from kvcomp.evaluation.benchmarks.published import Worded, choice_labels, option_fields
+from kvcomp.evaluation.benchmarks.infinitebench import choice_labels, option_fields, question_fields
 from kvcomp.evaluation.benchmarks.row import Row
+from kvcomp.evaluation.benchmarks.worded import Worded
 from kvcomp.evaluation.benchmarks.wording import OPTIONS
 from kvcomp.evaluation.metrics.repoqa import FUNCTION_NODES
+from kvcomp.evaluation.options import check_choice
 
 _PLAIN = "{context}\n\n{input}"
 _VALUE = _PLAIN + "\nReply with the value alone."

@@ -6,7 +6,7 @@ from itertools import chain, zip_longest
 from typing import TypeVar
 
 from kvcomp.evaluation.benchmark import Sample
-from kvcomp.evaluation.benchmarks.options import check_positive
+from kvcomp.evaluation.options import check_positive
 
 T = TypeVar("T")
 

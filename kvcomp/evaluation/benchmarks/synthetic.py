@@ -6,10 +6,10 @@ from typing import Any
 
 from kvcomp.evaluation.benchmark import Benchmark, Sample
 from kvcomp.evaluation.benchmarks.length import Meter, check_lengths
-from kvcomp.evaluation.benchmarks.options import check_positive, chosen_tasks, listed, positive_list
 from kvcomp.evaluation.benchmarks.ruler import new_tokens
 from kvcomp.evaluation.benchmarks.selection import evenly
 from kvcomp.evaluation.benchmarks.synthetic_tasks import TASKS
+from kvcomp.evaluation.options import check_positive, chosen_tasks, listed, positive_list
 
 
 @dataclass(kw_only=True)
@@ -19,11 +19,13 @@ class Synthetic(Benchmark):
     tasks: str | Sequence[str] | None = None
     lengths: int | Sequence[int] = (4096,)  # tokens: the whole prompt and its answer
     repeats: int = 20  # samples for each task and length
+    max_new_tokens: int | None = None  # a cap on RULER's budgets
 
     def check(self) -> None:
         chosen_tasks(self.name, self.tasks, TASKS)
         positive_list("benchmark.lengths", self.lengths)
         check_positive("benchmark.repeats", self.repeats)
+        check_positive("benchmark.max_new_tokens", self.max_new_tokens, optional=True)
 
     def samples(
         self,
@@ -42,10 +44,11 @@ class Synthetic(Benchmark):
             for length in listed(self.lengths)
         ]
         meter = Meter(tokenizer)
-        return [_sample(meter, seed, *cell) for cell in evenly(grid, limit, lambda cell: cell[0])]
+        cells = evenly(grid, limit, lambda cell: cell[0])
+        return [_sample(meter, seed, self.max_new_tokens, *cell) for cell in cells]
 
 
-def _sample(meter: Meter, seed: int, task: str, length: int, run: int) -> Sample:
+def _sample(meter: Meter, seed: int, cap: int | None, task: str, length: int, run: int) -> Sample:
     name = f"{task}-{length}-{run}"
     prompt_of = TASKS[task](f"{seed}/{name}")
 
@@ -53,7 +56,7 @@ def _sample(meter: Meter, seed: int, task: str, length: int, run: int) -> Sample
         return Sample(
             id=name,
             task=task,
-            max_new_tokens=new_tokens(task),
+            max_new_tokens=min(new_tokens(task), cap or new_tokens(task)),
             details={"length": length},
             **vars(prompt_of(size)),
         )

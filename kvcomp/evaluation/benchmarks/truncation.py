@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from kvcomp.evaluation.benchmark import Sample
 from kvcomp.evaluation.benchmarks.length import Meter
@@ -20,6 +21,22 @@ def cut_middle(sample: Sample, starts: list[int], keep: int, asked: int) -> str:
 def cut_end(sample: Sample, starts: list[int], keep: int, asked: int) -> str:
     """Keep the start, and mark the cut if the data has words for that."""
     return sample.context[: starts[keep]] + str(sample.details.get("separator", ""))
+
+
+def fitted_to(
+    tokenizer: Any,
+    chosen: Sequence[Sample],
+    siblings: Sequence[Sample],
+    query_aware: bool,
+    max_length: int | None,
+    max_prompt_tokens: int | None,
+    rule: Rule | str,
+) -> list[Sample]:
+    """`fitted`. Questions that a press sees share no prefill, so each has its own cut."""
+    meter = Meter(tokenizer)
+    if query_aware:
+        chosen, siblings = [with_cue(sample, meter) for sample in chosen], []
+    return fitted(chosen, siblings, meter, max_length, max_prompt_tokens, rule)
 
 
 def fitted(

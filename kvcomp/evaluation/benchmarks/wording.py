@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from string import Formatter
 
-from kvcomp.evaluation.benchmarks.formats import read_text
+from kvcomp.text_files import read_text
 
 _DOLLAR_FIELDS = {
     "$DOC$": "{context}",

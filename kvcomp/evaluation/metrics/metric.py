@@ -20,7 +20,7 @@ class Metric:
         if missing:
             raise ModuleNotFoundError(
                 f"Scoring {owner} needs {', '.join(missing)}. "
-                "Install the metric libraries with: pip install 'kvcomp[benchmarks]'"
+                "In kvcomp's clone, install the metric libraries with: pip install '.[benchmarks]'"
             )
         if self.probe:
             self.probe()

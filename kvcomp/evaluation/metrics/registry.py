@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 
-from kvcomp.evaluation.benchmarks.options import check_choice
 from kvcomp.evaluation.metrics import (
     general,
     infinitebench,
@@ -14,6 +13,7 @@ from kvcomp.evaluation.metrics import (
     zero_scrolls,
 )
 from kvcomp.evaluation.metrics.metric import Metric, Tasks
+from kvcomp.evaluation.options import check_choice
 
 BENCHMARKS: Mapping[str, Tasks] = {
     "aime25": maths.AIME_TASKS,

@@ -186,6 +186,8 @@ def test_squad_as_published_and_as_the_hub_stores_it(read):
     assert as_rows(read("a.json", nested)) == [["x y", "One?", "x", "y"], ["z", "Two?"]]
     assert read("a.json", nested) == read("a.parquet", flat.to_parquet())
     assert {x.context for x in read("a.json", nested, whole_articles=True)} == {"x y\n\nz"}
+    for words, contexts in {1: ["x y", "z"], 2: ["x y", "z"], 3: ["x y\n\nz"] * 2}.items():
+        assert [x.context for x in read("a.json", nested, section_words=words)] == contexts
 
 
 def test_real_question_sets(shared, tokenizer):

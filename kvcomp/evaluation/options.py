@@ -1,8 +1,10 @@
-"""Checking a benchmark's options, which come as typed on a command line."""
+"""Checking options, which come as typed on a command line."""
 
-import difflib
 from collections.abc import Collection, Iterable
 from typing import Any
+
+from kvcomp.errors import did_you_mean
+from kvcomp.press.budget import check_count
 
 
 def listed(value: Any) -> list[Any]:
@@ -13,8 +15,7 @@ def listed(value: Any) -> list[Any]:
 
 def check_choice(kind: str, value: Any, valid: Collection[str]) -> None:
     if value not in list(valid):
-        close = difflib.get_close_matches(str(value), list(valid), n=1)
-        hint = f" Did you mean {close[0]!r}?" if close else ""
+        hint = did_you_mean(str(value), valid)
         raise ValueError(f"Unknown {kind} {value!r}.{hint} Valid names: {', '.join(valid)}.")
 
 
@@ -28,9 +29,9 @@ def chosen_tasks(benchmark: str, tasks: Any, valid: Collection[str]) -> list[str
     return names
 
 
-def check_positive(name: str, value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-        raise ValueError(f"{name} must be a whole number of at least 1; got {value!r}.")
+def check_positive(name: str, value: Any, optional: bool = False) -> None:
+    if not (optional and value is None):
+        check_count(name, value, least=1)
 
 
 def positive_list(name: str, values: Any) -> list[int]:

@@ -1,0 +1,57 @@
+"""Reading users' text and JSON files, with errors that name the line."""
+
+import json
+import re
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")
+
+
+def read_text(path: Path | zipfile.Path, encoding: str | None = None) -> str:
+    """UTF-8, UTF-16 and UTF-32 name themselves. Any other encoding would be a guess."""
+    data = path.read_bytes()
+    encoding = encoding or json.detect_encoding(data)
+    try:
+        return re.sub("\r\n?", "\n", data.decode(encoding).removeprefix("\ufeff"))
+    except LookupError:
+        raise ValueError(f"Unknown encoding {encoding!r}. Try utf-8 or cp1252.") from None
+    except UnicodeDecodeError as error:
+        line = len(error.object[: error.start + 1].splitlines())
+        raise ValueError(
+            f"{path}, line {line}: the byte 0x{error.object[error.start]:02X} is not {encoding}. "
+            "Save the file as UTF-8, or name its encoding: for Western Windows, "
+            "benchmark.encoding=cp1252 with benchmark=file, or --encoding cp1252 to calibrate."
+        ) from None
+
+
+def read_records(
+    path: Path | zipfile.Path, encoding: str | None = None
+) -> Iterator[tuple[str, Any]]:
+    """JSON values, one after another or in an array, each after its place in the file."""
+    text, decoder = read_text(path, encoding), json.JSONDecoder(object_pairs_hook=_unique)
+    line, counted, end = 1, 0, 0
+    while start := _NOT_SPACE.search(text, end):
+        line, counted = line + text.count("\n", counted, start.start()), start.start()
+        try:
+            value, end = decoder.raw_decode(text, counted)
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg})."
+            ) from None
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path}, line {line}: {error}.") from None
+        if isinstance(value, list):
+            yield from ((f"{path}, row {number}", item) for number, item in enumerate(value, 1))
+        else:
+            yield f"{path}, line {line}", value
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    cells: dict[str, Any] = {}
+    for name, value in pairs:
+        if cells.setdefault(name, value) is not value:
+            raise ValueError(f"the field {name!r} is given twice")
+    return cells
