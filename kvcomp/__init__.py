@@ -4,6 +4,7 @@ Names load on first use, so that reading or scoring results does not import torc
 """
 
 from importlib import import_module as _import_module
+from time import time as _time
 from typing import TYPE_CHECKING, Any
 
 import wrapt as _wrapt
@@ -13,11 +14,18 @@ if TYPE_CHECKING:
     from kvcomp.cache.measure import kept_positions as kept_positions
     from kvcomp.conformance.checks import check_press as check_press
     from kvcomp.errors import UnsupportedError as UnsupportedError
+    from kvcomp.evaluation.api import run_sweep as run_sweep
+    from kvcomp.evaluation.plots.cost import plot_cost as plot_cost
+    from kvcomp.evaluation.plots.maps import plot_kept as plot_kept
+    from kvcomp.evaluation.plots.maps import plot_needle as plot_needle
+    from kvcomp.evaluation.plots.ranking import plot_ranking as plot_ranking
+    from kvcomp.evaluation.plots.ranking import plot_tasks as plot_tasks
+    from kvcomp.evaluation.plots.tradeoff import plot_tradeoff as plot_tradeoff
+    from kvcomp.evaluation.report.write import write_report as write_report
     from kvcomp.evaluation.results.load import load_results as load_results
     from kvcomp.evaluation.results.statistics import compare as compare
     from kvcomp.evaluation.results.statistics import summarize as summarize
-    from kvcomp.files import read_tensors as read_tensors
-    from kvcomp.files import write_tensors as write_tensors
+    from kvcomp.evaluation.view.show import show_kept as show_kept
     from kvcomp.hooks.attachment import attach as attach
     from kvcomp.hooks.step import Progress as Progress
     from kvcomp.pipeline.context import CompressedContext as CompressedContext
@@ -31,6 +39,10 @@ if TYPE_CHECKING:
     from kvcomp.press.scorer import SizedPress as SizedPress
     from kvcomp.press.sharing import shared as shared
     from kvcomp.press.view import LayerView as LayerView
+    from kvcomp.tensor_files import read_tensors as read_tensors
+    from kvcomp.tensor_files import write_tensors as write_tensors
+    from kvcomp.text_files import read_records as read_records
+    from kvcomp.text_files import read_text as read_text
 
 _HOMES = {
     "CompressedContext": "pipeline.context",
@@ -46,17 +58,29 @@ _HOMES = {
     "attach": "hooks.attachment",
     "cache_bytes": "cache.measure",
     "check_count": "press.budget",
-    "compare": "evaluation.results.statistics",
     "check_press": "conformance.checks",
+    "compare": "evaluation.results.statistics",
     "kept_count": "press.budget",
     "kept_positions": "cache.measure",
-    "read_tensors": "files",
-    "write_tensors": "files",
-    "shared": "press.sharing",
     "load_results": "evaluation.results.load",
+    "plot_cost": "evaluation.plots.cost",
+    "plot_kept": "evaluation.plots.maps",
+    "plot_needle": "evaluation.plots.maps",
+    "plot_ranking": "evaluation.plots.ranking",
+    "plot_tasks": "evaluation.plots.ranking",
+    "plot_tradeoff": "evaluation.plots.tradeoff",
+    "read_records": "text_files",
+    "read_tensors": "tensor_files",
+    "read_text": "text_files",
+    "run_sweep": "evaluation.api",
+    "shared": "press.sharing",
+    "show_kept": "evaluation.view.show",
     "summarize": "evaluation.results.statistics",
+    "write_report": "evaluation.report.write",
+    "write_tensors": "tensor_files",
 }
 __all__ = sorted(_HOMES)
+_IMPORTED_AT = _time()  # no press was imported before this
 
 
 def __getattr__(name: str) -> Any:

@@ -23,8 +23,10 @@ class KVCompSweeper(Sweeper):
         )
 
     def sweep(self, arguments: list[str]) -> None:
-        from kvcomp.evaluation.sweep.launch import run_sweep
+        from kvcomp.evaluation.sweep.launch import launch_sweep
 
         assert self.hydra_context and self.config and self.launcher, "setup() comes first"
         params = [f"{key}={values}" for key, values in self.params.items()]
-        run_sweep(self.hydra_context.config_loader, self.launcher, self.config, params + arguments)
+        launch_sweep(
+            self.hydra_context.config_loader, self.launcher, self.config, params + arguments
+        )

@@ -20,11 +20,8 @@ _TRACEBACK = "HYDRA_FULL_ERROR"
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line as a sweep, be it of one cell, and return the exit code."""
-    original = sys.argv
     try:
-        sys.argv = ["kvcomp", *_for_hydra(original[1:] if argv is None else argv)]
-        with env_override({_TRACEBACK: "1"}):  # Hydra then leaves errors to us
-            hydra.main("pkg://kvcomp.configs", "config", version_base="1.3")(_task)()
+        run(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt:
         print("\nStopped. Run the same command to go on from here.", file=sys.stderr)
         return 130
@@ -33,9 +30,17 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print(f"kvcomp: {explain(error)}", file=sys.stderr)
         return 1
+    return 0
+
+
+def run(argv: Sequence[str]) -> None:
+    original = sys.argv
+    try:
+        sys.argv = ["kvcomp", *_for_hydra(argv)]
+        with env_override({_TRACEBACK: "1"}):  # Hydra then leaves errors to us
+            hydra.main("pkg://kvcomp.configs", "config", version_base="1.3")(_task)()
     finally:
         sys.argv = original
-    return 0
 
 
 def _for_hydra(argv: Sequence[str]) -> list[str]:

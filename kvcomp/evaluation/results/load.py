@@ -41,12 +41,18 @@ def load_results(path: str | os.PathLike[str]) -> pd.DataFrame:
 
     The columns are listed in docs/results.md. A sweep that is still running can be loaded.
     """
-    folder = Path(path).expanduser()
+    return as_frame(read_folder(Path(path).expanduser()))
+
+
+def read_folder(folder: Path) -> store.Stored:
     if not (folder / store.RECORDS).is_dir():
         raise FileNotFoundError(
             f"There are no results in {folder}. Give the folder that a sweep had as `out`."
         )
-    stored = store.read(folder)
+    return store.read(folder)
+
+
+def as_frame(stored: store.Stored) -> pd.DataFrame:
     pairs = list(stored.current_rows())
     described = _describe({cell["cell"]: cell for cell, _ in pairs})
     # An order that does not depend on which job wrote a row, or when.

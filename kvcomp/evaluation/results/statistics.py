@@ -62,15 +62,21 @@ def compare(
     return _estimates(pairs, [*CELL_COLUMNS, *other, *extra], "difference", confidence)
 
 
+def check_columns(results: pd.DataFrame, *names: str) -> None:
+    if not isinstance(results, pd.DataFrame):
+        raise TypeError(f"Give the DataFrame of kvcomp.load_results; got {type(results).__name__}.")
+    for name in names:
+        if name not in results:
+            columns = ", ".join(map(str, results.columns))
+            raise ValueError(f"The results have no column {name!r}. Their columns: {columns}.")
+
+
 def _prepared(
     results: pd.DataFrame, metric: str, by: str | Sequence[str], confidence: float
 ) -> tuple[pd.DataFrame, list[str]]:
     """The rows that have the metric, copied to `_value`, and the columns to split on."""
     extra = [x for x in ([by] if isinstance(by, str) else by) if x not in CELL_COLUMNS]
-    for name in (metric, *extra, *CELL_COLUMNS, "task", "sample_id", "context_id"):
-        if name not in results:
-            columns = ", ".join(map(str, results.columns))
-            raise ValueError(f"The results have no column {name!r}. Their columns: {columns}.")
+    check_columns(results, metric, *extra, *CELL_COLUMNS, "task", "sample_id", "context_id")
     if not pd.api.types.is_numeric_dtype(results[metric]):
         raise ValueError(f"The metric must be a column of numbers, and {metric!r} is not.")
     if not 0 < confidence < 1:

@@ -53,6 +53,7 @@ class Stored:
     samples: dict[str, dict[str, str]] = field(default_factory=dict)
     rows: dict[tuple[str, str], Record] = field(default_factory=dict)  # by cell and digest
     costs: dict[tuple[str, str], Record] = field(default_factory=dict)  # likewise
+    passages: dict[str, str] = field(default_factory=dict)  # of a sample's context, by its digest
 
     def current_rows(self) -> Iterator[tuple[Record, Record]]:
         """Each row with its cell, but for samples that have since been edited or removed."""
@@ -60,6 +61,9 @@ class Stored:
             cell = self.cells.get(key)
             if cell and self.samples.get(cell["setting"], {}).get(row["sample_id"]) == digest:
                 yield cell, row
+
+    def passage(self, cell: str, sample_id: str) -> str | None:
+        return self.passages.get(self.samples[self.cells[cell]["setting"]][sample_id])
 
     def note_samples(self, setting: str, digests: Mapping[str, str], complete: bool) -> bool:
         """Take these as the setting's current samples, or as some of them. Is anything new?"""
@@ -81,6 +85,8 @@ def read(folder: Path) -> Stored:
             stored.rows[record["cell"], record["digest"]] = record
         elif record["kind"] == "cost":
             stored.costs[record["cell"], record["digest"]] = record
+        elif record["kind"] == "passage":
+            stored.passages[record["digest"]] = record["text"]
     return stored
 
 

@@ -1,66 +1,78 @@
-"""The summary table, for the terminal and for spreadsheets."""
+"""A `summary` as people read it: in a terminal, in Markdown and in LaTeX."""
 
-import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
 
-from kvcomp.evaluation.results.labels import BASELINE
-from kvcomp.evaluation.results.load import CELL_COLUMNS, SETTING_COLUMNS
-from kvcomp.evaluation.results.statistics import compare, summarize
+from kvcomp.evaluation.results.load import SETTING_COLUMNS
 
-_SIZES = ["kept_fraction", "cache_bytes", "cache_fraction"]
-_TIMES = ["first_token_seconds", "seconds_per_token"]
-_MEANS = ["kl_divergence", "top1_agreement", *_SIZES, *_TIMES]
-# A spreadsheet may split a line at a semicolon, a tab or a line break, even within quotes.
-_FORMULA = re.compile(r"(^|[;\t\r\n])(?=[ \"]*[=+\-@])")
-_NEEDS_QUOTES = re.compile(r'[,"\r\n]')
-
-
-def summary(results: pd.DataFrame) -> pd.DataFrame:
-    """A row per cell: its score, difference from the baseline, fidelity, size and cost."""
-    cells = results.groupby(CELL_COLUMNS, dropna=False, sort=False)
-    table = cells.size().rename("questions").reset_index()
-    parts = [_renamed(summarize(results), "mean", "score")]
-    if BASELINE in set(results["press"]):
-        parts.append(_renamed(compare(results), "difference", "difference"))
-    for part in parts:
-        table = table.merge(part, on=CELL_COLUMNS, how="left")
-    results = results.assign(cache_fraction=_cache_fractions(results))
-    tasks = results.groupby([*CELL_COLUMNS, "task"], dropna=False, as_index=False)[_MEANS].mean()
-    means = tasks.groupby(CELL_COLUMNS, dropna=False, as_index=False)[_MEANS].mean()
-    table = table.merge(means, on=CELL_COLUMNS, how="left")
-    return table.merge(cells["peak_memory_bytes"].max().reset_index(), on=CELL_COLUMNS, how="left")
+TEXT_COLUMNS = ("press", "options")  # users' text, set flush left; the others hold numbers
+_BLANKS = re.compile(r"[\s\x00-\x1f\x7f]+")
+_MARKDOWN = re.compile(r"[!-*/:-@\[-`{-~]|\.(?=[^\W\d])")  # a dot or a colon may start a link
+_LATEX = {x: f"\\{x}" for x in "#$%&_{}"} | {
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"\textasciitilde{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    **{x: f"{{{x}}}" for x in "[]*"},  # after a row's end, these would be its options
+}
 
 
-def _cache_fractions(results: pd.DataFrame) -> pd.Series:
-    """Each row's bytes, as a share of the baseline's on the same question."""
-    whole = results["cache_bytes"].where(results["press"] == BASELINE)
-    questions = [results[name] for name in (*SETTING_COLUMNS, "sample_id")]
-    return results["cache_bytes"] / whole.groupby(questions).transform("max")
-
-
-def _renamed(estimates: pd.DataFrame, old: str, new: str) -> pd.DataFrame:
-    names = {old: new, "low": f"{new}_low", "high": f"{new}_high"}
-    return estimates[[*CELL_COLUMNS, *names]].rename(columns=names)
-
-
-def as_text(table: pd.DataFrame) -> str:
-    """A `summary` as one block for each setting. Empty columns are left out.
+def blocks(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
+    """Each setting's name, and its cells as text. Empty columns are left out.
 
     With bit widths the ratio no longer tells the size, so cells of equal bytes are put together.
     """
-    blocks = []
     for setting, cells in table.groupby(SETTING_COLUMNS, sort=False):
-        if cells["bits"].notna().any():
-            cells = cells.sort_values("cache_fraction", ascending=False, kind="stable")
-        else:
+        if cells["bits"].isna().all():
             cells = cells.drop(columns="cache_fraction")
+        elif "rank" not in cells:
+            cells = cells.sort_values("cache_fraction", ascending=False, kind="stable")
         shown = pd.DataFrame(map(_shown, cells.to_dict("records")))
-        shown = shown.loc[:, (shown != "").any()]
-        blocks.append(f"{'  '.join(setting).strip()}\n{shown.to_string(index=False)}")
-    return "\n\n".join(blocks)
+        yield "  ".join(setting).strip(), shown.loc[:, (shown != "").any()]
+
+
+def as_text(table: pd.DataFrame) -> str:
+    return "\n\n".join(f"{name}\n{cells.to_string(index=False)}" for name, cells in blocks(table))
+
+
+def as_markdown(table: pd.DataFrame) -> str:
+    def text(value: str) -> str:
+        return _MARKDOWN.sub(r"\\\g<0>", _BLANKS.sub(" ", value))
+
+    lines = []
+    for name, cells in blocks(table):
+        rule = ["---" if column in TEXT_COLUMNS else "---:" for column in cells]
+        cells = cells.assign(**{x: cells[x].map(text) for x in TEXT_COLUMNS if x in cells})
+        rows = [cells.columns, rule, *cells.to_numpy()]
+        lines += [f"## {text(name)}", "", *(f"| {' | '.join(row)} |" for row in rows), ""]
+    return "\n".join(lines)
+
+
+def as_latex(table: pd.DataFrame) -> str:
+    """A `tabular` for each setting, which needs the package booktabs."""
+
+    def row(values: Any) -> str:
+        texts = (_BLANKS.sub(" ", value).translate(str.maketrans(_LATEX)) for value in values)
+        return " & ".join(texts)
+
+    lines = []
+    for name, cells in blocks(table):
+        columns = "".join("l" if column in TEXT_COLUMNS else "r" for column in cells)
+        lines += [
+            rf"\begin{{tabular}}{{{columns}}}",
+            rf"\multicolumn{{{len(columns)}}}{{l}}{{{row([name])}}} \\",
+            rf"\toprule {row(cells.columns)} \\ \midrule",
+            *(rf"{row(values)} \\" for values in cells.to_numpy()),
+            r"\bottomrule",
+            r"\end{tabular}",
+            "",
+        ]
+    return "\n".join(lines)
 
 
 def _shown(cell: dict[Any, Any]) -> dict[str, str]:
@@ -72,6 +84,7 @@ def _shown(cell: dict[Any, Any]) -> dict[str, str]:
         return f"{mean} [{low}, {high}]" if low else mean
 
     return {
+        "rank": number("rank", ".0f"),
         "press": cell["press"],
         "options": cell["press_options"],
         "ratio": number("ratio", "g"),
@@ -89,30 +102,3 @@ def _shown(cell: dict[Any, Any]) -> dict[str, str]:
         "ms/token": number("seconds_per_token", ".1f", 1e3),
         "peak MB": number("peak_memory_bytes", ".1f", 1e-6),
     }
-
-
-def as_csv(table: pd.DataFrame) -> bytes:
-    """UTF-8 with a byte-order mark, in which no text is a formula to a spreadsheet."""
-    columns = [[_field(name), *_fields(column)] for name, column in table.items()]
-    lines = "\r\n".join([*map(",".join, zip(*columns, strict=True)), ""])
-    return lines.encode("utf-8-sig", errors="replace")
-
-
-def _fields(column: pd.Series) -> list[str]:
-    """Most texts recur in every cell, so each distinct one is converted once."""
-    values = column.tolist()
-    if pd.api.types.is_numeric_dtype(column):
-        gaps = column.isna().tolist()
-        return ["" if gap else str(value) for value, gap in zip(values, gaps, strict=True)]
-    keys = list(map(repr, values)) if column.dtype == object else values  # a list has no hash
-    fields = {key: _field(value) for key, value in dict(zip(keys, values, strict=True)).items()}
-    return [fields[key] for key in keys]
-
-
-def _field(value: Any) -> str:
-    if isinstance(value, list | dict):
-        value = json.dumps(value, ensure_ascii=False)
-    if not isinstance(value, str):
-        return "" if pd.isna(value) else str(value)
-    text = _FORMULA.sub(r"\1'", value).replace("\0", "\N{REPLACEMENT CHARACTER}")
-    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text

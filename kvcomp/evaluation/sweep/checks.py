@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from kvcomp.evaluation.options import check_positive
 from kvcomp.evaluation.sweep.errors import SweepError, unknown
 from kvcomp.evaluation.sweep.plan import Setting
+from kvcomp.press.budget import check_count, check_ratio
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 _MODEL_KEYS = (
@@ -19,11 +21,9 @@ _MODEL_KEYS = (
 
 
 def check_size(ratio: Any, budget: Any) -> None:
-    if ratio is not None and not (_is_number(ratio) and 0 <= ratio < 1):
-        raise SweepError(
-            f"ratio is the share removed, from 0 up to but not including 1; got {ratio!r}."
-        )
-    _check_count("budget", budget, optional=True)
+    if ratio is not None:
+        check_ratio("ratio", ratio)
+    check_positive("budget", budget, optional=True)
     if ratio and budget is not None:
         raise SweepError(f"Give ratio or budget, not both; got {ratio} and {budget}.")
 
@@ -34,16 +34,16 @@ def check_bit_width(bits: Any) -> None:
 
 
 def check_setting(setting: Setting) -> None:
-    _check_count("limit", setting.limit, optional=True)
-    _check_count("prefill_chunk_size", setting.prefill_chunk_size, optional=True)
-    _check_count("seed", setting.seed, least=0)
-    _check_count("shards", setting.shards)
+    check_positive("limit", setting.limit, optional=True)
+    check_positive("prefill_chunk_size", setting.prefill_chunk_size, optional=True)
+    check_count("seed", setting.seed)
+    check_positive("shards", setting.shards)
     _check_switch("query_aware", setting.query_aware)
     _check_switch("cost", setting.cost)
     if setting.fidelity is not None:
         _check_switch("fidelity", setting.fidelity)
     memory = setting.memory_limit_gb
-    if memory is not None and not (_is_number(memory) and 0 < memory < float("inf")):
+    if memory is not None and not (type(memory) in (int, float) and 0 < memory < float("inf")):
         raise SweepError(f"memory_limit_gb must be a number above 0; got {memory!r}.")
     _check_model(setting.model)
 
@@ -60,15 +60,6 @@ def _check_model(model: dict[str, Any]) -> None:
         raise SweepError(unknown("dtype", str(model["dtype"]), DTYPES))
     for key in ("use_chat_template", "enable_thinking"):
         _check_switch(f"model.{key}", model[key])
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float)
-
-
-def _check_count(name: str, value: Any, least: int = 1, optional: bool = False) -> None:
-    if not (optional and value is None) and not (type(value) is int and value >= least):
-        raise SweepError(f"{name} must be a whole number, at least {least}; got {value!r}.")
 
 
 def _check_switch(name: str, value: Any) -> None:

@@ -1,6 +1,5 @@
 """Errors as messages that name the cause and, for a mistyped name, the valid ones."""
 
-import difflib
 import textwrap
 from collections.abc import Iterable
 
@@ -8,7 +7,7 @@ from hydra.errors import HydraException, InstantiationException, MissingConfigEx
 from omegaconf import DictConfig
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue
 
-from kvcomp.errors import UnsupportedError
+from kvcomp.errors import UnsupportedError, did_you_mean
 
 
 class SweepError(Exception):
@@ -17,12 +16,10 @@ class SweepError(Exception):
 
 def unknown(what: str, name: str, valid: Iterable[str]) -> str:
     names = sorted(valid)
-    close = difflib.get_close_matches(name, names, n=1)
-    hint = f" Did you mean {close[0]!r}?" if close else ""
     listed = textwrap.fill(
         f"Valid names: {', '.join(names) or 'there are none'}.", 100, break_on_hyphens=False
     )
-    return f"There is no {what} {name!r}.{hint}\n{listed}"
+    return f"There is no {what} {name!r}.{did_you_mean(name, names)}\n{listed}"
 
 
 def keys_beside(error: BaseException) -> list[str] | None:

@@ -4,19 +4,23 @@ import functools
 import hashlib
 import inspect
 import json
+import logging
 import os
 import sys
 from collections.abc import Iterable
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
+import kvcomp
 from kvcomp.evaluation.benchmark import Benchmark, Sample
 from kvcomp.evaluation.results.labels import flatten
 from kvcomp.evaluation.sweep.build import targets
+from kvcomp.evaluation.sweep.live_code import described
 from kvcomp.evaluation.sweep.plan import PressSpec, Setting
+
+log = logging.getLogger(__name__)
 
 _LIBRARIES = ("kvcomp", "torch", "transformers")
 _BLOCK = 1 << 16
@@ -83,24 +87,33 @@ def files_digest(paths: Iterable[Path], sampled: bool = False) -> str:
 
 
 def _sources(config: dict[str, Any]) -> list[str]:
-    """The files that define a press and its bases. The engine is covered by its version."""
-    modules = {
-        inspect.getmodule(owner)
-        for target, _ in targets(config)
-        for owner in getattr(target, "__mro__", [target])
-    }
-    covered = {*_LIBRARIES, *sys.stdlib_module_names}
-    return sorted(_source(x) for x in modules if x and x.__name__.partition(".")[0] not in covered)
+    """The code of a press and its bases. The engine is covered by its version."""
+    covered = {*_LIBRARIES, *sys.stdlib_module_names} - {"__main__"}
+    owners = {x for target, _ in targets(config) for x in getattr(target, "__mro__", [target])}
+    return sorted({_source(x) for x in owners if x.__module__.partition(".")[0] not in covered})
 
 
-@functools.cache  # an edit after the import is not the code that runs
-def _source(module: ModuleType) -> str:
-    file = getattr(module, "__file__", None)
-    return files_digest([Path(file)] if file else [])
+def _source(owner: Any) -> str:
+    file = getattr(inspect.getmodule(owner), "__file__", None)
+    if file is None or owner.__module__ == "__main__":
+        return digest(described(owner, owner.__module__))
+    first_read, key = _as_first_read(owner, Path(file))
+    if files_digest([Path(file)]) != first_read:
+        log.warning(f"{file} has changed, but its old code runs until you reload it or restart.")
+    return key
+
+
+@functools.cache
+def _as_first_read(owner: Any, file: Path) -> tuple[str, str]:
+    """The file's digest, and a key. A file that is newer than this process may not be what runs."""
+    found = files_digest([file])
+    if file.is_file() and file.stat().st_mtime > kvcomp._IMPORTED_AT:
+        return found, digest([found, described(owner, owner.__module__)])
+    return found, found
 
 
 def _named_files(config: dict[str, Any]) -> dict[str, str]:
-    """Any option that names a file, and any `...path` that names a folder."""
+    """Any option that names a file, and any for a path, weights or a folder that names one."""
     found = {}
     for key, value in flatten(config).items():
         for name in value if isinstance(value, list) else [value]:

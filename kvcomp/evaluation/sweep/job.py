@@ -20,7 +20,7 @@ from kvcomp.evaluation.sweep.cost import CostMeter
 from kvcomp.evaluation.sweep.errors import SweepError, explain, is_bad_input
 from kvcomp.evaluation.sweep.failure import attempt
 from kvcomp.evaluation.sweep.ledger import Ledger
-from kvcomp.evaluation.sweep.memory import peak_memory
+from kvcomp.evaluation.sweep.memory import peak_memory, reuse_freed_memory
 from kvcomp.evaluation.sweep.model import Model
 from kvcomp.evaluation.sweep.plan import Job, Outcome
 from kvcomp.evaluation.sweep.work import by_prefill
@@ -40,6 +40,7 @@ def run_job(job: Job) -> Outcome:
 
 def _run(job: Job) -> Outcome:
     allow_imports(job.import_paths)
+    reuse_freed_memory()
     setting = job.setting
     benchmark, model = build_benchmark(setting.benchmark), Model(setting.model)
     samples = benchmark.samples(
@@ -51,6 +52,7 @@ def _run(job: Job) -> Outcome:
     ledger = Ledger(job, cells, samples, model.device)
 
     contexts = by_prefill(samples, setting.query_aware)[job.shard :: setting.shards]
+    ledger.add_passages([sample for context in contexts for sample in context])
     pending = [work for context in contexts if (work := ledger.pending(context))]
     total = sum(map(len, contexts)) * len(cells)
     done = total - sum(len(item.presses) for work in pending for item in work)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hydra.core.config_loader import ConfigLoader
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.plugins.launcher import Launcher
 from omegaconf import DictConfig
 
@@ -13,12 +12,14 @@ from kvcomp.evaluation.results import store
 from kvcomp.evaluation.sweep.build import allow_imports, build_benchmark, build_press
 from kvcomp.evaluation.sweep.compose import plan_jobs
 from kvcomp.evaluation.sweep.errors import SweepError
+from kvcomp.evaluation.sweep.overrides import literal
 from kvcomp.evaluation.sweep.plan import Job, Outcome
+from kvcomp.files import write_files
 
 log = logging.getLogger(__name__)
 
 
-def run_sweep(
+def launch_sweep(
     loader: ConfigLoader, launcher: Launcher, master: DictConfig, words: Sequence[str]
 ) -> None:
     jobs = plan_jobs(loader, master, words)
@@ -60,9 +61,7 @@ def _launch(launcher: Launcher, jobs: Sequence[Job], logs: Path) -> list[Outcome
     batch = []
     for number, job in enumerate(jobs):
         job.save(path := logs / f"job-{number}.json")
-        batch.append(
-            [*job.overrides, f"+job={QuotedString(str(path), Quote.single).with_quotes()}"]
-        )
+        batch.append([*job.overrides, f"+job={literal(str(path))}"])
     if len(jobs) > 1:
         log.info(f"Starting {len(jobs)} jobs. Their logs are in {logs}")
     try:
@@ -73,22 +72,21 @@ def _launch(launcher: Launcher, jobs: Sequence[Job], logs: Path) -> list[Outcome
 
 def _sum_up(out: Path, baselines: set[str]) -> None:
     """The files cover the whole folder, and the printed table the settings that were run."""
-    from kvcomp.evaluation.results import plot, table
+    from kvcomp.evaluation.plots import overview
+    from kvcomp.evaluation.results import spreadsheet, table
     from kvcomp.evaluation.results.load import SETTING_COLUMNS, load_results
-    from kvcomp.files import replacing
+    from kvcomp.evaluation.results.summary import summary
 
     results = load_results(out)
     if results.empty:
         return
-    summary = table.summary(results)
+    cells = summary(results)
     files = {
-        "predictions.csv": table.as_csv(results.drop(columns="config")),
-        "summary.csv": table.as_csv(summary),
-        "score.png": plot.as_png(summary),
+        "predictions.csv": spreadsheet.as_csv(results.drop(columns="config")),
+        "summary.csv": spreadsheet.as_csv(cells),
+        "score.png": overview.as_png(cells),
     }
-    for name, content in files.items():
-        with replacing(out / name) as scratch:
-            scratch.write_bytes(content)
+    write_files(out, files)
     run = results.loc[results["cell_id"].isin(baselines), SETTING_COLUMNS].drop_duplicates()
-    print(f"\n{table.as_text(summary.merge(run) if len(run) else summary)}\n")
+    print(f"\n{table.as_text(cells.merge(run) if len(run) else cells)}\n")
     print(f"Results: {out}\nPlot:    {out / 'score.png'}")

@@ -13,6 +13,7 @@ from kvcomp.evaluation.metrics import score_row
 from kvcomp.evaluation.results import store
 from kvcomp.evaluation.sweep import identity
 from kvcomp.evaluation.sweep.failure import Failure
+from kvcomp.evaluation.sweep.passage import passage_of
 from kvcomp.evaluation.sweep.plan import Job, Outcome
 from kvcomp.evaluation.sweep.work import Result, Work, context_id
 
@@ -38,6 +39,11 @@ class Ledger:
         }
         if self._stored.note_samples(**listing):
             self._writer.write("samples", [listing])
+
+    def add_passages(self, samples: Sequence[Sample]) -> None:
+        new = [x for x in samples if self._digests[x.id] not in self._stored.passages]
+        records = [{"digest": self._digests[x.id], "text": passage_of(x)} for x in new]
+        self._writer.write("passage", records)
 
     def pending(self, samples: Sequence[Sample]) -> list[Work]:
         work = []

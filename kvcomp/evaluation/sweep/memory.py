@@ -1,4 +1,4 @@
-"""The peak memory of a block of work, whatever ran before it in the process."""
+"""A process's memory: its reuse, and the peak of a block of work, whatever ran before it."""
 
 import ctypes
 import os
@@ -14,6 +14,7 @@ import psutil
 import torch
 
 _SAMPLE_SECONDS = 0.02
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 @dataclass
@@ -33,7 +34,7 @@ def peak_memory(*devices: torch.device) -> Iterator[Peak]:
         peak.bytes = sum(map(torch.cuda.max_memory_allocated, gpus)) - start
         return
 
-    _return_freed_memory()
+    _glibc("malloc_trim", 0)  # reusing what earlier work freed would not show as a peak
     process, finished = psutil.Process(), threading.Event()
     start = process.memory_info().rss
 
@@ -68,7 +69,12 @@ def peak_tensor_bytes(work: Callable[[], object]) -> int:
     return max(accumulate((int(event.nbytes()) for event in changes), initial=0))
 
 
-def _return_freed_memory() -> None:
-    """glibc holds on to what earlier work freed, and reusing that would not show as a peak."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+def reuse_freed_memory() -> None:
+    """Or glibc returns a layer's large temporaries, and the next layer faults them in again."""
+    _glibc("mallopt", _MMAP_THRESHOLD, 2**25)
+    _glibc("mallopt", _TRIM_THRESHOLD, 2**28)
+
+
+def _glibc(name: str, *arguments: int) -> None:
+    if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
+        function(*arguments)

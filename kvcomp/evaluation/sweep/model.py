@@ -52,14 +52,14 @@ class Model:
     def pipeline(self) -> KVPressPipeline:
         key = digest([self.describe(), str(self.device)])
         if key not in _loaded:
-            unload()
+            unload(now=True)
             _loaded[key] = self._load()
         return _loaded[key]
 
     def _load(self) -> Any:
         kwargs = dict(self._kwargs)
         device_map = kwargs.pop("device_map", None)
-        pipe = transformers.pipeline(  # type: ignore[call-overload]
+        return transformers.pipeline(  # type: ignore[call-overload]
             TASK,
             model=self._name,
             tokenizer=self.tokenizer,
@@ -68,8 +68,6 @@ class Model:
             **({"device_map": device_map} if device_map else {"device": self.device}),
             **self._source,
         )
-        pipe.model.generation_config.num_beams = 1  # greedy, whatever the model's default
-        return pipe
 
     def _find_fingerprint(self) -> str:
         """The commit of a model on the hub, or a digest of a folder's files."""
@@ -82,10 +80,12 @@ class Model:
         return Path(str(file)).parent.name
 
 
-def unload() -> None:
+def unload(now: bool = False) -> None:
+    """Collecting is slow, so on a CPU it is left for later, unless another model needs the room."""
     if _loaded:
         _loaded.clear()
-        free_memory()
+        if now or torch.cuda.is_initialized():
+            free_memory()
 
 
 def free_memory() -> None:

@@ -24,8 +24,13 @@ def quoted(word: str) -> str:
         if not equals:
             raise SweepError(f"Arguments have the form key=value; got {word!r}.") from None
         if not set(value) & set(",'\"[]{}"):
-            return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
+            return f"{key}={literal(value)}"
     return word
+
+
+def literal(text: str) -> str:
+    """As an override's value."""
+    return QuotedString(text, Quote.single).with_quotes()
 
 
 def deferred(words: Sequence[str]) -> list[str]:

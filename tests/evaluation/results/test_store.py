@@ -46,7 +46,7 @@ def test_a_row_written_twice_counts_once(write, tmp_path):
 
 def test_a_damaged_line_costs_only_its_row(write, tmp_path):
     path = write(["a", "b", "c"])
-    path.write_bytes(path.read_bytes().replace(b'"b"}', b"\x00\xff"))
+    path.write_bytes(path.read_bytes().replace(b'"b", "context_tokens"', b"\x00\xff"))
     with pytest.warns(UserWarning, match="Line 5 of .* is damaged"):
         assert predictions(tmp_path) == ["a", "c"]
 

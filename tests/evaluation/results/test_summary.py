@@ -5,14 +5,16 @@ import re
 import pytest
 
 import kvcomp
-from kvcomp.evaluation.results import plot, table
+from kvcomp.evaluation.plots import overview
+from kvcomp.evaluation.results import spreadsheet, table
+from kvcomp.evaluation.results.summary import summary as summary_of
 
 
 def test_predictions_are_inert_in_csv(write, tmp_path):
     formulas = ["=1+1", "+1", "-1+1", "@SUM(A1)", " =1", "\t=1", "\r=1", "a;=1+1", "a\n=1"]
     plain = ["<script>alert(1)</script>", "__import__('os').getcwd()", 'a "b", c = d', "中文"]
     write(formulas + plain, score=-0.5)
-    text = table.as_csv(kvcomp.load_results(tmp_path)).decode("utf-8-sig")
+    text = spreadsheet.as_csv(kvcomp.load_results(tmp_path)).decode("utf-8-sig")
     rows = list(csv.DictReader(io.StringIO(text, newline="")))
     found = [row["prediction"] for row in rows]
     assert [x.replace("'", "") for x in found[: len(formulas)]] == formulas
@@ -28,7 +30,7 @@ def summary(write, tmp_path):
     write("ab", "$fixed^$", None, score=0.1)
     for size, ratio, score in ((16, 0.25, 0.8), (16, 0.75, 0.4), (32, 0.25, 0.6)):
         write("ab", "snapkv", ratio, {"window_size": size, "kernel_size": 5}, score)
-    return table.summary(kvcomp.load_results(tmp_path))
+    return summary_of(kvcomp.load_results(tmp_path))
 
 
 def test_the_table_shows_scores_and_differences(summary):
@@ -39,7 +41,7 @@ def test_the_table_shows_scores_and_differences(summary):
 
 
 def test_the_plot_has_a_line_for_each_press_and_option(summary):
-    [axes] = plot.figure(summary).axes
+    [axes] = overview.figure(summary).axes
     lines = {line.get_label(): line for line in axes.lines}
     assert {name: list(line.get_ydata()) for name, line in lines.items()} == {
         "uncompressed": [100, 100],
@@ -49,4 +51,4 @@ def test_the_plot_has_a_line_for_each_press_and_option(summary):
     }
     assert lines["snapkv window_size=16"].get_xdata() == pytest.approx([0.25, 0.75], abs=0.02)
     assert lines["$fixed^$"].get_xdata() == pytest.approx([0.75], abs=0.02), "the measured ratio"
-    assert plot.as_png(summary).startswith(b"\x89PNG"), "a name is not read as a formula"
+    assert overview.as_png(summary).startswith(b"\x89PNG"), "a name is not read as a formula"

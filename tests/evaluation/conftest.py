@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from kvcomp.evaluation.results import plot
+from kvcomp.evaluation.plots import overview
 from kvcomp.pipeline import cells
 from tests.evaluation.command import Command
 
@@ -28,7 +28,7 @@ def drawing_command(tmp_path, model_folder, capsys, monkeypatch):
 @pytest.fixture
 def command(drawing_command, monkeypatch):
     """The same without the plot, which takes longer than a tiny sweep."""
-    monkeypatch.setattr(plot, "as_png", lambda table: b"")
+    monkeypatch.setattr(overview, "as_png", lambda table: b"")
     return drawing_command
 
 

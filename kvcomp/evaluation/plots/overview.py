@@ -1,0 +1,56 @@
+"""The plot that a sweep ends with: score against ratio, or bytes if there are bit widths."""
+
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from kvcomp.evaluation.plots import data, style
+from kvcomp.evaluation.plots.lines import draw_lines
+from kvcomp.evaluation.results.load import SETTING_COLUMNS
+
+_DODGE = 0.04  # the ratio that the presses' points spread over, so that equal scores all show
+
+
+def as_png(table: pd.DataFrame) -> bytes:
+    return style.as_png(figure(table))
+
+
+def figure(table: pd.DataFrame) -> Figure:
+    """From a `summary`: a panel for each setting, and a line for each press."""
+    panels, drawn = data.named(table).groupby(SETTING_COLUMNS, sort=False), Figure()
+    axes = style.grid(drawn, len(panels), 2, (8, 4.5))
+    for ax, (setting, cells) in zip(axes, panels, strict=True):
+        ax.set_title(style.plain("  ".join(setting), 64), fontsize=10)
+        _draw(ax, cells)
+    return drawn
+
+
+def _draw(ax: Axes, cells: pd.DataFrame) -> None:
+    labelled = cells["score"].notna().any()
+    cells = cells.assign(y=100 * cells["score" if labelled else "top1_agreement"]).dropna(
+        subset="y"
+    )
+    looks = style.looks(data.best_first(data.split(cells)[1], "y"))
+    if cells["bits"].notna().any() and cells["cache_fraction"].notna().all():
+        x, xlabel = 1 - cells["cache_fraction"], "Share of the cache's bytes saved (measured)"
+    else:
+        shifts = {name: _DODGE * ((i + 0.5) / len(looks) - 0.5) for i, name in enumerate(looks)}
+        x = cells["ratio"].fillna(1 - cells["kept_fraction"])
+        x += cells["name"].map(shifts).astype(float).fillna(0)
+        measured = " (measured where none is set)" if cells["ratio"].isna().any() else ""
+        xlabel = f"Compression ratio{measured}"
+    points = cells.assign(x=x, low=100 * cells["score_low"], high=100 * cells["score_high"])
+    baseline, pressed = data.split(points)
+    legend: dict[str, Any] = {}
+    for y in baseline["y"]:
+        legend[style.UNCOMPRESSED] = ax.axhline(y, label=style.UNCOMPRESSED, **style.BASELINE_LOOK)
+    legend |= draw_lines(ax, pressed, looks)
+    ax.set(
+        xlabel=xlabel,
+        ylabel="Score (%), with 95% intervals" if labelled else "Top-1 agreement (%)",
+        xlim=(min([0, *x]) - 0.02, 1),
+        ylim=(-3, 103),
+    )
+    style.finish(ax, legend)

@@ -1,0 +1,1 @@
+"""`kvcomp-report`: a results folder as one HTML page, and as tables."""

@@ -1,0 +1,46 @@
+"""The plots that a report's rows allow, each with its caption."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from kvcomp.evaluation.plots import maps, ranking
+from kvcomp.evaluation.plots.cost import plot_cost
+from kvcomp.evaluation.plots.tradeoff import plot_tradeoff
+from kvcomp.evaluation.results.labels import BASELINE
+from kvcomp.evaluation.results.load import COST_COLUMNS
+
+_MAPS_AT_ONCE = 24  # the layout's time grows faster than a figure's panels
+_COSTS = ["Time to the first token", "Time per later token", "Peak memory above the model"]
+Captioned = Iterator[tuple[str, Figure]]
+
+
+def of_setting(rows: pd.DataFrame) -> Captioned:
+    if rows[["score", "top1_agreement"]].isna().all(axis=None):
+        return
+    plot_tradeoff(rows, (figure := _figure()).add_subplot())
+    yield "Quality against measured bytes", figure
+    if (rows["press"] != BASELINE).any():
+        yield "Every press, the best on top", ranking.ranking_figure(rows)
+        if rows["kl_divergence"].notna().any():
+            caption = "Distance from the uncompressed model; less is better"
+            yield caption, ranking.ranking_figure(rows, "kl_divergence")
+        if rows["task"].nunique() > 1:
+            yield "Each task, with 95% intervals", ranking.tasks_figure(rows)
+    if maps.has_needles(rows) and rows["score"].notna().any():
+        cells = [cell for _, cell in rows.groupby("cell_id", sort=False)]
+        for start in range(0, len(cells), _MAPS_AT_ONCE):
+            figure = maps.needles_figure(cells[start : start + _MAPS_AT_ONCE], across=4)
+            yield "Needles found, by depth and length" + " (continued)" * bool(start), figure
+
+
+def of_costs(rows: pd.DataFrame) -> Captioned:
+    for column, caption in zip(COST_COLUMNS, _COSTS, strict=True):
+        if rows[column].notna().any():
+            plot_cost(rows, (figure := _figure()).add_subplot(), metric=column)
+            yield caption, figure
+
+
+def _figure() -> Figure:
+    return Figure(figsize=(9, 4.8), layout="constrained")

@@ -1,0 +1,85 @@
+"""What a class does, where no file can be trusted to say, as in a notebook."""
+
+import dis
+import hashlib
+import inspect
+import pickle
+import uuid
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_WRAPPERS = {
+    staticmethod: "__func__",
+    classmethod: "__func__",
+    property: "fget",
+    cached_property: "func",
+}
+_BOOKKEEPING = ("__dataclass_", "__doc__", "__dict__", "__weakref__", "__firstlineno__", "_abc_")
+
+
+def described(item: Any, module: str, seen: frozenset[int] = frozenset()) -> Any:
+    """As JSON: its code, and whatever of `module` that code reads, such as helpers and weights."""
+    if id(item) in seen:
+        return "again"
+
+    def inner(part: Any) -> Any:
+        return described(part, module, seen | {id(item)})
+
+    if item is None or isinstance(item, str | bytes | int | float):
+        return repr(item)
+    if inspect.ismodule(item):
+        return item.__name__
+    if isinstance(item, CodeType):
+        return [item.co_code.hex(), item.co_names, inner(item.co_consts)]
+    if inspect.isclass(item) or inspect.isfunction(item):
+        if item.__module__ != module:
+            return f"{item.__module__}.{item.__qualname__}"
+        return inner(getattr(item, "__wrapped__", None) or _members(item))
+    for wrapper, attribute in _WRAPPERS.items():
+        if isinstance(item, wrapper):
+            return inner(getattr(item, attribute))
+    if isinstance(item, Mapping):
+        return [inner(pair) for pair in item.items()]
+    if isinstance(item, list | tuple):
+        return list(map(inner, item))
+    if isinstance(item, set | frozenset):
+        return sorted(map(str, map(inner, item)))
+    if isinstance(item, nn.Module) or (
+        type(item).__module__ == module and hasattr(item, "__dict__")
+    ):
+        return inner([type(item), vars(item)])
+    return _fingerprint(item)
+
+
+def _fingerprint(item: Any) -> str:
+    """What cannot be read never counts as unchanged."""
+    try:
+        if isinstance(item, Tensor):  # whose pickle holds its address
+            flat = item.detach().cpu().flatten().contiguous()
+            item = str(item.dtype), tuple(item.shape), flat.view(torch.uint8).numpy().tobytes()
+        return hashlib.sha256(pickle.dumps(item)).hexdigest()
+    except Exception:
+        return uuid.uuid4().hex
+
+
+def _members(item: Any) -> Any:
+    if inspect.isclass(item):
+        own = {name: x for name, x in vars(item).items() if not name.startswith(_BOOKKEEPING)}
+        return item.__bases__, own
+    names = sorted(set(_names(item.__code__)) & item.__globals__.keys())
+    read = {name: item.__globals__[name] for name in names}
+    enclosed = [cell.cell_contents for cell in item.__closure__ or ()]
+    return item.__code__, item.__defaults__, item.__kwdefaults__, read, enclosed
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    """Of globals alone: an attribute such as `layer.keys` is not the notebook's own `keys`."""
+    yield from (x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL")
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)

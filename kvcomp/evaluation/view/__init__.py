@@ -1,0 +1,1 @@
+"""A compressed context as HTML, for a notebook."""

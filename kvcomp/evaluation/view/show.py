@@ -1,0 +1,91 @@
+"""`show_kept`: which tokens and image patches a press kept."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from markupsafe import Markup
+from torch import Tensor
+
+from kvcomp.compat.model import ModelParts
+from kvcomp.evaluation.view.picture import pictures
+from kvcomp.evaluation.view.text import KEY, shaded_text
+from kvcomp.pipeline.context import CompressedContext, check_compressed
+from kvcomp.pipeline.identity import check_same_model, identify
+from kvcomp.pipeline.images import is_image
+from kvcomp.pipeline.pipeline import KVPressPipeline
+
+# Styles are inline, as notebooks strip style sheets. The classes keep MathJax off the text.
+_PAGE = Markup(
+    '<div class="tex2jax_ignore mathjax_ignore" style="background:#fff;color:#111;padding:8px;'
+    'font:14px/1.6 sans-serif"><div>{layer}, {head}. Kept by {key}</div>'
+    '<div style="display:flex;gap:20px">{columns}</div></div>'
+)
+_COLUMN = Markup(
+    '<div style="flex:1;min-width:0"><div style="margin:6px 0;white-space:nowrap;overflow:hidden;'
+    'text-overflow:ellipsis"><b>{name}</b> {share:.0%} kept</div>{pictures}{text}</div>'
+)
+
+
+class Html(str):
+    """Markup, which a notebook displays."""
+
+    def _repr_html_(self) -> str:
+        return str(self)
+
+    def __repr__(self) -> str:
+        return f"<HTML, {len(self)} characters>"
+
+
+def show_kept(
+    pipe: KVPressPipeline,
+    contexts: CompressedContext | Mapping[str, CompressedContext],
+    *,
+    layer: int | None = None,
+    head: int | None = None,
+    images: Any = (),
+) -> str:
+    """HTML of the text, shaded by how many heads keep each token. A notebook displays it.
+
+    A mapping from names to contexts shows them side by side. `layer` and `head` narrow the heads
+    that count. A context holds no pixels: pass its `images` to see the patches over them.
+    """
+    if not isinstance(pipe, KVPressPipeline):
+        raise TypeError(f"The first argument is the pipeline; got {type(pipe).__name__}.")
+    named = contexts if isinstance(contexts, Mapping) else {"": contexts}
+    images = [images] if is_image(images) else images
+    if not isinstance(images, Sequence) or not all(map(is_image, images)):
+        raise TypeError("images must be the context's PIL images, in their order.")
+    parts, columns = ModelParts.of(pipe.model), []
+    for name, context in named.items():
+        check_compressed(context)
+        check_same_model(context._contents.model, identify(parts))
+        tokens, (counts, heads) = context._contents.prompt.tokens, _counts(context, layer, head)
+        shares = counts / heads
+        column = _COLUMN.format(
+            name=name,
+            share=float(shares.mean()),
+            pictures=pictures(parts, pipe.processor, tokens, shares, images),
+            text=shaded_text(pipe.tokenizer, tokens, counts, heads),
+        )
+        columns.append(column)
+    page = _PAGE.format(
+        layer="All layers" if layer is None else f"Layer {layer}",
+        head="all KV heads" if head is None else f"KV head {head}",
+        key=KEY,
+        columns=Markup().join(columns),
+    )
+    return Html(page)
+
+
+def _counts(context: CompressedContext, layer: int | None, head: int | None) -> tuple[Tensor, int]:
+    """`[tokens]`: how many of the chosen heads keep each. And how many were chosen."""
+    counts, heads = torch.zeros(context.num_tokens), 0
+    for index in context.layers if layer is None else [layer]:
+        mask = context.kept_mask(index)
+        if head is not None:
+            if head not in range(len(mask)):
+                raise IndexError(f"Layer {index} has KV heads 0 to {len(mask) - 1}; got {head!r}.")
+            mask = mask[[head]]
+        counts, heads = counts + mask.sum(0), heads + len(mask)
+    return counts, heads

@@ -1,0 +1,124 @@
+import csv
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from markdown_it import MarkdownIt
+
+import kvcomp
+from kvcomp.evaluation.benchmark import Sample
+from kvcomp.evaluation.report import figures
+from kvcomp.evaluation.report.cli import main
+from kvcomp.evaluation.sweep.passage import passage_of
+from tests.evaluation.made_up import results_of, write_cell
+
+NAMES = [
+    "=1+1",
+    "*a|b* `c` <b>d</b> [e](f) &amp; ~~g~~ $h$ www.i.org \\",
+    r"[\input{x}] 100% #1 & a_b^c~",
+]
+
+
+@pytest.fixture(autouse=True)
+def no_plots(monkeypatch):
+    monkeypatch.setattr(figures, "of_setting", lambda rows: iter(()))
+
+
+def rows_of(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_cells_are_ranked_within_their_size(tmp_path, capsys):
+    cells = {("none", 0.0): [1], ("a", 0.5): [0.2], ("b", 0.5): [0.9], ("c", 0.5): [0.9]}
+    results_of(tmp_path, cells | {("a", 0.9): [1], ("b", 0.9): [0]})
+    unlabelled = {(x, 0.5): [{"score": None, "kl_divergence": y}] for x, y in [("a", 2), ("b", 1)]}
+    results_of(tmp_path, unlabelled, benchmark="unlabelled")
+    assert main([str(tmp_path)]) == 0
+    assert capsys.readouterr().out.strip() == str(tmp_path / "report.html")
+    ranks = [f"{x['press']}{x['rank']}" for x in rows_of(tmp_path / "leaderboard.csv")]
+    assert ranks == ["none", "b1", "c1", "a3", "a1", "b2", "b1", "a2"]
+
+
+def test_lost_answers_are_those_that_the_baseline_had(tmp_path):
+    cells = {("none", 0.0): [1, 1, 0, 0.8, 1], ("a", 0.5): [0, 0.9, 0, 0.4, 1]}
+    results_of(tmp_path, cells | {("b", 0.5): [1, 1, 1, 0]})
+    page = kvcomp.write_report(tmp_path, questions=1).read_text()
+    lost = [
+        (x["press"], x["sample_id"], x["prediction_baseline"])
+        for x in rows_of(tmp_path / "lost.csv")
+    ]
+    assert lost == [("a", "0", "none says 0"), ("a", "3", "none says 3"), ("b", "3", "none says 3")]
+    assert set(re.findall(r"Question \d", page)) == {"Question 3"}
+    assert "Here are the 1 that most cells lost" in page
+    assert "Not every question has been answered in 1 cell," in page
+
+
+def test_a_cell_that_never_answered_is_named(tmp_path):
+    results_of(tmp_path, {("none", 0.0): [], ("a", 0.5): [1]})
+    page = " ".join(kvcomp.write_report(tmp_path).read_text().split())
+    assert "answered in 1 cell, of none." in page
+    assert "The uncompressed model has no answers" in page
+
+
+@pytest.fixture
+def oddly_named(tmp_path):
+    for name in NAMES:
+        write_cell(tmp_path, name, 0.5, [1], benchmark=NAMES[2] + "\n# more")
+    kvcomp.write_report(tmp_path)
+    return tmp_path
+
+
+def test_names_stay_text_in_markdown_and_csv(oddly_named):
+    parser = MarkdownIt().enable(["table", "strikethrough"])
+    tokens = parser.parse((oddly_named / "leaderboard.md").read_text())
+    inline = [child for token in tokens for child in token.children or ()]
+    assert {child.type for child in inline} == {"text"}
+    assert {child.content for child in inline} >= {*NAMES, f"m {NAMES[2]} # more"}
+    assert "'=1+1" in [row["press"] for row in rows_of(oddly_named / "leaderboard.csv")]
+
+
+def test_names_stay_text_in_latex(oddly_named):
+    escaped = r"{[}\textbackslash{}input\{x\}{]} 100\% \#1 \& a\_b\textasciicircum{}c"
+    assert escaped in (oddly_named / "leaderboard.tex").read_text()
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_latex_compiles(oddly_named):
+    body = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{leaderboard}"
+    (oddly_named / "paper.tex").write_text(body + r"\end{document}")
+    command = ["pdflatex", "-no-shell-escape", "-interaction=batchmode", "paper.tex"]
+    assert subprocess.run(command, cwd=oddly_named, capture_output=True).returncode == 0
+
+
+def test_a_folder_without_answers_is_refused_and_left_alone(tmp_path, capsys):
+    assert main([str(tmp_path / "absent")]) == 1
+    assert "no results in" in capsys.readouterr().err
+    write_cell(tmp_path, "none", 0.0, [])
+    assert main([str(tmp_path)]) == 1
+    assert "no answer yet" in capsys.readouterr().err
+    assert main([str(tmp_path), "--questions", "-1"]) == 1
+    assert [path.name for path in tmp_path.iterdir()] == ["records"]
+
+
+def test_a_report_needs_no_torch(tmp_path):
+    write_cell(tmp_path, "none", 0.0, [1])
+    code = "import sys, kvcomp; kvcomp.write_report(sys.argv[1]); print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True) == "False\n"
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "references", "expected"),
+    [
+        (5, 5, ["key"], "a" * 5 + "key" + "z" * 5),
+        (5000, 5000, [7, "absent", "key"], "… " + "a" * 1000 + "key" + "z" * 997 + " …"),
+        (5000, 2, ["key"], "… " + "a" * 1995 + "keyzz"),
+        (5000, 2, [], "a" * 2000 + " …"),
+    ],
+    ids=["short", "middle", "end", "unlabelled"],
+)
+def test_the_passage_is_around_the_reference(before, after, references, expected):
+    context = "a" * before + "key" + "z" * after
+    assert passage_of(Sample("1", "t", context, "?", references)) == expected
