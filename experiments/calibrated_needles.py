@@ -7,24 +7,22 @@ shares no text with the calibration.
 """
 
 import argparse
-import json
 import time
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
+from typing import Any
 
 import torch
 import transformers
 
+import kvcomp
 import presses
-from kvcomp.evaluation.benchmarks.needle import Needle
-from kvcomp.pipeline.cells import answer_cells, compress_cells
 
 RATIO = 0.5
 SINK, RECENT = 16, 64  # DuoAttention's usual 128 and 256 would cover most of a short context
 
 
-def learned_presses(length, gate_steps):
+def learned_presses(length: int, gate_steps: int) -> dict[str, tuple[Any, Any, int | None]]:
     """By name: the class, its settings, and its training steps."""
     streaming = RATIO / (1 - (SINK + RECENT) / length)  # the share of heads that removes RATIO
     window = {"head_compression_ratio": streaming, "sink_size": SINK, "recent_size": RECENT}
@@ -39,7 +37,7 @@ def learned_presses(length, gate_steps):
     }
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("texts", nargs="+", type=Path, help="UTF-8 prose to calibrate on")
     parser.add_argument("--out", type=Path, required=True)
@@ -48,16 +46,13 @@ def main():
     parser.add_argument("--length", type=int, default=500)
     parser.add_argument("--needles", type=int, default=20)
     parser.add_argument("--gate-steps", type=int, default=100)
-    parser.add_argument("--only", nargs="+", help="the rows of the table to measure")
+    parser.add_argument("--only", nargs="+", help="the presses to measure")
     options = parser.parse_args()
     texts = [path.read_text(encoding="utf-8") for path in options.texts]
-    pipe = transformers.pipeline(
+    pipe = transformers.pipeline(  # type: ignore[call-overload]
         "kv-press-text-generation", model=options.model, dtype=torch.float32
     )
-    benchmark = Needle(lengths=options.length + 40, repeats=-(-options.needles // 5))
-    needles = benchmark.samples(pipe.tokenizer, limit=options.needles)
-
-    cells = {"none": None, "random": presses.RandomPress(RATIO, seed=0)}
+    cells: dict[str, Any] = {"random": presses.RandomPress(RATIO, seed=0)}
     for name, (kind, settings, steps) in learned_presses(
         options.length, options.gate_steps
     ).items():
@@ -75,29 +70,19 @@ def main():
     )
     cells = {name: cells[name] for name in options.only or cells}
 
-    rows = []
-    for needle in needles:
-        asking = {"answer_prefix": needle.answer_prefix, "max_new_tokens": needle.max_new_tokens}
-        compressed = raising(compress_cells(pipe, needle.context, list(cells.values())))
-        answers = raising(answer_cells(pipe, compressed, [needle.question], **asking))
-        for name, [answer] in zip(cells, answers, strict=True):
-            found = needle.references[0] in answer.text
-            row = {"press": name, "needle": needle.id, "answer": answer.text, "found": found}
-            rows.append(row | {"kept": answer.kept_fraction, "tokens": answer.context_tokens})
-        (options.out / "answers.json").write_text(json.dumps(rows, indent=1))
-
-    print("| Press | Needles found | Entries kept |\n|---|---|---|")
-    for name in cells:
-        own = [row for row in rows if row["press"] == name]
-        found, kept = sum(row["found"] for row in own), fmean(row["kept"] for row in own)
-        print(f"| `{name}` | {found} of {len(own)} | {kept:.1%} |")
-
-
-def raising(results):
-    for result in results:
-        if isinstance(result, Exception):
-            raise result
-    return results
+    # kvcomp's own configs have the plain names.
+    named = {f"calibrated_{name}": press for name, press in cells.items()}
+    kvcomp.run_sweep(
+        f"press={','.join(named)}",
+        f"model.name={options.model}",
+        "model.dtype=float32",
+        "benchmark=needle",
+        f"benchmark.lengths={options.length + 40}",
+        f"benchmark.repeats={-(-options.needles // 5)}",
+        f"limit={options.needles}",
+        out=options.out,
+        presses=named,
+    )
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ def race(jobs: dict[str, tuple[Path, dict[str, Any]]], rounds: int, scratch: Pat
 
         for side, (python, job) in jobs.items():
             (scratch / "job.json").write_text(json.dumps(job))
-            command = [python, "-m", "experiments.race.contestant", scratch / "job.json"]
+            command = [str(python), "-m", "experiments.race.contestant", str(scratch / "job.json")]
             log = undo.enter_context((scratch / f"{side}.log").open("w"))
             pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
             processes[side] = undo.enter_context(

@@ -3,7 +3,7 @@
 It takes a job as JSON, and runs one round each time that the referee gives it a turn.
 """
 
-import importlib
+import importlib.metadata
 import json
 import os
 import statistics
@@ -53,7 +53,7 @@ class Contestant:
             source = {"model": model.eval(), "tokenizer": job["model"]}
         else:
             source = {"model": job["model"], "dtype": getattr(torch, job["dtype"])}
-        pipe = transformers.pipeline(TASK, **source, device=job["device"])
+        pipe = transformers.pipeline(TASK, **source, device=job["device"])  # type: ignore[call-overload]
         pipe("A first call sets things up.", question=job["question"], max_new_tokens=2)
         pipe.model.get_input_embeddings().register_forward_pre_hook(self._note_call)
         return pipe
@@ -61,7 +61,7 @@ class Contestant:
     def _note_call(self, module: Any, args: tuple[torch.Tensor, ...]) -> None:
         if 1 < args[0].shape[1] < self.job["tokens"]:
             self.on_question()
-        self.calls.append((now(), *args[0].shape))
+        self.calls.append((now(), args[0].shape[0], args[0].shape[1]))
 
     def press(self, name: str | None, ratio: float) -> Any:
         if name is None or self.side == "stock":
@@ -118,11 +118,10 @@ class Contestant:
         return run
 
     def _command(self) -> Callable[[], int]:
-        from kvcomp.evaluation.cli import main
-        from kvcomp.evaluation.sweep.model import Model
-
+        main = importlib.metadata.entry_points(group="console_scripts")["kvcomp"].load()
         job, folder, pipe = self.job, Path(self.job["scratch"]), self.load()
-        Model._load = lambda _: pipe  # loading the model is timed on no side
+        # Loading the model is timed on no side. transformers replaces its module as it loads.
+        vars(sys.modules["transformers"])["pipeline"] = lambda *_, **__: pipe
 
         def run(context: str = job["context"]) -> int:
             out = Path(tempfile.mkdtemp(dir=folder))

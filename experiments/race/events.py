@@ -47,8 +47,8 @@ def _alone(kind: str, tokens: int, ratios: list[float], **settings: Any) -> Even
     )
 
 
-def cpu_events(scale: float = 1) -> dict[str, Event]:
-    short, long = int(4096 * scale), int(7900 * scale)
+def cpu_events() -> dict[str, Event]:
+    short, long = 4096, 7900
     four = ["knorm", "keydiff", "snapkv", "ada_snapkv"]
     return {
         "sweep": Event("sweep", short, four, _RATIOS, ("seconds", "megabytes")),

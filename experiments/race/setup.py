@@ -9,8 +9,7 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import snapshot_download
-
-from kvcomp.conformance.tiny import SIZES, tiny_tokenizer
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 PEER = "kvpress==0.5.5"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,6 +23,16 @@ LLAMA_8B = {
     "max_position_embeddings": 131_072,
     "rope_parameters": {"rope_type": "default", "rope_theta": 500_000.0},
 }
+_TINY = {
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 8192,
+}
+_CHAT = "{% for m in messages %}{{ m.role }} {{ m.content }} end {% endfor %}assistant"
 _WORDS = """the a of and to in by from over near every old new small long quiet early late
 harbour road market garden school river mill weather boat field house friend letter morning winter
 walked carried opened watched found built crossed remembered""".split()  # noqa: SIM905
@@ -52,15 +61,22 @@ def model_folder(name: str, folder: Path) -> Path:
             if file.is_file() and file.name != "generation_config.json":
                 (folder / file.name).symlink_to(file.resolve())
     else:
-        transformers.LlamaConfig(**(LLAMA_8B if name == "llama_8b" else SIZES)).save_pretrained(
-            folder
-        )
-        tokenizer = tiny_tokenizer()
-        tokenizer.model_max_length = 2**20
-        tokenizer.save_pretrained(folder)
+        shape = LLAMA_8B if name == "llama_8b" else _TINY
+        transformers.LlamaConfig(**shape).save_pretrained(folder)
+        _word_tokenizer().save_pretrained(folder)
     never = transformers.AutoConfig.from_pretrained(folder).vocab_size
     transformers.GenerationConfig(eos_token_id=never, pad_token_id=0).save_pretrained(folder)
     return folder
+
+
+def _word_tokenizer() -> Any:
+    """For random weights, with no download: one token per word."""
+    numbers = {word: number for number, word in enumerate(["unknown", *_WORDS])}
+    words = Tokenizer(models.WordLevel(numbers, "unknown"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, chat_template=_CHAT, model_max_length=2**20
+    )
 
 
 def context_of(tokenizer: Any, tokens: int) -> str:
