@@ -5,7 +5,7 @@ defaults:
   - override /benchmark: squad  # so that the command takes its options
 
 out: results/study
-limit: 26
+limit: 13
 fidelity: true
 
 hydra:

@@ -73,6 +73,12 @@ class File(Benchmark):
         query_aware: bool = False,
     ) -> list[Sample]:
         self.check()
+        if unlabelled := sum(not sample.references for sample in self._all):
+            _log.warning(
+                f"{unlabelled} of {len(self._all)} rows of {self.path} have no answer, and get no "
+                f"score. Its columns: {', '.join(self._columns)}. "
+                "benchmark.columns.answer names another."
+            )
         chosen, limits = drawn(self._all, limit, seed), (max_length, self.max_prompt_tokens)
         rule = _RULES.get(self.truncation or "", "Set benchmark.truncation to middle or end.")
         return fitted_to(tokenizer, chosen, self._all, query_aware, *limits, rule)
@@ -82,7 +88,7 @@ class File(Benchmark):
         rows = [row for row in self._rows() if not all(map(cells.is_blank, row.cells.values()))]
         if not rows:
             return []
-        present = list(dict.fromkeys(name for row in rows for name in row.cells))
+        present = self._columns = list(dict.fromkeys(name for row in rows for name in row.cells))
         for field, name in self._mapped.items():
             if _key(name) not in map(_key, present):
                 raise ValueError(
@@ -92,11 +98,6 @@ class File(Benchmark):
         samples = [self._sample(row) for row in rows]
         if len({sample.id for sample in samples} - {""}) < len(samples):
             samples = [replace(x, id=str(number)) for number, x in enumerate(samples, 1)]
-        if unlabelled := sum(not sample.references for sample in samples):
-            _log.warning(
-                f"{unlabelled} of {len(samples)} rows of {self.path} have no answer, and get no "
-                f"score. Its columns: {', '.join(present)}. benchmark.columns.answer names another."
-            )
         # A label typed in two ways is one task, or it would weigh twice in the mean.
         labels: dict[str, str] = {}
         samples = [replace(x, task=labels.setdefault(cells.label(x.task), x.task)) for x in samples]

@@ -23,7 +23,7 @@ def plot_ranking(
     rows = _Rows(results, metric)
     ax = style.axes_or_new(ax, 8, rows.height)
     rows.draw(ax, rows.overall)
-    return style.finish(ax, rows.legend())
+    return style.finish(ax, rows.legend(), "x")
 
 
 def plot_tasks(
@@ -86,9 +86,9 @@ class _Rows:
             ax.set_xlabel(self.metric.label)
             if (place := ax.get_subplotspec()) is not None and not place.is_first_col():
                 ax.tick_params(labelleft=False)
-            style.finish(ax)
+            style.finish(ax, grid="x")
         top = max(axes, key=lambda ax: (ax.get_position().y1, ax.get_position().x1))
-        style.finish(top, self.legend())
+        style.finish(top, self.legend(), "x")
         return axes
 
     def draw(self, ax: Axes, cells: pd.DataFrame) -> None:
@@ -104,6 +104,9 @@ class _Rows:
             ax.hlines(y, own["low"], own["high"], color=look["color"], alpha=0.5, linewidth=1)
             ax.plot(own["mean"], y, label=size, **look)
         ax.set_yticks(range(len(self.names)), self.labels, fontsize=9)
+        ax.set_yticks(np.arange(len(self.names) - 1) + 0.5, minor=True)  # lines between the rows
+        ax.tick_params("y", which="both", length=0)
+        ax.grid(True, "minor", "y", alpha=0.4)
         ax.set(
             xlabel=f"{self.metric.label}, with 95% intervals",
             xlim=self.metric.limits,

@@ -55,8 +55,8 @@ def plain(text: str, width: int = 40) -> str:
     return textwrap.fill(text, width).replace("$", r"\$")
 
 
-def finish(ax: Axes, legend: Mapping[str, Artist] | None = None) -> Axes:
-    ax.grid(alpha=0.25)
+def finish(ax: Axes, legend: Mapping[str, Artist] | None = None, grid: Any = "both") -> Axes:
+    ax.grid(axis=grid, alpha=0.25)
     ax.spines[["top", "right"]].set_visible(False)
     if legend:
         beside: Any = {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "borderaxespad": 0}

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import pandas as pd
 from matplotlib.figure import Figure
 
-from kvcomp.evaluation.plots import maps, ranking
+from kvcomp.evaluation.plots import data, maps, ranking
 from kvcomp.evaluation.plots.cost import plot_cost
 from kvcomp.evaluation.plots.tradeoff import plot_tradeoff
 from kvcomp.evaluation.results.labels import BASELINE
 from kvcomp.evaluation.results.load import COST_COLUMNS
 
-_MAPS_AT_ONCE = 24  # the layout's time grows faster than a figure's panels
+_MAP_ROWS = 6  # in one figure, as the layout's time grows faster than a figure's panels
 _COSTS = ["Time to the first token", "Time per later token", "Peak memory above the model"]
 Captioned = Iterator[tuple[str, Figure]]
 
@@ -29,10 +29,19 @@ def of_setting(rows: pd.DataFrame) -> Captioned:
         if rows["task"].nunique() > 1:
             yield "Each task, with 95% intervals", ranking.tasks_figure(rows)
     if maps.has_needles(rows) and rows["score"].notna().any():
-        cells = [cell for _, cell in rows.groupby("cell_id", sort=False)]
-        for start in range(0, len(cells), _MAPS_AT_ONCE):
-            figure = maps.needles_figure(cells[start : start + _MAPS_AT_ONCE], across=4)
-            yield "Needles found, by depth and length" + " (continued)" * bool(start), figure
+        yield from _needles(rows)
+
+
+def _needles(rows: pd.DataFrame) -> Captioned:
+    """Where every press has the same few sizes, each has a row."""
+    baseline, pressed = data.split(rows)
+    sizes = set(pressed.groupby(["press", "press_options"])["cell_id"].nunique())
+    across = min(sizes) if sizes in ({3}, {4}, {5}) else None
+    caption = "Needles found, by depth and length"
+    for part in (baseline, pressed) if across else (rows,):
+        cells, step = [x for _, x in part.groupby("cell_id", sort=False)], _MAP_ROWS * (across or 4)
+        for start in range(0, len(cells), step):
+            yield caption, maps.needles_figure(cells[start : start + step], across or 4)
 
 
 def of_costs(rows: pd.DataFrame) -> Captioned:
