@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint setup
+.PHONY: demo test manual lint setup
 
 demo: $(READY)
 	$(BIN)/kvcomp -m experiment=demo
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not manual'
+
+manual: $(READY)
+	$(BIN)/pytest --numprocesses 2 --maxschedchunk 1 tests/manual
 
 lint: $(READY)
 	$(BIN)/ruff check .

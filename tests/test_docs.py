@@ -1,22 +1,9 @@
 import re
 from pathlib import Path
 
-import pytest
-
 import presses
 
 ROOT = Path(__file__).resolve().parents[1]
-
-
-@pytest.mark.real
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/pipeline.md", "docs/generate.md", "docs/writing-a-press.md"]
-)
-def test_the_python_blocks_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    exec(compile("\n".join(blocks), page, "exec"), {"__name__": "__main__"})
 
 
 def test_the_table_lists_every_press_and_config():

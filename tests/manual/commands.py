@@ -1,0 +1,59 @@
+"""Running the docs' commands at a size for CI, with stand-ins for what it lacks."""
+
+import os
+import shlex
+import subprocess
+import sys
+from importlib.metadata import entry_points
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+SCRIPTS = entry_points(group="console_scripts")
+_STAND_INS = {
+    "hydra/launcher=slurm": ["hydra/launcher=submitit_local"],
+    "hydra.launcher.partition=gpu": [],
+    "benchmark=longbench": ["benchmark=longbench", "benchmark.path=LongBench/data"],
+    "benchmark=longbench_e": ["benchmark=longbench_e", "benchmark.path=LongBench/data"],
+}
+_REHEARSAL = ["--suite", "gpu-rehearsal", "--no-peer", "--rounds", "1"]
+
+
+def run(line, model):
+    program, *words = shlex.split(line, comments=True)
+    name = Path(program).name
+    if name == "kvcomp":
+        _script(name, [*_small(words), f"model.name={model}", "limit=2"])
+    elif name == "kvcomp-calibrate":
+        _script(name, [*words, "--model", str(model), "--samples", "2", "--length", "64"])
+    elif name.startswith("kvcomp-"):
+        _script(name, words)
+    elif name == "make":
+        recipe = _output(["make", "--dry-run", "--no-print-directory", *words], ROOT)
+        if words != ["test"]:  # which CI runs itself
+            run(recipe.splitlines()[-1], model)
+    elif words[:2] == ["-m", "experiments.race"]:
+        event = "chunked_32k" if "scaling" in words else "decode_32k"
+        assert event in _output([sys.executable, *words, *_REHEARSAL, event], ROOT)
+    elif words[0] == "experiments/calibrated_needles.py":
+        small = ["--model", model, "--samples", "2", "--length", "300", "--gate-steps", "2"]
+        _output([sys.executable, ROOT / words[0], *words[1:], *small, "--needles", "1"])
+    elif words[0] == "experiments/study.py":
+        _output([sys.executable, ROOT / words[0], *words[1:]])
+    elif words[-1] == "experiments/slurm_loopback.sh":
+        _output(["bash", "-n", words[-1]], ROOT)
+    else:
+        raise AssertionError(f"Nothing here knows how to run: {line}")
+
+
+def _small(words):
+    words = [new for word in words for new in _STAND_INS.get(word, [word])]
+    return ["shards=2" if word.startswith("shards=") else word for word in dict.fromkeys(words)]
+
+
+def _script(name, words):
+    assert SCRIPTS[name].load()(words) == 0, [name, *words]
+
+
+def _output(command, folder=None):
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    return subprocess.check_output(command, cwd=folder, env=environment, text=True)
