@@ -6,7 +6,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from kvcomp import CompressedContext, files
+from kvcomp import CompressedContext, tensor_files
 from presses import ComposedPress, KnormPress, PerLayerCompressionPress, ThinKPress
 from tests.support.reference import assert_equal_logits
 from tests.support.runs import ask, headwise, reachable_storages
@@ -96,7 +96,7 @@ def test_a_failed_save_leaves_the_old_file(pipe, saved, monkeypatch):
         raise OSError("No space left")
 
     before = saved.read_bytes()
-    monkeypatch.setattr(files, "save_file", fill_the_disk)
+    monkeypatch.setattr(tensor_files, "save_file", fill_the_disk)
     with pytest.raises(OSError, match="No space"):
         pipe.compress("other").save(saved)
     assert saved.read_bytes() == before
