@@ -48,10 +48,6 @@ def main() -> None:
     unseen = results[~results["query_aware"]]
     for metric in ("score", "kl_divergence"):
         rankings(unseen, metric).savefig(options.out / f"{metric}.png", dpi=100)
-    figure = Figure(figsize=(8.5, 4), layout="constrained")
-    squad = unseen[unseen["benchmark"] == "file"]
-    kvcomp.plot_tradeoff(squad, figure.add_subplot(), metric="top1_agreement").set_title("SQuAD")
-    figure.savefig(options.out / "tradeoff.png", dpi=100)
 
 
 if __name__ == "__main__":
