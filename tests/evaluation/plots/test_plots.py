@@ -158,3 +158,14 @@ def test_with_forty_presses_no_names_overlap(tmp_path):
         assert len(boxes) > 9
         assert all(figure.bbox.contains(*corner) for box in boxes for corner in box.corners())
         assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
+
+
+def test_in_a_report_each_press_has_a_row_of_needle_maps(tmp_path):
+    rows = [{"details": {"depth": 0.5, "length": 512}, "score": 1}]
+    cells = [("none", 0.0), *itertools.product("ab", (0.5, 0.75, 0.9))]
+    *_, (_, baseline), (_, maps) = figures.of_setting(
+        results_of(tmp_path, dict.fromkeys(cells, rows))
+    )
+    assert baseline.axes[0].get_title() == "uncompressed"
+    places = [(ax.get_title()[0], ax.get_subplotspec().rowspan.start) for ax in maps.axes[:6]]
+    assert places == [("a", 0)] * 3 + [("b", 1)] * 3
