@@ -21,9 +21,7 @@ def plot_ranking(
 ) -> Axes:
     """A row for each press, with a point and a 95% interval for each of its ratios or budgets."""
     rows = _Rows(results, metric)
-    ax = style.axes_or_new(ax, 8, rows.height)
-    rows.draw(ax, rows.overall)
-    return style.finish(ax, rows.legend(), "x")
+    return rows.draw_overall(style.axes_or_new(ax, 8, rows.height))
 
 
 def plot_tasks(
@@ -39,8 +37,9 @@ def plot_tasks(
 
 
 def ranking_figure(results: pd.DataFrame, metric: str | None = None) -> Figure:
-    figure = Figure(figsize=(9, _Rows(results, metric).height), layout="constrained")
-    plot_ranking(results, figure.add_subplot(), metric=metric)
+    rows = _Rows(results, metric)
+    figure = Figure(figsize=(9, rows.height), layout="constrained")
+    rows.draw_overall(figure.add_subplot())
     return figure
 
 
@@ -74,6 +73,10 @@ class _Rows:
         axes = style.grid(figure, len(self.tasks), _TASKS_ACROSS, (2.4, self.height))
         figure.set_figwidth(figure.get_figwidth() + 4)  # for the names and the legend
         return axes
+
+    def draw_overall(self, ax: Axes) -> Axes:
+        self.draw(ax, self.overall)
+        return style.finish(ax, self.legend(), "x")
 
     def draw_tasks(self, axes: list[Axes]) -> list[Axes]:
         if len(axes) < len(self.tasks):
