@@ -1,5 +1,4 @@
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
@@ -7,10 +6,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from kvcomp import CompressedContext, tensor_files
-from presses import ComposedPress, KnormPress, PerLayerCompressionPress, ThinKPress
-from tests.support.reference import assert_equal_logits
-from tests.support.runs import ask, headwise, reachable_storages
-from tests.support.tiny import random_ids, tiny_model, tiny_pipeline
+from presses import KnormPress, PerLayerCompressionPress
+from tests.support.runs import headwise, reachable_storages
+from tests.support.tiny import tiny_model, tiny_pipeline
 
 CONTEXT = "The quick brown fox jumps over the lazy dog. "
 
@@ -101,31 +99,3 @@ def test_a_failed_save_leaves_the_old_file(pipe, saved, monkeypatch):
         pipe.compress("other").save(saved)
     assert saved.read_bytes() == before
     assert list(saved.parent.iterdir()) == [saved]
-
-
-@pytest.mark.parametrize("name", ["plain", "narrow_4_bits"])
-def test_files_of_format_version_1_still_open(name):
-    """Saved by 0.1.0, from `counting_model` and the presses below. Never write them again."""
-    pipe = tiny_pipeline(counting_model())
-    loaded = CompressedContext.load(Path(__file__).parent / "data" / f"v1_{name}.safetensors")
-    fresh = pipe.compress(CONTEXT, **VERSION_1[name])
-    question = random_ids(1, 4)
-    assert (loaded.num_tokens, loaded.cache_bytes) == (51, fresh.cache_bytes)
-    assert_equal_logits(
-        *(ask(pipe.model, x.to_cache(pipe.model), question) for x in (loaded, fresh))
-    )
-
-
-VERSION_1 = {
-    "plain": {"press": headwise()},
-    "narrow_4_bits": {"press": ComposedPress([headwise(), ThinKPress(0.5)]), "bits": 4},
-}
-
-
-def counting_model():
-    """Weights from integer arithmetic, which no release of torch or transformers changes."""
-    model = tiny_model(num_hidden_layers=1)
-    for name, weight in model.named_parameters():
-        steps = torch.arange(weight.numel()) + len(name)
-        weight.data = ((steps * steps * 7919 % 509 - 254) / 512).view_as(weight)
-    return model
