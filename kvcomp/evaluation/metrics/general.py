@@ -5,7 +5,7 @@ import unicodedata
 from decimal import Decimal
 
 from kvcomp.evaluation.metrics.metric import Metric, best
-from kvcomp.evaluation.metrics.text import english_f1, f1
+from kvcomp.evaluation.metrics.overlap import english_f1, f1
 
 # Scripts that are written without spaces: Thai and Lao, Myanmar, Khmer, kana and Han.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")

@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 from kvcomp.evaluation.metrics.metric import Details, Metric, Tasks, best
-from kvcomp.evaluation.metrics.text import (
+from kvcomp.evaluation.metrics.overlap import (
     DIGITS,
     blanked,
     chinese_characters,

@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from kvcomp.evaluation.metrics.metric import Details, Metric, Tasks, best, detail
-from kvcomp.evaluation.metrics.text import chinese_characters, distinct_rouge, english_f1, f1
+from kvcomp.evaluation.metrics.overlap import chinese_characters, distinct_rouge, english_f1, f1
 
 
 @cache

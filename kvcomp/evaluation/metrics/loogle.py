@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from kvcomp.evaluation.metrics.metric import Details, Metric, Tasks, best
-from kvcomp.evaluation.metrics.text import distinct_rouge
+from kvcomp.evaluation.metrics.overlap import distinct_rouge
 
 
 def literal(text: str) -> Any:

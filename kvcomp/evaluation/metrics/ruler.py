@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvcomp.evaluation.metrics.metric import Details, Metric, Tasks, best
-from kvcomp.evaluation.metrics.text import contains, share_found
+from kvcomp.evaluation.metrics.overlap import contains, share_found
 
 
 def _cleaned(prediction: str) -> str:

@@ -7,7 +7,7 @@ from itertools import combinations
 from typing import Any
 
 from kvcomp.evaluation.metrics.metric import Details, Metric, Tasks, best
-from kvcomp.evaluation.metrics.text import DIGITS, english_words, f1, rouge_f
+from kvcomp.evaluation.metrics.overlap import DIGITS, english_words, f1, rouge_f
 
 
 def _rouge(prediction: str, references: Sequence[Any], details: Details) -> float:

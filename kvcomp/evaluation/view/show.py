@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvcomp.compat.model import ModelParts
 from kvcomp.evaluation.view.picture import pictures
-from kvcomp.evaluation.view.text import KEY, shaded_text
+from kvcomp.evaluation.view.shaded_text import KEY, shaded_text
 from kvcomp.pipeline.context import CompressedContext, check_compressed
 from kvcomp.pipeline.identity import check_same_model, identify
 from kvcomp.pipeline.images import is_image
