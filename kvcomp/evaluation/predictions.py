@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kvcomp.evaluation.benchmarks.data_row import DataRow
 from kvcomp.evaluation.benchmarks.formats import record_rows
-from kvcomp.evaluation.benchmarks.row import Row
 from kvcomp.evaluation.benchmarks.sources import task_in_name
 from kvcomp.evaluation.metrics import score_row
 from kvcomp.evaluation.metrics.longbench import length_bucket
@@ -73,7 +73,7 @@ def read_predictions(
             yield Prediction(row.place, benchmark, name, _prediction(row), references, details)
 
 
-def _questions(row: Row) -> list[Row]:
+def _questions(row: DataRow) -> list[DataRow]:
     """LooGLE writes a row for each document, with lists of predictions and references."""
     if "llm_output" not in row:
         return [row]
@@ -81,16 +81,16 @@ def _questions(row: Row) -> list[Row]:
     if len(given) != len(expected):
         raise row.error(f"{len(given)} predictions have {len(expected)} references")
     pairs = zip(given, expected, strict=True)
-    return [Row(row.place, {"prediction": x, "references": [y]}) for x, y in pairs]
+    return [DataRow(row.place, {"prediction": x, "references": [y]}) for x, y in pairs]
 
 
-def _prediction(row: Row) -> str:
+def _prediction(row: DataRow) -> str:
     """A run that got no answer may have stored null."""
     name = next((name for name in _PREDICTIONS if name in row.cells), None)
     return "" if name is not None and name not in row else row.text(*_PREDICTIONS)
 
 
-def _details(benchmark: str, row: Row) -> dict[str, Any]:
+def _details(benchmark: str, row: DataRow) -> dict[str, Any]:
     details = row.pick("all_classes", "difficulty", "lang")
     if benchmark == "longbench_e":
         if not isinstance(row["length"], int | float):

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from kvcomp.evaluation.benchmark import Benchmark, Sample
-from kvcomp.evaluation.benchmarks import cells, formats, squad
-from kvcomp.evaluation.benchmarks.row import Row
+from kvcomp.evaluation.benchmarks import field_values, formats, squad
+from kvcomp.evaluation.benchmarks.data_row import DataRow
 from kvcomp.evaluation.benchmarks.selection import drawn
 from kvcomp.evaluation.benchmarks.truncation import Rule, cut_end, cut_middle, fitted_to
 from kvcomp.evaluation.metrics.registry import check_metrics
@@ -21,13 +21,13 @@ from kvcomp.text_files import read_text
 _log = logging.getLogger(__name__)
 
 _READERS: dict[str, Callable[[Any], Any]] = {
-    "context": cells.as_context,
-    "question": lambda value: cells.as_text(value).strip(),
-    "answer": cells.as_answers,
-    "answer_prefix": cells.as_text,
-    "task": lambda value: cells.as_text(value).strip(),
-    "max_new_tokens": cells.as_count,
-    "id": lambda value: cells.as_text(value).strip(),
+    "context": field_values.as_context,
+    "question": lambda value: field_values.as_text(value).strip(),
+    "answer": field_values.as_answers,
+    "answer_prefix": field_values.as_text,
+    "task": lambda value: field_values.as_text(value).strip(),
+    "max_new_tokens": field_values.as_count,
+    "id": lambda value: field_values.as_text(value).strip(),
 }
 _TABLES, _TEXTS = (".csv", ".tsv"), (".txt", ".md")
 _RECORDS = (".jsonl", ".ndjson", ".json", ".parquet")
@@ -85,10 +85,12 @@ class File(Benchmark):
 
     @cached_property
     def _all(self) -> list[Sample]:
-        rows = [row for row in self._rows() if not all(map(cells.is_blank, row.cells.values()))]
+        rows = [
+            row for row in self._rows() if not all(map(field_values.is_blank, row.fields.values()))
+        ]
         if not rows:
             return []
-        present = self._columns = list(dict.fromkeys(name for row in rows for name in row.cells))
+        present = self._columns = list(dict.fromkeys(name for row in rows for name in row.fields))
         for field, name in self._mapped.items():
             if _key(name) not in map(_key, present):
                 raise ValueError(
@@ -100,7 +102,9 @@ class File(Benchmark):
             samples = [replace(x, id=str(number)) for number, x in enumerate(samples, 1)]
         # A label typed in two ways is one task, or it would weigh twice in the mean.
         labels: dict[str, str] = {}
-        samples = [replace(x, task=labels.setdefault(cells.label(x.task), x.task)) for x in samples]
+        samples = [
+            replace(x, task=labels.setdefault(field_values.label(x.task), x.task)) for x in samples
+        ]
         asked = None if self.tasks is None else list(map(str, listed(self.tasks)))
         tasks = chosen_tasks(self.name, asked, labels.values())
         return [sample for sample in samples if sample.task in tasks]
@@ -116,7 +120,7 @@ class File(Benchmark):
         fields = {_key(name): field for name, field in usual.items() if field not in self._mapped}
         return fields | {_key(name): field for field, name in self._mapped.items()}
 
-    def _rows(self) -> Iterator[Row]:
+    def _rows(self) -> Iterator[DataRow]:
         path = Path(str(self.path)).expanduser()
         suffix = path.suffix.lower()
         if not path.is_file():
@@ -128,7 +132,7 @@ class File(Benchmark):
             )
             yield from formats.table_rows(path, self.encoding, self._recognised, wanted)
         elif suffix in _TEXTS:
-            yield Row(str(path), {"context": read_text(path, self.encoding)})
+            yield DataRow(str(path), {"context": read_text(path, self.encoding)})
         elif suffix in _RECORDS:
             for row in formats.record_rows(path, self.encoding):
                 yield from self._unpacked(row)
@@ -141,24 +145,24 @@ class File(Benchmark):
     def _recognised(self, header: list[str]) -> int:
         return len({self._fields.get(_key(name)) for name in header if len(name) < 200} - {None})
 
-    def _unpacked(self, row: Row) -> Iterator[Row]:
+    def _unpacked(self, row: DataRow) -> Iterator[DataRow]:
         """The questions of a SQuAD file, or the row itself."""
-        if isinstance(row.cells.get("data"), list) and not self._recognised(list(row.cells)):
+        if isinstance(row.fields.get("data"), list) and not self._recognised(list(row.fields)):
             for item in row.rows("data"):
                 yield from self._unpacked(item)
-        elif "paragraphs" in row and not any(_key(name) == "question" for name in row.cells):
+        elif "paragraphs" in row and not any(_key(name) == "question" for name in row.fields):
             words = math.inf if self.whole_articles else self.section_words or 0
             yield from squad.questions(row, words)
         else:
             yield row
 
-    def _sample(self, row: Row) -> Sample:
+    def _sample(self, row: DataRow) -> Sample:
         values = self._values(row)
         if self.question is not None:
             values.setdefault("question", str(self.question))
         for field in ("context", "question"):
             if not values.get(field):
-                filled = [name for name, x in row.cells.items() if not cells.is_blank(x)]
+                filled = [name for name, x in row.fields.items() if not field_values.is_blank(x)]
                 shared = ", or give benchmark.question" * (field == "question")
                 raise row.error(
                     f"the {field} is missing. The row has: {', '.join(filled)}. "
@@ -178,18 +182,18 @@ class File(Benchmark):
             details={"metric": self.metric},
         )
 
-    def _values(self, row: Row) -> dict[str, Any]:
+    def _values(self, row: DataRow) -> dict[str, Any]:
         values = {}
-        for name, cell in row.cells.items():
+        for name, value in row.fields.items():
             field = self._fields.get(_key(name))
-            if field is None or cells.is_blank(cell):
+            if field is None or field_values.is_blank(value):
                 continue
             if field in values:
                 raise row.error(f"two columns give the {field}. Remove or rename {name.strip()!r}")
             try:
                 if row.delimiter and field == "answer":
-                    cells.check_unambiguous(cell, row.delimiter)
-                values[field] = _READERS[field](cell)
+                    field_values.check_unambiguous(value, row.delimiter)
+                values[field] = _READERS[field](value)
             except (ValueError, TypeError) as error:
                 raise row.error(f"{name!r} {error}") from None
         return values

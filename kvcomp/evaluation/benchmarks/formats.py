@@ -8,38 +8,38 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from kvcomp.evaluation.benchmarks.row import Row, brief
+from kvcomp.evaluation.benchmarks.data_row import DataRow, brief
 from kvcomp.text_files import read_records, read_text
 
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 100  # how far down a header may be
 
 
-def json_rows(path: Path | zipfile.Path, encoding: str | None = None) -> Iterator[Row]:
+def json_rows(path: Path | zipfile.Path, encoding: str | None = None) -> Iterator[DataRow]:
     """One object to a line, or an array of objects, whatever the file's suffix."""
-    return (Row.of(place, value) for place, value in read_records(path, encoding))
+    return (DataRow.of(place, value) for place, value in read_records(path, encoding))
 
 
-def parquet_rows(path: Path) -> Iterator[Row]:
+def parquet_rows(path: Path) -> Iterator[DataRow]:
     import pyarrow
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             batches = (batch.to_pylist() for batch in file.iter_batches(batch_size=64))
-            for number, cells in enumerate((x for batch in batches for x in batch), 1):
-                yield Row(f"{path}, row {number}", cells)
+            for number, fields in enumerate((x for batch in batches for x in batch), 1):
+                yield DataRow(f"{path}, row {number}", fields)
     except (pyarrow.ArrowException, OSError) as error:
         raise ValueError(f"{path} is not a readable Parquet file: {error}") from None
 
 
-def record_rows(path: Path, encoding: str | None = None) -> Iterator[Row]:
+def record_rows(path: Path, encoding: str | None = None) -> Iterator[DataRow]:
     return parquet_rows(path) if path.suffix.lower() == ".parquet" else json_rows(path, encoding)
 
 
 def table_rows(
     path: Path, encoding: str | None, recognised: Callable[[list[str]], int], wanted: str
-) -> Iterator[Row]:
+) -> Iterator[DataRow]:
     """The header is the row, under any delimiter, in which most names are `recognised`."""
     text = read_text(path, encoding)
     if "\0" in text:
@@ -52,9 +52,9 @@ def table_rows(
         return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
     candidates = (
-        (recognised(cells), -index, delimiter)
+        (recognised(fields), -index, delimiter)
         for delimiter in _DELIMITERS
-        for index, cells in enumerate(islice(reader(delimiter, False), _TITLE_ROWS))
+        for index, fields in enumerate(islice(reader(delimiter, False), _TITLE_ROWS))
     )
     found, position, delimiter = max(candidates, default=(0, 0, ","))
     if not found:
@@ -67,36 +67,36 @@ def table_rows(
         line = rows.line_num + 1
         place = f"{path}, row {number}" + (f" (line {line})" if line != number else "")
         try:
-            cells = next(rows, None)
+            fields = next(rows, None)
         except csv.Error as error:
             raise ValueError(
                 f"{place}: a quoted cell does not end as it should ({error}). "
                 'Inside quotes, write a quote mark twice: "".'
             ) from None
-        if cells is None:
+        if fields is None:
             return
         if number == 1 - position:
-            header = _names(cells)
-        elif header and any(map(str.strip, cells)) and _names(cells) != header:
-            yield _table_row(place, header, cells, delimiter)
+            header = _names(fields)
+        elif header and any(map(str.strip, fields)) and _names(fields) != header:
+            yield _table_row(place, header, fields, delimiter)
 
 
-def _names(cells: list[str]) -> list[str]:
-    return [cell.strip("\ufeff \t") for cell in cells]
+def _names(fields: list[str]) -> list[str]:
+    return [field.strip("\ufeff \t") for field in fields]
 
 
-def _table_row(place: str, header: list[str], cells: list[str], delimiter: str) -> Row:
+def _table_row(place: str, header: list[str], fields: list[str], delimiter: str) -> DataRow:
     width = max(index for index, name in enumerate(header) if name) + 1
     row: dict[str, str] = {}
-    for extra in filter(str.strip, cells[width:]):
+    for extra in filter(str.strip, fields[width:]):
         raise ValueError(
             f"{place}: {brief(extra)} is beyond the header's {width} columns. "
             f"Put quotes around a cell that holds {delimiter!r}, or name the column."
         )
-    for name, cell in zip(header, cells, strict=False):
+    for name, field in zip(header, fields, strict=False):
         # A space sets a repeated name apart, and whoever needs the column then finds it twice.
         while name and name in row:
             name += " "
         if name:
-            row[name] = cell
-    return Row(place, row, delimiter)
+            row[name] = field
+    return DataRow(place, row, delimiter)

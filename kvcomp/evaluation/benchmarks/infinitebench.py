@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from kvcomp.evaluation.benchmark import Sample
-from kvcomp.evaluation.benchmarks.row import Row
-from kvcomp.evaluation.benchmarks.worded import Worded
-from kvcomp.evaluation.benchmarks.wording import OPTIONS
+from kvcomp.evaluation.benchmarks.data_row import DataRow
+from kvcomp.evaluation.benchmarks.prompt_templates import OPTIONS, Templated
 
 _VALUE = "{context}\n\n{input}\nReply with the value alone."
 _CHOICE = "{context}\n\n{input}\n" + OPTIONS + "\nReply with the letter and a full stop."
@@ -36,20 +35,20 @@ _TASKS = {  # new tokens, and our wording
 
 
 @dataclass(kw_only=True)
-class InfiniteBench(Worded):
+class InfiniteBench(Templated):
     name = "infinitebench"
     _OWN_PROMPTS = {task: prompt for task, (_, prompt) in _TASKS.items()}  # noqa: RUF012
 
     path: str = "MaxJeblick/InfiniteBench"
     max_prompt_tokens: int | None = 128_000
 
-    def _parse(self, task: str, row: Row) -> Iterable[Sample]:
+    def _parse(self, task: str, row: DataRow) -> Iterable[Sample]:
         sample, references = self._prepared(task, row), row.values("answer")
         if sample is None:
             fields = question_fields(row.text("input"))
             if task in ("longbook_choice_eng", "code_debug"):
                 fields, references = fields | option_fields(row), choice_labels(row)
-            sample = self._worded(task, row, context=row.text("context"), **fields)
+            sample = self._from_template(task, row, context=row.text("context"), **fields)
         yield replace(sample, references=references, max_new_tokens=_TASKS[task][0])
 
 
@@ -63,14 +62,14 @@ def question_fields(question: str) -> dict[str, str]:
     return fields
 
 
-def option_fields(row: Row) -> dict[str, str]:
+def option_fields(row: DataRow) -> dict[str, str]:
     options = row.values("options")
     if len(options) != 4:
         raise row.error(f"a choice needs 4 options; got {len(options)}")
     return {f"OPTION_{x}": str(option) for x, option in zip("ABCD", options, strict=True)}
 
 
-def choice_labels(row: Row) -> list[str]:
+def choice_labels(row: DataRow) -> list[str]:
     """The right option's text and its letter."""
     answers, options = row.values("answer"), row.values("options")
     if not answers or answers[0] not in options:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvcomp.evaluation.benchmark import Sample
-from kvcomp.evaluation.benchmarks.row import Row
-from kvcomp.evaluation.benchmarks.worded import Worded
+from kvcomp.evaluation.benchmarks.data_row import DataRow
+from kvcomp.evaluation.benchmarks.prompt_templates import Templated
 from kvcomp.evaluation.metrics.longbench import length_bucket
 
 _ANSWER = "Source text:\n{context}\n\nUsing that text, reply in a few words at most.\n{input}"
@@ -50,7 +50,7 @@ _WITHOUT_CHAT = {"trec", "triviaqa", "samsum", "lsht", "lcc", "repobench-p"}
 
 
 @dataclass(kw_only=True)
-class LongBench(Worded):
+class LongBench(Templated):
     name = "longbench"
     _OWN_PROMPTS = {task: prompt for task, (_, prompt) in _TASKS.items()}  # noqa: RUF012
 
@@ -68,8 +68,8 @@ class LongBench(Worded):
     def _metric(self) -> str | None:
         return self.metric
 
-    def _parse(self, task: str, row: Row) -> Iterable[Sample]:
-        sample = self._prepared(task, row) or self._worded(
+    def _parse(self, task: str, row: DataRow) -> Iterable[Sample]:
+        sample = self._prepared(task, row) or self._from_template(
             task, row, context=row.text("context"), input=row.text("input")
         )
         if not (sample.question or sample.answer_prefix):
@@ -93,13 +93,13 @@ class LongBenchE(LongBench):
     def _data_names(self, task: str) -> list[str]:
         return [f"{task}_e"]
 
-    def _parse(self, task: str, row: Row) -> Iterable[Sample]:
+    def _parse(self, task: str, row: DataRow) -> Iterable[Sample]:
         [sample] = super()._parse(task, row)
         yield replace(sample, details={**sample.details, "bucket": length_bucket(row["length"])})
 
 
 @dataclass(kw_only=True)
-class LongBenchV2(Worded):
+class LongBenchV2(Templated):
     name = "longbench_v2"
     _OWN_PROMPTS = {  # noqa: RUF012
         name: "Source text:\n{context}\n\nOne of the four options fits that text.\n{question}\n"
@@ -110,13 +110,13 @@ class LongBenchV2(Worded):
     path: str = "simonjegou/LongBench-v2"
     max_prompt_tokens: int | None = 120_000
 
-    def _load(self, tasks: list[str]) -> Iterator[tuple[str | None, Row]]:
+    def _load(self, tasks: list[str]) -> Iterator[tuple[str | None, DataRow]]:
         original = str(self.path).startswith(("THUDM/", "zai-org/"))
         rows = self._dataset(None, "train") if original else self._dataset("0shot")
         return ((self.name, row) for row in rows)
 
-    def _parse(self, task: str, row: Row) -> Iterable[Sample]:
-        sample = self._prepared(task, row) or self._worded(
+    def _parse(self, task: str, row: DataRow) -> Iterable[Sample]:
+        sample = self._prepared(task, row) or self._from_template(
             task,
             row,
             context=row.text("context").strip(),

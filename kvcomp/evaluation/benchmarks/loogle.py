@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from kvcomp.evaluation.benchmark import Sample
-from kvcomp.evaluation.benchmarks.row import Row
-from kvcomp.evaluation.benchmarks.worded import Worded
+from kvcomp.evaluation.benchmarks.data_row import DataRow
+from kvcomp.evaluation.benchmarks.prompt_templates import Templated
 from kvcomp.evaluation.metrics.loogle import entities, literal
 
 _ANSWER = "Source text:\n{context}\n\nA question about that text: {question}\nIts answer:"
@@ -23,7 +23,7 @@ _TASKS = {  # new tokens, and our wording
 
 
 @dataclass(kw_only=True)
-class Loogle(Worded):
+class Loogle(Templated):
     name = "loogle"
     _OWN_PROMPTS = {task: prompt for task, (_, prompt) in _TASKS.items()}  # noqa: RUF012
     _DOCUMENT_FIELDS = ("context", "input")
@@ -38,7 +38,7 @@ class Loogle(Worded):
         names = [task, "summarization"] if task == _SUMMARY else [task]
         return names[::-1] if str(self.path).startswith("bigai") else names
 
-    def _parse(self, task: str, row: Row) -> Iterable[Sample]:
+    def _parse(self, task: str, row: DataRow) -> Iterable[Sample]:
         for sample, answer in self._questions(task, row):
             if task == "shortdep_cloze":
                 try:
@@ -49,12 +49,12 @@ class Loogle(Worded):
                 sample, references=[answer], max_new_tokens=_TASKS[task][0], use_chat_template=False
             )
 
-    def _questions(self, task: str, row: Row) -> Iterator[tuple[Sample, object]]:
+    def _questions(self, task: str, row: DataRow) -> Iterator[tuple[Sample, object]]:
         if sample := self._prepared(task, row):
             yield sample, row["answer"]
             return
         if "qa_pairs" not in row:
-            pairs = [(row.cells.get("question") or "", row["answer"])]
+            pairs = [(row.fields.get("question") or "", row["answer"])]
         elif task == _SUMMARY:
             pairs = [("", row["output"])]
         else:
@@ -62,8 +62,11 @@ class Loogle(Worded):
             parsed = literal(written) if isinstance(written, str) else written
             if not isinstance(parsed, list):
                 raise row.error("'qa_pairs' is not a literal list of questions")
-            records = Row(row.place, {"qa_pairs": parsed}).rows("qa_pairs")
+            records = DataRow(row.place, {"qa_pairs": parsed}).rows("qa_pairs")
             pairs = [(record.text("Q"), record["A"]) for record in records]
         text = row.text("context", "input")
         for asked, answer in pairs:
-            yield self._worded(task, row, context=text, input=text, question=asked, Q=asked), answer
+            yield (
+                self._from_template(task, row, context=text, input=text, question=asked, Q=asked),
+                answer,
+            )

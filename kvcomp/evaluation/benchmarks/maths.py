@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvcomp.evaluation.benchmark import Sample
+from kvcomp.evaluation.benchmarks.data_row import DataRow
 from kvcomp.evaluation.benchmarks.length import Meter
 from kvcomp.evaluation.benchmarks.published import Published, is_prepared, prepared
-from kvcomp.evaluation.benchmarks.row import Row
 from kvcomp.evaluation.options import check_positive
 
 _REQUEST = "\n\nWork this out in steps, then write the result inside \\boxed{}."
@@ -55,10 +55,10 @@ class _Problems(Published):
     def _rule(self) -> str:
         return "A problem is never truncated: raise benchmark.max_prompt_tokens."
 
-    def _load(self, tasks: list[str]) -> Iterator[tuple[str | None, Row]]:
+    def _load(self, tasks: list[str]) -> Iterator[tuple[str | None, DataRow]]:
         return ((self.name, row) for row in self._dataset(None))
 
-    def _parse(self, task: str, row: Row) -> Iterable[Sample]:
+    def _parse(self, task: str, row: DataRow) -> Iterable[Sample]:
         if is_prepared(row):
             sample = prepared(task, row)
         else:

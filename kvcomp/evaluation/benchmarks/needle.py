@@ -48,8 +48,8 @@ class Needle(Benchmark):
             for step in range(len(depths))
         ]
         meter = Meter(tokenizer)
-        cells = sorted(evenly(grid, limit, lambda cell: cell[0]))
-        return [_sample(meter, seed, *cell) for cell in cells]
+        points = sorted(evenly(grid, limit, lambda point: point[0]))
+        return [_sample(meter, seed, *point) for point in points]
 
 
 def _sample(meter: Meter, seed: int, length: int, depth: float, run: int) -> Sample:

@@ -10,8 +10,8 @@ from typing import Any
 
 from kvcomp.evaluation.benchmark import Benchmark, Sample
 from kvcomp.evaluation.benchmarks import sources
+from kvcomp.evaluation.benchmarks.data_row import DataRow
 from kvcomp.evaluation.benchmarks.formats import record_rows
-from kvcomp.evaluation.benchmarks.row import Row
 from kvcomp.evaluation.benchmarks.selection import drawn
 from kvcomp.evaluation.benchmarks.truncation import Rule, cut_middle, fitted_to
 from kvcomp.evaluation.metrics.registry import BENCHMARKS, check_metrics
@@ -31,10 +31,10 @@ class Published(Benchmark):
     max_prompt_tokens: int | None = None  # None: what the model's limit leaves
 
     @abstractmethod
-    def _parse(self, task: str, row: Row) -> Iterable[Sample]:
+    def _parse(self, task: str, row: DataRow) -> Iterable[Sample]:
         """The row's samples. Their ids are filled in afterwards."""
 
-    def _load(self, tasks: list[str]) -> Iterator[tuple[str | None, Row]]:
+    def _load(self, tasks: list[str]) -> Iterator[tuple[str | None, DataRow]]:
         """Rows through `datasets`, with their task unless they name it themselves."""
         for task in tasks:
             for row in self._dataset(self._data_names(task)[0]):
@@ -88,7 +88,7 @@ class Published(Benchmark):
             )
         return samples
 
-    def _numbered(self, rows: Iterable[tuple[str, Row]]) -> list[Sample]:
+    def _numbered(self, rows: Iterable[tuple[str, DataRow]]) -> list[Sample]:
         samples, counts = [], Counter[str]()
         contexts: dict[str, str] = {}  # each is held once
         metric = {"metric": self._metric()} if self._metric() else {}
@@ -105,7 +105,7 @@ class Published(Benchmark):
                 counts[task] += 1
         return samples
 
-    def _rows(self) -> Iterator[tuple[str, Row]]:
+    def _rows(self) -> Iterator[tuple[str, DataRow]]:
         valid = list(BENCHMARKS[self.name])
         aliases = {name: task for task in valid for name in [task, *self._data_names(task)]}
         for task, row in self._read(aliases):
@@ -116,13 +116,13 @@ class Published(Benchmark):
             if aliases[task] in self._tasks:
                 yield aliases[task], row
 
-    def _read(self, aliases: Mapping[str, str]) -> Iterator[tuple[str | None, Row]]:
+    def _read(self, aliases: Mapping[str, str]) -> Iterator[tuple[str | None, DataRow]]:
         local = sources.local_path(str(self.path))
         if local is not None and local.is_file():
             named = sources.task_in_name(local, list(aliases))
             task = self._tasks[0] if len(self._tasks) == 1 else named
             for row in record_rows(local):
-                own = row.cells.get("dataset") or row.cells.get("task")
+                own = row.fields.get("dataset") or row.fields.get("task")
                 yield own if str(own) in aliases else task, row
             return
         files = {}
@@ -136,23 +136,23 @@ class Published(Benchmark):
             if file := files[task]:
                 yield from ((task, row) for row in record_rows(file))
 
-    def _dataset(self, config: str | None, split: str = "test") -> Iterator[Row]:
+    def _dataset(self, config: str | None, split: str = "test") -> Iterator[DataRow]:
         path = str(sources.local_path(str(self.path)) or self.path)
         return sources.dataset_rows(path, name=config, split=split, revision=self.revision)
 
 
-def is_prepared(row: Row) -> bool:
-    return "answer_prefix" in row.cells and "question" in row.cells
+def is_prepared(row: DataRow) -> bool:
+    return "answer_prefix" in row.fields and "question" in row.fields
 
 
-def prepared(task: str, row: Row) -> Sample:
+def prepared(task: str, row: DataRow) -> Sample:
     """A row of a prepared copy, whose context and question hold the prompt's wording."""
     return Sample(
         id="",
         task=task,
         context=row.text("context"),
         question=row.text("question"),
-        answer_prefix=row.cells["answer_prefix"] or "",
+        answer_prefix=row.fields["answer_prefix"] or "",
         references=[],
         details={"wording": "data"},
     )

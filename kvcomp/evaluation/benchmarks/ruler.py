@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from kvcomp.evaluation.benchmark import Sample
+from kvcomp.evaluation.benchmarks.data_row import DataRow
 from kvcomp.evaluation.benchmarks.published import Published, is_prepared, prepared
-from kvcomp.evaluation.benchmarks.row import Row
 
 _NEW_TOKENS = {"niah": 128, "vt": 30, "cwe": 120, "fwe": 50, "qa": 32}
 _OPENINGS = {"niah": r"What (?:is|are all) the special", "qa": r"Answer the question based"}
@@ -23,19 +23,19 @@ class Ruler(Published):
     path: str = "simonjegou/ruler"
     length: int = 4096  # the copy's config
 
-    def _load(self, tasks: list[str]) -> Iterator[tuple[str | None, Row]]:
+    def _load(self, tasks: list[str]) -> Iterator[tuple[str | None, DataRow]]:
         return ((None, row) for row in self._dataset(str(self.length)))
 
     def _rule(self) -> str:
         return "RULER is never truncated: choose a shorter benchmark.length."
 
-    def _parse(self, task: str, row: Row) -> Iterable[Sample]:
+    def _parse(self, task: str, row: DataRow) -> Iterable[Sample]:
         sample = prepared(task, row) if is_prepared(row) else _split(task, row)
         references = row.values("answer", "outputs")
         yield replace(sample, references=references, max_new_tokens=new_tokens(task))
 
 
-def _split(task: str, row: Row) -> Sample:
+def _split(task: str, row: DataRow) -> Sample:
     text, family = row.text("input"), task.partition("_")[0]
     # The last opening, since a solved example has one too.
     starts = [found.start() for found in re.finditer(_OPENINGS.get(family, "Question:"), text)]

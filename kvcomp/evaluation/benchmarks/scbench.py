@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvcomp.evaluation.benchmark import Sample
+from kvcomp.evaluation.benchmarks.data_row import DataRow
 from kvcomp.evaluation.benchmarks.infinitebench import choice_labels, option_fields, question_fields
-from kvcomp.evaluation.benchmarks.row import Row
-from kvcomp.evaluation.benchmarks.worded import Worded
-from kvcomp.evaluation.benchmarks.wording import OPTIONS
+from kvcomp.evaluation.benchmarks.prompt_templates import OPTIONS, Templated
 from kvcomp.evaluation.metrics.repoqa import FUNCTION_NODES
 from kvcomp.evaluation.options import check_choice
 
@@ -31,7 +30,7 @@ _TASKS: dict[str, tuple[int | dict[str, int], str]] = {  # new tokens, and our w
 
 
 @dataclass(kw_only=True)
-class SCBench(Worded):
+class SCBench(Templated):
     name = "scbench"
     _OWN_PROMPTS = {task: prompt for task, (_, prompt) in _TASKS.items()}  # noqa: RUF012
 
@@ -57,26 +56,26 @@ class SCBench(Worded):
     def _data_names(self, task: str) -> list[str]:
         return [f"scbench_{task}"]
 
-    def _rows(self) -> Iterator[tuple[str, Row]]:
+    def _rows(self) -> Iterator[tuple[str, DataRow]]:
         """Give each row the target functions of its whole repository."""
         rows = list(super()._rows())
         functions: dict[tuple[str, Any], list[str]] = {}
         for task, row in rows:
-            targets = functions.setdefault((task, row.cells.get("repo")), [])
+            targets = functions.setdefault((task, row.fields.get("repo")), [])
             turns = row.rows("multi_turns")
             targets += [x.text("answer") for x in turns if _subtask(task, x) == "repoqa"]
         for task, row in rows:
-            targets = list(dict.fromkeys(functions[task, row.cells.get("repo")]))
-            yield task, Row(row.place, {**row.cells, "functions": targets})
+            targets = list(dict.fromkeys(functions[task, row.fields.get("repo")]))
+            yield task, DataRow(row.place, {**row.fields, "functions": targets})
 
-    def _parse(self, task: str, row: Row) -> Iterable[Sample]:
+    def _parse(self, task: str, row: DataRow) -> Iterable[Sample]:
         history: list[tuple[str, str]] = []
         context = None
         for number, turn in enumerate(row.rows("multi_turns"), 1):
             fields, references = question_fields(turn.text("input")), turn.values("answer")
             if task == "choice_eng":
                 fields, references = fields | option_fields(turn), choice_labels(turn)
-            sample = self._worded(task, turn, context=row.text("context", "input"), **fields)
+            sample = self._from_template(task, turn, context=row.text("context", "input"), **fields)
             context = context or sample.context  # a template may name the question before it
             question = sample.question.lstrip("\n") if history else sample.question
 
@@ -98,7 +97,7 @@ class SCBench(Worded):
                 history.append((question, str(turn["answer"])))
 
 
-def _subtask(task: str, turn: Row) -> str:
+def _subtask(task: str, turn: DataRow) -> str:
     budget = _TASKS[task][0]
     if isinstance(budget, int):
         return task

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from kvcomp.evaluation.benchmarks.data_row import DataRow
 from kvcomp.evaluation.benchmarks.formats import json_rows
-from kvcomp.evaluation.benchmarks.row import Row
 
 _SUFFIXES = (".jsonl", ".json", ".parquet")
 _OFFLINE = "To work from downloaded files, set benchmark.path to their folder."
@@ -37,7 +37,7 @@ def task_in_name(path: Path, tasks: Sequence[str]) -> str | None:
     return None
 
 
-def dataset_rows(source: str, **arguments: Any) -> Iterator[Row]:
+def dataset_rows(source: str, **arguments: Any) -> Iterator[DataRow]:
     import datasets
 
     label = " ".join(filter(None, [source, arguments.get("name")]))
@@ -47,8 +47,8 @@ def dataset_rows(source: str, **arguments: Any) -> Iterator[Row]:
         raise ValueError(
             f"Could not load {label} through `datasets`: {error}\n{_OFFLINE}"
         ) from error
-    for number, cells in enumerate(rows, 1):
-        yield Row(f"{label}, row {number}", cells)
+    for number, fields in enumerate(rows, 1):
+        yield DataRow(f"{label}, row {number}", fields)
 
 
 def hub_file(source: str, name: str, revision: str | None) -> Path:
@@ -63,7 +63,7 @@ def hub_file(source: str, name: str, revision: str | None) -> Path:
     return Path(found)
 
 
-def archived_rows(path: Path, name: str) -> Iterator[Row]:
+def archived_rows(path: Path, name: str) -> Iterator[DataRow]:
     """The rows of the JSONL file of that name, anywhere in a zip archive."""
     try:
         with zipfile.ZipFile(path) as archive:

@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator
 
-from kvcomp.evaluation.benchmarks.row import Row
+from kvcomp.evaluation.benchmarks.data_row import DataRow
 
 
-def questions(article: Row, words: float) -> Iterator[Row]:
+def questions(article: DataRow, words: float) -> Iterator[DataRow]:
     """A question's context is its paragraph, and its neighbours as far as they fit in `words`."""
     for section in _sections(article.rows("paragraphs"), words):
         context = "\n\n".join(paragraph.text("context").strip() for paragraph in section)
         for item in (item for paragraph in section for item in paragraph.rows("qas")):
-            yield Row(item.place, {**article.pick("title"), **item.cells, "context": context})
+            yield DataRow(item.place, {**article.pick("title"), **item.fields, "context": context})
 
 
-def _sections(paragraphs: list[Row], words: float) -> Iterator[list[Row]]:
-    section: list[Row] = []
+def _sections(paragraphs: list[DataRow], words: float) -> Iterator[list[DataRow]]:
+    section: list[DataRow] = []
     used = 0
     for paragraph in paragraphs:
         own = len(paragraph.text("context").split())

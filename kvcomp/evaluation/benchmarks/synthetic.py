@@ -44,8 +44,8 @@ class Synthetic(Benchmark):
             for length in listed(self.lengths)
         ]
         meter = Meter(tokenizer)
-        cells = evenly(grid, limit, lambda cell: cell[0])
-        return [_sample(meter, seed, self.max_new_tokens, *cell) for cell in cells]
+        points = evenly(grid, limit, lambda point: point[0])
+        return [_sample(meter, seed, self.max_new_tokens, *point) for point in points]
 
 
 def _sample(meter: Meter, seed: int, cap: int | None, task: str, length: int, run: int) -> Sample:

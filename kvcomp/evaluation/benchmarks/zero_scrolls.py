@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from kvcomp.evaluation.benchmark import Sample
 from kvcomp.evaluation.benchmarks import sources
+from kvcomp.evaluation.benchmarks.data_row import DataRow
 from kvcomp.evaluation.benchmarks.published import Published, is_prepared, prepared
-from kvcomp.evaluation.benchmarks.row import Row
 from kvcomp.evaluation.benchmarks.truncation import Rule, cut_end
 
 _NEW_TOKENS = {
@@ -32,7 +32,7 @@ class ZeroScrolls(Published):
     def _rule(self) -> Rule:
         return cut_end
 
-    def _load(self, tasks: list[str]) -> Iterator[tuple[str | None, Row]]:
+    def _load(self, tasks: list[str]) -> Iterator[tuple[str | None, DataRow]]:
         """`datasets` refuses this repository's script, so its archives are read directly."""
         local = sources.local_path(str(self.path))
         for task in tasks:
@@ -43,22 +43,22 @@ class ZeroScrolls(Published):
                     (task, row) for row in sources.archived_rows(archive, "validation.jsonl")
                 )
 
-    def _rows(self) -> Iterator[tuple[str, Row]]:
+    def _rows(self) -> Iterator[tuple[str, DataRow]]:
         """Rows with one id are one question with several references."""
-        merged: dict[tuple[str, object], Row] = {}
+        merged: dict[tuple[str, object], DataRow] = {}
         for task, row in super()._rows():
-            first = Row(row.place, {**row.cells, "references": []})
-            kept = merged.setdefault((task, row.cells.get("id") or row.place), first)
+            first = DataRow(row.place, {**row.fields, "references": []})
+            kept = merged.setdefault((task, row.fields.get("id") or row.place), first)
             if "output" in row or "answer" in row:
                 kept["references"].extend(filter(None, row.values("output", "answer")))
         return ((task, row) for (task, _), row in merged.items())
 
-    def _parse(self, task: str, row: Row) -> Iterable[Sample]:
+    def _parse(self, task: str, row: DataRow) -> Iterable[Sample]:
         sample = prepared(task, row) if is_prepared(row) else _split(task, row)
         yield replace(sample, references=row["references"], max_new_tokens=_NEW_TOKENS[task])
 
 
-def _split(task: str, row: Row) -> Sample:
+def _split(task: str, row: DataRow) -> Sample:
     text, document, query = row.text("input"), row["document_end_index"], row["query_end_index"]
     if not (isinstance(document, int) and isinstance(query, int) and 0 <= document <= len(text)):
         raise row.error(f"the offsets {document} and {query} are not within 'input'")

@@ -1,4 +1,4 @@
-"""What a cell of a user's file means, whichever tool wrote it."""
+"""What a value in a user's file means, whichever tool wrote it."""
 
 import ast
 import datetime
@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from kvcomp.evaluation.benchmarks.row import brief
+from kvcomp.evaluation.benchmarks.data_row import brief
 
 _QUOTED = r"""(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
 _LIST_OF_TEXTS = re.compile(rf"\[\s*(?:{_QUOTED}\s*(?:,\s*)?)*\]")
@@ -74,7 +74,7 @@ def as_answers(value: Any) -> list[str]:
 
 
 def check_unambiguous(answer: str, delimiter: str) -> None:
-    """A table cannot say whether a cell was text, a number in some format, or missing."""
+    """A table cannot say whether a value was text, a number in some format, or missing."""
     text = answer.strip()
     if re.fullmatch(r"\([0-9]+([.,][0-9]+)*\)|[0-9]+([.,][0-9]+)*-", text):
         doubt = "may be a negative number. Write it with a leading minus"

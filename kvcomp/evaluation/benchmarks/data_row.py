@@ -1,4 +1,4 @@
-"""A row of data that knows where it came from, so that every error can say so."""
+"""A row of a data file that knows where it came from, so that every error can say so."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,25 +6,30 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Row:
+class DataRow:
     place: str  # such as "mine.csv, row 3"
-    cells: Mapping[str, Any]
-    delimiter: str = ""  # a table's, whose cells are all text
+    fields: Mapping[str, Any]
+    delimiter: str = ""  # a table's, whose fields are all text
 
     @classmethod
-    def of(cls, place: str, value: Any) -> "Row":
+    def of(cls, place: str, value: Any) -> "DataRow":
         if not isinstance(value, Mapping):
             raise ValueError(f"{place}: expected an object with named fields; got {brief(value)}.")
         return cls(place, value)
 
+    @property
+    def cells(self) -> Mapping[str, Any]:
+        """Another name for `fields`."""
+        return self.fields
+
     def __contains__(self, name: str) -> bool:
-        return self.cells.get(name) is not None
+        return self.fields.get(name) is not None
 
     def __getitem__(self, name: str) -> Any:
         if name not in self:
-            present = ", ".join(x for x in self.cells if x in self)
+            present = ", ".join(x for x in self.fields if x in self)
             raise self.error(f"{name!r} is missing. The row has: {present}")
-        return self.cells[name]
+        return self.fields[name]
 
     def first(self, *names: str) -> Any:
         """A value that has different names in different copies of a data set."""
@@ -41,9 +46,9 @@ class Row:
         value = self.first(*names)
         return value if isinstance(value, list) else [value]
 
-    def rows(self, name: str) -> list["Row"]:
+    def rows(self, name: str) -> list["DataRow"]:
         items = enumerate(self.values(name))
-        return [Row.of(f"{self.place}, {name}[{index}]", item) for index, item in items]
+        return [DataRow.of(f"{self.place}, {name}[{index}]", item) for index, item in items]
 
     def pick(self, *names: str) -> dict[str, Any]:
         return {name: self[name] for name in names if name in self}
