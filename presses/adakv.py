@@ -15,6 +15,7 @@ class AdaKVPress(ScorerWrapper):
     """Let a layer's heads compete for its budget, each sure of a share `alpha_safeguard`."""
 
     alpha_safeguard: float = 0.2
+    _queries_read = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -23,6 +23,7 @@ class CAMPress(DecodingPress):
     merge_budget: int = 32
     seed: int | None = None
     edits = True
+    _queries_read = 1  # to sum each call's attention
 
     def __post_init__(self) -> None:
         check_scorer(self, self.base_press)

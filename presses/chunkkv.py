@@ -16,6 +16,7 @@ class ChunkKVPress(ScorerWrapper):
     """Keep whole chunks, the same in all heads, by their mean score."""
 
     chunk_length: int = 20
+    _queries_read = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()

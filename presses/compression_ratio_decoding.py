@@ -12,6 +12,7 @@ class CompressionRatioDecodingPress(DecodingPress):
     """`DecodingPress` whose target grows with the tokens seen, evicted ones included."""
 
     target_compression_ratio: float = 0.5
+    _queries_read = 0
 
     def __init__(
         self,

@@ -14,6 +14,8 @@ from presses._wrappers import InnerSize, check_scorer
 class CriticalKVPress(InnerSize, ScorerPress):
     """Fill part of the budget by attention, the rest by attention times effect on the output."""
 
+    _queries_read = 0
+
     def __init__(
         self, press: ScorerPress, epsilon: float = 1e-4, first_stage_ratio: float = 0.5
     ) -> None:

@@ -24,6 +24,7 @@ class CURPress(ScorerPress):
     use_local_approximation: bool = True
     local_window_size: int = 16
     seed: int | None = None
+    _queries_read = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()

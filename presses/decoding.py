@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvcomp import LayerView, Press, Progress, ScorerPress, check_count
+from presses._lookback import needed_lookback
 from presses._wrappers import check_layerwise, check_repeatable, check_scorer
 
 
@@ -12,13 +13,15 @@ class DecodingPress(Press):
     """Leave the prefill alone. Then, every `compression_interval` calls, keep `target_size` a head.
 
     `base_press` sees the queries of the current call and of `hidden_states_buffer_size` tokens
-    before it. Its own ratio is not used.
+    before it. Of those, only the ones that a built-in press reads are stored. Its own ratio is
+    not used.
     """
 
     base_press: Any
     compression_interval: int = 512
     target_size: int = 2048
     hidden_states_buffer_size: int = 256
+    _queries_read = 0  # by itself; see presses/_lookback.py
 
     def __post_init__(self) -> None:
         (check_scorer if isinstance(self.base_press, ScorerPress) else check_layerwise)(
@@ -36,6 +39,11 @@ class DecodingPress(Press):
 
     @property
     def lookback(self) -> int | None:
+        full = self._full_lookback
+        return None if full is None else needed_lookback(self, full)
+
+    @property
+    def _full_lookback(self) -> int | None:
         return None if per_token_scorers(self) else self.hidden_states_buffer_size
 
     def target(self, seen: int) -> int:

@@ -17,6 +17,7 @@ class EntropyGatedChunkKVPress(ScorerWrapper):
 
     chunk_length: int = 10
     low_entropy_chunk_length: int = 4
+    _queries_read = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -28,6 +28,7 @@ class ExpectedAttentionStatsPress(ExpectedAttentionPress):
     dataset_name: str = "kmfoda/booksum"
     stats_folder: WeightsPath = None
     weights: WeightsPath = field(default=None, kw_only=True)
+    _queries_read = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()

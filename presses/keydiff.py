@@ -9,6 +9,8 @@ from kvcomp import LayerView, ScorerPress
 class KeyDiffPress(ScorerPress):
     """Keep the keys that point furthest from the head's mean direction."""
 
+    _queries_read = 0
+
     def score(self, layer: LayerView) -> Tensor:
         keys = layer.keys.float()
         anchor = F.normalize(keys, dim=-1).mean(dim=1, keepdim=True)

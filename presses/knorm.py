@@ -8,5 +8,7 @@ from kvcomp import LayerView, ScorerPress
 class KnormPress(ScorerPress):
     """Keep the shortest keys, which tend to draw attention."""
 
+    _queries_read = 0
+
     def score(self, layer: LayerView) -> Tensor:
         return -layer.keys.float().norm(dim=-1)

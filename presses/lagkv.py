@@ -16,6 +16,7 @@ class LagKVPress(ScorerPress):
     n_sink: int = 4
     lag_size: int = 128
     cross_scoring: bool = False
+    _queries_read = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()

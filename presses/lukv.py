@@ -33,6 +33,7 @@ class LUKVPress(SizedPress):
     sink: int = 4
     window: int = 1
     weights: WeightsPath = None
+    _queries_read = 0
 
     def __init__(
         self,

@@ -19,6 +19,7 @@ class MergingPress(Wrapper):
     similarity_threshold: float = 0.0
     merge_fraction: float = 1.0
     edits = True
+    _queries_read = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()

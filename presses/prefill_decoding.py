@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kvcomp import ContextView, LayerView, Press, Progress
+from presses._lookback import declares_queries_read
 from presses.decoding import with_token_scores
 
 
@@ -12,6 +13,7 @@ class PrefillDecodingPress(Press):
 
     prefilling_press: Press | None = None
     decoding_press: Press | None = None
+    _queries_read = 0
 
     def __post_init__(self) -> None:
         for name, decodes in (("prefilling_press", False), ("decoding_press", True)):
@@ -28,7 +30,16 @@ class PrefillDecodingPress(Press):
 
     @property
     def lookback(self) -> int | None:
-        return self.decoding_press.lookback if self.decoding_press else 0
+        if self.decoding_press is None:
+            return 0
+        return self.decoding_press.lookback if declares_queries_read(self) else self._full_lookback
+
+    @property
+    def _full_lookback(self) -> int | None:
+        """For a subclass, which may read more queries than its `decoding_press` does."""
+        if self.decoding_press is None:
+            return 0
+        return getattr(self.decoding_press, "_full_lookback", self.decoding_press.lookback)
 
     def compress(self, layer: LayerView) -> LayerView:
         if self.decoding_press is not None:

@@ -20,6 +20,10 @@ class PyramidKVPress(SnapKVPress):
         super().__post_init__()
         check_range("beta", self.beta, 1, 1e9)
 
+    @property
+    def _queries_read(self) -> int:
+        return self.window_size  # as SnapKV; a declaration is not inherited
+
     def quota(self, layer: LayerView) -> int:
         tokens = layer.length
         if super().quota(layer) == tokens:

@@ -16,6 +16,7 @@ class QFilterPress(ScorerPress):
     """Keep the keys that lie furthest along the direction in which a head's queries point."""
 
     weights: WeightsPath = field(default=None, kw_only=True)
+    _queries_read = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -15,6 +15,7 @@ class RandomPress(ScorerPress):
     """Keep tokens at random. With a `seed`, each layer draws from a stream of its own."""
 
     seed: int | None = None
+    _queries_read = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -21,6 +21,10 @@ class SnapKVPress(ScorerPress):
         check_count("window_size", self.window_size, least=1)
         check_odd("kernel_size", self.kernel_size)
 
+    @property
+    def _queries_read(self) -> int:
+        return self.window_size
+
     def score(self, layer: LayerView) -> Tensor:
         queries = min(self.window_size, len(layer.query_positions))
         attention = attention_sum(layer, last=queries) / queries

@@ -12,6 +12,7 @@ class StreamingLLMPress(ScorerPress):
     """Keep the first `n_sink` tokens and the newest."""
 
     n_sink: int = 4
+    _queries_read = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -9,6 +9,8 @@ from presses._maths import attention_sum, mean_over_heads
 class TOVAPress(ScorerPress):
     """Keep what the last token attends to, averaged over all heads, and that token."""
 
+    _queries_read = 1
+
     def score(self, layer: LayerView) -> Tensor:
         return mean_over_heads(attention_sum(layer, last=1), layer)
 
