@@ -1,7 +1,9 @@
-"""What is raced."""
+"""What is raced. A suite's `contexts` replaces the number in its sweeps of many contexts."""
 
 from dataclasses import dataclass, field
 from typing import Any
+
+from experiments.race.job import OUR_SIDES, SIDES
 
 QUESTION = "\nWhat is this text about?"
 _TOPICS = [
@@ -18,72 +20,103 @@ _SIXTEEN = [
     f"\n{verb} the text say about {x}?" for x in _TOPICS for verb in ("What does", "Why does")
 ]
 _RATIOS = [0.25, 0.5, 0.75, 0.9]
-_ALL = ("kvcomp", "kvpress", "stock")
+_NO_STOCK = (*OUR_SIDES, "kvpress")
+_NO_PEER = (*OUR_SIDES, "stock")
+_TIME_AND_MEMORY = ("seconds", "megabytes")
 
 
 @dataclass(frozen=True)
 class Event:
-    kind: str  # a method of Contestant
-    tokens: int  # of the context, the chat template's included
+    kind: str  # "sweep", "prefill" or "answer"
+    context_tokens: list[int]  # of each context, the chat template's included
     presses: list[str]
-    ratios: list[float]
+    ratios: list[float]  # none, for a press that has a budget in its config
     shown: tuple[str, ...] = ("seconds",)
-    sides: tuple[str, ...] = _ALL
+    sides: tuple[str, ...] = SIDES
     extra_rounds: int = 0  # cheap rounds, for a figure that noise would hide
-    settings: dict[str, Any] = field(default_factory=dict)
+    budget: int | None = None  # of a prefill, in place of the ratio
+    questions: list[str] = field(default_factory=lambda: [QUESTION])  # on each context
+    new_tokens: int = 32
+    rows: int = 1  # for each context: in a prefill, and in the stock side's batch of a sweep
+    options: dict[str, Any] = field(default_factory=dict)  # for our pipeline
+    overrides: list[str] = field(default_factory=list)  # for the command, never the earlier one
 
 
 def _decode(
-    tokens: int, press: str, ratio: float, sides: tuple[str, ...] = _ALL, **own: Any
+    tokens: int, press: str, ratio: float, sides: tuple[str, ...] = SIDES, **own: Any
 ) -> Event:
+    return Event("answer", [tokens], [press], [ratio], ("step",), sides, extra_rounds=4, **own)
+
+
+def _alone(kind: str, tokens: list[int], ratios: list[float], **own: Any) -> Event:
+    return Event(kind, tokens, ["ada_snapkv"], ratios, _TIME_AND_MEMORY, OUR_SIDES, **own)
+
+
+def _decoding_sweep(contexts: int) -> Event:
+    """R-KV and the baseline, so two rows for each context."""
     return Event(
-        "answer", tokens, [press], [ratio], ("step",), sides, 4, {"questions": [QUESTION], **own}
+        "sweep", _unequal(230, contexts), ["rkv"], [], sides=_NO_PEER, new_tokens=48, rows=2
     )
 
 
-def _alone(kind: str, tokens: int, ratios: list[float], **settings: Any) -> Event:
-    return Event(
-        kind, tokens, ["ada_snapkv"], ratios, ("seconds", "megabytes"), ("kvcomp",), 0, settings
-    )
+def _unequal(tokens: int, count: int) -> list[int]:
+    """Lengths within 16 of `tokens`, in a mixed order. No two of 32 in a row are the same."""
+    return [tokens - 16 + 13 * index % 32 for index in range(count)]
 
 
-def cpu_events() -> dict[str, Event]:
+def cpu_events(contexts: int | None = None) -> dict[str, Event]:
     short, long = 4096, 7900
     four = ["knorm", "keydiff", "snapkv", "ada_snapkv"]
     return {
-        "sweep": Event("sweep", short, four, _RATIOS, ("seconds", "megabytes")),
+        "sweep": Event("sweep", [short], four, _RATIOS, _TIME_AND_MEMORY),
+        "decoding_sweep": _decoding_sweep(contexts or 16),
         "decode_ada_0.9": _decode(long, "ada_snapkv", 0.9),
-        "decode_ada_0.5": _decode(long, "ada_snapkv", 0.5, _ALL[:2]),
-        "decode_knorm_0.9": _decode(long, "knorm", 0.9, _ALL[:2]),
-        "prefill": Event(
-            "prefill", short, ["snapkv"], [0.5], sides=("kvcomp", "stock"), extra_rounds=2
-        ),
+        "decode_ada_0.5": _decode(long, "ada_snapkv", 0.5, _NO_STOCK),
+        "decode_knorm_0.9": _decode(long, "knorm", 0.9, _NO_STOCK),
+        "prefill": Event("prefill", [short], ["snapkv"], [0.5], sides=_NO_PEER, extra_rounds=2),
         "questions": Event(
-            "answer", short, ["snapkv"], [0.5], sides=_ALL[:2], settings={"questions": _SIXTEEN}
+            "answer", [short], ["snapkv"], [0.5], sides=_NO_STOCK, questions=_SIXTEEN
         ),
-        "kvzip": Event("sweep", short // 2, ["kvzip"], _RATIOS, sides=_ALL[:2]),
+        "kvzip": Event("sweep", [short // 2], ["kvzip"], _RATIOS, sides=_NO_STOCK),
     }
 
 
-def scaling_events() -> dict[str, Event]:
+def scaling_events(contexts: int | None = None) -> dict[str, Event]:
     """Pairs in which one thing grows tenfold."""
     chunked = {"budget": 256, "options": {"prefill_chunk_size": 256}}
+    few, capped = contexts or 8, {"new_tokens": 16, "overrides": ["batch_size=8"]}
     return {
-        "context_x1": _alone("prefill", 800, [0.9]),
-        "context_x10": _alone("prefill", 8000, [0.9]),
-        "chunked_x1": _alone("prefill", 800, [0.9], **chunked),
-        "chunked_x10": _alone("prefill", 8000, [0.9], **chunked),
-        "rows_x1": _alone("prefill", 400, [0.9]),
-        "rows_x10": _alone("prefill", 400, [0.9], rows=10),
-        "cells_x1": _alone("sweep", 1024, [0.25, 0.5]),
-        "cells_x10": _alone("sweep", 1024, [round(0.04 * step, 2) for step in range(1, 21)]),
+        "context_x1": _alone("prefill", [800], [0.9]),
+        "context_x10": _alone("prefill", [8000], [0.9]),
+        "chunked_x1": _alone("prefill", [800], [0.9], **chunked),
+        "chunked_x10": _alone("prefill", [8000], [0.9], **chunked),
+        "rows_x1": _alone("prefill", [400], [0.9]),
+        "rows_x10": _alone("prefill", [400], [0.9], rows=10),
+        "cells_x1": _alone("sweep", [1024], [0.25, 0.5]),
+        "cells_x10": _alone("sweep", [1024], [round(0.04 * step, 2) for step in range(1, 21)]),
+        "contexts_x1": _alone("sweep", _unequal(128, few), [0.5], **capped),
+        "contexts_x10": _alone("sweep", _unequal(128, 10 * few), [0.5], **capped),
     }
 
 
-def gpu_events(scale: float = 1, backend: str = "flash_attention_2") -> dict[str, Event]:
-    options, events = {"backend": backend}, {}
+def gpu_events(
+    contexts: int | None = None, scale: float = 1, backend: str = "flash_attention_2"
+) -> dict[str, Event]:
+    """The sweeps leave the back end to the command."""
+    swept = max(int(4096 * scale), 128)  # longer than SnapKV's window
+    three = ["knorm", "snapkv", "ada_snapkv"]
+    events = {
+        "sweep_4k": Event("sweep", [swept] * (contexts or 8), three, [0.5, 0.9]),
+        "decoding_sweep": _decoding_sweep(contexts or 64),
+    }
+    options = {"backend": backend}
+    chunked = {**options, "prefill_chunk_size": int(4096 * scale)}
     for name, tokens in (("32k", int(32_768 * scale)), ("128k", int(130_048 * scale))):
         events[f"decode_{name}"] = _decode(tokens, "ada_snapkv", 0.9, options=options)
-        chunked = {**options, "prefill_chunk_size": int(4096 * scale)}
-        events[f"chunked_{name}"] = _alone("prefill", tokens, [0.9], options=chunked)
+        events[f"chunked_{name}"] = _alone("prefill", [tokens], [0.9], options=chunked)
     return events
+
+
+def rehearsal_events(contexts: int | None = None) -> dict[str, Event]:
+    """The GPU's events, at a size for a CPU."""
+    return gpu_events(contexts or 3, 1 / 64, "sdpa")

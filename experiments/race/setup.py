@@ -79,11 +79,11 @@ def _word_tokenizer() -> Any:
     )
 
 
-def context_of(tokenizer: Any, tokens: int) -> str:
+def context_of(tokenizer: Any, tokens: int, seed: int = 0) -> str:
     """Text that, after the chat template's opening, comes to exactly `tokens` tokens."""
     chat = tokenizer.apply_chat_template([{"role": "user", "content": "@@"}], tokenize=False)
     opening = len(tokenizer.encode(chat.split("@@")[0], add_special_tokens=False))
-    text = " ".join(random.Random(0).choices(_WORDS, k=tokens))
+    text = " ".join(random.Random(seed).choices(_WORDS, k=tokens))
     return tokenizer.decode(
         tokenizer.encode(text, add_special_tokens=False, verbose=False)[: tokens - opening]
     )

@@ -7,6 +7,8 @@ import sys
 from importlib.metadata import entry_points
 from pathlib import Path
 
+from experiments.race.events import cpu_events, gpu_events, scaling_events
+
 ROOT = Path(__file__).resolve().parents[2]
 SCRIPTS = entry_points(group="console_scripts")
 _STAND_INS = {
@@ -15,7 +17,7 @@ _STAND_INS = {
     "benchmark=longbench": ["benchmark=longbench", "benchmark.path=LongBench/data"],
     "benchmark=longbench_e": ["benchmark=longbench_e", "benchmark.path=LongBench/data"],
 }
-_REHEARSAL = ["--suite", "gpu-rehearsal", "--no-peer", "--rounds", "1"]
+_REHEARSAL = ["--suite", "gpu-rehearsal", "--no-peer", "--rounds", "1", "--contexts", "2"]
 
 
 def run(line, model):
@@ -32,8 +34,7 @@ def run(line, model):
         if words != ["test"]:  # which CI runs itself
             run(recipe.splitlines()[-1], model)
     elif words[:2] == ["-m", "experiments.race"]:
-        event = "chunked_32k" if "scaling" in words else "decode_32k"
-        assert event in _output([sys.executable, *words, *_REHEARSAL, event], ROOT)
+        _rehearse(words[2:])
     elif words[0] == "experiments/calibrated_needles.py":
         small = ["--model", model, "--samples", "2", "--length", "300", "--gate-steps", "2"]
         _output([sys.executable, ROOT / words[0], *words[1:], *small, "--needles", "1"])
@@ -43,6 +44,18 @@ def run(line, model):
         _output(["bash", "-n", words[-1]], ROOT)
     else:
         raise AssertionError(f"Nothing here knows how to run: {line}")
+
+
+def _rehearse(words):
+    """The race's options, on the tiny model's events. The checkout may have no history."""
+    if "--against" in words:
+        words[words.index("--against") + 1] = str(ROOT)
+    named = cpu_events() | scaling_events() | gpu_events()
+    options = [word for word in words if word not in named]
+    events = ["chunked_32k"] if "scaling" in words else ["decode_32k", "sweep_4k", "decoding_sweep"]
+    race = [sys.executable, "-m", "experiments.race"]
+    output = _output([*race, *options, *_REHEARSAL, *events], ROOT)
+    assert "failed" not in output and all(event in output for event in events), output
 
 
 def _small(words):

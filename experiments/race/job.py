@@ -1,0 +1,38 @@
+"""What the referee tells a side. Both travel as JSON."""
+
+from dataclasses import dataclass
+from typing import Any
+
+SIDES = ("kvcomp", "earlier", "kvpress", "stock")
+OUR_SIDES = SIDES[:2]  # kvcomp as it is, and as it was
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What a side's process is started with."""
+
+    side: str
+    folder: str  # its own, where our sides have their kvcomp installed
+    model: str
+    random_weights: bool
+    device: str
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Job:
+    """One event, with its texts written out. `Event` explains the fields that it shares."""
+
+    kind: str
+    contexts: list[str]
+    context_tokens: list[int]
+    presses: list[str]
+    ratios: list[float]
+    budget: int | None
+    questions: list[str]
+    new_tokens: int
+    rows: int
+    options: dict[str, Any]
+    overrides: list[str]
+    rounds: int
+    warm_up: bool  # whether untimed work of the event's own kind comes first

@@ -1,0 +1,42 @@
+"""Prefill events: reading and compressing a context, with no question."""
+
+from typing import Any
+
+import torch
+
+from experiments.race.job import Job
+from experiments.race.meters import measured
+from experiments.race.side import Side
+from experiments.race.tally import Tally
+from experiments.race.turns import take_turn
+
+_WARM_UP_CHUNKS = 3
+
+
+def prefill(side: Side, job: Job, tally: Tally) -> None:
+    [context], [tokens] = job.contexts, job.context_tokens
+    if job.warm_up:
+        share = _WARM_UP_CHUNKS * job.options.get("prefill_chunk_size", tokens) / tokens
+        _read(side, job, context[: int(share * len(context))])
+    take_turn()
+    while True:
+        tally.clear()
+        with measured() as result:
+            _read(side, job, context)
+        tally.check_read(tokens * job.rows)
+        take_turn(result)
+
+
+@torch.no_grad()
+def _read(side: Side, job: Job, context: str) -> None:
+    if side.name == "stock":
+        ids = side.prompt_ids(context)[: job.context_tokens[0]]
+        side.model.base_model(ids.expand(job.rows, -1), use_cache=True)
+    else:
+        contexts = [context] * job.rows
+        side.pipe.compress(contexts, press=_press(side, job), batch_size=job.rows, **job.options)
+
+
+def _press(side: Side, job: Job) -> Any:
+    press = side.press(job.presses[0], job.ratios[0])
+    return press if job.budget is None else press.resized(budget=job.budget)

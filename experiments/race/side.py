@@ -1,0 +1,57 @@
+"""What a side works with: its model, its pipeline and its presses."""
+
+import importlib
+from typing import Any
+
+import torch
+import transformers
+
+from experiments.race.events import QUESTION
+from experiments.race.job import Entry
+
+_TASK = "kv-press-text-generation"
+_CLASSES = {"knorm": "Knorm", "keydiff": "KeyDiff", "snapkv": "SnapKV", "kvzip": "KVzip"}
+
+
+class Side:
+    def __init__(self, entry: Entry) -> None:
+        self.name, self.entry = entry.side, entry
+        self.model = _load_model(entry)
+        self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(entry.model)
+        first_text = "A first call sets things up."
+        if self.name == "stock":
+            self.model.generate(self.prompt_ids(first_text, QUESTION)[None], max_new_tokens=2)
+        else:
+            library = "kvpress" if self.name == "kvpress" else "presses"
+            self._presses = importlib.import_module(library)  # which registers the task
+            self.pipe: Any = transformers.pipeline(  # type: ignore[call-overload]
+                _TASK, model=self.model, tokenizer=self.tokenizer, device=entry.device
+            )
+            self.pipe(first_text, question=QUESTION, max_new_tokens=2)
+
+    def press(self, name: str, ratio: float) -> Any:
+        if name == "ada_snapkv":
+            return self._presses.AdaKVPress(self.press("snapkv", ratio))
+        return getattr(self._presses, f"{_CLASSES[name]}Press")(compression_ratio=ratio)
+
+    def prompt_ids(self, context: str, question: str = "") -> torch.Tensor:  # [tokens]
+        """What the pipelines feed, for the stock model."""
+        message = [{"role": "user", "content": context + question}]
+        text = self.tokenizer.apply_chat_template(
+            message, add_generation_prompt=True, tokenize=False
+        )
+        ids = self.tokenizer.encode(text, add_special_tokens=False)
+        return torch.tensor(ids, device=self.model.device)
+
+
+def _load_model(entry: Entry) -> Any:
+    loader: Any = transformers.AutoModelForCausalLM
+    dtype = getattr(torch, entry.dtype)
+    if not entry.random_weights:
+        return loader.from_pretrained(entry.model, dtype=dtype).to(entry.device)
+    with torch.device(entry.device):
+        model = loader.from_config(
+            transformers.AutoConfig.from_pretrained(entry.model), dtype=dtype
+        )
+    model.generation_config = transformers.GenerationConfig.from_pretrained(entry.model)
+    return model.eval()

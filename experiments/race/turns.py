@@ -1,0 +1,41 @@
+"""A side's end of the talk with the referee: a line of JSON each way.
+
+The orders are "load", and then for each event its job, a "round" for each round, and "finish".
+"""
+
+import gc
+import json
+import os
+import sys
+from typing import Any
+
+import torch
+
+# Replies get the real output to themselves. Whatever else is printed goes to the log.
+_REFEREE = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+
+
+class EventOver(BaseException):
+    """Unwinds an event from wherever it waits for a turn, which may be inside a library's call."""
+
+
+def next_order() -> Any:
+    if not (line := sys.stdin.readline()):
+        sys.exit()
+    return json.loads(line)
+
+
+def reply(result: dict[str, float] | None = None) -> None:
+    """The sides share the GPU, so each first gives back the memory that it does not hold."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
+    print(json.dumps(result), file=_REFEREE, flush=True)
+
+
+def take_turn(result: dict[str, float] | None = None) -> None:
+    """Report a round, or readiness, and wait until the others have had theirs."""
+    reply(result)
+    if next_order() == "finish":
+        raise EventOver
