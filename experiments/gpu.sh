@@ -1,11 +1,22 @@
 #!/usr/bin/env bash
-# The GPU tests, then the race on random weights of Llama-3.1-8B's shape. Nothing is downloaded.
+# The GPU tests, then the race on random weights of Llama-3.1-8B's shape. Nothing is downloaded,
+# and kvcomp need not be installed. Arguments go to the race: `--against FOLDER --contexts 4`.
 # kvpress takes part if `python -m experiments.race` has installed it before.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
-export HF_HUB_OFFLINE=1 PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}"
+# The sides share the GPU, and with expandable segments each can give back all that it has freed.
+export HF_HUB_OFFLINE=1 PYTORCH_CUDA_ALLOC_CONF=${PYTORCH_CUDA_ALLOC_CONF:-expandable_segments:True}
 
 "$python" -c 'import sys, torch; torch.cuda.is_available() or sys.exit("This needs a CUDA GPU.")'
-"$python" -m pytest -q -m gpu tests/attention tests/compat
-"$python" -m experiments.race --suite gpu --rounds 1
+
+# The command needs its configs and metadata, which only an installation has.
+installed=$(mktemp -d)
+trap 'rm -rf "$installed"' EXIT
+"$python" -m experiments.race.installs "$installed"
+# Only the files with such tests are collected, as the others import tools that may be missing.
+mapfile -t files < <(grep -rl --include='test_*.py' 'mark\.gpu' tests | sort)
+PYTHONPATH="$installed:$PWD${PYTHONPATH:+:$PYTHONPATH}" \
+    "$python" -m pytest -q -m gpu -o pythonpath="$installed ." "${files[@]}"
+
+"$python" -m experiments.race --suite gpu --rounds 3 "$@"
