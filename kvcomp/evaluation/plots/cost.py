@@ -18,8 +18,9 @@ def plot_cost(
 ) -> Axes:
     """Each cell's cost against the tokens of the context, from a sweep with `cost=true`.
 
-    `metric` may also be "first_token_seconds", "peak_memory_bytes" or "cache_bytes". Of more than
-    nine cells, the cheapest and the dearest are named.
+    `metric` may also be "first_token_seconds", "peak_memory_bytes", or a size that every sweep
+    measures: "cache_bytes", "peak_cache_bytes" or "mean_cache_bytes". Of more than nine cells, the
+    cheapest and the dearest are named.
     """
     results = data.across_lengths(results)
     data.check_one_setting(results)

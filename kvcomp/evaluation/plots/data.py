@@ -8,6 +8,7 @@ from kvcomp.evaluation.results.labels import BASELINE
 from kvcomp.evaluation.results.load import CELL_COLUMNS, SETTING_COLUMNS
 from kvcomp.evaluation.results.statistics import check_columns, summarize
 
+PEAK_MARK = " (peak)"
 _LENGTH_OPTIONS = r"benchmark\.(lengths|depths)=\S+ ?"
 
 
@@ -30,7 +31,9 @@ _METRICS = [
     Metric("first_token_seconds", "Time to first token (s)", sign=-1),
     Metric("seconds_per_token", "Time per token (ms)", 1e3, -1),
     Metric("peak_memory_bytes", "Peak memory (MB)", 1e-6, -1),
-    Metric("cache_bytes", "Cache (MB)", 1e-6, -1),
+    Metric("cache_bytes", "Cache after the context (MB)", 1e-6, -1),
+    Metric("peak_cache_bytes", "Cache at the answer's peak (MB)", 1e-6, -1),
+    Metric("mean_cache_bytes", "Mean cache during the answer (MB)", 1e-6, -1),
 ]
 
 
@@ -84,6 +87,11 @@ def named(cells: pd.DataFrame) -> pd.DataFrame:
     name = (cells["press"] + " " + cells["press_options"]).str.strip() + setting("bits")
     size = setting("ratio") + setting("budget")
     return cells.assign(name=name, size=size.str.strip(), label=name + size)
+
+
+def with_peaks_marked(cells: pd.DataFrame, at_peak: pd.Series) -> pd.DataFrame:
+    """With a mark after the `name` of each cell that is placed by its peak."""
+    return cells.assign(name=cells["name"].mask(at_peak, cells["name"] + PEAK_MARK))
 
 
 def split(cells: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:

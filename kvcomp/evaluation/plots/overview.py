@@ -32,15 +32,22 @@ def _draw(ax: Axes, cells: pd.DataFrame) -> None:
     cells = cells.assign(y=100 * cells["score" if labelled else "top1_agreement"]).dropna(
         subset="y"
     )
+    by_bytes = cells["bits"].notna().any() and cells["cache_fraction"].notna().all()
+    placed_by_peak = cells["at_peak"] & (cells["ratio"].isna() | by_bytes)
+    cells = data.with_peaks_marked(cells, placed_by_peak)
     looks = style.looks(data.best_first(data.split(cells)[1], "y"))
-    if cells["bits"].notna().any() and cells["cache_fraction"].notna().all():
+    if by_bytes:
         x, xlabel = 1 - cells["cache_fraction"], "Share of the cache's bytes saved (measured)"
     else:
         shifts = {name: _DODGE * ((i + 0.5) / len(looks) - 0.5) for i, name in enumerate(looks)}
-        x = cells["ratio"].fillna(1 - cells["kept_fraction"])
+        x = cells["ratio"].fillna(cells["measured_ratio"])
         x += cells["name"].map(shifts).astype(float).fillna(0)
         measured = " (measured where none is set)" if cells["ratio"].isna().any() else ""
         xlabel = f"Compression ratio{measured}"
+    if placed_by_peak.any():
+        xlabel += f"\n{data.PEAK_MARK.strip()}: the share saved of the uncompressed peak's bytes"
+    if x.isna().any():
+        xlabel += "\nCells are left out where the uncompressed peak was not measured"
     points = cells.assign(x=x, low=100 * cells["score_low"], high=100 * cells["score_high"])
     baseline, pressed = data.split(points)
     legend: dict[str, Any] = {}
@@ -50,7 +57,7 @@ def _draw(ax: Axes, cells: pd.DataFrame) -> None:
     ax.set(
         xlabel=xlabel,
         ylabel="Score (%), with 95% intervals" if labelled else "Top-1 agreement (%)",
-        xlim=(min([0, *x]) - 0.02, 1),
+        xlim=(min([0, *x.dropna()]) - 0.02, 1),
         ylim=(-3, 103),
     )
     style.finish(ax, legend)

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from kvcomp.evaluation.plots import data, style
 from kvcomp.evaluation.plots.lines import draw_lines
 from kvcomp.evaluation.results.load import CELL_COLUMNS
+from kvcomp.evaluation.results.sizes import with_compared_sizes
 from kvcomp.evaluation.results.statistics import summarize
 
 _SAME_BYTES = 0.002  # a share; presses at one ratio differ this much by rounding their quotas
@@ -18,35 +19,69 @@ def plot_tradeoff(
 ) -> Axes:
     """Each cell's `metric` against its measured bytes, with 95% intervals and the Pareto front.
 
-    Of more than nine presses, those on the front and then the best are named. The rest are grey.
+    Cells that evict while decoding are placed at their peak, and have a front of their own, with
+    the baseline at its peak. Of more than nine presses, those on a front and then the best are
+    named. The rest are grey.
     """
     data.check_one_setting(results)
     shown = data.metric_of(results, metric)
-    sizes = summarize(results.dropna(subset=shown.column), "cache_bytes")
-    sizes = sizes[CELL_COLUMNS].assign(x=sizes["mean"] / 1e6)
-    points = data.estimates(results, shown).rename(columns={"mean": "y"}).merge(sizes)
-    front, (baseline, pressed) = _front(points, shown.sign), data.split(points)
+    points = _points(results, shown)
+    baseline, pressed = data.split(points)
 
     ax = style.axes_or_new(ax)
-    band: Any = {"color": "gold", "linewidth": 6, "alpha": 0.45, "zorder": 0.5}
     legend: dict[str, Any] = {}
-    steps = [*front["x"], points["x"].max()], [*front["y"], front["y"].iloc[-1]]
-    [legend["Pareto front"]] = ax.step(*steps, where="post", label="Pareto front", **band)
+    notable: list[str] = []
     if len(baseline):
         ax.axhline(baseline["y"].mean(), **style.BASELINE_LOOK)
-        ax.vlines(baseline["x"], baseline["low"], baseline["high"], color="0.25", linewidth=1)
-        [legend[style.UNCOMPRESSED]] = ax.plot(
-            baseline["x"], baseline["y"], marker="*", markersize=11, **style.BASELINE_LOOK
-        )
-    notable = [*data.split(front)[1]["name"], *data.best_first(pressed, "y", shown.sign)]
+    for at_peak, comparable in points.groupby("at_peak"):
+        front = _front(comparable, shown.sign)
+        legend |= _draw_front_and_baseline(ax, front, comparable, bool(at_peak))
+        notable += list(data.split(front)[1]["name"])
+    notable += data.best_first(pressed, "y", shown.sign)
     legend |= draw_lines(ax, pressed, style.looks(notable))
+    xlabel = "Cache (MB, measured)"
+    if points["at_peak"].any():
+        xlabel = "Cache (MB) at the answer's peak"
+        if not points["at_peak"].all():
+            xlabel += f" where marked{data.PEAK_MARK}, else after the context"
     ax.set(
-        xlabel="Cache (MB, measured)",
+        xlabel=xlabel,
         ylabel=f"{shown.label}, with 95% intervals",
         xlim=(0, 1.04 * points["x"].max()),
         ylim=shown.limits,
     )
     return style.finish(ax, legend)
+
+
+def _points(results: pd.DataFrame, shown: data.Metric) -> pd.DataFrame:
+    """A point for each cell, and one for the baseline at each moment that a press is measured."""
+    rows = with_compared_sizes(results).dropna(subset=shown.column)
+    baseline, pressed = data.split(rows)
+    if pressed["at_peak"].any():
+        peaks = baseline.assign(at_peak=True, compared_bytes=baseline["peak_cache_bytes"])
+        rows = pd.concat([pressed if pressed["at_peak"].all() else rows, peaks])
+    sizes = summarize(rows, "compared_bytes", by="at_peak")
+    sizes = sizes[[*CELL_COLUMNS, "at_peak"]].assign(x=sizes["mean"] / 1e6)
+    points = data.estimates(results, shown).rename(columns={"mean": "y"}).merge(sizes)
+    return data.with_peaks_marked(points, points["at_peak"])
+
+
+def _draw_front_and_baseline(
+    ax: Axes, front: pd.DataFrame, points: pd.DataFrame, at_peak: bool
+) -> dict[str, Any]:
+    """Of `points` that were all measured at one moment. Gives the legend."""
+    mark = data.PEAK_MARK if at_peak else ""
+    color = "skyblue" if at_peak else "gold"
+    band: Any = {"color": color, "linewidth": 6, "alpha": 0.45, "zorder": 0.5}
+    steps = [*front["x"], points["x"].max()], [*front["y"], front["y"].iloc[-1]]
+    lines = ax.step(*steps, where="post", label=f"Pareto front{mark}", **band)
+    baseline = data.split(points)[0]
+    if len(baseline):
+        ax.vlines(baseline["x"], baseline["low"], baseline["high"], color="0.25", linewidth=1)
+        star = {"marker": "*", "markersize": 11, "markerfacecolor": "white" if at_peak else None}
+        look = {"label": style.UNCOMPRESSED + mark, **star, **style.BASELINE_LOOK}
+        lines += ax.plot(baseline["x"], baseline["y"], **look)
+    return {str(line.get_label()): line for line in lines}
 
 
 def _front(points: pd.DataFrame, sign: int) -> pd.DataFrame:

@@ -31,9 +31,21 @@ _ROW_COLUMNS = [
     "context_tokens",
     "kept_fraction",
     "cache_bytes",
+    "peak_cache_bytes",
+    "mean_cache_bytes",
+    "evicts_while_decoding",
+    "generated_tokens",
+    "stop_reason",
 ]
 _COLUMNS = [*CELL_COLUMNS, *_ROW_COLUMNS, *COST_COLUMNS, "seed", "query_aware", "cell_id", "config"]
 _FLOATS = ["ratio", "budget", "bits", "score", "kl_divergence", "top1_agreement", "kept_fraction"]
+# Types that can hold a missing value, whether no row has the field or only some do.
+_DTYPES: dict[str, Any] = {
+    **dict.fromkeys([*_FLOATS, *COST_COLUMNS], float),
+    **dict.fromkeys(["peak_cache_bytes", "mean_cache_bytes", "generated_tokens"], float),
+    "evicts_while_decoding": "boolean",
+    "stop_reason": "string",
+}
 
 
 def load_results(path: str | os.PathLike[str]) -> pd.DataFrame:
@@ -65,7 +77,7 @@ def as_frame(stored: store.Stored) -> pd.DataFrame:
     sources = dict.fromkeys(_COLUMNS, owners)
     sources |= dict.fromkeys(_ROW_COLUMNS, rows) | dict.fromkeys(COST_COLUMNS, costs)
     columns = {name: [x.get(name) for x in source] for name, source in sources.items()}
-    return pd.DataFrame(columns).astype(dict.fromkeys([*_FLOATS, *COST_COLUMNS], float))
+    return pd.DataFrame(columns).astype(_DTYPES)
 
 
 def _ranks(names: Iterable[str], key: Callable[[str], Any]) -> dict[str, int]:

@@ -3,16 +3,20 @@
 import pandas as pd
 
 from kvcomp.evaluation.results.labels import BASELINE
-from kvcomp.evaluation.results.load import CELL_COLUMNS, SETTING_COLUMNS
+from kvcomp.evaluation.results.load import CELL_COLUMNS
+from kvcomp.evaluation.results.sizes import with_compared_sizes
 from kvcomp.evaluation.results.statistics import compare, summarize
 
 _SIZES = ["kept_fraction", "cache_bytes", "cache_fraction"]
 _TIMES = ["first_token_seconds", "seconds_per_token"]
-_MEANS = ["kl_divergence", "top1_agreement", *_SIZES, *_TIMES]
+_ANSWER_SIZES = ["peak_cache_bytes", "mean_cache_bytes", "compared_bytes", "measured_ratio"]
+_LENGTHS = ["generated_tokens", "cut_off_fraction"]
+_MEANS = ["kl_divergence", "top1_agreement", *_SIZES, *_TIMES, *_ANSWER_SIZES, *_LENGTHS]
+_MAXIMA = ["peak_memory_bytes", "at_peak"]
 
 
 def summary(results: pd.DataFrame) -> pd.DataFrame:
-    """A row per cell: its score, difference from the baseline, fidelity, size and cost."""
+    """A row per cell: its score, difference from the baseline, fidelity, size, cost and length."""
     cells = results.groupby(CELL_COLUMNS, dropna=False, sort=False)
     table = cells.size().rename("questions").reset_index()
     parts = [_renamed(summarize(results), "mean", "score")]
@@ -20,18 +24,19 @@ def summary(results: pd.DataFrame) -> pd.DataFrame:
         parts.append(_renamed(compare(results), "difference", "difference"))
     for part in parts:
         table = table.merge(part, on=CELL_COLUMNS, how="left")
-    results = results.assign(cache_fraction=_cache_fractions(results))
-    tasks = results.groupby([*CELL_COLUMNS, "task"], dropna=False, as_index=False)[_MEANS].mean()
+    rows = with_compared_sizes(results).assign(cut_off_fraction=_is_cut_off(results))
+    tasks = rows.groupby([*CELL_COLUMNS, "task"], dropna=False, as_index=False)[_MEANS].mean()
     means = tasks.groupby(CELL_COLUMNS, dropna=False, as_index=False)[_MEANS].mean()
-    table = table.merge(means, on=CELL_COLUMNS, how="left")
-    return table.merge(cells["peak_memory_bytes"].max().reset_index(), on=CELL_COLUMNS, how="left")
+    highest = rows.groupby(CELL_COLUMNS, dropna=False, as_index=False)[_MAXIMA].max()
+    for part in (means, highest):
+        table = table.merge(part, on=CELL_COLUMNS, how="left")
+    return table
 
 
-def _cache_fractions(results: pd.DataFrame) -> pd.Series:
-    """Each row's bytes, as a share of the baseline's on the same question."""
-    whole = results["cache_bytes"].where(results["press"] == BASELINE)
-    questions = [results[name] for name in (*SETTING_COLUMNS, "sample_id")]
-    return results["cache_bytes"] / whole.groupby(questions).transform("max")
+def _is_cut_off(results: pd.DataFrame) -> pd.Series:
+    """1 for an answer that `max_new_tokens` ended, 0 for another, and NaN where it is not known."""
+    reasons = results["stop_reason"]
+    return reasons.isin(["max_new_tokens"]).astype(float).where(reasons.notna())
 
 
 def _renamed(estimates: pd.DataFrame, old: str, new: str) -> pd.DataFrame:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from kvcomp.evaluation.results.load import SETTING_COLUMNS
 
-TEXT_COLUMNS = ("press", "options")  # users' text, set flush left; the others hold numbers
+TEXT_COLUMNS = ("press", "options")  # users' text, which is escaped and set flush left
 _BLANKS = re.compile(r"[\s\x00-\x1f\x7f]+")
 _MARKDOWN = re.compile(r"[!-*/:-@\[-`{-~]|\.(?=[^\W\d])")  # a dot or a colon may start a link
 _LATEX = {x: f"\\{x}" for x in "#$%&_{}"} | {
@@ -26,13 +26,17 @@ def blocks(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
     """Each setting's name, and its cells as text. Empty columns are left out.
 
     With bit widths the ratio no longer tells the size, so cells of equal bytes are put together.
+    If any cell is measured at its peak, a column says of each cell when it was measured.
     """
     for setting, cells in table.groupby(SETTING_COLUMNS, sort=False):
-        if cells["bits"].isna().all():
-            cells = cells.drop(columns="cache_fraction")
-        elif "rank" not in cells:
+        has_bits, has_peaks = cells["bits"].notna().any(), cells["at_peak"].any()
+        if has_bits and "rank" not in cells:
             cells = cells.sort_values("cache_fraction", ascending=False, kind="stable")
         shown = pd.DataFrame(map(_shown, cells.to_dict("records")))
+        if not has_peaks:
+            shown = shown.drop(columns="cache measured")
+        if not (has_bits or has_peaks):  # `kept %` says the same
+            shown = shown.drop(columns="cache %")
         yield "  ".join(setting).strip(), shown.loc[:, (shown != "").any()]
 
 
@@ -96,8 +100,9 @@ def _shown(cell: dict[Any, Any]) -> dict[str, str]:
         "KL": number("kl_divergence", ".4f"),
         "top-1 %": number("top1_agreement", ".1f", 100),
         "kept %": number("kept_fraction", ".1f", 100),
-        "cache MB": number("cache_bytes", ".2f", 1e-6),
+        "cache MB": number("compared_bytes", ".2f", 1e-6),
         "cache %": number("cache_fraction", ".1f", 100),
+        "cache measured": "at peak" if cell["at_peak"] else "after context",
         "first token ms": number("first_token_seconds", ".0f", 1e3),
         "ms/token": number("seconds_per_token", ".1f", 1e3),
         "peak MB": number("peak_memory_bytes", ".1f", 1e-6),

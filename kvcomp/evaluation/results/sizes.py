@@ -1,0 +1,43 @@
+"""The size by which tables and plots compare a cell with the baseline."""
+
+import pandas as pd
+
+from kvcomp.evaluation.results.labels import BASELINE
+from kvcomp.evaluation.results.load import CELL_COLUMNS, SETTING_COLUMNS
+
+
+def with_compared_sizes(results: pd.DataFrame) -> pd.DataFrame:
+    """The rows, each with its size and the baseline's at the same moment.
+
+    That moment is the answer's peak for a cell that evicts while decoding, since it may have
+    evicted nothing when the context ends. For every other cell it is the context's end.
+
+    Adds these columns, which are NaN where a row, or the baseline's, lacks the measurement:
+
+    - `at_peak`: whether the cell is measured at its peak.
+    - `compared_bytes`: `peak_cache_bytes` if so, and otherwise `cache_bytes`.
+    - `baseline_bytes`: the same column of the baseline's row for that question.
+    - `cache_fraction`: the first as a share of the second.
+    - `measured_ratio`: the share removed, of the peak's bytes or else of the context's entries.
+    """
+    # A frame that was saved from older results may lack these columns.
+    sizes = results.reindex(columns=["evicts_while_decoding", "peak_cache_bytes", "kept_fraction"])
+    evicts = sizes["evicts_while_decoding"].astype("boolean").fillna(False).astype(bool)
+    cells = [results[name] for name in CELL_COLUMNS]
+    at_peak = evicts.groupby(cells, dropna=False).transform("any")
+
+    def of_baseline(column: pd.Series) -> pd.Series:
+        questions = [results[name] for name in (*SETTING_COLUMNS, "sample_id")]
+        return column.where(results["press"] == BASELINE).groupby(questions).transform("max")
+
+    peak, after_context = sizes["peak_cache_bytes"], results["cache_bytes"]
+    own = peak.where(at_peak, after_context)
+    baseline = of_baseline(peak).where(at_peak, of_baseline(after_context))
+    fraction = own / baseline
+    return results.assign(
+        at_peak=at_peak,
+        compared_bytes=own,
+        baseline_bytes=baseline,
+        cache_fraction=fraction,
+        measured_ratio=1 - fraction.where(at_peak, sizes["kept_fraction"]),
+    )
