@@ -16,7 +16,8 @@ query_aware: false  # compress the question with its context
 prefill_chunk_size: null  # prefill and compress this many tokens at a time
 fidelity: null  # KL divergence and top-1 agreement; null is for questions without a label
 cost: false  # time each cell alone, and measure its peak memory
-memory_limit_gb: null  # the cache that one decoding batch may hold
+memory_limit_gb: null  # the most cache to hold at once; null goes by the device's free memory
+batch_size: null  # the most answers to write at once; null goes by memory
 shards: 1  # jobs to split the contexts over
 
 model:

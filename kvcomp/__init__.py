@@ -10,9 +10,7 @@ from typing import TYPE_CHECKING, Any
 import wrapt as _wrapt
 
 if TYPE_CHECKING:
-    from kvcomp.cache.measure import cache_bytes as cache_bytes
-    from kvcomp.cache.measure import kept_positions as kept_positions
-    from kvcomp.conformance.checks import check_press as check_press
+    from kvcomp.conformance.check_press import check_press as check_press
     from kvcomp.errors import UnsupportedError as UnsupportedError
     from kvcomp.evaluation.api import run_sweep as run_sweep
     from kvcomp.evaluation.plots.cost import plot_cost as plot_cost
@@ -26,42 +24,46 @@ if TYPE_CHECKING:
     from kvcomp.evaluation.results.statistics import compare as compare
     from kvcomp.evaluation.results.statistics import summarize as summarize
     from kvcomp.evaluation.view.show import show_kept as show_kept
-    from kvcomp.hooks.attachment import attach as attach
-    from kvcomp.hooks.step import Progress as Progress
-    from kvcomp.pipeline.context import CompressedContext as CompressedContext
-    from kvcomp.pipeline.conversation import Conversation as Conversation
-    from kvcomp.pipeline.pipeline import KVPressPipeline as KVPressPipeline
+    from kvcomp.integrations.adapter.attachment import attach as attach
+    from kvcomp.integrations.adapter.inspection import cache_bytes as cache_bytes
+    from kvcomp.integrations.adapter.inspection import kept_positions as kept_positions
+    from kvcomp.integrations.pipeline.compressed_context import (
+        CompressedContext as CompressedContext,
+    )
+    from kvcomp.integrations.pipeline.conversation import Conversation as Conversation
+    from kvcomp.integrations.pipeline.pipeline import KVPressPipeline as KVPressPipeline
     from kvcomp.press.base import Press as Press
+    from kvcomp.press.base import Progress as Progress
     from kvcomp.press.budget import check_count as check_count
     from kvcomp.press.budget import kept_count as kept_count
-    from kvcomp.press.context import ContextView as ContextView
+    from kvcomp.press.context_view import ContextView as ContextView
+    from kvcomp.press.layer_view import LayerView as LayerView
     from kvcomp.press.scorer import ScorerPress as ScorerPress
     from kvcomp.press.scorer import SizedPress as SizedPress
     from kvcomp.press.sharing import shared as shared
-    from kvcomp.press.view import LayerView as LayerView
     from kvcomp.tensor_files import read_tensors as read_tensors
     from kvcomp.tensor_files import write_tensors as write_tensors
     from kvcomp.text_files import read_records as read_records
     from kvcomp.text_files import read_text as read_text
 
 _HOMES = {
-    "CompressedContext": "pipeline.context",
-    "ContextView": "press.context",
-    "Conversation": "pipeline.conversation",
-    "KVPressPipeline": "pipeline.pipeline",
-    "LayerView": "press.view",
+    "CompressedContext": "integrations.pipeline.compressed_context",
+    "ContextView": "press.context_view",
+    "Conversation": "integrations.pipeline.conversation",
+    "KVPressPipeline": "integrations.pipeline.pipeline",
+    "LayerView": "press.layer_view",
     "Press": "press.base",
-    "Progress": "hooks.step",
+    "Progress": "press.base",
     "ScorerPress": "press.scorer",
     "SizedPress": "press.scorer",
     "UnsupportedError": "errors",
-    "attach": "hooks.attachment",
-    "cache_bytes": "cache.measure",
+    "attach": "integrations.adapter.attachment",
+    "cache_bytes": "integrations.adapter.inspection",
     "check_count": "press.budget",
-    "check_press": "conformance.checks",
+    "check_press": "conformance.check_press",
     "compare": "evaluation.results.statistics",
     "kept_count": "press.budget",
-    "kept_positions": "cache.measure",
+    "kept_positions": "integrations.adapter.inspection",
     "load_results": "evaluation.results.load",
     "plot_cost": "evaluation.plots.cost",
     "plot_kept": "evaluation.plots.maps",
@@ -95,5 +97,5 @@ def __dir__() -> list[str]:
 
 # The pipeline's module registers the task: now if transformers' pipelines are loaded, else then.
 _wrapt.register_post_import_hook(
-    lambda _: _import_module("kvcomp.pipeline.pipeline"), "transformers.pipelines"
+    lambda _: _import_module("kvcomp.integrations.pipeline.pipeline"), "transformers.pipelines"
 )

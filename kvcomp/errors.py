@@ -1,11 +1,39 @@
 """What errors share."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
+from dataclasses import dataclass
+
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "outofmemory",
+    "memoryerror",
+    "can't allocate memory",
+    "not enough memory",
+)
 
 
 class UnsupportedError(NotImplementedError):
     """A model, cache or option that kvcomp cannot compute exactly, and so refuses."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An error as a value, so that other work can go on.
+
+    It holds only text, as the error itself would keep its frames' tensors alive.
+    """
+
+    message: str
+    traceback: str
+    out_of_memory: bool
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        message = f"{type(error).__name__}: {error}"
+        memory = any(phrase in message.lower() for phrase in _OUT_OF_MEMORY)
+        return cls(message, "".join(traceback.format_exception(error)), memory)
 
 
 def did_you_mean(name: str, valid: Iterable[str]) -> str:

@@ -1,3 +1,4 @@
+import logging
 from pathlib import Path
 
 import hypothesis
@@ -19,6 +20,26 @@ torch.set_num_threads(1)  # tiny models gain nothing from more, and tests run si
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _logged_fallbacks(request):
+    """A fallback of the engine fails the test, unless the test asks for `fallbacks`."""
+    messages, log = [], logging.getLogger("kvcomp.engine.scheduler")
+
+    def note(record):
+        messages.append(record.getMessage())
+        return True
+
+    log.addFilter(note)
+    yield messages
+    log.removeFilter(note)
+    assert not messages or "fallbacks" in request.fixturenames, messages
+
+
+@pytest.fixture
+def fallbacks(_logged_fallbacks):
+    return _logged_fallbacks
 
 
 @pytest.fixture(scope="session")

@@ -1,1 +1,1 @@
-"""Attention over a ragged layer: one layout, three back ends."""
+"""Attention over segments and tails: one interface, a plain reference, and a file per kernel."""

@@ -1,11 +1,13 @@
-"""Choosing the kernel for a layer."""
+"""Choosing the kernel for a layer. A kernel is a module with `handles` and `attend`."""
 
+import torch
 from torch import Tensor
 
-from kvcomp.attention import cpu, flash, masked
-from kvcomp.attention.problem import Problem
+from kvcomp.attention import cpu, flash, gather, masked
+from kvcomp.attention.interface import AttentionInput
 
 BACKENDS = ("eager", "sdpa", "flash_attention_2")
+FASTEST = "fastest"  # FlashAttention-2 wherever it can run, and SDPA elsewhere
 
 
 def check_backend(backend: str | None) -> None:
@@ -14,17 +16,33 @@ def check_backend(backend: str | None) -> None:
 
 
 def backend_for(attn_implementation: str) -> str:
-    """The back end nearest to a model's own."""
+    """The back end for a model whose caller has named none."""
     if "flash" in attn_implementation:
         return "flash_attention_2"
-    return "eager" if "eager" in attn_implementation else "sdpa"
+    return "eager" if "eager" in attn_implementation else FASTEST
 
 
-def attend(problem: Problem, backend: str) -> Tensor:
-    """`[B, H, G, Q, D]`. What a back end cannot compute exactly goes to the next that can."""
-    if backend == "flash_attention_2" and flash.handles(problem):
-        return flash.attend(problem)
-    fused = backend != "eager" and problem.rule.softcap is None
-    if fused and cpu.handles(problem):
-        return cpu.attend(problem)
-    return masked.attend(problem, fused and problem.rule.sinks is None)
+def attend(inputs: AttentionInput, backend: str) -> Tensor:
+    """`[B, H, G, Q, D]`. What a kernel cannot compute exactly goes to the next that can."""
+    if backend == "eager":
+        return masked.attend(inputs, fused=False)
+    if backend == "flash_attention_2" or (backend == FASTEST and _suits_flash(inputs)):
+        # FlashAttention-2 takes a call for each segment, which only many queries are worth.
+        many_queries = inputs.queries.shape[3] > gather.BEST_UP_TO_QUERIES
+        if not (many_queries and flash.handles(inputs)) and gather.handles(inputs):
+            return gather.attend(inputs)
+        if flash.handles(inputs):
+            return flash.attend(inputs)
+    if cpu.handles(inputs):
+        return cpu.attend(inputs)
+    return masked.attend(inputs, fused=True)
+
+
+def _suits_flash(inputs: AttentionInput) -> bool:
+    tensors = (inputs.queries, inputs.tail_keys, inputs.tail_values)
+    return (
+        inputs.queries.is_cuda
+        and inputs.queries.dtype in (torch.float16, torch.bfloat16)
+        and not any(tensor.requires_grad for tensor in tensors)
+        and gather.is_ampere_or_newer(inputs.queries.device)
+    )

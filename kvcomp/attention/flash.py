@@ -1,4 +1,4 @@
-"""FlashAttention-2, which takes offsets and no mask: one call for all rows' and heads' entries."""
+"""FlashAttention-2, which takes offsets and no mask: one call for all heads of a segment."""
 
 import importlib
 from collections.abc import Callable
@@ -9,40 +9,39 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvcomp.attention.merge import Partial, merge
-from kvcomp.attention.problem import Problem, Rule
-from kvcomp.cache.kept import Kept
+from kvcomp.attention.interface import AttentionInput, fold_rows, unfold_rows
+from kvcomp.attention.merge import Partial, with_segments
+from kvcomp.attention.rule import AttentionRule
+from kvcomp.cache.segment import Segment
 from kvcomp.errors import UnsupportedError
 
 
-def handles(problem: Problem) -> bool:
+def handles(inputs: AttentionInput) -> bool:
     """Whether offsets can say what is visible. The kernel's window counts slots, not positions."""
-    size = problem.keys.shape[-1]
+    size = inputs.tail_keys.shape[-1]
     return (
-        problem.ahead is None
-        and problem.allowed is None
-        and (problem.kept is not None or not problem.layout.fixed)
-        and not (problem.windowed and (problem.kept is not None or problem.layout.padded))
-        and (problem.rule.softcap is None or flash_attn() is not None)
-        and size == problem.values.shape[-1] <= 256
+        inputs.future_mask is None
+        and not inputs.reads.masked
+        and (inputs.has_segments or not inputs.layout.static)
+        and not (inputs.windowed and (inputs.has_segments or inputs.layout.padded))
+        and (inputs.rule.softcap is None or flash_attn() is not None)
+        and size == inputs.tail_values.shape[-1] <= 256
         and size % 8 == 0
     )
 
 
-def attend(problem: Problem) -> Tensor:
-    if problem.queries.dtype not in (torch.float16, torch.bfloat16):
+def attend(inputs: AttentionInput) -> Tensor:
+    if inputs.queries.dtype not in (torch.float16, torch.bfloat16):
         raise UnsupportedError(
-            f"flash_attention_2 needs float16 or bfloat16, not {problem.queries.dtype}."
+            f"flash_attention_2 needs float16 or bfloat16, not {inputs.queries.dtype}."
             ' Load the model in half precision, or pass backend="sdpa".'
         )
     with torch.no_grad():
         # A decode step's tail is a few tokens, and packing it would wait for the device.
-        dense = problem.kept is not None and (problem.layout.fixed or problem.queries.shape[3] == 1)
-        parts = [_over_short_tail(problem) if dense else _over_tail(problem)]
-        if problem.kept is not None and len(problem.kept.keys):
-            parts.append(_over_kept(problem, problem.kept.dense()))
-        output = merge(parts, problem.rule.sinks)
-    if problem.queries.requires_grad:
+        short = inputs.has_segments and (inputs.layout.static or inputs.queries.shape[3] == 1)
+        tail = _over_short_tail(inputs) if short else _over_tail(inputs)
+        output = with_segments(inputs, tail, _over_segment)
+    if inputs.queries.requires_grad:
         output = output.clone().requires_grad_()
         output.register_hook(_refuse_backward)
     return output
@@ -57,42 +56,48 @@ def flash_attn() -> Callable[..., Any] | None:
         return None
 
 
-def _over_kept(problem: Problem, kept: Kept) -> Partial:
-    """Each head of each context is a sequence, with its query group as the heads."""
-    queries = problem.by_context(problem.queries).transpose(1, 2)  # [S * H, queries, G, D]
+def _over_segment(queries: Tensor, segment: Segment, _: Any, rule: AttentionRule) -> Partial:
+    """Each head of the segment is a sequence, with its query group as the heads."""
+    rows, heads, group, count, size = queries.shape
+    folded = fold_rows(queries).transpose(1, 2)  # [H, rows * Q, G, D]
+    if count == 1:  # only sequences of one query get the split-KV kernel, so rows become heads
+        folded = folded.reshape(heads, 1, rows * group, size)
     output, log_sum = _varlen(
-        queries.flatten(0, 1),
-        kept.keys[:, None],
-        kept.values[:, None],
-        (_even_offsets(queries), kept.offsets),
-        (queries.shape[1], max(kept.lengths)),
-        problem.rule,
+        folded.flatten(0, 1),
+        segment.keys[:, None],
+        segment.values[:, None],
+        (_even_offsets(folded), segment.indptr),
+        (folded.shape[1], max(segment.lengths)),
+        rule,
         causal=False,
     )
     output, log_sum = (
-        problem.by_row(x.unflatten(0, queries.shape[:2]).transpose(1, 2)) for x in (output, log_sum)
+        unfold_rows(x.reshape(heads, rows * count, group, -1).transpose(1, 2), rows)
+        for x in (output, log_sum)
     )
     return output, log_sum
 
 
-def _over_short_tail(problem: Problem) -> Partial:
-    layout, rows = problem.layout, problem.queries.shape[:2]
-    logits = problem.rule.logits(problem.queries.flatten(0, 1), problem.keys.flatten(0, 1))
-    hidden = ~problem.rule.visible(layout.queries, layout.keys)[:, None, None]
+def _over_short_tail(inputs: AttentionInput) -> Partial:
+    layout, rows = inputs.layout, inputs.queries.shape[:2]
+    logits = inputs.rule.logits(inputs.queries.flatten(0, 1), inputs.tail_keys.flatten(0, 1))
+    hidden = ~inputs.rule.visible(layout.query_positions, layout.tail_positions)[:, None, None]
     logits = logits.unflatten(0, rows).masked_fill(hidden, torch.finfo(logits.dtype).min)
-    weights = logits.softmax(-1).flatten(2, 3).to(problem.values.dtype)
-    return (weights @ problem.values).unflatten(2, logits.shape[2:4]), logits.logsumexp(-1, True)
+    weights = logits.softmax(-1).flatten(2, 3).to(inputs.tail_values.dtype)
+    return (weights @ inputs.tail_values).unflatten(2, logits.shape[2:4]), logits.logsumexp(
+        -1, True
+    )
 
 
-def _over_tail(problem: Problem) -> Partial:
+def _over_tail(inputs: AttentionInput) -> Partial:
     """Each row is a sequence. Its queries are its last keys, so causality is bottom-right."""
-    layout = problem.layout
-    queries = problem.queries.flatten(1, 2).transpose(1, 2)  # [B, Q, H * G, D]
-    keys, values = problem.keys.transpose(1, 2), problem.values.transpose(1, 2)
+    layout = inputs.layout
+    queries = inputs.queries.flatten(1, 2).transpose(1, 2)  # [B, Q, H * G, D]
+    keys, values = inputs.tail_keys.transpose(1, 2), inputs.tail_values.transpose(1, 2)
     rows, count = queries.shape[:2]
-    causal = count > 1 or problem.windowed  # unbounded, one query takes the split-KV kernel
+    causal = count > 1 or inputs.windowed  # unbounded, one query takes the split-KV kernel
     if layout.padded:
-        asking, held = layout.queries >= 0, layout.keys >= 0
+        asking, held = layout.query_positions >= 0, layout.tail_positions >= 0
         output = torch.zeros_like(queries)
         log_sum = torch.full((*queries.shape[:3], 1), -torch.inf, device=queries.device)
         if asked := int(asking.sum()):
@@ -101,16 +106,16 @@ def _over_tail(problem: Problem) -> Partial:
             offsets = _offsets(asking), _offsets(held)
             output[asking], log_sum[asking] = _varlen(
                 queries[asking], keys[held], values[held], offsets, (longest, keys.shape[1]),
-                problem.rule, causal,
+                inputs.rule, causal,
             )  # fmt: skip
     else:
         offsets = _even_offsets(queries), _even_offsets(keys)
         packed = _varlen(
             queries.flatten(0, 1), keys.flatten(0, 1), values.flatten(0, 1), offsets,
-            (count, keys.shape[1]), problem.rule, causal,
+            (count, keys.shape[1]), inputs.rule, causal,
         )  # fmt: skip
         output, log_sum = (x.unflatten(0, (rows, count)) for x in packed)
-    heads = problem.queries.shape[1:3]
+    heads = inputs.queries.shape[1:3]
     return output.transpose(1, 2).unflatten(1, heads), log_sum.transpose(1, 2).unflatten(1, heads)
 
 
@@ -129,7 +134,7 @@ def _varlen(
     values: Tensor,
     offsets: tuple[Tensor, Tensor],
     longest: tuple[int, int],
-    rule: Rule,
+    rule: AttentionRule,
     causal: bool,
 ) -> tuple[Tensor, Tensor]:
     """The output `[queries, heads, D]` and the log of the softmax's sum `[queries, heads, 1]`."""

@@ -1,80 +1,119 @@
-"""Eager and SDPA attention over a padded view of one layer, under a 4D mask per head."""
+"""The reference: eager or SDPA attention over a padded view, under a 4D mask for each head.
+
+It handles every input, and has gradients.
+"""
+
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvcomp.attention.problem import TILE_ELEMENTS, Problem, Rule
+from kvcomp.attention.interface import AttentionInput, fold_rows, unfold_rows
+from kvcomp.attention.rule import TILE_ELEMENTS, AttentionRule
+from kvcomp.cache.reads import Read
 
 
-def attend(problem: Problem, fused: bool) -> Tensor:
-    """`[B, H, G, Q, D]`, through SDPA if `fused`. Handles every problem."""
-    queries = problem.by_context(problem.queries)
-    keys, values, positions = _padded_view(problem)
+def attend(inputs: AttentionInput, fused: bool) -> Tensor:
+    """Through SDPA if `fused` and the rule allows it, else by eager products."""
+    fused = fused and inputs.rule.softcap is None and inputs.rule.sinks is None
+    if not inputs.has_segments:
+        return _over_tails(inputs, fused)
+    if len(inputs.reads.by_rows) == 1:
+        return _over_shared_segments(inputs, inputs.reads.by_rows[0][1], fused)
+    output = inputs.queries.new_empty(*inputs.queries.shape[:4], inputs.tail_values.shape[3])
+    for rows, reads in inputs.reads.by_rows:
+        output[rows] = _over_shared_segments(_only(inputs, rows), reads, fused)
+    return output
+
+
+def _only(inputs: AttentionInput, rows: slice | list[int]) -> AttentionInput:
+    layout = replace(
+        inputs.layout,
+        query_positions=inputs.layout.query_positions[rows],
+        tail_positions=inputs.layout.tail_positions[rows],
+    )
+    return replace(
+        inputs,
+        queries=inputs.queries[rows],
+        tail_keys=inputs.tail_keys[rows],
+        tail_values=inputs.tail_values[rows],
+        layout=layout,
+    )
+
+
+def _over_tails(inputs: AttentionInput, fused: bool) -> Tensor:
+    """Rows that have no segments, as in a prefill."""
+    layout, rule, (rows, heads) = inputs.layout, inputs.rule, inputs.queries.shape[:2]
+    queries, keys, values = (
+        x.flatten(0, 1) for x in (inputs.queries, inputs.tail_keys, inputs.tail_values)
+    )
     count, total = queries.shape[2], keys.shape[1]
-    if fused and _needs_no_mask(problem):
-        return problem.by_row(_sdpa(queries, keys, values, None, problem.rule, causal=count > 1))
+    plain = not (layout.padded or inputs.windowed) and inputs.future_mask is None
+    if fused and plain and count in (1, total):  # SDPA's own causal mask is top-left
+        return _sdpa(queries, keys, values, None, rule, count > 1).unflatten(0, (rows, heads))
 
-    in_order = not (problem.layout.fixed or _shares_rows(problem)) and problem.ahead is None
-    tile = max(16, TILE_ELEMENTS // (len(keys) * total * (1 if fused else queries.shape[1])))
     outputs = []
-    for start in range(0, count, tile):
-        rows = slice(start, min(start + tile, count))
-        end = total - count + rows.stop if in_order else total  # later keys are hidden anyway
-        mask = _mask(problem, rows, positions[:, :, :end])
+    for tile in _tiles(queries, keys, fused):
+        in_order = not layout.static and inputs.future_mask is None
+        end = total - count + tile.stop if in_order else total  # later keys are hidden anyway
+        asking, held = layout.query_positions[:, tile], layout.tail_positions[:, :end]
+        mask = rule.visible(asking, held)
+        if inputs.future_mask is not None:
+            future = F.pad(inputs.future_mask[:, tile], (0, end - count))
+            mask = mask | (future & (held[:, None] >= 0))
+        mask = _sparing_padding(mask, asking)[:, None].expand(-1, heads, -1, -1).flatten(0, 1)
         kernel = _sdpa if fused else _eager
         outputs.append(
-            kernel(queries[:, :, rows], keys[:, :end], values[:, :end], mask, problem.rule)
+            kernel(queries[:, :, tile], keys[:, :end], values[:, :end], mask[:, None], rule)
         )
-    return problem.by_row(torch.cat(outputs, dim=2))
+    return torch.cat(outputs, dim=2).unflatten(0, (rows, heads))
 
 
-def _padded_view(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
-    """Each context's kept entries, then its rows' tails: `[S * H, T, D]`, and `[S, H, T]`."""
-    keys, values = (
-        tail.unflatten(0, (problem.contexts, -1)).transpose(1, 2).flatten(2, 3)
-        for tail in (problem.keys, problem.values)
-    )
-    positions = problem.layout.keys.reshape(problem.contexts, 1, -1).expand(keys.shape[:3])
-    if problem.kept is not None:
-        pairs = zip(problem.kept.padded(), (keys, values, positions), strict=True)
-        keys, values, positions = (torch.cat(pair, dim=2) for pair in pairs)
-    return keys.flatten(0, 1), values.flatten(0, 1), positions
+def _over_shared_segments(inputs: AttentionInput, reads: list[Read], fused: bool) -> Tensor:
+    """Rows that read the same segments. The keys are those segments, then each row's tail."""
+    layout, rule = inputs.layout, inputs.rule
+    rows, heads, _, count, _ = inputs.queries.shape
+    queries, device = fold_rows(inputs.queries), inputs.queries.device
+    tails = [x.transpose(0, 1).flatten(1, 2) for x in (inputs.tail_keys, inputs.tail_values)]
+    tails.append(layout.tail_positions.flatten().expand(heads, -1))
+    segments = [read.segment(inputs.layer) for read in reads]
+    pieces = zip(*(segment.padded() for segment in segments), tails, strict=True)
+    keys, values, positions = (torch.cat(piece, dim=1) for piece in pieces)
+
+    # [H, rows, T]: a row may look at its own share of each segment, and at its own tail.
+    shares = []
+    for read, segment in zip(reads, segments, strict=True):
+        if (keep_masks := read.keep_masks(inputs.layer)) is None:
+            shares.append(
+                torch.ones(heads, rows, max(segment.lengths), dtype=torch.bool, device=device)
+            )
+        else:
+            shares.append(segment.pad([keep_masks.T])[0].transpose(1, 2))
+    own_tail = torch.eye(rows, dtype=torch.bool, device=device)
+    shares.append(own_tail.repeat_interleave(inputs.tail_keys.shape[2], 1).expand(heads, -1, -1))
+    allowed = torch.cat(shares, dim=2)
+
+    outputs = []
+    for tile in _tiles(queries, keys, fused):
+        asking = layout.query_positions.flatten()[tile]
+        asker = torch.arange(tile.start, tile.stop, device=device) // count
+        mask = _sparing_padding(rule.visible(asking, positions) & allowed[:, asker], asking)
+        kernel = _sdpa if fused else _eager
+        outputs.append(kernel(queries[:, :, tile], keys, values, mask[:, None], rule))
+    return unfold_rows(torch.cat(outputs, dim=2), rows)
 
 
-def _shares_rows(problem: Problem) -> bool:
-    return problem.contexts < len(problem.queries)
+def _tiles(queries: Tensor, keys: Tensor, fused: bool) -> list[slice]:
+    """Ranges of the queries, each with a bounded number of logits or mask entries."""
+    count, per_query = queries.shape[2], len(keys) * keys.shape[1]
+    size = max(16, TILE_ELEMENTS // (per_query * (1 if fused else queries.shape[1])))
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
-def _needs_no_mask(problem: Problem) -> bool:
-    if problem.layout.padded or problem.windowed or problem.ahead is not None:
-        return False
-    if problem.allowed is not None:
-        return False
-    count = problem.queries.shape[3]
-    if problem.kept is None:
-        return count in (1, problem.keys.shape[2])  # SDPA's own causal mask is top-left
-    return count == 1 and problem.kept.is_even and not _shares_rows(problem)
-
-
-def _mask(problem: Problem, rows: slice, keys: Tensor) -> Tensor:
-    """`[S * H, 1, queries, keys]`, True where a query may look."""
-    queries = problem.layout.queries.reshape(problem.contexts, 1, -1)[:, :, rows]
-    mask = problem.rule.visible(queries, keys)
-    if _shares_rows(problem):
-        owners = torch.arange(len(problem.queries) // problem.contexts, device=keys.device)
-        asking = owners.repeat_interleave(problem.queries.shape[3])[rows, None]
-        holding = owners.repeat_interleave(problem.keys.shape[2])
-        mask = mask & F.pad(asking == holding, (keys.shape[2] - len(holding), 0), value=True)
-    if problem.allowed is not None:
-        asker = torch.arange(problem.layout.queries.numel(), device=keys.device)[rows]
-        allowed = problem.allowed[asker // problem.queries.shape[3]].transpose(0, 1)
-        mask = mask & F.pad(allowed, (0, keys.shape[2] - allowed.shape[2]), value=True)
-    if problem.ahead is not None:
-        ahead = F.pad(problem.ahead[:, None, rows], (0, keys.shape[2] - problem.ahead.shape[2]))
-        mask = mask | (ahead & (keys[:, :, None] >= 0))
-    # A padding query sees everything: its output is unused, and a row of no keys can give NaN.
-    return (mask | (queries[..., None] < 0)).flatten(0, 1)[:, None]
+def _sparing_padding(mask: Tensor, query_positions: Tensor) -> Tensor:
+    """A padding query sees everything: its output is unused, and a row of no keys can give NaN."""
+    return mask | (query_positions[..., None] < 0)
 
 
 def _sdpa(
@@ -82,7 +121,7 @@ def _sdpa(
     keys: Tensor,
     values: Tensor,
     mask: Tensor | None,
-    rule: Rule,
+    rule: AttentionRule,
     causal: bool = False,
 ) -> Tensor:
     # Expanding copies nothing; `enable_gqa` with a mask would cost CUDA its fused kernels.
@@ -92,6 +131,8 @@ def _sdpa(
     )
 
 
-def _eager(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, rule: Rule) -> Tensor:
+def _eager(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, rule: AttentionRule
+) -> Tensor:
     weights = rule.weights(rule.logits(queries, keys).masked_fill(~mask, -torch.inf))
     return (weights.flatten(1, 2).to(values.dtype) @ values).unflatten(1, queries.shape[1:3])

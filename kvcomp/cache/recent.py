@@ -1,47 +1,60 @@
-"""The queries and attention inputs that a press reads."""
+"""The queries and attention inputs of a row's newest tokens, which a decoding press reads."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 
+class TokenInputs(NamedTuple):
+    """What some tokens brought to one layer."""
+
+    queries: Tensor  # [tokens, H, G, D], after RoPE
+    hidden_states: Tensor  # [tokens, width]
+
+
+# By layer. One forward call fills one record for all its rows, which costs two copies a layer.
+InputRecord = dict[int, TokenInputs]
+
+
 @dataclass(frozen=True, eq=False)
-class Recent:
-    """One row's newest tokens in one layer, padding left out."""
+class Lookback:
+    """One row's newest tokens, as ranges of records. A record is freed once no row looks at it."""
 
-    queries: Tensor  # [H, G, Q, D], after RoPE
-    hidden_states: Tensor  # [Q, width]
-    positions: Tensor  # [Q], consecutive
+    ranges: tuple[tuple[InputRecord, range], ...] = ()
+    tokens: int = 0
+    bytes_per_token: int = 0  # in all layers
 
-    def __len__(self) -> int:
-        return len(self.positions)
+    def plus(self, record: InputRecord, new: range, limit: int | None) -> "Lookback":
+        """With more tokens at the end, and no more than `limit` in all."""
+        ranges, tokens = [*self.ranges, (record, new)], self.tokens + len(new)
+        while limit is not None and tokens > limit:
+            oldest, places = ranges.pop(0)
+            dropped = min(len(places), tokens - limit)
+            if dropped < len(places):
+                ranges.insert(0, (oldest, places[dropped:]))
+            tokens -= dropped
+        size = self.bytes_per_token or sum(x[0].nbytes for own in record.values() for x in own)
+        return Lookback(tuple(ranges), tokens, size)
 
-    def last(self, count: int) -> "Recent":
-        """A copy, which holds no memory for other tokens or rows."""
-        own = slice(max(0, len(self) - count), None)
-        parts = self.queries[:, :, own], self.hidden_states[own], self.positions[own]
-        return Recent(*(part.detach().clone() for part in parts))
+    def without_newest(self, count: int) -> "Lookback":
+        ranges, tokens = list(self.ranges), max(0, self.tokens - count)
+        while count and ranges:
+            newest, places = ranges.pop()
+            if len(places) > count:
+                ranges.append((newest, places[:-count]))
+            count -= min(count, len(places))
+        return Lookback(tuple(ranges), tokens, self.bytes_per_token)
 
-    @classmethod
-    def join(cls, parts: Sequence["Recent"]) -> "Recent":
-        if len(parts) == 1:
-            return parts[0]
-        return cls(
-            torch.cat([part.queries for part in parts], dim=2),
-            torch.cat([part.hidden_states for part in parts]),
-            torch.cat([part.positions for part in parts]),
-        )
+    @property
+    def nbytes(self) -> int:
+        return self.tokens * self.bytes_per_token
 
+    def of_layer(self, layer: int) -> list[TokenInputs]:
+        return [
+            TokenInputs(*(tensor[places.start : places.stop] for tensor in record[layer]))
+            for record, places in self.ranges
+        ]
 
-def rolled(buffer: tuple[Recent, ...], new: Recent, limit: int | None) -> tuple[Recent, ...]:
-    """The buffer with `new` at its end, holding at most `limit` tokens."""
-    parts = [*buffer, new.last(len(new) if limit is None else limit)]
-    excess = 0 if limit is None else sum(map(len, parts)) - limit
-    while excess > 0:
-        oldest = parts.pop(0)
-        if len(oldest) > excess:
-            parts.insert(0, oldest.last(len(oldest) - excess))
-        excess -= len(oldest)
-    return tuple(part for part in parts if len(part))
+    def tensors(self) -> list[Tensor]:
+        return [x for record, _ in self.ranges for inputs in record.values() for x in inputs]

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from transformers import DynamicLayer
 
-from kvcomp.cache.convert import ledger_of, ragged_layers
-from kvcomp.compat import caches
-from kvcomp.compat.calls import CACHE_KEYWORD
-from kvcomp.compat.model import ModelParts
+from kvcomp.integrations.adapter.convert import ragged_layers, state_of
+from kvcomp.model import caches
+from kvcomp.model.calls import CACHE_KEYWORD
+from kvcomp.model.parts import ModelParts
 
 Held = dict[int, list[list[int]]]  # [layer][kv_head] -> positions
 
@@ -32,14 +32,14 @@ def masked_logits(parts: ModelParts, ids: Tensor, evictions: Sequence[tuple[int,
 
 def logits_over_stored(parts: ModelParts, cache: Any, ids: Tensor) -> Tensor:
     """One call on a stock cache that holds a copy of what a one-row ragged cache holds."""
-    ledger, stock, held = ledger_of(cache), copy.copy(cache), {}
-    assert ledger is not None
+    state, stock, held = state_of(cache), copy.copy(cache), {}
+    assert state is not None
     stock.layers = [caches.copy_of(layer) for layer in cache.layers]
     for index, layer in ragged_layers(cache).items():
         keys, values, held[index] = layer.row(0)
         stock.layers[index] = DynamicLayer()
         stock.layers[index].update(keys[None], values[None])
-    new = ledger.totals() + torch.arange(len(ids), device=ids.device)
+    new = state.totals() + torch.arange(len(ids), device=ids.device)
     types = getattr(parts.decoder.config, "layer_types", None)
 
     def mask(index: int, _: Tensor) -> Tensor:
@@ -49,7 +49,7 @@ def logits_over_stored(parts: ModelParts, cache: Any, ids: Tensor) -> Tensor:
         visible = (keys >= 0) & (age >= 0) & (age < (window or 2**62))
         return torch.where(visible, 0.0, -torch.inf)
 
-    position_ids = (new + ledger.shifts + ledger.moves)[None]
+    position_ids = (new + state.model_rope_offsets + state.press_rope_offsets)[None]
     return _run(
         parts, mask, input_ids=ids[None], position_ids=position_ids, **{CACHE_KEYWORD: stock}
     )
@@ -64,6 +64,8 @@ def _run(parts: ModelParts, mask: Callable[[int, Tensor], Tensor], **inputs: Any
 
     with ExitStack() as undo:
         undo.enter_context(parts.attention_named("eager"))
-        for module in parts.attention.values():
-            undo.enter_context(module.register_forward_pre_hook(replace_mask, with_kwargs=True))
+        for layer in parts.layers.values():
+            undo.enter_context(
+                layer.module.register_forward_pre_hook(replace_mask, with_kwargs=True)
+            )
         return parts.root(**inputs).logits[0]

@@ -6,18 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
-from kvcomp.cache.ledger import PADDING
-from kvcomp.cache.measure import kept_positions
-from kvcomp.compat.calls import CACHE_KEYWORD
-from kvcomp.compat.model import ModelParts
 from kvcomp.conformance.stock import Held
-from kvcomp.hooks.attachment import attached
-from kvcomp.pipeline.batch import left_padded
+from kvcomp.integrations.adapter.attachment import attached
+from kvcomp.integrations.adapter.inspection import kept_positions
+from kvcomp.integrations.adapter.state import PADDING
+from kvcomp.model.calls import CACHE_KEYWORD
+from kvcomp.model.parts import ModelParts
+from kvcomp.model.tokens import Span, Tokens
 from kvcomp.press.base import Press
-from kvcomp.template import ChatTemplate
-from kvcomp.tokens import Span, Tokens
 
 
 @dataclass
@@ -30,9 +29,8 @@ class Trial:
     def prefill(self, contexts: Sequence[Tensor]) -> "Trial":
         self.cache = DynamicCache(config=self.parts.decoder.config)
         rows = [self._tokens(ids) for ids in contexts]
-        template = None if self.tokenizer is None else ChatTemplate(self.tokenizer)
-        ids = left_padded(contexts, PADDING)
-        with attached(self.parts.root, self.press, rows=rows, template=template):
+        ids = pad_sequence(list(contexts), True, PADDING, padding_side="left")
+        with attached(self.parts.root, self.press, tokenizer=self.tokenizer, prompts=rows):
             inputs = {"attention_mask": ids != PADDING, CACHE_KEYWORD: self.cache}
             self.parts.root(ids.clamp(min=0), **inputs)
         return self
@@ -42,7 +40,7 @@ class Trial:
             return self.parts.root(ids.expand(rows, -1), **{CACHE_KEYWORD: self.cache}).logits
 
     def held(self) -> Held:
-        return {index: kept_positions(self.cache, index)[0] for index in self.parts.attention}
+        return {index: kept_positions(self.cache, index)[0] for index in self.parts.layers}
 
     def _tokens(self, ids: Tensor) -> Tokens:
         """A press that needs a question gets one, after something that passes for an image."""

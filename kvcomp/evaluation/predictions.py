@@ -86,7 +86,7 @@ def _questions(row: DataRow) -> list[DataRow]:
 
 def _prediction(row: DataRow) -> str:
     """A run that got no answer may have stored null."""
-    name = next((name for name in _PREDICTIONS if name in row.cells), None)
+    name = next((name for name in _PREDICTIONS if name in row.fields), None)
     return "" if name is not None and name not in row else row.text(*_PREDICTIONS)
 
 
@@ -98,6 +98,6 @@ def _details(benchmark: str, row: DataRow) -> dict[str, Any]:
         details["bucket"] = length_bucket(row["length"])
     elif benchmark == "longbench_v2" and "length" in row:
         details["bucket"] = row["length"]
-    if isinstance(row.cells.get("turn_idx"), int):
+    if isinstance(row.fields.get("turn_idx"), int):
         details["turn"] = row["turn_idx"] + 1
     return details

@@ -2,16 +2,27 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
-from kvcomp.hooks.attachment import attached
-from kvcomp.hooks.step import Progress
-from kvcomp.press.apply import apply_to_rows
-from kvcomp.press.context import ContextView
-from kvcomp.press.view import LayerView
-from kvcomp.template import ChatTemplate
+from kvcomp.errors import UnsupportedError
+from kvcomp.press.context_view import ContextView
+from kvcomp.press.layer_view import LayerView
+
+# Among an attention module's arguments, while kvcomp runs the model: see `engine/hooks.py`.
+LAYER_CALL_KEYWORD = "kvcomp_call"
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a row has come, counting the call that is beginning."""
+
+    calls: int  # since the prefill, or since `while_decoding` last ran
+    tokens: int  # fed by those calls
+    new: int  # fed by this call
+    seen: int  # in all, evicted ones included
 
 
 class Press:
@@ -32,8 +43,10 @@ class Press:
 
         Only a press that replays the context needs a `tokenizer`; by default it is the model's.
         """
-        template = None if tokenizer is None else ChatTemplate(tokenizer)
-        return attached(model, self, backend, template=template)
+        # The one import that goes upward, so it is made only now.
+        from kvcomp.integrations.adapter.attachment import attached
+
+        return attached(model, self, backend, tokenizer)
 
     @property
     def decodes(self) -> bool:
@@ -46,7 +59,7 @@ class Press:
         return False
 
     def prepare(self, model: Any) -> None:
-        """Called as the block opens, for inner presses too: raise if the model does not fit."""
+        """Called before a run, for inner presses too: raise if the model does not fit."""
 
     def compress(self, layer: LayerView) -> LayerView:
         """What to store of one row of one layer, usually `layer.keep(mask)`."""
@@ -78,7 +91,10 @@ class Press:
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
     ) -> Any:
         """The hook on each attention module. An override that does not call this one keeps all."""
-        apply_to_rows(self, module, args, kwargs)
+        layer_call = kwargs.get(LAYER_CALL_KEYWORD)
+        if layer_call is None or not layer_call.call.compresses:
+            raise RuntimeError("forward_hook ran outside `with press(model):`, which sets it.")
+        layer_call.store(args, kwargs, presses=[self])
         return output
 
     def resized(self, compression_ratio: float = 0.0, budget: int | None = None) -> "Press":
@@ -100,6 +116,31 @@ class Press:
     def having(self, flag: str) -> "Press | None":
         """The first press here for which a flag, such as `prefill_only` or `decodes`, is true."""
         return next((press for press in self.walk() if getattr(press, flag)), None)
+
+
+def prepare_press(press: Press, model: Any) -> None:
+    """Refuse a nesting in which a part would not run, and let every part check the model."""
+    if (inner := press.having("decodes")) is not None and not press.decodes:
+        raise UnsupportedError(
+            f"{type(inner).__name__} acts while decoding, and would not run inside "
+            f"{type(press).__name__}, which does not."
+        )
+    for inner in press.walk():
+        if inner is not press and inner._has_own_hook:
+            raise UnsupportedError(
+                f"{type(inner).__name__} has a forward_hook of its own, which would not run inside "
+                f"{type(press).__name__}. Do its work in `compress`."
+            )
+    for part in press.walk():
+        part.prepare(model)
+
+
+def check_repeatable(press: Press | None, option: str) -> None:
+    if press is not None and (once := press.having("prefill_only")) is not None:
+        raise ValueError(
+            f"{type(once).__name__} needs the whole context in one call, so it cannot be used "
+            f"with {option}."
+        )
 
 
 def check_is_press(press: Any) -> None:

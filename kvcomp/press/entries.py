@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from operator import itemgetter
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from kvcomp.cache.kept import Kept
-from kvcomp.press.source import Source
+from kvcomp.cache.segment import Segment
+from kvcomp.press.layer_inputs import LayerInputs
 
 View = TypeVar("View", bound="Entries")
 
@@ -29,21 +29,22 @@ class Entries:
     length: int  # the tokens that a ratio is a share of: by default all that the row has seen
     heads: slice  # which of the layer's KV heads these are
     notes: dict[str, Tensor] = field(repr=False)  # each [H, T], stored with the entries; else NaN
-    _source: Source = field(repr=False)
+    _inputs: LayerInputs = field(repr=False)
     _rows: slice = field(default_factory=lambda: slice(None), repr=False)  # of the queries
     _channels: Tensor | None = field(default=None, repr=False)
-    _edited: bool = field(default=False, repr=False)
+    # The keys and values that this view had when it was last known to hold the model's own.
+    _unedited: "_Snapshot | None" = field(default=None, repr=False)
 
     @property
     def seen(self) -> int:
         """The row's tokens so far, which is also the next token's position."""
-        return self._source.seen
+        return self._inputs.seen
 
     @property
     def reachable(self) -> Tensor:
         """`[H, T]`: the entries that the next token can see. A sliding window has left the rest."""
         following = self.positions.new_full((1,), self.seen)
-        return self._source.rule.visible(following, self.positions)[:, 0]
+        return self._inputs.rule.visible(following, self.positions)[:, 0]
 
     def edges(self, first: int = 0, last: int = 0) -> Tensor:
         """`[H, T]` priorities that protect the `first` entries, then the `last`, newest first."""
@@ -113,7 +114,6 @@ class Entries:
             values=self.values if values is None else values.to(self.values),
             notes=dict(self.notes),
             _channels=self._channels if keys is None else None,
-            _edited=True,
         )
 
     def keep_channels(self: View, mask: Tensor) -> View:
@@ -134,7 +134,6 @@ class Entries:
             positions=torch.cat([self.positions, added], dim=1),
             notes={k: torch.cat([x, added * torch.nan], dim=1) for k, x in self.notes.items()},
             _channels=None,
-            _edited=True,
         )
 
     def with_length(self: View, length: int) -> View:
@@ -154,20 +153,44 @@ class Entries:
                 yield place, replace(part, heads=slice(own, own + 1), _channels=None)
 
     def _each_entry(self: View, change: Callable[[Tensor], Tensor]) -> View:
-        return replace(
+        view = replace(
             self,
             keys=change(self.keys),
             values=change(self.values),
             positions=change(self.positions),
             notes={name: change(note) for name, note in self.notes.items()},
+            _unedited=None,
         )
+        return view if self._edited else view._marked_unedited()
+
+    def _marked_unedited(self: View) -> View:
+        return replace(self, _unedited=_Snapshot(self.keys, self.values, _versions(self)))
+
+    @property
+    def _edited(self) -> bool:
+        """Whether keys or values were changed, be it by `edit`, by `replace` or in place."""
+        known = self._unedited
+        if known is None or known.keys is not self.keys or known.values is not self.values:
+            return True
+        return known.versions != _versions(self)
 
     def _sorted(self, sort: Callable[..., Tensor], *keys: Tensor) -> Tensor:
-        return sort(*keys) if self._source.memo is None else self._source.memo.sorted(sort, *keys)
+        return sort(*keys) if self._inputs.memo is None else self._inputs.memo.sorted(sort, *keys)
 
-    def _packed(self) -> Kept:
-        kept = Kept.pack(self.keys, self.values, self.positions, self.reachable, self.notes)
+    def _packed(self) -> Segment:
+        kept = Segment.pack(self.keys, self.values, self.positions, self.reachable, self.notes)
         return kept if self._channels is None else kept.narrowed(self._channels)
+
+
+class _Snapshot(NamedTuple):
+    keys: Tensor
+    values: Tensor
+    versions: list[int]
+
+
+def _versions(view: Entries) -> list[int]:
+    """torch counts the writes to a tensor, except in inference mode."""
+    return [0 if x.is_inference() else x._version for x in (view.keys, view.values)]
 
 
 def _places(ranks: Tensor) -> Tensor:

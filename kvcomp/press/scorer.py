@@ -9,8 +9,8 @@ from torch import Tensor
 
 from kvcomp.press.base import Press
 from kvcomp.press.budget import check_size, kept_count
+from kvcomp.press.layer_view import LayerView
 from kvcomp.press.sharing import shared
-from kvcomp.press.view import LayerView
 
 Sized = TypeVar("Sized", bound="SizedPress")
 

@@ -20,7 +20,7 @@ def shared(method: Callable[[Any, Any], Result]) -> Callable[[Any, Any], Result]
 
     @wraps(method)
     def reusing(press: Any, view: Any) -> Result:
-        memo = view._source.memo if isinstance(view, Entries) else view._memo
+        memo = view._inputs.memo if isinstance(view, Entries) else view._memo
         if memo is None or (isinstance(view, Entries) and view.notes):
             return method(press, view)
         entries = (view.keys, view.values, view.length) if isinstance(view, Entries) else ()

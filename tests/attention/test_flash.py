@@ -77,7 +77,7 @@ def test_padded_rows_that_share_contexts(device):
 
 
 @pytest.mark.parametrize("provider", ["torch", "flash_attn"])
-def test_one_kernel_call_per_layer_reads_only_stored_entries(provider):
+def test_one_kernel_call_per_segment_reads_only_stored_entries(provider):
     model = tiny_model().half()
     model.config._attn_implementation_internal = FA2  # as if loaded so on a GPU
     with flash_stand_in.installed(provider) as calls:
@@ -85,8 +85,12 @@ def test_one_kernel_call_per_layer_reads_only_stored_entries(provider):
         assert len(calls) == 3
         calls.clear()
         ask(model, cache, random_ids(2, 1))
-    # One query for each of 4 sequences, with the group as its heads: the split-KV path.
-    assert calls == [((4, 2, 16), (2 * 2 * 20, 1, 16))] * 3
+        # One query for each KV head, with the group as its heads: the split-KV path.
+        assert calls == [((2, 2, 16), (2 * 20, 1, 16))] * 2 * 3
+        cache.batch_repeat_interleave(3)
+        calls.clear()
+        ask(model, cache, random_ids(6, 1))
+    assert calls == [((2, 3 * 2, 16), (2 * 20, 1, 16))] * 2 * 3, "rows that share keep that path"
 
 
 def test_refusals_name_the_way_out(device):

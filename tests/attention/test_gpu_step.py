@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import StaticCache
 
 import kvcomp
-from kvcomp.hooks import forward
+from kvcomp.integrations.adapter import forward
 from tests.support import flash_stand_in
 from tests.support.runs import ask, compress, feed, headwise
 from tests.support.tiny import random_ids, tiny_model
@@ -55,7 +55,7 @@ def test_a_captured_step_waits_for_nothing_and_has_no_loop_over_heads(kernel, mo
             patch.setattr(forward, "_is_capturing", lambda: True)
             feed(model, cache, STEPS[0])
         assert not [name for name in run.names if name.startswith(WAITS)]
-        assert run.names.count("_flash_attention_forward") == 3
+        assert run.names.count("_flash_attention_forward") == 3 * len(IDS)
         counts.append(len(run.names))
     assert counts[0] == counts[1]
 

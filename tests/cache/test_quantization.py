@@ -5,7 +5,7 @@ from transformers import DynamicCache, QuantizedCache, StaticCache
 import kvcomp
 import presses as p
 from kvcomp.cache.quantization import decode, encode
-from kvcomp.pipeline.cells import answer_cells, compress_cells
+from tests.support.engine import Bench
 from tests.support.reference import assert_equal_logits
 from tests.support.runs import (
     MASKED_BACKENDS,
@@ -100,11 +100,13 @@ def test_every_way_in_gives_the_same_answers(pipe, bits, press, tmp_path):
         pipe(kvcomp.CompressedContext.load(tmp_path / "context"), **decoding, **asked) == expected
     )
 
-    cells = compress_cells(pipe, CONTEXT, [press, press], bits=[bits, None])
-    narrow, wide = answer_cells(pipe, cells, asked["questions"], max_new_tokens=5)
-    assert [answer.text for answer in narrow] == expected["answers"]
-    assert narrow[0].cache_bytes < wide[0].cache_bytes
-    assert decoding or narrow[0].cache_bytes == context.cache_bytes
+    bench = Bench(pipe.model)
+    plans = bench.plans(CONTEXT, [press, press])
+    plans[0].bits = bits
+    narrow, wide = bench.ask(plans, asked["questions"], 5)
+    assert list(map(bench.text, narrow)) == expected["answers"]
+    assert context.cache_bytes == narrow[0].context.cache_bytes < wide[0].context.cache_bytes
+    assert narrow[0].peak_cache_bytes < wide[0].peak_cache_bytes
 
 
 def test_a_conversation_stays_quantized_and_does_not_drift(pipe):
@@ -113,7 +115,7 @@ def test_a_conversation_stays_quantized_and_does_not_drift(pipe):
     for _ in range(3):
         chat.ask("And?")
     layer = chat.context.to_cache(pipe.model).layers[1]
-    assert layer.kept.keys.dtype == torch.uint8
+    assert layer.segment(0).keys.dtype == torch.uint8
     torch.testing.assert_close(layer.keys[:, :, : before.shape[2]], before)
 
 

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from kvcomp.engine import prefill
 from kvcomp.evaluation.plots import overview
-from kvcomp.pipeline import cells
 from tests.evaluation.command import Command
 
 
@@ -34,12 +34,13 @@ def command(drawing_command, monkeypatch):
 
 @pytest.fixture
 def compressed(monkeypatch):
-    """The context and the presses of each call that compresses."""
-    calls, real = [], cells.compress_cells
+    """The presses of each prompt that is prefilled, with that prompt."""
+    calls, real = [], prefill.compress
 
-    def spy(pipe, context, presses, *arguments, **options):
-        calls.append((context, list(presses)))
-        return real(pipe, context, presses, *arguments, **options)
+    def spy(runtime, plans):
+        for prompt in dict.fromkeys(plan.prompt for plan in plans):
+            calls.append((prompt, [plan.press for plan in plans if plan.prompt is prompt]))
+        return real(runtime, plans)
 
-    monkeypatch.setattr(cells, "compress_cells", spy)
+    monkeypatch.setattr(prefill, "compress", spy)
     return calls

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import kvcomp
-from kvcomp.press import view
+from kvcomp.press import layer_view as view
 from tests.support.reference import attention_modules
 from tests.support.runs import compress, left_pad
 from tests.support.tiny import FAMILIES, random_ids, tiny_model

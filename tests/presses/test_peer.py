@@ -8,12 +8,11 @@ import torch
 
 import kvcomp
 import presses
-from kvcomp.pipeline.cell import Cell
-from kvcomp.pipeline.context import CompressedContext
-from kvcomp.pipeline.fanout import Fanout
-from kvcomp.pipeline.prefill import prefill
-from kvcomp.pipeline.prompt import Prompt
-from kvcomp.tokens import Span, Tokens
+from kvcomp.engine.engine import Engine
+from kvcomp.model.chat_template import ChatTemplate
+from kvcomp.model.parts import ModelParts
+from kvcomp.model.tokens import Span, Tokens
+from kvcomp.prompt.builder import Prompt
 
 pytestmark = pytest.mark.real
 
@@ -27,14 +26,12 @@ def test_every_case_agrees(shared, smollm):
     cases = json.loads((shared / "reference" / "kept.json").read_text())
     masks = np.load(shared / "reference" / "kept.npz")
     prompt = Prompt(Tokens.of(masks["input_ids"].flatten().tolist(), Span.TEXT))
-    fanout = Fanout([build(spec) for spec in cases.values()])  # one prefill for all
-    options = smollm._options({"press": fanout})
-    [full] = prefill(smollm._builder(options), [prompt], options)
+    engine, template = Engine(ModelParts.of(smollm.model)), ChatTemplate(smollm.tokenizer)
+    contexts = engine.compress(prompt, list(map(build, cases.values())), template=template)
 
     overlaps = {}
-    for name, outcome in zip(cases, fanout.outcomes, strict=True):
-        assert outcome.error is None, name
-        cache = CompressedContext(Cell(full, outcome, None).contents()).to_cache(smollm.model)
+    for name, context in zip(cases, contexts, strict=True):
+        cache = kvcomp.CompressedContext(context).to_cache(smollm.model)
         theirs = torch.tensor(np.unpackbits(masks[name], axis=-1)).bool()
         ours = torch.zeros_like(theirs)
         for layer, heads in enumerate(ours):

@@ -17,11 +17,6 @@ class DataRow:
             raise ValueError(f"{place}: expected an object with named fields; got {brief(value)}.")
         return cls(place, value)
 
-    @property
-    def cells(self) -> Mapping[str, Any]:
-        """Another name for `fields`."""
-        return self.fields
-
     def __contains__(self, name: str) -> bool:
         return self.fields.get(name) is not None
 

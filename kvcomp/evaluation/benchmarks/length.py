@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from kvcomp.evaluation.benchmark import Sample
-from kvcomp.template import ChatTemplate
+from kvcomp.model.chat_template import ChatTemplate
 
 _SEAMS = 4  # pieces are counted apart, and may take a token more each once joined
 

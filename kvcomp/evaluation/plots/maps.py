@@ -13,7 +13,7 @@ from kvcomp.evaluation.results.labels import BASELINE
 from kvcomp.evaluation.results.load import CELL_COLUMNS
 
 if TYPE_CHECKING:
-    from kvcomp.pipeline.context import CompressedContext
+    from kvcomp.integrations.pipeline.compressed_context import CompressedContext
 
 _MOST_NUMBERS = 10  # along either axis, beyond which they would not fit their squares
 _MOST_TICKS = 10
@@ -57,7 +57,7 @@ def needles_figure(cells: Sequence[pd.DataFrame], across: int) -> Figure:
 
 def plot_kept(context: "CompressedContext", ax: Axes | None = None) -> Axes:
     """The share of a compressed context's tokens that each layer and KV head keeps."""
-    from kvcomp.pipeline.context import check_compressed
+    from kvcomp.integrations.pipeline.compressed_context import check_compressed
 
     check_compressed(context)
     kept = [100 * context.kept_mask(x).float().mean(1).numpy() for x in context.layers]

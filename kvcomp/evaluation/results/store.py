@@ -19,6 +19,7 @@ from typing import Any
 FORMAT = "kvcomp-results"
 VERSION = 1
 RECORDS = "records"
+_SYNC_SECONDS = 1  # a GPU ends many answers in a step, and should not wait for the disk after each
 
 Record = dict[str, Any]
 
@@ -29,9 +30,10 @@ class Writer:
     def __init__(self, folder: Path, environment: Mapping[str, Any]) -> None:
         self.path = folder / RECORDS / f"{uuid.uuid4().hex}.jsonl"
         self._header = {"format": FORMAT, "version": VERSION, "environment": dict(environment)}
+        self._synced_at = time.monotonic()
 
     def write(self, kind: str, records: Iterable[Mapping[str, Any]]) -> None:
-        """Return once the records are on disk."""
+        """Return once the records would outlive this process, however it ends."""
         lines = [{"kind": kind, "time": time.time(), **record} for record in records]
         if not lines:
             return
@@ -40,8 +42,15 @@ class Writer:
             lines.insert(0, self._header)
         with self.path.open("ab") as file:
             file.write("".join(json.dumps(line) + "\n" for line in lines).encode())
-            file.flush()
-            os.fsync(file.fileno())
+        if time.monotonic() > self._synced_at + _SYNC_SECONDS:
+            self.sync()
+
+    def sync(self) -> None:
+        """Return once the records would outlive a power cut too."""
+        if self.path.exists():
+            with self.path.open("ab") as file:
+                os.fsync(file.fileno())
+        self._synced_at = time.monotonic()
 
 
 @dataclass

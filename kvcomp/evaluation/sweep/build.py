@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import hydra
@@ -16,9 +17,15 @@ if TYPE_CHECKING:
     from kvcomp import Press
 
 
-def allow_imports(paths: Sequence[str]) -> None:
-    """Let a `_target_` name a module in the working folder or a config folder."""
-    sys.path.extend(path for path in paths if path not in sys.path)
+@contextmanager
+def importing_from(paths: Sequence[str]) -> Iterator[None]:
+    """Within the block, a `_target_` can name a module in the working folder or a config folder."""
+    added = [path for path in dict.fromkeys(paths) if path not in sys.path]
+    sys.path.extend(added)
+    try:
+        yield
+    finally:
+        sys.path[:] = [path for path in sys.path if path not in added]
 
 
 def build_benchmark(config: dict[str, Any]) -> Benchmark:

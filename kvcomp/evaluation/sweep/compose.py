@@ -15,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue
 
 from kvcomp.evaluation.results.labels import BASELINE, QUANTIZED, flatten
-from kvcomp.evaluation.sweep import checks, overrides
+from kvcomp.evaluation.sweep import overrides, validation
 from kvcomp.evaluation.sweep.errors import (
     SweepError,
     explain,
@@ -47,7 +47,7 @@ def plan_jobs(loader: ConfigLoader, master: DictConfig, words: Sequence[str]) ->
                 "A sweep writes to one folder, so `out` cannot vary. Its cells are told apart."
             )
         setting = Setting(**{x.name: _plain(config, x.name) for x in fields(Setting)})
-        checks.check_setting(setting)
+        validation.check_setting(setting)
         job = next((job for job in jobs if job.setting == setting), None)
         if job is None:
             jobs.append(job := Job(str(out), setting, [_BASELINE], used, paths))
@@ -110,8 +110,8 @@ def _compose(
 def _sized(config: DictConfig, values: dict[str, Any]) -> DictConfig:
     config = copy.deepcopy(config)
     config.update(values)
-    checks.check_size(config.ratio, config.budget)
-    checks.check_bit_width(config.bits)
+    validation.check_size(config.ratio, config.budget)
+    validation.check_bit_width(config.bits)
     if config.ratio is None:
         config.ratio = DEFAULT_RATIO if config.budget is None else 0.0
     config.ratio = float(config.ratio)

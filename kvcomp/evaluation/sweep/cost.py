@@ -11,7 +11,7 @@ from kvcomp.evaluation.benchmark import Sample
 from kvcomp.evaluation.sweep.memory import peak_memory, peak_tensor_bytes
 from kvcomp.evaluation.sweep.plan import Setting
 from kvcomp.evaluation.sweep.work import first_question, prompt_arguments
-from kvcomp.pipeline.pipeline import KVPressPipeline
+from kvcomp.integrations.pipeline.pipeline import KVPressPipeline
 from kvcomp.press.base import Press
 
 

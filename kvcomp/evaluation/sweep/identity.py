@@ -40,7 +40,7 @@ def describe_setting(
 ) -> dict[str, Any]:
     """What a job's results depend on, but for the press and the sample.
 
-    The limit, the shards and the memory limit decide only which rows are computed, and where.
+    The limit, the shards and the caps on a batch decide only which rows are computed, and where.
     """
     return {
         "model": model,

@@ -12,15 +12,15 @@ from typing import Any
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from kvcomp.errors import Failure
 from kvcomp.evaluation.benchmark import Sample
 from kvcomp.evaluation.sweep import identity
-from kvcomp.evaluation.sweep.build import allow_imports, build_benchmark, build_press
-from kvcomp.evaluation.sweep.context import ContextRunner
+from kvcomp.evaluation.sweep.answers import Answerer
+from kvcomp.evaluation.sweep.build import build_benchmark, build_press, importing_from
 from kvcomp.evaluation.sweep.cost import CostMeter
 from kvcomp.evaluation.sweep.errors import SweepError, explain, is_bad_input
-from kvcomp.evaluation.sweep.failure import attempt
-from kvcomp.evaluation.sweep.ledger import Ledger
-from kvcomp.evaluation.sweep.memory import peak_memory, reuse_freed_memory
+from kvcomp.evaluation.sweep.job_store import JobStore
+from kvcomp.evaluation.sweep.memory import peak_memory
 from kvcomp.evaluation.sweep.model import Model
 from kvcomp.evaluation.sweep.plan import Job, Outcome
 from kvcomp.evaluation.sweep.work import by_prefill
@@ -32,15 +32,14 @@ _QUIET_SECONDS = 15  # between progress lines, where no terminal redraws them
 
 def run_job(job: Job) -> Outcome:
     try:
-        return _run(job)
+        with importing_from(job.import_paths):
+            return _run(job)
     except Exception as error:  # told now, as the sweep's other jobs may run for hours
         log.error(f"A job stopped. {explain(error)}", exc_info=not is_bad_input(error))
         return Outcome(failures={"The job": explain(error)})
 
 
 def _run(job: Job) -> Outcome:
-    allow_imports(job.import_paths)
-    reuse_freed_memory()
     setting = job.setting
     benchmark, model = build_benchmark(setting.benchmark), Model(setting.model)
     samples = benchmark.samples(
@@ -49,11 +48,11 @@ def _run(job: Job) -> Outcome:
     _check_samples(samples)
     described = identity.describe_setting(setting, model.describe(), benchmark)
     cells = [identity.describe_cell(described, benchmark.name, press) for press in job.presses]
-    ledger = Ledger(job, cells, samples, model.device)
+    store = JobStore(job, cells, samples, model.device)
 
     contexts = by_prefill(samples, setting.query_aware)[job.shard :: setting.shards]
-    ledger.add_passages([sample for context in contexts for sample in context])
-    pending = [work for context in contexts if (work := ledger.pending(context))]
+    store.add_passages([sample for context in contexts for sample in context])
+    pending = [work for context in contexts if (work := store.pending(context))]
     total = sum(map(len, contexts)) * len(cells)
     done = total - sum(len(item.presses) for work in pending for item in work)
     shard = f", shard {job.shard + 1} of {setting.shards}" if setting.shards > 1 else ""
@@ -64,22 +63,24 @@ def _run(job: Job) -> Outcome:
     bits = [press.bits for press in job.presses]
     presses = cache(lambda: list(map(build_press, job.presses)))
     if pending:
-        runner = ContextRunner(model.pipeline(), presses(), bits, setting)
+        answerer = Answerer(model.pipeline(), presses(), bits, setting)
         start = time.monotonic()
-        with peak_memory(model.device) as peak, _progress("answer", total, done) as bar:
-            for work in pending:
-                for results in runner.run(work):
-                    ledger.add(results)
-                    bar.update(len(results))
-        ledger.close(total - done, time.monotonic() - start, peak.bytes)
-    if setting.cost and (untimed := [x for context in contexts for x in ledger.untimed(context)]):
+        with peak_memory(*model.devices()) as peak, _progress("answer", total, done) as bar:
+            for result in answerer.run(pending):
+                bar.update(store.add(result))
+        store.close(total - done, time.monotonic() - start, peak.bytes)
+    if setting.cost and (untimed := [x for context in contexts for x in store.untimed(context)]):
         log.info(f"Measuring cost: {len(untimed)} runs of one cell on one context.")
         meter = CostMeter(model.pipeline(), presses(), bits, setting)
         with _progress("run", len(untimed)) as bar:
             for press, sample in untimed:
-                ledger.add_cost(press, sample, attempt(meter.measure, press, sample))
+                try:
+                    store.add_cost(press, sample, meter.measure(press, sample))
+                except Exception as error:
+                    store.add_cost(press, sample, Failure.of(error))
                 bar.update()
-    return ledger.outcome
+    store.sync()
+    return store.outcome
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from hydra.plugins.launcher import Launcher
 from omegaconf import DictConfig
 
 from kvcomp.evaluation.results import store
-from kvcomp.evaluation.sweep.build import allow_imports, build_benchmark, build_press
+from kvcomp.evaluation.sweep.build import build_benchmark, build_press, importing_from
 from kvcomp.evaluation.sweep.compose import plan_jobs
 from kvcomp.evaluation.sweep.errors import SweepError
 from kvcomp.evaluation.sweep.overrides import literal
@@ -23,7 +23,8 @@ def launch_sweep(
     loader: ConfigLoader, launcher: Launcher, master: DictConfig, words: Sequence[str]
 ) -> None:
     jobs = plan_jobs(loader, master, words)
-    _check(jobs)
+    with importing_from(jobs[0].import_paths):
+        _check(jobs)
     outcomes = _launch(launcher, jobs, Path(master.hydra.sweep.dir).absolute())
     if baselines := {outcome.baseline for outcome in outcomes if outcome.baseline}:
         _sum_up(Path(jobs[0].out), baselines)
@@ -40,7 +41,6 @@ def launch_sweep(
 def _check(jobs: Sequence[Job]) -> None:
     """Find bad input before any job is queued or any model is loaded; the quickest first."""
     store.check_folder(Path(jobs[0].out))
-    allow_imports(jobs[0].import_paths)
     for config in {str(job.setting.benchmark): job.setting.benchmark for job in jobs}.values():
         build_benchmark(config).check()
     for press in {str(press.config): press for job in jobs for press in job.presses}.values():

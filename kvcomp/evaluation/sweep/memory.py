@@ -1,4 +1,4 @@
-"""A process's memory: its reuse, and the peak of a block of work, whatever ran before it."""
+"""The peak of memory in a block of work, whatever ran before it."""
 
 import ctypes
 import os
@@ -14,7 +14,6 @@ import psutil
 import torch
 
 _SAMPLE_SECONDS = 0.02
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 @dataclass
@@ -67,12 +66,6 @@ def peak_tensor_bytes(work: Callable[[], object]) -> int:
     changes = [event for event in results.events() if event.name() == "[memory]"]
     changes.sort(key=lambda event: event.start_ns())
     return max(accumulate((int(event.nbytes()) for event in changes), initial=0))
-
-
-def reuse_freed_memory() -> None:
-    """Or glibc returns a layer's large temporaries, and the next layer faults them in again."""
-    _glibc("mallopt", _MMAP_THRESHOLD, 2**25)
-    _glibc("mallopt", _TRIM_THRESHOLD, 2**28)
 
 
 def _glibc(name: str, *arguments: int) -> None:

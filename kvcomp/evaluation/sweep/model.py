@@ -9,11 +9,11 @@ import torch
 import transformers
 
 from kvcomp.attention.backends import check_backend
-from kvcomp.compat.config import position_limit
 from kvcomp.evaluation.sweep.devices import choose_device, choose_dtype
 from kvcomp.evaluation.sweep.errors import SweepError
 from kvcomp.evaluation.sweep.identity import digest, files_digest
-from kvcomp.pipeline.pipeline import TASK, KVPressPipeline
+from kvcomp.integrations.pipeline.pipeline import TASK, KVPressPipeline
+from kvcomp.model.config import position_limit
 
 # The last pipeline that this process loaded, for its next job.
 _loaded: dict[str, KVPressPipeline] = {}
@@ -55,6 +55,10 @@ class Model:
             unload(now=True)
             _loaded[key] = self._load()
         return _loaded[key]
+
+    def devices(self) -> set[torch.device]:
+        """Under a `device_map`, the weights may lie on several."""
+        return {weights.device for weights in self.pipeline().model.parameters()}
 
     def _load(self) -> Any:
         kwargs = dict(self._kwargs)

@@ -38,6 +38,7 @@ class Setting:
     cost: bool
     memory_limit_gb: float | None
     shards: int
+    batch_size: int | None = None
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,16 @@
-"""The questions that a job has yet to ask, and which of them can be asked together."""
+"""The questions that a job has yet to ask, and which of them share a prefill."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvcomp.errors import Failure
 from kvcomp.evaluation.benchmark import Sample
-from kvcomp.evaluation.sweep.failure import Failure
 from kvcomp.evaluation.sweep.identity import digest
 from kvcomp.evaluation.sweep.plan import Setting
-from kvcomp.pipeline.cells import Answer
 
 BASELINE = 0  # its index among a job's presses
-_QUESTIONS_AT_ONCE = 32  # the most that a killed job loses, for each press
 
 
 @dataclass(frozen=True)
@@ -31,9 +29,11 @@ class Work:
 
 @dataclass
 class Result:
+    """An answer is reported when it ends, and again once its fidelity is known."""
+
     sample: Sample
     press: int
-    answer: Answer | None
+    answer: dict[str, Any] | None  # the columns of its row: the prediction, and what was measured
     failure: Failure | None = None  # with an answer, it was the fidelity that failed
     fidelity: dict[str, float] = field(default_factory=dict)
 
@@ -53,25 +53,6 @@ def by_prefill(samples: Sequence[Sample], query_aware: bool) -> list[list[Sample
     for x in samples:
         groups[context_id(x), x.use_chat_template, seen_question(x, query_aware)].append(x)
     return list(groups.values())
-
-
-def batches(work: Sequence[Work]) -> list[list[Work]]:
-    """Questions that one call can ask, with earlier turns first."""
-    found = defaultdict(list)
-    for item in sorted(work, key=lambda item: len(item.sample.history)):
-        x = item.sample
-        alone = x.id if is_sampled(x) else None
-        key = [x.history, x.answer_prefix, x.max_new_tokens, dict(x.generation), alone]
-        found[digest([*key, item.needed])].append(item)
-    return [
-        batch[start : start + _QUESTIONS_AT_ONCE]
-        for batch in found.values()
-        for start in range(0, len(batch), _QUESTIONS_AT_ONCE)
-    ]
-
-
-def is_sampled(sample: Sample) -> bool:
-    return bool(sample.generation.get("do_sample"))
 
 
 def prompt_arguments(sample: Sample, setting: Setting) -> dict[str, Any]:

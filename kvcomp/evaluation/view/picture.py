@@ -10,9 +10,9 @@ from markupsafe import Markup
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from kvcomp.compat.model import ModelParts
-from kvcomp.pipeline.images import check_processor, patches_in
-from kvcomp.tokens import Span, Tokens
+from kvcomp.model.parts import ModelParts
+from kvcomp.model.tokens import Span, Tokens
+from kvcomp.prompt.images import check_processor, patches_in
 
 _SIZE = (448, 448)
 _DIMMEST = 0.12  # the brightness of a patch that no head keeps

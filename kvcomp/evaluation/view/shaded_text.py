@@ -8,7 +8,7 @@ from markupsafe import Markup
 from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
-from kvcomp.tokens import Span, Tokens
+from kvcomp.model.tokens import Span, Tokens
 
 _BLOCK = Markup('<div style="white-space:pre-wrap;overflow-wrap:anywhere">{}</div>')
 _PIECE = Markup(

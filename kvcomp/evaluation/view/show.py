@@ -7,13 +7,13 @@ import torch
 from markupsafe import Markup
 from torch import Tensor
 
-from kvcomp.compat.model import ModelParts
 from kvcomp.evaluation.view.picture import pictures
 from kvcomp.evaluation.view.shaded_text import KEY, shaded_text
-from kvcomp.pipeline.context import CompressedContext, check_compressed
-from kvcomp.pipeline.identity import check_same_model, identify
-from kvcomp.pipeline.images import is_image
-from kvcomp.pipeline.pipeline import KVPressPipeline
+from kvcomp.integrations.pipeline.compressed_context import CompressedContext, check_compressed
+from kvcomp.integrations.pipeline.pipeline import KVPressPipeline
+from kvcomp.model.identity import check_same_model, identify
+from kvcomp.model.parts import ModelParts
+from kvcomp.prompt.images import is_image
 
 # Styles are inline, as notebooks strip style sheets. The classes keep MathJax off the text.
 _PAGE = Markup(
@@ -59,8 +59,8 @@ def show_kept(
     parts, columns = ModelParts.of(pipe.model), []
     for name, context in named.items():
         check_compressed(context)
-        check_same_model(context._contents.model, identify(parts))
-        tokens, (counts, heads) = context._contents.prompt.tokens, _counts(context, layer, head)
+        check_same_model(context._context.model, identify(parts))
+        tokens, (counts, heads) = context._context.prompt.tokens, _counts(context, layer, head)
         shares = counts / heads
         column = _COLUMN.format(
             name=name,

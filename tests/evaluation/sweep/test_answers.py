@@ -2,14 +2,14 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 import torch
 
 import kvcomp
 from kvcomp.evaluation.sweep.model import Model
-from kvcomp.pipeline import cells
-from presses import AdaKVPress, DecodingPress, KeyDiffPress, KnormPress, SnapKVPress
+from presses import AdaKVPress, DecodingPress, FinchPress, KeyDiffPress, KnormPress, SnapKVPress
 from tests.evaluation.command import samples
 from tests.support.tiny import tiny_model, tiny_tokenizer
 
@@ -73,23 +73,69 @@ def test_16_cells_share_one_load_and_one_prefill_per_context(command, monkeypatc
     command.use(samples(contexts=3, questions=1, length=1000))
     lengths = command(*SIXTEEN)["context_tokens"].unique()
     assert len(loads) == 1
-    assert [tuple(x) for x in widths if x[1] >= 1000] == [(1, length) for length in lengths]
+    prefills = [x.numel() for x in widths if x[1] >= 1000]
+    assert prefills == [lengths[0] + lengths[1], lengths[2]]  # two fit in one call
 
 
-def test_a_memory_limit_reaches_the_engine_and_changes_no_row(command, monkeypatch):
+def rows_of_each_step(monkeypatch):
+    counts, load = [], Model._load
+
+    def watched(self):
+        pipe = load(self)
+        pipe.model.lm_head.register_forward_pre_hook(
+            lambda _, args: counts.append(args[0].shape[:2].numel())
+        )
+        return pipe
+
+    monkeypatch.setattr(Model, "_load", watched)
+    return counts
+
+
+@pytest.mark.parametrize("cap, most", [("batch_size=5", 5), ("memory_limit_gb=0.00001", 1)])
+def test_a_cap_limits_the_batch_and_changes_no_row(command, monkeypatch, cap, most):
+    counts = rows_of_each_step(monkeypatch)
     free = command("press=knorm,snapkv", out="free")
-    limits, real = set(), cells.answer_cells
-
-    def spy(pipe, chosen, questions, memory_limit, **options):
-        limits.add(memory_limit)
-        return real(pipe, chosen, questions, memory_limit, **options)
-
-    monkeypatch.setattr(cells, "answer_cells", spy)
-    assert command("press=knorm,snapkv", "memory_limit_gb=0.0001").equals(free)
-    assert limits == {100_000}
+    assert max(counts) == 2 * 2 * 3  # contexts, questions and cells
+    counts.clear()
+    assert command("press=knorm,snapkv", cap).equals(free)
+    assert max(counts) == most
 
 
-def test_presses_that_cannot_share_run_in_the_same_sweep(command, pipe):
+def test_fidelity_is_measured_for_many_cells_in_a_call(command, monkeypatch):
+    counts = rows_of_each_step(monkeypatch)
+    assert command(*SIXTEEN, "fidelity=true", "limit=3")["kl_divergence"].notna().all()
+    assert len(counts) == 5 + 2  # the answers; the baseline's logits, and then all the others'
+
+
+def test_a_decoding_press_is_measured_as_the_baseline_is(command):
+    command.use(samples(contexts=1, questions=1, length=224, max_new_tokens=12))
+    plain, pressed = command("press=rkv", "press.budget=32").itertuples()
+    assert (plain.evicts_while_decoding, pressed.evicts_while_decoding) == (False, True)
+    assert pressed.kept_fraction == 32 / 230
+    assert pressed.cache_bytes / plain.cache_bytes == pytest.approx(32 / 230, abs=0.001)
+    assert pressed.mean_cache_bytes < pressed.peak_cache_bytes < 0.35 * plain.peak_cache_bytes
+    assert (plain.generated_tokens, plain.stop_reason) == (12, "max_new_tokens")
+
+
+def test_a_sweep_leaves_the_process_as_it_was(command):
+    command.use(samples(generation={"do_sample": True}))
+    path, state = list(sys.path), torch.get_rng_state()
+    command("press=halving,random")
+    assert sys.path == path
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("template", [True, False])
+def test_query_aware_cells_equal_the_pipeline(command, pipe, template):
+    presses = {"finch": FinchPress(0.5), "snapkv": SnapKVPress(0.5), "none": None}
+    overrides = ["press=finch,snapkv", "query_aware=true", f"model.use_chat_template={template}"]
+    for row, sample in rows(command, *overrides):
+        asked = {"question": sample["question"], "use_chat_template": template, "max_new_tokens": 5}
+        alone = pipe(sample["context"], press=presses[row.press], query_aware=True, **asked)
+        assert row.prediction == alone["answer"]
+
+
+def test_a_decoding_press_runs_in_the_same_sweep(command, pipe):
     decoding = DecodingPress(KeyDiffPress(), compression_interval=2, target_size=16)
     presses = {"none": None, "knorm": KnormPress(0.5), "decoding_keydiff": decoding}
     options = ["press.compression_interval=2", "press.target_size=16", "limit=2"]

@@ -8,7 +8,7 @@ from kvcomp.cache import quantization
 from kvcomp.evaluation.plots import overview
 from kvcomp.evaluation.results.summary import summary
 from kvcomp.evaluation.sweep.model import Model
-from kvcomp.pipeline.pipeline import TASK
+from kvcomp.integrations.pipeline.pipeline import TASK
 from presses import KeyDiffPress
 
 

@@ -49,7 +49,8 @@ def test_cost_is_added_to_a_finished_folder_and_then_kept(command, compressed, m
     assert len(before) == 8
     compressed.clear()
     after = command("cost=true")
-    assert not compressed
+    assert {len(presses) for _, presses in compressed} == {1}, "only cells alone were run"
+    assert len(command.records("row")) == 8
     assert before[COST_COLUMNS].isna().all(axis=None)
     assert after.drop(columns=COST_COLUMNS).equals(before.drop(columns=COST_COLUMNS))
     assert after.dropna(subset=COST_COLUMNS)["sample_id"].tolist() == ["0-0", "1-0"] * 2

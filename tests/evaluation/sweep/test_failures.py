@@ -4,13 +4,13 @@ import time
 
 import torch
 
-from kvcomp.evaluation.sweep import ledger
+from kvcomp.engine import decode, prefill
+from kvcomp.evaluation.sweep import job_store
 from kvcomp.evaluation.sweep.memory import peak_memory
-from kvcomp.pipeline import cells
 
 
 def test_two_of_four_cells_raise(command, compressed, monkeypatch):
-    told, spy = [], cells.compress_cells
+    told, spy = [], prefill.compress
 
     def note_log(*arguments, **options):
         [log] = command.folder.glob("out/logs/*/0/kvcomp.log")
@@ -18,8 +18,8 @@ def test_two_of_four_cells_raise(command, compressed, monkeypatch):
         return spy(*arguments, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(cells, "compress_cells", note_log)
-        assert command.run("press=broken,knorm", "ratio=0.25,0.5") == 1
+        patch.setattr(prefill, "compress", note_log)
+        assert command.run("press=broken,knorm", "ratio=0.25,0.5", "batch_size=4") == 1
     assert told == [0, 2], "both errors are logged before the second context starts"
     closing = command.stderr.partition("Some work failed")[2]
     assert closing.count("this press is broken") == 2
@@ -33,22 +33,47 @@ def test_two_of_four_cells_raise(command, compressed, monkeypatch):
     assert {type(x).__name__ for _, presses in compressed for x in presses} == {"BrokenPress"}
 
 
-def test_after_running_out_of_memory_together_cells_run_alone(command, monkeypatch):
+def test_after_running_out_of_memory_together_cells_run_alone(command, monkeypatch, fallbacks):
     expected = command("press=knorm,keydiff", out="roomy").query("press != 'none'")
-    real = cells.answer_cells
+    real = decode.step
 
-    def cramped(pipe, chosen, *arguments, **options):
+    def cramped(runtime, table, running):
         """Holds one compressed cache, and no whole one."""
-        answers = real(pipe, chosen, *arguments, **options)
-        if sum(own[0].kept_fraction for own in answers) > 0.6:
+        buffers = {id(x.context.stack.layers): x.context for x in running}
+        if sum(len(x.stack.layers[0].keys) / (2 * x.length) for x in buffers.values()) > 0.6:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
-        return answers
+        real(runtime, table, running)
 
-    monkeypatch.setattr(cells, "answer_cells", cramped)
+    monkeypatch.setattr(decode, "step", cramped)
     assert command.run("press=knorm,keydiff") == 1
     assert command.results().equals(expected.reset_index(drop=True))
     assert [error["out_of_memory"] for error in command.records("error")] == [True] * 4
     assert "- none, on" in command.stderr
+
+
+def test_a_press_that_cannot_run_in_the_setting_fails_alone(command):
+    assert command.run("press=finch,kvzip,knorm", "prefill_chunk_size=16", "fidelity=true") == 1
+    assert "needs the whole context in one call" in command.stderr
+    assert command.results().dropna(subset="kl_divergence")["press"].value_counts().to_dict() == {
+        "knorm": 4,
+        "none": 4,
+    }
+    assert command.run("press=finch", out="blind") == 1
+    assert "Set query_aware=true" in command.stderr
+
+
+def test_a_slow_answer_does_not_hold_back_the_storing_of_others(command, monkeypatch):
+    command.samples[0] |= {"max_new_tokens": 30, "generation": {"eos_token_id": 999}}
+    command.use(command.samples)
+    stored, real = [], decode.step
+
+    def note_stored(*arguments):
+        stored.append(len(command.records("row")))
+        real(*arguments)
+
+    monkeypatch.setattr(decode, "step", note_stored)
+    assert len(command("press=knorm")) == 8
+    assert stored[5:] == [6] * 25
 
 
 def test_a_question_that_is_too_long_fails_alone(command):
@@ -61,7 +86,7 @@ def test_a_question_that_is_too_long_fails_alone(command):
 
 def test_a_failing_metric_loses_no_prediction(command, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(ledger, "score_row", lambda *_: 1 / 0)
+        patch.setattr(job_store, "score_row", lambda *_: 1 / 0)
         assert command.run() == 1
     unscored, scored = command.results(), command()
     assert unscored["score"].isna().all()

@@ -11,7 +11,7 @@ from kvcomp.evaluation.cli import main
 from kvcomp.evaluation.sweep.devices import claim
 from tests.evaluation.command import samples
 
-SWEEP = ["press=ada_snapkv", "ratio=0.5,0.75"]
+SWEEP = ["press=ada_snapkv", "ratio=0.5,0.75", "batch_size=4"]
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,8 @@ import transformers
 from PIL import Image
 
 import kvcomp
-from kvcomp.compat.model import ModelParts
-from kvcomp.pipeline.images import patches_in
+from kvcomp.model.parts import ModelParts
+from kvcomp.prompt.images import patches_in
 from presses import AdaKVPress, KnormPress
 from tests.support.tiny import tiny_model, tiny_pipeline
 from tests.support.vision import picture, vision_pipeline

@@ -4,7 +4,7 @@ import pytest
 
 import kvcomp
 import presses
-from kvcomp.pipeline.cells import answer_cells, compress_cells
+from tests.support.engine import Bench
 from tests.support.tiny import tiny_model, tiny_pipeline, tiny_tokenizer
 
 CLASSES = {
@@ -88,13 +88,14 @@ def test_senseless_pairings_are_refused(files):
 @pytest.mark.parametrize("name", list(CLASSES)[:5])
 def test_chunked_prefill_meets_the_budget(pipe, files, name):
     press = build(files, name, budget=30)
-    [cell] = compress_cells(pipe, TEXT, [press], prefill_chunk_size=25)
-    assert cell.kept_fraction * len(cell.full) == pytest.approx(30, abs=0.25)
+    context = pipe.compress(TEXT, press=press, prefill_chunk_size=25)
+    assert context.kept_fraction * context.num_tokens == pytest.approx(30, abs=0.25)
 
 
 def test_a_shared_prefill_equals_each_press_alone(pipe, files):
     all_ = [build(files, name, compression_ratio=r) for name in CLASSES for r in (0.3, 0.7)]
     all_.append(presses.DuoAttentionPress(0.5, weights=files["duo_attention"]))
-    answers = answer_cells(pipe, compress_cells(pipe, TEXT, all_), ["Why?"], max_new_tokens=4)
+    bench = Bench(pipe.model)
+    answers = bench.ask(bench.plans(TEXT, all_), ["Why?"], 4)
     alone = [pipe(TEXT, question="Why?", press=x, max_new_tokens=4)["answer"] for x in all_]
-    assert [answer.text for [answer] in answers] == alone
+    assert [bench.text(answer) for [answer] in answers] == alone

@@ -1,0 +1,65 @@
+"""What every kernel is given: queries, and what each of their rows reads."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from kvcomp.attention.rule import AttentionRule
+from kvcomp.cache.reads import Reads
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Where a forward call's tokens stand. It is planned once, and read by every layer."""
+
+    query_positions: Tensor  # [B, Q]; -1 for padding
+    tail_positions: Tensor  # [B, T]; -1 for padding and unused slots
+    span: int  # no position reaches this
+    padded: bool  # some position may be -1
+    static: bool = False  # the tail is a StaticCache's, whose last slots need not be the queries
+
+    def to(self, device: torch.device) -> "Layout":
+        if self.tail_positions.device == device:
+            return self
+        return replace(
+            self,
+            query_positions=self.query_positions.to(device),
+            tail_positions=self.tail_positions.to(device),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionInput:
+    """A row attends to its segments, which precede all its queries, and to its tail.
+
+    The tail holds the queries' own keys. A kernel returns `[B, H, G, Q, D]`.
+    """
+
+    queries: Tensor  # [B, H, G, Q, D]
+    tail_keys: Tensor  # [B, H, T, D]
+    tail_values: Tensor
+    layout: Layout
+    rule: AttentionRule
+    reads: Reads
+    layer: int  # which segment of each stack is read
+    future_mask: Tensor | None = None  # [B, Q, Q] later tokens that are visible; first call only
+
+    @property
+    def has_segments(self) -> bool:
+        return bool(self.reads.by_depth)
+
+    @property
+    def windowed(self) -> bool:
+        """Whether the window may hide anything."""
+        return self.rule.window is not None and self.layout.span > self.rule.window
+
+
+def fold_rows(tensor: Tensor) -> Tensor:
+    """`[rows, H, G, Q, D]` as `[H, G, rows * Q, D]`, so that shared keys are read once."""
+    return tensor.movedim(0, 2).flatten(2, 3)
+
+
+def unfold_rows(tensor: Tensor, rows: int) -> Tensor:
+    """The inverse of `fold_rows`."""
+    return tensor.unflatten(2, (rows, -1)).movedim(2, 0)

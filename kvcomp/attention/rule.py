@@ -1,0 +1,37 @@
+"""How a layer turns queries and keys into weights, stated once for all kernels and presses."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+TILE_ELEMENTS = 2**24  # the most logits, or mask entries, to hold at once
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionRule:
+    scale: float
+    group: int  # query heads per KV head
+    window: int | None = None  # a query sees this many positions, its own included
+    softcap: float | None = None
+    sinks: Tensor | None = None  # [H, G]: a logit per query head that takes weight but no value
+
+    def visible(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """`[..., Q, T]` from positions `[..., Q]` and `[..., T]`; -1 marks no token."""
+        queries, keys = queries[..., :, None], keys[..., None, :]
+        oldest = 0 if self.window is None else (queries - self.window + 1).clamp(min=0)
+        return (keys <= queries) & (keys >= oldest)
+
+    def logits(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """`[H, G, Q, T]` from `[H, G, Q, D]` and `[H, T, D]`, in at least float32, unmasked."""
+        dtype = torch.promote_types(queries.dtype, torch.float32)
+        logits = (queries.flatten(1, 2).to(dtype) * self.scale) @ keys.to(dtype).mT
+        if self.softcap is not None:
+            logits = torch.tanh(logits / self.softcap) * self.softcap
+        return logits.unflatten(1, queries.shape[1:3])
+
+    def weights(self, logits: Tensor) -> Tensor:
+        if self.sinks is None:
+            return logits.softmax(-1)
+        sinks = self.sinks.repeat(len(logits) // len(self.sinks), 1)[..., None, None]
+        return (logits - torch.logaddexp(logits.logsumexp(-1, keepdim=True), sinks)).exp()

@@ -1,1 +1,0 @@
-"""All knowledge of transformers' internals, and of how its versions differ."""

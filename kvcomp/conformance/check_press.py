@@ -1,0 +1,151 @@
+"""`check_press`."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from kvcomp.cache.measure import held_bytes
+from kvcomp.conformance import stock
+from kvcomp.conformance.tiny import tiny_llama, tiny_tokenizer
+from kvcomp.conformance.trial import Trial
+from kvcomp.integrations.adapter.convert import ragged_layers
+from kvcomp.integrations.adapter.inspection import cache_bytes, tensors_in
+from kvcomp.model.calls import CACHE_KEYWORD
+from kvcomp.model.parts import ModelParts
+from kvcomp.press.base import Press, check_is_press
+
+_CONTEXT, _SHORTER, _CALLS = 120, 53, [5] + [1] * 7  # tokens
+_TOLERANCE = 1e-4
+
+
+@torch.no_grad()
+def check_press(
+    press: Press,
+    model: Any = None,
+    tokenizer: Any = None,
+    *,
+    kept_fraction: tuple[float, float] | None = None,
+    edits: bool = False,
+) -> None:
+    """Raise an AssertionError that names the first rule that `press` breaks.
+
+    It runs on 120 random tokens and 12 more, by default on a small random Llama of 3 layers with
+    2 KV heads of size 16; your own `model` must be in float32. So give the press windows that
+    fit such a context, and a seed if it is random.
+
+    `kept_fraction` is the range that the share of entries left by the prefill must be in. By
+    default it is that of the press's ratio or budget, to within a token per head. A press that
+    changes keys or values, or adds entries, must say so: by its own `edits`, or by this one.
+    """
+    check_is_press(press)
+    edits = edits or press.having("edits") is not None
+    if model is None:
+        model, tokenizer = tiny_llama(), tokenizer or tiny_tokenizer()
+    parts = ModelParts.of(model)
+    if parts.root.dtype != torch.float32:
+        raise ValueError(f"check_press needs a float32 model; got {parts.root.dtype}.")
+    vocabulary = parts.root.get_input_embeddings().num_embeddings
+    ids = torch.randint(
+        4, vocabulary, (_CONTEXT + sum(_CALLS),), generator=torch.Generator().manual_seed(0)
+    )
+    ids = ids.to(parts.input_device)
+    fresh, found = copy.deepcopy(press), _state(parts, ids)
+
+    def require(holds: Any, rule: str) -> None:
+        if not holds:
+            raise AssertionError(f"{type(press).__name__} breaks a rule: {rule}.")
+
+    def trial(own: Press = press) -> Trial:
+        return Trial(parts, own, tokenizer)
+
+    first = trial().prefill([ids[:_CONTEXT]])
+    _check_size(first, ids[:_CONTEXT], kept_fraction, edits, require)
+    logits = _check_exactness(first, ids, edits, require)
+    for length in (1, 2, 5):
+        short = trial().prefill([ids[:length]]).feed(ids[-3:])
+        require(short.isfinite().all(), f"a context of {length} tokens must give finite logits")
+
+    def go_on(run: Trial, rows: int = 1) -> Tensor:
+        return torch.cat([run.feed(call, rows) for call in ids[_CONTEXT:].split(_CALLS)], dim=1)
+
+    for own in (press, fresh):
+        again = go_on(trial(own).prefill([ids[:_CONTEXT]]))[0]
+        require(torch.equal(again, logits), "a used press must equal a fresh one (is it seeded?)")
+    shorter, batch = ids[-_SHORTER:], trial().prefill([ids[-_SHORTER:], ids[:_CONTEXT]])
+    alone = torch.cat([go_on(trial().prefill([shorter])), logits[None]])
+    require(_close(go_on(batch, rows=2), alone), "a row in a batch must equal that row alone")
+    require(_state(parts, ids) == found, "the model must be left as it was found")
+
+
+Require = Callable[[Any, str], None]
+
+
+def _check_size(
+    trial: Trial, ids: Tensor, bounds: tuple[float, float] | None, edits: bool, require: Require
+) -> None:
+    full: Any = DynamicCache(config=trial.parts.decoder.config)
+    trial.parts.root(ids[None], **{CACHE_KEYWORD: full})
+    heads = [head for layer in trial.held().values() for head in layer]
+    share = sum(map(len, heads)) / (len(heads) * len(ids))
+    low, high = bounds or _promised(trial.press, len(ids))
+    low = 0 if trial.parts.window and bounds is None else low  # windows free more
+    require(
+        low <= share <= high,
+        f"it must keep {low:.3f} to {high:.3f} of the entries, not {share:.3f}",
+    )
+
+    room = 0
+    for index, layer in ragged_layers(trial.cache).items():
+        (keys, values, positions), whole = layer.row(0), full.layers[index]
+        present = positions >= 0
+        room += int(present.sum()) * (keys.shape[2] + values.shape[2]) * keys.element_size()
+        slots = (positions - len(ids) + whole.keys.shape[2]).clamp(min=0)[..., None]
+        for ours, theirs in ((keys, whole.keys[0]), (values, whole.values[0])):
+            same = _close(ours[present], theirs.take_along_dim(slots, dim=1)[present])
+            require(same or edits, "it must not change keys or values, unless edits=True")
+    others = held_bytes(
+        tensors_in([x for i, x in enumerate(trial.cache.layers) if i not in trial.parts.layers])
+    )
+    require(cache_bytes(trial.cache) - others <= 1.15 * room + 256, "evicted bytes must be freed")
+
+
+def _promised(press: Any, tokens: int) -> tuple[float, float]:
+    if getattr(press, "budget", None) is not None:
+        share = min(1, press.budget / tokens)
+    elif hasattr(press, "compression_ratio"):
+        share = 1 - press.compression_ratio
+    else:
+        return 0, 1
+    return share - 1.01 / tokens, share + 1.01 / tokens
+
+
+def _check_exactness(trial: Trial, ids: Tensor, edits: bool, require: Require) -> Tensor:
+    evictions, logits, seen = [], [], _CONTEXT
+    for call in ids[_CONTEXT:].split(_CALLS):
+        evictions.append((seen, trial.held()))
+        expected = stock.logits_over_stored(trial.parts, trial.cache, call)
+        logits.append(trial.feed(call)[0])
+        require(_close(logits[-1], expected), "attention must read what is stored, and only that")
+        seen += len(call)
+    if not edits:
+        expected = stock.masked_logits(trial.parts, ids, evictions)[_CONTEXT:]
+        require(_close(torch.cat(logits), expected), "evicting must equal masking")
+    return torch.cat(logits)
+
+
+def _close(a: Tensor, b: Tensor) -> bool:
+    return torch.allclose(a, b, atol=_TOLERANCE, rtol=0)
+
+
+def _state(parts: ModelParts, ids: Tensor) -> Any:
+    logits = parts.root(ids[None, :8], use_cache=False).logits.tolist()
+    modules = [
+        (name, len(m._forward_hooks), len(m._forward_pre_hooks), sorted(vars(m)), m.training)
+        for name, m in parts.root.named_modules()
+    ]
+    weights = [(p.requires_grad, p.grad is None) for p in parts.root.parameters()]
+    return logits, modules, weights, parts.attention_name

@@ -1,0 +1,1 @@
+"""The engine: it compresses contexts and answers requests, keeping the device full."""

@@ -1,0 +1,85 @@
+"""A call's tokens lie end to end. Attention takes them in blocks `[rows, tokens]`.
+
+A step has one block for the rows that feed a single token, and one for the questions of the rows
+that have just joined. A prefill has a block for each context.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from kvcomp.attention.interface import Layout
+from kvcomp.cache.reads import Reads
+from kvcomp.cache.row_table import Row, RowTable
+from kvcomp.cache.transfer import upload
+
+
+class Block:
+    def __init__(
+        self,
+        rows: Sequence[Row],
+        counts: Sequence[int],
+        start: int,
+        table: RowTable | None,
+        device: torch.device,
+    ) -> None:
+        """The rows feed `counts` tokens, from the call's token `start` on.
+
+        Without a table there is one row, whose new tokens are its whole tail.
+        """
+        self._tokens, self._shape = slice(start, start + sum(counts)), (len(rows), max(counts))
+        self.reads = Reads([rows[0].stacks]) if table is None else table.reads(rows)
+        held = [row.tail_length + count for row, count in zip(rows, counts, strict=True)]
+        seen = [row.seen + count for row, count in zip(rows, counts, strict=True)]
+        self._tail_length = max(held)
+        query_positions = _newest_positions(counts, seen)
+        self.layout = Layout(
+            upload(query_positions, device),
+            upload(_newest_positions(held, seen), device),
+            span=max(seen),
+            padded=min(counts) < max(counts) or min(held) < max(held),
+        )
+
+        slots = [row.slot for row in rows]
+        self._slots: slice | Tensor | None = None
+        if table is not None:
+            in_order = slots == list(range(slots[0], slots[0] + len(slots)))
+            self._slots = slice(slots[0], slots[-1] + 1) if in_order else upload(slots, device)
+        # Where rows differ in length: each place's token, and each token's place.
+        self._padding: tuple[Tensor, Tensor] | None = None
+        if min(counts) < max(counts):
+            real = query_positions.flatten() >= 0
+            self._padding = upload(real.cumsum(0) - 1, device), upload(real.nonzero()[:, 0], device)
+
+    def queries(self, queries: Tensor) -> Tensor:
+        """`[B, H, G, Q, D]` from the call's `[tokens, H, G, D]`."""
+        queries = queries[self._tokens]
+        if self._padding is not None:
+            queries = queries.index_select(0, self._padding[0].to(queries.device))
+        return queries.unflatten(0, self._shape).movedim(1, 3)
+
+    def tails(
+        self, keys: Tensor, values: Tensor, buffers: tuple[Tensor, Tensor] | None
+    ) -> tuple[Tensor, Tensor]:
+        """Keys and values `[B, H, T, D]`, from the call's own or from the table's buffers."""
+        if self._slots is None or buffers is None:
+            keys, values = (x[None, self._tokens].transpose(1, 2) for x in (keys, values))
+            return keys, values
+        slots = self._slots if isinstance(self._slots, slice) else self._slots.to(keys.device)
+        keys, values = (x[slots, :, : self._tail_length] for x in buffers)
+        return keys, values
+
+    def tokens_of(self, output: Tensor) -> Tensor:
+        """The inverse of `queries`."""
+        output = output.movedim(3, 1).flatten(0, 1)
+        if self._padding is None:
+            return output
+        return output.index_select(0, self._padding[1].to(output.device))
+
+
+def _newest_positions(counts: Sequence[int], seen: Sequence[int]) -> Tensor:
+    """`[rows, longest]`: the positions of each row's last `counts` tokens, and then -1."""
+    count, end = torch.tensor([counts, seen], device="cpu")[:, :, None]
+    columns = torch.arange(max(counts), device="cpu")
+    return torch.where(columns < count, end - count + columns, -1)

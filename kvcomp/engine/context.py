@@ -1,0 +1,101 @@
+"""A compressed context, and the plan for one that the engine has yet to compress."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from kvcomp.cache.measure import held_bytes
+from kvcomp.cache.row_table import Row
+from kvcomp.cache.stack import SegmentStack
+from kvcomp.errors import Failure
+from kvcomp.model.caches import RecurrentStates
+from kvcomp.model.chat_template import ChatTemplate
+from kvcomp.model.parts import ModelParts
+from kvcomp.press.base import Press
+from kvcomp.prompt.builder import Prompt
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    """What a press kept of a prompt. It is never written, so any number of rows can read it."""
+
+    prompt: Prompt
+    stack: SegmentStack
+    recurrent_states: RecurrentStates
+    model_rope_offset: int  # as in `Row`
+    press_rope_offset: int
+    model: dict[str, Any]  # see `identify`
+    bits: int | None = None  # that its entries are stored in
+    decoding_press_name: str | None = None  # of a press that goes on evicting while decoding
+    decoding_press: Press | None = None  # that press, unless this was loaded from a file
+
+    @property
+    def length(self) -> int:
+        """In tokens, evicted ones included."""
+        return len(self.prompt.tokens)
+
+    @property
+    def kept_fraction(self) -> float:
+        return self.stack.entries / (self.length * self.stack.heads)
+
+    @property
+    def cache_bytes(self) -> int:
+        """What it holds when it shares nothing with another context."""
+        return self.stack.own_bytes + self.state_bytes
+
+    @cached_property
+    def state_bytes(self) -> int:
+        return held_bytes(x for states in self.recurrent_states.values() for x in states.values())
+
+    def new_row(self) -> Row:
+        return Row(
+            (self.stack,),
+            self.length,
+            self.model_rope_offset,
+            self.press_rope_offset,
+            self.recurrent_states,
+        )
+
+    def on_devices_of(self, parts: ModelParts) -> "Context":
+        """Itself, unless it was loaded from a file or made on another device."""
+        if all(x.keys.device == parts.device(i) for i, x in self.stack.layers.items()):
+            return self
+        segments = {i: self.stack.segment(i).to(parts.device(i)) for i in self.stack.layers}
+        states = {
+            index: {name: state.to(parts.device(index)) for name, state in own.items()}
+            for index, own in self.recurrent_states.items()
+        }
+        return replace(self, stack=SegmentStack(segments), recurrent_states=states)
+
+
+@dataclass(eq=False)
+class PlannedContext:
+    """A context that is compressed when a request first needs it, and freed with its last request.
+
+    Plans that hold the same `Prompt` object share one prefill.
+    """
+
+    prompt: Prompt
+    press: Press | None = None
+    bits: int | None = None
+    chunk_size: int | None = None
+    template: ChatTemplate | None = None  # for a press that replays the context
+    seed: int | None = None  # of torch's own generators, while the press runs
+    # With a past, `prompt` is a conversation's turn that follows it. The press then runs over all
+    # that has been said if `recompress` is set, and otherwise only if it is a decoding press.
+    past: "Context | PlannedContext | None" = None
+    recompress: bool = False
+
+    # The engine's own.
+    outcome: Context | Failure | None = field(default=None, init=False)
+    may_share: bool = field(default=True, init=False)  # until sharing a prefill has failed
+    has_shared: bool = field(default=False, init=False)
+    length: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.length = len(self.prompt.tokens) + (0 if self.past is None else self.past.length)
+
+
+def outcome_of(context: Context | PlannedContext) -> Context | Failure | None:
+    """None while it is not compressed."""
+    return context.outcome if isinstance(context, PlannedContext) else context

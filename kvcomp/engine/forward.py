@@ -1,0 +1,255 @@
+"""One forward call of the engine, over rows that each feed any number of tokens.
+
+The model never sees padding. Rows of equally many tokens go in as `[rows, tokens]`, and others
+end to end as `[1, all tokens]`: only attention looks beyond a token, and it knows the rows.
+A call changes no row, so one that fails can be made again.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvcomp.attention.backends import attend
+from kvcomp.attention.interface import AttentionInput
+from kvcomp.cache.recent import InputRecord, Lookback, TokenInputs
+from kvcomp.cache.row_table import Row, RowTable
+from kvcomp.cache.transfer import upload
+from kvcomp.engine.attended import AttendedLayer
+from kvcomp.engine.blocks import Block
+from kvcomp.engine.hooks import HookedCall, NewEntries, attention_hooked
+from kvcomp.errors import UnsupportedError
+from kvcomp.model import caches, limits
+from kvcomp.model.calls import CACHE_KEYWORD
+from kvcomp.model.parts import ModelParts
+from kvcomp.model.tokens import EMBEDDED, Tokens
+from kvcomp.press.base import Press
+from kvcomp.prompt import images
+
+
+@dataclass(frozen=True, eq=False)
+class Feed:
+    """One row's part in a call."""
+
+    row: Row
+    ids: list[int]
+    tokens: Tokens | None = None  # where they may hold embeddings or images
+    into_tail: bool = False  # if not, the row's tail is empty, and only `on_layer` can keep them
+    on_layer: Callable[[AttendedLayer], None] | None = None
+    lookback: int | None = 0  # how many tokens' queries the row remembers; None is all
+
+
+def company(parts: ModelParts, seen: int, count: int, press: Press | None) -> Hashable:
+    """Rows may share a call only if this is equal for them. For most models it always is."""
+    hooked = press is not None and press._has_own_hook  # it sees, and may change, the whole batch
+    return (
+        id(press) if hooked else None,
+        (count, seen > 0) if hooked or parts.recurrent else None,
+        None if parts.takes_position_ids else (count, seen),
+        parts.rope_switch is not None and seen + count > parts.rope_switch[1],
+    )
+
+
+class ForwardCall(HookedCall):
+    def __init__(
+        self,
+        parts: ModelParts,
+        backend: str,
+        feeds: Sequence[Feed],
+        table: RowTable | None = None,
+        press: Press | None = None,
+    ) -> None:
+        """The feeds that go into the `table`'s tails come first. `press` is any one row's."""
+        super().__init__(backend)
+        self._parts, self._feeds, self._table = parts, feeds, table
+        counts, seen = [len(feed.ids) for feed in feeds], [feed.row.seen for feed in feeds]
+        limits.check_rope_switch(parts, seen, [a + b for a, b in zip(seen, counts, strict=True)])
+        self._starts = [0, *accumulate(counts)]
+        self.shape = (len(feeds), counts[0]) if len(set(counts)) == 1 else (1, sum(counts))
+        self.hooked_press = press if press is not None and press._has_own_hook else None
+        self.compresses = self.hooked_press is not None or any(
+            feed.on_layer is not None or feed.lookback != 0 for feed in feeds
+        )
+        self.cache: Any = caches.PassThroughCache(parts.decoder.config, parts.layers, max(seen))
+        caches.load_states(self.cache, [feed.row.recurrent_states for feed in feeds], max(seen))
+        self._attended: set[int] = set()
+        self._plan_blocks()
+        self._plan_records()
+
+    def _plan_blocks(self) -> None:
+        device, self._blocks, start = self._parts.input_device, [], 0
+
+        def kind(feed: Feed) -> Hashable:
+            return len(feed.ids) == 1 if feed.into_tail else feed
+
+        for _, group in groupby(self._feeds, kind):
+            feeds = list(group)
+            rows, counts = [feed.row for feed in feeds], [len(feed.ids) for feed in feeds]
+            table = self._table if feeds[0].into_tail else None
+            self._blocks.append(Block(rows, counts, start, table, device))
+            start += sum(counts)
+        places = [
+            (feed.row.slot, feed.row.tail_length + offset)
+            for feed in self._feeds
+            if feed.into_tail
+            for offset in range(len(feed.ids))
+        ]
+        self._tail_places = (
+            upload(list(zip(*places, strict=True)), device).unbind() if places else ()
+        )
+        self._longest_tail = max((column + 1 for _, column in places), default=0)
+
+    def _plan_records(self) -> None:
+        """Rows that look back equally far share a record, so that they let go of it together."""
+        tokens: dict[int | None, list[int]] = {}
+        self._ranges: dict[Feed, range] = {}
+        for feed, stop in zip(self._feeds, self._starts[1:], strict=True):
+            if feed.lookback != 0:
+                count = min(len(feed.ids), feed.lookback or len(feed.ids))
+                own = tokens.setdefault(feed.lookback, [])
+                self._ranges[feed] = range(len(own), len(own) + count)
+                own += range(stop - count, stop)
+        device = self._parts.input_device
+        self._recorded = {limit: upload(own, device) for limit, own in tokens.items()}
+        self._records: dict[int | None, InputRecord] = {limit: {} for limit in tokens}
+
+    # Running the model.
+
+    def run(self, module: Any, processor: Any = None, **inputs: Any) -> Any:
+        """Call the model, or a model inside it, on the feeds' ids or on given `inputs_embeds`."""
+        parts, device = self._parts, self._parts.input_device
+        position_ids = [
+            feed.row.seen + feed.row.rope_offset + offset
+            for feed in self._feeds
+            for offset in range(len(feed.ids))
+        ]
+        inputs["position_ids"] = upload(position_ids, device).view(self.shape)
+        with ExitStack() as undo:
+            if "inputs_embeds" not in inputs:
+                ids = upload([x for feed in self._feeds for x in feed.ids], device).view(self.shape)
+                given = [feed.tokens for feed in self._feeds if feed.tokens is not None]
+                inputs |= {"input_ids": ids, **images.model_inputs(parts, processor, given, ids)}
+                if any(tokens.embeddings for tokens in given):
+                    embed = parts.root.get_input_embeddings()
+                    undo.enter_context(embed.register_forward_hook(self._put_in_embeddings))
+                if parts.multi_axis_rope and any(tokens.images for tokens in given):
+                    del inputs["position_ids"]  # the model lays the image out on its grid
+                    hook = parts.decoder.register_forward_pre_hook(
+                        self._note_grid, with_kwargs=True
+                    )
+                    undo.enter_context(hook)
+            undo.enter_context(attention_hooked(parts, lambda x: self if x is self.cache else None))
+            output = module(**inputs, **{CACHE_KEYWORD: self.cache}, use_cache=True)
+        limits.check_attended(parts, parts.layers, self._attended)
+        limits.check_states_are_cached(parts, self.cache)
+        return output
+
+    def logits(self, wanted: Sequence[int]) -> Tensor:
+        """`[sum(wanted), vocabulary]`: the logits of each feed's last `wanted` tokens."""
+        parts, (rows, width) = self._parts, self.shape
+        ends = zip(wanted, self._starts[1:], strict=True)
+        places = [place for count, stop in ends for place in range(stop - count, stop)]
+        if parts.takes_logits_to_keep and len(set(wanted)) == 1 and rows == len(wanted):
+            return self.run(parts.root, logits_to_keep=wanted[0]).logits.flatten(0, 1)
+        if parts.takes_logits_to_keep and rows == 1:
+            return self.run(parts.root, logits_to_keep=upload(places, parts.input_device)).logits[0]
+        logits = self.run(parts.root).logits.reshape(rows * width, -1)
+        return logits[upload(places, logits.device)]
+
+    def _put_in_embeddings(self, module: Any, args: Any, output: Tensor) -> Tensor | None:
+        """Unlike `inputs_embeds`, this leaves the model the ids that it needs to place images."""
+        if output.shape[:2] != self.shape:  # the model is looking up a token of its own
+            return None
+        flat = output.flatten(0, 1).clone()
+        for feed, start in zip(self._feeds, self._starts, strict=False):
+            if feed.tokens is not None and feed.tokens.embeddings:
+                places = start + (feed.tokens.ids == EMBEDDED).nonzero()[:, 0]
+                flat[places] = torch.cat(feed.tokens.embeddings).to(flat)
+        return flat.view_as(output)
+
+    def _note_grid(self, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        """A row with images is new, and has the call to itself."""
+        [feed] = self._feeds
+        if (given := kwargs.get("position_ids")) is not None:
+            last = int(given[-3:].max())  # the last three axes are RoPE's
+            feed.row.model_rope_offset = last + 1 - len(feed.ids)
+
+    # What the call leaves for a row.
+
+    def lookback_after(self, feed: Feed, before: Lookback) -> Lookback:
+        if feed.lookback == 0:
+            return before
+        return before.plus(self._records[feed.lookback], self._ranges[feed], feed.lookback)
+
+    def recurrent_states(self, number: int) -> caches.RecurrentStates:
+        return caches.states_of_row(self.cache, number) if self._parts.recurrent else {}
+
+    # What the hooks call.
+
+    def attend(self, new: NewEntries) -> tuple[Tensor, Any]:
+        self.cache.layers[new.layer].check_updated_with(new.module, new.keys, new.values)
+        self._attended.add(new.layer)
+        queries, keys, values = new.in_one_dtype()
+        queries = queries.movedim(3, 1).flatten(0, 1)  # tokens first, from here on
+        keys, values = (x.transpose(1, 2).flatten(0, 1) for x in (keys, values))
+        tails = None
+        if self._table is not None and self._tail_places:
+            slots, columns = (x.to(keys.device) for x in self._tail_places)
+            tails = self._table.write(
+                new.layer,
+                keys[: len(slots)],
+                values[: len(slots)],
+                slots,
+                columns,
+                self._longest_tail,
+            )
+        future_mask = new.future_mask()
+        if future_mask is not None and len(self._feeds) > 1:
+            raise UnsupportedError("Tokens that see later ones, as in an image, need a call alone.")
+        attended = [
+            AttentionInput(
+                block.queries(queries),
+                *block.tails(keys, values, tails),
+                block.layout.to(keys.device),
+                new.rule,
+                block.reads,
+                new.layer,
+                future_mask,
+            )
+            for block in self._blocks
+        ]
+        pairs = zip(self._blocks, attended, strict=True)
+        outputs = [block.tokens_of(attend(inputs, self.backend)) for block, inputs in pairs]
+        output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        return output.unflatten(0, self.shape), (queries, attended)
+
+    def store(
+        self, attended: Any, hidden_states: Tensor, presses: Sequence[Press | None] | None
+    ) -> None:
+        (queries, by_block), hidden_states = attended, hidden_states.flatten(0, 1)
+        layer, rule = by_block[0].layer, by_block[0].rule
+        for limit, tokens in self._recorded.items():
+            tokens = tokens.to(queries.device)
+            self._records[limit][layer] = TokenInputs(queries[tokens], hidden_states[tokens])
+        places = ((x, row) for x in by_block for row in range(len(x.queries)))
+        for feed, start, (inputs, row) in zip(self._feeds, self._starts, places, strict=False):
+            if feed.on_layer is not None:
+                own, held = (
+                    slice(start, start + len(feed.ids)),
+                    feed.row.tail_length + len(feed.ids),
+                )
+                feed.on_layer(
+                    AttendedLayer(
+                        layer,
+                        rule,
+                        inputs.tail_keys[row, :, :held],
+                        inputs.tail_values[row, :, :held],
+                        TokenInputs(queries[own], hidden_states[own]),
+                        None if inputs.future_mask is None else inputs.future_mask[row],
+                        presses,
+                    )
+                )

@@ -1,0 +1,197 @@
+"""How a model's attention layers reach kvcomp: an attention function, and two hooks on each.
+
+The first hook looks up the forward call that the cache belongs to, and puts a `LayerCall` among
+the module's arguments. The attention function and the second hook take it from there.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvcomp.attention.backends import attend
+from kvcomp.attention.interface import AttentionInput, Layout
+from kvcomp.attention.rule import AttentionRule
+from kvcomp.cache.reads import NO_READS
+from kvcomp.errors import UnsupportedError
+from kvcomp.model import calls, masks
+from kvcomp.model.limits import check_attended
+from kvcomp.model.masks import MaskSpec
+from kvcomp.model.parts import ModelParts
+from kvcomp.press.base import LAYER_CALL_KEYWORD, Press
+
+uncompiled = torch.compiler.disable(
+    reason="kvcomp compiles only calls onto a compressed StaticCache of fixed capacity. "
+    "Compress with the uncompiled model, or compile without fullgraph=True."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class NewEntries:
+    """What an attention module passes to its attention function."""
+
+    module: Any
+    queries: Tensor  # [B, H, G, Q, D]
+    keys: Tensor  # [B, H, Q, D]; a stock cache has put its earlier entries in front
+    values: Tensor
+    rule: AttentionRule
+    mask: MaskSpec
+
+    @property
+    def layer(self) -> int:
+        return int(self.module.layer_idx)
+
+    def in_one_dtype(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values, which autocast may have left in different dtypes."""
+        return self.queries.to(self.values.dtype), self.keys.to(self.values.dtype), self.values
+
+    def future_mask(self) -> Tensor | None:
+        mask = None if torch.compiler.is_compiling() else self.mask.future_mask(self.rule.window)
+        return None if mask is None else mask.to(self.keys.device)
+
+
+class HookedCall:
+    """One forward call, as the hooks see it. This base computes what the bare model would."""
+
+    traceable = False  # whether a compiler can follow `attend`
+    compresses = False  # whether `store` is to run after each layer
+    hooked_press: Press | None = None  # if set, its `forward_hook` decides how `store` is called
+
+    def __init__(self, backend: str) -> None:
+        self.backend = backend
+
+    def attend(self, new: NewEntries) -> tuple[Tensor, Any]:
+        """The output `[B, Q, H, G, D]`, and what `store` needs of this layer."""
+        queries, keys, values = new.in_one_dtype()
+        first_query, first_key = map(int, new.mask.offsets)
+        rows, end, padding = len(keys), first_query + queries.shape[3], new.mask.padding
+        keys, values = keys[:, :, : end - first_key], values[:, :, : end - first_key]
+        if keys.shape[2] != end - first_key:
+            raise UnsupportedError(
+                f"A layer attends to {keys.shape[2]} keys where its cache reports "
+                f"{end - first_key}."
+            )
+        slots = torch.arange(end, device=keys.device).expand(rows, -1)  # they serve as positions
+        padded = padding is not None and not padding[:, :end].all()
+        if padding is not None and padded:
+            real = F.pad(padding, (0, end - padding.shape[1]))
+            slots = slots.masked_fill(~real.to(keys.device), -1)
+        layout = Layout(slots[:, first_query:], slots[:, first_key:], end, padded)
+        inputs = AttentionInput(
+            queries, keys, values, layout, new.rule, NO_READS, new.layer, new.future_mask()
+        )
+        return attend(inputs, self.backend).movedim(3, 1), None
+
+    def store(
+        self, attended: Any, hidden_states: Tensor, presses: Sequence[Press | None] | None
+    ) -> None:
+        """Run the rows' presses on a layer that has attended, or `presses` in their place."""
+
+
+@dataclass(eq=False)
+class LayerCall:
+    """One call of an attention module."""
+
+    call: HookedCall
+    attended: Any = None
+    stored: bool = False
+
+    @torch.no_grad()
+    def store(
+        self, args: Any, kwargs: dict[str, Any], presses: Sequence[Press | None] | None = None
+    ) -> None:
+        self.call.store(self.attended, calls.attention_input(args, kwargs), presses)
+        self.stored = True
+
+
+@contextmanager
+def attention_hooked(
+    parts: ModelParts, call_on: Callable[[Any], HookedCall | None]
+) -> Iterator[None]:
+    """`call_on(cache)` is the call in progress on a cache, or None to leave that cache alone."""
+
+    def before(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if (call := call_on(calls.find_cache(args, kwargs))) is None:
+            return None
+        return args, {**kwargs, LAYER_CALL_KEYWORD: LayerCall(call)}
+
+    def after(module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+        call = call_on(calls.find_cache(args, kwargs))
+        if call is None or not call.compresses:
+            return None
+        return _run_presses(parts, module, args, kwargs, output)
+
+    masks.register(_attention_function)
+    with ExitStack() as undo:
+        undo.enter_context(parts.attention_named(masks.ATTENTION_NAME))
+        for layer in parts.layers.values():
+            undo.enter_context(layer.module.register_forward_pre_hook(before, with_kwargs=True))
+            undo.enter_context(layer.module.register_forward_hook(after, with_kwargs=True))
+        yield
+
+
+@uncompiled
+def _run_presses(
+    parts: ModelParts, module: Any, args: Any, kwargs: dict[str, Any], output: Any
+) -> Any:
+    layer_call = kwargs[LAYER_CALL_KEYWORD]
+    if layer_call.attended is None:
+        check_attended(parts, [module.layer_idx], attended=[])
+    if (press := layer_call.call.hooked_press) is None:
+        layer_call.store(args, kwargs)
+        return None
+    output = press.forward_hook(module, args, kwargs, output)
+    if not layer_call.stored:  # the press passed this layer over, so everything is kept
+        layer_call.store(args, kwargs, presses=[None])
+    return output
+
+
+def _attention_function(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """`[B, Q, heads, D]` from `[B, heads, Q, D]`, as transformers' attention interface has it."""
+    layer_call = options.get(LAYER_CALL_KEYWORD) or LayerCall(HookedCall("sdpa"))
+    leaves_graph = torch.compiler.is_compiling() and not layer_call.call.traceable
+    run = _attend_uncompiled if leaves_graph else _attend
+    return run(layer_call, module, query, key, value, attention_mask, options), None
+
+
+def _attend(
+    layer_call: LayerCall,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    options: dict[str, Any],
+) -> Tensor:
+    queries = query.unflatten(1, (key.shape[1], -1))
+    calls.check_attention_options(module, options)
+    if not isinstance(attention_mask, MaskSpec):
+        raise UnsupportedError(
+            f"{type(module).__name__} was given a mask that kvcomp did not describe. "
+            "Pass a 2D attention_mask; a model that builds its own masks is not supported."
+        )
+    sinks, scale = options.get("s_aux"), options.get("scaling")
+    rule = AttentionRule(
+        scale=query.shape[-1] ** -0.5 if scale is None else scale,
+        group=queries.shape[2],
+        window=attention_mask.window(options.get("sliding_window")),
+        softcap=options.get("softcap"),
+        sinks=None if sinks is None else sinks.view(queries.shape[1:3]),
+    )
+    new = NewEntries(module, queries, key, value, rule, attention_mask)
+    output, layer_call.attended = layer_call.call.attend(new)
+    return output.flatten(2, 3).contiguous()
+
+
+_attend_uncompiled = uncompiled(_attend)

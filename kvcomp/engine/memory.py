@@ -1,0 +1,81 @@
+"""How much may be in flight at once: rows, tokens in one call, and bytes."""
+
+from collections import Counter
+
+import psutil
+import torch
+
+from kvcomp.cache.row_table import TAIL_LIMIT
+from kvcomp.engine.context import Context, PlannedContext
+from kvcomp.engine.request import Request
+from kvcomp.model.parts import ModelParts
+from kvcomp.press.base import Press
+
+# Beyond these, a step gains little. A longer context or question still goes in, alone.
+_MOST_ROWS = {"cpu": 64, "other": 256}
+_MOST_TOKENS = {"cpu": 2048, "other": 8192}
+_SHARE_OF_FREE = {"cuda": 0.8, "other": 0.25}  # the host's memory has other users
+_ACTIVATIONS_PER_WIDTH = 32  # values that a token has alive at once, within one layer
+_BYTES_PER_LOGIT = 24  # the logits, and the copies that sampling or scoring makes of them
+_FIRST_GUESS_TOKENS = 1024  # that a decoding press is taken to hold, until it has been watched
+
+
+class MemoryPlan:
+    def __init__(self, parts: ModelParts, max_rows: int | None, limit_bytes: int | None) -> None:
+        kind = "cpu" if parts.input_device.type == "cpu" else "other"
+        self.max_rows, self.max_tokens = max_rows or _MOST_ROWS[kind], _MOST_TOKENS[kind]
+        self._cache_limit, self._device_limit = limit_bytes, _usable_bytes(parts)
+        itemsize, config = parts.root.dtype.itemsize, parts.decoder.config
+        widths = sum(2 * layer.kv_heads * layer.head_size for layer in parts.layers.values())
+        self._bytes_per_token = widths * itemsize
+        self._activation_bytes = _ACTIVATIONS_PER_WIDTH * config.hidden_size * itemsize
+        self._logit_bytes = _BYTES_PER_LOGIT * config.vocab_size
+        self._peaks: dict[int, int] = {}  # by decoding press: the most that one row has held
+
+    def fits(self, cache_bytes: int, tokens: int = 0, logits: int = 0) -> bool:
+        """Whether the cache fits beside a call with so many tokens and rows of logits."""
+        workspace = tokens * self._activation_bytes + logits * self._logit_bytes
+        within_limit = self._cache_limit is None or cache_bytes <= self._cache_limit
+        return within_limit and cache_bytes + workspace <= self._device_limit
+
+    def context_bytes(self, plan: PlannedContext) -> int:
+        """Before its press has run, a context is taken at its full size."""
+        return plan.length * self._bytes_per_token
+
+    def row_bytes(self, request: Request, context: Context | None = None) -> int:
+        """What a row may come to hold beside its context."""
+        asked, answer = len(request.question or ()), request.most_new_tokens
+        if not request.needs_row:
+            return 0
+        tail = min(TAIL_LIMIT, asked + answer) * self._bytes_per_token  # its slot in the table
+        whole = (asked + answer) * self._bytes_per_token
+        if context is None:
+            return tail + whole
+        press = request.decoding_press or context.decoding_press
+        if press is None:
+            return tail + whole + context.state_bytes
+        # It makes a copy of what it keeps, and keeps far less than a long answer.
+        guess = context.cache_bytes + (asked + _FIRST_GUESS_TOKENS) * self._bytes_per_token
+        return tail + max(min(context.cache_bytes + whole, guess), self._peaks.get(id(press), 0))
+
+    def watch(self, press: Press, peak_bytes: int) -> None:
+        self._peaks[id(press)] = max(peak_bytes, self._peaks.get(id(press), 0))
+
+    def shrink(self, rows: int | None, cache_bytes: int) -> None:
+        """After running out of memory with this much in flight, allow half of it."""
+        self._cache_limit = cache_bytes // 2
+        if rows is not None:
+            self.max_rows = max(1, rows // 2)
+
+
+def _usable_bytes(parts: ModelParts) -> int:
+    """For the cache of all layers. The fullest of a model's devices decides."""
+    layers_on = Counter(parts.device(index) for index in parts.layers)
+    return min(_usable_on(x) * len(parts.layers) // count for x, count in layers_on.items())
+
+
+def _usable_on(device: torch.device) -> int:
+    if device.type != "cuda":
+        return int(_SHARE_OF_FREE["other"] * psutil.virtual_memory().available)
+    reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return int(_SHARE_OF_FREE["cuda"] * (torch.cuda.mem_get_info(device)[0] + reusable))

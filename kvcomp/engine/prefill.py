@@ -1,0 +1,124 @@
+"""Compressing planned contexts, as many as can share one forward call."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+import torch
+
+from kvcomp.cache.row_table import Row
+from kvcomp.cache.stack import SegmentStack
+from kvcomp.engine.compression import Compression, Occasion
+from kvcomp.engine.context import Context, PlannedContext, outcome_of
+from kvcomp.engine.forward import Feed, ForwardCall, company
+from kvcomp.engine.runtime import Runtime
+from kvcomp.errors import Failure
+from kvcomp.model.tokens import Span, Tokens
+
+
+def row_key(plan: PlannedContext) -> Hashable:
+    """Plans with the same key are one row of the call, which all their presses look at."""
+    own_hook = plan.press is not None and plan.press._has_own_hook  # it may change the prefill
+    shares = plan.may_share and not own_hook and plan.past is None and plan.chunk_size is None
+    return plan.prompt if shares else plan
+
+
+def call_key(runtime: Runtime, plan: PlannedContext) -> Hashable:
+    """Plans with the same key may be in one call."""
+    if plan.chunk_size is not None or plan.prompt.tokens.images or not plan.may_share:
+        return row_key(plan)
+    count = len(plan.prompt.tokens)
+    return company(runtime.parts, plan.length - count, count, plan.press)
+
+
+@torch.no_grad()
+def compress(runtime: Runtime, plans: Sequence[PlannedContext]) -> list[Context | Failure]:
+    """The plans have one `call_key`, their presses are prepared, and their pasts compressed."""
+    by_row: dict[Hashable, list[PlannedContext]] = {}
+    for plan in plans:
+        by_row.setdefault(row_key(plan), []).append(plan)
+    rows = [_PrefillRow(runtime, own) for own in by_row.values()]
+    for chunks in zip(*(row.chunks() for row in rows), strict=True):
+        feeds = [row.feed(chunk) for row, chunk in zip(rows, chunks, strict=True)]
+        call = ForwardCall(runtime.parts, runtime.backend, feeds, press=plans[0].press)
+        processor = None if plans[0].template is None else plans[0].template.processor
+        call.run(runtime.parts.root.base_model, processor)  # the base builds no logits
+        for number, row in enumerate(rows):
+            row.end_call(call, number)
+    outcomes = {plan: x for row in rows for plan, x in zip(row.plans, row.outcomes, strict=True)}
+    return [outcomes[plan] for plan in plans]
+
+
+class _PrefillRow:
+    """One prompt on its way through the model, for one plan or several."""
+
+    def __init__(self, runtime: Runtime, plans: list[PlannedContext]) -> None:
+        self._runtime, self.plans, first = runtime, plans, plans[0]
+        self._row, self._prompt, self._bits = Row(), first.prompt, [plan.bits for plan in plans]
+        if first.past is not None:
+            past = outcome_of(first.past)
+            assert isinstance(past, Context)
+            self._row, self._bits = past.on_devices_of(runtime.parts).new_row(), [past.bits]
+            said = past.prompt.tokens + first.prompt.tokens
+            self._prompt = replace(past.prompt, tokens=said, pending=first.prompt.pending)
+        self._occasion = Occasion(
+            prefills=first.past is None or first.recompress,
+            ends_turn=first.past is not None,
+            tokens=self._prompt.tokens,
+            template=first.template,
+            seed=first.seed,
+        )
+        self.outcomes: list[Context | Failure] = []
+
+    def chunks(self) -> list[Tokens]:
+        tokens, size = self.plans[0].prompt.tokens, self.plans[0].chunk_size
+        if size is None:
+            return [tokens]
+        visual = (tokens.spans == Span.IMAGE).nonzero()
+        first = max(
+            size, int(visual.max()) + 1 if len(visual) else 0
+        )  # images go in the first call
+        return [
+            replace(tokens.cut(start, stop), images=() if start else tokens.images)
+            for start, stop in pairwise([0, *range(first, len(tokens), size), len(tokens)])
+        ]
+
+    def feed(self, chunk: Tokens) -> Feed:
+        runtime, self._fed = self._runtime, len(chunk)
+        presses = [
+            plan.press if self._occasion.prefills or (plan.press and plan.press.decodes) else None
+            for plan in self.plans
+        ]
+        self._compression = Compression(
+            runtime.parts, runtime.backend, self._row, len(chunk), presses, self._occasion,
+            runtime.keep_going,
+        )  # fmt: skip
+        ids = chunk.plain_ids().tolist()
+        return Feed(self._row, ids, chunk, on_layer=self._compression.add_layer)
+
+    def end_call(self, call: ForwardCall, number: int) -> None:
+        self._row.recurrent_states = call.recurrent_states(number)
+        self._compression.finish(self._row.recurrent_states)
+        self.outcomes = [
+            stack if isinstance(stack, Failure) else self._context(index, stack)
+            for index, stack in enumerate(self._compression.stacks())
+        ]
+        if isinstance(
+            so_far := self.outcomes[0], Context
+        ):  # the next chunk, if any, goes on from it
+            self._row = replace(so_far.new_row(), seen=self._row.seen + self._fed)
+
+    def _context(self, index: int, stack: SegmentStack) -> Context:
+        press, bits, tokens = self.plans[index].press, self._bits[index], self._prompt.tokens
+        decoding_press = press if press is not None and press.decodes else None
+        return Context(
+            replace(self._prompt, tokens=Tokens(tokens.ids, tokens.spans)),  # no pixels are held
+            stack if bits is None else stack.copied_out(bits),
+            self._row.recurrent_states,
+            self._row.model_rope_offset,
+            self._compression.results[index].press_rope_offset,
+            self._runtime.model_identity,
+            bits,
+            None if decoding_press is None else type(decoding_press).__name__,
+            decoding_press,
+        )

@@ -1,0 +1,80 @@
+"""The extra passes that a press may ask for, once the prefill is over."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvcomp.cache.row_table import Row
+from kvcomp.engine.attended import AttendedLayer, view_of
+from kvcomp.engine.forward import Feed, ForwardCall
+from kvcomp.errors import UnsupportedError
+from kvcomp.model import caches
+from kvcomp.model.config import position_limit
+from kvcomp.model.parts import ModelParts, last_block
+from kvcomp.model.tokens import EMBEDDED
+from kvcomp.press.context_view import Observer
+from kvcomp.press.layer_inputs import LayerInputs
+
+
+def replay(
+    parts: ModelParts,
+    backend: str,
+    row: Row,
+    inputs: Tensor,
+    observe: Observer,
+    objective: Callable[[Tensor], Tensor] | None,
+) -> dict[int, Tensor]:
+    """See `ContextView.replay`. The row holds the context as one stack."""
+    [stack], seen = row.stacks, row.seen + len(inputs)
+    if len(stack.layers) < len(parts.layers):
+        raise UnsupportedError("A replay needs every layer. Wait until `context.complete`.")
+    limit = position_limit(parts.decoder.config)
+    if limit is not None and seen > limit and not any(x.rope.exists for x in parts.layers.values()):
+        raise ValueError(
+            f"The press's replay reaches {seen} tokens; the model has {limit} positions."
+        )
+
+    def on_layer(layer: AttendedLayer) -> None:
+        known = LayerInputs(
+            parts, layer.index, layer.rule, seen, len(inputs), row.rope_offset,
+            known_recent=layer.recent(seen),
+        )  # fmt: skip
+        observe(view_of(known, [stack.segment(layer.index)], layer))
+
+    outputs: dict[int | None, Tensor] = {}  # of each attention module, and of the last block
+
+    def record(key: int | None, module: Any, args: Any, output: Any) -> None:
+        outputs[key] = output if isinstance(output, Tensor) else output[0]
+
+    with ExitStack() as undo:
+        if objective is not None:
+            backend = "sdpa" if backend == "flash_attention_2" else backend  # for its gradient
+            undo.enter_context(torch.inference_mode(False))
+            undo.enter_context(torch.enable_grad())
+            modules: dict[int | None, Any] = {
+                None: last_block(parts),
+                **{i: x.module for i, x in parts.layers.items()},
+            }
+            for key, module in modules.items():
+                undo.enter_context(module.register_forward_hook(partial(record, key)))
+        given, embed = (
+            inputs[None].to(parts.input_device, copy=True),
+            parts.root.get_input_embeddings(),
+        )
+        embeddings = given.to(embed.weight.dtype) if given.is_floating_point() else embed(given)
+        call = ForwardCall(parts, backend, [Feed(row, [EMBEDDED] * len(inputs), on_layer=on_layer)])
+        for layer in filter(caches.is_recurrent, call.cache.layers):
+            caches.freeze(layer)
+        call.run(
+            parts.decoder, inputs_embeds=embeddings.detach().requires_grad_(objective is not None)
+        )
+        if objective is None:
+            return {}
+        gradients = torch.autograd.grad(
+            objective(outputs[None][0]), [outputs[i] for i in parts.layers]
+        )
+    return {index: gradient[0] for index, gradient in zip(parts.layers, gradients, strict=True)}

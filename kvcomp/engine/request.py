@@ -1,0 +1,50 @@
+"""What goes into `Engine.generate`, and what comes out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from kvcomp.engine.context import Context, PlannedContext
+from kvcomp.engine.sampling import Decoding, StopReason
+from kvcomp.model.tokens import Tokens
+from kvcomp.press.base import Press
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """One question on one context. Give `decoding` to get an answer, or `given_answer` to get the
+    logits along it. With neither, the context is only compressed.
+    """
+
+    context: Context | PlannedContext
+    question: Tokens | None = None  # up to where the answer starts
+    decoding: Decoding | None = None
+    given_answer: Sequence[int] | None = None
+    decoding_press: Press | None = None  # in place of the context's own
+    seed: int | None = None  # for sampling, and for a press that draws from torch's generators
+    streamer: Any = None  # as for `generate`
+    tag: Any = None  # the caller's own, to tell the answers apart
+
+    @property
+    def most_new_tokens(self) -> int:
+        if self.given_answer is not None:
+            return len(self.given_answer)
+        return 0 if self.decoding is None else self.decoding.max_new_tokens
+
+    @property
+    def needs_row(self) -> bool:
+        return self.given_answer is not None or self.most_new_tokens > 0
+
+
+@dataclass(frozen=True, eq=False)
+class Answer:
+    context: Context
+    ids: list[int]  # without the end token
+    stop_reason: StopReason
+    # What the row held when the model attended, at each step: its context, its own entries and
+    # its decoding press's queries. Spare room belongs to the batch, and is not counted.
+    peak_cache_bytes: int
+    mean_cache_bytes: float
+    logits: Tensor | None = None  # [len(given_answer) + 1, vocabulary]: for each, and after them

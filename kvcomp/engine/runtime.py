@@ -1,0 +1,35 @@
+"""What every part of one engine shares: the model, and how to run it."""
+
+import threading
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from kvcomp.model.identity import identify
+from kvcomp.model.parts import ModelParts
+from kvcomp.press.base import Press, prepare_press
+
+_LOCKS: "WeakKeyDictionary[Any, threading.RLock]" = WeakKeyDictionary()
+
+
+def lock_of(parts: ModelParts) -> threading.RLock:
+    """Hooks are on the model, not on a thread, so threads take turns, a step at a time."""
+    return _LOCKS.setdefault(parts.decoder, threading.RLock())
+
+
+@dataclass(eq=False)
+class Runtime:
+    parts: ModelParts
+    backend: str
+    keep_going: bool  # whether an error ends only the requests that it belongs to
+    _prepared: dict[int, Press] = field(default_factory=dict)
+
+    @cached_property
+    def model_identity(self) -> dict[str, Any]:
+        return identify(self.parts)
+
+    def prepare(self, press: Press | None) -> None:
+        if press is not None and id(press) not in self._prepared:
+            prepare_press(press, self.parts.root)
+            self._prepared[id(press)] = press

@@ -1,0 +1,288 @@
+"""The one loop: which contexts to compress next, which requests share a step, and what to do
+when a call fails. `prefill.py` and `decode.py` do the work, and `memory.py` says what fits.
+"""
+
+import gc
+import logging
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TypeVar
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+
+from kvcomp.cache.row_table import RowTable
+from kvcomp.engine import decode, prefill
+from kvcomp.engine.context import Context, PlannedContext, outcome_of
+from kvcomp.engine.decode import RunningRequest
+from kvcomp.engine.memory import MemoryPlan
+from kvcomp.engine.queue import RequestQueue
+from kvcomp.engine.request import Answer, Request
+from kvcomp.engine.runtime import Runtime, lock_of
+from kvcomp.errors import Failure
+
+log = logging.getLogger(__name__)  # every warning here is a fallback, which a test can forbid
+
+Member = TypeVar("Member", PlannedContext, RunningRequest)
+
+
+class Scheduler:
+    """Iterate over it for each request with its answer, in the order in which they end."""
+
+    def __init__(self, runtime: Runtime, memory: MemoryPlan, requests: Iterable[Request]) -> None:
+        self._runtime, self._memory, self._queue = runtime, memory, RequestQueue(requests)
+        self._table = RowTable()
+        self._running: dict[RunningRequest, int] = {}  # with the bytes set aside; the oldest first
+        self._ended = deque[tuple[Request, Answer | Failure]]()
+        self._compressed = WeakSet[PlannedContext]()  # for as long as anyone may ask of them
+        self._placed = WeakKeyDictionary[
+            Context, Context | None
+        ]()  # None: where it belongs already
+        self._streamed = WeakKeyDictionary[Request, int]()
+
+    def __iter__(self) -> Iterator[tuple[Request, Answer | Failure]]:
+        while self._running or self._queue.first() is not None:
+            with lock_of(self._runtime.parts):
+                self._admit()
+                self._step()
+            while self._ended:  # no hook is on the model while the caller has its turn
+                yield self._ended.popleft()
+        if self._queue.stream_error is not None:
+            raise self._queue.stream_error
+
+    def ask_next(self, requests: Sequence[Request]) -> None:
+        """Put requests that follow from an answer ahead of those that wait."""
+        self._queue.put_first(requests)
+
+    # Filling the batch. Requests are admitted in order, while they fit; the first always does.
+
+    def _admit(self) -> None:
+        memory, held, tokens = self._memory, self._held_bytes(), 0
+        logits = sum(x.wanted_logits for x in self._running)
+        while len(self._running) + len(self._ended) < memory.max_rows:
+            if (request := self._queue.first()) is None:
+                return
+            context = outcome_of(request.context)
+            if context is None:
+                if self._ended or not self._compress_next(held):
+                    return
+                held = self._held_bytes()
+            elif isinstance(context, Failure):
+                self._end(self._queue.pop(), context)
+            elif not request.needs_row:
+                size = context.cache_bytes
+                self._end(self._queue.pop(), Answer(context, [], "max_new_tokens", size, size))
+            else:
+                given = len(request.given_answer or ())
+                count, size = (
+                    len(request.question or ()) + given,
+                    memory.row_bytes(request, context),
+                )
+                is_held = context in self._placed or isinstance(request.context, PlannedContext)
+                held += size + (0 if is_held else context.cache_bytes)
+                too_long = tokens > 0 and tokens + count > memory.max_tokens
+                tokens, logits = tokens + count, logits + given + 1
+                if self._running and (too_long or not memory.fits(held, tokens, logits)):
+                    return
+                self._start(self._queue.pop(), context, size)
+
+    def _start(self, request: Request, context: Context, size: int) -> None:
+        with self._failing_alone(partial(self._end, request)):
+            if context not in self._placed:
+                placed = context.on_devices_of(self._runtime.parts)
+                self._placed[context] = None if placed is context else placed
+            context, streamed = self._placed[context] or context, self._streamed.get(request, 0)
+            running = RunningRequest(self._runtime, request, context, streamed)
+            self._table.add(running.row)
+            self._running[running] = size
+
+    @contextmanager
+    def _failing_alone(self, fail: Callable[[Failure], None]) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._runtime.keep_going:
+                raise
+            fail(Failure.of(error))
+
+    def _compress_next(self, held: int) -> bool:
+        """Compress the context that the first request waits for, with those that can join it.
+
+        It looks a whole batch ahead, so that one prefill serves many rows that come free.
+        """
+        memory, tokens = self._memory, 0
+        plans: dict[PlannedContext, None] = {}
+        rows: set[Hashable] = set()
+        for number, request in enumerate(self._queue):
+            plan = _first_uncompressed(request.context)
+            is_new = plan is not None and prefill.row_key(plan) not in rows
+            if number >= memory.max_rows and (plan is None or is_new):
+                break
+            if plan is not None and is_new:
+                tokens, held = tokens + len(plan.prompt.tokens), held + memory.context_bytes(plan)
+                fits = memory.fits(held, min(tokens, plan.chunk_size or tokens))
+                if not plans and self._running and not fits:
+                    return False
+                keys = {prefill.call_key(self._runtime, x) for x in (plan, next(iter(plans), plan))}
+                if plans and (len(keys) > 1 or tokens > memory.max_tokens or not fits):
+                    if number >= memory.max_rows or plan.prompt not in {x.prompt for x in plans}:
+                        break
+                    # One cell of this context runs apart, and the others may still join.
+                    tokens, held = (
+                        tokens - len(plan.prompt.tokens),
+                        held - memory.context_bytes(plan),
+                    )
+                    continue
+                rows.add(prefill.row_key(plan))
+            if plan is not None:
+                plans[plan] = None
+            held += memory.row_bytes(request)
+        self._attempt(self._compress, list(plans))
+        return True
+
+    def _compress(self, plans: list[PlannedContext]) -> None:
+        for plan in plans:  # what is known to fail must not cost the others their shared call
+            past = None if plan.past is None else outcome_of(plan.past)
+            plan.outcome = past if isinstance(past, Failure) else None
+            with self._failing_alone(partial(setattr, plan, "outcome")):
+                self._runtime.prepare(plan.press)
+        if not (plans := [plan for plan in plans if plan.outcome is None]):
+            return
+        keys = [prefill.row_key(plan) for plan in plans]
+        for plan, key in zip(plans, keys, strict=True):
+            plan.has_shared = keys.count(key) > 1
+        for plan, outcome in zip(plans, prefill.compress(self._runtime, plans), strict=True):
+            if isinstance(outcome, Failure) and outcome.out_of_memory:
+                self._stop_sharing([plan], outcome)
+            else:
+                plan.outcome, plan.past = outcome, None
+                self._compressed.add(plan)
+
+    def _held_bytes(self) -> int:
+        """The contexts that are alive, and what the running rows may come to hold."""
+        contexts = [x.outcome for x in self._compressed if isinstance(x.outcome, Context)]
+        stacks = [x.stack for x in contexts] + [x.context.stack for x in self._running]
+        shared = {id(stack.layers): stack.layer_bytes for stack in stacks}
+        return sum(shared.values()) + sum(self._running.values())
+
+    # Stepping.
+
+    def _step(self) -> None:
+        companies: dict[Hashable, list[RunningRequest]] = {}
+        for running in self._running:
+            companies.setdefault(running.company, []).append(running)
+        for members in companies.values():
+            self._attempt(lambda x: decode.step(self._runtime, self._table, x), members)
+
+        outgrown = False
+        for running, size in self._running.items():
+            running.stream()
+            if running.press is not None:
+                self._memory.watch(running.press, running.peak_bytes)
+                outgrown |= running.cache_bytes > size
+                self._running[running] = max(size, running.cache_bytes)
+            if running.answer is not None:
+                self._end(running.request, running.answer)
+        self._remove([x for x in self._running if x.answer is not None])
+        while outgrown and len(self._running) > 1 and not self._memory.fits(self._held_bytes()):
+            log.warning("Rows have outgrown the memory planned for them. One will start again.")
+            self._put_back(keep=len(self._running) - 1)
+
+    def _end(self, request: Request, outcome: Answer | Failure) -> None:
+        if request.streamer is not None:
+            request.streamer.end()
+        self._ended.append((request, outcome))
+
+    def _remove(self, leaving: list[RunningRequest]) -> None:
+        self._table.remove([running.row for running in leaving])
+        for running in leaving:
+            del self._running[running]
+
+    # The one retry.
+
+    def _attempt(self, run: Callable[[list[Member]], None], members: list[Member]) -> None:
+        """Run a prefill or a step. If memory runs out, make room and leave the work to come round
+        again. For another error, split the call until the member that causes it stands alone.
+        """
+        members = [x for x in members if isinstance(x, PlannedContext) or x in self._running]
+        if not members:
+            return
+        try:
+            run(members)
+            return
+        except Exception as error:
+            failure = Failure.of(error)
+            can_make_room = failure.out_of_memory and (
+                self._is_crowded(members) or any(x.has_shared for x in _plans_of(members))
+            )
+            if not (can_make_room or self._runtime.keep_going):
+                raise
+        if can_make_room:
+            self._make_room(members, failure)
+        elif len(members) > 1:
+            log.warning(f"A call for {len(members)} failed, and is split in two. {failure.message}")
+            self._attempt(run, members[: len(members) // 2])
+            self._attempt(run, members[len(members) // 2 :])
+        elif isinstance(member := members[0], PlannedContext):
+            member.outcome = failure
+        else:
+            self._end(member.request, failure)
+            self._remove([member])
+
+    def _is_crowded(self, members: list[Member]) -> bool:
+        """Whether more than one row, or a context that they do not need, takes memory."""
+        prefilled = {prefill.row_key(x) for x in members if isinstance(x, PlannedContext)}
+        return len(self._running) + len(prefilled) > 1 or bool(self._idle_contexts(members))
+
+    def _idle_contexts(self, members: list[Member]) -> list[PlannedContext]:
+        """Those that can be compressed again later. A turn cannot: its past has been freed."""
+        needed = {x.request.context for x in self._running} | {x.past for x in _plans_of(members)}
+        held = (x for x in self._compressed if isinstance(x.outcome, Context) and x not in needed)
+        return [plan for plan in held if plan.length == len(plan.prompt.tokens)]
+
+    def _make_room(self, members: list[Member], failure: Failure) -> None:
+        if self._is_crowded(members):
+            prefilled = {prefill.row_key(x): x for x in members if isinstance(x, PlannedContext)}
+            wanted = self._held_bytes() + sum(map(self._memory.context_bytes, prefilled.values()))
+            self._memory.shrink(None if prefilled else len(self._running), wanted)
+            log.warning(
+                f"Out of memory. The batch shrinks to {wanted / 2e9:.3g} GB of cache and at most "
+                f"{self._memory.max_rows} rows, and the run goes on."
+            )
+            self._put_back(keep=self._memory.max_rows)
+        else:
+            self._put_back(keep=0)
+            self._stop_sharing([x for x in _plans_of(members) if x.has_shared], failure)
+        for plan in self._idle_contexts(members):
+            plan.outcome = None
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _stop_sharing(self, plans: list[PlannedContext], failure: Failure) -> None:
+        log.warning(f"A shared prefill does not fit, so its presses run alone. {failure.message}")
+        for plan in plans:
+            plan.outcome, plan.may_share, plan.has_shared = None, False, False
+
+    def _put_back(self, keep: int) -> None:
+        """The newest rows give up their memory, and will start again from their questions."""
+        leaving = [x for x in self._running if x.answer is None][keep:]
+        self._streamed.update({x.request: x.streamed for x in leaving})
+        self._queue.put_first([x.request for x in leaving])
+        self._remove(leaving)
+
+
+def _first_uncompressed(context: Context | PlannedContext) -> PlannedContext | None:
+    """The plan itself, or the earliest of its pasts that is still to be compressed."""
+    chain: list[PlannedContext] = []
+    past: Context | PlannedContext | None = context
+    while isinstance(past, PlannedContext) and past.outcome is None:
+        chain.append(past)
+        past = past.past
+    return chain[-1] if chain else None
+
+
+def _plans_of(members: Sequence[PlannedContext | RunningRequest]) -> list[PlannedContext]:
+    contexts = [x if isinstance(x, PlannedContext) else x.request.context for x in members]
+    return [x for x in contexts if isinstance(x, PlannedContext)]

@@ -1,0 +1,215 @@
+"""A job's pending questions as one stream of requests to the engine, and its answers as results."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor
+
+from kvcomp.engine.context import PlannedContext
+from kvcomp.engine.engine import Engine
+from kvcomp.engine.request import Answer, Request
+from kvcomp.engine.sampling import Decoding
+from kvcomp.errors import Failure
+from kvcomp.evaluation.benchmark import Sample
+from kvcomp.evaluation.sweep.fidelity import fidelity
+from kvcomp.evaluation.sweep.identity import digest
+from kvcomp.evaluation.sweep.plan import Setting
+from kvcomp.evaluation.sweep.prompts import SamplePrompts
+from kvcomp.evaluation.sweep.work import BASELINE, Result, Work
+from kvcomp.integrations.pipeline.pipeline import KVPressPipeline
+from kvcomp.model.parts import ModelParts
+from kvcomp.model.tokens import Tokens
+from kvcomp.press.base import Press, check_repeatable
+from kvcomp.prompt.encoder import TextEncoder
+
+
+@dataclass(eq=False)
+class _Question:
+    """One question while its cells answer it.
+
+    For fidelity, the baseline answers, then gives its logits along that answer, and then every
+    cell gives its own. Each of these is asked for when the one before has come.
+    """
+
+    work: Work
+    tokens: Tokens
+    contexts: dict[int, PlannedContext]  # by press
+    results: dict[int, Result] = field(default_factory=dict)  # of the cells that have answered
+    fidelities: dict[int, dict[str, float] | Failure] = field(default_factory=dict)
+    baseline_logits: Tensor | None = None
+
+
+class Answerer:
+    def __init__(
+        self,
+        pipe: KVPressPipeline,
+        presses: Sequence[Press | None],
+        bits: Sequence[int | None],
+        setting: Setting,
+    ) -> None:
+        self._presses, self._bits, self._setting = presses, bits, setting
+        self._parts, self._encoder = ModelParts.of(pipe.model), TextEncoder(pipe.tokenizer)
+        self._processor = pipe.processor
+        self._decodings: dict[str, Decoding] = {}
+        self._refused: list[Result] = []  # what failed before it could become a request
+
+    def run(self, pending: Iterable[Sequence[Work]]) -> Iterator[Result]:
+        """`pending` has the questions of each context. Results come as they end, in any order."""
+        setting, gigabytes = self._setting, self._setting.memory_limit_gb
+        engine = Engine(self._parts, setting.model["backend"], keep_going=True)
+        requests = (request for work in pending for request in self._requests(work))
+        limit = None if gigabytes is None else int(gigabytes * 1e9)
+        answers = engine.generate(requests, setting.batch_size, limit)
+        for request, answer in answers:
+            yield from self._take_refused()
+            question, press = request.tag
+            if request.given_answer is None:
+                results, following = self._on_answer(question, press, answer)
+            else:
+                results, following = self._on_logits(question, press, request, answer)
+            answers.ask_next(following)
+            del request, answer, question, following  # they hold contexts
+            yield from results
+        yield from self._take_refused()
+
+    def _take_refused(self) -> list[Result]:
+        refused, self._refused = self._refused, []
+        return refused
+
+    # From questions to requests.
+
+    def _requests(self, work: Sequence[Work]) -> Iterator[Request]:
+        """The questions of one context. Earlier turns come first, as later ones go on from them."""
+        first, needed = work[0].sample, sorted({x for item in work for x in item.needed})
+        prompts = SamplePrompts(self._parts, self._encoder, self._processor, first, self._setting)
+        said: list[tuple[str, str]] | None = None
+        contexts: dict[int, PlannedContext] = {}
+        for item in sorted(work, key=lambda item: len(item.sample.history)):
+            history = list(item.sample.history)
+            try:
+                if said is None or history[: len(said)] != said:
+                    contexts, said = {x: self._planned(prompts, x) for x in needed}, []
+                for question, reply in history[len(said) :]:
+                    turn = prompts.turn(question, reply, is_first=not said)
+                    contexts = {
+                        press: replace(past, prompt=turn, past=past, chunk_size=None)
+                        for press, past in contexts.items()
+                    }
+                    said.append((question, reply))
+                tokens, decoding = prompts.question(item.sample), self._decoding(item.sample)
+                prompts.check_length(item.sample, contexts[needed[0]].length, tokens)
+            except Exception as error:
+                self._refused += [
+                    Result(item.sample, x, None, Failure.of(error)) for x in item.presses
+                ]
+                continue
+            asked, seed = _Question(item, tokens, contexts), self._seed(item.sample.id)
+            for press in item.needed:
+                if (refusal := self._refusal(press)) is None:
+                    yield Request(contexts[press], tokens, decoding, seed=seed, tag=(asked, press))
+                elif press in item.presses:
+                    self._refused.append(Result(item.sample, press, None, refusal))
+
+    def _planned(self, prompts: SamplePrompts, press: int) -> PlannedContext:
+        return PlannedContext(
+            prompts.context,
+            self._presses[press],
+            self._bits[press],
+            self._setting.prefill_chunk_size,
+            prompts.template,
+            self._seed(prompts.text),
+        )
+
+    def _refusal(self, number: int) -> Failure | None:
+        """Why a press cannot run in this setting, if it cannot."""
+        press, setting = self._presses[number], self._setting
+        try:
+            if setting.prefill_chunk_size is not None:
+                check_repeatable(press, "prefill_chunk_size")
+            if press and not setting.query_aware and (needy := press.having("needs_question")):
+                name = type(needy).__name__
+                raise ValueError(f"{name} needs to see the question. Set query_aware=true.")
+        except ValueError as error:
+            return Failure.of(error)
+        return None
+
+    def _decoding(self, sample: Sample) -> Decoding:
+        key = digest([sample.max_new_tokens, dict(sample.generation)])
+        if key not in self._decodings:
+            self._decodings[key] = Decoding(
+                self._parts, self._encoder.tokenizer, sample.max_new_tokens, sample.generation
+            )
+        return self._decodings[key]
+
+    def _seed(self, name: str) -> int:
+        return int(digest([self._setting.seed, name]), 16)
+
+    # From answers to results, and to the requests that follow from them.
+
+    def _on_answer(
+        self, question: _Question, press: int, answer: Answer | Failure
+    ) -> tuple[list[Result], list[Request]]:
+        work, results, following = question.work, [], []
+        if press in work.presses and isinstance(answer, Failure):
+            results = [Result(work.sample, press, None, answer)]
+        elif press in work.presses and isinstance(answer, Answer):
+            question.results[press] = Result(work.sample, press, self._columns(answer))
+            results = [question.results[press], *_with_fidelity(question, press)]
+        if work.fidelity and press == BASELINE:
+            if isinstance(answer, Failure):
+                results += _without_baseline(question, answer)
+            else:  # the last logits are those of the end token, if the answer came to one
+                ids = answer.ids[: max(work.sample.max_new_tokens - 1, 0)]
+                following = [self._along(question, BASELINE, ids)]
+        return results, following
+
+    def _on_logits(
+        self, question: _Question, press: int, request: Request, answer: Answer | Failure
+    ) -> tuple[list[Result], list[Request]]:
+        if isinstance(answer, Failure):
+            if press == BASELINE:
+                return _without_baseline(question, answer), []
+            question.fidelities[press] = answer
+            return _with_fidelity(question, press), []
+        following = []
+        if press == BASELINE:
+            question.baseline_logits = answer.logits
+            others = [x for x in question.work.presses if x != BASELINE and not self._refusal(x)]
+            following = [self._along(question, x, request.given_answer) for x in others]
+        assert question.baseline_logits is not None and answer.logits is not None
+        question.fidelities[press] = fidelity(question.baseline_logits, answer.logits)
+        return _with_fidelity(question, press), following
+
+    def _along(self, question: _Question, press: int, ids: Sequence[int] | None) -> Request:
+        seed, context = self._seed(question.work.sample.id), question.contexts[press]
+        return Request(context, question.tokens, given_answer=ids, seed=seed, tag=(question, press))
+
+    def _columns(self, answer: Answer) -> dict[str, Any]:
+        context = answer.context
+        return {
+            "prediction": self._encoder.decode(answer.ids),
+            "generated_tokens": len(answer.ids),
+            "stop_reason": answer.stop_reason,
+            "context_tokens": context.length,
+            "kept_fraction": context.kept_fraction,
+            "cache_bytes": context.cache_bytes,
+            "peak_cache_bytes": answer.peak_cache_bytes,
+            "mean_cache_bytes": answer.mean_cache_bytes,
+            "evicts_while_decoding": context.decoding_press is not None,
+        }
+
+
+def _with_fidelity(question: _Question, press: int) -> list[Result]:
+    """The cell's result again, once both its answer and its fidelity are known."""
+    result, measured = question.results.get(press), question.fidelities.get(press)
+    if result is None or measured is None:
+        return []
+    if isinstance(measured, Failure):
+        return [replace(result, failure=measured)]
+    return [replace(result, fidelity=measured)]
+
+
+def _without_baseline(question: _Question, failure: Failure) -> list[Result]:
+    question.fidelities = dict.fromkeys(question.work.presses, failure)
+    return [x for press in question.work.presses for x in _with_fidelity(question, press)]

@@ -1,0 +1,146 @@
+"""A job's dealings with the store: what is still to do, and what has been done."""
+
+import logging
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kvcomp.errors import Failure
+from kvcomp.evaluation.benchmark import Sample
+from kvcomp.evaluation.metrics import score_row
+from kvcomp.evaluation.results import store
+from kvcomp.evaluation.sweep import identity
+from kvcomp.evaluation.sweep.passage import passage_of
+from kvcomp.evaluation.sweep.plan import Job, Outcome
+from kvcomp.evaluation.sweep.work import Result, Work, context_id
+
+log = logging.getLogger(__name__)
+
+
+class JobStore:
+    def __init__(
+        self, job: Job, cells: list[store.Record], samples: Sequence[Sample], device: torch.device
+    ) -> None:
+        self._job, self._cells = job, cells
+        self._digests = {sample.id: identity.sample_digest(sample) for sample in samples}
+        self._stored = store.read(Path(job.out))
+        self._answered: set[tuple[str, str]] = set()
+        self._writer = store.Writer(Path(job.out), _environment(device))
+        self.outcome = Outcome(cells[0]["cell"])
+
+        self._writer.write("cell", [x for x in cells if x["cell"] not in self._stored.cells])
+        listing: dict[str, Any] = {
+            "setting": cells[0]["setting"],
+            "digests": self._digests,
+            "complete": job.setting.limit is None,
+        }
+        if self._stored.note_samples(**listing):
+            self._writer.write("samples", [listing])
+
+    def add_passages(self, samples: Sequence[Sample]) -> None:
+        new = [x for x in samples if self._digests[x.id] not in self._stored.passages]
+        records = [{"digest": self._digests[x.id], "text": passage_of(x)} for x in new]
+        self._writer.write("passage", records)
+
+    def pending(self, samples: Sequence[Sample]) -> list[Work]:
+        work = []
+        for sample in samples:
+            wanted = self._job.setting.fidelity
+            fidelity = not sample.references if wanted is None else wanted
+            rows = [self._stored.rows.get(self._key(i, sample)) for i in range(len(self._cells))]
+            presses = tuple(
+                press
+                for press, row in enumerate(rows)
+                if row is None or "score" not in row or (fidelity and "kl_divergence" not in row)
+            )
+            if presses:
+                work.append(Work(sample, presses, fidelity))
+        return work
+
+    def untimed(self, samples: Sequence[Sample]) -> list[tuple[int, Sample]]:
+        """The presses that have answered a context's first question, and lack its cost."""
+        first = min(samples, key=lambda sample: len(sample.history))
+        keys = [self._key(press, first) for press in range(len(self._cells))]
+        return [
+            (press, first)
+            for press, key in enumerate(keys)
+            if (key in self._stored.rows or key in self._answered) and key not in self._stored.costs
+        ]
+
+    def add_cost(self, press: int, sample: Sample, cost: store.Record | Failure) -> None:
+        if isinstance(cost, Failure):
+            self._fail(press, sample, cost)
+        else:
+            cell, digest = self._key(press, sample)
+            self._writer.write("cost", [{"cell": cell, "digest": digest, **cost}])
+
+    def add(self, result: Result) -> bool:
+        """Store a result. Is it the first word on that question in that cell?"""
+        key = self._key(result.press, result.sample)
+        is_new = key not in self._answered
+        if result.answer is not None and result.failure is None:
+            self._writer.write("row", [self._row(result)])
+            self._answered.add(key)
+        if result.failure is not None:
+            self._fail(result.press, result.sample, result.failure)
+        return is_new
+
+    def close(self, answers: int, seconds: float, peak_bytes: int) -> None:
+        log.info(f"Took {seconds:.0f} s, and at most {peak_bytes / 1e6:.0f} MB beside the model.")
+        cost = {"answers": answers, "seconds": seconds, "peak_memory_bytes": peak_bytes}
+        self._writer.write("job", [{"cells": [cell["cell"] for cell in self._cells], **cost}])
+
+    def sync(self) -> None:
+        self._writer.sync()
+
+    def _key(self, press: int, sample: Sample) -> tuple[str, str]:
+        return self._cells[press]["cell"], self._digests[sample.id]
+
+    def _row(self, result: Result) -> store.Record:
+        """If the metric fails, the row is kept without a score, and the next run tries again."""
+        sample, answer = result.sample, result.answer
+        assert answer is not None
+        cell, digest = self._key(result.press, sample)
+        row = {
+            "cell": cell,
+            "digest": digest,
+            "sample_id": sample.id,
+            "context_id": context_id(sample),
+            "task": sample.task,
+            "question": sample.question,
+            "references": list(sample.references),
+            "details": dict(sample.details),
+            **answer,
+            **result.fidelity,
+        }
+        try:
+            benchmark = self._cells[0]["benchmark"]
+            row["score"] = score_row(
+                benchmark, sample.task, answer["prediction"], sample.references, sample.details
+            )
+        except Exception as error:
+            result.failure = Failure.of(error)
+        return row
+
+    def _fail(self, press: int, sample: Sample, failure: Failure) -> None:
+        """Every failure is stored. A cell's first is also logged, at once."""
+        record = {
+            "cell": self._cells[press]["cell"],
+            "sample_id": sample.id,
+            "message": failure.message,
+            "out_of_memory": failure.out_of_memory,
+        }
+        name = str(self._job.presses[press])
+        if name not in self.outcome.failures:
+            self.outcome.failures[name] = failure.message
+            record["traceback"] = failure.traceback
+            log.error(f"{name} failed on sample {sample.id}:\n{failure.traceback}")
+        self._writer.write("error", [record])
+
+
+def _environment(device: torch.device) -> dict[str, str]:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)
+    return {"python": platform.python_version(), "torch": str(torch.__version__), "device": name}

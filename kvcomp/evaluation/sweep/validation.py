@@ -1,0 +1,68 @@
+"""The root config's values, checked before anything slow is imported."""
+
+from typing import Any
+
+from kvcomp.evaluation.options import check_positive
+from kvcomp.evaluation.sweep.errors import SweepError, unknown
+from kvcomp.evaluation.sweep.plan import Setting
+from kvcomp.press.budget import check_count, check_ratio
+
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+_MODEL_KEYS = (
+    "name",
+    "revision",
+    "device",
+    "dtype",
+    "backend",
+    "use_chat_template",
+    "enable_thinking",
+    "kwargs",
+)
+
+
+def check_size(ratio: Any, budget: Any) -> None:
+    if ratio is not None:
+        check_ratio("ratio", ratio)
+    check_positive("budget", budget, optional=True)
+    if ratio and budget is not None:
+        raise SweepError(f"Give ratio or budget, not both; got {ratio} and {budget}.")
+
+
+def check_bit_width(bits: Any) -> None:
+    if bits is not None and not (type(bits) is int and bits in (8, 4)):
+        raise SweepError(f"bits must be 8, 4, or null for the model's own dtype; got {bits!r}.")
+
+
+def check_setting(setting: Setting) -> None:
+    check_positive("limit", setting.limit, optional=True)
+    check_positive("prefill_chunk_size", setting.prefill_chunk_size, optional=True)
+    check_positive("batch_size", setting.batch_size, optional=True)
+    check_count("seed", setting.seed)
+    check_positive("shards", setting.shards)
+    _check_switch("query_aware", setting.query_aware)
+    _check_switch("cost", setting.cost)
+    if setting.fidelity is not None:
+        _check_switch("fidelity", setting.fidelity)
+    memory = setting.memory_limit_gb
+    if memory is not None and not (type(memory) in (int, float) and 0 < memory < float("inf")):
+        raise SweepError(f"memory_limit_gb must be a number above 0; got {memory!r}.")
+    _check_model(setting.model)
+
+
+def _check_model(model: dict[str, Any]) -> None:
+    for key in sorted(model.keys() - set(_MODEL_KEYS)):
+        raise SweepError(
+            f"{unknown('model option', key, _MODEL_KEYS)}\n"
+            f"To pass it to from_pretrained, write +model.kwargs.{key}=..."
+        )
+    if not isinstance(model["name"], str) or not model["name"]:
+        raise SweepError(f"model.name must be a hub name or a folder; got {model['name']!r}.")
+    if model["dtype"] not in DTYPES:
+        raise SweepError(unknown("dtype", str(model["dtype"]), DTYPES))
+    for key in ("use_chat_template", "enable_thinking"):
+        _check_switch(f"model.{key}", model[key])
+
+
+def _check_switch(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise SweepError(f"{name} must be true or false; got {value!r}.")

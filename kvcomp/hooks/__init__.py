@@ -1,1 +1,0 @@
-"""The hooks that put a model, a cache and a press together for the length of a `with` block."""

@@ -1,0 +1,210 @@
+"""One forward call onto a compressed cache: its attention, and the press's part in it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvcomp.attention.backends import attend
+from kvcomp.attention.interface import AttentionInput, Layout
+from kvcomp.cache.recent import InputRecord, Lookback, TokenInputs
+from kvcomp.cache.row_table import Row
+from kvcomp.engine.attended import AttendedLayer
+from kvcomp.engine.compression import Compression, Occasion
+from kvcomp.engine.hooks import HookedCall, NewEntries
+from kvcomp.errors import UnsupportedError
+from kvcomp.integrations.adapter.state import PADDING, CacheState
+from kvcomp.model import caches
+from kvcomp.model.chat_template import ChatTemplate
+from kvcomp.model.parts import ModelParts
+from kvcomp.model.tokens import Tokens
+from kvcomp.press.base import Press, Progress
+
+
+@dataclass(frozen=True, eq=False)
+class BlockSettings:
+    """Of the innermost `with` block."""
+
+    backend: str
+    press: Press | None = None
+    template: ChatTemplate | None = None
+    prompts: Sequence[Tokens] | None = None  # the first call's rows, where their spans are known
+
+
+class CacheCall(HookedCall):
+    """The cache's state refers to it for as long as it lasts."""
+
+    def __init__(
+        self,
+        parts: ModelParts,
+        backend: str,
+        depth: int,
+        cache: Any,
+        state: CacheState,
+        ids: Tensor,
+    ) -> None:
+        """Record the new `ids` `[B, Q]`, which are PADDING where the caller's mask says so."""
+        super().__init__(backend)
+        self.parts, self.cache, self.state = parts, cache, state
+        self.depth = depth  # of the model, among the nested ones, that was called
+        self.traceable = static = state.cursor is not None
+        self.past = state.seen if state.cursor is None else state.start + state.cursor  # slots
+        self._slots = state.append(ids.to(state.ids.device))
+        positions = state.positions()
+        self.layout = Layout(
+            positions[:, self._slots],
+            positions,
+            span=state.start + positions.shape[1],
+            padded=static or bool((positions < 0).any()),
+            static=static,
+        )
+        self._reads = state.reads
+        self.undo: Callable[[], None] | None = None  # a compiled step cannot be undone
+        self.own_positions = False  # the position ids are kvcomp's, not the caller's
+        self.attended: dict[int, None] = {}  # the layers that have run
+        self.prefills = self.folds = False
+
+    def plan_press(self, settings: BlockSettings, ids: Tensor, first: bool) -> None:
+        """Decide whether the block's press has a part in this call, and on which rows."""
+        press, state = settings.press, self.state
+        assert press is not None
+        if not (first or press.decodes):
+            _check_same_press(state, press)
+            return
+        if first:
+            state.pressed_by = type(press).__name__
+        self.compresses, self.hooked_press, self.prefills = True, press, first
+        self._new = (ids != PADDING).sum(1).tolist()
+        counts = zip(state.rows, self._new, state.totals().tolist(), strict=True)
+        self._progress = [
+            Progress(row.calls + (new > 0), row.tokens + new, new, seen)
+            for row, new, seen in counts
+        ]
+        self._due = [x.new > 0 and (first or press.due(x)) for x in self._progress]
+        # All tails become segments together. In fewer bits that rounds them, which must not
+        # wait for another row.
+        self.folds = first or any(self._due) or bool(state.bits)
+        self._occasions = [Occasion(first, template=settings.template)] * len(ids)
+        if first:
+            visual = self.parts.visual_ids
+            prompts = settings.prompts or [
+                Tokens.of_model_input(x[x != PADDING], visual) for x in ids
+            ]
+            self._occasions = [replace(self._occasions[0], tokens=tokens) for tokens in prompts]
+        self._lookback = 0 if first else press.lookback
+        self._records: list[InputRecord] = [{} for _ in ids]
+
+    @cached_property
+    def _compressions(self) -> list[Compression]:
+        """Made at the first layer, as the call's position ids are known only by then."""
+        state = self.state
+        offsets = torch.stack([state.model_rope_offsets, state.press_rope_offsets], 1).tolist()
+        rows = zip(state.rows, self._progress, offsets, self._due, self._occasions, strict=True)
+        return [
+            Compression(
+                self.parts,
+                self.backend,
+                Row(
+                    row.stacks,
+                    progress.seen - progress.new,
+                    by_model,
+                    by_press,
+                    lookback=row.lookback,
+                ),
+                progress.new,
+                [self.hooked_press if due else None],
+                occasion,
+            )
+            for row, progress, (by_model, by_press), due, occasion in rows
+        ]
+
+    def attend(self, new: NewEntries) -> tuple[Tensor, Any]:
+        layer, layout = self.cache.layers[new.layer], self.layout.to(new.keys.device)
+        layer.check_updated_with(new.module, new.keys, new.values)
+        self.attended[new.layer] = None
+        queries, keys, values = new.in_one_dtype()
+        if layout.padded:  # a zero weight does not cancel a NaN
+            padding = (layout.query_positions < 0)[:, None, :, None]
+            keys, values = keys.masked_fill(padding, 0), values.masked_fill(padding, 0)
+        keys, values = layer.append(keys, values, self._slots.to(keys.device))
+        inputs = AttentionInput(
+            queries, keys, values, layout, new.rule, self._reads, new.layer, new.future_mask()
+        )
+        if layer.cropped_by_hand and inputs.windowed:
+            raise UnsupportedError(
+                f"Layer {new.layer} has a sliding window and was cropped by hand, so there is no "
+                "telling which of its entries the window covers. Use a press, which records "
+                "positions."
+            )
+        return attend(inputs, self.backend).movedim(3, 1), inputs
+
+    def store(
+        self, attended: Any, hidden_states: Tensor, presses: Sequence[Press | None] | None
+    ) -> None:
+        inputs: AttentionInput = attended
+        if not self.folds and self._lookback == 0:
+            return
+        for row, record in enumerate(self._records):
+            asked = self._real(inputs.layout.query_positions[row])
+            new = TokenInputs(inputs.queries[row].movedim(2, 0)[asked], hidden_states[row][asked])
+            if remembered := self._remembered(row):
+                record[inputs.layer] = TokenInputs(*(x[-remembered:].detach().clone() for x in new))
+            if self.folds:
+                held, future = self._real(inputs.layout.tail_positions[row]), inputs.future_mask
+                keys, values = inputs.tail_keys[row][:, held], inputs.tail_values[row][:, held]
+                future = None if future is None else future[row][asked][:, asked]
+                layer = AttendedLayer(inputs.layer, inputs.rule, keys, values, new, future, presses)
+                self._compressions[row].add_layer(layer)
+        if self.folds:
+            self.cache.layers[inputs.layer].tail = None
+            self._publish()
+
+    @torch.no_grad()
+    def finish_press(self) -> None:
+        state = self.state
+        if self.folds:
+            for number, compression in enumerate(self._compressions):
+                compression.finish(
+                    caches.states_of_row(self.cache, number) if self.prefills else {}
+                )
+            self._publish()
+            offsets = [x.results[0].press_rope_offset for x in self._compressions]
+            state.press_rope_offsets = state.counts.new_tensor(offsets)
+        rows = []
+        for number, (row, progress) in enumerate(zip(state.rows, self._progress, strict=True)):
+            due, lookback = self._due[number], row.lookback
+            if due and self._lookback is None:
+                lookback = Lookback()
+            elif remembered := self._remembered(number):
+                lookback = lookback.plus(self._records[number], range(remembered), self._lookback)
+            calls, tokens = (0, 0) if due else (progress.calls, progress.tokens)
+            rows.append(replace(row, lookback=lookback, calls=calls, tokens=tokens))
+        state.set_rows(rows)
+
+    def abandon(self) -> None:
+        self.state.call = None
+        if self.undo is not None:
+            self.undo()
+
+    def _publish(self) -> None:
+        """Put the layers that are done into the cache. Attention goes on with `_reads`."""
+        pairs = zip(self.state.rows, self._compressions, strict=True)
+        self.state.set_rows([row.with_layers(x.stack_of(x.results[0]).layers) for row, x in pairs])
+
+    def _remembered(self, row: int) -> int:
+        return self._new[row] if self._lookback is None else min(self._new[row], self._lookback)
+
+    def _real(self, positions: Tensor) -> slice | Tensor:
+        return positions >= 0 if self.layout.padded and (positions < 0).any() else slice(None)
+
+
+def _check_same_press(state: CacheState, press: Press) -> None:
+    name = type(press).__name__
+    if state.pressed_by not in (None, name):
+        raise ValueError(
+            f"{name} would not run: {state.pressed_by} has compressed this cache already. Pass "
+            "an empty cache, or go on under `kvcomp.attach(model)`."
+        )

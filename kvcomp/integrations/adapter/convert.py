@@ -1,0 +1,143 @@
+"""Whole-cache operations: making a stock cache ragged, and undoing a failed call."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from kvcomp.cache.quantization import check_bits
+from kvcomp.cache.segment import Segment
+from kvcomp.cache.stack import SegmentStack
+from kvcomp.engine.context import Context
+from kvcomp.errors import UnsupportedError
+from kvcomp.integrations.adapter.layer import RaggedLayer
+from kvcomp.integrations.adapter.state import CacheRow, CacheState, digest_of
+from kvcomp.model import caches
+from kvcomp.model.parts import ModelParts
+
+
+def state_of(cache: Any) -> CacheState | None:
+    """The cache's state; None for a stock cache, or no cache."""
+    for layer in getattr(cache, "layers", ()):
+        if isinstance(layer, RaggedLayer):
+            return layer.state
+    return None
+
+
+def ragged_layers(cache: Any) -> dict[int, RaggedLayer]:
+    return {i: layer for i, layer in enumerate(cache.layers) if isinstance(layer, RaggedLayer)}
+
+
+def stock_length(cache: Any, parts: ModelParts) -> int:
+    """The most slots that any attention layer knows of."""
+    layers = caches.all_layers(cache, parts.num_layers)
+    return max(int(layers[index].get_seq_length()) for index in parts.layers)
+
+
+def check_convertible(cache: Any, parts: ModelParts) -> None:
+    caches.check_replaceable(cache, list(parts.layers))
+    check_bits(caches.bits(cache))
+
+
+def make_ragged(cache: Any, parts: ModelParts, counts: Tensor, start: int = 0) -> CacheState:
+    """Put an empty `RaggedLayer` in place of each attention layer."""
+    indices = list(parts.layers)
+    check_convertible(cache, parts)
+    state = CacheState(counts, start, caches.capacity(cache, parts.window))
+    state.bits = caches.bits(cache)
+    layers = caches.all_layers(cache, parts.num_layers)
+    for index in indices:
+        layers[index] = RaggedLayer(state, index, caches.blank(layers[index]), index == indices[0])
+    cache.layers = layers
+    return state
+
+
+def cropped_layers(cache: Any, parts: ModelParts, seen: int) -> set[int]:
+    """The layers of a stock cache that hold less than `seen` slots would have left."""
+    layers = caches.all_layers(cache, parts.num_layers)
+    return {i for i in parts.layers if not caches.holds_all_it_should(layers[i], seen)}
+
+
+def repair(cache: Any, parts: ModelParts, seen: int, real: Tensor | None) -> CacheState | None:
+    """Make a cache ragged if it was cropped by hand after `seen` slots; else leave it stock."""
+    cropped = cropped_layers(cache, parts, seen)
+    if not cropped:
+        return None
+    layers, indices = caches.all_layers(cache, parts.num_layers), list(parts.layers)
+    if real is not None and not real.all():
+        raise UnsupportedError(
+            "A padded cache was cropped by hand, so there is no telling which of its entries are "
+            "padding. Crop one row at a time, or use a press."
+        )
+    for index in indices:
+        keys, values = layers[index].keys, layers[index].values
+        if keys is None or keys.ndim != 4 or keys.shape[:3] != values.shape[:3]:
+            raise ValueError(f"Layer {index} of the cache does not hold a value for each key.")
+    first = layers[indices[0]].keys
+    state = make_ragged(cache, parts, torch.full((len(first),), seen, device=first.device), seen)
+    segments: list[dict[int, Segment]] = [{} for _ in first]
+    for index, layer in ragged_layers(cache).items():
+        keys, values = layers[index].keys, layers[index].values
+        positions = torch.arange(seen - keys.shape[2], seen, device=keys.device)
+        for own, own_keys, own_values in zip(segments, keys, values, strict=True):
+            own[index] = Segment.pack(own_keys, own_values, positions.expand(keys.shape[1:3]))
+        layer.cropped_by_hand = index in cropped
+    state.set_rows([CacheRow((SegmentStack(own),)) for own in segments])
+    return state
+
+
+def seal(cache: Any, state: CacheState) -> None:
+    """End a compression: every layer has moved its tail into the rows' segments."""
+    state.fold()
+    state.set_rows([replace(x, stacks=(x.stacks[0].copied_out(state.bits),)) for x in state.rows])
+    if state.capacity is not None:
+        for layer in ragged_layers(cache).values():
+            layer.reserve()
+
+
+def cache_of(context: Context, parts: ModelParts, cache: Any = None) -> Any:
+    """An empty `cache`, or a new one, filled with the context. It shares the context's entries."""
+    cache = DynamicCache(config=parts.decoder.config) if cache is None else cache
+    context, device = context.on_devices_of(parts), parts.input_device
+    caches.check_room(context.length, caches.capacity(cache, parts.window))
+    state = make_ragged(cache, parts, torch.tensor([context.length], device=device), context.length)
+    state.bits = state.bits or context.bits
+    state.model_rope_offsets += context.model_rope_offset
+    state.press_rope_offsets += context.press_rope_offset
+    state.digests = digest_of(context.prompt.tokens.ids).to(device)
+    state.set_rows([CacheRow((context.stack,))])
+    caches.load_states(cache, [context.recurrent_states], context.length)
+    seal(cache, state)
+    return cache
+
+
+def spread_rows(cache: Any, state: CacheState, rows: int) -> None:
+    """Repeat each row until there are `rows`, as for beams. Kept entries are not copied."""
+    if rows % len(state.rows):
+        raise ValueError(
+            f"The cache has {len(state.rows)} rows, but the input has {rows}. (Beams and several "
+            "return sequences leave a row for each; go on from a copy made before them.)"
+        )
+    if rows != len(state.rows):
+        cache.reorder_cache(
+            torch.arange(len(state.rows)).repeat_interleave(rows // len(state.rows))
+        )
+
+
+def checkpoint(cache: Any) -> Callable[[], None]:
+    """Return a function that puts the cache back as it is now. No entry is copied."""
+    layers, state = list(cache.layers), state_of(cache)
+    copies = [caches.copy_of(layer) for layer in layers]
+    restore_state = None if state is None else state.checkpoint()
+
+    def restore() -> None:
+        cache.layers = layers
+        for layer, saved in zip(layers, copies, strict=True):
+            layer.__dict__ = vars(saved)
+        if restore_state is not None:
+            restore_state()
+
+    return restore

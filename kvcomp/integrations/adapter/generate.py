@@ -1,0 +1,129 @@
+"""Lining up the input of the stock `generate` with what a compressed cache has already seen.
+
+`generate` skips as many tokens as the cache reports, whatever they are, and works out positions
+from the mask alone. Its decoding loops are left as they are.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvcomp.errors import UnsupportedError
+from kvcomp.integrations.adapter import convert
+from kvcomp.integrations.adapter.call import BlockSettings
+from kvcomp.integrations.adapter.state import CacheState
+from kvcomp.model import caches, calls
+from kvcomp.model.parts import ModelParts
+
+_REFUSED_OPTIONS = {
+    "prefill_chunk_size": "only its first chunk would be compressed",
+    "assistant_model": "draft tokens would be compressed with the prompt",
+    "prompt_lookup_num_tokens": "draft tokens would be compressed with the prompt",
+    "assistant_early_exit": "its draft skips layers",
+}
+
+
+@contextmanager
+def guard_generate(parts: ModelParts, settings: Callable[[], BlockSettings]) -> Iterator[None]:
+    model = parts.root
+    stock = model.generate
+    names = calls.parameter_names(stock)
+
+    def generate(*args: Any, **kwargs: Any) -> Any:
+        kwargs = {**dict(zip(names, args, strict=False)), **kwargs}
+        cache = calls.take_cache(kwargs)
+        if cache is None:
+            _check_options(model, settings(), cache, kwargs)
+            return stock(**kwargs)
+        caches.all_layers(cache, parts.num_layers)
+        undo = convert.checkpoint(cache)
+        try:
+            _line_up(parts, cache, kwargs)
+            _check_options(model, settings(), cache, kwargs)
+            return stock(**kwargs, **{calls.CACHE_KEYWORD: cache})
+        except BaseException:
+            undo()
+            raise
+
+    with (
+        calls.shadowed(model, "generate", generate),
+        calls.keeping_the_cache(model, lambda cache: _is_ours(settings(), cache)),
+    ):
+        yield
+
+
+def _is_ours(settings: BlockSettings, cache: Any) -> bool:
+    return settings.press is not None or convert.state_of(cache) is not None
+
+
+def _check_options(model: Any, settings: BlockSettings, cache: Any, kwargs: dict[str, Any]) -> None:
+    for name, reason in _REFUSED_OPTIONS.items():
+        if _is_ours(settings, cache) and calls.generation_option(model, kwargs, name) is not None:
+            raise UnsupportedError(f"generate({name}=...) does not work with a press: {reason}.")
+
+
+def _line_up(parts: ModelParts, cache: Any, kwargs: dict[str, Any]) -> None:
+    """Settle which tokens are new, and put their mask and positions in `kwargs`."""
+    ids = kwargs.get("input_ids") if kwargs.get("inputs") is None else kwargs["inputs"]
+    embeddings, mask = kwargs.get("inputs_embeds"), kwargs.get("attention_mask")
+    given = ids if embeddings is None else embeddings
+    if given is None:
+        return
+    rows, length = given.shape[:2]
+    state = convert.state_of(cache) or _repair(parts, cache, length, mask)
+    seen = convert.stock_length(cache, parts)
+    if seen == 0:
+        return
+    only_new = mask is not None and mask.shape[1] == seen + length
+    if not only_new and (length <= seen or (mask is not None and mask.shape[1] != length)):
+        raise ValueError(
+            f"The cache has seen {seen} tokens, and this input of {length} adds none to them. Pass "
+            "the whole sequence with at least one new token, or only the new tokens with an "
+            f"attention_mask that also covers the cache ({seen + length} wide)."
+        )
+    if only_new and embeddings is not None:  # generate cuts the cached part off, unread
+        kwargs["inputs_embeds"] = F.pad(embeddings, (0, 0, seen, 0))
+    if state is None:
+        return
+
+    convert.spread_rows(cache, state, rows)
+    if mask is None:
+        mask = kwargs["attention_mask"] = torch.ones(
+            rows, length, dtype=torch.long, device=given.device
+        )
+    real = mask.bool().to(state.ids.device)
+    state.follow_mask(real[:, :seen], can_hide=not parts.recurrent)
+    if embeddings is None:
+        _check_ids(parts, state, given.to(real.device), real, kwargs)
+    if kwargs.get("position_ids") is None:
+        positions = real.cumsum(1) - 1 + state.model_rope_offsets[:, None]
+        kwargs["position_ids"] = positions.clamp(min=0).to(given.device)
+
+
+def _repair(parts: ModelParts, cache: Any, length: int, mask: Tensor | None) -> CacheState | None:
+    seen = convert.stock_length(cache, parts)
+    if seen and mask is not None:
+        seen = max(seen, mask.shape[1] - length)
+    return convert.repair(cache, parts, seen, None if mask is None else mask[:, :seen])
+
+
+def _check_ids(
+    parts: ModelParts, state: CacheState, ids: Tensor, real: Tensor, kwargs: dict[str, Any]
+) -> None:
+    seen = state.seen
+    if ids.shape == real.shape and not state.was_fed(ids[:, :seen], real[:, :seen]):
+        raise ValueError(
+            f"The input does not begin with the {seen} tokens that the cache has seen, and "
+            "generate would skip its first tokens. To pass only new tokens, give an "
+            f"attention_mask that also covers the cache ({seen + ids.shape[1]} wide)."
+        )
+    new = ids[:, seen - real.shape[1] :]
+    if calls.carries_images(kwargs) and not torch.isin(new, new.new_tensor(parts.visual_ids)).any():
+        raise ValueError(
+            "Images were passed, but every image token is in the cache already, so they would be "
+            "ignored. Leave them out to go on, or use a new cache for new images."
+        )

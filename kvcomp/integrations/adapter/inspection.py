@@ -1,0 +1,59 @@
+"""What a cache holds, read from its tensors."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+from transformers import Cache
+
+from kvcomp.cache.measure import held_bytes
+from kvcomp.integrations.adapter.layer import RaggedLayer
+from kvcomp.integrations.adapter.state import CacheRow, CacheState
+from kvcomp.model import caches
+
+
+def kept_positions(cache: Cache, layer: int) -> list[list[list[int]]]:
+    """`[row][kv_head]`: the sorted positions of the tokens that a layer holds.
+
+    Positions count a row's tokens from 0, padding left out. Tokens fed after the compression
+    are included. A cache that no press has touched keeps its padding, so its slots are listed.
+    """
+    layers = caches.all_layers(cache, 0)
+    if not -len(layers) <= layer < len(layers):
+        raise IndexError(f"The cache has {len(layers)} layers, so it has no layer {layer}.")
+    held = layers[layer]
+    if isinstance(held, RaggedLayer) and not held.cropped_by_hand:
+        rows = [held.row(row)[2] for row in range(held.rows)]
+        return [[head[head >= 0].tolist() for head in row] for row in rows]
+    if not isinstance(held, caches.LayerBase) or not held.is_initialized:
+        raise ValueError(f"Layer {layer} ({type(held).__name__}) holds no keys.")
+    seen = max(int(x.get_seq_length()) for x in layers if isinstance(x, caches.LayerBase))
+    if isinstance(held, RaggedLayer) or not caches.holds_all_it_should(held, seen):
+        raise ValueError(f"Layer {layer} was cropped by hand, which leaves no record of positions.")
+    assert held.keys is not None
+    if caches.bits(cache) is not None:
+        raise ValueError("This QuantizedCache was never pressed, so it holds every token.")
+    row_count, heads, length = held.keys.shape[:3]
+    slots = range(max(0, seen - length), seen)
+    return [[list(slots) for _ in range(heads)] for _ in range(row_count)]
+
+
+def cache_bytes(cache: Cache) -> int:
+    """The bytes of all the storage that a cache holds, spare room and bookkeeping included."""
+    return held_bytes(tensors_in(caches.all_layers(cache, 0)))
+
+
+def tensors_in(item: Any) -> Iterator[Tensor]:
+    if isinstance(item, Tensor):
+        yield item
+    elif isinstance(item, dict):
+        yield from tensors_in(list(item.values()))
+    elif isinstance(item, list | tuple):
+        for part in item:
+            yield from tensors_in(part)
+    elif isinstance(item, CacheRow):
+        yield from item.lookback.tensors()
+        for segment in (x for stack in item.stacks for x in stack.layers.values()):
+            yield from segment.tensors()
+    elif isinstance(item, caches.LayerBase | CacheState) or caches.is_recurrent(item):
+        yield from tensors_in(vars(item))

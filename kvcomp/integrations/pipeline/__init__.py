@@ -1,0 +1,1 @@
+"""`KVPressPipeline`, its compressed contexts and its conversations."""

@@ -1,0 +1,81 @@
+"""A context that was compressed once, to be asked many times."""
+
+import os
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache
+
+from kvcomp.engine import context_file
+from kvcomp.engine.context import Context
+from kvcomp.integrations.adapter.convert import cache_of
+from kvcomp.model.identity import check_same_model, identify
+from kvcomp.model.parts import ModelParts
+
+
+class CompressedContext:
+    """What `pipe.compress` returns. Asking questions of it never changes it."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    @property
+    def num_tokens(self) -> int:
+        """The tokens that the model read, the chat template's included."""
+        return self._context.length
+
+    @property
+    def truncated_tokens(self) -> int:
+        """The tokens that `max_context_length` cut off."""
+        return self._context.prompt.truncated
+
+    @property
+    def kept_fraction(self) -> float:
+        """The entries stored, as a share of one per token, attention layer and KV head."""
+        return self._context.kept_fraction
+
+    @property
+    def cache_bytes(self) -> int:
+        """The storage that the cache holds, measured from its tensors."""
+        return self._context.cache_bytes
+
+    @property
+    def layers(self) -> list[int]:
+        """The indices of the layers that hold keys and values."""
+        return sorted(self._context.stack.layers)
+
+    def kept_mask(self, layer: int) -> Tensor:
+        """`[kv_heads, num_tokens]`, on the CPU: whether each head of a layer holds each token."""
+        if layer not in self._context.stack.layers:
+            raise IndexError(f"Layer {layer!r} holds no keys. These do: {self.layers}.")
+        kept = self._context.stack.segment(layer)
+        heads = torch.arange(kept.heads).repeat_interleave(torch.tensor(kept.lengths))
+        mask = torch.zeros(kept.heads, self.num_tokens, dtype=torch.bool)
+        mask[heads, kept.positions.cpu()] = True
+        return mask
+
+    def to_cache(self, model: nn.Module) -> Cache:
+        """A new cache for use under `kvcomp.attach(model)`. It shares this context's entries."""
+        parts = ModelParts.of(model)
+        check_same_model(self._context.model, identify(parts))
+        return cache_of(self._context, parts)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file. A file already there is replaced whole or not at all."""
+        context_file.write(self._context, Path(path).expanduser())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "CompressedContext":
+        return cls(context_file.read(Path(path).expanduser()))
+
+    def __repr__(self) -> str:
+        return (
+            f"CompressedContext({self.num_tokens} tokens, {self.kept_fraction:.1%} kept, "
+            f"{self.cache_bytes / 1e6:.1f} MB)"
+        )
+
+
+def check_compressed(context: object) -> None:
+    if not isinstance(context, CompressedContext):
+        raise TypeError(f"Give what pipe.compress(...) returns; got {type(context).__name__}.")

@@ -1,0 +1,88 @@
+"""Going on from a compressed context, turn by turn."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+from kvcomp.integrations.pipeline.compressed_context import CompressedContext
+from kvcomp.integrations.pipeline.items import decoding_press, is_one_context
+from kvcomp.integrations.pipeline.options import COMPRESSION_ARGUMENTS
+from kvcomp.model.limits import check_length
+from kvcomp.model.tokens import Span, Tokens
+from kvcomp.press.base import check_repeatable
+
+_FOR_THE_CONTEXT = {"max_context_length", "prefill_chunk_size", "bits"}
+
+
+class Conversation:
+    """What `pipe.chat` returns. Each question sees the context and all earlier turns."""
+
+    def __init__(
+        self,
+        pipe: Any,
+        context: CompressedContext,
+        recompress: bool,
+        arguments: dict[str, Any],
+    ) -> None:
+        self._pipe, self._context = pipe, context
+        self._recompress, self._arguments = recompress, arguments
+
+    @classmethod
+    def _start(
+        cls, pipe: Any, context: Any, recompress: bool, arguments: dict[str, Any]
+    ) -> "Conversation":
+        _refuse(arguments, {"question", "questions", "cache"})
+        press = pipe._options(arguments).press
+        if recompress:
+            if press is None:
+                raise ValueError("recompress=True needs a press.")
+            check_repeatable(press, "recompress")
+        if not is_one_context(context):
+            raise ValueError("A conversation has one context, and several were given.")
+        if recompress and isinstance(context, CompressedContext):
+            _refuse(arguments, _FOR_THE_CONTEXT)
+        else:
+            own = {name: arguments[name] for name in arguments.keys() & COMPRESSION_ARGUMENTS}
+            context = pipe.compress(context, **own)
+        return cls(pipe, context, recompress, arguments)
+
+    @property
+    def context(self) -> CompressedContext:
+        """All that has been said: save it, or ask it questions that leave no trace."""
+        return self._context
+
+    def fork(self) -> "Conversation":
+        """A conversation that goes its own way from here. Nothing is copied."""
+        return copy.copy(self)
+
+    def ask(self, question: Any, **arguments: Any) -> str:
+        """Answer, and remember the turn. If this fails, the conversation is as it was."""
+        _refuse(arguments, {"questions", "cache", "press", *_FOR_THE_CONTEXT})
+        pipe = self._pipe
+        options = pipe._options({**self._arguments, **arguments, "question": question})
+        if options.sequences(pipe.model) > 1:
+            raise ValueError("A conversation goes on from one answer. Fork it to try several.")
+        run, past = pipe._run(options), self._context._context
+        with run.lock:
+            builder = run.builder.following(
+                past.prompt, options.use_chat_template, options.enable_thinking
+            )
+            item, closing = pipe.preprocess(self._context, run, True, None), builder.next_turn()
+        room = options.max_new_tokens + len(closing.tokens)
+        check_length(builder.parts, "The conversation", past.length, item.longest_question, room)
+        [answered] = run.answer([item], batch_size=None)
+        [[ids]] = answered.completions
+
+        # Feeding the finished turn in one call shows a press all of its queries.
+        turn = replace(
+            closing, tokens=item.questions[0] + Tokens.of(ids, Span.ANSWER) + closing.tokens
+        )
+        press = options.press if self._recompress else decoding_press(past, options)
+        context = run.engine.extend(past, turn, press, self._recompress, builder.template)
+        self._context = CompressedContext(context)
+        return builder.encoder.decode(ids)
+
+
+def _refuse(arguments: dict[str, Any], names: set[str]) -> None:
+    for name in sorted(arguments.keys() & names):
+        raise TypeError(f"A conversation takes no argument {name!r} here.")

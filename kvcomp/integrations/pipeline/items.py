@@ -1,0 +1,100 @@
+"""An item of the pipeline's input: one context with its questions, tokenised and checked."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from kvcomp.engine.context import Context
+from kvcomp.integrations.pipeline.compressed_context import CompressedContext
+from kvcomp.integrations.pipeline.options import Options
+from kvcomp.model.identity import check_same_model
+from kvcomp.model.limits import check_length
+from kvcomp.model.tokens import Tokens
+from kvcomp.press.base import Press
+from kvcomp.prompt import images
+from kvcomp.prompt.builder import Prompt, PromptBuilder, check_question
+
+
+@dataclass(frozen=True, eq=False)
+class Item:
+    prompt: Prompt
+    context: Context | None  # if it is compressed already
+    questions: list[Tokens]
+    plural: bool  # asked with `questions`
+
+    @property
+    def longest_question(self) -> int:
+        return max(map(len, self.questions), default=0)
+
+
+def decoding_press(context: Context | None, options: Options) -> Press | None:
+    """The press, if any, that evicts while a context's answers are written."""
+    if options.press is not None and options.press.decodes:
+        return options.press
+    return None if context is None else context.decoding_press
+
+
+def is_one_context(inputs: Any) -> bool:
+    """A list is many contexts, unless it holds embeddings or an image: then it is segments."""
+    if isinstance(inputs, list | tuple):
+        return any(isinstance(item, Tensor) or images.is_image(item) for item in inputs)
+    many = isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")
+    return isinstance(inputs, str | bytes | Tensor | Mapping) or not many
+
+
+def build_item(
+    item: Any,
+    builder: PromptBuilder,
+    options: Options,
+    model_identity: dict[str, Any],
+    asking: bool,
+    number: int | None,
+) -> Item:
+    """`item` is a context, or a mapping that gives a context its own questions."""
+    name = "The context" if number is None else f"Context {number}"
+    if isinstance(item, Mapping):
+        if "context" not in item:
+            raise ValueError(f"{name} is a mapping with no 'context', only {sorted(item)}.")
+        own = {
+            x: item[x]
+            for x in ("question", "questions", "answer_prefix")
+            if item.get(x) is not None
+        }
+        if own.keys() & {"question", "questions"}:
+            options = replace(options, question=None, questions=None)
+        options, item = replace(options, **own), item["context"]
+
+    context = item._context if isinstance(item, CompressedContext) else None
+    if context is None:
+        prompt = builder.context(item, options.max_context_length, name)
+    else:
+        check_same_model(context.model, model_identity)
+        prompt = context.prompt
+        builder = builder.following(prompt, options.use_chat_template, options.enable_thinking)
+        if context.decoding_press_name and decoding_press(context, options) is None:
+            raise ValueError(
+                f"{name} was saved under {context.decoding_press_name}, which goes on evicting "
+                "while decoding. Pass it again as `press`."
+            )
+    if options.sees_question and (context is not None or not asking):
+        raise ValueError(
+            "With query_aware, or a press that needs the question, context and question are "
+            "compressed together. Pass both to the pipeline in one call."
+        )
+
+    asked = {"The question": "" if options.question is None else options.question}
+    if options.questions is not None:
+        asked = {f"Question {index}": question for index, question in enumerate(options.questions)}
+    questions = [
+        builder.question(question, options.answer_prefix, prompt.pending, label)
+        for label, question in asked.items()
+        if asking
+    ]
+    for label, question in zip(asked, questions, strict=False):
+        check_question(question, label)
+    built = Item(prompt, context, questions, options.questions is not None)
+    answer = options.max_new_tokens if questions else 0
+    check_length(builder.parts, name, len(prompt.tokens), built.longest_question, answer)
+    return built

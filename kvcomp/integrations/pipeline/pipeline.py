@@ -1,0 +1,179 @@
+"""`KVPressPipeline`: the way in through `transformers.pipeline`."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.pipelines import PIPELINE_REGISTRY, Pipeline
+
+from kvcomp.integrations.adapter.convert import cache_of, check_convertible, stock_length
+from kvcomp.integrations.pipeline.compressed_context import CompressedContext
+from kvcomp.integrations.pipeline.conversation import Conversation
+from kvcomp.integrations.pipeline.items import Item, build_item, is_one_context
+from kvcomp.integrations.pipeline.options import COMPRESSION_ARGUMENTS, Options, check_names
+from kvcomp.integrations.pipeline.run import Answered, Run
+from kvcomp.model import caches
+from kvcomp.model.chat_template import ChatTemplate
+from kvcomp.model.parts import ModelParts
+from kvcomp.press.budget import check_count
+from kvcomp.prompt.builder import PromptBuilder
+from kvcomp.prompt.encoder import TextEncoder
+
+TASK = "kv-press-text-generation"
+
+
+class KVPressPipeline(Pipeline):
+    """Compress a context once, without sight of the question, then answer questions on it.
+
+    The arguments are listed in docs/pipeline.md. Those given to `pipeline(...)` are defaults.
+    """
+
+    _load_tokenizer: Any = True
+    _load_processor = None  # where the model has one
+    _load_image_processor: Any = False
+    _load_video_processor: Any = False
+    _load_feature_extractor: Any = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        ModelParts.of(self.model)
+        self._encoder = TextEncoder(self.tokenizer)
+
+    def __call__(self, context: Any, *, batch_size: int | None = None, **arguments: Any) -> Any:  # type: ignore[override]
+        """`{"answer": ...}` for a `question`, `{"answers": [...]}` for `questions`.
+
+        Many contexts give a list of those. As many run together as fit in memory, and no more
+        than `batch_size` if that is given.
+        """
+        return self._results(context, batch_size, arguments, asking=True)
+
+    def compress(self, context: Any, *, batch_size: int | None = None, **arguments: Any) -> Any:
+        """A `CompressedContext`, to pass in place of the context; a list for many contexts."""
+        check_names(arguments, COMPRESSION_ARGUMENTS, "compress")
+        return self._results(context, batch_size, arguments, asking=False)
+
+    def chat(
+        self, context: Any = "", *, recompress: bool = False, **arguments: Any
+    ) -> Conversation:
+        """Start a conversation on a context, compressed already or not.
+
+        With `recompress`, the press runs again after each turn, over all that has been said.
+        """
+        return Conversation._start(self, context, recompress, arguments)
+
+    def _sanitize_parameters(self, **arguments: Any) -> tuple[dict[str, Any], ...]:
+        Options.parse(arguments)
+        return {}, arguments, {}
+
+    def _options(self, arguments: dict[str, Any]) -> Options:
+        defaults = dict(self._forward_params)
+        if arguments.keys() & {"question", "questions"}:
+            defaults |= {"question": None, "questions": None}
+        return Options.parse(defaults | arguments)
+
+    def _run(self, options: Options) -> Run:
+        template = ChatTemplate(
+            self.tokenizer,
+            self.processor,
+            bool(options.enable_thinking),
+            options.use_chat_template is not False,
+        )
+        parts = ModelParts.of(self.model)
+        return Run(
+            PromptBuilder(parts, template, self._encoder, options.split_special_tokens), options
+        )
+
+    def _results(
+        self, inputs: Any, batch_size: int | None, arguments: dict[str, Any], asking: bool
+    ) -> Any:
+        options = self._options(arguments)
+        batch_size = self._batch_size if batch_size is None else batch_size
+        if batch_size is not None:
+            check_count("batch_size", batch_size, least=1)
+        one = is_one_context(inputs)
+        if not one and (options.cache is not None or "streamer" in options.generation):
+            raise ValueError("`cache` and `streamer` serve one context, and several were given.")
+        if options.cache is not None:
+            _check_cache_is_empty(options.cache, ModelParts.of(self.model))
+            options = replace(options, bits=caches.bits(options.cache) or options.bits)
+        run = self._run(options)
+
+        def items(given: Iterable[Any]) -> Iterator[Item]:
+            for number, context in enumerate(given):
+                with run.lock:  # a tokenizer serves one thread at a time
+                    item = self.preprocess(context, run, asking, None if one else number)
+                if item.context is not None:
+                    _check_nothing_to_compress(arguments)
+                yield item
+
+        def results(pending: Iterable[Item], size: int | None) -> Iterator[Any]:
+            for answered in self._forward(pending, run, size, asking):
+                yield self.postprocess(answered, asking)
+
+        if isinstance(inputs, Iterator):
+            return results(items(inputs), batch_size or 1)  # the next item may depend on this one
+        # Every input is checked before the first is run, so that a bad one costs no work.
+        done = list(results(list(items([inputs] if one else inputs)), batch_size))
+        return done[0] if one else done
+
+    def preprocess(self, given: Any, run: Run, asking: bool, number: int | None) -> Item:  # type: ignore[override]
+        options, identity = run.options, run.engine.runtime.model_identity
+        item = build_item(given, run.builder, options, identity, asking, number)
+        if "streamer" in options.generation and run.rows_of(item) > 1:
+            raise ValueError("A streamer shows one answer, and several were asked for.")
+        if options.cache is not None:
+            _check_cache_has_room(options, run.builder.parts, item)
+        if item.context is None and item.prompt.truncated:
+            warnings.warn(
+                f"max_context_length={options.max_context_length} cut off the last "
+                f"{item.prompt.truncated} tokens of a context.",
+                stacklevel=1,
+            )
+        return item
+
+    def _forward(  # type: ignore[override]
+        self, items: Iterable[Item], run: Run, batch_size: int | None, asking: bool
+    ) -> Iterator[Answered]:
+        cache = run.options.cache
+        for answered in run.answer(
+            items, batch_size, keep_contexts=not asking or cache is not None
+        ):
+            if cache is not None and answered.context is not None:
+                cache_of(answered.context, run.builder.parts, cache)
+            yield answered
+
+    def postprocess(self, answered: Answered, asking: bool) -> Any:  # type: ignore[override]
+        if answered.context is not None and not asking:
+            return CompressedContext(answered.context)
+        texts = [[self._encoder.decode(ids) for ids in own] for own in answered.completions]
+        each = [text[0] if len(text) == 1 else text for text in texts]
+        result: dict[str, Any] = {"answers": each} if answered.item.plural else {"answer": each[0]}
+        if truncated := answered.item.prompt.truncated:
+            result["truncated_tokens"] = truncated
+        return result
+
+
+def _check_nothing_to_compress(arguments: dict[str, Any]) -> None:
+    for name in ("press", "max_context_length", "prefill_chunk_size", "bits"):
+        if arguments.get(name) is not None and not getattr(arguments[name], "decodes", False):
+            raise ValueError(f"This context is compressed already, so `{name}` would not be used.")
+
+
+def _check_cache_is_empty(cache: Any, parts: ModelParts) -> None:
+    if seen := stock_length(cache, parts):
+        raise ValueError(f"`cache` already holds {seen} tokens. Pass an empty one, or reset() it.")
+    check_convertible(cache, parts)
+
+
+def _check_cache_has_room(options: Options, parts: ModelParts, item: Item) -> None:
+    if options.sees_question and len(item.questions) > 1:
+        raise ValueError("`cache` holds one compressed context, and each question would make one.")
+    fed = max(0, options.max_new_tokens - 1) if item.questions else 0
+    needed = len(item.prompt.tokens) + item.longest_question + fed
+    caches.check_room(needed, caches.capacity(options.cache, parts.window))
+
+
+_MODEL_CLASSES: Any = (AutoModelForImageTextToText, AutoModelForCausalLM)
+PIPELINE_REGISTRY.register_pipeline(TASK, KVPressPipeline, pt_model=_MODEL_CLASSES)

@@ -1,0 +1,158 @@
+"""One call of the pipeline: its items go to the engine as requests, and come back in order."""
+
+import logging
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
+
+from kvcomp.engine.context import Context, PlannedContext
+from kvcomp.engine.engine import Engine
+from kvcomp.engine.request import Answer, Request
+from kvcomp.engine.runtime import lock_of
+from kvcomp.engine.sampling import Decoding
+from kvcomp.integrations.adapter.attachment import backend_in_force, check_no_press_is_on
+from kvcomp.integrations.pipeline import stock_generate
+from kvcomp.integrations.pipeline.items import Item, decoding_press
+from kvcomp.integrations.pipeline.options import Options
+from kvcomp.integrations.pipeline.stock_generate import Completions
+from kvcomp.model import generation
+from kvcomp.model.tokens import Tokens
+from kvcomp.prompt.builder import PromptBuilder, with_question
+
+log = logging.getLogger(__name__)
+
+_CALLERS_OWN = ("logits_processor", "stopping_criteria")
+
+
+@dataclass(eq=False)
+class Answered:
+    item: Item
+    completions: list[Completions] = field(default_factory=list)  # for each question
+    context: Context | None = None
+    missing: int = 0  # requests that have not ended
+
+
+class Run:
+    def __init__(self, builder: PromptBuilder, options: Options) -> None:
+        self.builder, self.options, parts = builder, options, builder.parts
+        self.lock = lock_of(parts)
+        with self.lock:  # another thread's step hides the model's own back end
+            check_no_press_is_on(parts)
+            self.engine = Engine(parts, options.backend or backend_in_force(parts))
+        self._sequences = options.sequences(parts.root)
+        self._generation = {k: x for k, x in options.generation.items() if k != "streamer"}
+        self._has_callers_own = any(self._generation.get(name) for name in _CALLERS_OWN)
+
+    def rows_of(self, item: Item) -> int:
+        return len(item.questions) * self._sequences
+
+    def answer(
+        self, items: Iterable[Item], batch_size: int | None, keep_contexts: bool = False
+    ) -> Iterator[Answered]:
+        """`batch_size` counts items. Contexts are freed once answered, unless they are kept."""
+        if batch_size is None and self._has_callers_own:  # it may follow one sequence at a time
+            batch_size = 1
+        if batch_size == 1:
+            for item in items:
+                yield from self._together([item], None, keep_contexts)
+            return
+        known = items if isinstance(items, Sequence) else []
+        if not isinstance(items, Sequence):  # a stream's first item stands for the others
+            items = iter(items)
+            known = [first for first in [next(items, None)] if first is not None]
+            items = chain(known, items)
+        rows = max([1, *map(self.rows_of, known)])
+        yield from self._together(items, batch_size and batch_size * rows, keep_contexts)
+
+    def _together(
+        self, items: Iterable[Item], max_rows: int | None, keep_contexts: bool
+    ) -> Iterator[Answered]:
+        open_items = deque[Answered]()
+
+        def requests() -> Iterator[Request]:
+            for item in items:
+                own = self._requests(answered := Answered(item))
+                answered.missing = len(own)
+                open_items.append(answered)
+                own.reverse()
+                while own:  # so that a context lives no longer than its requests
+                    yield own.pop()
+
+        for request, answer in self.engine.generate(requests(), max_rows):
+            assert isinstance(answer, Answer)
+            answered, number, asked = request.tag
+            if request.decoding is not None:
+                question, sequence = divmod(number, self._sequences)
+                answered.completions[question][sequence] = answer.ids
+            elif asked:
+                with self.lock:
+                    answered.completions[number : number + len(asked)] = stock_generate.answer(
+                        self.builder.parts, self.builder.encoder.tokenizer, answer.context, asked,
+                        self.options,
+                    )  # fmt: skip
+            answered.context = answer.context if keep_contexts else None
+            answered.missing -= 1
+            del request, answer
+            while open_items and not open_items[0].missing:
+                yield open_items.popleft()
+
+    def _requests(self, answered: Answered) -> list[Request]:
+        """A request's tag has its item, its place there, and any questions for `generate`."""
+        item, options, requests = answered.item, self.options, []
+        answered.completions = [[[] for _ in range(self._sequences)] for _ in item.questions]
+        by_stock_loop, first = self._needs_stock_loop(item), 0
+        for context, questions in self._contexts(item):
+            if by_stock_loop or not questions:
+                requests.append(Request(context, tag=(answered, first, questions)))
+            else:
+                rows = [question for question in questions for _ in range(self._sequences)]
+                requests += [
+                    Request(
+                        context,
+                        question,
+                        self._decoding,
+                        decoding_press=decoding_press(item.context, options),
+                        seed=self._decoding.new_seed(),
+                        streamer=options.generation.get("streamer"),
+                        tag=(answered, number, None),
+                    )
+                    for number, question in enumerate(rows, first * self._sequences)
+                ]
+            first += len(questions)
+        return requests
+
+    def _contexts(self, item: Item) -> list[tuple[Context | PlannedContext, list[Tokens]]]:
+        """One for all the questions, or one for each if the press is to see it."""
+        options = self.options
+        if item.context is not None:
+            return [(item.context, item.questions)]
+        prompts = [(item.prompt, item.questions)]
+        if options.sees_question and item.questions:
+            pairs = (with_question(item.prompt, question) for question in item.questions)
+            prompts = [(prompt, [rest]) for prompt, rest in pairs]
+        how = options.press, options.bits, options.prefill_chunk_size, self.builder.template
+        return [(PlannedContext(prompt, *how), questions) for prompt, questions in prompts]
+
+    def _needs_stock_loop(self, item: Item) -> bool:
+        reason = self._stock_mode
+        if reason is None and self._has_callers_own and self.rows_of(item) > 1:
+            reason = "a logits processor or stopping criterion that expects a fixed batch"
+        if reason is None or self.options.max_new_tokens == 0:
+            return False
+        log.info(f"The stock `generate` answers one context at a time, for {reason}.")
+        return True
+
+    @cached_property
+    def _stock_mode(self) -> str | None:
+        model, tokenizer = self.builder.parts.root, self.builder.encoder.tokenizer
+        settings = generation.settings_for(model, tokenizer, self._generation)
+        return generation.needs_stock_loop(model, settings)
+
+    @cached_property
+    def _decoding(self) -> Decoding:
+        builder, count = self.builder, self.options.max_new_tokens
+        with self.lock:
+            options = self._generation if count else {}
+            return Decoding(builder.parts, builder.encoder.tokenizer, count, options)

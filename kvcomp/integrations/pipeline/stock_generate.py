@@ -1,0 +1,119 @@
+"""Beams, and the other rare modes that need the stock `generate`'s own loop."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import StaticCache
+
+from kvcomp.engine.context import Context
+from kvcomp.integrations.adapter.attachment import attached
+from kvcomp.integrations.adapter.convert import cache_of, state_of
+from kvcomp.integrations.pipeline.items import decoding_press
+from kvcomp.integrations.pipeline.options import Options
+from kvcomp.model import caches, calls, generation
+from kvcomp.model.parts import ModelParts
+from kvcomp.model.tokens import EMBEDDED, Tokens
+
+_QUESTIONS_AT_ONCE = 32
+
+Completions = list[list[int]]  # one question's return sequences
+
+
+def answer(
+    parts: ModelParts,
+    tokenizer: Any,
+    context: Context,
+    questions: Sequence[Tokens],
+    options: Options,
+) -> list[Completions]:
+    size = 1 if parts.recurrent else _QUESTIONS_AT_ONCE  # recurrent layers cannot skip padding
+    return [
+        completions
+        for start in range(0, len(questions), size)
+        for completions in _generate(
+            parts, tokenizer, context, questions[start : start + size], options
+        )
+    ]
+
+
+def _generate(
+    parts: ModelParts,
+    tokenizer: Any,
+    context: Context,
+    questions: Sequence[Tokens],
+    options: Options,
+) -> list[Completions]:
+    model, past = parts.root, context.prompt.tokens
+    settings = generation.settings_for(model, tokenizer, options.generation)
+    settings |= {"max_new_tokens": options.max_new_tokens, "use_cache": True}
+    settings["disable_compile"] = "compile_config" not in settings  # each call has its own shapes
+    if "streamer" in settings:
+        settings["streamer"] = _CompletionOnly(settings["streamer"])
+    if settings.get("stop_strings"):
+        settings["tokenizer"] = tokenizer
+    capacity = None if options.cache is None else caches.capacity(options.cache, parts.window)
+    empty = None if capacity is None else StaticCache(parts.decoder.config, capacity)
+    cache = cache_of(context, parts, empty)
+
+    # The mask pads between context and question. The ids close that gap, for the sake of logits
+    # processors that read them, and so the cache must not hold them to what it was fed.
+    if (state := state_of(cache)) is not None:
+        state.forget_ids()
+    asked = _left_padded([torch.ones_like(question.ids) for question in questions], 0)
+    mask = torch.cat([asked.new_ones(len(asked), len(past)), asked], dim=1)
+    rows = [(past + question).plain_ids() for question in questions]
+    ids = _left_padded(rows, int(rows[0][0]))  # a token that every row has anyway
+    inputs = {
+        "input_ids": ids.to(parts.input_device),
+        "attention_mask": mask.to(parts.input_device),
+    }
+    with attached(model, decoding_press(context, options), options.backend), ExitStack() as block:
+        block.enter_context(_embeddings_fed(parts, questions))
+        if settings["disable_compile"]:
+            block.enter_context(torch.inference_mode())
+        output = model.generate(**inputs, **{calls.CACHE_KEYWORD: cache}, **settings)
+    ends = set(settings.get("eos_token_id") or ())
+    by_question = output[:, ids.shape[1] :].unflatten(0, (len(questions), -1)).tolist()
+    return [[list(takewhile(lambda x: x not in ends, row)) for row in own] for own in by_question]
+
+
+def _left_padded(rows: list[Tensor], value: int) -> Tensor:
+    return pad_sequence(rows, batch_first=True, padding_value=value, padding_side="left")
+
+
+@contextmanager
+def _embeddings_fed(parts: ModelParts, rows: Sequence[Tokens]) -> Iterator[None]:
+    """Put the rows' embeddings in place in the model's next call, which takes only their ids."""
+    given = [embeddings for row in rows for embeddings in row.embeddings]
+    if not given:
+        yield
+        return
+    places = _left_padded([row.ids for row in rows], 0) == EMBEDDED
+
+    def substitute(module: Any, args: Any, output: Tensor) -> Tensor:
+        handle.remove()
+        copies = output.unflatten(0, (len(rows), -1)).transpose(0, 1).clone()  # one for each beam
+        copies[:, places.to(output.device)] = torch.cat(given).to(output)
+        return copies.transpose(0, 1).flatten(0, 1)
+
+    with parts.root.get_input_embeddings().register_forward_hook(substitute) as handle:
+        yield
+
+
+class _CompletionOnly:
+    """Gives a streamer an empty prompt, so that it never prints the context."""
+
+    def __init__(self, streamer: Any) -> None:
+        self._streamer, self._started = streamer, False
+
+    def put(self, tokens: Tensor) -> None:
+        self._streamer.put(tokens if self._started else tokens[:, :0])
+        self._started = True
+
+    def end(self) -> None:
+        self._streamer.end()

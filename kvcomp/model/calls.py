@@ -1,0 +1,126 @@
+"""The arguments that transformers passes between `generate`, a model and its layers."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+from transformers import Cache, GenerationConfig, LlamaModel
+
+from kvcomp.errors import UnsupportedError
+
+# Read from a signature: versions that do not know the new name ignore it silently.
+CACHE_KEYWORD = (
+    "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"
+)
+_IMAGE_KEYWORDS = ("pixel_values", "pixel_values_videos", "mm_encoder_outputs")
+_INEXACT_KEYWORDS = ("position_bias", "alibi", "indices", "block_indices", "cu_seq_lens_q")
+TOKEN_TYPE_KEYWORDS = ("token_type_ids", "mm_token_type_ids")
+
+
+def parameter_names(function: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(function).parameters)
+
+
+def take_cache(kwargs: dict[str, Any]) -> Any:
+    """Remove the cache from a call's arguments, under either name, and return it."""
+    new, old = kwargs.pop("cache", None), kwargs.pop("past_key_values", None)
+    return old if new is None else new
+
+
+def find_cache(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Cache | None:
+    """The cache among a layer's arguments, whatever that layer calls it."""
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Cache):
+            return value
+    return None
+
+
+def carries_images(kwargs: Mapping[str, Any]) -> bool:
+    values = [kwargs.get(name) for name in _IMAGE_KEYWORDS]
+    return any(
+        any(part is not None for part in value.values())
+        if isinstance(value, dict)
+        else value is not None
+        for value in values
+    )
+
+
+def check_attention_options(module: Any, options: Mapping[str, Any]) -> None:
+    """Refuse the arguments of an attention call that no back end here applies."""
+    if options.get("dropout"):
+        raise UnsupportedError("Attention dropout is on. Call `model.eval()` first.")
+    for name in _INEXACT_KEYWORDS:
+        if options.get(name) is not None:
+            raise UnsupportedError(
+                f"{type(module).__name__} passes `{name}` to its attention, "
+                "which kvcomp cannot apply to a compressed cache."
+            )
+
+
+def attention_input(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
+    return kwargs["hidden_states"] if "hidden_states" in kwargs else args[0]
+
+
+def generation_option(model: Any, kwargs: Mapping[str, Any], name: str) -> Any:
+    """The value that `model.generate(**kwargs)` will use for an option, if any is set."""
+    if name in kwargs:
+        return kwargs[name]
+    value = getattr(kwargs.get("generation_config"), name, None)
+    return getattr(model.generation_config, name, None) if value is None else value
+
+
+def generation_option_names() -> set[str]:
+    return {name for name in vars(GenerationConfig()) if not name.startswith("_")}
+
+
+@contextmanager
+def attention_named(modules: Iterable[Any], name: str) -> Iterator[None]:
+    """Route the modules, and any that share their configs, to a registered attention function."""
+    distinct = {id(m.config): m.config for m in modules if hasattr(m, "config")}
+    before = [(config, config._attn_implementation) for config in distinct.values()]
+    try:
+        for config, _ in before:
+            config._attn_implementation_internal = name
+        yield
+    finally:
+        for config, previous in before:
+            config._attn_implementation_internal = previous
+
+
+@contextmanager
+def keeping_the_cache(model: Any, matters: Callable[[Any], bool]) -> Iterator[None]:
+    """Stop `generate` from swapping the cache for a new one, as Phi3 does at its RoPE switch."""
+    prepare = model.prepare_inputs_for_generation
+
+    def checked(*args: Any, **kwargs: Any) -> dict[str, Any]:
+        inputs = prepare(*args, **kwargs)
+        cache = kwargs.get(CACHE_KEYWORD)
+        if cache is not None and inputs.get(CACHE_KEYWORD) is None and matters(cache):
+            if seen := int(cache.get_seq_length()):
+                raise UnsupportedError(
+                    f"{type(model).__name__} discards its cache after {seen} tokens, as its RoPE "
+                    "changes past original_max_position_embeddings, and evicted tokens cannot be "
+                    "fed again. Keep the whole sequence on one side of that length."
+                )
+            inputs[CACHE_KEYWORD] = cache
+        return inputs
+
+    with shadowed(model, "prepare_inputs_for_generation", checked):
+        yield
+
+
+@contextmanager
+def shadowed(owner: Any, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    """Stand in for one object's method, keeping the signature that `generate` inspects."""
+    own = vars(owner).get(name)
+    method.__signature__ = inspect.signature(getattr(owner, name))  # type: ignore[attr-defined]
+    vars(owner)[name] = method
+    try:
+        yield
+    finally:
+        if own is None:
+            del vars(owner)[name]
+        else:
+            vars(owner)[name] = own

@@ -1,0 +1,93 @@
+"""What the stock `generate` would make of its arguments, for a loop other than its own."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.generation import GenerationMode
+
+from kvcomp.model import calls
+
+# These read nothing but a row's own logits, so one call serves rows of any length.
+_HISTORY_FREE = (
+    transformers.EpsilonLogitsWarper,
+    transformers.EtaLogitsWarper,
+    transformers.InfNanRemoveLogitsProcessor,
+    transformers.LogitNormalization,
+    transformers.MinPLogitsWarper,
+    transformers.SuppressTokensLogitsProcessor,
+    transformers.TemperatureLogitsWarper,
+    transformers.TopKLogitsWarper,
+    transformers.TopPLogitsWarper,
+    transformers.TypicalLogitsWarper,
+)
+_COUNTED_ON_THE_HOST = (transformers.EosTokenCriteria, transformers.MaxLengthCriteria)
+_NEED_THE_STOCK_LOOP = ("compile_config", "prefix_allowed_tokens_fn", "token_healing")
+
+
+@dataclass(frozen=True)
+class StockRules:
+    """The logits processors and stopping criteria that `generate` builds for one prompt."""
+
+    processors: Any  # a LogitsProcessorList
+    criteria: Any  # a StoppingCriteriaList, but for end tokens, stop strings and the length
+
+    @classmethod
+    def of(cls, model: Any, prompt: Tensor, settings: Mapping[str, Any]) -> "StockRules":
+        """`prompt` is `[1, tokens]`. `generate` checks the settings, and runs no forward call."""
+
+        def instead_of_decoding(
+            model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, **_: Any
+        ) -> StockRules:
+            others = [x for x in stopping_criteria if type(x) not in _COUNTED_ON_THE_HOST]
+            return cls(logits_processor, transformers.StoppingCriteriaList(others))
+
+        return model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            custom_generate=instead_of_decoding,
+            **{**settings, "stop_strings": None, "use_cache": False},
+        )
+
+    @property
+    def read_history(self) -> bool:
+        return bool(self.criteria) or any(type(x) not in _HISTORY_FREE for x in self.processors)
+
+
+def settings_for(model: Any, tokenizer: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Arguments for `generate`: plain greedy decoding, unless the options ask for more."""
+    settings = dict(options)
+    config = settings.pop("generation_config", None)
+    if config is not None:
+        named = {name: getattr(config, name) for name in calls.generation_option_names()}
+        settings = {k: copy.copy(v) for k, v in named.items() if v is not None} | settings
+        settings.pop("max_length", None)
+        settings.pop("transformers_version", None)
+    if not settings.setdefault("do_sample", False):
+        settings.setdefault("repetition_penalty", 1.0)
+    if sequences_per_question(model, settings) == 1:
+        settings.setdefault("num_beams", 1)
+    ends = calls.generation_option(model, settings, "eos_token_id")
+    ends = tokenizer.eos_token_id if ends is None else ends
+    if ends is not None and (ends := torch.as_tensor(ends).flatten().tolist()):
+        settings |= {"eos_token_id": ends, "pad_token_id": ends[0]}
+    return settings | {"cache_implementation": None, "return_dict_in_generate": False}
+
+
+def sequences_per_question(model: Any, options: Mapping[str, Any]) -> int:
+    return calls.generation_option(model, options, "num_return_sequences") or 1
+
+
+def needs_stock_loop(model: Any, settings: Mapping[str, Any]) -> str | None:
+    """The mode or argument, if any, that is more than choosing one token after another."""
+    config = copy.copy(model.generation_config)
+    for name in calls.generation_option_names() & settings.keys():
+        setattr(config, name, settings[name])
+    mode = config.get_generation_mode()
+    if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
+        return mode.value.replace("_", " ")
+    return next((name for name in _NEED_THE_STOCK_LOOP if settings.get(name)), None)

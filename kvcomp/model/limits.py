@@ -1,0 +1,80 @@
+"""Input that a model would compute wrongly, and that is refused instead."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvcomp.errors import UnsupportedError
+from kvcomp.model import caches
+from kvcomp.model.config import position_limit
+from kvcomp.model.parts import ModelParts
+
+
+def check_length(parts: ModelParts, name: str, context: int, question: int, answer: int) -> None:
+    """Refuse a context that, with its question and its answer, passes the model's positions."""
+    limit = position_limit(parts.decoder.config)
+    if limit is not None and context + question + answer > limit:
+        rest = f", its question {question} and its answer up to {answer}" if question else ""
+        raise ValueError(
+            f"{name} has {context} tokens{rest}, but the model's limit is {limit}. "
+            "Shorten it, or pass max_context_length to keep only its start."
+        )
+
+
+def check_embeddings(embeddings: Tensor, width: int, name: str, real: Tensor | None = None) -> None:
+    """Refuse `[tokens, width]` embeddings of which one row would spoil every later token."""
+    if embeddings.shape[1] != width:
+        raise ValueError(
+            f"{name} has embeddings of width {embeddings.shape[1]}, but the model's is {width}."
+        )
+    bad = ~torch.isfinite(embeddings).all(1)
+    if real is not None:
+        bad &= real.to(bad.device)
+    if bad.any():
+        raise ValueError(
+            f"{name} has a NaN or an infinity in row {int(bad.nonzero()[0])} of its embeddings "
+            f"({int(bad.sum())} such rows, as {embeddings.dtype})."
+        )
+
+
+def check_rope_switch(parts: ModelParts, before: list[int], after: list[int]) -> None:
+    """Cached keys must have the frequencies that one pass over their own row would give them.
+
+    `before` and `after` are each row's length around one forward call.
+    """
+    if parts.rope_switch is None:
+        return
+    kind, length = parts.rope_switch
+    if max(after) <= length:
+        return
+    if kind == "dynamic" or any(0 < seen <= length for seen in before) or min(after) <= length:
+        raise UnsupportedError(
+            f"This model's {kind} RoPE changes its frequencies past {length} tokens, and this call "
+            f"reaches {max(after)}; cached keys would not match. "
+            + (
+                "Stay within that length."
+                if kind == "dynamic"
+                else "Keep every row, from its first call on, on one side of that length."
+            )
+        )
+
+
+def check_states_are_cached(parts: ModelParts, cache: Any) -> None:
+    layers = filter(caches.is_recurrent, cache.layers)
+    if parts.recurrent and not any(map(caches.recurrent_states, layers)):
+        raise UnsupportedError(
+            f"{type(parts.root).__name__} keeps its recurrent state outside the cache, "
+            "so one context would leak into the next."
+        )
+
+
+def check_attended(parts: ModelParts, expected: Collection[int], attended: Collection[int]) -> None:
+    for index in expected:
+        if index not in attended:
+            raise UnsupportedError(
+                f"Layer {index} ({type(parts.layers[index].module).__name__}) did not run kvcomp's "
+                "attention on the cache. Gradient checkpointing, or a model that skips or replaces "
+                "its layers, can cause this."
+            )

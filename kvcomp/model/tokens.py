@@ -1,0 +1,78 @@
+"""A row of input: its token ids, and what each token is there for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+EMBEDDED = -1  # in place of a token id: fed as an embedding
+
+
+class Span(IntEnum):
+    """What a token belongs to. Saved contexts store these numbers."""
+
+    TEXT = 0
+    TEMPLATE = 1
+    QUESTION = 2
+    ANSWER = 3
+    IMAGE = 4
+    EMBEDDING = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Tokens:
+    ids: Tensor  # [T]; EMBEDDED where the input is an embedding
+    spans: Tensor  # [T] uint8
+    embeddings: tuple[Tensor, ...] = ()  # joined, a row for each EMBEDDED id
+    images: tuple[Any, ...] = ()
+
+    @classmethod
+    def of(cls, ids: Sequence[int], span: Span) -> "Tokens":
+        spans = torch.full((len(ids),), span, dtype=torch.uint8)
+        return cls(torch.tensor(ids, dtype=torch.long), spans)
+
+    @classmethod
+    def of_embeddings(cls, embeddings: Tensor) -> "Tokens":
+        return replace(
+            cls.of([EMBEDDED] * len(embeddings), Span.EMBEDDING), embeddings=(embeddings,)
+        )
+
+    @classmethod
+    def of_model_input(cls, ids: Tensor, visual_ids: Sequence[int]) -> "Tokens":
+        """What the ids alone tell, where no pipeline has built them."""
+        spans = torch.zeros_like(ids, dtype=torch.uint8)
+        spans[ids == EMBEDDED] = Span.EMBEDDING
+        spans[torch.isin(ids, ids.new_tensor(visual_ids))] = Span.IMAGE
+        return cls(ids, spans)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __add__(self, other: "Tokens") -> "Tokens":
+        return Tokens(
+            torch.cat([self.ids, other.ids]),
+            torch.cat([self.spans, other.spans]),
+            self.embeddings + other.embeddings,
+            self.images + other.images,
+        )
+
+    def plain_ids(self) -> Tensor:
+        """Ids that an embedding table or a logits processor accepts.
+
+        An embedding's place repeats one of the row's tokens, so repetition penalties are unchanged.
+        """
+        if not (embedded := self.ids == EMBEDDED).any():
+            return self.ids
+        text = self.ids[~embedded & (self.spans != Span.IMAGE)]
+        return self.ids.masked_fill(embedded, text[0] if len(text) else 0)
+
+    def cut(self, start: int, stop: int) -> "Tokens":
+        """The tokens in a range, with their embeddings. Images are the caller's to divide."""
+        embeddings = self.embeddings
+        if embeddings:
+            first, last = (int((self.ids[:end] == EMBEDDED).sum()) for end in (start, stop))
+            embeddings = (torch.cat(embeddings)[first:last],)
+        return Tokens(self.ids[start:stop].clone(), self.spans[start:stop].clone(), embeddings)

@@ -1,0 +1,131 @@
+"""What a press sees once the whole prefill is over: one row of every layer."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoTokenizer
+
+from kvcomp.errors import UnsupportedError
+from kvcomp.model.chat_template import ChatTemplate
+from kvcomp.model.parts import ModelParts
+from kvcomp.model.tokens import Span, Tokens
+from kvcomp.press.entries import ranks
+from kvcomp.press.layer_view import LayerView
+from kvcomp.press.memo import Memo
+
+Observer = Callable[[LayerView], None]
+
+
+class ContextView:
+    """For budgets across layers, and for passes of a press's own over the cache."""
+
+    def __init__(
+        self,
+        parts: ModelParts,
+        indices: list[int],
+        tokens: Tokens,
+        template: ChatTemplate | None,
+        views: Callable[[], dict[int, LayerView]],
+        replay: Callable[..., dict[int, Tensor]],
+        memo: Memo | None = None,
+    ) -> None:
+        self._parts, self._tokens, self._given_template = parts, tokens, template
+        self._views, self._replay, self._memo = views, replay, memo
+        self._indices = indices
+        self._next_position_id: int | None = None
+
+    @cached_property
+    def layers(self) -> dict[int, LayerView]:
+        """By layer index. What is here when `finish` returns is stored. These have no queries."""
+        return self._views()
+
+    @property
+    def model(self) -> Any:
+        return self._parts.root
+
+    @property
+    def complete(self) -> bool:
+        """Whether every layer has run. Only a press that `cascades` is called before that."""
+        return len(self._indices) == len(self._parts.layers)
+
+    def rank(
+        self, scores: Mapping[int, Tensor], priorities: Mapping[int, Tensor] | None = None
+    ) -> dict[int, Tensor]:
+        """As `LayerView.rank`, across all layers. A tie goes to the lower layer."""
+        reachable = {index: layer.reachable for index, layer in self.layers.items()}
+        device = self._parts.input_device
+        keys = [
+            torch.cat(
+                [key[i].expand_as(like).flatten().to(device) for i, like in reachable.items()]
+            )
+            for key in (reachable, priorities, scores)
+            if key is not None
+        ]
+        parts = ranks(*keys).split([like.numel() for like in reachable.values()])
+        pairs = zip(reachable.items(), parts, strict=True)
+        return {index: part.view_as(like).to(like.device) for (index, like), part in pairs}
+
+    def keep_top(self, ranks: Mapping[int, Tensor], count: int) -> None:
+        """Keep the model's `count` highest entries, by the result of `rank`."""
+        least = sum(rank.numel() for rank in ranks.values()) - count
+        for index, rank in ranks.items():
+            self.layers[index] = self.layers[index].keep(rank >= least)
+
+    def continue_at(self, position_id: int) -> None:
+        """Have RoPE put the next token here. `positions` go on counting the original text."""
+        self._next_position_id = position_id
+
+    def replay(
+        self,
+        inputs: Tensor,
+        observe: Observer,
+        objective: Callable[[Tensor], Tensor] | None = None,
+    ) -> dict[int, Tensor]:
+        """Run ids `[Q]`, or embeddings `[Q, width]`, after the context, and then forget them.
+
+        The cache is as `compress` left it. `observe` gets each layer, with the new entries last.
+        An `objective` maps the last block's output `[Q, width]` to a number; the result then holds
+        its gradient `[Q, width]` for each layer's attention output.
+        """
+        return self._replay(inputs, observe, objective)
+
+    @property
+    def token_ids(self) -> Tensor:
+        """`[tokens]`, of a context that is all text."""
+        if ((self._tokens.spans == Span.IMAGE) | (self._tokens.ids < 0)).any():
+            raise UnsupportedError(
+                "This press reads the context's token ids, and images or embeddings have none."
+            )
+        return self._tokens.ids.cpu()
+
+    def encode(self, text: str) -> Tensor:
+        ids = self._template.tokenizer.encode(text, add_special_tokens=False)
+        return torch.tensor(ids, dtype=torch.long)
+
+    @property
+    def prefix_length(self) -> int:
+        """How many tokens of the chat template stand before the user's text."""
+        if (self._tokens.spans == Span.TEMPLATE).any():
+            matches = self._tokens.spans == Span.TEMPLATE
+        else:
+            prefix = self.encode(str(self._template.around_context([False])[0]))[
+                : len(self._tokens)
+            ]
+            matches = prefix == self._tokens.ids[: len(prefix)].cpu()
+        return int(matches.cumprod(0).sum())
+
+    @property
+    def suffix_ids(self) -> Tensor:
+        """The template's tokens that end the user's turn and open the assistant's."""
+        return self.encode(self._template.before_answer() or "\n")
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        if self._given_template is not None:
+            return self._given_template
+        if not self.model.name_or_path:
+            raise ValueError("This press needs a tokenizer: `with press(model, tokenizer=...)`.")
+        return ChatTemplate(AutoTokenizer.from_pretrained(self.model.name_or_path))

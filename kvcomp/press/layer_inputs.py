@@ -1,0 +1,83 @@
+"""What lies behind the views of one row of one layer."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from kvcomp.attention.rule import AttentionRule
+from kvcomp.errors import UnsupportedError
+from kvcomp.model.parts import ModelParts
+from kvcomp.model.rope import Rope
+from kvcomp.model.tokens import Tokens
+from kvcomp.press.memo import Memo
+
+
+@dataclass(frozen=True, eq=False)
+class RecentTokens:
+    """The row's newest tokens, padding left out."""
+
+    queries: Tensor  # [H, G, Q, D], after RoPE
+    hidden_states: Tensor  # [Q, width]
+    positions: Tensor  # [Q], consecutive
+
+
+@dataclass(frozen=True, eq=False)
+class LayerInputs:
+    parts: ModelParts
+    index: int
+    rule: AttentionRule
+    seen: int  # the row's tokens so far
+    new: int  # of those, fed by this call
+    rope_offset: int  # the next position id, less `seen`
+    known_tokens: Tokens | None = None
+    known_recent: RecentTokens | None = None
+    future_mask: Tensor | None = None  # [Q, Q] later tokens that the queries saw
+    ends_turn: bool = False
+    memo: Memo | None = None  # where several presses look at this layer
+
+    @property
+    def tokens(self) -> Tokens:
+        if self.known_tokens is None:
+            raise UnsupportedError(
+                "Token ids and spans are known in a prefill, not while decoding."
+            )
+        return self.known_tokens
+
+    @property
+    def recent(self) -> RecentTokens:
+        if self.known_recent is None:
+            raise UnsupportedError(
+                "Queries and hidden states are gone once the prefill is over. "
+                "Put what `finish` needs into `layer.notes`, in `compress`."
+            )
+        return self.known_recent
+
+    @property
+    def rope(self) -> Rope:
+        return self.parts.layers[self.index].rope
+
+    @cached_property
+    def before_rope(self) -> tuple[Tensor, Tensor]:
+        return self.rope.before_rope(
+            self.recent.hidden_states, self.recent.positions + self.rope_offset
+        )
+
+    def hide(self, logits: Tensor, queries: slice, positions: Tensor) -> None:
+        """Apply the model's mask to `[H, G, queries, T]` logits over entries at `positions`."""
+        asking, own = self.recent.positions[queries], slice(None)
+        if (
+            self.future_mask is None
+        ):  # only a band of keys is seen by some of the queries and not all
+            ends = self.rule.visible(asking[[0, -1]], positions).flatten(0, 1)
+            start = int(ends.all(0).cumprod(0).sum())
+            stop = max(start, int((positions <= asking[-1]).sum(1).max()))
+            logits[..., stop:] = -torch.inf
+            own = slice(start, stop)
+        mask = self.rule.visible(asking, positions[:, own])
+        if self.future_mask is not None:
+            mask |= (
+                self.future_mask[queries][:, positions].movedim(0, 1) & (positions >= 0)[:, None]
+            )
+        logits[..., own].masked_fill_(~mask[:, None], -torch.inf)

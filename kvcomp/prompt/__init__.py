@@ -1,0 +1,1 @@
+"""From text, images and embeddings to tokens, inside the model's chat template."""

@@ -1,0 +1,84 @@
+"""Tokenising template text and users' text together, so that the users' stays text."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from kvcomp.errors import UnsupportedError
+from kvcomp.model.tokens import Span, Tokens
+
+_Token = tuple[int, int, int]  # its id, and its first and last-plus-one character
+
+
+class TextEncoder:
+    def __init__(self, tokenizer: Any) -> None:
+        if not getattr(tokenizer, "is_fast", False):
+            raise UnsupportedError(
+                f"kvcomp needs a tokenizer that reports character offsets, and got "
+                f"{type(tokenizer).__name__}. Load one with AutoTokenizer."
+            )
+        self.tokenizer = tokenizer
+
+    def encode(self, pieces: Sequence[tuple[str, Span]], at_start: bool, escape: bool) -> Tokens:
+        """The tokens of the joined text.
+
+        With `escape`, a special token counts as one only where template text spells it.
+        """
+        # Some tokenizers put a space before a text, but not before what follows a special token.
+        anchor = "" if at_start else self._anchor
+        pieces = [(anchor, Span.TEMPLATE), *pieces]
+        text = "".join(piece for piece, _ in pieces)
+        ends = list(accumulate(len(piece) for piece, _ in pieces))
+
+        def span_at(character: int) -> Span:
+            return pieces[min(bisect_right(ends, character), len(pieces) - 1)][1]
+
+        def is_template(token: _Token) -> bool:
+            spelled = text[token[1] : token[2]]  # with any white space that the token swallows
+            first = token[1] + len(spelled) - len(spelled.lstrip())
+            last = token[1] + len(spelled.rstrip()) - 1
+            return span_at(first) == span_at(last) == Span.TEMPLATE
+
+        tokens = self._split(text, 0, len(text), literal=False)
+        special = [token for token in tokens if token[0] in self._special_ids]
+        if escape and not all(map(is_template, special)):
+            tokens, done = [], 0
+            for token in filter(is_template, special):
+                tokens += [*self._split(text, done, token[1], literal=True), token]
+                done = token[2]
+            tokens += self._split(text, done, len(text), literal=True)
+        tokens = tokens[bool(anchor) :]
+        return Tokens(
+            torch.tensor([token[0] for token in tokens], dtype=torch.long),
+            torch.tensor([span_at(max(a, b - 1)) for _, a, b in tokens], dtype=torch.uint8),
+        )
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(ids, skip_special_tokens=True))
+
+    def _split(self, text: str, start: int, stop: int, literal: bool) -> list[_Token]:
+        encoded = self.tokenizer(
+            text[start:stop],
+            add_special_tokens=False,
+            return_offsets_mapping=True,
+            split_special_tokens=literal,
+            verbose=False,
+        )
+        pairs = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
+        return [(token, start + first, start + last) for token, (first, last) in pairs]
+
+    @cached_property
+    def _special_ids(self) -> dict[int, Any]:
+        added = self.tokenizer.added_tokens_decoder
+        return {index: token for index, token in added.items() if token.special}
+
+    @cached_property
+    def _anchor(self) -> str:
+        plain = (
+            x for x in self._special_ids.values() if not (x.rstrip or x.single_word or x.normalized)
+        )
+        return next((token.content for token in plain), "")
