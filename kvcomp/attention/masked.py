@@ -3,15 +3,19 @@
 It handles every input, and has gradients.
 """
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kvcomp.attention.interface import AttentionInput, fold_rows, unfold_rows
 from kvcomp.attention.rule import TILE_ELEMENTS, AttentionRule
 from kvcomp.cache.reads import Read
+
+_NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def attend(inputs: AttentionInput, fused: bool) -> Tensor:
@@ -126,9 +130,11 @@ def _sdpa(
 ) -> Tensor:
     # Expanding copies nothing; `enable_gqa` with a mask would cost CUDA its fused kernels.
     keys, values = (x[:, None].expand(-1, queries.shape[1], -1, -1) for x in (keys, values))
-    return F.scaled_dot_product_attention(
-        queries, keys, values, attn_mask=mask, is_causal=causal, scale=rule.scale
-    )
+    # cuDNN, which SDPA prefers on Hopper, plans anew for each length, and each step has another.
+    with sdpa_kernel(_NOT_CUDNN) if queries.is_cuda else nullcontext():
+        return F.scaled_dot_product_attention(
+            queries, keys, values, attn_mask=mask, is_causal=causal, scale=rule.scale
+        )
 
 
 def _eager(

@@ -88,13 +88,17 @@ class Compression:
 
     def add_layer(self, layer: AttendedLayer) -> None:
         view = self._view(layer)
+        is_even = layer.presses is None and all(
+            x.keep_masks is None and x.layers[layer.index].is_even for x in self._row.stacks
+        )
         if self._shared:
-            self._whole[layer.index] = view._packed()
+            self._whole[layer.index] = view._packed(is_even)
         for result, press in zip(self.results, self._acting(layer), strict=True):
-            if result.failure is None and (press is not None or not self._shared):
+            if press is None and not self._shared:
+                result.layers[layer.index] = self._packed(view, is_even)
+            elif press is not None and result.failure is None:
                 with self._running(result, layer.index):
-                    kept = view if press is None else self._pressed(press, view)
-                    result.layers[layer.index] = self._stored(kept, view)
+                    result.layers[layer.index] = self._stored(self._pressed(press, view), view)
         if self._shared and view._edited:
             raise RuntimeError(
                 f"A press wrote to layer {layer.index}'s keys or values in place, and other "
@@ -174,6 +178,9 @@ class Compression:
             # The whole layer, as it is stored, has lost what a sliding window has left behind.
             keep_mask = whole.mask_of(kept)[:, whole.reachable[0]]
             return Choice(keep_mask, {k: x[kept.reachable].float() for k, x in kept.notes.items()})
+        return self._packed(kept)
+
+    def _packed(self, kept: LayerView, is_even: bool = False) -> Segment:
         was_narrow = any(x.layers[kept.index].channels is not None for x in self._row.stacks)
         if was_narrow and kept._channels is None:
             warnings.warn(
@@ -181,7 +188,7 @@ class Compression:
                 "keys have joined them.",
                 stacklevel=1,
             )
-        return kept._packed()
+        return kept._packed(is_even)
 
     # After the layers.
 

@@ -94,6 +94,8 @@ class PlannedContext:
 
     def __post_init__(self) -> None:
         self.length = len(self.prompt.tokens) + (0 if self.past is None else self.past.length)
+        if self.past is not None and not (self.recompress or (self.press and self.press.decodes)):
+            self.press = None
 
 
 def outcome_of(context: Context | PlannedContext) -> Context | Failure | None:

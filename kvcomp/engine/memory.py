@@ -1,5 +1,6 @@
 """How much may be in flight at once: rows, tokens in one call, and bytes."""
 
+import math
 from collections import Counter
 
 import psutil
@@ -23,8 +24,9 @@ _FIRST_GUESS_TOKENS = 1024  # that a decoding press is taken to hold, until it h
 class MemoryPlan:
     def __init__(self, parts: ModelParts, max_rows: int | None, limit_bytes: int | None) -> None:
         kind = "cpu" if parts.input_device.type == "cpu" else "other"
-        self.max_rows, self.max_tokens = max_rows or _MOST_ROWS[kind], _MOST_TOKENS[kind]
-        self._cache_limit, self._device_limit = limit_bytes, _usable_bytes(parts)
+        self.max_tokens, self._device_limit = _MOST_TOKENS[kind], _usable_bytes(parts)
+        self._caps = max_rows or _MOST_ROWS[kind], math.inf if limit_bytes is None else limit_bytes
+        self.max_rows, self.cache_limit = self._caps
         itemsize, config = parts.root.dtype.itemsize, parts.decoder.config
         widths = sum(2 * layer.kv_heads * layer.head_size for layer in parts.layers.values())
         self._bytes_per_token = widths * itemsize
@@ -35,8 +37,7 @@ class MemoryPlan:
     def fits(self, cache_bytes: int, tokens: int = 0, logits: int = 0) -> bool:
         """Whether the cache fits beside a call with so many tokens and rows of logits."""
         workspace = tokens * self._activation_bytes + logits * self._logit_bytes
-        within_limit = self._cache_limit is None or cache_bytes <= self._cache_limit
-        return within_limit and cache_bytes + workspace <= self._device_limit
+        return cache_bytes <= min(self.cache_limit, self._device_limit - workspace)
 
     def context_bytes(self, plan: PlannedContext) -> int:
         """Before its press has run, a context is taken at its full size."""
@@ -63,9 +64,12 @@ class MemoryPlan:
 
     def shrink(self, rows: int | None, cache_bytes: int) -> None:
         """After running out of memory with this much in flight, allow half of it."""
-        self._cache_limit = cache_bytes // 2
+        self.cache_limit = min(self.cache_limit, cache_bytes // 2)
         if rows is not None:
             self.max_rows = max(1, rows // 2)
+
+    def restore(self) -> None:
+        self.max_rows, self.cache_limit = self._caps
 
 
 def _usable_bytes(parts: ModelParts) -> int:

@@ -13,6 +13,7 @@ from kvcomp.engine.context import Context, PlannedContext, outcome_of
 from kvcomp.engine.forward import Feed, ForwardCall, company
 from kvcomp.engine.runtime import Runtime
 from kvcomp.errors import Failure
+from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Span, Tokens
 
 
@@ -23,12 +24,12 @@ def row_key(plan: PlannedContext) -> Hashable:
     return plan.prompt if shares else plan
 
 
-def call_key(runtime: Runtime, plan: PlannedContext) -> Hashable:
+def call_key(parts: ModelParts, plan: PlannedContext) -> Hashable:
     """Plans with the same key may be in one call."""
     if plan.chunk_size is not None or plan.prompt.tokens.images or not plan.may_share:
         return row_key(plan)
     count = len(plan.prompt.tokens)
-    return company(runtime.parts, plan.length - count, count, plan.press)
+    return company(parts, plan.length - count, count, plan.press)
 
 
 @torch.no_grad()
@@ -85,10 +86,7 @@ class _PrefillRow:
 
     def feed(self, chunk: Tokens) -> Feed:
         runtime, self._fed = self._runtime, len(chunk)
-        presses = [
-            plan.press if self._occasion.prefills or (plan.press and plan.press.decodes) else None
-            for plan in self.plans
-        ]
+        presses = [plan.press for plan in self.plans]
         self._compression = Compression(
             runtime.parts, runtime.backend, self._row, len(chunk), presses, self._occasion,
             runtime.keep_going,

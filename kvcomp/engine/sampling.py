@@ -103,7 +103,10 @@ def choose_tokens(
     for decoding, rows in groups.items():
         tokens, halted = zip(*(next(found) for _ in rows), strict=True)
         if min(tokens) < 0:
-            raise ValueError("No token can be sampled: the logits hold a NaN, or allow nothing.")
+            raise ValueError(
+                "No token can be chosen, as the logits hold a NaN or allow nothing. In float16, "
+                "the model may have overflowed: try bfloat16."
+            )
         matched = _matches_stop_string(decoding, [choosers[row] for row in rows], tokens)
         for row, token, halts, matches in zip(rows, tokens, halted, matched, strict=True):
             chosen[row] = token, _stop_reason(choosers[row], token, halts, matches)
@@ -120,7 +123,7 @@ def _choose(decoding: Decoding, choosers: list[TokenChooser], logits: Tensor) ->
     elif decoding.rules.processors:
         no_history = logits.new_empty(len(logits), 0, dtype=torch.long)
         scores = decoding.rules.processors(no_history, logits.to(torch.float32, copy=True))
-    tokens = _sample(scores, [x.draw for x in choosers]) if decoding.samples else scores.argmax(-1)
+    tokens = _sample(scores, [x.draw for x in choosers]) if decoding.samples else _best(scores)
     halted = torch.zeros_like(tokens)
     if one_by_one:
         for row, (chooser, token) in enumerate(zip(choosers, tokens.clamp(min=0), strict=True)):
@@ -128,6 +131,11 @@ def _choose(decoding: Decoding, choosers: list[TokenChooser], logits: Tensor) ->
             if chooser.rules.criteria:
                 halted[row : row + 1] = chooser.rules.criteria(history, None)
     return torch.stack([tokens, halted], dim=1).to(logits.device)
+
+
+def _best(scores: Tensor) -> Tensor:
+    """Each row's highest token; -1 where a score is NaN, which `argmax` would pick."""
+    return scores.argmax(-1).masked_fill(scores.amax(-1).isnan(), -1)
 
 
 def _sample(scores: Tensor, draws: list[float]) -> Tensor:

@@ -1,5 +1,7 @@
-"""The one loop: which contexts to compress next, which requests share a step, and what to do
-when a call fails. `prefill.py` and `decode.py` do the work, and `memory.py` says what fits.
+"""The one loop: which requests join the batch, which share a step, and what follows a failed call.
+
+`next_prefill.py` chooses the contexts to compress, and `memory.py` says what fits. The work itself
+is in `prefill.py` and `decode.py`.
 """
 
 import gc
@@ -18,6 +20,7 @@ from kvcomp.engine import decode, prefill
 from kvcomp.engine.context import Context, PlannedContext, outcome_of
 from kvcomp.engine.decode import RunningRequest
 from kvcomp.engine.memory import MemoryPlan
+from kvcomp.engine.next_prefill import next_prefill
 from kvcomp.engine.queue import RequestQueue
 from kvcomp.engine.request import Answer, Request
 from kvcomp.engine.runtime import Runtime, lock_of
@@ -66,8 +69,12 @@ class Scheduler:
                 return
             context = outcome_of(request.context)
             if context is None:
-                if self._ended or not self._compress_next(held):
+                if self._ended:  # the caller gets what has ended before a prefill begins
                     return
+                parts, can_wait = self._runtime.parts, bool(self._running)
+                if not (plans := next_prefill(parts, memory, self._queue, held, can_wait)):
+                    return
+                self._attempt(self._compress, plans)
                 held = self._held_bytes()
             elif isinstance(context, Failure):
                 self._end(self._queue.pop(), context)
@@ -75,13 +82,10 @@ class Scheduler:
                 size = context.cache_bytes
                 self._end(self._queue.pop(), Answer(context, [], "max_new_tokens", size, size))
             else:
-                given = len(request.given_answer or ())
-                count, size = (
-                    len(request.question or ()) + given,
-                    memory.row_bytes(request, context),
-                )
-                is_held = context in self._placed or isinstance(request.context, PlannedContext)
-                held += size + (0 if is_held else context.cache_bytes)
+                given, size = len(request.given_answer or ()), memory.row_bytes(request, context)
+                count = len(request.question or ()) + given
+                is_counted = context in self._placed or isinstance(request.context, PlannedContext)
+                held += size if is_counted else size + context.cache_bytes
                 too_long = tokens > 0 and tokens + count > memory.max_tokens
                 tokens, logits = tokens + count, logits + given + 1
                 if self._running and (too_long or not memory.fits(held, tokens, logits)):
@@ -106,41 +110,6 @@ class Scheduler:
             if not self._runtime.keep_going:
                 raise
             fail(Failure.of(error))
-
-    def _compress_next(self, held: int) -> bool:
-        """Compress the context that the first request waits for, with those that can join it.
-
-        It looks a whole batch ahead, so that one prefill serves many rows that come free.
-        """
-        memory, tokens = self._memory, 0
-        plans: dict[PlannedContext, None] = {}
-        rows: set[Hashable] = set()
-        for number, request in enumerate(self._queue):
-            plan = _first_uncompressed(request.context)
-            is_new = plan is not None and prefill.row_key(plan) not in rows
-            if number >= memory.max_rows and (plan is None or is_new):
-                break
-            if plan is not None and is_new:
-                tokens, held = tokens + len(plan.prompt.tokens), held + memory.context_bytes(plan)
-                fits = memory.fits(held, min(tokens, plan.chunk_size or tokens))
-                if not plans and self._running and not fits:
-                    return False
-                keys = {prefill.call_key(self._runtime, x) for x in (plan, next(iter(plans), plan))}
-                if plans and (len(keys) > 1 or tokens > memory.max_tokens or not fits):
-                    if number >= memory.max_rows or plan.prompt not in {x.prompt for x in plans}:
-                        break
-                    # One cell of this context runs apart, and the others may still join.
-                    tokens, held = (
-                        tokens - len(plan.prompt.tokens),
-                        held - memory.context_bytes(plan),
-                    )
-                    continue
-                rows.add(prefill.row_key(plan))
-            if plan is not None:
-                plans[plan] = None
-            held += memory.row_bytes(request)
-        self._attempt(self._compress, list(plans))
-        return True
 
     def _compress(self, plans: list[PlannedContext]) -> None:
         for plan in plans:  # what is known to fail must not cost the others their shared call
@@ -225,7 +194,13 @@ class Scheduler:
             log.warning(f"A call for {len(members)} failed, and is split in two. {failure.message}")
             self._attempt(run, members[: len(members) // 2])
             self._attempt(run, members[len(members) // 2 :])
-        elif isinstance(member := members[0], PlannedContext):
+        else:
+            self._give_up(members[0], failure)
+
+    def _give_up(self, member: PlannedContext | RunningRequest, failure: Failure) -> None:
+        if failure.out_of_memory:  # it does not fit even alone, so the batch was not to blame
+            self._memory.restore()
+        if isinstance(member, PlannedContext):
             member.outcome = failure
         else:
             self._end(member.request, failure)
@@ -248,8 +223,8 @@ class Scheduler:
             wanted = self._held_bytes() + sum(map(self._memory.context_bytes, prefilled.values()))
             self._memory.shrink(None if prefilled else len(self._running), wanted)
             log.warning(
-                f"Out of memory. The batch shrinks to {wanted / 2e9:.3g} GB of cache and at most "
-                f"{self._memory.max_rows} rows, and the run goes on."
+                f"Out of memory. The batch shrinks to {self._memory.cache_limit / 1e9:.3g} GB of "
+                f"cache and at most {self._memory.max_rows} rows, and the run goes on."
             )
             self._put_back(keep=self._memory.max_rows)
         else:
@@ -271,16 +246,6 @@ class Scheduler:
         self._streamed.update({x.request: x.streamed for x in leaving})
         self._queue.put_first([x.request for x in leaving])
         self._remove(leaving)
-
-
-def _first_uncompressed(context: Context | PlannedContext) -> PlannedContext | None:
-    """The plan itself, or the earliest of its pasts that is still to be compressed."""
-    chain: list[PlannedContext] = []
-    past: Context | PlannedContext | None = context
-    while isinstance(past, PlannedContext) and past.outcome is None:
-        chain.append(past)
-        past = past.past
-    return chain[-1] if chain else None
 
 
 def _plans_of(members: Sequence[PlannedContext | RunningRequest]) -> list[PlannedContext]:

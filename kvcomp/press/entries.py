@@ -177,8 +177,11 @@ class Entries:
     def _sorted(self, sort: Callable[..., Tensor], *keys: Tensor) -> Tensor:
         return sort(*keys) if self._inputs.memo is None else self._inputs.memo.sorted(sort, *keys)
 
-    def _packed(self) -> Segment:
-        kept = Segment.pack(self.keys, self.values, self.positions, self.reachable, self.notes)
+    def _packed(self, is_even: bool = False) -> Segment:
+        """If it is known that no head has an empty slot, this need not wait for the device."""
+        window = self._inputs.rule.window
+        keep_mask = None if is_even and (window is None or self.seen < window) else self.reachable
+        kept = Segment.pack(self.keys, self.values, self.positions, keep_mask, self.notes)
         return kept if self._channels is None else kept.narrowed(self._channels)
 
 

@@ -11,11 +11,9 @@ from transformers import LogitsProcessorList
 import kvcomp
 import presses as p
 from kvcomp.attention import cpu
-from kvcomp.cache import row_table
-from kvcomp.engine import decode
 from kvcomp.engine.context import PlannedContext
 from kvcomp.engine.request import Request
-from tests.support.engine import Bench
+from tests.support.engine import Bench, limit_tails
 from tests.support.reference import assert_equal_logits, attention_modules, reference_logits
 from tests.support.runs import headwise
 from tests.support.tiny import tiny_model
@@ -119,11 +117,6 @@ def compared_with_reference(model, request, answer):
 def random_caps(chance):
     limit = chance.choice([None, 1, 150_000])
     return {"max_rows": chance.choice([None, 2, 5]), "memory_limit_bytes": limit}
-
-
-def limit_tails(monkeypatch, limit):
-    for module in (row_table, decode):
-        monkeypatch.setattr(module, "TAIL_LIMIT", limit)
 
 
 @pytest.mark.parametrize(

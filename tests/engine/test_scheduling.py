@@ -15,7 +15,7 @@ import presses as p
 from kvcomp.engine import memory
 from kvcomp.engine.request import Request
 from kvcomp.errors import Failure
-from tests.support.engine import Bench, shapes_fed
+from tests.support.engine import Bench, limit_tails, shapes_fed
 from tests.support.runs import CACHE, headwise, model_state, reachable_storages
 from tests.support.tiny import tiny_model
 
@@ -124,7 +124,9 @@ def decode_steps(bench):
     return answers
 
 
-def test_a_decode_step_reads_the_device_once(bench):
+@pytest.mark.parametrize("tail_limit", [256, 3])
+def test_a_decode_step_reads_the_device_once(bench, tail_limit, monkeypatch):
+    limit_tails(monkeypatch, tail_limit)  # also where a tail becomes a segment
     answers = decode_steps(bench)
     with Watching() as watching:
         next(answers)
@@ -234,6 +236,15 @@ def test_what_does_not_fit_alone_is_an_error(bench, model, fallbacks):
     assert [x.out_of_memory for x in patient.run(stream(patient, [3] * 4))] == [True] * 4
 
 
+def test_one_request_that_never_fits_does_not_shrink_the_batch_for_good(model, fallbacks):
+    bench, rows = Bench(model, keep_going=True), rows_of_each_step(model)
+    run_out_of_memory(model.model.layers[1], lambda hidden: hidden.shape[:2].numel() > 500)
+    huge = Request(*bench.plans("Text", [None]), bench.question("?" * 600), bench.decoding(2))
+    failed, *others = bench.run([huge, *stream(bench, [3] * 8, size=5)], max_rows=8)
+    assert failed.out_of_memory and all(len(answer.ids) == 3 for answer in others)
+    assert max(rows) == 8
+
+
 class Fragile(kvcomp.Press):
     decodes = True
 
@@ -262,13 +273,15 @@ def test_a_row_that_fails_takes_no_other_with_it(bench, model, fallbacks):
     assert "is split in two" in fallbacks[0]
 
 
-def test_a_row_full_of_nan_does_not_spoil_the_next_in_its_slot(bench, model):
+def test_a_row_full_of_nan_fails_and_does_not_spoil_the_next_in_its_slot(model, fallbacks):
+    bench = Bench(model, keep_going=True)
     expected = [x.ids for x in bench.run(stream(bench, [12, 5, 5]))]
     [spoiled] = bench.compress("Text", [None])
     spoiled.stack.layers[0].values.fill_(torch.nan)
     first, *others = stream(bench, [12, 5, 5])
     bad = Request(spoiled, bench.question("A long question?"), bench.decoding(2, **ENDLESS))
-    one, _, *rest = bench.run([first, bad, *others], max_rows=2)
+    one, failed, *rest = bench.run([first, bad, *others], max_rows=2)
+    assert "NaN" in failed.message
     assert [x.ids for x in (one, *rest)] == expected
 
 

@@ -1,5 +1,7 @@
 """Short ways to send text to the engine."""
 
+from kvcomp.cache import row_table
+from kvcomp.engine import decode
 from kvcomp.engine.context import PlannedContext
 from kvcomp.engine.engine import Engine
 from kvcomp.engine.request import Request
@@ -51,6 +53,11 @@ class Bench:
 
     def text(self, answer):
         return self.builder.encoder.decode(answer.ids)
+
+
+def limit_tails(monkeypatch, limit):
+    for module in (row_table, decode):
+        monkeypatch.setattr(module, "TAIL_LIMIT", limit)
 
 
 def shapes_fed(model):

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
 
 from kvcomp.engine.context import Context, PlannedContext
 from kvcomp.engine.engine import Engine
@@ -58,13 +58,12 @@ class Run:
             for item in items:
                 yield from self._together([item], None, keep_contexts)
             return
-        known = items if isinstance(items, Sequence) else []
-        if not isinstance(items, Sequence):  # a stream's first item stands for the others
-            items = iter(items)
-            known = [first for first in [next(items, None)] if first is not None]
-            items = chain(known, items)
-        rows = max([1, *map(self.rows_of, known)])
-        yield from self._together(items, batch_size and batch_size * rows, keep_contexts)
+        max_rows = None
+        if batch_size is not None:
+            stream = iter(items)  # whose first item stands for the others
+            known = list(stream if isinstance(items, Sequence) else islice(stream, 1))
+            items, max_rows = chain(known, stream), batch_size * max([1, *map(self.rows_of, known)])
+        yield from self._together(items, max_rows, keep_contexts)
 
     def _together(
         self, items: Iterable[Item], max_rows: int | None, keep_contexts: bool
