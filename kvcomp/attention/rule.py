@@ -22,6 +22,10 @@ class AttentionRule:
         oldest = 0 if self.window is None else (queries - self.window + 1).clamp(min=0)
         return (keys <= queries) & (keys >= oldest)
 
+    def oldest_visible(self, position: int) -> int:
+        """The first position that a query at `position` sees."""
+        return 0 if self.window is None else max(0, position - self.window + 1)
+
     def logits(self, queries: Tensor, keys: Tensor) -> Tensor:
         """`[H, G, Q, T]` from `[H, G, Q, D]` and `[H, T, D]`, in at least float32, unmasked."""
         dtype = torch.promote_types(queries.dtype, torch.float32)

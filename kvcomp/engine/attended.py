@@ -57,5 +57,5 @@ def view_of(
     heads_slice = slice(0, len(keys))
     return LayerView(
         inputs.index, keys, values, positions, inputs.seen, heads_slice, notes, inputs,
-        _channels=channels,
+        _channels=channels, _even_positions=positions if all(x.is_even for x in segments) else None,
     )  # fmt: skip

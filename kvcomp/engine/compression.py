@@ -88,14 +88,11 @@ class Compression:
 
     def add_layer(self, layer: AttendedLayer) -> None:
         view = self._view(layer)
-        is_even = layer.presses is None and all(
-            x.keep_masks is None and x.layers[layer.index].is_even for x in self._row.stacks
-        )
         if self._shared:
-            self._whole[layer.index] = view._packed(is_even)
+            self._whole[layer.index] = view._packed()
         for result, press in zip(self.results, self._acting(layer), strict=True):
             if press is None and not self._shared:
-                result.layers[layer.index] = self._packed(view, is_even)
+                result.layers[layer.index] = self._stored(view, view)
             elif press is not None and result.failure is None:
                 with self._running(result, layer.index):
                     result.layers[layer.index] = self._stored(self._pressed(press, view), view)
@@ -175,12 +172,10 @@ class Compression:
 
     def _stored(self, kept: LayerView, whole: LayerView) -> Segment | Choice:
         if self._shared and not kept._edited:
-            # The whole layer, as it is stored, has lost what a sliding window has left behind.
-            keep_mask = whole.mask_of(kept)[:, whole.reachable[0]]
+            keep_mask = whole.mask_of(kept)
+            if not whole._all_reachable:  # as it is stored, it has lost what its window has left
+                keep_mask = keep_mask[:, whole.reachable[0]]
             return Choice(keep_mask, {k: x[kept.reachable].float() for k, x in kept.notes.items()})
-        return self._packed(kept)
-
-    def _packed(self, kept: LayerView, is_even: bool = False) -> Segment:
         was_narrow = any(x.layers[kept.index].channels is not None for x in self._row.stacks)
         if was_narrow and kept._channels is None:
             warnings.warn(
@@ -188,7 +183,7 @@ class Compression:
                 "keys have joined them.",
                 stacklevel=1,
             )
-        return kept._packed(is_even)
+        return kept._packed()
 
     # After the layers.
 

@@ -32,6 +32,8 @@ class Entries:
     _inputs: LayerInputs = field(repr=False)
     _rows: slice = field(default_factory=lambda: slice(None), repr=False)  # of the queries
     _channels: Tensor | None = field(default=None, repr=False)
+    # Its `positions`, if the host knows that they hold no empty slot. That saves asking the device.
+    _even_positions: Tensor | None = field(default=None, repr=False)
     # The keys and values that this view had when it was last known to hold the model's own.
     _unedited: "_Snapshot | None" = field(default=None, repr=False)
 
@@ -43,8 +45,15 @@ class Entries:
     @property
     def reachable(self) -> Tensor:
         """`[H, T]`: the entries that the next token can see. A sliding window has left the rest."""
-        following = self.positions.new_full((1,), self.seen)
-        return self._inputs.rule.visible(following, self.positions)[:, 0]
+        return self.positions >= self._inputs.rule.oldest_visible(self.seen)
+
+    @property
+    def _is_even(self) -> bool:
+        return self._even_positions is self.positions
+
+    @property
+    def _all_reachable(self) -> bool:
+        return self._is_even and self._inputs.rule.oldest_visible(self.seen) == 0
 
     def edges(self, first: int = 0, last: int = 0) -> Tensor:
         """`[H, T]` priorities that protect the `first` entries, then the `last`, newest first."""
@@ -59,13 +68,15 @@ class Entries:
         Unreachable entries come last. Then priority counts, then score, and a tie goes to the
         lower head and the earlier position.
         """
-        given = [key for key in (self.reachable, priorities, scores) if key is not None]
+        reachable = None if self._all_reachable else self.reachable
+        given = [key for key in (reachable, priorities, scores) if key is not None]
         keys = [key.expand_as(self.positions).flatten() for key in given]
         return self._sorted(ranks, *keys).view_as(self.positions)
 
     def top(self, ranks: Tensor, count: int | Tensor) -> Tensor:
         """`[H, T]`: each head's `count` highest. `count` is one number, or one per head."""
-        count = torch.as_tensor(count, device=ranks.device).view(-1, 1)
+        if not isinstance(count, int):
+            count = torch.as_tensor(count, device=ranks.device).view(-1, 1)
         return self._sorted(_places, ranks) < count
 
     def keep_top(self: View, ranks: Tensor, count: int | Tensor) -> View:
@@ -79,17 +90,21 @@ class Entries:
                 f"keep() takes a boolean mask of shape {list(shape)}; "
                 f"got {mask.dtype} of shape {list(mask.shape)}."
             )
-        mask = mask.to(self.positions.device) & (self.positions >= 0)
-        counts = mask.sum(1, keepdim=True)
-        longest = int(counts.max())
-        filled = torch.arange(longest, device=mask.device) >= longest - counts
-        slots = torch.zeros_like(filled, dtype=torch.long).masked_scatter_(
-            filled, mask.nonzero()[:, 1]
-        )
-        slots += shape[1] * torch.arange(shape[0], device=mask.device)[:, None]
+        mask = mask.to(self.positions.device).expand(shape)
+        if not self._is_even:
+            mask = mask & (self.positions >= 0)
+        counts = mask.sum(1)
+        lengths, slots = counts.tolist(), mask.flatten().nonzero()[:, 0]
+        longest, filled = max(lengths), None
+        if min(lengths) < longest:  # a shorter head begins with copies of its first slot
+            filled = torch.arange(longest, device=mask.device) >= longest - counts[:, None]
+            firsts = torch.arange(0, mask.numel(), shape[1], device=mask.device)
+            slots = firsts[:, None].expand_as(filled).masked_scatter(filled, slots).flatten()
         view = self._each_entry(
-            lambda x: x.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, slots.shape)
+            lambda x: x.flatten(0, 1).index_select(0, slots).unflatten(0, (shape[0], longest))
         )
+        if filled is None:
+            return replace(view, _even_positions=view.positions)
         return replace(view, positions=view.positions.masked_fill(~filled, -1))
 
     def mask_of(self, other: "Entries") -> Tensor:
@@ -142,7 +157,7 @@ class Entries:
 
     def even_parts(self: View) -> Iterator[tuple[tuple[slice, slice], View]]:
         """Views with no empty slot, and where they lie in this one: the whole, or head by head."""
-        empty = (self.positions < 0).sum(1).tolist()
+        empty = [] if self._is_even else (self.positions < 0).sum(1).tolist()
         if not any(empty) and self.positions.numel():
             yield (slice(None), slice(None)), self
             return
@@ -159,6 +174,7 @@ class Entries:
             values=change(self.values),
             positions=change(self.positions),
             notes={name: change(note) for name, note in self.notes.items()},
+            _even_positions=None,
             _unedited=None,
         )
         return view if self._edited else view._marked_unedited()
@@ -177,10 +193,8 @@ class Entries:
     def _sorted(self, sort: Callable[..., Tensor], *keys: Tensor) -> Tensor:
         return sort(*keys) if self._inputs.memo is None else self._inputs.memo.sorted(sort, *keys)
 
-    def _packed(self, is_even: bool = False) -> Segment:
-        """If it is known that no head has an empty slot, this need not wait for the device."""
-        window = self._inputs.rule.window
-        keep_mask = None if is_even and (window is None or self.seen < window) else self.reachable
+    def _packed(self) -> Segment:
+        keep_mask = None if self._all_reachable else self.reachable
         kept = Segment.pack(self.keys, self.values, self.positions, keep_mask, self.notes)
         return kept if self._channels is None else kept.narrowed(self._channels)
 

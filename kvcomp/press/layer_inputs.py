@@ -67,9 +67,9 @@ class LayerInputs:
     def hide(self, logits: Tensor, queries: slice, positions: Tensor) -> None:
         """Apply the model's mask to `[H, G, queries, T]` logits over entries at `positions`."""
         asking, own = self.recent.positions[queries], slice(None)
-        if (
-            self.future_mask is None
-        ):  # only a band of keys is seen by some of the queries and not all
+        # Only a band of keys is seen by some of the queries and not by all. Finding it takes
+        # waits for the device, which cost a GPU more than masking every key does.
+        if self.future_mask is None and logits.is_cpu:
             ends = self.rule.visible(asking[[0, -1]], positions).flatten(0, 1)
             start = int(ends.all(0).cumprod(0).sum())
             stop = max(start, int((positions <= asking[-1]).sum(1).max()))
