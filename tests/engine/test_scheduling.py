@@ -275,14 +275,16 @@ def test_a_row_that_fails_takes_no_other_with_it(bench, model, fallbacks):
 
 def test_a_row_full_of_nan_fails_and_does_not_spoil_the_next_in_its_slot(model, fallbacks):
     bench = Bench(model, keep_going=True)
-    expected = [x.ids for x in bench.run(stream(bench, [12, 5, 5]))]
-    [spoiled] = bench.compress("Text", [None])
+    long, short, decoding = bench.question("?" * 20), bench.question("?"), bench.decoding(9)
+    [sound], [spoiled] = (bench.compress("Text", [None]) for _ in range(2))
     spoiled.stack.layers[0].values.fill_(torch.nan)
-    first, *others = stream(bench, [12, 5, 5])
-    bad = Request(spoiled, bench.question("A long question?"), bench.decoding(2, **ENDLESS))
-    one, failed, *rest = bench.run([first, bad, *others], max_rows=2)
+    # The short row is padded to its neighbour's length, over slots that the bad row wrote.
+    *neighbours, follower = (Request(sound, x, decoding) for x in (long, long, short))
+    *_, failed, last = bench.run(
+        [*neighbours, Request(spoiled, long, decoding), follower], max_rows=3
+    )
     assert "NaN" in failed.message
-    assert [x.ids for x in (one, *rest)] == expected
+    assert last.ids == bench.run([follower])[0].ids
 
 
 def test_an_error_in_the_stream_comes_after_the_answers_before_it(bench):

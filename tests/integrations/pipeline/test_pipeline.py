@@ -262,3 +262,33 @@ def test_decoding_is_greedy_where_the_model_asks_for_beams(pipe):
     assert pipe("Some text.", num_beams=3, **asking) != greedy
     pipe.model.generation_config.num_beams = 3
     assert pipe("Some text.", **asking) == greedy
+
+
+def test_many_contexts_share_steps_unless_batch_size_says_otherwise(pipe):
+    logits, contexts = calls_into(pipe.model.lm_head), ["a", "bb", "ccc", "dddd"]
+    asking = {"questions": ["Why?", "Who?"], "max_new_tokens": 2, "eos_token_id": 999}
+    expected = [pipe(context, **asking) for context in contexts]
+    for given, batch_size, rows in [(list, None, 8), (list, 2, 4), (iter, None, 2), (iter, 3, 6)]:
+        logits.clear()
+        assert list(pipe(given(contexts), batch_size=batch_size, **asking)) == expected
+        assert max(a * b for a, b in logits) == rows
+
+
+def test_a_callers_own_functions_see_each_question_as_a_row_of_one_batch(pipe):
+    a, b = pipe.tokenizer.encode("ab")
+    asking = {"questions": ["Why?", "Who was it?"], "max_new_tokens": 3}
+
+    def by_row(ids, scores):
+        return scores.scatter(1, torch.tensor([[a], [b]]), 1e9)
+
+    allowed = pipe(CONTEXT, prefix_allowed_tokens_fn=lambda row, ids: [(a, b)[row]], **asking)
+    assert allowed == pipe(CONTEXT, logits_processor=[by_row], **asking)
+    assert allowed == {"answers": ["aaa", "bbb"]}
+
+
+def test_a_seed_repeats_sampled_answers_whatever_the_batch(pipe):
+    def sampled(seed, batch_size):
+        torch.manual_seed(seed)
+        return pipe(["a", "bb", "c"], do_sample=True, max_new_tokens=5, batch_size=batch_size)
+
+    assert sampled(0, 1) == sampled(0, None) != sampled(1, None)
