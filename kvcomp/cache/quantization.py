@@ -18,12 +18,21 @@ _GROUP = 64
 
 @dataclass(frozen=True)
 class Coding:
-    """How to read the rows of a layer's keys and values."""
+    """How a segment's keys and values become bytes, and vectors again."""
 
     bits: int
     dtype: torch.dtype
     key_size: int
     value_size: int
+
+    def encode(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        return encode(keys, self.bits), encode(values, self.bits)
+
+    def decode(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        return (
+            decode(keys, self.bits, self.key_size, self.dtype),
+            decode(values, self.bits, self.value_size, self.dtype),
+        )
 
 
 def check_bits(bits: Any) -> None:

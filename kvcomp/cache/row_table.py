@@ -1,6 +1,7 @@
 """The rows of a batch: the segments that each one reads, and its own tail."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -74,7 +75,10 @@ class RowTable:
             moved = tail.index_select(0, sources)
             # Unused slots are masked, but a zero weight does not cancel a NaN that a row left.
             tail.index_fill_(0, vacated, 0).index_copy_(0, targets, moved)
-            return tail[:count].clone() if count <= len(tail) // 2 else tail
+            if count <= len(tail) // 2:
+                with suppress(torch.OutOfMemoryError):  # the larger buffer serves as well
+                    return tail[:count].clone()
+            return tail
 
         for layer, (keys, values) in self._tails.items():
             self._tails[layer] = compacted(keys), compacted(values)

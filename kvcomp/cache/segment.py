@@ -7,7 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from kvcomp.cache.quantization import Coding, decode, encode
+from kvcomp.cache.quantization import Coding
 from kvcomp.cache.transfer import upload
 
 _NOTE = "notes."
@@ -18,7 +18,7 @@ class Segment:
     """Head `h` owns the entries `indptr[h]:indptr[h + 1]`, in position order.
 
     `columns` is one table with a line for each entry. Selecting, moving, measuring and saving
-    treat all columns alike, so a new one, such as a logit bias, only has to be put in by `pack`.
+    treat all columns alike, so there is room for another, such as a logit bias.
 
     - `keys`: `[N, D]`, or `[N, C]` with `channels`
     - `values`: `[N, D]`
@@ -132,17 +132,18 @@ class Segment:
         if bits is None or self.coding is not None:
             return self
         coding = Coding(bits, self.dtype, self.keys.shape[1], self.values.shape[1])
-        codes = {"keys": encode(self.keys, bits), "values": encode(self.values, bits)}
-        return replace(self, columns=self.columns | codes, coding=coding)
+        keys, values = coding.encode(self.keys, self.values)
+        return replace(
+            self, columns={**self.columns, "keys": keys, "values": values}, coding=coding
+        )
 
     def plain(self) -> "Segment":
         """In the model's dtype, with zeros in any channels that were removed."""
         if self.is_plain:
             return self
         keys, values = self.keys, self.values
-        if (coding := self.coding) is not None:
-            keys = decode(keys, coding.bits, coding.key_size, coding.dtype)
-            values = decode(values, coding.bits, coding.value_size, coding.dtype)
+        if self.coding is not None:
+            keys, values = self.coding.decode(keys, values)
         if self.channels is not None:
             channels = (~self.channels).argsort(dim=1, stable=True)[:, : keys.shape[1]]
             wide = keys.new_zeros(len(keys), self.sizes[0])

@@ -91,8 +91,10 @@ class PlannedContext:
     may_share: bool = field(default=True, init=False)  # until sharing a prefill has failed
     has_shared: bool = field(default=False, init=False)
     length: int = field(init=False)
+    is_turn: bool = field(init=False)  # `past` is let go once the turn is compressed
 
     def __post_init__(self) -> None:
+        self.is_turn = self.past is not None
         self.length = len(self.prompt.tokens) + (0 if self.past is None else self.past.length)
         if self.past is not None and not (self.recompress or (self.press and self.press.decodes)):
             self.press = None

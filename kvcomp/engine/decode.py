@@ -47,6 +47,9 @@ class RunningRequest:
         self._progress = Progress(calls=0, tokens=0, new=0, seen=context.length)
         self._steps = self._summed_bytes = self.peak_bytes = self.cache_bytes = 0
         self.answer: Answer | None = None
+        # The step in progress, as `feed` plans it.
+        self._step, self._pressed, self._kept_stacks = self._progress, False, self.row.stacks
+        self._compression: Compression | None = None
 
     @property
     def company(self) -> Hashable:

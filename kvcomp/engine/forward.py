@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import accumulate, groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,13 +43,22 @@ class Feed:
     lookback: int | None = 0  # how many tokens' queries the row remembers; None is all
 
 
-def company(parts: ModelParts, seen: int, count: int, press: Press | None) -> Hashable:
+class Company(NamedTuple):
     """Rows may share a call only if this is equal for them. For most models it always is."""
-    hooked = press is not None and press._has_own_hook  # it sees, and may change, the whole batch
-    return (
+
+    hooked_press: int | None  # a press with its own `forward_hook` sees the whole batch
+    tokens: int | None  # where rows cannot lie end to end, they must feed equally many
+    seen: int | None  # recurrent rows must be all new or all not; with no position ids, as long
+    past_rope_switch: bool
+
+
+def company(parts: ModelParts, seen: int, count: int, press: Press | None) -> Company:
+    hooked = press is not None and press._has_own_hook
+    end_to_end = parts.takes_position_ids and not (hooked or parts.recurrent)
+    return Company(
         id(press) if hooked else None,
-        (count, seen > 0) if hooked or parts.recurrent else None,
-        None if parts.takes_position_ids else (count, seen),
+        None if end_to_end else count,
+        None if end_to_end else min(seen, 1) if parts.takes_position_ids else seen,
         parts.rope_switch is not None and seen + count > parts.rope_switch[1],
     )
 

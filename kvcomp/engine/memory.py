@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Collection
 
 import psutil
 import torch
@@ -25,8 +26,8 @@ class MemoryPlan:
     def __init__(self, parts: ModelParts, max_rows: int | None, limit_bytes: int | None) -> None:
         kind = "cpu" if parts.input_device.type == "cpu" else "other"
         self.max_tokens, self._device_limit = _MOST_TOKENS[kind], _usable_bytes(parts)
-        self._caps = max_rows or _MOST_ROWS[kind], math.inf if limit_bytes is None else limit_bytes
-        self.max_rows, self.cache_limit = self._caps
+        self.max_rows = max_rows or _MOST_ROWS[kind]
+        self.cache_limit = self._given_limit = math.inf if limit_bytes is None else limit_bytes
         itemsize, config = parts.root.dtype.itemsize, parts.decoder.config
         widths = sum(2 * layer.kv_heads * layer.head_size for layer in parts.layers.values())
         self._bytes_per_token = widths * itemsize
@@ -39,9 +40,14 @@ class MemoryPlan:
         workspace = tokens * self._activation_bytes + logits * self._logit_bytes
         return cache_bytes <= min(self.cache_limit, self._device_limit - workspace)
 
-    def context_bytes(self, plan: PlannedContext) -> int:
-        """Before its press has run, a context is taken at its full size."""
-        return plan.length * self._bytes_per_token
+    def prefill_bytes(self, plans: Collection[PlannedContext]) -> int:
+        """For plans that share a row. Before a press has run, it is taken to keep everything.
+
+        Presses that only evict refer to one whole cache. The others each make a copy.
+        """
+        copies = sum(bool(x.bits or (x.press and x.press.having("edits"))) for x in plans)
+        whole = max(plan.length for plan in plans) * self._bytes_per_token
+        return whole if len(plans) == 1 else whole * (1 + copies)
 
     def row_bytes(self, request: Request, context: Context | None = None) -> int:
         """What a row may come to hold beside its context."""
@@ -62,14 +68,15 @@ class MemoryPlan:
     def watch(self, press: Press, peak_bytes: int) -> None:
         self._peaks[id(press)] = max(peak_bytes, self._peaks.get(id(press), 0))
 
-    def shrink(self, rows: int | None, cache_bytes: int) -> None:
-        """After running out of memory with this much in flight, allow half of it."""
+    def shrink(self, cache_bytes: int) -> None:
+        """After running out of memory with this much cache in flight, allow half of it.
+
+        The limit is in bytes and not in rows, so that short contexts still fill a batch.
+        """
         self.cache_limit = min(self.cache_limit, cache_bytes // 2)
-        if rows is not None:
-            self.max_rows = max(1, rows // 2)
 
     def restore(self) -> None:
-        self.max_rows, self.cache_limit = self._caps
+        self.cache_limit = self._given_limit
 
 
 def _usable_bytes(parts: ModelParts) -> int:

@@ -37,7 +37,7 @@ def next_prefill(
         if prefill.call_key(parts, plan) != call_key:
             continue
         tokens += min(len(plan.prompt.tokens), plan.chunk_size or plan.length)
-        held += memory.context_bytes(plan)
+        held += memory.prefill_bytes(candidate.plans)
         if (chosen or can_wait) and not memory.fits(held, tokens):
             break
         if chosen and tokens > memory.max_tokens:

@@ -1,6 +1,6 @@
 """Compressing planned contexts, as many as can share one forward call."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -24,6 +24,13 @@ def row_key(plan: PlannedContext) -> Hashable:
     return plan.prompt if shares else plan
 
 
+def by_row(plans: Iterable[PlannedContext]) -> list[list[PlannedContext]]:
+    rows: dict[Hashable, list[PlannedContext]] = {}
+    for plan in plans:
+        rows.setdefault(row_key(plan), []).append(plan)
+    return list(rows.values())
+
+
 def call_key(parts: ModelParts, plan: PlannedContext) -> Hashable:
     """Plans with the same key may be in one call."""
     if plan.chunk_size is not None or plan.prompt.tokens.images or not plan.may_share:
@@ -35,10 +42,7 @@ def call_key(parts: ModelParts, plan: PlannedContext) -> Hashable:
 @torch.no_grad()
 def compress(runtime: Runtime, plans: Sequence[PlannedContext]) -> list[Context | Failure]:
     """The plans have one `call_key`, their presses are prepared, and their pasts compressed."""
-    by_row: dict[Hashable, list[PlannedContext]] = {}
-    for plan in plans:
-        by_row.setdefault(row_key(plan), []).append(plan)
-    rows = [_PrefillRow(runtime, own) for own in by_row.values()]
+    rows = [_PrefillRow(runtime, own) for own in by_row(plans)]
     for chunks in zip(*(row.chunks() for row in rows), strict=True):
         feeds = [row.feed(chunk) for row, chunk in zip(rows, chunks, strict=True)]
         call = ForwardCall(runtime.parts, runtime.backend, feeds, press=plans[0].press)
@@ -101,9 +105,8 @@ class _PrefillRow:
             stack if isinstance(stack, Failure) else self._context(index, stack)
             for index, stack in enumerate(self._compression.stacks())
         ]
-        if isinstance(
-            so_far := self.outcomes[0], Context
-        ):  # the next chunk, if any, goes on from it
+        so_far = self.outcomes[0]
+        if isinstance(so_far, Context):  # the next chunk, if there is one, goes on from it
             self._row = replace(so_far.new_row(), seen=self._row.seen + self._fed)
 
     def _context(self, index: int, stack: SegmentStack) -> Context:

@@ -57,9 +57,8 @@ class TokenChooser:
         if seed is None and decoding.samples:
             raise ValueError("A request that samples needs a seed, such as decoding.new_seed().")
         self._random = random.Random(seed or 0)
-        self.draw = (
-            self._random.random()
-        )  # for the next token; a step that fails does not use it up
+        # For the next token. A step that fails does not use it up.
+        self.draw = self._random.random()
         self.rules, self._history, self.last_ids = decoding.rules, None, list[int]()
         if decoding.rules.read_history or decoding.stop_strings is not None:
             prompt = (context + question).plain_ids()

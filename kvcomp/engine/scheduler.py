@@ -40,16 +40,19 @@ class Scheduler:
         self._running: dict[RunningRequest, int] = {}  # with the bytes set aside; the oldest first
         self._ended = deque[tuple[Request, Answer | Failure]]()
         self._compressed = WeakSet[PlannedContext]()  # for as long as anyone may ask of them
-        self._placed = WeakKeyDictionary[
-            Context, Context | None
-        ]()  # None: where it belongs already
+        # Each context's copy on the model's devices; None if it lies there already.
+        self._placed = WeakKeyDictionary[Context, Context | None]()
         self._streamed = WeakKeyDictionary[Request, int]()
 
     def __iter__(self) -> Iterator[tuple[Request, Answer | Failure]]:
         while self._running or self._queue.first() is not None:
-            with lock_of(self._runtime.parts):
-                self._admit()
-                self._step()
+            try:
+                with lock_of(self._runtime.parts):
+                    self._admit()
+                    self._step()
+            except Exception:
+                yield from self._ended  # an error loses no answer that has ended
+                raise
             while self._ended:  # no hook is on the model while the caller has its turn
                 yield self._ended.popleft()
         if self._queue.stream_error is not None:
@@ -119,9 +122,9 @@ class Scheduler:
                 self._runtime.prepare(plan.press)
         if not (plans := [plan for plan in plans if plan.outcome is None]):
             return
-        keys = [prefill.row_key(plan) for plan in plans]
-        for plan, key in zip(plans, keys, strict=True):
-            plan.has_shared = keys.count(key) > 1
+        for row in prefill.by_row(plans):
+            for plan in row:
+                plan.has_shared = len(row) > 1
         for plan, outcome in zip(plans, prefill.compress(self._runtime, plans), strict=True):
             if isinstance(outcome, Failure) and outcome.out_of_memory:
                 self._stop_sharing([plan], outcome)
@@ -208,25 +211,27 @@ class Scheduler:
 
     def _is_crowded(self, members: list[Member]) -> bool:
         """Whether more than one row, or a context that they do not need, takes memory."""
-        prefilled = {prefill.row_key(x) for x in members if isinstance(x, PlannedContext)}
+        prefilled = _prefill_rows(members)
         return len(self._running) + len(prefilled) > 1 or bool(self._idle_contexts(members))
 
     def _idle_contexts(self, members: list[Member]) -> list[PlannedContext]:
         """Those that can be compressed again later. A turn cannot: its past has been freed."""
         needed = {x.request.context for x in self._running} | {x.past for x in _plans_of(members)}
-        held = (x for x in self._compressed if isinstance(x.outcome, Context) and x not in needed)
-        return [plan for plan in held if plan.length == len(plan.prompt.tokens)]
+        held = (x for x in self._compressed if isinstance(x.outcome, Context))
+        return [plan for plan in held if plan not in needed and not plan.is_turn]
 
     def _make_room(self, members: list[Member], failure: Failure) -> None:
         if self._is_crowded(members):
-            prefilled = {prefill.row_key(x): x for x in members if isinstance(x, PlannedContext)}
-            wanted = self._held_bytes() + sum(map(self._memory.context_bytes, prefilled.values()))
-            self._memory.shrink(None if prefilled else len(self._running), wanted)
+            prefilled = _prefill_rows(members)
+            self._memory.shrink(
+                self._held_bytes() + sum(map(self._memory.prefill_bytes, prefilled))
+            )
             log.warning(
                 f"Out of memory. The batch shrinks to {self._memory.cache_limit / 1e9:.3g} GB of "
-                f"cache and at most {self._memory.max_rows} rows, and the run goes on."
+                "cache, and the run goes on."
             )
-            self._put_back(keep=self._memory.max_rows)
+            if not prefilled:  # a prefill need only wait for the running rows to end
+                self._put_back(keep=max(1, len(self._running) // 2))
         else:
             self._put_back(keep=0)
             self._stop_sharing([x for x in _plans_of(members) if x.has_shared], failure)
@@ -246,6 +251,10 @@ class Scheduler:
         self._streamed.update({x.request: x.streamed for x in leaving})
         self._queue.put_first([x.request for x in leaving])
         self._remove(leaving)
+
+
+def _prefill_rows(members: Sequence[PlannedContext | RunningRequest]) -> list[list[PlannedContext]]:
+    return prefill.by_row(x for x in members if isinstance(x, PlannedContext))
 
 
 def _plans_of(members: Sequence[PlannedContext | RunningRequest]) -> list[PlannedContext]:

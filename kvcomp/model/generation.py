@@ -43,7 +43,12 @@ class StockRules:
         def instead_of_decoding(
             model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, **_: Any
         ) -> StockRules:
-            others = [x for x in stopping_criteria if type(x) not in _COUNTED_ON_THE_HOST]
+            callers_own = settings.get("stopping_criteria") or ()
+            others = [
+                x
+                for x in stopping_criteria
+                if x in callers_own or type(x) not in _COUNTED_ON_THE_HOST
+            ]
             return cls(logits_processor, transformers.StoppingCriteriaList(others))
 
         return model.generate(

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import LogitsProcessorList, StoppingCriteriaList
+from transformers import EosTokenCriteria, LogitsProcessorList, StoppingCriteriaList
 
 from kvcomp import UnsupportedError
 from kvcomp.engine.request import Request
@@ -29,6 +29,7 @@ OPTIONS = [
     {"suppress_tokens": list(range(3, 100)), "forced_eos_token_id": 2},
     {"logits_processor": LogitsProcessorList([favours_the_token_before_last])},
     {"stopping_criteria": StoppingCriteriaList([ends_in_an_odd_token])},
+    {"stopping_criteria": StoppingCriteriaList([EosTokenCriteria(list(range(0, 260, 3)))])},
     {"stop_strings": list("abcdefghijklmnopqrstuvwxyz")},
     {"do_sample": True, "top_k": 1},
 ]

@@ -5,6 +5,7 @@ import math
 import random
 import warnings
 import weakref
+from itertools import chain
 
 import pytest
 import torch
@@ -228,6 +229,24 @@ def test_running_out_of_memory_shrinks_the_batch_once(bench, model, where, fallb
     assert len(fallbacks) == 1 and "Out of memory. The batch shrinks" in fallbacks[0]
 
 
+def test_short_contexts_fill_the_batch_again_after_long_ones_ran_out(bench, model, fallbacks):
+    rows, errors = rows_of_each_step(model), iter([True])
+    run_out_of_memory(model.lm_head, lambda hidden: next(errors, False))
+    requests = chain(stream(bench, [3] * 8, size=1000), stream(bench, [3] * 24, size=1))
+    assert sum(1 for _ in bench.engine.generate(requests, max_rows=8)) == 32
+    assert (rows[0], max(rows), len(fallbacks)) == (4, 8, 1)
+
+
+def test_cells_that_each_make_a_copy_count_against_the_limit(bench, model):
+    presses = [None, *(p.KeyRerotationPress(p.KnormPress(x / 10)) for x in range(1, 5))]
+    plans, fed = (
+        [x for size in (200, 201) for x in bench.plans("x" * size, presses)],
+        shapes_fed(model),
+    )
+    bench.ask(plans, ["?"], 1, memory_limit_bytes=6 * 210 * TOKEN_BYTES)
+    assert [x for x in fed if x[1] > 200] == [(1, 206), (1, 207)]
+
+
 def test_what_does_not_fit_alone_is_an_error(bench, model, fallbacks):
     run_out_of_memory(model.lm_head, lambda hidden: True)
     with pytest.raises(torch.OutOfMemoryError):
@@ -285,6 +304,7 @@ def test_a_row_full_of_nan_fails_and_does_not_spoil_the_next_in_its_slot(model, 
     )
     assert "NaN" in failed.message
     assert last.ids == bench.run([follower])[0].ids
+    assert len(fallbacks) == 2, "two splits find the bad row, and no later step fails"
 
 
 def test_an_error_in_the_stream_comes_after_the_answers_before_it(bench):

@@ -1,6 +1,7 @@
 """One call of the pipeline: its items go to the engine as requests, and come back in order."""
 
 import logging
+import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -58,6 +59,12 @@ class Run:
             for item in items:
                 yield from self._together([item], None, keep_contexts)
             return
+        if self._has_callers_own:
+            warnings.warn(
+                f"With batch_size={batch_size}, your logits_processor or stopping_criteria is "
+                "called for each context in turn, so it must keep no state between calls.",
+                stacklevel=1,
+            )
         max_rows = None
         if batch_size is not None:
             stream = iter(items)  # whose first item stands for the others
