@@ -4,15 +4,25 @@ Templates are rendered around markers, never around the user's text, so that tex
 be trimmed by a template nor be taken for part of one.
 """
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from kvcomp.errors import UnsupportedError
 
 _MARKER = "kvcompmarker{}x"
 _MARKERS = re.compile(r"kvcompmarker(\d+)x")
+_TIME_DIRECTIVES = re.compile(r"%-?[aAbBcdDeFGhHIjklmMpRSTuUVwWxXyYzZ]")
+# transformers passes no function into a template, so a macro hides the one that reads the clock.
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{% set result = namespace(text=format) %}"
+    "{% for directive, value in DIRECTIVES.items() %}"
+    "{% set result.text = result.text.replace(directive, value) %}"
+    "{% endfor %}{{ result.text.replace('%%', '%') }}{% endmacro %}\n"
+)
 
 
 @dataclass(frozen=True)
@@ -21,6 +31,7 @@ class ChatTemplate:
     processor: Any = None  # a vision model's; its template takes lists of parts
     enable_thinking: bool = False
     wanted: bool = True  # if not, text is fed as it is
+    now: datetime | None = None  # what a template that prints the date sees; None is the clock
 
     def around_context(self, is_image: Sequence[bool]) -> list[str | int]:
         """A user turn up to the end of its context: template text, and the index of each text.
@@ -61,9 +72,13 @@ class ChatTemplate:
             for i, parts in enumerate(turns)
         ]
         owner = self.processor if multimodal else self.tokenizer
-        # A processor warns about a variable that its template does not use.
-        thinks = "enable_thinking" in str(owner.chat_template)
-        options = {"enable_thinking": self.enable_thinking} if thinks else {}
+        source = owner.chat_template
+        source = source.get("default", "") if isinstance(source, dict) else source
+        options: dict[str, Any] = {}
+        if "enable_thinking" in source:  # a processor warns about a variable that is not used
+            options["enable_thinking"] = self.enable_thinking
+        if self.now is not None and "strftime_now" in source:
+            options["chat_template"] = _with_fixed_clock(source, self.now)
         text = owner.apply_chat_template(
             messages, add_generation_prompt=True, tokenize=False, **options
         )
@@ -73,6 +88,11 @@ class ChatTemplate:
                 "placed in it. Set another `chat_template` on the tokenizer."
             )
         return text
+
+
+def _with_fixed_clock(source: str, now: datetime) -> str:
+    values = {directive: now.strftime(directive) for directive in _TIME_DIRECTIVES.findall(source)}
+    return _FIXED_CLOCK.replace("DIRECTIVES", json.dumps(values)) + source
 
 
 def _content(parts: Sequence[str | None], multimodal: bool) -> Any:
