@@ -65,10 +65,15 @@ def attention_input(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
 
 def generation_option(model: Any, kwargs: Mapping[str, Any], name: str) -> Any:
     """The value that `model.generate(**kwargs)` will use for an option, if any is set."""
-    if name in kwargs:
-        return kwargs[name]
-    value = getattr(kwargs.get("generation_config"), name, None)
-    return getattr(model.generation_config, name, None) if value is None else value
+    value = given_option(kwargs, name)
+    if value is not None or name in kwargs:
+        return value
+    return getattr(model.generation_config, name, None)
+
+
+def given_option(kwargs: Mapping[str, Any], name: str) -> Any:
+    """The caller's own value for an option of `generate`, if any."""
+    return kwargs[name] if name in kwargs else getattr(kwargs.get("generation_config"), name, None)
 
 
 def generation_option_names() -> set[str]:

@@ -27,6 +27,16 @@ _HISTORY_FREE = (
 )
 _COUNTED_ON_THE_HOST = (transformers.EosTokenCriteria, transformers.MaxLengthCriteria)
 _NEED_THE_STOCK_LOOP = ("compile_config", "prefix_allowed_tokens_fn", "token_healing")
+# Each turns greedy decoding into something else, so it is off unless the caller asks for it.
+_OTHER_MODES = (
+    "assistant_early_exit",
+    "dola_layers",
+    "penalty_alpha",
+    "prefill_chunk_size",
+    "prompt_lookup_num_tokens",
+    "token_healing",
+    "use_mtp",
+)
 
 
 @dataclass(frozen=True)
@@ -72,9 +82,12 @@ def settings_for(model: Any, tokenizer: Any, options: Mapping[str, Any]) -> dict
         settings = {k: copy.copy(v) for k, v in named.items() if v is not None} | settings
         settings.pop("max_length", None)
         settings.pop("transformers_version", None)
+    for name in _OTHER_MODES:
+        if getattr(model.generation_config, name, None) is not None:
+            settings.setdefault(name, None)
     if not settings.setdefault("do_sample", False):
         settings.setdefault("repetition_penalty", 1.0)
-    if sequences_per_question(model, settings) == 1:
+    if settings.setdefault("num_return_sequences", sequences_per_question(model, settings)) == 1:
         settings.setdefault("num_beams", 1)
     ends = calls.generation_option(model, settings, "eos_token_id")
     ends = tokenizer.eos_token_id if ends is None else ends
@@ -84,7 +97,12 @@ def settings_for(model: Any, tokenizer: Any, options: Mapping[str, Any]) -> dict
 
 
 def sequences_per_question(model: Any, options: Mapping[str, Any]) -> int:
-    return calls.generation_option(model, options, "num_return_sequences") or 1
+    """A count that the model was saved with holds only where the answers can differ."""
+    if (asked := calls.given_option(options, "num_return_sequences")) is not None:
+        return asked
+    beams = calls.generation_option(model, options, "num_beams") or 1
+    differ = beams > 1 or calls.given_option(options, "do_sample")
+    return (differ and model.generation_config.num_return_sequences) or 1
 
 
 def needs_stock_loop(model: Any, settings: Mapping[str, Any]) -> str | None:

@@ -18,6 +18,7 @@ from kvcomp.integrations.pipeline.options import Options
 from kvcomp.model import caches, calls, generation
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import EMBEDDED, Tokens
+from kvcomp.model.training import evaluating, modules_in_training
 
 _QUESTIONS_AT_ONCE = 32
 
@@ -73,6 +74,7 @@ def _generate(
         "attention_mask": mask.to(parts.input_device),
     }
     with attached(model, decoding_press(context, options), options.backend), ExitStack() as block:
+        block.enter_context(evaluating(modules_in_training(model)))
         block.enter_context(_embeddings_fed(parts, questions))
         if settings["disable_compile"]:
             block.enter_context(torch.inference_mode())
