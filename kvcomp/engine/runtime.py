@@ -6,8 +6,11 @@ from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from torch import nn
+
 from kvcomp.model.identity import identify
 from kvcomp.model.parts import ModelParts
+from kvcomp.model.training import modules_in_training
 from kvcomp.press.base import Press, prepare_press
 
 _LOCKS: "WeakKeyDictionary[Any, threading.RLock]" = WeakKeyDictionary()
@@ -28,6 +31,11 @@ class Runtime:
     @cached_property
     def model_identity(self) -> dict[str, Any]:
         return identify(self.parts)
+
+    @cached_property
+    def training_modules(self) -> list[nn.Module]:
+        """Each step puts them in evaluation mode, and back."""
+        return modules_in_training(self.parts.root)
 
     def prepare(self, press: Press | None) -> None:
         if press is not None and id(press) not in self._prepared:

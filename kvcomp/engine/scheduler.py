@@ -25,6 +25,7 @@ from kvcomp.engine.queue import RequestQueue
 from kvcomp.engine.request import Answer, Request
 from kvcomp.engine.runtime import Runtime, lock_of
 from kvcomp.errors import Failure
+from kvcomp.model.training import evaluating
 
 log = logging.getLogger(__name__)  # every warning here is a fallback, which a test can forbid
 
@@ -47,7 +48,7 @@ class Scheduler:
     def __iter__(self) -> Iterator[tuple[Request, Answer | Failure]]:
         while self._running or self._queue.first() is not None:
             try:
-                with lock_of(self._runtime.parts):
+                with lock_of(self._runtime.parts), evaluating(self._runtime.training_modules):
                     self._admit()
                     self._step()
             except Exception:
