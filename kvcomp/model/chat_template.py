@@ -7,14 +7,17 @@ be trimmed by a template nor be taken for part of one.
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from kvcomp.errors import UnsupportedError
+from kvcomp.model.tokenizer import in_standard_form
 
 _MARKER = "kvcompmarker{}x"
 _MARKERS = re.compile(r"kvcompmarker(\d+)x")
+_FIXED_DAY = datetime(2000, 1, 2)  # saved contexts depend on it
 _TIME_DIRECTIVES = re.compile(r"%-?[aAbBcdDeFGhHIjklmMpRSTuUVwWxXyYzZ]")
 # transformers passes no function into a template, so a macro hides the one that reads the clock.
 _FIXED_CLOCK = (
@@ -33,12 +36,36 @@ class ChatTemplate:
     wanted: bool = True  # if not, text is fed as it is
     now: datetime | None = None  # what a template that prints the date sees; None is the clock
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tokenizer", in_standard_form(self.tokenizer))
+
+    @cached_property
+    def opening(self) -> str:
+        """What stands before a context, as it reads on one fixed day."""
+        pieces = replace(self, now=_FIXED_DAY).around_context([False])
+        return "".join(piece for piece in pieces if isinstance(piece, str))
+
+    @cached_property
+    def between_turns(self) -> str:
+        """What surrounds an answer in a conversation, likewise."""
+        fixed = replace(self, now=_FIXED_DAY)
+        return fixed.before_answer() + fixed.after_answer()
+
+    @property
+    def prints_date(self) -> bool:
+        return self.exists and "strftime_now" in self._source
+
+    @property
+    def can_think(self) -> bool:
+        """Whether `enable_thinking` means anything to it."""
+        return self.exists and "enable_thinking" in self._source
+
     def around_context(self, is_image: Sequence[bool]) -> list[str | int]:
         """A user turn up to the end of its context: template text, and the index of each text.
 
         An image appears as the processor's placeholder, within the template text.
         """
-        if not self._exists:
+        if not self.exists:
             placeholder = self.processor.image_token if any(is_image) else ""
             pieces = [placeholder if image else index for index, image in enumerate(is_image)]
             starts = self.tokenizer.encode("")[:1] == [self.tokenizer.bos_token_id]
@@ -49,37 +76,43 @@ class ChatTemplate:
 
     def before_answer(self) -> str:
         """What ends the user's turn and opens the assistant's."""
-        if not self._exists:
+        if not self.exists:
             return "\n" if self.wanted else ""
         return _MARKERS.split(self._render([[_MARKER.format(0)]], markers=1))[-1]
 
     def after_answer(self) -> str:
         """What ends the assistant's turn and opens the user's next."""
-        if not self._exists:
+        if not self.exists:
             return "\n"
         turns = [[_MARKER.format(turn)] for turn in range(3)]
         return _MARKERS.split(self._render(turns, markers=3))[4]
 
     @property
-    def _exists(self) -> bool:
+    def exists(self) -> bool:
         owners = (self.processor, self.tokenizer)
         return self.wanted and any(getattr(x, "chat_template", None) for x in owners)
 
+    @property
+    def _owner(self) -> Any:
+        return self.processor if getattr(self.processor, "chat_template", None) else self.tokenizer
+
+    @property
+    def _source(self) -> str:
+        source = self._owner.chat_template
+        return source.get("default", "") if isinstance(source, dict) else source
+
     def _render(self, turns: Sequence[Sequence[str | None]], markers: int) -> str:
-        multimodal = bool(getattr(self.processor, "chat_template", None))
+        multimodal = self._owner is self.processor
         messages = [
             {"role": ("user", "assistant")[i % 2], "content": _content(parts, multimodal)}
             for i, parts in enumerate(turns)
         ]
-        owner = self.processor if multimodal else self.tokenizer
-        source = owner.chat_template
-        source = source.get("default", "") if isinstance(source, dict) else source
         options: dict[str, Any] = {}
-        if "enable_thinking" in source:  # a processor warns about a variable that is not used
+        if self.can_think:  # a processor warns about a variable that is not used
             options["enable_thinking"] = self.enable_thinking
-        if self.now is not None and "strftime_now" in source:
-            options["chat_template"] = _with_fixed_clock(source, self.now)
-        text = owner.apply_chat_template(
+        if self.now is not None and self.prints_date:
+            options["chat_template"] = _with_fixed_clock(self._source, self.now)
+        text = self._owner.apply_chat_template(
             messages, add_generation_prompt=True, tokenize=False, **options
         )
         if len(_MARKERS.findall(text)) != markers:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from kvcomp.errors import UnsupportedError
+from kvcomp.model.tokenizer import in_standard_form
 from kvcomp.model.tokens import Span, Tokens
 
 _Token = tuple[int, int, int]  # its id, and its first and last-plus-one character
@@ -16,6 +17,7 @@ _Token = tuple[int, int, int]  # its id, and its first and last-plus-one charact
 
 class TextEncoder:
     def __init__(self, tokenizer: Any) -> None:
+        tokenizer = in_standard_form(tokenizer)
         if not getattr(tokenizer, "is_fast", False):
             raise UnsupportedError(
                 f"kvcomp needs a tokenizer that reports character offsets, and got "
