@@ -7,6 +7,7 @@ from typing import Any
 
 from kvcomp.evaluation.benchmark import Sample
 from kvcomp.model.chat_template import ChatTemplate
+from kvcomp.model.tokenizer import in_standard_form
 
 _SEAMS = 4  # pieces are counted apart, and may take a token more each once joined
 
@@ -58,7 +59,7 @@ class Meter:
         return best
 
     def _encode(self, text: str, **options: Any) -> Any:
-        return self.tokenizer(
+        return in_standard_form(self.tokenizer)(
             text, add_special_tokens=False, split_special_tokens=True, verbose=False, **options
         )
 
@@ -77,7 +78,7 @@ class Meter:
 
     def _template(self, *pieces: str | int) -> int:
         text = "".join(piece for piece in pieces if isinstance(piece, str))
-        return len(self.tokenizer.encode(text, add_special_tokens=False))
+        return len(in_standard_form(self.tokenizer).encode(text, add_special_tokens=False))
 
 
 def check_lengths(lengths: list[int], max_length: int | None) -> None:

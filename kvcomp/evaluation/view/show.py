@@ -13,6 +13,7 @@ from kvcomp.integrations.pipeline.compressed_context import CompressedContext, c
 from kvcomp.integrations.pipeline.pipeline import KVPressPipeline
 from kvcomp.model.identity import check_same_model, identify
 from kvcomp.model.parts import ModelParts
+from kvcomp.model.tokenizer import in_standard_form
 from kvcomp.prompt.images import is_image
 
 # Styles are inline, as notebooks strip style sheets. The classes keep MathJax off the text.
@@ -66,7 +67,7 @@ def show_kept(
             name=name,
             share=float(shares.mean()),
             pictures=pictures(parts, pipe.processor, tokens, shares, images),
-            text=shaded_text(pipe.tokenizer, tokens, counts, heads),
+            text=shaded_text(in_standard_form(pipe.tokenizer), tokens, counts, heads),
         )
         columns.append(column)
     page = _PAGE.format(
