@@ -1,23 +1,29 @@
 """Putting kvcomp's hooks on a model, and taking them off again."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from kvcomp.attention.backends import backend_for, check_backend
 from kvcomp.engine.hooks import HookedCall, attention_hooked
-from kvcomp.integrations.adapter import forward
+from kvcomp.engine.runtime import lock_of
+from kvcomp.integrations.adapter import forward, no_effect
 from kvcomp.integrations.adapter.call import BlockSettings, CacheCall
-from kvcomp.integrations.adapter.convert import state_of
-from kvcomp.integrations.adapter.generate import guard_generate
+from kvcomp.integrations.adapter.convert import restored_on_failure, state_of
+from kvcomp.integrations.adapter.generate import guard_generate, refuse_after_block
+from kvcomp.integrations.adapter.threads import GENERATE, CallingThreads
 from kvcomp.model import calls
 from kvcomp.model.caches import PassThroughCache
 from kvcomp.model.chat_template import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Tokens
+from kvcomp.model.training import check_no_checkpointing
 from kvcomp.press.base import Press, prepare_press
 
 _ATTACHED: dict[nn.Module, "Attachment"] = {}  # by decoder, while a block is open
@@ -32,32 +38,42 @@ def attach(model: nn.Module, backend: str | None = None) -> AbstractContextManag
     return attached(model, backend=backend)
 
 
-@contextmanager
 def attached(
     model: nn.Module,
     press: Press | None = None,
     backend: str | None = None,
     tokenizer: Any = None,
     prompts: Sequence[Tokens] | None = None,
-) -> Iterator[None]:
-    """`attach`, with a press. In nested blocks the inner one rules."""
-    check_backend(backend)
-    parts = ModelParts.of(model)
+) -> AbstractContextManager[None]:
+    """`attach`, with a press. Of the blocks that are open, in any thread, the latest rules."""
+
+    @contextmanager
+    def entered() -> Iterator[None]:
+        if_never_entered.detach()
+        template = None if tokenizer is None else ChatTemplate(tokenizer)
+        with _opened(ModelParts.of(model), Block(press, backend, template, prompts)):
+            yield
+
+    manager = entered()
+    if_never_entered = weakref.finalize(manager, no_effect.warn_of_no_block, press)
+    return manager
+
+
+@contextmanager
+def _opened(parts: ModelParts, block: "Block") -> Iterator[None]:
+    check_backend(block.backend)
+    if (press := block.press) is not None:
+        prepare_press(press, parts.root)
     with ExitStack() as undo:
-        if press is not None:
-            prepare_press(press, parts.root)
-            check_no_press_is_on(parts)
-        attachment = _ATTACHED.get(parts.decoder)
-        if attachment is None:
-            attachment = Attachment(parts)
-            attachment.install(undo)
-        outer = attachment.settings
-        undo.callback(setattr, attachment, "settings", outer)
-        template = outer.template if tokenizer is None else ChatTemplate(tokenizer)
-        attachment.settings = BlockSettings(
-            backend or outer.backend, press or outer.press, template, prompts
-        )
+        with lock_of(parts):  # the engine's steps, in other threads, hook the model too
+            if press is not None:
+                check_no_press_is_on(parts)
+            attachment = _ATTACHED.get(parts.decoder) or Attachment(parts)
+            undo.callback(attachment.close, block)
+            attachment.open(block)
         yield
+    if press is not None and not attachment.was_called:
+        no_effect.warn_of_no_call(press)
 
 
 def check_no_press_is_on(parts: ModelParts) -> None:
@@ -75,23 +91,103 @@ def backend_in_force(parts: ModelParts) -> str | None:
     return None if attachment is None else attachment.settings.backend
 
 
+@dataclass(frozen=True, eq=False)
+class Block:
+    """What one `with` block asks for."""
+
+    press: Press | None
+    backend: str | None
+    template: ChatTemplate | None
+    prompts: Sequence[Tokens] | None
+
+
 class Attachment:
     """The hooks on one model. They hold no state of a run: that is in the cache."""
 
     def __init__(self, parts: ModelParts) -> None:
         self.parts = parts
-        self.settings = BlockSettings(backend_for(parts.attention_name))
+        self.settings = self._models_own = BlockSettings(backend_for(parts.attention_name))
+        self.was_called = False  # since a press's block was last opened
         self._names = [calls.parameter_names(module.forward) for module in parts.stack]
+        self._blocks: list[Block] = []
         self._open: list[CacheCall] = []
+        self._lock = lock_of(parts)
+        self._threads = CallingThreads(self._lock)
+        self._hooks, self._press_guard = ExitStack(), ExitStack()
 
-    def install(self, undo: ExitStack) -> None:
+    def open(self, block: Block) -> None:
+        self._blocks.append(block)
+        if len(self._blocks) == 1:
+            self._install(self._hooks)
+        self._combine_blocks()
+        if block.press is not None:
+            self.was_called = False
+            if hasattr(self.parts.root, "generate"):
+                self._press_guard.enter_context(self._generate_bound_to(block.press))
+
+    def close(self, block: Block) -> None:
+        """Threads may leave their blocks in any order. The last takes the hooks off."""
+        with self._lock:
+            try:
+                if block.press is not None or len(self._blocks) == 1:
+                    self._threads.wait_for_others()
+            finally:
+                if block.press is not None:
+                    self._press_guard.close()
+                self._blocks.remove(block)
+                self._combine_blocks()
+                if not self._blocks:
+                    self._hooks.close()
+
+    def _combine_blocks(self) -> None:
+        settings = self._models_own
+        for block in self._blocks:
+            settings = BlockSettings(
+                block.backend or settings.backend,
+                block.press or settings.press,
+                block.template or settings.template,
+                block.prompts,
+            )
+        self.settings = settings
+
+    def _generate_bound_to(self, press: Press) -> AbstractContextManager[None]:
+        """A `model.generate` that is looked up in a press's block never runs without the press."""
+        parts, guarded = self.parts, self.parts.root.generate
+
+        def generate(*args: Any, **kwargs: Any) -> Any:
+            with self._lock:
+                current = _ATTACHED.get(parts.decoder)
+                if current is None or current.settings.press is not press:
+                    refuse_after_block(press, kwargs.get("streamer"))
+                self._threads.enter(GENERATE)  # before the block can end
+            try:
+                return (guarded if current is self else parts.root.generate)(*args, **kwargs)
+            finally:
+                self._threads.leave(GENERATE)
+
+        return calls.shadowed(parts.root, "generate", generate)
+
+    @contextmanager
+    def _generating(self, cache: Any) -> Iterator[None]:
+        self._threads.enter(GENERATE)
+        try:
+            self._abandon_call_on(cache)
+            with restored_on_failure(self.parts, cache):
+                try:
+                    yield
+                finally:  # first, as undoing one step puts the cache in the middle of the run
+                    self._abandon_call_on(cache)
+        finally:
+            self._threads.leave(GENERATE)
+
+    def _install(self, undo: ExitStack) -> None:
         parts = self.parts
         _ATTACHED[parts.decoder] = self
         undo.callback(_ATTACHED.pop, parts.decoder)
         undo.callback(self._abandon_open_calls)
         undo.enter_context(attention_hooked(parts, self._hooked_call))
         if hasattr(parts.root, "generate"):
-            undo.enter_context(guard_generate(parts, lambda: self.settings))
+            undo.enter_context(guard_generate(parts, lambda: self.settings, self._generating))
         # A caller may enter at any depth: the whole model, its base, or the text decoder.
         for depth, module in enumerate(parts.stack):
             enter, leave = partial(self._enter, depth), partial(self._leave, depth)
@@ -103,6 +199,8 @@ class Attachment:
     def _hooked_call(self, cache: Any) -> HookedCall | None:
         if isinstance(cache, PassThroughCache):  # the engine is at work, as in a replay
             return None
+        if cache is None and self._open:  # the layer may have lost it
+            check_no_checkpointing(self.parts.decoder)
         return _call_on(cache) or HookedCall(self.settings.backend)
 
     def _enter(
@@ -110,6 +208,11 @@ class Attachment:
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if isinstance(calls.find_cache(args, kwargs), PassThroughCache):
             return args, kwargs
+        self.was_called = True
+        if not torch.compiler.is_compiling():
+            self._threads.enter(depth)
+            if not self._blocks:
+                raise RuntimeError("The `with` block ended as this call of the model began.")
         kwargs = {**dict(zip(self._names[depth], args, strict=False)), **kwargs}
         cache = calls.take_cache(kwargs)
         call = _call_on(cache)
@@ -128,9 +231,13 @@ class Attachment:
     def _leave(
         self, depth: int, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
     ) -> None:
-        call = _call_on(calls.find_cache(args, kwargs))
-        if call is not None and call.depth == depth:
-            self._close(call, failed=output is None)
+        cache = calls.find_cache(args, kwargs)
+        try:
+            if (call := _call_on(cache)) is not None and call.depth == depth:
+                self._close(call, failed=output is None)
+        finally:
+            if not (torch.compiler.is_compiling() or isinstance(cache, PassThroughCache)):
+                self._threads.leave(depth)
 
     def _close(self, call: CacheCall, failed: bool) -> None:
         if call.undo is not None:
@@ -139,6 +246,11 @@ class Attachment:
             call.abandon()
         else:
             forward.finish(call)
+
+    def _abandon_call_on(self, cache: Any) -> None:
+        """torch runs no hook after a KeyboardInterrupt, which so leaves its call open."""
+        if (call := _call_on(cache)) is not None:
+            self._close(call, failed=True)
 
     def _abandon_open_calls(self) -> None:
         while self._open:

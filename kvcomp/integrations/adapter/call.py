@@ -16,6 +16,7 @@ from kvcomp.engine.attended import AttendedLayer
 from kvcomp.engine.compression import Compression, Occasion
 from kvcomp.engine.hooks import HookedCall, NewEntries
 from kvcomp.errors import UnsupportedError
+from kvcomp.integrations.adapter.no_effect import check_same_press, settings_of
 from kvcomp.integrations.adapter.state import PADDING, CacheState
 from kvcomp.model import caches
 from kvcomp.model.chat_template import ChatTemplate
@@ -26,7 +27,7 @@ from kvcomp.press.base import Press, Progress
 
 @dataclass(frozen=True, eq=False)
 class BlockSettings:
-    """Of the innermost `with` block."""
+    """What the open `with` blocks ask for together."""
 
     backend: str
     press: Press | None = None
@@ -72,10 +73,8 @@ class CacheCall(HookedCall):
         press, state = settings.press, self.state
         assert press is not None
         if not (first or press.decodes):
-            _check_same_press(state, press)
+            check_same_press(state, press)
             return
-        if first:
-            state.pressed_by = type(press).__name__
         self.compresses, self.hooked_press, self.prefills = True, press, first
         self._new = (ids != PADDING).sum(1).tolist()
         counts = zip(state.rows, self._new, state.totals().tolist(), strict=True)
@@ -183,6 +182,8 @@ class CacheCall(HookedCall):
             calls, tokens = (0, 0) if due else (progress.calls, progress.tokens)
             rows.append(replace(row, lookback=lookback, calls=calls, tokens=tokens))
         state.set_rows(rows)
+        if self.prefills and self.hooked_press is not None:
+            state.pressed_by = settings_of(self.hooked_press)
 
     def abandon(self) -> None:
         self.state.call = None
@@ -199,12 +200,3 @@ class CacheCall(HookedCall):
 
     def _real(self, positions: Tensor) -> slice | Tensor:
         return positions >= 0 if self.layout.padded and (positions < 0).any() else slice(None)
-
-
-def _check_same_press(state: CacheState, press: Press) -> None:
-    name = type(press).__name__
-    if state.pressed_by not in (None, name):
-        raise ValueError(
-            f"{name} would not run: {state.pressed_by} has compressed this cache already. Pass "
-            "an empty cache, or go on under `kvcomp.attach(model)`."
-        )

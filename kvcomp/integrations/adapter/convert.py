@@ -1,6 +1,7 @@
 """Whole-cache operations: making a stock cache ragged, and undoing a failed call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -141,3 +142,17 @@ def checkpoint(cache: Any) -> Callable[[], None]:
             restore_state()
 
     return restore
+
+
+@contextmanager
+def restored_on_failure(parts: ModelParts, cache: Any) -> Iterator[None]:
+    if cache is None:
+        yield
+        return
+    caches.all_layers(cache, parts.num_layers)
+    undo = checkpoint(cache)
+    try:
+        yield
+    except BaseException:
+        undo()
+        raise

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from kvcomp.engine.hooks import uncompiled
-from kvcomp.integrations.adapter import convert, input_checks
+from kvcomp.integrations.adapter import convert, input_checks, no_effect
 from kvcomp.integrations.adapter.call import BlockSettings, CacheCall
 from kvcomp.integrations.adapter.state import PADDING, CacheState
 from kvcomp.model import caches, calls, limits, masks
@@ -65,6 +65,7 @@ def _begin_checked(
     parts: ModelParts, settings: BlockSettings, depth: int, cache: Any, kwargs: dict[str, Any]
 ) -> tuple[Any, CacheCall | None]:
     input_checks.check_options(kwargs, settings.press)
+    has_cache = cache is not None
     if cache is None:
         if settings.press is None:
             return None, None
@@ -81,8 +82,11 @@ def _begin_checked(
         convert.spread_rows(cache, state, len(ids))
         ids = _without_padding(parts, state, ids, mask)
         input_checks.check_continuation(parts, state, ids, kwargs)
+        input_checks.warn_past_limit(parts, state, ids, kwargs.get("position_ids"))
         call = state.call = CacheCall(parts, settings.backend, depth, cache, state, ids)
         if settings.press is not None:
+            if past == 0:
+                no_effect.warn_of_uncompressed_output(settings.press, kwargs, has_cache)
             call.plan_press(settings, ids, first=past == 0)
     except BaseException:
         undo()

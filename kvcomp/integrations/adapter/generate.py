@@ -5,19 +5,20 @@ from the mask alone. Its decoding loops are left as they are.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from kvcomp.errors import UnsupportedError
-from kvcomp.integrations.adapter import convert
+from kvcomp.integrations.adapter import convert, no_effect
 from kvcomp.integrations.adapter.call import BlockSettings
 from kvcomp.integrations.adapter.state import CacheState
-from kvcomp.model import caches, calls
+from kvcomp.model import calls
 from kvcomp.model.parts import ModelParts
+from kvcomp.press.base import Press
 
 _REFUSED_OPTIONS = {
     "prefill_chunk_size": "only its first chunk would be compressed",
@@ -28,7 +29,12 @@ _REFUSED_OPTIONS = {
 
 
 @contextmanager
-def guard_generate(parts: ModelParts, settings: Callable[[], BlockSettings]) -> Iterator[None]:
+def guard_generate(
+    parts: ModelParts,
+    settings: Callable[[], BlockSettings],
+    generating: Callable[[Any], AbstractContextManager[None]],
+) -> Iterator[None]:
+    """Each call runs inside `generating(cache)`."""
     model = parts.root
     stock = model.generate
     names = calls.parameter_names(stock)
@@ -36,18 +42,13 @@ def guard_generate(parts: ModelParts, settings: Callable[[], BlockSettings]) -> 
     def generate(*args: Any, **kwargs: Any) -> Any:
         kwargs = {**dict(zip(names, args, strict=False)), **kwargs}
         cache = calls.take_cache(kwargs)
-        if cache is None:
-            _check_options(model, settings(), cache, kwargs)
+        with generating(cache):
+            if cache is not None:
+                _line_up(parts, cache, kwargs)
+                kwargs[calls.CACHE_KEYWORD] = cache
+            if _is_ours(settings(), cache):
+                _settle_options(model, settings().press, cache, kwargs)
             return stock(**kwargs)
-        caches.all_layers(cache, parts.num_layers)
-        undo = convert.checkpoint(cache)
-        try:
-            _line_up(parts, cache, kwargs)
-            _check_options(model, settings(), cache, kwargs)
-            return stock(**kwargs, **{calls.CACHE_KEYWORD: cache})
-        except BaseException:
-            undo()
-            raise
 
     with (
         calls.shadowed(model, "generate", generate),
@@ -60,10 +61,32 @@ def _is_ours(settings: BlockSettings, cache: Any) -> bool:
     return settings.press is not None or convert.state_of(cache) is not None
 
 
-def _check_options(model: Any, settings: BlockSettings, cache: Any, kwargs: dict[str, Any]) -> None:
+def refuse_after_block(press: Press, streamer: Any) -> NoReturn:
+    if streamer is not None:
+        streamer.end()  # or its reader would wait for ever
+    raise RuntimeError(
+        f"This `generate` comes from the `with` block of {type(press).__name__}, which has ended, "
+        "so it would not compress. Call it, and join its thread, inside the block."
+    )
+
+
+def _settle_options(model: Any, press: Press | None, cache: Any, kwargs: dict[str, Any]) -> None:
+    """Refuse what cannot work, and overrule what a checkpoint was saved with about its cache."""
     for name, reason in _REFUSED_OPTIONS.items():
-        if _is_ours(settings, cache) and calls.generation_option(model, kwargs, name) is not None:
-            raise UnsupportedError(f"generate({name}=...) does not work with a press: {reason}.")
+        if calls.generation_option(model, kwargs, name) is not None:
+            source = "" if name in kwargs else f" The generation_config sets it: pass {name}=None."
+            raise UnsupportedError(
+                f"generate({name}=...) does not work with a press: {reason}.{source}"
+            )
+    if kwargs.get("use_cache") is False:
+        raise ValueError("generate(use_cache=False) leaves no cache to compress or to go on from.")
+    if calls.generation_option(model, kwargs, "use_cache") is False:  # as training leaves it
+        kwargs["use_cache"] = True
+    if cache is not None and model.generation_config.cache_implementation is not None:
+        kwargs.setdefault("cache_implementation", None)
+    one_token = calls.generation_option(model, kwargs, "max_new_tokens") == 1
+    if press is not None and cache is None and one_token:
+        no_effect.warn_of_one_token(press)
 
 
 def _line_up(parts: ModelParts, cache: Any, kwargs: dict[str, Any]) -> None:

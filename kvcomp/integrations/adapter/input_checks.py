@@ -1,5 +1,6 @@
-"""Calls that would come out silently wrong, and are refused instead."""
+"""Calls that would come out silently wrong, and are refused or warned of instead."""
 
+import warnings
 from typing import Any
 
 from torch import Tensor
@@ -7,6 +8,7 @@ from torch import Tensor
 from kvcomp.errors import UnsupportedError
 from kvcomp.integrations.adapter.state import PADDING, CacheState
 from kvcomp.model import calls
+from kvcomp.model.config import position_limit
 from kvcomp.model.limits import check_embeddings, check_rope_switch
 from kvcomp.model.parts import ModelParts
 
@@ -26,6 +28,28 @@ def check_options(kwargs: dict[str, Any], press: Any) -> None:
     if (ids := kwargs.get("input_ids")) is not None and (ids.ndim != 2 or ids.numel() == 0):
         raise ValueError(
             f"input_ids must be [rows, tokens], and not empty; got {tuple(ids.shape)}."
+        )
+
+
+def warn_past_limit(
+    parts: ModelParts, state: CacheState, ids: Tensor, position_ids: Tensor | None
+) -> None:
+    """Once for each cache. It goes by position ids, which a press that re-rotates keeps small."""
+    limit = position_limit(parts.decoder.config)
+    if limit is None or state.past_limit:
+        return
+    if position_ids is None:
+        new = (ids != PADDING).sum(1).to(state.ids.device)
+        ends = state.totals() + new + state.model_rope_offsets
+    else:
+        ends = position_ids.amax(-1).to(state.ids.device) + 1
+    if (furthest := int((ends + state.press_rope_offsets).max())) > limit:
+        state.past_limit = True
+        warnings.warn(
+            f"This call reaches {furthest} positions, but the model's limit is {limit}, and its "
+            "output beyond that is unreliable. Evicted tokens still count: a press shrinks the "
+            "cache, and does not lengthen the model's reach.",
+            stacklevel=1,
         )
 
 

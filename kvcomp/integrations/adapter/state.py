@@ -42,7 +42,8 @@ class CacheState:
     def __init__(self, counts: Tensor, start: int = 0, capacity: int | None = None) -> None:
         self.start = start  # the slot at which the tail begins
         self.capacity = capacity  # the most slots that the cache may see
-        self.pressed_by: str | None = None
+        self.pressed_by: tuple[str, dict[str, Any]] | None = None  # see `settings_of`
+        self.past_limit = False  # whether its positions have passed the model's limit
         self.bits: int | None = None  # that kept entries are stored in, if not the model's
         self.counts = counts  # [B] tokens before the tail
         self.digests = torch.where(counts > 0, _UNKNOWN, 0)  # [B] checksum of those tokens
