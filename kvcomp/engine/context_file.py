@@ -33,6 +33,8 @@ def write(context: Context, path: Path) -> None:
         "move": context.press_rope_offset,
         "use_chat_template": prompt.templated,
         "enable_thinking": prompt.thinking,
+        "opening": prompt.opening,
+        "between_turns": prompt.between_turns,
         "decoding_press": context.decoding_press_name,
         "bits": context.bits,
         "sizes": {
@@ -62,6 +64,8 @@ def read(path: Path) -> Context:
         header["truncated"],
         header["use_chat_template"],
         header["enable_thinking"],
+        header.get("opening"),
+        header.get("between_turns"),
     )
     return Context(
         prompt,

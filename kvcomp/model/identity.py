@@ -1,6 +1,7 @@
 """Telling whether a compressed context belongs to a model."""
 
 import hashlib
+import warnings
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ def identify(parts: ModelParts) -> dict[str, Any]:
         "window": parts.window,
         "rope": [[rope.get(key) for key in _ROPE_KEYS] for rope in rope_settings(config)],
         "weights": weights,
+        "adapters": _adapters_in_force(parts),
     }
 
 
@@ -41,11 +43,33 @@ def check_same_model(saved: dict[str, Any], current: dict[str, Any]) -> None:
     # An offloaded weight has no digest, and matches any.
     if theirs.keys() != ours.keys() or any(len({theirs[x], ours[x]} - {None}) > 1 for x in ours):
         differences.append("other weights")
+    if saved.get("adapters", current["adapters"]) != current["adapters"]:
+        then, now = (", ".join(x["adapters"]) or "none" for x in (saved, current))
+        differences.append(f"active adapters {then}, not {now}")
     if differences:
         raise ValueError(
             f"This context was compressed by another model ({saved['name']}, with "
             f"{differences[0]}). Compress it again with {current['name']}."
         )
+    if "adapters" not in saved and any(".base_layer." in name for name in ours):
+        warnings.warn(
+            "This context's file does not say which of the model's adapters was active. If it was "
+            "another than now, the answers are wrong: compress it again.",
+            stacklevel=1,
+        )
+
+
+def _adapters_in_force(parts: ModelParts) -> list[str]:
+    """PEFT switches, disables and scales adapters without changing a weight."""
+    found = set()
+    for module in parts.root.modules():
+        is_tuned = isinstance(getattr(type(module), "disable_adapters", None), property)
+        if is_tuned and not module.disable_adapters:
+            scales = getattr(module, "scaling", None)
+            for name in module.active_adapters:
+                scale = scales.get(name) if isinstance(scales, dict) else None
+                found.add(name if scale is None else f"{name} (scale {float(scale):g})")
+    return sorted(found)
 
 
 def _digests(weights: dict[str, torch.Tensor]) -> dict[str, str | None]:

@@ -1,5 +1,6 @@
 """Turning a context or a question, given as segments, into tokens inside the chat template."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -28,6 +29,9 @@ class Prompt:
     truncated: int = 0
     templated: bool = True  # how it was built, which its questions follow
     thinking: bool = False
+    # The template's texts of these names. Older files have neither; only a conversation has both.
+    opening: str | None = None
+    between_turns: str | None = None
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,10 @@ class PromptBuilder:
         if not len(prompt.tokens):
             prompt = replace(prompt, tokens=self._start_token())
         prompt = replace(
-            prompt, templated=self.template.wanted, thinking=self.template.enable_thinking
+            prompt,
+            templated=self.template.wanted,
+            thinking=self.template.enable_thinking,
+            opening=self.template.opening,
         )
         return prompt if max_length is None else _truncated(prompt, max_length)
 
@@ -76,10 +83,35 @@ class PromptBuilder:
             raise ValueError(
                 f"This context was compressed with use_chat_template={prompt.templated}."
             )
-        thinking = prompt.thinking if thinking is None else thinking
-        return replace(
-            self, template=replace(self.template, wanted=prompt.templated, enable_thinking=thinking)
-        )
+        template = replace(self.template, wanted=prompt.templated, enable_thinking=prompt.thinking)
+        self._check_same_template(prompt, template)
+        if thinking is not None and thinking != prompt.thinking:
+            as_built, template = template, replace(template, enable_thinking=thinking)
+            if template.opening != as_built.opening:
+                raise ValueError(
+                    f"This context was compressed with enable_thinking={prompt.thinking}, which "
+                    "the chat template writes before the context. Compress it again."
+                )
+        return replace(self, template=template)
+
+    def _check_same_template(self, prompt: Prompt, template: ChatTemplate) -> None:
+        for name in ("opening", "between_turns"):
+            if (saved := getattr(prompt, name)) is not None and saved != getattr(template, name):
+                raise ValueError(
+                    f"This context was compressed under another chat template, which wrote "
+                    f"{saved!r} where this one writes {getattr(template, name)!r}. Compress it "
+                    "again, or put that template back."
+                )
+        if prompt.opening is None and not template.prints_date:
+            pieces = [(template.opening.rstrip(" "), Span.TEMPLATE)]
+            # The last token may have merged with the context's first word.
+            ids = self.encoder.encode(pieces, True, self.escape).ids[:-1][: len(prompt.tokens)]
+            if not torch.equal(ids, prompt.tokens.ids[: len(ids)].cpu()):
+                warnings.warn(
+                    "This context does not begin as the chat template does, so it seems to have "
+                    "been compressed under another. Compress it again.",
+                    stacklevel=1,
+                )
 
     def question(self, question: Any, answer_prefix: str, pending: str, name: str) -> Tokens:
         """The rest of the user's turn, the assistant's header and the answer's first words."""

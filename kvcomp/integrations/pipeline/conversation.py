@@ -1,8 +1,10 @@
 """Going on from a compressed context, turn by turn."""
 
 import copy
+import threading
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from kvcomp.integrations.pipeline.compressed_context import CompressedContext
 from kvcomp.integrations.pipeline.items import decoding_press, is_one_context
@@ -12,6 +14,8 @@ from kvcomp.model.tokens import Span, Tokens
 from kvcomp.press.base import check_repeatable
 
 _FOR_THE_CONTEXT = {"max_context_length", "prefill_chunk_size", "bits"}
+# Or two threads would answer from the same past. They are held here, so that a copy has its own.
+_LOCKS: "WeakKeyDictionary[Conversation, threading.RLock]" = WeakKeyDictionary()
 
 
 class Conversation:
@@ -58,6 +62,10 @@ class Conversation:
     def ask(self, question: Any, **arguments: Any) -> str:
         """Answer, and remember the turn. If this fails, the conversation is as it was."""
         _refuse(arguments, {"questions", "cache", "press", *_FOR_THE_CONTEXT})
+        with _LOCKS.setdefault(self, threading.RLock()):
+            return self._take_turn(question, arguments)
+
+    def _take_turn(self, question: Any, arguments: dict[str, Any]) -> str:
         pipe = self._pipe
         options = pipe._options({**self._arguments, **arguments, "question": question})
         if options.sequences(pipe.model) > 1:
@@ -79,8 +87,11 @@ class Conversation:
         )
         press = options.press if self._recompress else decoding_press(past, options)
         context = run.engine.extend(past, turn, press, self._recompress, builder.template)
-        self._context = CompressedContext(context)
-        return builder.encoder.decode(ids)
+        as_built = replace(builder.template, enable_thinking=past.prompt.thinking)
+        said = replace(context.prompt, between_turns=as_built.between_turns)
+        answer = builder.encoder.decode(ids)
+        self._context = CompressedContext(replace(context, prompt=said))
+        return answer
 
 
 def _refuse(arguments: dict[str, Any], names: set[str]) -> None:

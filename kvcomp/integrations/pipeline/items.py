@@ -1,7 +1,8 @@
 """An item of the pipeline's input: one context with its questions, tokenised and checked."""
 
+import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from torch import Tensor
@@ -15,6 +16,9 @@ from kvcomp.model.tokens import Tokens
 from kvcomp.press.base import Press
 from kvcomp.prompt import images
 from kvcomp.prompt.builder import Prompt, PromptBuilder, check_question
+
+_OF_AN_ITEM = ("question", "questions", "answer_prefix")
+_OF_THE_CALL = sorted({x.name for x in fields(Options)} - {*_OF_AN_ITEM, "generation"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,11 +61,8 @@ def build_item(
     if isinstance(item, Mapping):
         if "context" not in item:
             raise ValueError(f"{name} is a mapping with no 'context', only {sorted(item)}.")
-        own = {
-            x: item[x]
-            for x in ("question", "questions", "answer_prefix")
-            if item.get(x) is not None
-        }
+        _warn_of_unused_keys(item, options)
+        own = {x: item[x] for x in _OF_AN_ITEM if item.get(x) is not None}
         if own.keys() & {"question", "questions"}:
             options = replace(options, question=None, questions=None)
         options, item = replace(options, **own), item["context"]
@@ -98,3 +99,13 @@ def build_item(
     answer = options.max_new_tokens if questions else 0
     check_length(builder.parts, name, len(prompt.tokens), built.longest_question, answer)
     return built
+
+
+def _warn_of_unused_keys(item: Mapping[str, Any], options: Options) -> None:
+    """A data set may have any other columns, but one named as an argument looks like a request."""
+    for key in _OF_THE_CALL:
+        if item.get(key) is not None and item[key] != getattr(options, key):
+            warnings.warn(
+                f"An item's own `{key}` has no effect. Pass it to the pipeline, for all items.",
+                stacklevel=1,
+            )

@@ -1,5 +1,6 @@
 """The pipeline's arguments, checked before any work is done."""
 
+import warnings
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -7,6 +8,7 @@ from kvcomp.attention.backends import check_backend
 from kvcomp.cache.quantization import check_bits
 from kvcomp.errors import did_you_mean
 from kvcomp.model import calls
+from kvcomp.model.chat_template import ChatTemplate
 from kvcomp.model.generation import sequences_per_question
 from kvcomp.press.base import Press, check_is_press, check_repeatable
 from kvcomp.press.budget import check_count
@@ -30,6 +32,27 @@ _NOT_PASSED_ON = (
     "max_length",
     "min_length",
 )
+# Scripts pass these, and with these values they ask for what the pipeline does anyway.
+_AS_IT_IS = {
+    "output_attentions": False,
+    "output_hidden_states": False,
+    "output_logits": False,
+    "output_scores": False,
+    "return_dict_in_generate": False,
+    "return_full_text": False,
+    "use_cache": True,
+}
+_FOR_SAMPLING = (
+    "epsilon_cutoff",
+    "eta_cutoff",
+    "min_p",
+    "temperature",
+    "top_h",
+    "top_k",
+    "top_p",
+    "typical_p",
+)
+_FOR_BEAMS = ("early_stopping", "length_penalty")
 COMPRESSION_ARGUMENTS = {
     "press",
     "max_context_length",
@@ -63,6 +86,7 @@ class Options:
 
     @classmethod
     def parse(cls, arguments: dict[str, Any]) -> "Options":
+        arguments = without_harmless(arguments)
         own = {item.name for item in fields(cls)} - {"generation"}
         passed_on = {x for x in calls.generation_option_names() if not x.startswith(_NOT_PASSED_ON)}
         check_names(arguments, own | passed_on | _GENERATE_ARGUMENTS, "The pipeline")
@@ -97,6 +121,35 @@ class Options:
     def sequences(self, model: Any) -> int:
         """How many answers each question gets."""
         return sequences_per_question(model, self.generation)
+
+    def warn_of_unused(self, model: Any, template: ChatTemplate) -> None:
+        settings, unused = self.generation, {}
+        samples = calls.given_option(settings, "do_sample")
+        if samples is None and settings.get("temperature") != 0:  # which stands for greedy
+            unused |= {x: "without do_sample=True" for x in _FOR_SAMPLING if x in settings}
+        if (calls.given_option(settings, "num_beams") or 1) == 1 and self.sequences(model) == 1:
+            unused |= {x: "without num_beams" for x in _FOR_BEAMS if x in settings}
+        if self.enable_thinking and not template.can_think:
+            unused["enable_thinking"] = "without a chat template that has this switch"
+        if self.use_chat_template and not template.exists:
+            unused["use_chat_template"] = "as the tokenizer has no chat template"
+        for name, reason in unused.items():
+            warnings.warn(f"`{name}` has no effect {reason}.", stacklevel=1)
+
+
+def without_harmless(arguments: dict[str, Any]) -> dict[str, Any]:
+    if arguments.get("output_attentions") is True:  # kvpress's scripts set it for the press's sake
+        warnings.warn(
+            "`output_attentions` has no effect: the pipeline returns text, and a press computes "
+            "the attention weights that it needs.",
+            stacklevel=1,
+        )
+        arguments = arguments | {"output_attentions": False}
+    return {
+        name: value
+        for name, value in arguments.items()
+        if not (name in _AS_IT_IS and (value is None or value is _AS_IT_IS[name]))
+    }
 
 
 def check_names(arguments: dict[str, Any], known: set[str], owner: str) -> None:

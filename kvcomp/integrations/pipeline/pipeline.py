@@ -12,7 +12,12 @@ from kvcomp.integrations.adapter.convert import cache_of, check_convertible, sto
 from kvcomp.integrations.pipeline.compressed_context import CompressedContext
 from kvcomp.integrations.pipeline.conversation import Conversation
 from kvcomp.integrations.pipeline.items import Item, build_item, is_one_context
-from kvcomp.integrations.pipeline.options import COMPRESSION_ARGUMENTS, Options, check_names
+from kvcomp.integrations.pipeline.options import (
+    COMPRESSION_ARGUMENTS,
+    Options,
+    check_names,
+    without_harmless,
+)
 from kvcomp.integrations.pipeline.run import Answered, Run
 from kvcomp.model import caches
 from kvcomp.model.chat_template import ChatTemplate
@@ -51,6 +56,7 @@ class KVPressPipeline(Pipeline):
 
     def compress(self, context: Any, *, batch_size: int | None = None, **arguments: Any) -> Any:
         """A `CompressedContext`, to pass in place of the context; a list for many contexts."""
+        arguments = without_harmless(arguments)
         check_names(arguments, COMPRESSION_ARGUMENTS, "compress")
         return self._results(context, batch_size, arguments, asking=False)
 
@@ -80,6 +86,9 @@ class KVPressPipeline(Pipeline):
             bool(options.enable_thinking),
             options.use_chat_template is not False,
         )
+        options.warn_of_unused(self.model, template)
+        if self._encoder.tokenizer is not template.tokenizer:  # `pipe.tokenizer` was assigned
+            self._encoder = TextEncoder(self.tokenizer)
         parts = ModelParts.of(self.model)
         return Run(
             PromptBuilder(parts, template, self._encoder, options.split_special_tokens), options
@@ -97,25 +106,33 @@ class KVPressPipeline(Pipeline):
             raise ValueError("`cache` and `streamer` serve one context, and several were given.")
         if options.cache is not None:
             _check_cache_is_empty(options.cache, ModelParts.of(self.model))
-            options = replace(options, bits=caches.bits(options.cache) or options.bits)
+            options = replace(options, bits=_bits_to_store(options, inputs))
         run = self._run(options)
 
-        def items(given: Iterable[Any]) -> Iterator[Item]:
-            for number, context in enumerate(given):
+        def items(run: Run, given: Iterable[tuple[int, Any]]) -> Iterator[Item]:
+            for number, context in given:
                 with run.lock:  # a tokenizer serves one thread at a time
                     item = self.preprocess(context, run, asking, None if one else number)
                 if item.context is not None:
                     _check_nothing_to_compress(arguments)
                 yield item
 
-        def results(pending: Iterable[Item], size: int | None) -> Iterator[Any]:
-            for answered in self._forward(pending, run, size, asking):
+        def results(run: Run, pending: Iterable[Item]) -> Iterator[Any]:
+            for answered in self._forward(pending, run, batch_size, asking):
                 yield self.postprocess(answered, asking)
 
+        def one_by_one() -> Iterator[Any]:
+            """The next item may depend on this one, and the model may be changed between them."""
+            for numbered in enumerate(inputs):
+                own = self._run(options)
+                yield from results(own, list(items(own, [numbered])))
+
         if isinstance(inputs, Iterator):
-            return results(items(inputs), batch_size or 1)  # the next item may depend on this one
+            if batch_size in (None, 1):
+                return one_by_one()
+            return results(run, items(run, enumerate(inputs)))
         # Every input is checked before the first is run, so that a bad one costs no work.
-        done = list(results(list(items([inputs] if one else inputs)), batch_size))
+        done = list(results(run, list(items(run, enumerate([inputs] if one else inputs)))))
         return done[0] if one else done
 
     def preprocess(self, given: Any, run: Run, asking: bool, number: int | None) -> Item:  # type: ignore[override]
@@ -159,6 +176,22 @@ def _check_nothing_to_compress(arguments: dict[str, Any]) -> None:
     for name in ("press", "max_context_length", "prefill_chunk_size", "bits"):
         if arguments.get(name) is not None and not getattr(arguments[name], "decodes", False):
             raise ValueError(f"This context is compressed already, so `{name}` would not be used.")
+
+
+def _bits_to_store(options: Options, context: Any) -> int | None:
+    """A `QuantizedCache` sets them, and must not be at odds with anything else that does."""
+    bits = caches.bits(options.cache)
+    if bits is None:
+        return options.bits
+    if options.bits not in (None, bits):
+        raise ValueError(f"bits={options.bits} would not be used: `cache` stores {bits} bits.")
+    if isinstance(context, CompressedContext) and context._context.bits != bits:
+        warnings.warn(
+            f"This context is compressed already, so the answers do not read the {bits}-bit "
+            "entries of `cache`. Pass `bits` to pipe.compress.",
+            stacklevel=1,
+        )
+    return bits
 
 
 def _check_cache_is_empty(cache: Any, parts: ModelParts) -> None:
