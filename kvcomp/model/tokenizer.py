@@ -29,6 +29,6 @@ def _from_tekken(path: str) -> Any:
 
     # A template file in the same folder is not what mistral-common goes by.
     template = chat_templates.convert_tokenizer_to_chat_template(path)
-    converted = convert_tekken_tokenizer(path, template)
+    converted: Any = convert_tekken_tokenizer(path, template)
     converted.add_bos_token = True
     return converted

@@ -123,7 +123,7 @@ class Options:
         return sequences_per_question(model, self.generation)
 
     def warn_of_unused(self, model: Any, template: ChatTemplate) -> None:
-        settings, unused = self.generation, {}
+        settings, unused = self.generation, dict[str, str]()
         samples = calls.given_option(settings, "do_sample")
         if samples is None and settings.get("temperature") != 0:  # which stands for greedy
             unused |= {x: "without do_sample=True" for x in _FOR_SAMPLING if x in settings}
