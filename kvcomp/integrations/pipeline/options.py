@@ -104,6 +104,8 @@ class Options:
         ):
             raise TypeError("questions must be a list. For one question, use `question`.")
         check_text(self.answer_prefix, "answer_prefix")
+        if calls.given_option(self.generation, "token_healing"):
+            raise ValueError("token_healing rewrites the prompt, which is compressed by then.")
         check_is_press(self.press)
         check_backend(self.backend)
         check_bits(self.bits)

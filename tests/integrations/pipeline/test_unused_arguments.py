@@ -38,6 +38,11 @@ def test_switches_that_ask_for_what_happens_anyway_are_accepted(pipe):
             pipe(TEXT, **{name: value})
 
 
+def test_token_healing_is_refused_for_its_own_reason(pipe):
+    with pytest.raises(ValueError, match="token_healing rewrites"):
+        pipe(TEXT, token_healing=True)
+
+
 def test_an_items_own_argument_warns(pipe):
     pipe([{"context": TEXT, "answer": "red", "max_new_tokens": 3}])
     with pytest.warns(UserWarning, match="own `max_new_tokens`"):
