@@ -76,7 +76,8 @@ class ForwardCall(HookedCall):
         super().__init__(backend)
         self._parts, self._feeds, self._table = parts, feeds, table
         counts, seen = [len(feed.ids) for feed in feeds], [feed.row.seen for feed in feeds]
-        limits.check_rope_switch(parts, seen, [a + b for a, b in zip(seen, counts, strict=True)])
+        after = [feed.row.seen + len(feed.ids) for feed in feeds]
+        limits.check_rope_switch(parts, seen, after, [x.row.press_rope_offset for x in feeds])
         self._starts = [0, *accumulate(counts)]
         self.shape = (len(feeds), counts[0]) if len(set(counts)) == 1 else (1, sum(counts))
         self.hooked_press = press if press is not None and press._has_own_hook else None

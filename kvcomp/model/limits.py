@@ -39,14 +39,24 @@ def check_embeddings(embeddings: Tensor, width: int, name: str, real: Tensor | N
         )
 
 
-def check_rope_switch(parts: ModelParts, before: list[int], after: list[int]) -> None:
+def check_rope_switch(
+    parts: ModelParts, before: list[int], after: list[int], moved_by: list[int]
+) -> None:
     """Cached keys must have the frequencies that one pass over their own row would give them.
 
-    `before` and `after` are each row's length around one forward call.
+    `before` and `after` are each row's length around one forward call, and `moved_by` is what a
+    press has added to its position ids, which are what the model goes by.
     """
     if parts.rope_switch is None:
         return
     kind, length = parts.rope_switch
+    if any(
+        (end > length) != (end + moved > length) for end, moved in zip(after, moved_by, strict=True)
+    ):
+        raise UnsupportedError(
+            f"This model's {kind} RoPE changes its frequencies past {length} tokens, and a press "
+            "has moved the positions across that length. Use one that does not re-rotate keys."
+        )
     if max(after) <= length:
         return
     if kind == "dynamic" or any(0 < seen <= length for seen in before) or min(after) <= length:

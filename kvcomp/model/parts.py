@@ -70,6 +70,10 @@ class ModelParts:
             raise UnsupportedError(f"{name} has cross-attention or non-causal attention layers.")
         if len(attention) < text_config.num_hidden_layers and not configs.layer_types(text_config):
             raise UnsupportedError(f"{name} has layers that neither attend nor declare a type.")
+        if any(
+            hasattr(m, "create_position_ids_from_input_ids") for m in root.get_decoder().modules()
+        ):
+            raise UnsupportedError(f"{name} counts positions from its padding id, and not from 0.")
         stack = [
             module
             for module in root.modules()

@@ -6,7 +6,7 @@ import transformers
 from transformers import StaticCache
 
 import kvcomp
-from presses import AdaKVPress, SnapKVPress, StreamingLLMPress
+from presses import AdaKVPress, KeyRerotationPress, KnormPress, SnapKVPress, StreamingLLMPress
 from tests.support.reference import assert_equal_logits, reference_greedy, reference_logits
 from tests.support.runs import (
     ask,
@@ -107,6 +107,7 @@ def test_recurrent_layers_refuse_padding_after_a_token():
         ("bloom", {"head_dim": None}, "attention interface"),
         ("recurrent_gemma", {"lru_width": 64}, "neither attend nor|state outside the cache"),
         ("doge", {}, "builds its own masks"),
+        ("roberta", {"is_decoder": True}, "counts positions from its padding id"),
         ("diffllama", {}, "does not attend to the keys and values that it caches"),
     ],
 )
@@ -129,6 +130,11 @@ def test_longrope_is_exact_on_either_side_of_its_switch_and_refused_across_it():
     assert output[0, 48:].tolist() == reference_greedy(model, IDS, evictions, 4)
     with pytest.raises(kvcomp.UnsupportedError, match="longrope RoPE changes"):
         ask(model, compress(model, headwise(), IDS[:, :30]), IDS[:, 30:])
+    closing_gaps = KeyRerotationPress(KnormPress(0.8))
+    with pytest.raises(kvcomp.UnsupportedError, match="moved the positions across"):
+        ask(model, compress(model, closing_gaps, IDS[:, :40]), IDS[:, 40:])
+    with pytest.raises(kvcomp.UnsupportedError, match="moved the positions across"):
+        tiny_pipeline(model)("x" * 40, press=closing_gaps)
 
 
 @pytest.mark.parametrize("other", ["disk", pytest.param(0, marks=pytest.mark.gpu)])

@@ -68,7 +68,8 @@ def check_continuation(
             "Pad on the left of the first call only."
         )
     if parts.rope_switch is not None:
-        check_rope_switch(parts, before.tolist(), (before + real.sum(1)).tolist())
+        after = before + real.sum(1)
+        check_rope_switch(parts, before.tolist(), after.tolist(), state.press_rope_offsets.tolist())
     if not before.any():
         return
 
