@@ -1,5 +1,6 @@
 """A job's pending questions as one stream of requests to the engine, and its answers as results."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,6 +14,7 @@ from kvcomp.engine.sampling import Decoding
 from kvcomp.errors import Failure
 from kvcomp.evaluation.benchmark import Sample
 from kvcomp.evaluation.sweep.fidelity import fidelity
+from kvcomp.evaluation.sweep.final_answer import ReplyReader
 from kvcomp.evaluation.sweep.identity import digest
 from kvcomp.evaluation.sweep.plan import Setting
 from kvcomp.evaluation.sweep.prompts import SamplePrompts
@@ -22,6 +24,8 @@ from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Tokens
 from kvcomp.press.base import Press, check_repeatable
 from kvcomp.prompt.encoder import TextEncoder
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -34,6 +38,7 @@ class _Question:
 
     work: Work
     tokens: Tokens
+    prompt_end: str  # the template's text and the answer prefix, which a reply goes on from
     contexts: dict[int, PlannedContext]  # by press
     results: dict[int, Result] = field(default_factory=dict)  # of the cells that have answered
     fidelities: dict[int, dict[str, float] | Failure] = field(default_factory=dict)
@@ -50,7 +55,8 @@ class Answerer:
     ) -> None:
         self._presses, self._bits, self._setting = presses, bits, setting
         self._parts, self._encoder = ModelParts.of(pipe.model), TextEncoder(pipe.tokenizer)
-        self._processor = pipe.processor
+        self._processor, self._reader = pipe.processor, ReplyReader(pipe.tokenizer)
+        self._unfinished = 0  # replies that ended in their reasoning
         self._decodings: dict[str, Decoding] = {}
         self._refused: list[Result] = []  # what failed before it could become a request
 
@@ -72,6 +78,12 @@ class Answerer:
             del request, answer, question, following  # they hold contexts
             yield from results
         yield from self._take_refused()
+        if self._unfinished:
+            log.warning(
+                f"{self._unfinished} replies ended before their reasoning did, and are graded as "
+                "empty answers. Raise benchmark.max_new_tokens, or drop a stop string that the "
+                "reasoning holds."
+            )
 
     def _take_refused(self) -> list[Result]:
         refused, self._refused = self._refused, []
@@ -99,12 +111,13 @@ class Answerer:
                     said.append((question, reply))
                 tokens, decoding = prompts.question(item.sample), self._decoding(item.sample)
                 prompts.check_length(item.sample, contexts[needed[0]].length, tokens)
+                asked = _Question(item, tokens, prompts.end(item.sample), contexts)
             except Exception as error:
                 self._refused += [
                     Result(item.sample, x, None, Failure.of(error)) for x in item.presses
                 ]
                 continue
-            asked, seed = _Question(item, tokens, contexts), self._seed(item.sample.id)
+            seed = self._seed(item.sample.id)
             for press in item.needed:
                 if (refusal := self._refusal(press)) is None:
                     yield Request(contexts[press], tokens, decoding, seed=seed, tag=(asked, press))
@@ -154,7 +167,7 @@ class Answerer:
         if press in work.presses and isinstance(answer, Failure):
             results = [Result(work.sample, press, None, answer)]
         elif press in work.presses and isinstance(answer, Answer):
-            question.results[press] = Result(work.sample, press, self._columns(answer))
+            question.results[press] = Result(work.sample, press, self._columns(question, answer))
             results = [question.results[press], *_with_fidelity(question, press)]
         if work.fidelity and press == BASELINE:
             if isinstance(answer, Failure):
@@ -185,10 +198,14 @@ class Answerer:
         seed, context = self._seed(question.work.sample.id), question.contexts[press]
         return Request(context, question.tokens, given_answer=ids, seed=seed, tag=(question, press))
 
-    def _columns(self, answer: Answer) -> dict[str, Any]:
-        context = answer.context
+    def _columns(self, question: _Question, answer: Answer) -> dict[str, Any]:
+        context, stops = answer.context, self._decoding(question.work.sample).stop_strings
+        stop_strings = () if stops is None else stops.stop_strings
+        reply = self._reader.read(answer.ids, question.prompt_end, stop_strings)
+        self._unfinished += reply.ended_in_reasoning
         return {
-            "prediction": self._encoder.decode(answer.ids),
+            "prediction": reply.final_answer,
+            **({} if reply.whole == reply.final_answer else {"reply": reply.whole}),
             "generated_tokens": len(answer.ids),
             "stop_reason": answer.stop_reason,
             "context_tokens": context.length,

@@ -50,6 +50,10 @@ class SamplePrompts:
     def question(self, sample: Sample) -> Tokens:
         return self._asking(sample.question, sample.answer_prefix, is_first=not sample.history)
 
+    def end(self, sample: Sample) -> str:
+        """The text between the question and the reply."""
+        return self.template.before_answer() + sample.answer_prefix
+
     def turn(self, question: str, reply: str, is_first: bool) -> Prompt:
         closing = self._builder.next_turn()
         return replace(closing, tokens=self._asking(question, reply, is_first) + closing.tokens)
