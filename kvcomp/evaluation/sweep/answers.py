@@ -185,13 +185,17 @@ class Answerer:
                 return _without_baseline(question, answer), []
             question.fidelities[press] = answer
             return _with_fidelity(question, press), []
+        baseline = answer.logits if press == BASELINE else question.baseline_logits
+        assert baseline is not None and answer.logits is not None
+        try:
+            question.fidelities[press] = fidelity(baseline, answer.logits)
+        except ValueError as error:
+            return self._on_logits(question, press, request, Failure.of(error))
         following = []
         if press == BASELINE:
-            question.baseline_logits = answer.logits
+            question.baseline_logits = baseline
             others = [x for x in question.work.presses if x != BASELINE and not self._refusal(x)]
             following = [self._along(question, x, request.given_answer) for x in others]
-        assert question.baseline_logits is not None and answer.logits is not None
-        question.fidelities[press] = fidelity(question.baseline_logits, answer.logits)
         return _with_fidelity(question, press), following
 
     def _along(self, question: _Question, press: int, ids: Sequence[int] | None) -> Request:
