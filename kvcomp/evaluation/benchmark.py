@@ -4,7 +4,11 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, ClassVar
+
+# What a chat template that prints the date sees, so that a prompt is the same on every day.
+PROMPT_DATE = datetime(2025, 1, 15, 12)
 
 
 @dataclass(frozen=True)

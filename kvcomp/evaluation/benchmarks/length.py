@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from kvcomp.evaluation.benchmark import Sample
+from kvcomp.evaluation.benchmark import PROMPT_DATE, Sample
 from kvcomp.model.chat_template import ChatTemplate
 from kvcomp.model.tokenizer import in_standard_form
 
@@ -69,7 +69,10 @@ class Meter:
         sizes = {}
         for wanted in (True, False):
             # Some templates grow when thinking is on, and some when it is off.
-            modes = [ChatTemplate(self.tokenizer, None, thinks, wanted) for thinks in (False, True)]
+            modes = [
+                ChatTemplate(self.tokenizer, None, thinks, wanted, now=PROMPT_DATE)
+                for thinks in (False, True)
+            ]
             opening = max(self._template(*x.around_context([False])) for x in modes)
             closing = max(self._template(x.before_answer()) for x in modes)
             between = max(self._template(x.after_answer()) for x in modes)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from kvcomp.evaluation.benchmark import Sample
+from kvcomp.evaluation.benchmark import PROMPT_DATE, Sample
 from kvcomp.evaluation.sweep.plan import Setting
 from kvcomp.evaluation.sweep.work import prompt_arguments, seen_question
 from kvcomp.model.chat_template import ChatTemplate
@@ -28,7 +28,11 @@ class SamplePrompts:
     ) -> None:
         framing = prompt_arguments(first, setting)
         self.template = ChatTemplate(
-            encoder.tokenizer, processor, framing["enable_thinking"], framing["use_chat_template"]
+            encoder.tokenizer,
+            processor,
+            framing["enable_thinking"],
+            framing["use_chat_template"],
+            now=PROMPT_DATE,
         )
         self._builder = PromptBuilder(parts, self.template, encoder, escape=True)
         self.text, self._seen = first.context, seen_question(first, setting.query_aware)
