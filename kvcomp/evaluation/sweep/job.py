@@ -42,13 +42,18 @@ def run_job(job: Job) -> Outcome:
 def _run(job: Job) -> Outcome:
     setting = job.setting
     benchmark, model = build_benchmark(setting.benchmark), Model(setting.model)
-    samples = benchmark.samples(
-        model.tokenizer, model.max_length, setting.limit, setting.seed, setting.query_aware
-    )
+
+    def draw(limit: int | None) -> list[Sample]:
+        return benchmark.samples(
+            model.tokenizer, model.max_length, limit, setting.seed, setting.query_aware
+        )
+
+    samples = draw(setting.limit)
     _check_samples(samples)
     described = identity.describe_setting(setting, model.describe(), benchmark)
     cells = [identity.describe_cell(described, benchmark.name, press) for press in job.presses]
     store = JobStore(job, cells, samples, model.device)
+    store.drop_stale(draw)
 
     contexts = by_prefill(samples, setting.query_aware)[job.shard :: setting.shards]
     store.add_passages([sample for context in contexts for sample in context])

@@ -2,7 +2,7 @@
 
 import logging
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from kvcomp.evaluation.results import store
 from kvcomp.evaluation.sweep import identity
 from kvcomp.evaluation.sweep.passage import passage_of
 from kvcomp.evaluation.sweep.plan import Job, Outcome
+from kvcomp.evaluation.sweep.stale_samples import still_given
 from kvcomp.evaluation.sweep.work import Result, Work, context_id
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,13 @@ class JobStore:
         }
         if self._stored.note_samples(**listing):
             self._writer.write("samples", [listing])
+
+    def drop_stale(self, draw: Callable[[int | None], Sequence[Sample]]) -> None:
+        """Unlist the stored questions that `draw`, which takes a limit, no longer gives."""
+        setting = self._cells[0]["setting"]
+        stored = self._stored.samples[setting]
+        if (kept := still_given(stored, self._digests, draw)) != stored:
+            self._writer.write("samples", [{"setting": setting, "digests": kept, "complete": True}])
 
     def add_passages(self, samples: Sequence[Sample]) -> None:
         new = [x for x in samples if self._digests[x.id] not in self._stored.passages]
