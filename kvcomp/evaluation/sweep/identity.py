@@ -1,28 +1,21 @@
 """Keys for results: digests of everything that could change them."""
 
-import functools
 import hashlib
-import inspect
 import json
-import logging
 import os
-import sys
 from collections.abc import Iterable
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import kvcomp
 from kvcomp.evaluation.benchmark import Benchmark, Sample
 from kvcomp.evaluation.results.labels import flatten
 from kvcomp.evaluation.sweep.build import targets
-from kvcomp.evaluation.sweep.live_code import described
+from kvcomp.evaluation.sweep.code_keys import kvcomp_code, press_code
 from kvcomp.evaluation.sweep.plan import PressSpec, Setting
 
-log = logging.getLogger(__name__)
-
-_LIBRARIES = ("kvcomp", "torch", "transformers")
+_LIBRARIES = ("torch", "transformers")
 _BLOCK = 1 << 16
 _SAMPLED_BLOCKS = 1024
 
@@ -49,6 +42,7 @@ def describe_setting(
         "seed": setting.seed,
         "query_aware": setting.query_aware,
         "prefill_chunk_size": setting.prefill_chunk_size,
+        "code": digest(kvcomp_code())[:8],
         # Without a build label such as "+cpu", so that another machine can resume.
         "versions": {name: version(name).partition("+")[0] for name in _LIBRARIES},
     }
@@ -56,7 +50,10 @@ def describe_setting(
 
 def describe_cell(setting: dict[str, Any], benchmark: str, press: PressSpec) -> dict[str, Any]:
     """The store's record of a cell."""
-    fingerprint = digest([_sources(press.config), _named_files(press.config)])
+    code = sorted(map(digest, press_code(target for target, _ in targets(press.config))))
+    fingerprint = digest([code, _named_files(press.config)])
+    # Recorded but not keyed: a release that changes no row's code keeps the rows.
+    versions = {"kvcomp": version("kvcomp"), **setting["versions"]}
     return {
         "cell": digest([setting, press.name, press.config, press.bits, fingerprint]),
         "setting": digest(setting),
@@ -67,7 +64,7 @@ def describe_cell(setting: dict[str, Any], benchmark: str, press: PressSpec) -> 
         "budget": press.budget,
         "bits": press.bits,
         "options": {**press.options, "fingerprint": fingerprint[:8]},
-        "config": {**setting, "press": press.config},
+        "config": {**setting, "versions": versions, "press": press.config},
     }
 
 
@@ -84,32 +81,6 @@ def files_digest(paths: Iterable[Path], sampled: bool = False) -> str:
                     file.seek(start)
                     found.update(file.read(_BLOCK))
     return found.hexdigest()[:16]
-
-
-def _sources(config: dict[str, Any]) -> list[str]:
-    """The code of a press and its bases. The engine is covered by its version."""
-    covered = {*_LIBRARIES, *sys.stdlib_module_names} - {"__main__"}
-    owners = {x for target, _ in targets(config) for x in getattr(target, "__mro__", [target])}
-    return sorted({_source(x) for x in owners if x.__module__.partition(".")[0] not in covered})
-
-
-def _source(owner: Any) -> str:
-    file = getattr(inspect.getmodule(owner), "__file__", None)
-    if file is None or owner.__module__ == "__main__":
-        return digest(described(owner, owner.__module__))
-    first_read, key = _as_first_read(owner, Path(file))
-    if files_digest([Path(file)]) != first_read:
-        log.warning(f"{file} has changed, but its old code runs until you reload it or restart.")
-    return key
-
-
-@functools.cache
-def _as_first_read(owner: Any, file: Path) -> tuple[str, str]:
-    """The file's digest, and a key. A file that is newer than this process may not be what runs."""
-    found = files_digest([file])
-    if file.is_file() and file.stat().st_mtime > kvcomp._IMPORTED_AT:
-        return found, digest([found, described(owner, owner.__module__)])
-    return found, found
 
 
 def _named_files(config: dict[str, Any]) -> dict[str, str]:

@@ -15,6 +15,7 @@ from kvcomp.evaluation.results import store
 from kvcomp.evaluation.sweep import identity
 from kvcomp.evaluation.sweep.passage import passage_of
 from kvcomp.evaluation.sweep.plan import Job, Outcome
+from kvcomp.evaluation.sweep.reasons import log_reasons
 from kvcomp.evaluation.sweep.stale_samples import still_given
 from kvcomp.evaluation.sweep.work import Result, Work, context_id
 
@@ -32,6 +33,7 @@ class JobStore:
         self._writer = store.Writer(Path(job.out), _environment(device))
         self.outcome = Outcome(cells[0]["cell"])
 
+        log_reasons(cells, self._stored.cells)
         self._writer.write("cell", [x for x in cells if x["cell"] not in self._stored.cells])
         listing: dict[str, Any] = {
             "setting": cells[0]["setting"],

@@ -3,15 +3,18 @@
 import dis
 import hashlib
 import inspect
+import logging
 import pickle
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+log = logging.getLogger(__name__)
 
 _WRAPPERS = {
     staticmethod: "__func__",
@@ -22,22 +25,35 @@ _WRAPPERS = {
 _BOOKKEEPING = ("__dataclass_", "__doc__", "__dict__", "__weakref__", "__firstlineno__", "_abc_")
 
 
-def described(item: Any, module: str, seen: frozenset[int] = frozenset()) -> Any:
-    """As JSON: its code, and whatever of `module` that code reads, such as helpers and weights."""
+def described(
+    item: Any,
+    modules: Collection[str],
+    others: set[str] | None = None,
+    seen: frozenset[int] = frozenset(),
+) -> Any:
+    """As JSON: its code, and whatever of `modules` that code reads, such as helpers and weights.
+
+    What it reads of any other module is only named, and `others` gains that module.
+    """
     if id(item) in seen:
         return "again"
+    others = set() if others is None else others
 
     def inner(part: Any) -> Any:
-        return described(part, module, seen | {id(item)})
+        return described(part, modules, others, seen | {id(item)})
 
     if item is None or isinstance(item, str | bytes | int | float):
         return repr(item)
     if inspect.ismodule(item):
+        if item.__name__ in modules:
+            return inner({name: x for name, x in vars(item).items() if not name.startswith("__")})
+        others.add(item.__name__)
         return item.__name__
     if isinstance(item, CodeType):
         return [item.co_code.hex(), item.co_names, inner(item.co_consts)]
     if inspect.isclass(item) or inspect.isfunction(item):
-        if item.__module__ != module:
+        if item.__module__ not in modules:
+            others.add(str(item.__module__))
             return f"{item.__module__}.{item.__qualname__}"
         return inner(getattr(item, "__wrapped__", None) or _members(item))
     for wrapper, attribute in _WRAPPERS.items():
@@ -50,9 +66,10 @@ def described(item: Any, module: str, seen: frozenset[int] = frozenset()) -> Any
     if isinstance(item, set | frozenset):
         return sorted(map(str, map(inner, item)))
     if isinstance(item, nn.Module) or (
-        type(item).__module__ == module and hasattr(item, "__dict__")
+        type(item).__module__ in modules and hasattr(item, "__dict__")
     ):
         return inner([type(item), vars(item)])
+    others.add(str(type(item).__module__))
     return _fingerprint(item)
 
 
@@ -63,7 +80,11 @@ def _fingerprint(item: Any) -> str:
             flat = item.detach().cpu().flatten().contiguous()
             item = str(item.dtype), tuple(item.shape), flat.view(torch.uint8).numpy().tobytes()
         return hashlib.sha256(pickle.dumps(item)).hexdigest()
-    except Exception:
+    except Exception as error:  # pickling runs the object's own code
+        log.warning(
+            f"A press's code reads a {type(item).__name__}, which cannot be compared ({error}). "
+            "So its stored rows are not reused."
+        )
         return uuid.uuid4().hex
 
 

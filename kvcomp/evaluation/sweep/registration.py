@@ -100,7 +100,7 @@ def _press_config(press: Press, place: str) -> dict[str, Any]:
     target, rebuilt = _target(kind), vars(kind(**arguments))
     for name, value in vars(press).items():
         twin = rebuilt.get(name, ...)
-        if twin is not value and described(twin, "") != described(value, ""):
+        if twin is not value and described(twin, ()) != described(value, ()):
             raise TypeError(
                 f"A sweep builds {kind.__name__} anew from its arguments, which would not give "
                 f"back its attribute {name!r}. Make that an argument, or load it from a path."
