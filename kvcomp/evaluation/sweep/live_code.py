@@ -5,6 +5,7 @@ import hashlib
 import inspect
 import logging
 import pickle
+import sys
 import uuid
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
@@ -47,7 +48,7 @@ def described(
     if inspect.ismodule(item):
         if item.__name__ in modules:
             return inner({name: x for name, x in vars(item).items() if not name.startswith("__")})
-        others.add(item.__name__)
+        others.update(x for x in list(sys.modules) if f"{x}.".startswith(f"{item.__name__}."))
         return item.__name__
     if isinstance(item, CodeType):
         return [item.co_code.hex(), item.co_names, inner(item.co_consts)]
