@@ -24,6 +24,7 @@ from kvcomp.evaluation.sweep.errors import (
     unknown_option,
 )
 from kvcomp.evaluation.sweep.plan import Job, PressSpec, Setting
+from kvcomp.evaluation.sweep.unread_options import check_all_read
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +76,7 @@ def _cells(
     taken = {_key(word) for _, used in composed for word in used}
     for key in refused.keys() - taken:
         raise SweepError(unknown_option(key, refused[key]))
+    check_all_read([master, *(config for config, _ in composed)])
     for key in refused:
         group = key.partition(".")[0]
         without = [config for config, used in composed if key not in map(_key, used)]

@@ -38,7 +38,11 @@ def refused_key(error: BaseException) -> str:
 
 
 def unknown_option(key: str, valid: Iterable[str]) -> str:
-    return f"{unknown('option', key, valid)}\nTo add one that the config lacks, write +{key}=..."
+    """Adding is suggested only where a constructor then takes the option, or refuses it."""
+    message = unknown("option", key, valid)
+    if key.startswith(("press.", "benchmark.", "model.kwargs.")):
+        message += f"\nIf it is a constructor's argument that the config omits, write +{key}=..."
+    return message
 
 
 def explain(error: BaseException) -> str:

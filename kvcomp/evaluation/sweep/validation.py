@@ -18,6 +18,8 @@ _MODEL_KEYS = (
     "enable_thinking",
     "kwargs",
 )
+# `from_pretrained` takes these without a word, and a sweep then overrides them.
+_DECODING_KEYS = ("do_sample", "temperature", "num_beams", "max_new_tokens")
 
 
 def check_size(ratio: Any, budget: Any) -> None:
@@ -57,6 +59,13 @@ def _check_model(model: dict[str, Any]) -> None:
         )
     if not isinstance(model["name"], str) or not model["name"]:
         raise SweepError(f"model.name must be a hub name or a folder; got {model['name']!r}.")
+    if not isinstance(model["kwargs"], dict):
+        raise SweepError(f"Write +model.kwargs.KEY=VALUE; got model.kwargs={model['kwargs']!r}.")
+    if ignored := [key for key in _DECODING_KEYS if key in model["kwargs"]]:
+        raise SweepError(
+            f"model.kwargs.{ignored[0]} would have no effect: the benchmark decides how answers "
+            "are decoded. See its options with --cfg job."
+        )
     if model["dtype"] not in DTYPES:
         raise SweepError(unknown("dtype", str(model["dtype"]), DTYPES))
     for key in ("use_chat_template", "enable_thinking"):
