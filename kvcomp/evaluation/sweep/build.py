@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 import hydra
 
@@ -29,7 +30,7 @@ def importing_from(paths: Sequence[str]) -> Iterator[None]:
 
 
 def build_benchmark(config: dict[str, Any]) -> Benchmark:
-    benchmark = hydra.utils.instantiate(config, _convert_="all")
+    benchmark = _instantiate(config)
     if not isinstance(benchmark, Benchmark):
         raise SweepError(f"The benchmark's _target_ must build a Benchmark; got {benchmark!r}.")
     return benchmark
@@ -41,7 +42,7 @@ def build_press(spec: PressSpec) -> "Press | None":
     try:
         for target, node in targets(spec.config):
             _check_arguments(target, node)
-        press = hydra.utils.instantiate(spec.config, _convert_="all")
+        press = _instantiate(spec.config)
     except Exception as error:
         raise SweepError(f"The press {spec.name} cannot be built. {explain(error)}") from error
     if not isinstance(press, kvcomp.Press):
@@ -58,6 +59,21 @@ def targets(config: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
     if isinstance(config, list):
         for item in config:
             yield from targets(item)
+
+
+def _instantiate(config: dict[str, Any]) -> Any:
+    """The config is resolved, so any `${` that is left in it is text."""
+
+    def as_text(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: as_text(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(as_text, value))
+        if isinstance(value, str) and "${" in value:  # Hydra resolves twice, so no escape lasts
+            return {"_target_": "urllib.parse.unquote", "_args_": [quote(value)]}
+        return value
+
+    return hydra.utils.instantiate(as_text(config), _convert_="all")
 
 
 def _check_arguments(target: Any, node: dict[str, Any]) -> None:
