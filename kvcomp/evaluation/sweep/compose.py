@@ -4,7 +4,7 @@ import copy
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue
 
 from kvcomp.evaluation.results.labels import BASELINE, QUANTIZED, flatten
-from kvcomp.evaluation.sweep import overrides, validation
+from kvcomp.evaluation.sweep import grid, overrides, validation
 from kvcomp.evaluation.sweep.errors import (
     SweepError,
     explain,
@@ -37,9 +37,17 @@ _ARGUMENTS = {"ratio": "compression_ratio", "budget": "budget"}
 _SIZES = (*_ARGUMENTS, "bits")
 
 
-def plan_jobs(loader: ConfigLoader, master: DictConfig, words: Sequence[str]) -> list[Job]:
-    """A job for each setting and shard. Those with one model are neighbours, to share a load."""
-    out = Path(str(master.out)).expanduser().absolute()
+def plan_jobs(
+    loader: ConfigLoader,
+    master: DictConfig,
+    words: Sequence[str],
+    out: Path,
+    check_benchmark: Callable[[Job], None],
+) -> list[Job]:
+    """A job for each setting and shard. Those with one model are neighbours, to share a load.
+
+    Each benchmark is checked at its first cell, so that a missing file does not wait for the rest.
+    """
     paths = [os.getcwd(), *(x.path for x in loader.get_sources() if x.scheme() == "file")]
     jobs: list[Job] = []
     for config, used in _cells(loader, master, words):
@@ -49,10 +57,14 @@ def plan_jobs(loader: ConfigLoader, master: DictConfig, words: Sequence[str]) ->
             )
         setting = Setting(**{x.name: _plain(config, x.name) for x in fields(Setting)})
         validation.check_setting(setting)
+        press = _press(config, used)
         job = next((job for job in jobs if job.setting == setting), None)
         if job is None:
-            jobs.append(job := Job(str(out), setting, [_BASELINE], used, paths))
-        if (press := _press(config, used)) not in job.presses:
+            job = Job(str(out), setting, [_BASELINE], used, paths)
+            if all(other.setting.benchmark != setting.benchmark for other in jobs):
+                check_benchmark(job)
+            jobs.append(job)
+        if press not in job.presses:
             job.presses.append(press)
     models = [job.setting.model for job in jobs]
     jobs.sort(key=lambda job: models.index(job.setting.model))
@@ -68,7 +80,7 @@ def _cells(
     Composing is slow, so it is done once for all ratios, budgets and bit widths.
     """
     sizes: dict[tuple[str, ...], list[list[str]]] = defaultdict(list)
-    for cell in overrides.expand(words, loader):
+    for cell in grid.expand(words, loader):
         size = [word for word in cell if word.partition("=")[0] in _SIZES]
         sizes[tuple(word for word in cell if word not in size)].append(size)
     refused: dict[str, set[str]] = defaultdict(set)
@@ -112,8 +124,7 @@ def _compose(
 def _sized(config: DictConfig, values: dict[str, Any]) -> DictConfig:
     config = copy.deepcopy(config)
     config.update(values)
-    validation.check_size(config.ratio, config.budget)
-    validation.check_bit_width(config.bits)
+    validation.check_size(config.ratio, config.budget, config.bits)
     if config.ratio is None:
         config.ratio = DEFAULT_RATIO if config.budget is None else 0.0
     config.ratio = float(config.ratio)

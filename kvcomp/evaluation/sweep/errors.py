@@ -22,6 +22,11 @@ def unknown(what: str, name: str, valid: Iterable[str]) -> str:
     return f"There is no {what} {name!r}.{did_you_mean(name, names)}\n{listed}"
 
 
+def unknown_config(group: str, name: str, valid: Iterable[str]) -> str:
+    hub = f"\nFor a hub name or a folder, write model.name={name}" if group == "model" else ""
+    return unknown(group, name, valid) + hub
+
+
 def keys_beside(error: BaseException) -> list[str] | None:
     """If Hydra refused an override for an unknown key, the full keys that do exist there."""
     cause = error.__cause__
@@ -53,8 +58,7 @@ def explain(error: BaseException) -> str:
         group = missing.rpartition("/")[0] if missing.startswith("hydra/") else missing
         group = group if group.startswith("hydra/") else group.partition("/")[0]
         name = missing.removeprefix(f"{group}/")
-        hub = f"\nFor a hub name or a folder, write model.name={name}" if group == "model" else ""
-        return unknown(group, name, error.options) + hub
+        return unknown_config(group, name, error.options)
     if (valid := keys_beside(error)) is not None:
         return unknown_option(refused_key(error), valid)
     if isinstance(error, MissingMandatoryValue):

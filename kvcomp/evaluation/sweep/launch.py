@@ -22,9 +22,11 @@ log = logging.getLogger(__name__)
 def launch_sweep(
     loader: ConfigLoader, launcher: Launcher, master: DictConfig, words: Sequence[str]
 ) -> None:
-    jobs = plan_jobs(loader, master, words)
+    out = Path(str(master.out)).expanduser().absolute()
+    store.check_folder(out)
+    jobs = plan_jobs(loader, master, words, out, _check_benchmark)
     with importing_from(jobs[0].import_paths):
-        _check(jobs)
+        _check_presses(jobs)
     outcomes = _launch(launcher, jobs, Path(master.hydra.sweep.dir).absolute())
     if baselines := {outcome.baseline for outcome in outcomes if outcome.baseline}:
         _sum_up(Path(jobs[0].out), baselines)
@@ -38,11 +40,13 @@ def launch_sweep(
         raise SweepError("\n".join([advice, *failures]))
 
 
-def _check(jobs: Sequence[Job]) -> None:
-    """Find bad input before any job is queued or any model is loaded; the quickest first."""
-    store.check_folder(Path(jobs[0].out))
-    for config in {str(job.setting.benchmark): job.setting.benchmark for job in jobs}.values():
-        build_benchmark(config).check()
+def _check_benchmark(job: Job) -> None:
+    with importing_from(job.import_paths):
+        build_benchmark(job.setting.benchmark).check()
+
+
+def _check_presses(jobs: Sequence[Job]) -> None:
+    """Before any job is queued or any model is loaded, and last, as it imports torch."""
     for press in {str(press.config): press for job in jobs for press in job.presses}.values():
         build_press(press)
     for bits in {press.bits for job in jobs for press in job.presses if press.bits}:

@@ -1,9 +1,8 @@
 """Hydra's override syntax, as a sweep needs it."""
 
-import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -106,21 +105,3 @@ def deferred(words: Sequence[str]) -> list[str]:
         else word
         for word, item in zip(words, given, strict=True)
     ]
-
-
-def expand(words: Sequence[str], loader: ConfigLoader) -> Iterator[tuple[str, ...]]:
-    """Every combination of the swept values. A later override replaces an earlier one."""
-    axes: dict[str, list[str]] = {}
-    for word in words:
-        item = parse(word, loader)
-        key = item.get_key_element()
-        if not item.is_sweep_override():
-            axes[key] = [word]
-        elif item.is_discrete_sweep():
-            values = dict.fromkeys(item.sweep_string_iterator())
-            axes[key] = [f"{key}={value}" for value in values]
-        else:
-            raise SweepError(f"{word} is not a list of values. Write a,b,c or range(...).")
-        if not axes[key]:
-            raise SweepError(f"{word} gives no values to sweep over.")
-    return itertools.product(*axes.values())

@@ -1,5 +1,7 @@
 """The root config's values, checked before anything slow is imported."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from kvcomp.evaluation.options import check_positive
@@ -20,35 +22,37 @@ _MODEL_KEYS = (
 )
 # `from_pretrained` takes these without a word, and a sweep then overrides them.
 _DECODING_KEYS = ("do_sample", "temperature", "num_beams", "max_new_tokens")
+MAX_SHARDS = 1_000
 
 
-def check_size(ratio: Any, budget: Any) -> None:
-    if ratio is not None:
-        check_ratio("ratio", ratio)
-    check_positive("budget", budget, optional=True)
+def check_size(ratio: Any, budget: Any, bits: Any) -> None:
+    for key, value in {"ratio": ratio, "budget": budget, "bits": bits}.items():
+        OPTION_CHECKS[key](value)
     if ratio and budget is not None:
         raise SweepError(f"Give ratio or budget, not both; got {ratio} and {budget}.")
 
 
-def check_bit_width(bits: Any) -> None:
+def check_setting(setting: Setting) -> None:
+    for key, value in vars(setting).items():
+        if key in OPTION_CHECKS:
+            OPTION_CHECKS[key](value)
+    _check_model(setting.model)
+
+
+def _check_bit_width(bits: Any) -> None:
     if bits is not None and not (type(bits) is int and bits in (8, 4)):
         raise SweepError(f"bits must be 8, 4, or null for the model's own dtype; got {bits!r}.")
 
 
-def check_setting(setting: Setting) -> None:
-    check_positive("limit", setting.limit, optional=True)
-    check_positive("prefill_chunk_size", setting.prefill_chunk_size, optional=True)
-    check_positive("batch_size", setting.batch_size, optional=True)
-    check_count("seed", setting.seed)
-    check_positive("shards", setting.shards)
-    _check_switch("query_aware", setting.query_aware)
-    _check_switch("cost", setting.cost)
-    if setting.fidelity is not None:
-        _check_switch("fidelity", setting.fidelity)
-    memory = setting.memory_limit_gb
+def _check_shards(shards: Any) -> None:
+    check_positive("shards", shards)
+    if shards > MAX_SHARDS:
+        raise SweepError(f"shards must be at most {MAX_SHARDS:,}; got {shards}.")
+
+
+def _check_memory(memory: Any) -> None:
     if memory is not None and not (type(memory) in (int, float) and 0 < memory < float("inf")):
         raise SweepError(f"memory_limit_gb must be a number above 0; got {memory!r}.")
-    _check_model(setting.model)
 
 
 def _check_model(model: dict[str, Any]) -> None:
@@ -75,3 +79,23 @@ def _check_model(model: dict[str, Any]) -> None:
 def _check_switch(name: str, value: Any) -> None:
     if not isinstance(value, bool):
         raise SweepError(f"{name} must be true or false; got {value!r}.")
+
+
+def _unless_null(check: Callable[[Any], object]) -> Callable[[Any], object]:
+    return lambda value: None if value is None else check(value)
+
+
+# The root options that can be checked one by one.
+OPTION_CHECKS: dict[str, Callable[[Any], object]] = {
+    "ratio": _unless_null(partial(check_ratio, "ratio")),
+    "bits": _check_bit_width,
+    "seed": partial(check_count, "seed"),
+    "shards": _check_shards,
+    "memory_limit_gb": _check_memory,
+    "fidelity": _unless_null(partial(_check_switch, "fidelity")),
+    **{key: partial(_check_switch, key) for key in ("query_aware", "cost")},
+    **{
+        key: partial(check_positive, key, optional=True)
+        for key in ("budget", "limit", "prefill_chunk_size", "batch_size")
+    },
+}
