@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from kvcomp.errors import UnsupportedError
+from kvcomp.model.text_limit import check_characters
 from kvcomp.model.tokenizer import in_standard_form
 from kvcomp.model.tokens import Span, Tokens
 
@@ -30,6 +31,8 @@ class TextEncoder:
 
         With `escape`, a special token counts as one only where template text spells it.
         """
+        own = sum(len(piece) for piece, span in pieces if span != Span.TEMPLATE)
+        check_characters("The text", own)
         # Some tokenizers put a space before a text, but not before what follows a special token.
         anchor = "" if at_start else self._anchor
         pieces = [(anchor, Span.TEMPLATE), *pieces]

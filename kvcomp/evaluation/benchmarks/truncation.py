@@ -6,6 +6,7 @@ from typing import Any
 
 from kvcomp.evaluation.benchmark import Sample
 from kvcomp.evaluation.benchmarks.length import Meter
+from kvcomp.model.text_limit import check_characters
 
 # (sample, where its context's tokens start, tokens to keep, tokens that follow) -> context
 Rule = Callable[[Sample, list[int], int, int], str]
@@ -93,6 +94,7 @@ def with_cue(sample: Sample, meter: Meter) -> Sample:
 
 
 def _cut(sample: Sample, meter: Meter, room: int, asked: int, rule: Rule | str) -> tuple[str, int]:
+    check_characters(f"The context of sample {sample.id}", len(sample.context))
     if len(sample.context.encode()) < room:  # a token is at least a byte
         return sample.context, 0
     starts = meter.starts(sample.context)
