@@ -23,6 +23,7 @@ from kvcomp.evaluation.sweep.job_store import JobStore
 from kvcomp.evaluation.sweep.memory import peak_memory
 from kvcomp.evaluation.sweep.model import Model
 from kvcomp.evaluation.sweep.plan import Job, Outcome
+from kvcomp.evaluation.sweep.signals import Interrupted, handlers_interrupt
 from kvcomp.evaluation.sweep.work import by_prefill
 
 log = logging.getLogger(__name__)
@@ -32,8 +33,11 @@ _QUIET_SECONDS = 15  # between progress lines, where no terminal redraws them
 
 def run_job(job: Job) -> Outcome:
     try:
-        with importing_from(job.import_paths):
+        with importing_from(job.import_paths), handlers_interrupt():
             return _run(job)
+    except Interrupted as error:
+        log.error(f"A job was interrupted. {error}")
+        return Outcome(failures={"The job": f"It was interrupted. {error}"})
     except Exception as error:  # told now, as the sweep's other jobs may run for hours
         log.error(f"A job stopped. {explain(error)}", exc_info=not is_bad_input(error))
         return Outcome(failures={"The job": explain(error)})
