@@ -45,7 +45,7 @@ def run_job(job: Job) -> Outcome:
 
 def _run(job: Job) -> Outcome:
     setting = job.setting
-    benchmark, model = build_benchmark(setting.benchmark), Model(setting.model)
+    benchmark, model = build_benchmark(setting.benchmark), Model(setting.model, job.workers)
 
     def draw(limit: int | None) -> list[Sample]:
         return benchmark.samples(

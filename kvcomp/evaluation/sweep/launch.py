@@ -1,7 +1,9 @@
 """A whole sweep: check it, hand its jobs to Hydra's launcher, and sum up."""
 
 import logging
+import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from hydra.core.config_loader import ConfigLoader
@@ -27,6 +29,8 @@ def launch_sweep(
     jobs = plan_jobs(loader, master, words, out, _check_benchmark)
     with importing_from(jobs[0].import_paths):
         _check_presses(jobs)
+    workers = _workers(master.hydra.launcher, len(jobs))
+    jobs = [replace(job, workers=workers) for job in jobs]
     outcomes = _launch(launcher, jobs, Path(master.hydra.sweep.dir).absolute())
     if baselines := {outcome.baseline for outcome in outcomes if outcome.baseline}:
         _sum_up(Path(jobs[0].out), baselines)
@@ -56,6 +60,12 @@ def _check_presses(jobs: Sequence[Job]) -> None:
             check_bits(bits)
         except ImportError as error:
             raise SweepError(str(error)) from error
+
+
+def _workers(launcher: DictConfig, jobs: int) -> int:
+    """Only joblib's share a machine's GPUs. Slurm shows each job its own."""
+    wanted = launcher.get("n_jobs", 1)
+    return max(1, min(jobs, wanted if wanted > 0 else (os.cpu_count() or 1) + 1 + wanted))
 
 
 def _launch(launcher: Launcher, jobs: Sequence[Job], logs: Path) -> list[Outcome]:

@@ -9,20 +9,21 @@ import torch
 import transformers
 
 from kvcomp.attention.backends import check_backend
-from kvcomp.evaluation.sweep.devices import choose_device, choose_dtype
+from kvcomp.evaluation.sweep.devices import choose_device, choose_dtype, memory_to_map
 from kvcomp.evaluation.sweep.errors import SweepError
 from kvcomp.evaluation.sweep.identity import digest, files_digest
 from kvcomp.integrations.pipeline.pipeline import TASK, KVPressPipeline
 from kvcomp.model.config import position_limit
 
+_AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 # The last pipeline that this process loaded, for its next job.
 _loaded: dict[str, KVPressPipeline] = {}
 
 
 class Model:
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, config: dict[str, Any], workers: int = 1) -> None:
         check_backend(config["backend"])
-        self._config = config
+        self._config, self._workers = config, workers
         self._name = os.path.expanduser(config["name"])
         self._kwargs = dict(config["kwargs"])
         self._source = {
@@ -63,6 +64,8 @@ class Model:
     def _load(self) -> Any:
         kwargs = dict(self._kwargs)
         device_map = kwargs.pop("device_map", None)
+        if device_map in _AUTOMATIC_MAPS and "max_memory" not in kwargs:
+            kwargs["max_memory"] = memory_to_map(self._config["device"], self.device, self._workers)
         return transformers.pipeline(  # type: ignore[call-overload]
             TASK,
             model=self._name,

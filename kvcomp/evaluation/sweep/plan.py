@@ -49,6 +49,7 @@ class Job:
     overrides: list[str]  # of one of its cells, for Hydra to compose the launcher's config with
     import_paths: list[str]  # where the user's own modules may be
     shard: int = 0
+    workers: int = 1  # the sweep's jobs that run at once on this machine
 
     def save(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
