@@ -57,14 +57,13 @@ def plan_jobs(
             )
         setting = Setting(**{x.name: _plain(config, x.name) for x in fields(Setting)})
         validation.check_setting(setting)
-        press = _press(config, used)
         job = next((job for job in jobs if job.setting == setting), None)
         if job is None:
             job = Job(str(out), setting, [_BASELINE], used, paths)
             if all(other.setting.benchmark != setting.benchmark for other in jobs):
                 check_benchmark(job)
             jobs.append(job)
-        if press not in job.presses:
+        if (press := _press(config, used)) not in job.presses:
             job.presses.append(press)
     models = [job.setting.model for job in jobs]
     jobs.sort(key=lambda job: models.index(job.setting.model))

@@ -21,7 +21,7 @@ def still_given(
         if stored.keys() <= given.keys():
             break
         try:
-            given |= {x.id: sample_digest(x) for x in draw(limit) if x.id in stored}
+            given = {x.id: sample_digest(x) for x in draw(limit) if x.id in stored} | given
         except ValueError as error:
             log.warning(f"The stored questions beyond the limit cannot be checked. {error}")
             break
