@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from kvcomp.evaluation.sweep import compose
 from kvcomp.evaluation.sweep.model import Model
 
 
@@ -39,6 +40,14 @@ from kvcomp.evaluation.sweep.model import Model
         ("press=knorm,broken budget=64", ["broken takes a ratio, and no budget"]),
         ("press._target_=nowhere.Press", ["nowhere"]),
         ("ratio=interval(0,1)", ["not a list of values"]),
+        ("+tempreture=0.7", ["Nothing reads tempreture"]),
+        ("++ratoi=0.5,0.7", ["Nothing reads ratoi", "Did you mean 'ratio'"]),
+        ("+my.a=4 +my.b=8 limit=${my.a}", ["Nothing reads my.b"]),
+        ("+model.kwargs.temperature=0.7", ["model.kwargs.temperature would have no effect"]),
+        ("benchmark.path=[it's]", ["cannot be read"]),
+        ("budget=range(1,101) seed=range(100)", ["10,000 cells (100 budget x 100 seed)", "5,000"]),
+        ("seed=range(1000000000)", ["more than 5,000 values of seed"]),
+        ("shards=1000000000", ["at most 1,000"]),
         ("keydiff", ["key=value; got 'keydiff'"]),
         ("benchmark=listed benchmark.path=absent.json", ["absent.json"]),
     ],
@@ -62,6 +71,37 @@ def test_a_mistyped_name_is_refused_without_importing_torch(tmp_path):
         [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.stdout == "[1, 1, 1, 1] False\n", done.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "composed"),
+    [
+        ("ratio=0.5,1", 0),
+        ("limit=1,0", 0),
+        ("press=knorm,snapk", 0),
+        ("benchmark=listed benchmark.path=absent.json", 1),
+    ],
+)
+def test_a_large_grid_is_not_composed_to_find_a_plain_mistake(command, monkeypatch, line, composed):
+    cells, real = [], compose._sized
+    monkeypatch.setattr(compose, "_sized", lambda *cell: cells.append(cell) or real(*cell))
+    assert command.run("bits=null,8,4", *line.split()) == 1
+    assert len(cells) == composed
+
+
+def test_adding_an_option_is_advised_only_where_something_takes_it(command):
+    for word, advised in {"tempreture=1": False, "model.dtyp=1": False, "press.a=1": True}.items():
+        assert command.run(word) == 1
+        assert ("write +" in command.stderr) == advised
+
+
+def test_a_huge_context_is_refused_before_it_is_tokenised(command, pipe):
+    text = "word " * 4_000_000
+    (command.folder / "huge.txt").write_text(text)
+    assert command.run("benchmark=file", "benchmark.path=huge.txt", "benchmark.question=Why?") == 1
+    assert "characters, and kvcomp's limit is 16,777,216" in command.stderr
+    with pytest.raises(ValueError, match="20,000,000 characters"):
+        pipe(text, question="Why?")
 
 
 def test_out_must_be_a_folder(command):

@@ -1,11 +1,14 @@
 """A failing cell is recorded, and stops nothing else."""
 
+import signal
 import time
 
+import pytest
 import torch
 
 from kvcomp.engine import decode, prefill
-from kvcomp.evaluation.sweep import job_store
+from kvcomp.evaluation.sweep import answers, job_store
+from kvcomp.evaluation.sweep.fidelity import fidelity
 from kvcomp.evaluation.sweep.memory import peak_memory
 
 
@@ -92,6 +95,42 @@ def test_a_failing_metric_loses_no_prediction(command, monkeypatch):
     assert unscored["score"].isna().all()
     assert scored["score"].notna().all()
     assert unscored["prediction"].equals(scored["prediction"])
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("side", [0, 1])
+def test_logits_that_are_not_finite_have_no_fidelity(bad, side):
+    logits = torch.zeros(2, 3, 5)
+    logits[..., 0] = -torch.inf  # a token that the model never writes
+    assert fidelity(*logits) == {"kl_divergence": 0, "top1_agreement": 1}
+    logits[side, 1, 2] = bad
+    with pytest.raises(ValueError, match="not finite"):
+        fidelity(*logits)
+
+
+def test_a_cell_whose_logits_are_not_finite_fails_alone(command, monkeypatch):
+    def overflowing(baseline, cell):
+        return fidelity(baseline, cell if cell is baseline else cell * torch.nan)
+
+    monkeypatch.setattr(answers, "fidelity", overflowing)
+    assert command.run("press=knorm", "fidelity=true") == 1
+    assert "knorm ratio=0.5, on" in command.stderr
+    measured = command.results().groupby("press")["top1_agreement"].count()
+    assert measured.to_dict() == {"none": 4, "knorm": 0}
+
+
+def test_a_scheduler_that_gives_up_ends_the_job_and_blames_no_press(command, monkeypatch):
+    def give_up(*_):
+        raise RuntimeError("Job not requeued because: timed-out too many times.")
+
+    monkeypatch.setattr(decode, "step", lambda *_: signal.raise_signal(signal.SIGUSR2))
+    before = signal.signal(signal.SIGUSR2, give_up)
+    try:
+        assert command.run() == 1
+    finally:
+        assert signal.signal(signal.SIGUSR2, before) is give_up
+    assert "It was interrupted. Job not requeued" in command.stderr
+    assert not command.records("error")
 
 
 def test_each_memory_peak_belongs_to_its_own_job():

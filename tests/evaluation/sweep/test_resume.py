@@ -1,13 +1,16 @@
 """Rerunning a command computes what is missing or has changed, and nothing else."""
 
+import json
 import shutil
 import sys
+from datetime import datetime
 
 import pytest
+from transformers.utils import chat_template_utils
 
 from kvcomp.evaluation.sweep.model import Model
 from tests.evaluation.command import USER
-from tests.support.tiny import tiny_model
+from tests.support.tiny import tiny_model, tiny_tokenizer
 
 
 def test_only_what_changed_is_computed(command, compressed, monkeypatch):
@@ -51,6 +54,34 @@ def test_an_edited_benchmark_replaces_its_old_rows(command, compressed):
     compressed.clear()
     assert command("press=knorm").equals(first)
     assert not compressed
+
+
+def test_a_limit_reports_the_stored_questions_that_are_still_in_the_data(command):
+    def questions(names, *words):
+        rows = [{"id": x[0], "context": "A notice.", "question": x, "answer": "a"} for x in names]
+        (command.folder / "data.json").write_text(json.dumps(rows))
+        data = "benchmark=file", "benchmark.path=data.json", "benchmark.max_new_tokens=1"
+        return set(command("press=none", *data, *words)["question"].str.strip())
+
+    assert questions("abcdef") == set("abcdef")
+    assert questions("abcdefghijkl", "limit=1") >= set("abcdef")
+    edited = ["a", "b", "c, edited", "d, edited"]
+    assert {"a", "b"} <= questions(edited, "limit=1") <= set(edited)
+    assert "no longer in the data" in command.stderr
+
+
+def test_a_template_that_prints_the_date_gives_the_same_rows_on_any_day(command, monkeypatch):
+    folder, tokenizer = shutil.copytree(command.model, "dated"), tiny_tokenizer()
+    tokenizer.chat_template = "{{ strftime_now('%A %d %B ') * 5 }}" + tokenizer.chat_template
+    tokenizer.save_pretrained(folder)
+
+    def rows_on(*day):
+        clock = type("Clock", (), {"now": staticmethod(lambda: datetime(*day))})
+        monkeypatch.setattr(chat_template_utils, "datetime", clock)
+        words = "model.name=dated", "benchmark=needle", "press=none", "limit=1"
+        return command(*words, out=str(day[1]))[["context_id", "context_tokens", "prediction"]]
+
+    assert rows_on(2026, 5, 1).equals(rows_on(2026, 9, 30))
 
 
 def test_a_press_is_keyed_by_the_content_of_its_file(command):

@@ -3,12 +3,17 @@
 import multiprocessing
 import random
 import time
+from types import SimpleNamespace
 
 import pytest
+import torch
+import transformers
 from pandas.testing import assert_frame_equal
 
 from kvcomp.evaluation.cli import main
+from kvcomp.evaluation.sweep import devices
 from kvcomp.evaluation.sweep.devices import claim
+from kvcomp.evaluation.sweep.plan import Job
 from tests.evaluation.command import samples
 
 SWEEP = ["press=ada_snapkv", "ratio=0.5,0.75", "batch_size=4"]
@@ -75,6 +80,8 @@ def test_shards_on_a_launcher(command, undisturbed, compressed, launcher, plugin
     assert_frame_equal(results, undisturbed)
     assert not compressed, "the work was done in other processes"
     assert [job["answers"] for job in command.records("job")] == [48 // shards] * shards
+    planned = map(Job.load, command.folder.glob("out/logs/*/job-*.json"))
+    assert {job.workers for job in planned} == {2 if "n_jobs" in launcher else 1}
 
 
 def test_the_slurm_config_requeues_jobs(command):
@@ -89,6 +96,32 @@ def test_workers_spread_over_the_gpus(tmp_path):
     assert [index for index, _ in claims] == [0, 1, 2, 0]
     claims[1][1].release()
     assert claim(["c", "b"], tmp_path)[0] == 1  # the free one, under another numbering
+
+
+def test_an_automatic_device_map_gets_a_workers_share_of_the_gpus(tmp_path, monkeypatch):
+    monkeypatch.setattr(devices.tempfile, "gettempdir", lambda: tmp_path)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda i: SimpleNamespace(uuid=i))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (10, 20))
+    claims, gpu, own = [], torch.device("cuda", 3), devices._own_gpu.__wrapped__
+    monkeypatch.setattr(devices, "_own_gpu", lambda n: claims.append(own(n)) or claims[-1])
+    shares = [list(devices.memory_to_map("auto", gpu, workers=2)) for _ in range(2)]
+    assert shares == [[0, 1, "cpu"], [2, 3, "cpu"]]
+    assert list(devices.memory_to_map("cuda:3", gpu, workers=1)) == [3, "cpu"]
+    assert devices.memory_to_map("auto", gpu, workers=1) is None
+
+
+def test_an_automatic_device_map_keeps_to_the_named_device(command, monkeypatch):
+    pytest.importorskip("accelerate")
+    limits, real = [], transformers.pipeline
+
+    def load(*arguments, **options):
+        limits.append(list(options["model_kwargs"]["max_memory"]))
+        return real(*arguments, **options)
+
+    monkeypatch.setattr("transformers.pipeline", load)
+    assert len(command("model.device=cpu", "+model.kwargs.device_map=auto", "limit=1")) == 2
+    assert limits == [["cpu"]]
 
 
 def test_questions_without_a_context_are_sharded_and_resampled_one_by_one(command):
