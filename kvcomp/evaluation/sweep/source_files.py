@@ -5,7 +5,7 @@ import functools
 import hashlib
 import importlib.util
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ _KEYED_ELSEWHERE = {"kvcomp", "torch", "transformers", "__main__", *sys.stdlib_m
 
 
 def code_digest(file: Path) -> str:
-    return _read(file.read_bytes())[0]
+    return _digest(file.read_bytes())
 
 
 def imported_files(modules: Iterable[str], package: str) -> dict[str, Path]:
@@ -30,7 +30,7 @@ def imported_files(modules: Iterable[str], package: str) -> dict[str, Path]:
         if file and (name.partition(".")[0] == package or not _INSTALLED & set(file.parts)):
             found[name] = file
             parts = name.split(".") + ["__init__"] * (file.name == "__init__.py")
-            for level, imported in _read(file.read_bytes())[1]:
+            for level, imported in _imports(file.read_bytes()):
                 parents = parts[:-level] if level else []
                 waiting.add(".".join(filter(None, [*parents, imported])))
     return dict(sorted(found.items()))
@@ -52,13 +52,15 @@ def _file_of(name: str) -> Path | None:
 
 
 @functools.cache
-def _read(source: bytes) -> tuple[str, list[tuple[int, str]]]:
-    """A digest of the code, and its imports, each with its number of leading dots."""
+def _digest(source: bytes) -> str:
+    return hashlib.sha256(repr(_meaning(_parsed(source))).encode()).hexdigest()
+
+
+def _parsed(source: bytes) -> ast.AST:
     try:
-        tree = ast.parse(source)
+        return ast.parse(source)
     except SyntaxError:  # halfway through an edit; whoever imports it will hear
-        return hashlib.sha256(source).hexdigest(), []
-    return hashlib.sha256(repr(_meaning(tree)).encode()).hexdigest(), list(_imports(tree))
+        return ast.Constant(source)
 
 
 def _meaning(node: Any) -> Any:
@@ -77,12 +79,15 @@ def _is_docstring(node: Any) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
-def _imports(tree: ast.AST) -> Iterator[tuple[int, str]]:
-    """Also those inside functions. A name that is imported from a package may be a module."""
-    for node in ast.walk(tree):
+@functools.cache
+def _imports(source: bytes) -> list[tuple[int, str]]:
+    """Each with its leading dots, also inside functions. An imported name may be a module."""
+    found = []
+    for node in ast.walk(_parsed(source)):
         if isinstance(node, ast.Import):
-            yield from ((0, alias.name) for alias in node.names)
+            found += [(0, alias.name) for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            yield node.level, node.module or ""
             prefix = f"{node.module}." if node.module else ""
-            yield from ((node.level, prefix + alias.name) for alias in node.names)
+            found.append((node.level, node.module or ""))
+            found += [(node.level, prefix + alias.name) for alias in node.names]
+    return found
