@@ -1,7 +1,7 @@
 """Reading and building transformers' own cache layers."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -61,10 +61,15 @@ class PassThroughLayer(LayerBase):
 class PassThroughCache(stock.DynamicCache):
     """What the engine gives the model for one call. Only its recurrent layers hold anything."""
 
-    def __init__(self, config: Any, attention_layers: Iterable[int], seen: int) -> None:
-        super().__init__(config=config)
-        for index in attention_layers:
-            self.layers[index] = PassThroughLayer(seen)
+    def __init__(self, config: Any, attention_layers: Collection[int], seen: int) -> None:
+        count = config.num_hidden_layers
+        # Reading the layers' types takes as long as a small model's step, so it is done if needed.
+        super().__init__(config=config if len(attention_layers) < count else None)
+        others = dict(enumerate(self.layers))
+        self.layers = [
+            PassThroughLayer(seen) if index in attention_layers else others[index]
+            for index in sorted({*others, *attention_layers})
+        ]
 
 
 def check_replaceable(cache: Any, indices: list[int]) -> None:
