@@ -17,3 +17,4 @@ use_chat_template: true
 truncation: null  # middle or end; null refuses a context that is too long
 max_prompt_tokens: null  # what the model's limit leaves
 whole_articles: false  # SQuAD: the context is the article, not the paragraph
+stop_strings: null  # an answer ends before the first of these

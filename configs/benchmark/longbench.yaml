@@ -6,3 +6,4 @@ max_new_tokens: null  # each task's official budget
 max_prompt_tokens: null  # what the model's limit leaves
 prompts: null  # a file of templates, for rows that carry no prompt
 metric: null  # for the code tasks: difflib (the default) or indel
+stop_strings: null  # an answer ends before the first of these

@@ -4,3 +4,4 @@ revision: null
 max_new_tokens: null  # 128
 max_prompt_tokens: 120000
 prompts: null  # a file of templates, for rows that carry no prompt
+stop_strings: null  # an answer ends before the first of these

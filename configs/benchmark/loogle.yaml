@@ -6,3 +6,4 @@ max_new_tokens: null  # each task's official budget
 max_prompt_tokens: null  # what the model's limit leaves
 prompts: null  # a file of templates, for rows that carry no prompt
 metric: null  # rouge_l, and exact_match for the cloze task
+stop_strings: null  # an answer ends before the first of these

@@ -5,3 +5,4 @@ max_new_tokens: null  # 32000, or what the model's limit leaves
 temperature: 0.0  # greedy; reasoning models usually take 0.6
 top_p: 0.95
 repeats: 1  # sampled answers to each problem
+stop_strings: null  # an answer ends before the first of these

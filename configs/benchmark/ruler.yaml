@@ -4,3 +4,4 @@ revision: null
 tasks: null  # all
 max_new_tokens: null  # each task's official budget
 length: 4096  # or 8192, 16384
+stop_strings: null  # an answer ends before the first of these

@@ -6,3 +6,4 @@ max_new_tokens: null  # each task's official budget
 max_prompt_tokens: 131072
 prompts: null  # a file of templates, for rows that carry no prompt
 mode: multi_turn  # or multi_request
+stop_strings: null  # an answer ends before the first of these

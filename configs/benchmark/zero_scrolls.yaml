@@ -4,3 +4,4 @@ revision: null
 tasks: null  # all
 max_new_tokens: null  # each task's usual budget
 max_prompt_tokens: null  # what the model's limit leaves
+stop_strings: null  # an answer ends before the first of these

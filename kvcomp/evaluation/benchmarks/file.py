@@ -9,8 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from kvcomp.evaluation.benchmark import Benchmark, Sample
+from kvcomp.evaluation.benchmark import Sample
 from kvcomp.evaluation.benchmarks import field_values, formats, squad
+from kvcomp.evaluation.benchmarks.built_in import BuiltIn
 from kvcomp.evaluation.benchmarks.data_row import DataRow
 from kvcomp.evaluation.benchmarks.selection import drawn
 from kvcomp.evaluation.benchmarks.truncation import Rule, cut_end, cut_middle, fitted_to
@@ -36,7 +37,7 @@ _EXCEL_CELL = 32_767
 
 
 @dataclass(kw_only=True)
-class File(Benchmark):
+class File(BuiltIn):
     name = "file"
 
     path: str
@@ -64,15 +65,14 @@ class File(Benchmark):
         if not self._all:
             raise ValueError(f"{self.path} has no rows.")
 
-    def samples(
+    def _samples(
         self,
         tokenizer: Any,
-        max_length: int | None = None,
-        limit: int | None = None,
-        seed: int = 0,
-        query_aware: bool = False,
+        max_length: int | None,
+        limit: int | None,
+        seed: int,
+        query_aware: bool,
     ) -> list[Sample]:
-        self.check()
         if unlabelled := sum(not sample.references for sample in self._all):
             _log.warning(
                 f"{unlabelled} of {len(self._all)} rows of {self.path} have no answer, and get no "

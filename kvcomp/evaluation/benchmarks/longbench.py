@@ -57,12 +57,12 @@ class LongBench(Templated):
     path: str = "Xnhyacinth/LongBench"
     metric: str | None = None  # for the code tasks: difflib or indel
 
-    def samples(self, tokenizer: Any, *arguments: Any, **options: Any) -> list[Sample]:
+    def _samples(self, tokenizer: Any, *arguments: Any, **options: Any) -> list[Sample]:
         ends = [tokenizer.eos_token_id, tokenizer.encode("\n", add_special_tokens=False)[-1]]
         one_line = {"eos_token_id": [x for x in ends if x is not None], "min_new_tokens": 1}
         return [
             replace(sample, generation=one_line) if sample.task == "samsum" else sample
-            for sample in super().samples(tokenizer, *arguments, **options)
+            for sample in super()._samples(tokenizer, *arguments, **options)
         ]
 
     def _metric(self) -> str | None:

@@ -29,17 +29,17 @@ class _Problems(Published):
             raise ValueError("Greedy repeats are all alike. Set benchmark.temperature, e.g. 0.6.")
         super().check()
 
-    def samples(
+    def _samples(
         self,
         tokenizer: Any,
-        max_length: int | None = None,
-        limit: int | None = None,
-        seed: int = 0,
-        query_aware: bool = False,
+        max_length: int | None,
+        limit: int | None,
+        seed: int,
+        query_aware: bool,
     ) -> list[Sample]:
         """`limit` counts problems. A problem is never cut: its answer gets the room left."""
         meter, samples = Meter(tokenizer), []
-        for sample in super().samples(tokenizer, None, limit, seed, query_aware):
+        for sample in super()._samples(tokenizer, None, limit, seed, query_aware):
             prompt = meter.total(sample) - sample.max_new_tokens
             if max_length is not None and prompt + sample.max_new_tokens > max_length:
                 if prompt >= max_length:

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvcomp.evaluation.benchmark import Benchmark, Sample
+from kvcomp.evaluation.benchmark import Sample
 from kvcomp.evaluation.benchmarks import prose
+from kvcomp.evaluation.benchmarks.built_in import BuiltIn
 from kvcomp.evaluation.benchmarks.length import Meter, check_lengths
 from kvcomp.evaluation.benchmarks.selection import evenly
 from kvcomp.evaluation.options import check_positive, listed, positive_list
 
 
 @dataclass(kw_only=True)
-class Needle(Benchmark):
+class Needle(BuiltIn):
     name = "needle"
 
     lengths: int | Sequence[int] = (512, 1024)  # tokens: the whole prompt and its answer
@@ -29,15 +30,14 @@ class Needle(Benchmark):
                     f"benchmark.depths must be from 0 (the start) to 1 (the end); got {depth!r}."
                 )
 
-    def samples(
+    def _samples(
         self,
         tokenizer: Any,
-        max_length: int | None = None,
-        limit: int | None = None,
-        seed: int = 0,
-        query_aware: bool = False,
+        max_length: int | None,
+        limit: int | None,
+        seed: int,
+        query_aware: bool,
     ) -> list[Sample]:
-        self.check()
         lengths, depths = listed(self.lengths), listed(self.depths)
         check_lengths(lengths, max_length)
         # Each length starts at another depth, so that a small limit still sees all depths.

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from kvcomp.evaluation.benchmark import Benchmark, Sample
+from kvcomp.evaluation.benchmark import Sample
 from kvcomp.evaluation.benchmarks import sources
+from kvcomp.evaluation.benchmarks.built_in import BuiltIn
 from kvcomp.evaluation.benchmarks.data_row import DataRow
 from kvcomp.evaluation.benchmarks.formats import record_rows
 from kvcomp.evaluation.benchmarks.selection import drawn
@@ -21,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
-class Published(Benchmark):
+class Published(BuiltIn):
     """A subclass says how a row becomes samples."""
 
     path: str  # a data set on the hub, a folder or a file
@@ -56,15 +57,14 @@ class Published(Benchmark):
         check_metrics(self.name, self._tasks, self._metric())
         _ = self._all  # reading the rows validates them
 
-    def samples(
+    def _samples(
         self,
         tokenizer: Any,
-        max_length: int | None = None,
-        limit: int | None = None,
-        seed: int = 0,
-        query_aware: bool = False,
+        max_length: int | None,
+        limit: int | None,
+        seed: int,
+        query_aware: bool,
     ) -> list[Sample]:
-        self.check()
         chosen, limits = drawn(self._all, limit, seed), (max_length, self.max_prompt_tokens)
         return fitted_to(tokenizer, chosen, self._all, query_aware, *limits, self._rule())
 

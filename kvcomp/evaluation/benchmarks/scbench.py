@@ -42,16 +42,16 @@ class SCBench(Templated):
         check_choice("SCBench mode", self.mode, ["multi_turn", "multi_request"])
         super().check()
 
-    def samples(
+    def _samples(
         self,
         tokenizer: Any,
-        max_length: int | None = None,
-        limit: int | None = None,
-        seed: int = 0,
-        query_aware: bool = False,
+        max_length: int | None,
+        limit: int | None,
+        seed: int,
+        query_aware: bool,
     ) -> list[Sample]:
         # The turns of a conversation get one cut, whether or not the press sees a question.
-        return super().samples(tokenizer, max_length, limit, seed, query_aware=False)
+        return super()._samples(tokenizer, max_length, limit, seed, query_aware=False)
 
     def _data_names(self, task: str) -> list[str]:
         return [f"scbench_{task}"]

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvcomp.evaluation.benchmark import Benchmark, Sample
+from kvcomp.evaluation.benchmark import Sample
+from kvcomp.evaluation.benchmarks.built_in import BuiltIn
 from kvcomp.evaluation.benchmarks.length import Meter, check_lengths
 from kvcomp.evaluation.benchmarks.ruler import new_tokens
 from kvcomp.evaluation.benchmarks.selection import evenly
@@ -13,7 +14,7 @@ from kvcomp.evaluation.options import check_positive, chosen_tasks, listed, posi
 
 
 @dataclass(kw_only=True)
-class Synthetic(Benchmark):
+class Synthetic(BuiltIn):
     name = "synthetic"
 
     tasks: str | Sequence[str] | None = None
@@ -27,15 +28,14 @@ class Synthetic(Benchmark):
         check_positive("benchmark.repeats", self.repeats)
         check_positive("benchmark.max_new_tokens", self.max_new_tokens, optional=True)
 
-    def samples(
+    def _samples(
         self,
         tokenizer: Any,
-        max_length: int | None = None,
-        limit: int | None = None,
-        seed: int = 0,
-        query_aware: bool = False,
+        max_length: int | None,
+        limit: int | None,
+        seed: int,
+        query_aware: bool,
     ) -> list[Sample]:
-        self.check()
         check_lengths(listed(self.lengths), max_length)
         grid = [
             (task, length, run)
