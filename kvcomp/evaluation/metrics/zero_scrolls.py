@@ -17,10 +17,15 @@ def _rouge(prediction: str, references: Sequence[Any], details: Details) -> floa
 
 
 def _ascii_f1(prediction: str, reference: str) -> float:
-    from unidecode import unidecode
+    return f1(_ascii_words(prediction), _ascii_words(reference))
 
-    given, expected = (unidecode(" ".join(english_words(x))) for x in (prediction, reference))
-    return f1(given.split(), expected.split())
+
+def _ascii_words(text: str) -> list[str]:
+    """As in the official script, a Han character ends a word, and the times sign is an x."""
+    from anyascii import anyascii
+
+    spaced = re.sub("[\u3400-\u9fff]", r"\g<0> ", " ".join(english_words(text)))
+    return anyascii(spaced.replace("×", "x")).split()
 
 
 def _letter(prediction: str, reference: str) -> float:
@@ -50,7 +55,7 @@ TASKS: Tasks = {
         task: {"rouge": Metric(_rouge, ("rouge_score",))}
         for task in ("gov_report", "summ_screen_fd", "qmsum", "squality")
     },
-    **{x: {"f1": best(_ascii_f1, "unidecode")} for x in ("qasper", "narrative_qa", "musique")},
+    **{x: {"f1": best(_ascii_f1, "anyascii")} for x in ("qasper", "narrative_qa", "musique")},
     "quality": {"accuracy": best(_letter)},
     "space_digest": {"similarity": best(_percentage)},
     "book_sum_sort": {"concordance": best(_order)},

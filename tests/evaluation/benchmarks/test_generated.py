@@ -10,7 +10,7 @@ from kvcomp.evaluation.benchmarks.synthetic import Synthetic
 from kvcomp.evaluation.benchmarks.synthetic_tasks import TASKS
 from kvcomp.evaluation.metrics import score_row
 
-EXTRA = "jieba math_verify nltk rapidfuzz rouge rouge_score tree_sitter unidecode"
+EXTRA = "anyascii jieba math_verify nltk rapidfuzz rouge rouge_score tree_sitter"
 
 
 def test_the_needle_is_the_only_number_and_lies_at_its_depth(tokenizer, positions):

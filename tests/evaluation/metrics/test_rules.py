@@ -14,6 +14,8 @@ CASES = [
     ("needle/needle", " 123456", ["1234567"], 0),
     ("ruler/vt", "abc and XYZ", ["ABC", "DEF", "xyz", "GHI"], 0.5),
     ("ruler/niah_single_1", "12\x0034", ["1234"], 0),
+    ("zero_scrolls/qasper", "Łódź, Straße 2×2", ["lodz strasse 2x2"], 1),
+    ("zero_scrolls/musique", "北京", ["北海"], 0.5),
     ("longbench/qasper", "The red, red fox", ["a red fox"], 0.8),
     ("longbench/triviaqa", "\n\nParis\nLondon", ["Paris"], 1),
     ("longbench/samsum", "Ann came home\nmore words", ["Ann came home"], 1),
