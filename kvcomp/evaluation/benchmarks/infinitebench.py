@@ -46,6 +46,8 @@ class InfiniteBench(Templated):
         sample, references = self._prepared(task, row), row.values("answer")
         if sample is None:
             fields = question_fields(row.text("input"))
+            if task == "math_find" and (sought := re.search(r"(The .+) of", fields["input"])):
+                fields["prefix"] = f"What is {sought[1].lower()} in the following list?"
             if task in ("longbook_choice_eng", "code_debug"):
                 fields, references = fields | option_fields(row), choice_labels(row)
             sample = self._from_template(task, row, context=row.text("context"), **fields)
@@ -57,8 +59,6 @@ def question_fields(question: str) -> dict[str, str]:
     fields = {"input": question, "question": question}
     if call := re.search(r"(func_\d+)\(-?\d+\)", question):
         fields |= {"func_call": call[0], "func": call[1]}
-    if sought := re.search(r"(The .+) is", question):
-        fields["prefix"] = f"What is {sought[1].lower()}?"
     return fields
 
 

@@ -37,9 +37,20 @@ class Published(BuiltIn):
 
     def _load(self, tasks: list[str]) -> Iterator[tuple[str | None, DataRow]]:
         """Rows through `datasets`, with their task unless they name it themselves."""
+        failed: dict[str, sources.UnloadableConfig] = {}
         for task in tasks:
-            for row in self._dataset(self._data_names(task)[0]):
-                yield task, row
+            try:
+                for row in self._dataset(self._data_names(task)[0]):
+                    yield task, row
+            except sources.UnloadableConfig as error:
+                failed[task] = error
+        if failed:
+            first, loaded = next(iter(failed.values())), [x for x in tasks if x not in failed]
+            advice = (
+                f"\nTo go on without {', '.join(failed)}, "
+                f"give 'benchmark.tasks=[{','.join(loaded)}]'."
+            )
+            raise ValueError(f"{first}{advice if loaded else ''}") from first
 
     def _data_names(self, task: str) -> list[str]:
         """What configs and files call a task."""

@@ -1,5 +1,6 @@
 """SCBench (arXiv 2412.10319): several questions on one context, in turns or apart."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -70,12 +71,14 @@ class SCBench(Templated):
 
     def _parse(self, task: str, row: DataRow) -> Iterable[Sample]:
         history: list[tuple[str, str]] = []
-        context = None
+        document, context = _document(row), None
         for number, turn in enumerate(row.rows("multi_turns"), 1):
             fields, references = question_fields(turn.text("input")), turn.values("answer")
+            if task == "mf" and (sought := re.search(r"(The .+) is", fields["input"])):
+                fields["prefix"] = f"What is {sought[1].lower()}?"
             if task == "choice_eng":
                 fields, references = fields | option_fields(turn), choice_labels(turn)
-            sample = self._from_template(task, turn, context=row.text("context", "input"), **fields)
+            sample = self._from_template(task, turn, context=document, **fields)
             context = context or sample.context  # a template may name the question before it
             question = sample.question.lstrip("\n") if history else sample.question
 
@@ -95,6 +98,14 @@ class SCBench(Templated):
             )
             if self.mode == "multi_turn":
                 history.append((question, str(turn["answer"])))
+
+
+def _document(row: DataRow) -> str:
+    """`mf` holds a list of numbers, which the official prompt shows as Python prints it."""
+    value = row.first("context", "input")
+    if isinstance(value, list) and all(isinstance(item, int) for item in value):
+        return str(value)
+    return row.text("context", "input")
 
 
 def _subtask(task: str, turn: DataRow) -> str:

@@ -13,6 +13,10 @@ _SUFFIXES = (".jsonl", ".json", ".parquet")
 _OFFLINE = "To work from downloaded files, set benchmark.path to their folder."
 
 
+class UnloadableConfig(ValueError):
+    """`datasets` refused a config or a split, which the data set's others may not share."""
+
+
 def local_path(path: str) -> Path | None:
     """None if the path can only be a data set's name on the hub."""
     local = Path(path).expanduser()
@@ -44,9 +48,8 @@ def dataset_rows(source: str, **arguments: Any) -> Iterator[DataRow]:
     try:
         rows = datasets.load_dataset(path=source, **arguments)
     except Exception as error:  # its errors share no base class
-        raise ValueError(
-            f"Could not load {label} through `datasets`: {error}\n{_OFFLINE}"
-        ) from error
+        kind = UnloadableConfig if isinstance(error, ValueError) else ValueError
+        raise kind(f"Could not load {label} through `datasets`: {error}\n{_OFFLINE}") from error
     for number, fields in enumerate(rows, 1):
         yield DataRow(f"{label}, row {number}", fields)
 

@@ -247,6 +247,37 @@ def test_scbench_turns_carry_the_reference_answers_or_stand_alone(jsonl, tokeniz
     assert [(x.history, x.question) for x in apart] == [((), "\n\nSum up."), ((), "\n\nKey?")]
 
 
+def test_scbench_shows_a_list_of_numbers_as_python_prints_it(jsonl, tokenizer):
+    turns = [{"input": "The largest number of the list is", "answer": 30}]
+    path = jsonl("scbench_mf.jsonl", [{"context": [4, 30, 2], "multi_turns": turns}])
+    prompts = jsonl("prompts.json", [{"scbench_mf": "{context} {prefix}"}])
+    [sample] = SCBench(path=path, prompts=prompts).samples(tokenizer)
+    assert sample.context == "[4, 30, 2]"
+    assert sample.question == " What is the largest number of the list?"
+    assert score("scbench", sample, "30") == 1
+
+
+def test_math_find_has_its_own_opening_question(jsonl, tokenizer):
+    row = {"context": "[4, 30]", "input": "The largest number of the list is", "answer": 30}
+    prompts = jsonl("prompts.json", [{"math_find": "{prefix} {context} {input}"}])
+    [sample] = InfiniteBench(path=jsonl("math_find.jsonl", [row]), prompts=prompts).samples(
+        tokenizer
+    )
+    assert sample.context == "What is the largest number in the following list? [4, 30]"
+
+
+def test_missing_configs_are_named_with_the_tasks_that_do_load(tmp_path):
+    folder, files = tmp_path / "copy", [{"split": "test", "path": "part.parquet"}]
+    folder.mkdir()
+    pd.DataFrame([COPY | {"answers": ["x"]}]).to_parquet(folder / "part.parquet")
+    cards = [{"config_name": name, "data_files": files} for name in ("qasper", "musique")]
+    (folder / "README.md").write_text(f"---\nconfigs: {json.dumps(cards)}\n---\n")
+    advice = r"without lsht, trec, give 'benchmark\.tasks=\[qasper,musique\]'"
+    with pytest.raises(ValueError, match=advice):
+        LongBench(path=str(folder), tasks=["lsht", "qasper", "trec", "musique"]).check()
+    LongBench(path=str(folder), tasks=["qasper", "musique"]).check()
+
+
 def test_a_long_conversation_still_fits(jsonl, tokenizer, positions):
     turns = [{"input": "Which key?", "answer": "a long answer"}] * 5
     path = jsonl("scbench_kv.jsonl", [{"context": "c" * 999, "multi_turns": turns}])
