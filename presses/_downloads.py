@@ -1,5 +1,6 @@
 """Finding and fetching published weights."""
 
+import re
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,15 @@ from urllib.parse import urlsplit
 import huggingface_hub
 import torch
 
+_SNAPSHOT = re.compile(r"(?:^|/)models--([^/]+)/snapshots/[^/]+$")  # in the hub's cache
+
 
 def model_id(model: Any) -> str:
     if not model.name_or_path:
         raise FileNotFoundError("the model has no name to look them up by.")
-    return str(model.name_or_path).rstrip("/")
+    name = str(model.name_or_path).rstrip("/")
+    snapshot = _SNAPSHOT.search(Path(name).as_posix())
+    return snapshot[1].replace("--", "/") if snapshot else name
 
 
 def model_name(model: Any) -> str:
