@@ -9,6 +9,7 @@ columns:  # the file's names, where they differ from these
   max_new_tokens: null
   id: null
 encoding: null  # UTF-8 or UTF-16; name any other, such as cp1252
+quotes: true  # false: in a CSV or TSV, a quote mark is plain text
 question: null  # for rows that have none
 tasks: null  # all
 metric: f1  # or exact_match, contains, squad_f1

@@ -13,6 +13,18 @@ from kvcomp.evaluation.benchmarks.data_row import brief
 
 _QUOTED = r"""(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
 _LIST_OF_TEXTS = re.compile(rf"\[\s*(?:{_QUOTED}\s*(?:,\s*)?)*\]")
+_NUMBER = r"[-+]?[0-9]+(?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?"
+_ITEM = rf"(?:{_QUOTED}|{_NUMBER}|None|nan|null|[Tt]rue|[Ff]alse|\.\.\.)"
+# The opening of what pandas writes for a cell that holds several values.
+_COLLECTION = re.compile(
+    rf"""\[\s*{_ITEM}(?:\s*,\s*|\s+){_ITEM}(?:[,\s].*)?\]  # [3, 4], [3 4], ['a', None]
+    | \[\s*(?:np\.\w+\(|array\(|[\[({{]\s*{_ITEM}).*\]  # [np.int64(3)], [['a'], ['b']]
+    | \[\s*(?:None|nan|null)\s*\]
+    | [({{]{_QUOTED}(?:,\s*{_ITEM})*,?[)}}]  # ('a', 'b'), {{'a', 'b'}}
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_PRINTED_RECORDS = re.compile(rf"\{{'(?:title|sentences)': (?:\[|array\()|\[\[{_QUOTED}, \[")
 _FAILED_FORMULAS = {"#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#NUM!", "#NULL!", "#N/A", "#ERROR!"}
 
 
@@ -50,6 +62,14 @@ def as_context(value: Any) -> str:
     return "\n\n".join(_passage(item) for item in value)
 
 
+def printed_passages(cell: str) -> str | list[str]:
+    """A table's context, which may be a list of passages as pandas or NumPy print it."""
+    text = cell.strip()
+    if _PRINTED_RECORDS.match(text):
+        raise ValueError("holds titles and sentences printed as text. Export JSONL or Parquet")
+    return _listed_texts(text) if _LIST_OF_TEXTS.fullmatch(text) else cell
+
+
 def _passage(value: Any) -> str:
     if isinstance(value, list) and len(value) == 2 and isinstance(value[1], list):
         return f"{as_text(value[0])}\n{''.join(map(as_text, value[1]))}"
@@ -67,7 +87,7 @@ def as_answers(value: Any) -> list[str]:
         return list(dict.fromkeys(as_text(x).strip() for x in items if not is_blank(x)))
     text = as_text(value).strip()
     if _LIST_OF_TEXTS.fullmatch(text):
-        return as_answers([_unquoted(item) for item in re.findall(_QUOTED, text)])
+        return as_answers(_listed_texts(text))
     if re.match(r"""\[?\{['"](text|answer_start)['"]:""", text):
         raise ValueError("holds SQuAD's records printed as text. Export JSONL or Parquet instead")
     return [text]
@@ -82,9 +102,15 @@ def check_unambiguous(answer: str, delimiter: str) -> None:
         doubt = "may have thousands or decimals. Leave out a thousands mark"
     elif text in ("NaN", "nan", "NA", "N/A", "n/a", "NULL"):
         doubt = "may mean that there is no answer. Leave the cell empty"
+    elif _COLLECTION.fullmatch(text) and not _LIST_OF_TEXTS.fullmatch(text):
+        doubt = "may be a list of answers. Export JSONL or Parquet, or list texts as ['3', '4']"
     else:
         return
-    raise ValueError(f"is {text}, which {doubt}, or write ['{text}'] to mean it as typed")
+    raise ValueError(f"is {text}, which {doubt}, or write {[text]} to mean it as typed")
+
+
+def _listed_texts(text: str) -> list[str]:
+    return [_unquoted(item) for item in re.findall(_QUOTED, text)]
 
 
 def _unquoted(item: str) -> str:

@@ -43,6 +43,7 @@ class File(BuiltIn):
     path: str
     columns: Mapping[str, str | None] | None = None  # our name -> the file's
     encoding: str | None = None
+    quotes: bool = True  # False: in a table, a quote mark is plain text
     question: str | None = None  # for rows that have none
     tasks: str | Sequence[str] | None = None
     metric: str = "f1"
@@ -60,6 +61,8 @@ class File(BuiltIn):
             check_positive(f"benchmark.{name}", getattr(self, name), optional=True)
         if self.truncation is not None:
             check_choice("truncation", self.truncation, _RULES)
+        if not isinstance(self.quotes, bool):
+            raise ValueError(f"benchmark.quotes must be true or false; got {self.quotes!r}.")
         for name in self.columns or {}:
             check_choice("column", name, _READERS)
         if not self._all:
@@ -130,7 +133,9 @@ class File(BuiltIn):
                 f"a column {self._mapped.get('context', 'context')!r} "
                 "(benchmark.columns.context names another)"
             )
-            yield from formats.table_rows(path, self.encoding, self._recognised, wanted)
+            yield from formats.table_rows(
+                path, self.encoding, self.quotes, self._recognised, wanted
+            )
         elif suffix in _TEXTS:
             yield DataRow(str(path), {"context": read_text(path, self.encoding)})
         elif suffix in _RECORDS:
@@ -193,6 +198,8 @@ class File(BuiltIn):
             try:
                 if row.delimiter and field == "answer":
                     field_values.check_unambiguous(value, row.delimiter)
+                if row.delimiter and field == "context":
+                    value = field_values.printed_passages(value)
                 values[field] = _READERS[field](value)
             except (ValueError, TypeError) as error:
                 raise row.error(f"{name!r} {error}") from None

@@ -1,6 +1,7 @@
 """Reading JSON, JSONL, Parquet and CSV files into rows."""
 
 import csv
+import logging
 import re
 import zipfile
 from collections.abc import Callable, Iterator
@@ -11,6 +12,9 @@ from typing import Any
 from kvcomp.evaluation.benchmarks.data_row import DataRow, brief
 from kvcomp.text_files import read_records, read_text
 
+_log = logging.getLogger(__name__)
+
+_PLAIN = "If quote marks are plain text in this file, set benchmark.quotes=false."
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 100  # how far down a header may be
 
@@ -38,7 +42,11 @@ def record_rows(path: Path, encoding: str | None = None) -> Iterator[DataRow]:
 
 
 def table_rows(
-    path: Path, encoding: str | None, recognised: Callable[[list[str]], int], wanted: str
+    path: Path,
+    encoding: str | None,
+    quotes: bool,
+    recognised: Callable[[list[str]], int],
+    wanted: str,
 ) -> Iterator[DataRow]:
     """The header is the row, under any delimiter, in which most names are `recognised`."""
     text = read_text(path, encoding)
@@ -47,9 +55,13 @@ def table_rows(
         raise ValueError(f"{path}, line {line}: a NUL byte is not text. Remove it.")
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
 
+    lines = re.findall(".*\n|.+", text)
+    quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+
     def reader(delimiter: str, strict: bool) -> Any:
-        lines = (line[0] for line in re.finditer(".*\n|.+", text))
-        return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+        return csv.reader(
+            lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict
+        )
 
     candidates = (
         (recognised(fields), -index, delimiter)
@@ -71,14 +83,39 @@ def table_rows(
         except csv.Error as error:
             raise ValueError(
                 f"{place}: a quoted cell does not end as it should ({error}). "
-                'Inside quotes, write a quote mark twice: "".'
+                f'Inside quotes, write a quote mark twice: "". {_PLAIN}'
             ) from None
         if fields is None:
             return
         if number == 1 - position:
             header = _names(fields)
         elif header and any(map(str.strip, fields)) and _names(fields) != header:
+            _check_quotes(place, lines[line - 1 : rows.line_num], fields, len(header), delimiter)
             yield _table_row(place, header, fields, delimiter)
+
+
+def _check_quotes(
+    place: str, lines: list[str], fields: list[str], width: int, delimiter: str
+) -> None:
+    """Two stray quote marks make one cell of all that is between them, other rows too."""
+    if not any(delimiter in field for field in fields):
+        return
+    plain = [line.split(delimiter) for line in lines if line.strip()]
+    is_full = all(len(cells) == width for cells in plain)
+    if len(plain) == 1:
+        is_doubtful = is_full and len(fields) < width
+    elif delimiter == "\t":  # a row may lack its last cell, and indented text is no row
+        filled = min(sum(bool(cell.strip()) for cell in cells) for cells in plain)
+        is_doubtful = is_full or (filled >= 2 and min(map(len, plain)) >= width - 1)
+    else:
+        is_doubtful = is_full
+    if not is_doubtful:
+        return
+    joined = f"{len(plain)} lines that each look like a row" if len(plain) > 1 else "several cells"
+    message = f"{place}: quote marks join {joined}. {_PLAIN}"
+    if delimiter == "\t":
+        raise ValueError(f"{message} If the cell is meant so, save the file as CSV or JSONL.")
+    _log.warning(message)  # prose has commas, so a rightly quoted cell can look like this
 
 
 def _names(fields: list[str]) -> list[str]:

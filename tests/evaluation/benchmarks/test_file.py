@@ -2,6 +2,7 @@ import csv
 import io
 import json
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -147,13 +148,81 @@ def test_optional_columns_and_mapped_names(read):
         ('["a", "\\ud83d\\ude00"]', ["a", "😀"]),
         ("['a', \"b's\"]", ["a", "b's"]),
         ("['a' 'b']", ["a", "b"]),
-        ("[1, 2]", ["[1, 2]"]),
+        ("['[1, 2]']", ["[1, 2]"]),
+        ("[0, 1)", ["[0, 1)"]),
+        ("(3, 4)", ["(3, 4)"]),
+        ("[12]", ["[12]"]),
+        ("[1990] and [1991]", ["[1990] and [1991]"]),
         ("['N/A']", ["N/A"]),
         ("['a', print(1)]", ["['a', print(1)]"]),
     ],
 )
 def test_a_cell_can_list_answers(read, cell, answers):
     assert read("a.csv", table([HEADER, ["c", "q", cell]]))[0].references == answers
+
+
+@pytest.mark.parametrize(
+    "answers",
+    [
+        [3, 4],
+        [-2.5, 1e-9],
+        np.array([3.0, 4.0]),
+        list(np.array([3, 4])),
+        list(np.array(["a"])),
+        ["a", 4],
+        ["a", None],
+        [None],
+        [["a"], ["b"]],
+        ("a", "b"),
+        {"a"},
+    ],
+    ids=str,
+)
+def test_a_printed_collection_is_never_one_answer(read, answers):
+    frame = pd.DataFrame({"context": "c", "question": "q", "answer": ["x", answers]})
+    with pytest.raises(ValueError, match=r"row 3: .* may be a list of answers") as refusal:
+        read("a.csv", frame.to_csv())
+    as_typed = str(refusal.value).partition("or write ")[2].removesuffix(" to mean it as typed.")
+    [sample] = read("a.csv", table([HEADER, ["c", "q", as_typed]]))
+    assert sample.references == [str(answers)]
+
+
+def test_passages_read_the_same_from_a_table(read):
+    frame = pd.DataFrame({"context": [["It's one.", "Two\nlines."]], "question": "q"})
+    assert read("a.csv", frame.to_csv()) == read("a.parquet", frame.to_parquet())
+    for printed in ([["Title", ["One."]]], {"title": ["Title"], "sentences": [["One."]]}):
+        with pytest.raises(ValueError, match=r"row 2: .* titles and sentences"):
+            read("a.csv", frame.assign(context=[printed]).to_csv())
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [['"Go, he said.', "Who?", "he"], ["Two.", "q", "2"], ['It is 12"', "Size?", "12"]],
+        [["One.", "Which?", '"Heroes'], ["Two.", "q"], ["Three.", "Size?", '12"']],
+        [['"Go.', 'Is it 12"', "yes"]],
+        [['"Go," he said.', "Who?", "he"]],
+    ],
+)
+def test_stray_quotes_in_a_plain_tsv_swallow_nothing(read, rows):
+    text = "".join("\t".join(row) + "\n" for row in [HEADER, *rows])
+    with pytest.raises(ValueError, match=r"row 2: .*benchmark\.quotes=false"):
+        read("a.tsv", text)
+    assert as_rows(read("a.tsv", text, quotes=False)) == rows
+
+
+def test_stray_quotes_in_a_csv_are_pointed_out(read, caplog):
+    read("a.csv", CLEAN)
+    assert not caplog.text
+    read("a.csv", 'context,question,answer\n"Go.,Who?,he\nIt is 12",Size?,12\n')
+    assert "row 2: quote marks join 2 lines" in caplog.text
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2], [1, 0, 2], [1, 2, 0]])
+def test_a_quoted_tsv_cell_can_hold_indented_code(read, order):
+    row = ["def f():\n\tif x:\n\t\treturn 1\n\treturn 2", "What?", "2"]
+    text = table([[cells[i] for i in order] for cells in (HEADER, row)], delimiter="\t")
+    assert as_rows(read("a.tsv", text)) == [row]
 
 
 def test_doubtful_cells_are_pointed_out(read, caplog):
