@@ -3,11 +3,12 @@
 import math
 import os
 import re
-from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from kvcomp.evaluation.results import store
 from kvcomp.evaluation.results.labels import BASELINE, differences
@@ -17,32 +18,35 @@ SETTING_COLUMNS = ["model", "benchmark", "setting"]
 CELL_COLUMNS = [*SETTING_COLUMNS, "press", "press_options", "ratio", "budget", "bits"]
 COST_COLUMNS = ["first_token_seconds", "seconds_per_token", "peak_memory_bytes"]
 
-_ROW_COLUMNS = [
-    "task",
-    "sample_id",
-    "context_id",
-    "question",
-    "prediction",
-    "references",
-    "details",
-    "score",
-    "kl_divergence",
-    "top1_agreement",
-    "context_tokens",
-    "kept_fraction",
-    "cache_bytes",
-    "peak_cache_bytes",
-    "mean_cache_bytes",
-    "evicts_while_decoding",
-    "generated_tokens",
-    "stop_reason",
+_SAMPLE_COLUMNS = ["task", "sample_id", "question", "references", "details"]
+_ROW_TYPES = {
+    "context_id": pa.large_string(),
+    "prediction": pa.large_string(),
+    "reply": pa.large_string(),
+    "score": pa.float64(),
+    "kl_divergence": pa.float64(),
+    "top1_agreement": pa.float64(),
+    "context_tokens": pa.int64(),
+    "kept_fraction": pa.float64(),
+    "cache_bytes": pa.int64(),
+    "peak_cache_bytes": pa.float64(),
+    "mean_cache_bytes": pa.float64(),
+    "evicts_while_decoding": pa.bool_(),
+    "generated_tokens": pa.float64(),
+    "stop_reason": pa.large_string(),
+}
+_COLUMNS = [
+    *CELL_COLUMNS,
+    *("task", "sample_id", "context_id", "question", "prediction", "references", "details"),
+    *(name for name in _ROW_TYPES if name not in ("context_id", "prediction", "reply")),
+    *COST_COLUMNS,
+    *("seed", "query_aware", "cell_id", "config", "reply"),
 ]
-_COLUMNS = [*CELL_COLUMNS, *_ROW_COLUMNS, *COST_COLUMNS, "seed", "query_aware", "cell_id", "config"]
-_FLOATS = ["ratio", "budget", "bits", "score", "kl_divergence", "top1_agreement", "kept_fraction"]
+_OF_A_CELL = [*CELL_COLUMNS, "seed", "query_aware", "cell_id", "config"]
+_NULLABLE = {pa.bool_(): pd.BooleanDtype()}
 # Types that can hold a missing value, whether no row has the field or only some do.
 _DTYPES: dict[str, Any] = {
-    **dict.fromkeys([*_FLOATS, *COST_COLUMNS], float),
-    **dict.fromkeys(["peak_cache_bytes", "mean_cache_bytes", "generated_tokens"], float),
+    **dict.fromkeys(["ratio", "budget", "bits"], float),
     "evicts_while_decoding": "boolean",
     "stop_reason": "string",
 }
@@ -61,27 +65,65 @@ def read_folder(folder: Path) -> store.Stored:
         raise FileNotFoundError(
             f"There are no results in {folder}. Give the folder that a sweep had as `out`."
         )
-    return store.read(folder)
+    return store.read(folder, _ROW_TYPES | dict.fromkeys(COST_COLUMNS, pa.float64()))
 
 
 def as_frame(stored: store.Stored) -> pd.DataFrame:
-    pairs = list(stored.current_rows())
-    described = _describe({cell["cell"]: cell for cell, _ in pairs})
+    cell_ids, cell = store.codes(stored.rows["cell"])
+    digests, sample = store.codes(stored.rows["digest"])
+    samples = [stored.first_rows[digest] for digest in digests]
+    shown = np.flatnonzero(_is_current(stored))
+    used, cell = np.unique(cell[shown], return_inverse=True)
+    cells = list(_describe({cell_ids[x]: stored.cells[cell_ids[x]] for x in used}).values())
+
     # An order that does not depend on which job wrote a row, or when.
-    rows = [row for _, row in pairs]
-    cells = _ranks(described, lambda key: _place(described[key]))
-    samples = _ranks({row["sample_id"] for row in rows}, _natural)
-    rows.sort(key=lambda row: cells[row["cell"]] * len(samples) + samples[row["sample_id"]])
-    costs = [stored.costs.get((row["cell"], row["digest"]), {}) for row in rows]
-    owners = [described[row["cell"]] for row in rows]
-    sources = dict.fromkeys(_COLUMNS, owners)
-    sources |= dict.fromkeys(_ROW_COLUMNS, rows) | dict.fromkeys(COST_COLUMNS, costs)
-    columns = {name: [x.get(name) for x in source] for name, source in sources.items()}
-    return pd.DataFrame(columns).astype(_DTYPES)
+    cell_ranks = _ranks([_place(x) for x in cells])
+    sample_ranks = _ranks([_natural(x["sample_id"]) for x in samples])
+    order = np.lexsort((sample_ranks[sample[shown]], cell_ranks[cell]))
+    shown, cell = shown[order], cell[order]
+    rows = stored.rows.select(["cell", "digest", *_ROW_TYPES]).take(shown)
+
+    columns = dict(rows.select(list(_ROW_TYPES)).to_pandas(types_mapper=_NULLABLE.get).items())
+    if rows["reply"].null_count == len(rows):  # the texts are then held once
+        columns["reply"] = columns["prediction"]
+    else:
+        columns["reply"] = columns["reply"].fillna(columns["prediction"])
+    columns |= _repeated(cells, _OF_A_CELL, cell)
+    columns |= _repeated(samples, _SAMPLE_COLUMNS, sample[shown])
+    columns |= _costs(stored.costs, rows)
+    return pd.DataFrame({name: columns[name] for name in _COLUMNS}, copy=False).astype(_DTYPES)
 
 
-def _ranks(names: Iterable[str], key: Callable[[str], Any]) -> dict[str, int]:
-    return {name: rank for rank, name in enumerate(sorted(names, key=key))}
+def _is_current(stored: store.Stored) -> np.ndarray:
+    """For each row, whether its cell is known, and its sample has not been edited or removed."""
+    cell_ids, cell = store.codes(stored.rows["cell"])
+    digests, sample = store.codes(stored.rows["digest"])
+    settings = [stored.cells.get(key, {}).get("setting") for key in cell_ids]
+    found = np.zeros(len(cell), bool)
+    for setting, listed in stored.samples.items():
+        in_setting = np.array([x == setting for x in settings], bool)
+        is_listed = [listed.get(stored.first_rows[x]["sample_id"]) == x for x in digests]
+        found |= in_setting[cell] & np.array(is_listed, bool)[sample]
+    return found
+
+
+def _repeated(
+    records: list[store.Record], names: list[str], indices: np.ndarray
+) -> dict[str, pd.Series]:
+    """Columns in which row i has the fields of `records[indices[i]]`."""
+    distinct = pd.DataFrame({name: [x.get(name) for x in records] for name in names})
+    return {name: distinct[name].take(indices).reset_index(drop=True) for name in names}
+
+
+def _costs(costs: pa.Table, rows: pa.Table) -> dict[str, pd.Series]:
+    keys = ["cell", "digest"]
+    measured = costs.select([*keys, *COST_COLUMNS]).to_pandas().set_index(keys)
+    found = measured.reindex(pd.MultiIndex.from_frame(rows.select(keys).to_pandas()))
+    return {name: found[name].reset_index(drop=True) for name in COST_COLUMNS}
+
+
+def _ranks(keys: list[Any]) -> np.ndarray:
+    return np.argsort(sorted(range(len(keys)), key=keys.__getitem__))
 
 
 def _describe(cells: dict[str, store.Record]) -> dict[str, dict[str, Any]]:

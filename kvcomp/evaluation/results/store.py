@@ -4,22 +4,30 @@ No file has two writers and none is ever rewritten, so parallel jobs need no loc
 job leaves at most an unfinished last line, which readers pass over.
 """
 
-import gc
 import json
 import os
 import time
 import uuid
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from kvcomp.evaluation.results import json_lines
 
 FORMAT = "kvcomp-results"
 VERSION = 1
 RECORDS = "records"
 _SYNC_SECONDS = 1  # a GPU ends many answers in a step, and should not wait for the disk after each
+
+_KEYS = {"kind": pa.string(), "time": pa.float64(), "cell": pa.string(), "digest": pa.string()}
+_BY_COLUMN = ("row", "cost")  # the kinds that come once for each cell and question
+_PROGRESS = {"score": pa.float64(), "kl_divergence": pa.float64()}
 
 Record = dict[str, Any]
 
@@ -57,19 +65,15 @@ class Writer:
 class Stored:
     """What a folder holds, once later records have replaced earlier ones."""
 
+    # These two have `cell` and `digest`, dictionary-encoded, and the columns that were asked for.
+    rows: pa.Table
+    costs: pa.Table
+    # One whole row for each digest. What a row repeats of its sample is the same in every cell.
+    first_rows: dict[str, Record]
     cells: dict[str, Record] = field(default_factory=dict)
     # setting -> sample id -> the digest of that sample as the benchmark last gave it
     samples: dict[str, dict[str, str]] = field(default_factory=dict)
-    rows: dict[tuple[str, str], Record] = field(default_factory=dict)  # by cell and digest
-    costs: dict[tuple[str, str], Record] = field(default_factory=dict)  # likewise
     passages: dict[str, str] = field(default_factory=dict)  # of a sample's context, by its digest
-
-    def current_rows(self) -> Iterator[tuple[Record, Record]]:
-        """Each row with its cell, but for samples that have since been edited or removed."""
-        for (key, digest), row in self.rows.items():
-            cell = self.cells.get(key)
-            if cell and self.samples.get(cell["setting"], {}).get(row["sample_id"]) == digest:
-                yield cell, row
 
     def passage(self, cell: str, sample_id: str) -> str | None:
         return self.passages.get(self.samples[self.cells[cell]["setting"]][sample_id])
@@ -81,22 +85,67 @@ class Stored:
         return self.samples[setting] != before
 
 
-def read(folder: Path) -> Stored:
-    with _no_collection():
-        records = [record for path in _files(folder) for record in _records(path)]
-    stored = Stored()
-    for record in sorted(records, key=lambda record: record["time"]):
+@dataclass(frozen=True)
+class Progress:
+    """What some cells have stored, by cell and digest."""
+
+    rows: dict[tuple[str, str], frozenset[str]]  # which of `score` and `kl_divergence` have a value
+    costs: set[tuple[str, str]]
+
+
+def read(
+    folder: Path, columns: Mapping[str, pa.DataType], cells: Collection[str] | None = None
+) -> Stored:
+    """With those `columns` of the rows and costs of `cells`, or of every cell."""
+    schema = pa.schema({**_KEYS, **columns})
+    parts = {kind: [_encoded(schema.empty_table())] for kind in _BY_COLUMN}
+    first_rows: dict[str, Record] = {}
+    others: list[Record] = []
+    for path in files(folder):
+        _check_header(path)
+        for lines, parsed in json_lines.blocks(path, schema):
+            unread = np.ones(len(lines), bool)
+            for kind, places, table in _by_column(parsed):
+                unread[places] = False
+                if cells is not None:
+                    wanted = _is_in(table["cell"], cells)
+                    places, table = places[wanted], table.filter(wanted)
+                parts[kind].append(table := _encoded(table))
+                if kind == "row":
+                    for digest, place in _first_places(table["digest"]).items():
+                        if digest not in first_rows:
+                            first_rows[digest] = lines.record(places[place])
+            others += _records(path, lines, np.flatnonzero(unread))
+
+    stored = Stored(_latest(parts.pop("row")), _latest(parts.pop("cost")), first_rows)
+    for record in sorted(others, key=lambda record: record["time"]):
         if record["kind"] == "cell":
             stored.cells[record["cell"]] = record
         elif record["kind"] == "samples":
             stored.note_samples(record["setting"], record["digests"], record["complete"])
-        elif record["kind"] == "row":
-            stored.rows[record["cell"], record["digest"]] = record
-        elif record["kind"] == "cost":
-            stored.costs[record["cell"], record["digest"]] = record
         elif record["kind"] == "passage":
             stored.passages[record["digest"]] = record["text"]
     return stored
+
+
+def read_progress(folder: Path, cells: Collection[str]) -> tuple[Stored, Progress]:
+    """All that a job needs in order to resume."""
+    stored = read(folder, _PROGRESS, cells)
+    names = ([], ["score"], ["kl_divergence"], ["score", "kl_divergence"])
+    choices = np.array([frozenset(x) for x in names])
+    scored, measured = (stored.rows[name].is_valid().to_numpy() for name in _PROGRESS)
+    rows = dict(zip(_keys(stored.rows), choices[scored + 2 * measured], strict=True))
+    return stored, Progress(rows, set(_keys(stored.costs)))
+
+
+def codes(column: pa.ChunkedArray) -> tuple[list[str], np.ndarray]:
+    """A dictionary-encoded column's distinct values, and each row's index into them."""
+    whole = column.combine_chunks()
+    return whole.dictionary.to_pylist(), whole.indices.to_numpy().astype(np.int64)
+
+
+def files(folder: Path) -> list[Path]:
+    return sorted((folder / RECORDS).glob("[!.]*.jsonl"))
 
 
 def check_folder(folder: Path) -> None:
@@ -104,53 +153,75 @@ def check_folder(folder: Path) -> None:
     for place in (folder, *folder.parents):
         if place.exists() and not place.is_dir():
             raise NotADirectoryError(f"Results cannot go in {folder}: {place} is a file.")
-    for path in _files(folder):
-        next(_records(path), None)
+    for path in files(folder):
+        _check_header(path)
 
 
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """Records hold no cycles, and the garbage collector would walk them again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
+def _by_column(table: pa.Table) -> Iterator[tuple[str, np.ndarray, pa.Table]]:
+    """The rows and the costs that have their keys, each with their places in the block."""
+    has_keys = np.all([table[name].is_valid().to_numpy() for name in _KEYS], axis=0)
+    for kind in _BY_COLUMN:
+        chosen = has_keys & _is_in(table["kind"], [kind])
+        if chosen.any():
+            yield kind, np.flatnonzero(chosen), table if chosen.all() else table.filter(chosen)
 
 
-def _files(folder: Path) -> list[Path]:
-    return sorted((folder / RECORDS).glob("[!.]*.jsonl"))
+def _records(path: Path, lines: json_lines.Lines, places: np.ndarray) -> Iterator[Record]:
+    """The lines that were not read by column."""
+    for place in places:
+        record, number = lines.record(place), lines.first + place
+        if number == 1 and record:
+            continue  # the header
+        has_time = isinstance(record.get("time"), int | float)
+        if "kind" not in record or record["kind"] in _BY_COLUMN or not has_time:
+            warnings.warn(
+                f"Line {number} of {path} is damaged, and is passed over. "
+                "Rerun the sweep to compute it again.",
+                stacklevel=1,
+            )
+        elif record["kind"] in ("cell", "samples", "passage"):
+            yield record
 
 
-def _records(path: Path) -> Iterator[Record]:
+def _is_in(column: pa.ChunkedArray, values: Collection[str]) -> np.ndarray:
+    return np.asarray(pc.is_in(column, pa.array(list(values), pa.string())))
+
+
+def _encoded(table: pa.Table) -> pa.Table:
+    columns = {name: table[name] for name in table.column_names if name != "kind"}
+    return pa.table(columns | {x: table[x].dictionary_encode() for x in ("cell", "digest")})
+
+
+def _first_places(column: pa.ChunkedArray) -> dict[str, int]:
+    values, indices = codes(column)
+    return {values[x]: place for x, place in zip(*np.unique(indices, True), strict=True)}
+
+
+def _latest(parts: list[pa.Table]) -> pa.Table:
+    """The last record of each cell and digest."""
+    table = pa.concat_tables(parts).unify_dictionaries()
+    (_, cells), (digests, samples) = codes(table["cell"]), codes(table["digest"])
+    newest_first = np.argsort(table["time"].to_numpy(), kind="stable")[::-1]
+    _, firsts = np.unique((cells * len(digests) + samples)[newest_first], return_index=True)
+    is_latest = np.zeros(len(table), bool)
+    is_latest[newest_first[firsts]] = True
+    table = table.drop_columns("time")
+    return table if is_latest.all() else table.filter(is_latest)
+
+
+def _keys(table: pa.Table) -> Iterator[tuple[str, str]]:
+    """Equal texts are one object, or a large folder's keys would take several times the room."""
+    columns = (codes(table[name]) for name in ("cell", "digest"))
+    cells, digests = (np.array(values, object)[indices] for values, indices in columns)
+    return zip(cells, digests, strict=True)
+
+
+def _check_header(path: Path) -> None:
     with path.open("rb") as file:
-        for number, line in enumerate(file, start=1):
-            if not line.endswith(b"\n"):
-                return  # its writer is at work, or was killed
-            record = _parse(line)
-            if number == 1 and record:
-                _check_header(path, record)
-            elif "kind" in record and "time" in record:
-                yield record
-            else:
-                warnings.warn(
-                    f"Line {number} of {path} is damaged, and is passed over. "
-                    "Rerun the sweep to compute it again.",
-                    stacklevel=1,
-                )
-
-
-def _parse(line: bytes) -> Record:
-    try:
-        record = json.loads(line.decode())
-    except ValueError:
-        return {}
-    return record if isinstance(record, dict) else {}
-
-
-def _check_header(path: Path, header: Record) -> None:
+        line = file.readline()
+    header = json_lines.as_object(line)
+    if not (header and line.endswith(b"\n")):
+        return  # damaged or unfinished, as any line may be
     if header.get("format") != FORMAT:
         raise ValueError(f"{path} is not a file of kvcomp results. Move it out of {path.parent}.")
     if header.get("version") != VERSION:

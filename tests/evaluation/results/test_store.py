@@ -1,11 +1,15 @@
+import json
+import math
 import subprocess
 import sys
 
+import pyarrow as pa
 import pytest
 
 import kvcomp
-from kvcomp.evaluation.results import store
+from kvcomp.evaluation.results import json_lines, store
 from kvcomp.evaluation.results.labels import differences
+from tests.evaluation.made_up import write_cell
 
 
 def predictions(folder):
@@ -34,8 +38,8 @@ def test_a_file_cut_at_any_byte_gives_its_finished_rows(write, tmp_path):
     for size in range(len(whole) + 1):
         path.write_bytes(whole[:size])
         finished = max(0, whole[:size].count(b"\n") - 3)  # after the header, cell and samples
-        rows = store.read(tmp_path).current_rows()
-        assert [row["prediction"] for _, row in rows] == ["a", "b"][:finished]
+        rows = store.read(tmp_path, {"prediction": pa.string()}).rows
+        assert rows["prediction"].to_pylist() == ["a", "b"][:finished]
 
 
 def test_a_row_written_twice_counts_once(write, tmp_path):
@@ -87,3 +91,85 @@ def test_loading_and_statistics_import_no_torch(write, tmp_path):
 def test_labels_name_only_what_differs(configs, labels):
     found = differences({str(i): ("family", config) for i, config in enumerate(configs)})
     assert list(found.values()) == labels
+
+
+def row_line(**fields):
+    keys = {"kind": "row", "time": 9e9, "cell": "b None knorm 0.5 {'options': {}}"}
+    return json.dumps(keys | {"digest": "b None 1", "prediction": "wrong"} | fields).encode()
+
+
+@pytest.mark.parametrize("block_bytes", [1, 700, 1 << 20])
+@pytest.mark.parametrize(
+    "line",
+    [
+        b"",
+        b"null",
+        b"[1]",
+        b"{}",
+        b"\0" * 9,
+        row_line()[:-9],
+        row_line() + row_line(),
+        row_line() + b"\0",
+        row_line().replace(b"wrong", b"\xff"),
+        row_line(score="high"),
+        row_line(time=None),
+        row_line(details={"a": [1]}).replace(b"[1]", b"[1}"),
+        row_line(question="ab").replace(b'"ab"', b'"a"b"'),
+        row_line(digest=None),
+    ],
+)
+def test_damage_of_any_kind_is_named_by_its_line(write, tmp_path, monkeypatch, line, block_bytes):
+    monkeypatch.setattr(json_lines, "_BLOCK_BYTES", block_bytes)
+    path = write(list("abcdef"))
+    lines = path.read_bytes().split(b"\n")
+    path.write_bytes(b"\n".join([*lines[:7], line, *lines[7:]]))
+    with pytest.warns(UserWarning) as caught:
+        assert predictions(tmp_path) == list("abcdef")
+    assert [str(x.message).split(" of ")[0] for x in caught] == ["Line 8"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_whatever_python_wrote_loads(tmp_path):
+    odd = [
+        {"references": [1, "1", ["a", None], 2**70], "details": {"a": {"b": 1}}},
+        {"references": ["\ud800"], "details": {"a": "\udc00"}, "kl_divergence": math.inf},
+        {"references": [], "details": {"a": 1.0}, "kl_divergence": math.nan, "new": [1, "x"]},
+    ]
+    path = write_cell(tmp_path, "knorm", 0.5, odd)
+    with path.open("a") as file:
+        file.write(json.dumps({"kind": "future", "time": 1, "score": "high", "cell": [1]}) + "\n")
+    results = kvcomp.load_results(tmp_path)
+    for name in ("references", "details"):
+        assert repr(results[name].tolist()) == repr([row[name] for row in odd])
+    assert results["kl_divergence"].fillna(-1).tolist() == [-1, math.inf, -1]
+
+
+def test_the_later_row_wins_whichever_file_holds_it(write, tmp_path):
+    older, newer = write(["old"]), write(["new"])
+    for first, second in [(older, newer), (newer, older)]:
+        first.rename(a := first.with_name("a.jsonl"))
+        second.rename(b := first.with_name("b.jsonl"))
+        assert predictions(tmp_path) == ["new"]
+        a.rename(first)
+        b.rename(second)
+
+
+def test_the_reply_is_the_prediction_unless_it_was_stored(tmp_path):
+    write_cell(tmp_path, "knorm", 0.5, [{"prediction": "4"}])
+    assert kvcomp.load_results(tmp_path)["reply"].tolist() == ["4"]
+    write_cell(tmp_path, "tova", 0.5, [{"prediction": "", "reply": "<think>So"}])
+    assert kvcomp.load_results(tmp_path)["reply"].tolist() == ["4", "<think>So"]
+
+
+def test_a_job_learns_what_its_own_cells_lack(tmp_path):
+    write_cell(tmp_path, "tova", 0.5, [1, 1, 1, 1])
+    write_cell(tmp_path, "knorm", 0.5, [1, {}, 0], costs=[{"seconds_per_token": 1}])
+    write_cell(tmp_path, "knorm", 0.5, [{"score": 1, "kl_divergence": 0}])
+    cell = "b None knorm 0.5 {}"
+    _, done = store.read_progress(tmp_path, [cell])
+    assert done.rows == {
+        (cell, "b None 0"): {"score", "kl_divergence"},
+        (cell, "b None 1"): set(),
+        (cell, "b None 2"): {"score"},
+    }
+    assert done.costs == {(cell, "b None 0")}
