@@ -28,7 +28,7 @@ class JobStore:
     ) -> None:
         self._job, self._cells = job, cells
         self._digests = {sample.id: identity.sample_digest(sample) for sample in samples}
-        self._stored = store.read(Path(job.out))
+        self._stored, self._done = store.read_progress(Path(job.out), [x["cell"] for x in cells])
         self._answered: set[tuple[str, str]] = set()
         self._writer = store.Writer(Path(job.out), _environment(device))
         self.outcome = Outcome(cells[0]["cell"])
@@ -60,12 +60,11 @@ class JobStore:
         for sample in samples:
             wanted = self._job.setting.fidelity
             fidelity = not sample.references if wanted is None else wanted
-            rows = [self._stored.rows.get(self._key(i, sample)) for i in range(len(self._cells))]
-            presses = tuple(
-                press
-                for press, row in enumerate(rows)
-                if row is None or "score" not in row or (fidelity and "kl_divergence" not in row)
-            )
+            rows = [self._done.rows.get(self._key(i, sample)) for i in range(len(self._cells))]
+            needed = {"score"} if sample.references else set()
+            if fidelity:
+                needed.add("kl_divergence")
+            presses = tuple(i for i, row in enumerate(rows) if row is None or not needed <= row)
             if presses:
                 work.append(Work(sample, presses, fidelity))
         return work
@@ -77,7 +76,7 @@ class JobStore:
         return [
             (press, first)
             for press, key in enumerate(keys)
-            if (key in self._stored.rows or key in self._answered) and key not in self._stored.costs
+            if (key in self._done.rows or key in self._answered) and key not in self._done.costs
         ]
 
     def add_cost(self, press: int, sample: Sample, cost: store.Record | Failure) -> None:
