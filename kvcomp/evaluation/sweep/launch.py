@@ -16,7 +16,6 @@ from kvcomp.evaluation.sweep.compose import plan_jobs
 from kvcomp.evaluation.sweep.errors import SweepError
 from kvcomp.evaluation.sweep.overrides import literal
 from kvcomp.evaluation.sweep.plan import Job, Outcome
-from kvcomp.files import write_files
 
 log = logging.getLogger(__name__)
 
@@ -86,21 +85,13 @@ def _launch(launcher: Launcher, jobs: Sequence[Job], logs: Path) -> list[Outcome
 
 def _sum_up(out: Path, baselines: set[str]) -> None:
     """The files cover the whole folder, and the printed table the settings that were run."""
-    from kvcomp.evaluation.plots import overview
-    from kvcomp.evaluation.results import spreadsheet, table
-    from kvcomp.evaluation.results.load import SETTING_COLUMNS, load_results
-    from kvcomp.evaluation.results.summary import summary
+    from kvcomp.evaluation.report.totals import sum_up
+    from kvcomp.evaluation.results import table
+    from kvcomp.evaluation.results.load import SETTING_COLUMNS
 
-    results = load_results(out)
-    if results.empty:
+    cells = sum_up(out)
+    if cells.empty:
         return
-    cells = summary(results)
-    files = {
-        "predictions.csv": spreadsheet.as_csv(results.drop(columns="config")),
-        "summary.csv": spreadsheet.as_csv(cells),
-        "score.png": overview.as_png(cells),
-    }
-    write_files(out, files)
-    run = results.loc[results["cell_id"].isin(baselines), SETTING_COLUMNS].drop_duplicates()
+    run = cells.loc[cells["cell_id"].isin(baselines), SETTING_COLUMNS].drop_duplicates()
     print(f"\n{table.as_text(cells.merge(run) if len(run) else cells)}\n")
     print(f"Results: {out}\nPlot:    {out / 'score.png'}")
