@@ -6,6 +6,7 @@ import pandas as pd
 
 from kvcomp.evaluation.results.labels import BASELINE
 from kvcomp.evaluation.results.load import CELL_COLUMNS, SETTING_COLUMNS
+from kvcomp.evaluation.results.sizes import REQUESTED_SIZE, size_classes, with_compared_sizes
 from kvcomp.evaluation.results.statistics import check_columns, summarize
 
 PEAK_MARK = " (peak)"
@@ -92,6 +93,20 @@ def named(cells: pd.DataFrame) -> pd.DataFrame:
 def with_peaks_marked(cells: pd.DataFrame, at_peak: pd.Series) -> pd.DataFrame:
     """With a mark after the `name` of each cell that is placed by its peak."""
     return cells.assign(name=cells["name"].mask(at_peak, cells["name"] + PEAK_MARK))
+
+
+def held_sizes(results: pd.DataFrame) -> pd.DataFrame:
+    """For each cell, its `size_class`, and a `size_mark` unless most of its peers are in that."""
+    rows = with_compared_sizes(results)
+    sizes = ["cache_fraction", "compared_bytes"]
+    for keys in ([*CELL_COLUMNS, "task"], CELL_COLUMNS):  # tasks weigh the same, as in a summary
+        rows = rows.groupby(keys, dropna=False, as_index=False)[sizes].mean()
+    cells = rows.assign(size_class=size_classes(rows))
+    usual = cells.groupby(REQUESTED_SIZE, dropna=False)["size_class"].transform(
+        lambda x: x.mode()[0]
+    )
+    marks = cells["compared_bytes"].map(lambda x: f" (holds {x / 1e6:.3g} MB)")
+    return cells.assign(size_mark=marks.where(cells["size_class"] != usual, ""))
 
 
 def split(cells: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from kvcomp.evaluation.plots import data, style
+from kvcomp.evaluation.results.load import CELL_COLUMNS
 
 _TASKS_ACROSS = 4
 _NAME_WIDTH = 44
@@ -54,14 +55,22 @@ class _Rows:
         data.check_one_setting(results)
         self.metric = data.metric_of(results, metric)
         self.results = results.dropna(subset=self.metric.column)
-        self.overall = data.estimates(self.results, self.metric)
+        self.held = data.held_sizes(results)
+        self.overall = self.estimates()
         baseline, pressed = data.split(self.overall)
         self.has_baseline = bool(len(baseline))
-        self.names = data.best_first(pressed, "mean", self.metric.sign)
+        self.names = data.best_first(pressed, "mean", self.metric.sign, among="peers")
         self.labels = [style.plain(name, _NAME_WIDTH) for name in self.names]
         ordered = pressed.sort_values(["ratio", "budget"], ascending=[True, False])
         self.sizes = list(ordered["size"].unique())
         self.tasks = list(self.results["task"].unique())
+
+    def estimates(self, *by: str) -> pd.DataFrame:
+        """A cell that holds other bytes than its peers says so, and is not compared with them."""
+        cells = data.estimates(self.results, self.metric, *by)
+        cells = cells.merge(self.held, on=CELL_COLUMNS, how="left")
+        peers = cells["size"] + " " + cells["size_class"].astype(str)
+        return cells.assign(name=cells["name"] + cells["size_mark"], peers=peers)
 
     @property
     def height(self) -> float:
@@ -81,7 +90,7 @@ class _Rows:
     def draw_tasks(self, axes: list[Axes]) -> list[Axes]:
         if len(axes) < len(self.tasks):
             raise ValueError(f"There are {len(self.tasks)} tasks, and only {len(axes)} axes.")
-        by_task = data.estimates(self.results, self.metric, "task")
+        by_task = self.estimates("task")
         axes = axes[: len(self.tasks)]
         for ax, task in zip(axes, self.tasks, strict=True):
             self.draw(ax, by_task[by_task["task"] == task])

@@ -5,6 +5,9 @@ import pandas as pd
 from kvcomp.evaluation.results.labels import BASELINE
 from kvcomp.evaluation.results.load import CELL_COLUMNS, SETTING_COLUMNS
 
+REQUESTED_SIZE = ["ratio", "budget", "bits"]
+_SAME_SIZE = 1.1  # rounding, protected tokens and bookkeeping stay below this
+
 
 def with_compared_sizes(results: pd.DataFrame) -> pd.DataFrame:
     """The rows, each with its size and the baseline's at the same moment.
@@ -41,3 +44,21 @@ def with_compared_sizes(results: pd.DataFrame) -> pd.DataFrame:
         cache_fraction=fraction,
         measured_ratio=1 - fraction.where(at_peak, sizes["kept_fraction"]),
     )
+
+
+def size_classes(cells: pd.DataFrame) -> pd.Series:
+    """For each cell, 0 if it is among the smallest that asked for its size, then 1, and so on.
+
+    A class holds the cells with up to 10% more bytes than its smallest. A press may free less than
+    it was asked to: one that evicts while decoding frees nothing in a short answer.
+    """
+    classes = pd.Series(0, index=cells.index)
+    for _, peers in cells.groupby([*SETTING_COLUMNS, *REQUESTED_SIZE], dropna=False):
+        has_baseline = peers["cache_fraction"].notna().all()
+        sizes = peers["cache_fraction" if has_baseline else "compared_bytes"].sort_values()
+        number, smallest = 0, sizes.iloc[0]
+        for index, size in sizes.items():
+            if size > _SAME_SIZE * smallest:
+                number, smallest = number + 1, size
+            classes[index] = number
+    return classes

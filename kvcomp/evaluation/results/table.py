@@ -88,6 +88,7 @@ def _shown(cell: dict[Any, Any]) -> dict[str, str]:
         return f"{mean} [{low}, {high}]" if low else mean
 
     return {
+        "group": number("group", ".0f"),
         "rank": number("rank", ".0f"),
         "press": cell["press"],
         "options": cell["press_options"],

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from markdown_it import MarkdownIt
+from matplotlib.figure import Figure
 
 import kvcomp
 from kvcomp.evaluation.benchmark import Sample
@@ -40,6 +41,33 @@ def test_cells_are_ranked_within_their_size(tmp_path, capsys):
     assert capsys.readouterr().out.strip() == str(tmp_path / "report.html")
     ranks = [f"{x['press']}{x['rank']}" for x in rows_of(tmp_path / "leaderboard.csv")]
     assert ranks == ["none", "b1", "c1", "a3", "a1", "b2", "b1", "a2"]
+
+
+@pytest.mark.parametrize("has_baseline", [True, False])
+def test_a_cell_that_holds_more_than_it_asked_for_is_ranked_apart(tmp_path, has_baseline):
+    def cell(score, after_context, peak=5e6, decoding=False):
+        sizes = {"cache_bytes": int(after_context), "peak_cache_bytes": peak}
+        return [{"score": score, "evicts_while_decoding": decoding, **sizes}]
+
+    cells = {
+        ("idle", 0.5): cell(1, 4e6, decoding=True),
+        ("half", 0.5): cell(0.4, 2e6),
+        ("nearly", 0.5): cell(0.6, 2.1e6),
+        ("threshold", None): cell(0.9, 3e6),
+        ("harsh", None): cell(0.1, 1e6),
+    }
+    results = results_of(tmp_path, cells | ({("none", 0.0): cell(1, 4e6)} if has_baseline else {}))
+    kvcomp.write_report(tmp_path)
+    board = [(x["group"], x["rank"], x["press"]) for x in rows_of(tmp_path / "leaderboard.csv")]
+    assert board[has_baseline:] == [
+        ("1", "1", "idle"),
+        ("2", "1", "nearly"),
+        ("2", "2", "half"),
+        ("3", "1", "threshold"),
+        ("4", "1", "harsh"),
+    ]
+    ax = kvcomp.plot_ranking(results[results["ratio"].notna()], Figure().add_subplot())
+    assert [x.get_text() for x in ax.get_yticklabels()] == ["nearly", "idle (holds 5 MB)", "half"]
 
 
 def test_lost_answers_are_those_that_the_baseline_had(tmp_path):
