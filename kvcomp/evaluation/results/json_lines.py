@@ -14,7 +14,7 @@ import pyarrow.json
 
 _BLOCK_BYTES = 1 << 21
 _THREADS = 2  # Arrow parses without the interpreter's lock; more would outrun the caller
-_PYTHON_TYPES = {
+_PYTHON_TYPES: dict[pa.DataType, tuple[type, ...]] = {
     pa.string(): (str,),
     pa.large_string(): (str,),
     pa.float64(): (float, int),

@@ -131,7 +131,7 @@ def read(
 def read_progress(folder: Path, cells: Collection[str]) -> tuple[Stored, Progress]:
     """All that a job needs in order to resume."""
     stored = read(folder, _PROGRESS, cells)
-    names = ([], ["score"], ["kl_divergence"], ["score", "kl_divergence"])
+    names = [(), ("score",), ("kl_divergence",), ("score", "kl_divergence")]
     choices = np.array([frozenset(x) for x in names])
     scored, measured = (stored.rows[name].is_valid().to_numpy() for name in _PROGRESS)
     rows = dict(zip(_keys(stored.rows), choices[scored + 2 * measured], strict=True))
