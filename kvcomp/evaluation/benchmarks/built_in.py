@@ -39,9 +39,8 @@ class BuiltIn(Benchmark):
     ) -> list[Sample]:
         self.check()
         samples = self._samples(tokenizer, max_length, limit, seed, query_aware)
-        if not (
-            stops := self._stops()
-        ):  # no empty entry either: a sample's content keys its stored rows
+        stops = self._stops()
+        if not stops:  # no empty entry either: a sample's content keys its stored rows
             return samples
         return [replace(x, generation={**x.generation, "stop_strings": stops}) for x in samples]
 
