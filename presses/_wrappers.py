@@ -1,13 +1,14 @@
 """What presses that contain other presses have in common."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvcomp import LayerView, Press, ScorerPress
+from kvcomp import LayerView, Press, ScorerPress, SizedPress
 
 
 class InnerSize:
@@ -52,9 +53,10 @@ class ScorerWrapper(Wrapper):
     """Chooses in its own way from the scores of another press."""
 
     press: ScorerPress
+    _calls_rank = False  # whether `choose` goes by the scorer's `rank`, and not by its `scores`
 
     def __post_init__(self) -> None:
-        check_scorer(self, self.press)
+        check_scorer(self, self.press, calls=["rank"] if self._calls_rank else [])
 
     def compress(self, layer: LayerView) -> LayerView:
         quota = self.press.quota(layer)
@@ -69,15 +71,41 @@ class ScorerWrapper(Wrapper):
 
 def finishes(press: Press) -> bool:
     """Whether it has a step after the whole prefill."""
-    if hasattr(press, "presses"):  # a sequence has one if its last press does
-        return finishes(press.presses[-1])
-    return type(press).finish is not Press.finish
+    return press._finishes
 
 
-def check_scorer(outer: Press, inner: Any) -> None:
+def replaces(press: Press, method: str, owner: type) -> bool:
+    """Whether the press's method is another than the one that `owner` gives it."""
+    return getattr(getattr(press, method), "__func__", None) is not getattr(owner, method)
+
+
+def own_steps(scorer: ScorerPress) -> list[str]:
+    """The methods in which a scorer does more than score.
+
+    A class sets `_plain_when_wrapped` if its own such methods only share out the budget, which is
+    a wrapper's job. That does not cover what a subclass puts in their place.
+    """
+    owners = (x for x in type(scorer).__mro__ if vars(x).get("_plain_when_wrapped"))
+    plain = next(owners, ScorerPress)
+    return [name for name in ("compress", "finish", "rank") if replaces(scorer, name, plain)]
+
+
+def has_own_quota(scorer: ScorerPress, layer: LayerView) -> bool:
+    """Whether it keeps another count in this layer than its ratio or budget says."""
+    return scorer.quota(layer) != SizedPress.quota(scorer, layer)
+
+
+def check_scorer(outer: Press, inner: Any, calls: Sequence[str] = ()) -> None:
+    """`outer` takes the scores of `inner`, and of its `own_steps` runs only those it `calls`."""
     if not isinstance(inner, ScorerPress) or inner.decodes:
         raise TypeError(
             f"{type(outer).__name__} wraps a ScorerPress that acts on the prefill; got {inner!r}."
+        )
+    if dropped := [name for name in own_steps(inner) if name not in calls]:
+        raise TypeError(
+            f"{type(outer).__name__} takes only the scores of {type(inner).__name__}, whose own "
+            f"`{dropped[0]}` would not run. Put the choice into `score` and `protected`, and any "
+            f"other step into a second press: ComposedPress([{type(outer).__name__}(...), step])."
         )
 
 

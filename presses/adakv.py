@@ -16,6 +16,7 @@ class AdaKVPress(ScorerWrapper):
 
     alpha_safeguard: float = 0.2
     _queries_read = 0
+    _calls_rank = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

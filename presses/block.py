@@ -18,6 +18,7 @@ class BlockPress(ScorerWrapper):
 
     block_size: int = 128
     prefill_only = True
+    _calls_rank = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

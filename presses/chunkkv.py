@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvcomp import LayerView, check_count, kept_count
-from presses._wrappers import ScorerWrapper, best_first, by_token
+from presses._wrappers import ScorerWrapper, best_first, by_token, has_own_quota
 
 
 @dataclass
@@ -24,12 +24,13 @@ class ChunkKVPress(ScorerWrapper):
 
     def choose(self, layer: LayerView, quota: int) -> Tensor:
         size = self.chunk_length
-        if min(layer.length, self.budget or size) < size:
+        budget = quota if has_own_quota(self.press, layer) else self.budget
+        if layer.length < size or (budget is not None and budget < size):
             return layer.top(self.press.rank(layer), quota)
         positions, scores, priorities = by_token(self.press, layer)
         count = kept_count(math.ceil(layer.length / size), self.compression_ratio)
-        if self.budget is not None:
-            count = self.budget // size
+        if budget is not None:
+            count = budget // size
         best = best_first(*chunk_scores(scores, priorities, size))[:count]
         chunk_of = torch.arange(len(positions), device=positions.device) // size
         return torch.isin(layer.positions, positions[torch.isin(chunk_of, best)])

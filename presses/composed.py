@@ -8,7 +8,7 @@ import torch
 
 from kvcomp import ContextView, LayerView, Press, kept_count
 from presses._maths import entries_per_head
-from presses._wrappers import check_layerwise, finishes
+from presses._wrappers import check_layerwise, finishes, replaces
 from presses.think import ThinKPress
 
 _LENGTH = "composed length"
@@ -31,6 +31,10 @@ class ComposedPress(Press):
     def compression_ratio(self) -> float:
         """Nominal. What was saved is measured from the cache."""
         return 1 - math.prod(1 - getattr(x, "compression_ratio", 0) for x in self.presses)
+
+    @property
+    def _finishes(self) -> bool:
+        return replaces(self, "finish", ComposedPress) or finishes(self.presses[-1])
 
     def compress(self, layer: LayerView) -> LayerView:
         *earlier, last = self.presses

@@ -18,6 +18,7 @@ class CriticalAdaKVPress(AdaKVPress):
     epsilon: float = 1e-4
     first_stage_ratio: float = 0.5
     _queries_read = 0
+    _calls_rank = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -8,7 +8,7 @@ from torch import Tensor
 from kvcomp import LayerView, ScorerPress
 from presses._checks import check_range
 from presses._maths import decimal, projected_norms
-from presses._wrappers import InnerSize, check_scorer
+from presses._wrappers import InnerSize, check_scorer, has_own_quota
 
 
 class CriticalKVPress(InnerSize, ScorerPress):
@@ -28,9 +28,14 @@ class CriticalKVPress(InnerSize, ScorerPress):
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and vars(other) == vars(self)
 
+    def quota(self, layer: LayerView) -> int:
+        return self.press.quota(layer)
+
     def score(self, layer: LayerView) -> Tensor:
         attention = self.press.scores(layer)
         kept = self.budget or layer.length * (1 - decimal(self.compression_ratio))
+        if has_own_quota(self.press, layer):
+            kept = self.quota(layer)
         count = max(1, int(kept * decimal(self.first_stage_ratio))) if self.first_stage_ratio else 0
         first = layer.top(layer.rank(attention, self.press.priorities(layer)), count)
         second = second_stage(layer, attention, self.epsilon)

@@ -5,7 +5,7 @@ from typing import Any
 
 from kvcomp import LayerView, Press, Progress, ScorerPress, check_count
 from presses._lookback import needed_lookback
-from presses._wrappers import check_layerwise, check_repeatable, check_scorer
+from presses._wrappers import check_layerwise, check_repeatable, check_scorer, own_steps
 
 
 @dataclass
@@ -24,9 +24,10 @@ class DecodingPress(Press):
     _queries_read = 0  # by itself; see presses/_lookback.py
 
     def __post_init__(self) -> None:
-        (check_scorer if isinstance(self.base_press, ScorerPress) else check_layerwise)(
-            self, self.base_press
-        )
+        if isinstance(self.base_press, ScorerPress):
+            check_scorer(self, self.base_press, calls=["compress", "rank"])
+        else:
+            check_layerwise(self, self.base_press)
         check_repeatable(self, self.base_press)
         self.base_press.resized()  # it must take a budget
         check_count("compression_interval", self.compression_interval, least=1)
@@ -62,7 +63,8 @@ class DecodingPress(Press):
         if layer.keys.shape[1] <= target:
             return layer
         press = self.base_press.resized(budget=target)
-        if isinstance(press, ScorerPress):  # the same in each layer, whatever its own budgets
+        if isinstance(press, ScorerPress) and "compress" not in own_steps(press):
+            # The same in each layer, whatever its own budgets.
             return layer.keep_top(press.rank(layer), target)
         return press.compress(layer)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from kvcomp import ContextView, LayerView, Press, Progress
 from presses._lookback import declares_queries_read
+from presses._wrappers import finishes, replaces
 from presses.decoding import with_token_scores
 
 
@@ -40,6 +41,12 @@ class PrefillDecodingPress(Press):
         if self.decoding_press is None:
             return 0
         return getattr(self.decoding_press, "_full_lookback", self.decoding_press.lookback)
+
+    @property
+    def _finishes(self) -> bool:
+        if replaces(self, "finish", PrefillDecodingPress):
+            return True
+        return self.prefilling_press is not None and finishes(self.prefilling_press)
 
     def compress(self, layer: LayerView) -> LayerView:
         if self.decoding_press is not None:

@@ -1,8 +1,11 @@
 """The base of every press."""
 
-from collections.abc import Iterator
+from collections import UserString
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
+from functools import partial
+from types import FunctionType, MethodType, NoneType, SimpleNamespace
 from typing import Any
 
 from torch import nn
@@ -13,6 +16,8 @@ from kvcomp.press.layer_view import LayerView
 
 # Among an attention module's arguments, while kvcomp runs the model: see `engine/hooks.py`.
 LAYER_CALL_KEYWORD = "kvcomp_call"
+# What holds no press, and so is not searched for one.
+_PLAIN = (FunctionType, property, NoneType, int, float, str, bytes, range, type, UserString)
 
 
 @dataclass(frozen=True)
@@ -105,17 +110,57 @@ class Press:
     def _has_own_hook(self) -> bool:
         return type(self).forward_hook is not Press.forward_hook
 
+    @property
+    def _finishes(self) -> bool:
+        """Whether it has work to do in `finish`."""
+        return getattr(self.finish, "__func__", None) is not Press.finish
+
+    def _check_inside(self, outermost: "Press") -> None:
+        """Raise if this press cannot do all its work as a part of `outermost`."""
+        if self._finishes and not outermost._finishes:
+            raise UnsupportedError(
+                f"{type(self).__name__} acts after the whole prefill, and would not do so inside "
+                f"{type(outermost).__name__}, which has no `finish` that could call it."
+            )
+
     def walk(self) -> Iterator["Press"]:
-        """This press, and every press inside it."""
-        yield self
-        for value in vars(self).values():
-            for inner in value if isinstance(value, list | tuple) else [value]:
-                if isinstance(inner, Press):
-                    yield from inner.walk()
+        """This press, and every press that it holds, also in lists, dicts and dataclasses."""
+        return _presses_in(self, ())
 
     def having(self, flag: str) -> "Press | None":
         """The first press here for which a flag, such as `prefill_only` or `decodes`, is true."""
         return next((press for press in self.walk() if getattr(press, flag)), None)
+
+
+def _presses_in(value: Any, holders: tuple[int, ...]) -> Iterator[Press]:
+    if id(value) in holders:  # it refers back to what holds it
+        return
+    if isinstance(value, Press):
+        yield value
+    for part in _contents(value):
+        if not isinstance(part, _PLAIN):
+            yield from _presses_in(part, (*holders, id(value)))
+
+
+def _contents(value: Any) -> Sequence[Any]:
+    if isinstance(value, Press):
+        attributes = dict(vars(value))
+        for owner in type(value).__mro__[:-1]:
+            for name, default in vars(owner).items():
+                if not name.startswith("__"):
+                    attributes.setdefault(name, default)
+        return list(attributes.values())
+    if isinstance(value, Mapping):
+        return [*value.keys(), *value.values()]
+    if isinstance(value, Sequence | Set):
+        return list(value)
+    if isinstance(value, SimpleNamespace):
+        return list(vars(value).values())
+    if is_dataclass(value):
+        return [getattr(value, field.name, None) for field in fields(value)]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    return [value.__self__] if isinstance(value, MethodType) else []
 
 
 def prepare_press(press: Press, model: Any) -> None:
@@ -132,6 +177,7 @@ def prepare_press(press: Press, model: Any) -> None:
                 f"{type(press).__name__}. Do its work in `compress`."
             )
     for part in press.walk():
+        part._check_inside(press)
         part.prepare(model)
 
 

@@ -99,7 +99,7 @@ class ContextView:
             raise UnsupportedError(
                 "This press reads the context's token ids, and images or embeddings have none."
             )
-        return self._tokens.ids.cpu()
+        return self._tokens.ids.to("cpu", copy=True)  # other presses read them too
 
     def encode(self, text: str) -> Tensor:
         ids = self._template.tokenizer.encode(text, add_special_tokens=False)

@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from kvcomp.errors import UnsupportedError
 from kvcomp.press.base import Press
 from kvcomp.press.budget import check_size, kept_count
 from kvcomp.press.layer_view import LayerView
-from kvcomp.press.sharing import shared
+from kvcomp.press.sharing import same_settings, shared
 
 Sized = TypeVar("Sized", bound="SizedPress")
 
@@ -32,6 +33,17 @@ class SizedPress(Press):
 
     def __post_init__(self) -> None:
         check_size(self.compression_ratio, self.budget)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A size that is assigned after the constructor's takes the place of either kind."""
+        if name == "compression_ratio" and name in vars(self):
+            check_size(value, None)
+            if value:
+                super().__setattr__("budget", None)
+        elif name == "budget" and name in vars(self) and value is not None:
+            check_size(0, value)
+            super().__setattr__("compression_ratio", 0.0)
+        super().__setattr__(name, value)
 
     def quota(self, layer: LayerView) -> int:
         """How many tokens each head keeps, protected ones included."""
@@ -99,6 +111,18 @@ class ScorerPress(SizedPress):
         if self.per_token:
             self.scores(layer)
         return layer
+
+    def _check_inside(self, outermost: Press) -> None:
+        """A press around a scorer may take only its scores, so it needs no `finish`."""
+        if not self.per_token:
+            return
+        for other in outermost.walk():
+            if type(other) is type(self) and not same_settings(self, other):
+                raise UnsupportedError(
+                    f"{type(outermost).__name__} holds two {type(self).__name__} with different "
+                    "settings. A token's score is stored under the class's name, so the second "
+                    "would read the first's. Make one of them a subclass."
+                )
 
     @shared
     def _scores(self, layer: LayerView) -> Tensor:
