@@ -1,6 +1,7 @@
 """CAKE (arXiv 2503.12491)."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -52,10 +53,10 @@ class CAKEPress(SizedPress):
     def cascades(self) -> bool:
         return self.cascading
 
-    def resized(self, compression_ratio: float = 0.0, budget: int | None = None) -> "CAKEPress":
-        twin = super().resized(compression_ratio, budget)
-        twin.cache_size = None
-        return twin
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("compression_ratio", "budget") and value is not None:
+            self.cache_size = None  # even a ratio of 0 takes its place
 
     def quota(self, layer: LayerView) -> int:
         if self.cache_size is None or self.compression_ratio or self.budget:

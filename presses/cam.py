@@ -24,6 +24,7 @@ class CAMPress(DecodingPress):
     seed: int | None = None
     edits = True
     _queries_read = 1  # to sum each call's attention
+    _sized_by = "its budget"
 
     def __post_init__(self) -> None:
         check_scorer(self, self.base_press)

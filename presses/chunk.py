@@ -46,7 +46,9 @@ class ChunkPress(Wrapper):
     def _check_only_selected(self, chunk: LayerView, kept: LayerView) -> None:
         chosen, present = chunk.mask_of(kept), kept.positions >= 0
         pairs = (chunk.keys, kept.keys), (chunk.values, kept.values)
-        if not all(torch.equal(old[chosen].nan_to_num(), new[present].nan_to_num()) for old, new in pairs):
+        if not all(
+            torch.equal(old[chosen].nan_to_num(), new[present].nan_to_num()) for old, new in pairs
+        ):
             raise TypeError(
                 f"ChunkPress only selects, and {type(self.press).__name__} changed keys or values. "
                 "Make that change in a press around ChunkPress, or after it in a ComposedPress."

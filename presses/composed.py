@@ -8,6 +8,7 @@ import torch
 
 from kvcomp import ContextView, LayerView, Press, kept_count
 from presses._maths import entries_per_head
+from presses._sizes import OtherwiseSized
 from presses._wrappers import check_layerwise, finishes, replaces
 from presses.think import ThinKPress
 
@@ -15,10 +16,11 @@ _LENGTH = "composed length"
 
 
 @dataclass
-class ComposedPress(Press):
+class ComposedPress(OtherwiseSized):
     """Apply each press to the survivors of the one before."""
 
     presses: Sequence[Press]
+    _sized_by = "that of one of its presses"
 
     def __post_init__(self) -> None:
         if not isinstance(self.presses, Sequence) or not self.presses:

@@ -1,5 +1,6 @@
 """Eviction while decoding, to a share of all tokens so far."""
 
+import copy
 from dataclasses import dataclass
 
 from kvcomp import Press, kept_count
@@ -13,6 +14,8 @@ class CompressionRatioDecodingPress(DecodingPress):
 
     target_compression_ratio: float = 0.5
     _queries_read = 0
+    _sized_by = "its compression_ratio, or use DecodingPress"
+    budget = None  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -24,6 +27,25 @@ class CompressionRatioDecodingPress(DecodingPress):
         super().__init__(base_press, compression_interval, 1, hidden_states_buffer_size)
         check_range("target_compression_ratio", target_compression_ratio, 0, 0.999999)
         self.target_compression_ratio = target_compression_ratio
+
+    @property
+    def compression_ratio(self) -> float:
+        """Another name for `target_compression_ratio`."""
+        return self.target_compression_ratio
+
+    @compression_ratio.setter
+    def compression_ratio(self, ratio: float) -> None:
+        check_range("compression_ratio", ratio, 0, 0.999999)
+        self.target_compression_ratio = ratio
+
+    def resized(self, compression_ratio: float = 0.0, budget: int | None = None) -> Press:
+        if budget is not None:
+            raise TypeError(
+                f"{type(self).__name__} takes a ratio. For a budget, use DecodingPress."
+            )
+        twin = copy.copy(self)
+        twin.compression_ratio = compression_ratio
+        return twin
 
     def __repr__(self) -> str:
         return (

@@ -1,15 +1,17 @@
 """Eviction at intervals while decoding."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
 from kvcomp import LayerView, Press, Progress, ScorerPress, check_count
 from presses._lookback import needed_lookback
+from presses._sizes import OtherwiseSized
 from presses._wrappers import check_layerwise, check_repeatable, check_scorer, own_steps
 
 
 @dataclass
-class DecodingPress(Press):
+class DecodingPress(OtherwiseSized):
     """Leave the prefill alone. Then, every `compression_interval` calls, keep `target_size` a head.
 
     `base_press` sees the queries of the current call and of `hidden_states_buffer_size` tokens
@@ -22,6 +24,7 @@ class DecodingPress(Press):
     target_size: int = 2048
     hidden_states_buffer_size: int = 256
     _queries_read = 0  # by itself; see presses/_lookback.py
+    _sized_by = "its budget, or use CompressionRatioDecodingPress"
 
     def __post_init__(self) -> None:
         if isinstance(self.base_press, ScorerPress):
@@ -33,6 +36,26 @@ class DecodingPress(Press):
         check_count("compression_interval", self.compression_interval, least=1)
         check_count("target_size", self.target_size, least=1)
         check_count("hidden_states_buffer_size", self.hidden_states_buffer_size)
+
+    @property
+    def budget(self) -> int | None:
+        """Another name for `target_size`."""
+        return self.target_size
+
+    @budget.setter
+    def budget(self, budget: int) -> None:
+        check_count("budget", budget, least=1)
+        self.target_size = budget
+
+    def resized(self, compression_ratio: float = 0.0, budget: int | None = None) -> Press:
+        if compression_ratio or budget is None:
+            raise TypeError(
+                f"{type(self).__name__} takes a budget. For a ratio, use "
+                "CompressionRatioDecodingPress."
+            )
+        twin = copy.copy(self)
+        twin.budget = budget
+        return twin
 
     @property
     def decodes(self) -> bool:

@@ -5,20 +5,22 @@ from dataclasses import dataclass
 
 import torch
 
-from kvcomp import LayerView, Press, Progress, ScorerPress, check_count
+from kvcomp import LayerView, Progress, ScorerPress, check_count
+from presses._sizes import OtherwiseSized
 from presses._wrappers import check_repeatable, check_scorer
 
 _SCORE = "dms score"
 
 
 @dataclass
-class DMSPress(Press):
+class DMSPress(OtherwiseSized):
     """Score each token as it arrives. Once it leaves the window, evict it if under `threshold`."""
 
     press: ScorerPress
     threshold: float | None = None
     sliding_window_size: int = 128
     decoding: bool = False
+    _sized_by = "its threshold"
 
     def __post_init__(self) -> None:
         check_scorer(self, self.press)

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from kvcomp import LayerView, Press, Progress, check_count
+from kvcomp import LayerView, Progress, check_count
 from presses._checks import check_range
 from presses._downloads import from_url, model_name
 from presses._duo_heuristic import scores_on_the_fly
 from presses._maths import decimal
+from presses._sizes import OtherwiseSized
 from presses._weights import Method, Shape, Weights, WeightsPath, read_json
 
 _TABLE = "full_attention_heads.tsv"
@@ -32,7 +33,7 @@ _PUBLISHED = {  # each model, and the length that its gates were trained up to
 
 
 @dataclass
-class DuoAttentionPress(Press):
+class DuoAttentionPress(OtherwiseSized):
     """The heads that retrieve least keep only the first and the newest tokens. Others keep all.
 
     `sink_size` and `recent_size` default to those of the weights, or else to 128 and 256. With
@@ -47,6 +48,7 @@ class DuoAttentionPress(Press):
     sliding: bool = False
     texts: Sequence[str] | None = field(default=None, repr=False)
     weights: WeightsPath = None
+    _sized_by = "its head_compression_ratio"
 
     def __post_init__(self) -> None:
         check_range("head_compression_ratio", self.head_compression_ratio, 0, 1)

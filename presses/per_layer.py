@@ -8,15 +8,17 @@ from typing import Any
 import torch
 
 from kvcomp import LayerView, Press
+from presses._sizes import OtherwiseSized
 from presses._wrappers import check_layerwise
 
 
 @dataclass
-class PerLayerCompressionPress(Press):
+class PerLayerCompressionPress(OtherwiseSized):
     """Run `press` at `compression_ratios[l]` in layer l. A ratio of 1 empties the layer."""
 
     press: Press
     compression_ratios: Sequence[float]
+    _sized_by = "its compression_ratios"
 
     def __post_init__(self) -> None:
         check_layerwise(self, self.press)

@@ -4,17 +4,19 @@ from dataclasses import dataclass
 
 from kvcomp import ContextView, LayerView, Press, Progress
 from presses._lookback import declares_queries_read
+from presses._sizes import OtherwiseSized
 from presses._wrappers import finishes, replaces
 from presses.decoding import with_token_scores
 
 
 @dataclass
-class PrefillDecodingPress(Press):
+class PrefillDecodingPress(OtherwiseSized):
     """`prefilling_press` acts on the context, `decoding_press` on later calls; or None."""
 
     prefilling_press: Press | None = None
     decoding_press: Press | None = None
     _queries_read = 0
+    _sized_by = "that of its prefilling_press or decoding_press"
 
     def __post_init__(self) -> None:
         for name, decodes in (("prefilling_press", False), ("decoding_press", True)):

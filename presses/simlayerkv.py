@@ -2,19 +2,21 @@
 
 from dataclasses import dataclass
 
-from kvcomp import LayerView, Press, check_count
+from kvcomp import LayerView, check_count
 from presses._checks import check_range
 from presses._maths import attention_sum
+from presses._sizes import OtherwiseSized
 
 
 @dataclass
-class SimLayerKVPress(Press):
+class SimLayerKVPress(OtherwiseSized):
     """Trim a lazy layer, one that attends mostly to the first and newest tokens, to those."""
 
     lazy_threshold: float = 1.0
     n_last: int = 1
     n_recent: int = 1024
     n_initial: int = 4
+    _sized_by = "its lazy_threshold"
 
     def __post_init__(self) -> None:
         check_range("lazy_threshold", self.lazy_threshold, 0, 1)

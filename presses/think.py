@@ -2,18 +2,20 @@
 
 from dataclasses import dataclass
 
-from kvcomp import LayerView, Press, check_count
+from kvcomp import LayerView, check_count
 from presses._checks import check_range
 from presses._maths import decimal
+from presses._sizes import OtherwiseSized
 
 
 @dataclass
-class ThinKPress(Press):
+class ThinKPress(OtherwiseSized):
     """Evict no token, but store the keys without the channels that add least to the logits."""
 
     key_channel_compression_ratio: float = 0.0
     window_size: int = 32
     edits = True
+    _sized_by = "its key_channel_compression_ratio"
 
     def __post_init__(self) -> None:
         check_range("key_channel_compression_ratio", self.key_channel_compression_ratio, 0, 0.999)
