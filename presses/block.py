@@ -1,7 +1,8 @@
 """Block-wise selection, from KeyDiff (arXiv 2504.15364)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from kvcomp import LayerView, check_count
@@ -25,10 +26,30 @@ class BlockPress(ScorerWrapper):
         check_count("block_size", self.block_size, least=1)
 
     def choose(self, layer: LayerView, quota: int) -> Tensor:
-        keep = layer.positions < quota
-        for start in range(quota, layer.seen, self.block_size):
-            stop = start + self.block_size
-            candidates = layer.keep(keep | (layer.positions >= start) & (layer.positions < stop))
-            candidates = candidates.section(0, stop)
-            keep = layer.mask_of(candidates.keep_top(self.press.rank(candidates), quota))
-        return keep
+        """A step touches only the survivors and one block, so a budget makes this linear."""
+        device, positions = layer.positions.device, layer.positions.contiguous()
+        stops = range(quota + self.block_size, layer.seen + self.block_size, self.block_size)
+        edges = torch.tensor([0, *stops], device=device).repeat(len(positions), 1)
+        bounds = torch.searchsorted(positions, edges)  # [H, blocks + 1]: where each block begins
+        slots = positions[:, :0]  # [H, N] of the survivors in `layer`; -1 is none
+        for block, stop in enumerate(stops):
+            first, end = bounds[:, block, None], bounds[:, block + 1, None]
+            new = first + torch.arange(int((end - first).max()), device=device)
+            slots = torch.cat([slots, new.masked_fill(new >= end, -1)], dim=1).sort().values
+            slots = slots[:, int((slots < 0).sum(1).min()) :]
+            candidates = _at_slots(layer, slots).section(0, stop)
+            slots = slots.masked_fill(~layer.top(self.press.rank(candidates), quota), -1)
+        keep = positions.new_zeros(len(positions), positions.shape[1] + 1, dtype=torch.bool)
+        return keep.scatter_(1, slots + 1, True)[:, 1:]
+
+
+def _at_slots(layer: LayerView, slots: Tensor) -> LayerView:
+    """As `layer.keep`, without a pass over the entries that are left out."""
+    place = torch.arange(len(slots), device=slots.device)[:, None], slots.clamp(min=0)
+    return replace(
+        layer,
+        keys=layer.keys[place],
+        values=layer.values[place],
+        positions=layer.positions[place].masked_fill(slots < 0, -1),
+        notes={name: note[place] for name, note in layer.notes.items()},
+    )
