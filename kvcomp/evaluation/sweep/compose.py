@@ -16,6 +16,8 @@ from omegaconf.errors import MissingMandatoryValue
 
 from kvcomp.evaluation.results.labels import BASELINE, QUANTIZED, flatten
 from kvcomp.evaluation.sweep import grid, overrides, validation
+from kvcomp.evaluation.sweep.build import importing_from
+from kvcomp.evaluation.sweep.default_budget import follow_budget
 from kvcomp.evaluation.sweep.errors import (
     SweepError,
     explain,
@@ -63,6 +65,9 @@ def plan_jobs(
             if all(other.setting.benchmark != setting.benchmark for other in jobs):
                 check_benchmark(job)
             jobs.append(job)
+        if config.budget is not None:
+            with importing_from(paths):
+                follow_budget(config.get("press"), [_key(word) for word in used])
         if (press := _press(config, used)) not in job.presses:
             job.presses.append(press)
     models = [job.setting.model for job in jobs]
@@ -156,6 +161,8 @@ def _press(config: DictConfig, used: Sequence[str]) -> PressSpec:
         options = {leaf: value for leaf, value in options.items() if leaf not in bound}
     if config.budget is not None and sizes["budget"] is None and sizes["ratio"] == 0:
         raise SweepError(f"The press {name} takes a ratio, and no budget.")
+    if config.budget is not None and sizes["budget"] != config.budget:
+        log.warning(f"budget={config.budget} does not reach {name}, which has a size of its own.")
     ratio = None if sizes["budget"] and not sizes["ratio"] else sizes["ratio"]
     return PressSpec(name, resolved, options, ratio, sizes["budget"], config.bits)
 
