@@ -17,12 +17,13 @@ def follow_budget(node: Any, given_keys: Sequence[str], path: str = "press") -> 
     """Bind to the sweep's budget each budget in a press's config that is still at its default."""
     if not OmegaConf.is_config(node):
         return
-    for key in list(node.keys()) if isinstance(node, DictConfig) else range(len(node)):
+    keys: Sequence[Any] = list(node) if isinstance(node, DictConfig) else range(len(node))
+    for key in keys:
         if OmegaConf.is_missing(node, key) or OmegaConf.is_interpolation(node, key):
             continue
         if key not in _ARGUMENTS:
-            follow_budget(node[key], given_keys, f"{path}.{key!s}")
-        elif f"{path}.{key!s}" not in given_keys and _is_default(node, str(key)):
+            follow_budget(node[key], given_keys, f"{path}.{key}")
+        elif f"{path}.{key}" not in given_keys and _is_default(node, key):
             node[key] = "${budget}"
 
 
