@@ -1,7 +1,6 @@
 """`check_press`."""
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,17 +8,17 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from kvcomp.cache.measure import held_bytes
-from kvcomp.conformance import stock
+from kvcomp.conformance import company, stock
 from kvcomp.conformance.tiny import tiny_llama, tiny_tokenizer
-from kvcomp.conformance.trial import Trial
+from kvcomp.conformance.trial import Require, Trial, close
 from kvcomp.integrations.adapter.convert import ragged_layers
 from kvcomp.integrations.adapter.inspection import cache_bytes, tensors_in
 from kvcomp.model.calls import CACHE_KEYWORD
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press, check_is_press
+from kvcomp.press.scorer import SizedPress
 
 _CONTEXT, _SHORTER, _CALLS = 120, 53, [5] + [1] * 7  # tokens
-_TOLERANCE = 1e-4
 
 
 @torch.no_grad()
@@ -31,7 +30,8 @@ def check_press(
     kept_fraction: tuple[float, float] | None = None,
     edits: bool = False,
 ) -> None:
-    """Raise an AssertionError that names the first rule that `press` breaks.
+    """Raise an AssertionError that names the first rule that `press` breaks, or else print what
+    was checked.
 
     It runs on 120 random tokens and 12 more, by default on a small random Llama of 3 layers with
     2 KV heads of size 16; your own `model` must be in float32. So give the press windows that
@@ -63,7 +63,8 @@ def check_press(
         return Trial(parts, own, tokenizer)
 
     first = trial().prefill([ids[:_CONTEXT]])
-    _check_size(first, ids[:_CONTEXT], kept_fraction, edits, require)
+    size = _check_size(first, ids[:_CONTEXT], kept_fraction, edits, require)
+    stored = first.stored()
     logits = _check_exactness(first, ids, edits, require)
     for length in (1, 2, 5):
         short = trial().prefill([ids[:length]]).feed(ids[-3:])
@@ -77,16 +78,22 @@ def check_press(
         require(torch.equal(again, logits), "a used press must equal a fresh one (is it seeded?)")
     shorter, batch = ids[-_SHORTER:], trial().prefill([ids[-_SHORTER:], ids[:_CONTEXT]])
     alone = torch.cat([go_on(trial().prefill([shorter])), logits[None]])
-    require(_close(go_on(batch, rows=2), alone), "a row in a batch must equal that row alone")
+    require(close(go_on(batch, rows=2), alone), "a row in a batch must equal that row alone")
+    in_company = company.check(trial(), ids[:_CONTEXT], stored, require)
     require(_state(parts, ids) == found, "the model must be left as it was found")
-
-
-Require = Callable[[Any, str], None]
+    checked = [
+        size,
+        "Attention reads what is stored" + ("." if edits else ", and evicting equals masking."),
+        "Contexts of 1, 2 and 5 tokens work, and a row in a batch equals that row alone.",
+        "A used press equals a fresh one, and the model is left as it was found.",
+        *in_company,
+    ]
+    print("\n- ".join([f"{type(press).__name__} passes:", *checked]))
 
 
 def _check_size(
     trial: Trial, ids: Tensor, bounds: tuple[float, float] | None, edits: bool, require: Require
-) -> None:
+) -> str:
     full: Any = DynamicCache(config=trial.parts.decoder.config)
     trial.parts.root(ids[None], **{CACHE_KEYWORD: full})
     heads = [head for layer in trial.held().values() for head in layer]
@@ -105,15 +112,19 @@ def _check_size(
         room += int(present.sum()) * (keys.shape[2] + values.shape[2]) * keys.element_size()
         slots = (positions - len(ids) + whole.keys.shape[2]).clamp(min=0)[..., None]
         for ours, theirs in ((keys, whole.keys[0]), (values, whole.values[0])):
-            same = _close(ours[present], theirs.take_along_dim(slots, dim=1)[present])
+            same = close(ours[present], theirs.take_along_dim(slots, dim=1)[present])
             require(same or edits, "it must not change keys or values, unless edits=True")
     others = held_bytes(
         tensors_in([x for i, x in enumerate(trial.cache.layers) if i not in trial.parts.layers])
     )
     require(cache_bytes(trial.cache) - others <= 1.15 * room + 256, "evicted bytes must be freed")
+    promise = "no share was promised" if (low, high) == (0, 1) else f"{low:.3f} to {high:.3f}"
+    return f"It keeps {share:.3f} of the entries ({promise}), and frees the rest."
 
 
 def _promised(press: Any, tokens: int) -> tuple[float, float]:
+    if press.decodes and not isinstance(press, SizedPress):  # its size is for later calls
+        return 0, 1
     if getattr(press, "budget", None) is not None:
         share = min(1, press.budget / tokens)
     elif hasattr(press, "compression_ratio"):
@@ -129,16 +140,12 @@ def _check_exactness(trial: Trial, ids: Tensor, edits: bool, require: Require) -
         evictions.append((seen, trial.held()))
         expected = stock.logits_over_stored(trial.parts, trial.cache, call)
         logits.append(trial.feed(call)[0])
-        require(_close(logits[-1], expected), "attention must read what is stored, and only that")
+        require(close(logits[-1], expected), "attention must read what is stored, and only that")
         seen += len(call)
     if not edits:
         expected = stock.masked_logits(trial.parts, ids, evictions)[_CONTEXT:]
-        require(_close(torch.cat(logits), expected), "evicting must equal masking")
+        require(close(torch.cat(logits), expected), "evicting must equal masking")
     return torch.cat(logits)
-
-
-def _close(a: Tensor, b: Tensor) -> bool:
-    return torch.allclose(a, b, atol=_TOLERANCE, rtol=0)
 
 
 def _state(parts: ModelParts, ids: Tensor) -> Any:

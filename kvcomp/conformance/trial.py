@@ -1,6 +1,6 @@
 """One run of a press on a batch: a prefill, a question and some decode steps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +11,21 @@ from transformers import DynamicCache
 
 from kvcomp.conformance.stock import Held
 from kvcomp.integrations.adapter.attachment import attached
+from kvcomp.integrations.adapter.convert import ragged_layers
 from kvcomp.integrations.adapter.inspection import kept_positions
 from kvcomp.integrations.adapter.state import PADDING
 from kvcomp.model.calls import CACHE_KEYWORD
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Span, Tokens
 from kvcomp.press.base import Press
+
+Require = Callable[[Any, str], None]  # what must hold, and the rule that says so
+Stored = tuple[Tensor, Tensor, Tensor]  # a layer's keys, values and positions, as in a view
+_TOLERANCE = 1e-4
+
+
+def close(a: Tensor, b: Tensor) -> bool:
+    return torch.allclose(a, b, atol=_TOLERANCE, rtol=0)
 
 
 @dataclass
@@ -28,7 +37,7 @@ class Trial:
 
     def prefill(self, contexts: Sequence[Tensor]) -> "Trial":
         self.cache = DynamicCache(config=self.parts.decoder.config)
-        rows = [self._tokens(ids) for ids in contexts]
+        rows = [self.tokens(ids) for ids in contexts]
         ids = pad_sequence(list(contexts), True, PADDING, padding_side="left")
         with attached(self.parts.root, self.press, tokenizer=self.tokenizer, prompts=rows):
             inputs = {"attention_mask": ids != PADDING, CACHE_KEYWORD: self.cache}
@@ -42,7 +51,10 @@ class Trial:
     def held(self) -> Held:
         return {index: kept_positions(self.cache, index)[0] for index in self.parts.layers}
 
-    def _tokens(self, ids: Tensor) -> Tokens:
+    def stored(self) -> dict[int, Stored]:
+        return {index: layer.row(0) for index, layer in ragged_layers(self.cache).items()}
+
+    def tokens(self, ids: Tensor) -> Tokens:
         """A press that needs a question gets one, after something that passes for an image."""
         spans = torch.full(ids.shape, Span.TEXT, dtype=torch.uint8)
         if self.press.having("needs_question"):

@@ -206,6 +206,44 @@ class Hoarding(p.KnormPress):
         return super().compress(layer)
 
 
+class Scribbling(p.KnormPress):
+    def compress(self, layer):
+        kept = super().compress(layer)
+        layer.queries.neg_()
+        return kept
+
+
+class ScribblingLater(p.KnormPress):
+    edits = True
+
+    def compress(self, layer):
+        return layer
+
+    def finish(self, context):
+        context.layers[0].values.mul_(2)
+        for index, layer in context.layers.items():
+            context.layers[index] = super().compress(layer)
+
+
+class Shy(p.KnormPress):
+    def score(self, layer):
+        return super().score(layer) * (1 if layer._inputs.memo is None else -1)
+
+
+class Stubborn(p.KnormPress):
+    def __post_init__(self):
+        self.share = 1 - self.compression_ratio
+
+    def quota(self, layer):
+        return max(1, int(self.share * layer.length))
+
+
+class Averaging(kvcomp.SizedPress):
+    def compress(self, layer):
+        distances = (layer.keys - layer.keys.mean(1, keepdim=True)).norm(dim=-1)
+        return layer.keep_top(layer.rank(distances), self.quota(layer))
+
+
 @pytest.mark.parametrize(
     "press, rule",
     [
@@ -215,8 +253,26 @@ class Hoarding(p.KnormPress):
         (Doubling(0.5), "must not change keys or values"),
         (Meddling(0.5), "left as it was found"),
         (Hoarding(0.5), "bytes must be freed"),
+        (Scribbling(0.5), "must not write to layer.queries"),
+        (ScribblingLater(0.5), "must not write to layer.values"),
+        (Shy(0.5), "in a sweep it must store what it stores alone"),
+        (Stubborn(0.5), "must follow the size"),
+        (Averaging(0.5), "after a head-wise press, it must read only"),
     ],
 )
 def test_the_check_catches_faults(press, rule):
     with pytest.raises(AssertionError, match=rule):
         kvcomp.check_press(press)
+
+
+@pytest.mark.parametrize(
+    "press, said",
+    [
+        (SNAP, ["keeps 0.500", "In a sweep", "another size", "head-wise press", "on a section"]),
+        (KVZIP, ["In a sweep", "Not checked inside wrappers", "after the whole prefill"]),
+    ],
+)
+def test_the_check_says_what_it_checked(press, said, capsys):
+    kvcomp.check_press(press)
+    printed = capsys.readouterr().out
+    assert [words for words in said if words not in printed] == []
