@@ -15,7 +15,7 @@ class CompressionRatioDecodingPress(DecodingPress):
     target_compression_ratio: float = 0.5
     _queries_read = 0
     _sized_by = "its compression_ratio, or use DecodingPress"
-    budget = None  # type: ignore[assignment]
+    budget = None  # type: ignore[override]
 
     def __init__(
         self,

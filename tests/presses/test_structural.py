@@ -297,3 +297,11 @@ def test_presses_with_other_options_are_unequal():
     assert p.KVComposePress(agg_task="mean") != p.KVComposePress()
     decoding = [p.CompressionRatioDecodingPress(p.KnormPress(), 8, 8, x) for x in (0.5, 0.5, 0.75)]
     assert decoding[0] == decoding[1] != decoding[2]
+
+
+def test_entropy_gating_keeps_a_window_that_begins_inside_a_chunk(model):
+    """That chunk looks spiky, and would otherwise give only 4 of its 7 protected tokens."""
+    press = p.EntropyGatedChunkKVPress(p.SnapKVPress(0.75, window_size=17))
+    ids = torch.randint(4, 200, (1, 120), generator=torch.Generator().manual_seed(0))
+    for heads in kept_sets(model, compress(model, press, ids)).values():
+        assert set(range(103, 120)) <= set(heads[0])
