@@ -27,6 +27,7 @@ from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Tokens
 from kvcomp.press.base import Press
 from kvcomp.press.context_view import ContextView
+from kvcomp.press.entries import write_counts
 from kvcomp.press.layer_inputs import LayerInputs
 from kvcomp.press.layer_view import LayerView
 from kvcomp.press.memo import Memo
@@ -90,17 +91,15 @@ class Compression:
         view = self._view(layer)
         if self._shared:
             self._whole[layer.index] = view._packed()
+        shared = [view.keys, view.values, view.positions, *layer.new]
+        versions = write_counts(shared)
         for result, press in zip(self.results, self._acting(layer), strict=True):
             if press is None and not self._shared:
                 result.layers[layer.index] = self._stored(view, view)
             elif press is not None and result.failure is None:
                 with self._running(result, layer.index):
                     result.layers[layer.index] = self._stored(self._pressed(press, view), view)
-        if self._shared and view._edited:
-            raise RuntimeError(
-                f"A press wrote to layer {layer.index}'s keys or values in place, and other "
-                "presses share them. Return layer.edit(...) instead."
-            )
+        self._check_unwritten(shared, versions, layer.index)
         if self._occasion.prefills and len(self._inputs) < len(self._parts.layers):
             self._finish([x for x in self.results if x.press and x.press.having("cascades")], {})
 
@@ -185,6 +184,13 @@ class Compression:
             )
         return kept._packed()
 
+    def _check_unwritten(self, shared: list[Tensor], versions: list[int], layer: int) -> None:
+        if self._shared and write_counts(shared) != versions:
+            raise RuntimeError(
+                f"A press wrote to a tensor of layer {layer} in place, and other presses share "
+                "it. Work on a copy, or return layer.edit(...)."
+            )
+
     # After the layers.
 
     def _finish(self, results: Sequence[PressResult], recurrent_states: RecurrentStates) -> None:
@@ -194,12 +200,16 @@ class Compression:
         def whole(index: int) -> LayerView:
             return view_of(self._inputs[index], [self._whole[index]])._marked_unedited()
 
+        shared = {i: list(segment.columns.values()) for i, segment in self._whole.items()}
+        versions = {index: write_counts(tensors) for index, tensors in shared.items()}
         for result in results:
             if result.failure is None:
                 with self._running(result, -1):
                     # Extra passes depend on the cache, so only those that keep all share them.
                     own_memo = memo if self._shared and _keeps_all(result) else None
                     self._finish_one(result, whole, own_memo, recurrent_states)
+        for index, tensors in shared.items():
+            self._check_unwritten(tensors, versions[index], index)
 
     def _finish_one(
         self,

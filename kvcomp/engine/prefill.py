@@ -39,6 +39,7 @@ def call_key(parts: ModelParts, plan: PlannedContext) -> Hashable:
     return company(parts, plan.length - count, count, plan.press)
 
 
+@torch.inference_mode(False)  # in which a press's writes to shared tensors would go unseen
 @torch.no_grad()
 def compress(runtime: Runtime, plans: Sequence[PlannedContext]) -> list[Context | Failure]:
     """The plans have one `call_key`, their presses are prepared, and their pasts compressed."""

@@ -180,7 +180,10 @@ class Entries:
         return view if self._edited else view._marked_unedited()
 
     def _marked_unedited(self: View) -> View:
-        return replace(self, _unedited=_Snapshot(self.keys, self.values, _versions(self)))
+        return replace(
+            self,
+            _unedited=_Snapshot(self.keys, self.values, write_counts([self.keys, self.values])),
+        )
 
     @property
     def _edited(self) -> bool:
@@ -188,7 +191,7 @@ class Entries:
         known = self._unedited
         if known is None or known.keys is not self.keys or known.values is not self.values:
             return True
-        return known.versions != _versions(self)
+        return known.versions != write_counts([self.keys, self.values])
 
     def _sorted(self, sort: Callable[..., Tensor], *keys: Tensor) -> Tensor:
         return sort(*keys) if self._inputs.memo is None else self._inputs.memo.sorted(sort, *keys)
@@ -205,9 +208,9 @@ class _Snapshot(NamedTuple):
     versions: list[int]
 
 
-def _versions(view: Entries) -> list[int]:
-    """torch counts the writes to a tensor, except in inference mode."""
-    return [0 if x.is_inference() else x._version for x in (view.keys, view.values)]
+def write_counts(tensors: list[Tensor]) -> list[int]:
+    """torch counts the writes to a tensor and to its views, except in inference mode."""
+    return [0 if x.is_inference() else x._version for x in tensors]
 
 
 def _places(ranks: Tensor) -> Tensor:

@@ -148,6 +148,20 @@ class Scribbling(kvcomp.Press):
         return layer
 
 
+class ScribblingOnQueries(kvcomp.Press):
+    def compress(self, layer):
+        layer.queries.neg_()
+        return layer
+
+
+class ScribblingAtTheEnd(kvcomp.Press):
+    def compress(self, layer):
+        return layer
+
+    def finish(self, context):
+        context.layers[0].values.mul_(5)
+
+
 def test_a_failing_press_stops_no_other_and_costs_no_prefill(pipe):
     expected = pipe(CONTEXT, question="?", press=headwise(), **SHORT)["answer"]
     bench, fed = Bench(pipe.model, keep_going=True), shapes_fed(pipe.model)
@@ -158,7 +172,16 @@ def test_a_failing_press_stops_no_other_and_costs_no_prefill(pipe):
     assert fed.count((1, 57)) == 1
 
 
-@pytest.mark.parametrize("other, logged", [(Hungry(0.5), "run alone"), (Scribbling(), "in place")])
+@pytest.mark.parametrize(
+    "other, logged",
+    [
+        (Hungry(0.5), "run alone"),
+        (Scribbling(), "in place"),
+        (ScribblingOnQueries(), "in place"),
+        (ScribblingAtTheEnd(), "in place"),
+    ],
+)
+@torch.inference_mode()
 def test_a_shared_prefill_that_fails_is_logged_and_made_apart(pipe, other, logged, fallbacks):
     expected = pipe(CONTEXT, question="?", press=headwise(), **SHORT)["answer"]
     bench = Bench(pipe.model, keep_going=True)
