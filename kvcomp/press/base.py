@@ -142,14 +142,23 @@ def _presses_in(value: Any, holders: tuple[int, ...]) -> Iterator[Press]:
             yield from _presses_in(part, (*holders, id(value)))
 
 
+def attributes(press: Any) -> dict[str, Any]:
+    """As `vars`, with what a class such as `@dataclass(slots=True)` keeps in slots."""
+    if not hasattr(press, "__slots__"):
+        return dict(vars(press))
+    names = [x for owner in type(press).__mro__ for x in vars(owner).get("__slots__", ())]
+    own = {x: getattr(press, x) for x in names if not x.startswith("__") and hasattr(press, x)}
+    return vars(press) | own
+
+
 def _contents(value: Any) -> Sequence[Any]:
     if isinstance(value, Press):
-        attributes = dict(vars(value))
+        found = attributes(value)
         for owner in type(value).__mro__[:-1]:
             for name, default in vars(owner).items():
                 if not name.startswith("__"):
-                    attributes.setdefault(name, default)
-        return list(attributes.values())
+                    found.setdefault(name, default)
+        return list(found.values())
     if isinstance(value, Mapping):
         return [*value.keys(), *value.values()]
     if isinstance(value, Sequence | Set):

@@ -35,12 +35,25 @@ class ContextView:
         self._parts, self._tokens, self._given_template = parts, tokens, template
         self._views, self._replay, self._memo = views, replay, memo
         self._indices = indices
+        self._as_given: dict[int, tuple[LayerView, dict[str, Tensor]]] = {}
         self._next_position_id: int | None = None
 
     @cached_property
     def layers(self) -> dict[int, LayerView]:
         """By layer index. What is here when `finish` returns is stored. These have no queries."""
-        return self._views()
+        layers = self._views()
+        self._as_given = {index: (layer, dict(layer.notes)) for index, layer in layers.items()}
+        return layers
+
+    @property
+    def _is_untouched(self) -> bool:
+        """Whether `finish` has so far replaced no layer and no note."""
+        return all(
+            self.layers.get(index) is layer
+            and layer.notes.keys() == notes.keys()
+            and all(layer.notes[name] is note for name, note in notes.items())
+            for index, (layer, notes) in self._as_given.items()
+        )
 
     @property
     def model(self) -> Any:

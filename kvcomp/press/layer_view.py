@@ -54,7 +54,7 @@ class LayerView(Entries):
     @property
     def query_positions(self) -> Tensor:
         """`[Q]`, consecutive. In a first prefill, every token has its query."""
-        return self._inputs.recent.positions[self._rows]
+        return self._unshared(self._inputs.recent.positions[self._rows])
 
     @property
     def hidden_states(self) -> Tensor:
@@ -66,7 +66,7 @@ class LayerView(Entries):
         """`[H, G, Q, D]`, after any bias and norm."""
         if not self._inputs.rope.exists:
             return self.queries
-        return self._inputs.before_rope[0][self.heads, :, self._rows]
+        return self._unshared(self._inputs.before_rope[0][self.heads, :, self._rows])
 
     @property
     def keys_before_rope(self) -> Tensor:
@@ -80,7 +80,12 @@ class LayerView(Entries):
     def output_projection(self) -> Tensor:
         """`[H, G, D, width]`: each query head's block of the output weight."""
         weight = output_projection(self._inputs.parts.layers[self.index].module)
-        return weight.unflatten(0, (-1, self._inputs.rule.group, self.values.shape[2]))[self.heads]
+        blocks = weight.unflatten(0, (-1, self._inputs.rule.group, self.values.shape[2]))
+        return blocks[self.heads].clone()  # so that a press cannot write to the model
+
+    def _unshared(self, tensor: Tensor) -> Tensor:
+        """A copy where other cells read the tensor too, and the engine does not watch it."""
+        return tensor if self._inputs.memo is None else tensor.clone()
 
     @property
     def token_ids(self) -> Tensor:

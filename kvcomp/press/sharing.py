@@ -1,11 +1,16 @@
 """Computing a score once for all the cells of a sweep that differ only in their size."""
 
 import copy
+import warnings
 from collections.abc import Callable
 from functools import wraps
 from pathlib import PurePath
 from typing import Any, TypeVar
 
+import torch
+from torch import Tensor
+
+from kvcomp.press.base import attributes
 from kvcomp.press.entries import Entries
 from kvcomp.press.memo import Memo
 
@@ -16,8 +21,9 @@ Result = TypeVar("Result")
 def shared(method: Callable[[Any, Any], Result]) -> Callable[[Any, Any], Result]:
     """Decorate a press's `method(self, view)`, so that a sweep reuses it across ratios.
 
-    The result is reused only by presses of the same class and settings, on the same view, and
-    only if the method read neither `compression_ratio` nor `budget`. Each gets a copy of its own.
+    The result is reused only by presses of the same class and settings, on the same view. Each
+    gets a copy of its own. Nothing is reused of a call that reads `compression_ratio` or `budget`,
+    or that leaves a trace: a note, a change to the view or the press, or a draw from torch.
     """
 
     @wraps(method)
@@ -32,8 +38,11 @@ def shared(method: Callable[[Any, Any], Result]) -> Callable[[Any, Any], Result]
             if len(known) == len(key) and all(map(_same, known, key)):
                 return _copied(result, view)
         reads: list[str] = []
-        result = method(_watched(press, reads), view)
-        if not reads:
+        twin, draws = _watched(press, reads), _generator_states()
+        result = method(twin, view)
+        assigned = _carry_over(twin, press, settings)
+        drew = not all(map(torch.equal, draws, _generator_states()))
+        if not (reads or assigned or drew) and _memo_of(view) is memo:
             memo.results.append((key, _copied(result, view)))
         return result
 
@@ -46,13 +55,31 @@ def same_settings(a: Any, b: Any) -> bool:
 
 
 def _settings(press: Any) -> dict[str, Any]:
-    return {name: value for name, value in vars(press).items() if name not in _SIZE}
+    return {name: value for name, value in attributes(press).items() if name not in _SIZE}
+
+
+def _carry_over(twin: Any, press: Any, before: dict[str, Any]) -> bool:
+    """Give the press what a method has assigned to its twin, and say whether there was any."""
+    assigned = {k: x for k, x in _settings(twin).items() if k not in before or before[k] is not x}
+    for name, value in assigned.items():
+        if before.get(name) is not None:  # unlike weights that are loaded on first use
+            warnings.warn(
+                f"{type(press).__name__} keeps changing self.{name}, but one press serves many "
+                "contexts in turn, so one of them may read another's. Use layer.notes instead.",
+                stacklevel=1,
+            )
+        setattr(press, name, value)
+    return bool(assigned)
+
+
+def _generator_states() -> list[Tensor]:
+    return [x.get_state() for x in (torch.default_generator, *torch.cuda.default_generators)]
 
 
 def _memo_of(view: Any) -> Memo | None:
     """None for a view that a press has narrowed or noted on, since no other cell has that one."""
     if not isinstance(view, Entries):
-        return view._memo
+        return view._memo if view._is_untouched else None
     return None if view.notes or view.keys.shape[1] < view.seen else view._inputs.memo
 
 
