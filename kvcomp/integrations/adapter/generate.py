@@ -47,7 +47,7 @@ def guard_generate(
                 _line_up(parts, cache, kwargs)
                 kwargs[calls.CACHE_KEYWORD] = cache
             if _is_ours(settings(), cache):
-                _settle_options(model, settings().press, cache, kwargs)
+                _settle_options(parts, settings().press, cache, kwargs)
             return stock(**kwargs)
 
     with (
@@ -70,8 +70,11 @@ def refuse_after_block(press: Press, streamer: Any) -> NoReturn:
     )
 
 
-def _settle_options(model: Any, press: Press | None, cache: Any, kwargs: dict[str, Any]) -> None:
+def _settle_options(
+    parts: ModelParts, press: Press | None, cache: Any, kwargs: dict[str, Any]
+) -> None:
     """Refuse what cannot work, and overrule what a checkpoint was saved with about its cache."""
+    model = parts.root
     for name, reason in _REFUSED_OPTIONS.items():
         if calls.generation_option(model, kwargs, name) is not None:
             source = "" if name in kwargs else f" The generation_config sets it: pass {name}=None."
@@ -84,14 +87,24 @@ def _settle_options(model: Any, press: Press | None, cache: Any, kwargs: dict[st
         kwargs["use_cache"] = True
     if cache is not None and model.generation_config.cache_implementation is not None:
         kwargs.setdefault("cache_implementation", None)
-    one_token = calls.generation_option(model, kwargs, "max_new_tokens") == 1
-    if press is not None and cache is None and one_token:
+    is_prefill = cache is None or convert.stock_length(cache, parts) == 0
+    if press is not None and is_prefill and _most_new_tokens(model, kwargs) == 1:
         no_effect.warn_of_one_token(press)
+
+
+def _most_new_tokens(model: Any, kwargs: dict[str, Any]) -> int | None:
+    count, ids = calls.generation_option(model, kwargs, "max_new_tokens"), _ids(kwargs)
+    total = calls.given_option(kwargs, "max_length")
+    return total - ids.shape[1] if count is None and total and ids is not None else count
+
+
+def _ids(kwargs: dict[str, Any]) -> Tensor | None:
+    return kwargs.get("input_ids") if kwargs.get("inputs") is None else kwargs["inputs"]
 
 
 def _line_up(parts: ModelParts, cache: Any, kwargs: dict[str, Any]) -> None:
     """Settle which tokens are new, and put their mask and positions in `kwargs`."""
-    ids = kwargs.get("input_ids") if kwargs.get("inputs") is None else kwargs["inputs"]
+    ids = _ids(kwargs)
     embeddings, mask = kwargs.get("inputs_embeds"), kwargs.get("attention_mask")
     given = ids if embeddings is None else embeddings
     if given is None:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from kvcomp.integrations.adapter.state import CacheState
-from kvcomp.press.base import Press
+from kvcomp.press.base import Press, attributes
 
 _TWO_CALLS = (
     "Feed the context in one call with a cache, and what is to be scored in a second call on "
@@ -70,7 +70,7 @@ def settings_of(press: Press) -> tuple[str, dict[str, Any]]:
     for base in type(press).__mro__:  # a subclass may pass `**kwargs` on
         if (code := getattr(inspect.unwrap(base.__init__), "__code__", None)) is not None:  # type: ignore[misc]
             names.update(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
-    own = {name: _comparable(value) for name, value in vars(press).items() if name in names}
+    own = {name: _comparable(value) for name, value in attributes(press).items() if name in names}
     return type(press).__name__, own
 
 

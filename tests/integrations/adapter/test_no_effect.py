@@ -67,6 +67,8 @@ def test_a_press_that_is_never_entered_or_never_reached_warns(model):
         lambda model: model(IDS, labels=IDS, **{CACHE: DynamicCache()}).loss,
         lambda model: model.model(IDS).last_hidden_state,
         lambda model: generate(model, None, IDS, count=1),
+        lambda model: generate(model, DynamicCache(), IDS, count=1),
+        lambda model: generate(model, None, IDS, count=None, max_length=31),
     ],
 )
 def test_a_figure_from_the_compressed_call_warns(model, measure):
