@@ -1,6 +1,7 @@
 """What stands in a result's key for the code that computed it: kvcomp's own, and a press's."""
 
 import functools
+import inspect
 import logging
 import sys
 import time
@@ -52,7 +53,20 @@ def kvcomp_code(home: Path = _HOME) -> list[Any]:
 def press_code(targets: Iterable[Any]) -> list[Any]:
     """Of these classes or functions, of their bases, and of the modules that those import."""
     owners = dict.fromkeys(x for target in targets for x in getattr(target, "__mro__", [target]))
-    return [_code_of(x) for x in owners if x.__module__.partition(".")[0] not in _COVERED]
+    patches = [described(x, {x.__module__}) for owner in owners for x in _patches(owner)]
+    return [_code_of(x) for x in owners if not _is_covered(x)] + patches
+
+
+def _is_covered(item: Any) -> bool:
+    return str(item.__module__).partition(".")[0] in _COVERED
+
+
+def _patches(owner: Any) -> list[Any]:
+    """Methods that were set on a class from elsewhere, as by `KnormPress.score = ...`."""
+    methods = filter(inspect.isfunction, vars(owner).values()) if inspect.isclass(owner) else ()
+    return [
+        x for x in methods if x.__module__ not in (owner.__module__, None) and not _is_covered(x)
+    ]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Keys for results: digests of everything that could change them."""
 
 import hashlib
+import inspect
 import json
 import os
 from collections.abc import Iterable
@@ -51,7 +52,8 @@ def describe_setting(
 def describe_cell(setting: dict[str, Any], benchmark: str, press: PressSpec) -> dict[str, Any]:
     """The store's record of a cell."""
     code = sorted(map(digest, press_code(target for target, _ in targets(press.config))))
-    fingerprint = digest([code, _named_files(press.config)])
+    named = [press.config, *(_defaults(target, own) for target, own in targets(press.config))]
+    fingerprint = digest([code, list(map(_named_files, named))])
     # Recorded but not keyed: a release that changes no row's code keeps the rows.
     versions = {"kvcomp": version("kvcomp"), **setting["versions"]}
     return {
@@ -81,6 +83,17 @@ def files_digest(paths: Iterable[Path], sampled: bool = False) -> str:
                     file.seek(start)
                     found.update(file.read(_BLOCK))
     return found.hexdigest()[:16]
+
+
+def _defaults(target: Any, config: dict[str, Any]) -> dict[str, str]:
+    """The target's arguments that the config leaves alone, and whose default could be a path."""
+    if not (inspect.isfunction(target) or inspect.isfunction(target.__init__)):
+        return {}
+    return {
+        name: str(argument.default)
+        for name, argument in inspect.signature(target).parameters.items()
+        if name not in config and isinstance(argument.default, str | Path)
+    }
 
 
 def _named_files(config: dict[str, Any]) -> dict[str, str]:

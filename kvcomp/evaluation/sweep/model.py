@@ -79,7 +79,8 @@ class Model:
     def _find_fingerprint(self) -> str:
         """The commit of a model on the hub, or a digest of a folder's files."""
         if os.path.isdir(self._name):
-            return files_digest(Path(self._name).iterdir(), sampled=True)
+            folders = {Path(self._name), Path(self._name, self._kwargs.get("subfolder") or "")}
+            return files_digest((x for folder in folders for x in folder.iterdir()), sampled=True)
         if self._name.startswith((".", os.sep)):
             raise FileNotFoundError("There is no such folder.")
         revision = self._source["revision"]

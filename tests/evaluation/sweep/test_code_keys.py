@@ -10,6 +10,8 @@ import pytest
 
 import kvcomp
 from kvcomp.evaluation.sweep import code_keys, identity
+from kvcomp.evaluation.sweep.plan import PressSpec
+from presses import KnormPress
 
 PRESS = """
 import kvcomp
@@ -109,3 +111,23 @@ def test_a_folder_says_why_cells_were_computed_again(command, monkeypatch):
 
     command(*words, "seed=1")
     assert "computed again" not in command.stderr
+
+
+def test_a_method_that_is_set_from_outside_counts(monkeypatch):
+    keys = [code_keys.press_code([KnormPress])]
+    for score in (lambda _, layer: layer.positions, lambda _, layer: -layer.positions):
+        monkeypatch.setattr(KnormPress, "score", score)
+        keys.append(code_keys.press_code([KnormPress]))
+    assert keys[0] != keys[1] != keys[2] != keys[0]
+
+
+def test_a_file_that_only_a_default_names_counts(lab):
+    (lab / "heads.py").write_text(
+        f"import kvcomp\ndef press(heads_file={str(lab / 'heads.json')!r}): return kvcomp.Press()"
+    )
+    press = PressSpec("heads", {"_target_": "lab.heads.press"}, {}, None, None, None)
+    cells = []
+    for content in ("0", "1", "0"):
+        (lab / "heads.json").write_text(content)
+        cells.append(identity.describe_cell({"model": {"name": ""}, "versions": {}}, "", press))
+    assert cells[0] == cells[2] != cells[1]

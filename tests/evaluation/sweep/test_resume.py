@@ -109,3 +109,15 @@ def test_a_model_is_keyed_by_its_weights(command):
     tiny_model(seed=1).save_pretrained(folder)
     results = command(f"model.name={folder}", "press=none", "limit=1")
     assert results["prediction"].nunique() == results["setting"].nunique() == 2
+
+
+def test_a_checkpoint_in_a_subfolder_is_part_of_the_key(tmp_path):
+    tiny_tokenizer().save_pretrained(tmp_path)
+    tiny_model().config.save_pretrained(tmp_path)
+    config = {"name": str(tmp_path), "kwargs": {"subfolder": "step"}, "revision": None}
+    config |= {"backend": None, "device": "cpu", "dtype": "float32"}
+    described = []
+    for layers in (1, 2):
+        tiny_model(num_hidden_layers=layers).save_pretrained(tmp_path / "step")
+        described.append(Model(config).describe())
+    assert described[0] != described[1]
