@@ -18,7 +18,7 @@ _ITEM = rf"(?:{_QUOTED}|{_NUMBER}|None|nan|null|[Tt]rue|[Ff]alse|\.\.\.)"
 # The opening of what pandas writes for a cell that holds several values.
 _COLLECTION = re.compile(
     rf"""\[\s*{_ITEM}(?:\s*,\s*|\s+){_ITEM}(?:[,\s].*)?\]  # [3, 4], [3 4], ['a', None]
-    | \[\s*(?:np\.\w+\(|array\(|[\[({{]\s*{_ITEM}).*\]  # [np.int64(3)], [['a'], ['b']]
+    | \[\s*(?:np\.\w+\(|array\(|Decimal\(|[\[({{]\s*{_ITEM}).*\]  # [np.int64(3)], [['a'], ['b']]
     | \[\s*(?:None|nan|null)\s*\]
     | [({{]{_QUOTED}(?:,\s*{_ITEM})*,?[)}}]  # ('a', 'b'), {{'a', 'b'}}
     """,

@@ -110,6 +110,14 @@ def _check_quotes(
     else:
         is_doubtful = is_full
     if not is_doubtful:
+        # Rows may lack any number of cells. The first and the last line then still give a sign.
+        ends = [sum(bool(cell.strip()) for cell in cells) for cells in (plain[0], plain[-1])]
+        if delimiter == "\t":
+            has_sign = min(ends) >= 2 and any(re.search(r"\S *\t", field) for field in fields)
+        else:
+            has_sign = ends == [width] * 2 and sum(len(x) == width for x in plain) > len(plain) / 2
+        if len(plain) > 1 and has_sign:
+            _log.warning(f"{place}: quote marks join {len(plain)} lines, maybe rows. {_PLAIN}")
         return
     joined = f"{len(plain)} lines that each look like a row" if len(plain) > 1 else "several cells"
     message = f"{place}: quote marks join {joined}. {_PLAIN}"

@@ -218,6 +218,13 @@ def test_stray_quotes_in_a_csv_are_pointed_out(read, caplog):
     assert "row 2: quote marks join 2 lines" in caplog.text
 
 
+@pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ","), ("a.tsv", "\t")])
+def test_stray_quotes_around_a_short_row_are_pointed_out(read, caplog, name, delimiter):
+    text = 'context,question,answer\n"Go.,Who?,he\nAlone\nIt is 12",Size?,12\n'
+    read(name, text.replace(",", delimiter))
+    assert "row 2: quote marks join 3 lines" in caplog.text
+
+
 @pytest.mark.parametrize("order", [[0, 1, 2], [1, 0, 2], [1, 2, 0]])
 def test_a_quoted_tsv_cell_can_hold_indented_code(read, order):
     row = ["def f():\n\tif x:\n\t\treturn 1\n\treturn 2", "What?", "2"]
