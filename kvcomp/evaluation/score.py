@@ -10,6 +10,7 @@ from statistics import fmean
 from kvcomp.evaluation.metrics.registry import BENCHMARKS, check_metrics
 from kvcomp.evaluation.options import check_choice
 from kvcomp.evaluation.predictions import Prediction, read_predictions, task_name
+from kvcomp.evaluation.sweep.final_answer import holds_reasoning
 
 _GROUPS = ("bucket", "difficulty", "subtask", "turn")
 
@@ -47,6 +48,12 @@ def _score_file(path: Path, benchmark: str | None, task: str | None, metric: str
         check_choice(f"{benchmark} task", task_name(benchmark, task), BENCHMARKS[benchmark])
     answers = list(read_predictions(path, benchmark, task and task_name(benchmark, task), metric))
     check_metrics(benchmark, {answer.task for answer in answers}, metric)
+    if places := [answer.place for answer in answers if holds_reasoning(answer.prediction)]:
+        print(
+            f"Warning: {len(places)} predictions hold reasoning, first at {places[0]}. It is "
+            "graded with the answer, as the benchmark's own script would. Cut it out first.",
+            file=sys.stderr,
+        )
 
     tasks: dict[str, list[tuple[Prediction, float]]] = defaultdict(list)
     for answer in answers:

@@ -57,6 +57,7 @@ class Answerer:
         self._parts, self._encoder = ModelParts.of(pipe.model), TextEncoder(pipe.tokenizer)
         self._processor, self._reader = pipe.processor, ReplyReader(pipe.tokenizer)
         self._unfinished = 0  # replies that ended in their reasoning
+        self._marked = 0  # replies with special tokens that are no known marks of reasoning
         self._decodings: dict[str, Decoding] = {}
         self._refused: list[Result] = []  # what failed before it could become a request
 
@@ -80,9 +81,14 @@ class Answerer:
         yield from self._take_refused()
         if self._unfinished:
             log.warning(
-                f"{self._unfinished} replies ended before their reasoning did, and are graded as "
-                "empty answers. Raise benchmark.max_new_tokens, or drop a stop string that the "
-                "reasoning holds."
+                f"{self._unfinished} replies ended after some reasoning and before any answer, and "
+                "are graded as empty. Raise benchmark.max_new_tokens, or drop a stop string that "
+                "the reasoning, or the line break after it, holds."
+            )
+        if self._marked:
+            log.warning(
+                f"{self._marked} replies hold special tokens within their text: see the column "
+                "`reply`. If those set off reasoning, it has been graded as part of the answer."
             )
 
     def _take_refused(self) -> list[Result]:
@@ -207,6 +213,7 @@ class Answerer:
         stop_strings = () if stops is None else stops.stop_strings
         reply = self._reader.read(answer.ids, question.prompt_end, stop_strings)
         self._unfinished += reply.ended_in_reasoning
+        self._marked += reply.has_unknown_marks
         return {
             "prediction": reply.final_answer,
             **({} if reply.whole == reply.final_answer else {"reply": reply.whole}),

@@ -52,6 +52,7 @@ def plan_jobs(
     """
     paths = [os.getcwd(), *(x.path for x in loader.get_sources() if x.scheme() == "file")]
     jobs: list[Job] = []
+    own_size: dict[str, None] = {}  # the names of presses that do not follow `ratio`, in order
     for config, used in _cells(loader, master, words):
         if config.out != master.out:
             raise SweepError(
@@ -70,6 +71,10 @@ def plan_jobs(
                 follow_budget(config.get("press"), [_key(word) for word in used])
         if (press := _press(config, used)) not in job.presses:
             job.presses.append(press)
+        if press.config and config.budget is None and press.ratio != config.ratio:
+            own_size[press.name] = None
+    if own_size and "ratio" in map(_key, words):
+        log.warning(f"`ratio` does not reach {', '.join(own_size)}: each has a size of its own.")
     models = [job.setting.model for job in jobs]
     jobs.sort(key=lambda job: models.index(job.setting.model))
     return [replace(job, shard=shard) for job in jobs for shard in range(job.setting.shards)]

@@ -10,6 +10,8 @@ _REASONING = (
     ("<think>", "</think>"),  # Qwen3, DeepSeek-R1, GLM, SmolLM3, Phi-4, OLMo 3, Granite
     ("<thinking>", "</thinking>"),
     ("<thought>", "</thought>"),  # EXAONE Deep
+    ("<Thought>", "</Thought>"),  # Marco-o1
+    ("<reasoning>", "</reasoning>"),
     ("[THINK]", "[/THINK]"),  # Magistral, Ministral
     ("<seed:think>", "</seed:think>"),  # Seed-OSS
     ("◁think▷", "◁/think▷"),  # Kimi
@@ -22,6 +24,7 @@ _REASONING = (
 # What some of these families put around the answer itself.
 _ANSWER = (
     ("<answer>", "</answer>"),
+    ("<Output>", "</Output>"),
     ("<response>", "</response>"),
     ("<|START_RESPONSE|>", "<|END_RESPONSE|>"),
     ("<|begin_of_solution|>", "<|end_of_solution|>"),
@@ -30,9 +33,10 @@ _ANSWER = (
 
 @dataclass(frozen=True)
 class Reply:
-    whole: str  # with its special tokens, if it holds reasoning
+    whole: str  # with any special tokens that stand before or within its text
     final_answer: str
-    ended_in_reasoning: bool = False
+    ended_in_reasoning: bool = False  # or right after it, before the answer began
+    has_unknown_marks: bool = False  # special tokens, which may set off reasoning
 
 
 class ReplyReader:
@@ -61,11 +65,13 @@ class ReplyReader:
                 if starts and not closed:
                     return Reply(raw, "", ended_in_reasoning=True)
                 answer = self._answer(after.partition(opening)[0], stop_strings)
-                return Reply(raw, answer, ended_in_reasoning=opening in after and not answer)
+                return Reply(raw, answer, ended_in_reasoning=not answer)
         if any(closing in self._own and raw.lstrip().startswith(x) for x, closing in _ANSWER):
             return Reply(raw, self._answer(raw, stop_strings))
         text = self._tokenizer.decode(ids, skip_special_tokens=True)
-        return Reply(text, _before_stop(text, stop_strings, prompt_end))
+        marked = not raw.lstrip().startswith(text.strip())
+        answer = _before_stop(text, stop_strings, prompt_end)
+        return Reply(raw if marked else text, answer, has_unknown_marks=marked)
 
     def _answer(self, text: str, stop_strings: Sequence[str]) -> str:
         for opening, closing in _ANSWER:
@@ -74,6 +80,10 @@ class ReplyReader:
         if self._special:
             text = re.sub("|".join(map(re.escape, self._special)), "", text)
         return _before_stop(text.lstrip(), stop_strings).rstrip()
+
+
+def holds_reasoning(text: str) -> bool:
+    return any(closing in text for _, closing in _REASONING)
 
 
 def _declared_marks(tokenizer: Any) -> Iterator[tuple[str, str]]:

@@ -1,5 +1,6 @@
 """The tokens of one context of a benchmark, of its questions and of its earlier turns."""
 
+import warnings
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -34,6 +35,11 @@ class SamplePrompts:
             framing["use_chat_template"],
             now=PROMPT_DATE,
         )
+        if self.template.enable_thinking and not self.template.can_think:
+            warnings.warn(
+                "model.enable_thinking has no effect without a chat template that has this switch.",
+                stacklevel=1,
+            )
         self._builder = PromptBuilder(parts, self.template, encoder, escape=True)
         self.text, self._seen = first.context, seen_question(first, setting.query_aware)
 

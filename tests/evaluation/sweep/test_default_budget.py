@@ -35,3 +35,8 @@ def test_a_budget_reaches_objects_with_a_default_size(command, tmp_path):
     words = [word for word in words if not word.startswith("out=")]
     rows = kvcomp.run_sweep(*words, out=tmp_path / "objects", presses=presses)
     assert sizes(rows) == {("plain", 16), ("chosen", 20)}
+
+
+def test_a_ratio_that_does_not_reach_a_press_is_reported(command):
+    command("press=rkv,knorm", "ratio=0.25", "limit=1")
+    assert "`ratio` does not reach rkv:" in command.stderr

@@ -27,6 +27,7 @@ def read(text, special=(), prompt_end="", stops=(), declared=None):
         ("Dover?</think>Calais", ["</think>"], "<think></think>"),
         ("<think>Dover?</think>No.</think>Calais<think>Dover?", [], ""),
         ("<think>Dover?</think>\n<answer>\nCalais\n</answer>", [], ""),
+        ("<reasoning>Dover?</reasoning><answer>Calais</answer>", [], ""),
         ("[THINK]Dover?[/THINK]Cal<|x|>ais", ["[THINK]", "[/THINK]", "<|x|>"], ""),
         ("<|channel>thought\nDover?<channel|>Calais", ["<|channel>", "<channel|>"], ""),
         (f"{ANALYSIS}<|end|><|start|>assistant<|channel|>final<|message|>Calais", HARMONY, ""),
@@ -42,7 +43,12 @@ def test_each_family_gives_its_final_answer(text, special, prompt_end):
 
 @pytest.mark.parametrize(
     ("text", "special", "prompt_end"),
-    [("<think>Dover?", [], ""), ("Dover?", [], "<think>\n"), (ANALYSIS, HARMONY, "")],
+    [
+        ("<think>Dover?", [], ""),
+        ("Dover?", [], "<think>\n"),
+        (ANALYSIS, HARMONY, ""),
+        ("<think>Dover?</think>\n", [], ""),
+    ],
 )
 def test_reasoning_that_never_ends_is_no_answer(text, special, prompt_end):
     reply = read(text, special, prompt_end)
@@ -52,6 +58,13 @@ def test_reasoning_that_never_ends_is_no_answer(text, special, prompt_end):
 @pytest.mark.parametrize("text", [" Use <think> and </think> here. ", "<answer>3</answer>"])
 def test_a_model_without_these_marks_may_quote_them(text):
     assert read(text, prompt_end="<think></think>").final_answer == text
+
+
+def test_unknown_special_tokens_stay_in_the_reply_and_are_pointed_out():
+    special = ["<|a|>", "<|b|>"]
+    reply = read("<|a|>maybe 7<|b|>42", special)
+    assert (reply.whole, reply.has_unknown_marks) == ("<|a|>maybe 7<|b|>42", True)
+    assert not read("42<|b|>", special).has_unknown_marks
 
 
 def test_a_checkpoint_can_declare_marks_of_its_own():
@@ -99,4 +112,4 @@ def test_a_sweep_grades_the_final_answer_and_stores_the_reply(command):
         "wrong": ("Calais", whole, 0),
         "short": ("", "Dover", 0),
     }
-    assert "1 replies ended before their reasoning did" in command.stderr
+    assert "1 replies ended after some reasoning and before any answer" in command.stderr
