@@ -62,6 +62,11 @@ class Writing(kvcomp.Press):
         return layer
 
 
+class ByQueryPosition(kvcomp.ScorerPress):
+    def score(self, layer):
+        return layer.query_positions.expand_as(layer.positions)
+
+
 class Remembering(kvcomp.ScorerPress):
     first = None
 
@@ -86,14 +91,19 @@ def kept(model, presses):
         (TwoStages(0.5), TwoStages(0.8)),
         (Noisy(0.5), ComposedPress([Noisy(0.25), Noisy(0.5)])),
         (Writing("queries_before_rope"), ExpectedAttentionPress(0.5)),
-        (Writing("query_positions"), ExpectedAttentionPress(0.5)),
-        (Writing("output_projection"), ExpectedAttentionPress(0.5)),
+        (Writing("query_positions"), ByQueryPosition(0.5)),
         (Remembering(0.25), Remembering(0.5)),
     ],
 )
 def test_a_press_keeps_beside_another_what_it_keeps_alone(model, other, press):
     alone = kept(model, [press])
     assert kept(model, [other, press]) == alone
+
+
+def test_a_press_cannot_write_to_the_models_weights(model):
+    before = copy.deepcopy(model.state_dict())
+    kept(model, [Writing("output_projection")])
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
 def test_a_press_that_keeps_changing_itself_is_warned_of(model):
