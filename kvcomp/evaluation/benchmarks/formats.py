@@ -101,22 +101,20 @@ def _check_quotes(
     if not any(delimiter in field for field in fields):
         return
     plain = [line.split(delimiter) for line in lines if line.strip()]
-    is_full = all(len(cells) == width for cells in plain)
+    full = [len(cells) == width for cells in plain]
+    filled = [sum(bool(cell.strip()) for cell in cells) for cells in plain]
+    # Rows may lack any number of cells. The first and the last line then still give a sign.
     if len(plain) == 1:
-        is_doubtful = is_full and len(fields) < width
+        is_doubtful, has_sign = all(full) and len(fields) < width, False
     elif delimiter == "\t":  # a row may lack its last cell, and indented text is no row
-        filled = min(sum(bool(cell.strip()) for cell in cells) for cells in plain)
-        is_doubtful = is_full or (filled >= 2 and min(map(len, plain)) >= width - 1)
+        is_doubtful = all(full) or (min(filled) >= 2 and min(map(len, plain)) >= width - 1)
+        has_inner_tab = any(re.search(r"\S *\t", field) for field in fields)
+        has_sign = min(filled[0], filled[-1]) >= 2 and has_inner_tab
     else:
-        is_doubtful = is_full
+        is_doubtful = all(full)
+        has_sign = filled[0] == filled[-1] == width and sum(full) > len(plain) / 2
     if not is_doubtful:
-        # Rows may lack any number of cells. The first and the last line then still give a sign.
-        ends = [sum(bool(cell.strip()) for cell in cells) for cells in (plain[0], plain[-1])]
-        if delimiter == "\t":
-            has_sign = min(ends) >= 2 and any(re.search(r"\S *\t", field) for field in fields)
-        else:
-            has_sign = ends == [width] * 2 and sum(len(x) == width for x in plain) > len(plain) / 2
-        if len(plain) > 1 and has_sign:
+        if has_sign:
             _log.warning(f"{place}: quote marks join {len(plain)} lines, maybe rows. {_PLAIN}")
         return
     joined = f"{len(plain)} lines that each look like a row" if len(plain) > 1 else "several cells"

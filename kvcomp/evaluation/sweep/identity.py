@@ -51,8 +51,9 @@ def describe_setting(
 
 def describe_cell(setting: dict[str, Any], benchmark: str, press: PressSpec) -> dict[str, Any]:
     """The store's record of a cell."""
-    code = sorted(map(digest, press_code(target for target, _ in targets(press.config))))
-    named = [press.config, *(_defaults(target, own) for target, own in targets(press.config))]
+    found = list(targets(press.config))
+    code = sorted(map(digest, press_code(target for target, _ in found)))
+    named = [press.config, *(_defaults(target, own) for target, own in found)]
     fingerprint = digest([code, list(map(_named_files, named))])
     # Recorded but not keyed: a release that changes no row's code keeps the rows.
     versions = {"kvcomp": version("kvcomp"), **setting["versions"]}
