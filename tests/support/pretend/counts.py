@@ -1,0 +1,66 @@
+"""What the host asks of a pretend device: waits, operations and Triton launches."""
+
+import sys
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_NOT_CALLERS = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+_VIEWS = {"_unsafe_view", "lift_fresh"}  # that torch does not mark as such
+# CUDA's kernels for these return a number to the host, or need one to size or check their result.
+_WAITING = {
+    "_local_scalar_dense", "item", "is_nonzero", "equal", "allclose", "nonzero", "masked_select",
+    "_unique2", "unique_dim", "unique_consecutive", "bincount", "_linalg_check_errors",
+    "_linalg_svd", "_linalg_eigh", "linalg_pinv", "linalg_lstsq",
+}  # fmt: skip
+
+
+@dataclass
+class Counts:
+    waits: Counter = field(default_factory=Counter)  # by call site, such as "press/entries.py:97"
+    operations: Counter = field(default_factory=Counter)  # by name: all but views, and launches
+    launches: Counter = field(default_factory=Counter)  # of Triton kernels, by name
+
+
+class Tally(TorchDispatchMode):
+    """Sees the operations that a torch function comes to, and adds them to all open `Counts`."""
+
+    def __init__(self):
+        super().__init__()
+        self.open = []
+        self.on_device = False  # whether the torch function now running is the device's work
+        self.host_tensors = []  # those of its arguments that can be read with no wait
+
+    def wait(self):
+        for counts in self.open:
+            counts.waits[_call_site()] += 1
+
+    def operation(self, name):
+        for counts in self.open:
+            counts.operations[name] += 1
+
+    def launch(self, name):
+        self.operation(name)
+        for counts in self.open:
+            counts.launches[name] += 1
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, operation._opname
+        if self.on_device and self.open:
+            if name in _WAITING and not any(args[0] is x for x in self.host_tensors):
+                self.wait()
+            if name == "repeat_interleave" and kwargs.get("output_size") is None:
+                self.wait()
+            if not (operation.is_view or name in _VIEWS):
+                self.operation(name)
+        return operation(*args, **kwargs)
+
+
+def _call_site():
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_CALLERS):
+        frame = frame.f_back
+    return "/".join(frame.f_code.co_filename.split("/")[-2:]) + f":{frame.f_lineno}"

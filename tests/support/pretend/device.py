@@ -1,0 +1,176 @@
+"""`PretendCuda` puts the parts together, and stands in for the kernels that only a GPU has."""
+
+import importlib
+import os
+import sys
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from pathlib import Path
+from types import ModuleType
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+import kvcomp
+from tests.support import flash_stand_in
+from tests.support.pretend.counts import Counts, Tally
+from tests.support.pretend.labels import Labels, tensors_in, where
+from tests.support.pretend.runtime import replacements
+
+_PACKAGE = Path(kvcomp.__file__).parent
+_TRITON_MODULES = [
+    ".".join(["kvcomp", *file.relative_to(_PACKAGE).with_suffix("").parts])
+    for file in sorted(_PACKAGE.rglob("*_kernels.py"))
+    if "import triton" in file.read_text()
+]
+
+
+class PretendCuda:
+    """While it is entered, this thread has `devices` GPUs, each with `memory` bytes.
+
+    `flash` says whose FlashAttention-2 is stood in for: "torch" or "flash_attn". A Triton launch
+    is checked and counted, and `triton` says who computes it:
+
+    - "stand-ins": `stand_ins[kernel name](grid, *arguments)`, or see `computed_by`. This needs no
+      Triton.
+    - "interpreter": the kernel itself. The process must have started with TRITON_INTERPRET=1.
+    - None: nobody, as importing the kernels fails.
+    """
+
+    def __init__(
+        self, devices=1, capability=(9, 0), memory=80 * 2**30, flash="torch", triton="stand-ins"
+    ):
+        self._tally = Tally()
+        self._labels = Labels(self._tally, devices)
+        self._runtime = replacements(self._labels, self._tally, capability, memory)
+        self._flash, self._triton, self._undo = flash, triton, ExitStack()
+        self._skips_launches = False
+        self.stand_ins = {}
+
+    def __enter__(self):
+        with ExitStack() as undo:
+            self.flash_calls = undo.enter_context(flash_stand_in.installed(self._flash))
+            if self._flash == "flash_attn":  # torch's kernel is one operation as it is
+                varlen = self.as_operation(flash_stand_in.varlen)
+                undo.enter_context(mock.patch.object(flash_stand_in, "varlen", varlen))
+            for name in _TRITON_MODULES:
+                undo.enter_context(_module_replaced(name, self._kernels_module(name)))
+            for module, stand_ins in self._runtime.items():
+                undo.enter_context(mock.patch.multiple(module, **stand_ins))
+            undo.enter_context(self._tally)
+            undo.enter_context(self._labels)
+            self._undo = undo.pop_all()
+        return self
+
+    def __exit__(self, *error):
+        self._undo.close()
+
+    @contextmanager
+    def counting(self):
+        """The `Counts` of the block. Blocks may lie inside each other."""
+        self._tally.open.append(Counts())
+        try:
+            yield self._tally.open[-1]
+        finally:
+            self._tally.open.pop()
+
+    @contextmanager
+    def on_host(self):
+        """In this block every tensor is the CPU tensor that it really is, and nothing counts."""
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            yield
+
+    def as_operation(self, function):
+        """`function`, as if it were one kernel that leaves its result beside its arguments."""
+
+        @wraps(function)
+        def operation(*args, **kwargs):
+            device = _device_of(function.__name__, args, kwargs)
+            self._tally.operation(function.__name__)
+            with self.on_host():
+                return self._labels.label(function(*args, **kwargs), device)
+
+        return operation
+
+    def computed_by(self, module, name, reference):
+        """Have `module.name` do its own work on the host, but return what `reference` does.
+
+        Its launches are checked and counted and compute nothing, so they need no stand-in.
+        """
+        launching = getattr(module, name)
+
+        def computed(*args, **kwargs):
+            with mock.patch.object(self, "_skips_launches", True):
+                output = launching(*args, **kwargs)
+            with self.on_host():
+                return output.copy_(reference(*args, **kwargs))
+
+        self._undo.enter_context(mock.patch.object(module, name, computed))
+
+    def launch(self, name, compute, grid, *args, **kwargs):
+        """Every Triton launch comes here. Triton launches on the current device."""
+        device = _device_of(name, args, kwargs)
+        if device.index != self._labels.current:
+            raise AssertionError(f"{name} is launched on cuda:{self._labels.current}, not {device}")
+        if not all(type(size) is int and size >= 0 for size in grid) or max([0, *grid[1:]]) > 65535:
+            raise AssertionError(f"CUDA has no grid {grid} for {name}")
+        self._tally.launch(name)
+        if not self._skips_launches:
+            with self.on_host():
+                compute(grid, *args, **kwargs)
+
+    def _kernels_module(self, name):
+        if self._triton is None:
+            return None
+        if self._triton == "stand-ins":
+            return _Kernels(name, self, self._by_stand_in)
+        assert self._triton == "interpreter" and os.environ.get("TRITON_INTERPRET") == "1"
+        real = importlib.import_module(name)
+        return _Kernels(name, self, lambda kernel, grid, *x, **y: vars(real)[kernel][grid](*x, **y))
+
+    def _by_stand_in(self, kernel, grid, *args, **kwargs):
+        if kernel not in self.stand_ins:
+            raise AssertionError(f"The pretend device has no stand-in for the kernel {kernel}")
+        self.stand_ins[kernel](grid, *args, **kwargs)
+
+
+class _Kernels(ModuleType):
+    """In place of a module of Triton kernels: `module.kernel[grid](...)` goes to `cuda.launch`."""
+
+    def __init__(self, name, cuda, compute):
+        super().__init__(name)
+        self._cuda, self._compute = cuda, compute
+
+    def __getattr__(self, kernel):
+        if kernel.startswith("_"):
+            raise AttributeError(kernel)
+        return _Launcher(partial(self._cuda.launch, kernel, partial(self._compute, kernel)))
+
+
+class _Launcher:
+    def __init__(self, launch):
+        self._launch = launch
+
+    def __getitem__(self, grid):
+        return partial(self._launch, grid if isinstance(grid, tuple) else (grid,))
+
+
+@contextmanager
+def _module_replaced(name, module):
+    """Unlike `mock.patch.dict`, it forgets no module that is imported meanwhile."""
+    before = sys.modules.pop(name, None)
+    sys.modules[name] = module
+    try:
+        yield
+    finally:
+        del sys.modules[name]
+        if before is not None:
+            sys.modules[name] = before
+
+
+def _device_of(name, args, kwargs):
+    devices = {where(tensor) for tensor in tensors_in((args, kwargs))}
+    if len(devices) != 1 or next(iter(devices)).type != "cuda":
+        raise AssertionError(f"{name} is given tensors on {sorted(map(str, devices))}")
+    return devices.pop()
