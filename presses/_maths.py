@@ -29,10 +29,7 @@ def standardised(values: Tensor) -> Tensor:
 
 def attention_sum(layer: LayerView, last: int | None = None) -> Tensor:
     """`[H, T]`: the attention from the `last` queries, summed, and averaged over the group."""
-    total = torch.zeros(layer.positions.shape, device=layer.keys.device)
-    for tile in layer.attention_weights(last):
-        total += tile.sum(2).mean(1)
-    return total
+    return layer.attention_sums(last).mean(1)
 
 
 def mean_over_heads(values: Tensor, layer: LayerView) -> Tensor:

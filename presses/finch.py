@@ -37,12 +37,8 @@ class FinchPress(SizedPress):
     @shared
     def rank(self, layer: LayerView) -> Tensor:
         asked = self._question(layer)
-        weights = layer.query_positions[-asked:].float()
-        weights = weights if self.normalize_scores else torch.ones_like(weights)
-        scores, done = torch.zeros(layer.positions.shape, device=weights.device), 0
-        for tile in layer.attention_weights(last=asked):
-            scores += (weights[done : done + tile.shape[2]] @ tile).mean(1)
-            done += tile.shape[2]
+        weights = layer.query_positions[-asked:].float() if self.normalize_scores else None
+        scores = layer.attention_sums(asked, weights).mean(1)
         return layer.rank(scores, layer.positions >= layer.seen - asked)
 
     def compress(self, layer: LayerView) -> LayerView:

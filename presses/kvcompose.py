@@ -87,13 +87,12 @@ class KVComposePress(SizedPress):
     @shared
     def scores(self, context: ContextView) -> dict[int, Tensor]:
         layers, parts = context.layers, {index: list[Tensor]() for index in context.layers}
-        over_queries = torch.amax if self.agg_task == "max" else torch.sum
+        over_replays = torch.amax if self.agg_task == "max" else torch.sum
 
         def observe(view: LayerView) -> None:
-            cached = layers[view.index].keys.shape[1]
-            for tile in view.attention_weights():
-                found = [*parts[view.index], over_queries(tile[..., :cached], 2)]
-                parts[view.index] = [over_queries(torch.stack(found), 0)]
+            found = view.attention_peaks() if self.agg_task == "max" else view.attention_sums()
+            parts[view.index].append(found[..., : layers[view.index].keys.shape[1]])
+            parts[view.index] = [over_replays(torch.stack(parts[view.index]), 0)]
 
         replays = [context.encode(text) for text in self.task_prompts] or [context.token_ids]
         for replay in replays:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from kvcomp import ContextView, LayerView
@@ -36,16 +35,15 @@ class KVgradPress(KVzipPress):
     def score_chunk(
         self, context: ContextView, replay: Tensor, reduced: Callable[[LayerView], LayerView]
     ) -> dict[int, tuple[Tensor, Tensor]]:
-        effects = {}
+        layers = {}
 
         def observe(layer: LayerView) -> None:
             layer = reduced(layer)
-            norms = projected_norms(layer, order=2)[:, :, None]
-            by_query = [(tile * norms).amax(1) for tile in layer.attention_weights()]
-            effects[layer.index] = layer.positions, torch.cat(by_query, dim=1)  # [H, Q, T]
+            layers[layer.index] = layer, projected_norms(layer, order=2)
 
         gradients = context.replay(replay, observe, lambda output: output.float().square().sum())
-        return {
-            index: (positions, (effect * gradients[index].float().norm(dim=-1)[:, None]).amax(1))
-            for index, (positions, effect) in effects.items()
-        }
+        results = {}
+        for index, (layer, norms) in layers.items():
+            peaks = layer.attention_peaks(query_weights=gradients[index].float().norm(dim=-1))
+            results[index] = layer.positions, (peaks * norms).amax(1)
+        return results

@@ -87,20 +87,10 @@ class KVzipPress(SizedPress):
         return results
 
 
-def peak_attention(layer: LayerView, divisors: Tensor | None = None) -> Tensor:
-    """`[H, G, T]`: the most that any query attends to each entry, each query over its divisor."""
-    peak, done = torch.zeros((), device=layer.keys.device), 0
-    for tile in layer.attention_weights():
-        if divisors is not None:
-            tile /= divisors[done : done + tile.shape[2], None]
-        peak, done = torch.maximum(peak, tile.amax(2)), done + tile.shape[2]
-    return peak
-
-
 def kvzip_score(layer: LayerView) -> Tensor:
-    return peak_attention(layer).amax(1)
+    return layer.attention_peaks().amax(1)
 
 
 def kvzip_plus_score(layer: LayerView) -> Tensor:
-    peak = peak_attention(layer, layer.hidden_states.float().norm(dim=-1))
+    peak = layer.attention_peaks(query_weights=1 / layer.hidden_states.float().norm(dim=-1))
     return (peak * projected_norms(layer, order=2)).amax(1)

@@ -139,8 +139,8 @@ class Compression:
         row, occasion, index = self._row, self._occasion, layer.index
         again = index in self._inputs  # a `forward_hook` runs a second press on the layer
         self._inputs[index] = LayerInputs(
-            self._parts, index, layer.rule, self._seen, self._new, row.rope_offset, occasion.tokens,
-            ends_turn=occasion.ends_turn,
+            self._parts, self._backend, index, layer.rule, self._seen, self._new, row.rope_offset,
+            occasion.tokens, ends_turn=occasion.ends_turn,
         )  # fmt: skip
         inputs = self._inputs[index]
         if any(result.press is not None for result in self.results):

@@ -40,7 +40,7 @@ def replay(
 
     def on_layer(layer: AttendedLayer) -> None:
         known = LayerInputs(
-            parts, layer.index, layer.rule, seen, len(inputs), row.rope_offset,
+            parts, backend, layer.index, layer.rule, seen, len(inputs), row.rope_offset,
             known_recent=layer.recent(seen),
         )  # fmt: skip
         observe(view_of(known, [stack.segment(layer.index)], layer))

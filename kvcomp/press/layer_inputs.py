@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
 from kvcomp.attention.rule import AttentionRule
@@ -26,6 +25,7 @@ class RecentTokens:
 @dataclass(frozen=True, eq=False)
 class LayerInputs:
     parts: ModelParts
+    backend: str
     index: int
     rule: AttentionRule
     seen: int  # the row's tokens so far
@@ -63,21 +63,3 @@ class LayerInputs:
         return self.rope.before_rope(
             self.recent.hidden_states, self.recent.positions + self.rope_offset
         )
-
-    def hide(self, logits: Tensor, queries: slice, positions: Tensor) -> None:
-        """Apply the model's mask to `[H, G, queries, T]` logits over entries at `positions`."""
-        asking, own = self.recent.positions[queries], slice(None)
-        # Only a band of keys is seen by some of the queries and not by all. Finding it takes
-        # waits for the device, which cost a GPU more than masking every key does.
-        if self.future_mask is None and logits.is_cpu:
-            ends = self.rule.visible(asking[[0, -1]], positions).flatten(0, 1)
-            start = int(ends.all(0).cumprod(0).sum())
-            stop = max(start, int((positions <= asking[-1]).sum(1).max()))
-            logits[..., stop:] = -torch.inf
-            own = slice(start, stop)
-        mask = self.rule.visible(asking, positions[:, own])
-        if self.future_mask is not None:
-            mask |= (
-                self.future_mask[queries][:, positions].movedim(0, 1) & (positions >= 0)[:, None]
-            )
-        logits[..., own].masked_fill_(~mask[:, None], -torch.inf)

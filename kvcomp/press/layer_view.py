@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvcomp.attention.rule import TILE_ELEMENTS
+from kvcomp.attention import fused_scores, scores
+from kvcomp.attention.scores import ScoreInput
 from kvcomp.errors import UnsupportedError
 from kvcomp.model.parts import output_projection
 from kvcomp.model.tokens import Span
 from kvcomp.press.entries import Entries
-
-_CPU_TILE_ELEMENTS = 2**21  # stays in the processor's cache from one pass to the next
 
 
 class LayerView(Entries):
@@ -103,8 +102,7 @@ class LayerView(Entries):
 
     def query_columns(self) -> Tensor:
         """`[H, T]`: where each entry's own token is among the Q queries and hidden states."""
-        first = self.query_positions[0] if len(self.query_positions) else self.seen
-        columns = self.positions - first
+        columns = self.positions - self._first_query
         if ((columns < 0) & (self.positions >= 0)).any():
             raise UnsupportedError(
                 f"The press needs the input of every token in layer {self.index}, but some were "
@@ -115,7 +113,7 @@ class LayerView(Entries):
     def section(self, start: int, stop: int) -> "LayerView":
         """The entries and queries at positions `start` up to `stop`, as if they were all."""
         view = self.keep((self.positions >= start) & (self.positions < stop))
-        first = int(self._inputs.recent.positions[0])
+        first = self.seen - len(self._inputs.recent.positions)
         rows = slice(max(0, start - first), max(0, stop - first))
         return replace(view, length=min(stop, self.seen) - start, _rows=rows)
 
@@ -128,26 +126,58 @@ class LayerView(Entries):
 
         They are scaled and capped, in float32, and -inf where the model's mask hides a key.
         """
-        queries, count = self.queries, len(self.query_positions)
-        offset = self._rows.start or 0
-        elements = _CPU_TILE_ELEMENTS if queries.is_cpu else TILE_ELEMENTS
-        tile = max(16, elements // max(1, queries.shape[1] * self.positions.numel()))
-        keys = self.keys.to(torch.promote_types(self.keys.dtype, torch.float32))
-        for start in range(0 if last is None else max(0, count - last), count, tile):
-            stop = min(start + tile, count)
-            logits = self.logits(queries[:, :, start:stop], keys)
-            self._inputs.hide(logits, slice(offset + start, offset + stop), self.positions)
-            yield logits
+        return scores.logit_tiles(self._score_input(last))
 
     def attention_weights(self, last: int | None = None) -> Iterator[Tensor]:
         """The softmax of `attention_logits`, with the model's sink logits if it has any."""
-        rule = self._inputs.rule
+        return scores.weight_tiles(self._score_input(last))
+
+    def attention_sums(
+        self, last: int | None = None, query_weights: Tensor | None = None
+    ) -> Tensor:
+        """`[H, G, T]`: each entry's `attention_weights`, summed over the `last` queries, or all.
+
+        `query_weights` has one factor for each of those queries. On a GPU no tile is built, so
+        this is much faster than summing the tiles.
+        """
+        return self._over_queries(last, query_weights, peaks=False)
+
+    def attention_peaks(
+        self, last: int | None = None, query_weights: Tensor | None = None
+    ) -> Tensor:
+        """`[H, G, T]`: as `attention_sums`, but the largest term, which is at least 0."""
+        return self._over_queries(last, query_weights, peaks=True)
+
+    def _over_queries(self, last: int | None, query_weights: Tensor | None, peaks: bool) -> Tensor:
+        inputs = self._score_input(last)
+        if query_weights is not None:
+            if not isinstance(query_weights, Tensor) or query_weights.shape != (inputs.count,):
+                given = getattr(query_weights, "shape", None)
+                raise ValueError(
+                    f"query_weights must be a tensor with one number for each query, of shape "
+                    f"[{inputs.count}]; got {type(query_weights) if given is None else list(given)}."
+                )
+            query_weights = query_weights.to(self.keys.device)
+        may_fuse = self._inputs.backend not in ("eager", "sdpa")
+        if may_fuse and fused_scores.handles(inputs, query_weights, peaks):
+            return fused_scores.over_queries(inputs, query_weights, peaks)
+        return scores.over_queries(inputs, query_weights, peaks)
+
+    def _score_input(self, last: int | None) -> ScoreInput:
+        rule, future_mask = self._inputs.rule, self._inputs.future_mask
         if rule.sinks is not None:
             rule = replace(rule, sinks=rule.sinks[self.heads])
-        for logits in self.attention_logits(last):
-            weights = rule.weights(logits)
-            blind = weights[..., :1].isnan().any()  # all that some query saw is evicted
-            yield weights.nan_to_num_(0) if blind else weights
+        if future_mask is not None:
+            future_mask = future_mask[self._rows]
+        return ScoreInput(
+            self.queries, self._first_query, self.keys, self.positions, rule, None, future_mask
+        ).newest(last)
+
+    @property
+    def _first_query(self) -> int:
+        """Its position, known without asking the device. With no query, it is `seen`."""
+        own = range(self.seen - len(self._inputs.recent.positions), self.seen)[self._rows]
+        return own[0] if own else self.seen
 
     @property
     def next_position_id(self) -> int:

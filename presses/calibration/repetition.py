@@ -8,13 +8,13 @@ from torch import Tensor
 from kvcomp import ContextView, LayerView
 from presses._maths import projected_norms
 from presses.calibration.samples import Sample
-from presses.kvzip import REPEAT, peak_attention
+from presses.kvzip import REPEAT
 
 Measure = Callable[[LayerView], Tensor]
 
 
 def contribution(layer: LayerView) -> Tensor:
-    return (peak_attention(layer) * projected_norms(layer, order=2)).amax(1)
+    return (layer.attention_peaks() * projected_norms(layer, order=2)).amax(1)
 
 
 def repeat(context: ContextView, sample: Sample, measure: Measure) -> dict[int, Tensor]:

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import kvcomp
-from kvcomp.press import layer_view as view
+from kvcomp.attention import scores
 from tests.support.reference import attention_modules
 from tests.support.runs import compress, left_pad
 from tests.support.tiny import FAMILIES, random_ids, tiny_model
@@ -28,7 +28,7 @@ def look(model, read):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_attention_weights_are_the_models_own(family, monkeypatch):
-    monkeypatch.setattr(view, "_CPU_TILE_ELEMENTS", 1000)
+    monkeypatch.setattr(scores, "_CPU_TILE_ELEMENTS", 1000)
     model, stock = tiny_model(family), {}
     seen = look(model, lambda layer: list(layer.attention_weights()))
     for module in attention_modules(model).values():
