@@ -52,8 +52,8 @@ class PretendCuda:
         with ExitStack() as undo:
             self.flash_calls = undo.enter_context(flash_stand_in.installed(self._flash))
             if self._flash == "flash_attn":  # torch's kernel is one operation as it is
-                varlen = self.as_operation(flash_stand_in.varlen)
-                undo.enter_context(mock.patch.object(flash_stand_in, "varlen", varlen))
+                attention = self.as_operation(flash_stand_in.attention)
+                undo.enter_context(mock.patch.object(flash_stand_in, "attention", attention))
             for name in _TRITON_MODULES:
                 undo.enter_context(_module_replaced(name, self._kernels_module(name)))
             for module, stand_ins in self._runtime.items():
