@@ -1,19 +1,26 @@
-"""FlashAttention-2, which takes offsets and no mask: one call for all heads of a segment."""
+"""FlashAttention-2, which takes offsets and no mask: one call for all heads of a segment.
+
+Nothing here waits for the device, so a step can be compiled or recorded.
+"""
 
 import importlib
-from collections.abc import Callable
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvcomp.attention.interface import AttentionInput, fold_rows, unfold_rows
+from kvcomp.attention.interface import AttentionInput, Layout
 from kvcomp.attention.merge import Partial, with_segments
 from kvcomp.attention.rule import AttentionRule
 from kvcomp.cache.segment import Segment
 from kvcomp.errors import UnsupportedError
+
+# Of `[B, T]` tokens: the rows and columns of all, the real ones first, and the rows' offsets there.
+_Packing = tuple[tuple[Tensor, Tensor], Tensor]
+_packings: WeakKeyDictionary[Layout, tuple[_Packing, _Packing]] = WeakKeyDictionary()
 
 
 def handles(inputs: AttentionInput) -> bool:
@@ -22,7 +29,6 @@ def handles(inputs: AttentionInput) -> bool:
     return (
         inputs.future_mask is None
         and not inputs.reads.masked
-        and (inputs.has_segments or not inputs.layout.static)
         and not (inputs.windowed and (inputs.has_segments or inputs.layout.padded))
         and (inputs.rule.softcap is None or flash_attn() is not None)
         and size == inputs.tail_values.shape[-1] <= 256
@@ -37,9 +43,7 @@ def attend(inputs: AttentionInput) -> Tensor:
             ' Load the model in half precision, or pass backend="sdpa".'
         )
     with torch.no_grad():
-        # A decode step's tail is a few tokens, and packing it would wait for the device.
-        short = inputs.has_segments and (inputs.layout.static or inputs.queries.shape[3] == 1)
-        tail = _over_short_tail(inputs) if short else _over_tail(inputs)
+        tail = _over_padded_tails(inputs) if inputs.layout.padded else _over_tails(inputs)
         output = with_segments(inputs, tail, _over_segment)
     if inputs.queries.requires_grad:
         output = output.clone().requires_grad_()
@@ -48,111 +52,131 @@ def attend(inputs: AttentionInput) -> Tensor:
 
 
 @cache
-def flash_attn() -> Callable[..., Any] | None:
-    """The flash-attn package's kernel, where it is installed and loads."""
+def flash_attn() -> Any:
+    """The flash-attn package, or None unless it is installed and loads."""
     try:
-        return importlib.import_module("flash_attn").flash_attn_varlen_func
-    except (ImportError, AttributeError):
+        package = importlib.import_module("flash_attn")
+    except ImportError:
         return None
+    return package if hasattr(package, "flash_attn_varlen_func") else None
 
 
 def _over_segment(queries: Tensor, segment: Segment, _: Any, rule: AttentionRule) -> Partial:
-    """Each head of the segment is a sequence, with its query group as the heads."""
-    rows, heads, group, count, size = queries.shape
-    folded = fold_rows(queries).transpose(1, 2)  # [H, rows * Q, G, D]
-    if count == 1:  # only sequences of one query get the split-KV kernel, so rows become heads
-        folded = folded.reshape(heads, 1, rows * group, size)
-    output, log_sum = _varlen(
-        folded.flatten(0, 1),
+    """Each head of the segment is a sequence of one query, whose heads are all its real queries.
+
+    The kernel spreads a sequence's keys over the GPU only if it has one query and several heads.
+    It then turns those heads back into queries, so the keys are still read once for a whole tile.
+    """
+    by_head = queries.transpose(0, 1)  # [H, rows, G, Q, D]
+    folded = by_head.flatten(1, 3)
+    count = folded.shape[1]
+    output, log_sum = _kernel(
+        folded.expand(-1, max(2, count), -1).contiguous(),
         segment.keys[:, None],
         segment.values[:, None],
-        (_even_offsets(folded), segment.indptr),
-        (folded.shape[1], max(segment.lengths)),
+        (torch.arange(len(folded) + 1, dtype=torch.int32, device=folded.device), segment.indptr),
+        (1, max(segment.lengths)),
         rule,
         causal=False,
     )
     output, log_sum = (
-        unfold_rows(x.reshape(heads, rows * count, group, -1).transpose(1, 2), rows)
-        for x in (output, log_sum)
+        x[:, :count].unflatten(1, by_head.shape[1:4]).transpose(0, 1) for x in (output, log_sum)
     )
     return output, log_sum
 
 
-def _over_short_tail(inputs: AttentionInput) -> Partial:
-    layout, rows = inputs.layout, inputs.queries.shape[:2]
-    logits = inputs.rule.logits(inputs.queries.flatten(0, 1), inputs.tail_keys.flatten(0, 1))
-    hidden = ~inputs.rule.visible(layout.query_positions, layout.tail_positions)[:, None, None]
-    logits = logits.unflatten(0, rows).masked_fill(hidden, torch.finfo(logits.dtype).min)
-    weights = logits.softmax(-1).flatten(2, 3).to(inputs.tail_values.dtype)
-    return (weights @ inputs.tail_values).unflatten(2, logits.shape[2:4]), logits.logsumexp(
-        -1, True
+def _over_tails(inputs: AttentionInput) -> Partial:
+    """The tails are read where they lie. Queries are the last keys: causality is bottom-right."""
+    queries, keys, values = _tokens_first(inputs)
+    longest = queries.shape[1], keys.shape[1]
+    causal = longest[0] > 1 or inputs.windowed
+    return _heads_first(_kernel(queries, keys, values, None, longest, inputs.rule, causal), inputs)
+
+
+def _over_padded_tails(inputs: AttentionInput) -> Partial:
+    """The real tokens are copied end to end. Padding comes last, where no offset reaches it."""
+    queries, keys, values = _tokens_first(inputs)
+    (asking, query_offsets), (held, key_offsets) = _packing(inputs.layout)
+    count = queries.shape[1]
+    packed = _kernel(
+        queries[:, 0].contiguous() if count == 1 else queries[asking],
+        keys[held],
+        values[held],
+        (query_offsets, key_offsets),
+        (count, keys.shape[1]),
+        inputs.rule,
+        causal=count > 1,
     )
+    if count == 1:
+        return _heads_first((packed[0][:, None], packed[1][:, None]), inputs)
+    padding = (inputs.layout.query_positions < 0)[:, :, None, None]
+    output, log_sum = (x.new_empty(*queries.shape[:2], *x.shape[1:]) for x in packed)
+    output[asking], log_sum[asking] = packed
+    unpacked = output.masked_fill_(padding, 0), log_sum.masked_fill_(padding, -torch.inf)
+    return _heads_first(unpacked, inputs)
 
 
-def _over_tail(inputs: AttentionInput) -> Partial:
-    """Each row is a sequence. Its queries are its last keys, so causality is bottom-right."""
-    layout = inputs.layout
-    queries = inputs.queries.flatten(1, 2).transpose(1, 2)  # [B, Q, H * G, D]
-    keys, values = inputs.tail_keys.transpose(1, 2), inputs.tail_values.transpose(1, 2)
-    rows, count = queries.shape[:2]
-    causal = count > 1 or inputs.windowed  # unbounded, one query takes the split-KV kernel
-    if layout.padded:
-        asking, held = layout.query_positions >= 0, layout.tail_positions >= 0
-        output = torch.zeros_like(queries)
-        log_sum = torch.full((*queries.shape[:3], 1), -torch.inf, device=queries.device)
-        if asked := int(asking.sum()):
-            # A longest query of 1 promises the kernel exactly one query in every row.
-            longest = count if asked == rows else max(count, 2)
-            offsets = _offsets(asking), _offsets(held)
-            output[asking], log_sum[asking] = _varlen(
-                queries[asking], keys[held], values[held], offsets, (longest, keys.shape[1]),
-                inputs.rule, causal,
-            )  # fmt: skip
-    else:
-        offsets = _even_offsets(queries), _even_offsets(keys)
-        packed = _varlen(
-            queries.flatten(0, 1), keys.flatten(0, 1), values.flatten(0, 1), offsets,
-            (count, keys.shape[1]), inputs.rule, causal,
-        )  # fmt: skip
-        output, log_sum = (x.unflatten(0, (rows, count)) for x in packed)
-    heads = inputs.queries.shape[1:3]
-    return output.transpose(1, 2).unflatten(1, heads), log_sum.transpose(1, 2).unflatten(1, heads)
+def _packing(layout: Layout) -> tuple[_Packing, _Packing]:
+    """Of the queries and of the tails. All layers of a call share it."""
+    if not torch.compiler.is_compiling() and layout in _packings:
+        return _packings[layout]
+    asking = layout.query_positions >= 0
+    if asking.shape[1] == 1:  # a longest query of 1 promises the kernel one query in every row
+        asking = torch.ones_like(asking)
+    packings = _real_first(asking), _real_first(layout.tail_positions >= 0)
+    if not torch.compiler.is_compiling():
+        _packings[layout] = packings
+    return packings
 
 
-def _offsets(real: Tensor) -> Tensor:
-    return F.pad(real.sum(1).cumsum(0), (1, 0)).int()
+def _real_first(real: Tensor) -> _Packing:
+    order = (~real).flatten().int().argsort(stable=True)
+    offsets = F.pad(real.sum(1).cumsum(0), (1, 0)).int()
+    return (order // real.shape[1], order % real.shape[1]), offsets
 
 
-def _even_offsets(sequences: Tensor) -> Tensor:
-    count, length = sequences.shape[:2]
-    return torch.arange(0, count * length + 1, length, dtype=torch.int32, device=sequences.device)
+def _tokens_first(inputs: AttentionInput) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries `[B, Q, H * G, D]`, and the tails' keys and values `[B, T, H, D]`."""
+    tensors = inputs.queries.flatten(1, 2), inputs.tail_keys, inputs.tail_values
+    queries, keys, values = (x.transpose(1, 2) for x in tensors)
+    return queries, keys, values
 
 
-def _varlen(
+def _heads_first(partial: Partial, inputs: AttentionInput) -> Partial:
+    output, log_sum = (x.transpose(1, 2).unflatten(1, inputs.queries.shape[1:3]) for x in partial)
+    return output, log_sum
+
+
+def _kernel(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    offsets: tuple[Tensor, Tensor],
+    offsets: tuple[Tensor, Tensor] | None,
     longest: tuple[int, int],
     rule: AttentionRule,
     causal: bool,
-) -> tuple[Tensor, Tensor]:
-    """The output `[queries, heads, D]` and the log of the softmax's sum `[queries, heads, 1]`."""
-    tensors = queries.contiguous(), keys.contiguous(), values.contiguous()
+) -> Partial:
+    """The output `[..., heads, D]` and its log-sum `[..., heads, 1]`.
+
+    Tensors are `[tokens, heads, D]` with `offsets`, and `[B, tokens, heads, D]` without.
+    """
+    tensors = [x if x.stride(-1) == 1 else x.contiguous() for x in (queries, keys, values)]
     window = (rule.window - 1, 0) if causal and rule.window is not None else None
     # A compiler is sure to know PyTorch's kernel, which lacks only the cap.
     traced = torch.compiler.is_compiling() and rule.softcap is None
-    if not traced and (kernel := flash_attn()) is not None:
+    if not traced and (package := flash_attn()) is not None:
+        kernel = package.flash_attn_varlen_func if offsets else package.flash_attn_func
         output, log_sum, _ = kernel(
-            *tensors, *offsets, *longest, softmax_scale=rule.scale, causal=causal,
-            window_size=window or (-1, -1), softcap=rule.softcap or 0.0, return_attn_probs=True,
+            *tensors, *(offsets + longest if offsets else ()), softmax_scale=rule.scale,
+            causal=causal, window_size=window or (-1, -1), softcap=rule.softcap or 0.0,
+            return_attn_probs=True,
         )  # fmt: skip
     else:
         left, right = window or (None, None)
         try:
             # Private, but unlike `varlen_attn` its arguments are the same from torch 2.11 on.
             output, log_sum, *_ = torch.ops.aten._flash_attention_forward(
-                *tensors, *offsets, *longest, 0.0, causal, False,
+                *tensors, *(offsets or (None, None)), *longest, 0.0, causal, False,
                 scale=rule.scale, window_size_left=left, window_size_right=right,
             )  # fmt: skip
         except NotImplementedError:
@@ -161,7 +185,7 @@ def _varlen(
                 'Pass backend="sdpa".'
             ) from None
     # For a query with no keys, the kernel reports +inf.
-    return output, log_sum.masked_fill(log_sum == torch.inf, -torch.inf).T[..., None]
+    return output, log_sum.masked_fill(log_sum == torch.inf, -torch.inf).mT[..., None]
 
 
 def _refuse_backward(_: Tensor) -> None:

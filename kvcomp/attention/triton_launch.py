@@ -47,7 +47,6 @@ def launch(kernel: str, grid: tuple[int, ...], *arguments: Any, **constants: Any
         load(kernel)[grid](*arguments, **constants)
 
 
-@cache
 def load(kernel: str) -> Any:
     """Imported on first use, as only CUDA builds of torch bring Triton."""
     module, _, name = kernel.rpartition(".")

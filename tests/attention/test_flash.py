@@ -78,19 +78,38 @@ def test_padded_rows_that_share_contexts(device):
 
 @pytest.mark.parametrize("provider", ["torch", "flash_attn"])
 def test_one_kernel_call_per_segment_reads_only_stored_entries(provider):
-    model = tiny_model().half()
+    model, segment = tiny_model().half(), (2 * 20, 1, 16)
     model.config._attn_implementation_internal = FA2  # as if loaded so on a GPU
     with flash_stand_in.installed(provider) as calls:
         cache = compress(model, headwise(0.5), random_ids(2, 40))
         assert len(calls) == 3
         calls.clear()
         ask(model, cache, random_ids(2, 1))
-        # One query for each KV head, with the group as its heads: the split-KV path.
-        assert calls == [((2, 2, 16), (2 * 20, 1, 16))] * 2 * 3
+        # The tails, then one query for each KV head of a segment, with the group as its heads.
+        assert (
+            calls == [((2, 1, 4, 16), (2, 1, 2, 16), True), *[((2, 2, 16), segment, True)] * 2] * 3
+        )
         cache.batch_repeat_interleave(3)
         calls.clear()
-        ask(model, cache, random_ids(6, 1))
-    assert calls == [((2, 3 * 2, 16), (2 * 20, 1, 16))] * 2 * 3, "rows that share keep that path"
+        ask(model, cache, random_ids(6, 5))
+    assert calls[1:3] == [((2, 3 * 2 * 5, 16), segment, True)] * 2, "rows that share read it once"
+
+
+@pytest.mark.parametrize("kv_heads", [2, 4])
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_step_splits_the_keys_of_its_segments_and_of_a_long_tail(kv_heads, padded):
+    model, length = tiny_model(num_key_value_heads=kv_heads).half(), 300
+    mask = torch.ones(1, length, dtype=torch.long)
+    mask[0, 3] = not padded
+    with flash_stand_in.installed("torch") as calls:
+        cache = compress(model, headwise(0.5), random_ids(1, 40), backend=FA2)
+        ask(model, cache, random_ids(1, length), FA2, attention_mask=mask)
+        calls.clear()
+        ask(model, cache, random_ids(1, 1), FA2)
+    tails, segments = calls[::2], calls[1::2]
+    assert [call.keys.numel() for call in tails] == [(length + 1) * kv_heads * 16] * 3
+    assert all(call.splits_keys for call in segments)
+    assert all(call.splits_keys for call in tails) or (padded and kv_heads == 4)
 
 
 def test_refusals_name_the_way_out(device):

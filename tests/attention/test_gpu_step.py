@@ -55,7 +55,7 @@ def test_a_captured_step_waits_for_nothing_and_has_no_loop_over_heads(kernel, mo
             patch.setattr(forward, "_is_capturing", lambda: True)
             feed(model, cache, STEPS[0])
         assert not [name for name in run.names if name.startswith(WAITS)]
-        assert run.names.count("_flash_attention_forward") == 3 * len(IDS)
+        assert run.names.count("_flash_attention_forward") == 3 * (1 + len(IDS))
         counts.append(len(run.names))
     assert counts[0] == counts[1]
 
