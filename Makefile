@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+# The oldest that kvcomp supports. It lies apart, where the environment's torch does not find it.
+TRITON_VERSION := 3.6.0
+TRITON := .venv/triton-$(TRITON_VERSION)
 
-.PHONY: demo test manual lint setup
+.PHONY: demo test manual triton lint setup
 
 demo: $(READY)
 	$(BIN)/kvcomp -m experiment=demo
@@ -12,6 +15,11 @@ test: $(READY)
 
 manual: $(READY)
 	$(BIN)/pytest --numprocesses 2 --maxschedchunk 1 tests/manual
+
+# The GPU kernels without a GPU: run in Triton's interpreter, then compiled for an A100 and an H100.
+triton: $(READY) $(TRITON)
+	PYTHONPATH=$(TRITON) TRITON_INTERPRET=1 $(BIN)/pytest --numprocesses 2 -m triton
+	PYTHONPATH=$(TRITON) $(BIN)/pytest --numprocesses 2 -m triton
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -26,3 +34,6 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt torch
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,benchmarks,cluster,quantization]'
 	touch $@
+
+$(TRITON): | $(READY)
+	$(BIN)/pip install --quiet --no-deps --target $@ triton==$(TRITON_VERSION)
