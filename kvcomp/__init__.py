@@ -10,6 +10,11 @@ from typing import TYPE_CHECKING, Any
 import wrapt as _wrapt
 
 if TYPE_CHECKING:
+    from kvcomp.cache.codecs.base import Codec as Codec
+    from kvcomp.cache.codecs.base import Encoded as Encoded
+    from kvcomp.cache.codecs.half import HalfCodec as HalfCodec
+    from kvcomp.cache.codecs.min_max import MinMaxCodec as MinMaxCodec
+    from kvcomp.cache.codecs.rotated import RotatedCodec as RotatedCodec
     from kvcomp.conformance.check_press import check_press as check_press
     from kvcomp.errors import UnsupportedError as UnsupportedError
     from kvcomp.evaluation.api import run_sweep as run_sweep
@@ -47,13 +52,18 @@ if TYPE_CHECKING:
     from kvcomp.text_files import read_text as read_text
 
 _HOMES = {
+    "Codec": "cache.codecs.base",
     "CompressedContext": "integrations.pipeline.compressed_context",
     "ContextView": "press.context_view",
     "Conversation": "integrations.pipeline.conversation",
+    "Encoded": "cache.codecs.base",
+    "HalfCodec": "cache.codecs.half",
     "KVPressPipeline": "integrations.pipeline.pipeline",
     "LayerView": "press.layer_view",
+    "MinMaxCodec": "cache.codecs.min_max",
     "Press": "press.base",
     "Progress": "press.base",
+    "RotatedCodec": "cache.codecs.rotated",
     "ScorerPress": "press.scorer",
     "SizedPress": "press.scorer",
     "UnsupportedError": "errors",

@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,14 @@ def write_tensors(
 
 
 def read_tensors(path: Path, kind: str, version: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    _, tensors, header = read_any_version(path, kind, [version])
+    return tensors, header
+
+
+def read_any_version(
+    path: Path, kind: str, versions: Sequence[int]
+) -> tuple[int, dict[str, Tensor], dict[str, Any]]:
+    """As `read_tensors`, with the version that the file has."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no file at {path}.")
     try:
@@ -32,10 +41,10 @@ def read_tensors(path: Path, kind: str, version: int) -> tuple[dict[str, Tensor]
             metadata = file.metadata() or {}
             if metadata.get("format") != kind:
                 raise ValueError(f"{path} is a safetensors file, but not a {kind}.")
-            if metadata.get("version") != str(version):
+            if metadata.get("version") not in [str(version) for version in versions]:
                 raise ValueError(
                     f"{path} has format version {metadata.get('version')}, and this kvcomp reads "
-                    f"version {version}. Upgrade kvcomp."
+                    f"version {' or '.join(map(str, versions))}. Upgrade kvcomp."
                 )
             # Cloned, so that nothing stays mapped to a file that may be overwritten.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
@@ -43,7 +52,7 @@ def read_tensors(path: Path, kind: str, version: int) -> tuple[dict[str, Tensor]
         raise ValueError(f"{path} is cut short, or is not a {kind}: {error}") from None
     if _checksum(metadata.get("header", ""), tensors) != metadata.get("crc32"):
         raise ValueError(f"{path} is damaged: its contents do not match its checksum.")
-    return tensors, json.loads(metadata["header"])
+    return int(metadata["version"]), tensors, json.loads(metadata["header"])
 
 
 def _checksum(header: str, tensors: dict[str, Tensor]) -> str:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvcomp.attention import cpu, flash, gather, masked
+from kvcomp.attention import cpu, flash, gather, masked, tiled
 from kvcomp.attention.interface import AttentionInput
 
 BACKENDS = ("eager", "sdpa", "flash_attention_2")
@@ -35,6 +35,8 @@ def attend(inputs: AttentionInput, backend: str) -> Tensor:
             return flash.attend(inputs)
     if cpu.handles(inputs):
         return cpu.attend(inputs)
+    if tiled.handles(inputs):
+        return tiled.attend(inputs)
     return masked.attend(inputs, fused=True)
 
 

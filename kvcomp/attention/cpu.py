@@ -30,6 +30,7 @@ def handles(inputs: AttentionInput) -> bool:
         inputs.has_segments
         and inputs.queries.device.type == "cpu"
         and inputs.rule.softcap is None
+        and not inputs.reads.biased
         and not (inputs.windowed or inputs.layout.static)
         and inputs.tail_keys.shape[-1] == inputs.tail_values.shape[-1]
         and not any(tensor.requires_grad for tensor in tensors)  # the sum has no gradient

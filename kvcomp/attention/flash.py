@@ -21,7 +21,7 @@ def handles(inputs: AttentionInput) -> bool:
     size = inputs.tail_keys.shape[-1]
     return (
         inputs.future_mask is None
-        and not inputs.reads.masked
+        and not (inputs.reads.masked or inputs.reads.biased)
         and (inputs.has_segments or not inputs.layout.static)
         and not (inputs.windowed and (inputs.has_segments or inputs.layout.padded))
         and (inputs.rule.softcap is None or flash_attn() is not None)

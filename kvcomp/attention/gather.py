@@ -165,7 +165,7 @@ def _build_plan(reads: Reads, queries: Tensor) -> _Plan | None:
         reader_rows += read.rows
         for stack in read.stacks:
             table = _address_table(stack)
-            if table is None or next(iter(stack.layers.values())).dtype != queries.dtype:
+            if table is None or next(stack.all_segments()).dtype != queries.dtype:
                 return None
             tables.append(table)
     table = torch.stack(tables)
@@ -184,10 +184,10 @@ def _address_table(stack: SegmentStack) -> Tensor | None:
     """`[layers, 7]` on the host: five addresses, the longest head, and the number of entries."""
     if stack not in _addresses:
         lines = []
-        for layer, segment in sorted(stack.layers.items()):
+        for layer, (segment, *others) in sorted(stack.layers.items()):
             tensors = [segment.keys, segment.values, segment.positions, segment.indptr]
             mask = 0 if stack.keep_masks is None else stack.keep_masks[layer].data_ptr()
-            if segment.is_plain and all(x.is_contiguous() for x in tensors):
+            if segment.is_plain and segment.bias is None and not others:
                 sizes = [max(segment.lengths), len(segment.keys)]
                 lines.append([*(x.data_ptr() for x in tensors), mask, *sizes])
         _addresses[stack] = torch.tensor(lines) if len(lines) == len(stack.layers) else None

@@ -14,13 +14,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from kvcomp.attention.interface import AttentionInput, fold_rows, unfold_rows
 from kvcomp.attention.rule import TILE_ELEMENTS, AttentionRule
 from kvcomp.cache.reads import Read
+from kvcomp.cache.segment import Segment
 
 _NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def attend(inputs: AttentionInput, fused: bool) -> Tensor:
     """Through SDPA if `fused` and the rule allows it, else by eager products."""
-    fused = fused and inputs.rule.softcap is None and inputs.rule.sinks is None
+    # SDPA takes a bias only in the dtype of the queries, which in half precision would round it.
+    rounds_bias = inputs.reads.biased and inputs.queries.dtype != torch.float32
+    fused = fused and inputs.rule.softcap is None and inputs.rule.sinks is None and not rounds_bias
     if not inputs.has_segments:
         return _over_tails(inputs, fused)
     if len(inputs.reads.by_rows) == 1:
@@ -81,13 +84,14 @@ def _over_shared_segments(inputs: AttentionInput, reads: list[Read], fused: bool
     queries, device = fold_rows(inputs.queries), inputs.queries.device
     tails = [x.transpose(0, 1).flatten(1, 2) for x in (inputs.tail_keys, inputs.tail_values)]
     tails.append(layout.tail_positions.flatten().expand(heads, -1))
-    segments = [read.segment(inputs.layer) for read in reads]
+    owners = [read for read in reads for _ in read.segments(inputs.layer)]
+    segments = [segment for read in reads for segment in read.segments(inputs.layer)]
     pieces = zip(*(segment.padded() for segment in segments), tails, strict=True)
     keys, values, positions = (torch.cat(piece, dim=1) for piece in pieces)
 
     # [H, rows, T]: a row may look at its own share of each segment, and at its own tail.
     shares = []
-    for read, segment in zip(reads, segments, strict=True):
+    for read, segment in zip(owners, segments, strict=True):
         if (keep_masks := read.keep_masks(inputs.layer)) is None:
             shares.append(
                 torch.ones(heads, rows, max(segment.lengths), dtype=torch.bool, device=device)
@@ -97,15 +101,27 @@ def _over_shared_segments(inputs: AttentionInput, reads: list[Read], fused: bool
     own_tail = torch.eye(rows, dtype=torch.bool, device=device)
     shares.append(own_tail.repeat_interleave(inputs.tail_keys.shape[2], 1).expand(heads, -1, -1))
     allowed = torch.cat(shares, dim=2)
+    bias = _padded_bias(segments, keys.shape[1])
 
     outputs = []
     for tile in _tiles(queries, keys, fused):
         asking = layout.query_positions.flatten()[tile]
         asker = torch.arange(tile.start, tile.stop, device=device) // count
         mask = _sparing_padding(rule.visible(asking, positions) & allowed[:, asker], asking)
+        if bias is not None:
+            mask = torch.where(mask, bias[:, None], -torch.inf)
         kernel = _sdpa if fused else _eager
         outputs.append(kernel(queries[:, :, tile], keys, values, mask[:, None], rule))
     return unfold_rows(torch.cat(outputs, dim=2), rows)
+
+
+def _padded_bias(segments: list[Segment], keys: int) -> Tensor | None:
+    """`[H, keys]` in float32, over the padded segments and then the tails, which have none."""
+    if all(segment.bias is None for segment in segments):
+        return None
+    columns = [x.positions * 0 if x.bias is None else x.bias for x in segments]
+    padded = [x.pad([own.float()])[0] for x, own in zip(segments, columns, strict=True)]
+    return F.pad(torch.cat(padded, dim=1), (0, keys - sum(x.shape[1] for x in padded)))
 
 
 def _tiles(queries: Tensor, keys: Tensor, fused: bool) -> list[slice]:
@@ -140,5 +156,7 @@ def _sdpa(
 def _eager(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, rule: AttentionRule
 ) -> Tensor:
-    weights = rule.weights(rule.logits(queries, keys).masked_fill(~mask, -torch.inf))
+    logits = rule.logits(queries, keys)
+    logits = logits.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else logits + mask
+    weights = rule.weights(logits)
     return (weights.flatten(1, 2).to(values.dtype) @ values).unflatten(1, queries.shape[1:3])

@@ -1,41 +1,79 @@
 """Joining attention that was computed over separate sets of keys."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from kvcomp.attention.interface import AttentionInput
 from kvcomp.attention.rule import AttentionRule
+from kvcomp.cache.reads import Read
 from kvcomp.cache.segment import Segment
 
 # An output [B, H, G, Q, D], and the log of its softmax's sum [B, H, G, Q, 1]: -inf for no keys.
 Partial = tuple[Tensor, Tensor]
 # From the queries of the rows that read a plain segment, and their keep masks [rows, N] if any.
+# It adds the segment's bias, unless its `handles` declines reads that are `biased`.
 SegmentKernel = Callable[[Tensor, Segment, Tensor | None, AttentionRule], Partial]
+
+# The most numbers that are decoded at once. A GPU needs more to be worth a launch.
+_DECODED_ELEMENTS = {"cpu": 2**20, "other": 2**25}
 
 
 def with_segments(inputs: AttentionInput, tail: Partial, kernel: SegmentKernel) -> Tensor:
-    """Add every segment to the attention over the tails, with one `kernel` call for each."""
+    """Add every segment to the attention over the tails.
+
+    The `kernel` is called once for a plain segment, and for each decoded tile of any other.
+    """
     parts = [tail]
     for reads in inputs.reads.by_depth:
-        found = []
-        for read in reads:
-            segment = read.segment(inputs.layer)
-            if len(segment.keys):
-                queries, masks = inputs.queries[read.index], read.keep_masks(inputs.layer)
-                found.append((read, kernel(queries, segment.plain(), masks, inputs.rule)))
+        found = [
+            (read, together(_over_read(inputs, read, kernel)))
+            for read in reads
+            if any(len(segment.keys) for segment in read.segments(inputs.layer))
+        ]
         if len(found) == 1 and len(found[0][0].rows) == len(inputs.queries):
             parts.append(found[0][1])
         elif found:
             output, log_sum = torch.zeros_like(tail[0]), torch.full_like(tail[1], -torch.inf)
-            for read, partial in found:
-                output[read.index], log_sum[read.index] = partial
+            for read, (own_output, own_log_sum) in found:
+                output[read.index], log_sum[read.index] = own_output.to(output.dtype), own_log_sum
             parts.append((output, log_sum))
-    return _merge(parts, inputs.rule.sinks)
+    return merged(parts, inputs.rule.sinks)
 
 
-def _merge(parts: list[Partial], sinks: Tensor | None) -> Tensor:
+def _over_read(inputs: AttentionInput, read: Read, kernel: SegmentKernel) -> Iterator[Partial]:
+    queries, keep_masks = inputs.queries[read.index], read.keep_masks(inputs.layer)
+    for segment in read.segments(inputs.layer):
+        if not len(segment.keys):
+            continue
+        if segment.is_plain:
+            yield kernel(queries, segment, keep_masks, inputs.rule)
+        else:
+            for _, tile in segment.tiles(decoded_tile_size(segment)):
+                yield kernel(queries, tile.plain(), None, inputs.rule)
+
+
+def decoded_tile_size(segment: Segment) -> int:
+    """How many entries of each head to decode at once."""
+    elements = _DECODED_ELEMENTS["cpu" if segment.keys.is_cpu else "other"]
+    return max(1, elements // (segment.heads * sum(segment.sizes)))
+
+
+def together(parts: Iterable[Partial], so_far: Partial | None = None) -> Partial:
+    """Attention over the keys of all the parts, of which only one is held at a time."""
+    for output, log_sum in parts:
+        if so_far is not None:
+            total = torch.logaddexp(so_far[1], log_sum)
+            finite = total.clamp(min=torch.finfo(total.dtype).min)
+            output = so_far[0] * (so_far[1] - finite).exp() + output * (log_sum - finite).exp()
+            log_sum = total
+        so_far = output, log_sum
+    assert so_far is not None
+    return so_far
+
+
+def merged(parts: list[Partial], sinks: Tensor | None) -> Tensor:
     """What one softmax over all the keys, and the sink logits `[H, G]`, would give."""
     if len(parts) == 1 and sinks is None:
         return parts[0][0]
@@ -43,7 +81,7 @@ def _merge(parts: list[Partial], sinks: Tensor | None) -> Tensor:
     if sinks is not None:
         sums.append(sinks[..., None, None].to(sums[0].dtype).expand_as(sums[0]))
     shares = torch.stack(sums).clamp(min=torch.finfo(sums[0].dtype).min).softmax(0)
-    merged = parts[0][0] * shares[0]
+    result = parts[0][0] * shares[0]
     for (output, _), share in zip(parts[1:], shares[1:], strict=False):
-        merged.addcmul_(output, share)
-    return merged.to(parts[0][0].dtype)
+        result.addcmul_(output, share)
+    return result.to(parts[0][0].dtype)

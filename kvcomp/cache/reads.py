@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvcomp.cache.segment import Segment
+from kvcomp.cache.segment import Segments
 from kvcomp.cache.stack import SegmentStack
 
 
@@ -21,7 +21,7 @@ class Read:
     def index(self) -> slice | list[int]:
         return index_of(self.rows)
 
-    def segment(self, layer: int) -> Segment:
+    def segments(self, layer: int) -> Segments:
         return self.stacks[0].layers[layer]
 
     def keep_masks(self, layer: int) -> Tensor | None:
@@ -40,6 +40,8 @@ class Reads:
     def __init__(self, stacks: Sequence[tuple[SegmentStack, ...]]) -> None:
         self.stacks = list(stacks)
         self.masked = any(x.keep_masks is not None for own in stacks for x in own)
+        self.coded = not all(x.is_plain for own in stacks for x in own)
+        self.biased = any(x.is_biased for own in stacks for x in own)
         # The reads of every row's first stack, then those of every row's second, and so on.
         self.by_depth = [
             self._grouped([row for row, own in enumerate(stacks) if depth < len(own)], depth)

@@ -1,15 +1,18 @@
 """A segment: entries of one layer, packed head after head, and never written again."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from kvcomp.cache.quantization import Coding
+from kvcomp.cache.codecs.half import HalfCodec
+from kvcomp.cache.codecs.min_max import codec_for_bits
+from kvcomp.cache.coding import Coding, are_alike, encode
 from kvcomp.cache.transfer import upload
 
+SIDES = ("keys", "values")
 _NOTE = "notes."
 
 
@@ -18,24 +21,29 @@ class Segment:
     """Head `h` owns the entries `indptr[h]:indptr[h + 1]`, in position order.
 
     `columns` is one table with a line for each entry. Selecting, moving, measuring and saving
-    treat all columns alike, so there is room for another, such as a logit bias.
+    treat all columns alike.
 
-    - `keys`: `[N, D]`, or `[N, C]` with `channels`
-    - `values`: `[N, D]`
-    - `positions`: `[N]` int32, in the original text
+    - `keys`, `values`: `[N, D]`, or the codes of a side that has a coding
+    - `keys.scales`, `values.scales`: `[N, ...]`, if the codec has any
+    - `positions`: `[N]` int16 or int32, in the original text
+    - `bias`: `[N]`, added to each entry's logit; absent unless a press gave one
     - `notes.<name>`: `[N]` float32, a number that a press noted for each entry
     """
 
     columns: dict[str, Tensor]
     indptr: Tensor  # [H + 1] int32
     lengths: tuple[int, ...]  # of the heads; on the host, so that no step waits for the device
-    channels: Tensor | None = None  # [H, D] bool: the C channels that narrowed keys still have
-    coding: Coding | None = None  # if set, keys and values are lines of bytes
+    codings: Mapping[str, Coding] = field(default_factory=dict)  # by side; a plain one has none
 
     @classmethod
-    def of(cls, columns: dict[str, Tensor], lengths: Sequence[int]) -> "Segment":
+    def of(
+        cls,
+        columns: dict[str, Tensor],
+        lengths: Sequence[int],
+        codings: Mapping[str, Coding] | None = None,
+    ) -> "Segment":
         indptr = upload([0, *accumulate(lengths)], columns["keys"].device, torch.int32)
-        return cls(columns, indptr, tuple(lengths))
+        return cls(columns, indptr, tuple(lengths), codings or {})
 
     @classmethod
     def pack(
@@ -44,11 +52,15 @@ class Segment:
         values: Tensor,
         positions: Tensor,
         keep_mask: Tensor | None = None,
-        notes: dict[str, Tensor] | None = None,
+        notes: Mapping[str, Tensor] | None = None,
+        bias: Tensor | None = None,
     ) -> "Segment":
         """Copy out the entries of `[H, T, ...]` tensors that `keep_mask` `[H, T]` marks, or all."""
-        columns = {"keys": keys, "values": values, "positions": positions.int()}
+        positions = positions if positions.dtype == torch.int16 else positions.int()
+        columns = {"keys": keys, "values": values, "positions": positions}
         columns |= {_NOTE + name: note.float() for name, note in (notes or {}).items()}
+        if bias is not None:
+            columns["bias"] = bias
         # Detached, as an autograd graph would hold on to the evicted entries.
         columns = {name: column.detach() for name, column in columns.items()}
         if keep_mask is None:
@@ -72,6 +84,17 @@ class Segment:
         return self.columns["positions"]
 
     @property
+    def bias(self) -> Tensor | None:
+        return self.columns.get("bias")
+
+    @property
+    def notes(self) -> dict[str, Tensor]:
+        return {k.removeprefix(_NOTE): x for k, x in self.columns.items() if k.startswith(_NOTE)}
+
+    def scales(self, side: str) -> Tensor | None:
+        return self.columns.get(f"{side}.scales")
+
+    @property
     def heads(self) -> int:
         return len(self.lengths)
 
@@ -83,85 +106,115 @@ class Segment:
     @property
     def is_plain(self) -> bool:
         """Whether keys and values are stored as the model reads them."""
-        return self.coding is None and self.channels is None
+        return all(
+            type(x.codec) is HalfCodec and x.channels is None and x.dtype.itemsize == 2
+            for x in self.codings.values()
+        )
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.keys.dtype if self.coding is None else self.coding.dtype
+        """The model's."""
+        return self.codings["keys"].dtype if "keys" in self.codings else self.keys.dtype
 
     @property
     def sizes(self) -> tuple[int, int]:
         """Of a key and of a value, as the model sees them."""
-        key, value = self.keys.shape[1], self.values.shape[1]
-        if self.coding is not None:
-            key, value = self.coding.key_size, self.coding.value_size
-        return key if self.channels is None else self.channels.shape[1], value
+        key, value = (
+            self.codings[side].full_size if side in self.codings else self.columns[side].shape[1]
+            for side in SIDES
+        )
+        return key, value
+
+    @property
+    def unencoded_channels(self) -> Tensor | None:
+        """`[H, D]`: the channels that the keys have, if they are narrowed and nothing more."""
+        coding = self.codings.get("keys")
+        return coding.channels if coding is not None and coding.codec is None else None
 
     def tensors(self) -> Iterator[Tensor]:
         yield from self.columns.values()
         yield self.indptr
-        if self.channels is not None:
-            yield self.channels
+        for coding in self.codings.values():
+            yield from coding.tensors()
+
+    # Other segments, made from this one.
 
     def select(self, keep_mask: Tensor) -> "Segment":
         """A copy of the entries that `keep_mask` `[N]` marks."""
         kept = keep_mask.nonzero()[:, 0]
-        indptr = torch.searchsorted(kept, self.indptr.long()).int()
-        columns = {name: column.index_select(0, kept) for name, column in self.columns.items()}
-        return replace(self, columns=columns, indptr=indptr, lengths=tuple(indptr.diff().tolist()))
+        return self.take(kept, torch.searchsorted(kept, self.indptr.long()).diff().tolist())
 
-    def with_notes(self, notes: dict[str, Tensor]) -> "Segment":
+    def take(self, entries: Tensor, lengths: Sequence[int]) -> "Segment":
+        """A copy of these entries, of which each head has `lengths`."""
+        columns = {name: column.index_select(0, entries) for name, column in self.columns.items()}
+        return Segment.of(columns, lengths, self.codings)
+
+    def with_notes(self, notes: Mapping[str, Tensor]) -> "Segment":
         return replace(self, columns=self.columns | {_NOTE + k: x for k, x in notes.items()})
+
+    def with_codes(
+        self, side: str, coding: Coding, codes: Tensor, scales: Tensor | None = None
+    ) -> "Segment":
+        """With `[N, ...]` codes in place of its keys or its values."""
+        columns = self.columns | {side: codes}
+        if scales is not None:
+            columns[f"{side}.scales"] = scales
+        return replace(self, columns=columns, codings={**self.codings, side: coding})
 
     def to(self, device: torch.device) -> "Segment":
         if self.keys.device == device:
             return self
-        return replace(
-            self,
-            columns={name: column.to(device) for name, column in self.columns.items()},
-            indptr=self.indptr.to(device),
-            channels=None if self.channels is None else self.channels.to(device),
-        )
+        columns = {name: column.to(device) for name, column in self.columns.items()}
+        codings = {side: coding.to(device) for side, coding in self.codings.items()}
+        return Segment(columns, self.indptr.to(device), self.lengths, codings)
 
     def narrowed(self, channels: Tensor) -> "Segment":
         """With only the key channels that `[H, D]` marks, equally many in each head."""
-        keys = self.keys[self._per_entry(channels)].view(len(self.keys), int(channels[0].sum()))
-        return replace(self, columns={**self.columns, "keys": keys}, channels=channels)
+        coding = Coding(int(channels[0].sum()), self.dtype, channels=channels)
+        keys = self.keys[self._per_entry(channels)].view(len(self.keys), coding.size)
+        return self.with_codes("keys", coding, keys)
 
-    def quantized(self, bits: int | None) -> "Segment":
-        if bits is None or self.coding is not None:
-            return self
-        coding = Coding(bits, self.dtype, self.keys.shape[1], self.values.shape[1])
-        keys, values = coding.encode(self.keys, self.values)
-        return replace(
-            self, columns={**self.columns, "keys": keys, "values": values}, coding=coding
-        )
+    def quantized(self, bits: int) -> "Segment":
+        """With each side that no codec has rounded yet in min-max codes."""
+        segment = self
+        for side in SIDES:
+            old = self.codings.get(side)
+            if old is None or old.codec is None:
+                # This codec takes each entry alone, so all heads can pass for one.
+                vectors, positions = self.columns[side][None], self.positions[None]
+                coding, encoded = encode(codec_for_bits(bits), vectors, positions)
+                assert encoded.scales is not None
+                coding = replace(coding, channels=None if old is None else old.channels)
+                segment = segment.with_codes(side, coding, encoded.codes[0], encoded.scales[0])
+        return segment
+
+    # Reading.
+
+    def tiles(self, size: int) -> Iterator[tuple[Tensor | slice, "Segment"]]:
+        """Pieces with at most `size` entries of each head, and which of the entries those are."""
+        if max(self.lengths) <= size:
+            yield slice(None), self
+            return
+        for start in range(0, max(self.lengths), size):
+            lengths = [min(size, max(0, length - start)) for length in self.lengths]
+            entries = _runs(self.indptr[:-1] + start, lengths)
+            yield entries, self.take(entries, lengths)
 
     def plain(self) -> "Segment":
-        """In the model's dtype, with zeros in any channels that were removed."""
+        """Decoded, whole. Go through `tiles` first, unless a copy of the layer is wanted."""
         if self.is_plain:
             return self
-        keys, values = self.keys, self.values
-        if self.coding is not None:
-            keys, values = self.coding.decode(keys, values)
-        if self.channels is not None:
-            channels = (~self.channels).argsort(dim=1, stable=True)[:, : keys.shape[1]]
-            wide = keys.new_zeros(len(keys), self.sizes[0])
-            keys = wide.scatter_(1, self._per_entry(channels), keys)
-        columns = {**self.columns, "keys": keys, "values": values}
-        return replace(self, columns=columns, channels=None, coding=None)
+        keys, values = map(self.unpad, self.padded()[:2])
+        others = {k: x for k, x in self.columns.items() if k.partition(".")[0] not in SIDES}
+        return replace(self, columns={"keys": keys, "values": values, **others}, codings={})
 
     def padded(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Keys and values `[H, T, D]`, and positions, which are -1 where a head starts late."""
-        plain = self.plain()
-        keys, values, positions = self.pad([plain.keys, plain.values, self.positions])
+        """Decoded keys and values `[H, T, D]`, and positions: -1 where a head starts late."""
+        keys, values, positions = self.pad([self.keys, self.values, self.positions.long()])
         if not self.is_even:
             positions = positions.masked_fill(self._slots()[1], -1)
-        return keys, values, positions.long()
-
-    def padded_notes(self) -> dict[str, Tensor]:
-        notes = {k.removeprefix(_NOTE): x for k, x in self.columns.items() if k.startswith(_NOTE)}
-        return dict(zip(notes, self.pad(list(notes.values())), strict=True))
+        keys = self._decoded("keys", keys, positions)
+        return keys, self._decoded("values", values, positions), positions
 
     def pad(self, columns: list[Tensor]) -> list[Tensor]:
         """Columns `[N, ...]` as `[H, T, ...]`. An empty slot repeats some other entry."""
@@ -169,6 +222,21 @@ class Segment:
             slots = self._slots()[0]
             columns = [column.index_select(0, slots) for column in columns]
         return [x.view(self.heads, max(self.lengths), *x.shape[1:]) for x in columns]
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        """The inverse of `pad`, as a copy."""
+        ends = torch.arange(1, self.heads + 1, device=padded.device) * padded.shape[1]
+        return padded.flatten(0, 1).index_select(0, _runs(ends - self.indptr.diff(), self.lengths))
+
+    def _decoded(self, side: str, codes: Tensor, positions: Tensor) -> Tensor:
+        if side not in self.codings:
+            return codes
+        coding, scales = self.codings[side], self.scales(side)
+        if not len(self.keys):
+            return codes.new_empty(self.heads, 0, coding.full_size, dtype=coding.dtype)
+        vectors = coding.decode(codes, None if scales is None else self.pad([scales])[0], positions)
+        # Another head's codes may decode to anything, and a zero weight does not cancel a NaN.
+        return vectors if self.is_even else vectors.masked_fill((positions < 0)[..., None], 0)
 
     def _slots(self) -> tuple[Tensor, Tensor]:
         """The entry to read for each slot of the padded view, and whether the slot is empty."""
@@ -178,3 +246,41 @@ class Segment:
 
     def _per_entry(self, by_head: Tensor) -> Tensor:
         return by_head.repeat_interleave(self.indptr.diff(), dim=0, output_size=len(self.keys))
+
+
+Segments = tuple[Segment, ...]  # one layer's entries: a segment for each coding, and at least one
+
+
+def narrow_positions(positions: Tensor, seen: int) -> Tensor:
+    """In the narrowest type that a row of `seen` tokens allows."""
+    return positions.to(torch.int16 if seen <= 2**15 else torch.int32)
+
+
+def joined(segments: Sequence[Segment]) -> Segments:
+    """With those of one coding made into one. They must have the same bias and note columns."""
+    groups: list[list[Segment]] = []
+    for segment in segments:
+        for group in groups:
+            if all(are_alike(group[0].codings.get(x), segment.codings.get(x)) for x in SIDES):
+                group.append(segment)
+                break
+        else:
+            groups.append([segment])
+    return tuple(group[0] if len(group) == 1 else _interleaved(group) for group in groups)
+
+
+def _interleaved(segments: list[Segment]) -> Segment:
+    first = segments[0]
+    columns = {name: torch.cat([x.columns[name] for x in segments]) for name in first.columns}
+    heads = torch.arange(first.heads, device=first.keys.device)
+    owners = torch.cat([x._per_entry(heads) for x in segments])
+    order = (owners * 2**31 + columns["positions"]).argsort(stable=True)
+    lengths = [sum(own) for own in zip(*(x.lengths for x in segments), strict=True)]
+    return replace(first, columns=columns).take(order, lengths)
+
+
+def _runs(firsts: Tensor, lengths: Sequence[int]) -> Tensor:
+    """`lengths[h]` consecutive indices from each `firsts[h]` on, end to end, without a wait."""
+    counts, total = upload(lengths, firsts.device), sum(lengths)
+    shifts = (firsts - (counts.cumsum(0) - counts)).repeat_interleave(counts, output_size=total)
+    return shifts + torch.arange(total, device=firsts.device)

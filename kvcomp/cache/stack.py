@@ -1,12 +1,15 @@
-"""A stack: one segment for each attention layer. It is the unit that rows refer to."""
+"""A stack: the segments of each attention layer. It is the unit that rows refer to."""
 
+import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from torch import Tensor
 
+from kvcomp.cache.codecs.min_max import codec_for_bits
 from kvcomp.cache.measure import held_bytes
-from kvcomp.cache.segment import Segment
+from kvcomp.cache.segment import Segment, Segments, joined
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,24 +19,54 @@ class SegmentStack:
     That is how the cells of a sweep that only evict refer to the uncompressed context.
     """
 
-    layers: dict[int, Segment]
-    keep_masks: dict[int, Tensor] | None = None  # each [N]: the entries that belong to this stack
+    layers: dict[int, Segments]
+    # Each [N]: the entries that belong to this stack, of a layer that is one plain segment.
+    keep_masks: dict[int, Tensor] | None = None
 
-    def segment(self, layer: int) -> Segment:
+    def segments(self, layer: int) -> Segments:
         """The layer's entries. Under a mask, this makes a copy."""
-        whole = self.layers[layer]
-        return whole if self.keep_masks is None else whole.select(self.keep_masks[layer])
+        if self.keep_masks is None:
+            return self.layers[layer]
+        [whole] = self.layers[layer]
+        return (whole.select(self.keep_masks[layer]),)
+
+    def all_segments(self) -> Iterator[Segment]:
+        """Of all layers, without the masks."""
+        for segments in self.layers.values():
+            yield from segments
 
     def copied_out(self, bits: int | None = None) -> "SegmentStack":
         """With no mask, so that it keeps no other entries alive, and in `bits` if given."""
-        if self.keep_masks is None and bits is None:
+        if bits is not None:
+            self._warn_of_other_codecs(bits)
+            return SegmentStack(
+                {i: joined([x.quantized(bits) for x in self.segments(i)]) for i in self.layers}
+            )
+        if self.keep_masks is None:
             return self
-        return SegmentStack({layer: self.segment(layer).quantized(bits) for layer in self.layers})
+        return SegmentStack({layer: self.segments(layer) for layer in self.layers})
+
+    def _warn_of_other_codecs(self, bits: int) -> None:
+        codecs = (x.codec for segment in self.all_segments() for x in segment.codings.values())
+        if other := next((x for x in codecs if x not in (None, codec_for_bits(bits))), None):
+            warnings.warn(
+                f"bits={bits} applies only to the entries that the press left as they were. Those "
+                f"that it encoded by {other} stay so, as no entry is rounded twice.",
+                stacklevel=1,
+            )
 
     @property
     def heads(self) -> int:
         """Of all layers together."""
-        return sum(segment.heads for segment in self.layers.values())
+        return sum(segments[0].heads for segments in self.layers.values())
+
+    @cached_property
+    def is_plain(self) -> bool:
+        return all(segment.is_plain for segment in self.all_segments())
+
+    @cached_property
+    def is_biased(self) -> bool:
+        return any(segment.bias is not None for segment in self.all_segments())
 
     @cached_property
     def entries(self) -> int:
@@ -42,24 +75,25 @@ class SegmentStack:
     @cached_property
     def bytes_per_token(self) -> int:
         """What one more token takes in all layers, in the model's dtype."""
-        return sum(x.heads * sum(x.sizes) * x.dtype.itemsize for x in self.layers.values())
+        return sum(x.heads * sum(x.sizes) * x.dtype.itemsize for x, *_ in self.layers.values())
 
     @cached_property
     def layer_bytes(self) -> int:
         """The storage behind `layers`, which other stacks may share."""
-        return held_bytes(tensor for x in self.layers.values() for tensor in x.tensors())
+        return held_bytes(tensor for x in self.all_segments() for tensor in x.tensors())
 
     @cached_property
     def own_bytes(self) -> int:
         """The storage of `copied_out()`: what this stack holds when it is alone."""
         evicted = 0
-        for layer, segment in self.layers.items():
-            per_entry = sum(x.stride(0) * x.element_size() for x in segment.columns.values())
-            evicted += per_entry * (len(segment.keys) - self._entries_by_layer[layer])
+        for layer in self.keep_masks or ():
+            [whole] = self.layers[layer]
+            per_entry = sum(x.stride(0) * x.element_size() for x in whole.columns.values())
+            evicted += per_entry * (len(whole.keys) - self._entries_by_layer[layer])
         return self.layer_bytes - evicted
 
     @cached_property
     def _entries_by_layer(self) -> dict[int, int]:
         if self.keep_masks is None:
-            return {layer: len(segment.keys) for layer, segment in self.layers.items()}
+            return {i: sum(len(x.keys) for x in segments) for i, segments in self.layers.items()}
         return {layer: int(mask.sum()) for layer, mask in self.keep_masks.items()}

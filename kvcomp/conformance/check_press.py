@@ -39,7 +39,8 @@ def check_press(
 
     `kept_fraction` is the range that the share of entries left by the prefill must be in. By
     default it is that of the press's ratio or budget, to within a token per head. A press that
-    changes keys or values, or adds entries, must say so: by its own `edits`, or by this one.
+    changes or encodes keys or values, gives a bias or adds entries must say so: by its own
+    `edits`, or by this one.
     """
     check_is_press(press)
     edits = edits or press.having("edits") is not None
@@ -107,7 +108,9 @@ def _check_size(
 
     room = 0
     for index, layer in ragged_layers(trial.cache).items():
-        (keys, values, positions), whole = layer.row(0), full.layers[index]
+        stored, whole = layer.row(0), full.layers[index]
+        keys, values, positions = stored.keys, stored.values, stored.positions
+        require(stored.bias is None or edits, "it must not give entries a bias, unless edits=True")
         present = positions >= 0
         room += int(present.sum()) * (keys.shape[2] + values.shape[2]) * keys.element_size()
         slots = (positions - len(ids) + whole.keys.shape[2]).clamp(min=0)[..., None]

@@ -6,7 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from kvcomp.conformance.trial import Require, Stored, Trial, close
+from kvcomp.cache.dense import DenseLayer, unpack
+from kvcomp.conformance.trial import Require, Trial, close
 from kvcomp.engine.context import Context
 from kvcomp.engine.engine import Engine
 from kvcomp.errors import UnsupportedError
@@ -42,7 +43,7 @@ class _Witness(Press):
         self._given += [(x, getattr(layer, x), getattr(layer, x).clone()) for x in names]
 
 
-def check(trial: Trial, ids: Tensor, alone: dict[int, Stored], require: Require) -> list[str]:
+def check(trial: Trial, ids: Tensor, alone: dict[int, DenseLayer], require: Require) -> list[str]:
     """`alone` is what the press stored of `ids` by itself. Gives a line for each check."""
     press, witness = trial.press, _Witness()
     unsized = _unsized(press)
@@ -117,17 +118,20 @@ def _with_other_filling(view: LayerView) -> list[LayerView]:
     return [view, replace(view, keys=keys, values=values)]
 
 
-def _pressed(press: Press, view: LayerView, place: str, require: Require) -> Stored:
+def _pressed(press: Press, view: LayerView, place: str, require: Require) -> DenseLayer:
     kept = press.compress(replace(view, notes={}))
     known = (kept.positions < 0) | kept.mask_of(view) | (kept.positions == view.seen - 1)
     require(known.all(), f"inside a wrapper, {place}, it must not bring back evicted entries")
-    return kept.keys, kept.values, kept.positions
+    return DenseLayer(kept.keys, kept.values, kept.positions, kept._bias)
 
 
-def _stored(context: Context, index: int) -> Stored:
-    return context.stack.segment(index).padded()
+def _stored(context: Context, index: int) -> DenseLayer:
+    return unpack(context.stack.segments(index))
 
 
-def _same(a: Stored, b: Stored) -> bool:
-    present = a[2] >= 0
-    return a[2].equal(b[2]) and all(close(a[i][present], b[i][present]) for i in (0, 1))
+def _same(a: DenseLayer, b: DenseLayer) -> bool:
+    if not a.positions.equal(b.positions) or (a.bias is None) != (b.bias is None):
+        return False
+    pairs = [(a.keys, b.keys), (a.values, b.values), (a.bias, b.bias)]
+    present = a.positions >= 0
+    return all(close(x[present], y[present]) for x, y in pairs if x is not None and y is not None)

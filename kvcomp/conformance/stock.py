@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicLayer
 
@@ -36,18 +37,20 @@ def logits_over_stored(parts: ModelParts, cache: Any, ids: Tensor) -> Tensor:
     assert state is not None
     stock.layers = [caches.copy_of(layer) for layer in cache.layers]
     for index, layer in ragged_layers(cache).items():
-        keys, values, held[index] = layer.row(0)
+        held[index] = layer.row(0)
         stock.layers[index] = DynamicLayer()
-        stock.layers[index].update(keys[None], values[None])
+        stock.layers[index].update(held[index].keys[None], held[index].values[None])
     new = state.totals() + torch.arange(len(ids), device=ids.device)
     types = getattr(parts.decoder.config, "layer_types", None)
 
     def mask(index: int, _: Tensor) -> Tensor:
-        keys = torch.cat([held[index], new.expand(len(held[index]), -1)], dim=1)[:, None]
+        positions, bias = held[index].positions, held[index].bias
+        keys = torch.cat([positions, new.expand(len(positions), -1)], dim=1)[:, None]
         window = parts.window if types is None or types[index] == "sliding_attention" else None
         age = new[:, None] - keys
         visible = (keys >= 0) & (age >= 0) & (age < (window or 2**62))
-        return torch.where(visible, 0.0, -torch.inf)
+        added = 0.0 if bias is None else F.pad(bias.float(), (0, len(new)))[:, None]
+        return torch.where(visible, added, -torch.inf)
 
     position_ids = (new + state.model_rope_offsets + state.press_rope_offsets)[None]
     return _run(

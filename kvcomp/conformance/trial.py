@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
+from kvcomp.cache.dense import DenseLayer
 from kvcomp.conformance.stock import Held
 from kvcomp.integrations.adapter.attachment import attached
 from kvcomp.integrations.adapter.convert import ragged_layers
@@ -20,7 +21,6 @@ from kvcomp.model.tokens import Span, Tokens
 from kvcomp.press.base import Press
 
 Require = Callable[[Any, str], None]  # what must hold, and the rule that says so
-Stored = tuple[Tensor, Tensor, Tensor]  # a layer's keys, values and positions, as in a view
 _TOLERANCE = 1e-4
 
 
@@ -51,7 +51,7 @@ class Trial:
     def held(self) -> Held:
         return {index: kept_positions(self.cache, index)[0] for index in self.parts.layers}
 
-    def stored(self) -> dict[int, Stored]:
+    def stored(self) -> dict[int, DenseLayer]:
         return {index: layer.row(0) for index, layer in ragged_layers(self.cache).items()}
 
     def tokens(self, ids: Tensor) -> Tokens:

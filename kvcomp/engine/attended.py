@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from kvcomp.attention.rule import AttentionRule
+from kvcomp.cache.dense import unpack
 from kvcomp.cache.recent import TokenInputs
 from kvcomp.cache.segment import Segment
 from kvcomp.press.base import Press
@@ -38,24 +38,26 @@ class AttendedLayer:
 def view_of(
     inputs: LayerInputs, segments: Sequence[Segment], tail: AttendedLayer | None = None
 ) -> LayerView:
-    """The segments and then the tail. Only the first segment may be uneven, or have notes."""
-    pieces = [segment.padded() for segment in segments]
+    """The entries of the segments, and then of the tail."""
+    newest = None
     if tail is not None:
         heads, count = tail.tail_keys.shape[:2]
         positions = torch.arange(inputs.seen - count, inputs.seen, device=tail.tail_keys.device)
-        pieces.append((tail.tail_keys, tail.tail_values, positions.expand(heads, -1)))
-    keys, values, positions = (
-        torch.cat(piece, dim=1) if len(piece) > 1 else piece[0]
-        for piece in zip(*pieces, strict=True)
-    )
-    noted = segments[0].padded_notes() if segments else {}
-    notes = {
-        name: F.pad(note, (0, keys.shape[1] - note.shape[1]), value=torch.nan)
-        for name, note in noted.items()
-    }
-    channels = segments[0].channels if segments and len(pieces) == 1 else None
-    heads_slice = slice(0, len(keys))
+        newest = tail.tail_keys, tail.tail_values, positions.expand(heads, -1)
+    layer = unpack(segments, newest)
+    lengths = {sum(own) for own in zip(*(x.lengths for x in segments), strict=True)}
     return LayerView(
-        inputs.index, keys, values, positions, inputs.seen, heads_slice, notes, inputs,
-        _channels=channels, _even_positions=positions if all(x.is_even for x in segments) else None,
-    )  # fmt: skip
+        inputs.index,
+        layer.keys,
+        layer.values,
+        layer.positions,
+        inputs.seen,
+        slice(0, len(layer.keys)),
+        layer.notes,
+        inputs,
+        _channels=layer.channels,
+        _even_positions=layer.positions if len(lengths) <= 1 else None,
+        _bias=layer.bias,
+        _key_codes=layer.key_codes,
+        _value_codes=layer.value_codes,
+    )

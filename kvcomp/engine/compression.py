@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from kvcomp.cache.row_table import Row
-from kvcomp.cache.segment import Segment
+from kvcomp.cache.segment import Segments
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.attended import AttendedLayer, view_of
 from kvcomp.engine.replay import replay
@@ -51,16 +51,17 @@ class Choice:
     keep_mask: Tensor  # [H, T]
     notes: dict[str, Tensor]  # each [kept]
 
-    def of(self, whole: Segment) -> Segment:
+    def of(self, layer: Segments) -> Segments:
+        [whole] = layer
         kept = whole if self.keep_mask.all() else whole.select(self.keep_mask.flatten())
-        return kept.with_notes(self.notes)
+        return (kept.with_notes(self.notes),)
 
 
 @dataclass(eq=False)
 class PressResult:
     press: Press | None  # None keeps everything
     press_rope_offset: int
-    layers: dict[int, Segment | Choice] = field(default_factory=dict)
+    layers: dict[int, Segments | Choice] = field(default_factory=dict)
     failure: Failure | None = None
 
 
@@ -84,7 +85,7 @@ class Compression:
         self.results = [PressResult(press, row.press_rope_offset) for press in presses]
         self._shared = len(presses) > 1
         self._isolates = keep_going and self._shared
-        self._whole: dict[int, Segment] = {}  # only where presses share the call
+        self._whole: dict[int, Segments] = {}  # only where presses share the call
         self._inputs: dict[int, LayerInputs] = {}
 
     def add_layer(self, layer: AttendedLayer) -> None:
@@ -151,8 +152,8 @@ class Compression:
                 memo=Memo() if self._shared else None,
             )
         if again:
-            return view_of(inputs, [self.stack_of(self.results[0]).layers[index]])
-        past = [stack.segment(index) for stack in row.stacks]
+            return view_of(inputs, self.stack_of(self.results[0]).layers[index])
+        past = [segment for stack in row.stacks for segment in stack.segments(index)]
         return view_of(inputs, past, layer)._marked_unedited()
 
     def _acting(self, layer: AttendedLayer) -> Sequence[Press | None]:
@@ -169,13 +170,14 @@ class Compression:
             )
         return kept
 
-    def _stored(self, kept: LayerView, whole: LayerView) -> Segment | Choice:
+    def _stored(self, kept: LayerView, whole: LayerView) -> Segments | Choice:
         if self._shared and not kept._edited:
             keep_mask = whole.mask_of(kept)
             if not whole._all_reachable:  # as it is stored, it has lost what its window has left
                 keep_mask = keep_mask[:, whole.reachable[0]]
             return Choice(keep_mask, {k: x[kept.reachable].float() for k, x in kept.notes.items()})
-        was_narrow = any(x.layers[kept.index].channels is not None for x in self._row.stacks)
+        past = (segment for stack in self._row.stacks for segment in stack.layers[kept.index])
+        was_narrow = any(segment.unencoded_channels is not None for segment in past)
         if was_narrow and kept._channels is None:
             warnings.warn(
                 "Keys that a press had narrowed are now stored at full width again, as whole "
@@ -198,9 +200,9 @@ class Compression:
 
         @cache
         def whole(index: int) -> LayerView:
-            return view_of(self._inputs[index], [self._whole[index]])._marked_unedited()
+            return view_of(self._inputs[index], self._whole[index])._marked_unedited()
 
-        shared = {i: list(segment.columns.values()) for i, segment in self._whole.items()}
+        shared = {i: list(segment.columns.values()) for i, [segment] in self._whole.items()}
         versions = {index: write_counts(tensors) for index, tensors in shared.items()}
         for result in results:
             if result.failure is None:
@@ -222,8 +224,8 @@ class Compression:
 
         def view(index: int) -> LayerView:
             stored = result.layers[index]
-            if isinstance(stored, Segment):
-                return view_of(self._inputs[index], [stored])
+            if not isinstance(stored, Choice):
+                return view_of(self._inputs[index], stored)
             kept = whole(index) if stored.keep_mask.all() else whole(index).keep(stored.keep_mask)
             blank, present = kept.positions * torch.nan, kept.positions >= 0
             notes = {name: blank.masked_scatter(present, x) for name, x in stored.notes.items()}

@@ -58,9 +58,12 @@ class Context:
 
     def on_devices_of(self, parts: ModelParts) -> "Context":
         """Itself, unless it was loaded from a file or made on another device."""
-        if all(x.keys.device == parts.device(i) for i, x in self.stack.layers.items()):
+        if all(x.keys.device == parts.device(i) for i, (x, *_) in self.stack.layers.items()):
             return self
-        segments = {i: self.stack.segment(i).to(parts.device(i)) for i in self.stack.layers}
+        segments = {
+            index: tuple(x.to(parts.device(index)) for x in self.stack.segments(index))
+            for index in self.stack.layers
+        }
         states = {
             index: {name: state.to(parts.device(index)) for name, state in own.items()}
             for index, own in self.recurrent_states.items()

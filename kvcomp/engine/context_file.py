@@ -1,30 +1,31 @@
 """The file format of a saved context, as docs/formats.md gives it."""
 
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from kvcomp.cache.quantization import Coding
+from kvcomp.cache.codecs.base import describe, described
+from kvcomp.cache.coding import Coding
 from kvcomp.cache.segment import Segment
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.context import Context
+from kvcomp.engine.context_file_v1 import upgraded
 from kvcomp.model.tokens import Tokens
 from kvcomp.prompt.builder import Prompt
-from kvcomp.tensor_files import read_tensors, write_tensors
+from kvcomp.tensor_files import read_any_version, write_tensors
 
 _FORMAT = "kvcomp context"
-_VERSION = 1
+_VERSION = 2
 
 
 def write(context: Context, path: Path) -> None:
-    prompt, segments = context.prompt, context.stack.copied_out().layers
+    prompt, layers = context.prompt, context.stack.copied_out().layers
     tensors = {"ids": prompt.tokens.ids.int(), "spans": prompt.tokens.spans}
-    for index, segment in segments.items():
-        tensors |= {f"kept.{index}.{name}": column for name, column in segment.columns.items()}
-        tensors[f"kept.{index}.lengths"] = torch.tensor(segment.lengths, dtype=torch.int32)
-        if segment.channels is not None:
-            tensors[f"kept.{index}.channels"] = segment.channels
+    for index, segments in layers.items():
+        for number, segment in enumerate(segments):
+            tensors |= {f"kept.{index}.{number}.{k}": x for k, x in _tensors_of(segment).items()}
     for index, states in context.recurrent_states.items():
         tensors |= {f"state.{index}.{name}": state for name, state in states.items()}
     header = {
@@ -37,27 +38,47 @@ def write(context: Context, path: Path) -> None:
         "between_turns": prompt.between_turns,
         "decoding_press": context.decoding_press_name,
         "bits": context.bits,
-        "sizes": {
-            i: [x.coding.key_size, x.coding.value_size] for i, x in segments.items() if x.coding
-        },
+        "segments": {i: [_codings_of(x) for x in segments] for i, segments in layers.items()},
         "pending": prompt.pending,
         "truncated": prompt.truncated,
     }
     write_tensors(path, _FORMAT, _VERSION, tensors, header)
 
 
+def _tensors_of(segment: Segment) -> dict[str, Tensor]:
+    tensors = {**segment.columns, "lengths": torch.tensor(segment.lengths, dtype=torch.int32)}
+    for side, coding in segment.codings.items():
+        # Cloned, as segments may share these, and safetensors refuses tensors that do.
+        tensors |= {f"{side}.tables.{name}": x.clone() for name, x in coding.tables.items()}
+        if coding.channels is not None:
+            tensors[f"{side}.channels"] = coding.channels.clone()
+    return tensors
+
+
+def _codings_of(segment: Segment) -> dict[str, Any]:
+    return {
+        side: {"size": x.size, "codec": None if x.codec is None else describe(x.codec)}
+        for side, x in segment.codings.items()
+    }
+
+
 def read(path: Path) -> Context:
-    tensors, header = read_tensors(path, _FORMAT, _VERSION)
+    version, tensors, header = read_any_version(path, _FORMAT, [1, _VERSION])
+    if version == 1:
+        tensors, header = upgraded(tensors, header)
     tokens = Tokens(tensors.pop("ids").long(), tensors.pop("spans"))
-    layers: dict[str, dict[int, dict[str, torch.Tensor]]] = {"kept": {}, "state": {}}
-    for key, tensor in tensors.items():
-        kind, index, name = key.split(".", 2)
-        layers[kind].setdefault(int(index), {})[name] = tensor
-    segments = {index: _segment(columns) for index, columns in sorted(layers["kept"].items())}
     dtype = getattr(torch, header["model"]["dtype"].removeprefix("torch."))
-    for index, sizes in header["sizes"].items():
-        coding = Coding(header["bits"], dtype, *sizes)
-        segments[int(index)] = replace(segments[int(index)], coding=coding)
+    layers = {
+        int(index): tuple(
+            _segment(_take(tensors, f"kept.{index}.{number}."), codings, dtype)
+            for number, codings in enumerate(segments)
+        )
+        for index, segments in header["segments"].items()
+    }
+    states: dict[int, dict[str, Tensor]] = {}
+    for key, state in _take(tensors, "state.").items():
+        index, name = key.split(".", 1)
+        states.setdefault(int(index), {})[name] = state
     prompt = Prompt(
         tokens,
         header["pending"],
@@ -69,8 +90,8 @@ def read(path: Path) -> Context:
     )
     return Context(
         prompt,
-        SegmentStack(segments),
-        recurrent_states=layers["state"],
+        SegmentStack(dict(sorted(layers.items()))),
+        recurrent_states=states,
         model_rope_offset=header["shift"],
         press_rope_offset=header["move"],
         model=header["model"],
@@ -79,6 +100,22 @@ def read(path: Path) -> Context:
     )
 
 
-def _segment(tensors: dict[str, torch.Tensor]) -> Segment:
-    lengths, channels = tensors.pop("lengths").tolist(), tensors.pop("channels", None)
-    return replace(Segment.of(tensors, lengths), channels=channels)
+def _segment(tensors: dict[str, Tensor], sides: dict[str, Any], dtype: torch.dtype) -> Segment:
+    codings = {
+        side: Coding(
+            own["size"],
+            dtype,
+            None if own["codec"] is None else described(own["codec"]),
+            _take(tensors, f"{side}.tables."),
+            tensors.pop(f"{side}.channels", None),
+        )
+        for side, own in sides.items()
+    }
+    lengths = tensors.pop("lengths").tolist()
+    return Segment.of(tensors, lengths, codings)
+
+
+def _take(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """Remove the tensors whose names begin so, and return them under the rest of their names."""
+    names = [name for name in tensors if name.startswith(prefix)]
+    return {name.removeprefix(prefix): tensors.pop(name) for name in names}

@@ -83,7 +83,7 @@ class RunningRequest:
             self._pressed or rounds or row.tail_length + count >= TAIL_LIMIT
         ):
             # A full tail joins the row's own segment. The first one stays shared.
-            self._kept_stacks = () if self._pressed or rounds else row.stacks[:1]
+            self._kept_stacks = () if self._pressed else row.stacks[:1]
             self._compression = Compression(
                 self._runtime.parts,
                 self._runtime.backend,

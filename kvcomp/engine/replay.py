@@ -43,7 +43,7 @@ def replay(
             parts, layer.index, layer.rule, seen, len(inputs), row.rope_offset,
             known_recent=layer.recent(seen),
         )  # fmt: skip
-        observe(view_of(known, [stack.segment(layer.index)], layer))
+        observe(view_of(known, stack.segments(layer.index), layer))
 
     outputs: dict[int | None, Tensor] = {}  # of each attention module, and of the last block
 

@@ -38,7 +38,7 @@ class Press:
     """
 
     prefill_only = False  # it needs a whole context in one call: no chunks, no second round
-    edits = False  # it changes keys or values, or adds entries
+    edits = False  # it changes or encodes keys or values, gives a bias, or adds entries
     needs_question = False  # the pipeline feeds the question with the context
 
     def __call__(

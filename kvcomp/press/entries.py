@@ -6,9 +6,13 @@ from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from kvcomp.cache.segment import Segment
+from kvcomp.cache import dense
+from kvcomp.cache.codecs.base import Codec
+from kvcomp.cache.codes import NO_CODES, Codes
+from kvcomp.cache.segment import Segments
 from kvcomp.press.layer_inputs import LayerInputs
 
 View = TypeVar("View", bound="Entries")
@@ -36,6 +40,23 @@ class Entries:
     _even_positions: Tensor | None = field(default=None, repr=False)
     # The keys and values that this view had when it was last known to hold the model's own.
     _unedited: "_Snapshot | None" = field(default=None, repr=False)
+    _bias: Tensor | None = field(default=None, repr=False)
+    _key_codes: Codes = field(default=NO_CODES, repr=False)
+    _value_codes: Codes = field(default=NO_CODES, repr=False)
+
+    @property
+    def bias(self) -> Tensor:
+        """`[H, T]`: what is added to each entry's logit, after the scale and the cap."""
+        if self._bias is None:
+            return torch.zeros_like(self.positions, dtype=torch.float32)
+        return self._bias.clone()
+
+    @property
+    def encoded(self) -> Tensor:
+        """`[H, T]`: the entries whose key or value a codec has rounded."""
+        keys = self._key_codes.table_numbers(self.keys)
+        values = self._value_codes.table_numbers(self.values)
+        return (keys.maximum(values) >= 0) & (self.positions >= 0)
 
     @property
     def seen(self) -> int:
@@ -84,15 +105,7 @@ class Entries:
 
     def keep(self: View, mask: Tensor) -> View:
         """The view of the entries that a boolean `[H, T]` or `[T]` mask marks."""
-        shape = self.positions.shape
-        if mask.dtype != torch.bool or mask.shape not in (shape, shape[1:]):
-            raise ValueError(
-                f"keep() takes a boolean mask of shape {list(shape)}; "
-                f"got {mask.dtype} of shape {list(mask.shape)}."
-            )
-        mask = mask.to(self.positions.device).expand(shape)
-        if not self._is_even:
-            mask = mask & (self.positions >= 0)
+        shape, mask = self.positions.shape, self._checked_mask(mask, "keep()")
         counts = mask.sum(1)
         lengths, slots = counts.tolist(), mask.flatten().nonzero()[:, 0]
         longest, filled = max(lengths), None
@@ -107,17 +120,38 @@ class Entries:
             return replace(view, _even_positions=view.positions)
         return replace(view, positions=view.positions.masked_fill(~filled, -1))
 
+    def _checked_mask(self, mask: Tensor, taker: str) -> Tensor:
+        """`[H, T]`, without the empty slots."""
+        shape = self.positions.shape
+        if mask.dtype != torch.bool or mask.shape not in (shape, shape[1:]):
+            raise ValueError(
+                f"{taker} takes a boolean mask of shape {list(shape)}; "
+                f"got {mask.dtype} of shape {list(mask.shape)}."
+            )
+        mask = mask.to(self.positions.device).expand(shape)
+        return mask if self._is_even else mask & (self.positions >= 0)
+
     def mask_of(self, other: "Entries") -> Tensor:
         """`[H, T]`: which of these entries a narrower view still has."""
         table = self.positions.new_zeros(len(self.positions), self.seen + 1, dtype=torch.bool)
         table.scatter_(1, other.positions + 1, True)
         return table.gather(1, self.positions + 1) & (self.positions >= 0)
 
-    def edit(self: View, keys: Tensor | None = None, values: Tensor | None = None) -> View:
-        """The view with other keys or values, of the same shape."""
-        changes = {"keys": keys, "values": values}
-        for name, new in changes.items():
-            old = getattr(self, name)
+    def edit(
+        self: View,
+        keys: Tensor | None = None,
+        values: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> View:
+        """The view with other keys, values or logit bias, of the same shape.
+
+        A bias in float16 or bfloat16 is stored so, and any other in float32.
+        """
+        if bias is not None:
+            is_half = bias.dtype in (torch.float16, torch.bfloat16)
+            bias = bias.to(self.keys.device, bias.dtype if is_half else torch.float32)
+        changes = {"keys": (keys, self.keys), "values": (values, self.values)}
+        for name, (new, old) in (changes | {"bias": (bias, self.positions)}).items():
             if new is not None and (new.shape != old.shape or not new.isfinite().all()):
                 raise ValueError(
                     f"New {name} in layer {self.index} must be finite and of shape "
@@ -128,8 +162,36 @@ class Entries:
             keys=self.keys if keys is None else keys.to(self.keys),
             values=self.values if values is None else values.to(self.values),
             notes=dict(self.notes),
+            _bias=self._bias if bias is None else bias,
             _channels=self._channels if keys is None else None,
+            _unedited=self._unedited if bias is None else None,
         )
+
+    def encode(
+        self: View,
+        keys: Codec | None = None,
+        values: Codec | None = None,
+        where: Tensor | None = None,
+    ) -> View:
+        """The view whose keys, values or both are stored by a codec, where a mask says or all.
+
+        Its `keys` and `values` are the decoded ones, as attention will read them. No entry is
+        rounded twice: one that has these codes already keeps them, and another codec is refused.
+        """
+        chosen = self.positions >= 0 if where is None else self._checked_mask(where, "where=")
+        view = replace(self, notes=dict(self.notes), _unedited=None)
+        if keys is not None:
+            codes, decoded = self._key_codes.extended(
+                keys, self.keys, self.positions, chosen, f"keys in layer {self.index}",
+                self._channels,
+            )  # fmt: skip
+            view = replace(view, keys=decoded, _key_codes=codes)
+        if values is not None:
+            codes, decoded = self._value_codes.extended(
+                values, self.values, self.positions, chosen, f"values in layer {self.index}"
+            )
+            view = replace(view, values=decoded, _value_codes=codes)
+        return view
 
     def keep_channels(self: View, mask: Tensor) -> View:
         """The view whose keys are stored with only the channels that `[H, D]` marks."""
@@ -141,7 +203,7 @@ class Entries:
 
     def extend(self: View, keys: Tensor, values: Tensor) -> View:
         """The view with a press's own entries `[H, M, D]` added, listed at the last position."""
-        added = self.positions.new_full(keys.shape[:2], self.seen - 1)
+        added, room = self.positions.new_full(keys.shape[:2], self.seen - 1), (0, keys.shape[1])
         return replace(
             self,
             keys=torch.cat([self.keys, keys], dim=1),
@@ -149,6 +211,9 @@ class Entries:
             positions=torch.cat([self.positions, added], dim=1),
             notes={k: torch.cat([x, added * torch.nan], dim=1) for k, x in self.notes.items()},
             _channels=None,
+            _bias=None if self._bias is None else F.pad(self._bias, room),
+            _key_codes=self._key_codes.each_entry(lambda x: F.pad(x, room, value=-1)),
+            _value_codes=self._value_codes.each_entry(lambda x: F.pad(x, room, value=-1)),
         )
 
     def with_length(self: View, length: int) -> View:
@@ -176,6 +241,9 @@ class Entries:
             notes={name: change(note) for name, note in self.notes.items()},
             _even_positions=None,
             _unedited=None,
+            _bias=None if self._bias is None else change(self._bias),
+            _key_codes=self._key_codes.each_entry(change),
+            _value_codes=self._value_codes.each_entry(change),
         )
         return view if self._edited else view._marked_unedited()
 
@@ -187,7 +255,7 @@ class Entries:
 
     @property
     def _edited(self) -> bool:
-        """Whether keys or values were changed, be it by `edit`, by `replace` or in place."""
+        """Whether entries were changed, be it by `edit` or `encode`, by `replace` or in place."""
         known = self._unedited
         if known is None or known.keys is not self.keys or known.values is not self.values:
             return True
@@ -196,10 +264,12 @@ class Entries:
     def _sorted(self, sort: Callable[..., Tensor], *keys: Tensor) -> Tensor:
         return sort(*keys) if self._inputs.memo is None else self._inputs.memo.sorted(sort, *keys)
 
-    def _packed(self) -> Segment:
-        keep_mask = None if self._all_reachable else self.reachable
-        kept = Segment.pack(self.keys, self.values, self.positions, keep_mask, self.notes)
-        return kept if self._channels is None else kept.narrowed(self._channels)
+    def _packed(self) -> Segments:
+        layer = dense.DenseLayer(
+            self.keys, self.values, self.positions, self._bias, self.notes,
+            self._key_codes, self._value_codes, self._channels,
+        )  # fmt: skip
+        return dense.pack(layer, None if self._all_reachable else self.reachable, self.seen)
 
 
 class _Snapshot(NamedTuple):

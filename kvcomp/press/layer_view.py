@@ -126,7 +126,7 @@ class LayerView(Entries):
     def attention_logits(self, last: int | None = None) -> Iterator[Tensor]:
         """The model's own logits for the `last` queries, or all, in tiles `[H, G, queries, T]`.
 
-        They are scaled and capped, in float32, and -inf where the model's mask hides a key.
+        They are scaled, capped and biased, in float32, and -inf where the model's mask hides a key.
         """
         queries, count = self.queries, len(self.query_positions)
         offset = self._rows.start or 0
@@ -136,6 +136,8 @@ class LayerView(Entries):
         for start in range(0 if last is None else max(0, count - last), count, tile):
             stop = min(start + tile, count)
             logits = self.logits(queries[:, :, start:stop], keys)
+            if self._bias is not None:
+                logits += self._bias[:, None, None]
             self._inputs.hide(logits, slice(offset + start, offset + stop), self.positions)
             yield logits
 

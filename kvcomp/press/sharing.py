@@ -31,7 +31,10 @@ def shared(method: Callable[[Any, Any], Result]) -> Callable[[Any, Any], Result]
         memo = _memo_of(view)
         if memo is None:
             return method(press, view)
-        entries = (view.keys, view.values, view.length) if isinstance(view, Entries) else ()
+        entries: tuple[Any, ...] = ()
+        if isinstance(view, Entries):
+            entries = view.keys, view.values, view.length
+            entries += view._bias, view._key_codes, view._value_codes
         settings = _settings(press)
         key = [method, type(press), *entries, *settings, *settings.values()]
         for known, result in memo.results:

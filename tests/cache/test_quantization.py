@@ -4,7 +4,6 @@ from transformers import DynamicCache, QuantizedCache, StaticCache
 
 import kvcomp
 import presses as p
-from kvcomp.cache.quantization import decode, encode
 from tests.support.engine import Bench
 from tests.support.reference import assert_equal_logits
 from tests.support.runs import (
@@ -28,16 +27,6 @@ def rounded(vectors, bits):
     low, high = vectors.aminmax(dim=-1, keepdim=True)
     step = (high - low) / (2**bits - 1)
     return low + ((vectors - low) / step).round() * step
-
-
-@both_widths
-@pytest.mark.parametrize("size, groups", [(16, 1), (128, 2), (80, 1)])
-def test_a_vector_is_rounded_to_its_own_grid(bits, size, groups):
-    vectors = torch.randn(9, size, generator=torch.Generator().manual_seed(0))
-    rows = encode(vectors, bits)
-    assert rows.shape == (9, size * bits // 8 + 8 * groups)
-    expected = rounded(vectors.view(9, groups, -1), bits).flatten(1)
-    torch.testing.assert_close(decode(rows[2:], bits, size, torch.float32), expected[2:])
 
 
 @both_widths
@@ -65,7 +54,7 @@ def test_head_wise_entries_really_shrink(bits):
     pipe = tiny_pipeline(tiny_model(head_dim=64))
     context = pipe.compress("x" * 994, press=headwise(0.5), bits=bits)
     held = sum(reachable_storages(context.to_cache(pipe.model)).values())
-    assert context.cache_bytes == 3 * (1000 * (2 * (64 * bits // 8 + 8) + 4) + 12)
+    assert context.cache_bytes == 3 * (1000 * (2 * (64 * bits // 8 + 8) + 2) + 12)
     assert held < 1.001 * context.cache_bytes
 
 
@@ -115,7 +104,7 @@ def test_a_conversation_stays_quantized_and_does_not_drift(pipe):
     for _ in range(3):
         chat.ask("And?")
     layer = chat.context.to_cache(pipe.model).layers[1]
-    assert layer.segment(0).keys.dtype == torch.uint8
+    assert layer.segments(0)[0].keys.dtype == torch.uint8
     torch.testing.assert_close(layer.keys[:, :, : before.shape[2]], before)
 
 

@@ -31,12 +31,12 @@ def test_adakv_at_90_percent_of_8000_tokens_holds_little_but_the_kept_entries(mo
 def test_appending_never_copies_the_kept_entries_and_seldom_the_tail(model):
     cache = compress(model, headwise(), random_ids(1, 200))
     layer, tails = cache.layers[0], []
-    address = layer.segment(0).keys.data_ptr()
+    address = layer.segments(0)[0].keys.data_ptr()
     with kvcomp.attach(model):
         for token in random_ids(1, 100).split(1, dim=1):
             feed(model, cache, token)
             tails.append(layer.tail[0])
-    assert layer.segment(0).keys.data_ptr() == address
+    assert layer.segments(0)[0].keys.data_ptr() == address
     assert len({tail.data_ptr() for tail in tails}) <= 6
     assert cache.get_seq_length() == 300
 

@@ -96,7 +96,7 @@ class Watching(TorchFunctionMode):
 
 def test_rows_come_and_go_without_a_copy_of_a_kept_entry(bench, model):
     contexts = [bench.compress("ab"[i] * 3000, [headwise(0.2)])[0] for i in range(2)]
-    segment_bytes = min(x.keys.nbytes for c in contexts for x in c.stack.layers.values())
+    segment_bytes = min(x.keys.nbytes for c in contexts for x in c.stack.all_segments())
     requests = [
         Request(contexts[number % 2], bench.question(""), bench.decoding(1 + number % 4))
         for number in range(12)
@@ -296,7 +296,7 @@ def test_a_row_full_of_nan_fails_and_does_not_spoil_the_next_in_its_slot(model, 
     bench = Bench(model, keep_going=True)
     long, short, decoding = bench.question("?" * 20), bench.question("?"), bench.decoding(9)
     [sound], [spoiled] = (bench.compress("Text", [None]) for _ in range(2))
-    spoiled.stack.layers[0].values.fill_(torch.nan)
+    spoiled.stack.layers[0][0].values.fill_(torch.nan)
     # The short row is padded to its neighbour's length, over slots that the bad row wrote.
     *neighbours, follower = (Request(sound, x, decoding) for x in (long, long, short))
     *_, failed, last = bench.run(

@@ -115,7 +115,7 @@ def test_one_prefill_one_score_per_scorer_and_one_batch(pipe):
 def test_cells_are_masks_over_one_cache_only_where_copies_would_be_larger(model):
     def buffers(*ratios):
         contexts = Bench(model).compress(CONTEXT, [p.KeyDiffPress(ratio) for ratio in ratios])
-        return {x.stack.layers[0].keys.data_ptr(): len(x.stack.layers[0].keys) for x in contexts}
+        return {x.keys.data_ptr(): len(x.keys) for own in contexts for x in own.stack.layers[0]}
 
     assert list(buffers(0.25, 0.5).values()) == [2 * 57]
     assert list(buffers(0.75, 0.5).values()) == [2 * 14, 2 * 28]

@@ -80,7 +80,7 @@ def kept(model, presses):
     bench = Bench(model)
     plans = bench.plans(CONTEXT, copy.deepcopy(presses), seed=0)
     stack = bench.engine._now(plans)[-1].stack
-    return [stack.segment(index).positions.tolist() for index in stack.layers]
+    return [stack.segments(index)[0].positions.tolist() for index in stack.layers]
 
 
 @pytest.mark.parametrize(

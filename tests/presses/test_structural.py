@@ -60,7 +60,7 @@ def test_cake(model, cascading):
 def test_cascading_cake_never_holds_the_whole_cache(model):
     held, cache = [], DynamicCache()
     model.model.layers[2].register_forward_pre_hook(
-        lambda *_: held.append(sum(sum(x.segment(0).lengths) for x in cache.layers[:2]))
+        lambda *_: held.append(sum(sum(x.segments(0)[0].lengths) for x in cache.layers[:2]))
     )
     compress(model, p.CAKEPress(20, 4, cascading=True), IDS, cache)
     assert held == [2 * (48 + 2 * 4)]

@@ -168,4 +168,4 @@ def test_a_press_that_writes_to_its_scores_changes_no_other_cell(model, victim):
     writer = Writing(replace(victim, compression_ratio=0.5))
     [alone] = Bench(model).compress(TEXT, [victim])
     beside = Bench(model).compress(TEXT, [writer, writer, victim])[-1]
-    assert beside.stack.segment(0).positions.equal(alone.stack.segment(0).positions)
+    assert beside.stack.segments(0)[0].positions.equal(alone.stack.segments(0)[0].positions)

@@ -52,13 +52,6 @@ def _check_presses(jobs: Sequence[Job]) -> None:
     """Before any job is queued or any model is loaded, and last, as it imports torch."""
     for press in {str(press.config): press for job in jobs for press in job.presses}.values():
         build_press(press)
-    for bits in {press.bits for job in jobs for press in job.presses if press.bits}:
-        from kvcomp.cache.quantization import check_bits
-
-        try:
-            check_bits(bits)
-        except ImportError as error:
-            raise SweepError(str(error)) from error
 
 
 def _workers(launcher: DictConfig, jobs: int) -> int:

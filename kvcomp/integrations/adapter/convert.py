@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from kvcomp.cache.quantization import check_bits
-from kvcomp.cache.segment import Segment
+from kvcomp.cache.codecs.min_max import check_bits
+from kvcomp.cache.segment import Segment, Segments
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.context import Context
 from kvcomp.errors import UnsupportedError
@@ -79,12 +79,12 @@ def repair(cache: Any, parts: ModelParts, seen: int, real: Tensor | None) -> Cac
             raise ValueError(f"Layer {index} of the cache does not hold a value for each key.")
     first = layers[indices[0]].keys
     state = make_ragged(cache, parts, torch.full((len(first),), seen, device=first.device), seen)
-    segments: list[dict[int, Segment]] = [{} for _ in first]
+    segments: list[dict[int, Segments]] = [{} for _ in first]
     for index, layer in ragged_layers(cache).items():
         keys, values = layers[index].keys, layers[index].values
         positions = torch.arange(seen - keys.shape[2], seen, device=keys.device)
         for own, own_keys, own_values in zip(segments, keys, values, strict=True):
-            own[index] = Segment.pack(own_keys, own_values, positions.expand(keys.shape[1:3]))
+            own[index] = (Segment.pack(own_keys, own_values, positions.expand(keys.shape[1:3])),)
         layer.cropped_by_hand = index in cropped
     state.set_rows([CacheRow((SegmentStack(own),)) for own in segments])
     return state

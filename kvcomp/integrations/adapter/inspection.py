@@ -23,7 +23,7 @@ def kept_positions(cache: Cache, layer: int) -> list[list[list[int]]]:
         raise IndexError(f"The cache has {len(layers)} layers, so it has no layer {layer}.")
     held = layers[layer]
     if isinstance(held, RaggedLayer) and not held.cropped_by_hand:
-        rows = [held.row(row)[2] for row in range(held.rows)]
+        rows = [held.row(row).positions for row in range(held.rows)]
         return [[head[head >= 0].tolist() for head in row] for row in rows]
     if not isinstance(held, caches.LayerBase) or not held.is_initialized:
         raise ValueError(f"Layer {layer} ({type(held).__name__}) holds no keys.")
@@ -53,7 +53,7 @@ def tensors_in(item: Any) -> Iterator[Tensor]:
             yield from tensors_in(part)
     elif isinstance(item, CacheRow):
         yield from item.lookback.tensors()
-        for segment in (x for stack in item.stacks for x in stack.layers.values()):
+        for segment in (x for stack in item.stacks for x in stack.all_segments()):
             yield from segment.tensors()
     elif isinstance(item, caches.LayerBase | CacheState) or caches.is_recurrent(item):
         yield from tensors_in(vars(item))

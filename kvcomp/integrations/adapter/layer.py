@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvcomp.cache.segment import Segment
+from kvcomp.cache.dense import DenseLayer, unpack
+from kvcomp.cache.segment import Segments
 from kvcomp.integrations.adapter.state import CacheState
 from kvcomp.model.caches import PassThroughLayer
 
@@ -13,7 +14,7 @@ _SPARE_SLOTS = 16  # the least that the tail grows by
 
 
 class RaggedLayer(PassThroughLayer):
-    """Each row reads its segment, which the shared state holds, and then this layer's tail."""
+    """Each row reads its segments, which the shared state holds, and then this layer's tail."""
 
     is_croppable = True
 
@@ -50,8 +51,7 @@ class RaggedLayer(PassThroughLayer):
 
     def reserve(self) -> None:
         """Allocate a static tail now, as a compiled step cannot."""
-        segment = self.segment(0)
-        assert segment is not None
+        segment = self.segments(0)[0]
         shape = (self.rows, segment.heads, self.state.ids.shape[1])
         like = segment.keys.new_empty(0, dtype=segment.dtype)
         keys, values = (like.new_zeros(*shape, size) for size in segment.sizes)
@@ -59,26 +59,20 @@ class RaggedLayer(PassThroughLayer):
         for tensor in (*self.tail, self.state.ids, self.state.cursor):
             torch._dynamo.mark_static_address(tensor, guard=False)
 
-    def segment(self, row: int) -> Segment | None:
+    def segments(self, row: int) -> Segments:
+        """None of them, until the layer has been compressed."""
         stacks = self.state.rows[row].stacks
-        return stacks[0].layers.get(self.index) if stacks else None
+        return stacks[0].layers.get(self.index, ()) if stacks else ()
 
-    def row(self, row: int) -> tuple[Tensor, Tensor, Tensor]:
-        """One row's keys and values `[H, T, D]`, and positions, -1 where a head starts late."""
-        parts = []
-        if (segment := self.segment(row)) is not None:
-            parts.append(list(segment.padded()))
-        if self.tail is not None:
-            positions = self.state.positions()[row].to(self.tail[0].device)
-            keys, values = (tensor[row, :, : len(positions)] for tensor in self.tail)
-            if not (real := positions >= 0).all():
-                keys, values, positions = keys[:, real], values[:, real], positions[real]
-            parts.append([keys, values, positions.expand(len(keys), -1)])
-        keys, values, positions = (
-            torch.cat(pieces, dim=1) if len(pieces) > 1 else pieces[0]
-            for pieces in zip(*parts, strict=True)
-        )
-        return keys, values, positions
+    def row(self, row: int) -> DenseLayer:
+        """All that one row holds, its tail included."""
+        if self.tail is None:
+            return unpack(self.segments(row))
+        positions = self.state.positions()[row].to(self.tail[0].device)
+        keys, values = (tensor[row, :, : len(positions)] for tensor in self.tail)
+        if not (real := positions >= 0).all():
+            keys, values, positions = keys[:, real], values[:, real], positions[real]
+        return unpack(self.segments(row), (keys, values, positions.expand(len(keys), -1)))
 
     # The rest is the interface that transformers expects of a cache layer.
 
@@ -121,20 +115,20 @@ class RaggedLayer(PassThroughLayer):
     @property
     def keys(self) -> Tensor:  # type: ignore[override]
         """A dense copy `[B, H, T, D]`, where all heads hold equally many."""
-        return self._dense(0)
+        return self._dense("keys")
 
     @property
     def values(self) -> Tensor:  # type: ignore[override]
-        return self._dense(1)
+        return self._dense("values")
 
-    def _dense(self, part: int) -> Tensor:
+    def _dense(self, side: str) -> Tensor:
         rows = [self.row(row) for row in range(self.rows)]
-        if len({row[2].shape for row in rows}) > 1 or any((row[2] < 0).any() for row in rows):
+        if len({x.positions.shape for x in rows}) > 1 or any((x.positions < 0).any() for x in rows):
             raise AttributeError(
                 "This layer's heads or rows hold different numbers of tokens, so it has no dense "
                 "keys or values. See kvcomp.kept_positions(cache, layer)."
             )
-        return torch.stack([row[part] for row in rows])
+        return torch.stack([getattr(row, side) for row in rows])
 
     def reset(self) -> None:
         # Become the stock layer again, so that the emptied cache also serves a bare model.

@@ -49,10 +49,11 @@ class CompressedContext:
         """`[kv_heads, num_tokens]`, on the CPU: whether each head of a layer holds each token."""
         if layer not in self._context.stack.layers:
             raise IndexError(f"Layer {layer!r} holds no keys. These do: {self.layers}.")
-        kept = self._context.stack.segment(layer)
-        heads = torch.arange(kept.heads).repeat_interleave(torch.tensor(kept.lengths))
-        mask = torch.zeros(kept.heads, self.num_tokens, dtype=torch.bool)
-        mask[heads, kept.positions.cpu()] = True
+        segments = self._context.stack.segments(layer)
+        mask = torch.zeros(segments[0].heads, self.num_tokens, dtype=torch.bool)
+        for kept in segments:
+            heads = torch.arange(kept.heads).repeat_interleave(torch.tensor(kept.lengths))
+            mask[heads, kept.positions.cpu().long()] = True
         return mask
 
     def to_cache(self, model: nn.Module) -> Cache:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from kvcomp.attention.backends import check_backend
-from kvcomp.cache.quantization import check_bits
+from kvcomp.cache.codecs.min_max import check_bits
 from kvcomp.errors import did_you_mean
 from kvcomp.model import calls
 from kvcomp.model.chat_template import ChatTemplate

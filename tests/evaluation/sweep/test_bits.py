@@ -4,7 +4,6 @@ import pytest
 import transformers
 
 import kvcomp
-from kvcomp.cache import quantization
 from kvcomp.evaluation.plots import overview
 from kvcomp.evaluation.results.summary import summary
 from kvcomp.evaluation.sweep.model import Model
@@ -13,7 +12,6 @@ from presses import KeyDiffPress
 
 
 def test_bit_widths_share_a_prefill_and_give_what_the_pipeline_gives(command, compressed):
-    pytest.importorskip("hqq")
     results = command("press=none,keydiff", "bits=null,8,4", "limit=1", "fidelity=true")
     assert [len(presses) for _, presses in compressed] == [6]
     assert list(zip(results["press"], results["bits"].fillna(0), strict=True)) == [
@@ -39,7 +37,6 @@ def test_bit_widths_share_a_prefill_and_give_what_the_pipeline_gives(command, co
 
 
 def test_the_baseline_runs_unquantized_and_a_width_can_be_added(command, compressed):
-    pytest.importorskip("hqq")
     assert command("bits=8", "limit=1")["bits"].fillna(0).tolist() == [0, 8]
     assert command("bits=8,4", "limit=1")["bits"].fillna(0).tolist() == [0, 8, 4]
     assert [len(presses) for _, presses in compressed] == [2, 1]
@@ -47,13 +44,9 @@ def test_the_baseline_runs_unquantized_and_a_width_can_be_added(command, compres
 
 @pytest.mark.parametrize(
     ("override", "message"),
-    [("bits=8,16", "bits must be 8, 4, or null"), ("bits=4", "needs hqq"), ("cost=2", "cost must")],
+    [("bits=8,16", "bits must be 8, 4, or null"), ("cost=2", "cost must")],
 )
 def test_bad_input_is_refused_before_the_model_is_read(command, monkeypatch, override, message):
-    def missing():
-        raise ImportError("This needs hqq.")
-
-    monkeypatch.setattr(quantization, "_hqq", missing)
     monkeypatch.setattr(Model, "__init__", lambda *_: pytest.fail("the model was read"))
     assert command.run(override) == 1
     assert message in command.stderr

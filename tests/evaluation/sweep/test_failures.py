@@ -43,7 +43,7 @@ def test_after_running_out_of_memory_together_cells_run_alone(command, monkeypat
     def cramped(runtime, table, running):
         """Holds one compressed cache, and no whole one."""
         buffers = {id(x.context.stack.layers): x.context for x in running}
-        if sum(len(x.stack.layers[0].keys) / (2 * x.length) for x in buffers.values()) > 0.6:
+        if sum(len(x.stack.layers[0][0].keys) / (2 * x.length) for x in buffers.values()) > 0.6:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
         real(runtime, table, running)
 

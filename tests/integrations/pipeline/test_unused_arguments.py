@@ -50,7 +50,6 @@ def test_an_items_own_argument_warns(pipe):
 
 
 def test_bits_at_odds_with_the_cache_are_refused(pipe):
-    pytest.importorskip("hqq")
     with pytest.raises(ValueError, match="bits=8 would not be used"):
         pipe(TEXT, bits=8, cache=QuantizedCache("hqq", pipe.model.config, nbits=4))
 

@@ -1,0 +1,63 @@
+"""Rounding to an even grid between a vector's extremes."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvcomp.cache.codecs import bit_planes
+from kvcomp.cache.codecs.base import Codec, Encoded, check_code_width
+from kvcomp.cache.codecs.half import in_16_bits
+
+_GROUP = 64
+
+
+@dataclass(frozen=True)
+class MinMaxCodec(Codec):
+    """Round each group of 64 channels to 2^bits even steps from its lowest value to its highest.
+
+    A vector whose size is no multiple of 64 is one group. The two ends of a group are stored in
+    16 bits. That is exact for a model in half precision; with `exact_ends`, a float32 model keeps
+    them in float32.
+    """
+
+    bits: int
+    exact_ends: bool = field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        check_code_width(self, self.bits)
+
+    def encode(self, vectors: Tensor, positions: Tensor) -> Encoded:
+        groups = vectors.unflatten(-1, (-1, group_size(vectors.shape[-1])))
+        ends = torch.stack([groups.amin(-1), groups.amax(-1)], dim=-1)  # [H, T, groups, 2]
+        ends = ends if self.exact_ends else in_16_bits(ends)
+        low, step = self._grid(ends)
+        steps = (groups - low) / step.clamp(min=torch.finfo(step.dtype).tiny)
+        codes = steps.round_().clamp_(0, 2**self.bits - 1).to(torch.uint8)
+        return Encoded(bit_planes.pack(codes.flatten(-2), self.bits), ends)
+
+    def decode(self, encoded: Encoded, positions: Tensor, size: int) -> Tensor:
+        assert encoded.scales is not None
+        low, step = self._grid(encoded.scales)
+        codes = bit_planes.unpack(encoded.codes, self.bits, size)
+        return (low + codes.unflatten(-1, (-1, group_size(size))) * step).flatten(-2)
+
+    def _grid(self, ends: Tensor) -> tuple[Tensor, Tensor]:
+        low, high = ends.float().split(1, dim=-1)
+        return low, (high - low) / (2**self.bits - 1)
+
+
+def group_size(size: int) -> int:
+    """The channels that share two ends."""
+    return size if size % _GROUP else _GROUP
+
+
+def codec_for_bits(bits: int) -> MinMaxCodec:
+    """What the `bits` of a pipeline, a sweep or a QuantizedCache stand for."""
+    return MinMaxCodec(bits, exact_ends=True)
+
+
+def check_bits(bits: Any) -> None:
+    if bits is not None and (not isinstance(bits, int) or bits not in (4, 8)):
+        raise ValueError(f"Entries can be stored in 8 or 4 bits; got {bits!r}.")

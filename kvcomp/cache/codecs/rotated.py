@@ -1,0 +1,131 @@
+"""Rotated Lloyd-Max coding, after TurboQuant (arXiv 2504.19874) and MiKV's channel balance.
+
+A fixed rotation makes the channels of any vector look like draws from one Gaussian, so a single
+table of levels suits them all:
+
+    y = ((x - mean) * balance) @ rotation
+    z = the levels nearest to y / rms(y)
+    gain = |y|² / (z·y)
+
+The decoded `z * gain` has the true length along y, so logits are not shrunk on average.
+"""
+
+import hashlib
+import math
+from dataclasses import dataclass, field
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from kvcomp.cache.codecs import bit_planes
+from kvcomp.cache.codecs.base import Codec, Encoded, check_code_width
+from kvcomp.cache.transfer import upload
+
+_GAIN_OCTAVES = 16  # a gain further below its head's largest is as good as zero
+_LEAST_GAIN = 2.0**-60
+# Saved codes mean what these two make of them, so they can never change.
+_LLOYD_ROUNDS = 1000
+_MIXING_ROUNDS = 2
+
+
+@dataclass(frozen=True)
+class RotatedCodec(Codec):
+    """Rotate each vector, and round it to the 2^bits levels that suit a Gaussian best.
+
+    An entry costs its codes and one byte for its gain. With `center`, each head's mean is taken
+    out first. A positive `balance` `[H, D]` multiplies the channels before they are rotated, so a
+    channel with a larger factor is stored more exactly. Both are stored in 16 bits.
+    """
+
+    bits: int
+    center: bool = field(default=True, kw_only=True)
+    balance: Tensor | None = field(default=None, kw_only=True, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        check_code_width(self, self.bits)
+
+    def encode(self, vectors: Tensor, positions: Tensor) -> Encoded:
+        present, tables = (positions >= 0)[..., None], {}
+        vectors = vectors.float().where(present, 0)
+        if self.center:
+            tables["mean"] = (vectors.sum(1) / present.sum(1).clamp(min=1)).bfloat16()
+            vectors = vectors - tables["mean"][:, None]
+        if self.balance is not None:
+            if self.balance.shape != vectors.shape[::2]:
+                raise ValueError(
+                    f"balance must have shape [kv_heads, size] = {list(vectors.shape[::2])}; "
+                    f"got {list(self.balance.shape)}."
+                )
+            tables["balance"] = self.balance.to(vectors.device, torch.bfloat16)
+            vectors = vectors * tables["balance"][:, None]
+
+        table = levels(self.bits, vectors.device)
+        rotated = vectors @ rotation(vectors.shape[2], vectors.device)
+        rms = rotated.square().mean(-1, keepdim=True).sqrt().clamp(min=_LEAST_GAIN)
+        unit = rotated / rms
+        codes = torch.bucketize(unit, (table[:-1] + table[1:]) / 2)
+        agreement = (table[codes] * unit).sum(-1).clamp(min=_LEAST_GAIN)
+        gains = rms[..., 0] * unit.square().sum(-1) / agreement
+        scales, tables["gain_range"] = _logarithms(gains, positions >= 0)
+        return Encoded(bit_planes.pack(codes.to(torch.uint8), self.bits), scales, tables)
+
+    def decode(self, encoded: Encoded, positions: Tensor, size: int) -> Tensor:
+        assert encoded.scales is not None
+        tables, device = encoded.tables, encoded.codes.device
+        lowest, step = tables["gain_range"].split(1, dim=1)
+        gains = torch.exp2(lowest + encoded.scales * step)
+        rotated = levels(self.bits, device)[bit_planes.unpack(encoded.codes, self.bits, size).int()]
+        vectors = (rotated * gains[..., None]) @ rotation(size, device).T
+        if "balance" in tables:
+            vectors = vectors / tables["balance"][:, None]
+        return vectors + tables["mean"][:, None] if "mean" in tables else vectors
+
+
+def _logarithms(gains: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
+    """A byte for each gain, and each head's `(lowest, step)`: gain = 2^(lowest + byte * step)."""
+    logarithms = gains.clamp(min=_LEAST_GAIN).log2()
+    highest = logarithms.where(present, math.log2(_LEAST_GAIN)).amax(1, keepdim=True)
+    lowest = logarithms.where(present, highest).amin(1, keepdim=True)
+    lowest = lowest.maximum(highest - _GAIN_OCTAVES)
+    step = (highest - lowest) / 255
+    scales = ((logarithms - lowest) / step.clamp(min=_LEAST_GAIN)).round().clamp(0, 255)
+    return scales.to(torch.uint8), torch.cat([lowest, step], dim=1)
+
+
+@torch.compiler.assume_constant_result
+def levels(bits: int, device: torch.device) -> Tensor:
+    """`[2^bits]`, rising: the levels that round a unit Gaussian with the least squared error."""
+    return _levels(bits, device)
+
+
+@torch.compiler.assume_constant_result
+def rotation(size: int, device: torch.device) -> Tensor:
+    """`[size, size]`, orthogonal. It uses no random generator, so it is the same everywhere."""
+    return _rotation(size, device)
+
+
+@cache
+@torch.inference_mode(False)
+def _levels(bits: int, device: torch.device) -> Tensor:
+    """Lloyd's algorithm, from the spacing that is best for very many levels."""
+    quantiles = (torch.arange(2**bits, dtype=torch.float64, device="cpu") + 0.5) / 2**bits
+    found, far = math.sqrt(3) * torch.special.ndtri(quantiles), quantiles.new_tensor([math.inf])
+    for _ in range(_LLOYD_ROUNDS):
+        edges = torch.cat([-far, (found[:-1] + found[1:]) / 2, far])
+        density = torch.exp(-edges.square() / 2) / math.sqrt(2 * math.pi)
+        found = -density.diff() / torch.special.ndtr(edges).diff()  # each cell's mean
+    return upload(found, device, torch.float32)
+
+
+@cache
+@torch.inference_mode(False)
+def _rotation(size: int, device: torch.device) -> Tensor:
+    """Rounds of flipping some signs, and then a cosine transform (DCT-IV)."""
+    centres = torch.arange(size, dtype=torch.float64, device="cpu") + 0.5
+    cosines = torch.cos(math.pi / size * centres.outer(centres)) * math.sqrt(2 / size)
+    matrix = torch.eye(size, dtype=torch.float64, device="cpu")
+    for number in range(_MIXING_ROUNDS):
+        noise = hashlib.shake_128(f"kvcomp rotation {number}".encode()).digest(size)
+        matrix = (matrix * centres.new_tensor([1 - 2 * (x & 1) for x in noise])) @ cosines
+    return upload(matrix, device, torch.float32)

@@ -1,0 +1,49 @@
+"""Reading a saved context of version 1 as one of version 2. No entry is rounded again.
+
+Version 1 has one segment for each layer, under `kept.<layer>.`. With `bits`, a key or a value is a
+line of bytes: its codes, and then a float32 scale and zero point for each group of channels. An
+odd size is padded by one channel. At 4 bits, the first half of the channels is in the high nibbles.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvcomp.cache.codecs import bit_planes
+from kvcomp.cache.codecs.base import describe
+from kvcomp.cache.codecs.min_max import codec_for_bits
+from kvcomp.cache.segment import SIDES
+
+
+def upgraded(
+    tensors: dict[str, Tensor], header: dict[str, Any]
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    new, codings = {}, dict[str, dict[str, Any]]()
+    for key, tensor in tensors.items():
+        if not key.startswith("kept."):
+            new[key] = tensor
+            continue
+        _, layer, name = key.split(".", 2)
+        own, place = codings.setdefault(layer, {}), f"kept.{layer}.0."
+        if name in SIDES and layer in header["sizes"]:
+            size, bits = header["sizes"][layer][SIDES.index(name)], header["bits"]
+            new[place + name], new[f"{place}{name}.scales"] = _codes_and_ends(tensor, bits, size)
+            own[name] = {"size": size, "codec": describe(codec_for_bits(bits))}
+        elif name == "channels":
+            new[place + "keys.channels"] = tensor
+            own.setdefault("keys", {"size": int(tensor[0].sum()), "codec": None})
+        else:
+            new[place + name] = tensor
+    return new, header | {"segments": {layer: [own] for layer, own in codings.items()}}
+
+
+def _codes_and_ends(lines: Tensor, bits: int, size: int) -> tuple[Tensor, Tensor]:
+    code_bytes = (size + size % 2) * bits // 8
+    codes, numbers = lines[:, :code_bytes], lines[:, code_bytes:]
+    if bits == 4:
+        codes = torch.cat([codes >> 4, codes & 15], dim=1)
+    numbers = numbers.clone(memory_format=torch.contiguous_format).view(torch.float32)
+    scale, zero = numbers[:, 0::2], numbers[:, 1::2]  # a vector is (code - zero) * scale
+    ends = torch.stack([-zero * scale, (2**bits - 1 - zero) * scale], dim=2)
+    return bit_planes.pack(codes[:, :size], bits), ends
