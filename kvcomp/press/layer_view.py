@@ -124,7 +124,7 @@ class LayerView(Entries):
     def attention_logits(self, last: int | None = None) -> Iterator[Tensor]:
         """The model's own logits for the `last` queries, or all, in tiles `[H, G, queries, T]`.
 
-        They are scaled and capped, in float32, and -inf where the model's mask hides a key.
+        They are scaled, capped and biased, in float32, and -inf where the model's mask hides a key.
         """
         return scores.logit_tiles(self._score_input(last))
 
@@ -169,9 +169,8 @@ class LayerView(Entries):
             rule = replace(rule, sinks=rule.sinks[self.heads])
         if future_mask is not None:
             future_mask = future_mask[self._rows]
-        return ScoreInput(
-            self.queries, self._first_query, self.keys, self.positions, rule, None, future_mask
-        ).newest(last)
+        entries = self.keys, self.positions, rule, self._bias
+        return ScoreInput(self.queries, self._first_query, *entries, future_mask).newest(last)
 
     @property
     def _first_query(self) -> int:
