@@ -1,13 +1,21 @@
 """Choosing the kernel for a layer. A kernel is a module with `handles` and `attend`."""
 
+from dataclasses import replace
+from types import ModuleType
+
 import torch
 from torch import Tensor
 
-from kvcomp.attention import cpu, flash, gather, masked, tiled
+from kvcomp.attention import cpu, flash, gather, masked, tiled, triton_launch
 from kvcomp.attention.interface import AttentionInput
+from kvcomp.cache.reads import Reads
+from kvcomp.cache.row_table import TAIL_LIMIT
 
 BACKENDS = ("eager", "sdpa", "flash_attention_2")
-FASTEST = "fastest"  # FlashAttention-2 wherever it can run, and SDPA elsewhere
+FASTEST = "fastest"  # the GPU kernels wherever they can run, and SDPA elsewhere
+
+_FEW_CALLS = 2  # of FlashAttention-2 in a layer, besides that for the tails
+_MANY_QUERIES = 256  # in each row; more are worth a call for each segment
 
 
 def check_backend(backend: str | None) -> None:
@@ -24,15 +32,15 @@ def backend_for(attn_implementation: str) -> str:
 
 def attend(inputs: AttentionInput, backend: str) -> Tensor:
     """`[B, H, G, Q, D]`. What a kernel cannot compute exactly goes to the next that can."""
+    kernel = gpu_kernel(inputs, backend)
+    if inputs.fixed is not None and kernel is not gather:
+        inputs.fixed.recordable = False
+        idle = [()] * (len(inputs.queries) - len(inputs.reads.stacks))
+        inputs = replace(inputs, reads=Reads([*inputs.reads.stacks, *idle]), fixed=None)
+    if kernel is not None:
+        return kernel.attend(inputs)
     if backend == "eager":
         return masked.attend(inputs, fused=False)
-    if backend == "flash_attention_2" or (backend == FASTEST and _suits_flash(inputs)):
-        # FlashAttention-2 takes a call for each segment, which only many queries are worth.
-        many_queries = inputs.queries.shape[3] > gather.BEST_UP_TO_QUERIES
-        if not (many_queries and flash.handles(inputs)) and gather.handles(inputs):
-            return gather.attend(inputs)
-        if flash.handles(inputs):
-            return flash.attend(inputs)
     if cpu.handles(inputs):
         return cpu.attend(inputs)
     if tiled.handles(inputs):
@@ -40,11 +48,41 @@ def attend(inputs: AttentionInput, backend: str) -> Tensor:
     return masked.attend(inputs, fused=True)
 
 
-def _suits_flash(inputs: AttentionInput) -> bool:
+def gpu_kernel(inputs: AttentionInput, backend: str) -> ModuleType | None:
+    """`flash` or `gather`, or None if the back end or the input rules out both."""
+    if backend not in (FASTEST, "flash_attention_2"):
+        return None
+    suitable = _suits_gpu_kernels(inputs)
+    flash_can = (suitable or backend == "flash_attention_2") and flash.handles(inputs)
+    if flash_can and _is_best_for_flash(inputs):
+        return flash
+    if suitable and gather.handles(inputs):
+        return gather
+    if inputs.has_segments and inputs.queries.is_cuda and not torch.compiler.is_compiling():
+        triton_launch.warn_once(
+            "kvcomp reads this compressed cache segment by segment, which is slow. Its Triton "
+            "kernel needs an NVIDIA GPU from Ampere on, half precision, no gradient, heads of at "
+            "most 256 channels, no narrowed keys, and no codec but kvcomp's own."
+        )
+    return flash if flash_can else None
+
+
+def _suits_gpu_kernels(inputs: AttentionInput) -> bool:
     tensors = (inputs.queries, inputs.tail_keys, inputs.tail_values)
     return (
-        inputs.queries.is_cuda
-        and inputs.queries.dtype in (torch.float16, torch.bfloat16)
+        inputs.queries.dtype in (torch.float16, torch.bfloat16)
         and not any(tensor.requires_grad for tensor in tensors)
-        and gather.is_ampere_or_newer(inputs.queries.device)
+        and triton_launch.is_ampere_or_newer(inputs.queries.device)
     )
+
+
+def _is_best_for_flash(inputs: AttentionInput) -> bool:
+    """It takes a call for each segment, decodes none in place, and copies padded tails."""
+    reads, layout = inputs.reads, inputs.layout
+    if reads.coded or inputs.fixed is not None:  # a graph would keep this context's addresses
+        return False
+    if not inputs.has_segments or layout.static or inputs.queries.shape[3] > _MANY_QUERIES:
+        return True
+    if len(reads.by_rows) > 1 or (layout.padded and inputs.tail_keys.shape[2] > TAIL_LIMIT):
+        return False
+    return sum(len(read.segments(inputs.layer)) for read in reads.by_rows[0][1]) <= _FEW_CALLS

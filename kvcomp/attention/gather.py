@@ -1,208 +1,209 @@
-"""Attention for a whole batch in two GPU launches, however many segments its rows read.
+"""Attention for a whole batch in two GPU launches, however its segments are stored.
 
-Segments lie wherever they were allocated, and FlashAttention-2 reads only one buffer in a call.
-The Triton kernels in `gather_kernels.py` take a table of addresses instead. This file builds
-that table, once for all layers and steps in which no row changes.
+FlashAttention-2 reads one buffer of plain entries in a call. The Triton kernels in
+`gather_kernels.py` take a table of addresses instead, and decode entries as they read them.
 """
 
-import importlib
-import logging
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cache
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from kvcomp.attention import masked
-from kvcomp.attention.interface import AttentionInput
+from kvcomp.attention import tiled, triton_launch
+from kvcomp.attention.gather_plan import (
+    PROGRAMS,
+    SHORTEST_SPLIT,
+    SMALL_TILE,
+    Plan,
+    Shape,
+    ceil,
+    plan_for,
+)
+from kvcomp.attention.gather_storage import random_stack
+from kvcomp.attention.interface import AttentionInput, Layout
+from kvcomp.cache.codecs.rotated import levels, rotation
 from kvcomp.cache.reads import Reads
 from kvcomp.cache.stack import SegmentStack
-from kvcomp.cache.transfer import upload
 
-log = logging.getLogger(__name__)
-
-BEST_UP_TO_QUERIES = 256  # in each row; with more, FlashAttention-2 is faster
-_PROGRAMS = 1024  # segments are split until there are about this many pieces of work
-_SHORTEST_SPLIT, _MOST_SPLITS = 256, 64
-_MOST_PARTIAL_ELEMENTS = 2**26
-_AGREEMENT = 0.02  # with the reference, as a share of its norm; half precision gives about 0.003
-
-# Addresses are kept outside the objects, so that a deep copy of a cache does not inherit them.
-_addresses: WeakKeyDictionary[SegmentStack, Tensor | None] = WeakKeyDictionary()
-_plans: "WeakKeyDictionary[Reads, dict[Any, _Plan | None]]" = WeakKeyDictionary()
-_usable: dict[Any, bool] = {}  # by variant of the kernels, once it has been tried
-
-
-@dataclass(frozen=True)
-class _Plan:
-    """A reader is one row in one of its reads. The readers of a read are neighbours."""
-
-    addresses: Tensor  # [readers, layers, 5]: keys, values, positions, indptr, keep mask or 0
-    reader_rows: Tensor  # [readers]
-    tiles: Tensor  # [tiles, 4]: a read's first reader and count, the first query, the read's depth
-    tile_size: int
-    layers: dict[int, int]  # the place of each layer in `addresses`
-    longest: list[int]  # by that place: the longest head
-    work: list[int]  # likewise: the entries that all tiles read together
-
-
-def is_ampere_or_newer(device: torch.device) -> bool:
-    return torch.version.hip is None and torch.cuda.get_device_capability(device)[0] >= 8
+_KERNELS = "kvcomp.attention.gather_kernels"
+_WIDEST = 256
+_MOST_QUERIES = 1024  # of each row in one pair of launches, as every part is held in float32
 
 
 def handles(inputs: AttentionInput) -> bool:
-    queries, size = inputs.queries, inputs.queries.shape[4]
-    suitable = (
-        inputs.has_segments
-        and queries.is_cuda
-        and queries.dtype in (torch.float16, torch.bfloat16)
-        and not (inputs.layout.static or torch.compiler.is_compiling())
-        and not (queries.requires_grad or inputs.tail_keys.requires_grad)
-        and size == inputs.tail_values.shape[3] <= 256
-        and size % 8 == 0
-    )
-    if not suitable or _plan(inputs) is None:
+    """Whether the kernel can read these entries. A new variant is compiled and checked first."""
+    tensors = (inputs.queries, inputs.tail_keys, inputs.tail_values)
+    if (
+        torch.compiler.is_compiling()
+        or inputs.future_mask is not None
+        or any(x.requires_grad or x.shape[-1] > _WIDEST for x in tensors)
+        # Only a `FixedReads` keeps its tables for as long as a graph may be replayed.
+        or (inputs.fixed is None and triton_launch.is_capturing(inputs.queries.device))
+    ):
         return False
-    rule = inputs.rule
-    variant = (queries.device, queries.dtype, *queries.shape[1:3], size, inputs.windowed)
-    variant += (inputs.reads.masked, rule.softcap is None, rule.sinks is None)
-    if variant not in _usable:
-        _usable[variant] = _first_use(inputs)
-    return _usable[variant]
+    plans = (_plan(inputs, tokens) for tokens in _runs(inputs))
+    return all(plan is not None and _passes_first_use(inputs, plan) for plan in plans)
 
 
 def attend(inputs: AttentionInput) -> Tensor:
-    plan, kernels, rule = _plan(inputs), _kernels(), inputs.rule
-    assert plan is not None
-    rows, heads, group, count, size = inputs.queries.shape
-    queries = inputs.queries.movedim(3, 1).contiguous()  # [B, Q, H, G, D]
+    outputs = []
+    for tokens in _runs(inputs):
+        plan = _plan(inputs, tokens)
+        assert plan is not None
+        outputs.append(_launch(inputs, tokens, plan))
+    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)).movedim(1, 3)
+
+
+def _runs(inputs: AttentionInput) -> list[slice]:
+    count = inputs.queries.shape[3]
+    return [slice(x, min(x + _MOST_QUERIES, count)) for x in range(0, count, _MOST_QUERIES)]
+
+
+def _plan(inputs: AttentionInput, tokens: slice) -> Plan | None:
+    queries, (rows, heads, group) = inputs.queries, inputs.queries.shape[:3]
+    shape = Shape(rows, heads, group * (tokens.stop - tokens.start), queries.dtype, queries.device)
+    if inputs.fixed is None:
+        return plan_for(inputs.reads, shape)
+    return inputs.fixed.plan(inputs.reads, shape)
+
+
+def _launch(inputs: AttentionInput, tokens: slice, plan: Plan) -> Tensor:
+    """The output `[B, Q, H, G, D]` of these queries of each row."""
+    layout, rule = inputs.layout, inputs.rule
+    queries, positions = inputs.queries.movedim(3, 1), layout.query_positions
+    if tokens.stop - tokens.start < queries.shape[1]:
+        queries, positions = queries[:, tokens], positions[:, tokens]
     keys, values = (
         x if x.stride(3) == 1 else x.contiguous() for x in (inputs.tail_keys, inputs.tail_values)
     )
-    layer, depths = plan.layers[inputs.layer], len(inputs.reads.by_depth)
-    room = max(1, _MOST_PARTIAL_ELEMENTS // (queries.numel() * depths))
-    split_size = max(_SHORTEST_SPLIT, plan.work[layer] // _PROGRAMS)
-    splits = max(1, min(_ceil(plan.longest[layer], split_size), _MOST_SPLITS, room))
-    split_size = _ceil(_ceil(plan.longest[layer], splits), 64) * 64
+    (rows, count, heads, group, key_size), (length, size) = queries.shape, values.shape[2:]
+    # Without padding the queries are the last keys, so the kernel can skip what they cannot see.
+    lead = -1 if layout.padded else length - inputs.queries.shape[3] + tokens.start
+    tail_tiles = rows * ceil(count * group, plan.tile_size)
+    tail_splits = max(1, min(ceil(length, SHORTEST_SPLIT), PROGRAMS // (tail_tiles * heads)))
 
-    parts = depths * splits
-    partials = queries.new_empty(queries.numel() * parts, dtype=torch.float32)
-    log_sums = queries.new_full((len(partials) // size,), -torch.inf, dtype=torch.float32)
-    output, positions = torch.empty_like(queries), inputs.layout.query_positions.contiguous()
-    shared = {
-        "count": count,
-        "parts": parts,
-        "scale": rule.scale,
-        "softcap": rule.softcap or 0.0,
-        "window": rule.window or 0,
+    parts = (rows * tail_splits + plan.parts, count, heads * group)
+    partials = queries.new_empty(*parts, size, dtype=torch.float32)
+    log_sums = queries.new_empty(parts, dtype=torch.float32)
+    output = queries.new_empty(rows, count, heads, group, size)
+    triton_launch.launch(
+        f"{_KERNELS}.read_pieces", (tail_tiles * tail_splits + plan.piece_count, heads),
+        queries.contiguous(), positions.contiguous(),
+        keys, values, layout.tail_positions.contiguous(), partials, log_sums,
+        plan.pieces, plan.readers, plan.segments, plan.keep_masks,
+        *_rotated_tables(key_size, size, queries.dtype, queries.device),
+        *keys.stride()[:3], *values.stride()[:3],
+        plan.layers.get(inputs.layer, 0), len(plan.layers), rows, count, length, lead, tail_splits,
+        float(rule.scale), float(rule.softcap or 0), rule.window or 0,
+        **_constants(inputs, plan),
+    )  # fmt: skip
+    triton_launch.launch(
+        f"{_KERNELS}.merge_parts", (rows * count * heads * group,),
+        output, partials, log_sums, plan.part_indptr,
+        None if rule.sinks is None else rule.sinks.contiguous(), rows, count, tail_splits,
+        QUERY_HEADS=heads * group, SIZE=size, WIDTH=_width(size), PARTS=32,
+    )  # fmt: skip
+    return output
+
+
+def _constants(inputs: AttentionInput, plan: Plan) -> dict[str, Any]:
+    """What `read_pieces` is compiled for."""
+    _, heads, group, _, key_size = inputs.queries.shape
+    value_size = inputs.tail_values.shape[3]
+    widest = _width(max(key_size, value_size))
+    return {
         "HEADS": heads,
         "GROUP": group,
-        "SIZE": size,
-        "WIDTH": max(16, 1 << (size - 1).bit_length()),
-        "KEYS": 64 if size <= 128 else 32,
+        "KEY_SIZE": key_size,
+        "VALUE_SIZE": value_size,
+        "KEY_WIDTH": _width(key_size),
+        "VALUE_WIDTH": _width(value_size),
+        "QUERIES": plan.tile_size,
+        "STEP": 64 if widest <= 128 else 32,
         "WINDOWED": inputs.windowed,
-        "CAPPED": rule.softcap is not None,
+        "CAPPED": inputs.rule.softcap is not None,
+        "UPCAST": triton_launch.needs_upcast(inputs.queries.dtype),
+        "STORAGES": plan.storages,
+        "num_warps": 4,
+        "num_stages": 2,
     }
-    tile_size = _tile_size(count * group)
-    with torch.cuda.device(queries.device):
-        kernels.over_segments[len(plan.tiles), heads, splits](
-            queries, positions, plan.tiles, plan.reader_rows, plan.addresses, partials, log_sums,
-            layer, len(plan.layers), splits, split_size,
-            QUERIES=plan.tile_size, MASKED=inputs.reads.masked, num_stages=2, **shared,
-        )  # fmt: skip
-        kernels.over_tails_and_merge[rows, heads, _ceil(count * group, tile_size)](
-            queries, positions, keys, values, inputs.layout.tail_positions.contiguous(),
-            partials, log_sums, None if rule.sinks is None else rule.sinks.contiguous(), output,
-            keys.shape[2], *keys.stride()[:3], *values.stride()[:3],
-            QUERIES=tile_size, num_stages=2, **shared,
-        )  # fmt: skip
-    return output.movedim(1, 3)
 
 
-def _first_use(inputs: AttentionInput) -> bool:
-    """Compile the kernels, and compare them with the reference on this GPU and this input."""
-    try:
-        ours = attend(inputs)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # no Triton, or no C compiler for its launcher
-        log.warning(f"Triton cannot run here, so segments are read one by one, slowly: {error}")
-        return False
-    real = (inputs.layout.query_positions >= 0)[:, None, None, :, None]
-    ours, expected = (x.float().where(real, 0) for x in (ours, masked.attend(inputs, fused=False)))
-    if expected.isfinite().all() and not (ours - expected).norm() <= _AGREEMENT * expected.norm():
-        raise RuntimeError(
-            f"kvcomp's Triton kernel disagrees with its reference on this "
-            f'{torch.cuda.get_device_name(ours.device)}. Pass backend="sdpa", and report this.'
-        )
-    return True
-
-
-def _plan(inputs: AttentionInput) -> _Plan | None:
-    """None if a segment is coded or narrowed, or is not in the dtype of the queries."""
-    queries = inputs.queries
-    plans, key = (
-        _plans.setdefault(inputs.reads, {}),
-        (queries.shape[2:4], queries.device, queries.dtype),
-    )
-    if key not in plans:
-        plans[key] = _build_plan(inputs.reads, queries)
-    return plans[key]
-
-
-def _build_plan(reads: Reads, queries: Tensor) -> _Plan | None:
-    per_row = queries.shape[2] * queries.shape[3]
-    every = [(depth, read) for depth, own in enumerate(reads.by_depth) for read in own]
-    tile_size = _tile_size(per_row * max(len(read.rows) for _, read in every))
-    tables: list[Tensor] = []
-    reader_rows: list[int] = []
-    tiles = []
-    for depth, read in every:
-        starts = range(0, per_row * len(read.rows), tile_size)
-        tiles += [(len(reader_rows), len(read.rows), start, depth) for start in starts]
-        reader_rows += read.rows
-        for stack in read.stacks:
-            table = _address_table(stack)
-            if table is None or next(stack.all_segments()).dtype != queries.dtype:
-                return None
-            tables.append(table)
-    table = torch.stack(tables)
-    return _Plan(
-        upload(table[..., :5].contiguous(), queries.device),
-        upload(reader_rows, queries.device),
-        upload(tiles, queries.device),
-        tile_size,
-        {layer: place for place, layer in enumerate(sorted(every[0][1].stacks[0].layers))},
-        table[..., 5].amax(0).tolist(),
-        table[[tile[0] for tile in tiles], :, 6].sum(0).tolist(),
-    )
-
-
-def _address_table(stack: SegmentStack) -> Tensor | None:
-    """`[layers, 7]` on the host: five addresses, the longest head, and the number of entries."""
-    if stack not in _addresses:
-        lines = []
-        for layer, (segment, *others) in sorted(stack.layers.items()):
-            tensors = [segment.keys, segment.values, segment.positions, segment.indptr]
-            mask = 0 if stack.keep_masks is None else stack.keep_masks[layer].data_ptr()
-            if segment.is_plain and segment.bias is None and not others:
-                sizes = [max(segment.lengths), len(segment.keys)]
-                lines.append([*(x.data_ptr() for x in tensors), mask, *sizes])
-        _addresses[stack] = torch.tensor(lines) if len(lines) == len(stack.layers) else None
-    return _addresses[stack]
-
-
-def _tile_size(queries: int) -> int:
-    return 16 if queries <= 16 else 64
-
-
-def _ceil(count: int, size: int) -> int:
-    return -(-count // size)
+def _width(size: int) -> int:
+    """Triton's blocks are powers of two, and its products need at least 16."""
+    return max(16, 1 << (size - 1).bit_length())
 
 
 @cache
-def _kernels() -> Any:
-    """Imported on first use, as only CUDA builds of torch bring Triton."""
-    return importlib.import_module("kvcomp.attention.gather_kernels")
+def _rotated_tables(
+    key_size: int, value_size: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The levels of all widths, those of b bits from index 2^b on, and the two rotations."""
+    tables = [levels(bits, device) for bits in range(2, 9)]
+    every = torch.cat([torch.zeros_like(tables[0]), *tables])
+    return (
+        every if dtype == torch.float32 else every.half(),
+        rotation(key_size, device).to(dtype),
+        rotation(value_size, device).to(dtype),
+    )
+
+
+def _passes_first_use(inputs: AttentionInput, plan: Plan) -> bool:
+    """The check runs on a small made-up input, which has every storage of the variant. The caller's
+    own might lack some in this layer, and could be too long to decode."""
+
+    def ours_and_expected() -> tuple[Tensor, Tensor]:
+        sample = _sample(inputs, plan)
+        return attend(_moved(sample, device)).cpu(), tiled.attend(sample)
+
+    device, sinks = inputs.queries.device, inputs.rule.sinks
+    variant = (inputs.queries.dtype, sinks is None, *_constants(inputs, plan).values())
+    return triton_launch.passes_first_use("read", variant, device, ours_and_expected)
+
+
+def _sample(like: AttentionInput, plan: Plan) -> AttentionInput:
+    """An input on the CPU that takes the same compiled kernels."""
+    generator, (_, heads, group, _, size) = torch.Generator().manual_seed(0), like.queries.shape
+    sizes, past, tail = (size, like.tail_values.shape[3]), SHORTEST_SPLIT + 70, 40
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device="cpu").to(like.queries.dtype)
+
+    stacks = [(random_stack(x, heads, past, sizes, generator),) for x in plan.storages]
+    count = 1
+    if plan.tile_size > SMALL_TILE:  # rows that share a segment, with enough queries for this tile
+        stacks, count = 2 * stacks, SMALL_TILE // group + 1
+    positions = torch.arange(past, past + tail, device="cpu").repeat(len(stacks), 1)
+    rule = replace(
+        like.rule,
+        scale=size**-0.5,
+        window=past if like.windowed else None,
+        softcap=like.rule.softcap and 3.0,
+        sinks=None if like.rule.sinks is None else normal(heads, group) + 5,
+    )
+    keys, values = (normal(len(stacks), heads, tail, x) for x in sizes)
+    layout = Layout(positions[:, -count:], positions, past + tail, padded=False)
+    queries = normal(len(stacks), heads, group, count, size)
+    return AttentionInput(queries, keys, values, layout, rule, Reads(stacks), layer=0)
+
+
+def _moved(sample: AttentionInput, device: torch.device) -> AttentionInput:
+    moved = {
+        stack: SegmentStack(
+            {0: (stack.layers[0][0].to(device),)},
+            None if stack.keep_masks is None else {0: stack.keep_masks[0].to(device)},
+        )
+        for (stack,) in sample.reads.stacks
+    }
+    sinks = None if sample.rule.sinks is None else sample.rule.sinks.to(device)
+    return AttentionInput(
+        sample.queries.to(device),
+        sample.tail_keys.to(device),
+        sample.tail_values.to(device),
+        sample.layout.to(device),
+        replace(sample.rule, sinks=sinks),
+        Reads([(moved[stack],) for (stack,) in sample.reads.stacks]),
+        layer=0,
+    )

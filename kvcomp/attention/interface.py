@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from kvcomp.attention.fixed import FixedReads
 from kvcomp.attention.rule import AttentionRule
 from kvcomp.cache.reads import Reads
 
@@ -44,6 +45,7 @@ class AttentionInput:
     reads: Reads
     layer: int  # which segment of each stack is read
     future_mask: Tensor | None = None  # [B, Q, Q] later tokens that are visible; first call only
+    fixed: FixedReads | None = None  # if the step is to be recorded as a CUDA graph
 
     @property
     def has_segments(self) -> bool:

@@ -1,125 +1,128 @@
-"""The Triton kernels against attention worked out row by row in float64."""
+"""The Triton read kernel against float64: in Triton's interpreter, and on a GPU if there is one."""
 
-import copy
-import random
+from dataclasses import replace
 
 import pytest
 import torch
 
-from kvcomp.attention import gather
-from kvcomp.attention.interface import AttentionInput, Layout
-from kvcomp.attention.rule import AttentionRule
-from kvcomp.cache.reads import Reads
-from kvcomp.cache.segment import Segment
-from kvcomp.cache.stack import SegmentStack
-from tests.support.runs import ask, compress, headwise
-from tests.support.tiny import random_ids, tiny_model
+from kvcomp.attention import gather, gather_plan, triton_launch
+from kvcomp.attention.fixed import FixedReads
+from tests.support.ragged import Maker, worst_error
+from tests.support.triton_kernels import DEVICES
 
-pytestmark = pytest.mark.gpu
-PAST, HEADS, LAYER = 2000, 2, 3
+pytestmark = pytest.mark.parametrize("device", DEVICES)
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+MIXED = [("min_max4", "min_max8"), ("rotated3", "rotated2_bare"), ("plain", "plain")]
 
 
-def random_input(seed, dtype, size, group, count, rule, device="cuda"):
-    """Rows that share segments, mask them, have a second one or none; some heads are empty."""
-    chance = random.Random(seed)
-    torch.manual_seed(seed)
-
-    def normal(*shape):
-        return torch.randn(*shape, device=device).to(dtype)
-
-    def segment(tokens, shares, first=0):
-        positions = torch.arange(first, first + tokens, device=device).expand(HEADS, -1)
-        keep = (
-            torch.rand(HEADS, tokens, device=device) < torch.tensor(shares, device=device)[:, None]
-        )
-        return Segment.pack(
-            normal(HEADS, tokens, size), normal(HEADS, tokens, size), positions, keep
-        )
-
-    def stack(*arguments):
-        return SegmentStack({layer: segment(*arguments) for layer in (1, LAYER)})
-
-    whole, uneven, own = stack(1500, [1, 1]), stack(900, [0.9, 0]), stack(70, [1, 1], PAST - 70)
-    masked = [
-        SegmentStack(whole.layers, {i: torch.rand(3000, device=device) < x for i in whole.layers})
-        for x in (0.5, 0.01, 0)
-    ]
-    stacks = [(whole,), *((x,) for x in masked), (uneven,), (uneven, own), (stack(3, [0, 0]),), ()]
-    chance.shuffle(stacks)
-    rows, room = len(stacks), count + 70
-    query_positions, tail_positions = torch.full((rows, count), -1), torch.full((rows, room), -1)
-    for row in range(rows):
-        asked = chance.randint(1, count)
-        held = asked + chance.randint(0, 70)
-        tail_positions[row, :held] = PAST + torch.arange(held)
-        query_positions[row, :asked] = tail_positions[row, held - asked : held]
-    layout = Layout(query_positions.to(device), tail_positions.to(device), PAST + room, True)
-    sinks = normal(HEADS, group) + 5 if rule.pop("sinks", False) else None
-    tails = [normal(rows, HEADS, room + 5, size)[:, :, :room] for _ in range(2)]
-    rule = AttentionRule(2 * size**-0.5, group, sinks=sinks, **rule)
-    return AttentionInput(
-        normal(rows, HEADS, group, count, size), *tails, layout, rule, Reads(stacks), LAYER
-    )
+@pytest.fixture(autouse=True)
+def _no_variant_of_another_test(monkeypatch):
+    monkeypatch.setattr(gather_plan, "_variants", [])
 
 
-def by_hand(inputs, row, head):
-    """`[G, real queries, D]`."""
-    rule, held = inputs.rule, inputs.layout.tail_positions[row] >= 0
-    parts = [(inputs.tail_keys[row, head, held], inputs.tail_values[row, head, held])]
-    positions = [inputs.layout.tail_positions[row, held]]
-    for stack in inputs.reads.stacks[row]:
-        segment = stack.layers[LAYER]
-        own = torch.arange(*segment.indptr[head : head + 2].tolist(), device=held.device)
-        own = own if stack.keep_masks is None else own[stack.keep_masks[LAYER][own]]
-        parts.append((segment.keys[own], segment.values[own]))
-        positions.append(segment.positions[own])
-    keys, values = (torch.cat(x).double() for x in zip(*parts, strict=True))
-    asking = inputs.layout.query_positions[row]
-    logits = inputs.queries[row, head][:, asking >= 0].double() @ keys.T * rule.scale
-    logits = (logits / rule.softcap).tanh() * rule.softcap if rule.softcap else logits
-    age = asking[asking >= 0, None] - torch.cat(positions)
-    weights = logits.exp() * ((age >= 0) & (age < (rule.window or 10**9)))
-    sink = 0 if rule.sinks is None else rule.sinks[head].double().exp()[:, None, None]
-    return weights / (weights.sum(-1, keepdim=True) + sink) @ values
+def check(inputs):
+    output, dtype = gather.attend(inputs), inputs.queries.dtype
+    assert output.dtype == dtype and output.isfinite().all()
+    # Decoded entries, turned queries and weights are each rounded to the dtype.
+    assert worst_error(inputs, output) < (1e-4 if dtype == F32 else 3 * torch.finfo(dtype).eps)
+
+
+def mixed_rows(make):
+    """Rows that share segments, mask them, have a second stack or none. Some heads are empty."""
+    whole, coded = make.stack(330, shares=[1, 1]), make.stack(90, *MIXED, bias=F16)
+    uneven = make.stack(400, shares=[0.9, 0])
+    masked = [(make.masked(whole, share),) for share in (0.5, 0)]
+    empty = make.stack(3, shares=[0, 0])
+    stacks = [(whole,), *masked, (coded,), (uneven, coded), (coded, make.stack(9)), (empty,), ()]
+    return [stacks[i] for i in make.uniform(len(stacks)).argsort()]
 
 
 @pytest.mark.parametrize(
-    "dtype, size, group, count, rule",
+    "dtype, sizes, group, count, rule",
     [
-        (torch.bfloat16, 128, 4, 1, {}),
-        (torch.bfloat16, 128, 4, 37, {}),
-        (torch.float16, 72, 3, 1, {"window": 1300, "sinks": True}),
-        (torch.float16, 256, 1, 9, {"softcap": 2.0, "window": 40}),
+        (F32, (32, 32), 2, 1, {}),
+        (F32, (21, 38), 3, 5, {"window": 1300, "sinks": True, "softcap": 2.0}),
+        (F16, (72, 40), 1, 3, {"window": 30}),
+        (BF16, (128, 128), 4, 1, {"sinks": True}),
+        (BF16, (256, 256), 2, 6, {"softcap": 2.0}),
     ],
 )
-def test_equals_float64(dtype, size, group, count, rule):
-    for seed in range(3):
-        inputs = random_input(seed, dtype, size, group, count, dict(rule))
-        assert gather.handles(inputs)
-        output = gather.attend(inputs)
-        for row, asking in enumerate(inputs.layout.query_positions):
-            for head in range(HEADS):
-                expected = by_hand(inputs, row, head)
-                error = (output[row, head][:, asking >= 0] - expected).norm() / expected.norm()
-                assert error < torch.finfo(dtype).eps
+def test_mixed_rows_equal_float64(device, dtype, sizes, group, count, rule):
+    make = Maker(sum(sizes), dtype, sizes, group=group, device=device)
+    check(make.inputs(mixed_rows(make), count, **rule))
 
 
-def test_a_kernel_that_disagrees_is_an_error_and_one_that_cannot_run_is_logged(monkeypatch, caplog):
-    inputs, real = random_input(0, torch.bfloat16, 128, 4, 1, {}), gather.attend
-    monkeypatch.setattr(gather, "_usable", {})
-    monkeypatch.setattr(gather, "attend", lambda inputs: 1.1 * real(inputs))
+@pytest.mark.parametrize("bits", range(2, 9))
+@pytest.mark.parametrize("sizes", [(192, 13), (27, 128)])
+def test_every_width_of_each_coding_equals_float64(device, bits, sizes):
+    make = Maker(bits, F32 if device == "cpu" else F16, sizes, device=device)
+    codings = (f"min_max{bits}", f"rotated{bits}"), (f"rotated{bits}", f"min_max{bits}_exact")
+    check(make.inputs([(make.stack(70, pair),) for pair in codings], tail=0, softcap=4.0))
+
+
+@pytest.mark.parametrize("dtype, bias", [(F32, BF16), (F16, F32), (BF16, F16)])
+def test_floats_need_not_be_in_the_dtype_of_the_queries(device, dtype, bias):
+    make = Maker(0, dtype, (16, 16), device=device)
+    codings = ("float16", "bfloat16"), ("float32", "min_max5_exact")
+    check(make.inputs([(make.stack(50, pair, bias=bias),) for pair in codings]))
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("window", [None, 300])
+def test_a_long_tail_is_split_and_many_queries_go_in_runs(device, padded, window, monkeypatch):
+    monkeypatch.setattr(gather, "_MOST_QUERIES", 25)
+    make = Maker(1, F32, (16, 16), heads=1, group=3, device=device)
+    check(make.inputs([(make.stack(30),), ()], 30, tail=600, padded=padded, window=window))
+
+
+def test_a_prefill_has_only_its_tail(device):
+    make = Maker(2, F32, (24, 16), heads=1, device=device)
+    check(make.inputs([()], 100, tail=0, padded=False, softcap=2.0, window=70))
+
+
+def test_more_parts_than_the_merge_takes_at_once(device):
+    make = Maker(3, F32, (16, 16), heads=1, device=device)
+    check(make.inputs([tuple(make.stack(4) for _ in range(40))]))
+
+
+def test_recorded_launches_follow_each_update(device, monkeypatch):
+    """The launches are made again with the very same arguments, as a CUDA graph makes them."""
+    make, launch, launches = (
+        Maker(4, F32, (16, 16), heads=8, device=device),
+        triton_launch.launch,
+        [],
+    )
+    monkeypatch.setattr(gather_plan, "PROGRAMS", 32)  # the interpreter is slow even at spare ones
+    plain, coded = make.stack(300), make.stack(20, *MIXED[:2])
+    first = make.inputs([(coded,), (make.masked(plain, 0.5),)], rows=3, window=1500)
+    first = replace(first, fixed=FixedReads(first.reads, rows=3))
+    monkeypatch.setattr(triton_launch, "launch", lambda *x, **y: launches.append((x, y)))
+    output = gather.attend(first)
+    assert len(launches) == 2
+
+    other = make.stack(30, MIXED[1])
+    for stacks in (first.reads.stacks, [(plain,), (plain, other), (other,)], [(other,)], [(), ()]):
+        step = make.inputs(stacks, rows=3, window=1500)
+        assert first.fixed.update(step.reads)
+        for name in ("queries", "tail_keys", "tail_values"):
+            getattr(first, name).copy_(getattr(step, name))
+        for name in ("query_positions", "tail_positions"):
+            getattr(first.layout, name).copy_(getattr(step.layout, name))
+        for arguments, constants in launches:
+            launch(*arguments, **constants)
+        assert worst_error(step, output) < 1e-4 and output.isfinite().all()
+
+
+@pytest.mark.parametrize("dtype, count", [(F16, 1), (BF16, 9)])
+def test_the_first_use_passes_and_notices_a_wrong_table(device, dtype, count, monkeypatch):
+    make = Maker(5, dtype, (32, 32), group=4, device=device)
+    inputs = make.inputs([(make.stack(9, *MIXED, bias=F16),)], count, window=9, sinks=True)
+    monkeypatch.setattr(triton_launch, "_usable", {})
+    assert gather.handles(inputs)
+
+    levels, *rotations = gather._rotated_tables(32, 32, dtype, inputs.queries.device)
+    monkeypatch.setattr(gather, "_rotated_tables", lambda *_: (levels.roll(1), *rotations))
+    assert gather.handles(inputs), "it is checked once"
+    monkeypatch.setattr(triton_launch, "_usable", {})
     with pytest.raises(RuntimeError, match='backend="sdpa"'):
         gather.handles(inputs)
-    monkeypatch.setattr(gather, "attend", lambda inputs: 1 / 0)
-    assert not gather.handles(inputs)
-    assert "Triton cannot run" in caplog.text
-
-
-def test_a_deep_copy_of_a_cache_reads_its_own_entries():
-    model, ids = tiny_model(attention="sdpa").to("cuda", torch.float16), random_ids(2, 42).cuda()
-    cache = compress(model, headwise(), ids[:, :40])
-    ask(model, cache, ids[:, 40:41])
-    twin = copy.deepcopy(cache)
-    expected = ask(model, cache, ids[:, 41:])
-    cache.layers[0].segment(0).values.zero_()
-    assert torch.equal(ask(model, twin, ids[:, 41:]), expected)

@@ -1,0 +1,222 @@
+"""The tables that share out the Triton read kernel's work. One plan serves all layers and steps.
+
+- A *reader* is one row in one of its reads. The readers of a read are neighbours.
+- A *tile* is up to `tile_size` queries of those readers, for one KV head.
+- A *piece* is one program's work, once for each head: a tile, over one split of one segment.
+- A *part* is one row's result for one split. The parts of a row are neighbours.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from itertools import accumulate
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvcomp.attention.addresses import FIELD_COUNT, Field, SideField, address_table
+from kvcomp.attention.gather_storage import plain_storage, storages
+from kvcomp.cache.reads import Reads
+from kvcomp.cache.stack import SegmentStack
+from kvcomp.cache.transfer import upload
+
+PROGRAMS = 1024  # keys are split until a launch has about this many programs
+SHORTEST_SPLIT = 256  # entries
+SMALL_TILE, LARGE_TILE = 16, 64
+_ALIGNMENT = (
+    16  # bytes; the kernel is promised this of keys and values, so that it loads many at once
+)
+
+_variants: list[tuple[int, ...]] = []  # the sets of storages that plans have asked the kernel for
+_tables: "WeakKeyDictionary[SegmentStack, _StackTable | None]" = WeakKeyDictionary()
+_plans: "WeakKeyDictionary[Reads, dict[Shape, Plan | None]]" = WeakKeyDictionary()
+
+
+class PieceField(IntEnum):
+    FIRST_READER = 0
+    READERS = 1
+    FIRST_QUERY = 2  # of the tile, among the queries of all these readers
+    SEGMENT = 3
+    SPLIT = 4
+    SPLITS = 5
+    PART = 6  # counted from each reader's first
+
+
+class Shape(NamedTuple):
+    """What a plan must know of the queries."""
+
+    rows: int
+    heads: int
+    per_row: int  # the queries of one row and KV head
+    dtype: torch.dtype
+    device: torch.device
+
+
+class _StackTable(NamedTuple):
+    lines: np.ndarray  # [segments, layers, FIELD_COUNT]
+    longest: list[int]  # for each of those segments: its longest head in any layer
+
+
+@dataclass(frozen=True)
+class Work:
+    """A plan's tables, on the host."""
+
+    pieces: np.ndarray  # [pieces, len(PieceField)]
+    readers: np.ndarray  # [readers, 2]: the row, and its first part in this read
+    part_indptr: np.ndarray  # [rows + 1]
+    segments: np.ndarray  # [segments, layers, FIELD_COUNT + 1]: addresses, then storage
+    keep_masks: np.ndarray  # [readers, layers]: addresses, or 0
+    layers: list[int]
+    tile_size: int
+
+    @property
+    def storages(self) -> set[int]:
+        return set(np.unique(self.segments[self.segments[..., Field.ENTRIES] > 0, -1]).tolist())
+
+
+class Plan:
+    """The tables on the device. Spare pieces have no readers, and their programs end at once."""
+
+    def __init__(self, work: Work, shape: Shape, spare: bool = False) -> None:
+        self.shape, self.tile_size = shape, work.tile_size
+        self.layers = {layer: place for place, layer in enumerate(work.layers)}
+        self.storages = _variant(work.storages, shape.dtype)
+        pieces, self.parts = len(work.pieces), int(work.part_indptr[-1])
+        segments, readers = len(work.segments), len(work.readers)
+        if spare:
+            pieces = segments = PROGRAMS // shape.heads + 2 * max(shape.rows, segments)
+            pieces = max(pieces, len(work.pieces))
+            self.parts = readers = pieces * min(shape.rows, ceil(self.tile_size, shape.per_row))
+
+        def table(*sizes: int, dtype: torch.dtype) -> Tensor:
+            return torch.empty(*sizes, dtype=dtype, device=shape.device)
+
+        self.piece_count = pieces
+        # Never empty, so that each has an address.
+        self.pieces = table(pieces + 1, len(PieceField), dtype=torch.int32)
+        self.readers = table(readers + 1, 2, dtype=torch.int32)
+        self.part_indptr = table(shape.rows + 1, dtype=torch.int32)
+        self.segments = table(segments + 1, len(work.layers), FIELD_COUNT + 1, dtype=torch.int64)
+        self.keep_masks = table(readers + 1, len(work.layers), dtype=torch.int64)
+        self.write(work)
+
+    def has_room_for(self, work: Work) -> bool:
+        """Whether the same launches can do this work."""
+        return (
+            work.tile_size == self.tile_size
+            and work.layers in ([], list(self.layers))
+            and work.storages <= set(self.storages)
+            and len(work.pieces) <= self.piece_count
+            and work.part_indptr[-1] <= self.parts
+            and len(work.segments) < len(self.segments)
+            and len(work.readers) < len(self.readers)
+        )
+
+    @torch.inference_mode()
+    def write(self, work: Work) -> None:
+        """In place and in stream order, so launches that are under way still read the old."""
+        pieces = np.pad(work.pieces, ((0, len(self.pieces) - len(work.pieces)), (0, 0)))
+        for table, lines in (
+            (self.pieces, pieces),
+            (self.readers, work.readers),
+            (self.part_indptr, work.part_indptr),
+            (self.segments, work.segments),
+            (self.keep_masks, work.keep_masks),
+        ):
+            if len(lines):
+                table[: len(lines)].copy_(upload(lines, table.device, table.dtype))
+
+
+def plan_for(reads: Reads, shape: Shape) -> Plan | None:
+    """A plan for as long as `reads` lives. None if the kernel cannot read some segment."""
+    plans = _plans.setdefault(reads, {})
+    if shape not in plans:
+        plans[shape] = Plan(share_out(reads, shape), shape) if is_readable(reads) else None
+    return plans[shape]
+
+
+def is_readable(reads: Reads) -> bool:
+    return all(_table(stack) is not None for own in reads.stacks for stack in own)
+
+
+def ceil(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def _table(stack: SegmentStack) -> _StackTable | None:
+    if stack not in _tables:
+        _tables[stack] = None
+        if (addresses := address_table(stack)) is not None:
+            lines = addresses.numpy().swapaxes(0, 1)
+            data = lines[..., [Field.KEYS + SideField.DATA, Field.VALUES + SideField.DATA]]
+            if not (data % _ALIGNMENT).any():
+                longest = lines[..., Field.LONGEST_HEAD].max(1).tolist()
+                _tables[stack] = _StackTable(lines, longest)
+    return _tables[stack]
+
+
+def share_out(reads: Reads, shape: Shape, least_tile_size: int = SMALL_TILE) -> Work:
+    """The work on reads that are readable, in pieces of about equal size."""
+    every = [read for own in reads.by_depth for read in own]
+    tables = [[x for stack in read.stacks if (x := _table(stack))] for read in every]
+    most_queries = shape.per_row * max((len(read.rows) for read in every), default=1)
+    tile_size = LARGE_TILE if most_queries > 2 * SMALL_TILE else least_tile_size
+    tiles = [range(0, shape.per_row * len(read.rows), tile_size) for read in every]
+    entries = sum(len(own) * sum(x[0].longest) for own, x in zip(tiles, tables, strict=True))
+    split_size = max(SHORTEST_SPLIT, ceil(entries * shape.heads, PROGRAMS))
+
+    pieces: list[tuple[int, ...]] = []
+    readers: list[tuple[int, int]] = []
+    segments: list[np.ndarray] = []
+    masked: list[bool] = []  # for each of the segments
+    parts = [0] * shape.rows  # of each row, so far
+    for read, own_tiles, (table, *_) in zip(every, tiles, tables, strict=True):
+        part = 0
+        for lines, longest in zip(table.lines, table.longest, strict=True):
+            splits = ceil(longest, split_size)
+            # The tiles of a split run side by side, so they share its entries in the GPU's cache.
+            pieces += [
+                (len(readers), len(read.rows), first, len(segments), split, splits, part + split)
+                for split in range(splits)
+                for first in own_tiles
+            ]
+            segments.append(lines)
+            masked.append(any(stack.keep_masks is not None for stack in read.stacks))
+            part += splits
+        for row in read.rows:
+            readers.append((row, parts[row]))
+            parts[row] += part
+
+    part_indptr, layers = (
+        [0, *accumulate(parts)],
+        sorted(every[0].stacks[0].layers if every else []),
+    )
+    lines = np.array(segments, np.int64).reshape(len(segments), len(layers), FIELD_COUNT)
+    masks = [table.lines[0, :, Field.KEEP_MASK] for own in tables for table in own]
+    return Work(
+        np.array(pieces, np.int32).reshape(len(pieces), len(PieceField)),
+        np.array([(row, part_indptr[row] + part) for row, part in readers], np.int32),
+        np.array(part_indptr, np.int32),
+        np.dstack([lines, storages(lines, np.array(masked, bool)[:, None])]),
+        np.array(masks, np.int64),
+        layers,
+        tile_size,
+    )
+
+
+def _variant(needed: set[int], dtype: torch.dtype) -> tuple[int, ...]:
+    """The storages to compile the kernel for. Plain entries alone always get a kernel of their own.
+
+    Compiling takes seconds, and a sweep's rows bring storages in ever new mixtures. So a variant
+    that has all of these is used again.
+    """
+    needed = needed | {plain_storage(dtype)}  # as any tail may become a plain segment
+    known = [variant for variant in _variants if needed <= set(variant)]
+    if known and len(needed) > 1:
+        return min(known, key=len)
+    variant = tuple(sorted(needed))
+    if variant not in _variants:
+        _variants.append(variant)
+    return variant

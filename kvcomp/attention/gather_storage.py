@@ -1,0 +1,69 @@
+"""How a segment is stored, as one number. The Triton read kernel is compiled for a set of them.
+
+A *coding* is three digits: the `Format`, the index into `FLOAT_TYPES`, and the bits. A *storage*
+is eight: the coding of the keys, that of the values, 1 + the float type of the bias or else 0,
+and 1 if a keep mask applies. So 12412400 is 4-bit min-max with ends in bfloat16, on both sides.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvcomp.attention.addresses import FLOAT_TYPES, Field, Format, SideField
+from kvcomp.cache.codecs.base import Codec
+from kvcomp.cache.codecs.min_max import MinMaxCodec
+from kvcomp.cache.codecs.rotated import RotatedCodec
+from kvcomp.cache.coding import encode
+from kvcomp.cache.segment import SIDES, Segment
+from kvcomp.cache.stack import SegmentStack
+
+
+def storages(lines: np.ndarray, masked: np.ndarray) -> np.ndarray:
+    """Of each line of an address table."""
+    keys, values = (
+        100 * lines[..., side + SideField.FORMAT]
+        + 10 * lines[..., side + SideField.FLOAT_TYPE]
+        + lines[..., side + SideField.BITS]
+        for side in (Field.KEYS, Field.VALUES)
+    )
+    bias = (lines[..., Field.BIAS] != 0) * (1 + lines[..., Field.BIAS_FLOAT_TYPE])
+    return 100_000 * keys + 100 * values + 10 * bias + masked
+
+
+def plain_storage(dtype: torch.dtype) -> int:
+    return 1_001_000 * FLOAT_TYPES.index(dtype)
+
+
+def random_stack(
+    storage: int, heads: int, tokens: int, sizes: tuple[int, int], generator: torch.Generator
+) -> SegmentStack:
+    """Layer 0 in this storage, on the CPU. Its heads have evicted different entries."""
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(heads, *shape, generator=generator, device="cpu")
+
+    codings, bias_type, masked = divmod(storage // 100, 1000), storage // 10 % 10, storage % 10
+    keys, values = (
+        (normal(tokens, size) + normal(1, size)).to(FLOAT_TYPES[coding // 10 % 10])
+        for coding, size in zip(codings, sizes, strict=True)
+    )
+    positions = torch.arange(tokens, device="cpu").expand(heads, -1)
+    bias = normal(tokens).to(FLOAT_TYPES[bias_type - 1]) if bias_type else None
+    segment = Segment.pack(keys, values, positions, bias=bias)
+    for side, coding, vectors in zip(SIDES, codings, (keys, values), strict=True):
+        if (codec := _codec(coding, balance=(normal(vectors.shape[2]) / 4).exp())) is not None:
+            stored_as, encoded = encode(codec, vectors, positions)
+            assert encoded.scales is not None
+            codes, scales = encoded.codes.flatten(0, 1), encoded.scales.flatten(0, 1)
+            segment = segment.with_codes(side, stored_as, codes, scales)
+    segment = segment.select(normal(tokens).flatten() > -1.5)
+    keep_mask = normal(tokens).flatten()[: len(segment.keys)] > 0
+    return SegmentStack({0: (segment,)}, {0: keep_mask} if masked else None)
+
+
+def _codec(coding: int, balance: Tensor) -> Codec | None:
+    if coding // 100 == Format.MIN_MAX:
+        return MinMaxCodec(coding % 10, exact_ends=True)
+    if coding // 100 == Format.ROTATED:
+        return RotatedCodec(coding % 10, balance=balance)
+    return None
