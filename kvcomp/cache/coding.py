@@ -1,6 +1,6 @@
 """How the keys, or the values, of one segment are stored where that is not as the model does."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -28,9 +28,9 @@ class Coding:
         if self.channels is not None:
             yield self.channels
 
-    def to(self, device: torch.device) -> "Coding":
-        tables = {name: table.to(device) for name, table in self.tables.items()}
-        channels = None if self.channels is None else self.channels.to(device)
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "Coding":
+        tables = {name: move(table) for name, table in self.tables.items()}
+        channels = None if self.channels is None else move(self.channels)
         return replace(self, tables=tables, channels=channels)
 
     def decode(self, codes: Tensor, scales: Tensor | None, positions: Tensor) -> Tensor:
@@ -75,8 +75,7 @@ def are_alike(a: Coding | None, b: Coding | None) -> bool:
     """Whether entries in these two codings can lie in one segment."""
     if a is None or b is None:
         return a is b
-    same_tables = a.tables is b.tables or not (a.tables or b.tables)
-    return a.codec == b.codec and same_tables and a.channels is b.channels
+    return a.codec == b.codec and list(map(id, a.tensors())) == list(map(id, b.tensors()))
 
 
 def _marked(channels: Tensor, count: int) -> Tensor:

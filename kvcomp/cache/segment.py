@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import accumulate
 
 import torch
@@ -161,13 +162,6 @@ class Segment:
             columns[f"{side}.scales"] = scales
         return replace(self, columns=columns, codings={**self.codings, side: coding})
 
-    def to(self, device: torch.device) -> "Segment":
-        if self.keys.device == device:
-            return self
-        columns = {name: column.to(device) for name, column in self.columns.items()}
-        codings = {side: coding.to(device) for side, coding in self.codings.items()}
-        return Segment(columns, self.indptr.to(device), self.lengths, codings)
-
     def narrowed(self, channels: Tensor) -> "Segment":
         """With only the key channels that `[H, D]` marks, equally many in each head."""
         coding = Coding(int(channels[0].sum()), self.dtype, channels=channels)
@@ -254,6 +248,20 @@ Segments = tuple[Segment, ...]  # one layer's entries: a segment for each coding
 def narrow_positions(positions: Tensor, seen: int) -> Tensor:
     """In the narrowest type that a row of `seen` tokens allows."""
     return positions.to(torch.int16 if seen <= 2**15 else torch.int32)
+
+
+def on_device(segments: Segments, device: torch.device) -> Segments:
+    """What they share with each other stays shared."""
+    move = cache(lambda tensor: tensor.to(device))
+    return tuple(
+        Segment(
+            {name: move(column) for name, column in segment.columns.items()},
+            move(segment.indptr),
+            segment.lengths,
+            {side: coding.moved(move) for side, coding in segment.codings.items()},
+        )
+        for segment in segments
+    )
 
 
 def joined(segments: Sequence[Segment]) -> Segments:

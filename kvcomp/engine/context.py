@@ -6,6 +6,7 @@ from typing import Any
 
 from kvcomp.cache.measure import held_bytes
 from kvcomp.cache.row_table import Row
+from kvcomp.cache.segment import on_device
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.errors import Failure
 from kvcomp.model.caches import RecurrentStates
@@ -60,10 +61,8 @@ class Context:
         """Itself, unless it was loaded from a file or made on another device."""
         if all(x.keys.device == parts.device(i) for i, (x, *_) in self.stack.layers.items()):
             return self
-        segments = {
-            index: tuple(x.to(parts.device(index)) for x in self.stack.segments(index))
-            for index in self.stack.layers
-        }
+        stack = self.stack
+        segments = {i: on_device(stack.segments(i), parts.device(i)) for i in stack.layers}
         states = {
             index: {name: state.to(parts.device(index)) for name, state in own.items()}
             for index, own in self.recurrent_states.items()

@@ -28,6 +28,10 @@ def write(context: Context, path: Path) -> None:
             tensors |= {f"kept.{index}.{number}.{k}": x for k, x in _tensors_of(segment).items()}
     for index, states in context.recurrent_states.items():
         tensors |= {f"state.{index}.{name}": state for name, state in states.items()}
+    # Segments may share a codec's tables or their channels. Those are written, and counted, once.
+    first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
+    aliases = {k: first_names[id(x)] for k, x in tensors.items() if first_names[id(x)] != k}
+    tensors = {name: tensor for name, tensor in tensors.items() if name not in aliases}
     header = {
         "model": context.model,
         "shift": context.model_rope_offset,
@@ -39,6 +43,7 @@ def write(context: Context, path: Path) -> None:
         "decoding_press": context.decoding_press_name,
         "bits": context.bits,
         "segments": {i: [_codings_of(x) for x in segments] for i, segments in layers.items()},
+        "aliases": aliases,
         "pending": prompt.pending,
         "truncated": prompt.truncated,
     }
@@ -48,10 +53,9 @@ def write(context: Context, path: Path) -> None:
 def _tensors_of(segment: Segment) -> dict[str, Tensor]:
     tensors = {**segment.columns, "lengths": torch.tensor(segment.lengths, dtype=torch.int32)}
     for side, coding in segment.codings.items():
-        # Cloned, as segments may share these, and safetensors refuses tensors that do.
-        tensors |= {f"{side}.tables.{name}": x.clone() for name, x in coding.tables.items()}
+        tensors |= {f"{side}.tables.{name}": x for name, x in coding.tables.items()}
         if coding.channels is not None:
-            tensors[f"{side}.channels"] = coding.channels.clone()
+            tensors[f"{side}.channels"] = coding.channels
     return tensors
 
 
@@ -66,6 +70,7 @@ def read(path: Path) -> Context:
     version, tensors, header = read_any_version(path, _FORMAT, [1, _VERSION])
     if version == 1:
         tensors, header = upgraded(tensors, header)
+    tensors |= {alias: tensors[name] for alias, name in header["aliases"].items()}
     tokens = Tokens(tensors.pop("ids").long(), tensors.pop("spans"))
     dtype = getattr(torch, header["model"]["dtype"].removeprefix("torch."))
     layers = {

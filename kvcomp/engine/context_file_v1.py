@@ -13,7 +13,7 @@ from torch import Tensor
 from kvcomp.cache.codecs import bit_planes
 from kvcomp.cache.codecs.base import describe
 from kvcomp.cache.codecs.min_max import codec_for_bits
-from kvcomp.cache.segment import SIDES
+from kvcomp.cache.segment import SIDES, narrow_positions
 
 
 def upgraded(
@@ -33,9 +33,12 @@ def upgraded(
         elif name == "channels":
             new[place + "keys.channels"] = tensor
             own.setdefault("keys", {"size": int(tensor[0].sum()), "codec": None})
+        elif name == "positions":
+            new[place + name] = narrow_positions(tensor, len(tensors["ids"]))
         else:
             new[place + name] = tensor
-    return new, header | {"segments": {layer: [own] for layer, own in codings.items()}}
+    segments = {layer: [own] for layer, own in codings.items()}
+    return new, header | {"segments": segments, "aliases": {}}
 
 
 def _codes_and_ends(lines: Tensor, bits: int, size: int) -> tuple[Tensor, Tensor]:

@@ -150,7 +150,7 @@ def test_on_a_gpu_a_decode_step_waits_once():
 
 def test_sizes_are_measured_at_each_step_of_the_answer(bench):
     """Worked out by hand, for a context of 106 tokens, a question of 14 and an answer of 6."""
-    entry, segment = TOKEN_BYTES + 3 * 2 * 4, 3 * 3 * 4  # with positions; the offsets
+    entry, segment = TOKEN_BYTES + 3 * 2 * 2, 3 * 3 * 4  # with positions; the offsets
     query = 3 * (64 + 64) * 4  # and the hidden state, in three layers
     plans = bench.plans("x" * 100, [None, p.RKVPress(12, window_size=4, compression_interval=16)])
     decoding = bench.decoding(6, **ENDLESS)

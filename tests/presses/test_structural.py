@@ -166,7 +166,7 @@ def test_think_stores_narrower_keys(pipe, tmp_path):
 
     full, narrow = pipe.compress("x" * 500), pipe.compress("x" * 500, press=p.ThinKPress(0.75))
     assert narrow.cache_bytes / full.cache_bytes == pytest.approx(
-        (20 * 4 + 4) / (32 * 4 + 4), abs=1e-3
+        (20 * 4 + 2) / (32 * 4 + 2), abs=1e-3
     )
     narrow.save(tmp_path / "context")
     loaded = kvcomp.CompressedContext.load(tmp_path / "context")

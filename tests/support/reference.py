@@ -8,6 +8,7 @@ import contextlib
 import copy
 
 import torch
+import transformers
 
 
 def attention_modules(model):
@@ -49,6 +50,34 @@ def reference_logits(model, ids, evictions=(), **inputs):
         for module in attention_modules(model).values():
             hooks.enter_context(module.register_forward_pre_hook(hide, with_kwargs=True))
         return model(**inputs, use_cache=False).logits[0]
+
+
+@torch.no_grad()
+def reference_logits_over(model, stored, length, ids):
+    """`[tokens, vocabulary]` for `ids` after a context of `length` tokens that a press has edited.
+
+    `stored[layer]` has the `keys`, `values`, `positions` and `bias` that the press left, decoded.
+    """
+    model, cache, added = eager_twin(model), transformers.DynamicCache(), {}
+    for index, layer in stored.items():
+        heads, slots = (layer.positions >= 0).nonzero().T
+        places = heads, layer.positions[heads, slots]
+        keys, values = (torch.zeros(len(x), length, x.shape[2]) for x in (layer.keys, layer.values))
+        keys[places], values[places] = (x[heads, slots].float() for x in (layer.keys, layer.values))
+        cache.update(keys[None], values[None], index)
+        added[index] = torch.zeros(len(keys), length + len(ids))
+        added[index][:, :length] = -torch.inf
+        added[index][places] = layer.bias[heads, slots].float()
+
+    def add(module, args, kwargs):
+        own = added[module.layer_idx]
+        own = own.repeat_interleave(model.config.num_attention_heads // len(own), 0)
+        return args, {**kwargs, "attention_mask": kwargs["attention_mask"] + own[:, None]}
+
+    for module in attention_modules(model).values():
+        module.register_forward_pre_hook(add, with_kwargs=True)
+    name = "past_key_values" if transformers.__version__ == "5.17.0" else "cache"
+    return model(ids[None], **{name: cache}).logits[0]
 
 
 def reference_greedy(model, ids, evictions, count, **inputs):

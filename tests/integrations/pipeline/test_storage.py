@@ -38,7 +38,7 @@ def test_a_context_from_a_batch_holds_only_its_own_bytes(pipe):
     short, _ = pipe.compress([CONTEXT, CONTEXT * 9], press=headwise(), batch_size=2)
     alone = pipe.compress(CONTEXT, press=headwise())
     assert sum(reachable_storages(short).values()) == sum(reachable_storages(alone).values())
-    assert alone.cache_bytes == 3 * (40 * (2 * 16 * 4 + 4) + 3 * 4)
+    assert alone.cache_bytes == 3 * (40 * (2 * 16 * 4 + 2) + 3 * 4)
 
 
 @pytest.mark.parametrize(
