@@ -1,6 +1,6 @@
 """The rows of a batch: the segments that each one reads, and its own tail."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -18,6 +18,8 @@ from kvcomp.model.caches import RecurrentStates
 # tails of all rows, and a row's entries are copied once in this many steps.
 TAIL_LIMIT = 256
 _LEAST_ROOM = 16
+
+Tails = dict[int, tuple[Tensor, Tensor]]  # by layer: keys and values [slots, H, room, D]
 
 
 @dataclass(eq=False)
@@ -46,7 +48,8 @@ class RowTable:
 
     def __init__(self) -> None:
         self.rows: list[Row] = []
-        self._tails: dict[int, tuple[Tensor, Tensor]] = {}
+        self._tails: Tails = {}
+        self._fixed = False  # if so, the buffers do not shrink
         self._reads = NO_READS
 
     def add(self, row: Row) -> None:
@@ -75,7 +78,7 @@ class RowTable:
             moved = tail.index_select(0, sources)
             # Unused slots are masked, but a zero weight does not cancel a NaN that a row left.
             tail.index_fill_(0, vacated, 0).index_copy_(0, targets, moved)
-            if count <= len(tail) // 2:
+            if count <= len(tail) // 2 and not self._fixed:
                 with suppress(torch.OutOfMemoryError):  # the larger buffer serves as well
                     return tail[:count].clone()
             return tail
@@ -100,19 +103,44 @@ class RowTable:
         """Put new entries `[tokens, H, D]` into the tails, and return the layer's two buffers."""
         old = self._tails.get(layer)
         if old is None or len(old[0]) < len(self.rows) or old[0].shape[2] < longest:
-            self._tails[layer] = self._grown(old, keys, values, longest)
+            if old is None:
+                heads, key_size, value_size = *keys.shape[1:], values.shape[2]
+                old = (
+                    keys.new_empty(0, heads, 0, key_size),
+                    values.new_empty(0, heads, 0, value_size),
+                )
+            room = old[0].shape[2]
+            if room < longest:
+                room = min(TAIL_LIMIT, longest + max(_LEAST_ROOM, longest // 2))
+            self._tails[layer] = _grown(old, len(self.rows), room)
         tail_keys, tail_values = self._tails[layer]
         tail_keys[slots, :, columns], tail_values[slots, :, columns] = keys, values
         return tail_keys, tail_values
 
-    def _grown(
-        self, old: tuple[Tensor, Tensor] | None, keys: Tensor, values: Tensor, longest: int
-    ) -> tuple[Tensor, Tensor]:
-        slots, room = (0, 0) if old is None else (len(old[0]), old[0].shape[2])
-        if room < longest:
-            room = min(TAIL_LIMIT, longest + max(_LEAST_ROOM, longest // 2))
-        slots = max(slots, len(self.rows))
-        grown = [x.new_zeros(slots, x.shape[1], room, x.shape[2]) for x in (keys, values)]
-        for new, held in zip(grown, old or (), strict=False):
-            new[: len(held), :, : held.shape[2]] = held
-        return grown[0], grown[1]
+    # For CUDA graphs, which hold the buffers' addresses.
+
+    def has_all_layers(self, layers: Iterable[int]) -> bool:
+        return all(layer in self._tails for layer in layers)
+
+    def fix_tails(self, slots: int, room: int) -> Tails:
+        """Grow the buffers to at least this size, and keep them from shrinking."""
+        for layer, old in self._tails.items():
+            if len(old[0]) < slots or old[0].shape[2] < room:
+                self._tails[layer] = _grown(old, slots, room)
+        self._fixed = True
+        return dict(self._tails)
+
+    def has_tails(self, tails: Tails) -> bool:
+        """Whether these are still the buffers. More rows or longer tails replace them."""
+        return all(self._tails[layer][0] is keys for layer, (keys, _) in tails.items())
+
+    def release_tails(self) -> None:
+        self._fixed = False
+
+
+def _grown(old: tuple[Tensor, Tensor], slots: int, room: int) -> tuple[Tensor, Tensor]:
+    slots, room = max(slots, len(old[0])), max(room, old[0].shape[2])
+    keys, values = (x.new_zeros(slots, x.shape[1], room, x.shape[3]) for x in old)
+    for new, held in zip((keys, values), old, strict=True):
+        new[: len(held), :, : held.shape[2]] = held
+    return keys, values

@@ -32,8 +32,10 @@ class Engine:
         parts: ModelParts,
         backend: str | None = None,
         keep_going: bool = False,
+        cuda_graphs: bool = True,
     ) -> None:
-        self.runtime = Runtime(parts, backend or backend_for(parts.attention_name), keep_going)
+        backend = backend or backend_for(parts.attention_name)
+        self.runtime = Runtime(parts, backend, keep_going, cuda_graphs)
 
     def generate(
         self,

@@ -26,6 +26,7 @@ class Runtime:
     parts: ModelParts
     backend: str
     keep_going: bool  # whether an error ends only the requests that it belongs to
+    cuda_graphs: bool  # whether steps are replayed from graphs where they can be
     _prepared: dict[int, Press] = field(default_factory=dict)
 
     @cached_property

@@ -81,6 +81,7 @@ class Options:
     use_chat_template: bool | None = None  # None: on, or likewise
     split_special_tokens: bool = True
     backend: str | None = None
+    cuda_graphs: bool = True
     cache: Any = None
     generation: dict[str, Any] = field(default_factory=dict)
 
@@ -109,6 +110,8 @@ class Options:
         check_is_press(self.press)
         check_backend(self.backend)
         check_bits(self.bits)
+        if not isinstance(self.cuda_graphs, bool):
+            raise TypeError(f"cuda_graphs must be True or False; got {self.cuda_graphs!r}.")
         check_count("max_new_tokens", self.max_new_tokens)
         if self.max_context_length is not None:
             check_count("max_context_length", self.max_context_length, least=1)

@@ -41,7 +41,8 @@ class Run:
         self.lock = lock_of(parts)
         with self.lock:  # another thread's step hides the model's own back end
             check_no_press_is_on(parts)
-            self.engine = Engine(parts, options.backend or backend_in_force(parts))
+            backend = options.backend or backend_in_force(parts)
+            self.engine = Engine(parts, backend, cuda_graphs=options.cuda_graphs)
         self._sequences = options.sequences(parts.root)
         self._generation = {k: x for k, x in options.generation.items() if k != "streamer"}
         self._has_callers_own = any(self._generation.get(name) for name in _CALLERS_OWN)
