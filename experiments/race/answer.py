@@ -4,23 +4,91 @@ import itertools
 import statistics
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 import transformers
 
-from experiments.race.job import Job
+from experiments.race.job import FIRST_CALL_CHARACTERS, Job, Measures
 from experiments.race.meters import now
 from experiments.race.side import Side
 from experiments.race.tally import Tally
 from experiments.race.turns import take_turn
 
 _MLP_TOKENS = 8192
+_ONLY_TO_COMPRESS = ("bits", "prefill_chunk_size")
+_ONLY_TO_ASK = ("cuda_graphs",)
 
 
-class _Rounds:
-    """Times each forward call. That waits for the device, so no other kind of event does it."""
+def answer(side: Side, job: Job) -> None:
+    {"kvpress": _peer_answers, "stock": _stock_answers}.get(side.name, _our_answers)(side, job)
+
+
+def _our_answers(side: Side, job: Job) -> None:
+    ask = _our_asker(side, job, job.options)
+    variants = {name: _our_asker(side, job, job.options | x) for name, x in job.variants.items()}
+    take_turn()
+    while True:
+        take_turn(ask(), {name: ask_variant() for name, ask_variant in variants.items()})
+
+
+def _our_asker(side: Side, job: Job, options: dict[str, Any]) -> Callable[[], Measures]:
+    """Compress the context and warm up. What is returned runs a round."""
+    to_compress = {name: x for name, x in options.items() if name not in _ONLY_TO_ASK}
+    to_ask = {name: x for name, x in options.items() if name not in _ONLY_TO_COMPRESS}
+    compress = partial(
+        side.pipe.compress, press=side.press(job.presses[0], job.ratios[0]), **to_compress
+    )
+    with Tally(side) as tally:
+        context = compress(job.contexts[0])
+    tally.check_read(job.context_tokens[0])
+    ask = partial(_ask_one if len(job.questions) == 1 else _ask_many, side, **to_ask)
+    if job.warm_up:
+        ask(job, context)
+    else:
+        ask(replace(job, new_tokens=2), compress(job.contexts[0][:FIRST_CALL_CHARACTERS]))
+    return partial(ask, job, context)
+
+
+def _ask_one(side: Side, job: Job, context: Any, **options: Any) -> Measures:
+    """A step is the time from one token to the next, as a replayed CUDA graph calls no hook."""
+    clock, start = _TokenClock(), now()
+    side.pipe(
+        context, questions=job.questions, max_new_tokens=job.new_tokens, streamer=clock, **options
+    )
+    seconds, written = now() - start, len(clock.arrivals)
+    assert written == job.new_tokens, f"It wrote {written} tokens, not {job.new_tokens}."
+    steps = [later - earlier for earlier, later in itertools.pairwise(clock.arrivals)]
+    return {"seconds": seconds, "step": statistics.median(steps)}
+
+
+def _ask_many(side: Side, job: Job, context: Any, **options: Any) -> Measures:
+    with Tally(side) as tally:
+        start = now()
+        side.pipe(context, questions=job.questions, max_new_tokens=job.new_tokens, **options)
+        seconds = now() - start
+    tally.check_written(len(job.questions), job.new_tokens)
+    return {"seconds": seconds}
+
+
+class _TokenClock:
+    """A streamer that notes when each token arrives."""
+
+    def __init__(self) -> None:
+        self.arrivals: list[float] = []
+
+    def put(self, tokens: torch.Tensor) -> None:
+        if tokens.numel():  # the prompt comes first, and is empty
+            self.arrivals.append(now())
+
+    def end(self) -> None:
+        pass
+
+
+class _HookedRounds:
+    """For kvpress and the stock model: a step is the time from one forward call to the next."""
 
     def __init__(self, job: Job, tally: Tally) -> None:
         self._job, self._tally, self._warming_up = job, tally, job.warm_up
@@ -29,8 +97,8 @@ class _Rounds:
     def note_call(self, tokens: int) -> None:
         self._starts.append((now(), tokens))
 
-    def prefill_over(self) -> None:
-        self._tally.check_read(self._job.context_tokens[0])
+    def prefill_over(self, tokens: int) -> None:
+        self._tally.check_read(tokens)
         self._clear()
         if not self._warming_up:
             take_turn()
@@ -49,28 +117,16 @@ class _Rounds:
         self._tally.clear()
 
 
-def answer(side: Side, job: Job, tally: Tally) -> None:
-    rounds = _Rounds(job, tally)
-    if side.name == "kvpress":
-        _answer_in_one_call(side, job, tally, rounds)
-        return
-    ask = _stock_asker(side, job) if side.name == "stock" else _our_asker(side, job)
-    rounds.prefill_over()
-    tally.before_call = rounds.note_call
-    while True:
-        ask()
-        rounds.round_over()
-
-
-def _answer_in_one_call(side: Side, job: Job, tally: Tally, rounds: _Rounds) -> None:
+def _peer_answers(side: Side, job: Job) -> None:
     """kvpress keeps no context between calls, so it waits for its turns in mid-call."""
-    numbers = itertools.count()
+    numbers, tally = itertools.count(), Tally(side)
+    rounds = _HookedRounds(job, tally)
 
     def before_call(tokens: int) -> None:
         is_question = 1 < tokens < job.context_tokens[0]
         if is_question:
             if (number := next(numbers)) == 0:
-                rounds.prefill_over()
+                rounds.prefill_over(job.context_tokens[0])
             elif number % len(job.questions) == 0:
                 rounds.round_over()
         rounds.note_call(tokens)
@@ -78,30 +134,30 @@ def _answer_in_one_call(side: Side, job: Job, tally: Tally, rounds: _Rounds) -> 
     tally.before_call = before_call
     questions = job.questions * (job.warm_up + job.rounds + 1)  # a round ends as the next begins
     press = side.press(job.presses[0], job.ratios[0])
-    side.pipe(job.contexts[0], questions=questions, press=press, max_new_tokens=job.new_tokens)
-
-
-def _our_asker(side: Side, job: Job) -> Callable[[], Any]:
-    press = side.press(job.presses[0], job.ratios[0])
-    context = side.pipe.compress(job.contexts[0], press=press, **job.options)
-    options = {"max_new_tokens": job.new_tokens, **job.options}
-    return lambda: side.pipe(context, questions=job.questions, **options)
+    with tally:
+        side.pipe(job.contexts[0], questions=questions, press=press, max_new_tokens=job.new_tokens)
 
 
 @torch.no_grad()
-def _stock_asker(side: Side, job: Job) -> Callable[[], Any]:
+def _stock_answers(side: Side, job: Job) -> None:
+    """Without the context, its cache holds only the first token of the chat template."""
     [context], [tokens] = job.contexts, job.context_tokens
-    with _mlps_in_pieces(side.model):
-        output = side.model.base_model(side.prompt_ids(context)[None, :tokens], use_cache=True)
-    [(keyword, cache)] = [x for x in output.items() if isinstance(x[1], transformers.Cache)]
+    if not job.stock_reads_context:
+        context, tokens = "", 1
     prompts = [side.prompt_ids(context, question)[None] for question in job.questions]
-
-    def ask() -> None:
-        for ids in prompts:
-            side.model.generate(ids, **{keyword: cache}, max_new_tokens=job.new_tokens)
-            cache.crop(tokens - cache.get_seq_length())
-
-    return ask
+    with Tally(side) as tally:
+        rounds = _HookedRounds(job, tally)
+        with _mlps_in_pieces(side.model):
+            output = side.model.base_model(prompts[0][:, :tokens], use_cache=True)
+        [(keyword, cache)] = [x for x in output.items() if isinstance(x[1], transformers.Cache)]
+        del output  # the hidden states of all tokens
+        rounds.prefill_over(tokens)
+        tally.before_call = rounds.note_call
+        while True:
+            for ids in prompts:
+                side.model.generate(ids, **{keyword: cache}, max_new_tokens=job.new_tokens)
+                cache.crop(tokens - cache.get_seq_length())
+            rounds.round_over()
 
 
 @contextmanager

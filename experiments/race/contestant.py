@@ -12,12 +12,12 @@ from experiments.race import turns
 from experiments.race.answer import answer
 from experiments.race.installs import check_imported_from
 from experiments.race.job import OUR_SIDES, Entry, Job
+from experiments.race.operations import operations
 from experiments.race.prefill import prefill
 from experiments.race.side import Side
 from experiments.race.sweep import sweep
-from experiments.race.tally import Tally
 
-_KINDS = {"answer": answer, "prefill": prefill, "sweep": sweep}
+_KINDS = {"answer": answer, "operations": operations, "prefill": prefill, "sweep": sweep}
 
 
 def serve(entry: Entry) -> None:
@@ -31,8 +31,8 @@ def serve(entry: Entry) -> None:
 
 
 def _run(side: Side, job: Job) -> None:
-    with Tally(side.name, side.model) as tally, suppress(turns.EventOver):
-        _KINDS[job.kind](side, job, tally)
+    with suppress(turns.EventOver):
+        _KINDS[job.kind](side, job)
 
 
 if __name__ == "__main__":

@@ -23,11 +23,24 @@ _RATIOS = [0.25, 0.5, 0.75, 0.9]
 _NO_STOCK = (*OUR_SIDES, "kvpress")
 _NO_PEER = (*OUR_SIDES, "stock")
 _TIME_AND_MEMORY = ("seconds", "megabytes")
+_US_AND_PEER = ("kvcomp", "kvpress")
+_US_AND_STOCK = ("kvcomp", "stock")
+_FOUR_BITS = {"4-bit": {"bits": 4}}
+
+
+@dataclass(frozen=True)
+class Target:
+    """A bound on the ratio of two lanes' medians. A lane is a side, or a variant of one."""
+
+    lane: str
+    over: str
+    bound: float
+    at_least: bool = False  # or else at most
 
 
 @dataclass(frozen=True)
 class Event:
-    kind: str  # "sweep", "prefill" or "answer"
+    kind: str  # "sweep", "prefill", "answer" or "operations"
     context_tokens: list[int]  # of each context, the chat template's included
     presses: list[str]
     ratios: list[float]  # none, for a press that has a budget in its config
@@ -40,6 +53,11 @@ class Event:
     rows: int = 1  # for each context: in a prefill, and in the stock side's batch of a sweep
     options: dict[str, Any] = field(default_factory=dict)  # for our pipeline
     overrides: list[str] = field(default_factory=list)  # for the command, never the earlier one
+    # Further options, by name. In an answer event our sides also run each, in every round.
+    variants: dict[str, dict[str, Any]] = field(default_factory=dict)
+    stock_reads_context: bool = True  # in an answer event; if not, it gets the question alone
+    peer_runs_baseline: bool = False  # in a sweep; our command always does
+    target: Target | None = None  # on the first measure that is shown
 
 
 def _decode(
@@ -52,11 +70,14 @@ def _alone(kind: str, tokens: list[int], ratios: list[float], **own: Any) -> Eve
     return Event(kind, tokens, ["ada_snapkv"], ratios, _TIME_AND_MEMORY, OUR_SIDES, **own)
 
 
-def _decoding_sweep(contexts: int) -> Event:
+def _decoding_sweep(contexts: int, sides: tuple[str, ...], target: Target | None = None) -> Event:
     """R-KV and the baseline, so two rows for each context."""
-    return Event(
-        "sweep", _unequal(230, contexts), ["rkv"], [], sides=_NO_PEER, new_tokens=48, rows=2
-    )
+    own: dict[str, Any] = {"new_tokens": 48, "rows": 2, "peer_runs_baseline": True}
+    return Event("sweep", _unequal(230, contexts), ["rkv"], [], sides=sides, target=target, **own)
+
+
+def _faster_than_peer(times: float) -> Target:
+    return Target("kvpress", "kvcomp", times, at_least=True)
 
 
 def _unequal(tokens: int, count: int) -> list[int]:
@@ -64,12 +85,44 @@ def _unequal(tokens: int, count: int) -> list[int]:
     return [tokens - 16 + 13 * index % 32 for index in range(count)]
 
 
-def cpu_events(contexts: int | None = None) -> dict[str, Event]:
-    short, long = 4096, 7900
+def cpu_events(contexts: int | None = None, scale: float = 1) -> dict[str, Event]:
+    """Those with a target come first, and of them the quick ones."""
+    short, long = int(4096 * scale), int(7900 * scale)
     four = ["knorm", "keydiff", "snapkv", "ada_snapkv"]
+    near_stock = Target("kvcomp", "stock", 1.15)
     return {
-        "sweep": Event("sweep", [short], four, _RATIOS, _TIME_AND_MEMORY),
-        "decoding_sweep": _decoding_sweep(contexts or 16),
+        "operations": Event(
+            "operations",
+            [128] * 8,
+            ["ada_snapkv"],
+            [0.5],
+            ("operations",),
+            _NO_PEER,
+            target=near_stock,
+        ),
+        "decode_vs_empty": _decode(
+            int(7800 * scale),
+            "ada_snapkv",
+            0.9,
+            _US_AND_STOCK,
+            stock_reads_context=False,
+            target=near_stock,
+        ),
+        "decode_4bit": _decode(
+            short,
+            "ada_snapkv",
+            0.5,
+            ("kvcomp",),
+            variants=_FOUR_BITS,
+            target=Target("kvcomp 4-bit", "kvcomp", 1.1),
+        ),
+        "decoding_sweep": _decoding_sweep(
+            contexts or 16, _NO_PEER, Target("kvcomp", "stock", 1.25)
+        ),
+        "sweep": Event(
+            "sweep", [short], four, _RATIOS, _TIME_AND_MEMORY, target=_faster_than_peer(12)
+        ),
+        "decoding_sweep_64": _decoding_sweep(contexts or 64, _US_AND_PEER, _faster_than_peer(8)),
         "decode_ada_0.9": _decode(long, "ada_snapkv", 0.9),
         "decode_ada_0.5": _decode(long, "ada_snapkv", 0.5, _NO_STOCK),
         "decode_knorm_0.9": _decode(long, "knorm", 0.9, _NO_STOCK),
@@ -99,24 +152,32 @@ def scaling_events(contexts: int | None = None) -> dict[str, Event]:
     }
 
 
-def gpu_events(
-    contexts: int | None = None, scale: float = 1, backend: str = "flash_attention_2"
-) -> dict[str, Event]:
-    """The sweeps leave the back end to the command."""
+def gpu_events(contexts: int | None = None, scale: float = 1) -> dict[str, Event]:
+    """Those with a target come first. All leave the back end to the default."""
     swept = max(int(4096 * scale), 128)  # longer than SnapKV's window
+    short, long = int(32_768 * scale), int(130_048 * scale)
     three = ["knorm", "snapkv", "ada_snapkv"]
-    events = {
-        "sweep_4k": Event("sweep", [swept] * (contexts or 8), three, [0.5, 0.9]),
-        "decoding_sweep": _decoding_sweep(contexts or 64),
+    no_graphs = {"no graphs": {"cuda_graphs": False}}
+    chunked = {"prefill_chunk_size": int(4096 * scale)}
+    return {
+        "decode_128k": _decode(long, "ada_snapkv", 0.9, target=_faster_than_peer(3)),
+        "sweep_4k": Event(
+            "sweep", [swept] * (contexts or 8), three, [0.5, 0.9], target=_faster_than_peer(15)
+        ),
+        "decode_4bit_32k": _decode(short, "ada_snapkv", 0.5, ("kvcomp",), variants=_FOUR_BITS),
+        "no_graphs_32k": _decode(short, "ada_snapkv", 0.9, ("kvcomp",), variants=no_graphs),
+        "decode_32k": _decode(short, "ada_snapkv", 0.9),
+        "decoding_sweep": _decoding_sweep(contexts or 64, _NO_PEER),
+        "chunked_32k": _alone("prefill", [short], [0.9], options=chunked),
+        "chunked_128k": _alone("prefill", [long], [0.9], options=chunked),
     }
-    options = {"backend": backend}
-    chunked = {**options, "prefill_chunk_size": int(4096 * scale)}
-    for name, tokens in (("32k", int(32_768 * scale)), ("128k", int(130_048 * scale))):
-        events[f"decode_{name}"] = _decode(tokens, "ada_snapkv", 0.9, options=options)
-        events[f"chunked_{name}"] = _alone("prefill", [tokens], [0.9], options=chunked)
-    return events
 
 
-def rehearsal_events(contexts: int | None = None) -> dict[str, Event]:
+def cpu_rehearsal_events(contexts: int | None = None) -> dict[str, Event]:
+    """The CPU's events, at a size that only shows that they run."""
+    return cpu_events(contexts or 3, 1 / 16)
+
+
+def gpu_rehearsal_events(contexts: int | None = None) -> dict[str, Event]:
     """The GPU's events, at a size for a CPU."""
-    return gpu_events(contexts or 3, 1 / 64, "sdpa")
+    return gpu_events(contexts or 3, 1 / 64)

@@ -6,6 +6,11 @@ from typing import Any
 SIDES = ("kvcomp", "earlier", "kvpress", "stock")
 OUR_SIDES = SIDES[:2]  # kvcomp as it is, and as it was
 
+Measures = dict[str, float]  # of one round, such as {"seconds": 1.5}
+
+# Of a context, for a first call that imports and compiles what an event needs: about 200 tokens.
+FIRST_CALL_CHARACTERS = 1200
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -33,6 +38,10 @@ class Job:
     new_tokens: int
     rows: int
     options: dict[str, Any]
+    variants: dict[str, dict[str, Any]]
+    stock_reads_context: bool
+    peer_runs_baseline: bool
     overrides: list[str]
     rounds: int
     warm_up: bool  # whether untimed work of the event's own kind comes first
+    split_peer: bool  # whether kvpress's calls in a sweep are dealt out over the rounds

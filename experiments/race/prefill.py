@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from experiments.race.job import Job
+from experiments.race.job import FIRST_CALL_CHARACTERS, Job
 from experiments.race.meters import measured
 from experiments.race.side import Side
 from experiments.race.tally import Tally
@@ -13,15 +13,16 @@ from experiments.race.turns import take_turn
 _WARM_UP_CHUNKS = 3
 
 
-def prefill(side: Side, job: Job, tally: Tally) -> None:
+def prefill(side: Side, job: Job) -> None:
     [context], [tokens] = job.contexts, job.context_tokens
+    characters = FIRST_CALL_CHARACTERS
     if job.warm_up:
         share = _WARM_UP_CHUNKS * job.options.get("prefill_chunk_size", tokens) / tokens
-        _read(side, job, context[: int(share * len(context))])
+        characters = int(share * len(context))
+    _read(side, job, context[:characters])
     take_turn()
     while True:
-        tally.clear()
-        with measured() as result:
+        with Tally(side) as tally, measured() as result:
             _read(side, job, context)
         tally.check_read(tokens * job.rows)
         take_turn(result)

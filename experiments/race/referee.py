@@ -1,23 +1,34 @@
 """Starting the sides' processes, and giving them their turns. `turns` is the other end."""
 
 import json
+import math
 import os
+import select
 import subprocess
 import sys
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from experiments.race.installs import ROOT
-from experiments.race.job import OUR_SIDES, Entry, Job
+from experiments.race.job import OUR_SIDES, Entry, Job, Measures
 
-Results = dict[str, list[dict[str, float]]]  # each side's measures, round by round
+_SECONDS_TO_FINISH = 10  # that a side gets to leave an event, even if its time is up
+
+
+@dataclass
+class Outcome:
+    """Of one event. A lane is a side, or a variant of one, such as "kvcomp 4-bit"."""
+
+    lanes: dict[str, list[Measures]] = field(default_factory=dict)  # round by round
+    problems: list[str] = field(default_factory=list)
 
 
 class SideError(Exception):
-    """A side's process has ended. The message is its log."""
+    """A side's process has ended, or ran out of time. The last line of the message says why."""
 
 
 class SideProcess:
@@ -37,10 +48,13 @@ class SideProcess:
                 text=True,
             )
 
-    def ask(self, order: Any) -> Any:
-        """Send an order, and wait until it has been carried out."""
+    def ask(self, order: Any, deadline: float) -> Any:
+        """Send an order, and wait until it has been carried out. See `time.monotonic`."""
         with suppress(BrokenPipeError):  # then no reply comes either
             print(json.dumps(order), file=self._process.stdin, flush=True)
+        seconds = None if deadline == math.inf else max(0, deadline - time.monotonic())
+        if not select.select([self._process.stdout], [], [], seconds)[0]:
+            raise SideError("It overran the event's time budget.")
         if reply := self._process.stdout.readline():
             return json.loads(reply)
         status = self._process.wait()
@@ -58,37 +72,66 @@ class Referee:
         self._running: dict[str, SideProcess] = {}
         self.ours_failed = False
 
-    def start(self, sides: Iterable[str]) -> list[str]:
-        """Those that are not running load their models at the same time. Returns who is ready."""
-        sides = list(sides)
-        starting = [side for side in sides if side not in self._running]
-        for side in starting:
-            self._running[side] = SideProcess(*self._entries[side])
-        self._ask_each(starting, "load")
-        return [side for side in sides if side in self._running]
+    def race(
+        self,
+        job: Job,
+        sides: list[str],
+        on_round: Callable[[int, dict[str, Measures]], None],
+        seconds: float = math.inf,
+    ) -> Outcome:
+        """Each side sets up alone. Then they take turns, so that noise hits all alike.
 
-    def race(self, job: Job, sides: Iterable[str]) -> Results:
-        """Each side sets up alone. Then they take turns, so that noise hits all alike."""
-        sides = self.start(sides)
-        self._ask_each(sides, asdict(job))
-        rounds = [self._ask_each(sides, "round") for _ in range(job.rounds)]
-        return {side: [x[side] for x in rounds] for side in self._ask_each(sides, "finish")}
+        After `seconds` the event ends, with the rounds that it has.
+        """
+        outcome, deadline = Outcome(), time.monotonic() + seconds
+        self._start(sides, deadline, outcome)
+        ready = self._ask_each(sides, asdict(job), deadline, outcome)
+        for number in range(1, job.rounds + 1):
+            lanes = {
+                f"{side} {variant}".strip(): measures
+                for side, reply in self._ask_each(ready, "round", deadline, outcome).items()
+                for variant, measures in reply.items()
+            }
+            for lane, measures in lanes.items():
+                outcome.lanes.setdefault(lane, []).append(measures)
+            if lanes:
+                on_round(number, lanes)
+        self._ask_each(
+            ready, "finish", max(deadline, time.monotonic() + _SECONDS_TO_FINISH), outcome
+        )
+        return outcome
 
     def stop(self) -> None:
         while self._running:
             self._running.popitem()[1].stop()
 
-    def _ask_each(self, sides: list[str], order: Any) -> dict[str, Any]:
+    def _start(self, sides: list[str], deadline: float, outcome: Outcome) -> None:
+        """Those that are not running load their models at the same time."""
+        starting = [side for side in sides if side not in self._running]
+        for side in starting:
+            self._running[side] = SideProcess(*self._entries[side])
+        loaded = self._ask_each(starting, "load", deadline, outcome)
+        for side in starting:
+            if side in self._running and side not in loaded:
+                self._running.pop(side).stop()
+
+    def _ask_each(
+        self, sides: Iterable[str], order: Any, deadline: float, outcome: Outcome
+    ) -> dict[str, Any]:
         """One after the other. A side that fails is out, until the next event starts it again."""
         replies = {}
         for side in [side for side in sides if side in self._running]:
+            if time.monotonic() >= deadline:
+                if not outcome.problems:
+                    outcome.problems.append("The event overran its time budget.")
+                break
             try:
-                replies[side] = self._running[side].ask(order)
+                replies[side] = self._running[side].ask(order, deadline)
             except SideError as error:
                 self._running.pop(side).stop()
                 if side in OUR_SIDES:
                     self.ours_failed = True
                     print(str(error)[-3000:], file=sys.stderr)
                 reason = str(error).rpartition("\n")[2]
-                print(f"{side} failed, and is left out: {reason}", flush=True)
+                outcome.problems.append(f"{side} failed, and is left out: {reason}")
         return replies

@@ -1,4 +1,7 @@
-"""The peer's environment, the model folder and the text that all sides share."""
+"""The peer's environment, the model folder and the text that all sides share.
+
+`python -m experiments.race.setup` installs kvpress, which needs the network.
+"""
 
 import random
 import subprocess
@@ -11,7 +14,10 @@ import transformers
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from experiments.race.installs import ROOT
+
 PEER = "kvpress==0.5.5"
+PEER_FOLDER = ROOT / ".venv" / "peer"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA_8B = {
     "vocab_size": 128_256,
@@ -87,3 +93,7 @@ def context_of(tokenizer: Any, tokens: int, seed: int = 0) -> str:
     return tokenizer.decode(
         tokenizer.encode(text, add_special_tokens=False, verbose=False)[: tokens - opening]
     )
+
+
+if __name__ == "__main__":
+    print(f"{PEER} runs with {peer_python(PEER_FOLDER, install=True)}")

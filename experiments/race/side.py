@@ -5,12 +5,15 @@ from typing import Any
 
 import torch
 import transformers
+import yaml
 
 from experiments.race.events import QUESTION
+from experiments.race.installs import ROOT
 from experiments.race.job import Entry
 
 _TASK = "kv-press-text-generation"
 _CLASSES = {"knorm": "Knorm", "keydiff": "KeyDiff", "snapkv": "SnapKV", "kvzip": "KVzip"}
+_RKV = yaml.safe_load((ROOT / "configs/press/rkv.yaml").read_text())
 
 
 class Side:
@@ -33,6 +36,22 @@ class Side:
         if name == "ada_snapkv":
             return self._presses.AdaKVPress(self.press("snapkv", ratio))
         return getattr(self._presses, f"{_CLASSES[name]}Press")(compression_ratio=ratio)
+
+    def like_rkv(self, context_tokens: int) -> Any:
+        """kvpress has no R-KV. This keeps as many tokens, at the same moments, and by SnapKV's
+        score, which is R-KV's without its costlier half, the redundancy of keys.
+        """
+        rkv, presses = _RKV, self._presses
+        window = {name: rkv[name] for name in ("window_size", "kernel_size")}
+        ratio = max(0, 1 - (rkv["budget"] + 0.5) / context_tokens)  # it rounds the count down
+        return presses.PrefillDecodingPress(
+            presses.SnapKVPress(compression_ratio=ratio, **window),
+            presses.DecodingPress(
+                presses.SnapKVPress(**window),
+                compression_interval=rkv["compression_interval"],
+                target_size=rkv["budget"],
+            ),
+        )
 
     def prompt_ids(self, context: str, question: str = "") -> torch.Tensor:  # [tokens]
         """What the pipelines feed, for the stock model."""

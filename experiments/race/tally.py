@@ -1,7 +1,8 @@
 """Counting what a model reads and writes, to check that every side does the same work.
 
 The counts come from shapes alone, so they never wait for the device, and they do not depend on
-whether rows are padded, batched or packed into one.
+whether rows are padded, batched or packed into one. A replayed CUDA graph calls no hook, so
+our sides' steps are counted from their answers wherever a GPU may run them.
 """
 
 from collections.abc import Callable
@@ -9,12 +10,14 @@ from typing import Any
 
 from torch import Tensor
 
+from experiments.race.side import Side
+
 
 class Tally:
     """Hooks on the model, for the length of a `with` block."""
 
-    def __init__(self, side: str, model: Any) -> None:
-        self._side, self._model = side, model
+    def __init__(self, side: Side) -> None:
+        self._side, self._model = side.name, side.model
         self.fed: list[tuple[int, int]] = []  # the rows and tokens of each forward call
         self.logits_rows = 0
         self.before_call: Callable[[int], None] = lambda tokens: None

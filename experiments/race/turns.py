@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from experiments.race.job import Measures
+
 # Replies get the real output to themselves. Whatever else is printed goes to the log.
 _REFEREE = os.fdopen(os.dup(sys.stdout.fileno()), "w")
 os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
@@ -26,7 +28,7 @@ def next_order() -> Any:
     return json.loads(line)
 
 
-def reply(result: dict[str, float] | None = None) -> None:
+def reply(result: dict[str, Measures] | None = None) -> None:
     """The sides share the GPU, so each first gives back the memory that it does not hold."""
     if torch.cuda.is_initialized():
         gc.collect()
@@ -34,8 +36,8 @@ def reply(result: dict[str, float] | None = None) -> None:
     print(json.dumps(result), file=_REFEREE, flush=True)
 
 
-def take_turn(result: dict[str, float] | None = None) -> None:
+def take_turn(result: Measures | None = None, variants: dict[str, Measures] | None = None) -> None:
     """Report a round, or readiness, and wait until the others have had theirs."""
-    reply(result)
+    reply(None if result is None else {"": result, **(variants or {})})
     if next_order() == "finish":
         raise EventOver

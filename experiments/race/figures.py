@@ -1,0 +1,57 @@
+"""An event's rounds as text: medians, ranges, ratios, and whether its target is met."""
+
+import statistics
+
+from experiments.race.events import Event, Target
+from experiments.race.job import Measures
+from experiments.race.referee import Outcome
+
+Lanes = dict[str, list[Measures]]
+
+_UNITS = {
+    "seconds": ("s", 1),
+    "step": ("ms per step", 1000),
+    "megabytes": ("MB", 1),
+    "operations": ("operations a layer", 1),
+}
+
+
+def lines(event: Event, outcome: Outcome) -> list[str]:
+    found = [summary(outcome.lanes, measure) for measure in event.shown if outcome.lanes]
+    if event.target is not None:
+        found.append(verdict(event.target, outcome.lanes, event.shown[0]))
+    return found + outcome.problems
+
+
+def summary(lanes: Lanes, measure: str) -> str:
+    """Each lane's median and range, and its ratio to today's kvcomp."""
+    (unit, factor), parts, ours = _UNITS[measure], [], 0.0
+    for lane, rounds in lanes.items():
+        values = [factor * x[measure] for x in rounds]
+        median = statistics.median(values)
+        digits = 2 if median < 10 else 1
+        part = f"{lane} {median:.{digits}f}"
+        if len(values) > 1:
+            part += f" ({min(values):.{digits}f}-{max(values):.{digits}f})"
+        if lane == "kvcomp":
+            ours = median
+        elif ours:
+            part += f" = {median / ours:.2f}x"
+        if measure == "seconds" and (share := rounds[0].get("share", 1)) < 1:
+            part += f" [scaled up from {share:.0%} of its calls a round]"
+        parts.append(part)
+    return f"{unit}: {', '.join(parts)}"
+
+
+def verdict(target: Target, lanes: Lanes, measure: str) -> str:
+    ratio_name = f"{target.lane} / {target.over}"
+    wanted = f"{'at least' if target.at_least else 'at most'} {target.bound:g}x"
+    if missing := [lane for lane in (target.lane, target.over) if lane not in lanes]:
+        return f"target: {ratio_name} {wanted}: NOT MEASURED, no round of {' or '.join(missing)}"
+    above, below = ([x[measure] for x in lanes[lane]] for lane in (target.lane, target.over))
+    ratio = statistics.median(above) / statistics.median(below)
+    is_met = ratio >= target.bound if target.at_least else ratio <= target.bound
+    return (
+        f"target: {ratio_name} = {ratio:.2f}x, {wanted}: {'MET' if is_met else 'MISSED'} "
+        f"(rounds: {min(len(above), len(below))})"
+    )
