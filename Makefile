@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test manual lint setup
+.PHONY: demo test manual lint setup gpu-check
 
 demo: $(READY)
 	$(BIN)/kvcomp -m experiment=demo
@@ -18,6 +18,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# With your own Python, and its CUDA build of torch.
+gpu-check:
+	$(PYTHON) -m experiments.gpu_check $(ARGS)
 
 setup: $(READY)
 

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # The GPU tests, then the race on random weights of Llama-3.1-8B's shape. Nothing is downloaded,
 # and kvcomp need not be installed. Arguments go to the race: `--against FOLDER --contexts 4`.
-# kvpress takes part if `python -m experiments.race` has installed it before.
+# kvpress takes part if `python -m experiments.race.setup` has installed it before.
+# Unlike `make gpu-check`, it has no time limit and stops at a failing test.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
@@ -10,13 +11,5 @@ export HF_HUB_OFFLINE=1 PYTORCH_CUDA_ALLOC_CONF=${PYTORCH_CUDA_ALLOC_CONF:-expan
 
 "$python" -c 'import sys, torch; torch.cuda.is_available() or sys.exit("This needs a CUDA GPU.")'
 
-# The command needs its configs and metadata, which only an installation has.
-installed=$(mktemp -d)
-trap 'rm -rf "$installed"' EXIT
-"$python" -m experiments.race.installs "$installed"
-# Only the files with such tests are collected, as the others import tools that may be missing.
-mapfile -t files < <(grep -rl --include='test_*.py' 'mark\.gpu' tests | sort)
-PYTHONPATH="$installed:$PWD${PYTHONPATH:+:$PYTHONPATH}" \
-    "$python" -m pytest -q -m gpu -o pythonpath="$installed ." "${files[@]}"
-
+"$python" -m experiments.gpu_check.gpu_tests
 "$python" -m experiments.race --suite gpu --rounds 3 "$@"
