@@ -76,6 +76,7 @@ class CacheCall(HookedCall):
             check_same_press(state, press)
             return
         self.compresses, self.hooked_press, self.prefills = True, press, first
+        state.evicts_while_decoding = press.decodes
         self._new = (ids != PADDING).sum(1).tolist()
         counts = zip(state.rows, self._new, state.totals().tolist(), strict=True)
         self._progress = [

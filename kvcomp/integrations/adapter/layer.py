@@ -15,8 +15,6 @@ _SPARE_SLOTS = 16  # the least that the tail grows by
 class RaggedLayer(PassThroughLayer):
     """Each row reads its segment, which the shared state holds, and then this layer's tail."""
 
-    is_croppable = True
-
     def __init__(self, state: CacheState, index: int, blank: Any, is_first: bool) -> None:
         super().__init__()
         self.state, self.index = state, index
@@ -117,6 +115,11 @@ class RaggedLayer(PassThroughLayer):
     @property
     def is_compileable(self) -> bool:  # type: ignore[override]
         return self.state.capacity is not None
+
+    @property
+    def is_croppable(self) -> bool:  # type: ignore[override]
+        """If so, `generate` may take a step too many, and crop it. No crop undoes an eviction."""
+        return not self.state.evicts_while_decoding
 
     @property
     def keys(self) -> Tensor:  # type: ignore[override]

@@ -43,6 +43,7 @@ class CacheState:
         self.start = start  # the slot at which the tail begins
         self.capacity = capacity  # the most slots that the cache may see
         self.pressed_by: tuple[str, dict[str, Any]] | None = None  # see `settings_of`
+        self.evicts_while_decoding = False  # whether a decoding press has run on it
         self.past_limit = False  # whether its positions have passed the model's limit
         self.bits: int | None = None  # that kept entries are stored in, if not the model's
         self.counts = counts  # [B] tokens before the tail
