@@ -1,16 +1,19 @@
 """What every part of one engine shares: the model, and how to run it."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import nn
 
 from kvcomp.model.identity import identify
 from kvcomp.model.parts import ModelParts
-from kvcomp.model.training import modules_in_training
+from kvcomp.model.training import evaluating, modules_in_training
 from kvcomp.press.base import Press, prepare_press
 
 _LOCKS: "WeakKeyDictionary[Any, threading.RLock]" = WeakKeyDictionary()
@@ -36,6 +39,17 @@ class Runtime:
     def training_modules(self) -> list[nn.Module]:
         """Each step puts them in evaluation mode, and back."""
         return modules_in_training(self.parts.root)
+
+    @contextmanager
+    def using_model(self) -> Iterator[None]:
+        """The model is this thread's, in evaluation mode, and its GPU is the current device.
+
+        That is where pinned memory, Triton's launches and a press's `device="cuda"` go.
+        """
+        device = self.parts.input_device
+        current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+        with lock_of(self.parts), evaluating(self.training_modules), current:
+            yield
 
     def prepare(self, press: Press | None) -> None:
         if press is not None and id(press) not in self._prepared:

@@ -23,9 +23,8 @@ from kvcomp.engine.memory import MemoryPlan
 from kvcomp.engine.next_prefill import next_prefill
 from kvcomp.engine.queue import RequestQueue
 from kvcomp.engine.request import Answer, Request
-from kvcomp.engine.runtime import Runtime, lock_of
+from kvcomp.engine.runtime import Runtime
 from kvcomp.errors import Failure
-from kvcomp.model.training import evaluating
 
 log = logging.getLogger(__name__)  # every warning here is a fallback, which a test can forbid
 
@@ -48,7 +47,7 @@ class Scheduler:
     def __iter__(self) -> Iterator[tuple[Request, Answer | Failure]]:
         while self._running or self._queue.first() is not None:
             try:
-                with lock_of(self._runtime.parts), evaluating(self._runtime.training_modules):
+                with self._runtime.using_model():
                     self._admit()
                     self._step()
             except Exception:

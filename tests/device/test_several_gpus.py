@@ -1,0 +1,57 @@
+"""What a run does with the GPUs of its machine, on pretend ones."""
+
+import pytest
+import torch
+
+from kvcomp import KVPressPipeline, ScorerPress
+from kvcomp.engine import runtime
+from kvcomp.evaluation.sweep.memory import peak_memory
+from presses import KnormPress
+from tests.support.engine import Bench
+from tests.support.pretend import PretendCuda
+from tests.support.tiny import tiny_model, tiny_tokenizer
+
+
+@pytest.fixture
+def cuda():
+    with PretendCuda(devices=2) as pretend:
+        yield pretend
+
+
+def test_the_models_gpu_is_the_current_one_while_it_runs(cuda):
+    """Or a press's `device="cuda"`, a Triton launch and pinned memory would go to the first."""
+
+    class OnCurrentDevice(ScorerPress):
+        def score(self, layer):
+            return layer.positions * torch.ones(1, device="cuda")
+
+    model = tiny_model(attention="sdpa").to("cuda:1")
+    seen = set()
+    model.lm_head.register_forward_hook(lambda *_: seen.add(torch.cuda.current_device()))
+    pipe = KVPressPipeline(model=model, tokenizer=tiny_tokenizer(), device="cuda:1")
+    pipe("Some text to read.", question="?", press=OnCurrentDevice(0.5), max_new_tokens=2)
+    assert seen == {1} and torch.cuda.current_device() == 0
+
+
+def test_the_peak_of_memory_is_that_of_all_gpus(cuda):
+    held = torch.ones(1000, device="cuda:1")
+    with peak_memory(torch.device("cuda:0"), held.device, torch.device("cpu")) as peak:
+        torch.ones(100, device="cuda:0")
+        torch.ones(10, device="cuda:1")
+    assert peak.bytes == 440
+
+
+def test_the_weights_are_sampled_once_for_all_prefills(cuda, monkeypatch):
+    bench = Bench(tiny_model(attention="sdpa").to("cuda"))
+    waits, identify = [], runtime.identify
+
+    def counted(parts):
+        with cuda.counting() as counts:
+            identity = identify(parts)
+        waits.append(counts.waits.total())
+        return identity
+
+    monkeypatch.setattr(runtime, "identify", counted)
+    for text in ("One text.", "Another.", "And a third."):
+        bench.compress(text, [KnormPress(0.5)])
+    assert waits == [1]
