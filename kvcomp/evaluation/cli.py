@@ -1,6 +1,8 @@
 """The `kvcomp` command."""
 
+import ctypes
 import os
+import platform
 import sys
 from collections.abc import Sequence
 
@@ -16,10 +18,13 @@ from kvcomp.evaluation.sweep.plan import Job, Outcome
 _MODE_FLAGS = {"-m", "--multirun", "-r", "--run"}
 _QUERIES = ("help", "hydra_help", "cfg", "info", "shell_completion")
 _TRACEBACK = "HYDRA_FULL_ERROR"
+# By the variable with which a user sets each: its number for glibc's `mallopt`, and our bytes.
+_MALLOC_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": (-3, 2**25), "MALLOC_TRIM_THRESHOLD_": (-1, 2**28)}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line as a sweep, be it of one cell, and return the exit code."""
+    _reuse_freed_memory()
     try:
         run(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt:
@@ -41,6 +46,16 @@ def run(argv: Sequence[str]) -> None:
             hydra.main("pkg://kvcomp.configs", "config", version_base="1.3")(_task)()
     finally:
         sys.argv = original
+
+
+def _reuse_freed_memory() -> None:
+    """Or glibc gives a layer's large temporaries back, and the next layer faults them in again.
+
+    It holds for the whole process, so only the command does it, and `run_sweep` does not.
+    """
+    if platform.libc_ver()[0] == "glibc" and not _MALLOC_SETTINGS.keys() & os.environ.keys():
+        for number, size in _MALLOC_SETTINGS.values():
+            ctypes.CDLL(None).mallopt(number, size)
 
 
 def _for_hydra(argv: Sequence[str]) -> list[str]:
