@@ -13,6 +13,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 import kvcomp
+from kvcomp.attention import fused_scores, scores, triton_launch
 from tests.support import flash_stand_in
 from tests.support.pretend.counts import Counts, Tally
 from tests.support.pretend.labels import Labels, tensors_in, where
@@ -56,11 +57,15 @@ class PretendCuda:
                 undo.enter_context(mock.patch.object(flash_stand_in, "varlen", varlen))
             for name in _TRITON_MODULES:
                 undo.enter_context(_module_replaced(name, self._kernels_module(name)))
+            uncached = triton_launch.load.__wrapped__
+            undo.enter_context(mock.patch.multiple(triton_launch, load=uncached, _usable={}))
             for module, stand_ins in self._runtime.items():
                 undo.enter_context(mock.patch.multiple(module, **stand_ins))
             undo.enter_context(self._tally)
             undo.enter_context(self._labels)
             self._undo = undo.pop_all()
+        if self._triton == "stand-ins":
+            self.computed_by(fused_scores, "over_queries", scores.over_queries)
         return self
 
     def __exit__(self, *error):
