@@ -9,7 +9,8 @@ from torch import Tensor
 
 from kvcomp import LayerView
 
-_TILE_ELEMENTS = 2**24
+_CPU_TILE_ELEMENTS = 2**24
+_GPU_TILE_ELEMENTS = 2**26  # each pass then takes far longer than the host needs to launch it
 
 
 def decimal(number: float) -> Fraction:
@@ -45,19 +46,56 @@ def entries_per_head(layer: LayerView) -> int:
 
 def projected_norms(layer: LayerView, order: int) -> Tensor:
     """`[H, G, T]`: the norm of each value after each query head's output projection."""
-    blocks = layer.output_projection
-    norms = torch.empty(*blocks.shape[:2], layer.values.shape[1], device=layer.values.device)
-    for head, values in enumerate(layer.values):
-        weights = blocks[head].float()
-        for rows in tiles(len(values), weights.shape[0] * weights.shape[2]):
-            norms[head, :, rows] = (values[rows].float() @ weights).norm(p=order, dim=-1)
+    blocks, values = layer.output_projection, layer.values
+    heads, group, size, width = blocks.shape
+    norms = torch.empty(heads, group, values.shape[1], device=values.device)
+    if order == 2:  # |vW|² = v (W Wᵀ) vᵀ, and W Wᵀ is only D wide
+        grams = product(blocks.flatten(0, 1), blocks.flatten(0, 1).mT).unflatten(0, (heads, group))
+        for rows in tiles(values.shape[1], heads * group * size, values.device):
+            own = values[:, None, rows].float()
+            norms[..., rows] = ((own @ grams) * own).sum(-1).clamp(min=0).sqrt()
+        return norms
+    for head in range(heads):
+        for rows in tiles(values.shape[1], group * width, values.device):
+            projected = product(values[head, rows].expand(group, -1, -1), blocks[head])
+            norms[head, :, rows] = projected.norm(p=order, dim=-1)
     return norms
 
 
-def tiles(rows: int, width: int) -> list[slice]:
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`[B, N, K] @ [B, K, M]` in float32.
+
+    On a GPU, tensor cores multiply half-precision numbers exactly, and add them in float32.
+    """
+    halves = left.dtype == right.dtype in (torch.float16, torch.bfloat16)
+    tracked = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
+    if halves and not tracked and _has_tensor_cores(left.device):
+        return torch.bmm(left, right, out_dtype=torch.float32)
+    return left.float() @ right.float()
+
+
+def _has_tensor_cores(device: torch.device) -> bool:
+    """For both kinds of half precision: NVIDIA's GPUs from Ampere on."""
+    nvidia = device.type == "cuda" and torch.version.hip is None
+    return nvidia and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def tiles(rows: int, width: int, device: torch.device) -> list[slice]:
     """Slices of `rows` that bound the memory of a result `width` wide."""
-    step = max(1, _TILE_ELEMENTS // max(1, width))
+    elements = _CPU_TILE_ELEMENTS if device.type == "cpu" else _GPU_TILE_ELEMENTS
+    step = max(1, elements // max(1, width))
     return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+
+def marked_slots(mask: Tensor) -> list[Tensor]:
+    """For each head of a boolean `[H, T]`, the slots that it marks. It waits for a GPU once."""
+    marked_first = (~mask).argsort(dim=1, stable=True)
+    return [own[:count] for own, count in zip(marked_first, mask.sum(1).tolist(), strict=True)]
+
+
+def beside(layer: LayerView, numbers: Tensor) -> Tensor:
+    """The numbers on the layer's device, sent without waiting for a GPU to finish its work."""
+    return numbers.to(layer.keys.device, non_blocking=layer.keys.is_cuda)
 
 
 def generator(seed: int | None, layer: LayerView) -> torch.Generator | None:

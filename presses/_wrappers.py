@@ -135,11 +135,14 @@ def by_token(press: ScorerPress, layer: LayerView) -> tuple[Tensor, Tensor, Tens
     A protected entry counts as the highest other score, plus 1.
     """
     scores, priorities, usable = press.scores(layer), press.priorities(layer), layer.reachable
-    others = scores[usable & (priorities == 0)]
-    scores = scores.masked_fill(priorities > 0, others.max() + 1 if len(others) else 1)
-    positions, index = layer.positions[usable].unique(return_inverse=True)
-    sums = scores.new_zeros(len(positions)).index_add_(0, index, scores[usable])
-    highest = torch.zeros_like(positions).scatter_reduce_(0, index, priorities[usable], "amax")
+    slots = usable.flatten().nonzero()[:, 0]
+    scores, priorities, held = (x.flatten()[slots] for x in (scores, priorities, layer.positions))
+    if len(slots):
+        best = scores.masked_fill(priorities != 0, -torch.inf).max()
+        scores = torch.where(priorities > 0, best.where((priorities == 0).any(), 0) + 1, scores)
+    positions, index = held.unique(return_inverse=True)
+    sums = scores.new_zeros(len(positions)).index_add_(0, index, scores)
+    highest = torch.zeros_like(positions).scatter_reduce_(0, index, priorities, "amax")
     return positions, sums, highest
 
 

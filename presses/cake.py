@@ -89,7 +89,8 @@ class CAKEPress(SizedPress):
         first = next(iter(layers.values()))
         window = min(self.window_size, self.quota(first))
         count = len(layers) if context.complete else first.num_layers
-        logs = torch.tensor([float(x.notes[_PREFERENCE].nanmean()) for x in layers.values()])
+        means = [x.notes[_PREFERENCE].nanmean().to(first.keys.device) for x in layers.values()]
+        logs = torch.stack(means).cpu()
         caps = [max(0, layer.keys.shape[1] - window) for layer in layers.values()]
         shares = share_out(
             count * (self.quota(first) - window), logs.double().softmax(0).tolist(), caps

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kvcomp import LayerView, Progress, check_count
 from presses._checks import check_seed
-from presses._maths import attention_sum, generator
+from presses._maths import attention_sum, beside, generator, marked_slots
 from presses._wrappers import best_first, by_token, check_scorer
 from presses.decoding import DecodingPress, with_token_scores
 
@@ -53,18 +53,18 @@ class CAMPress(DecodingPress):
         merging = evicted[best_first(scores[evicted], priorities[evicted])[:calls]]
         keep = torch.isin(layer.positions, positions[order[: self.target_size]])
         candidates = torch.isin(layer.positions, positions[merging])
-        draws = torch.rand(keep.shape, generator=generator(self.seed, layer)).to(keep.device)
-        heads = zip(layer.values.float(), attention, keep, candidates, draws, strict=True)
+        draws = beside(layer, torch.rand(keep.shape, generator=generator(self.seed, layer)))
+        slots = marked_slots(keep), marked_slots(candidates)
+        heads = zip(layer.values.float(), attention, *slots, draws, strict=True)
         return layer.edit(values=torch.stack([self._merged(*head) for head in heads])).keep(keep)
 
     def _merged(
-        self, values: Tensor, attention: Tensor, keep: Tensor, candidates: Tensor, draws: Tensor
+        self, values: Tensor, attention: Tensor, survivors: Tensor, sources: Tensor, draws: Tensor
     ) -> Tensor:
-        survivors, sources = keep.nonzero()[:, 0], candidates.nonzero()[:, 0]
         if not len(survivors):
             return values
         following = torch.searchsorted(survivors, sources)[:, None]
-        following = following + torch.arange(self.merge_budget, device=keep.device)
+        following = following + torch.arange(self.merge_budget, device=values.device)
         exists, targets = (
             following < len(survivors),
             survivors[following.clamp(max=len(survivors) - 1)],

@@ -38,7 +38,9 @@ class CapPress(ScorerPress):
         identity, scores = torch.eye(values.shape[2], device=values.device), []
         for weight in weights.unbind(1):
             capacity = identity + values.mT @ (values * (weight[..., None] + self.epsilon))
-            scores.append(weight * (torch.linalg.solve(capacity, values.mT).mT * values).sum(-1))
+            # It is never singular, and checking that would wait for the device.
+            solved = torch.linalg.solve_ex(capacity, values.mT).result
+            scores.append(weight * (solved.mT * values).sum(-1))
         return F.pad(torch.stack(scores).mean(0), (self.n_sink, 0))
 
     def protected(self, layer: LayerView) -> Tensor:

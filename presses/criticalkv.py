@@ -39,7 +39,7 @@ class CriticalKVPress(InnerSize, ScorerPress):
         count = max(1, int(kept * decimal(self.first_stage_ratio))) if self.first_stage_ratio else 0
         first = layer.top(layer.rank(attention, self.press.priorities(layer)), count)
         second = second_stage(layer, attention, self.epsilon)
-        return second.masked_fill(first, 2 * second.abs().max() + 1)
+        return second.where(~first, 2 * second.abs().max() + 1)
 
     def protected(self, layer: LayerView) -> Tensor | None:
         return self.press.protected(layer)

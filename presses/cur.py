@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvcomp import LayerView, ScorerPress, check_count
 from presses._checks import check_seed
-from presses._maths import generator
+from presses._maths import beside, generator
 
 _TYPES = ("key", "value", "kv_avg", "kv_product")
 _PROJECTED_SIZE = 20
@@ -40,7 +40,7 @@ class CURPress(ScorerPress):
             noise = torch.randn(
                 layer.keys.shape[2], _PROJECTED_SIZE, generator=generator(self.seed, layer)
             )
-            vectors = [x @ noise.to(x.device) / _PROJECTED_SIZE**0.5 for x in vectors]
+            vectors = [x @ beside(layer, noise) / _PROJECTED_SIZE**0.5 for x in vectors]
         key, value = (self._leverage(x) for x in vectors)
         combined = dict(zip(_TYPES, (key, value, (key + value) / 2, key * value), strict=True))
         return _shares(combined[self.leverage_type]).masked_fill(self.protected(layer) > 0, 1)

@@ -13,7 +13,7 @@ from kvcomp import LayerView, Progress, check_count
 from presses._checks import check_range
 from presses._downloads import from_url, model_name
 from presses._duo_heuristic import scores_on_the_fly
-from presses._maths import decimal
+from presses._maths import beside, decimal
 from presses._sizes import OtherwiseSized
 from presses._weights import Method, Shape, Weights, WeightsPath, read_json
 
@@ -88,9 +88,8 @@ class DuoAttentionPress(OtherwiseSized):
         if retrieves.all():
             return layer
         at, (sink, recent) = layer.positions, window_of(self, weights.settings)
-        return layer.keep(
-            retrieves[:, None].to(at.device) | (at < sink) | (at >= layer.seen - recent)
-        )
+        window = (at < sink) | (at >= layer.seen - recent)
+        return layer.keep(beside(layer, retrieves)[:, None] | window)
 
     def due(self, progress: Progress) -> bool:
         return True

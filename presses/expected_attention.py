@@ -57,4 +57,5 @@ def queries_after_sinks(layer: LayerView, n_sink: int) -> Tensor:
 
 
 def future_rotation(layer: LayerView, count: int) -> Tensor:
-    return layer.mean_rotation(layer.next_position_id + torch.arange(count))
+    first = layer.next_position_id
+    return layer.mean_rotation(torch.arange(first, first + count, device=layer.keys.device))

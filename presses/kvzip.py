@@ -53,8 +53,10 @@ class KVzipPress(SizedPress):
         """`[H, T]` for each layer: an entry's peak attention while its chunk is repeated."""
         ids, sinks, start = context.token_ids, self.sinks(context), context.prefix_length
         layers = context.layers
+        # By position. The last column takes the scores that are not of the chunk's own entries.
         tables = {
-            i: torch.zeros(len(x.keys), len(ids), device=x.keys.device) for i, x in layers.items()
+            i: torch.zeros(len(x.keys), len(ids) + 1, device=x.keys.device)
+            for i, x in layers.items()
         }
         for first in range(start, len(ids), self.chunk_size):
             stop = min(first + self.chunk_size, len(ids))
@@ -70,7 +72,7 @@ class KVzipPress(SizedPress):
 
             for index, (positions, scores) in self.score_chunk(context, replay, reduced).items():
                 own = (positions >= first) & (positions < stop)
-                tables[index][own.nonzero()[:, 0], positions[own]] = scores[own]
+                tables[index].scatter_(1, positions.where(own, len(ids)), scores.float())
         return {i: tables[i].gather(1, x.positions.clamp(min=0)) for i, x in layers.items()}
 
     def score_chunk(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kvcomp import LayerView, ScorerPress, check_count
 from presses._checks import check_seed
-from presses._maths import generator, standardised
+from presses._maths import beside, generator, standardised
 
 
 @dataclass
@@ -32,7 +32,7 @@ class LeverageScorePress(ScorerPress):
 
     def score(self, layer: LayerView) -> Tensor:
         keys = layer.keys_before_rope.float()
-        sketched = (keys - keys.mean(1, keepdim=True)) @ self.sketch(layer).to(keys.device)
+        sketched = (keys - keys.mean(1, keepdim=True)) @ beside(layer, self.sketch(layer))
         gram, identity = (
             sketched.mT @ sketched,
             torch.eye(self.sketch_dimension, device=keys.device),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvcomp import LayerView
 from presses._checks import check_range
-from presses._maths import tiles
+from presses._maths import marked_slots, tiles
 from presses._wrappers import Wrapper
 
 
@@ -29,11 +29,12 @@ class MergingPress(Wrapper):
     def compress(self, layer: LayerView) -> LayerView:
         survivors = self.press.compress(layer)
         evicted = layer.reachable & ~layer.mask_of(survivors)
-        if not evicted.any():
+        gone_by_head, kept_by_head = marked_slots(evicted), marked_slots(survivors.reachable)
+        if not any(map(len, gone_by_head)):
             return survivors
         values = survivors.values.to(torch.float32, copy=True)
-        for head, (gone, kept) in enumerate(zip(evicted, survivors.reachable, strict=True)):
-            if gone.any() and kept.any():
+        for head, (gone, kept) in enumerate(zip(gone_by_head, kept_by_head, strict=True)):
+            if len(gone) and len(kept):
                 sources = layer.keys[head, gone], layer.values[head, gone].float()
                 values[head, kept] = self._merged(
                     *sources, survivors.keys[head, kept], values[head, kept]
@@ -44,7 +45,8 @@ class MergingPress(Wrapper):
         self, keys: Tensor, values: Tensor, kept_keys: Tensor, kept_values: Tensor
     ) -> Tensor:
         keys, kept_keys = (F.normalize(x.float(), dim=-1, eps=1e-6) for x in (keys, kept_keys))
-        nearest = [(keys[rows] @ kept_keys.T).max(1) for rows in tiles(len(keys), len(kept_keys))]
+        by_tile = tiles(len(keys), len(kept_keys), keys.device)
+        nearest = [(keys[rows] @ kept_keys.T).max(1) for rows in by_tile]
         cosines, targets = (torch.cat(parts) for parts in zip(*nearest, strict=True))
         merges = cosines >= self.similarity_threshold
         if self.merge_fraction < 1:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvcomp import LayerView, ScorerPress, check_count
-from presses._maths import box, standardised
+from presses._maths import box, product, standardised
 
 
 @dataclass
@@ -24,7 +24,8 @@ class NonCausalAttnPress(ScorerPress):
         sums = []
         chunks = (x.split(self.chunk_size, dim=1) for x in (layer.query_columns(), layer.keys))
         for columns, keys in zip(*chunks, strict=True):
-            queries = layer.queries.take_along_dim(columns[:, None, :, None], dim=2).float()
-            attention = (queries @ keys[:, None].float().mT).softmax(-1).sum(2).mean(1)
+            queries = layer.queries.take_along_dim(columns[:, None, :, None], dim=2)
+            logits = product(queries.flatten(1, 2), keys.mT).unflatten(1, queries.shape[1:3])
+            attention = logits.softmax(-1).sum(2).mean(1)
             sums.append(attention + 1 - keys.shape[1] / self.chunk_size)  # what a short chunk lacks
         return standardised(box(torch.cat(sums, dim=1) * layer.values.float().norm(dim=-1), 3))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kvcomp import LayerView, ScorerPress
 from presses._checks import check_seed
-from presses._maths import generator
+from presses._maths import beside, generator
 
 
 @dataclass
@@ -22,6 +22,5 @@ class RandomPress(ScorerPress):
         check_seed(self.seed)
 
     def score(self, layer: LayerView) -> Tensor:
-        return torch.rand(layer.positions.shape, generator=generator(self.seed, layer)).to(
-            layer.keys.device
-        )
+        draws = torch.rand(layer.positions.shape, generator=generator(self.seed, layer))
+        return beside(layer, draws)

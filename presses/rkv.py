@@ -76,7 +76,7 @@ def _redundancy(keys: Tensor) -> Tensor:
     """`[H, T]`: each key's mean cosine to the others, but for those whose latest twin it is."""
     keys = keys.float() / (keys.float().norm(dim=-1, keepdim=True) + 1e-8)
     order, total = torch.arange(keys.shape[1], device=keys.device), torch.zeros_like(keys[..., 0])
-    for rows in tiles(len(order), total.numel()):
+    for rows in tiles(len(order), total.numel(), keys.device):
         cosines = (keys[:, rows] @ keys.mT).masked_fill_(order[rows, None] == order, 0)
         latest = ((cosines > 0.5) * order).amax(
             -1, keepdim=True
