@@ -66,7 +66,10 @@ class RestoreKVPress(KVzipPress):
 @contextmanager
 def _adapter_on(model: Any, tensors: Mapping[str, Tensor]) -> Iterator[None]:
     def add(name: str, module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        down, up = (tensors[name + part].to(output.device) for part in (_DOWN, _UP))
+        down, up = (
+            tensors[name + part].to(output.device, non_blocking=output.is_cuda)
+            for part in (_DOWN, _UP)
+        )
         return output + F.linear(F.linear(args[0].float(), down), up).to(output.dtype)
 
     with ExitStack() as undo:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kvcomp.cache.row_table import Row
+from kvcomp.cache.transfer import upload
 from kvcomp.engine.attended import AttendedLayer, view_of
 from kvcomp.engine.forward import Feed, ForwardCall
 from kvcomp.errors import UnsupportedError
@@ -62,7 +63,7 @@ def replay(
             for key, module in modules.items():
                 undo.enter_context(module.register_forward_hook(partial(record, key)))
         given, embed = (
-            inputs[None].to(parts.input_device, copy=True),
+            upload(inputs[None], parts.input_device, inputs.dtype).clone(),
             parts.root.get_input_embeddings(),
         )
         embeddings = given.to(embed.weight.dtype) if given.is_floating_point() else embed(given)

@@ -1,6 +1,6 @@
 """What lies behind the views of one row of one layer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from torch import Tensor
@@ -10,6 +10,7 @@ from kvcomp.errors import UnsupportedError
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.rope import Rope
 from kvcomp.model.tokens import Tokens
+from kvcomp.press.checks import Checks
 from kvcomp.press.memo import Memo
 
 
@@ -36,6 +37,7 @@ class LayerInputs:
     future_mask: Tensor | None = None  # [Q, Q] later tokens that the queries saw
     ends_turn: bool = False
     memo: Memo | None = None  # where several presses look at this layer
+    checks: Checks = field(default_factory=Checks)
 
     @property
     def tokens(self) -> Tokens:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kvcomp.attention import fused_scores, scores
 from kvcomp.attention.scores import ScoreInput
+from kvcomp.cache.transfer import upload
 from kvcomp.errors import UnsupportedError
 from kvcomp.model.parts import output_projection
 from kvcomp.model.tokens import Span
@@ -89,7 +90,7 @@ class LayerView(Entries):
     @property
     def token_ids(self) -> Tensor:
         """`[H, T]`; -1 for a token that was fed as an embedding."""
-        return self._inputs.tokens.ids.to(self.positions.device)[self.positions]
+        return upload(self._inputs.tokens.ids, self.positions.device)[self.positions]
 
     def span(self, name: str) -> Tensor:
         """`[H, T]`: which entries are "text", "template", "question", "answer", "image" or
@@ -97,13 +98,13 @@ class LayerView(Entries):
         """
         if name.upper() not in Span.__members__:
             raise ValueError(f"No span {name!r}; there are {[span.name.lower() for span in Span]}.")
-        spans = self._inputs.tokens.spans.to(self.positions.device)
+        spans = upload(self._inputs.tokens.spans, self.positions.device)
         return (spans[self.positions] == Span[name.upper()]) & (self.positions >= 0)
 
     def query_columns(self) -> Tensor:
         """`[H, T]`: where each entry's own token is among the Q queries and hidden states."""
         columns = self.positions - self._first_query
-        if ((columns < 0) & (self.positions >= 0)).any():
+        if self._first_query and self._inputs.checks.fails((columns < 0) & (self.positions >= 0)):
             raise UnsupportedError(
                 f"The press needs the input of every token in layer {self.index}, but some were "
                 "cached by an earlier call. Use it on a first prefill only."

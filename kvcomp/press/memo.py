@@ -17,6 +17,8 @@ class Memo:
 
         Keys are compared by value, and copies are held, as a press may write to its own tensors.
         """
+        if not keys[0].is_cpu:  # comparing would wait for a GPU, which sorts quickly
+            return sort(*keys)
         kind = sort, *((key.shape, key.dtype, key.device) for key in keys)
         if kind not in self._sorts or not all(map(torch.equal, self._sorts[kind][0], keys)):
             self._sorts[kind] = [key.clone() for key in keys], sort(*keys)

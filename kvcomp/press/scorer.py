@@ -79,12 +79,15 @@ class ScorerPress(SizedPress):
         if not self.per_token:
             return self._scores(layer)
         name = f"{type(self).__name__} score"
-        scores = layer.notes.get(name, layer.positions * torch.nan).masked_fill(
-            layer.positions < 0, 0
-        )
-        if (missing := scores.isnan()).any():
-            new = layer if missing.all() else layer.keep(missing)
-            scores = scores.masked_scatter(missing, self._scores(new)[new.positions >= 0].float())
+        if name not in layer.notes:
+            scores = self._scores(layer).float()
+        else:
+            scores = layer.notes[name].masked_fill(layer.positions < 0, 0)
+            missing = scores.isnan()
+            new = layer.keep(missing)
+            if new.positions.numel():
+                fresh = self._scores(new)[new.positions >= 0].float()
+                scores = scores.masked_scatter(missing, fresh)
         layer.notes[name] = scores
         return scores
 
@@ -98,6 +101,10 @@ class ScorerPress(SizedPress):
 
     def rank(self, layer: LayerView) -> Tensor:
         """`layer.rank` of this press's scores and priorities."""
+        return self._ranks(layer)
+
+    @shared
+    def _ranks(self, layer: LayerView) -> Tensor:
         return layer.rank(self.scores(layer), self.priorities(layer))
 
     def compress(self, layer: LayerView) -> LayerView:
@@ -143,6 +150,6 @@ class ScorerPress(SizedPress):
             raise ValueError(
                 f"{where} must return shape [kv_heads, tokens] = {list(shape)}; got {got}."
             )
-        if scores.isnan().any():
+        if layer._inputs.checks.fails(scores.isnan()):
             raise ValueError(f"{where} returned NaN for {int(scores.isnan().sum())} entries.")
         return scores

@@ -33,7 +33,7 @@ def shared(method: Callable[[Any, Any], Result]) -> Callable[[Any, Any], Result]
             return method(press, view)
         entries = (view.keys, view.values, view.length) if isinstance(view, Entries) else ()
         settings = _settings(press)
-        key = [method, type(press), *entries, *settings, *settings.values()]
+        key = [method, _own_class(press), *entries, *settings, *settings.values()]
         for known, result in memo.results:
             if len(known) == len(key) and all(map(_same, known, key)):
                 return _copied(result, view)
@@ -85,6 +85,8 @@ def _memo_of(view: Any) -> Memo | None:
 
 def _copied(result: Result, view: Any) -> Result:
     """So that a press may write to what it gets. The model behind a view is not copied."""
+    if type(result) is Tensor:
+        return result.clone()  # type: ignore[return-value]
     views = [view] if isinstance(view, Entries) else vars(view).get("layers", {}).values()
     behind = [view, view.model, *(x._inputs for x in views)]
     return copy.deepcopy(result, {id(x): x for x in behind})
@@ -104,8 +106,12 @@ def _watched(press: Any, reads: list[str]) -> Any:
     def look(self: Any, name: str) -> Any:
         if name in _SIZE:
             reads.append(name)
-        return object.__getattribute__(self, name)
+        return type(press).__getattribute__(self, name)  # the press may be a twin itself
 
-    twin = copy.copy(press)
-    twin.__class__ = type(type(press).__name__, (type(press),), {"__getattribute__": look})
+    twin, members = copy.copy(press), {"__getattribute__": look, "_twin_of": _own_class(press)}
+    twin.__class__ = type(type(press).__name__, (type(press),), members)
     return twin
+
+
+def _own_class(press: Any) -> type:
+    return vars(type(press)).get("_twin_of", type(press))

@@ -56,6 +56,7 @@ def test_what_cuda_refuses_is_refused(cuda, mix):
         (1, lambda x: x[[0, 1]]),
         (1, lambda x: x[x[0]]),
         (1, lambda x: x[: x[0]]),
+        (1, lambda x: x.masked_fill(x > 0, x.max())),
         (1, lambda x: torch.equal(x, x)),
         (1, lambda x: x.repeat_interleave(x)),
         (1, lambda x: torch.tensor([1], device="cuda")),

@@ -14,7 +14,7 @@ _VIEWS = {"_unsafe_view", "lift_fresh"}  # that torch does not mark as such
 _WAITING = {
     "_local_scalar_dense", "item", "is_nonzero", "equal", "allclose", "nonzero", "masked_select",
     "_unique2", "unique_dim", "unique_consecutive", "bincount", "_linalg_check_errors",
-    "_linalg_svd", "_linalg_eigh", "linalg_pinv", "linalg_lstsq",
+    "_linalg_svd", "_linalg_eigh", "linalg_pinv", "linalg_lstsq", "cholesky_solve", "isin",
 }  # fmt: skip
 
 
@@ -50,13 +50,21 @@ class Tally(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, operation._opname
         if self.on_device and self.open:
-            if name in _WAITING and not any(args[0] is x for x in self.host_tensors):
-                self.wait()
-            if name == "repeat_interleave" and kwargs.get("output_size") is None:
+            if self._waits(name, args, kwargs):
                 self.wait()
             if not (operation.is_view or name in _VIEWS):
                 self.operation(name)
         return operation(*args, **kwargs)
+
+    def _waits(self, name, args, kwargs):
+        if name == "repeat_interleave":
+            return kwargs.get("output_size") is None
+        if name in ("masked_fill", "masked_fill_"):  # it reads a value that is given as a tensor
+            return self._is_on_device(args[2])
+        return name in _WAITING and self._is_on_device(args[0])
+
+    def _is_on_device(self, item):
+        return isinstance(item, torch.Tensor) and not any(item is x for x in self.host_tensors)
 
 
 def _call_site():
