@@ -1,4 +1,4 @@
-"""Time and peak memory, on a CPU or a GPU."""
+"""Time, peak memory and operations, on a CPU or a GPU."""
 
 import importlib.util
 import time
@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 # By its path: importing kvcomp would take the pipeline's task name from kvpress.
 _PATH = Path(__file__).parents[2] / "kvcomp" / "evaluation" / "sweep" / "memory.py"
@@ -32,3 +34,25 @@ def measured() -> Iterator[dict[str, float]]:
         yield result
         result["seconds"] = now() - start
     result["megabytes"] = peak.bytes / 1e6
+
+
+class OperationCounter(TorchDispatchMode):
+    """Counts the operations that compute or copy, and not those that give a view of their input."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # Under inference_mode, `linear` and its like arrive whole. Elsewhere their parts do.
+        with self:
+            result = func.decompose(*args, **kwargs)
+        if result is NotImplemented:
+            result = func(*args, **kwargs)
+            made = _storages(result)
+            is_view = made and made <= _storages((args, kwargs)) and not func._schema.is_mutable
+            self.count += not is_view
+        return result
+
+
+def _storages(values: Any) -> set[int]:
+    return {x.untyped_storage()._cdata for x in tree_leaves(values) if isinstance(x, torch.Tensor)}

@@ -8,37 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from experiments.race.job import Job
+from experiments.race.meters import OperationCounter
 from experiments.race.side import Side
 from experiments.race.tally import Tally
 from experiments.race.turns import take_turn
 
 _FIRST_TOKENS, _STEPS = 3, 4
-
-
-class OperationCounter(TorchDispatchMode):
-    """Counts the operations that compute or copy, and not those that give a view of their input."""
-
-    count = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        # Under inference_mode, `linear` and its like arrive whole. Elsewhere their parts do.
-        with self:
-            result = func.decompose(*args, **kwargs)
-        if result is NotImplemented:
-            result = func(*args, **kwargs)
-            made = _storages(result)
-            is_view = made and made <= _storages((args, kwargs)) and not func._schema.is_mutable
-            self.count += not is_view
-        return result
-
-
-def _storages(values: Any) -> set[int]:
-    return {x.untyped_storage()._cdata for x in tree_leaves(values) if isinstance(x, torch.Tensor)}
 
 
 def operations(side: Side, job: Job) -> None:

@@ -5,7 +5,6 @@ import torch
 
 from kvcomp import KVPressPipeline, ScorerPress
 from kvcomp.engine import runtime
-from kvcomp.evaluation.sweep.memory import peak_memory
 from presses import KnormPress
 from tests.support.engine import Bench
 from tests.support.pretend import PretendCuda
@@ -31,14 +30,6 @@ def test_the_models_gpu_is_the_current_one_while_it_runs(cuda):
     pipe = KVPressPipeline(model=model, tokenizer=tiny_tokenizer(), device="cuda:1")
     pipe("Some text to read.", question="?", press=OnCurrentDevice(0.5), max_new_tokens=2)
     assert seen == {1} and torch.cuda.current_device() == 0
-
-
-def test_the_peak_of_memory_is_that_of_all_gpus(cuda):
-    held = torch.ones(1000, device="cuda:1")
-    with peak_memory(torch.device("cuda:0"), held.device, torch.device("cpu")) as peak:
-        torch.ones(100, device="cuda:0")
-        torch.ones(10, device="cuda:1")
-    assert peak.bytes == 440
 
 
 def test_the_weights_are_sampled_once_for_all_prefills(cuda, monkeypatch):

@@ -15,6 +15,7 @@ from kvcomp.evaluation.sweep import devices
 from kvcomp.evaluation.sweep.devices import claim
 from kvcomp.evaluation.sweep.plan import Job
 from tests.evaluation.command import samples
+from tests.support.pretend import PretendCuda
 
 SWEEP = ["press=ada_snapkv", "ratio=0.5,0.75", "batch_size=4"]
 
@@ -122,6 +123,24 @@ def test_an_automatic_device_map_keeps_to_the_named_device(command, monkeypatch)
     monkeypatch.setattr("transformers.pipeline", load)
     assert len(command("model.device=cpu", "+model.kwargs.device_map=auto", "limit=1")) == 2
     assert limits == [["cpu"]]
+
+
+def test_a_jobs_peak_of_memory_counts_every_gpu(command, monkeypatch):
+    load = transformers.pipeline
+
+    def use_40_megabytes(model, _):
+        model.elsewhere.repeat(10**7)
+
+    def spread(*arguments, **options):
+        pipe = load(*arguments, **options)
+        pipe.model.elsewhere = torch.nn.Parameter(torch.ones(1, device="cuda:1"))
+        pipe.model.register_forward_pre_hook(use_40_megabytes)
+        return pipe
+
+    monkeypatch.setattr("transformers.pipeline", spread)
+    with PretendCuda(devices=2):
+        command("press=none", "limit=1", "model.device=cuda:0", "model.dtype=float32")
+    assert 40e6 < command.records("job")[0]["peak_memory_bytes"] < 45e6
 
 
 def test_questions_without_a_context_are_sharded_and_resampled_one_by_one(command):
