@@ -4,6 +4,7 @@ It takes at most 8 minutes, downloads nothing, and uses the Python that starts i
 """
 
 import argparse
+import importlib.util
 import os
 import platform
 import subprocess
@@ -41,7 +42,8 @@ class Check:
         self.went_wrong = False  # a missed target is a finding, and no failure
 
     def rows(self) -> Iterator[Row]:
-        report = gpu_tests.run(gpu_tests.files(), _SECONDS_FOR_TESTS * self._scale)
+        seconds = _SECONDS_FOR_TESTS * self._scale
+        report = gpu_tests.run(gpu_tests.files(), seconds, gpu_tests.usable_workers())
         self.went_wrong |= report.status != 0
         yield "gpu tests", report.lines()
         pythons = {
@@ -136,6 +138,11 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if not 0 < args.time_scale <= 1000:
         parser.error(f"--time-scale must be above 0 and at most 1000, not {args.time_scale}")
+    if missing := [x for x in ("pytest", "hypothesis") if not importlib.util.find_spec(x)]:
+        parser.error(
+            f"the tests need {' and '.join(missing)}: "
+            f"{sys.executable} -m pip install pytest pytest-xdist hypothesis"
+        )
     if not (args.rehearse or torch.cuda.is_available()):
         parser.error(
             f"torch {torch.__version__}, under {sys.executable}, finds no CUDA GPU. "

@@ -3,6 +3,7 @@
 kvcomp need not be installed, nor the tools that only the other tests import.
 """
 
+import importlib.util
 import os
 import re
 import signal
@@ -17,10 +18,13 @@ from pathlib import Path
 
 from experiments.race.installs import ROOT, install
 
-# A test's line under `pytest --verbose`, and a line of the summary at the end.
-_TEST_LINE = re.compile(r"(\S+::.*?) (PASSED|FAILED|ERROR|SKIPPED|XFAIL|XPASS)\b")
+# A test's line under `pytest --verbose`, alone and with workers, and a line of the closing summary.
+_OUTCOME = "(?P<outcome>PASSED|FAILED|ERROR|SKIPPED|XFAIL|XPASS)"
+_TEST_LINE = re.compile(rf"(?P<name>\S+::.*?) {_OUTCOME}\b")
+_WORKERS_LINE = re.compile(rf"\[gw\d+\] \[ *\d+%\] {_OUTCOME} (?P<name>.*\S)")
 _REASON_LINE = re.compile(r"(?:FAILED|ERROR|SKIPPED) \S")
 _MOST_REASONS = 12
+_MOST_WORKERS = 6
 
 
 @dataclass
@@ -33,10 +37,10 @@ class Report:
     overran: bool = False
 
     def read(self, line: str) -> None:
-        if found := _TEST_LINE.match(line):
-            self.counts[found[2].lower()] += 1
-            if found[2] in ("FAILED", "ERROR"):
-                self.failed.append(f"{found[2]} {found[1]}")
+        if found := _WORKERS_LINE.match(line) or _TEST_LINE.match(line):
+            self.counts[found["outcome"].lower()] += 1
+            if found["outcome"] in ("FAILED", "ERROR"):
+                self.failed.append(f"{found['outcome']} {found['name']}")
         elif _REASON_LINE.match(line):
             self.reasons.append(line.strip())
         self.last_line = line.strip() or self.last_line
@@ -68,7 +72,13 @@ def files(root: Path = ROOT) -> list[Path]:
     ]
 
 
-def run(test_files: list[Path], seconds: float | None = None) -> Report:
+def usable_workers() -> int:
+    """Most of the tests' time is the host's, compiling kernels. 0 is pytest's own process."""
+    workers = min(_MOST_WORKERS, (os.cpu_count() or 1) // 2)
+    return workers if workers > 1 and importlib.util.find_spec("xdist") else 0
+
+
+def run(test_files: list[Path], seconds: float | None = None, workers: int = 0) -> Report:
     """pytest's output is shown as it comes. What ends within `seconds` is in the report."""
     report = Report()
     with tempfile.TemporaryDirectory() as installed:
@@ -83,6 +93,8 @@ def run(test_files: list[Path], seconds: float | None = None) -> Report:
             "--continue-on-collection-errors",
         ]
         options += ["-m", "gpu", "-o", f"pythonpath={installed} ."]
+        if workers:
+            options += ["--numprocesses", str(workers)]
         with subprocess.Popen(
             [sys.executable, "-m", "pytest", *options, *test_files],
             cwd=ROOT,
@@ -120,4 +132,4 @@ def _follow(pytest: "subprocess.Popen[str]", report: Report, seconds: float | No
 
 
 if __name__ == "__main__":
-    sys.exit(run(files()).status)
+    sys.exit(run(files(), workers=usable_workers()).status)

@@ -112,6 +112,16 @@ def test_tests_that_overrun_still_report_what_has_ended(tmp_path, monkeypatch):
     assert failed.startswith("FAILED") and failed.endswith("test_fails")
 
 
+def test_the_workers_lines_are_read_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.setenv("PYTEST_PLUGINS", "xdist.plugin")
+    (tmp_path / "pytest.ini").touch()
+    (file := tmp_path / "test_made_up.py").write_text(TESTS.replace("60", "0"))
+    report = gpu_tests.run([file], workers=2)
+    counts, failed = report.lines()
+    assert (counts, report.status) == ("3 passed, 1 failed", 1) and "assert False" in failed
+
+
 def test_a_gpu_test_is_found_wherever_its_marker_is_written(tmp_path):
     marked = "pytest.mark." + "gpu"
     texts = {

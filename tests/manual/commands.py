@@ -31,7 +31,7 @@ def run(line, model):
         _script(name, words)
     elif name == "make":
         recipe = _output(["make", "--dry-run", "--no-print-directory", *words], ROOT)
-        if words != ["test"]:  # which CI runs itself
+        if words[0] not in ("test", "gpu-check"):  # CI runs one itself, and test_race.py the other
             run(recipe.splitlines()[-1], model)
     elif words[:2] == ["-m", "experiments.race"]:
         _rehearse(words[2:])
