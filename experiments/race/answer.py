@@ -44,12 +44,13 @@ def _our_asker(side: Side, job: Job, options: dict[str, Any]) -> Callable[[], Me
     with Tally(side) as tally:
         context = compress(job.contexts[0])
     tally.check_read(job.context_tokens[0])
-    ask = partial(_ask_one if len(job.questions) == 1 else _ask_many, side, **to_ask)
+    ask = _ask_one if len(job.questions) == 1 else _ask_many
     if job.warm_up:
-        ask(job, context)
+        ask(side, job, context, **to_ask)
     else:
-        ask(replace(job, new_tokens=2), compress(job.contexts[0][:FIRST_CALL_CHARACTERS]))
-    return partial(ask, job, context)
+        short = compress(job.contexts[0][:FIRST_CALL_CHARACTERS])
+        ask(side, replace(job, new_tokens=2), short, **to_ask)
+    return partial(ask, side, job, context, **to_ask)
 
 
 def _ask_one(side: Side, job: Job, context: Any, **options: Any) -> Measures:
