@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvcomp.cache.quantization import Coding
-from kvcomp.cache.transfer import upload
+from kvcomp.cache.transfer import marked, upload
 
 _NOTE = "notes."
 
@@ -45,8 +45,12 @@ class Segment:
         positions: Tensor,
         keep_mask: Tensor | None = None,
         notes: dict[str, Tensor] | None = None,
+        lengths: Sequence[int] | None = None,
     ) -> "Segment":
-        """Copy out the entries of `[H, T, ...]` tensors that `keep_mask` `[H, T]` marks, or all."""
+        """Copy out the entries of `[H, T, ...]` tensors that `keep_mask` `[H, T]` marks, or all.
+
+        `lengths`, what the mask marks in each head, saves a wait for the device.
+        """
         columns = {"keys": keys, "values": values, "positions": positions.int()}
         columns |= {_NOTE + name: note.float() for name, note in (notes or {}).items()}
         # Detached, as an autograd graph would hold on to the evicted entries.
@@ -55,9 +59,10 @@ class Segment:
             layout = torch.contiguous_format
             copies = {k: x.clone(memory_format=layout).flatten(0, 1) for k, x in columns.items()}
             return cls.of(copies, [keys.shape[1]] * len(keys))
-        kept = keep_mask.flatten().nonzero()[:, 0]
+        lengths = lengths or keep_mask.sum(1).tolist()
+        kept = marked(keep_mask.flatten(), sum(lengths))
         copies = {k: x.flatten(0, 1).index_select(0, kept) for k, x in columns.items()}
-        return cls.of(copies, keep_mask.sum(1).tolist())
+        return cls.of(copies, lengths)
 
     @property
     def keys(self) -> Tensor:
@@ -103,12 +108,13 @@ class Segment:
         if self.channels is not None:
             yield self.channels
 
-    def select(self, keep_mask: Tensor) -> "Segment":
-        """A copy of the entries that `keep_mask` `[N]` marks."""
-        kept = keep_mask.nonzero()[:, 0]
+    def select(self, keep_mask: Tensor, lengths: Sequence[int] | None = None) -> "Segment":
+        """A copy of the entries that `keep_mask` `[N]` marks: `lengths` in each head, if known."""
+        kept = keep_mask.nonzero()[:, 0] if lengths is None else marked(keep_mask, sum(lengths))
         indptr = torch.searchsorted(kept, self.indptr.long()).int()
         columns = {name: column.index_select(0, kept) for name, column in self.columns.items()}
-        return replace(self, columns=columns, indptr=indptr, lengths=tuple(indptr.diff().tolist()))
+        lengths = tuple(lengths or indptr.diff().tolist())
+        return replace(self, columns=columns, indptr=indptr, lengths=lengths)
 
     def with_notes(self, notes: dict[str, Tensor]) -> "Segment":
         return replace(self, columns=self.columns | {_NOTE + k: x for k, x in notes.items()})

@@ -18,11 +18,14 @@ class SegmentStack:
 
     layers: dict[int, Segment]
     keep_masks: dict[int, Tensor] | None = None  # each [N]: the entries that belong to this stack
+    kept_lengths: dict[int, tuple[int, ...]] | None = None  # what they mark in each head, if known
 
     def segment(self, layer: int) -> Segment:
         """The layer's entries. Under a mask, this makes a copy."""
         whole = self.layers[layer]
-        return whole if self.keep_masks is None else whole.select(self.keep_masks[layer])
+        if self.keep_masks is None:
+            return whole
+        return whole.select(self.keep_masks[layer], (self.kept_lengths or {}).get(layer))
 
     def copied_out(self, bits: int | None = None) -> "SegmentStack":
         """With no mask, so that it keeps no other entries alive, and in `bits` if given."""
@@ -62,4 +65,6 @@ class SegmentStack:
     def _entries_by_layer(self) -> dict[int, int]:
         if self.keep_masks is None:
             return {layer: len(segment.keys) for layer, segment in self.layers.items()}
+        if self.kept_lengths is not None:
+            return {layer: sum(lengths) for layer, lengths in self.kept_lengths.items()}
         return {layer: int(mask.sum()) for layer, mask in self.keep_masks.items()}

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from kvcomp.cache.row_table import Row
 from kvcomp.cache.segment import Segment
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.attended import AttendedLayer, view_of
+from kvcomp.engine.choice import Choice, read_lengths
 from kvcomp.engine.replay import replay
 from kvcomp.errors import Failure
 from kvcomp.model.caches import RecurrentStates
@@ -26,6 +27,7 @@ from kvcomp.model.chat_template import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Tokens
 from kvcomp.press.base import Press
+from kvcomp.press.checks import Checks
 from kvcomp.press.context_view import ContextView
 from kvcomp.press.entries import write_counts
 from kvcomp.press.layer_inputs import LayerInputs
@@ -44,24 +46,16 @@ class Occasion:
     seed: int | None = None  # for a press that draws from torch's own generators
 
 
-@dataclass(frozen=True, eq=False)
-class Choice:
-    """The entries of the whole layer that a press kept unchanged."""
-
-    keep_mask: Tensor  # [H, T]
-    notes: dict[str, Tensor]  # each [kept]
-
-    def of(self, whole: Segment) -> Segment:
-        kept = whole if self.keep_mask.all() else whole.select(self.keep_mask.flatten())
-        return kept.with_notes(self.notes)
-
-
 @dataclass(eq=False)
 class PressResult:
     press: Press | None  # None keeps everything
     press_rope_offset: int
     layers: dict[int, Segment | Choice] = field(default_factory=dict)
     failure: Failure | None = None
+
+    def fail(self, failure: Failure) -> None:
+        self.failure = failure
+        self.layers.clear()
 
 
 class Compression:
@@ -93,12 +87,7 @@ class Compression:
             self._whole[layer.index] = view._packed()
         shared = [view.keys, view.values, view.positions, *layer.new]
         versions = write_counts(shared)
-        for result, press in zip(self.results, self._acting(layer), strict=True):
-            if press is None and not self._shared:
-                result.layers[layer.index] = self._stored(view, view)
-            elif press is not None and result.failure is None:
-                with self._running(result, layer.index):
-                    result.layers[layer.index] = self._stored(self._pressed(press, view), view)
+        self._press_with_checks_put_off(self._acting(layer), view)
         self._check_unwritten(shared, versions, layer.index)
         if self._occasion.prefills and len(self._inputs) < len(self._parts.layers):
             self._finish([x for x in self.results if x.press and x.press.having("cascades")], {})
@@ -119,19 +108,24 @@ class Compression:
 
     def stack_of(self, result: PressResult, whole: SegmentStack | None = None) -> SegmentStack:
         """What a press has kept of the layers that have run."""
+        self._read_lengths()
         choices = {i: x for i, x in result.layers.items() if isinstance(x, Choice) and not x.notes}
         if whole is not None and self._shared and len(choices) == len(result.layers):
             if _keeps_all(result):
                 return whole
-            return SegmentStack(
-                whole.layers, {i: x.keep_mask.flatten() for i, x in choices.items()}
-            )
+            masks = {i: x.keep_mask.flatten() for i, x in choices.items()}
+            return SegmentStack(whole.layers, masks, {i: x.lengths for i, x in choices.items()})
         return SegmentStack(
             {
                 i: x.of(self._whole[i]) if isinstance(x, Choice) else x
                 for i, x in result.layers.items()
             }
         )
+
+    def _read_lengths(self) -> None:
+        """Of all presses and layers at once, so that only the first who needs them waits."""
+        stored = (x for result in self.results for x in result.layers.values())
+        read_lengths([x for x in stored if isinstance(x, Choice)])
 
     # Each layer.
 
@@ -159,10 +153,40 @@ class Compression:
         own = [result.press for result in self.results]
         return own if layer.presses is None or own[0] is None else layer.presses
 
+    def _press_with_checks_put_off(self, presses: Sequence[Press | None], view: LayerView) -> None:
+        """All checks of all presses on this layer take one wait for the device. See `Checks`."""
+        checks, failures = Checks(put_off=True), {}
+        memo = Memo() if self._shared else None
+        hopeful = replace(view, _inputs=replace(view._inputs, checks=checks, memo=memo))
+        try:
+            failures = self._press(presses, hopeful)
+        except Exception:
+            if checks.settle():
+                raise
+            passed = False  # the error may only be a consequence
+        else:
+            passed = checks.settle()
+        if not passed:
+            failures = self._press(presses, view)
+        for result, failure in failures.items():
+            result.fail(failure)
+
+    def _press(
+        self, presses: Sequence[Press | None], view: LayerView
+    ) -> dict[PressResult, Failure]:
+        failures: dict[PressResult, Failure] = {}
+        for result, press in zip(self.results, presses, strict=True):
+            if press is None and not self._shared:
+                result.layers[view.index] = self._stored(view, view)
+            elif press is not None and result.failure is None:
+                with self._running(view.index, partial(failures.__setitem__, result)):
+                    result.layers[view.index] = self._stored(self._pressed(press, view), view)
+        return failures
+
     def _pressed(self, press: Press, view: LayerView) -> LayerView:
         method = press.compress if self._occasion.prefills else press.while_decoding
         kept = method(replace(view, notes=dict(view.notes)))
-        if not isinstance(kept, LayerView) or len(kept.keys) != len(view.keys):
+        if not isinstance(kept, LayerView) or len(kept._source.keys) != len(view.keys):
             raise TypeError(
                 f"{type(press).__name__}.{method.__name__}, in layer {view.index}, must give a "
                 f"LayerView of all heads, such as layer.keep(mask); got {type(kept).__name__}."
@@ -171,10 +195,7 @@ class Compression:
 
     def _stored(self, kept: LayerView, whole: LayerView) -> Segment | Choice:
         if self._shared and not kept._edited:
-            keep_mask = whole.mask_of(kept)
-            if not whole._all_reachable:  # as it is stored, it has lost what its window has left
-                keep_mask = keep_mask[:, whole.reachable[0]]
-            return Choice(keep_mask, {k: x[kept.reachable].float() for k, x in kept.notes.items()})
+            return Choice.of_view(kept, whole, self._whole[kept.index])
         was_narrow = any(x.layers[kept.index].channels is not None for x in self._row.stacks)
         if was_narrow and kept._channels is None:
             warnings.warn(
@@ -195,6 +216,8 @@ class Compression:
 
     def _finish(self, results: Sequence[PressResult], recurrent_states: RecurrentStates) -> None:
         memo = Memo()
+        if results:
+            self._read_lengths()
 
         @cache
         def whole(index: int) -> LayerView:
@@ -204,7 +227,7 @@ class Compression:
         versions = {index: write_counts(tensors) for index, tensors in shared.items()}
         for result in results:
             if result.failure is None:
-                with self._running(result, -1):
+                with self._running(-1, result.fail):
                     # Extra passes depend on the cache, so only those that keep all share them.
                     own_memo = memo if self._shared and _keeps_all(result) else None
                     self._finish_one(result, whole, own_memo, recurrent_states)
@@ -224,10 +247,7 @@ class Compression:
             stored = result.layers[index]
             if isinstance(stored, Segment):
                 return view_of(self._inputs[index], [stored])
-            kept = whole(index) if stored.keep_mask.all() else whole(index).keep(stored.keep_mask)
-            blank, present = kept.positions * torch.nan, kept.positions >= 0
-            notes = {name: blank.masked_scatter(present, x) for name, x in stored.notes.items()}
-            return replace(kept, notes=notes)
+            return stored.as_view(whole(index))
 
         def run_replay(*arguments: Any) -> dict[int, Tensor]:
             row = Row(
@@ -258,19 +278,18 @@ class Compression:
             result.layers[index] = self._stored(kept, whole(index)) if chosen else kept._packed()
 
     @contextmanager
-    def _running(self, result: PressResult, layer: int) -> Iterator[None]:
+    def _running(self, layer: int, on_failure: Callable[[Failure], None]) -> Iterator[None]:
         try:
             with _seeded(self._occasion.seed, self._seen, layer):
                 yield
         except Exception as error:
             if not self._isolates:
                 raise
-            result.failure = Failure.of(error)
-            result.layers.clear()
+            on_failure(Failure.of(error))
 
 
 def _keeps_all(result: PressResult) -> bool:
-    return all(isinstance(x, Choice) and x.keep_mask.all() for x in result.layers.values())
+    return all(isinstance(x, Choice) and x.keeps_all for x in result.layers.values())
 
 
 @contextmanager

@@ -1,17 +1,20 @@
 """One row of one layer's entries, and the ways to choose among them and change them."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from operator import itemgetter
-from typing import NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from kvcomp.cache.segment import Segment
+from kvcomp.cache.transfer import marked, upload
 from kvcomp.press.layer_inputs import LayerInputs
+from kvcomp.press.selection import CopiedOnUse, Selection
 
 View = TypeVar("View", bound="Entries")
+_SAME_AFTER_KEEP = ("index", "length", "heads", "_inputs", "_rows", "_channels")
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +39,8 @@ class Entries:
     _even_positions: Tensor | None = field(default=None, repr=False)
     # The keys and values that this view had when it was last known to hold the model's own.
     _unedited: "_Snapshot | None" = field(default=None, repr=False)
+    # Set on what `keep` returns, until its entries are read. No field, so `replace` drops it.
+    _selection: ClassVar[Selection | None] = None
 
     @property
     def seen(self) -> int:
@@ -76,11 +81,16 @@ class Entries:
     def top(self, ranks: Tensor, count: int | Tensor) -> Tensor:
         """`[H, T]`: each head's `count` highest. `count` is one number, or one per head."""
         if not isinstance(count, int):
-            count = torch.as_tensor(count, device=ranks.device).view(-1, 1)
+            count = torch.as_tensor(count)
+            count = upload(count, ranks.device, count.dtype).view(-1, 1)
         return self._sorted(_places, ranks) < count
 
     def keep_top(self: View, ranks: Tensor, count: int | Tensor) -> View:
-        return self.keep(self.top(ranks, count))
+        mask = self.top(ranks, count)
+        heads, slots = self.positions.shape
+        if isinstance(count, int) and self._is_even and mask.shape == (heads, slots):
+            return self._selected(mask, (min(max(count, 0), slots),) * heads)
+        return self.keep(mask)
 
     def keep(self: View, mask: Tensor) -> View:
         """The view of the entries that a boolean `[H, T]` or `[T]` mask marks."""
@@ -90,14 +100,21 @@ class Entries:
                 f"keep() takes a boolean mask of shape {list(shape)}; "
                 f"got {mask.dtype} of shape {list(mask.shape)}."
             )
-        mask = mask.to(self.positions.device).expand(shape)
-        if not self._is_even:
-            mask = mask & (self.positions >= 0)
-        counts = mask.sum(1)
-        lengths, slots = counts.tolist(), mask.flatten().nonzero()[:, 0]
-        longest, filled = max(lengths), None
+        mask = upload(mask, self.positions.device, torch.bool).expand(shape)
+        return self._selected(mask.clone() if self._is_even else mask & (self.positions >= 0))
+
+    def _selected(self: View, mask: Tensor, lengths: tuple[int, ...] | None = None) -> View:
+        view, source = object.__new__(type(self)), replace(self, notes=dict(self.notes))
+        vars(view).update({name: getattr(self, name) for name in _SAME_AFTER_KEEP})
+        vars(view)["_selection"] = Selection(source, mask, lengths)
+        return view
+
+    def _copied(self: View, selection: Selection) -> View:
+        mask, shape = selection.mask, self.positions.shape
+        lengths = selection.lengths or mask.sum(1).tolist()
+        slots, longest, filled = marked(mask.flatten(), sum(lengths)), max(lengths), None
         if min(lengths) < longest:  # a shorter head begins with copies of its first slot
-            filled = torch.arange(longest, device=mask.device) >= longest - counts[:, None]
+            filled = torch.arange(longest, device=mask.device) >= longest - mask.sum(1)[:, None]
             firsts = torch.arange(0, mask.numel(), shape[1], device=mask.device)
             slots = firsts[:, None].expand_as(filled).masked_scatter(filled, slots).flatten()
         view = self._each_entry(
@@ -109,16 +126,35 @@ class Entries:
 
     def mask_of(self, other: "Entries") -> Tensor:
         """`[H, T]`: which of these entries a narrower view still has."""
+        if (selection := other._selection_of(self)) is not None:
+            return selection.mask.clone()
         table = self.positions.new_zeros(len(self.positions), self.seen + 1, dtype=torch.bool)
         table.scatter_(1, other.positions + 1, True)
         return table.gather(1, self.positions + 1) & (self.positions >= 0)
+
+    def _selection_of(self, whole: "Entries") -> Selection | None:
+        """This view as a mask over `whole`, where that is known with no look at the positions."""
+        if self._selection is not None:
+            return self._selection if self._selection.source.positions is whole.positions else None
+        if self.positions is whole.positions and self._is_even:
+            heads, slots = self.positions.shape
+            everything = torch.ones_like(self.positions, dtype=torch.bool)
+            return Selection(self, everything, (slots,) * heads)
+        return None
+
+    @property
+    def _source(self: View) -> View:
+        """The view that holds the tensors: this one, unless it is still only a selection."""
+        return self if self._selection is None else self._selection.source
 
     def edit(self: View, keys: Tensor | None = None, values: Tensor | None = None) -> View:
         """The view with other keys or values, of the same shape."""
         changes = {"keys": keys, "values": values}
         for name, new in changes.items():
             old = getattr(self, name)
-            if new is not None and (new.shape != old.shape or not new.isfinite().all()):
+            if new is not None and (
+                new.shape != old.shape or self._inputs.checks.fails(~new.isfinite())
+            ):
                 raise ValueError(
                     f"New {name} in layer {self.index} must be finite and of shape "
                     f"{list(old.shape)}; got {list(new.shape)}."
@@ -133,7 +169,8 @@ class Entries:
 
     def keep_channels(self: View, mask: Tensor) -> View:
         """The view whose keys are stored with only the channels that `[H, D]` marks."""
-        if len(mask.sum(1).unique()) > 1:
+        counts = mask.sum(1)
+        if self._inputs.checks.fails(counts != counts[:1]):
             raise ValueError(
                 "keep_channels() takes a mask with equally many channels in each head."
             )
@@ -188,6 +225,8 @@ class Entries:
     @property
     def _edited(self) -> bool:
         """Whether keys or values were changed, be it by `edit`, by `replace` or in place."""
+        if self._selection is not None:
+            return self._source._edited
         known = self._unedited
         if known is None or known.keys is not self.keys or known.values is not self.values:
             return True
@@ -197,9 +236,20 @@ class Entries:
         return sort(*keys) if self._inputs.memo is None else self._inputs.memo.sorted(sort, *keys)
 
     def _packed(self) -> Segment:
-        keep_mask = None if self._all_reachable else self.reachable
-        kept = Segment.pack(self.keys, self.values, self.positions, keep_mask, self.notes)
+        source, keep_mask, lengths = self._source, None, None
+        if self._selection is not None:
+            keep_mask, lengths = self._selection.mask, self._selection.lengths
+        if not source._all_reachable:
+            keep_mask = source.reachable if keep_mask is None else keep_mask & source.reachable
+            lengths = None
+        kept = Segment.pack(
+            source.keys, source.values, source.positions, keep_mask, source.notes, lengths
+        )
         return kept if self._channels is None else kept.narrowed(self._channels)
+
+
+for _name in {x.name for x in fields(Entries)}.difference(_SAME_AFTER_KEEP):
+    setattr(Entries, _name, CopiedOnUse(_name))
 
 
 class _Snapshot(NamedTuple):
@@ -225,6 +275,7 @@ def ranks(*keys: Tensor) -> Tensor:
     places = torch.arange(len(keys[0]), device=keys[0].device)
     order = places.flip(0)
     for key in reversed(keys):
-        if len(key) and (key != key[0]).any():
+        # A CPU saves time by skipping a key that is the same throughout. A GPU would have to wait.
+        if len(key) and (not key.is_cpu or (key != key[0]).any()):
             order = order[key[order].argsort(stable=True)]
     return torch.empty_like(places).scatter_(0, order, places)

@@ -60,4 +60,15 @@ def test_x(name, build):
         bench.compress(TEXT, [press])
         with cuda.counting() as counts:
             bench.compress(TEXT, [press])
-    print("\nX", name, round(counts.waits.total() / LAYERS, 1), counts.operations.total() // LAYERS, counts.launches.total(), {k:v for k,v in counts.waits.items() if not k.startswith(("press/entries","press/scorer", "cache/segment"))})
+    print(
+        "\nX",
+        name,
+        round(counts.waits.total() / LAYERS, 1),
+        counts.operations.total() // LAYERS,
+        counts.launches.total(),
+        {
+            k: v
+            for k, v in counts.waits.items()
+            if not k.startswith(("press/entries", "press/scorer", "cache/segment"))
+        },
+    )
