@@ -152,12 +152,12 @@ class LayerView(Entries):
         inputs = self._score_input(last)
         if query_weights is not None:
             if not isinstance(query_weights, Tensor) or query_weights.shape != (inputs.count,):
-                given = getattr(query_weights, "shape", None)
+                got = getattr(query_weights, "shape", type(query_weights).__name__)
                 raise ValueError(
-                    f"query_weights must be a tensor with one number for each query, of shape "
-                    f"[{inputs.count}]; got {type(query_weights) if given is None else list(given)}."
+                    "query_weights must be a tensor with one number for each query, of shape "
+                    f"[{inputs.count}]; got {got}."
                 )
-            query_weights = query_weights.to(self.keys.device)
+            query_weights = upload(query_weights, self.keys.device, query_weights.dtype)
         may_fuse = self._inputs.backend not in ("eager", "sdpa")
         if may_fuse and fused_scores.handles(inputs, query_weights, peaks):
             return fused_scores.over_queries(inputs, query_weights, peaks)

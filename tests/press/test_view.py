@@ -41,6 +41,37 @@ def test_attention_weights_are_the_models_own(family, monkeypatch):
         )
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
+def test_attention_sums_and_peaks_are_of_the_models_own_weights(family):
+    factors = torch.linspace(0.5, 2, 7)
+    model, stock = tiny_model(family), {}
+    seen = look(model, lambda x: (x.attention_sums(), x.attention_peaks(7, query_weights=factors)))
+    for module in attention_modules(model).values():
+        module.register_forward_hook(lambda m, _, out: stock.update({m.layer_idx: out[1][0]}))
+    model(IDS, use_cache=False)
+    for index, (sums, peaks) in seen.items():
+        expected = stock[index].sum(1), (stock[index][:, -7:] * factors[:, None]).amax(1)
+        actual = sums.flatten(0, 1), peaks.flatten(0, 1)
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("weights", [torch.ones(6), torch.ones(1, 7), [1.0] * 7])
+def test_query_weights_must_be_one_for_each_query(model, weights):
+    with pytest.raises(ValueError, match=r"one number for each query, of shape \[7\]"):
+        look(model, lambda layer: layer.attention_sums(7, weights))
+
+
+def test_keep_is_of_the_mask_and_the_notes_as_they_were(model):
+    def narrowed(layer):
+        mask, layer.notes["early"] = layer.positions < 3, layer.positions + 0.5
+        kept = layer.keep(mask)
+        mask.fill_(True)
+        layer.notes["late"] = layer.notes.pop("early")
+        return kept.positions.tolist(), {name: x.tolist() for name, x in kept.notes.items()}
+
+    assert look(model, narrowed)[0] == ([[0, 1, 2]] * 2, {"early": [[0.5, 1.5, 2.5]] * 2})
+
+
 def test_queries_and_keys_before_rope_include_the_norm():
     model = tiny_model("qwen3")
     hidden, queries, keys = look(

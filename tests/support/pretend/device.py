@@ -57,8 +57,7 @@ class PretendCuda:
                 undo.enter_context(mock.patch.object(flash_stand_in, "attention", attention))
             for name in _TRITON_MODULES:
                 undo.enter_context(_module_replaced(name, self._kernels_module(name)))
-            uncached = triton_launch.load.__wrapped__
-            undo.enter_context(mock.patch.multiple(triton_launch, load=uncached, _usable={}))
+            undo.enter_context(mock.patch.object(triton_launch, "_usable", {}))
             for module, stand_ins in self._runtime.items():
                 undo.enter_context(mock.patch.multiple(module, **stand_ins))
             undo.enter_context(self._tally)
