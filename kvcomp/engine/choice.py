@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from kvcomp.cache.segment import Segment
+from kvcomp.cache.segment import Segments
 from kvcomp.press.layer_view import LayerView
 
 
@@ -19,11 +19,11 @@ class Choice:
     known_lengths: tuple[int, ...] | None = None  # what the mask marks in each head
 
     @classmethod
-    def of_view(cls, kept: LayerView, whole: LayerView, stored: Segment) -> "Choice":
+    def of_view(cls, kept: LayerView, whole: LayerView, stored: Segments) -> "Choice":
         """`kept` is a part of `whole`, which is `stored` without what its window has left."""
         selection = kept._selection_of(whole)
         keep_mask = whole.mask_of(kept) if selection is None else selection.mask
-        left_behind = keep_mask.shape[1] - stored.lengths[0]
+        left_behind = keep_mask.shape[1] - stored[0].lengths[0]
         lengths = None if selection is None or left_behind else selection.lengths
         notes = {}
         if kept._source.notes:
@@ -41,9 +41,10 @@ class Choice:
     def keeps_all(self) -> bool:
         return sum(self.lengths) == self.keep_mask.numel()
 
-    def of(self, whole: Segment) -> Segment:
+    def of(self, layer: Segments) -> Segments:
+        [whole] = layer
         kept = whole if self.keeps_all else whole.select(self.keep_mask.flatten(), self.lengths)
-        return kept.with_notes(self.notes)
+        return (kept.with_notes(self.notes),)
 
     def as_view(self, whole: LayerView) -> LayerView:
         kept = whole if self.keeps_all else whole._selected(self.keep_mask, self.lengths)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from kvcomp.cache.row_table import Row
-from kvcomp.cache.segment import Segment
+from kvcomp.cache.segment import Segments
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.attended import AttendedLayer, view_of
 from kvcomp.engine.choice import Choice, read_lengths
@@ -50,7 +50,7 @@ class Occasion:
 class PressResult:
     press: Press | None  # None keeps everything
     press_rope_offset: int
-    layers: dict[int, Segment | Choice] = field(default_factory=dict)
+    layers: dict[int, Segments | Choice] = field(default_factory=dict)
     failure: Failure | None = None
 
     def fail(self, failure: Failure) -> None:
@@ -78,7 +78,7 @@ class Compression:
         self.results = [PressResult(press, row.press_rope_offset) for press in presses]
         self._shared = len(presses) > 1
         self._isolates = keep_going and self._shared
-        self._whole: dict[int, Segment] = {}  # only where presses share the call
+        self._whole: dict[int, Segments] = {}  # only where presses share the call
         self._inputs: dict[int, LayerInputs] = {}
 
     def add_layer(self, layer: AttendedLayer) -> None:
@@ -145,8 +145,8 @@ class Compression:
                 memo=Memo() if self._shared else None,
             )
         if again:
-            return view_of(inputs, [self.stack_of(self.results[0]).layers[index]])
-        past = [stack.segment(index) for stack in row.stacks]
+            return view_of(inputs, self.stack_of(self.results[0]).layers[index])
+        past = [segment for stack in row.stacks for segment in stack.segments(index)]
         return view_of(inputs, past, layer)._marked_unedited()
 
     def _acting(self, layer: AttendedLayer) -> Sequence[Press | None]:
@@ -193,10 +193,11 @@ class Compression:
             )
         return kept
 
-    def _stored(self, kept: LayerView, whole: LayerView) -> Segment | Choice:
+    def _stored(self, kept: LayerView, whole: LayerView) -> Segments | Choice:
         if self._shared and not kept._edited:
             return Choice.of_view(kept, whole, self._whole[kept.index])
-        was_narrow = any(x.layers[kept.index].channels is not None for x in self._row.stacks)
+        past = (segment for stack in self._row.stacks for segment in stack.layers[kept.index])
+        was_narrow = any(segment.unencoded_channels is not None for segment in past)
         if was_narrow and kept._channels is None:
             warnings.warn(
                 "Keys that a press had narrowed are now stored at full width again, as whole "
@@ -221,9 +222,9 @@ class Compression:
 
         @cache
         def whole(index: int) -> LayerView:
-            return view_of(self._inputs[index], [self._whole[index]])._marked_unedited()
+            return view_of(self._inputs[index], self._whole[index])._marked_unedited()
 
-        shared = {i: list(segment.columns.values()) for i, segment in self._whole.items()}
+        shared = {i: list(segment.columns.values()) for i, [segment] in self._whole.items()}
         versions = {index: write_counts(tensors) for index, tensors in shared.items()}
         for result in results:
             if result.failure is None:
@@ -245,8 +246,8 @@ class Compression:
 
         def view(index: int) -> LayerView:
             stored = result.layers[index]
-            if isinstance(stored, Segment):
-                return view_of(self._inputs[index], [stored])
+            if not isinstance(stored, Choice):
+                return view_of(self._inputs[index], stored)
             return stored.as_view(whole(index))
 
         def run_replay(*arguments: Any) -> dict[int, Tensor]:
