@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from kvcomp.attention import fused_scores, scores
@@ -125,7 +124,7 @@ class LayerView(Entries):
     def attention_logits(self, last: int | None = None) -> Iterator[Tensor]:
         """The model's own logits for the `last` queries, or all, in tiles `[H, G, queries, T]`.
 
-        They are scaled and capped, in float32, and -inf where the model's mask hides a key.
+        They are scaled, capped and biased, in float32, and -inf where the model's mask hides a key.
         """
         return scores.logit_tiles(self._score_input(last))
 
@@ -153,12 +152,12 @@ class LayerView(Entries):
         inputs = self._score_input(last)
         if query_weights is not None:
             if not isinstance(query_weights, Tensor) or query_weights.shape != (inputs.count,):
-                given = getattr(query_weights, "shape", None)
+                got = getattr(query_weights, "shape", type(query_weights).__name__)
                 raise ValueError(
-                    f"query_weights must be a tensor with one number for each query, of shape "
-                    f"[{inputs.count}]; got {type(query_weights) if given is None else list(given)}."
+                    "query_weights must be a tensor with one number for each query, of shape "
+                    f"[{inputs.count}]; got {got}."
                 )
-            query_weights = query_weights.to(self.keys.device)
+            query_weights = upload(query_weights, self.keys.device, query_weights.dtype)
         may_fuse = self._inputs.backend not in ("eager", "sdpa")
         if may_fuse and fused_scores.handles(inputs, query_weights, peaks):
             return fused_scores.over_queries(inputs, query_weights, peaks)
@@ -170,9 +169,8 @@ class LayerView(Entries):
             rule = replace(rule, sinks=rule.sinks[self.heads])
         if future_mask is not None:
             future_mask = future_mask[self._rows]
-        return ScoreInput(
-            self.queries, self._first_query, self.keys, self.positions, rule, None, future_mask
-        ).newest(last)
+        entries = self.keys, self.positions, rule, self._bias
+        return ScoreInput(self.queries, self._first_query, *entries, future_mask).newest(last)
 
     @property
     def _first_query(self) -> int:
