@@ -85,8 +85,13 @@ def unpack(segments: Sequence[Segment], tail: Piece | None = None) -> DenseLayer
     )
 
 
-def pack(layer: DenseLayer, keep_mask: Tensor | None, seen: int) -> Segments:
-    """A segment for each pair of codings among the entries that `keep_mask` marks, or all."""
+def pack(
+    layer: DenseLayer, keep_mask: Tensor | None, seen: int, lengths: Sequence[int] | None = None
+) -> Segments:
+    """A segment for each pair of codings among the entries that `keep_mask` marks, or all.
+
+    `lengths`, what the mask marks in each head, may save a wait for the device.
+    """
     positions = narrow_positions(layer.positions, seen)
     key_tables, value_tables = layer.key_codes.tables, layer.value_codes.tables
 
@@ -97,7 +102,7 @@ def pack(layer: DenseLayer, keep_mask: Tensor | None, seen: int) -> Segments:
         segment = Segment.pack(
             layer.keys if keys is None else keys.lines,
             layer.values if values is None else values.lines,
-            positions, mask, layer.notes, layer.bias,
+            positions, mask, layer.notes, layer.bias, lengths if mask is keep_mask else None,
         )  # fmt: skip
         for side, table in zip(SIDES, (keys, values), strict=True):
             if table is not None:

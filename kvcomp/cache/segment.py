@@ -11,7 +11,7 @@ from torch import Tensor
 from kvcomp.cache.codecs.half import HalfCodec
 from kvcomp.cache.codecs.min_max import codec_for_bits
 from kvcomp.cache.coding import Coding, are_alike, encode
-from kvcomp.cache.transfer import upload
+from kvcomp.cache.transfer import marked, upload
 
 SIDES = ("keys", "values")
 _NOTE = "notes."
@@ -55,8 +55,12 @@ class Segment:
         keep_mask: Tensor | None = None,
         notes: Mapping[str, Tensor] | None = None,
         bias: Tensor | None = None,
+        lengths: Sequence[int] | None = None,
     ) -> "Segment":
-        """Copy out the entries of `[H, T, ...]` tensors that `keep_mask` `[H, T]` marks, or all."""
+        """Copy out the entries of `[H, T, ...]` tensors that `keep_mask` `[H, T]` marks, or all.
+
+        `lengths`, what the mask marks in each head, saves a wait for the device.
+        """
         positions = positions if positions.dtype == torch.int16 else positions.int()
         columns = {"keys": keys, "values": values, "positions": positions}
         columns |= {_NOTE + name: note.float() for name, note in (notes or {}).items()}
@@ -68,9 +72,10 @@ class Segment:
             layout = torch.contiguous_format
             copies = {k: x.clone(memory_format=layout).flatten(0, 1) for k, x in columns.items()}
             return cls.of(copies, [keys.shape[1]] * len(keys))
-        kept = keep_mask.flatten().nonzero()[:, 0]
+        lengths = lengths or keep_mask.sum(1).tolist()
+        kept = marked(keep_mask.flatten(), sum(lengths))
         copies = {k: x.flatten(0, 1).index_select(0, kept) for k, x in columns.items()}
-        return cls.of(copies, keep_mask.sum(1).tolist())
+        return cls.of(copies, lengths)
 
     @property
     def keys(self) -> Tensor:
@@ -140,8 +145,10 @@ class Segment:
 
     # Other segments, made from this one.
 
-    def select(self, keep_mask: Tensor) -> "Segment":
-        """A copy of the entries that `keep_mask` `[N]` marks."""
+    def select(self, keep_mask: Tensor, lengths: Sequence[int] | None = None) -> "Segment":
+        """A copy of the entries that `keep_mask` `[N]` marks: `lengths` in each head, if known."""
+        if lengths is not None:
+            return self.take(marked(keep_mask, sum(lengths)), lengths)
         kept = keep_mask.nonzero()[:, 0]
         return self.take(kept, torch.searchsorted(kept, self.indptr.long()).diff().tolist())
 
