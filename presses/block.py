@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kvcomp import LayerView, check_count
+from presses._maths import beside
 from presses._wrappers import ScorerWrapper
 
 
@@ -29,12 +30,13 @@ class BlockPress(ScorerWrapper):
         """A step touches only the survivors and one block, so a budget makes this linear."""
         device, positions = layer.positions.device, layer.positions.contiguous()
         stops = range(quota + self.block_size, layer.seen + self.block_size, self.block_size)
-        edges = torch.tensor([0, *stops], device=device).repeat(len(positions), 1)
+        edges = beside(layer, torch.tensor([0, *stops])).repeat(len(positions), 1)
         bounds = torch.searchsorted(positions, edges)  # [H, blocks + 1]: where each block begins
         slots = positions[:, :0]  # [H, N] of the survivors in `layer`; -1 is none
+        widths = bounds.diff().amax(0).tolist()
         for block, stop in enumerate(stops):
             first, end = bounds[:, block, None], bounds[:, block + 1, None]
-            new = first + torch.arange(int((end - first).max()), device=device)
+            new = first + torch.arange(widths[block], device=device)
             slots = torch.cat([slots, new.masked_fill(new >= end, -1)], dim=1).sort().values
             slots = slots[:, int((slots < 0).sum(1).min()) :]
             candidates = _at_slots(layer, slots).section(0, stop)
@@ -46,10 +48,5 @@ class BlockPress(ScorerWrapper):
 def _at_slots(layer: LayerView, slots: Tensor) -> LayerView:
     """As `layer.keep`, without a pass over the entries that are left out."""
     place = torch.arange(len(slots), device=slots.device)[:, None], slots.clamp(min=0)
-    return replace(
-        layer,
-        keys=layer.keys[place],
-        values=layer.values[place],
-        positions=layer.positions[place].masked_fill(slots < 0, -1),
-        notes={name: note[place] for name, note in layer.notes.items()},
-    )
+    view = layer._each_entry(lambda tensor: tensor[place])
+    return replace(view, positions=view.positions.masked_fill(slots < 0, -1))

@@ -44,6 +44,8 @@ class ChunkPress(Wrapper):
         return layer.keep(keep)
 
     def _check_only_selected(self, chunk: LayerView, kept: LayerView) -> None:
+        if not kept._edited:  # the comparison below waits for a GPU several times
+            return
         chosen, present = chunk.mask_of(kept), kept.positions >= 0
         pairs = (chunk.keys, kept.keys), (chunk.values, kept.values)
         if not all(

@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+import accelerate
 import pytest
 import torch
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
 
+from kvcomp.attention import gather, masked
 from tests.presses.learned import published
 from tests.support.engine import Bench
 from tests.support.pretend import PretendCuda
@@ -19,11 +21,16 @@ del CONFIGS["none"]
 LAYERS = 3
 TEXT = "The ferry leaves at 7:40, and then it rains all day. " * 3
 # So that each press has something to do on a short text.
+EVICTS_SOON = {"compression_interval": 2, "target_size": 50}
 SETTINGS = {
     "per_layer_knorm": {"compression_ratios": [0.2, 0.5, 0.7]},
     "finch": {"question_length": 8},
     "simlayerkv": {"lazy_threshold": 0.01, "n_recent": 20},
     "lagkv": {"lag_size": 16},
+    "cam_streaming_llm": EVICTS_SOON,
+    "decoding_keydiff": EVICTS_SOON,
+    "ratio_decoding_keydiff": {"compression_interval": 2},
+    "rkv": {"compression_interval": 2},
     "duo_attention": {"sink_size": 4, "recent_size": 8},
 }
 LAYOUT_OF = {"dms_kvzap": "kvzap", "restorekv_plus": "restorekv"}
@@ -51,24 +58,32 @@ def build(tmp_path_factory):
     return build
 
 
+def split_model(**sizes):
+    """The first layer on one GPU, and the others on a second, as a `device_map` leaves it."""
+    model = tiny_model(attention="sdpa", **sizes).bfloat16()
+    places = {f"model.layers.{index}": min(index, 1) for index in range(LAYERS)}
+    places |= {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.norm": 1, "lm_head": 1}
+    return accelerate.dispatch_model(model, places)
+
+
+@pytest.fixture(scope="module")
+def cuda():
+    with PretendCuda(devices=2) as pretend:
+        pretend.computed_by(gather, "attend", lambda x: masked.attend(x, fused=False))
+        yield pretend
+
+
+@pytest.fixture(scope="module")
+def bench(cuda):
+    return Bench(split_model())
+
+
 @pytest.mark.parametrize("name", CONFIGS)
-def test_x(name, build):
+def test_x(name, build, cuda, bench):
     press = build(name)
-    model = tiny_model(attention="sdpa")
-    with PretendCuda() as cuda:
-        bench = Bench(model.to("cuda", torch.bfloat16))
-        bench.compress(TEXT, [press])
-        with cuda.counting() as counts:
-            bench.compress(TEXT, [press])
-    print(
-        "\nX",
-        name,
-        round(counts.waits.total() / LAYERS, 1),
-        counts.operations.total() // LAYERS,
-        counts.launches.total(),
-        {
-            k: v
-            for k, v in counts.waits.items()
-            if not k.startswith(("press/entries", "press/scorer", "cache/segment"))
-        },
-    )
+    bench.compress(TEXT, [press])
+    with cuda.counting() as counts:
+        cs = bench.compress(TEXT, [press])
+    with cuda.counting() as c2:
+        bench.ask(cs, ["When?"], 4)
+    print("\nX", name, round(counts.waits.total() / LAYERS, 1), counts.operations.total() // LAYERS, counts.launches.total(), {k.split("/")[1]:v for k,v in counts.waits.items() if "checks" not in k}, "STEP", c2.waits.total(), {k:v for k,v in c2.waits.items() if "sampling" not in k and "gather" not in k and "accel" not in k and "operations" not in k})
