@@ -5,7 +5,7 @@ READY := .venv/.ready
 TRITON_VERSION := 3.6.0
 TRITON := .venv/triton-$(TRITON_VERSION)
 
-.PHONY: demo test manual triton lint setup
+.PHONY: demo test manual triton lint setup gpu-check
 
 demo: $(READY)
 	$(BIN)/kvcomp -m experiment=demo
@@ -26,6 +26,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# With your own Python, and its CUDA build of torch.
+gpu-check:
+	$(PYTHON) -m experiments.gpu_check $(ARGS)
 
 setup: $(READY)
 

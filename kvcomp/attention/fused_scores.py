@@ -25,6 +25,7 @@ def handles(inputs: ScoreInput, query_weights: Tensor | None, peaks: bool) -> bo
         triton_launch.is_ampere_or_newer(queries.device)
         and queries.dtype == keys.dtype in (torch.float16, torch.bfloat16)
         and inputs.future_mask is None
+        and _shapes_agree(inputs)
         and queries.shape[3] <= 256
         and min(queries.numel(), keys.numel()) > 0
         and not (torch.is_grad_enabled() and any(x.requires_grad for x in given))
@@ -41,8 +42,8 @@ def handles(inputs: ScoreInput, query_weights: Tensor | None, peaks: bool) -> bo
         return ours.sqrt(), expected.sqrt()  # or a few large scores would hide all the others
 
     options = (rule.window, rule.softcap, rule.sinks, inputs.bias, query_weights)
-    variant = (queries.dtype, queries.shape[1], queries.shape[3], peaks, inputs.count == 1)
-    variant += tuple(option is None for option in options)
+    sizes = (queries.shape[1], queries.shape[3], inputs.count == 1)
+    variant = (queries.dtype, peaks, *sizes, *(option is None for option in options))
     return triton_launch.passes_first_use("score", variant, queries.device, ours_and_expected)
 
 
@@ -97,6 +98,14 @@ def over_queries(inputs: ScoreInput, query_weights: Tensor | None, peaks: bool) 
         QUERIES=16 if count == 1 else short_tile, KEYS=long_tile, PEAKS=peaks, **shared,
     )  # fmt: skip
     return result
+
+
+def _shapes_agree(inputs: ScoreInput) -> bool:
+    """A press may have put tensors of its own into a view, and the kernels trust every size."""
+    heads, _, _, size = inputs.queries.shape
+    slots = (heads, inputs.positions.shape[-1])
+    by_slot = [x for x in (inputs.positions, inputs.bias) if x is not None]
+    return inputs.keys.shape == (*slots, size) and all(x.shape == slots for x in by_slot)
 
 
 def _flat(numbers: Tensor | None) -> Tensor | None:
