@@ -25,6 +25,7 @@ from kvcomp.attention.gather_storage import random_stack
 from kvcomp.attention.interface import AttentionInput, Layout
 from kvcomp.cache.codecs.rotated import levels, rotation
 from kvcomp.cache.reads import Reads
+from kvcomp.cache.segment import on_device
 from kvcomp.cache.stack import SegmentStack
 
 _KERNELS = "kvcomp.attention.gather_kernels"
@@ -192,7 +193,7 @@ def _sample(like: AttentionInput, plan: Plan) -> AttentionInput:
 def _moved(sample: AttentionInput, device: torch.device) -> AttentionInput:
     moved = {
         stack: SegmentStack(
-            {0: (stack.layers[0][0].to(device),)},
+            {0: on_device(stack.layers[0], device)},
             None if stack.keep_masks is None else {0: stack.keep_masks[0].to(device)},
         )
         for (stack,) in sample.reads.stacks

@@ -8,7 +8,7 @@ from kvcomp.cache.codecs.min_max import MinMaxCodec
 from kvcomp.cache.codecs.rotated import RotatedCodec, levels, rotation
 from kvcomp.cache.coding import encode
 from kvcomp.cache.reads import Reads
-from kvcomp.cache.segment import SIDES, Segment
+from kvcomp.cache.segment import SIDES, Segment, on_device
 from kvcomp.cache.stack import SegmentStack
 
 PAST, LAYERS = 2000, (1, 3)
@@ -61,7 +61,7 @@ class Maker:
                 segment = segment.with_codes(side, coding, codes, scales)
         shares = 0.6 + 0.4 * self.uniform(self.heads) if shares is None else torch.tensor(shares)
         kept = self.uniform(self.heads, tokens) < shares[:, None]
-        return segment.select(kept.flatten()).to(self.device)
+        return on_device((segment.select(kept.flatten()),), self.device)[0]
 
     def stack(self, tokens, *codings, **options):
         """The last layer has a segment for each pair of codings. The first has only the last."""
@@ -116,8 +116,7 @@ def _by_hand(inputs, row, head):
     tails = (x[row, head].cpu().double() for x in (inputs.tail_keys, inputs.tail_values))
     parts = [[x[positions >= 0] for x in (*tails, positions, torch.zeros(len(positions)))]]
     for stack in inputs.reads.stacks[row]:
-        for segment in stack.layers[inputs.layer]:
-            segment = segment.to(torch.device("cpu"))
+        for segment in on_device(stack.layers[inputs.layer], torch.device("cpu")):
             own = torch.arange(*segment.indptr[head : head + 2].tolist())
             if stack.keep_masks is not None:
                 own = own[stack.keep_masks[inputs.layer].cpu()[own]]
