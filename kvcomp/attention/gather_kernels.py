@@ -32,7 +32,8 @@ FIRST_READER, READERS, FIRST_QUERY = _constants(PieceField, "FIRST_READER READER
 SEGMENT, SPLIT, SPLITS, PART = _constants(PieceField, "SEGMENT SPLIT SPLITS PART")
 PIECE_FIELDS = tl.constexpr(len(PieceField))
 SHORTEST_SPLIT = tl.constexpr(gather_plan.SHORTEST_SPLIT)
-CHANNELS = tl.constexpr(32)  # a rotation is applied to this many at once, to bound shared memory
+ALIGNMENT = tl.constexpr(gather_plan.ALIGNMENT)
+CHANNELS = tl.constexpr(16)  # a rotation is applied to this many at once, to bound shared memory
 HIDDEN = tl.constexpr(float("-inf"))
 
 
@@ -214,7 +215,7 @@ def _over_segment(
         positions = tl.load(segment + POSITIONS)
         narrow = tl.load(segment + POSITION_BYTES) == 2
     if BIAS_TYPE:
-        bias = _floats(tl.load(segment + BIAS), BIAS_TYPE - 1)
+        bias = _floats(segment + BIAS, BIAS_TYPE - 1)
     if MASKED:
         mask_address = tl.load(mask_addresses, live, 0)
         keep_mask = mask_address.to(tl.pointer_type(tl.int8))
@@ -301,15 +302,15 @@ def _side(side, head, CODING: tl.constexpr):
     """Where keys or values and their scales lie, and the head's range of gains if it has one."""
     low, step = 0.0, 0.0
     if CODING // 100 == FLOAT:
-        codes = _floats(tl.load(side + DATA), CODING // 10 % 10)
+        codes = _floats(side + DATA, CODING // 10 % 10, ALIGNMENT)
     else:
-        codes = _pointer(side + DATA, tl.uint8)
+        codes = _pointer(side + DATA, tl.uint8, ALIGNMENT)
     if CODING // 100 == ROTATED:
         scales = _pointer(side + SCALES, tl.uint8)
         gain_range = _pointer(side + GAIN_RANGE, tl.float32) + 2 * head
         low, step = tl.load(gain_range), tl.load(gain_range + 1)
     else:
-        scales = _floats(tl.load(side + SCALES), CODING // 10 % 10)
+        scales = _floats(side + SCALES, CODING // 10 % 10, ALIGNMENT)
     return codes, scales, low, step
 
 
@@ -320,23 +321,18 @@ def _decoded(
 ):  # fmt: skip
     """`[STEP, WIDTH]`. Rotated entries stay rotated, and lack their mean and balance."""
     BITS: tl.constexpr = CODING % 10
-    codes = tl.multiple_of(codes, 16)
+    STEP: tl.constexpr = entry.shape[0]
     if CODING // 100 == FLOAT:
         decoded = _lines(codes + entry * SIZE, inside, SIZE, WIDTH)
     elif CODING // 100 == MIN_MAX:
         GROUPS: tl.constexpr = SIZE // 64 if SIZE % 64 == 0 else 1
-        channel = tl.arange(0, WIDTH)[None, :]
-        for group in tl.static_range(GROUPS):
-            pair = scales + (entry * GROUPS + group) * 2
-            own_low = tl.load(pair, inside, 0).to(tl.float32)[:, None]
-            own_high = tl.load(pair + 1, inside, 0).to(tl.float32)[:, None]
-            own_step = (own_high - own_low) * (1 / ((1 << BITS) - 1))
-            if group == 0:
-                low, step = own_low, own_step
-            else:
-                low = tl.where(channel >= 64 * group, own_low, low)
-                step = tl.where(channel >= 64 * group, own_step, step)
-        decoded = low + _unpacked(codes, entry, inside, BITS, SIZE, WIDTH).to(tl.float32) * step
+        SLOTS: tl.constexpr = WIDTH // 64 if SIZE % 64 == 0 else 1  # as a power of two
+        ends = _lines(scales + entry * (2 * GROUPS), inside, 2 * GROUPS, 2 * SLOTS)
+        low, high = tl.split(tl.reshape(ends.to(tl.float32), [STEP, SLOTS, 2]))
+        step = (high - low) * (1 / ((1 << BITS) - 1))
+        code = _unpacked(codes, entry, inside, BITS, SIZE, WIDTH).to(tl.float32)
+        code = tl.reshape(code, [STEP, SLOTS, WIDTH // SLOTS])
+        decoded = tl.reshape(low[:, :, None] + code * step[:, :, None], [STEP, WIDTH])
     else:
         gain = tl.exp2(gain_low + tl.load(scales + entry, inside, 0).to(tl.float32) * gain_step)
         level = tl.load(levels + (1 << BITS) + _unpacked(codes, entry, inside, BITS, SIZE, WIDTH))
@@ -444,17 +440,18 @@ def _store_lines(lines, block, live, first, SIZE: tl.constexpr):
 
 
 @triton.jit
-def _pointer(field, TYPE: tl.constexpr):
-    return tl.load(field).to(tl.pointer_type(TYPE))
+def _pointer(field, TYPE: tl.constexpr, MULTIPLE_OF: tl.constexpr = 1):
+    # The hint is lost unless it is given in the very function that makes the pointer.
+    return tl.multiple_of(tl.load(field).to(tl.pointer_type(TYPE)), MULTIPLE_OF)
 
 
 @triton.jit
-def _floats(address, TYPE: tl.constexpr):
+def _floats(field, TYPE: tl.constexpr, MULTIPLE_OF: tl.constexpr = 1):
     """`TYPE` is an index into `FLOAT_TYPES`."""
     if TYPE == 1:
-        pointer = address.to(tl.pointer_type(tl.float16))
+        pointer = _pointer(field, tl.float16, MULTIPLE_OF)
     elif TYPE == 2:
-        pointer = address.to(tl.pointer_type(tl.bfloat16))
+        pointer = _pointer(field, tl.bfloat16, MULTIPLE_OF)
     else:
-        pointer = address.to(tl.pointer_type(tl.float32))
+        pointer = _pointer(field, tl.float32, MULTIPLE_OF)
     return pointer

@@ -25,9 +25,9 @@ from kvcomp.cache.transfer import upload
 PROGRAMS = 1024  # keys are split until a launch has about this many programs
 SHORTEST_SPLIT = 256  # entries
 SMALL_TILE, LARGE_TILE = 16, 64
-_ALIGNMENT = (
-    16  # bytes; the kernel is promised this of keys and values, so that it loads many at once
-)
+# The kernel is promised that vectors, codes and scales begin at a multiple of so many bytes.
+ALIGNMENT = 16
+_ALIGNED = [x + y for x in (Field.KEYS, Field.VALUES) for y in (SideField.DATA, SideField.SCALES)]
 
 _variants: list[tuple[int, ...]] = []  # the sets of storages that plans have asked the kernel for
 _tables: "WeakKeyDictionary[SegmentStack, _StackTable | None]" = WeakKeyDictionary()
@@ -150,8 +150,7 @@ def _table(stack: SegmentStack) -> _StackTable | None:
         _tables[stack] = None
         if (addresses := address_table(stack)) is not None:
             lines = addresses.numpy().swapaxes(0, 1)
-            data = lines[..., [Field.KEYS + SideField.DATA, Field.VALUES + SideField.DATA]]
-            if not (data % _ALIGNMENT).any():
+            if not (lines[..., _ALIGNED] % ALIGNMENT).any():
                 longest = lines[..., Field.LONGEST_HEAD].max(1).tolist()
                 _tables[stack] = _StackTable(lines, longest)
     return _tables[stack]
