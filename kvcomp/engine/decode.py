@@ -12,9 +12,11 @@ from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.compression import Compression, Occasion
 from kvcomp.engine.context import Context
 from kvcomp.engine.forward import Feed, ForwardCall, company
+from kvcomp.engine.recorded_step import ReplayedCall
 from kvcomp.engine.request import Answer, Request
 from kvcomp.engine.runtime import Runtime
 from kvcomp.engine.sampling import StopReason, TokenChooser, choose_tokens
+from kvcomp.engine.step_graphs import StepGraphs
 from kvcomp.model.limits import check_length
 from kvcomp.press.base import Progress
 from kvcomp.prompt.builder import check_question
@@ -65,6 +67,11 @@ class RunningRequest:
         return self.request.most_new_tokens + 1 if at_once else 1
 
     @property
+    def steps_left(self) -> int:
+        """At most, this one included."""
+        return self.request.most_new_tokens - self._steps + (self.chooser is None)
+
+    @property
     def _is_last_step(self) -> bool:
         if self.chooser is None:
             return not self._given
@@ -111,7 +118,7 @@ class RunningRequest:
         return (*self._kept_stacks, stack.copied_out(self.context.bits if self.press else None))
 
     def end_step(
-        self, call: ForwardCall, feed: Feed, stacks: tuple[SegmentStack, ...] | None
+        self, call: ForwardCall | ReplayedCall, feed: Feed, stacks: tuple[SegmentStack, ...] | None
     ) -> None:
         row, count = self.row, len(feed.ids)
         self._measure(count)
@@ -167,11 +174,18 @@ class RunningRequest:
 
 
 @torch.inference_mode()
-def step(runtime: Runtime, table: RowTable, running: Sequence[RunningRequest]) -> None:
+def step(
+    runtime: Runtime, table: RowTable, graphs: StepGraphs, running: Sequence[RunningRequest]
+) -> None:
     """One forward call for requests of one `company`. If it raises, none of them has advanced."""
     running = sorted(running, key=lambda x: (not x.fits_tail, len(x.next_ids) > 1, x.row.slot))
     feeds, wanted = [x.feed() for x in running], [x.wanted_logits for x in running]
-    call = ForwardCall(runtime.parts, runtime.backend, feeds, table, running[0].press)
+    press = running[0].press
+    call: ForwardCall | ReplayedCall | None = None
+    if press is None or not press._has_own_hook:
+        call = graphs.replay(feeds, [x.steps_left for x in running])
+    if call is None:
+        call = ForwardCall(runtime.parts, runtime.backend, feeds, table, press)
     logits = call.logits(wanted)
 
     choosing, given = [x for x in running if x.chooser is not None], {}

@@ -24,6 +24,7 @@ from kvcomp.engine.next_prefill import next_prefill
 from kvcomp.engine.queue import RequestQueue
 from kvcomp.engine.request import Answer, Request
 from kvcomp.engine.runtime import Runtime
+from kvcomp.engine.step_graphs import StepGraphs
 from kvcomp.errors import Failure
 
 log = logging.getLogger(__name__)  # every warning here is a fallback, which a test can forbid
@@ -37,6 +38,7 @@ class Scheduler:
     def __init__(self, runtime: Runtime, memory: MemoryPlan, requests: Iterable[Request]) -> None:
         self._runtime, self._memory, self._queue = runtime, memory, RequestQueue(requests)
         self._table = RowTable()
+        self._graphs = StepGraphs(runtime, self._table)
         self._running: dict[RunningRequest, int] = {}  # with the bytes set aside; the oldest first
         self._ended = deque[tuple[Request, Answer | Failure]]()
         self._compressed = WeakSet[PlannedContext]()  # for as long as anyone may ask of them
@@ -146,7 +148,7 @@ class Scheduler:
         for running in self._running:
             companies.setdefault(running.company, []).append(running)
         for members in companies.values():
-            self._attempt(lambda x: decode.step(self._runtime, self._table, x), members)
+            self._attempt(partial(decode.step, self._runtime, self._table, self._graphs), members)
 
         outgrown = False
         for running, size in self._running.items():
@@ -221,6 +223,7 @@ class Scheduler:
         return [plan for plan in held if plan not in needed and not plan.is_turn]
 
     def _make_room(self, members: list[Member], failure: Failure) -> None:
+        self._graphs.release()
         if self._is_crowded(members):
             prefilled = _prefill_rows(members)
             self._memory.shrink(

@@ -40,12 +40,12 @@ def test_after_running_out_of_memory_together_cells_run_alone(command, monkeypat
     expected = command("press=knorm,keydiff", out="roomy").query("press != 'none'")
     real = decode.step
 
-    def cramped(runtime, table, running):
+    def cramped(runtime, table, graphs, running):
         """Holds one compressed cache, and no whole one."""
         buffers = {id(x.context.stack.layers): x.context for x in running}
         if sum(len(x.stack.layers[0][0].keys) / (2 * x.length) for x in buffers.values()) > 0.6:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
-        real(runtime, table, running)
+        real(runtime, table, graphs, running)
 
     monkeypatch.setattr(decode, "step", cramped)
     assert command.run("press=knorm,keydiff") == 1

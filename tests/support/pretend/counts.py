@@ -3,10 +3,13 @@
 import sys
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.support.pretend.graph import again
 
 _NOT_CALLERS = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
 _VIEWS = {"_unsafe_view", "lift_fresh"}  # that torch does not mark as such
@@ -31,10 +34,17 @@ class Tally(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.open = []
+        self.recording = None  # during a capture, the device's work, as functions that repeat it
         self.on_device = False  # whether the torch function now running is the device's work
         self.host_tensors = []  # those of its arguments that can be read with no wait
 
+    def record(self, work):
+        if self.recording is not None:
+            self.recording.append(work)
+
     def wait(self):
+        if self.recording is not None:
+            raise RuntimeError("operation not permitted when stream is capturing (pretend)")
         for counts in self.open:
             counts.waits[_call_site()] += 1
 
@@ -49,12 +59,15 @@ class Tally(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, operation._opname
-        if self.on_device and self.open:
+        if self.on_device and (self.open or self.recording is not None):
             if self._waits(name, args, kwargs):
                 self.wait()
             if not (operation.is_view or name in _VIEWS):
                 self.operation(name)
-        return operation(*args, **kwargs)
+        result = operation(*args, **kwargs)
+        if self.on_device:  # `reshape` and its like pass for views, but may copy
+            self.record(partial(again, operation, args, kwargs, result))
+        return result
 
     def _waits(self, name, args, kwargs):
         if name == "repeat_interleave":

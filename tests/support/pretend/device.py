@@ -4,17 +4,22 @@ import importlib
 import os
 import sys
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial, wraps
 from pathlib import Path
 from types import ModuleType
 from unittest import mock
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 import kvcomp
-from kvcomp.attention import fused_scores, scores, triton_launch
+from kvcomp.attention import fused_scores, gather, scores, tiled, triton_launch
+from kvcomp.attention.fixed import FixedReads
+from kvcomp.cache.reads import Reads
 from tests.support import flash_stand_in
+from tests.support.pretend import graph
 from tests.support.pretend.counts import Counts, Tally
 from tests.support.pretend.labels import Labels, tensors_in, where
 from tests.support.pretend.runtime import replacements
@@ -45,6 +50,7 @@ class PretendCuda:
         self._tally = Tally()
         self._labels = Labels(self._tally, devices)
         self._runtime = replacements(self._labels, self._tally, capability, memory)
+        self._runtime[torch.cuda] |= graph.replacements(self._tally, self.on_host)
         self._flash, self._triton, self._undo = flash, triton, ExitStack()
         self._skips_launches = False
         self.stand_ins = {}
@@ -107,10 +113,30 @@ class PretendCuda:
         def computed(*args, **kwargs):
             with mock.patch.object(self, "_skips_launches", True):
                 output = launching(*args, **kwargs)
+            self._tally.record(lambda: output.copy_(reference(*args, **kwargs)))
             with self.on_host():
                 return output.copy_(reference(*args, **kwargs))
 
         self._undo.enter_context(mock.patch.object(module, name, computed))
+
+    def read_by_reference(self):
+        """Stand in for the read kernel. In a graph it follows `FixedReads`, as the kernel does."""
+        latest, update = WeakKeyDictionary(), FixedReads.update
+
+        def noting_update(fixed, reads):
+            if updated := update(fixed, reads):
+                latest[fixed] = reads
+            return updated
+
+        def reference(inputs):
+            if inputs.fixed is not None:
+                stacks = latest.get(inputs.fixed, inputs.reads).stacks
+                idle = [()] * (len(inputs.queries) - len(stacks))
+                inputs = replace(inputs, reads=Reads([*stacks, *idle]), fixed=None)
+            return tiled.attend(inputs)
+
+        self._undo.enter_context(mock.patch.object(FixedReads, "update", noting_update))
+        self.computed_by(gather, "attend", reference)
 
     def launch(self, name, compute, grid, *args, **kwargs):
         """Every Triton launch comes here. Triton launches on the current device."""
@@ -121,6 +147,7 @@ class PretendCuda:
             raise AssertionError(f"CUDA has no grid {grid} for {name}")
         self._tally.launch(name)
         if not self._skips_launches:
+            self._tally.record(partial(compute, grid, *args, **kwargs))
             with self.on_host():
                 compute(grid, *args, **kwargs)
 

@@ -151,7 +151,8 @@ class Labels(TorchFunctionMode):
             target, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **kwargs)
             target, blocking = home if target is None else self.named(target), not non_blocking
         kinds = {home.type, target.type}
-        if blocking and kinds == {"cpu", "cuda"}:
+        # A graph would hold the address of the host's tensor, which is soon freed.
+        if (blocking or self._tally.recording is not None) and kinds == {"cpu", "cuda"}:
             self._tally.wait()
         self._tally.on_device = "cuda" in kinds
         result = tensor.to(

@@ -95,7 +95,6 @@ def replacements(labels, tally, capability, memory):
         "is_available": lambda: True,
         "is_initialized": lambda: True,
         "is_bf16_supported": lambda *_, **__: capability[0] >= 8,
-        "is_current_stream_capturing": lambda: False,
         "init": nothing,
         "device_count": lambda: labels.devices,
         "current_device": lambda: labels.current,

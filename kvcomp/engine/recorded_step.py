@@ -1,0 +1,201 @@
+"""A step in which each row feeds one token, recorded as a CUDA graph for a fixed number of rows.
+
+Everything that differs from step to step lies in tensors that keep their addresses: the inputs
+here, the table's tails, and the tables in which `FixedReads` says what each row reads. Spare rows
+read nothing, and write to slots that no row has.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from kvcomp.attention.backends import attend
+from kvcomp.attention.fixed import FixedReads
+from kvcomp.attention.interface import AttentionInput, Layout
+from kvcomp.cache.reads import Reads
+from kvcomp.cache.recent import InputRecord, Lookback, TokenInputs
+from kvcomp.cache.row_table import Tails
+from kvcomp.cache.transfer import upload
+from kvcomp.engine import cuda_graph
+from kvcomp.engine.cuda_graph import NotRecordableError
+from kvcomp.engine.forward import Feed
+from kvcomp.engine.hooks import HookedCall, NewEntries, attention_hooked
+from kvcomp.engine.runtime import Runtime
+from kvcomp.model import caches
+from kvcomp.model.calls import CACHE_KEYWORD
+from kvcomp.press.base import Press
+
+_ANY_POSITION = 2**31  # so that a window is always applied
+_AGREEMENT = 1e-3  # of a replay with the same kernels launched one by one, as a share of the norm
+_never_wait: WeakSet[Any] = WeakSet()  # the models whose step has been tried for waits
+
+
+@dataclass(frozen=True, eq=False)
+class _Outputs:
+    logits: Tensor  # [rows, vocabulary]
+    # For decoding presses: all layers side by side, so that a step copies each of them once.
+    queries: Tensor | None = None  # [rows, ...]
+    hidden_states: Tensor | None = None
+    query_shapes: tuple[tuple[int, torch.Size], ...] = ()  # each layer's [H, G, D]
+
+    def record_of(self, rows: Tensor) -> InputRecord:
+        assert self.queries is not None and self.hidden_states is not None
+        queries = self.queries[rows].split([shape.numel() for _, shape in self.query_shapes], dim=1)
+        hidden_states = self.hidden_states[rows].unbind(1)
+        return {
+            layer: TokenInputs(own.unflatten(1, shape), states)
+            for (layer, shape), own, states in zip(
+                self.query_shapes, queries, hidden_states, strict=True
+            )
+        }
+
+
+class ReplayedCall:
+    """What a replay leaves for the rows. A step reads it as it reads a `ForwardCall`."""
+
+    def __init__(self, outputs: _Outputs, feeds: Sequence[Feed]) -> None:
+        self._logits = outputs.logits[: len(feeds)].clone()
+        by_limit: dict[int | None, list[Feed]] = {}
+        for feed in feeds:
+            if feed.lookback != 0:
+                by_limit.setdefault(feed.lookback, []).append(feed)
+        self._remembered: dict[Feed, tuple[InputRecord, range]] = {}
+        for own in by_limit.values():
+            record = outputs.record_of(upload([x.row.slot for x in own], self._logits.device))
+            self._remembered |= {x: (record, range(at, at + 1)) for at, x in enumerate(own)}
+
+    def logits(self, wanted: Sequence[int]) -> Tensor:
+        return self._logits
+
+    def lookback_after(self, feed: Feed, before: Lookback) -> Lookback:
+        if feed.lookback == 0:
+            return before
+        return before.plus(*self._remembered[feed], feed.lookback)
+
+    def recurrent_states(self, number: int) -> caches.RecurrentStates:
+        return {}
+
+
+class RecordedStep:
+    def __init__(
+        self, runtime: Runtime, feeds: Sequence[Feed], reads: Reads, tails: Tails, rows: int
+    ) -> None:
+        """Record a step of `rows` rows, or raise `NotRecordableError`. The feeds are in slot order.
+
+        Their step runs several times here. That does no harm, as each run rewrites the same slots.
+        """
+        self.rows, self.tails = rows, tails
+        self.remembers = any(feed.lookback != 0 for feed in feeds)
+        self._device = runtime.parts.input_device
+        self._inputs = torch.empty(4, rows, 1, dtype=torch.long, device=self._device)
+        self._fixed = FixedReads(reads, rows)
+        self._fill(feeds)
+
+        def run(cache_length: int) -> _Outputs:
+            call = _FixedCall(runtime, self._inputs, reads, self._fixed, tails, self.remembers)
+            return call.run(cache_length)
+
+        with cuda_graph.recording_stream(self._device):
+            expected = run(max(feed.row.seen for feed in feeds)).logits.float()
+            if not self._fixed.recordable:
+                raise NotRecordableError("the Triton kernel does not read these entries")
+            if runtime.parts.root not in _never_wait:
+                with cuda_graph.RefusingWaits():
+                    run(1)
+                _never_wait.add(runtime.parts.root)
+            # A graph freezes the cache's length. A false one exposes a model that reads it.
+            self._graph, self._outputs = cuda_graph.record(lambda: run(1), self._device)
+            self._graph.replay()
+            error = (self._outputs.logits - expected)[: len(feeds)].norm()
+            if not error <= _AGREEMENT * expected[: len(feeds)].norm():
+                raise NotRecordableError("a replay gives other logits than the model does")
+
+    def replay(self, feeds: Sequence[Feed], reads: Reads) -> ReplayedCall | None:
+        """None if these feeds need other launches than those recorded."""
+        needs_inputs = any(feed.lookback != 0 for feed in feeds)
+        if needs_inputs and not self.remembers:
+            return None
+        if max(feed.row.tail_length for feed in feeds) >= _room(self.tails):
+            return None
+        if not self._fixed.update(reads):
+            return None
+        self._fill(feeds)
+        with torch.cuda.device(self._device):
+            self._graph.replay()
+        return ReplayedCall(self._outputs, feeds)
+
+    def _fill(self, feeds: Sequence[Feed]) -> None:
+        """Each row's token, RoPE position id, position, and column in its tail."""
+        lines = [
+            (x.ids[0], x.row.seen + x.row.rope_offset, x.row.seen, x.row.tail_length) for x in feeds
+        ]
+        lines += [(feeds[0].ids[0], 0, -1, 0)] * (self.rows - len(feeds))
+        self._inputs.copy_(upload(lines, self._device).T[..., None])
+
+
+class _FixedCall(HookedCall):
+    """One run of the model that reads only tensors of fixed shapes and addresses."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        inputs: Tensor,
+        reads: Reads,
+        fixed: FixedReads,
+        tails: Tails,
+        remembers: bool,
+    ) -> None:
+        super().__init__(runtime.backend)
+        self._parts, self._reads, self._fixed, self._tails = runtime.parts, reads, fixed, tails
+        self.compresses = remembers
+        self._ids, self._position_ids, positions, columns = inputs
+        ages = columns - torch.arange(_room(tails), device=inputs.device)
+        tail_positions = torch.where(ages >= 0, positions - ages, -1)
+        self._layout = Layout(positions, tail_positions, _ANY_POSITION, padded=True)
+        self._slots, self._columns = torch.arange(len(columns), device=inputs.device), columns[:, 0]
+        self._inputs: InputRecord = {}
+
+    def run(self, cache_length: int) -> _Outputs:
+        parts = self._parts
+        cache = caches.PassThroughCache(parts.decoder.config, parts.layers, cache_length)
+        with attention_hooked(parts, lambda given: self if given is cache else None):
+            logits = parts.root(
+                input_ids=self._ids,
+                position_ids=self._position_ids,
+                use_cache=True,
+                **{CACHE_KEYWORD: cache},
+            ).logits[:, 0]
+        if not self.compresses:
+            return _Outputs(logits)
+        return _Outputs(
+            logits,
+            torch.cat([x.queries.flatten(1) for x in self._inputs.values()], dim=1),
+            torch.stack([x.hidden_states for x in self._inputs.values()], dim=1),
+            tuple((layer, x.queries.shape[1:]) for layer, x in self._inputs.items()),
+        )
+
+    def attend(self, new: NewEntries) -> tuple[Tensor, Any]:
+        queries, keys, values = new.in_one_dtype()
+        tail_keys, tail_values = (x[: len(queries)] for x in self._tails[new.layer])
+        tail_keys[self._slots, :, self._columns] = keys[:, :, 0]
+        tail_values[self._slots, :, self._columns] = values[:, :, 0]
+        inputs = AttentionInput(
+            queries, tail_keys, tail_values, self._layout, new.rule, self._reads, new.layer,
+            fixed=self._fixed,
+        )  # fmt: skip
+        return attend(inputs, self.backend).movedim(3, 1), inputs
+
+    def store(
+        self, attended: Any, hidden_states: Tensor, presses: Sequence[Press | None] | None
+    ) -> None:
+        self._inputs[attended.layer] = TokenInputs(
+            attended.queries[:, :, :, 0], hidden_states[:, 0]
+        )
+
+
+def _room(tails: Tails) -> int:
+    return min(keys.shape[2] for keys, _ in tails.values())

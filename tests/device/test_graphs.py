@@ -1,0 +1,168 @@
+"""Steps replayed from CUDA graphs equal ordinary steps, and cost the host almost nothing."""
+
+from functools import wraps
+
+import pytest
+import torch
+
+import presses as p
+from kvcomp.engine import step_graphs
+from kvcomp.engine.request import Request
+from tests.support.coding import Encoding
+from tests.support.engine import Bench
+from tests.support.pretend import PretendCuda
+from tests.support.runs import headwise
+from tests.support.tiny import random_ids, tiny_model, tiny_pipeline
+from tests.support.triton_kernels import INTERPRETED
+
+TEXT = "The ferry leaves at 7:40, and then it rains all day. "
+ENDLESS = {"eos_token_id": None}
+
+
+@pytest.fixture
+def cuda():
+    step_graphs._warn_once.cache_clear()
+    with PretendCuda() as pretend:
+        pretend.read_by_reference()
+        yield pretend
+
+
+def on_gpu(family="llama"):
+    model = tiny_model(family).to("cuda", torch.float16)
+    model.config._attn_implementation = "sdpa"
+    return model
+
+
+def logits_of(model, presses, lengths, cuda_graphs, max_rows=4):
+    """Rows of several contexts come and go. Their tokens are given, so that none goes astray."""
+    # A given answer is fed a token at a time only under a decoding press.
+    bench, idle = Bench(model, cuda_graphs=cuda_graphs), p.DecodingPress(p.KnormPress(), 999, 999)
+    requests = []
+    for number, length in enumerate(lengths):
+        [plan] = bench.plans(TEXT * (1 + number % 3), [press := presses[number % len(presses)]])
+        given = random_ids(length, seed=number).tolist()
+        own = None if press is not None and press.decodes else idle
+        question = bench.question("?" * number)
+        requests.append(Request(plan, question, given_answer=given, decoding_press=own))
+    return torch.cat([x.logits.float().cpu() for x in bench.run(requests, max_rows=max_rows)])
+
+
+def assert_graphs_change_nothing(model, presses, lengths):
+    actual, expected = (logits_of(model, presses, lengths, on) for on in (True, False))
+    assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max().item() < 0.02
+
+
+CASES = {
+    "plain": ("llama", [None, headwise(), p.KeyRerotationPress(p.KnormPress(0.5))]),
+    "windows and caps": ("gemma2", [headwise(), Encoding("mixed")]),
+    "a press that looks back": ("llama", [p.RKVPress(20, 4, compression_interval=12), None]),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_rows_come_and_go_under_a_few_graphs(cuda, case):
+    family, presses = CASES[case]
+    with cuda.counting() as counts:
+        assert_graphs_change_nothing(on_gpu(family), presses, [30, 9, 14, 5, 20, 11])
+    assert counts.operations["graph"] > 20 and counts.operations["capture"] <= 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+def test_on_a_gpu_rows_come_and_go_under_graphs(case, caplog):
+    step_graphs._warn_once.cache_clear()
+    family, presses = CASES[case]
+    assert_graphs_change_nothing(on_gpu(family), presses, [300, 9, 14, 5, 20, 11])
+    assert "without CUDA graphs" not in caplog.text
+
+
+def interpreted(test):
+    for mark in INTERPRETED:
+        test = mark(test)
+    return test
+
+
+@interpreted
+def test_the_kernel_itself_follows_new_rows_in_a_replay():
+    with PretendCuda(triton="interpreter") as cuda, cuda.counting() as counts:
+        model = tiny_model(num_hidden_layers=1, attention="sdpa").to("cuda", torch.float16)
+        assert_graphs_change_nothing(model, [headwise(), None], [10, 2, 3, 2, 3])
+    assert counts.operations["graph"] > 5 and counts.operations["capture"] == 1
+
+
+def test_a_long_answer_outgrows_its_tail_under_one_graph(cuda):
+    model = tiny_model(num_hidden_layers=1, attention="sdpa").to("cuda", torch.float16)
+    with cuda.counting() as counts:
+        assert_graphs_change_nothing(model, [headwise()], [270])
+    assert counts.operations["graph"] > 260 and counts.operations["capture"] == 1
+
+
+def test_a_replayed_step_is_one_wait_and_a_few_operations(cuda):
+    bench = Bench(on_gpu())
+    contexts, totals = bench.compress(TEXT, [headwise(), None]), []
+    for count in (12, 12, 22):
+        decoding = bench.decoding(count, **ENDLESS)
+        with cuda.counting() as counts:
+            bench.run(Request(x, bench.question("?"), decoding) for x in contexts)
+        totals.append((counts.waits.total(), counts.operations.total()))
+    assert totals[2][0] - totals[1][0] == 10
+    assert totals[2][1] - totals[1][1] <= 10 * 12
+
+
+@pytest.mark.parametrize(
+    "options, captures",
+    [({}, 1), ({"cuda_graphs": False}, 0), ({"backend": "sdpa"}, 0), ({"max_new_tokens": 5}, 0)],
+)
+def test_the_pipeline_records_unless_it_is_told_not_to_or_has_few_steps(cuda, options, captures):
+    pipe = tiny_pipeline(tiny_model(attention="sdpa").half())
+    pipe.model.to("cuda")
+    with cuda.counting() as counts:
+        pipe(TEXT, question="?", press=headwise(), **{"max_new_tokens": 12, **ENDLESS, **options})
+    assert counts.operations["capture"] == captures
+
+
+def _with_a_hook(model):
+    model.model.norm.register_forward_hook(lambda *_: None)
+
+
+def _that_waits(model):
+    norm = model.model.norm.forward
+    model.model.norm.forward = lambda x: norm(x) if x.isfinite().all() else x
+
+
+def _that_reads_the_length_of_its_cache(model):
+    forward = model.model.forward
+
+    @wraps(forward)
+    def scaled(**inputs):
+        [cache] = [x for x in inputs.values() if hasattr(x, "get_seq_length")]
+        output = forward(**inputs)
+        output.last_hidden_state *= 1 + cache.get_seq_length() / 100
+        return output
+
+    model.model.forward = scaled
+
+
+@pytest.mark.parametrize(
+    "change, press, reason",
+    [
+        (_with_a_hook, None, "the model has forward hooks"),
+        (_that_waits, None, "waits for the device"),
+        (_that_reads_the_length_of_its_cache, None, "a replay gives other logits"),
+        (lambda _: None, Encoding("own"), "the Triton kernel does not read these entries"),
+    ],
+)
+def test_what_a_graph_cannot_hold_runs_without_one_and_says_why(
+    cuda, caplog, change, press, reason
+):
+    model = on_gpu()
+    change(model)
+    actual, expected = (logits_of(model, [press], [12], on) for on in (True, False))
+    assert actual.equal(expected)
+    [message] = [x for x in caplog.messages if "CUDA graphs" in x]
+    assert reason in message and "cuda_graphs=False" in message
+
+
+def test_the_switch_takes_only_a_boolean(pipe):
+    with pytest.raises(TypeError, match="cuda_graphs must be True or False; got 'no'"):
+        pipe(TEXT, cuda_graphs="no")
