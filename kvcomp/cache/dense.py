@@ -116,13 +116,18 @@ def pack(
 
     if not (key_tables or value_tables):
         return (segment_of(keep_mask, None, None),)
-    pairs = [(keys, values) for keys in (None, *key_tables) for values in (None, *value_tables)]
-    pair_numbers = (layer.key_codes.table_numbers(layer.keys) + 1) * (len(value_tables) + 1)
+    key_choices, value_choices = (None, *key_tables), (None, *value_tables)
+    pair_numbers = (layer.key_codes.table_numbers(layer.keys) + 1) * len(value_choices)
     pair_numbers += layer.value_codes.table_numbers(layer.values) + 1
     if keep_mask is not None:
         pair_numbers.masked_fill_(~keep_mask, -1)
-    used = [number for number in pair_numbers.unique().tolist() if number >= 0] or [0]
-    return joined([segment_of(pair_numbers == number, *pairs[number]) for number in used])
+    segments = []
+    for number in [x for x in pair_numbers.unique().tolist() if x >= 0] or [0]:
+        keys, values = divmod(number, len(value_choices))
+        segments.append(
+            segment_of(pair_numbers == number, key_choices[keys], value_choices[values])
+        )
+    return joined(segments)
 
 
 def _shared_channels(segments: Sequence[Segment]) -> Tensor | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import StaticCache
 
 import kvcomp
@@ -17,7 +18,7 @@ from kvcomp.engine.request import Request
 from tests.support.coding import STEPS, ByChannelCodec, Encoding, mixed, with_bias
 from tests.support.engine import Bench, limit_tails
 from tests.support.reference import assert_equal_logits, reference_logits_over
-from tests.support.runs import compress, go_on, headwise, reachable_storages
+from tests.support.runs import compress, feed, go_on, headwise, reachable_storages
 from tests.support.tiny import random_ids, tiny_model, tiny_pipeline
 
 IDS, LENGTH = random_ids(1, 58), 50
@@ -133,6 +134,50 @@ def test_positions_widen_where_16_bits_cannot_hold_them():
         return replace(layer, positions=moved, _inputs=inputs)
 
     assert stored(tiny_pipeline().compress(TEXT, press=Doing(late))).positions.max() == 2**15
+
+
+class LargestTensor(TorchDispatchMode):
+    nbytes = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and not operation.is_view:
+            self.nbytes = max(self.nbytes, result.nbytes)
+        return result
+
+
+@pytest.mark.parametrize(
+    "family, press, bits",
+    [
+        ("llama", Encoding("own"), None),
+        ("llama", Encoding("narrow"), None),
+        ("gemma2", Encoding("own"), None),
+        ("llama", p.DecodingPress(p.KnormPress(), 99, 9999), 4),
+    ],
+)
+def test_a_step_allocates_nothing_that_grows_with_the_context(family, press, bits, monkeypatch):
+    monkeypatch.setitem(merge._DECODED_ELEMENTS, "cpu", 64 * 2 * 32)
+    model = tiny_model(family)
+    model.config._attn_implementation = "sdpa"
+    bench, largest = Bench(model), []
+    for repeats in (10, 30):
+        contexts = bench.compress(TEXT * repeats, [press], bits=bits)
+        answers = bench.engine.generate(
+            [Request(*contexts, bench.question("?"), bench.decoding(3))]
+        )
+        with LargestTensor() as seen:
+            list(answers)
+        largest.append(seen.nbytes)
+    assert largest[0] == largest[1]
+
+
+def test_a_compiled_step_decodes_them_too(model):
+    press = Encoding("mixed")
+    cache = compress(model, press, IDS[:, :LENGTH], StaticCache(model.config, 70))
+    expected = reference_logits_over(model, press.left, LENGTH, IDS[0, LENGTH : LENGTH + 1])
+    with kvcomp.attach(model):
+        compiled = torch.compile(model, backend="eager", fullgraph=True)
+        assert_equal_logits(feed(compiled, cache, IDS[:, LENGTH : LENGTH + 1])[0], expected)
 
 
 # No entry is rounded twice.
