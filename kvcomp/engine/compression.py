@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -90,7 +90,11 @@ class Compression:
         self._press_with_checks_put_off(self._acting(layer), view)
         self._check_unwritten(shared, versions, layer.index)
         if self._occasion.prefills and len(self._inputs) < len(self._parts.layers):
-            self._finish([x for x in self.results if x.press and x.press.having("cascades")], {})
+            self._finish(self._cascading, {})
+
+    @cached_property
+    def _cascading(self) -> list[PressResult]:
+        return [x for x in self.results if x.press and x.press.having("cascades")]
 
     def finish(self, recurrent_states: RecurrentStates) -> None:
         """After the call. The states are the row's own, for a press that replays the context."""

@@ -1,4 +1,4 @@
-"""Every shipped press config on a pretend GPU: what runs, and how often the host waits."""
+"""Every shipped press config on two pretend GPUs: what runs, and how often the host waits."""
 
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from hydra.utils import instantiate
 from omegaconf import OmegaConf
 
 from kvcomp.attention import gather, masked
+from kvcomp.engine.request import Request
 from tests.presses.learned import published
 from tests.support.engine import Bench
 from tests.support.pretend import PretendCuda
@@ -33,6 +34,21 @@ SETTINGS = {
     "rkv": {"compression_interval": 2},
     "duo_attention": {"sink_size": 4, "recent_size": 8},
 }
+STEPS = 3
+READ_ATTENTION = (
+    "snapkv", "pyramidkv", "tova", "observed", "finch", "fastv", "simlayerkv", "kvzip", "kvgrad",
+    "kvcompose", "restorekv",
+)  # fmt: skip
+# In a layer. These presses choose on the host, or by sizes that only the device knows.
+MORE_WAITS = {
+    "block_keydiff": 5,
+    "chunkkv_snapkv": 7,
+    "compactor": 6,
+    "entropy_gated_chunkkv_snapkv": 9,
+    "snapkv_then_think": 5,
+}
+WAITS_TO_EVICT = {"cam_streaming_llm": 12}  # in a layer, over all the steps
+MORE_OPERATIONS = {"kvgrad": 280, "restorekv": 300, "restorekv_plus": 320}  # they replay the model
 LAYOUT_OF = {"dms_kvzap": "kvzap", "restorekv_plus": "restorekv"}
 
 
@@ -58,9 +74,9 @@ def build(tmp_path_factory):
     return build
 
 
-def split_model(**sizes):
+def split_model():
     """The first layer on one GPU, and the others on a second, as a `device_map` leaves it."""
-    model = tiny_model(attention="sdpa", **sizes).bfloat16()
+    model = tiny_model(attention="sdpa").bfloat16()
     places = {f"model.layers.{index}": min(index, 1) for index in range(LAYERS)}
     places |= {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.norm": 1, "lm_head": 1}
     return accelerate.dispatch_model(model, places)
@@ -79,11 +95,27 @@ def bench(cuda):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_x(name, build, cuda, bench):
-    press = build(name)
-    bench.compress(TEXT, [press])
-    with cuda.counting() as counts:
-        cs = bench.compress(TEXT, [press])
-    with cuda.counting() as c2:
-        bench.ask(cs, ["When?"], 4)
-    print("\nX", name, round(counts.waits.total() / LAYERS, 1), counts.operations.total() // LAYERS, counts.launches.total(), {k.split("/")[1]:v for k,v in counts.waits.items() if "checks" not in k}, "STEP", c2.waits.total(), {k:v for k,v in c2.waits.items() if "sampling" not in k and "gather" not in k and "accel" not in k and "operations" not in k})
+def test_a_press_runs_on_the_gpu_kernels_and_waits_a_few_times_a_layer(name, build, cuda, bench):
+    """Mixing devices would raise."""
+    press, question, decoding = build(name), bench.question("When?"), bench.decoding(STEPS)
+
+    def run():
+        with cuda.counting() as compressing:
+            [context] = bench.compress(TEXT, [press])
+        with cuda.counting() as answering:
+            [answer] = bench.run([Request(context, question, decoding)])
+        assert answer.ids
+        return compressing, answering
+
+    run()  # loads weights, and has each kernel checked
+    compressing, answering = run()
+    assert compressing.waits.total() <= LAYERS * MORE_WAITS.get(name, 4), compressing.waits
+    assert compressing.operations.total() <= LAYERS * MORE_OPERATIONS.get(name, 220)
+    assert compressing.operations["_flash_attention_forward"] >= LAYERS
+    reads_attention = any(word in name for word in READ_ATTENTION) and name != "fast_kvzip"
+    assert (compressing.launches["key_scores"] > 0) == reads_attention
+
+    evicting = LAYERS * WAITS_TO_EVICT.get(name, 2) if press.decodes else 0
+    assert answering.waits.total() <= STEPS + evicting, answering.waits
+    if "think" not in name:  # no kernel reads narrowed keys in place
+        assert not [x for x in answering.operations if "dot_product" in x]

@@ -68,24 +68,28 @@ def test_what_cuda_refuses_is_refused(cuda, mix):
         (0, lambda x: x.to("cuda:1")),
         (0, lambda x: x[x] * torch.tensor(2)),
         (0, lambda x: x.__setitem__(x > 0, 2)),
+        (0, lambda x: x.repeat_interleave(2)),
         (0, lambda x: x.repeat_interleave(x, output_size=3)),
         (0, lambda x: torch.ones(3).sum().item()),
     ],
 )
-def test_waits_are_counted_where_they_happen(cuda, waits, work):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_waits_are_counted_where_they_happen(cuda, mode, waits, work):
     x = torch.ones(3, dtype=torch.long, device="cuda")
-    with cuda.counting() as counts:
+    with cuda.counting() as counts, mode():
         work(x)
     assert counts.waits.total() == waits
     assert all(site.startswith("device/test_pretend.py:") for site in counts.waits)
 
 
-def test_operations_are_those_on_the_device_that_are_no_views(cuda):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_operations_are_those_on_the_device_that_are_no_views(cuda, mode):
     x = torch.ones(2, 3, device="cuda")
-    with cuda.counting() as counts:
-        (x.T[1:].unsqueeze(0) + 1).sum()
+    with cuda.counting() as counts, mode():
+        (x.T[1:].unsqueeze(0) + 1).float().sum()
+        x.T.reshape(-1)
         torch.ones(3).exp()
-    assert counts.operations == {"add": 1, "sum": 1}
+    assert counts.operations == {"add": 1, "sum": 1, "clone": 1}
 
 
 def test_memory_is_accounted_for(cuda):

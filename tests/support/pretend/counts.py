@@ -9,10 +9,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _NOT_CALLERS = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _VIEWS = {"_unsafe_view", "lift_fresh"}  # that torch does not mark as such
 # CUDA's kernels for these return a number to the host, or need one to size or check their result.
 _WAITING = {
-    "_local_scalar_dense", "item", "is_nonzero", "equal", "allclose", "nonzero", "masked_select",
+    "_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select",
     "_unique2", "unique_dim", "unique_consecutive", "bincount", "_linalg_check_errors",
     "_linalg_svd", "_linalg_eigh", "linalg_pinv", "linalg_lstsq", "cholesky_solve", "isin",
 }  # fmt: skip
@@ -50,6 +51,9 @@ class Tally(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, operation._opname
         if self.on_device and self.open:
+            if operation.has_kernel_for_dispatch_key(_COMPOSITE):  # whole, in inference mode
+                with self:
+                    return operation._op_dk(_COMPOSITE, *args, **kwargs)
             if self._waits(name, args, kwargs):
                 self.wait()
             if not (operation.is_view or name in _VIEWS):
