@@ -47,11 +47,13 @@ class ChunkPress(Wrapper):
         if not kept._edited:  # the comparison below waits for a GPU several times
             return
         chosen, present = chunk.mask_of(kept), kept.positions >= 0
-        pairs = (chunk.keys, kept.keys), (chunk.values, kept.values)
+        names = ("keys", "values", "bias", "encoded")
+        pairs = [(getattr(chunk, name), getattr(kept, name)) for name in names]
         if not all(
             torch.equal(old[chosen].nan_to_num(), new[present].nan_to_num()) for old, new in pairs
         ):
             raise TypeError(
-                f"ChunkPress only selects, and {type(self.press).__name__} changed keys or values. "
-                "Make that change in a press around ChunkPress, or after it in a ComposedPress."
+                f"ChunkPress only selects, and {type(self.press).__name__} changed keys or values, "
+                "or their bias or codec. Make that change in a press around ChunkPress, or after "
+                "it in a ComposedPress."
             )

@@ -1,15 +1,16 @@
 """Every shipped press config on two pretend GPUs: what runs, and how often the host waits."""
 
 from pathlib import Path
+from unittest import mock
 
 import accelerate
 import pytest
-import torch
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
 
-from kvcomp.attention import gather, masked
+from kvcomp.attention import gather, tiled, triton_launch
 from kvcomp.engine.request import Request
+from presses import ExpectedAttentionPress
 from tests.presses.learned import published
 from tests.support.engine import Bench
 from tests.support.pretend import PretendCuda
@@ -84,31 +85,32 @@ def split_model():
 
 @pytest.fixture(scope="module")
 def cuda():
-    with PretendCuda(devices=2) as pretend:
-        pretend.computed_by(gather, "attend", lambda x: masked.attend(x, fused=False))
+    """The kernels' checks on first use, which wait too, are left out."""
+    trusted = mock.patch.object(triton_launch, "passes_first_use", lambda *_: True)
+    with PretendCuda(devices=2) as pretend, trusted:
+        pretend.computed_by(gather, "attend", tiled.attend)
         yield pretend
 
 
 @pytest.fixture(scope="module")
 def bench(cuda):
-    return Bench(split_model())
+    bench = Bench(split_model())
+    bench.compress(TEXT, [ExpectedAttentionPress(0.5)])  # the model and its RoPE are studied once
+    return bench
 
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_press_runs_on_the_gpu_kernels_and_waits_a_few_times_a_layer(name, build, cuda, bench):
     """Mixing devices would raise."""
-    press, question, decoding = build(name), bench.question("When?"), bench.decoding(STEPS)
+    press, decoding = build(name), bench.decoding(STEPS, eos_token_id=[])
+    if any(hasattr(part, "weights") for part in press.walk()):
+        bench.compress(TEXT[:20], [press])  # they go to the GPU once
+    with cuda.counting() as compressing:
+        [context] = bench.compress(TEXT, [press])
+    with cuda.counting() as answering:
+        [answer] = bench.run([Request(context, bench.question("When?"), decoding)])
+    assert len(answer.ids) == STEPS
 
-    def run():
-        with cuda.counting() as compressing:
-            [context] = bench.compress(TEXT, [press])
-        with cuda.counting() as answering:
-            [answer] = bench.run([Request(context, question, decoding)])
-        assert answer.ids
-        return compressing, answering
-
-    run()  # loads weights, and has each kernel checked
-    compressing, answering = run()
     assert compressing.waits.total() <= LAYERS * MORE_WAITS.get(name, 4), compressing.waits
     assert compressing.operations.total() <= LAYERS * MORE_OPERATIONS.get(name, 220)
     assert compressing.operations["_flash_attention_forward"] >= LAYERS
