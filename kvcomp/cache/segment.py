@@ -6,6 +6,7 @@ from functools import cache
 from itertools import accumulate
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kvcomp.cache.codecs.half import HalfCodec
@@ -198,8 +199,11 @@ class Segment:
             return
         for start in range(0, max(self.lengths), size):
             lengths = [min(size, max(0, length - start)) for length in self.lengths]
-            entries = _runs(self.indptr[:-1] + start, lengths)
-            yield entries, self.take(entries, lengths)
+            # The same on the device, as a CUDA graph can hold no upload.
+            indptr = F.pad((self.indptr.diff() - start).clamp(0, size).cumsum(0), (1, 0)).int()
+            entries = _runs(self.indptr[:-1] + start, indptr, sum(lengths))
+            columns = {name: x.index_select(0, entries) for name, x in self.columns.items()}
+            yield entries, Segment(columns, indptr, tuple(lengths), self.codings)
 
     def plain(self) -> "Segment":
         """Decoded, whole. Go through `tiles` first, unless a copy of the layer is wanted."""
@@ -227,7 +231,8 @@ class Segment:
     def unpad(self, padded: Tensor) -> Tensor:
         """The inverse of `pad`, as a copy."""
         ends = torch.arange(1, self.heads + 1, device=padded.device) * padded.shape[1]
-        return padded.flatten(0, 1).index_select(0, _runs(ends - self.indptr.diff(), self.lengths))
+        filled = _runs(ends - self.indptr.diff(), self.indptr, len(self.keys))
+        return padded.flatten(0, 1).index_select(0, filled)
 
     def _decoded(self, side: str, codes: Tensor, positions: Tensor) -> Tensor:
         if side not in self.codings:
@@ -294,8 +299,7 @@ def _interleaved(segments: list[Segment]) -> Segment:
     return replace(first, columns=columns).take(order, lengths)
 
 
-def _runs(firsts: Tensor, lengths: Sequence[int]) -> Tensor:
-    """`lengths[h]` consecutive indices from each `firsts[h]` on, end to end, without a wait."""
-    counts, total = upload(lengths, firsts.device), sum(lengths)
-    shifts = (firsts - (counts.cumsum(0) - counts)).repeat_interleave(counts, output_size=total)
+def _runs(firsts: Tensor, indptr: Tensor, total: int) -> Tensor:
+    """Consecutive indices from each `firsts[h]` on, laid end to end as `indptr` says."""
+    shifts = (firsts - indptr[:-1]).repeat_interleave(indptr.diff(), output_size=total)
     return shifts + torch.arange(total, device=firsts.device)

@@ -16,12 +16,30 @@ from tests.support.tiny import tiny_model, tiny_pipeline, tiny_tokenizer
 CONTEXT = "The quick brown fox jumps over the lazy dog. "
 QUESTIONS = [" Who jumps?", " Over what?"]
 _HEADWISE = presses.AdaKVPress(presses.KeyDiffPress(0.6), alpha_safeguard=0.1)
+
+
+class _EveryCoding(kvcomp.Press):
+    """The stored codes pin the bit planes, the rotation and the levels of every width."""
+
+    edits = True
+
+    def compress(self, layer):
+        layer, balance = _HEADWISE.compress(layer), torch.linspace(0.5, 2, 32).view(2, 16)
+        codecs = [kvcomp.RotatedCodec(bits, balance=balance) for bits in range(2, 9)]
+        codecs += [kvcomp.MinMaxCodec(3), kvcomp.RotatedCodec(4, center=False), kvcomp.HalfCodec()]
+        kinds = (layer.positions >= 0).cumsum(1) % (len(codecs) + 1)
+        for kind, codec in enumerate(codecs):
+            layer = layer.encode(codec, codecs[-1 - kind], where=kinds == kind)
+        return layer.edit(bias=(layer.positions % 5 / 4).half())
+
+
 CONTEXTS = {
     "plain": {"press": _HEADWISE},
     "narrow_4_bits": {
         "press": presses.ComposedPress([_HEADWISE, presses.ThinKPress(0.5)]),
         "bits": 4,
     },
+    "every_coding": {"press": _EveryCoding()},
 }
 CALIBRATIONS = {
     "qfilter": lambda **x: presses.QFilterPress(0.5, **x),
