@@ -3,16 +3,20 @@
 import sys
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.support.pretend.graph import again
+
 _NOT_CALLERS = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _VIEWS = {"_unsafe_view", "lift_fresh"}  # that torch does not mark as such
 # CUDA's kernels for these return a number to the host, or need one to size or check their result.
 _WAITING = {
-    "_local_scalar_dense", "item", "is_nonzero", "equal", "allclose", "nonzero", "masked_select",
+    "_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select",
     "_unique2", "unique_dim", "unique_consecutive", "bincount", "_linalg_check_errors",
     "_linalg_svd", "_linalg_eigh", "linalg_pinv", "linalg_lstsq", "cholesky_solve", "isin",
 }  # fmt: skip
@@ -31,10 +35,17 @@ class Tally(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.open = []
+        self.recording = None  # during a capture, the device's work, as functions that repeat it
         self.on_device = False  # whether the torch function now running is the device's work
         self.host_tensors = []  # those of its arguments that can be read with no wait
 
+    def record(self, work):
+        if self.recording is not None:
+            self.recording.append(work)
+
     def wait(self):
+        if self.recording is not None:
+            raise RuntimeError("operation not permitted when stream is capturing (pretend)")
         for counts in self.open:
             counts.waits[_call_site()] += 1
 
@@ -49,12 +60,18 @@ class Tally(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, operation._opname
-        if self.on_device and self.open:
+        if self.on_device and (self.open or self.recording is not None):
+            if operation.has_kernel_for_dispatch_key(_COMPOSITE):  # whole, in inference mode
+                with self:
+                    return operation._op_dk(_COMPOSITE, *args, **kwargs)
             if self._waits(name, args, kwargs):
                 self.wait()
             if not (operation.is_view or name in _VIEWS):
                 self.operation(name)
-        return operation(*args, **kwargs)
+        result = operation(*args, **kwargs)
+        if self.on_device:  # `reshape` and its like pass for views, but may copy
+            self.record(partial(again, operation, args, kwargs, result))
+        return result
 
     def _waits(self, name, args, kwargs):
         if name == "repeat_interleave":
