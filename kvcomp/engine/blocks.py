@@ -6,6 +6,7 @@ that have just joined. A prefill has a block for each context.
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,11 @@ from kvcomp.attention.interface import Layout
 from kvcomp.cache.reads import Reads
 from kvcomp.cache.row_table import Row, RowTable
 from kvcomp.cache.transfer import upload
+
+
+def by_token(tensor: Tensor) -> Tensor:
+    """`[B, ..., Q, D]` as `[B * Q, ..., D]`."""
+    return tensor.squeeze(-2) if tensor.shape[-2] == 1 else tensor.movedim(-2, 1).flatten(0, 1)
 
 
 class Block:
@@ -23,12 +29,15 @@ class Block:
         start: int,
         table: RowTable | None,
         device: torch.device,
+        call_shape: tuple[int, int],
     ) -> None:
         """The rows feed `counts` tokens, from the call's token `start` on.
 
         Without a table there is one row, whose new tokens are its whole tail.
         """
         self._tokens, self._shape = slice(start, start + sum(counts)), (len(rows), max(counts))
+        # As in most steps. Tensors then pass as they are, since even a view costs the host time.
+        self.is_whole_call = self._shape == call_shape
         self.reads = Reads([rows[0].stacks]) if table is None else table.reads(rows)
         held = [row.tail_length + count for row, count in zip(rows, counts, strict=True)]
         seen = [row.seen + count for row, count in zip(rows, counts, strict=True)]
@@ -50,11 +59,13 @@ class Block:
         self._padding: tuple[Tensor, Tensor] | None = None
         if min(counts) < max(counts):
             real = query_positions.flatten() >= 0
-            self._padding = upload(real.cumsum(0) - 1, device), upload(real.nonzero()[:, 0], device)
+            self._padding = upload(real.cumsum() - 1, device), upload(real.nonzero()[0], device)
 
     def queries(self, queries: Tensor) -> Tensor:
-        """`[B, H, G, Q, D]` from the call's `[tokens, H, G, D]`."""
-        queries = queries[self._tokens]
+        """`[B, H, G, Q, D]` from the call's own, which have the shape of its ids."""
+        if self.is_whole_call:
+            return queries
+        queries = by_token(queries)[self._tokens]
         if self._padding is not None:
             queries = queries.index_select(0, self._padding[0].to(queries.device))
         return queries.unflatten(0, self._shape).movedim(1, 3)
@@ -67,19 +78,18 @@ class Block:
             keys, values = (x[None, self._tokens].transpose(1, 2) for x in (keys, values))
             return keys, values
         slots = self._slots if isinstance(self._slots, slice) else self._slots.to(keys.device)
-        keys, values = (x[slots, :, : self._tail_length] for x in buffers)
-        return keys, values
+        return buffers[0][slots, :, : self._tail_length], buffers[1][slots, :, : self._tail_length]
 
     def tokens_of(self, output: Tensor) -> Tensor:
-        """The inverse of `queries`."""
-        output = output.movedim(3, 1).flatten(0, 1)
+        """`[tokens, H, G, D]` from `[B, H, G, Q, D]`, without the padding."""
+        output = by_token(output)
         if self._padding is None:
             return output
         return output.index_select(0, self._padding[1].to(output.device))
 
 
-def _newest_positions(counts: Sequence[int], seen: Sequence[int]) -> Tensor:
+def _newest_positions(counts: Sequence[int], seen: Sequence[int]) -> np.ndarray:
     """`[rows, longest]`: the positions of each row's last `counts` tokens, and then -1."""
-    count, end = torch.tensor([counts, seen], device="cpu")[:, :, None]
-    columns = torch.arange(max(counts), device="cpu")
-    return torch.where(columns < count, end - count + columns, -1)
+    count, end = np.array([counts, seen])[:, :, None]
+    columns = np.arange(max(counts))
+    return np.where(columns < count, end - count + columns, -1)

@@ -20,8 +20,8 @@ from kvcomp.cache.recent import InputRecord, Lookback, TokenInputs
 from kvcomp.cache.row_table import Row, RowTable
 from kvcomp.cache.transfer import upload
 from kvcomp.engine.attended import AttendedLayer
-from kvcomp.engine.blocks import Block
-from kvcomp.engine.hooks import HookedCall, NewEntries, attention_hooked
+from kvcomp.engine.blocks import Block, by_token
+from kvcomp.engine.hooks import HookedCall, NewEntries, attention_hooked, attention_routed
 from kvcomp.errors import UnsupportedError
 from kvcomp.model import caches, limits
 from kvcomp.model.calls import CACHE_KEYWORD
@@ -100,7 +100,7 @@ class ForwardCall(HookedCall):
             feeds = list(group)
             rows, counts = [feed.row for feed in feeds], [len(feed.ids) for feed in feeds]
             table = self._table if feeds[0].into_tail else None
-            self._blocks.append(Block(rows, counts, start, table, device))
+            self._blocks.append(Block(rows, counts, start, table, device, self.shape))
             start += sum(counts)
         places = [
             (feed.row.slot, feed.row.tail_length + offset)
@@ -152,7 +152,11 @@ class ForwardCall(HookedCall):
                         self._note_grid, with_kwargs=True
                     )
                     undo.enter_context(hook)
-            undo.enter_context(attention_hooked(parts, lambda x: self if x is self.cache else None))
+            undo.enter_context(
+                attention_hooked(parts, lambda x: self if x is self.cache else None)
+                if self.compresses
+                else attention_routed(parts, self)
+            )
             output = module(**inputs, **{CACHE_KEYWORD: self.cache}, use_cache=True)
         limits.check_attended(parts, parts.layers, self._attended)
         limits.check_states_are_cached(parts, self.cache)
@@ -204,19 +208,8 @@ class ForwardCall(HookedCall):
         self.cache.layers[new.layer].check_updated_with(new.module, new.keys, new.values)
         self._attended.add(new.layer)
         queries, keys, values = new.in_one_dtype()
-        queries = queries.movedim(3, 1).flatten(0, 1)  # tokens first, from here on
-        keys, values = (x.transpose(1, 2).flatten(0, 1) for x in (keys, values))
-        tails = None
-        if self._table is not None and self._tail_places:
-            slots, columns = (x.to(keys.device) for x in self._tail_places)
-            tails = self._table.write(
-                new.layer,
-                keys[: len(slots)],
-                values[: len(slots)],
-                slots,
-                columns,
-                self._longest_tail,
-            )
+        keys, values = by_token(keys), by_token(values)
+        tails = self._write_tails(new.layer, keys, values)
         future_mask = new.future_mask()
         if future_mask is not None and len(self._feeds) > 1:
             raise UnsupportedError("Tokens that see later ones, as in an image, need a call alone.")
@@ -232,15 +225,30 @@ class ForwardCall(HookedCall):
             )
             for block in self._blocks
         ]
-        pairs = zip(self._blocks, attended, strict=True)
-        outputs = [block.tokens_of(attend(inputs, self.backend)) for block, inputs in pairs]
-        output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        outputs = [attend(inputs, self.backend) for inputs in attended]
+        if self._blocks[0].is_whole_call:
+            return outputs[0].movedim(3, 1), (queries, attended)
+        output = torch.cat([x.tokens_of(y) for x, y in zip(self._blocks, outputs, strict=True)])
         return output.unflatten(0, self.shape), (queries, attended)
+
+    def _write_tails(
+        self, layer: int, keys: Tensor, values: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
+        """From the call's `[tokens, H, D]`. Returns the table's buffers, if any feed uses them."""
+        if self._table is None or not self._tail_places:
+            return None
+        slots, columns = self._tail_places
+        if slots.device != keys.device:
+            slots, columns = slots.to(keys.device), columns.to(keys.device)
+        if not self._feeds[-1].into_tail:
+            keys, values = keys[: len(slots)], values[: len(slots)]
+        return self._table.write(layer, keys, values, slots, columns, self._longest_tail)
 
     def store(
         self, attended: Any, hidden_states: Tensor, presses: Sequence[Press | None] | None
     ) -> None:
-        (queries, by_block), hidden_states = attended, hidden_states.flatten(0, 1)
+        queries, by_block = attended
+        queries, hidden_states = by_token(queries), hidden_states.flatten(0, 1)
         layer, rule = by_block[0].layer, by_block[0].rule
         for limit, tokens in self._recorded.items():
             tokens = tokens.to(queries.device)

@@ -2,10 +2,12 @@
 
 The first hook looks up the forward call that the cache belongs to, and puts a `LayerCall` among
 the module's arguments. The attention function and the second hook take it from there.
+A call of the engine in which no press runs, as most steps are, does without the hooks.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,7 +49,10 @@ class NewEntries:
 
     def in_one_dtype(self) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, which autocast may have left in different dtypes."""
-        return self.queries.to(self.values.dtype), self.keys.to(self.values.dtype), self.values
+        dtype = self.values.dtype
+        if self.queries.dtype == self.keys.dtype == dtype:
+            return self.queries, self.keys, self.values
+        return self.queries.to(dtype), self.keys.to(dtype), self.values
 
     def future_mask(self) -> Tensor | None:
         mask = None if torch.compiler.is_compiling() else self.mask.future_mask(self.rule.window)
@@ -108,6 +113,21 @@ class LayerCall:
         self.stored = True
 
 
+_routed: ContextVar[HookedCall | None] = ContextVar("kvcomp_routed_call", default=None)
+
+
+@contextmanager
+def attention_routed(parts: ModelParts, call: HookedCall) -> Iterator[None]:
+    """Send this thread's attention to a `call` that does not compress, with no hooks."""
+    masks.register(_attention_function)
+    before = _routed.set(call)
+    try:
+        with parts.attention_named(masks.ATTENTION_NAME):
+            yield
+    finally:
+        _routed.reset(before)
+
+
 @contextmanager
 def attention_hooked(
     parts: ModelParts, call_on: Callable[[Any], HookedCall | None]
@@ -159,14 +179,14 @@ def _attention_function(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """`[B, Q, heads, D]` from `[B, heads, Q, D]`, as transformers' attention interface has it."""
-    layer_call = options.get(LAYER_CALL_KEYWORD) or LayerCall(HookedCall("sdpa"))
-    leaves_graph = torch.compiler.is_compiling() and not layer_call.call.traceable
-    run = _attend_uncompiled if leaves_graph else _attend
+    layer_call = options.get(LAYER_CALL_KEYWORD)
+    traceable = layer_call is not None and layer_call.call.traceable
+    run = _attend_uncompiled if torch.compiler.is_compiling() and not traceable else _attend
     return run(layer_call, module, query, key, value, attention_mask, options), None
 
 
 def _attend(
-    layer_call: LayerCall,
+    layer_call: LayerCall | None,
     module: Any,
     query: Tensor,
     key: Tensor,
@@ -190,6 +210,7 @@ def _attend(
         sinks=None if sinks is None else sinks.view(queries.shape[1:3]),
     )
     new = NewEntries(module, queries, key, value, rule, attention_mask)
+    layer_call = layer_call or LayerCall(_routed.get() or HookedCall("sdpa"))
     output, layer_call.attended = layer_call.call.attend(new)
     return output.flatten(2, 3).contiguous()
 

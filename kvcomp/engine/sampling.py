@@ -133,8 +133,9 @@ def _choose(decoding: Decoding, choosers: list[TokenChooser], logits: Tensor) ->
 
 
 def _best(scores: Tensor) -> Tensor:
-    """Each row's highest token; -1 where a score is NaN, which `argmax` would pick."""
-    return scores.argmax(-1).masked_fill(scores.amax(-1).isnan(), -1)
+    """Each row's highest token; -1 where a score is NaN, which `max` would pick."""
+    highest, tokens = scores.max(-1)
+    return tokens.masked_fill(highest.isnan(), -1)
 
 
 def _sample(scores: Tensor, draws: list[float]) -> Tensor:
