@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from kvcomp.attention.cpu_launch import launcher
 from tests.support.tiny import tiny_model, tiny_pipeline, tiny_tokenizer
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -20,6 +21,12 @@ torch.set_num_threads(1)  # tiny models gain nothing from more, and tests run si
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _cpu_kernel():
+    """Compiled up front, so that its message reaches no test that counts warnings."""
+    assert launcher() is not None
 
 
 @pytest.fixture(autouse=True)

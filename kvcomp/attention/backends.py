@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvcomp.attention import cpu, flash, gather, masked, tiled
+from kvcomp.attention import cpu, cpu_sdpa, flash, gather, masked, tiled
 from kvcomp.attention.interface import AttentionInput
 
 BACKENDS = ("eager", "sdpa", "flash_attention_2")
@@ -33,11 +33,17 @@ def attend(inputs: AttentionInput, backend: str) -> Tensor:
             return gather.attend(inputs)
         if flash.handles(inputs):
             return flash.attend(inputs)
-    if cpu.handles(inputs):
+    if backend == FASTEST and not _suits_cpu_sdpa(inputs) and cpu.handles(inputs):
         return cpu.attend(inputs)
+    if cpu_sdpa.handles(inputs):
+        return cpu_sdpa.attend(inputs)
     if tiled.handles(inputs):
         return tiled.attend(inputs)
     return masked.attend(inputs, fused=True)
+
+
+def _suits_cpu_sdpa(inputs: AttentionInput) -> bool:
+    return inputs.queries.shape[3] > cpu.BEST_UP_TO_QUERIES and cpu_sdpa.handles(inputs)
 
 
 def _suits_flash(inputs: AttentionInput) -> bool:

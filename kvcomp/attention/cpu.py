@@ -1,130 +1,85 @@
-"""SDPA's fused CPU kernel, reading each segment where it lies.
+"""Attention on a CPU in one call a layer, for all rows, heads, segments and tails.
 
-The public function returns no softmax sum, so it needs the segments and the tail copied into
-one tensor at every step. Its kernel does return the sum, so the parts can be merged.
+The kernel in `cpu_kernel.py` reads entries where they lie, in any built-in coding. It knows only
+addresses, so this file makes sure of everything that lies behind them.
 """
 
-from typing import Any
+import ctypes
+import struct
 
 import torch
 from torch import Tensor
 
-from kvcomp.attention.interface import AttentionInput, fold_rows, unfold_rows
-from kvcomp.attention.merge import Partial, with_segments
-from kvcomp.attention.rule import AttentionRule
-from kvcomp.cache.segment import Segment
+from kvcomp.attention import cpu_records as records
+from kvcomp.attention.addresses import FLOAT_TYPES
+from kvcomp.attention.cpu_launch import launcher
+from kvcomp.attention.cpu_plan import Plan, Shape, plan_for
+from kvcomp.attention.interface import AttentionInput
 
-_MOST_PARTS = 8
-_QUERIES_PER_THREAD = 32  # the kernel's smallest block of queries
-
-
-def _kernel(queries: Tensor, keys: Tensor, values: Tensor, **options: Any) -> Partial:
-    # It reads a vector's channels as neighbours, whatever their stride, and does not check.
-    tensors = [x if x.stride(-1) == 1 else x.contiguous() for x in (queries, keys, values)]
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(*tensors, **options)
+BEST_UP_TO_QUERIES = 64  # in each row; with more, SDPA's kernel is about as fast or faster
+_CALL = struct.Struct(f"{records.CALL.itemsize // 8 - 2}q2d")  # it ends with two floats
 
 
 def handles(inputs: AttentionInput) -> bool:
-    tensors = (inputs.queries, inputs.tail_keys, inputs.tail_values)
-    return (
+    queries = inputs.queries
+    suitable = (
         inputs.has_segments
-        and inputs.queries.device.type == "cpu"
-        and inputs.rule.softcap is None
-        and not inputs.reads.biased
-        and not (inputs.windowed or inputs.layout.static)
-        and inputs.tail_keys.shape[-1] == inputs.tail_values.shape[-1]
-        and not any(tensor.requires_grad for tensor in tensors)  # the sum has no gradient
+        and not (inputs.layout.static or torch.compiler.is_compiling())  # no tracer sees the kernel
+        and queries.is_cpu
+        and queries.dtype in FLOAT_TYPES
+        and queries.dtype == inputs.tail_keys.dtype == inputs.tail_values.dtype
+        and not (torch.is_grad_enabled() and _needs_gradient(inputs))
     )
+    plan = _plan(inputs) if suitable else None
+    return plan is not None and inputs.layer in plan.layers and launcher() is not None
 
 
 def attend(inputs: AttentionInput) -> Tensor:
-    return with_segments(inputs, _over_tail(inputs), _over_segment)
+    plan, launch, rule, layout = _plan(inputs), launcher(), inputs.rule, inputs.layout
+    assert plan is not None and launch is not None
+    # These names hold on to the memory for as long as the kernel has its addresses.
+    queries, query_strides = _with_byte_strides(inputs.queries)
+    keys, key_strides = _with_byte_strides(inputs.tail_keys)
+    values, value_strides = _with_byte_strides(inputs.tail_values)
+    asking, held = layout.query_positions.contiguous(), layout.tail_positions.contiguous()
+    sinks = None if rule.sinks is None else rule.sinks.float().contiguous()
+    (rows, heads, group, tokens, channels), (_, length) = queries.shape, held.shape
+    assert keys.shape == (rows, heads, length, channels) and keys.shape[:3] == values.shape[:3]
+    assert asking.nbytes == 8 * rows * tokens and held.nbytes == 8 * rows * length
+    output = queries.new_empty((rows, tokens, heads, group, values.shape[3]), dtype=torch.float32)
+    workspace = output.new_empty(plan.workspace_size)
+
+    call = (ctypes.c_int64 * (_CALL.size // 8 + 1 + heads))()  # then the kernel's counters
+    _CALL.pack_into(
+        call, 0,
+        plan.address, plan.layers[inputs.layer], workspace.data_ptr(), output.data_ptr(),
+        FLOAT_TYPES.index(queries.dtype), rule.window if inputs.windowed else 0,
+        0 if sinks is None else sinks.data_ptr(), length, held.data_ptr(), asking.data_ptr(),
+        queries.data_ptr(), *query_strides,
+        keys.data_ptr(), *key_strides,
+        values.data_ptr(), *value_strides,
+        rule.scale, rule.softcap or 0,
+    )  # fmt: skip
+    launch(plan.threads, call)
+    return (output if queries.dtype == output.dtype else output.to(queries.dtype)).movedim(1, 3)
 
 
-def _over_tail(inputs: AttentionInput) -> Partial:
-    layout, queries = inputs.layout, inputs.queries
-    count, bias = queries.shape[3], None
-    causal = not layout.padded and 1 < count == inputs.tail_keys.shape[2]  # it is top-left
-    if layout.padded or not (causal or count == 1):
-        hidden = ~inputs.rule.visible(layout.query_positions, layout.tail_positions)[:, None]
-        bias = queries.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-    output, log_sum = _kernel(
-        queries.squeeze(3) if count == 1 else queries.flatten(1, 2),  # a group reads its keys once
-        inputs.tail_keys,
-        inputs.tail_values,
-        is_causal=causal,
-        attn_mask=bias,
-        scale=inputs.rule.scale,
-    )
-    return output.reshape(queries.shape), log_sum.reshape(*queries.shape[:4], 1)
+def _needs_gradient(inputs: AttentionInput) -> bool:
+    tensors = (inputs.queries, inputs.tail_keys, inputs.tail_values, inputs.rule.sinks)
+    return any(x is not None and x.requires_grad for x in tensors)
 
 
-def _over_segment(
-    queries: Tensor, segment: Segment, keep_masks: Tensor | None, rule: AttentionRule
-) -> Partial:
-    if keep_masks is not None:
-        return _under_masks(queries, segment, keep_masks, rule.scale)
-    rows, heads, group, _, size = queries.shape
-    folded = fold_rows(queries).reshape(heads, 1, -1, size)
-    if segment.is_even:
-        keys, values = (x.view(heads, 1, -1, size) for x in (segment.keys, segment.values))
-        output, log_sum = _kernel(folded, keys, values, scale=rule.scale)
-    elif folded.shape[2] <= _QUERIES_PER_THREAD and min(segment.lengths) >= _MOST_PARTS:
-        output, log_sum = _over_split_heads(folded, segment, rule.scale)
-    else:
-        output, log_sum = _over_each_head(folded, segment, rule.scale)
-    output, log_sum = output.reshape(heads, group, -1, size), log_sum.reshape(heads, group, -1, 1)
-    return unfold_rows(output, rows), unfold_rows(log_sum, rows)
+def _plan(inputs: AttentionInput) -> Plan | None:
+    _, _, tail_length, value_channels = inputs.tail_values.shape
+    tail_size = max(records.TILE, 1 << (tail_length - 1).bit_length())
+    sizes = (*inputs.queries.shape, value_channels, tail_size, torch.get_num_threads())
+    return plan_for(inputs.reads, Shape._make(sizes))
 
 
-def _over_split_heads(queries: Tensor, segment: Segment, scale: float) -> Partial:
-    """With few queries the kernel gives a head one thread, so each head is cut into parts."""
-    parts, size = min(torch.get_num_threads(), _MOST_PARTS), queries.shape[3]
-    results, start = [], 0
-    by_head = queries.expand(-1, parts, -1, -1).split(1)
-    for own, length in zip(by_head, segment.lengths, strict=True):
-        step, extra = divmod(length, parts)
-        shape, strides = (1, parts, step + extra, size), (0, step * size, size, 1)
-        keys = segment.keys[start:].as_strided(shape, strides)
-        values = segment.values[start:].as_strided(shape, strides)
-        bias = None
-        if extra:  # the parts overlap by this much, and only the last counts its end
-            bias = own.new_zeros(1, parts, 1, step + extra)
-            bias[0, :-1, 0, step:] = -torch.inf
-        results.append(_kernel(own, keys, values, attn_mask=bias, scale=scale))
-        start += length
-    outputs, log_sums = (torch.cat(x) for x in zip(*results, strict=True))
-    output = (outputs * log_sums.softmax(1).unsqueeze(3)).sum(1)
-    return output.to(queries.dtype), log_sums.logsumexp(1)
-
-
-def _over_each_head(queries: Tensor, segment: Segment, scale: float) -> Partial:
-    keys, values = (x[None, None].split(segment.lengths, 2) for x in (segment.keys, segment.values))
-    results = []
-    for own, own_keys, own_values in zip(queries.split(1), keys, values, strict=True):
-        if own_keys.shape[2]:
-            results.append(_kernel(own, own_keys, own_values, scale=scale))
-        else:  # the kernel would kill the process
-            results.append((torch.zeros_like(own), torch.full(own.shape[:3], -torch.inf)))
-    outputs, log_sums = zip(*results, strict=True)
-    return torch.cat(outputs), torch.cat(log_sums)
-
-
-def _under_masks(queries: Tensor, segment: Segment, keep_masks: Tensor, scale: float) -> Partial:
-    """Rows that each see their own share of one even segment: the keys are read once for all."""
-    rows, heads, group, count, size = queries.shape
-    keys, values = (x.view(heads, 1, -1, size) for x in (segment.keys, segment.values))
-    queries = queries.transpose(0, 1)  # [H, rows, G, Q, D]
-    kept = keep_masks.view(torch.uint8).view(rows, heads, 1, -1).transpose(0, 1)
-    # [H, rows, 1, T] of 0 and -inf. Unlike `where`, these operations are vectorised.
-    bias = kept.to(queries.dtype).reciprocal_().neg_().add_(1)
-    if count == 1:  # too few queries per row to fill the kernel's blocks
-        bias = bias.expand(-1, -1, group, -1).flatten(1, 2)[:, None]
-        folded = queries.flatten(1, 3)[:, None]
-    else:
-        keys, values = (x.expand(-1, rows, -1, -1) for x in (keys, values))
-        folded = queries.flatten(2, 3)
-    output, log_sum = _kernel(folded, keys, values, attn_mask=bias, scale=scale)
-    output, log_sum = (x.reshape(*queries.shape[:4], -1) for x in (output, log_sum))
-    blind = kept.amax(-1)[..., None, None] == 0  # the kernel reports a sum of 0 for these
-    return output.transpose(0, 1), log_sum.masked_fill(blind, -torch.inf).transpose(0, 1)
+def _with_byte_strides(tensor: Tensor) -> tuple[Tensor, list[int]]:
+    """With its channels side by side, and the strides of its other axes."""
+    *strides, last = tensor.stride()
+    if last != 1 and tensor.shape[-1] > 1:
+        return _with_byte_strides(tensor.contiguous())
+    size = tensor.itemsize
+    return tensor, [stride * size for stride in strides]

@@ -1,3 +1,4 @@
+from contextlib import ExitStack
 from unittest import mock
 
 import pytest
@@ -6,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvcomp
-from kvcomp.attention import cpu, masked
+from kvcomp.attention import cpu, cpu_sdpa, masked
 from presses import KnormPress, PerLayerCompressionPress, PyramidKVPress, SnapKVPress
 from tests.support.reference import assert_equal_logits, reference_logits
 from tests.support.runs import (
@@ -45,14 +46,16 @@ def test_a_question_and_its_decode_steps_equal_the_reference(backend, budget):
     assert evicted.abs().max() > 0.1, "the reference must be able to tell"
 
 
-@pytest.mark.parametrize("path", ["eager", "sdpa", "padded sdpa"])
+@pytest.mark.parametrize("path", ["eager", "sdpa", "fused sdpa", "padded sdpa"])
 @given(data=st.data())
 def test_any_keep_set_equals_the_reference(path, data):
     length, asked = data.draw(st.integers(1, 24)), data.draw(st.integers(4, 9))
     heads = st.lists(st.sets(st.integers(0, length - 1)).map(sorted), min_size=2, max_size=2)
     kept = dict(enumerate(data.draw(st.lists(heads, min_size=3, max_size=3))))
     model = tiny_model(attention=path.split()[-1])
-    with mock.patch.object(cpu, "handles", cpu.handles if path == "sdpa" else lambda _: False):
+    with ExitStack() as undo:
+        for kernel in {"fused sdpa": [cpu], "padded sdpa": [cpu, cpu_sdpa]}.get(path, []):
+            undo.enter_context(mock.patch.object(kernel, "handles", lambda _: False))
         stored = check_against_reference(
             model, Scripted(kept), random_ids(1, length + asked), length
         )
