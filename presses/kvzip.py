@@ -53,8 +53,10 @@ class KVzipPress(SizedPress):
         """`[H, T]` for each layer: an entry's peak attention while its chunk is repeated."""
         ids, sinks, start = context.token_ids, self.sinks(context), context.prefix_length
         layers = context.layers
+        # By position. The last column takes the scores that are not of the chunk's own entries.
         tables = {
-            i: torch.zeros(len(x.keys), len(ids), device=x.keys.device) for i, x in layers.items()
+            i: torch.zeros(len(x.keys), len(ids) + 1, device=x.keys.device)
+            for i, x in layers.items()
         }
         for first in range(start, len(ids), self.chunk_size):
             stop = min(first + self.chunk_size, len(ids))
@@ -70,7 +72,7 @@ class KVzipPress(SizedPress):
 
             for index, (positions, scores) in self.score_chunk(context, replay, reduced).items():
                 own = (positions >= first) & (positions < stop)
-                tables[index][own.nonzero()[:, 0], positions[own]] = scores[own]
+                tables[index].scatter_(1, positions.where(own, len(ids)), scores.float())
         return {i: tables[i].gather(1, x.positions.clamp(min=0)) for i, x in layers.items()}
 
     def score_chunk(
@@ -87,20 +89,10 @@ class KVzipPress(SizedPress):
         return results
 
 
-def peak_attention(layer: LayerView, divisors: Tensor | None = None) -> Tensor:
-    """`[H, G, T]`: the most that any query attends to each entry, each query over its divisor."""
-    peak, done = torch.zeros((), device=layer.keys.device), 0
-    for tile in layer.attention_weights():
-        if divisors is not None:
-            tile /= divisors[done : done + tile.shape[2], None]
-        peak, done = torch.maximum(peak, tile.amax(2)), done + tile.shape[2]
-    return peak
-
-
 def kvzip_score(layer: LayerView) -> Tensor:
-    return peak_attention(layer).amax(1)
+    return layer.attention_peaks().amax(1)
 
 
 def kvzip_plus_score(layer: LayerView) -> Tensor:
-    peak = peak_attention(layer, layer.hidden_states.float().norm(dim=-1))
+    peak = layer.attention_peaks(query_weights=1 / layer.hidden_states.float().norm(dim=-1))
     return (peak * projected_norms(layer, order=2)).amax(1)

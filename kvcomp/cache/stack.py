@@ -22,13 +22,14 @@ class SegmentStack:
     layers: dict[int, Segments]
     # Each [N]: the entries that belong to this stack, of a layer that is one plain segment.
     keep_masks: dict[int, Tensor] | None = None
+    kept_lengths: dict[int, tuple[int, ...]] | None = None  # what they mark in each head, if known
 
     def segments(self, layer: int) -> Segments:
         """The layer's entries. Under a mask, this makes a copy."""
         if self.keep_masks is None:
             return self.layers[layer]
         [whole] = self.layers[layer]
-        return (whole.select(self.keep_masks[layer]),)
+        return (whole.select(self.keep_masks[layer], (self.kept_lengths or {}).get(layer)),)
 
     def all_segments(self) -> Iterator[Segment]:
         """Of all layers, without the masks."""
@@ -96,4 +97,6 @@ class SegmentStack:
     def _entries_by_layer(self) -> dict[int, int]:
         if self.keep_masks is None:
             return {i: sum(len(x.keys) for x in segments) for i, segments in self.layers.items()}
+        if self.kept_lengths is not None:
+            return {layer: sum(lengths) for layer, lengths in self.kept_lengths.items()}
         return {layer: int(mask.sum()) for layer, mask in self.keep_masks.items()}

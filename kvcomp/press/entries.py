@@ -1,9 +1,9 @@
 """One row of one layer's entries, and the ways to choose among them and change them."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from operator import itemgetter
-from typing import NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +13,12 @@ from kvcomp.cache import dense
 from kvcomp.cache.codecs.base import Codec
 from kvcomp.cache.codes import NO_CODES, Codes
 from kvcomp.cache.segment import Segments
+from kvcomp.cache.transfer import marked, upload
 from kvcomp.press.layer_inputs import LayerInputs
+from kvcomp.press.selection import CopiedOnUse, Selection
 
 View = TypeVar("View", bound="Entries")
+_SAME_AFTER_KEEP = ("index", "length", "heads", "_inputs", "_rows", "_channels")
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +46,8 @@ class Entries:
     _bias: Tensor | None = field(default=None, repr=False)
     _key_codes: Codes = field(default=NO_CODES, repr=False)
     _value_codes: Codes = field(default=NO_CODES, repr=False)
+    # Set on what `keep` returns, until its entries are read. No field, so `replace` drops it.
+    _selection: ClassVar[Selection | None] = None
 
     @property
     def bias(self) -> Tensor:
@@ -97,20 +102,33 @@ class Entries:
     def top(self, ranks: Tensor, count: int | Tensor) -> Tensor:
         """`[H, T]`: each head's `count` highest. `count` is one number, or one per head."""
         if not isinstance(count, int):
-            count = torch.as_tensor(count, device=ranks.device).view(-1, 1)
+            count = torch.as_tensor(count)
+            count = upload(count, ranks.device, count.dtype).view(-1, 1)
         return self._sorted(_places, ranks) < count
 
     def keep_top(self: View, ranks: Tensor, count: int | Tensor) -> View:
-        return self.keep(self.top(ranks, count))
+        mask = self.top(ranks, count)
+        heads, slots = self.positions.shape
+        if isinstance(count, int) and self._is_even and mask.shape == (heads, slots):
+            return self._selected(mask, (min(max(count, 0), slots),) * heads)
+        return self.keep(mask)
 
     def keep(self: View, mask: Tensor) -> View:
         """The view of the entries that a boolean `[H, T]` or `[T]` mask marks."""
-        shape, mask = self.positions.shape, self._checked_mask(mask, "keep()")
-        counts = mask.sum(1)
-        lengths, slots = counts.tolist(), mask.flatten().nonzero()[:, 0]
-        longest, filled = max(lengths), None
+        return self._selected(self._checked_mask(mask, "keep()"))
+
+    def _selected(self: View, mask: Tensor, lengths: tuple[int, ...] | None = None) -> View:
+        view, source = object.__new__(type(self)), replace(self, notes=dict(self.notes))
+        vars(view).update({name: getattr(self, name) for name in _SAME_AFTER_KEEP})
+        vars(view)["_selection"] = Selection(source, mask, lengths)
+        return view
+
+    def _copied(self: View, selection: Selection) -> View:
+        mask, shape = selection.mask, self.positions.shape
+        lengths = selection.lengths or mask.sum(1).tolist()
+        slots, longest, filled = marked(mask.flatten(), sum(lengths)), max(lengths), None
         if min(lengths) < longest:  # a shorter head begins with copies of its first slot
-            filled = torch.arange(longest, device=mask.device) >= longest - counts[:, None]
+            filled = torch.arange(longest, device=mask.device) >= longest - mask.sum(1)[:, None]
             firsts = torch.arange(0, mask.numel(), shape[1], device=mask.device)
             slots = firsts[:, None].expand_as(filled).masked_scatter(filled, slots).flatten()
         view = self._each_entry(
@@ -121,21 +139,38 @@ class Entries:
         return replace(view, positions=view.positions.masked_fill(~filled, -1))
 
     def _checked_mask(self, mask: Tensor, taker: str) -> Tensor:
-        """`[H, T]`, without the empty slots."""
+        """A copy `[H, T]`, without the empty slots."""
         shape = self.positions.shape
         if mask.dtype != torch.bool or mask.shape not in (shape, shape[1:]):
             raise ValueError(
                 f"{taker} takes a boolean mask of shape {list(shape)}; "
                 f"got {mask.dtype} of shape {list(mask.shape)}."
             )
-        mask = mask.to(self.positions.device).expand(shape)
-        return mask if self._is_even else mask & (self.positions >= 0)
+        mask = upload(mask, self.positions.device, torch.bool).expand(shape)
+        return mask.clone() if self._is_even else mask & (self.positions >= 0)
 
     def mask_of(self, other: "Entries") -> Tensor:
         """`[H, T]`: which of these entries a narrower view still has."""
+        if (selection := other._selection_of(self)) is not None:
+            return selection.mask.clone()
         table = self.positions.new_zeros(len(self.positions), self.seen + 1, dtype=torch.bool)
         table.scatter_(1, other.positions + 1, True)
         return table.gather(1, self.positions + 1) & (self.positions >= 0)
+
+    def _selection_of(self, whole: "Entries") -> Selection | None:
+        """This view as a mask over `whole`, where that is known with no look at the positions."""
+        if self._selection is not None:
+            return self._selection if self._selection.source.positions is whole.positions else None
+        if self.positions is whole.positions and self._is_even:
+            heads, slots = self.positions.shape
+            everything = torch.ones_like(self.positions, dtype=torch.bool)
+            return Selection(self, everything, (slots,) * heads)
+        return None
+
+    @property
+    def _source(self: View) -> View:
+        """The view that holds the tensors: this one, unless it is still only a selection."""
+        return self if self._selection is None else self._selection.source
 
     def edit(
         self: View,
@@ -152,7 +187,9 @@ class Entries:
             bias = bias.to(self.keys.device, bias.dtype if is_half else torch.float32)
         changes = {"keys": (keys, self.keys), "values": (values, self.values)}
         for name, (new, old) in (changes | {"bias": (bias, self.positions)}).items():
-            if new is not None and (new.shape != old.shape or not new.isfinite().all()):
+            if new is None:
+                continue
+            if new.shape != old.shape or self._inputs.checks.fails(~new.isfinite()):
                 raise ValueError(
                     f"New {name} in layer {self.index} must be finite and of shape "
                     f"{list(old.shape)}; got {list(new.shape)}."
@@ -195,7 +232,8 @@ class Entries:
 
     def keep_channels(self: View, mask: Tensor) -> View:
         """The view whose keys are stored with only the channels that `[H, D]` marks."""
-        if len(mask.sum(1).unique()) > 1:
+        counts = mask.sum(1)
+        if self._inputs.checks.fails(counts != counts[:1]):
             raise ValueError(
                 "keep_channels() takes a mask with equally many channels in each head."
             )
@@ -256,6 +294,8 @@ class Entries:
     @property
     def _edited(self) -> bool:
         """Whether entries were changed, be it by `edit` or `encode`, by `replace` or in place."""
+        if self._selection is not None:
+            return self._source._edited
         known = self._unedited
         if known is None or known.keys is not self.keys or known.values is not self.values:
             return True
@@ -265,11 +305,21 @@ class Entries:
         return sort(*keys) if self._inputs.memo is None else self._inputs.memo.sorted(sort, *keys)
 
     def _packed(self) -> Segments:
+        source, keep_mask, lengths = self._source, None, None
+        if self._selection is not None:
+            keep_mask, lengths = self._selection.mask, self._selection.lengths
+        if not source._all_reachable:
+            keep_mask = source.reachable if keep_mask is None else keep_mask & source.reachable
+            lengths = None
         layer = dense.DenseLayer(
-            self.keys, self.values, self.positions, self._bias, self.notes,
-            self._key_codes, self._value_codes, self._channels,
+            source.keys, source.values, source.positions, source._bias, source.notes,
+            source._key_codes, source._value_codes, source._channels,
         )  # fmt: skip
-        return dense.pack(layer, None if self._all_reachable else self.reachable, self.seen)
+        return dense.pack(layer, keep_mask, self.seen, lengths)
+
+
+for _name in {x.name for x in fields(Entries)}.difference(_SAME_AFTER_KEEP):
+    setattr(Entries, _name, CopiedOnUse(_name))
 
 
 class _Snapshot(NamedTuple):
@@ -295,6 +345,7 @@ def ranks(*keys: Tensor) -> Tensor:
     places = torch.arange(len(keys[0]), device=keys[0].device)
     order = places.flip(0)
     for key in reversed(keys):
-        if len(key) and (key != key[0]).any():
+        # A CPU saves time by skipping a key that is the same throughout. A GPU would have to wait.
+        if len(key) and (not key.is_cpu or (key != key[0]).any()):
             order = order[key[order].argsort(stable=True)]
     return torch.empty_like(places).scatter_(0, order, places)

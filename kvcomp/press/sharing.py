@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable
 from functools import wraps
 from pathlib import PurePath
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -36,7 +36,7 @@ def shared(method: Callable[[Any, Any], Result]) -> Callable[[Any, Any], Result]
             entries = view.keys, view.values, view.length
             entries += view._bias, view._key_codes, view._value_codes
         settings = _settings(press)
-        key = [method, type(press), *entries, *settings, *settings.values()]
+        key = [method, _own_class(press), *entries, *settings, *settings.values()]
         for known, result in memo.results:
             if len(known) == len(key) and all(map(_same, known, key)):
                 return _copied(result, view)
@@ -88,6 +88,8 @@ def _memo_of(view: Any) -> Memo | None:
 
 def _copied(result: Result, view: Any) -> Result:
     """So that a press may write to what it gets. The model behind a view is not copied."""
+    if isinstance(result, Tensor):
+        return cast(Result, result.clone())
     views = [view] if isinstance(view, Entries) else vars(view).get("layers", {}).values()
     behind = [view, view.model, *(x._inputs for x in views)]
     return copy.deepcopy(result, {id(x): x for x in behind})
@@ -103,12 +105,17 @@ def _same(a: Any, b: Any) -> bool:
 
 def _watched(press: Any, reads: list[str]) -> Any:
     """A twin of the press that reports each look at its size."""
+    inherited: Any = type(press).__getattribute__  # the press may be a twin itself
 
     def look(self: Any, name: str) -> Any:
         if name in _SIZE:
             reads.append(name)
-        return object.__getattribute__(self, name)
+        return inherited(self, name)
 
-    twin = copy.copy(press)
-    twin.__class__ = type(type(press).__name__, (type(press),), {"__getattribute__": look})
+    twin, members = copy.copy(press), {"__getattribute__": look, "_twin_of": _own_class(press)}
+    twin.__class__ = type(type(press).__name__, (type(press),), members)
     return twin
+
+
+def _own_class(press: Any) -> type:
+    return vars(type(press)).get("_twin_of", type(press))
