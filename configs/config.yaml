@@ -26,6 +26,7 @@ model:
   device: auto
   dtype: auto
   backend: null
+  cuda_graphs: true  # on a GPU, replay decode steps from CUDA graphs; no part of a row's key
   use_chat_template: true  # false overrides a benchmark that uses it
   enable_thinking: false
   kwargs: {}  # for from_pretrained

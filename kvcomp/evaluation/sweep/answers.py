@@ -64,7 +64,9 @@ class Answerer:
     def run(self, pending: Iterable[Sequence[Work]]) -> Iterator[Result]:
         """`pending` has the questions of each context. Results come as they end, in any order."""
         setting, gigabytes = self._setting, self._setting.memory_limit_gb
-        engine = Engine(self._parts, setting.model["backend"], keep_going=True)
+        engine = Engine(
+            self._parts, setting.model["backend"], keep_going=True, cuda_graphs=setting.cuda_graphs
+        )
         requests = (request for work in pending for request in self._requests(work))
         limit = None if gigabytes is None else int(gigabytes * 1e9)
         answers = engine.generate(requests, setting.batch_size, limit)

@@ -16,6 +16,7 @@ from kvcomp.integrations.pipeline.pipeline import TASK, KVPressPipeline
 from kvcomp.model.config import position_limit
 
 _AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
+_NOT_KEYED = ("device", "cuda_graphs")
 # The last pipeline that this process loaded, for its next job.
 _loaded: dict[str, KVPressPipeline] = {}
 
@@ -46,8 +47,8 @@ class Model:
         return position_limit(self._architecture.get_text_config())
 
     def describe(self) -> dict[str, Any]:
-        """What results depend on. The device is left out, so that another one can resume."""
-        config = {key: value for key, value in self._config.items() if key != "device"}
+        """What results depend on. Where and how it runs is left out, so that any run can resume."""
+        config = {key: value for key, value in self._config.items() if key not in _NOT_KEYED}
         return config | {"dtype": self._dtype, "fingerprint": self._fingerprint}
 
     def pipeline(self) -> KVPressPipeline:

@@ -40,6 +40,11 @@ class Setting:
     shards: int
     batch_size: int | None = None
 
+    @property
+    def cuda_graphs(self) -> bool:
+        """A root config that was copied from an earlier release lacks the key."""
+        return self.model.get("cuda_graphs", True)
+
 
 @dataclass(frozen=True)
 class Job:

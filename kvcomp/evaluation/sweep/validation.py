@@ -16,6 +16,7 @@ _MODEL_KEYS = (
     "device",
     "dtype",
     "backend",
+    "cuda_graphs",
     "use_chat_template",
     "enable_thinking",
     "kwargs",
@@ -37,6 +38,7 @@ def check_setting(setting: Setting) -> None:
         if key in OPTION_CHECKS:
             OPTION_CHECKS[key](value)
     _check_model(setting.model)
+    _check_switch("model.cuda_graphs", setting.cuda_graphs)
 
 
 def _check_bit_width(bits: Any) -> None:

@@ -61,6 +61,7 @@ def prompt_arguments(sample: Sample, setting: Setting) -> dict[str, Any]:
         "use_chat_template": sample.use_chat_template and setting.model["use_chat_template"],
         "enable_thinking": setting.model["enable_thinking"],
         "backend": setting.model["backend"],
+        "cuda_graphs": setting.cuda_graphs,
     }
 
 

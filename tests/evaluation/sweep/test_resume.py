@@ -8,6 +8,7 @@ from datetime import datetime
 import pytest
 from transformers.utils import chat_template_utils
 
+from kvcomp.engine.engine import Engine
 from kvcomp.evaluation.sweep.model import Model
 from tests.evaluation.command import USER
 from tests.support.tiny import tiny_model, tiny_tokenizer
@@ -28,6 +29,24 @@ def test_only_what_changed_is_computed(command, compressed, monkeypatch):
     assert computed("press.window_size=64,8", "limit=2") == [[(0.5, 8)]]
     assert computed("limit=4") == [[None, (0.5, 64)]]
     assert len(command.results()) == len(command.records("row")) == 12
+
+
+def test_cuda_graphs_reach_the_engine_and_change_no_rows_key(command, monkeypatch):
+    asked, start = [], Engine.__init__
+
+    def note(engine, *arguments, **options):
+        start(engine, *arguments, **options)
+        asked.append(engine.runtime.cuda_graphs)
+
+    monkeypatch.setattr(Engine, "__init__", note)
+    first = command("press=none", "limit=1", "cost=true", "model.cuda_graphs=false")
+    assert len(asked) > 1 and not any(asked)  # the answers, and the runs that measure cost
+    asked.clear()
+    assert command("press=none", "limit=1")["cell_id"].equals(first["cell_id"]) and not asked
+    command("press=none", "~model.cuda_graphs")
+    assert asked == [True]
+    assert command.run("model.cuda_graphs=sometimes") == 1
+    assert "model.cuda_graphs must be true or false" in command.stderr
 
 
 def test_fidelity_can_be_added_later(command):
