@@ -86,4 +86,21 @@ def test_x(name, build, cuda, bench):
         cs = bench.compress(TEXT, [press])
     with cuda.counting() as c2:
         bench.ask(cs, ["When?"], 4)
-    print("\nX", name, round(counts.waits.total() / LAYERS, 1), counts.operations.total() // LAYERS, counts.launches.total(), {k.split("/")[1]:v for k,v in counts.waits.items() if "checks" not in k}, "STEP", c2.waits.total(), {k:v for k,v in c2.waits.items() if "sampling" not in k and "gather" not in k and "accel" not in k and "operations" not in k})
+    print(
+        "\nX",
+        name,
+        round(counts.waits.total() / LAYERS, 1),
+        counts.operations.total() // LAYERS,
+        counts.launches.total(),
+        {k.split("/")[1]: v for k, v in counts.waits.items() if "checks" not in k},
+        "STEP",
+        c2.waits.total(),
+        {
+            k: v
+            for k, v in c2.waits.items()
+            if "sampling" not in k
+            and "gather" not in k
+            and "accel" not in k
+            and "operations" not in k
+        },
+    )

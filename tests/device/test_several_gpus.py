@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from kvcomp import KVPressPipeline, ScorerPress
+from kvcomp.attention import gather, tiled
 from kvcomp.engine import runtime
-from presses import KnormPress
+from kvcomp.engine.request import Request
+from presses import AdaKVPress, KeyDiffPress, KnormPress
 from tests.support.engine import Bench
 from tests.support.pretend import PretendCuda
 from tests.support.tiny import tiny_model, tiny_tokenizer
@@ -46,3 +48,25 @@ def test_the_weights_are_sampled_once_for_all_prefills(cuda, monkeypatch):
     for text in ("One text.", "Another.", "And a third."):
         bench.compress(text, [KnormPress(0.5)])
     assert waits == [1]
+
+
+def test_a_sweeps_cells_share_one_cache_and_its_contexts_wait_for_room():
+    """Copies for the nine cells would hold 4.5 times as much."""
+    presses = [AdaKVPress(KeyDiffPress(tenths / 10)) for tenths in range(1, 10)]
+    whole = 400 * 3 * 2 * 16 * 2 * 2  # tokens, layers, heads, head size, keys and values, bytes
+
+    def most_held(contexts, memory):
+        with PretendCuda(memory=memory) as cuda:
+            cuda.computed_by(gather, "attend", tiled.attend)
+            model, held = tiny_model(attention="sdpa").to("cuda", torch.bfloat16), []
+            bench, before = Bench(model), torch.cuda.memory_allocated()
+            model.register_forward_hook(lambda *_: held.append(torch.cuda.memory_allocated()))
+            question, decoding = bench.question("?"), bench.decoding(2)
+            plans = (x for _ in range(contexts) for x in bench.plans("x" * 400, presses))
+            for _ in bench.engine.generate(Request(x, question, decoding) for x in plans):
+                pass
+        return (max(held) - before) / whole
+
+    roomy = most_held(contexts=3, memory=10**9)
+    assert 3 < roomy < 3 * 2.5
+    assert most_held(contexts=3, memory=2 * 10**6) < roomy * 2 / 3  # never two in flight
