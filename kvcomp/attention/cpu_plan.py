@@ -85,10 +85,10 @@ def plan_for(reads: Reads, shape: Shape) -> Plan | None:
 
 
 def _build(reads: Reads, shape: Shape) -> Plan | None:
-    stacks = {stack: address_table(stack) for own in reads.stacks for stack in own}
-    tables = {x: y.numpy().view(records.SEGMENT) for x, y in stacks.items() if y is not None}
-    if len(tables) < len(stacks):
+    stacks: dict[SegmentStack, Any] = {x: address_table(x) for own in reads.stacks for x in own}
+    if any(table is None for table in stacks.values()):
         return None
+    tables = {x: np.from_dlpack(table).view(records.SEGMENT) for x, table in stacks.items()}
     readers = [(row, 0, 0) for row in range(shape.rows)]
     ranges = [_Range(row, 1, TAIL, shape.tail_size) for row in range(shape.rows)]
     rotated = False
