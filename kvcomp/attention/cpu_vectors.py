@@ -290,12 +290,15 @@ def look_up(typing: Any, table: Any, indices: Any) -> Any:
     """`table[indices]`, from the address of float32 numbers."""
 
     def code(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        found = context.get_value_type(FLOATS)(ir.Undefined)
-        table = builder.inttoptr(values[0], ir.FloatType().as_pointer())
-        for lane in map(_INT, range(LANES)):
-            place = builder.gep(table, [builder.extract_element(values[1], lane)])
-            found = builder.insert_element(found, builder.load(place), lane)
-        return found
+        first = _as_vector(context, builder, values[0], types.int64, Vector(types.int64))
+        offsets = builder.mul(builder.zext(values[1], first.type), first.type([4] * LANES))
+        pointers = ir.VectorType(ir.FloatType().as_pointer(), LANES)
+        floats, every = context.get_value_type(FLOATS), ir.VectorType(ir.IntType(1), LANES)
+        given = [builder.inttoptr(builder.add(first, offsets), pointers), _INT(4)]
+        given += [every([1] * LANES), floats(None)]
+        kind = ir.FunctionType(floats, [x.type for x in given])
+        name = f"llvm.masked.gather.v{LANES}f32.v{LANES}p0"
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), given)
 
     return FLOATS(types.int64, INTS), code
 
