@@ -6,13 +6,13 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from kvcomp.attention import cpu, flash, gather, masked, tiled, triton_launch
+from kvcomp.attention import cpu, cpu_sdpa, flash, gather, masked, tiled, triton_launch
 from kvcomp.attention.interface import AttentionInput
 from kvcomp.cache.reads import Reads
 from kvcomp.cache.row_table import TAIL_LIMIT
 
 BACKENDS = ("eager", "sdpa", "flash_attention_2")
-FASTEST = "fastest"  # the GPU kernels wherever they can run, and SDPA elsewhere
+FASTEST = "fastest"  # kvcomp's CPU and GPU kernels wherever they can run, and SDPA elsewhere
 
 _FEW_CALLS = 2  # of FlashAttention-2 in a layer, besides that for the tails
 _MANY_QUERIES = 256  # in each row; more are worth a call for each segment
@@ -41,11 +41,17 @@ def attend(inputs: AttentionInput, backend: str) -> Tensor:
         return kernel.attend(inputs)
     if backend == "eager":
         return masked.attend(inputs, fused=False)
-    if cpu.handles(inputs):
+    if backend == FASTEST and not _is_best_for_cpu_sdpa(inputs) and cpu.handles(inputs):
         return cpu.attend(inputs)
+    if cpu_sdpa.handles(inputs):
+        return cpu_sdpa.attend(inputs)
     if tiled.handles(inputs):
         return tiled.attend(inputs)
     return masked.attend(inputs, fused=True)
+
+
+def _is_best_for_cpu_sdpa(inputs: AttentionInput) -> bool:
+    return inputs.queries.shape[3] > cpu.BEST_UP_TO_QUERIES and cpu_sdpa.handles(inputs)
 
 
 def gpu_kernel(inputs: AttentionInput, backend: str) -> ModuleType | None:

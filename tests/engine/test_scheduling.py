@@ -95,6 +95,7 @@ class Watching(TorchFunctionMode):
 
 
 def test_rows_come_and_go_without_a_copy_of_a_kept_entry(bench, model):
+    bench.engine.runtime.backend = "sdpa"  # the CPU kernel's fixed workspace dwarfs these segments
     contexts = [bench.compress("ab"[i] * 3000, [headwise(0.2)])[0] for i in range(2)]
     segment_bytes = min(x.keys.nbytes for c in contexts for x in c.stack.all_segments())
     requests = [
