@@ -29,7 +29,7 @@ from kvcomp.cache.segment import on_device
 from kvcomp.cache.stack import SegmentStack
 
 _KERNELS = "kvcomp.attention.gather_kernels"
-_WIDEST = 256
+_LARGEST_SIZE = 256
 _MOST_QUERIES = 1024  # of each row in one pair of launches, as every part is held in float32
 
 
@@ -39,7 +39,7 @@ def handles(inputs: AttentionInput) -> bool:
     if (
         torch.compiler.is_compiling()
         or inputs.future_mask is not None
-        or any(x.requires_grad or x.shape[-1] > _WIDEST for x in tensors)
+        or any(x.requires_grad or x.shape[-1] > _LARGEST_SIZE for x in tensors)
         # Only a `FixedReads` keeps its tables for as long as a graph may be replayed.
         or (inputs.fixed is None and triton_launch.is_capturing(inputs.queries.device))
     ):
@@ -64,7 +64,8 @@ def _runs(inputs: AttentionInput) -> list[slice]:
 
 def _plan(inputs: AttentionInput, tokens: slice) -> Plan | None:
     queries, (rows, heads, group) = inputs.queries, inputs.queries.shape[:3]
-    shape = Shape(rows, heads, group * (tokens.stop - tokens.start), queries.dtype, queries.device)
+    per_row, large_tile = group * (tokens.stop - tokens.start), _large_tile(inputs)
+    shape = Shape(rows, heads, per_row, large_tile, queries.dtype, queries.device)
     if inputs.fixed is None:
         return plan_for(inputs.reads, shape)
     return inputs.fixed.plan(inputs.reads, shape)
@@ -113,7 +114,6 @@ def _constants(inputs: AttentionInput, plan: Plan) -> dict[str, Any]:
     """What `read_pieces` is compiled for."""
     _, heads, group, _, key_size = inputs.queries.shape
     value_size = inputs.tail_values.shape[3]
-    widest = _width(max(key_size, value_size))
     return {
         "HEADS": heads,
         "GROUP": group,
@@ -122,14 +122,33 @@ def _constants(inputs: AttentionInput, plan: Plan) -> dict[str, Any]:
         "KEY_WIDTH": _width(key_size),
         "VALUE_WIDTH": _width(value_size),
         "QUERIES": plan.tile_size,
-        "STEP": 64 if widest <= 128 else 32,
         "WINDOWED": inputs.windowed,
         "CAPPED": inputs.rule.softcap is not None,
         "UPCAST": triton_launch.needs_upcast(inputs.queries.dtype),
         "STORAGES": plan.storages,
-        "num_warps": 4,
-        "num_stages": 2,
+        **_tuning(_widest(inputs), plan),
     }
+
+
+# These two are the largest sizes at which no variant spills registers, which `make triton` checks.
+# They have not been timed on a GPU.
+
+
+def _large_tile(inputs: AttentionInput) -> int:
+    if _widest(inputs) == 128:
+        return 64 if triton_launch.is_hopper(inputs.queries.device) else 32
+    return 64 if _widest(inputs) < 128 else SMALL_TILE
+
+
+def _tuning(width: int, plan: Plan) -> dict[str, int]:
+    if width > 128:
+        return {"STEP": 16, "num_warps": 8, "num_stages": 2}
+    crowded = plan.tile_size > SMALL_TILE and len(plan.storages) > 1
+    return {"STEP": 16 if crowded else 32, "num_warps": 4, "num_stages": 3}
+
+
+def _widest(inputs: AttentionInput) -> int:
+    return _width(max(inputs.tail_keys.shape[3], inputs.tail_values.shape[3]))
 
 
 def _width(size: int) -> int:

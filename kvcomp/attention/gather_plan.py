@@ -24,7 +24,7 @@ from kvcomp.cache.transfer import upload
 
 PROGRAMS = 1024  # keys are split until a launch has about this many programs
 SHORTEST_SPLIT = 256  # entries
-SMALL_TILE, LARGE_TILE = 16, 64
+SMALL_TILE = 16  # queries; the least that tensor cores take
 # The kernel is promised that vectors, codes and scales begin at a multiple of so many bytes.
 ALIGNMENT = 16
 _ALIGNED = [x + y for x in (Field.KEYS, Field.VALUES) for y in (SideField.DATA, SideField.SCALES)]
@@ -50,6 +50,7 @@ class Shape(NamedTuple):
     rows: int
     heads: int
     per_row: int  # the queries of one row and KV head
+    large_tile: int  # the most queries that one program has registers for
     dtype: torch.dtype
     device: torch.device
 
@@ -161,7 +162,7 @@ def share_out(reads: Reads, shape: Shape, least_tile_size: int = SMALL_TILE) -> 
     every = [read for own in reads.by_depth for read in own]
     tables = [[x for stack in read.stacks if (x := _table(stack))] for read in every]
     most_queries = shape.per_row * max((len(read.rows) for read in every), default=1)
-    tile_size = LARGE_TILE if most_queries > 2 * SMALL_TILE else least_tile_size
+    tile_size = shape.large_tile if most_queries > 2 * SMALL_TILE else least_tile_size
     tiles = [range(0, shape.per_row * len(read.rows), tile_size) for read in every]
     entries = sum(len(own) * sum(x[0].longest) for own, x in zip(tiles, tables, strict=True))
     split_size = max(SHORTEST_SPLIT, ceil(entries * shape.heads, PROGRAMS))

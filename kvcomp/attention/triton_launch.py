@@ -29,6 +29,11 @@ def is_ampere_or_newer(device: torch.device) -> bool:
     )
 
 
+def is_hopper(device: torch.device) -> bool:
+    """An H100 or H200, whose tensor cores hold larger tiles in as many registers."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
 def is_capturing(device: torch.device) -> bool:
     """Whether a CUDA graph is being recorded, which forbids uploads and waits."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

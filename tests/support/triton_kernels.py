@@ -40,6 +40,7 @@ class Usage(NamedTuple):
     spilled_bytes: int
     shared_bytes: int
     uses_tensor_cores: bool
+    narrow_loads: int  # instructions that load only one or two bytes from global memory
 
 
 def compiled(run, architecture):
@@ -49,7 +50,7 @@ def compiled(run, architecture):
     def launch(kernel, grid, *arguments, **constants):
         usages.append(_compile(triton_launch.load(kernel), arguments, constants, architecture))
 
-    with mock.patch.object(triton_launch, "launch", launch):
+    with mock.patch.multiple(triton_launch, launch=launch, is_hopper=lambda _: architecture == 90):
         run()
     assert usages, "nothing was launched"
     return usages
@@ -84,5 +85,6 @@ def _compile(kernel, arguments, constants, architecture):
         used["REG"],
         used["STACK"] + used["LOCAL"],
         binary.metadata.shared,
-        "mma." in binary.asm["ptx"] or "wgmma." in binary.asm["ptx"],
+        "mma." in binary.asm["ptx"],
+        len(re.findall(r"ld\.global\.b(8|16) ", binary.asm["ptx"])),
     )
