@@ -5,7 +5,7 @@ import torch
 
 import kvcomp
 import presses as p
-from kvcomp.attention import fused_scores, gather, scores, tiled, triton_launch
+from kvcomp.attention import fused_scores, scores, triton_launch
 from kvcomp.engine.request import Request
 from presses._maths import projected_norms
 from tests.support.engine import Bench
@@ -25,7 +25,7 @@ NINE_CELLS = [
 @pytest.fixture
 def cuda():
     with PretendCuda() as pretend:
-        pretend.computed_by(gather, "attend", tiled.attend)
+        pretend.read_by_reference()
         yield pretend
 
 

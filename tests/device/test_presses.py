@@ -8,7 +8,7 @@ import pytest
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
 
-from kvcomp.attention import gather, tiled, triton_launch
+from kvcomp.attention import triton_launch
 from kvcomp.engine.request import Request
 from presses import ExpectedAttentionPress
 from tests.presses.learned import published
@@ -88,7 +88,7 @@ def cuda():
     """The kernels' checks on first use, which wait too, are left out."""
     trusted = mock.patch.object(triton_launch, "passes_first_use", lambda *_: True)
     with PretendCuda(devices=2) as pretend, trusted:
-        pretend.computed_by(gather, "attend", tiled.attend)
+        pretend.read_by_reference()
         yield pretend
 
 

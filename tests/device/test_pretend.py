@@ -1,11 +1,11 @@
 """The pretend device notices what the other tests trust it to notice."""
 
 import copy
-import importlib
 
 import pytest
 import torch
 
+from kvcomp.attention import triton_launch
 from tests.support.pretend import PretendCuda
 
 
@@ -108,7 +108,7 @@ def test_a_device_draws_from_its_own_generator(cuda):
 
 
 def test_a_launch_is_counted_and_must_be_on_the_current_device(cuda):
-    kernel = importlib.import_module("kvcomp.attention.gather_kernels").doubling
+    kernel = triton_launch.load("kernels.doubling")
     cuda.stand_ins["doubling"] = lambda grid, x: x.mul_(2)
     x = torch.ones(1, device="cuda:1")
     with pytest.raises(AssertionError, match="launched on cuda:0"):

@@ -1,6 +1,5 @@
 """The real command on a pretend GPU, with no option that names a device or a kernel."""
 
-from kvcomp.attention import gather, tiled
 from tests.support.pretend import PretendCuda
 
 LAYERS, CONTEXTS, STEPS = 3, 2, 5
@@ -9,7 +8,7 @@ LAYERS, CONTEXTS, STEPS = 3, 2, 5
 def test_a_sweep_takes_the_gpu_kernels_and_seldom_waits(command):
     cells = ["press=knorm,snapkv,ada_snapkv", "ratio=0.25,0.5,0.9"]
     with PretendCuda() as cuda, cuda.counting() as counts:
-        cuda.computed_by(gather, "attend", tiled.attend)
+        cuda.read_by_reference()
         results = command(*cells)
     assert len(results) == 10 * len(command.samples)
     assert counts.operations["_flash_attention_forward"] >= LAYERS  # the prefill

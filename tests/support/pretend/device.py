@@ -1,20 +1,15 @@
 """`PretendCuda` puts the parts together, and stands in for the kernels that only a GPU has."""
 
-import importlib
 import os
-import sys
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial, wraps
-from pathlib import Path
-from types import ModuleType
 from unittest import mock
 from weakref import WeakKeyDictionary
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-import kvcomp
 from kvcomp.attention import fused_scores, gather, scores, tiled, triton_launch
 from kvcomp.attention.fixed import FixedReads
 from kvcomp.cache.reads import Reads
@@ -23,13 +18,6 @@ from tests.support.pretend import graph
 from tests.support.pretend.counts import Counts, Tally
 from tests.support.pretend.labels import Labels, tensors_in, where
 from tests.support.pretend.runtime import replacements
-
-_PACKAGE = Path(kvcomp.__file__).parent
-_TRITON_MODULES = [
-    ".".join(["kvcomp", *file.relative_to(_PACKAGE).with_suffix("").parts])
-    for file in sorted(_PACKAGE.rglob("*_kernels.py"))
-    if "import triton" in file.read_text()
-]
 
 
 class PretendCuda:
@@ -61,9 +49,8 @@ class PretendCuda:
             if self._flash == "flash_attn":  # torch's kernel is one operation as it is
                 attention = self.as_operation(flash_stand_in.attention)
                 undo.enter_context(mock.patch.object(flash_stand_in, "attention", attention))
-            for name in _TRITON_MODULES:
-                undo.enter_context(_module_replaced(name, self._kernels_module(name)))
-            undo.enter_context(mock.patch.object(triton_launch, "_usable", {}))
+            load = partial(self._load, triton_launch.load)
+            undo.enter_context(mock.patch.multiple(triton_launch, load=load, _usable={}))
             for module, stand_ins in self._runtime.items():
                 undo.enter_context(mock.patch.multiple(module, **stand_ins))
             undo.enter_context(self._tally)
@@ -151,14 +138,15 @@ class PretendCuda:
             with self.on_host():
                 compute(grid, *args, **kwargs)
 
-    def _kernels_module(self, name):
+    def _load(self, real_load, kernel):
+        name = kernel.rpartition(".")[2]
         if self._triton is None:
-            return None
+            raise ModuleNotFoundError("No module named 'triton' (pretend)")
         if self._triton == "stand-ins":
-            return _Kernels(name, self, self._by_stand_in)
+            return _Launcher(partial(self.launch, name, partial(self._by_stand_in, name)))
         assert self._triton == "interpreter" and os.environ.get("TRITON_INTERPRET") == "1"
-        real = importlib.import_module(name)
-        return _Kernels(name, self, lambda kernel, grid, *x, **y: vars(real)[kernel][grid](*x, **y))
+        real = real_load(kernel)
+        return _Launcher(partial(self.launch, name, lambda grid, *x, **y: real[grid](*x, **y)))
 
     def _by_stand_in(self, kernel, grid, *args, **kwargs):
         if kernel not in self.stand_ins:
@@ -166,38 +154,14 @@ class PretendCuda:
         self.stand_ins[kernel](grid, *args, **kwargs)
 
 
-class _Kernels(ModuleType):
-    """In place of a module of Triton kernels: `module.kernel[grid](...)` goes to `cuda.launch`."""
-
-    def __init__(self, name, cuda, compute):
-        super().__init__(name)
-        self._cuda, self._compute = cuda, compute
-
-    def __getattr__(self, kernel):
-        if kernel.startswith("_"):
-            raise AttributeError(kernel)
-        return _Launcher(partial(self._cuda.launch, kernel, partial(self._compute, kernel)))
-
-
 class _Launcher:
+    """In place of a Triton kernel, which is launched as `kernel[grid](...)`."""
+
     def __init__(self, launch):
         self._launch = launch
 
     def __getitem__(self, grid):
         return partial(self._launch, grid if isinstance(grid, tuple) else (grid,))
-
-
-@contextmanager
-def _module_replaced(name, module):
-    """Unlike `mock.patch.dict`, it forgets no module that is imported meanwhile."""
-    before = sys.modules.pop(name, None)
-    sys.modules[name] = module
-    try:
-        yield
-    finally:
-        del sys.modules[name]
-        if before is not None:
-            sys.modules[name] = before
 
 
 def _device_of(name, args, kwargs):
