@@ -69,7 +69,7 @@ class Tally(TorchDispatchMode):
             if not (operation.is_view or name in _VIEWS):
                 self.operation(name)
         result = operation(*args, **kwargs)
-        if self.on_device:  # `reshape` and its like pass for views, but may copy
+        if self.on_device:
             self.record(partial(again, operation, args, kwargs, result))
         return result
 
