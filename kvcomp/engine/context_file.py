@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kvcomp.cache.codecs.base import describe, described
 from kvcomp.cache.coding import Coding
+from kvcomp.cache.consistency import is_consistent
 from kvcomp.cache.segment import Segment
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.context import Context
@@ -80,6 +81,8 @@ def read(path: Path) -> Context:
         )
         for index, segments in header["segments"].items()
     }
+    if not all(map(is_consistent, layers.values())):
+        raise ValueError(f"{path} is damaged: its tensors' shapes do not agree with each other.")
     states: dict[int, dict[str, Tensor]] = {}
     for key, state in _take(tensors, "state.").items():
         index, name = key.split(".", 1)
