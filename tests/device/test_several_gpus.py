@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from kvcomp import KVPressPipeline, ScorerPress
-from kvcomp.attention import gather, tiled
 from kvcomp.engine import runtime
 from kvcomp.engine.request import Request
 from presses import AdaKVPress, KeyDiffPress, KnormPress
@@ -57,7 +56,7 @@ def test_a_sweeps_cells_share_one_cache_and_its_contexts_wait_for_room():
 
     def most_held(contexts, memory):
         with PretendCuda(memory=memory) as cuda:
-            cuda.computed_by(gather, "attend", tiled.attend)
+            cuda.read_by_reference()
             model, held = tiny_model(attention="sdpa").to("cuda", torch.bfloat16), []
             bench, before = Bench(model), torch.cuda.memory_allocated()
             model.register_forward_hook(lambda *_: held.append(torch.cuda.memory_allocated()))
