@@ -12,11 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kvcomp.attention import samples, triton_launch
+from kvcomp.attention.gather_storage import plain_storage
 from kvcomp.attention.interface import AttentionInput, Layout
 from kvcomp.attention.merge import Partial, with_segments
 from kvcomp.attention.rule import AttentionRule
 from kvcomp.cache.segment import Segment
 from kvcomp.errors import UnsupportedError
+
+_DTYPES = (torch.float16, torch.bfloat16)
 
 # Of `[B, T]` tokens: the rows and columns of all, the real ones first, and the rows' offsets there.
 _Packing = tuple[tuple[Tensor, Tensor], Tensor]
@@ -33,11 +37,12 @@ def handles(inputs: AttentionInput) -> bool:
         and (inputs.rule.softcap is None or flash_attn() is not None)
         and size == inputs.tail_values.shape[-1] <= 256
         and size % 8 == 0
+        and _passes_first_use(inputs)
     )
 
 
 def attend(inputs: AttentionInput) -> Tensor:
-    if inputs.queries.dtype not in (torch.float16, torch.bfloat16):
+    if inputs.queries.dtype not in _DTYPES:
         raise UnsupportedError(
             f"flash_attention_2 needs float16 or bfloat16, not {inputs.queries.dtype}."
             ' Load the model in half precision, or pass backend="sdpa".'
@@ -59,6 +64,29 @@ def flash_attn() -> Any:
     except ImportError:
         return None
     return package if hasattr(package, "flash_attn_varlen_func") else None
+
+
+def _passes_first_use(inputs: AttentionInput) -> bool:
+    """Compare each way in which this file calls the kernel. A graph cannot wait for that."""
+    queries, device = inputs.queries, inputs.queries.device
+    if torch.compiler.is_compiling() or triton_launch.is_capturing(device):
+        return True
+    if not (queries.dtype in _DTYPES and triton_launch.is_ampere_or_newer(device)):
+        return True  # the caller named this back end, so `attend` is to refuse it and say why
+
+    def ours_and_expected() -> tuple[Tensor, Tensor]:
+        storages = [] if inputs.windowed else [plain_storage(queries.dtype)]
+        pairs = [
+            samples.ours_and_expected(attend, inputs, storages, count, padded, readers=2)
+            for count in (1, 2)
+            for padded in ([False] if inputs.windowed else [False, True])
+        ]
+        ours, expected = map(torch.cat, zip(*pairs, strict=True))
+        return ours, expected
+
+    variant = (queries.dtype, *queries.shape[1:3], queries.shape[4])
+    variant += (inputs.windowed, inputs.rule.softcap is None)
+    return triton_launch.passes_first_use("FlashAttention-2", variant, device, ours_and_expected)
 
 
 def _over_segment(queries: Tensor, segment: Segment, _: Any, rule: AttentionRule) -> Partial:

@@ -4,14 +4,13 @@ FlashAttention-2 reads one buffer of plain entries in a call. The Triton kernels
 `gather_kernels.py` take a table of addresses instead, and decode entries as they read them.
 """
 
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvcomp.attention import tiled, triton_launch
+from kvcomp.attention import samples, triton_launch
 from kvcomp.attention.gather_plan import (
     PROGRAMS,
     SHORTEST_SPLIT,
@@ -21,12 +20,8 @@ from kvcomp.attention.gather_plan import (
     ceil,
     plan_for,
 )
-from kvcomp.attention.gather_storage import random_stack
-from kvcomp.attention.interface import AttentionInput, Layout
+from kvcomp.attention.interface import AttentionInput
 from kvcomp.cache.codecs.rotated import levels, rotation
-from kvcomp.cache.reads import Reads
-from kvcomp.cache.segment import on_device
-from kvcomp.cache.stack import SegmentStack
 
 _KERNELS = "kvcomp.attention.gather_kernels"
 _LARGEST_SIZE = 256
@@ -171,59 +166,13 @@ def _rotated_tables(
 
 
 def _passes_first_use(inputs: AttentionInput, plan: Plan) -> bool:
-    """The check runs on a small made-up input, which has every storage of the variant. The caller's
-    own might lack some in this layer, and could be too long to decode."""
-
-    def ours_and_expected() -> tuple[Tensor, Tensor]:
-        sample = _sample(inputs, plan)
-        return attend(_moved(sample, device)).cpu(), tiled.attend(sample)
-
-    device, sinks = inputs.queries.device, inputs.rule.sinks
-    variant = (inputs.queries.dtype, sinks is None, *_constants(inputs, plan).values())
-    return triton_launch.passes_first_use("read", variant, device, ours_and_expected)
-
-
-def _sample(like: AttentionInput, plan: Plan) -> AttentionInput:
-    """An input on the CPU that takes the same compiled kernels."""
-    generator, (_, heads, group, _, size) = torch.Generator().manual_seed(0), like.queries.shape
-    sizes, past, tail = (size, like.tail_values.shape[3]), SHORTEST_SPLIT + 70, 40
-
-    def normal(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, device="cpu").to(like.queries.dtype)
-
-    stacks = [(random_stack(x, heads, past, sizes, generator),) for x in plan.storages]
-    count = 1
-    if plan.tile_size > SMALL_TILE:  # rows that share a segment, with enough queries for this tile
-        stacks, count = 2 * stacks, SMALL_TILE // group + 1
-    positions = torch.arange(past, past + tail, device="cpu").repeat(len(stacks), 1)
-    rule = replace(
-        like.rule,
-        scale=size**-0.5,
-        window=past if like.windowed else None,
-        softcap=like.rule.softcap and 3.0,
-        sinks=None if like.rule.sinks is None else normal(heads, group) + 5,
-    )
-    keys, values = (normal(len(stacks), heads, tail, x) for x in sizes)
-    layout = Layout(positions[:, -count:], positions, past + tail, padded=False)
-    queries = normal(len(stacks), heads, group, count, size)
-    return AttentionInput(queries, keys, values, layout, rule, Reads(stacks), layer=0)
-
-
-def _moved(sample: AttentionInput, device: torch.device) -> AttentionInput:
-    moved = {
-        stack: SegmentStack(
-            {0: on_device(stack.layers[0], device)},
-            None if stack.keep_masks is None else {0: stack.keep_masks[0].to(device)},
-        )
-        for (stack,) in sample.reads.stacks
-    }
-    sinks = None if sample.rule.sinks is None else sample.rule.sinks.to(device)
-    return AttentionInput(
-        sample.queries.to(device),
-        sample.tail_keys.to(device),
-        sample.tail_values.to(device),
-        sample.layout.to(device),
-        replace(sample.rule, sinks=sinks),
-        Reads([(moved[stack],) for (stack,) in sample.reads.stacks]),
-        layer=0,
+    """The sample has every storage of the variant, and enough queries to get the same tiles."""
+    count, readers = 1, 1
+    if plan.tile_size > SMALL_TILE:
+        count, readers = SMALL_TILE // inputs.queries.shape[2] + 1, 2
+    return triton_launch.passes_first_use(
+        "Triton read",
+        (inputs.queries.dtype, inputs.rule.sinks is None, *_constants(inputs, plan).values()),
+        inputs.queries.device,
+        lambda: samples.ours_and_expected(attend, inputs, plan.storages, count, readers=readers),
     )

@@ -12,7 +12,7 @@ values. Queries and the output are `[B, Q, H, G, D]`.
 import triton
 import triton.language as tl
 
-from kvcomp.attention import gather_plan
+from kvcomp.attention import gather_plan, gather_storage
 from kvcomp.attention.addresses import FIELD_COUNT, Field, Format, SideField
 from kvcomp.attention.gather_plan import PieceField
 
@@ -35,6 +35,15 @@ SHORTEST_SPLIT = tl.constexpr(gather_plan.SHORTEST_SPLIT)
 ALIGNMENT = tl.constexpr(gather_plan.ALIGNMENT)
 CHANNELS = tl.constexpr(16)  # a rotation is applied to this many at once, to bound shared memory
 HIDDEN = tl.constexpr(float("-inf"))
+
+# These read the digits of a storage or a coding while the kernel is compiled.
+key_coding = triton.constexpr_function(gather_storage.key_coding)
+value_coding = triton.constexpr_function(gather_storage.value_coding)
+bias_type = triton.constexpr_function(gather_storage.bias_type)
+is_masked = triton.constexpr_function(gather_storage.is_masked)
+format_of = triton.constexpr_function(gather_storage.format_of)
+float_type = triton.constexpr_function(gather_storage.float_type)
+bits_of = triton.constexpr_function(gather_storage.bits_of)
 
 
 @triton.jit(
@@ -194,13 +203,11 @@ def _over_segment(
     WINDOWED: tl.constexpr, CAPPED: tl.constexpr, UPCAST: tl.constexpr, STORED_AS: tl.constexpr,
 ):  # fmt: skip
     """A tile of the queries of all rows that read a segment, over one split of one head."""
-    KEY_CODING: tl.constexpr = STORED_AS // 100_000
-    VALUE_CODING: tl.constexpr = STORED_AS // 100 % 1000
-    BIAS_TYPE: tl.constexpr = STORED_AS // 10 % 10
-    MASKED: tl.constexpr = STORED_AS % 10
+    KEY_CODING: tl.constexpr = key_coding(STORED_AS)
+    VALUE_CODING: tl.constexpr = value_coding(STORED_AS)
     dtype: tl.constexpr = queries.dtype.element_ty
     query_lines = queries + _place(row, number, head, count, HEADS, GROUP) * KEY_SIZE
-    if KEY_CODING // 100 == ROTATED:
+    if format_of(KEY_CODING) == ROTATED:
         query, shift = _rotated_query(
             query_lines, live, segment + KEYS, head, key_rotation,
             KEY_SIZE, KEY_WIDTH, QUERIES, UPCAST,
@@ -214,9 +221,9 @@ def _over_segment(
         oldest -= window - 1
         positions = tl.load(segment + POSITIONS)
         narrow = tl.load(segment + POSITION_BYTES) == 2
-    if BIAS_TYPE:
-        bias = _floats(segment + BIAS, BIAS_TYPE - 1)
-    if MASKED:
+    if bias_type(STORED_AS) >= 0:
+        bias = _floats(segment + BIAS, bias_type(STORED_AS))
+    if is_masked(STORED_AS):
         mask_address = tl.load(mask_addresses, live, 0)
         keep_mask = mask_address.to(tl.pointer_type(tl.int8))
 
@@ -231,17 +238,17 @@ def _over_segment(
             KEY_CODING, KEY_SIZE, KEY_WIDTH,
         )  # fmt: skip
         logits = _dot(query, tl.trans(key.to(dtype)), UPCAST)
-        if KEY_CODING // 100 == ROTATED:
+        if format_of(KEY_CODING) == ROTATED:
             logits += shift[:, None]
         logits = _capped(logits * scale, softcap, CAPPED)
-        if BIAS_TYPE:
+        if bias_type(STORED_AS) >= 0:
             logits += tl.load(bias + entry, inside, 0).to(tl.float32)[None, :]
         visible = inside[None, :]
         if WINDOWED:
             short = tl.load(positions.to(tl.pointer_type(tl.int16)) + entry, inside & narrow, 0)
             wide = tl.load(positions.to(tl.pointer_type(tl.int32)) + entry, inside & ~narrow, 0)
             visible &= (wide + short)[None, :] >= oldest[:, None]
-        if MASKED:
+        if is_masked(STORED_AS):
             has_mask = inside[None, :] & (mask_address != 0)[:, None]
             visible &= tl.load(keep_mask[:, None] + entry[None, :], has_mask, 1) != 0
         value = _decoded(
@@ -251,7 +258,7 @@ def _over_segment(
         top, total, weighted = _add(logits, visible, value.to(dtype), top, total, weighted, UPCAST)
 
     result = _finish(log_sums + place, live, top, total, weighted)
-    if VALUE_CODING // 100 == ROTATED:
+    if format_of(VALUE_CODING) == ROTATED:
         _store_turned_back(
             partials + place * VALUE_SIZE, result.to(dtype), live, segment + VALUES, head,
             value_rotation, VALUE_SIZE, VALUE_WIDTH, UPCAST,
@@ -294,23 +301,23 @@ def _finish(log_sums, live, top, total, weighted):
     return weighted / safe_total[:, None]
 
 
-# Codings. `gather_storage.py` explains their digits.
+# Codings.
 
 
 @triton.jit
 def _side(side, head, CODING: tl.constexpr):
     """Where keys or values and their scales lie, and the head's range of gains if it has one."""
     low, step = 0.0, 0.0
-    if CODING // 100 == FLOAT:
-        codes = _floats(side + DATA, CODING // 10 % 10, ALIGNMENT)
+    if format_of(CODING) == FLOAT:
+        codes = _floats(side + DATA, float_type(CODING), ALIGNMENT)
     else:
         codes = _pointer(side + DATA, tl.uint8, ALIGNMENT)
-    if CODING // 100 == ROTATED:
+    if format_of(CODING) == ROTATED:
         scales = _pointer(side + SCALES, tl.uint8)
         gain_range = _pointer(side + GAIN_RANGE, tl.float32) + 2 * head
         low, step = tl.load(gain_range), tl.load(gain_range + 1)
     else:
-        scales = _floats(side + SCALES, CODING // 10 % 10, ALIGNMENT)
+        scales = _floats(side + SCALES, float_type(CODING), ALIGNMENT)
     return codes, scales, low, step
 
 
@@ -320,11 +327,11 @@ def _decoded(
     CODING: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """`[STEP, WIDTH]`. Rotated entries stay rotated, and lack their mean and balance."""
-    BITS: tl.constexpr = CODING % 10
+    BITS: tl.constexpr = bits_of(CODING)
     STEP: tl.constexpr = entry.shape[0]
-    if CODING // 100 == FLOAT:
+    if format_of(CODING) == FLOAT:
         decoded = _lines(codes + entry * SIZE, inside, SIZE, WIDTH)
-    elif CODING // 100 == MIN_MAX:
+    elif format_of(CODING) == MIN_MAX:
         GROUPS: tl.constexpr = SIZE // 64 if SIZE % 64 == 0 else 1
         SLOTS: tl.constexpr = WIDTH // 64 if SIZE % 64 == 0 else 1  # as a power of two
         ends = _lines(scales + entry * (2 * GROUPS), inside, 2 * GROUPS, 2 * SLOTS)

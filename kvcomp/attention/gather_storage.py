@@ -34,6 +34,35 @@ def plain_storage(dtype: torch.dtype) -> int:
     return 1_001_000 * FLOAT_TYPES.index(dtype)
 
 
+def key_coding(storage: int) -> int:
+    return storage // 100_000
+
+
+def value_coding(storage: int) -> int:
+    return storage // 100 % 1000
+
+
+def bias_type(storage: int) -> int:
+    """An index into `FLOAT_TYPES`, or -1 if there is no bias."""
+    return storage // 10 % 10 - 1
+
+
+def is_masked(storage: int) -> bool:
+    return storage % 10 == 1
+
+
+def format_of(coding: int) -> int:
+    return coding // 100
+
+
+def float_type(coding: int) -> int:
+    return coding // 10 % 10
+
+
+def bits_of(coding: int) -> int:
+    return coding % 10
+
+
 def random_stack(
     storage: int, heads: int, tokens: int, sizes: tuple[int, int], generator: torch.Generator
 ) -> SegmentStack:
@@ -42,13 +71,13 @@ def random_stack(
     def normal(*shape: int) -> Tensor:
         return torch.randn(heads, *shape, generator=generator, device="cpu")
 
-    codings, bias_type, masked = divmod(storage // 100, 1000), storage // 10 % 10, storage % 10
+    codings = key_coding(storage), value_coding(storage)
     keys, values = (
-        (normal(tokens, size) + normal(1, size)).to(FLOAT_TYPES[coding // 10 % 10])
+        (normal(tokens, size) + normal(1, size)).to(FLOAT_TYPES[float_type(coding)])
         for coding, size in zip(codings, sizes, strict=True)
     )
     positions = torch.arange(tokens, device="cpu").expand(heads, -1)
-    bias = normal(tokens).to(FLOAT_TYPES[bias_type - 1]) if bias_type else None
+    bias = normal(tokens).to(FLOAT_TYPES[bias_type(storage)]) if bias_type(storage) >= 0 else None
     segment = Segment.pack(keys, values, positions, bias=bias)
     for side, coding, vectors in zip(SIDES, codings, (keys, values), strict=True):
         if (codec := _codec(coding, balance=(normal(vectors.shape[2]) / 4).exp())) is not None:
@@ -58,12 +87,12 @@ def random_stack(
             segment = segment.with_codes(side, stored_as, codes, scales)
     segment = segment.select(normal(tokens).flatten() > -1.5)
     keep_mask = normal(tokens).flatten()[: len(segment.keys)] > 0
-    return SegmentStack({0: (segment,)}, {0: keep_mask} if masked else None)
+    return SegmentStack({0: (segment,)}, {0: keep_mask} if is_masked(storage) else None)
 
 
 def _codec(coding: int, balance: Tensor) -> Codec | None:
-    if coding // 100 == Format.MIN_MAX:
-        return MinMaxCodec(coding % 10, exact_ends=True)
-    if coding // 100 == Format.ROTATED:
-        return RotatedCodec(coding % 10, balance=balance)
+    if format_of(coding) == Format.MIN_MAX:
+        return MinMaxCodec(bits_of(coding), exact_ends=True)
+    if format_of(coding) == Format.ROTATED:
+        return RotatedCodec(bits_of(coding), balance=balance)
     return None

@@ -66,7 +66,7 @@ def passes_first_use(
 ) -> bool:
     """Whether this variant of a kernel may be used. The first time, it is run and compared.
 
-    A wrong result is an error. If Triton cannot run at all, that is logged and the answer is no.
+    A wrong result is an error. If the kernel cannot run, that is logged and the answer is no.
     It is also no while a graph is recorded, if the variant has not been compared by then.
     """
     key = (name, variant, device)
@@ -86,12 +86,12 @@ def _agrees(
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # no Triton, no C compiler for its launcher, or too small a GPU
-        warn_once(f"kvcomp's Triton {name} kernel cannot run, so a slower path is used: {error!r}")
+        warn_once(f"kvcomp's {name} kernel cannot run, so a slower path is used: {error!r}")
         return False
     error_share = float((ours - expected).norm() / expected.norm().clamp(min=1e-30))
     if not error_share <= _AGREEMENT:
         raise RuntimeError(
-            f"kvcomp's Triton {name} kernel is {error_share:.1%} away from its reference on "
+            f"kvcomp's {name} kernel is {error_share:.1%} away from its reference on "
             f'{device}. Pass backend="sdpa", and report this with the name of your GPU.'
         )
     return True

@@ -80,10 +80,25 @@ def test_the_default_kernel(cuda, case, caplog):
 def test_flash_attention_equals_float64_and_never_waits(cuda, case):
     inputs = ROUTES[case][1](maker())
     inputs = replace(inputs, rule=replace(inputs.rule, sinks=torch.ones(2, 2).cuda()))
+    assert flash.handles(inputs)  # the first use
     with cuda.counting() as counts:
         output = backends.attend(inputs, FASTEST)
     assert not counts.waits and not counts.launches
     assert output.isfinite().all() and worst_error(inputs, output) < torch.finfo(torch.float16).eps
+
+
+@pytest.mark.parametrize("wrong", ["segments", "tails", "padded tails"])
+def test_a_flash_attention_that_disagrees_is_an_error(cuda, monkeypatch, wrong):
+    kernel = flash._kernel
+
+    def broken(queries, keys, values, offsets, *args, **kwargs):
+        output, log_sum = kernel(queries, keys, values, offsets, *args, **kwargs)
+        call = "tails" if offsets is None else "segments" if keys.shape[1] == 1 else "padded tails"
+        return output, log_sum + (call == wrong)
+
+    monkeypatch.setattr(flash, "_kernel", broken)
+    with pytest.raises(RuntimeError, match=r'FlashAttention-2.*backend="sdpa"'):
+        backends.attend(maker().inputs([()]), FASTEST)
 
 
 @pytest.mark.parametrize("rows", [1, 12])

@@ -1,0 +1,89 @@
+"""Small made-up inputs, on which a GPU kernel is compared with plain products on first use.
+
+The caller's own input would not do: it may be too long to decode, and takes only some of the paths.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from kvcomp.attention import tiled
+from kvcomp.attention.gather_storage import random_stack
+from kvcomp.attention.interface import AttentionInput, Layout
+from kvcomp.cache.reads import Reads
+from kvcomp.cache.segment import on_device
+from kvcomp.cache.stack import SegmentStack
+
+_TOKENS = 330  # of a segment and of a tail: enough for the kernels to split them
+
+
+def ours_and_expected(
+    attend: Callable[[AttentionInput], Tensor],
+    like: AttentionInput,
+    storages: Sequence[int],
+    count: int,
+    padded: bool = False,
+    readers: int = 1,
+) -> tuple[Tensor, Tensor]:
+    """The real queries' outputs `[queries, H, G, D]`, on the CPU.
+
+    Heads, dtypes and kind of rule are as in `like`. Each storage has `readers` rows of `count`
+    queries. With no storage, there are as many rows that have only a tail.
+    """
+    sample = _sample(like, storages, count, padded, readers)
+    ours, expected = attend(_moved(sample, like.queries.device)).cpu(), tiled.attend(sample)
+    real = sample.layout.query_positions >= 0
+    return ours.movedim(3, 1)[real], expected.movedim(3, 1)[real]
+
+
+def _sample(
+    like: AttentionInput, storages: Sequence[int], count: int, padded: bool, readers: int
+) -> AttentionInput:
+    generator, (_, heads, group, _, size) = torch.Generator().manual_seed(0), like.queries.shape
+    sizes = size, like.tail_values.shape[3]
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device="cpu").to(like.queries.dtype)
+
+    stacks: list[tuple[SegmentStack, ...]]
+    stacks = [(random_stack(x, heads, _TOKENS, sizes, generator),) for x in storages]
+    stacks = readers * (stacks or [()])
+    positions = torch.arange(_TOKENS, 2 * _TOKENS, device="cpu").repeat(len(stacks), 1)
+    if padded:
+        positions[0, -1], positions[-1, : _TOKENS // 2] = -1, -1
+    rule = replace(
+        like.rule,
+        scale=size**-0.5,
+        window=None,
+        softcap=None if like.rule.softcap is None else 3.0,
+        sinks=None if like.rule.sinks is None else normal(heads, group) + 5,
+    )
+    if like.windowed:  # it ends inside the oldest entries
+        rule = replace(rule, window=_TOKENS // 2 + (_TOKENS if storages else 0))
+    keys, values = (normal(len(stacks), heads, _TOKENS, x) for x in sizes)
+    layout = Layout(positions[:, -count:], positions, 2 * _TOKENS, padded)
+    queries = normal(len(stacks), heads, group, count, size)
+    return AttentionInput(queries, keys, values, layout, rule, Reads(stacks), layer=0)
+
+
+def _moved(sample: AttentionInput, device: torch.device) -> AttentionInput:
+    moved = {
+        stack: SegmentStack(
+            {0: on_device(stack.layers[0], device)},
+            None if stack.keep_masks is None else {0: stack.keep_masks[0].to(device)},
+        )
+        for own in sample.reads.stacks
+        for stack in own
+    }
+    sinks = None if sample.rule.sinks is None else sample.rule.sinks.to(device)
+    return AttentionInput(
+        sample.queries.to(device),
+        sample.tail_keys.to(device),
+        sample.tail_values.to(device),
+        sample.layout.to(device),
+        replace(sample.rule, sinks=sinks),
+        Reads([tuple(moved[stack] for stack in own) for own in sample.reads.stacks]),
+        layer=0,
+    )
