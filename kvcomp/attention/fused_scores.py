@@ -44,7 +44,9 @@ def handles(inputs: ScoreInput, query_weights: Tensor | None, peaks: bool) -> bo
     options = (rule.window, rule.softcap, rule.sinks, inputs.bias, query_weights)
     sizes = (queries.shape[1], queries.shape[3], inputs.count == 1)
     variant = (queries.dtype, peaks, *sizes, *(option is None for option in options))
-    return triton_launch.passes_first_use("score", variant, queries.device, ours_and_expected)
+    return triton_launch.passes_first_use(
+        "Triton score", variant, queries.device, ours_and_expected
+    )
 
 
 def over_queries(inputs: ScoreInput, query_weights: Tensor | None, peaks: bool) -> Tensor:
