@@ -39,5 +39,6 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,benchmarks,cluster,quantization]'
 	touch $@
 
+# Its interpreter turns arrays into integers in a way that numpy deprecated and 2.4 may refuse.
 $(TRITON): | $(READY)
-	$(BIN)/pip install --quiet --no-deps --target $@ triton==$(TRITON_VERSION)
+	$(BIN)/pip install --quiet --no-deps --target $@ triton==$(TRITON_VERSION) 'numpy<2.4'
