@@ -1,5 +1,8 @@
 """Compression on a pretend GPU: the kernel that scores, what is kept, and what it costs."""
 
+from contextlib import nullcontext
+from unittest import mock
+
 import pytest
 import torch
 
@@ -8,9 +11,11 @@ import presses as p
 from kvcomp.attention import fused_scores, scores, triton_launch
 from kvcomp.engine.request import Request
 from presses._maths import projected_norms
+from tests.support.coding import with_bias
 from tests.support.engine import Bench
 from tests.support.pretend import PretendCuda
 from tests.support.tiny import tiny_model
+from tests.support.triton_kernels import INTERPRETED
 
 LAYERS = 3
 TEXT = "The ferry leaves at 7:40, and then it rains all day. " * 2
@@ -20,6 +25,7 @@ NINE_CELLS = [
     for press in (SNAP, p.AdaKVPress(SNAP), p.KVzipPress())
     for ratio in (0.5, 0.75, 0.9)
 ]
+PRETEND_AND_REAL = [PretendCuda, pytest.param(nullcontext, marks=pytest.mark.gpu, id="real")]
 
 
 @pytest.fixture
@@ -93,7 +99,8 @@ def test_a_sweep_of_nine_cells_waits_hardly_more_than_one_press(cuda):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
-def test_a_gpu_keeps_what_a_cpu_keeps(family):
+@pytest.mark.parametrize("gpu", PRETEND_AND_REAL)
+def test_a_gpu_keeps_what_a_cpu_keeps(gpu, family):
     """Each has ways of its own to mask, sort and select."""
     presses = [*NINE_CELLS[::2], p.ObservedAttentionPress(0.5), p.BlockPress(SNAP, 20)]
 
@@ -103,13 +110,14 @@ def test_a_gpu_keeps_what_a_cpu_keeps(family):
         segments = [x for context in contexts for x in context.stack.copied_out().all_segments()]
         return [(x.lengths, x.positions.tolist()) for x in segments]
 
-    with PretendCuda():
+    with gpu():
         actual = kept("cuda")
     assert actual == kept("cpu")
 
 
 @pytest.mark.parametrize("order", [1, 2])
-def test_products_on_tensor_cores_are_not_rounded_to_half_precision(cuda, order):
+@pytest.mark.parametrize("gpu", PRETEND_AND_REAL)
+def test_products_on_tensor_cores_are_not_rounded_to_half_precision(gpu, order):
     compared = []
 
     class Compare(kvcomp.Press):
@@ -118,8 +126,36 @@ def test_products_on_tensor_cores_are_not_rounded_to_half_precision(cuda, order)
             compared.append((projected_norms(layer, order).double(), exact.norm(order, dim=-1)))
             return layer
 
-    on_gpu().compress(TEXT, [Compare()])
+    with gpu():
+        on_gpu().compress(TEXT, [Compare()])
     torch.testing.assert_close(*compared[0], rtol=1e-5, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:divide by zero")  # the log-sum of no keys is -inf
+@pytest.mark.parametrize(
+    "gpu",
+    [
+        pytest.param(lambda: PretendCuda(triton="interpreter"), marks=INTERPRETED, id="pretend"),
+        PRETEND_AND_REAL[1],
+    ],
+)
+def test_the_kernel_itself_scores_a_ragged_biased_section_as_the_tiles_do(gpu):
+    compared = []
+
+    class Compare(kvcomp.Press):
+        def compress(self, layer):
+            view = with_bias(p.AdaKVPress(p.KnormPress(0.5)).compress(layer)).section(20, 90)
+            weights = torch.cat(list(view.attention_weights(last=50)), dim=2)
+            compared.append((view.attention_sums(50), weights.sum(2)))
+            compared.append((view.attention_peaks(50), weights.amax(2)))
+            return layer
+
+    spying = mock.patch.object(triton_launch, "launch", wraps=triton_launch.launch)
+    with gpu(), spying as launch:
+        on_gpu("gemma3_text").compress(TEXT, [Compare()])
+    assert launch.call_count >= 2 * len(compared) > 0
+    for actual, expected in compared:
+        torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-9)
 
 
 @pytest.mark.parametrize("rows", [1, 4])
