@@ -9,10 +9,15 @@ from multiprocessing.reduction import ForkingPickler
 import pytest
 import torch
 
+from experiments.race.meters import OperationCounter
 from kvcomp.attention import backends, cpu, cpu_sdpa, masked
 from kvcomp.attention.addresses import address_table
 from kvcomp.cache.reads import Reads
+from kvcomp.engine.request import Request
+from tests.support.engine import Bench
 from tests.support.ragged import LAYERS, PAST, Maker, worst_error
+from tests.support.runs import generate, headwise
+from tests.support.tiny import random_ids
 
 MIXED = [
     ("plain", "bfloat16"),
@@ -151,6 +156,29 @@ def test_a_step_allocates_nothing_that_grows_with_the_context(threads):
         return sum(max(0, x.self_cpu_memory_usage) for x in profile.events())
 
     assert 0 < allocated(PAST) <= 1.02 * allocated(PAST // 8)
+
+
+def test_a_step_of_eight_rows_takes_about_as_few_operations_as_the_stock_models(model):
+    bench = Bench(model)
+    contexts = [bench.compress(f"{row} " * (20 + row), [headwise()])[0] for row in range(8)]
+
+    def ours(count):
+        decoding = bench.decoding(count, eos_token_id=None)
+        answers = bench.run(Request(x, bench.question("Who?"), decoding) for x in contexts)
+        assert {len(answer.ids) for answer in answers} == {count}
+
+    def stock(count):
+        generate(model, None, random_ids(8, 30).clamp(min=3), count)
+
+    def in_four_steps(write):
+        counts = []
+        for count in (3, 3, 7):  # the first fills what is cached
+            with OperationCounter() as counter:
+                write(count)
+            counts.append(counter.count)
+        return counts[2] - counts[1]
+
+    assert 0 < in_four_steps(ours) <= 1.15 * in_four_steps(stock)
 
 
 def test_python_threads_may_call_it_at_once_and_get_the_same_bits(threads):
