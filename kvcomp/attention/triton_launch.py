@@ -73,21 +73,31 @@ def passes_first_use(
     if key not in _usable:
         if is_capturing(device):
             return False
-        _usable[key] = _agrees(name, device, ours_and_expected)
+        if (agrees := _agrees(name, device, ours_and_expected)) is None:
+            return True  # the next input will tell
+        _usable[key] = agrees
     return _usable[key]
 
 
 def _agrees(
     name: str, device: torch.device, ours_and_expected: Callable[[], tuple[Tensor, Tensor]]
-) -> bool:
+) -> bool | None:
+    """None if the reference is not finite, as then the input is at fault and proves nothing."""
     try:
-        with torch.no_grad():
+        # Autocast would round the reference's own products.
+        with (
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+            torch.autocast(device.type, enabled=False),
+        ):
             ours, expected = (x.float() for x in ours_and_expected())
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # no Triton, no C compiler for its launcher, or too small a GPU
         warn_once(f"kvcomp's {name} kernel cannot run, so a slower path is used: {error!r}")
         return False
+    if not expected.isfinite().all():
+        return None
     error_share = float((ours - expected).norm() / expected.norm().clamp(min=1e-30))
     if not error_share <= _AGREEMENT:
         raise RuntimeError(

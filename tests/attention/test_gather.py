@@ -8,9 +8,8 @@ import torch
 from kvcomp.attention import gather, gather_plan, triton_launch
 from kvcomp.attention.fixed import FixedReads
 from tests.support.ragged import Maker, worst_error
-from tests.support.triton_kernels import DEVICES
+from tests.support.triton_kernels import DEVICES, INTERPRETED
 
-pytestmark = pytest.mark.parametrize("device", DEVICES)
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 MIXED = [("min_max4", "min_max8"), ("rotated3", "rotated2_bare"), ("plain", "plain")]
 
@@ -18,6 +17,13 @@ MIXED = [("min_max4", "min_max8"), ("rotated3", "rotated2_bare"), ("plain", "pla
 @pytest.fixture(autouse=True)
 def _no_variant_of_another_test(monkeypatch):
     monkeypatch.setattr(gather_plan, "_variants", [])
+
+
+def cases(names, everywhere, interpreted=()):
+    """A GPU takes seconds to compile each case, so it runs only those in `everywhere`."""
+    on_cpu = [pytest.param("cpu", *x, marks=INTERPRETED) for x in (*everywhere, *interpreted)]
+    on_gpu = [pytest.param("cuda", *x, marks=pytest.mark.gpu) for x in everywhere]
+    return pytest.mark.parametrize(f"device, {names}", on_cpu + on_gpu)
 
 
 def check(inputs):
@@ -37,13 +43,16 @@ def mixed_rows(make):
     return [stacks[i] for i in make.uniform(len(stacks)).argsort()]
 
 
-@pytest.mark.parametrize(
+@cases(
     "dtype, sizes, group, count, rule",
     [
+        (BF16, (128, 128), 4, 1, {"sinks": True}),
+        (BF16, (128, 128), 4, 6, {"softcap": 2.0, "window": 1300}),
+    ],
+    interpreted=[
         (F32, (32, 32), 2, 1, {}),
         (F32, (21, 38), 3, 5, {"window": 1300, "sinks": True, "softcap": 2.0}),
         (F16, (72, 40), 1, 3, {"window": 30}),
-        (BF16, (128, 128), 4, 1, {"sinks": True}),
         (BF16, (256, 256), 2, 6, {"softcap": 2.0}),
     ],
 )
@@ -52,39 +61,45 @@ def test_mixed_rows_equal_float64(device, dtype, sizes, group, count, rule):
     check(make.inputs(mixed_rows(make), count, **rule))
 
 
-@pytest.mark.parametrize("bits", range(2, 9))
-@pytest.mark.parametrize("sizes", [(192, 13), (27, 128)])
+@cases(
+    "bits, sizes",
+    [(7, (192, 13))],
+    interpreted=[(x, (192, 13)) for x in (2, 3, 4, 5, 6, 8)]
+    + [(x, (27, 128)) for x in range(2, 9)],
+)
 def test_every_width_of_each_coding_equals_float64(device, bits, sizes):
     make = Maker(bits, F32 if device == "cpu" else F16, sizes, device=device)
     codings = (f"min_max{bits}", f"rotated{bits}"), (f"rotated{bits}", f"min_max{bits}_exact")
     check(make.inputs([(make.stack(70, pair),) for pair in codings], tail=0, softcap=4.0))
 
 
-@pytest.mark.parametrize("dtype, bias", [(F32, BF16), (F16, F32), (BF16, F16)])
+@cases("dtype, bias", [(F16, F32)], interpreted=[(F32, BF16), (BF16, F16)])
 def test_floats_need_not_be_in_the_dtype_of_the_queries(device, dtype, bias):
     make = Maker(0, dtype, (16, 16), device=device)
     codings = ("float16", "bfloat16"), ("float32", "min_max5_exact")
     check(make.inputs([(make.stack(50, pair, bias=bias),) for pair in codings]))
 
 
-@pytest.mark.parametrize("padded", [False, True])
-@pytest.mark.parametrize("window", [None, 300])
+@cases("padded, window", [(False, 300)], interpreted=[(False, None), (True, None), (True, 300)])
 def test_a_long_tail_is_split_and_many_queries_go_in_runs(device, padded, window, monkeypatch):
     monkeypatch.setattr(gather, "_MOST_QUERIES", 25)
     make = Maker(1, F32, (16, 16), heads=1, group=3, device=device)
     check(make.inputs([(make.stack(30),), ()], 30, tail=600, padded=padded, window=window))
 
 
-def test_a_prefill_has_only_its_tail(device):
+@cases("window", [], interpreted=[(None,), (70,)])
+def test_a_prefill_has_only_its_tail(device, window):
     make = Maker(2, F32, (24, 16), heads=1, device=device)
-    check(make.inputs([()], 100, tail=0, padded=False, softcap=2.0, window=70))
+    check(make.inputs([()], 100, tail=0, padded=False, softcap=2.0, window=window))
 
 
+@pytest.mark.parametrize("device", DEVICES)
 def test_more_parts_than_the_merge_takes_at_once(device):
     make = Maker(3, F32, (16, 16), heads=1, device=device)
     check(make.inputs([tuple(make.stack(4) for _ in range(40))]))
 
 
+@pytest.mark.parametrize("device", DEVICES)
 def test_recorded_launches_follow_each_update(device, monkeypatch):
     """The launches are made again with the very same arguments, as a CUDA graph makes them."""
     make, launch, launches = (
@@ -113,7 +128,7 @@ def test_recorded_launches_follow_each_update(device, monkeypatch):
         assert worst_error(step, output) < 1e-4 and output.isfinite().all()
 
 
-@pytest.mark.parametrize("dtype, count", [(F16, 1), (BF16, 9)])
+@cases("dtype, count", [(F16, 1)], interpreted=[(BF16, 9)])
 def test_the_first_use_passes_and_notices_a_wrong_table(device, dtype, count, monkeypatch):
     make = Maker(5, dtype, (32, 32), group=4, device=device)
     inputs = make.inputs([(make.stack(9, *MIXED, bias=F16),)], count, window=9, sinks=True)
