@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kvcomp.attention.interface import AttentionInput, fold_rows, unfold_rows
-from kvcomp.attention.rule import TILE_ELEMENTS, AttentionRule
+from kvcomp.attention.rule import AttentionRule, tile_elements
 from kvcomp.cache.reads import Read
 from kvcomp.cache.segment import Segment
 
@@ -127,7 +127,7 @@ def _padded_bias(segments: list[Segment], keys: int) -> Tensor | None:
 def _tiles(queries: Tensor, keys: Tensor, fused: bool) -> list[slice]:
     """Ranges of the queries, each with a bounded number of logits or mask entries."""
     count, per_query = queries.shape[2], len(keys) * keys.shape[1]
-    size = max(16, TILE_ELEMENTS // (per_query * (1 if fused else queries.shape[1])))
+    size = max(16, tile_elements(queries) // (per_query * (1 if fused else queries.shape[1])))
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 

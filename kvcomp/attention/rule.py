@@ -5,7 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-TILE_ELEMENTS = 2**24  # the most logits, or mask entries, to hold at once
+# The most logits, or mask entries, to hold at once. A GPU needs more to be worth its launches.
+_TILE_ELEMENTS = {"cpu": 2**24, "other": 2**26}
+
+
+def tile_elements(like: Tensor) -> int:
+    return _TILE_ELEMENTS["cpu" if like.is_cpu else "other"]
 
 
 @dataclass(frozen=True, eq=False)

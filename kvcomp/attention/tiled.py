@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvcomp.attention.interface import AttentionInput, fold_rows, unfold_rows
 from kvcomp.attention.merge import Partial, decoded_tile_size, merged, together
-from kvcomp.attention.rule import TILE_ELEMENTS, AttentionRule
+from kvcomp.attention.rule import AttentionRule, tile_elements
 from kvcomp.cache.reads import Read
 
 _LEAST_TILE = 16
@@ -85,4 +85,4 @@ def _over_tile(
 
 def _tile_size(queries: Tensor) -> int:
     """So many keys that the logits of all the queries stay within bounds."""
-    return max(_LEAST_TILE, TILE_ELEMENTS // queries.shape[:-1].numel())
+    return max(_LEAST_TILE, tile_elements(queries) // queries.shape[:-1].numel())

@@ -65,10 +65,10 @@ class Codes:
                     "them a second time. Leave them out, with where=~layer.encoded."
                 )
         chosen = chosen & (numbers < 0)
-        if not chosen.any():
+        if not (longest := int(chosen.sum(1).max())):
             return self, vectors
         # A codec gets only the entries that it is to store, with the empty slots in front.
-        order = chosen.argsort(dim=1, stable=True)[:, -int(chosen.sum(1).max()) :]
+        order = chosen.argsort(dim=1, stable=True)[:, -longest:]
         present = chosen.gather(1, order)
         own_positions = positions.gather(1, order).masked_fill(~present, -1)
         own = vectors.take_along_dim(order[..., None], dim=1).masked_fill(~present[..., None], 0)

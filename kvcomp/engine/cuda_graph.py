@@ -1,9 +1,11 @@
 """Recording a function's GPU work once, so that the host can repeat it with a single call."""
 
+import gc
 import threading
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -13,40 +15,76 @@ from torch.utils._python_dispatch import TorchDispatchMode
 Result = TypeVar("Result")
 
 _ONE_AT_A_TIME = threading.Lock()  # as PyTorch asks of captures in one process
+_STREAM_POOL = 32  # `torch.cuda.Stream()` hands out so many in turn
+_taken_streams: set[Any] = set()
+_free_streams: defaultdict[torch.device, list[Any]] = defaultdict(list)
 
 
 class NotRecordableError(Exception):
     """Its message says what a CUDA graph cannot hold."""
 
 
-@contextmanager
-def recording_stream(device: torch.device) -> Iterator[None]:
-    """A function must run once on this stream before it is recorded, to set up its libraries."""
-    with _ONE_AT_A_TIME, torch.cuda.device(device):
-        own, usual = _stream(device), torch.cuda.current_stream()
-        own.wait_stream(usual)
+class Graph:
+    """A CUDA graph with a stream that no other live graph has.
+
+    cuBLAS keeps a workspace for each stream, whose address a graph records. PyTorch frees it with
+    any graph that was recorded on that stream, so graphs that shared one would outlive theirs.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, _take_stream(device)
+        self._held = [torch.cuda.CUDAGraph()]
+        free = _free_streams[device]
+        weakref.finalize(self, _give_back, self._held, self._stream, free).atexit = False
+
+    @contextmanager
+    def on_own_stream(self) -> Iterator[None]:
+        """A function must run here once before it is recorded, to set up its libraries."""
+        with _ONE_AT_A_TIME, torch.cuda.device(self._device):
+            usual = torch.cuda.current_stream()
+            self._stream.wait_stream(usual)
+            try:
+                with torch.cuda.stream(self._stream):
+                    yield
+            finally:
+                usual.wait_stream(self._stream)
+
+    def record(self, function: Callable[[], Result]) -> Result:
+        """Within `on_own_stream`. Each `replay` fills the tensors of the result anew."""
+        collects = gc.isenabled()
+        gc.disable()  # freeing any other graph meanwhile would spoil the capture
         try:
-            with torch.cuda.stream(own):
-                yield
+            with torch.cuda.graph(
+                self._held[0], stream=self._stream, capture_error_mode="thread_local"
+            ):
+                return function()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:  # a kernel may wait where `RefusingWaits` cannot see it
+            raise NotRecordableError(f"the capture failed ({error})") from error
         finally:
-            usual.wait_stream(own)
+            if collects:
+                gc.enable()
+
+    def replay(self) -> None:
+        with torch.cuda.device(self._device):
+            self._held[0].replay()
 
 
-def record(function: Callable[[], Result], device: torch.device) -> tuple[Any, Result]:
-    """Within `recording_stream`. Each `replay()` of the graph fills the result's tensors anew."""
-    graph = torch.cuda.CUDAGraph()
-    capture = torch.cuda.graph(graph, stream=_stream(device), capture_error_mode="thread_local")
-    try:
-        with capture:
-            return graph, function()
-    except RuntimeError as error:  # a kernel from another library may wait, unseen by PyTorch
-        raise NotRecordableError(f"the capture failed ({error})") from error
+def _take_stream(device: torch.device) -> Any:
+    with _ONE_AT_A_TIME:
+        if _free_streams[device]:
+            return _free_streams[device].pop()
+        for _ in range(_STREAM_POOL):
+            if (stream := torch.cuda.Stream(device)) not in _taken_streams:
+                _taken_streams.add(stream)
+                return stream
+    raise NotRecordableError("every CUDA stream has a graph already")
 
 
-@cache
-def _stream(device: torch.device) -> Any:
-    """One for each device, as cuBLAS keeps a workspace for every stream that it has seen."""
-    return torch.cuda.Stream(device)
+def _give_back(held: list[Any], stream: Any, free: list[Any]) -> None:
+    held.clear()  # first, as this frees the stream's workspace
+    free.append(stream)
 
 
 class RefusingWaits(TorchDispatchMode):

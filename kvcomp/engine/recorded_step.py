@@ -5,10 +5,10 @@ here, the table's tails, and the tables in which `FixedReads` says what each row
 read nothing, and write to slots that no row has.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -20,8 +20,7 @@ from kvcomp.cache.reads import Reads
 from kvcomp.cache.recent import InputRecord, Lookback, TokenInputs
 from kvcomp.cache.row_table import Tails
 from kvcomp.cache.transfer import upload
-from kvcomp.engine import cuda_graph
-from kvcomp.engine.cuda_graph import NotRecordableError
+from kvcomp.engine.cuda_graph import Graph, NotRecordableError, RefusingWaits
 from kvcomp.engine.forward import Feed
 from kvcomp.engine.hooks import HookedCall, NewEntries, attention_hooked
 from kvcomp.engine.runtime import Runtime
@@ -31,7 +30,8 @@ from kvcomp.press.base import Press
 
 _ANY_POSITION = 2**31  # so that a window is always applied
 _AGREEMENT = 1e-3  # of a replay with the same kernels launched one by one, as a share of the norm
-_never_wait: WeakSet[Any] = WeakSet()  # the models whose step has been tried for waits
+# By model, once it has been tried: why its step cannot be recorded, or None.
+_obstacles: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,31 +88,41 @@ class RecordedStep:
 
         Their step runs several times here. That does no harm, as each run rewrites the same slots.
         """
+        model = runtime.parts.root
+        if obstacle := _obstacles.get(model):
+            raise NotRecordableError(obstacle)
         self.rows, self.tails = rows, tails
         self.remembers = any(feed.lookback != 0 for feed in feeds)
         self._device = runtime.parts.input_device
         self._inputs = torch.empty(4, rows, 1, dtype=torch.long, device=self._device)
-        self._fixed = FixedReads(reads, rows)
+        self._fixed, self._graph = FixedReads(reads, rows), Graph(self._device)
         self._fill(feeds)
 
         def run(cache_length: int) -> _Outputs:
             call = _FixedCall(runtime, self._inputs, reads, self._fixed, tails, self.remembers)
             return call.run(cache_length)
 
-        with cuda_graph.recording_stream(self._device):
-            expected = run(max(feed.row.seen for feed in feeds)).logits.float()
+        with self._graph.on_own_stream():
+            expected = run(max(feed.row.seen for feed in feeds)).logits[: len(feeds)].float()
             if not self._fixed.recordable:
-                raise NotRecordableError("the Triton kernel does not read these entries")
-            if runtime.parts.root not in _never_wait:
-                with cuda_graph.RefusingWaits():
-                    run(1)
-                _never_wait.add(runtime.parts.root)
-            # A graph freezes the cache's length. A false one exposes a model that reads it.
-            self._graph, self._outputs = cuda_graph.record(lambda: run(1), self._device)
-            self._graph.replay()
-            error = (self._outputs.logits - expected)[: len(feeds)].norm()
-            if not error <= _AGREEMENT * expected[: len(feeds)].norm():
-                raise NotRecordableError("a replay gives other logits than the model does")
+                raise NotRecordableError("the Triton kernel cannot run")
+            try:
+                self._record(run, expected, is_first=model not in _obstacles)
+            except NotRecordableError as error:
+                _obstacles[model] = str(error)
+                raise
+            _obstacles[model] = None
+
+    def _record(self, run: Callable[[int], _Outputs], expected: Tensor, is_first: bool) -> None:
+        """A graph freezes the cache's length, so it is given a false one to see if it minds."""
+        if is_first:
+            with RefusingWaits():
+                run(1)
+        self._outputs = self._graph.record(lambda: run(1))
+        self._graph.replay()
+        error = (self._outputs.logits[: len(expected)] - expected).norm()
+        if expected.isfinite().all() and not error <= _AGREEMENT * expected.norm():
+            raise NotRecordableError("a replay gives other logits than the model does")
 
     def replay(self, feeds: Sequence[Feed], reads: Reads) -> ReplayedCall | None:
         """None if these feeds need other launches than those recorded."""
@@ -124,8 +134,7 @@ class RecordedStep:
         if not self._fixed.update(reads):
             return None
         self._fill(feeds)
-        with torch.cuda.device(self._device):
-            self._graph.replay()
+        self._graph.replay()
         return ReplayedCall(self._outputs, feeds)
 
     def _fill(self, feeds: Sequence[Feed]) -> None:

@@ -11,6 +11,8 @@ from functools import cache, cached_property
 import torch
 from torch import nn
 
+from kvcomp.attention.fixed import FixedReads
+from kvcomp.cache.reads import Reads
 from kvcomp.cache.row_table import TAIL_LIMIT, RowTable
 from kvcomp.engine.cuda_graph import NotRecordableError
 from kvcomp.engine.forward import Feed
@@ -21,6 +23,7 @@ log = logging.getLogger(__name__)
 
 # Recording costs a few ordinary steps. So at least this many must remain, and lie between two.
 _STEPS_PER_RECORDING = 8
+_STEPS_AFTER_NO_MEMORY = 256
 _FREE_ROWS = 64  # up to here, spare rows cost a GPU next to nothing: it waits for the weights
 _ROOM_STEP = 64  # tails grow by this many tokens, as each growth outdates the graphs
 
@@ -43,26 +46,34 @@ class StepGraphs:
         if self._has_hooks():
             self._steps.clear()
         bucket, reads = 1 << (len(feeds) - 1).bit_length(), self._table.reads(self._table.rows)
-        for rows, step in sorted(self._steps.items()):
-            if bucket <= rows <= max(bucket, _FREE_ROWS) and (call := step.replay(feeds, reads)):
+        for rows in sorted(self._steps):
+            fits = bucket <= rows <= max(bucket, _FREE_ROWS)
+            if fits and (call := self._steps[rows].replay(feeds, reads)):
                 return call
         if min(self._since_recording, max(steps_left)) < _STEPS_PER_RECORDING:
             return None
+        if not FixedReads(reads, bucket).recordable:  # later rows may be
+            _warn_once("no kernel reads narrowed keys or a press's own codec in place")
+            return None
+        longest = max(x.row.tail_length + n for x, n in zip(feeds, steps_left, strict=True))
+        self._record(feeds, reads, bucket, min(TAIL_LIMIT, -(-longest // _ROOM_STEP) * _ROOM_STEP))
+        return self._steps[bucket].replay(feeds, reads) if bucket in self._steps else None
 
+    def _record(self, feeds: Sequence[Feed], reads: Reads, bucket: int, room: int) -> None:
         self._since_recording = 0
         self._steps.pop(bucket, None)
         try:
             self._check_model()
-            longest = max(x.row.tail_length + n for x, n in zip(feeds, steps_left, strict=True))
-            room = min(TAIL_LIMIT, -(-longest // _ROOM_STEP) * _ROOM_STEP)
             tails = self._table.fix_tails(bucket, room)
             self._steps[bucket] = RecordedStep(self._runtime, feeds, reads, tails, bucket)
-        except (NotRecordableError, torch.OutOfMemoryError) as error:
-            _warn_once(f"Steps run without CUDA graphs, which is slower with few rows: {error}.")
+        except NotRecordableError as error:
+            _warn_once(str(error))
             self._is_on = False
             self.release()
-            return None
-        return self._steps[bucket].replay(feeds, reads)
+        except torch.OutOfMemoryError:
+            _warn_once("there is no memory for one at present")
+            self._since_recording = -_STEPS_AFTER_NO_MEMORY
+            self.release()
 
     def release(self) -> None:
         """Free the graphs, and let the tails shrink again."""
@@ -84,8 +95,8 @@ class StepGraphs:
             raise NotRecordableError("the model's step depends on how long its rows are")
         if any(x.device != parts.input_device for x in parts.root.parameters()):
             raise NotRecordableError("the model is offloaded, or split over several devices")
-        if torch.is_autocast_enabled("cuda"):
-            raise NotRecordableError("autocast is on")
+        if parts.root.dtype.itemsize != 2 or torch.is_autocast_enabled("cuda"):
+            raise NotRecordableError("the model is not in half precision, or autocast is on")
         if self._has_hooks():
             raise NotRecordableError("the model has forward hooks, which a replay would not call")
 
@@ -100,5 +111,8 @@ class StepGraphs:
 
 
 @cache
-def _warn_once(message: str) -> None:
-    log.warning(f"{message} Pass cuda_graphs=False to skip the attempt.")
+def _warn_once(reason: str) -> None:
+    log.warning(
+        f"Steps run without CUDA graphs, which is slower with few rows: {reason}. "
+        "Pass cuda_graphs=False to skip the attempt."
+    )

@@ -93,7 +93,7 @@ def test_five_tokens_together_or_one_by_one(backend):
 
 
 def test_tiles_of_queries_change_nothing(backend, monkeypatch):
-    monkeypatch.setattr(masked, "TILE_ELEMENTS", 1)
+    monkeypatch.setattr(masked, "tile_elements", lambda _: 1)
     check_against_reference(tiny_model("mistral", backend), headwise(), random_ids(1, 90), 45)
 
 

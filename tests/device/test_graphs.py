@@ -7,6 +7,7 @@ import torch
 
 import presses as p
 from kvcomp.engine import step_graphs
+from kvcomp.engine.cuda_graph import Graph
 from kvcomp.engine.request import Request
 from tests.support.coding import Encoding
 from tests.support.engine import Bench
@@ -149,7 +150,7 @@ def _that_reads_the_length_of_its_cache(model):
         (_with_a_hook, None, "the model has forward hooks"),
         (_that_waits, None, "waits for the device"),
         (_that_reads_the_length_of_its_cache, None, "a replay gives other logits"),
-        (lambda _: None, Encoding("own"), "the Triton kernel does not read these entries"),
+        (lambda _: None, Encoding("own"), "no kernel reads narrowed keys or a press's own codec"),
     ],
 )
 def test_what_a_graph_cannot_hold_runs_without_one_and_says_why(
@@ -161,6 +162,36 @@ def test_what_a_graph_cannot_hold_runs_without_one_and_says_why(
     assert actual.equal(expected)
     [message] = [x for x in caplog.messages if "CUDA graphs" in x]
     assert reason in message and "cuda_graphs=False" in message
+
+
+def test_a_model_that_cannot_be_recorded_is_tried_only_once(cuda):
+    model = on_gpu()
+    _that_reads_the_length_of_its_cache(model)
+    with cuda.counting() as counts:
+        for _ in range(2):
+            logits_of(model, [None], [10], cuda_graphs=True)
+    assert counts.operations["capture"] == 1
+
+
+def test_a_graph_outlives_another(cuda):
+    device, numbers = torch.device("cuda", 0), torch.ones(2, device="cuda")
+    graphs = [Graph(device), Graph(device)]
+    for graph in graphs:
+        with graph.on_own_stream():
+            doubled = graph.record(lambda: 2 * numbers)
+    del graphs[0]
+    numbers += 1
+    graph.replay()
+    assert doubled.tolist() == [4, 4]
+
+
+def test_without_memory_for_a_graph_the_step_runs_without_one(cuda, caplog, monkeypatch):
+    def no_memory(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Graph, "record", no_memory)
+    actual, expected = (logits_of(on_gpu(), [None], [10], on) for on in (True, False))
+    assert actual.equal(expected) and "there is no memory for one" in caplog.text
 
 
 def test_the_switch_takes_only_a_boolean(pipe):

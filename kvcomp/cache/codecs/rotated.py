@@ -14,7 +14,9 @@ import hashlib
 import math
 from dataclasses import dataclass, field
 from functools import cache
+from statistics import NormalDist
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -108,14 +110,20 @@ def rotation(size: int, device: torch.device) -> Tensor:
 @cache
 @torch.inference_mode(False)
 def _levels(bits: int, device: torch.device) -> Tensor:
+    return upload(_lloyd_max(bits), device, torch.float32)
+
+
+@cache
+def _lloyd_max(bits: int) -> list[float]:
     """Lloyd's algorithm, from the spacing that is best for very many levels."""
-    quantiles = (torch.arange(2**bits, dtype=torch.float64, device="cpu") + 0.5) / 2**bits
-    found, far = math.sqrt(3) * torch.special.ndtri(quantiles), quantiles.new_tensor([math.inf])
+    spread = NormalDist(sigma=math.sqrt(3))
+    found = np.array([spread.inv_cdf((code + 0.5) / 2**bits) for code in range(2**bits)])
     for _ in range(_LLOYD_ROUNDS):
-        edges = torch.cat([-far, (found[:-1] + found[1:]) / 2, far])
-        density = torch.exp(-edges.square() / 2) / math.sqrt(2 * math.pi)
-        found = -density.diff() / torch.special.ndtr(edges).diff()  # each cell's mean
-    return upload(found, device, torch.float32)
+        edges = np.array([-math.inf, *(found[:-1] + found[1:]) / 2, math.inf])
+        density = np.exp(-(edges**2) / 2) / math.sqrt(2 * math.pi)
+        below = np.array([math.erfc(-edge / math.sqrt(2)) / 2 for edge in edges.tolist()])
+        found = -np.diff(density) / np.diff(below)  # each cell's mean
+    return found.tolist()
 
 
 @cache

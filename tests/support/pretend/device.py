@@ -1,6 +1,7 @@
 """`PretendCuda` puts the parts together, and stands in for the kernels that only a GPU has."""
 
 import os
+from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial, wraps
@@ -12,7 +13,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from kvcomp.attention import fused_scores, gather, scores, tiled, triton_launch
 from kvcomp.attention.fixed import FixedReads
+from kvcomp.cache.codecs import rotated
 from kvcomp.cache.reads import Reads
+from kvcomp.engine import cuda_graph
 from tests.support import flash_stand_in
 from tests.support.pretend import graph
 from tests.support.pretend.counts import Counts, Tally
@@ -51,6 +54,11 @@ class PretendCuda:
                 undo.enter_context(mock.patch.object(flash_stand_in, "attention", attention))
             load = partial(self._load, triton_launch.load)
             undo.enter_context(mock.patch.multiple(triton_launch, load=load, _usable={}))
+            streams = {"_taken_streams": set(), "_free_streams": defaultdict(list)}
+            undo.enter_context(mock.patch.multiple(cuda_graph, **streams))
+            for by_device in (rotated._levels, rotated._rotation, gather._rotated_tables):
+                by_device.cache_clear()  # or real and pretend tensors would meet
+                undo.callback(by_device.cache_clear)
             for module, stand_ins in self._runtime.items():
                 undo.enter_context(mock.patch.multiple(module, **stand_ins))
             undo.enter_context(self._tally)

@@ -5,6 +5,7 @@ worked out stays as it was, and a wait during the capture is an error.
 """
 
 from contextlib import contextmanager
+from weakref import WeakKeyDictionary
 
 from tests.support.pretend.labels import tensors_in
 
@@ -12,16 +13,27 @@ from tests.support.pretend.labels import tensors_in
 def replacements(tally, on_host):
     """For `torch.cuda`."""
 
+    workspaces = WeakKeyDictionary()  # cuBLAS has one for each stream, which dies with any graph
+
     class CUDAGraph:
+        stream = None
+
         def replay(self):
+            if workspaces.get(self.stream) is not self.workspace:
+                raise RuntimeError("the graph's cuBLAS workspace was freed (pretend)")
             tally.operation("graph")
             with on_host():
                 for work in self.work:
                     work()
 
+        def __del__(self):
+            if self.stream is not None:
+                workspaces.pop(self.stream, None)
+
     @contextmanager
-    def graph(cuda_graph, **_):
+    def graph(cuda_graph, stream, **_):
         tally.operation("capture")
+        cuda_graph.stream, cuda_graph.workspace = stream, workspaces.setdefault(stream, object())
         tally.recording = cuda_graph.work = []
         try:
             yield
