@@ -65,10 +65,8 @@ def read_coded_lines(
         read_floats(scales, source, side.float_type, count * each)
         _scale_min_max(lines, codes, scales, width, side.group_size, side.bits, count)
     else:
-        low, step = (
-            v.float_at(side.gain_range + 8 * head),
-            v.float_at(side.gain_range + 8 * head + 4),
-        )
+        gain_range = side.gain_range + 8 * head
+        low, step = v.float_at(gain_range), v.float_at(gain_range + 4)
         for entry in range(0, count, LANES):
             steps = v.to_floats(v.load_8_bits(side.scales + first + entry, count - entry))
             v.store(scales + 4 * entry, exp((low + steps * step) * math.log(2)))
@@ -88,7 +86,7 @@ def _unpack(target: int, width: Any, source: int, stride: int, bits: int, count:
         for start in range(0, channels, size):  # the channels that lie at one shift
             shift, here = start // size * plane_bits, min(size, channels - start)
             for byte in range(0, here, LANES):
-                masks = v.where(v.lane_numbers() < here - byte, v.lane_numbers() | -1, 0) & mask
+                masks = v.where(v.lane_numbers() < here - byte, v.filled_ints(mask), 0)
                 read, place = source + byte, target + 4 * (start + byte)
                 for _ in range(count):
                     codes = (v.load_8_bits(read, end - read) >> shift) & masks

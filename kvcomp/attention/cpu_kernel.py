@@ -74,6 +74,7 @@ def _work(thread: int, address: int) -> None:
 
 @compiled
 def _attend(call: Any, plan: Any, piece: Any, head: int, space: int, partials: int) -> None:
+    """One piece. `space` is this thread's part of the workspace; see `records.SPACE`."""
     slot_size, sums = plan.slot_size, plan.value.stride
     for slot in range(_in_whole_blocks(piece.queries)):
         fill_zeros(partials + slot * slot_size, sums + _VECTOR)
@@ -85,10 +86,8 @@ def _attend(call: Any, plan: Any, piece: Any, head: int, space: int, partials: i
     if not is_tail:
         if not segment.entries:  # perhaps a line of zeros, as other layers have more segments
             return
-        start, stop = (
-            v.int32_at(segment.indptr + 4 * head),
-            v.int32_at(segment.indptr + 4 * head + 4),
-        )
+        bounds = segment.indptr + 4 * head
+        start, stop = v.int32_at(bounds), v.int32_at(bounds + 4)
     tiles = (max(stop - start, 1) - 1) // (piece.splits * TILE) + 1
     size = max(SHORTEST_SPLIT, tiles * TILE)
     start += piece.split * size
@@ -106,9 +105,8 @@ def _attend(call: Any, plan: Any, piece: Any, head: int, space: int, partials: i
             positions, step = call.tail_positions + 8 * reader.row * call.tail_length, 8
         else:  # without a window, every query sees all of a segment
             positions, step = segment.positions, segment.position_bytes if call.window else 0
-        if _read_positions(
-            space + plan.at.positions, positions + first * step, step, count, oldest, newest
-        ):
+        source = positions + first * step
+        if _read_positions(space + plan.at.positions, source, step, count, oldest, newest):
             _attend_tile(call, plan, piece, segment, reader.row, head, first, stop, space, partials)
     if not is_tail and segment.values.format == ROTATED:
         _rotate_back(plan, segment.values, head, space, partials, piece.queries)
@@ -160,21 +158,21 @@ def _read_positions(
 ) -> bool:
     """As int32, with -1 beyond `count`, and 0 if there is no `step`. Is any within the range?"""
     for lane in range(0, TILE, LANES):
-        v.store(
-            target + 4 * lane, v.where(v.lane_numbers() < count - lane, v.lane_numbers() & 0, -1)
-        )
+        present = v.lane_numbers() < count - lane
+        v.store(target + 4 * lane, v.where(present, v.filled_ints(0), -1))
     if step == 0:
         return True
     seen = False
     for entry in range(count):
         if step == 2:
             position = np.int64(v.int16_at(source + 2 * entry))
+        elif step == 4:
+            position = np.int64(v.int32_at(source + 4 * entry))
         else:
-            position = (
-                v.int32_at(source + 4 * entry) if step == 4 else v.int64_at(source + 8 * entry)
-            )
+            position = v.int64_at(source + 8 * entry)
         v.store(target + 4 * entry, np.int32(position))
-        seen |= oldest <= position <= newest
+        if oldest <= position <= newest:
+            seen = True
     return seen
 
 
@@ -191,13 +189,13 @@ def _attend_tile(
     space: int,
     partials: int,
 ) -> None:
+    """Add the entries from `first` on to the partials. Keys are transposed, so that logits and
+    weighted sums are the same kind of product, with no sum across the lanes of a vector.
+    """
     count, key, value = min(TILE, stop - first), plan.key, plan.value
-    coming = min(TILE, stop - first - count)
-    is_tail, columns, logits = (
-        piece.segment == TAIL,
-        space + plan.at.key_columns,
-        space + plan.at.logits,
-    )
+    coming = min(TILE, stop - first - count)  # entries to prefetch, during the first block
+    columns, logits = space + plan.at.key_columns, space + plan.at.logits
+    is_tail = piece.segment == TAIL
     if not is_tail and segment.bias:
         bias = segment.bias + first * size_of(segment.bias_float_type)
         read_floats(space + plan.at.bias, bias, segment.bias_float_type, count)
@@ -214,10 +212,8 @@ def _attend_tile(
     )
 
     for block in range(0, piece.queries, QUERY_BLOCK):
-        queries, own = (
-            space + plan.at.queries + block * key.stride,
-            partials + block * plan.slot_size,
-        )
+        queries = space + plan.at.queries + block * key.stride
+        own = partials + block * plan.slot_size
         fill_zeros(logits, 4 * TILE * QUERY_BLOCK)
         add_product(
             logits, 4 * TILE, queries, key.stride, columns, 4 * TILE, key.channels, count,
@@ -269,11 +265,8 @@ def _weigh(
     call: Any, plan: Any, asker: Any, space: int, logits: int, partial: int, first: int, count: int
 ) -> None:
     """Turn one query's products with a tile into weights, relative to its largest logit so far."""
-    sums, bias, positions = (
-        partial + plan.value.stride,
-        space + plan.at.bias,
-        space + plan.at.positions,
-    )
+    bias, positions = space + plan.at.bias, space + plan.at.positions
+    sums = partial + plan.value.stride
     oldest, newest, keep_mask = asker.oldest, asker.newest, asker.keep_mask
     shift, softcap = np.float32(asker.shift), np.float32(call.softcap)
     before = v.float_at(sums + _VECTOR)
@@ -388,10 +381,8 @@ def _write_output(call: Any, plan: Any, head: int, partials: int) -> None:
     group, sums, channels = plan.group, plan.value.stride, plan.value.channels
     whole = channels // LANES * LANES
     for token in range(plan.rows * plan.tokens):
-        slot = (
-            token // plan.tokens * _in_whole_blocks(plan.tokens * group)
-            + token % plan.tokens * group
-        )
+        row, place_in_row = divmod(token, plan.tokens)
+        slot = row * _in_whole_blocks(plan.tokens * group) + place_in_row * group
         for member in range(group):
             partial = partials + (slot + member) * plan.slot_size
             weight = v.total(v.load(partial + sums))

@@ -6,9 +6,8 @@ from typing import Any
 from kvcomp.attention import cpu_vectors as v
 from kvcomp.attention.cpu_vectors import STRIP, compiled
 
-_ROUNDER = (
-    1.5 * 2**23 + 127
-)  # adding it leaves a number's nearest integer, plus 127, in the low bits
+# Adding this leaves a number's nearest integer, plus the exponent's bias, in the lowest bits.
+_ROUNDER = 1.5 * 2**23 + 127
 _LOG_2_HIGH = 0.693359375  # few bits, so that multiples of it are exact
 _LOG_2_LOW = math.log(2) - _LOG_2_HIGH
 

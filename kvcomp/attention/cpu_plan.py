@@ -91,14 +91,15 @@ def _build(reads: Reads, shape: Shape) -> Plan | None:
     tables = {x: np.from_dlpack(table).view(records.SEGMENT) for x, table in stacks.items()}
     readers = [(row, 0, 0) for row in range(shape.rows)]
     ranges = [_Range(row, 1, TAIL, shape.tail_size) for row in range(shape.rows)]
-    rotated = False
+    rotated_bits: set[int] = set()
     for read in (read for own in reads.by_depth for read in own):
         table = tables[read.stacks[0]]  # [layers, segments, 1]
         for segment, entries in enumerate(table["longest_head"].max(axis=(0, 2)).tolist()):
             ranges.append(_Range(len(readers), len(read.rows), segment, entries))
         for row, stack in zip(read.rows, read.stacks, strict=True):
             readers.append((row, tables[stack].ctypes.data, table.strides[0]))
-        rotated |= any((table[x]["format"] == records.ROTATED).any() for x in ("keys", "values"))
+        for side in (table["keys"], table["values"]):
+            rotated_bits.update(side["bits"][side["format"] == records.ROTATED].tolist())
 
     record = np.zeros((), records.PLAN)
     pieces, record["slots"] = _with_slots(_pieces(ranges, shape))
@@ -106,8 +107,8 @@ def _build(reads: Reads, shape: Shape) -> Plan | None:
     record["readers"], record["pieces"] = (x.ctypes.data for x in arrays)
     record["piece_count"] = len(pieces)
     workspace_bytes = _lay_out(record, shape)
-    if rotated:
-        record["levels"] = _all_levels().ctypes.data
+    if rotated_bits:
+        record["levels"] = _levels(frozenset(rotated_bits)).ctypes.data
         record["key"]["rotation"] = _rotations(shape.key_channels)[0].ctypes.data
         record["value"]["rotation"] = _rotations(shape.value_channels)[1].ctypes.data
     marks = [tensor for stack in stacks for tensor in landmarks(stack)]
@@ -197,10 +198,10 @@ def _line_bytes(channels: int) -> int:
 
 
 @cache
-def _all_levels() -> np.ndarray:
-    """`[bits, code]`."""
+def _levels(widths: frozenset[int]) -> np.ndarray:
+    """`[bits, code]`, for these numbers of bits only, as each takes a while to work out."""
     table = np.zeros((9, records.MOST_LEVELS), np.float32)
-    for bits in range(2, 9):
+    for bits in widths:
         table[bits, : 2**bits] = levels(bits, _CPU).numpy()
     return table
 

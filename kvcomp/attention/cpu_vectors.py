@@ -19,7 +19,7 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 
 LANES = 16
 # A matrix product holds four rows of this many columns in registers. Only AVX-512 has room for 64.
-_FEATURES = numba.config.CPU_FEATURES
+_FEATURES = getattr(numba.config, "CPU_FEATURES", None)  # set if numba is told another processor
 if _FEATURES is None:
     _FEATURES = binding.get_host_cpu_features().flatten()
 STRIP = 64 if "+avx512f" in _FEATURES else 16
@@ -28,9 +28,8 @@ intrinsic: Any = numba.extending.intrinsic  # its stub counts the typing context
 _BYTE, _INT = ir.IntType(8), ir.IntType(32)
 
 # For functions that only other compiled functions call. They allocate nothing and never raise.
-compiled = numba.njit(
-    _nrt=False, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
-)
+_INNER: dict[str, Any] = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+compiled: Any = numba.njit(error_model="numpy", **_INNER)
 
 
 class Vector(types.Type):
@@ -126,12 +125,18 @@ def where(typing: Any, condition: Any, yes: Any, no: Any) -> Any:
     return vector(condition, yes, no), code
 
 
-@intrinsic
-def filled(typing: Any, number: Any) -> Any:
-    def code(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _as_vector(context, builder, values[0], signature.args[0], FLOATS)
+def _filler(result: Vector) -> Any:
+    @intrinsic
+    def fill(typing: Any, number: Any) -> Any:
+        def code(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return _as_vector(context, builder, values[0], signature.args[0], result)
 
-    return FLOATS(number), code
+        return result(number), code
+
+    return fill
+
+
+filled, filled_ints = _filler(FLOATS), _filler(INTS)
 
 
 @intrinsic

@@ -252,7 +252,9 @@ class ForwardCall(HookedCall):
         layer, rule = by_block[0].layer, by_block[0].rule
         for limit, tokens in self._recorded.items():
             tokens = tokens.to(queries.device)
-            self._records[limit][layer] = TokenInputs(queries[tokens], hidden_states[tokens])
+            self._records[limit][layer] = TokenInputs(
+                queries.index_select(0, tokens), hidden_states.index_select(0, tokens)
+            )
         places = ((x, row) for x in by_block for row in range(len(x.queries)))
         for feed, start, (inputs, row) in zip(self._feeds, self._starts, places, strict=False):
             if feed.on_layer is not None:
