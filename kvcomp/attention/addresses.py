@@ -1,7 +1,7 @@
 """Where a stack's segments lie in memory, and in which format, as one table of numbers.
 
 A kernel that is given such tables reads any number of segments in one call, wherever they were
-allocated. The addresses hold for as long as the stack is alive and stays in place.
+allocated. The addresses hold for as long as the stack is alive.
 """
 
 from enum import IntEnum
@@ -57,7 +57,7 @@ FIELD_COUNT = Field.VALUES + len(SideField)
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 # Addresses are kept outside the objects, so that a deep copy of a cache does not inherit them.
-_tables: WeakKeyDictionary[SegmentStack, tuple[list[int], Tensor | None]] = WeakKeyDictionary()
+_tables: WeakKeyDictionary[SegmentStack, Tensor | None] = WeakKeyDictionary()
 
 
 def address_table(stack: SegmentStack) -> Tensor | None:
@@ -65,19 +65,9 @@ def address_table(stack: SegmentStack) -> Tensor | None:
 
     It is None if a segment has narrowed keys, float64 numbers or a press's own codec.
     """
-    place = [x.data_ptr() for x in landmarks(stack)]
-    if stack not in _tables or _tables[stack][0] != place:
-        _tables[stack] = place, _table(stack)
-    return _tables[stack][1]
-
-
-def landmarks(stack: SegmentStack) -> list[Tensor]:
-    """If these have not moved, nor has the rest. Sending a stack to another process, as through a
-    `multiprocessing` queue, moves all its tensors into shared memory and frees what they had.
-    """
-    layer = next(iter(stack.layers))
-    masks = [] if stack.keep_masks is None else [stack.keep_masks[layer]]
-    return [stack.layers[layer][0].indptr, *masks]
+    if stack not in _tables:
+        _tables[stack] = _table(stack)
+    return _tables[stack]
 
 
 def _table(stack: SegmentStack) -> Tensor | None:

@@ -6,7 +6,10 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from kvcomp.attention import cpu, cpu_sdpa, flash, gather, masked, tiled, triton_launch
+from kvcomp.attention import masked, tiled
+from kvcomp.attention.cpu import gather as cpu_gather
+from kvcomp.attention.cpu import sdpa as cpu_sdpa
+from kvcomp.attention.gpu import flash, gather, triton_launch
 from kvcomp.attention.interface import AttentionInput
 from kvcomp.cache.reads import Reads
 from kvcomp.cache.row_table import TAIL_LIMIT
@@ -41,8 +44,8 @@ def attend(inputs: AttentionInput, backend: str) -> Tensor:
         return kernel.attend(inputs)
     if backend == "eager":
         return masked.attend(inputs, fused=False)
-    if backend == FASTEST and not _is_best_for_cpu_sdpa(inputs) and cpu.handles(inputs):
-        return cpu.attend(inputs)
+    if backend == FASTEST and not _is_best_for_cpu_sdpa(inputs) and cpu_gather.handles(inputs):
+        return cpu_gather.attend(inputs)
     if cpu_sdpa.handles(inputs):
         return cpu_sdpa.attend(inputs)
     if tiled.handles(inputs):
@@ -51,7 +54,7 @@ def attend(inputs: AttentionInput, backend: str) -> Tensor:
 
 
 def _is_best_for_cpu_sdpa(inputs: AttentionInput) -> bool:
-    return inputs.queries.shape[3] > cpu.BEST_UP_TO_QUERIES and cpu_sdpa.handles(inputs)
+    return inputs.queries.shape[3] > cpu_gather.BEST_UP_TO_QUERIES and cpu_sdpa.handles(inputs)
 
 
 def gpu_kernel(inputs: AttentionInput, backend: str) -> ModuleType | None:

@@ -1,11 +1,11 @@
 """What every kernel is given: queries, and what each of their rows reads."""
 
 from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from kvcomp.attention.fixed import FixedReads
 from kvcomp.attention.rule import AttentionRule
 from kvcomp.cache.reads import Reads
 
@@ -30,6 +30,14 @@ class Layout:
         )
 
 
+class Recordable(Protocol):
+    """What kernels use of a `FixedReads`, from `gpu/fixed.py`."""
+
+    recordable: bool
+
+    def plan(self, reads: Reads, shape: Any) -> Any: ...
+
+
 @dataclass(frozen=True, eq=False)
 class AttentionInput:
     """A row attends to its segments, which precede all its queries, and to its tail.
@@ -45,7 +53,7 @@ class AttentionInput:
     reads: Reads
     layer: int  # which segment of each stack is read
     future_mask: Tensor | None = None  # [B, Q, Q] later tokens that are visible; first call only
-    fixed: FixedReads | None = None  # if the step is to be recorded as a CUDA graph
+    fixed: Recordable | None = None  # if the step is to be recorded as a CUDA graph
 
     @property
     def has_segments(self) -> bool:

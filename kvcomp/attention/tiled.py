@@ -31,7 +31,7 @@ def attend(inputs: AttentionInput) -> Tensor:
     for reads in inputs.reads.by_depth:
         for read in reads:
             so_far = output[read.index], log_sum[read.index]
-            output[read.index], log_sum[read.index] = together(_over_read(inputs, read), so_far)
+            output[read.index], log_sum[read.index] = together(_over_tiles(inputs, read), so_far)
     return merged([(output, log_sum)], inputs.rule.sinks).to(inputs.queries.dtype)
 
 
@@ -51,7 +51,7 @@ def _over_tails(inputs: AttentionInput) -> Iterator[Partial]:
         yield output.unflatten(0, (rows, heads)), log_sum.unflatten(0, (rows, heads))
 
 
-def _over_read(inputs: AttentionInput, read: Read) -> Iterator[Partial]:
+def _over_tiles(inputs: AttentionInput, read: Read) -> Iterator[Partial]:
     rows, count = len(read.rows), inputs.queries.shape[3]
     queries = fold_rows(inputs.queries[read.index])
     asking = inputs.layout.query_positions[read.index].flatten()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kvcomp.cache.codecs.base import Codec
+from kvcomp.cache.codecs.min_max import codec_for_bits
 from kvcomp.cache.coding import Coding, encode
 from kvcomp.errors import UnsupportedError
 
@@ -45,6 +46,17 @@ class Codes:
             numbers.masked_fill_(unchanged, number)
         return numbers
 
+    def lost(self, table_numbers: Tensor) -> Tensor:
+        """`[H, T]`: the vectors that were edited after a press had encoded them.
+
+        Those in the codes of `bits` do not count, as `bits` encodes them again.
+        """
+        had_code = torch.zeros_like(table_numbers, dtype=torch.bool)
+        for table in self.tables:
+            if table.coding.codec not in (codec_for_bits(4), codec_for_bits(8)):
+                had_code |= table.lines >= 0
+        return had_code & (table_numbers < 0)
+
     def extended(
         self,
         codec: Codec,
@@ -62,7 +74,8 @@ class Codes:
             if table.coding.codec != codec and (chosen & (numbers == number)).any():
                 raise UnsupportedError(
                     f"Some {what} are stored by {table.coding.codec}, and {codec} would round "
-                    "them a second time. Leave them out, with where=~layer.encoded."
+                    "them a second time. They were encoded by an earlier press, or by `bits` in an "
+                    "earlier turn. Leave them out, with where=~layer.encoded."
                 )
         chosen = chosen & (numbers < 0)
         if not (longest := int(chosen.sum(1).max())):

@@ -1,5 +1,6 @@
 """One row of a layer as `[H, T, ...]` tensors, and the way from segments to that and back."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -11,6 +12,7 @@ from kvcomp.cache.codes import NO_CODES, Codes, CodeTable
 from kvcomp.cache.segment import SIDES, Segment, Segments, joined, narrow_positions
 
 Piece = tuple[Tensor, Tensor, Tensor]  # keys and values [H, T, D], and positions [H, T]
+_LOST = -2  # among the numbers of the pairs of codings, where -1 is for no entry
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,12 +119,23 @@ def pack(
     if not (key_tables or value_tables):
         return (segment_of(keep_mask, None, None),)
     key_choices, value_choices = (None, *key_tables), (None, *value_tables)
-    pair_numbers = (layer.key_codes.table_numbers(layer.keys) + 1) * len(value_choices)
-    pair_numbers += layer.value_codes.table_numbers(layer.values) + 1
+    key_numbers = layer.key_codes.table_numbers(layer.keys)
+    value_numbers = layer.value_codes.table_numbers(layer.values)
+    pair_numbers = (key_numbers + 1) * len(value_choices) + value_numbers + 1
+    lost = layer.key_codes.lost(key_numbers) | layer.value_codes.lost(value_numbers)
     if keep_mask is not None:
         pair_numbers.masked_fill_(~keep_mask, -1)
+        lost &= keep_mask
+    # One wait for the device tells which pairs there are, and whether any code was lost.
+    found = torch.cat([pair_numbers, torch.where(lost, _LOST, -1)]).unique().tolist()
+    if _LOST in found:
+        warnings.warn(
+            "A press edited keys or values that were already encoded, so they have lost their "
+            "codes. Put the press that edits before the one that encodes.",
+            stacklevel=1,
+        )
     segments = []
-    for number in [x for x in pair_numbers.unique().tolist() if x >= 0] or [0]:
+    for number in [x for x in found if x >= 0] or [0]:
         keys, values = divmod(number, len(value_choices))
         segments.append(
             segment_of(pair_numbers == number, key_choices[keys], value_choices[values])

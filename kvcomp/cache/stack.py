@@ -1,9 +1,12 @@
 """A stack: the segments of each attention layer. It is the unit that rows refer to."""
 
+import copy
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
 
 from torch import Tensor
 
@@ -100,3 +103,13 @@ class SegmentStack:
         if self.kept_lengths is not None:
             return {layer: sum(lengths) for layer, lengths in self.kept_lengths.items()}
         return {layer: int(mask.sum()) for layer, mask in self.keep_masks.items()}
+
+
+def _sent_as_copy(stack: SegmentStack) -> tuple[type, tuple[Any, ...]]:
+    """Sending a tensor to another process moves it into shared memory, and frees what it had.
+    The kernels hold the addresses of a stack's tensors, so those must stay where they are.
+    """
+    return SegmentStack, copy.deepcopy((stack.layers, stack.keep_masks, stack.kept_lengths))
+
+
+ForkingPickler.register(SegmentStack, _sent_as_copy)

@@ -60,4 +60,4 @@ def view_of(
         _bias=layer.bias,
         _key_codes=layer.key_codes,
         _value_codes=layer.value_codes,
-    )
+    )._marked_unedited()

@@ -151,15 +151,15 @@ class Compression:
         if again:
             return view_of(inputs, self.stack_of(self.results[0]).layers[index])
         past = [segment for stack in row.stacks for segment in stack.segments(index)]
-        return view_of(inputs, past, layer)._marked_unedited()
+        return view_of(inputs, past, layer)
 
     def _acting(self, layer: AttendedLayer) -> Sequence[Press | None]:
         own = [result.press for result in self.results]
         return own if layer.presses is None or own[0] is None else layer.presses
 
     def _press_with_checks_put_off(self, presses: Sequence[Press | None], view: LayerView) -> None:
-        """All checks of all presses on this layer take one wait for the device. See `Checks`."""
-        checks, failures = Checks(put_off=True), {}
+        """All checks of all presses on this layer take one wait for a GPU. See `Checks`."""
+        checks, failures = Checks(put_off=not view.keys.is_cpu), {}
         memo = Memo() if self._shared else None
         hopeful = replace(view, _inputs=replace(view._inputs, checks=checks, memo=memo))
         try:
@@ -226,7 +226,7 @@ class Compression:
 
         @cache
         def whole(index: int) -> LayerView:
-            return view_of(self._inputs[index], self._whole[index])._marked_unedited()
+            return view_of(self._inputs[index], self._whole[index])
 
         shared = {i: list(segment.columns.values()) for i, [segment] in self._whole.items()}
         versions = {index: write_counts(tensors) for index, tensors in shared.items()}

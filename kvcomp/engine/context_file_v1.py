@@ -11,9 +11,16 @@ import torch
 from torch import Tensor
 
 from kvcomp.cache.codecs import bit_planes
-from kvcomp.cache.codecs.base import describe
-from kvcomp.cache.codecs.min_max import codec_for_bits
+from kvcomp.cache.codecs.base import Encoded, describe
+from kvcomp.cache.codecs.min_max import MinMaxCodec, codec_for_bits
 from kvcomp.cache.segment import SIDES, narrow_positions
+
+
+class PaddedMinMaxCodec(MinMaxCodec):
+    """For sizes such as 127, which version 1 padded and then cut into groups of 64 channels."""
+
+    def decode(self, encoded: Encoded, positions: Tensor, size: int) -> Tensor:
+        return super().decode(encoded, positions, size + 1)[..., :size]
 
 
 def upgraded(
@@ -28,8 +35,14 @@ def upgraded(
         own, place = codings.setdefault(layer, {}), f"kept.{layer}.0."
         if name in SIDES and layer in header["sizes"]:
             size, bits = header["sizes"][layer][SIDES.index(name)], header["bits"]
-            new[place + name], new[f"{place}{name}.scales"] = _codes_and_ends(tensor, bits, size)
-            own[name] = {"size": size, "codec": describe(codec_for_bits(bits))}
+            codes, ends = _codes_and_ends(tensor, bits, size)
+            codec = codec_for_bits(bits)
+            if size % 2 and ends.shape[1] > 1:
+                codec = PaddedMinMaxCodec(bits, exact_ends=True)
+            else:
+                codes = codes[:, :size]
+            new[place + name], new[f"{place}{name}.scales"] = bit_planes.pack(codes, bits), ends
+            own[name] = {"size": size, "codec": describe(codec)}
         elif name == "channels":
             new[place + "keys.channels"] = tensor
             own.setdefault("keys", {"size": int(tensor[0].sum()), "codec": None})
@@ -49,4 +62,4 @@ def _codes_and_ends(lines: Tensor, bits: int, size: int) -> tuple[Tensor, Tensor
     numbers = numbers.clone(memory_format=torch.contiguous_format).view(torch.float32)
     scale, zero = numbers[:, 0::2], numbers[:, 1::2]  # a vector is (code - zero) * scale
     ends = torch.stack([-zero * scale, (2**bits - 1 - zero) * scale], dim=2)
-    return bit_planes.pack(codes[:, :size], bits), ends
+    return codes, ends

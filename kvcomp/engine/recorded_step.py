@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from kvcomp.attention.backends import attend
-from kvcomp.attention.fixed import FixedReads
+from kvcomp.attention.gpu.fixed import FixedReads
 from kvcomp.attention.interface import AttentionInput, Layout
 from kvcomp.cache.reads import Reads
 from kvcomp.cache.recent import InputRecord, Lookback, TokenInputs

@@ -11,7 +11,7 @@ from functools import cache, cached_property
 import torch
 from torch import nn
 
-from kvcomp.attention.fixed import FixedReads
+from kvcomp.attention.gpu.fixed import FixedReads
 from kvcomp.cache.reads import Reads
 from kvcomp.cache.row_table import TAIL_LIMIT, RowTable
 from kvcomp.engine.cuda_graph import NotRecordableError

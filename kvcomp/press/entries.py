@@ -118,7 +118,10 @@ class Entries:
         return self._selected(self._checked_mask(mask, "keep()"))
 
     def _selected(self: View, mask: Tensor, lengths: tuple[int, ...] | None = None) -> View:
-        view, source = object.__new__(type(self)), replace(self, notes=dict(self.notes))
+        if self._edited:  # the tensors may be a press's own, which it is free to write to again
+            return self._copied(Selection(self, mask, lengths))
+        source = replace(self, notes={name: note.clone() for name, note in self.notes.items()})
+        view = object.__new__(type(self))
         vars(view).update({name: getattr(self, name) for name in _SAME_AFTER_KEEP})
         vars(view)["_selection"] = Selection(source, mask, lengths)
         return view
@@ -189,11 +192,11 @@ class Entries:
         for name, (new, old) in (changes | {"bias": (bias, self.positions)}).items():
             if new is None:
                 continue
-            if new.shape != old.shape or self._inputs.checks.fails(~new.isfinite()):
-                raise ValueError(
-                    f"New {name} in layer {self.index} must be finite and of shape "
-                    f"{list(old.shape)}; got {list(new.shape)}."
-                )
+            rule = f"New {name} in layer {self.index} must be finite and of shape {list(old.shape)}"
+            if new.shape != old.shape:
+                raise ValueError(f"{rule}; got {list(new.shape)}.")
+            if self._inputs.checks.fails(~new.isfinite()):
+                raise ValueError(f"{rule}; got {int((~new.isfinite()).sum())} NaN or infinite.")
         return replace(
             self,
             keys=self.keys if keys is None else keys.to(self.keys),
@@ -318,6 +321,8 @@ class Entries:
         return dense.pack(layer, keep_mask, self.seen, lengths)
 
 
+# A view that is only a `Selection` has none of these fields. Python then finds the class's
+# attribute, which copies the entries and fills them in.
 for _name in {x.name for x in fields(Entries)}.difference(_SAME_AFTER_KEEP):
     setattr(Entries, _name, CopiedOnUse(_name))
 

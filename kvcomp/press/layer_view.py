@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from kvcomp.attention import fused_scores, scores
+from kvcomp.attention import scores
+from kvcomp.attention.gpu import fused_scores
 from kvcomp.attention.scores import ScoreInput
 from kvcomp.cache.transfer import upload
 from kvcomp.errors import UnsupportedError

@@ -8,10 +8,12 @@ from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from experiments.race.meters import OperationCounter
-from kvcomp.attention import backends, cpu, cpu_sdpa, masked
-from kvcomp.attention.addresses import address_table
+from kvcomp.attention import backends, masked
+from kvcomp.attention.cpu import gather as cpu_gather
+from kvcomp.attention.cpu import sdpa as cpu_sdpa
 from kvcomp.cache.reads import Reads
 from kvcomp.engine.request import Request
 from tests.support.engine import Bench
@@ -42,8 +44,8 @@ def threads(request):
 
 
 def attended(inputs):
-    assert cpu.handles(inputs)
-    return cpu.attend(inputs)
+    assert cpu_gather.handles(inputs)
+    return cpu_gather.attend(inputs)
 
 
 def all_sorts_of_rows(make):
@@ -191,30 +193,46 @@ def test_python_threads_may_call_it_at_once_and_get_the_same_bits(threads):
         assert all(map(torch.equal, pool.map(attended, both * 20), expected * 20))
 
 
-def test_a_copy_reads_its_own_entries_and_one_sent_to_a_process_is_found_again():
+def test_a_copy_reads_its_own_entries():
     make = Maker(5, torch.float32, (64, 64))
     stack = make.masked(make.stack(500), 0.5)
     inputs = make.inputs([(stack,)])
     expected, twin = attended(inputs), replace(inputs, reads=copy.deepcopy(inputs.reads))
-    before = address_table(stack)
-    ForkingPickler.loads(ForkingPickler.dumps(stack))
-    assert not torch.equal(address_table(stack), before)
-    stack.layers[inputs.layer][0].values.add_(1)  # only in the new place
-    assert worst_error(inputs, attended(inputs)) < 1e-4
+    stack.layers[inputs.layer][0].values.add_(1)
     assert torch.equal(attended(twin), expected)
+
+
+def test_sending_a_stack_to_another_process_moves_nothing_that_the_kernel_reads():
+    make = Maker(5, torch.float32, (64, 64))
+    stacks = all_sorts_of_rows(make)
+    inputs = make.inputs(stacks)
+    expected = attended(inputs)
+    sent = ForkingPickler.loads(ForkingPickler.dumps(stacks))
+    segments = [x for own in stacks for stack in own for x in stack.all_segments()]
+    assert not any(tensor.is_shared() for x in segments for tensor in x.tensors())
+    assert torch.equal(attended(inputs), expected)
+    torch.testing.assert_close(attended(replace(inputs, reads=Reads(sent))), expected)
+
+
+def test_a_forward_mode_derivative_is_left_to_the_reference():
+    make = Maker(5, torch.float32, (64, 64))
+    inputs = make.inputs([(make.stack(50),)])
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(inputs.queries, torch.ones_like(inputs.queries))
+        assert cpu_gather.handles(inputs) and not cpu_gather.handles(replace(inputs, queries=dual))
 
 
 @pytest.mark.parametrize("other", [{"heads": 1}, {"sizes": (8, 16)}, {"device": "meta"}])
 def test_segments_that_do_not_fit_the_queries_are_never_read(other):
     make = Maker(0, torch.float32, (16, 16))
     foreign = Maker(**{"seed": 0, "dtype": torch.float32, "sizes": (16, 16)} | other).stack(9)
-    assert not cpu.handles(make.inputs([(make.stack(9),), (foreign,)]))
+    assert not cpu_gather.handles(make.inputs([(make.stack(9),), (foreign,)]))
 
 
 def test_which_kernel_runs(monkeypatch):
-    for name, module in {"ours": cpu, "sdpa": cpu_sdpa, "masked": masked}.items():
+    for name, module in {"ours": cpu_gather, "sdpa": cpu_sdpa, "masked": masked}.items():
         monkeypatch.setattr(module, "attend", lambda *_, name=name, **__: name)
-    make, many = Maker(0, torch.float32, (16, 16)), cpu.BEST_UP_TO_QUERIES + 1
+    make, many = Maker(0, torch.float32, (16, 16)), cpu_gather.BEST_UP_TO_QUERIES + 1
     stacks = [(make.stack(50),)]
     step = make.inputs(stacks, sinks=True)
     learning = replace(step.rule, sinks=step.rule.sinks.clone().requires_grad_())
@@ -235,5 +253,7 @@ def test_which_kernel_runs(monkeypatch):
 def test_a_compiler_never_sees_the_kernel():
     make = Maker(0, torch.float32, (16, 16))
     inputs = make.inputs([(make.stack(50),)])
-    compiled = torch.compile(lambda x: x + cpu.handles(inputs), backend="eager", fullgraph=True)
-    assert cpu.handles(inputs) and compiled(torch.zeros(())) == 0
+    compiled = torch.compile(
+        lambda x: x + cpu_gather.handles(inputs), backend="eager", fullgraph=True
+    )
+    assert cpu_gather.handles(inputs) and compiled(torch.zeros(())) == 0

@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvcomp
-from kvcomp.attention import cpu, cpu_sdpa, masked
+from kvcomp.attention import masked
+from kvcomp.attention.cpu import gather as cpu_gather
+from kvcomp.attention.cpu import sdpa as cpu_sdpa
 from presses import KnormPress, PerLayerCompressionPress, PyramidKVPress, SnapKVPress
 from tests.support.reference import assert_equal_logits, reference_logits
 from tests.support.runs import (
@@ -34,7 +36,7 @@ BUDGETS = {
 @pytest.fixture(params=["eager", "sdpa", "sdpa as off the CPU"])
 def backend(request, monkeypatch):
     if "CPU" in request.param:
-        monkeypatch.setattr(cpu, "handles", lambda problem: False)
+        monkeypatch.setattr(cpu_gather, "handles", lambda problem: False)
     return request.param.split()[0]
 
 
@@ -54,7 +56,9 @@ def test_any_keep_set_equals_the_reference(path, data):
     kept = dict(enumerate(data.draw(st.lists(heads, min_size=3, max_size=3))))
     model = tiny_model(attention=path.split()[-1])
     with ExitStack() as undo:
-        for kernel in {"fused sdpa": [cpu], "padded sdpa": [cpu, cpu_sdpa]}.get(path, []):
+        for kernel in {"fused sdpa": [cpu_gather], "padded sdpa": [cpu_gather, cpu_sdpa]}.get(
+            path, []
+        ):
             undo.enter_context(mock.patch.object(kernel, "handles", lambda _: False))
         stored = check_against_reference(
             model, Scripted(kept), random_ids(1, length + asked), length

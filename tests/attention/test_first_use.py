@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kvcomp.attention import triton_launch
+from kvcomp.attention.gpu import triton_launch
 
 ONES, CPU = torch.ones(4), torch.device("cpu")
 

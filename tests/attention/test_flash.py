@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kvcomp import UnsupportedError, attach
-from kvcomp.attention import flash
+from kvcomp.attention.gpu import flash
 from presses import KnormPress, PerLayerCompressionPress
 from tests.support import flash_stand_in
 from tests.support.reference import reference_logits

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kvcomp.attention import gather, gather_plan, triton_launch
-from kvcomp.attention.fixed import FixedReads
+from kvcomp.attention.gpu import gather, gather_plan, triton_launch
+from kvcomp.attention.gpu.fixed import FixedReads
 from tests.support.ragged import Maker, worst_error
 from tests.support.triton_kernels import DEVICES, INTERPRETED
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kvcomp.attention import gather, gather_plan
+from kvcomp.attention.gpu import gather, gather_plan
 from tests.support.ragged import Maker
 from tests.support.triton_kernels import ARCHITECTURES, COMPILED, assert_fits, compiled
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kvcomp.attention import fused_scores, scores
+from kvcomp.attention import scores
+from kvcomp.attention.gpu import fused_scores
 from kvcomp.attention.rule import AttentionRule
 from kvcomp.attention.scores import ScoreInput
 from tests.support.triton_kernels import ARCHITECTURES, COMPILED, DEVICES, assert_fits, compiled

@@ -8,7 +8,8 @@ import torch
 
 import kvcomp
 import presses as p
-from kvcomp.attention import fused_scores, scores, triton_launch
+from kvcomp.attention import scores
+from kvcomp.attention.gpu import fused_scores, triton_launch
 from kvcomp.engine.request import Request
 from presses._maths import projected_norms
 from tests.support.coding import with_bias

@@ -8,7 +8,7 @@ import pytest
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
 
-from kvcomp.attention import triton_launch
+from kvcomp.attention.gpu import triton_launch
 from kvcomp.engine.request import Request
 from presses import ExpectedAttentionPress
 from tests.presses.learned import published

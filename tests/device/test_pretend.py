@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from kvcomp.attention import triton_launch
+from kvcomp.attention.gpu import triton_launch
 from tests.support.pretend import PretendCuda
 
 

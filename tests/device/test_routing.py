@@ -8,10 +8,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kvcomp.attention import backends, flash, gather, gather_plan, triton_launch
+from kvcomp.attention import backends
 from kvcomp.attention.addresses import Field, SideField
 from kvcomp.attention.backends import FASTEST, gpu_kernel
-from kvcomp.attention.fixed import FixedReads
+from kvcomp.attention.gpu import flash, gather, gather_plan, triton_launch
+from kvcomp.attention.gpu.fixed import FixedReads
 from kvcomp.cache.reads import Reads
 from kvcomp.cache.stack import SegmentStack
 from tests.support.pretend import PretendCuda

@@ -113,8 +113,9 @@ def test_a_saved_context_holds_the_same_entries_and_bytes(pipe, step, tmp_path):
 
 def test_a_file_names_the_codec_that_is_missing(pipe, tmp_path, monkeypatch):
     pipe.compress(TEXT, press=Encoding("own")).save(tmp_path / "context")
-    monkeypatch.delitem(base._DEFINED, "tests.ByChannelCodec")
-    with pytest.raises(ValueError, match=r"encoded by tests\.ByChannelCodec, which is not defined"):
+    monkeypatch.delitem(base._DEFINED, "tests.support.coding.ByChannelCodec")
+    type("ByChannelCodec", (kvcomp.Codec,), {"__module__": "tests.other"})  # must not be taken
+    with pytest.raises(ValueError, match=r"coding\.ByChannelCodec, which is not defined"):
         kvcomp.CompressedContext.load(tmp_path / "context")
 
 
@@ -263,10 +264,35 @@ def test_an_edited_key_is_stored_as_edited_and_the_rest_keep_their_codes(pipe, c
         left[layer.index] = change(layer, layer.keys + (layer.positions == 7)[..., None])
         return left[layer.index]
 
-    context = pipe.compress(TEXT, press=Doing(action))
+    with pytest.warns(UserWarning, match="have lost their codes"):
+        context = pipe.compress(TEXT, press=Doing(action))
     torch.testing.assert_close(stored(context).keys, left[1].keys)
     sides = [(x.lengths[0], sorted(x.codings)) for x in context._context.stack.segments(1)]
     assert sides == [(1, ["values"]), (context.num_tokens - 1, ["keys", "values"])]
+
+
+@pytest.mark.filterwarnings("error")
+def test_editing_warns_of_nothing_where_no_code_is_lost(pipe):
+    def action(layer):
+        layer = layer.encode(RotatedCodec(3))
+        layer = layer.edit(keys=layer.keys + (layer.positions < 2)[..., None])
+        return layer.encode(RotatedCodec(3), where=layer.positions == 0).keep(layer.positions != 1)
+
+    assert stored(pipe.compress(TEXT, press=Doing(action))).positions[0, :2].tolist() == [0, 2]
+    press = p.KeyRerotationPress(p.KnormPress(budget=45))
+    pipe.chat(TEXT, press=press, bits=8, recompress=True, max_new_tokens=2).ask("And?")
+
+
+def test_keep_holds_what_a_scratch_tensor_held_at_the_time(pipe):
+    def action(layer):
+        values, note = torch.ones_like(layer.values), torch.ones(layer.positions.shape)
+        layer.notes["mine"] = note
+        kept = layer.keep(layer.positions > 3), layer.edit(values=values).keep(layer.positions > 3)
+        values.zero_(), note.zero_()
+        return kept[layer.index % 2]
+
+    stack = pipe.compress(TEXT, press=Doing(action))._context.stack
+    assert stack.layers[0][0].notes["mine"].eq(1).all() and stack.layers[1][0].values.eq(1).all()
 
 
 def test_a_later_press_sees_the_bias_in_its_attention(pipe):

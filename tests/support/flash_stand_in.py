@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from kvcomp.attention import flash
+from kvcomp.attention.gpu import flash
 
 
 class Call(NamedTuple):

@@ -13,7 +13,7 @@ from unittest import mock
 
 import pytest
 
-from kvcomp.attention import triton_launch
+from kvcomp.attention.gpu import triton_launch
 
 _INSTALLED = importlib.util.find_spec("triton") is not None
 _INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"

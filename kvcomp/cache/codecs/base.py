@@ -72,7 +72,7 @@ def described(description: Mapping[str, Any]) -> Codec:
     if description["name"] not in _DEFINED:
         raise ValueError(
             f"These entries were encoded by {description['name']}, which is not defined. "
-            "Import or define that class, in the same package, before you load the file."
+            "Import or define that class, in that module, before you load the file."
         )
     return _DEFINED[description["name"]](**description["settings"])
 
@@ -83,5 +83,6 @@ def check_code_width(codec: Codec, bits: Any) -> None:
 
 
 def _name(cls: type) -> str:
-    """Without the module, so that a class may move within its package."""
-    return f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
+    """The module tells apart users' codecs of one name. kvcomp's own may move between modules."""
+    module = "kvcomp" if cls.__module__.startswith("kvcomp.") else cls.__module__
+    return f"{module}.{cls.__qualname__}"

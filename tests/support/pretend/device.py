@@ -11,8 +11,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from kvcomp.attention import fused_scores, gather, scores, tiled, triton_launch
-from kvcomp.attention.fixed import FixedReads
+from kvcomp.attention import scores, tiled
+from kvcomp.attention.gpu import fused_scores, gather, triton_launch
+from kvcomp.attention.gpu.fixed import FixedReads
 from kvcomp.cache.codecs import rotated
 from kvcomp.cache.reads import Reads
 from kvcomp.engine import cuda_graph

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvcomp.attention import scores, triton_launch
+from kvcomp.attention import scores
+from kvcomp.attention.gpu import triton_launch
 from kvcomp.attention.scores import ScoreInput
 
-_KERNELS = "kvcomp.attention.score_kernels"
+_KERNELS = "kvcomp.attention.gpu.score_kernels"
 _PROGRAMS = 1024  # with few queries, the keys are split until there is about this much work
 _SHORTEST_SPLIT = 512
 _QUERIES_COMPARED = 192  # on first use; enough for several tiles, and cheap for the reference

@@ -2,7 +2,7 @@
 
 from weakref import ref
 
-from kvcomp.attention.gather_plan import Plan, Shape, is_readable, share_out
+from kvcomp.attention.gpu.gather_plan import Plan, Shape, is_readable, share_out
 from kvcomp.cache.reads import Reads
 
 

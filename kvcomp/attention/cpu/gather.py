@@ -1,6 +1,6 @@
 """Attention on a CPU in one call a layer, for all rows, heads, segments and tails.
 
-The kernel in `cpu_kernel.py` reads entries where they lie, in any built-in coding. It knows only
+The kernel in `kernel.py` reads entries where they lie, in any built-in coding. It knows only
 addresses, so this file makes sure of everything that lies behind them.
 """
 
@@ -9,11 +9,12 @@ import struct
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
-from kvcomp.attention import cpu_records as records
 from kvcomp.attention.addresses import FLOAT_TYPES
-from kvcomp.attention.cpu_launch import launcher
-from kvcomp.attention.cpu_plan import Plan, Shape, plan_for
+from kvcomp.attention.cpu import records
+from kvcomp.attention.cpu.launch import launcher
+from kvcomp.attention.cpu.plan import Plan, Shape, plan_for
 from kvcomp.attention.interface import AttentionInput
 
 BEST_UP_TO_QUERIES = 64  # in each row; with more, SDPA's kernel is about as fast or faster
@@ -28,7 +29,7 @@ def handles(inputs: AttentionInput) -> bool:
         and queries.is_cpu
         and queries.dtype in FLOAT_TYPES
         and queries.dtype == inputs.tail_keys.dtype == inputs.tail_values.dtype
-        and not (torch.is_grad_enabled() and _needs_gradient(inputs))
+        and not _needs_derivative(inputs)
     )
     plan = _plan(inputs) if suitable else None
     return plan is not None and inputs.layer in plan.layers and launcher() is not None
@@ -64,9 +65,15 @@ def attend(inputs: AttentionInput) -> Tensor:
     return (output if queries.dtype == output.dtype else output.to(queries.dtype)).movedim(1, 3)
 
 
-def _needs_gradient(inputs: AttentionInput) -> bool:
+def _needs_derivative(inputs: AttentionInput) -> bool:
+    """In forward mode or in backward mode."""
     tensors = (inputs.queries, inputs.tail_keys, inputs.tail_values, inputs.rule.sinks)
-    return any(x is not None and x.requires_grad for x in tensors)
+    backward = torch.is_grad_enabled()
+    return any(
+        (backward and x.requires_grad) or unpack_dual(x).tangent is not None
+        for x in tensors
+        if x is not None
+    )
 
 
 def _plan(inputs: AttentionInput) -> Plan | None:

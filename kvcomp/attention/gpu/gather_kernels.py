@@ -12,9 +12,9 @@ values. Queries and the output are `[B, Q, H, G, D]`.
 import triton
 import triton.language as tl
 
-from kvcomp.attention import gather_plan, gather_storage
 from kvcomp.attention.addresses import FIELD_COUNT, Field, Format, SideField
-from kvcomp.attention.gather_plan import PieceField
+from kvcomp.attention.gpu import gather_plan, gather_storage
+from kvcomp.attention.gpu.gather_plan import PieceField
 
 
 def _constants(numbers, names):

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from kvcomp.attention import cpu_vectors as v
-from kvcomp.attention.cpu_math import exp
-from kvcomp.attention.cpu_records import BFLOAT16, FLOAT32, MIN_MAX, MOST_LEVELS
-from kvcomp.attention.cpu_vectors import LANES, compiled
+from kvcomp.attention.cpu import vectors as v
+from kvcomp.attention.cpu.arithmetic import exp
+from kvcomp.attention.cpu.records import BFLOAT16, FLOAT32, MIN_MAX, MOST_LEVELS
+from kvcomp.attention.cpu.vectors import LANES, compiled
 
 
 @compiled

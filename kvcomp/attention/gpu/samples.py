@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kvcomp.attention import tiled
-from kvcomp.attention.gather_storage import random_stack
+from kvcomp.attention.gpu.gather_storage import random_stack
 from kvcomp.attention.interface import AttentionInput, Layout
 from kvcomp.cache.reads import Reads
 from kvcomp.cache.segment import on_device

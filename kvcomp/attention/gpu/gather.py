@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvcomp.attention import samples, triton_launch
-from kvcomp.attention.gather_plan import (
+from kvcomp.attention.gpu import samples, triton_launch
+from kvcomp.attention.gpu.gather_plan import (
     PROGRAMS,
     SHORTEST_SPLIT,
     SMALL_TILE,
@@ -23,7 +23,7 @@ from kvcomp.attention.gather_plan import (
 from kvcomp.attention.interface import AttentionInput
 from kvcomp.cache.codecs.rotated import levels, rotation
 
-_KERNELS = "kvcomp.attention.gather_kernels"
+_KERNELS = "kvcomp.attention.gpu.gather_kernels"
 _LARGEST_SIZE = 256
 _MOST_QUERIES = 1024  # of each row in one pair of launches, as every part is held in float32
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from kvcomp.attention.addresses import FIELD_COUNT, Field, SideField, address_table
-from kvcomp.attention.gather_storage import plain_storage, storages
+from kvcomp.attention.gpu.gather_storage import plain_storage, storages
 from kvcomp.cache.reads import Reads
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.cache.transfer import upload

@@ -21,7 +21,14 @@ log = logging.getLogger(__name__)
 Launch = Callable[[int, Any], None]  # takes the number of threads, and the call's record
 _LOADING = threading.Lock()
 _SIGNATURE = "void(int64, int64, int64)"
-_SOURCES = ("cpu_kernel", "cpu_decode", "cpu_math", "cpu_vectors", "cpu_records", "addresses")
+_SOURCES = (
+    "kernel.py",
+    "decode.py",
+    "arithmetic.py",
+    "vectors.py",
+    "records.py",
+    "../addresses.py",
+)
 
 
 @cache
@@ -55,7 +62,7 @@ def _compiled() -> Any:
     import numba
     from numba.core import event
 
-    from kvcomp.attention import cpu_kernel
+    from kvcomp.attention.cpu import kernel
 
     class Announcer(event.Listener):
         """numba compiles nothing if it finds the kernel in its cache."""
@@ -66,8 +73,8 @@ def _compiled() -> Any:
         def on_end(self, _: Any) -> None:
             pass
 
-    sources = [Path(__file__).with_name(f"{name}.py").read_bytes() for name in _SOURCES]
-    entry_point = cpu_kernel.entry_point(zlib.crc32(b"".join(sources)))
+    sources = [(Path(__file__).parent / name).read_bytes() for name in _SOURCES]
+    entry_point = kernel.entry_point(zlib.crc32(b"".join(sources)))
     with event.install_listener("numba:compile", Announcer()):
         try:
             return numba.cfunc(_SIGNATURE, cache=True)(entry_point)

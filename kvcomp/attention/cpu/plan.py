@@ -11,11 +11,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from kvcomp.attention import cpu_records as records
-from kvcomp.attention.addresses import address_table, landmarks
-from kvcomp.attention.cpu_records import MOST_QUERIES, QUERY_BLOCK, SHORTEST_SPLIT, TAIL, TILE
+from kvcomp.attention.addresses import address_table
+from kvcomp.attention.cpu import records
+from kvcomp.attention.cpu.records import MOST_QUERIES, QUERY_BLOCK, SHORTEST_SPLIT, TAIL, TILE
 from kvcomp.cache.codecs.rotated import levels, rotation
 from kvcomp.cache.reads import Reads
 from kvcomp.cache.stack import SegmentStack
@@ -44,8 +43,6 @@ class Plan:
     workspace_size: int  # in float32 numbers
     threads: int
     layers: dict[int, int]  # those that it serves, with their places in the address tables
-    landmarks: list[Tensor]
-    landmark_addresses: list[int]
     arrays: list[Any]  # what the record refers to, which must stay alive
 
 
@@ -77,11 +74,9 @@ _layer_shapes: WeakKeyDictionary[SegmentStack, dict[Any, set[int]]] = WeakKeyDic
 def plan_for(reads: Reads, shape: Shape) -> Plan | None:
     """None if some segment has no address table."""
     plans = _plans.get(reads) or _plans.setdefault(reads, {})
-    plan = plans.get(shape)
-    moved = plan and list(map(Tensor.data_ptr, plan.landmarks)) != plan.landmark_addresses
-    if moved or shape not in plans:
-        plan = plans[shape] = _build(reads, shape)
-    return plan
+    if shape not in plans:
+        plans[shape] = _build(reads, shape)
+    return plans[shape]
 
 
 def _build(reads: Reads, shape: Shape) -> Plan | None:
@@ -111,14 +106,11 @@ def _build(reads: Reads, shape: Shape) -> Plan | None:
         record["levels"] = _levels(frozenset(rotated_bits)).ctypes.data
         record["key"]["rotation"] = _rotations(shape.key_channels)[0].ctypes.data
         record["value"]["rotation"] = _rotations(shape.value_channels)[1].ctypes.data
-    marks = [tensor for stack in stacks for tensor in landmarks(stack)]
     return Plan(
         record.ctypes.data,
         workspace_bytes // 4,
         shape.threads,
         _served_layers(list(stacks), shape),
-        marks,
-        [x.data_ptr() for x in marks],
         [record, *arrays, *tables.values()],
     )
 

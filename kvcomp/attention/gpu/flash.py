@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvcomp.attention import samples, triton_launch
-from kvcomp.attention.gather_storage import plain_storage
+from kvcomp.attention.gpu import samples, triton_launch
+from kvcomp.attention.gpu.gather_storage import plain_storage
 from kvcomp.attention.interface import AttentionInput, Layout
 from kvcomp.attention.merge import Partial, with_segments
 from kvcomp.attention.rule import AttentionRule

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from kvcomp.attention import cpu_vectors as v
-from kvcomp.attention.cpu_vectors import STRIP, compiled
+from kvcomp.attention.cpu import vectors as v
+from kvcomp.attention.cpu.vectors import STRIP, compiled
 
 # Adding this leaves a number's nearest integer, plus the exponent's bias, in the lowest bits.
 _ROUNDER = 1.5 * 2**23 + 127

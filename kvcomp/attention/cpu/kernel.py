@@ -1,4 +1,4 @@
-"""The CPU kernel, in numba. `cpu.py` plans its work and `cpu_launch.py` starts it.
+"""The CPU kernel, in numba. `plan.py` shares out its work and `launch.py` starts it.
 
 Each thread takes the next piece of work until none is left. A piece is some queries of one KV
 head, over a range of one segment or tail. Its entries are decoded a tile at a time, once for all
@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from kvcomp.attention import cpu_records as records
-from kvcomp.attention import cpu_vectors as v
-from kvcomp.attention.cpu_decode import read_coded_lines, read_float_lines, read_floats, size_of
-from kvcomp.attention.cpu_math import add_product, exp, fill_zeros, tanh
-from kvcomp.attention.cpu_records import (
+from kvcomp.attention.cpu import records
+from kvcomp.attention.cpu import vectors as v
+from kvcomp.attention.cpu.arithmetic import add_product, exp, fill_zeros, tanh
+from kvcomp.attention.cpu.decode import read_coded_lines, read_float_lines, read_floats, size_of
+from kvcomp.attention.cpu.records import (
     BFLOAT16,
     FLOAT,
     FLOAT32,
@@ -28,7 +28,7 @@ from kvcomp.attention.cpu_records import (
     TAIL,
     TILE,
 )
-from kvcomp.attention.cpu_vectors import LANES, STRIP, compiled
+from kvcomp.attention.cpu.vectors import LANES, STRIP, compiled
 
 call_at, plan_at, piece_at, reader_at, segment_at, asker_at = map(
     v.viewer,

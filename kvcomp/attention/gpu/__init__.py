@@ -1,0 +1,1 @@
+"""The kernels for an NVIDIA GPU. Only those that hold Triton code import Triton."""
