@@ -38,11 +38,15 @@ class RotatedCodec(Codec):
     An entry costs its codes and one byte for its gain. With `center`, each head's mean is taken
     out first. A positive `balance` `[H, D]` multiplies the channels before they are rotated, so a
     channel with a larger factor is stored more exactly. Both are stored in 16 bits.
+
+    Without `unbiased`, the gain is rms(y), as in TurboQuant. The squared error is then a little
+    smaller, but vectors shrink on average.
     """
 
     bits: int
     center: bool = field(default=True, kw_only=True)
     balance: Tensor | None = field(default=None, kw_only=True, compare=False, repr=False)
+    unbiased: bool = field(default=True, kw_only=True, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         check_code_width(self, self.bits)
@@ -67,8 +71,10 @@ class RotatedCodec(Codec):
         rms = rotated.square().mean(-1, keepdim=True).sqrt().clamp(min=_LEAST_GAIN)
         unit = rotated / rms
         codes = torch.bucketize(unit, (table[:-1] + table[1:]) / 2)
-        agreement = (table[codes] * unit).sum(-1).clamp(min=_LEAST_GAIN)
-        gains = rms[..., 0] * unit.square().sum(-1) / agreement
+        gains = rms[..., 0]
+        if self.unbiased:
+            agreement = (table[codes] * unit).sum(-1).clamp(min=_LEAST_GAIN)
+            gains = gains * unit.square().sum(-1) / agreement
         scales, tables["gain_range"] = _logarithms(gains, positions >= 0)
         return Encoded(bit_planes.pack(codes.to(torch.uint8), self.bits), scales, tables)
 
