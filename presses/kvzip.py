@@ -1,7 +1,8 @@
 """KVzip (arXiv 2505.23416) and KVzip+ (arXiv 2601.07891)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +14,25 @@ from presses._maths import projected_norms
 REPEAT = "\n\nRepeat the previous context exactly."
 _LATER = "\n\nRepeat the part of the previous context exactly, starting with"
 _CUE_TOKENS = 8
+
+
+class Repetition(NamedTuple):
+    """A chunk of the context, and the ids that have the model repeat it."""
+
+    first: int
+    stop: int
+    inputs: Tensor
+
+
+def repetitions(context: ContextView, chunk_size: int) -> Iterator[Repetition]:
+    """Of all that follows the chat template's opening."""
+    ids, start = context.token_ids, context.prefix_length
+    for first in range(start, len(ids), chunk_size):
+        stop = min(first + chunk_size, len(ids))
+        cue = ids[max(start, first - chunk_size, first - _CUE_TOKENS) : first]
+        instruction = context.encode(_LATER if first > start else REPEAT)
+        inputs = torch.cat([instruction, cue, context.suffix_ids, ids[first:stop]])
+        yield Repetition(first, stop, inputs)
 
 
 @dataclass
@@ -51,18 +71,13 @@ class KVzipPress(SizedPress):
     @shared
     def scores(self, context: ContextView) -> dict[int, Tensor]:
         """`[H, T]` for each layer: an entry's peak attention while its chunk is repeated."""
-        ids, sinks, start = context.token_ids, self.sinks(context), context.prefix_length
-        layers = context.layers
+        ids, sinks, layers = context.token_ids, self.sinks(context), context.layers
         # By position. The last column takes the scores that are not of the chunk's own entries.
         tables = {
             i: torch.zeros(len(x.keys), len(ids) + 1, device=x.keys.device)
             for i, x in layers.items()
         }
-        for first in range(start, len(ids), self.chunk_size):
-            stop = min(first + self.chunk_size, len(ids))
-            cue = ids[max(start, first - self.chunk_size, first - _CUE_TOKENS) : first]
-            instruction = context.encode(_LATER if first > start else REPEAT)
-            replay = torch.cat([instruction, cue, context.suffix_ids, ids[first:stop]])
+        for first, stop, replay in self._replayed(context):
 
             def reduced(layer: LayerView, first: int = first, stop: int = stop) -> LayerView:
                 at = layer.positions
@@ -74,6 +89,9 @@ class KVzipPress(SizedPress):
                 own = (positions >= first) & (positions < stop)
                 tables[index].scatter_(1, positions.where(own, len(ids)), scores.float())
         return {i: tables[i].gather(1, x.positions.clamp(min=0)) for i, x in layers.items()}
+
+    def _replayed(self, context: ContextView) -> Iterator[Repetition]:
+        return repetitions(context, self.chunk_size)
 
     def score_chunk(
         self, context: ContextView, replay: Tensor, reduced: Callable[[LayerView], LayerView]
