@@ -1,6 +1,7 @@
 """The method library. Each press uses kvcomp's public names only, as yours would."""
 
 from presses.adakv import AdaKVPress
+from presses.attention_matching import AttentionMatchingPress
 from presses.block import BlockPress
 from presses.cake import CAKEPress
 from presses.calibration.run import calibrate
@@ -16,15 +17,19 @@ from presses.criticalkv import CriticalKVPress
 from presses.cur import CURPress
 from presses.decoding import DecodingPress
 from presses.dms import DMSPress
+from presses.dropkv import DropKVPress
 from presses.duo_attention import DuoAttentionPress
+from presses.echo import EchoPress
 from presses.entropy_gated_chunkkv import EntropyGatedChunkKVPress
 from presses.expected_attention import ExpectedAttentionPress
 from presses.expected_attention_stats import ExpectedAttentionStatsPress
 from presses.fast_kvzip import FastKVzipPress
 from presses.fastv import FastVPress
 from presses.finch import FinchPress
+from presses.h2o import H2OPress
 from presses.key_rerotation import KeyRerotationPress
 from presses.keydiff import KeyDiffPress
+from presses.kivi import KIVIPress
 from presses.knorm import KnormPress
 from presses.kvcompose import KVComposePress
 from presses.kvgrad import KVgradPress
@@ -48,9 +53,12 @@ from presses.snapkv import SnapKVPress
 from presses.streaming_llm import StreamingLLMPress
 from presses.think import ThinKPress
 from presses.tova import TOVAPress
+from presses.tri_attention import TriAttentionPress
+from presses.turboquant import TurboQuantPress
 
 __all__ = [
     "AdaKVPress",
+    "AttentionMatchingPress",
     "BlockPress",
     "CAKEPress",
     "CAMPress",
@@ -65,13 +73,17 @@ __all__ = [
     "CriticalKVPress",
     "DMSPress",
     "DecodingPress",
+    "DropKVPress",
     "DuoAttentionPress",
+    "EchoPress",
     "EntropyGatedChunkKVPress",
     "ExpectedAttentionPress",
     "ExpectedAttentionStatsPress",
     "FastKVzipPress",
     "FastVPress",
     "FinchPress",
+    "H2OPress",
+    "KIVIPress",
     "KVComposePress",
     "KVgradPress",
     "KVzapPress",
@@ -97,5 +109,7 @@ __all__ = [
     "StreamingLLMPress",
     "TOVAPress",
     "ThinKPress",
+    "TriAttentionPress",
+    "TurboQuantPress",
     "calibrate",
 ]

@@ -12,6 +12,7 @@ from presses._weights import Weights
 from presses.calibration.job import Job
 from presses.expected_attention_stats import ExpectedAttentionStatsPress
 from presses.qfilter import QFilterPress
+from presses.tri_attention import TriAttentionPress, magnitudes, rope_frequencies
 
 _QUERIES = 3000
 
@@ -52,3 +53,20 @@ def fit_query_statistics(press: ExpectedAttentionStatsPress, job: Job) -> Weight
         covariance = (products - total[..., None] * mean[:, None]) / (count - 1)
         layers[index] = {"query_mean": mean, "query_cov": covariance}
     return Weights(job.tables(layers), {"n_sink": press.n_sink})
+
+
+def fit_tri_attention(press: TriAttentionPress, job: Job) -> Weights:
+    """Each query head's mean before RoPE, and its mean magnitude at each of RoPE's frequencies."""
+    sums: dict[int, Any] = defaultdict(int)
+    counts: dict[int, int] = defaultdict(int)
+
+    def collect(layer: LayerView) -> None:
+        queries = layer.queries_before_rope.flatten(0, 1).float()
+        both = torch.stack([queries, magnitudes(queries, rope_frequencies(layer).pairs)])
+        sums[layer.index] += both.cpu().double().sum(2)
+        counts[layer.index] += queries.shape[1]
+
+    for sample in job.each_sample():
+        job.watch(sample.content, collect, chat=False)
+    means = job.stacked({index: total / counts[index] for index, total in sums.items()})
+    return Weights({"query_mean": means[:, 0].clone(), "query_magnitude": means[:, 1].clone()})

@@ -16,7 +16,7 @@ from presses._weights import Method, Weights
 from presses.calibration.head_budgets import fit_lukv
 from presses.calibration.job import Job
 from presses.calibration.predictors import fit_fast_kvzip, fit_kvzap
-from presses.calibration.queries import fit_qfilter, fit_query_statistics
+from presses.calibration.queries import fit_qfilter, fit_query_statistics, fit_tri_attention
 from presses.calibration.retrieval_heads import fit_duo_attention
 from presses.calibration.samples import SHORTEST, checked_items, cut
 from presses.duo_attention import DUO_ATTENTION, DuoAttentionPress, window_of
@@ -25,6 +25,7 @@ from presses.fast_kvzip import FAST_KVZIP, FastKVzipPress
 from presses.kvzap import KVZAP, KVzapPress
 from presses.lukv import LUKV, LUKVPress
 from presses.qfilter import QFILTER, QFilterPress
+from presses.tri_attention import TRI_ATTENTION, TriAttentionPress
 
 Learned = TypeVar("Learned", bound=kvcomp.Press)
 
@@ -45,6 +46,7 @@ RECIPES = [
     Recipe(LUKVPress, LUKV, fit_lukv, lambda x: x.sink + x.window),
     Recipe(KVzapPress, KVZAP, fit_kvzap, takes_steps=lambda x: x.model_type == "mlp"),
     Recipe(FastKVzipPress, FAST_KVZIP, fit_fast_kvzip, takes_steps=lambda _: True),
+    Recipe(TriAttentionPress, TRI_ATTENTION, fit_tri_attention),
 ]
 
 

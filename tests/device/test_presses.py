@@ -32,25 +32,38 @@ SETTINGS = {
     "cam_streaming_llm": EVICTS_SOON,
     "decoding_keydiff": EVICTS_SOON,
     "ratio_decoding_keydiff": {"compression_interval": 2},
+    "decoding_tri_attention": EVICTS_SOON,
+    "echo": {"chunk_size": 100},
+    "kivi": {"residual_length": 16},
     "rkv": {"compression_interval": 2},
     "duo_attention": {"sink_size": 4, "recent_size": 8},
 }
 STEPS = 3
 READ_ATTENTION = (
     "snapkv", "pyramidkv", "tova", "observed", "finch", "fastv", "simlayerkv", "kvzip", "kvgrad",
-    "kvcompose", "restorekv",
+    "kvcompose", "restorekv", "h2o", "echo",
 )  # fmt: skip
 # In a layer. These presses choose on the host, or by sizes that only the device knows.
 MORE_WAITS = {
+    "attention_matching": 5,
     "block_keydiff": 5,
     "chunkkv_snapkv": 7,
     "compactor": 6,
+    "echo": 5,  # one for each chunk
     "entropy_gated_chunkkv_snapkv": 9,
+    "kivi": 11,  # most are those of `encode`, for keys and for values
     "snapkv_then_think": 5,
+    "turboquant": 9,
 }
 WAITS_TO_EVICT = {"cam_streaming_llm": 12}  # in a layer, over all the steps
 MORE_OPERATIONS = {"kvgrad": 280, "restorekv": 300, "restorekv_plus": 320}  # they replay the model
-LAYOUT_OF = {"dms_kvzap": "kvzap", "restorekv_plus": "restorekv"}
+MORE_OPERATIONS |= {"attention_matching": 320, "echo": 400}  # and so do these
+MORE_OPERATIONS |= {"kivi": 280, "turboquant": 290}  # they encode keys and values
+LAYOUT_OF = {
+    "dms_kvzap": "kvzap",
+    "restorekv_plus": "restorekv",
+    "decoding_tri_attention": "tri_attention",
+}
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +78,7 @@ def build(tmp_path_factory):
 
     def build(name):
         config = load(name)
-        learned = config.press if name == "dms_kvzap" else config
+        learned = config.press if name == "dms_kvzap" else config.get("base_press", config)
         if "weights" in learned:
             layout = getattr(published, LAYOUT_OF.get(name, name))
             learned.weights = str(layout(tmp_path_factory.mktemp(name) / "weights"))
@@ -104,7 +117,9 @@ def test_a_press_runs_on_the_gpu_kernels_and_waits_a_few_times_a_layer(name, bui
     """Mixing devices would raise."""
     press, decoding = build(name), bench.decoding(STEPS, eos_token_id=[])
     if any(hasattr(part, "weights") for part in press.walk()):
-        bench.compress(TEXT[:20], [press])  # they go to the GPU once
+        [short] = bench.compress(TEXT[:60], [press])  # they go to the GPU once
+        if press.decodes:
+            bench.run([Request(short, bench.question("When?"), decoding)])
     with cuda.counting() as compressing:
         [context] = bench.compress(TEXT, [press])
     with cuda.counting() as answering:
@@ -119,5 +134,5 @@ def test_a_press_runs_on_the_gpu_kernels_and_waits_a_few_times_a_layer(name, bui
 
     evicting = LAYERS * WAITS_TO_EVICT.get(name, 2) if press.decodes else 0
     assert answering.waits.total() <= STEPS + evicting, answering.waits
-    if "think" not in name:  # no kernel reads narrowed keys in place
+    if "think" not in name and name != "kivi":  # no kernel reads narrowed keys, or KIVI's codes
         assert not [x for x in answering.operations if "dot_product" in x]

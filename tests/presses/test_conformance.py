@@ -70,6 +70,7 @@ AROUND_ANY_PRESS = [
     (lambda x: p.PrefillDecodingPress(p.KeyRerotationPress(x), decoding(x)), ROUGH),
 ]
 KVZIP = p.KVzipPress(0.5, chunk_size=50)
+ECHO, MATCHING = p.EchoPress(0.5, chunk_size=50), p.AttentionMatchingPress(0.5, chunk_size=70)
 STANDALONE = [
     (p.SimLayerKVPress(0.05, n_last=2, n_recent=20), {"kept_fraction": (0.2, 0.8)}),
     (p.CAKEPress(60, window_size=4), ROUGH),
@@ -84,6 +85,16 @@ STANDALONE = [
     (p.KVComposePress(compression_ratio=0.5, add_v_norm=True), {}),
     (p.KVComposePress(False, 0.5, "mean", task_prompts=["Why?", "Who"]), {}),
     (p.RKVPress(30, 4, compression_interval=3), {}),
+    (p.DropKVPress(0.5, window_size=4), {}),
+    (p.H2OPress(0.5, compression_interval=3), {}),
+    (p.KIVIPress(2, 8, 10), ALL),
+    (p.TurboQuantPress(), ALL),
+    (ECHO, {}),
+    (MATCHING, {}),
+    (after_knorm(p.KIVIPress(4, 8, 10)), {}),
+    (after_knorm(p.TurboQuantPress(3)), {}),
+    (after_knorm(ECHO), {}),
+    (after_knorm(MATCHING), {"kept_fraction": (0.37, 0.42)}),
     (after_knorm(KVZIP), {}),
     (
         after_knorm(p.CAKEPress(window_size=4, compression_ratio=0.5)),
@@ -111,6 +122,7 @@ LEARNED = {
     "KVzap",
     "FastKVzip",
     "RestoreKV",
+    "TriAttention",
 }
 
 
@@ -126,7 +138,7 @@ def test_conforms(case):
 def test_no_press_is_left_out():
     covered = {part for case in CASES for part in name(case).split("-")} | LEARNED
     assert {f"{x}Press" for x in covered} == {x for x in p.__all__ if x.endswith("Press")}
-    assert len(covered) == 47
+    assert len(covered) == 54
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "gpt_oss", "qwen3_5_text", "phi3"])
@@ -141,6 +153,29 @@ def test_no_press_is_left_out():
 )  # fmt: skip
 def test_on_windows_sinks_and_recurrent_layers(family, case):
     assert kvcomp.check_press(case[0], tiny_model(family), tiny_tokenizer(), **case[1]) is None
+
+
+@pytest.mark.parametrize(
+    "case", [(p.H2OPress(budget=8),), (p.KIVIPress(2, 4, 2),), (ECHO,), (MATCHING,)], ids=name
+)
+def test_on_sliding_layers(case):
+    assert kvcomp.check_press(case[0], tiny_model("gemma3_text"), tiny_tokenizer()) is None
+
+
+@pytest.mark.parametrize(
+    "case", [(p.H2OPress(budget=20),), (after_knorm(p.KIVIPress(2, 8, 10)),), (MATCHING,)], ids=name
+)
+def test_a_chat_goes_on_alike_from_a_saved_context(pipe, tmp_path, case):
+    options = {"press": case[0], "max_new_tokens": 4}
+    chat = pipe.chat(
+        "The ferry leaves at 7:40. " * 2, recompress=case[0] is not MATCHING, **options
+    )
+    chat.ask("When?")
+    chat.context.save(tmp_path / "saved")
+    loaded = kvcomp.CompressedContext.load(tmp_path / "saved")
+    assert loaded.cache_bytes == chat.context.cache_bytes and loaded.kept_fraction < 0.9
+    asking = {"question": "Why?", "max_new_tokens": 8, "press": case[0].having("decodes")}
+    assert pipe(loaded, **asking) == pipe(chat.context, **asking)
 
 
 @pytest.mark.parametrize(

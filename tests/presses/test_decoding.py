@@ -211,3 +211,21 @@ def test_a_conversation_is_back_at_its_target_after_each_turn(pipe, press):
     for _ in range(2):
         chat.ask("Hi?")
         assert round(chat.context.kept_fraction * chat.context.num_tokens) == 64
+
+
+@pytest.mark.parametrize("interval", [1, 3])
+def test_h2o_sums_all_attention_that_an_entry_has_received(model, interval):
+    """In layer 0, where a query's weights over the survivors are the stock ones, renormalised."""
+    calls, attention = [30, 4] + [1] * 20, stock_layers(model, IDS)[0].attention[0]
+    held, _ = history(model, p.H2OPress(budget=13, compression_interval=interval), calls)
+    received, kept, since, seen = np.zeros(60), [], 0, 0
+    for count, found in zip(calls, held, strict=True):
+        for token in range(seen, seen + count):
+            kept.append(token)
+            for weights in attention[:, token, kept]:
+                received[kept] += weights / weights.sum()
+        seen, since = seen + count, since + count
+        if since >= interval:
+            older, since = kept[:-6], 0
+            kept = [older[i] for i in best(received[older], 7)] + kept[-6:]
+        assert found == kept

@@ -1,6 +1,7 @@
 """A decoding press buffers only the queries that its inner press reads."""
 
 import copy
+from functools import partial
 
 import pytest
 from transformers import DynamicCache
@@ -25,6 +26,7 @@ LOOKBACKS = [
     (p.CURPress(), 0),
     (p.TOVAPress(), 0),
     (SNAP, 3),
+    (p.DropKVPress(window_size=4), 3),
     (p.SnapKVPress(window_size=12), BUFFER),
     (p.PyramidKVPress(window_size=3), 2),
     (p.ObservedAttentionPress(), BUFFER),
@@ -84,6 +86,7 @@ def test_a_shorter_buffer_keeps_the_same_positions(model, inner, lookback):
     [
         (p.QFilterPress, published.qfilter, 0),
         (p.ExpectedAttentionStatsPress, published.expected_attention_stats, 0),
+        (partial(p.TriAttentionPress, window_size=4), published.tri_attention, 0),
         (p.LUKVPress, published.lukv, BUFFER),
         (lambda weights: p.LUKVPress(SNAP, weights=weights), published.lukv, 3),
     ],

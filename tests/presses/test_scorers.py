@@ -115,3 +115,16 @@ def test_criticalkv_warns_of_scores_that_it_misreads(model):
         compress(model, p.CriticalKVPress(p.KnormPress(0.5)), IDS)
     with pytest.warns(UserWarning, match="twice"):
         p.CriticalAdaKVPress(p.ExpectedAttentionPress(0.5))
+
+
+def test_dropkv_is_how_far_the_outputs_move_without_an_entry(model):
+    found = read(model, p.DropKVPress(window_size=5, kernel_size=3).score)
+    for index, stock in enumerate(stock_layers(model, IDS)):
+        for head, values in enumerate(stock.values):
+            moves = np.zeros(60)
+            for weights in stock.attention[head, :, -5:].reshape(-1, 60):
+                for entry in range(60):
+                    others = np.delete(weights, entry)
+                    without = others @ np.delete(values, entry, axis=0) / others.sum()
+                    moves[entry] += np.square(without - weights @ values).sum() / 2
+            np.testing.assert_allclose(found[index][head], pooled(moves, 3), rtol=2e-3, atol=1e-7)

@@ -64,6 +64,14 @@ def test_a_press_without_a_ratio_runs_once(command, compressed):
     assert [len(presses) for _, presses in compressed] == [4, 4]
 
 
+def test_a_press_that_rounds_is_swept_over_its_own_bits(command):
+    results = command("press=turboquant", "press.bits=2,4", "ratio=0.25,0.5")
+    assert cells(results, "ratio", "press_options") == {
+        *(("none", 0.0, ""), ("turboquant", None, "bits=2"), ("turboquant", None, "bits=4"))
+    }
+    assert results.groupby("press_options")["cache_bytes"].mean().is_unique
+
+
 def test_a_ratio_set_on_the_press_is_the_cell_s_ratio(command):
     results = command("press=knorm", "press.compression_ratio=0.25,0.75")
     expected = {("none", 0.0, ""), ("knorm", 0.25, ""), ("knorm", 0.75, "")}

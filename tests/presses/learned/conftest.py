@@ -6,7 +6,8 @@ from presses import _downloads
 from tests.presses.learned import published
 
 _LAYOUTS = (
-    "qfilter expected_attention_stats kvzap kvzap_linear fast_kvzip lukv duo_attention restorekv"
+    "qfilter expected_attention_stats kvzap kvzap_linear fast_kvzip lukv duo_attention restorekv "
+    "tri_attention"
 )
 
 

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
+import kvcomp
+
 L, H, G, D, WIDTH = 3, 2, 2, 16, 64
 RANK, ALPHA = 4, 8
 ADAPTED = {"self_attn.k_proj": (64, 32), "self_attn.o_proj": (64, 64), "mlp.up_proj": (64, 64)}
@@ -24,6 +26,15 @@ def qfilter(folder):
 def expected_attention_stats(folder):
     roots = torch.randn(L, H * G, D, D) / 4
     return _folder(folder, {"query_mean": torch.randn(L, H * G, D), "query_cov": roots @ roots.mT})
+
+
+def tri_attention(path):
+    """In kvcomp's own layout, the only one that it reads."""
+    mean = torch.randn(L, H * G, D)
+    tensors = {"query_mean": mean, "query_magnitude": torch.full_like(mean, 4)}
+    header = {"method": "tri_attention", "settings": {}}
+    kvcomp.write_tensors(path, "kvcomp press weights", 1, tensors, header)
+    return path
 
 
 def kvzap(folder, maps=((".0", 24, WIDTH), (".2", H, 24))):

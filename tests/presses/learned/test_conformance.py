@@ -14,6 +14,7 @@ CLASSES = {
     "fast_kvzip": presses.FastKVzipPress,
     "lukv": presses.LUKVPress,
     "restorekv": presses.RestoreKVPress,
+    "tri_attention": presses.TriAttentionPress,
 }
 SCORERS = list(CLASSES)[:4]
 WRAPPERS = {

@@ -1,0 +1,4 @@
+_target_: presses.AttentionMatchingPress
+compression_ratio: ${ratio}
+budget: ${budget}
+chunk_size: 4096

@@ -1,0 +1,4 @@
+_target_: presses.KIVIPress
+bits: 2
+group_size: 32
+residual_length: 128

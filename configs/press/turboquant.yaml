@@ -1,0 +1,2 @@
+_target_: presses.TurboQuantPress
+bits: 4

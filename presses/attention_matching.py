@@ -1,0 +1,178 @@
+"""Attention Matching (arXiv 2602.16284), with keys chosen by their attention."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, pairwise
+from math import exp
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvcomp import ContextView, LayerView, SizedPress, check_count
+from presses.kvzip import Repetition, repetitions
+
+_LARGEST_BIAS = 3
+_GRADIENT_STEPS = 2
+_RIDGE = 1e-4  # as a share of the mean of the diagonal of XᵀX
+
+
+@dataclass
+class AttentionMatchingPress(SizedPress):
+    """Keep a few keys, and fit a bias and new values so that they act as all the keys did.
+
+    Each `chunk_size` tokens are fitted alone, to the queries of the model as it repeats them.
+    The chat template's opening stays as it is, and counts towards the size.
+    """
+
+    chunk_size: int = 4096
+    prefill_only = True
+    edits = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("chunk_size", self.chunk_size, least=1)
+
+    def compress(self, layer: LayerView) -> LayerView:
+        return layer
+
+    def finish(self, context: ContextView) -> None:
+        chunks, template = list(repetitions(context, self.chunk_size)), context.prefix_length
+        drafts = {
+            index: _Draft(layer, self.quota(layer), template, chunks)
+            for index, layer in context.layers.items()
+            if self.quota(layer) < layer.keys.shape[1]
+        }
+        if not drafts:
+            return
+
+        def observe(number: int, replayed: LayerView) -> None:
+            if replayed.index in drafts:
+                drafts[replayed.index].fit_chunk(number, replayed)
+
+        for number, chunk in enumerate(chunks):
+            context.replay(chunk.inputs, partial(observe, number))
+        for index in list(drafts):
+            context.layers[index] = drafts.pop(index).result()
+
+
+class _Draft:
+    """One layer, as its chunks are fitted in turn."""
+
+    def __init__(
+        self, layer: LayerView, quota: int, template: int, chunks: list[Repetition]
+    ) -> None:
+        self._layer, self._chunks = layer, chunks
+        # An entry's bias costs as many bytes as one of its channels.
+        dtype = torch.float16 if layer.values.element_size() == 2 else torch.float32
+        self._bias, self._values = layer.bias.to(dtype), layer.values.clone()
+        present = layer.positions >= 0
+        opening = present & (layer.positions < template)
+        self._keep_mask = opening & (opening.cumsum(1) <= quota)
+        # The chunks share the rest by how many entries they hold: a window may have left some.
+        held = [(layer.positions >= x.first) & (layer.positions < x.stop) for x in chunks]
+        fixed, *sizes = torch.stack([self._keep_mask, *held]).sum(2).amax(1).tolist()
+        bounds = [(quota - fixed) * x // max(1, sum(sizes)) for x in accumulate(sizes, initial=0)]
+        self._counts = [stop - start for start, stop in pairwise(bounds)]
+
+    def fit_chunk(self, number: int, replayed: LayerView) -> None:
+        chunk, count = self._chunks[number], self._counts[number]
+        if not count:
+            return
+        block = replayed.keep(
+            (replayed.positions >= chunk.first) & (replayed.positions < chunk.stop)
+        )
+        for (heads, _), part in block.even_parts():
+            kept, bias, values = _matched(part, count)
+            positions = self._layer.positions[heads].contiguous()
+            slots = torch.searchsorted(positions, kept.positions.contiguous())
+            self._keep_mask[heads].scatter_(1, slots, True)
+            self._bias[heads].scatter_(1, slots, bias.to(self._bias))
+            lines = slots[..., None].expand_as(values)
+            self._values[heads].scatter_(1, lines, values.to(self._values))
+
+    def result(self) -> LayerView:
+        return self._layer.edit(values=self._values, bias=self._bias).keep(self._keep_mask)
+
+
+class _Targets(NamedTuple):
+    """What a block gives each query, `[H, G, Q, ...]`: zeros, if a window hides all of it."""
+
+    peaks: Tensor  # the largest logit
+    masses: Tensor  # the sum of exp(logit - peak)
+    outputs: Tensor
+
+
+def _matched(block: LayerView, count: int) -> tuple[LayerView, Tensor, Tensor]:
+    """The `count` entries to keep of a block, and their bias and values."""
+    if count >= block.keys.shape[1]:
+        return block, block.bias, block.values
+    scores, targets = _measured(block)
+    kept = block.keep_top(scores, count)  # not `rank`, as the replay has moved any window on
+    added_bias = _mass_factors(kept, targets).log()
+    return kept, kept.bias + added_bias, _values(kept, added_bias, targets)
+
+
+def _measured(block: LayerView) -> tuple[Tensor, _Targets]:
+    """Each entry's sum of squared weights `[H, T]`, in a softmax over the block alone."""
+    values, tiles = block.values.float(), []
+    scores = torch.zeros_like(values[..., 0])
+    for logits in block.attention_logits():
+        peaks = logits.amax(3, keepdim=True).nan_to_num(neginf=0)
+        powers = (logits - peaks).exp()
+        masses = powers.sum(3, keepdim=True)
+        weights = powers / masses.clamp(min=1)  # a mass is at least 1, or else 0
+        scores += weights.square().sum((1, 2))
+        tiles.append((peaks, masses, weights @ values[:, None]))
+    return scores, _Targets(*(torch.cat(parts, dim=2) for parts in zip(*tiles, strict=True)))
+
+
+def _mass_factors(kept: LayerView, targets: _Targets) -> Tensor:
+    """`[H, J]`: the w, within bounds, for which exp(logits - peak) @ w is nearest to the mass."""
+    gram, moments = _normal_equations(
+        ((logits - own.peaks).exp(), own.masses) for logits, own in _tiles(kept, targets)
+    )
+    bounds = exp(-_LARGEST_BIAS), exp(_LARGEST_BIAS)
+    factors = _solved(gram, moments, torch.ones_like(moments)).clamp(*bounds)
+    # No eigenvalue exceeds the largest sum of a row, so each step goes downhill.
+    curvature = gram.sum(2, keepdim=True).amax(1, keepdim=True).clamp(min=1e-30)
+    for _ in range(_GRADIENT_STEPS):
+        factors = (factors - (gram @ factors - moments) / curvature).clamp(*bounds)
+    return factors[..., 0].float()
+
+
+def _values(kept: LayerView, added_bias: Tensor, targets: _Targets) -> Tensor:
+    """`[H, J, D]`: the C for which softmax(logits + bias) @ C is nearest to the outputs."""
+    gram, moments = _normal_equations(
+        ((logits + added_bias[:, None, None]).softmax(3).nan_to_num(0), own.outputs)
+        for logits, own in _tiles(kept, targets)
+    )
+    return _solved(gram, moments, kept.values.double())
+
+
+def _tiles(kept: LayerView, targets: _Targets) -> Iterator[tuple[Tensor, _Targets]]:
+    """The logits of a few queries at a time, with those queries' targets."""
+    done = 0
+    for logits in kept.attention_logits():
+        yield logits, _Targets(*(x[:, :, done : done + logits.shape[2]] for x in targets))
+        done += logits.shape[2]
+
+
+def _normal_equations(tiles: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """XᵀX and XᵀY for each head, in float64, from tiles `[H, G, queries, ...]` of X and Y."""
+    gram = moments = torch.zeros((), dtype=torch.float64)
+    for tile in tiles:
+        inputs, wanted = (x.flatten(1, 2).double() for x in tile)
+        gram, moments = gram + inputs.mT @ inputs, moments + inputs.mT @ wanted
+    return gram, moments
+
+
+def _solved(gram: Tensor, moments: Tensor, unfitted: Tensor) -> Tensor:
+    """Least squares. What the queries leave open, as with twin keys, stays near `unfitted`."""
+    ridge = _RIDGE * gram.diagonal(dim1=1, dim2=2).mean(1).clamp(min=1e-30)
+    identity = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
+    factor = torch.linalg.cholesky_ex(gram + ridge[:, None, None] * identity).L
+    # In two steps, as `cholesky_solve` would make the host wait for a GPU.
+    half = torch.linalg.solve_triangular(factor, moments - gram @ unfitted, upper=False)
+    return unfitted + torch.linalg.solve_triangular(factor.mT, half, upper=True)

@@ -1,0 +1,57 @@
+"""H2O, the heavy-hitter oracle (arXiv 2306.14048)."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from kvcomp import LayerView, Progress, SizedPress, check_count, shared
+from presses._checks import check_range
+from presses._maths import decimal
+
+_RECEIVED = "h2o attention"
+
+
+@dataclass
+class H2OPress(SizedPress):
+    """Keep the newest tokens, and those that have received the most attention in all.
+
+    It evicts after the prefill, and then every `compression_interval` tokens. The newest take
+    `recent_fraction` of what a head keeps. A ratio is a share of all tokens seen so far.
+    """
+
+    recent_fraction: float = 0.5
+    compression_interval: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range("recent_fraction", self.recent_fraction, 0, 1)
+        check_count("compression_interval", self.compression_interval, least=1)
+
+    @property
+    def decodes(self) -> bool:
+        return True
+
+    @property
+    def lookback(self) -> None:
+        return None  # every query since the last eviction, so that each counts once
+
+    def due(self, progress: Progress) -> bool:
+        return progress.tokens >= self.compression_interval
+
+    def while_decoding(self, layer: LayerView) -> LayerView:
+        return self.compress(layer)
+
+    def compress(self, layer: LayerView) -> LayerView:
+        received = self._new_attention(layer)
+        if _RECEIVED in layer.notes:
+            received = received + layer.notes[_RECEIVED].nan_to_num(0)  # NaN for new entries
+        layer.notes[_RECEIVED] = received
+        quota = self.quota(layer)
+        if quota >= layer.keys.shape[1]:
+            return layer
+        recent = layer.edges(last=int(quota * decimal(self.recent_fraction)))
+        return layer.keep_top(layer.rank(received, recent), quota)
+
+    @shared
+    def _new_attention(self, layer: LayerView) -> Tensor:
+        return layer.attention_sums().sum(1)

@@ -1,0 +1,26 @@
+"""TurboQuant (arXiv 2504.19874), in its form for the least squared error."""
+
+from dataclasses import dataclass
+
+from kvcomp import LayerView, RotatedCodec
+from presses._sizes import OtherwiseSized
+
+
+@dataclass
+class TurboQuantPress(OtherwiseSized):
+    """Evict nothing, but store each key and value as its length and its rotated direction.
+
+    Each channel of the direction is rounded to the 2^bits levels that suit a Gaussian best.
+    """
+
+    bits: int = 4
+    edits = True
+    _sized_by = "its bits"
+
+    def __post_init__(self) -> None:
+        if type(self.bits) is not int or not 2 <= self.bits <= 8:
+            raise ValueError(f"bits must be a whole number from 2 to 8; got {self.bits!r}.")
+
+    def compress(self, layer: LayerView) -> LayerView:
+        codec = RotatedCodec(self.bits, center=False, unbiased=False)
+        return layer.encode(keys=codec, values=codec, where=layer.reachable & ~layer.encoded)
