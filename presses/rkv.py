@@ -75,11 +75,12 @@ class RKVPress(ScorerPress):
 def _redundancy(keys: Tensor) -> Tensor:
     """`[H, T]`: each key's mean cosine to the others, but for those whose latest twin it is."""
     keys = keys.float() / (keys.float().norm(dim=-1, keepdim=True) + 1e-8)
-    order, total = torch.arange(keys.shape[1], device=keys.device), torch.zeros_like(keys[..., 0])
+    total = torch.zeros_like(keys[..., 0])
+    order = torch.arange(keys.shape[1], dtype=torch.float32, device=keys.device)
     for rows in tiles(len(order), total.numel(), keys.device):
-        cosines = (keys[:, rows] @ keys.mT).masked_fill_(order[rows, None] == order, 0)
-        latest = ((cosines > 0.5) * order).amax(
-            -1, keepdim=True
-        )  # 0 if none, as the authors have it
-        total += cosines.scatter_(-1, latest, 0).sum(1)
+        cosines = keys[:, rows] @ keys.mT
+        cosines[..., rows].diagonal(dim1=1, dim2=2).zero_()
+        is_twin = cosines.detach().clone().gt_(0.5)  # in floats, which is faster than in integers
+        latest = is_twin.mul_(order).amax(-1, keepdim=True)  # 0 if none, as the authors have it
+        total += cosines.scatter_(-1, latest.long(), 0).sum(1)
     return (total / len(order)).softmax(-1)

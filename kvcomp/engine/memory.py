@@ -14,7 +14,7 @@ from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
 
 # Beyond these, a step gains little. A longer context or question still goes in, alone.
-_MOST_ROWS = {"cpu": 64, "other": 256}
+_MOST_ROWS = 256
 _MOST_TOKENS = {"cpu": 2048, "other": 8192}
 _SHARE_OF_FREE = {"cuda": 0.8, "other": 0.25}  # the host's memory has other users
 _ACTIVATIONS_PER_WIDTH = 32  # values that a token has alive at once, within one layer
@@ -26,7 +26,7 @@ class MemoryPlan:
     def __init__(self, parts: ModelParts, max_rows: int | None, limit_bytes: int | None) -> None:
         kind = "cpu" if parts.input_device.type == "cpu" else "other"
         self.max_tokens, self._device_limit = _MOST_TOKENS[kind], _usable_bytes(parts)
-        self.max_rows = max_rows or _MOST_ROWS[kind]
+        self.max_rows = max_rows or _MOST_ROWS
         self.cache_limit = self._given_limit = math.inf if limit_bytes is None else limit_bytes
         itemsize, config = parts.root.dtype.itemsize, parts.decoder.config
         widths = sum(2 * layer.kv_heads * layer.head_size for layer in parts.layers.values())
