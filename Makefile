@@ -5,13 +5,16 @@ READY := .venv/.ready
 TRITON_VERSION := 3.6.0
 TRITON := .venv/triton-$(TRITON_VERSION)
 
-.PHONY: demo test manual triton lint setup gpu-check
+.PHONY: demo test slow manual triton lint setup gpu-check
 
 demo: $(READY)
 	$(BIN)/kvcomp -m experiment=demo
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not manual'
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not manual and not slow'
+
+slow: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 manual: $(READY)
 	$(BIN)/pytest --numprocesses 2 --maxschedchunk 1 tests/manual

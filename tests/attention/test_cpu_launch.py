@@ -38,6 +38,7 @@ assert os.wait()[1] == 0
 """
 
 
+@pytest.mark.slow
 def test_a_read_only_install_compiles_once_for_the_plainest_processor_and_can_fork(tmp_path):
     site, ignored = tmp_path / "site", shutil.ignore_patterns("__pycache__")
     shutil.copytree(Path(kvcomp.__file__).parent, site / "kvcomp", ignore=ignored)

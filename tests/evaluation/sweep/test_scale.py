@@ -45,6 +45,7 @@ def start(command, *overrides):
 
 
 @pytest.mark.parametrize("shards", [1, 4])
+@pytest.mark.slow
 def test_a_killed_sweep_resumes(command, undisturbed, shards):
     chance, left = random.Random(shards), []
     for _ in range(3):
@@ -75,6 +76,7 @@ def test_two_commands_share_a_folder(command, undisturbed):
         ("submitit_local", "hydra_submitit_launcher", 2),
     ],
 )
+@pytest.mark.slow
 def test_shards_on_a_launcher(command, undisturbed, compressed, launcher, plugin, shards):
     pytest.importorskip(f"hydra_plugins.{plugin}")
     results = command(*SWEEP, f"shards={shards}", *f"hydra/launcher={launcher}".split())

@@ -76,6 +76,7 @@ def test_overflow_is_an_error_that_leaves_the_cache_as_it_was(model):
         ("gemma3_text", "sdpa", "aot_eager", "module"),
     ],
 )
+@pytest.mark.slow
 def test_the_decode_step_compiles_whole_and_once(family, backend, compiler, target):
     model = tiny_model(
         family, backend, **({"num_hidden_layers": 1} if compiler == "inductor" else {})
@@ -112,6 +113,7 @@ def test_generate_compiles_its_own_step_once(model):
 
 @pytest.mark.parametrize("whole", [False, True])
 @pytest.mark.parametrize("target", ["module", "forward"])
+@pytest.mark.slow
 def test_a_model_compiled_and_warmed_up_before_the_press_compresses_or_raises(model, whole, target):
     expected = kept_sets(model, compress(model, headwise(), IDS))
     if target == "module":
