@@ -7,8 +7,9 @@ defaults:
   - override hydra/sweeper: kvcomp
 
 out: results/default  # the results folder; running a command again resumes it
-ratio: null  # the share of tokens removed; null is 0.5, unless a budget is given
+ratio: null  # the share of tokens removed; null is 0.5, unless a budget or a byte_fraction is given
 budget: null  # or the tokens that each head keeps
+byte_fraction: null  # or the share of a 16-bit cache's bytes that is kept, such as 1/32
 bits: null  # 8 or 4: store the kept entries in this many bits
 limit: null  # the number of questions, spread evenly over the tasks
 seed: 0

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kvcomp.cache.codecs.base import Codec
 from kvcomp.cache.codecs.half import HalfCodec
-from kvcomp.cache.codecs.min_max import codec_for_bits
 from kvcomp.cache.coding import Coding, are_alike, encode
 from kvcomp.cache.transfer import marked, upload
 
@@ -176,19 +176,27 @@ class Segment:
         keys = self.keys[self._per_entry(channels)].view(len(self.keys), coding.size)
         return self.with_codes("keys", coding, keys)
 
-    def quantized(self, bits: int) -> "Segment":
-        """With each side that no codec has rounded yet in min-max codes."""
+    def encoded(self, codec: Codec) -> "Segment":
+        """With each side that no codec has rounded yet in the codes of this one.
+
+        The codec must take each entry alone, so that all heads can pass for one.
+        """
         segment = self
         for side in SIDES:
             old = self.codings.get(side)
             if old is None or old.codec is None:
-                # This codec takes each entry alone, so all heads can pass for one.
                 vectors, positions = self.columns[side][None], self.positions[None]
-                coding, encoded = encode(codec_for_bits(bits), vectors, positions)
-                assert encoded.scales is not None
+                coding, encoded = encode(codec, vectors, positions)
+                scales = None if encoded.scales is None else encoded.scales[0]
                 coding = replace(coding, channels=None if old is None else old.channels)
-                segment = segment.with_codes(side, coding, encoded.codes[0], encoded.scales[0])
+                segment = segment.with_codes(side, coding, encoded.codes[0], scales)
         return segment
+
+    def with_16_bit_bias(self) -> "Segment":
+        if self.bias is None or self.bias.element_size() == 2:
+            return self
+        limit = torch.finfo(torch.float16).max
+        return replace(self, columns=self.columns | {"bias": self.bias.clamp(-limit, limit).half()})
 
     # Reading.
 
@@ -257,9 +265,13 @@ class Segment:
 Segments = tuple[Segment, ...]  # one layer's entries: a segment for each coding, and at least one
 
 
+def position_type(seen: int) -> torch.dtype:
+    """The narrowest that a row of `seen` tokens allows."""
+    return torch.int16 if seen <= 2**15 else torch.int32
+
+
 def narrow_positions(positions: Tensor, seen: int) -> Tensor:
-    """In the narrowest type that a row of `seen` tokens allows."""
-    return positions.to(torch.int16 if seen <= 2**15 else torch.int32)
+    return positions.to(position_type(seen))
 
 
 def on_device(segments: Segments, device: torch.device) -> Segments:

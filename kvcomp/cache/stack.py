@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from kvcomp.cache.codecs.min_max import codec_for_bits
+from kvcomp.cache.codecs.half import HalfCodec
+from kvcomp.cache.codecs.min_max import MinMaxCodec, codec_for_bits
 from kvcomp.cache.measure import held_bytes
 from kvcomp.cache.segment import Segment, Segments, joined
 
@@ -42,20 +43,31 @@ class SegmentStack:
     def copied_out(self, bits: int | None = None) -> "SegmentStack":
         """With no mask, so that it keeps no other entries alive, and in `bits` if given."""
         if bits is not None:
-            self._warn_of_other_codecs(bits)
-            return SegmentStack(
-                {i: joined([x.quantized(bits) for x in self.segments(i)]) for i in self.layers}
-            )
+            return self._encoded(codec_for_bits(bits))
         if self.keep_masks is None:
             return self
         return SegmentStack({layer: self.segments(layer) for layer in self.layers})
 
-    def _warn_of_other_codecs(self, bits: int) -> None:
+    def in_16_bits(self, bits: int | None = None) -> "SegmentStack":
+        """As `copied_out`, but a float32 model's vectors, ends and bias take 2 bytes each."""
+        stack = self._encoded(HalfCodec() if bits is None else MinMaxCodec(bits))
+        return SegmentStack(
+            {i: tuple(x.with_16_bit_bias() for x in own) for i, own in stack.layers.items()}
+        )
+
+    def _encoded(self, codec: HalfCodec | MinMaxCodec) -> "SegmentStack":
+        if isinstance(codec, MinMaxCodec):
+            self._warn_of_other_codecs(codec)
+        return SegmentStack(
+            {i: joined([x.encoded(codec) for x in self.segments(i)]) for i in self.layers}
+        )
+
+    def _warn_of_other_codecs(self, own: MinMaxCodec) -> None:
         codecs = (x.codec for segment in self.all_segments() for x in segment.codings.values())
-        if other := next((x for x in codecs if x not in (None, codec_for_bits(bits))), None):
+        if other := next((x for x in codecs if x not in (None, own)), None):
             warnings.warn(
-                f"bits={bits} applies only to the entries that the press left as they were. Those "
-                f"that it encoded by {other} stay so, as no entry is rounded twice.",
+                f"bits={own.bits} applies only to the entries that the press left as they were. "
+                f"Those that it encoded by {other} stay so, as no entry is rounded twice.",
                 stacklevel=1,
             )
 

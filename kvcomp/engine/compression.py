@@ -101,6 +101,11 @@ class Compression:
         if self._occasion.prefills:
             self._finish([x for x in self.results if x.press is not None], recurrent_states)
 
+    @property
+    def reachable(self) -> dict[int, int]:
+        """By layer: how many of the row's tokens the next one could see, were none evicted."""
+        return {i: self._seen - x.rule.oldest_visible(self._seen) for i, x in self._inputs.items()}
+
     def stacks(self) -> list[SegmentStack | Failure]:
         """For each press. Masks stay masks where copies would be larger than the whole cache."""
         whole = SegmentStack(self._whole)

@@ -1,5 +1,6 @@
 """A compressed context, and the plan for one that the engine has yet to compress."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -29,6 +30,8 @@ class Context:
     bits: int | None = None  # that its entries are stored in
     decoding_press_name: str | None = None  # of a press that goes on evicting while decoding
     decoding_press: Press | None = None  # that press, unless this was loaded from a file
+    # By layer: how many of the tokens the next one could see, were none evicted. It is not saved.
+    reachable: Mapping[int, int] = field(default_factory=dict)
 
     @property
     def length(self) -> int:
@@ -43,6 +46,12 @@ class Context:
     def cache_bytes(self) -> int:
         """What it holds when it shares nothing with another context."""
         return self.stack.own_bytes + self.state_bytes
+
+    @property
+    def uncompressed_16_bit_bytes(self) -> int:
+        """Of the reachable keys and values alone: what a byte fraction is a share of."""
+        firsts = ((self.stack.layers[i][0], tokens) for i, tokens in self.reachable.items())
+        return sum(2 * sum(x.sizes) * x.heads * tokens for x, tokens in firsts)
 
     @cached_property
     def state_bytes(self) -> int:
@@ -87,6 +96,9 @@ class PlannedContext:
     # that has been said if `recompress` is set, and otherwise only if it is a decoding press.
     past: "Context | PlannedContext | None" = None
     recompress: bool = False
+    in_16_bits: bool = False  # a float32 model's context is stored as one in half precision is
+    # Called with the compressed context. It may raise, or give a press to compress it again with.
+    review: Callable[[Context], Press | None] | None = None
 
     # The engine's own.
     outcome: Context | Failure | None = field(default=None, init=False)

@@ -30,7 +30,7 @@ class MemoryPlan:
         self.cache_limit = self._given_limit = math.inf if limit_bytes is None else limit_bytes
         itemsize, config = parts.root.dtype.itemsize, parts.decoder.config
         widths = sum(2 * layer.kv_heads * layer.head_size for layer in parts.layers.values())
-        self._bytes_per_token = widths * itemsize
+        self._itemsize, self._bytes_per_token = itemsize, widths * itemsize
         self._activation_bytes = _ACTIVATIONS_PER_WIDTH * config.hidden_size * itemsize
         self._logit_bytes = _BYTES_PER_LOGIT * config.vocab_size
         self._peaks: dict[int, int] = {}  # by decoding press: the most that one row has held
@@ -45,9 +45,13 @@ class MemoryPlan:
 
         Presses that only evict refer to one whole cache. The others each make a copy.
         """
-        copies = sum(bool(x.bits or (x.press and x.press.having("edits"))) for x in plans)
+        copies = sum(map(self._makes_copy, plans))
         whole = max(plan.length for plan in plans) * self._bytes_per_token
         return whole if len(plans) == 1 else whole * (1 + copies)
+
+    def _makes_copy(self, plan: PlannedContext) -> bool:
+        is_coded = plan.bits or (plan.in_16_bits and self._itemsize > 2)
+        return bool(is_coded or (plan.press and plan.press.having("edits")))
 
     def row_bytes(self, request: Request, context: Context | None = None) -> int:
         """What a row may come to hold beside its context."""

@@ -115,7 +115,7 @@ class _PrefillRow:
         decoding_press = press if press is not None and press.decodes else None
         return Context(
             replace(self._prompt, tokens=Tokens(tokens.ids, tokens.spans)),  # no pixels are held
-            stack if bits is None else stack.copied_out(bits),
+            self._as_stored(stack, self.plans[index], bits),
             self._row.recurrent_states,
             self._row.model_rope_offset,
             self._compression.results[index].press_rope_offset,
@@ -123,4 +123,15 @@ class _PrefillRow:
             bits,
             None if decoding_press is None else type(decoding_press).__name__,
             decoding_press,
+            self._compression.reachable,
         )
+
+    def _as_stored(
+        self, stack: SegmentStack, plan: PlannedContext, bits: int | None
+    ) -> SegmentStack:
+        # Between chunks, plain entries stay plain: a press could not encode them a second time.
+        is_last_chunk = self._row.seen + self._fed == plan.length
+        is_wide = next(stack.all_segments()).dtype.itemsize > 2
+        if plan.in_16_bits and is_wide and (is_last_chunk or bits is not None):
+            return stack.in_16_bits(bits)
+        return stack if bits is None else stack.copied_out(bits)

@@ -131,8 +131,18 @@ class Scheduler:
             if isinstance(outcome, Failure) and outcome.out_of_memory:
                 self._stop_sharing([plan], outcome)
             else:
-                plan.outcome, plan.past = outcome, None
-                self._compressed.add(plan)
+                with self._failing_alone(partial(setattr, plan, "outcome")):
+                    self._accept(plan, outcome)
+
+    def _accept(self, plan: PlannedContext, outcome: Context | Failure) -> None:
+        """Unless its review asks for another press, with which the plan then comes round again."""
+        if plan.review and isinstance(outcome, Context) and (press := plan.review(outcome)):
+            name = type(press).__name__
+            log.warning(f"{name} kept too much of a context, which is compressed again.")
+            plan.press = press
+        else:
+            plan.outcome, plan.past = outcome, None
+            self._compressed.add(plan)
 
     def _held_bytes(self) -> int:
         """The contexts that are alive, and what the running rows may come to hold."""

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from kvcomp.evaluation.results.labels import BASELINE
-from kvcomp.evaluation.results.load import CELL_COLUMNS, SETTING_COLUMNS
+from kvcomp.evaluation.results.labels import BASELINE, fraction_text
+from kvcomp.evaluation.results.load import CELL_COLUMNS, SETTING_COLUMNS, with_byte_columns
 from kvcomp.evaluation.results.sizes import REQUESTED_SIZE, size_classes, with_compared_sizes
 from kvcomp.evaluation.results.statistics import check_columns, summarize
 
@@ -53,7 +53,7 @@ def metric_of(results: pd.DataFrame, column: str | None) -> Metric:
 
 
 def check_one_setting(results: pd.DataFrame) -> None:
-    check_columns(results, *CELL_COLUMNS)
+    check_columns(with_byte_columns(results), *CELL_COLUMNS)
     settings = results[SETTING_COLUMNS].drop_duplicates().to_numpy()
     if len(settings) == 0:
         raise ValueError("There are no rows to plot.")
@@ -67,6 +67,7 @@ def check_one_setting(results: pd.DataFrame) -> None:
 
 def across_lengths(results: pd.DataFrame) -> pd.DataFrame:
     """Settings that differ only in their lengths or depths, as one."""
+    results = with_byte_columns(results)
     check_columns(results, "setting")
     setting = results["setting"].str.replace(_LENGTH_OPTIONS, "", regex=True).str.strip()
     return results.assign(setting=setting)
@@ -86,8 +87,17 @@ def named(cells: pd.DataFrame) -> pd.DataFrame:
         return cells[column].map(lambda x: f" {column}={x:.10g}" if x > 0 else "").astype(str)
 
     name = (cells["press"] + " " + cells["press_options"]).str.strip() + setting("bits")
-    size = setting("ratio") + setting("budget")
+    share = cells["byte_fraction"].map(
+        lambda x: f" byte_fraction={fraction_text(x)}" if x > 0 else ""
+    )
+    size = setting("ratio") + setting("budget") + share.astype(str)
     return cells.assign(name=name, size=size.str.strip(), label=name + size)
+
+
+def has_byte_axis(cells: pd.DataFrame) -> bool:
+    """Whether any has a byte fraction, and all can be placed by their measured one."""
+    measured = cells["measured_byte_fraction"].notna() & ~cells["at_peak"]
+    return bool(cells["byte_fraction"].notna().any() and measured.all())
 
 
 def with_peaks_marked(cells: pd.DataFrame, at_peak: pd.Series) -> pd.DataFrame:

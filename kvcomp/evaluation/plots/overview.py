@@ -1,4 +1,4 @@
-"""The plot that a sweep ends with: score against ratio, or bytes if there are bit widths."""
+"""The plot that a sweep ends with: score against the ratio, or against the bytes."""
 
 from typing import Any
 
@@ -36,7 +36,10 @@ def _draw(ax: Axes, cells: pd.DataFrame) -> None:
     placed_by_peak = cells["at_peak"] & (cells["ratio"].isna() | by_bytes)
     cells = data.with_peaks_marked(cells, placed_by_peak)
     looks = style.looks(data.best_first(data.split(cells)[1], "y"))
-    if by_bytes:
+    on_byte_axis = data.has_byte_axis(cells)
+    if on_byte_axis:
+        x, xlabel = cells["measured_byte_fraction"], ""
+    elif by_bytes:
         x, xlabel = 1 - cells["cache_fraction"], "Share of the cache's bytes saved (measured)"
     else:
         shifts = {name: _DODGE * ((i + 0.5) / len(looks) - 0.5) for i, name in enumerate(looks)}
@@ -54,10 +57,12 @@ def _draw(ax: Axes, cells: pd.DataFrame) -> None:
     for y in baseline["y"]:
         legend[style.UNCOMPRESSED] = ax.axhline(y, label=style.UNCOMPRESSED, **style.BASELINE_LOOK)
     legend |= draw_lines(ax, pressed, looks)
+    if on_byte_axis:
+        style.byte_fraction_axis(ax, pressed["x"])
+    else:
+        ax.set(xlabel=xlabel, xlim=(min([0, *x.dropna()]) - 0.02, 1))
     ax.set(
-        xlabel=xlabel,
         ylabel="Score (%), with 95% intervals" if labelled else "Top-1 agreement (%)",
-        xlim=(min([0, *x.dropna()]) - 0.02, 1),
         ylim=(-3, 103),
     )
     style.finish(ax, legend)

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from kvcomp.evaluation.plots import data, style
-from kvcomp.evaluation.results.load import CELL_COLUMNS
+from kvcomp.evaluation.results.load import CELL_COLUMNS, SIZE_COLUMNS
 
 _TASKS_ACROSS = 4
 _NAME_WIDTH = 44
@@ -20,7 +20,7 @@ _NAME_WIDTH = 44
 def plot_ranking(
     results: pd.DataFrame, ax: Axes | None = None, *, metric: str | None = None
 ) -> Axes:
-    """A row for each press, with a point and a 95% interval for each of its ratios or budgets."""
+    """A row for each press, with a point and a 95% interval for each of its sizes."""
     rows = _Rows(results, metric)
     return rows.draw_overall(style.axes_or_new(ax, 8, rows.height))
 
@@ -61,7 +61,7 @@ class _Rows:
         self.has_baseline = bool(len(baseline))
         self.names = data.best_first(pressed, "mean", self.metric.sign, among="peers")
         self.labels = [style.plain(name, _NAME_WIDTH) for name in self.names]
-        ordered = pressed.sort_values(["ratio", "budget"], ascending=[True, False])
+        ordered = pressed.sort_values(SIZE_COLUMNS, ascending=[True, False, False])
         self.sizes = list(ordered["size"].unique())
         self.tasks = list(self.results["task"].unique())
 

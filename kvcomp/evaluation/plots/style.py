@@ -4,13 +4,16 @@ import io
 import math
 import re
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import matplotlib as mpl
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+
+from kvcomp.evaluation.results.labels import fraction_text
 
 Look = dict[str, Any]
 
@@ -53,6 +56,16 @@ def plain(text: str, width: int = 40) -> str:
     if len(text) > _LONGEST_NAME:
         text = f"{text[: _LONGEST_NAME // 2]}…{text[-_LONGEST_NAME // 2 :]}"
     return textwrap.fill(text, width).replace("$", r"\$")
+
+
+def byte_fraction_axis(ax: Axes, shares: Collection[float]) -> None:
+    """Make the horizontal axis one of halvings, wide enough for these shares."""
+    ax.set_xscale("log", base=2)
+    ax.xaxis.set_major_locator(LogLocator(base=2, numticks=16))
+    ax.xaxis.set_minor_locator(NullLocator())
+    ax.xaxis.set_major_formatter(FuncFormatter(lambda share, _: fraction_text(share)))
+    low, high = math.floor(math.log2(min(shares)) + 0.1), math.ceil(math.log2(max(shares)) - 0.1)
+    ax.set(xlabel="Share of a 16-bit cache's bytes (measured)", xlim=(2**low / 1.2, 2**high * 1.2))
 
 
 def finish(ax: Axes, legend: Mapping[str, Artist] | None = None, grid: Any = "both") -> Axes:

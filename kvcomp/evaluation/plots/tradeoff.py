@@ -21,11 +21,13 @@ def plot_tradeoff(
 
     Cells that evict while decoding are placed at their peak, and have a front of their own, with
     the baseline at its peak. Of more than nine presses, those on a front and then the best are
-    named. The rest are grey.
+    named. The rest are grey. If any cell has a byte fraction, the bytes are shown as such a share.
     """
     data.check_one_setting(results)
     shown = data.metric_of(results, metric)
-    points = _points(results, shown)
+    rows = with_compared_sizes(results).dropna(subset=shown.column)
+    on_byte_axis = data.has_byte_axis(rows)
+    points = _points(rows, shown, on_byte_axis)
     baseline, pressed = data.split(points)
 
     ax = style.axes_or_new(ax)
@@ -44,25 +46,24 @@ def plot_tradeoff(
         xlabel = "Cache (MB) at the answer's peak"
         if not points["at_peak"].all():
             xlabel += f" where marked{data.PEAK_MARK}, else after the context"
-    ax.set(
-        xlabel=xlabel,
-        ylabel=f"{shown.label}, with 95% intervals",
-        xlim=(0, 1.04 * points["x"].max()),
-        ylim=shown.limits,
-    )
+    if on_byte_axis:
+        style.byte_fraction_axis(ax, points["x"])
+    else:
+        ax.set(xlabel=xlabel, xlim=(0, 1.04 * points["x"].max()))
+    ax.set(ylabel=f"{shown.label}, with 95% intervals", ylim=shown.limits)
     return style.finish(ax, legend)
 
 
-def _points(results: pd.DataFrame, shown: data.Metric) -> pd.DataFrame:
+def _points(rows: pd.DataFrame, shown: data.Metric, on_byte_axis: bool) -> pd.DataFrame:
     """A point for each cell, and one for the baseline at each moment that a press is measured."""
-    rows = with_compared_sizes(results).dropna(subset=shown.column)
+    points = data.estimates(rows, shown).rename(columns={"mean": "y"})
     baseline, pressed = data.split(rows)
     if pressed["at_peak"].any():
         peaks = baseline.assign(at_peak=True, compared_bytes=baseline["peak_cache_bytes"])
         rows = pd.concat([pressed if pressed["at_peak"].all() else rows, peaks])
-    sizes = summarize(rows, "compared_bytes", by="at_peak")
-    sizes = sizes[[*CELL_COLUMNS, "at_peak"]].assign(x=sizes["mean"] / 1e6)
-    points = data.estimates(results, shown).rename(columns={"mean": "y"}).merge(sizes)
+    column, unit = ("measured_byte_fraction", 1) if on_byte_axis else ("compared_bytes", 1e6)
+    sizes = summarize(rows, column, by="at_peak")
+    points = points.merge(sizes[[*CELL_COLUMNS, "at_peak"]].assign(x=sizes["mean"] / unit))
     return data.with_peaks_marked(points, points["at_peak"])
 
 
@@ -85,8 +86,12 @@ def _draw_front_and_baseline(
 
 
 def _front(points: pd.DataFrame, sign: int) -> pd.DataFrame:
-    """The points that none beats or equals with as few bytes, from the smallest."""
-    points = points.assign(gain=sign * points["y"]).sort_values("x", kind="stable")
-    size = (points["x"].pct_change() > _SAME_BYTES).cumsum()
+    """The points that none beats or equals with as few bytes, from the smallest.
+
+    The cells of one byte fraction count as equally large.
+    """
+    largest = points.groupby("byte_fraction")["x"].transform("max").fillna(points["x"])
+    points = points.assign(gain=sign * points["y"], held=largest).sort_values("held", kind="stable")
+    size = (points["held"].pct_change() > _SAME_BYTES).cumsum()
     best = points.loc[points.groupby(size)["gain"].idxmax()]
     return best[~(best["gain"] <= best["gain"].cummax().shift())]

@@ -1,6 +1,7 @@
 """Short names for cells, which mention only what tells them apart."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,12 @@ QUANTIZED = "quantized"  # no press, but fewer bits
 
 # Facts that follow from others, or that are hard to read, are named only if nothing else differs.
 _LAST_RESORT = ("fingerprint", "_target_")
+
+
+def fraction_text(share: float) -> str:
+    """`1/32`, or a decimal where the share is not one over a whole number."""
+    whole = round(1 / share, 0)
+    return f"1/{whole:.0f}" if whole > 1 and math.isclose(1 / share, whole) else f"{share:.10g}"
 
 
 def flatten(config: Any, prefix: str = "") -> dict[str, Any]:

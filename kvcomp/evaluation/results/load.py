@@ -15,7 +15,8 @@ from kvcomp.evaluation.results.labels import BASELINE, differences
 
 # Together, these name a cell.
 SETTING_COLUMNS = ["model", "benchmark", "setting"]
-CELL_COLUMNS = [*SETTING_COLUMNS, "press", "press_options", "ratio", "budget", "bits"]
+SIZE_COLUMNS = ["ratio", "budget", "byte_fraction"]  # what a press was asked to keep
+CELL_COLUMNS = [*SETTING_COLUMNS, "press", "press_options", *SIZE_COLUMNS, "bits"]
 COST_COLUMNS = ["first_token_seconds", "seconds_per_token", "peak_memory_bytes"]
 
 _SAMPLE_COLUMNS = ["task", "sample_id", "question", "references", "details"]
@@ -34,6 +35,9 @@ _ROW_TYPES = {
     "evicts_while_decoding": pa.bool_(),
     "generated_tokens": pa.float64(),
     "stop_reason": pa.large_string(),
+    "measured_byte_fraction": pa.float64(),
+    "found_budget": pa.float64(),
+    "found_ratio": pa.float64(),
 }
 _COLUMNS = [
     *CELL_COLUMNS,
@@ -46,7 +50,7 @@ _OF_A_CELL = [*CELL_COLUMNS, "seed", "query_aware", "cell_id", "config"]
 _NULLABLE = {pa.bool_(): pd.BooleanDtype()}
 # Types that can hold a missing value, whether no row has the field or only some do.
 _DTYPES: dict[str, Any] = {
-    **dict.fromkeys(["ratio", "budget", "bits"], float),
+    **dict.fromkeys([*SIZE_COLUMNS, "bits"], float),
     "evicts_while_decoding": "boolean",
     "stop_reason": "string",
 }
@@ -58,6 +62,14 @@ def load_results(path: str | os.PathLike[str]) -> pd.DataFrame:
     The columns are listed in docs/results.md. A sweep that is still running can be loaded.
     """
     return as_frame(read_folder(Path(path).expanduser()))
+
+
+def with_byte_columns(results: pd.DataFrame) -> pd.DataFrame:
+    """A frame that was saved from an earlier release's results lacks these."""
+    if not isinstance(results, pd.DataFrame):
+        raise TypeError(f"Give the DataFrame of kvcomp.load_results; got {type(results).__name__}.")
+    missing = [x for x in ("byte_fraction", "measured_byte_fraction") if x not in results]
+    return results.assign(**dict.fromkeys(missing, math.nan)) if missing else results
 
 
 def read_folder(folder: Path) -> store.Stored:
@@ -138,7 +150,7 @@ def _describe(cells: dict[str, store.Record]) -> dict[str, dict[str, Any]]:
         key: {
             **{name: cell[name] for name in ("model", "benchmark", "press", "ratio", "budget")},
             **{name: cell["config"][name] for name in ("seed", "query_aware")},
-            "bits": cell.get("bits"),
+            **{name: cell.get(name) for name in ("byte_fraction", "bits")},
             "setting": settings[cell["setting"]],
             "press_options": options[key],
             "cell_id": key,
@@ -155,8 +167,8 @@ def _without_press(config: dict[str, Any]) -> dict[str, Any]:
 def _place(cell: dict[str, Any]) -> tuple[Any, ...]:
     setting = cell["model"], cell["benchmark"], _natural(cell["setting"])
     press = cell["press"] != BASELINE, cell["press"], _natural(cell["press_options"])
-    size = cell["ratio"] or 0, -(cell["budget"] or 0), -(cell["bits"] or math.inf)
-    return *setting, *press, *size, cell["cell_id"]
+    size = -(cell["byte_fraction"] or math.inf), cell["ratio"] or 0, -(cell["budget"] or 0)
+    return *setting, *press, *size, -(cell["bits"] or math.inf), cell["cell_id"]
 
 
 def _natural(text: str) -> list[Any]:

@@ -3,9 +3,14 @@
 import pandas as pd
 
 from kvcomp.evaluation.results.labels import BASELINE
-from kvcomp.evaluation.results.load import CELL_COLUMNS, SETTING_COLUMNS
+from kvcomp.evaluation.results.load import (
+    CELL_COLUMNS,
+    SETTING_COLUMNS,
+    SIZE_COLUMNS,
+    with_byte_columns,
+)
 
-REQUESTED_SIZE = ["ratio", "budget", "bits"]
+REQUESTED_SIZE = [*SIZE_COLUMNS, "bits"]
 _SAME_SIZE = 1.1  # rounding, protected tokens and bookkeeping stay below this
 
 
@@ -23,6 +28,7 @@ def with_compared_sizes(results: pd.DataFrame) -> pd.DataFrame:
     - `cache_fraction`: the first as a share of the second.
     - `measured_ratio`: the share removed, of the peak's bytes or else of the context's entries.
     """
+    results = with_byte_columns(results)
     # A frame that was saved from older results may lack these columns.
     sizes = results.reindex(columns=["evicts_while_decoding", "peak_cache_bytes", "kept_fraction"])
     evicts = sizes["evicts_while_decoding"].astype("boolean").fillna(False).astype(bool)
@@ -50,10 +56,11 @@ def size_classes(cells: pd.DataFrame) -> pd.Series:
     """For each cell, 0 if it is among the smallest that asked for its size, then 1, and so on.
 
     A class holds the cells with up to 10% more bytes than its smallest. A press may free less than
-    it was asked to: one that evicts while decoding frees nothing in a short answer.
+    it was asked to: one that evicts while decoding frees nothing in a short answer. No cell
+    holds more than its byte fraction, so those that have one are all in class 0.
     """
-    classes = pd.Series(0, index=cells.index)
-    for _, peers in cells.groupby([*SETTING_COLUMNS, *REQUESTED_SIZE], dropna=False):
+    classes, others = pd.Series(0, index=cells.index), cells[cells["byte_fraction"].isna()]
+    for _, peers in others.groupby([*SETTING_COLUMNS, *REQUESTED_SIZE], dropna=False):
         has_baseline = peers["cache_fraction"].notna().all()
         sizes = peers["cache_fraction" if has_baseline else "compared_bytes"].sort_values()
         number, smallest = 0, sizes.iloc[0]

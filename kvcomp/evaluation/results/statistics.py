@@ -10,7 +10,12 @@ import numpy as np
 import pandas as pd
 
 from kvcomp.evaluation.results.labels import BASELINE, QUANTIZED
-from kvcomp.evaluation.results.load import CELL_COLUMNS, SETTING_COLUMNS
+from kvcomp.evaluation.results.load import (
+    CELL_COLUMNS,
+    SETTING_COLUMNS,
+    SIZE_COLUMNS,
+    with_byte_columns,
+)
 
 _RESAMPLES = 2000
 _AT_ONCE = 250  # resamples; bounds the memory
@@ -43,8 +48,8 @@ def compare(
 ) -> pd.DataFrame:
     """Each cell's `difference` from the press `against`, on the questions that both answered.
 
-    Cells are paired at the same ratio or budget, whatever their bits. A press with neither, like
-    the baseline, is paired with every cell.
+    Cells are paired at the same ratio, budget or byte fraction, whatever their bits. A press with
+    none of these, like the baseline, is paired with every cell.
     """
     rows, extra = _prepared(results, metric, by, confidence)
     if against not in set(results["press"]):
@@ -53,9 +58,9 @@ def compare(
     keys = [*SETTING_COLUMNS, "sample_id"]
     theirs = rows.loc[rows["press"] == against, [*keys, *_PRESS, "_value"]]
     pairs = rows.merge(theirs, on=keys, suffixes=("", "_against"))
-    sizeless = _same(pairs, ["ratio", "budget"]) | (against in (BASELINE, QUANTIZED))
+    sizeless = _same(pairs, SIZE_COLUMNS) | (against in (BASELINE, QUANTIZED))
     for side in ("", "_against"):
-        sizeless |= pairs[[f"ratio{side}", f"budget{side}"]].isna().all(axis="columns")
+        sizeless |= pairs[[name + side for name in SIZE_COLUMNS]].isna().all(axis="columns")
     pairs = pairs[sizeless & ~_same(pairs, _PRESS)]
     pairs = pairs.assign(_value=pairs["_value"] - pairs["_value_against"])
     other = [f"{name}_against" for name in _PRESS]
@@ -63,8 +68,6 @@ def compare(
 
 
 def check_columns(results: pd.DataFrame, *names: str) -> None:
-    if not isinstance(results, pd.DataFrame):
-        raise TypeError(f"Give the DataFrame of kvcomp.load_results; got {type(results).__name__}.")
     for name in names:
         if name not in results:
             columns = ", ".join(map(str, results.columns))
@@ -75,6 +78,7 @@ def _prepared(
     results: pd.DataFrame, metric: str, by: str | Sequence[str], confidence: float
 ) -> tuple[pd.DataFrame, list[str]]:
     """The rows that have the metric, copied to `_value`, and the columns to split on."""
+    results = with_byte_columns(results)
     extra = [x for x in ([by] if isinstance(by, str) else by) if x not in CELL_COLUMNS]
     check_columns(results, metric, *extra, *CELL_COLUMNS, "task", "sample_id", "context_id")
     if not pd.api.types.is_numeric_dtype(results[metric]):
@@ -102,7 +106,7 @@ def _estimates(rows: pd.DataFrame, keys: list[str], name: str, confidence: float
         [*key, _mean(np.ones((1, len(total))), total)[0], *interval, questions, len(total)]
         for (key, questions, total), interval in zip(totals, intervals, strict=True)
     ]
-    floats = dict.fromkeys(["ratio", "budget", "bits", name, "low", "high"], float)
+    floats = dict.fromkeys([*SIZE_COLUMNS, "bits", name, "low", "high"], float)
     return pd.DataFrame(found, columns=[*keys, name, *_ESTIMATE]).astype(floats)
 
 

@@ -3,11 +3,11 @@
 import pandas as pd
 
 from kvcomp.evaluation.results.labels import BASELINE
-from kvcomp.evaluation.results.load import CELL_COLUMNS
+from kvcomp.evaluation.results.load import CELL_COLUMNS, with_byte_columns
 from kvcomp.evaluation.results.sizes import with_compared_sizes
 from kvcomp.evaluation.results.statistics import compare, summarize
 
-_SIZES = ["kept_fraction", "cache_bytes", "cache_fraction"]
+_SIZES = ["kept_fraction", "cache_bytes", "cache_fraction", "measured_byte_fraction"]
 _TIMES = ["first_token_seconds", "seconds_per_token"]
 _ANSWER_SIZES = ["peak_cache_bytes", "mean_cache_bytes", "compared_bytes", "measured_ratio"]
 _LENGTHS = ["generated_tokens", "cut_off_fraction"]
@@ -17,6 +17,7 @@ _MAXIMA = ["peak_memory_bytes", "at_peak"]
 
 def summary(results: pd.DataFrame) -> pd.DataFrame:
     """A row per cell: its score, difference from the baseline, fidelity, size, cost and length."""
+    results = with_byte_columns(results)
     cells = results.groupby(CELL_COLUMNS, dropna=False, sort=False)
     table = cells.size().rename("questions").reset_index()
     parts = [_renamed(summarize(results), "mean", "score")]

@@ -1,11 +1,12 @@
 """A `summary` as people read it: in a terminal, in Markdown and in LaTeX."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pandas as pd
 
+from kvcomp.evaluation.results.labels import fraction_text
 from kvcomp.evaluation.results.load import SETTING_COLUMNS
 
 TEXT_COLUMNS = ("press", "options")  # users' text, which is escaped and set flush left
@@ -26,16 +27,23 @@ def blocks(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
     """Each setting's name, and its cells as text. Empty columns are left out.
 
     With bit widths the ratio no longer tells the size, so cells of equal bytes are put together.
+    With byte fractions, all cells show their share of a 16-bit cache, and not of the baseline's.
     If any cell is measured at its peak, a column says of each cell when it was measured.
     """
     for setting, cells in table.groupby(SETTING_COLUMNS, sort=False):
         has_bits, has_peaks = cells["bits"].notna().any(), cells["at_peak"].any()
-        if has_bits and "rank" not in cells:
+        has_targets = cells["byte_fraction"].notna().any()
+        if has_targets and "rank" not in cells:
+            shares = cells["byte_fraction"].fillna(cells["measured_byte_fraction"])
+            cells = cells.loc[shares.sort_values(ascending=False, kind="stable").index]
+        elif has_bits and "rank" not in cells:
             cells = cells.sort_values("cache_fraction", ascending=False, kind="stable")
         shown = pd.DataFrame(map(_shown, cells.to_dict("records")))
         if not has_peaks:
             shown = shown.drop(columns="cache measured")
-        if not (has_bits or has_peaks):  # `kept %` says the same
+        if not has_targets:
+            shown = shown.drop(columns="measured")
+        if not (has_peaks or (has_bits and not has_targets)):  # another column says the same
             shown = shown.drop(columns="cache %")
         yield "  ".join(setting).strip(), shown.loc[:, (shown != "").any()]
 
@@ -79,6 +87,10 @@ def as_latex(table: pd.DataFrame) -> str:
     return "\n".join(lines)
 
 
+def _measured_text(share: float) -> str:
+    return f"1/{1 / share:.1f}" if 0 < share <= 0.5 else f"{share:.2f}"
+
+
 def _shown(cell: dict[Any, Any]) -> dict[str, str]:
     def number(name: str, spec: str, scale: float = 1) -> str:
         return "" if pd.isna(cell.get(name)) else format(cell[name] * scale, spec)
@@ -87,6 +99,9 @@ def _shown(cell: dict[Any, Any]) -> dict[str, str]:
         mean, low, high = (number(name + end, spec, 100) for end in ("", "_low", "_high"))
         return f"{mean} [{low}, {high}]" if low else mean
 
+    def share(name: str, as_text: Callable[[float], str]) -> str:
+        return "" if pd.isna(cell[name]) else as_text(cell[name])
+
     return {
         "group": number("group", ".0f"),
         "rank": number("rank", ".0f"),
@@ -94,6 +109,8 @@ def _shown(cell: dict[Any, Any]) -> dict[str, str]:
         "options": cell["press_options"],
         "ratio": number("ratio", "g"),
         "budget": number("budget", ".0f"),
+        "byte fraction": share("byte_fraction", fraction_text),
+        "measured": share("measured_byte_fraction", _measured_text),
         "bits": number("bits", ".0f"),
         "questions": number("questions", "d"),
         "score % [95%]": interval("score", ".1f"),

@@ -13,10 +13,12 @@ from kvcomp.engine.request import Answer, Request
 from kvcomp.engine.sampling import Decoding
 from kvcomp.errors import Failure
 from kvcomp.evaluation.benchmark import Sample
+from kvcomp.evaluation.sweep.byte_axis.probe import Prober
+from kvcomp.evaluation.sweep.byte_axis.sizing import Sizing
 from kvcomp.evaluation.sweep.fidelity import fidelity
 from kvcomp.evaluation.sweep.final_answer import ReplyReader
 from kvcomp.evaluation.sweep.identity import digest
-from kvcomp.evaluation.sweep.plan import Setting
+from kvcomp.evaluation.sweep.plan import PressSpec, Setting
 from kvcomp.evaluation.sweep.prompts import SamplePrompts
 from kvcomp.evaluation.sweep.work import BASELINE, Result, Work
 from kvcomp.integrations.pipeline.pipeline import KVPressPipeline
@@ -40,6 +42,7 @@ class _Question:
     tokens: Tokens
     prompt_end: str  # the template's text and the answer prefix, which a reply goes on from
     contexts: dict[int, PlannedContext]  # by press
+    sizings: dict[int, Sizing]  # of the context that the press compressed, before any later turn
     results: dict[int, Result] = field(default_factory=dict)  # of the cells that have answered
     fidelities: dict[int, dict[str, float] | Failure] = field(default_factory=dict)
     baseline_logits: Tensor | None = None
@@ -50,26 +53,28 @@ class Answerer:
         self,
         pipe: KVPressPipeline,
         presses: Sequence[Press | None],
-        bits: Sequence[int | None],
+        specs: Sequence[PressSpec],
         setting: Setting,
     ) -> None:
-        self._presses, self._bits, self._setting = presses, bits, setting
+        self._presses, self._specs, self._setting = presses, specs, setting
         self._parts, self._encoder = ModelParts.of(pipe.model), TextEncoder(pipe.tokenizer)
         self._processor, self._reader = pipe.processor, ReplyReader(pipe.tokenizer)
         self._unfinished = 0  # replies that ended in their reasoning
         self._marked = 0  # replies with special tokens that are no known marks of reasoning
         self._decodings: dict[str, Decoding] = {}
         self._refused: list[Result] = []  # what failed before it could become a request
+        self._fallen_short: set[int] = set()  # cells that left much of their bytes unused
+        self._engine = Engine(
+            self._parts, setting.model["backend"], keep_going=True, cuda_graphs=setting.cuda_graphs
+        )
+        self._prober = Prober(self._engine, self._prompts, presses, specs)
 
     def run(self, pending: Iterable[Sequence[Work]]) -> Iterator[Result]:
         """`pending` has the questions of each context. Results come as they end, in any order."""
         setting, gigabytes = self._setting, self._setting.memory_limit_gb
-        engine = Engine(
-            self._parts, setting.model["backend"], keep_going=True, cuda_graphs=setting.cuda_graphs
-        )
         requests = (request for work in pending for request in self._requests(work))
         limit = None if gigabytes is None else int(gigabytes * 1e9)
-        answers = engine.generate(requests, setting.batch_size, limit)
+        answers = self._engine.generate(requests, setting.batch_size, limit)
         for request, answer in answers:
             yield from self._take_refused()
             question, press = request.tag
@@ -92,6 +97,11 @@ class Answerer:
                 f"{self._marked} replies hold special tokens within their text: see the column "
                 "`reply`. If those set off reasoning, it has been graded as part of the answer."
             )
+        for press in sorted(self._fallen_short):
+            log.warning(
+                f"{self._specs[press]} left over a tenth of its bytes unused on some contexts: see "
+                "the column `measured_byte_fraction`."
+            )
 
     def _take_refused(self) -> list[Result]:
         refused, self._refused = self._refused, []
@@ -102,24 +112,25 @@ class Answerer:
     def _requests(self, work: Sequence[Work]) -> Iterator[Request]:
         """The questions of one context. Earlier turns come first, as later ones go on from them."""
         first, needed = work[0].sample, sorted({x for item in work for x in item.needed})
-        prompts = SamplePrompts(self._parts, self._encoder, self._processor, first, self._setting)
+        prompts = self._prompts(first)
         said: list[tuple[str, str]] | None = None
         contexts: dict[int, PlannedContext] = {}
+        sizings: dict[int, Sizing] = {}
         for item in sorted(work, key=lambda item: len(item.sample.history)):
             history = list(item.sample.history)
             try:
                 if said is None or history[: len(said)] != said:
-                    contexts, said = {x: self._planned(prompts, x) for x in needed}, []
+                    (contexts, sizings), said = self._planned(prompts, needed), []
                 for question, reply in history[len(said) :]:
                     turn = prompts.turn(question, reply, is_first=not said)
                     contexts = {
-                        press: replace(past, prompt=turn, past=past, chunk_size=None)
+                        press: replace(past, prompt=turn, past=past, chunk_size=None, review=None)
                         for press, past in contexts.items()
                     }
                     said.append((question, reply))
                 tokens, decoding = prompts.question(item.sample), self._decoding(item.sample)
                 prompts.check_length(item.sample, contexts[needed[0]].length, tokens)
-                asked = _Question(item, tokens, prompts.end(item.sample), contexts)
+                asked = _Question(item, tokens, prompts.end(item.sample), contexts, sizings)
             except Exception as error:
                 self._refused += [
                     Result(item.sample, x, None, Failure.of(error)) for x in item.presses
@@ -132,15 +143,31 @@ class Answerer:
                 elif press in item.presses:
                     self._refused.append(Result(item.sample, press, None, refusal))
 
-    def _planned(self, prompts: SamplePrompts, press: int) -> PlannedContext:
-        return PlannedContext(
-            prompts.context,
-            self._presses[press],
-            self._bits[press],
-            self._setting.prefill_chunk_size,
-            prompts.template,
-            self._seed(prompts.text),
-        )
+    def _prompts(self, first: Sample) -> SamplePrompts:
+        return SamplePrompts(self._parts, self._encoder, self._processor, first, self._setting)
+
+    def _planned(
+        self, prompts: SamplePrompts, needed: Sequence[int]
+    ) -> tuple[dict[int, PlannedContext], dict[int, Sizing]]:
+        """A context whose byte fraction is known to be out of reach has failed already."""
+        tokens, contexts = len(prompts.context.tokens), {}
+        sizings = {x: Sizing(self._specs[x], tokens, self._presses[x]) for x in needed}
+        sized = [x for x in needed if self._specs[x].size_options and not self._refusal(x)]
+        models = self._prober.models(sized, tokens)
+        failures = {press: sizings[press].find_size(model) for press, model in models.items()}
+        for press, sizing in sizings.items():
+            contexts[press] = PlannedContext(
+                prompts.context,
+                sizing.press,
+                sizing.spec.bits,
+                self._setting.prefill_chunk_size,
+                prompts.template,
+                self._seed(prompts.text),
+                in_16_bits=sizing.spec.in_16_bits,
+                review=sizing.review,
+            )
+            contexts[press].outcome = failures.get(press)
+        return contexts, sizings
 
     def _refusal(self, number: int) -> Failure | None:
         """Why a press cannot run in this setting, if it cannot."""
@@ -175,7 +202,10 @@ class Answerer:
         if press in work.presses and isinstance(answer, Failure):
             results = [Result(work.sample, press, None, answer)]
         elif press in work.presses and isinstance(answer, Answer):
-            question.results[press] = Result(work.sample, press, self._columns(question, answer))
+            columns = self._columns(question, answer) | question.sizings[press].columns()
+            if question.sizings[press].falls_short:
+                self._fallen_short.add(press)
+            question.results[press] = Result(work.sample, press, columns)
             results = [question.results[press], *_with_fidelity(question, press)]
         if work.fidelity and press == BASELINE:
             if isinstance(answer, Failure):

@@ -17,7 +17,8 @@ from omegaconf.errors import MissingMandatoryValue
 from kvcomp.evaluation.results.labels import BASELINE, QUANTIZED, flatten
 from kvcomp.evaluation.sweep import grid, overrides, validation
 from kvcomp.evaluation.sweep.build import importing_from
-from kvcomp.evaluation.sweep.default_budget import follow_budget
+from kvcomp.evaluation.sweep.byte_axis.specs import of_own_size, with_byte_fraction
+from kvcomp.evaluation.sweep.default_budget import follow_axis
 from kvcomp.evaluation.sweep.errors import (
     SweepError,
     explain,
@@ -36,7 +37,7 @@ _BASELINE = PressSpec(BASELINE, {}, {}, 0.0, None)
 # Unlikely values, to find the options of a press that follow these keys.
 _PROBES = {"ratio": 0.1234567, "budget": 7654321, "seed": 1234567}
 _ARGUMENTS = {"ratio": "compression_ratio", "budget": "budget"}
-_SIZES = (*_ARGUMENTS, "bits")
+_SIZES = (*_ARGUMENTS, "byte_fraction", "bits")
 
 
 def plan_jobs(
@@ -52,7 +53,8 @@ def plan_jobs(
     """
     paths = [os.getcwd(), *(x.path for x in loader.get_sources() if x.scheme() == "file")]
     jobs: list[Job] = []
-    own_size: dict[str, None] = {}  # the names of presses that do not follow `ratio`, in order
+    # The names of the presses that do not follow each axis, in order.
+    own_size: dict[str, dict[str, None]] = {"ratio": {}, "byte_fraction": {}}
     for config, used in _cells(loader, master, words):
         if config.out != master.out:
             raise SweepError(
@@ -66,15 +68,19 @@ def plan_jobs(
             if all(other.setting.benchmark != setting.benchmark for other in jobs):
                 check_benchmark(job)
             jobs.append(job)
-        if config.budget is not None:
-            with importing_from(paths):
-                follow_budget(config.get("press"), [_key(word) for word in used])
-        if (press := _press(config, used)) not in job.presses:
+        with importing_from(paths):
+            for axis in ("budget", "byte_fraction"):
+                if config[axis] is not None:
+                    follow_axis(axis, config.get("press"), [_key(word) for word in used])
+            press = _press(config, used)
+        if press not in job.presses:
             job.presses.append(press)
-        if press.config and config.budget is None and press.ratio != config.ratio:
-            own_size[press.name] = None
-    if own_size and "ratio" in map(_key, words):
-        log.warning(f"`ratio` does not reach {', '.join(own_size)}: each has a size of its own.")
+        axis = "ratio" if config.byte_fraction is None else "byte_fraction"
+        if press.config and config.budget is None and getattr(press, axis) != config[axis]:
+            own_size[axis][press.name] = None
+    for axis, names in own_size.items():
+        if names and (axis == "byte_fraction" or axis in map(_key, words)):
+            log.warning(f"`{axis}` does not reach {', '.join(names)}: each has a size of its own.")
     models = [job.setting.model for job in jobs]
     jobs.sort(key=lambda job: models.index(job.setting.model))
     return [replace(job, shard=shard) for job in jobs for shard in range(job.setting.shards)]
@@ -86,7 +92,7 @@ def _cells(
     """Each cell's config, and the overrides that it took.
 
     An option applies to the swept presses or benchmarks that have it, and one of them must.
-    Composing is slow, so it is done once for all ratios, budgets and bit widths.
+    Composing is slow, so it is done once for all sizes and bit widths.
     """
     sizes: dict[tuple[str, ...], list[list[str]]] = defaultdict(list)
     for cell in grid.expand(words, loader):
@@ -133,9 +139,11 @@ def _compose(
 def _sized(config: DictConfig, values: dict[str, Any]) -> DictConfig:
     config = copy.deepcopy(config)
     config.update(values)
-    validation.check_size(config.ratio, config.budget, config.bits)
+    byte_fraction = config.get("byte_fraction")  # a copy of an earlier root config lacks the key
+    validation.check_size(config.ratio, config.budget, config.bits, byte_fraction)
+    config.byte_fraction = validation.parse_byte_fraction(byte_fraction)
     if config.ratio is None:
-        config.ratio = DEFAULT_RATIO if config.budget is None else 0.0
+        config.ratio = DEFAULT_RATIO if config.budget is None and byte_fraction is None else 0.0
     config.ratio = float(config.ratio)
     return config
 
@@ -146,8 +154,11 @@ def _press(config: DictConfig, used: Sequence[str]) -> PressSpec:
         resolved = _plain(config, "press")
     except MissingMandatoryValue as error:
         raise SweepError(f"In the press {name}, {explain(error)}") from None
+    if not resolved and not config.bits:
+        return _BASELINE
     if not resolved:
-        return replace(_BASELINE, name=QUANTIZED, bits=config.bits) if config.bits else _BASELINE
+        quantized = replace(_BASELINE, name=QUANTIZED, bits=config.bits)
+        return quantized if config.byte_fraction is None else of_own_size(quantized)
     if not isinstance(resolved, dict) or "_target_" not in resolved:
         raise SweepError(f"The press {name} has no _target_, the import path of its class.")
     if name in (BASELINE, QUANTIZED) or "press._target_" in map(_key, used):
@@ -155,9 +166,10 @@ def _press(config: DictConfig, used: Sequence[str]) -> PressSpec:
     leaves = flatten(resolved)
     options = dict(leaves)
     sizes = dict.fromkeys(_ARGUMENTS)
+    following = {"byte_fraction": [x for x in leaves if x.rpartition(".")[2] == "byte_fraction"]}
     for key, probe in _PROBES.items():
         probed = flatten(_press_with(config, key, probe))
-        bound = [leaf for leaf in leaves if probed.get(leaf) != leaves[leaf]]
+        bound = following[key] = [leaf for leaf in leaves if probed.get(leaf) != leaves[leaf]]
         named = [leaf for leaf in leaves if leaf.rpartition(".")[2] == _ARGUMENTS.get(key)]
         if bound:
             sizes[key] = config[key]
@@ -169,7 +181,8 @@ def _press(config: DictConfig, used: Sequence[str]) -> PressSpec:
     if config.budget is not None and sizes["budget"] != config.budget:
         log.warning(f"budget={config.budget} does not reach {name}, which has a size of its own.")
     ratio = None if sizes["budget"] and not sizes["ratio"] else sizes["ratio"]
-    return PressSpec(name, resolved, options, ratio, sizes["budget"], config.bits)
+    spec = PressSpec(name, resolved, options, ratio, sizes["budget"], config.bits)
+    return with_byte_fraction(spec, config.byte_fraction, following)
 
 
 def _press_with(config: DictConfig, key: str, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Letting `budget=` reach a press that cannot be without one, such as a decoding press."""
+"""Letting `budget=` or `byte_fraction=` reach a press that has one by default."""
 
 import inspect
 import logging
@@ -10,25 +10,27 @@ from omegaconf import DictConfig, OmegaConf
 
 log = logging.getLogger(__name__)
 
-_ARGUMENTS = ("budget", "target_size")
+_ARGUMENTS = {"budget": ("budget", "target_size"), "byte_fraction": ("byte_fraction",)}
 
 
-def follow_budget(node: Any, given_keys: Sequence[str], path: str = "press") -> None:
-    """Bind to the sweep's budget each budget in a press's config that is still at its default."""
+def follow_axis(axis: str, node: Any, given_keys: Sequence[str], path: str = "press") -> None:
+    """Bind to the sweep's axis each such size in a press's config that is still at its default."""
     if not OmegaConf.is_config(node):
         return
     keys: Sequence[Any] = list(node) if isinstance(node, DictConfig) else range(len(node))
     for key in keys:
         if OmegaConf.is_missing(node, key) or OmegaConf.is_interpolation(node, key):
             continue
-        if key not in _ARGUMENTS:
-            follow_budget(node[key], given_keys, f"{path}.{key}")
+        if key not in _ARGUMENTS[axis]:
+            follow_axis(axis, node[key], given_keys, f"{path}.{key}")
         elif f"{path}.{key}" not in given_keys and _is_default(node, key):
-            node[key] = "${budget}"
+            node[key] = f"${{{axis}}}"
 
 
 def _is_default(node: DictConfig, key: str) -> bool:
-    if node[key] is None or "_target_" not in node:
+    if node[key] is None:  # no budget at all, but a press's own choice of a byte fraction
+        return key == "byte_fraction"
+    if "_target_" not in node:
         return False
     try:
         parameters = inspect.signature(hydra.utils.get_object(node._target_)).parameters

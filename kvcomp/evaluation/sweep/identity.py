@@ -57,14 +57,18 @@ def describe_cell(setting: dict[str, Any], benchmark: str, press: PressSpec) -> 
     fingerprint = digest([code, list(map(_named_files, named))])
     # Recorded but not keyed: a release that changes no row's code keeps the rows.
     versions = {"kvcomp": version("kvcomp"), **setting["versions"]}
+    keyed: list[Any] = [setting, press.name, press.config, press.bits, fingerprint]
+    if press.in_16_bits:  # so that a cell without the axis has the key that it always had
+        keyed.append({"byte_fraction": press.byte_fraction})
     return {
-        "cell": digest([setting, press.name, press.config, press.bits, fingerprint]),
+        "cell": digest(keyed),
         "setting": digest(setting),
         "model": setting["model"]["name"],
         "benchmark": benchmark,
         "press": press.name,
         "ratio": press.ratio,
         "budget": press.budget,
+        "byte_fraction": press.byte_fraction,
         "bits": press.bits,
         "options": {**press.options, "fingerprint": fingerprint[:8]},
         "config": {**setting, "versions": versions, "press": press.config},

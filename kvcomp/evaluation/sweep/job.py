@@ -69,10 +69,9 @@ def _run(job: Job) -> Outcome:
         f"{setting.model['name']} on {benchmark.name}{shard}: {len(cells)} cells, "
         f"{total - done} answers to compute, {done} stored."
     )
-    bits = [press.bits for press in job.presses]
     presses = cache(lambda: list(map(build_press, job.presses)))
     if pending:
-        answerer = Answerer(model.pipeline(), presses(), bits, setting)
+        answerer = Answerer(model.pipeline(), presses(), job.presses, setting)
         start = time.monotonic()
         with peak_memory(*model.devices()) as peak, _progress("answer", total, done) as bar:
             for result in answerer.run(pending):
@@ -80,11 +79,13 @@ def _run(job: Job) -> Outcome:
         store.close(total - done, time.monotonic() - start, peak.bytes)
     if setting.cost and (untimed := [x for context in contexts for x in store.untimed(context)]):
         log.info(f"Measuring cost: {len(untimed)} runs of one cell on one context.")
-        meter = CostMeter(model.pipeline(), presses(), bits, setting)
+        meter = CostMeter(model.pipeline(), presses(), job.presses, setting)
+        sizes = store.found_sizes(untimed)
         with _progress("run", len(untimed)) as bar:
             for press, sample in untimed:
                 try:
-                    store.add_cost(press, sample, meter.measure(press, sample))
+                    cost = meter.measure(press, sample, sizes.get((press, sample.id)))
+                    store.add_cost(press, sample, cost)
                 except Exception as error:
                     store.add_cost(press, sample, Failure.of(error))
                 bar.update()

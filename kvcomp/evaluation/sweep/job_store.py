@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import torch
 
 from kvcomp.errors import Failure
@@ -13,6 +14,7 @@ from kvcomp.evaluation.benchmark import Sample
 from kvcomp.evaluation.metrics import score_row
 from kvcomp.evaluation.results import store
 from kvcomp.evaluation.sweep import identity
+from kvcomp.evaluation.sweep.byte_axis.resize import FoundSize
 from kvcomp.evaluation.sweep.passage import passage_of
 from kvcomp.evaluation.sweep.plan import Job, Outcome
 from kvcomp.evaluation.sweep.reasons import log_reasons
@@ -78,6 +80,19 @@ class JobStore:
             for press, key in enumerate(keys)
             if (key in self._done.rows or key in self._answered) and key not in self._done.costs
         ]
+
+    def found_sizes(self, rows: Sequence[tuple[int, Sample]]) -> dict[tuple[int, str], FoundSize]:
+        """By press and sample id: the size with which each of these rows met its byte fraction."""
+        sized = ((press, x) for press, x in rows if self._job.presses[press].size_options)
+        if not (wanted := {self._key(press, x): (press, x.id) for press, x in sized}):
+            return {}
+        columns = {"found_budget": pa.float64(), "found_ratio": pa.float64()}
+        stored = store.read(Path(self._job.out), columns, {cell for cell, _ in wanted})
+        return {
+            wanted[key]: FoundSize(int(row["found_budget"]), row["found_ratio"])
+            for row in stored.rows.to_pylist()
+            if (key := (row["cell"], row["digest"])) in wanted
+        }
 
     def add_cost(self, press: int, sample: Sample, cost: store.Record | Failure) -> None:
         if isinstance(cost, Failure):

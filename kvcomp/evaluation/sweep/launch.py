@@ -12,6 +12,7 @@ from omegaconf import DictConfig
 
 from kvcomp.evaluation.results import store
 from kvcomp.evaluation.sweep.build import build_benchmark, build_press, importing_from
+from kvcomp.evaluation.sweep.byte_axis.specs import check_press
 from kvcomp.evaluation.sweep.compose import plan_jobs
 from kvcomp.evaluation.sweep.errors import SweepError
 from kvcomp.evaluation.sweep.overrides import literal
@@ -50,8 +51,10 @@ def _check_benchmark(job: Job) -> None:
 
 def _check_presses(jobs: Sequence[Job]) -> None:
     """Before any job is queued or any model is loaded, and last, as it imports torch."""
-    for press in {str(press.config): press for job in jobs for press in job.presses}.values():
-        build_press(press)
+    specs = {str([x.config, x.in_16_bits]): x for job in jobs for x in job.presses}
+    for spec in specs.values():
+        if (press := build_press(spec)) is not None:
+            check_press(spec, press)
 
 
 def _workers(launcher: DictConfig, jobs: int) -> int:

@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from kvcomp.evaluation.results.labels import fraction_text
+
 
 @dataclass(frozen=True)
 class PressSpec:
@@ -12,13 +14,23 @@ class PressSpec:
 
     name: str
     config: dict[str, Any]
-    options: dict[str, Any]  # the flat config, but for the ratio, the budget and the seed
+    options: dict[str, Any]  # the flat config, but for the size and the seed
     ratio: float | None
     budget: int | None
     bits: int | None = None
+    byte_fraction: float | None = None
+    # The options that kvcomp sets for each context, to meet the byte fraction.
+    size_options: list[str] = field(default_factory=list)
+    in_16_bits: bool = False  # a float32 model's context is stored as one in half precision is
 
     def __str__(self) -> str:
-        sizes = {"ratio": self.ratio, "budget": self.budget, "bits": self.bits}
+        share = self.byte_fraction and fraction_text(self.byte_fraction)
+        sizes = {
+            "ratio": self.ratio,
+            "budget": self.budget,
+            "byte_fraction": share,
+            "bits": self.bits,
+        }
         options = {key: value for key, value in self.options.items() if "_target_" not in key}
         named = {key: value for key, value in sizes.items() if value} | options
         return " ".join([self.name, *(f"{key}={value}" for key, value in named.items())])

@@ -43,7 +43,7 @@ def _facts(cell: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "code": None,  # which early releases did not record
         **flatten(cell["config"]),
-        "name": (cell["press"], cell["ratio"], cell["budget"], cell.get("bits")),
+        "name": [cell.get(x) for x in ("press", "ratio", "budget", "byte_fraction", "bits")],
         "fingerprint": cell["options"].get("fingerprint"),
     }
 

@@ -11,7 +11,8 @@ from kvcomp.evaluation.sweep.errors import SweepError, unknown
 from kvcomp.evaluation.sweep.plan import Setting
 
 # What lies under `press`, `benchmark` and `model` is checked by the code that takes it.
-_READ = ("out", "press", "ratio", "budget", "bits", *(field.name for field in fields(Setting)))
+_SIZES = ("ratio", "budget", "byte_fraction", "bits")
+_READ = ("out", "press", *_SIZES, *(field.name for field in fields(Setting)))
 
 
 def check_all_read(configs: Sequence[DictConfig]) -> None:

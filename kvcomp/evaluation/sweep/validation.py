@@ -1,6 +1,7 @@
 """The root config's values, checked before anything slow is imported."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -26,11 +27,31 @@ _DECODING_KEYS = ("do_sample", "temperature", "num_beams", "max_new_tokens")
 MAX_SHARDS = 1_000
 
 
-def check_size(ratio: Any, budget: Any, bits: Any) -> None:
+def check_size(ratio: Any, budget: Any, bits: Any, byte_fraction: Any) -> None:
     for key, value in {"ratio": ratio, "budget": budget, "bits": bits}.items():
         OPTION_CHECKS[key](value)
     if ratio and budget is not None:
         raise SweepError(f"Give ratio or budget, not both; got {ratio} and {budget}.")
+    for key, value in {"ratio": ratio, "budget": budget}.items():
+        if value is not None and byte_fraction is not None:
+            raise SweepError(
+                f"Give {key} or byte_fraction, not both; got {value} and {byte_fraction}."
+            )
+
+
+def parse_byte_fraction(value: Any) -> float | None:
+    """From a number, or from text such as `1/32`."""
+    if value is None:
+        return None
+    with suppress(ValueError, ZeroDivisionError):
+        above, slash, below = str(value).partition("/")
+        share = float(above) / (float(below) if slash else 1)
+        if 0 < share <= 1:
+            return share
+    raise SweepError(
+        "byte_fraction is the share of a 16-bit cache's bytes that is kept: above 0 and at most 1, "
+        f"such as 1/32 or 0.25; got {value!r}."
+    )
 
 
 def check_setting(setting: Setting) -> None:
@@ -90,6 +111,7 @@ def _unless_null(check: Callable[[Any], object]) -> Callable[[Any], object]:
 # The root options that can be checked one by one.
 OPTION_CHECKS: dict[str, Callable[[Any], object]] = {
     "ratio": _unless_null(partial(check_ratio, "ratio")),
+    "byte_fraction": parse_byte_fraction,
     "bits": _check_bit_width,
     "seed": partial(check_count, "seed"),
     "shards": _check_shards,

@@ -83,6 +83,7 @@ class Options:
     backend: str | None = None
     cuda_graphs: bool = True
     cache: Any = None
+    _in_16_bits: bool = False  # as in `PlannedContext`, for a sweep that times its cells
     generation: dict[str, Any] = field(default_factory=dict)
 
     @classmethod

@@ -140,7 +140,10 @@ class Run:
             pairs = (with_question(item.prompt, question) for question in item.questions)
             prompts = [(prompt, [rest]) for prompt, rest in pairs]
         how = options.press, options.bits, options.prefill_chunk_size, self.builder.template
-        return [(PlannedContext(prompt, *how), questions) for prompt, questions in prompts]
+        return [
+            (PlannedContext(prompt, *how, in_16_bits=options._in_16_bits), questions)
+            for prompt, questions in prompts
+        ]
 
     def _needs_stock_loop(self, item: Item) -> bool:
         reason = self._stock_mode
