@@ -21,7 +21,7 @@ def run_sweep(
     """Run `kvcomp ARGUMENTS out=OUT` in this process, and return all of the folder's results.
 
     `presses` gives names to presses of your own, for `press=` to list. One without a size takes
-    the sweep's `ratio` or `budget`.
+    the sweep's `ratio`, `budget` or `byte_fraction`.
     """
     for word in arguments:
         if not isinstance(word, str):

@@ -64,8 +64,10 @@ def byte_fraction_axis(ax: Axes, shares: Collection[float]) -> None:
     ax.xaxis.set_major_locator(LogLocator(base=2, numticks=16))
     ax.xaxis.set_minor_locator(NullLocator())
     ax.xaxis.set_major_formatter(FuncFormatter(lambda share, _: fraction_text(share)))
-    low, high = math.floor(math.log2(min(shares)) + 0.1), math.ceil(math.log2(max(shares)) - 0.1)
-    ax.set(xlabel="Share of a 16-bit cache's bytes (measured)", xlim=(2**low / 1.2, 2**high * 1.2))
+    ax.set(
+        xlabel="Share of a 16-bit cache's bytes (measured)",
+        xlim=(min(shares) / 1.5, max(shares) * 1.5),
+    )
 
 
 def finish(ax: Axes, legend: Mapping[str, Artist] | None = None, grid: Any = "both") -> Axes:

@@ -151,9 +151,9 @@ class Answerer:
     ) -> tuple[dict[int, PlannedContext], dict[int, Sizing]]:
         """A context whose byte fraction is known to be out of reach has failed already."""
         tokens, contexts = len(prompts.context.tokens), {}
-        sizings = {x: Sizing(self._specs[x], tokens, self._presses[x]) for x in needed}
         sized = [x for x in needed if self._specs[x].size_options and not self._refusal(x)]
         models = self._prober.models(sized, tokens)
+        sizings = {x: Sizing(self._specs[x], tokens, self._prober.presses[x]) for x in needed}
         failures = {press: sizings[press].find_size(model) for press, model in models.items()}
         for press, sizing in sizings.items():
             contexts[press] = PlannedContext(

@@ -60,3 +60,15 @@ class HungryPress(kvcomp.ScorerPress):
     def score(self, layer):
         torch.empty(self.megabytes * 10**6, dtype=torch.uint8, device=layer.keys.device)
         return layer.positions.float()
+
+
+@dataclass
+class SelfSizedPress(kvcomp.Press):
+    """Keeps the newest tokens: `spends` times its byte fraction of them."""
+
+    byte_fraction: float | None = 1 / 4
+    spends: float = 0.8
+
+    def compress(self, layer):
+        count = int(layer.length * self.spends * (self.byte_fraction or 1 / 4))
+        return layer.keep(layer.positions >= layer.seen - count)

@@ -31,7 +31,9 @@ class Prober:
         specs: Sequence[PressSpec],
     ) -> None:
         self._engine, self._prompts_of = engine, prompts_of
-        self._presses, self._specs = presses, specs
+        self._specs = specs
+        # One that has been probed takes its original's place, with whatever it loaded on first use.
+        self.presses = list(presses)
         self._window = engine.runtime.parts.window
         self._models: dict[tuple[int, str], ByteModel | Failure] = {}
 
@@ -51,12 +53,16 @@ class Prober:
         large = len(prompts.context.tokens) - _TOKENS // 2
         small = max(1, min(large, self._window or large) // 2)
         pairs = [[self._planned(cell, prompts, x) for x in (small, large)] for cell in cells]
+        for cell, (plan, _) in zip(cells, pairs, strict=True):
+            for twin, spec in enumerate(self._specs):
+                if spec.size_options and spec.config == self._specs[cell].config:
+                    self.presses[twin] = plan.press
         requests = [Request(plan) for pair in pairs for plan in pair]
         answers = {request.context: x for request, x in self._engine.generate(requests)}
         return [_model(answers[first], answers[second], large) for first, second in pairs]
 
     def _planned(self, cell: int, prompts: SamplePrompts, budget: int) -> PlannedContext:
-        press, spec, prompt = self._presses[cell], self._specs[cell], prompts.context
+        press, spec, prompt = self.presses[cell], self._specs[cell], prompts.context
         assert press is not None
         press = resized(press, spec.size_options, FoundSize.of(budget, len(prompt.tokens)))
         return PlannedContext(

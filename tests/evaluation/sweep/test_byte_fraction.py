@@ -1,0 +1,232 @@
+"""The axis `byte_fraction`, against the bytes of saved contexts and of stock caches."""
+
+import re
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import kvcomp
+import presses
+from kvcomp.cache import segment
+from kvcomp.engine.scheduler import Scheduler
+from kvcomp.evaluation.sweep import cost, launch
+from kvcomp.evaluation.sweep.byte_axis import byte_model
+from kvcomp.evaluation.sweep.model import Model
+from tests.evaluation.command import samples
+from tests.support.tiny import random_ids, tiny_model, tiny_pipeline, tiny_tokenizer
+
+AT_BUDGET = {
+    "kvzip": lambda budget: presses.KVzipPress(budget=budget),
+    "keydiff": lambda budget: presses.KeyDiffPress(budget=budget),
+    "ada_keydiff": lambda budget: presses.AdaKVPress(presses.KeyDiffPress(budget=budget)),
+    "attention_matching": lambda budget: presses.AttentionMatchingPress(budget=budget),
+    "snapkv_then_think": lambda budget: presses.ComposedPress(
+        [presses.SnapKVPress(budget=budget), presses.ThinKPress(0.5)]
+    ),
+}
+CALLS = []
+
+
+@dataclass
+class CountingPress(kvcomp.ScorerPress):
+    """Notes when it loads its weights, and when it scores."""
+
+    _weights: torch.Tensor | None = field(default=None, init=False)
+
+    def prepare(self, model):
+        if self._weights is None:
+            CALLS.append("load")
+            self._weights = torch.ones(16)
+
+    def score(self, layer):
+        CALLS.append(layer.seen)
+        return layer.keys @ self._weights
+
+
+class ClingingPress(presses.KeyDiffPress):
+    """Also keeps the letter z, which the probe's text lacks."""
+
+    def compress(self, layer):
+        z = layer.token_ids == tiny_tokenizer().convert_tokens_to_ids("z")
+        return layer.keep(layer.top(self.rank(layer), self.quota(layer)) | z)
+
+
+def use_contexts(command, *texts, **fields):
+    rows = samples(len(texts), 1, max_new_tokens=2, **fields)
+    command.use([row | {"context": text} for row, text in zip(rows, texts, strict=True)])
+
+
+def text_of(length):
+    return samples(1, 1, length)[0]["context"]
+
+
+def saved_model(folder, family):
+    model = tiny_model(family, "sdpa")
+    model.save_pretrained(folder / family)
+    tiny_tokenizer().save_pretrained(folder / family)
+    return model
+
+
+def sweep(command, *overrides, **presses):
+    arguments = [x for x in command.arguments(*overrides) if not x.startswith("out=")]
+    return kvcomp.run_sweep(*arguments, out=command.folder / "out", presses=presses)
+
+
+def stock_bytes(model, tokens):
+    """Of the keys and values that transformers' own cache holds."""
+    with torch.no_grad():
+        layers = model(random_ids(1, tokens), use_cache=True).past_key_values.layers
+    return sum(x.keys.nbytes + x.values.nbytes for x in layers if hasattr(x, "keys"))
+
+
+def saved_bytes(context, path):
+    """In memory, a segment has an int32 offset for each head and one more, not `lengths`."""
+    context.save(path)
+    kept = {name: x for name, x in load_file(path).items() if name.startswith("kept.")}
+    return sum(
+        4 * len(x) + 4 if name.endswith(".lengths") else x.nbytes for name, x in kept.items()
+    )
+
+
+@pytest.fixture
+def command(command, monkeypatch):
+    """The same without the table, which takes as long as these sweeps."""
+    monkeypatch.setattr(launch, "_sum_up", lambda *_: None)
+    return command
+
+
+@pytest.mark.parametrize(
+    ("family", "names", "lengths"),
+    [
+        ("llama", "attention_matching,snapkv_then_think", (70,)),
+        ("gemma3_text", "kvzip,ada_keydiff", (4, 170)),  # within the window, and beyond it
+        ("qwen3_5_text", "keydiff", (90,)),  # whose recurrent states do not count
+    ],
+)
+def test_a_float32_run_keeps_the_most_that_fits_in_a_bfloat16_run(command, family, names, lengths):
+    model = saved_model(command.folder, family)
+    use_contexts(command, *map(text_of, lengths))
+    results = command(f"model.name={family}", f"press={names}", "byte_fraction=1/4", "bits=null,4")
+    pipe, rows = tiny_pipeline(model.bfloat16()), results[results["press"] != "none"]
+    assert len(rows) == 2 * len(lengths) * len(names.split(","))
+    assert set(rows["byte_fraction"]) == {0.25} and rows[["ratio", "budget"]].isna().all(axis=None)
+    texts = {sample["id"]: sample["context"] for sample in command.samples}
+    whole = {tokens: stock_bytes(model, tokens) for tokens in set(rows["context_tokens"])}
+    for row in rows.fillna({"bits": 0}).itertuples():
+        shares = []
+        for budget in (int(row.found_budget), int(row.found_budget) + 1):
+            how = {"press": AT_BUDGET[row.press](budget), "bits": int(row.bits) or None}
+            stored = saved_bytes(pipe.compress(texts[row.sample_id], **how), command.folder / "x")
+            shares.append(stored / whole[row.context_tokens])
+        assert row.measured_byte_fraction == shares[0] <= 0.25 < shares[1]
+
+
+def test_a_long_context_in_chunks_pays_for_its_wider_positions(command, monkeypatch):
+    """Here they widen beyond 400 tokens, and not beyond 32,768."""
+    for module in (segment, byte_model):
+        monkeypatch.setattr(
+            module, "position_type", lambda x: torch.int32 if x > 400 else torch.int16
+        )
+    use_contexts(command, text_of(500))
+    row = command("press=streaming_llm", "byte_fraction=1/2", "prefill_chunk_size=200").iloc[1]
+    heads = 3 * 2
+    assert 0 <= row["context_tokens"] * heads * 64 / 2 - row["cache_bytes"] < heads * (64 + 4)
+
+
+def test_cells_share_prefills_and_scores_and_the_baseline_stays_exact(command, compressed, pipe):
+    CALLS.clear()
+    use_contexts(command, text_of(60), text_of(97))
+    axes = "press=counting", "byte_fraction=1/4,0.125", "bits=null,8", "fidelity=true"
+    results = sweep(command, *axes, counting=CountingPress())
+    assert [len(own) for _, own in compressed] == [2 * 2, 5, 5], "one probe, and each context once"
+    assert CALLS.count("load") <= 4, "only the probe's presses load"
+    for tokens in results["context_tokens"].unique():
+        assert CALLS.count(tokens) == 3, "once in each layer"
+    baseline = results[results["press"] == "none"]
+    exact = [pipe.compress(sample["context"]).cache_bytes for sample in command.samples]
+    assert baseline["cache_bytes"].tolist() == exact and (baseline["kl_divergence"] == 0).all()
+    assert set(results["byte_fraction"].dropna()) == {1 / 4, 1 / 8}
+
+
+def test_a_conversation_is_sized_before_its_turns_and_timed_as_it_was_sized(command, monkeypatch):
+    use_contexts(command, text_of(90))
+    first = command.samples[0]
+    command.use([first, first | {"id": "later", "history": [(first["question"], "Yes.")]}])
+    axes = "press=keydiff", "byte_fraction=1/8", "query_aware=true"
+    opening, later = command(*axes).query("press == 'keydiff'").itertuples()
+    assert (
+        opening.cache_bytes / (opening.context_tokens * 3 * 2 * 64) == later.measured_byte_fraction
+    )
+    assert 1 / 8 - 1.1 / opening.context_tokens < later.measured_byte_fraction <= 1 / 8
+    turn = later.context_tokens - opening.context_tokens
+    assert later.cache_bytes - opening.cache_bytes == turn * 3 * 2 * (64 + 2) > 0
+
+    timed, review = [], Scheduler._accept
+    monkeypatch.setattr(cost, "peak_tensor_bytes", lambda run: 0)
+    monkeypatch.setattr(
+        Scheduler,
+        "_accept",
+        lambda self, plan, context: (
+            timed.append(context.cache_bytes) or review(self, plan, context)
+        ),
+    )
+    assert command(*axes, "cost=true")["first_token_seconds"].notna().sum() == 2
+    assert timed[-1] == opening.cache_bytes
+
+
+def test_a_context_that_comes_out_too_large_is_compressed_again_or_fails(command, fallbacks):
+    use_contexts(command, "abc " * 25 + "z" * 6, "abc " * 15 + "z" * 40)
+    with pytest.raises(Exception, match="keeps more even at its smallest size") as caught:
+        sweep(command, "press=clinging", "byte_fraction=1/4", clinging=ClingingPress())
+    [share] = command.results().query("press == 'clinging'")["measured_byte_fraction"]
+    assert 0.2 < share <= 0.25 and "compressed again" in fallbacks[0]
+    smallest = float(re.search(r"works there is ([\d.]+\d)", str(caught.value))[1])
+    assert 40 / 106 < smallest < 43 / 106
+
+
+def test_a_target_below_one_entry_names_the_smallest_that_works(command):
+    assert command.run("byte_fraction=1/1000", "limit=1") == 1
+    smallest = float(re.search(r"works there is ([\d.]+\d)", command.stderr)[1])
+    assert command.run(f"byte_fraction={smallest},{0.99 * smallest}", "limit=1") == 1
+    assert command.results()["byte_fraction"].dropna().tolist() == [smallest]
+
+
+def test_a_press_that_sizes_itself_is_one_cell_with_the_axis_or_without(command, compressed):
+    alone = command("press=self_sized", "limit=1")
+    assert alone["byte_fraction"].tolist()[1:] == [0.25]
+    results = command("press=self_sized", "byte_fraction=1/4,1/2", "limit=1")
+    assert [[getattr(x, "byte_fraction", None) for x in own] for _, own in compressed] == [
+        [None, 0.25],
+        [0.5],
+    ]
+    assert set(results["press_options"]) == {""} and results["found_budget"].isna().all()
+    assert command.run("press=self_sized", "press.spends=1.5", "press.byte_fraction=1/3", "limit=1")
+    assert "more than byte_fraction=1/3" in command.stderr
+
+
+def test_a_press_with_no_size_runs_once_in_16_bits_and_apart_from_its_other_runs(command):
+    results = command("press=halving", "byte_fraction=null,1/4,1/8", "limit=1")
+    assert "`byte_fraction` does not reach halving" in command.stderr
+    sizes = results.query("press == 'halving'").set_index("press_options")["cache_bytes"]
+    entries = 3 * 2 * ((results["context_tokens"][0] + 1) // 2)
+    assert sizes.to_dict() == {"": sizes[""], "in_16_bits=true": sizes[""] - 64 * entries}
+    assert results["byte_fraction"].isna().all()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        *((f"byte_fraction=1/8,{x}", "such as 1/32") for x in ("32", "0", "1/0", "nan", "true")),
+        ("byte_fraction=1/8 ratio=0.5", "ratio or byte_fraction, not both"),
+        ("byte_fraction=1/8 budget=64", "budget or byte_fraction, not both"),
+        ("byte_fraction=1/8 press=think", "`ratio` is its key_channel_compression_ratio"),
+        ("byte_fraction=1/8 press=h2o", "h2o evicts while decoding"),
+        ("byte_fraction=1/8 press=rkv", "rkv evicts while decoding"),
+    ],
+)
+def test_bad_input_is_refused_before_the_model_is_read(command, monkeypatch, overrides, message):
+    monkeypatch.setattr(Model, "__init__", lambda *_: pytest.fail("the model was read"))
+    assert command.run(*overrides.split()) == 1
+    assert message in command.stderr

@@ -1,0 +1,3 @@
+_target_: mine.SelfSizedPress
+byte_fraction: ${byte_fraction}
+spends: 0.8
