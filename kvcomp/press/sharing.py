@@ -14,7 +14,7 @@ from kvcomp.press.base import attributes
 from kvcomp.press.entries import Entries
 from kvcomp.press.memo import Memo
 
-_SIZE = ("compression_ratio", "budget")
+_SIZE = ("compression_ratio", "budget", "byte_fraction")
 Result = TypeVar("Result")
 
 
@@ -22,8 +22,9 @@ def shared(method: Callable[[Any, Any], Result]) -> Callable[[Any, Any], Result]
     """Decorate a press's `method(self, view)`, so that a sweep reuses it across ratios.
 
     The result is reused only by presses of the same class and settings, on the same view. Each
-    gets a copy of its own. Nothing is reused of a call that reads `compression_ratio` or `budget`,
-    or that leaves a trace: a note, a change to the view or the press, or a draw from torch.
+    gets a copy of its own. Nothing is reused of a call that reads `compression_ratio`, `budget` or
+    `byte_fraction`, or that leaves a trace: a note, a change to the view or the press, or a draw
+    from torch.
     """
 
     @wraps(method)

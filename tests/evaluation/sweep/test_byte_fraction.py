@@ -45,6 +45,19 @@ class CountingPress(kvcomp.ScorerPress):
         return layer.keys @ self._weights
 
 
+@dataclass
+class CountingSelfSizedPress(kvcomp.Press):
+    byte_fraction: float | None = 1 / 32
+
+    @kvcomp.shared
+    def ranks(self, layer):
+        CALLS.append(layer.seen)
+        return layer.rank(layer.positions)
+
+    def compress(self, layer):
+        return layer.keep_top(self.ranks(layer), int(0.9 * self.byte_fraction * layer.length))
+
+
 class ClingingPress(presses.KeyDiffPress):
     """Also keeps the letter z, which the probe's text lacks."""
 
@@ -138,12 +151,12 @@ def test_a_long_context_in_chunks_pays_for_its_wider_positions(command, monkeypa
 def test_cells_share_prefills_and_scores_and_the_baseline_stays_exact(command, compressed, pipe):
     CALLS.clear()
     use_contexts(command, text_of(60), text_of(97))
-    axes = "press=counting", "byte_fraction=1/4,0.125", "bits=null,8", "fidelity=true"
-    results = sweep(command, *axes, counting=CountingPress())
-    assert [len(own) for _, own in compressed] == [2 * 2, 5, 5], "one probe, and each context once"
+    axes = "press=counting,own", "byte_fraction=1/4,0.125", "bits=null,8", "fidelity=true"
+    results = sweep(command, *axes, counting=CountingPress(), own=CountingSelfSizedPress())
+    assert [len(own) for _, own in compressed] == [2 * 2, 9, 9], "one probe, and each context once"
     assert CALLS.count("load") <= 4, "only the probe's presses load"
     for tokens in results["context_tokens"].unique():
-        assert CALLS.count(tokens) == 3, "once in each layer"
+        assert CALLS.count(tokens) == 2 * 3, "once for each press and layer"
     baseline = results[results["press"] == "none"]
     exact = [pipe.compress(sample["context"]).cache_bytes for sample in command.samples]
     assert baseline["cache_bytes"].tolist() == exact and (baseline["kl_divergence"] == 0).all()
