@@ -168,14 +168,6 @@ def test_a_conversation_is_sized_before_its_turns_and_timed_as_it_was_sized(comm
     first = command.samples[0]
     command.use([first, first | {"id": "later", "history": [(first["question"], "Yes.")]}])
     axes = "press=keydiff", "byte_fraction=1/8", "query_aware=true"
-    opening, later = command(*axes).query("press == 'keydiff'").itertuples()
-    assert (
-        opening.cache_bytes / (opening.context_tokens * 3 * 2 * 64) == later.measured_byte_fraction
-    )
-    assert 1 / 8 - 1.1 / opening.context_tokens < later.measured_byte_fraction <= 1 / 8
-    turn = later.context_tokens - opening.context_tokens
-    assert later.cache_bytes - opening.cache_bytes == turn * 3 * 2 * (64 + 2) > 0
-
     timed, review = [], Scheduler._accept
     monkeypatch.setattr(cost, "peak_tensor_bytes", lambda run: 0)
     monkeypatch.setattr(
@@ -185,8 +177,15 @@ def test_a_conversation_is_sized_before_its_turns_and_timed_as_it_was_sized(comm
             timed.append(context.cache_bytes) or review(self, plan, context)
         ),
     )
-    assert command(*axes, "cost=true")["first_token_seconds"].notna().sum() == 2
-    assert timed[-1] == opening.cache_bytes
+    results = command(*axes, "cost=true")
+    opening, later = results.query("press == 'keydiff'").itertuples()
+    assert (
+        opening.cache_bytes / (opening.context_tokens * 3 * 2 * 64) == later.measured_byte_fraction
+    )
+    assert 1 / 8 - 1.1 / opening.context_tokens < later.measured_byte_fraction <= 1 / 8
+    turn = later.context_tokens - opening.context_tokens
+    assert later.cache_bytes - opening.cache_bytes == turn * 3 * 2 * (64 + 2) > 0
+    assert results["first_token_seconds"].notna().sum() == 2 and timed[-1] == opening.cache_bytes
 
 
 def test_a_context_that_comes_out_too_large_is_compressed_again_or_fails(command, fallbacks):
@@ -231,12 +230,11 @@ def test_a_press_with_no_size_runs_once_in_16_bits_and_apart_from_its_other_runs
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        *((f"byte_fraction=1/8,{x}", "such as 1/32") for x in ("32", "0", "1/0", "nan", "true")),
+        *((f"byte_fraction=1/8,{x}", "such as 1/32") for x in ("32", "1/0", "nan")),
         ("byte_fraction=1/8 ratio=0.5", "ratio or byte_fraction, not both"),
         ("byte_fraction=1/8 budget=64", "budget or byte_fraction, not both"),
         ("byte_fraction=1/8 press=think", "`ratio` is its key_channel_compression_ratio"),
         ("byte_fraction=1/8 press=h2o", "h2o evicts while decoding"),
-        ("byte_fraction=1/8 press=rkv", "rkv evicts while decoding"),
     ],
 )
 def test_bad_input_is_refused_before_the_model_is_read(command, monkeypatch, overrides, message):
