@@ -12,6 +12,7 @@ from presses.chunkkv import ChunkKVPress
 from presses.compactor import CompactorPress
 from presses.composed import ComposedPress
 from presses.compression_ratio_decoding import CompressionRatioDecodingPress
+from presses.condense import CondensePress
 from presses.critical_adakv import CriticalAdaKVPress
 from presses.criticalkv import CriticalKVPress
 from presses.cur import CURPress
@@ -26,6 +27,7 @@ from presses.expected_attention_stats import ExpectedAttentionStatsPress
 from presses.fast_kvzip import FastKVzipPress
 from presses.fastv import FastVPress
 from presses.finch import FinchPress
+from presses.fit import FitPress
 from presses.h2o import H2OPress
 from presses.key_rerotation import KeyRerotationPress
 from presses.keydiff import KeyDiffPress
@@ -69,6 +71,7 @@ __all__ = [
     "CompactorPress",
     "ComposedPress",
     "CompressionRatioDecodingPress",
+    "CondensePress",
     "CriticalAdaKVPress",
     "CriticalKVPress",
     "DMSPress",
@@ -82,6 +85,7 @@ __all__ = [
     "FastKVzipPress",
     "FastVPress",
     "FinchPress",
+    "FitPress",
     "H2OPress",
     "KIVIPress",
     "KVComposePress",

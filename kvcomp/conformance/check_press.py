@@ -67,9 +67,7 @@ def check_press(
     size = _check_size(first, ids[:_CONTEXT], kept_fraction, edits, require)
     stored = first.stored()
     logits = _check_exactness(first, ids, edits, require)
-    for length in (1, 2, 5):
-        short = trial().prefill([ids[:length]]).feed(ids[-3:])
-        require(short.isfinite().all(), f"a context of {length} tokens must give finite logits")
+    on_short_contexts = _check_short_contexts(trial(), ids, require)
 
     def go_on(run: Trial, rows: int = 1) -> Tensor:
         return torch.cat([run.feed(call, rows) for call in ids[_CONTEXT:].split(_CALLS)], dim=1)
@@ -85,7 +83,7 @@ def check_press(
     checked = [
         size,
         "Attention reads what is stored" + ("." if edits else ", and evicting equals masking."),
-        "Contexts of 1, 2 and 5 tokens work, and a row in a batch equals that row alone.",
+        f"{on_short_contexts}, and a row in a batch equals that row alone.",
         "A used press equals a fresh one, and the model is left as it was found.",
         *in_company,
     ]
@@ -123,6 +121,21 @@ def _check_size(
     require(cache_bytes(trial.cache) - others <= 1.15 * room + 256, "evicted bytes must be freed")
     promise = "no share was promised" if (low, high) == (0, 1) else f"{low:.3f} to {high:.3f}"
     return f"It keeps {share:.3f} of the entries ({promise}), and frees the rest."
+
+
+def _check_short_contexts(trial: Trial, ids: Tensor, require: Require) -> str:
+    """A share of a few tokens' bytes may hold no entry, and a press may then refuse it."""
+    outcome = "work"
+    for length in (1, 2, 5):
+        try:
+            logits = trial.prefill([ids[:length]]).feed(ids[-3:])
+        except ValueError as error:
+            if "byte_fraction" not in str(error):
+                raise
+            outcome = "work or are refused for their byte_fraction"
+            continue
+        require(logits.isfinite().all(), f"a context of {length} tokens must give finite logits")
+    return f"Contexts of 1, 2 and 5 tokens {outcome}"
 
 
 def _promised(press: Any, tokens: int) -> tuple[float, float]:

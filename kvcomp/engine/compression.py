@@ -20,7 +20,9 @@ from kvcomp.cache.segment import Segments
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.attended import AttendedLayer, view_of
 from kvcomp.engine.choice import Choice, read_lengths
+from kvcomp.engine.memory import usable_bytes
 from kvcomp.engine.replay import replay
+from kvcomp.engine.replay_log import ReplayLog
 from kvcomp.errors import Failure
 from kvcomp.model.caches import RecurrentStates
 from kvcomp.model.chat_template import ChatTemplate
@@ -28,11 +30,13 @@ from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Tokens
 from kvcomp.press.base import Press
 from kvcomp.press.checks import Checks
-from kvcomp.press.context_view import ContextView
+from kvcomp.press.context_view import ContextView, Observer
 from kvcomp.press.entries import write_counts
 from kvcomp.press.layer_inputs import LayerInputs
 from kvcomp.press.layer_view import LayerView
 from kvcomp.press.memo import Memo
+
+_LOG_SHARE = 0.25  # of the memory that is free for caches
 
 
 @dataclass(frozen=True, eq=False)
@@ -225,7 +229,7 @@ class Compression:
     # After the layers.
 
     def _finish(self, results: Sequence[PressResult], recurrent_states: RecurrentStates) -> None:
-        memo = Memo()
+        memo, log = Memo(), self._replay_log(results)
         if results:
             self._read_lengths()
 
@@ -239,16 +243,24 @@ class Compression:
             if result.failure is None:
                 with self._running(-1, result.fail):
                     # Extra passes depend on the cache, so only those that keep all share them.
-                    own_memo = memo if self._shared and _keeps_all(result) else None
-                    self._finish_one(result, whole, own_memo, recurrent_states)
+                    common = (memo, log) if self._shared and _keeps_all(result) else (None, None)
+                    self._finish_one(result, whole, *common, recurrent_states)
         for index, tensors in shared.items():
             self._check_unwritten(tensors, versions[index], index)
+
+    def _replay_log(self, results: Sequence[PressResult]) -> ReplayLog | None:
+        """Only where it can be of use: presses that merely score share their scores instead."""
+        finishing = [x.press for x in results if x.press is not None and x.press._finishes]
+        if len(finishing) > 1 and any(press.having("edits") for press in finishing):
+            return ReplayLog(int(_LOG_SHARE * usable_bytes(self._parts)))
+        return None
 
     def _finish_one(
         self,
         result: PressResult,
         whole: Callable[[int], LayerView],
         memo: Memo | None,
+        log: ReplayLog | None,
         recurrent_states: RecurrentStates,
     ) -> None:
         assert result.press is not None and self._occasion.tokens is not None
@@ -259,12 +271,12 @@ class Compression:
                 return view_of(self._inputs[index], stored)
             return stored.as_view(whole(index))
 
-        def run_replay(*arguments: Any) -> dict[int, Tensor]:
+        def run_replay(inputs: Tensor, observe: Observer, objective: Any) -> dict[int, Tensor]:
             row = Row(
                 (self.stack_of(result),), self._seen, self._row.model_rope_offset,
                 self._row.press_rope_offset, recurrent_states,
             )  # fmt: skip
-            return replay(self._parts, self._backend, row, *arguments)
+            return replay(self._parts, self._backend, row, inputs, observe, objective, log)
 
         indices, occasion = list(self._inputs), self._occasion
         context = ContextView(

@@ -25,7 +25,7 @@ _FIRST_GUESS_TOKENS = 1024  # that a decoding press is taken to hold, until it h
 class MemoryPlan:
     def __init__(self, parts: ModelParts, max_rows: int | None, limit_bytes: int | None) -> None:
         kind = "cpu" if parts.input_device.type == "cpu" else "other"
-        self.max_tokens, self._device_limit = _MOST_TOKENS[kind], _usable_bytes(parts)
+        self.max_tokens, self._device_limit = _MOST_TOKENS[kind], usable_bytes(parts)
         self.max_rows = max_rows or _MOST_ROWS
         self.cache_limit = self._given_limit = math.inf if limit_bytes is None else limit_bytes
         itemsize, config = parts.root.dtype.itemsize, parts.decoder.config
@@ -83,7 +83,7 @@ class MemoryPlan:
         self.cache_limit = self._given_limit
 
 
-def _usable_bytes(parts: ModelParts) -> int:
+def usable_bytes(parts: ModelParts) -> int:
     """For the cache of all layers. The fullest of a model's devices decides."""
     layers_on = Counter(parts.device(index) for index in parts.layers)
     return min(_usable_on(x) * len(parts.layers) // count for x, count in layers_on.items())

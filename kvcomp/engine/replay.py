@@ -12,6 +12,7 @@ from kvcomp.cache.row_table import Row
 from kvcomp.cache.transfer import upload
 from kvcomp.engine.attended import AttendedLayer, view_of
 from kvcomp.engine.forward import Feed, ForwardCall
+from kvcomp.engine.replay_log import OnLayer, ReplayLog
 from kvcomp.errors import UnsupportedError
 from kvcomp.model import caches
 from kvcomp.model.config import position_limit
@@ -28,6 +29,7 @@ def replay(
     inputs: Tensor,
     observe: Observer,
     objective: Callable[[Tensor], Tensor] | None,
+    log: ReplayLog | None = None,
 ) -> dict[int, Tensor]:
     """See `ContextView.replay`. The row holds the context as one stack."""
     [stack], seen = row.stacks, row.seen + len(inputs)
@@ -46,6 +48,20 @@ def replay(
         )  # fmt: skip
         observe(view_of(known, stack.segments(layer.index), layer))
 
+    if log is None or objective is not None or inputs.is_floating_point():
+        return _run(parts, backend, row, inputs, objective, on_layer)
+    log.replay(inputs, on_layer, partial(_run, parts, backend, row, inputs, None))
+    return {}
+
+
+def _run(
+    parts: ModelParts,
+    backend: str,
+    row: Row,
+    inputs: Tensor,
+    objective: Callable[[Tensor], Tensor] | None,
+    on_layer: OnLayer,
+) -> dict[int, Tensor]:
     outputs: dict[int | None, Tensor] = {}  # of each attention module, and of the last block
 
     def record(key: int | None, module: Any, args: Any, output: Any) -> None:

@@ -47,6 +47,12 @@ class LayerView(Entries):
         return self._inputs.rule.scale
 
     @property
+    def sink_logits(self) -> Tensor | None:
+        """`[H, G]`, if the model has them: logits that join each softmax, and have no value."""
+        sinks = self._inputs.rule.sinks
+        return None if sinks is None else sinks[self.heads].detach().clone()
+
+    @property
     def queries(self) -> Tensor:
         """`[H, G, Q, D]`, after RoPE, as the model passed them to attention."""
         return self._inputs.recent.queries[self.heads, :, self._rows]

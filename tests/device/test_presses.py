@@ -34,6 +34,7 @@ SETTINGS = {
     "ratio_decoding_keydiff": {"compression_interval": 2},
     "decoding_tri_attention": EVICTS_SOON,
     "echo": {"chunk_size": 100},
+    "condense": {"byte_fraction": 1 / 8},
     "kivi": {"residual_length": 16},
     "rkv": {"compression_interval": 2},
     "duo_attention": {"sink_size": 4, "recent_size": 8},
@@ -49,8 +50,10 @@ MORE_WAITS = {
     "block_keydiff": 5,
     "chunkkv_snapkv": 7,
     "compactor": 6,
+    "condense": 20,  # most are those of `encode`, for the first token and for the others
     "echo": 5,  # one for each chunk
     "entropy_gated_chunkkv_snapkv": 9,
+    "fit_kvzip": 9,
     "kivi": 11,  # most are those of `encode`, for keys and for values
     "snapkv_then_think": 5,
     "turboquant": 9,

@@ -71,6 +71,8 @@ AROUND_ANY_PRESS = [
 ]
 KVZIP = p.KVzipPress(0.5, chunk_size=50)
 ECHO, MATCHING = p.EchoPress(0.5, chunk_size=50), p.AttentionMatchingPress(0.5, chunk_size=70)
+CONDENSE = p.CondensePress(1 / 4, chunk_size=70)
+FIT = p.FitPress(KVZIP, key_bits=4, value_bits=3, questions=False, chunk_size=50)
 STANDALONE = [
     (p.SimLayerKVPress(0.05, n_last=2, n_recent=20), {"kept_fraction": (0.2, 0.8)}),
     (p.CAKEPress(60, window_size=4), ROUGH),
@@ -91,6 +93,10 @@ STANDALONE = [
     (p.TurboQuantPress(), ALL),
     (ECHO, {}),
     (MATCHING, {}),
+    (CONDENSE, ROUGH),  # an entry takes 30 of its 64 bytes
+    (FIT, {}),
+    (p.FitPress(ADA, questions=False), {}),
+    (after_knorm(CONDENSE), {"kept_fraction": (0.37, 0.42)}),
     (after_knorm(p.KIVIPress(4, 8, 10)), {}),
     (after_knorm(p.TurboQuantPress(3)), {}),
     (after_knorm(ECHO), {}),
@@ -138,7 +144,7 @@ def test_conforms(case):
 def test_no_press_is_left_out():
     covered = {part for case in CASES for part in name(case).split("-")} | LEARNED
     assert {f"{x}Press" for x in covered} == {x for x in p.__all__ if x.endswith("Press")}
-    assert len(covered) == 54
+    assert len(covered) == 56
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "gpt_oss", "qwen3_5_text", "phi3"])
@@ -156,20 +162,30 @@ def test_on_windows_sinks_and_recurrent_layers(family, case):
 
 
 @pytest.mark.parametrize(
-    "case", [(p.H2OPress(budget=8),), (p.KIVIPress(2, 4, 2),), (ECHO,), (MATCHING,)], ids=name
+    "case",
+    [
+        (p.H2OPress(budget=8),),
+        (p.KIVIPress(2, 4, 2),),
+        (ECHO,),
+        (MATCHING,),
+        (p.CondensePress(1 / 2),),
+        (FIT,),
+    ],
+    ids=name,
 )
 def test_on_sliding_layers(case):
     assert kvcomp.check_press(case[0], tiny_model("gemma3_text"), tiny_tokenizer()) is None
 
 
 @pytest.mark.parametrize(
-    "case", [(p.H2OPress(budget=20),), (after_knorm(p.KIVIPress(2, 8, 10)),), (MATCHING,)], ids=name
+    "case",
+    [(p.H2OPress(budget=20),), (after_knorm(p.KIVIPress(2, 8, 10)),), (MATCHING,), (CONDENSE,)],
+    ids=name,
 )
 def test_a_chat_goes_on_alike_from_a_saved_context(pipe, tmp_path, case):
     options = {"press": case[0], "max_new_tokens": 4}
-    chat = pipe.chat(
-        "The ferry leaves at 7:40. " * 2, recompress=case[0] is not MATCHING, **options
-    )
+    recompress = not case[0].having("prefill_only")
+    chat = pipe.chat("The ferry leaves at 7:40. " * 2, recompress=recompress, **options)
     chat.ask("When?")
     chat.context.save(tmp_path / "saved")
     loaded = kvcomp.CompressedContext.load(tmp_path / "saved")
@@ -304,6 +320,7 @@ def test_the_check_catches_faults(press, rule):
     "press, said",
     [
         (SNAP, ["keeps 0.500", "In a sweep", "another size", "head-wise press", "on a section"]),
+        (CONDENSE, ["or are refused for their byte_fraction"]),
         (KVZIP, ["In a sweep", "Not checked inside wrappers", "after the whole prefill"]),
     ],
 )

@@ -54,7 +54,7 @@ def plan_jobs(
     paths = [os.getcwd(), *(x.path for x in loader.get_sources() if x.scheme() == "file")]
     jobs: list[Job] = []
     # The names of the presses that do not follow each axis, in order.
-    own_size: dict[str, dict[str, None]] = {"ratio": {}, "byte_fraction": {}}
+    own_size: dict[str, dict[str, None]] = {"ratio": {}, "byte_fraction": {}, "bits": {}}
     for config, used in _cells(loader, master, words):
         if config.out != master.out:
             raise SweepError(
@@ -78,8 +78,10 @@ def plan_jobs(
         axis = "ratio" if config.byte_fraction is None else "byte_fraction"
         if press.config and config.budget is None and getattr(press, axis) != config[axis]:
             own_size[axis][press.name] = None
+        if press.bits != config.bits:
+            own_size["bits"][press.name] = None
     for axis, names in own_size.items():
-        if names and (axis == "byte_fraction" or axis in map(_key, words)):
+        if names and (axis != "ratio" or axis in map(_key, words)):
             log.warning(f"`{axis}` does not reach {', '.join(names)}: each has a size of its own.")
     models = [job.setting.model for job in jobs]
     jobs.sort(key=lambda job: models.index(job.setting.model))

@@ -218,6 +218,16 @@ def test_a_press_that_sizes_itself_is_one_cell_with_the_axis_or_without(command,
     assert "more than byte_fraction=1/3" in command.stderr
 
 
+def test_a_press_that_sizes_itself_runs_once_whatever_the_bits(command):
+    results = command("press=condense,knorm", "byte_fraction=1/4", "bits=null,4", "limit=1")
+    assert "`bits` does not reach condense:" in command.stderr
+    assert results.groupby("press")["bits"].agg(["size", "count"]).T.to_dict("list") == {
+        "condense": [1, 0],
+        "knorm": [2, 1],
+        "none": [1, 0],
+    }
+
+
 def test_a_press_with_no_size_runs_once_in_16_bits_and_apart_from_its_other_runs(command):
     results = command("press=halving", "byte_fraction=null,1/4,1/8", "limit=1")
     assert "`byte_fraction` does not reach halving" in command.stderr

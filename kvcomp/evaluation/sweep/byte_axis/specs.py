@@ -92,6 +92,7 @@ def _self_sized(spec: PressSpec, options: Sequence[str], on_axis: bool) -> Press
         options={key: value for key, value in spec.options.items() if key not in options},
         ratio=(spec.ratio or None) if on_axis else spec.ratio,
         byte_fraction=own,
+        bits=None,  # rounding it further would only leave bytes unused
         in_16_bits=True,
     )
 

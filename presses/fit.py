@@ -1,0 +1,80 @@
+"""The fit of `CondensePress`, for the entries that any other press keeps."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from torch import Tensor
+
+from kvcomp import ContextView, LayerView, Press, check_count
+from presses._wrappers import InnerSize, finishes
+from presses.fitting.draft import Draft, check_bits, fit_chunk
+from presses.fitting.references import chunks, measure
+
+_CHOICE = "kept for the fit"
+
+
+@dataclass
+class FitPress(InnerSize, Press):
+    """Keep what `press` keeps, with a bias and values that make up for what it evicts.
+
+    With `key_bits` or `value_bits`, that side is stored by `RotatedCodec`. The fit then also makes
+    up for the rounding of the keys. Nothing is freed until the whole context has been read.
+    """
+
+    press: Press
+    _: KW_ONLY
+    key_bits: int | None = None
+    value_bits: int | None = None
+    questions: bool = True
+    chunk_size: int = 2048
+    prefill_only = True
+    edits = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.press, Press):
+            raise TypeError(f"FitPress wraps a Press; got {self.press!r}.")
+        for flag, what in (
+            ("edits", "changes entries"),
+            ("decodes", "acts while decoding"),
+            ("cascades", "evicts again after each layer"),
+        ):
+            if (inner := self.press.having(flag)) is not None:
+                raise TypeError(
+                    f"FitPress wraps a press that only evicts, once; {type(inner).__name__} {what}."
+                )
+        check_bits(key_bits=self.key_bits, value_bits=self.value_bits)
+        check_count("chunk_size", self.chunk_size, least=1)
+
+    def compress(self, layer: LayerView) -> LayerView:
+        kept = self.press.compress(layer)
+        if finishes(self.press):
+            return kept
+        layer.notes[_CHOICE] = layer.mask_of(kept).float()  # the fit needs the evicted entries too
+        return layer
+
+    def finish(self, context: ContextView) -> None:
+        choices = self._choices(context)
+        drafts = {i: Draft(x, self.key_bits, self.value_bits) for i, x in context.layers.items()}
+        for chunk in chunks(context, self.chunk_size, self.questions):
+            masks = {i: choices[i] & chunk.holds(x.positions) for i, x in context.layers.items()}
+            fit_chunk(drafts, masks, measure(context, chunk)[0])
+        for index in list(drafts):
+            drafts[index].keep(choices[index])
+            context.layers[index] = drafts.pop(index).result()
+
+    def _choices(self, context: ContextView) -> dict[int, Tensor]:
+        """`[H, T]` for each layer. The context's layers are left with all their entries."""
+        if not finishes(self.press):
+            return {
+                index: (layer.notes.pop(_CHOICE) == 1) & (layer.positions >= 0)
+                for index, layer in context.layers.items()
+            }
+        whole = dict(context.layers)
+        self.press.finish(context)
+        choices = {}
+        for index, layer in whole.items():
+            kept = context.layers[index]
+            choices[index] = layer.mask_of(kept)
+            for name in layer.notes.keys() - kept.notes.keys():  # the press is done with them
+                del layer.notes[name]
+        context.layers.update(whole)
+        return choices
