@@ -114,28 +114,33 @@ def _attend(layer: LayerView, chunk: Chunk, weight: float) -> tuple[list[Referen
     cached = layer.keys.shape[1] - layer.queries.shape[2]
     values = F.pad(layer.values.float(), (0, 1), value=1)  # the ones add up the weights
     own_values = (values * chunk.holds(layer.positions)[..., None])[:, :cached]
+    sink_values = values[:, :cached] - own_values  # the first chunk holds the sinks itself
     tiles, squares, done = [], torch.zeros_like(own_values[..., 0]), 0
     for logits in layer.attention_logits():
-        grid = logits.shape[1:3]
+        grid, stop = logits.shape[1:3], done + logits.shape[2]
+        logits = logits[..., : cached + stop]  # no query of the tile sees a later token
         oldest = layer.positions.gather(1, logits[:, 0].isneginf().byte().argmin(2))
         peaks = logits.amax(3, keepdim=True)
         powers = logits.float().sub_(peaks).clamp_(min=LEAST_LOGIT).exp_().flatten(1, 2)
-        everything = (powers @ values).unflatten(1, grid)
-        own = (powers[..., :cached] @ own_values).unflatten(1, grid)
-        totals = everything[..., -1:]
+        own = powers[..., :cached] @ own_values
+        rest = powers[..., cached:] @ values[:, cached : cached + stop]
+        if chunk.first:
+            rest += powers[..., :cached] @ sink_values
+        own, rest = own.unflatten(1, grid), rest.unflatten(1, grid)
+        totals = own[..., -1:] + rest[..., -1:]
         if layer.sink_logits is not None:
-            totals = totals + (layer.sink_logits[..., None, None] - peaks).exp()
-        squares += ((weight / totals**2).flatten(1)[:, None] @ powers[..., :cached] ** 2)[:, 0]
+            totals += (layer.sink_logits[..., None, None] - peaks).exp()
+        squares += ((weight / totals**2).flatten(1)[:, None] @ powers[..., :cached].square_())[:, 0]
         tiles.append(
             References(
-                queries=layer.queries[:, :, done : done + grid[1]],
+                queries=layer.queries[:, :, done:stop],
                 weights=torch.full_like(totals, weight),
                 oldest=oldest[:, None, :, None].expand_as(totals),
                 log_sums=peaks + totals.log(),
                 shares=own[..., -1:] / totals,
-                outputs=everything[..., :-1] / totals,
-                rest_outputs=(everything - own)[..., :-1] / totals,
+                outputs=(own + rest)[..., :-1] / totals,
+                rest_outputs=rest[..., :-1] / totals,
             )
         )
-        done += grid[1]
+        done = stop
     return tiles, squares

@@ -61,6 +61,7 @@ MORE_WAITS = {
 WAITS_TO_EVICT = {"cam_streaming_llm": 12}  # in a layer, over all the steps
 MORE_OPERATIONS = {"kvgrad": 280, "restorekv": 300, "restorekv_plus": 320}  # they replay the model
 MORE_OPERATIONS |= {"attention_matching": 320, "echo": 400}  # and so do these
+MORE_OPERATIONS |= {"condense": 920, "fit_kvzip": 650}  # two replays, and a fit
 MORE_OPERATIONS |= {"kivi": 280, "turboquant": 290}  # they encode keys and values
 LAYOUT_OF = {
     "dms_kvzap": "kvzap",
