@@ -8,7 +8,7 @@ TRITON := .venv/triton-$(TRITON_VERSION)
 .PHONY: demo test slow manual triton lint setup gpu-check
 
 demo: $(READY)
-	$(BIN)/kvcomp -m experiment=demo
+	$(BIN)/kvcomp -m experiment=demo_condense
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not manual and not slow'

@@ -1,5 +1,5 @@
 # @package _global_
-# Every training-free press with a ratio that compresses text unseen by the question: docs/study.md.
+# Every training-free press with a ratio that compresses text unseen by the question, by ratio.
 # It needs benchmark.path, a SQuAD file.
 defaults:
   - override /benchmark: squad  # so that the command takes its options

@@ -1,5 +1,5 @@
 # @package _global_
-# The study's questions again, compressed with their contexts, as Finch needs: docs/study.md.
+# The questions of `study` again, compressed with their contexts, as Finch needs.
 defaults:
   - study
   - _self_

@@ -243,8 +243,9 @@ class Compression:
             if result.failure is None:
                 with self._running(-1, result.fail):
                     # Extra passes depend on the cache, so only those that keep all share them.
-                    common = (memo, log) if self._shared and _keeps_all(result) else (None, None)
-                    self._finish_one(result, whole, *common, recurrent_states)
+                    shares = self._shared and _keeps_all(result)
+                    own_memo, own_log = (memo, log) if shares else (None, None)
+                    self._finish_one(result, whole, own_memo, own_log, recurrent_states)
         for index, tensors in shared.items():
             self._check_unwritten(tensors, versions[index], index)
 

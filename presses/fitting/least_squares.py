@@ -50,12 +50,12 @@ def fitted(references: References, logits: Tensor, values: Tensor) -> Fit:
     """
     attention = (logits - references.log_sums).clamp_(LEAST_LOGIT, -LEAST_LOGIT / 2).exp_()
     attention.masked_fill_(attention < _LEAST_WEIGHT, 0)
-    fields = attention, references.weights.sqrt(), references.shares
-    fields += references.outputs, references.rest_outputs
+    importance = references.weights.sqrt()
+    fields = attention, importance, references.shares, references.outputs, references.rest_outputs
     held_back = _Rows(*(x[:, :, ::_HELD_BACK].flatten(1, 2) for x in fields))
     is_fitted = torch.arange(attention.shape[2], device=attention.device) % _HELD_BACK != 0
     rows = _Rows(*(x.flatten(1, 2) for x in fields))
-    rows = rows._replace(importance=(fields[1] * is_fitted[:, None]).flatten(1, 2))
+    rows = rows._replace(importance=(importance * is_fitted[:, None]).flatten(1, 2))
 
     values, ones = values.float(), torch.ones_like(attention[:, 0, 0, :, None])
     scaled = rows.attention * rows.importance

@@ -4,8 +4,10 @@ import os
 import shlex
 import subprocess
 import sys
+from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
+from unittest import mock
 
 from experiments.race.events import cpu_events, gpu_events, scaling_events
 
@@ -38,12 +40,22 @@ def run(line, model):
     elif words[0] == "experiments/calibrated_needles.py":
         small = ["--model", model, "--samples", "2", "--length", "300", "--gate-steps", "2"]
         _output([sys.executable, ROOT / words[0], *words[1:], *small, "--needles", "1"])
-    elif words[0] == "experiments/study.py":
-        _output([sys.executable, ROOT / words[0], *words[1:]])
+    elif words[0] == "-m" and words[1].startswith("experiments.equal_bytes."):
+        _study_step(words[1], words[2:], model)
     elif words[-1] == "experiments/slurm_loopback.sh":
         _output(["bash", "-n", words[-1]], ROOT)
     else:
         raise AssertionError(f"Nothing here knows how to run: {line}")
+
+
+def _study_step(module, words, model):
+    """The tiny model answers no question, so the pages go on with a made-up file of them."""
+    if module.endswith("questions"):
+        words = [words[0], "screened.jsonl", *words[2:], "--contexts", "1", "--words", "20"]
+    if not module.endswith("report"):
+        words = [*words, "--model", str(model)]
+    with mock.patch.object(sys, "argv", [module, *words]):
+        import_module(module).main()
 
 
 def _rehearse(words):

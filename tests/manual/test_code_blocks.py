@@ -17,6 +17,7 @@ _QUESTION = {"id": "1", "question": "Which pier?", "answers": [{"text": "3"}]}
 _ARTICLE = {"title": "Ferry", "paragraphs": [{"context": _PROSE * 4, "qas": [_QUESTION]}]}
 FILES = {
     "mine.jsonl": json.dumps({"context": _PROSE, "question": "Which pier?", "answer": "3"}),
+    "questions.jsonl": json.dumps({"context": _PROSE * 12, "question": "Pier?", "answer": "3"}),
     "mine.csv": f'Body,Question,Gold\n"{_PROSE}",Which pier?,3\n',
     "report.txt": _PROSE,
     "book.txt": _PROSE * 20,

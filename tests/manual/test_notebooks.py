@@ -16,6 +16,7 @@ EXPECTED = {
     "3_layers_and_heads": (3, ["Layer 20, KV head 1"]),
     "4_images_embeddings_chats": (0, ["data:image/png", "embedded tokens", "Biscuit"]),
     "5_analyse_a_sweep": (4, ["difference", "report.html"]),
+    "6_condense_a_document": (1, ["times smaller", "4817", "Biscuit"]),
 }
 
 

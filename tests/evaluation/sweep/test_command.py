@@ -95,6 +95,13 @@ def test_a_path_needs_no_quotes_for_hydra(command):
     assert len(command("limit=1", out="mes données (1)")) == 2
 
 
+def test_the_study_for_a_gpu_runs_every_press_that_it_names(command):
+    results = command(
+        "experiment=equal_bytes_qwen3", "benchmark=needle", "byte_fraction=1/8", "limit=1"
+    )
+    assert results.query("byte_fraction == 1 / 8")["kl_divergence"].count() == 10
+
+
 def test_the_demo_sweeps_three_or_more_presses_at_three_ratios(command):
     results = command("-m", "experiment=demo", "limit=1")
     ratios = results[results["press"] != "none"].groupby("press")["ratio"].nunique()

@@ -1,0 +1,1 @@
+"""The study that compares presses at equal bytes: docs/study.md."""
