@@ -7,7 +7,6 @@ lose an answer that the model never had.
 
 import argparse
 import json
-import math
 import random
 import tempfile
 from collections.abc import Iterator
@@ -65,7 +64,7 @@ def _hidden(rng: random.Random) -> Iterator[tuple[str, Row]]:
         yield f"The {subject} is {value}.", row
     for kind, words in _WORDS.items():
         most, *others = rng.sample(words, 5)
-        middle = [most] * 7 + others * 2
+        middle = [most] * 14 + others  # with a smaller lead, SmolLM2-135M can only guess
         rng.shuffle(middle)
         listed = ", ".join([others[0], *middle, others[1]])  # so that neither end gives it away
         question = f"Which {kind} occurs most often in the list of {kind}s?"
@@ -114,8 +113,8 @@ def main() -> None:
     is_answered = answered(rows, options.model)
     print(is_answered.groupby(rows["task"]).agg(["sum", "count"]))
     rows = rows[is_answered]
-    most = rows["task"].map({"squad": options.squad_questions}).fillna(math.inf)
-    rows = rows[rows.groupby(["context", "task"]).cumcount() < most]
+    is_spare = rows.groupby(["context", "task"]).cumcount() >= options.squad_questions
+    rows = rows[~is_spare | (rows["task"] != "squad")]
     rows.to_json(options.out, orient="records", lines=True)
     print(f"Wrote {len(rows)} questions to {options.out}.")
 

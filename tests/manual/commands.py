@@ -51,7 +51,7 @@ def run(line, model):
 def _study_step(module, words, model):
     """The tiny model answers no question, so the pages go on with a made-up file of them."""
     if module.endswith("questions"):
-        words = [words[0], "screened.jsonl", *words[2:], "--contexts", "1", "--words", "20"]
+        words = [words[0], "screened.jsonl", *words[2:], "--tuning", "--words", "20"]
     if not module.endswith("report"):
         words = [*words, "--model", str(model)]
     with mock.patch.object(sys, "argv", [module, *words]):

@@ -19,6 +19,7 @@ PACKAGES = {"kvcomp": kvcomp, "presses": presses}
 _NEVER_CONSTRUCTED = {"CompressedContext", "ContextView", "Conversation", "LayerView"}
 _TAKE_INTERNAL_OBJECTS = {"preprocess", "postprocess"}
 _CONFIGS = "kvcomp.configs"
+_SWEEP = {"ratio": 0.5, "budget": None, "byte_fraction": None, "seed": 0}
 # Values for the keys that a config leaves to its user.
 _REQUIRED = {"path": str(HERE / "0.1.0/sweep/questions.jsonl"), "compression_ratios": [0.5]}
 
@@ -164,7 +165,7 @@ def configs():
 def build(config):
     """What a config's `_target_` builds in a sweep at the ratio 0.5."""
     config = {key: _REQUIRED[key] if value == "???" else value for key, value in config.items()}
-    whole = OmegaConf.create({"ratio": 0.5, "budget": None, "seed": 0, "part": config})
+    whole = OmegaConf.create({**_SWEEP, "part": config})
     return hydra.utils.instantiate(whole.part, _convert_="all")
 
 
