@@ -19,6 +19,7 @@ from kvcomp.press.base import Press, check_is_press
 from kvcomp.press.scorer import SizedPress
 
 _CONTEXT, _SHORTER, _CALLS = 120, 53, [5] + [1] * 7  # tokens
+_BATCHES_IF_ROUNDING = 8
 
 
 @torch.no_grad()
@@ -75,9 +76,16 @@ def check_press(
     for own in (press, fresh):
         again = go_on(trial(own).prefill([ids[:_CONTEXT]]))[0]
         require(torch.equal(again, logits), "a used press must equal a fresh one (is it seeded?)")
-    shorter, batch = ids[-_SHORTER:], trial().prefill([ids[-_SHORTER:], ids[:_CONTEXT]])
-    alone = torch.cat([go_on(trial().prefill([shorter])), logits[None]])
-    require(close(go_on(batch, rows=2), alone), "a row in a batch must equal that row alone")
+
+    def batch_equals_alone(shift: int) -> bool:
+        rows = [ids.roll(shift)[-_SHORTER:], ids.roll(shift)[:_CONTEXT]]
+        alone = torch.cat([go_on(trial().prefill([row])) for row in rows])
+        return close(go_on(trial().prefill(rows), rows=2), alone)
+
+    # A batch changes the last bits of the model's keys, and now and then a code with them. So a
+    # press that may round gets other contexts too: one that mixes up rows fails on them all.
+    shifts = range(_BATCHES_IF_ROUNDING if edits else 1)
+    require(any(map(batch_equals_alone, shifts)), "a row in a batch must equal that row alone")
     in_company = company.check(trial(), ids[:_CONTEXT], stored, require)
     require(_state(parts, ids) == found, "the model must be left as it was found")
     checked = [

@@ -289,6 +289,14 @@ class Stubborn(p.KnormPress):
         return max(1, int(self.share * layer.length))
 
 
+class Nosy(p.TurboQuantPress):
+    """Its codes depend on how many rows the model was given."""
+
+    def forward_hook(self, module, args, kwargs, output):
+        self.bits = 2 + len(output[0])
+        return super().forward_hook(module, args, kwargs, output)
+
+
 class Averaging(kvcomp.SizedPress):
     def compress(self, layer):
         distances = (layer.keys - layer.keys.mean(1, keepdim=True)).norm(dim=-1)
@@ -301,6 +309,7 @@ class Averaging(kvcomp.SizedPress):
         (Greedy(0.5), "must keep 0.492 to 0.508"),
         (Counting(0.5), "used press must equal a fresh one"),
         (p.RandomPress(0.5), "is it seeded"),
+        (Nosy(), "a row in a batch must equal that row alone"),
         (Doubling(0.5), "must not change keys or values"),
         (Meddling(0.5), "left as it was found"),
         (Hoarding(0.5), "bytes must be freed"),

@@ -26,6 +26,8 @@ def live_tensors():
 def test_no_tensor_waits_for_the_garbage_collector(model, case):
     [press], tokenizer = case, tiny_tokenizer()
     bench = Bench(model, tokenizer)
+    if press.having("edits"):  # a codec's levels and rotation are made once, and kept
+        bench.compress("The ferry leaves at 7:40. " * 2, [press])
     gc.disable()
     gc.freeze()  # so that only what is new is counted
     try:

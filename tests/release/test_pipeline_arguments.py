@@ -88,7 +88,16 @@ def check_batch_size(pipe, default):
         assert pipe(contexts, max_new_tokens=4, **arguments) == alone
 
 
+def check_cuda_graphs(pipe, default):
+    """No answer depends on it. The tests of the pretend device show what it does."""
+    for value in (default, False):
+        assert pipe(CONTEXT, max_new_tokens=4, cuda_graphs=value) == pipe(CONTEXT, max_new_tokens=4)
+    with pytest.raises(TypeError, match="cuda_graphs must be"):
+        pipe(CONTEXT, cuda_graphs="yes")
+
+
 OTHER_CHECKS = {
+    "cuda_graphs": check_cuda_graphs,
     "questions": check_questions,
     "backend": check_backend,
     "cache": check_cache,

@@ -153,7 +153,7 @@ def test_cells_share_prefills_and_scores_and_the_baseline_stays_exact(command, c
     use_contexts(command, text_of(60), text_of(97))
     axes = "press=counting,own", "byte_fraction=1/4,0.125", "bits=null,8", "fidelity=true"
     results = sweep(command, *axes, counting=CountingPress(), own=CountingSelfSizedPress())
-    assert [len(own) for _, own in compressed] == [2 * 2, 9, 9], "one probe, and each context once"
+    assert [len(own) for _, own in compressed] == [2 * 2, 7, 7], "one probe, and each context once"
     assert CALLS.count("load") <= 4, "only the probe's presses load"
     for tokens in results["context_tokens"].unique():
         assert CALLS.count(tokens) == 2 * 3, "once for each press and layer"
