@@ -75,6 +75,9 @@ def main() -> None:
     parts = {folder.name: kvcomp.load_results(folder) for folder in folders}
     if "main" not in parts:
         parser.error(f"{options.folder} has no results folder named main.")
+    for name, results in parts.items():
+        if "condense" not in set(results["press"]):
+            parser.error(f"The part {name} has no answers of condense to compare with.")
     options.out.mkdir(parents=True, exist_ok=True)
     tables = pd.concat({name: table(results) for name, results in parts.items()}, names=["part"])
     tables.droplevel(1).to_csv(options.out / "summary.csv", float_format="%.4g")
