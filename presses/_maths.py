@@ -104,3 +104,11 @@ def generator(seed: int | None, layer: LayerView) -> torch.Generator | None:
         return None
     key = f"{seed} {layer.index} {layer.heads.start} {int(layer.positions.max())}"
     return torch.Generator().manual_seed(int(hashlib.sha256(key.encode()).hexdigest()[:15], 16))
+
+
+def solve_positive_definite(matrix: Tensor, right_side: Tensor) -> Tensor:
+    """The x of `matrix @ x = right_side`, for a batch of symmetric positive definite matrices."""
+    factor = torch.linalg.cholesky_ex(matrix).L
+    # In two steps, as `cholesky_solve` would make the host wait for a GPU.
+    half = torch.linalg.solve_triangular(factor, right_side, upper=False)
+    return torch.linalg.solve_triangular(factor.mT, half, upper=True)

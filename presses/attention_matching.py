@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from kvcomp import ContextView, LayerView, SizedPress, check_count
+from presses._maths import solve_positive_definite
 from presses.kvzip import Repetition, repetitions
 
 _LARGEST_BIAS = 3
@@ -172,7 +173,5 @@ def _solved(gram: Tensor, moments: Tensor, unfitted: Tensor) -> Tensor:
     """Least squares. What the queries leave open, as with twin keys, stays near `unfitted`."""
     ridge = _RIDGE * gram.diagonal(dim1=1, dim2=2).mean(1).clamp(min=1e-30)
     identity = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
-    factor = torch.linalg.cholesky_ex(gram + ridge[:, None, None] * identity).L
-    # In two steps, as `cholesky_solve` would make the host wait for a GPU.
-    half = torch.linalg.solve_triangular(factor, moments - gram @ unfitted, upper=False)
-    return unfitted + torch.linalg.solve_triangular(factor.mT, half, upper=True)
+    shrunk = gram + ridge[:, None, None] * identity
+    return unfitted + solve_positive_definite(shrunk, moments - gram @ unfitted)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from presses._maths import solve_positive_definite
 from presses.fitting.references import LEAST_LOGIT, References
 
 _FACTOR_BOUNDS = (0.2, 20.0)
@@ -73,8 +74,4 @@ def _ridge(inputs: Tensor, targets: Tensor, start: Tensor, floor: float) -> Tens
     diagonal = gram.diagonal(dim1=1, dim2=2)
     median = diagonal.where(diagonal > 0, torch.nan).nanmedian(1, keepdim=True).values
     diagonal += _RIDGE * diagonal + floor * median.nan_to_num(0) + _TINY
-    factor = torch.linalg.cholesky_ex(gram).L
-    # In two steps, as `cholesky_solve` would make the host wait for a GPU.
-    moments = inputs.mT @ (targets - inputs @ start)
-    half = torch.linalg.solve_triangular(factor, moments, upper=False)
-    return start + torch.linalg.solve_triangular(factor.mT, half, upper=True)
+    return start + solve_positive_definite(gram, inputs.mT @ (targets - inputs @ start))
