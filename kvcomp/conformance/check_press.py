@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from kvcomp.cache.dense import DenseLayer
 from kvcomp.cache.measure import held_bytes
 from kvcomp.conformance import company, stock
 from kvcomp.conformance.tiny import tiny_llama, tiny_tokenizer
@@ -83,8 +84,8 @@ def check_press(
         return close(go_on(trial().prefill(rows), rows=2), alone)
 
     # A batch changes the last bits of the model's keys, and now and then a code with them. So a
-    # press that may round gets other contexts too: one that mixes up rows fails on them all.
-    shifts = range(_BATCHES_IF_ROUNDING if edits else 1)
+    # press that rounds gets other contexts too: one that mixes up rows fails on them all.
+    shifts = range(_BATCHES_IF_ROUNDING if any(map(_is_rounded, stored.values())) else 1)
     require(any(map(batch_equals_alone, shifts)), "a row in a batch must equal that row alone")
     in_company = company.check(trial(), ids[:_CONTEXT], stored, require)
     require(_state(parts, ids) == found, "the model must be left as it was found")
@@ -144,6 +145,11 @@ def _check_short_contexts(trial: Trial, ids: Tensor, require: Require) -> str:
             continue
         require(logits.isfinite().all(), f"a context of {length} tokens must give finite logits")
     return f"Contexts of 1, 2 and 5 tokens {outcome}"
+
+
+def _is_rounded(layer: DenseLayer) -> bool:
+    has_half_bias = layer.bias is not None and layer.bias.dtype != torch.float32
+    return has_half_bias or bool(layer.key_codes.tables or layer.value_codes.tables)
 
 
 def _promised(press: Any, tokens: int) -> tuple[float, float]:
