@@ -9,6 +9,7 @@ from kvcomp.cache.measure import held_bytes
 from kvcomp.cache.row_table import Row
 from kvcomp.cache.segment import on_device
 from kvcomp.cache.stack import SegmentStack
+from kvcomp.engine.likelihood import Likelihood
 from kvcomp.errors import Failure
 from kvcomp.model.caches import RecurrentStates
 from kvcomp.model.chat_template import ChatTemplate
@@ -32,6 +33,7 @@ class Context:
     decoding_press: Press | None = None  # that press, unless this was loaded from a file
     # By layer: how many of the tokens the next one could see, were none evicted. It is not saved.
     reachable: Mapping[int, int] = field(default_factory=dict)
+    likelihood: Likelihood | None = None  # of each token but the first, if the plan asked for it
 
     @property
     def length(self) -> int:
@@ -99,6 +101,9 @@ class PlannedContext:
     in_16_bits: bool = False  # a float32 model's context is stored as one in half precision is
     # Called with the compressed context. It may raise, or give a press to compress it again with.
     review: Callable[[Context], Press | None] | None = None
+    # Whether each token is also scored as it is read. With chunks, it sees the earlier chunks as
+    # the press has left them, and a decoding press runs after each chunk but the first.
+    scores_tokens: bool = False
 
     # The engine's own.
     outcome: Context | Failure | None = field(default=None, init=False)

@@ -1,5 +1,6 @@
 """The file format of a saved context, as docs/formats.md gives it."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,13 @@ from kvcomp.engine.context import Context
 from kvcomp.engine.context_file_v1 import upgraded
 from kvcomp.model.tokens import Tokens
 from kvcomp.prompt.builder import Prompt
+from kvcomp.prompt.question_frame import QuestionFrame
 from kvcomp.tensor_files import read_any_version, write_tensors
 
 _FORMAT = "kvcomp context"
 _VERSION = 2
+# A release that knows no chat messages would ask its questions wrongly, so it must refuse those.
+_VERSION_WITH_FRAME = 3
 
 
 def write(context: Context, path: Path) -> None:
@@ -48,7 +52,10 @@ def write(context: Context, path: Path) -> None:
         "pending": prompt.pending,
         "truncated": prompt.truncated,
     }
-    write_tensors(path, _FORMAT, _VERSION, tensors, header)
+    if prompt.frame is not None:
+        header["question_frame"] = asdict(prompt.frame)
+    version = _VERSION if prompt.frame is None else _VERSION_WITH_FRAME
+    write_tensors(path, _FORMAT, version, tensors, header)
 
 
 def _tensors_of(segment: Segment) -> dict[str, Tensor]:
@@ -68,7 +75,7 @@ def _codings_of(segment: Segment) -> dict[str, Any]:
 
 
 def read(path: Path) -> Context:
-    version, tensors, header = read_any_version(path, _FORMAT, [1, _VERSION])
+    version, tensors, header = read_any_version(path, _FORMAT, [1, _VERSION, _VERSION_WITH_FRAME])
     if version == 1:
         tensors, header = upgraded(tensors, header)
     tensors |= {alias: tensors[name] for alias, name in header["aliases"].items()}
@@ -95,6 +102,7 @@ def read(path: Path) -> Context:
         header["enable_thinking"],
         header.get("opening"),
         header.get("between_turns"),
+        QuestionFrame(**header["question_frame"]) if "question_frame" in header else None,
     )
     return Context(
         prompt,

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.compression import Compression, Occasion
 from kvcomp.engine.context import Context
 from kvcomp.engine.forward import Feed, ForwardCall, company
+from kvcomp.engine.likelihood import Likelihood, likelihoods
 from kvcomp.engine.recorded_step import ReplayedCall
 from kvcomp.engine.request import Answer, Request
 from kvcomp.engine.runtime import Runtime
@@ -20,6 +22,10 @@ from kvcomp.engine.step_graphs import StepGraphs
 from kvcomp.model.limits import check_length
 from kvcomp.press.base import Progress
 from kvcomp.prompt.builder import check_question
+
+# Of a given answer, in one step, which bounds its logits. No less than a tail holds, as tokens that
+# do not fit into the tail must find it empty.
+FORCED_AT_ONCE = 4 * TAIL_LIMIT
 
 
 class RunningRequest:
@@ -37,15 +43,18 @@ class RunningRequest:
         runtime.prepare(self.press)
         self.row, self.streamed = context.new_row(), streamed
         self.next_ids: list[int] = question.plain_ids().tolist()
-        self.chooser, self._given = None, list(request.given_answer or ())
-        if request.given_answer is None:
+        self.chooser, self._given = None, list(request.forced_ids or ())
+        self.wanted_logits = 1
+        if request.forced_ids is None:
             assert request.decoding is not None
             self.chooser = TokenChooser(
                 request.decoding, context.prompt.tokens, question, request.seed, parts.input_device
             )
         elif self.press is None:  # a decoding press must see the calls that decoding would make
-            self.next_ids, self._given = self.next_ids + self._given, []
+            self.next_ids += (forced := self._take_forced())
+            self.wanted_logits += len(forced)
         self._logits: list[Tensor] = []
+        self._likelihood = Likelihood()
         self._progress = Progress(calls=0, tokens=0, new=0, seen=context.length)
         self._steps = self._summed_bytes = self.peak_bytes = self.cache_bytes = 0
         self.answer: Answer | None = None
@@ -62,9 +71,10 @@ class RunningRequest:
         return self.row.tail_length + len(self.next_ids) <= TAIL_LIMIT
 
     @property
-    def wanted_logits(self) -> int:
-        at_once = self.chooser is None and self.press is None
-        return self.request.most_new_tokens + 1 if at_once else 1
+    def scored_ids(self) -> Sequence[int]:
+        """The tokens of the continuation that this step's logits predict."""
+        done = len(self._likelihood.log_probabilities)
+        return (self.request.continuation or ())[done : done + self.wanted_logits]
 
     @property
     def steps_left(self) -> int:
@@ -151,11 +161,27 @@ class RunningRequest:
 
     def take_logits(self, logits: Tensor) -> None:
         self._logits.append(logits)
-        if self._given:
-            self.next_ids = [self._given.pop(0)]
-        else:
+        if not self._feeds_more():
             logits = self._logits[0] if len(self._logits) == 1 else torch.cat(self._logits)
-            self._end(list(self.request.given_answer or ()), "max_new_tokens", logits)
+            self._end(list(self.request.given_answer or ()), "max_new_tokens", logits=logits)
+
+    def take_likelihood(self, likelihood: Likelihood) -> None:
+        self._likelihood += likelihood
+        if not self._feeds_more():
+            ids = list(self.request.continuation or ())
+            self._end(ids, "max_new_tokens", likelihood=self._likelihood)
+
+    def _feeds_more(self) -> bool:
+        if not self._given:
+            return False
+        self.next_ids = self._take_forced()
+        self.wanted_logits = len(self.next_ids)
+        return True
+
+    def _take_forced(self) -> list[int]:
+        count = FORCED_AT_ONCE if self.press is None else 1
+        taken, self._given = self._given[:count], self._given[count:]
+        return taken
 
     def stream(self) -> None:
         """As `generate` does, but with an empty prompt, so that the context is never printed."""
@@ -168,9 +194,9 @@ class RunningRequest:
             self.streamed += 1
             streamer.put(torch.tensor([token]))
 
-    def _end(self, ids: list[int], stop_reason: StopReason, logits: Tensor | None = None) -> None:
+    def _end(self, ids: list[int], stop_reason: StopReason, **measured: Any) -> None:
         mean = self._summed_bytes / self._steps
-        self.answer = Answer(self.context, ids, stop_reason, self.peak_bytes, mean, logits)
+        self.answer = Answer(self.context, ids, stop_reason, self.peak_bytes, mean, **measured)
 
 
 @torch.inference_mode()
@@ -189,9 +215,13 @@ def step(
     logits = call.logits(wanted)
 
     choosing, given = [x for x in running if x.chooser is not None], {}
+    scored: dict[RunningRequest, Likelihood] = {}
     if len(choosing) < len(running):
         by_request = dict(zip(running, logits.split(wanted), strict=True))
-        given = {x: own.clone() for x, own in by_request.items() if x.chooser is None}
+        scoring = [x for x in running if x.request.continuation is not None]
+        found = likelihoods([by_request[x] for x in scoring], [x.scored_ids for x in scoring])
+        scored = dict(zip(scoring, found, strict=True))
+        given = {x: own.clone() for x, own in by_request.items() if not (x.chooser or x in scored)}
         logits = torch.cat([logits[:0], *(by_request[x] for x in choosing)])
     stacks = [x.new_stacks() for x in running]
     states = [call.recurrent_states(number) for number in range(len(running))]
@@ -204,3 +234,5 @@ def step(
         request.take_token(token, stop_reason)
     for request, own_logits in given.items():
         request.take_logits(own_logits)
+    for request, likelihood in scored.items():
+        request.take_likelihood(likelihood)

@@ -36,15 +36,19 @@ def next_prefill(
         plan = candidate.first
         if prefill.call_key(parts, plan) != call_key:
             continue
-        tokens += min(len(plan.prompt.tokens), plan.chunk_size or plan.length)
+        tokens += _tokens_in_a_call(plan)
         held += memory.prefill_bytes(candidate.plans)
-        if (chosen or can_wait) and not memory.fits(held, tokens):
+        if (chosen or can_wait) and not memory.fits(held, tokens, tokens * plan.scores_tokens):
             break
         if chosen and tokens > memory.max_tokens:
             break
         chosen += candidate.plans
         held += candidate.row_bytes
     return chosen
+
+
+def _tokens_in_a_call(plan: PlannedContext) -> int:
+    return min(len(plan.prompt.tokens), plan.chunk_size or plan.length)
 
 
 def _candidates(memory: MemoryPlan, waiting: Iterable[Request]) -> list[_Candidate]:
@@ -63,7 +67,7 @@ def _candidates(memory: MemoryPlan, waiting: Iterable[Request]) -> list[_Candida
             if plan is None:
                 continue
             prompts.add(plan.prompt)
-            tokens += len(plan.prompt.tokens)
+            tokens += _tokens_in_a_call(plan)
         candidate = found.setdefault(prefill.row_key(plan), _Candidate(plan))
         candidate.plans[plan] = None
         candidate.row_bytes += memory.row_bytes(request)

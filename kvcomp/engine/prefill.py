@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 import torch
 
@@ -11,6 +11,7 @@ from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.compression import Compression, Occasion
 from kvcomp.engine.context import Context, PlannedContext, outcome_of
 from kvcomp.engine.forward import Feed, ForwardCall, company
+from kvcomp.engine.likelihood import Likelihood, likelihoods
 from kvcomp.engine.runtime import Runtime
 from kvcomp.errors import Failure
 from kvcomp.model.parts import ModelParts
@@ -21,7 +22,7 @@ def row_key(plan: PlannedContext) -> Hashable:
     """Plans with the same key are one row of the call, which all their presses look at."""
     own_hook = plan.press is not None and plan.press._has_own_hook  # it may change the prefill
     shares = plan.may_share and not own_hook and plan.past is None and plan.chunk_size is None
-    return plan.prompt if shares else plan
+    return plan.prompt if shares and not plan.scores_tokens else plan
 
 
 def by_row(plans: Iterable[PlannedContext]) -> list[list[PlannedContext]]:
@@ -33,10 +34,14 @@ def by_row(plans: Iterable[PlannedContext]) -> list[list[PlannedContext]]:
 
 def call_key(parts: ModelParts, plan: PlannedContext) -> Hashable:
     """Plans with the same key may be in one call."""
-    if plan.chunk_size is not None or plan.prompt.tokens.images or not plan.may_share:
+    if plan.prompt.tokens.images or not plan.may_share:
         return row_key(plan)
     count = len(plan.prompt.tokens)
-    return company(parts, plan.length - count, count, plan.press)
+    own = company(parts, plan.length - count, count, plan.press)
+    # Rows that go chunk by chunk must be in company at every chunk.
+    if plan.chunk_size is not None and (parts.rope_switch or own.tokens is not None):
+        return own, plan.length, plan.chunk_size, plan.scores_tokens
+    return own, plan.chunk_size, plan.scores_tokens
 
 
 @torch.inference_mode(False)  # in which a press's writes to shared tensors would go unseen
@@ -44,15 +49,28 @@ def call_key(parts: ModelParts, plan: PlannedContext) -> Hashable:
 def compress(runtime: Runtime, plans: Sequence[PlannedContext]) -> list[Context | Failure]:
     """The plans have one `call_key`, their presses are prepared, and their pasts compressed."""
     rows = [_PrefillRow(runtime, own) for own in by_row(plans)]
-    for chunks in zip(*(row.chunks() for row in rows), strict=True):
-        feeds = [row.feed(chunk) for row, chunk in zip(rows, chunks, strict=True)]
+    for chunks in zip_longest(*(row.chunks() for row in rows)):
+        fed = {row: chunk for row, chunk in zip(rows, chunks, strict=True) if chunk is not None}
+        feeds = [row.feed(chunk) for row, chunk in fed.items()]
         call = ForwardCall(runtime.parts, runtime.backend, feeds, press=plans[0].press)
-        processor = None if plans[0].template is None else plans[0].template.processor
-        call.run(runtime.parts.root.base_model, processor)  # the base builds no logits
-        for number, row in enumerate(rows):
+        if plans[0].scores_tokens:
+            _run_and_score(call, fed)
+        else:
+            processor = None if plans[0].template is None else plans[0].template.processor
+            call.run(runtime.parts.root.base_model, processor)  # the base builds no logits
+        for number, row in enumerate(fed):
             row.end_call(call, number)
     outcomes = {plan: x for row in rows for plan, x in zip(row.plans, row.outcomes, strict=True)}
     return [outcomes[plan] for plan in plans]
+
+
+def _run_and_score(call: ForwardCall, fed: "dict[_PrefillRow, Tokens]") -> None:
+    counts, ids = [len(chunk) for chunk in fed.values()], [row.predicted_ids for row in fed]
+    logits = call.logits(counts).split(counts)
+    found = likelihoods([x[: len(own)] for x, own in zip(logits, ids, strict=True)], ids)
+    for row, likelihood in zip(fed, found, strict=True):
+        assert row.likelihood is not None
+        row.likelihood += likelihood
 
 
 class _PrefillRow:
@@ -66,7 +84,9 @@ class _PrefillRow:
             assert isinstance(past, Context)
             self._row, self._bits = past.on_devices_of(runtime.parts).new_row(), [past.bits]
             said = past.prompt.tokens + first.prompt.tokens
-            self._prompt = replace(past.prompt, tokens=said, pending=first.prompt.pending)
+            self._prompt = replace(
+                past.prompt, tokens=said, pending=first.prompt.pending, frame=first.prompt.frame
+            )
         self._occasion = Occasion(
             prefills=first.past is None or first.recompress,
             ends_turn=first.past is not None,
@@ -75,6 +95,7 @@ class _PrefillRow:
             seed=first.seed,
         )
         self.outcomes: list[Context | Failure] = []
+        self.likelihood = Likelihood() if first.scores_tokens else None
 
     def chunks(self) -> list[Tokens]:
         tokens, size = self.plans[0].prompt.tokens, self.plans[0].chunk_size
@@ -92,12 +113,20 @@ class _PrefillRow:
     def feed(self, chunk: Tokens) -> Feed:
         runtime, self._fed = self._runtime, len(chunk)
         presses = [plan.press for plan in self.plans]
+        if self.likelihood is not None and self._row.seen and presses[0] and presses[0].decodes:
+            self._occasion = replace(self._occasion, prefills=False, ends_turn=True)
         self._compression = Compression(
             runtime.parts, runtime.backend, self._row, len(chunk), presses, self._occasion,
             runtime.keep_going,
         )  # fmt: skip
         ids = chunk.plain_ids().tolist()
         return Feed(self._row, ids, chunk, on_layer=self._compression.add_layer)
+
+    @property
+    def predicted_ids(self) -> list[int]:
+        """The tokens that follow those of the chunk that is being fed."""
+        start = self._row.seen + 1
+        return self._prompt.tokens.ids[start : start + self._fed].tolist()
 
     def end_call(self, call: ForwardCall, number: int) -> None:
         self._row.recurrent_states = call.recurrent_states(number)
@@ -124,6 +153,7 @@ class _PrefillRow:
             None if decoding_press is None else type(decoding_press).__name__,
             decoding_press,
             self._compression.reachable,
+            self.likelihood,
         )
 
     def _as_stored(

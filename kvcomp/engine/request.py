@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from kvcomp.engine.context import Context, PlannedContext
+from kvcomp.engine.likelihood import Likelihood
 from kvcomp.engine.sampling import Decoding, StopReason
 from kvcomp.model.tokens import Tokens
 from kvcomp.press.base import Press
@@ -15,7 +16,8 @@ from kvcomp.press.base import Press
 @dataclass(frozen=True, eq=False)
 class Request:
     """One question on one context. Give `decoding` to get an answer, or `given_answer` to get the
-    logits along it. With neither, the context is only compressed.
+    logits along it, or a `continuation` to get its likelihood. With none of these, the context is
+    only compressed.
     """
 
     context: Context | PlannedContext
@@ -26,16 +28,22 @@ class Request:
     seed: int | None = None  # for sampling, and for a press that draws from torch's generators
     streamer: Any = None  # as for `generate`
     tag: Any = None  # the caller's own, to tell the answers apart
+    continuation: Sequence[int] | None = None  # at least one token
+
+    @property
+    def forced_ids(self) -> Sequence[int] | None:
+        """What is fed after the question, if the model does not choose it."""
+        return self.given_answer if self.continuation is None else self.continuation[:-1]
 
     @property
     def most_new_tokens(self) -> int:
-        if self.given_answer is not None:
-            return len(self.given_answer)
+        if (forced := self.forced_ids) is not None:
+            return len(forced)
         return 0 if self.decoding is None else self.decoding.max_new_tokens
 
     @property
     def needs_row(self) -> bool:
-        return self.given_answer is not None or self.most_new_tokens > 0
+        return self.forced_ids is not None or self.most_new_tokens > 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,3 +56,4 @@ class Answer:
     peak_cache_bytes: int
     mean_cache_bytes: float
     logits: Tensor | None = None  # [len(given_answer) + 1, vocabulary]: for each, and after them
+    likelihood: Likelihood | None = None  # of the request's continuation

@@ -87,7 +87,8 @@ class Scheduler:
                 size = context.cache_bytes
                 self._end(self._queue.pop(), Answer(context, [], "max_new_tokens", size, size))
             else:
-                given, size = len(request.given_answer or ()), memory.row_bytes(request, context)
+                given = min(len(request.forced_ids or ()), decode.FORCED_AT_ONCE)
+                size = memory.row_bytes(request, context)
                 count = len(request.question or ()) + given
                 is_counted = context in self._placed or isinstance(request.context, PlannedContext)
                 held += size if is_counted else size + context.cache_bytes

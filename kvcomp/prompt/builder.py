@@ -1,7 +1,7 @@
 """Turning a context or a question, given as segments, into tokens inside the chat template."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
@@ -16,13 +16,16 @@ from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Span, Tokens
 from kvcomp.prompt import images
 from kvcomp.prompt.encoder import TextEncoder
+from kvcomp.prompt.messages import Message, checked_messages, is_messages, with_system_prompt
+from kvcomp.prompt.question_frame import QuestionFrame
+from kvcomp.prompt.rendered_chat import RenderedChat
 
 _Piece = tuple[str, Span] | Tokens
 
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    """Tokens that stop inside a user's turn."""
+    """Tokens that stop where a question may follow."""
 
     tokens: Tokens
     pending: str = ""  # spaces that the template ended in: they join the next word's token
@@ -32,6 +35,7 @@ class Prompt:
     # The template's texts of these names. Older files have neither; only a conversation has both.
     opening: str | None = None
     between_turns: str | None = None
+    frame: QuestionFrame | None = None  # after chat messages; it then takes the place of `pending`
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,68 @@ class PromptBuilder:
     encoder: TextEncoder
     escape: bool
 
-    def context(self, context: Any, max_length: int | None, name: str) -> Prompt:
+    def context(
+        self,
+        context: Any,
+        max_length: int | None,
+        name: str,
+        system_prompt: str | None = None,
+        tools: Sequence[Mapping[str, Any]] = (),
+    ) -> Prompt:
+        """From chat messages, or from the segments of one user's message."""
+        if is_messages(context):
+            messages = with_system_prompt(checked_messages(context, name), system_prompt, name)
+            prompt = self._from_messages(messages, tools, name)
+        elif system_prompt is not None or tools:
+            said = {"role": "user", "content": self._segments(context, name)}
+            prompt = self._from_messages(
+                with_system_prompt([said], system_prompt, name), tools, name
+            )
+        else:
+            prompt = self._from_segments(context, name)
+        if not len(prompt.tokens):
+            prompt = replace(prompt, tokens=self._start_token())
+        prompt = replace(
+            prompt,
+            templated=self.template.wanted,
+            thinking=self.template.enable_thinking,
+            opening=self.template.opening,
+        )
+        return prompt if max_length is None else _truncated(prompt, max_length)
+
+    def _from_messages(
+        self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], name: str
+    ) -> Prompt:
+        messages = [
+            x | {"content": self._content(x, f"Message {number} of {name[0].lower()}{name[1:]}")}
+            for number, x in enumerate(messages)
+        ]
+        chat = RenderedChat(messages, tools, self.template, self.encoder, self.escape, name)
+        if chat.images:
+            images.check_processor(self.parts, self.template.processor)
+        pieces: list[_Piece] = []
+        remaining = iter(chat.images)
+        for piece in chat.pieces():
+            if isinstance(piece, Tensor):
+                pieces.append(Tokens.of_embeddings(piece))
+            elif chat.images and piece[1] == Span.TEMPLATE:
+                pieces += self._with_images(piece[0], remaining)
+            else:
+                pieces.append(piece)
+        if next(remaining, None) is not None:
+            raise UnsupportedError("The chat template left out an image of the context.")
+        return Prompt(self._encode(pieces, at_start=True), frame=chat.frame)
+
+    def _content(self, message: Message, name: str) -> Any:
+        """As segments. What a tool has returned as data stays so, for the template to print."""
+        content = message["content"]
+        parts = content if isinstance(content, list | tuple) else [content]
+        is_data = any(isinstance(x, Mapping) and _segment_of(x) is x for x in parts)
+        if content is None or (is_data and message["role"] not in ("user", "system", "assistant")):
+            return content
+        return self._segments([_segment_of(part) for part in parts], name)
+
+    def _from_segments(self, context: Any, name: str) -> Prompt:
         segments = self._segments(context, name)
         pictures = [segment for segment in segments if images.is_image(segment)]
         if pictures:
@@ -64,16 +129,7 @@ class PromptBuilder:
                 )
         if next(remaining, None) is not None:
             raise UnsupportedError("The chat template left out an image of the context.")
-        prompt = self._prompt(pieces, at_start=True)
-        if not len(prompt.tokens):
-            prompt = replace(prompt, tokens=self._start_token())
-        prompt = replace(
-            prompt,
-            templated=self.template.wanted,
-            thinking=self.template.enable_thinking,
-            opening=self.template.opening,
-        )
-        return prompt if max_length is None else _truncated(prompt, max_length)
+        return self._prompt(pieces, at_start=True)
 
     def following(
         self, prompt: Prompt, templated: bool | None, thinking: bool | None
@@ -87,10 +143,10 @@ class PromptBuilder:
         self._check_same_template(prompt, template)
         if thinking is not None and thinking != prompt.thinking:
             as_built, template = template, replace(template, enable_thinking=thinking)
-            if template.opening != as_built.opening:
+            if template.opening != as_built.opening or prompt.frame is not None:
                 raise ValueError(
                     f"This context was compressed with enable_thinking={prompt.thinking}, which "
-                    "the chat template writes before the context. Compress it again."
+                    "the chat template may write before the context. Compress it again."
                 )
         return replace(self, template=template)
 
@@ -113,21 +169,31 @@ class PromptBuilder:
                     stacklevel=1,
                 )
 
-    def question(self, question: Any, answer_prefix: str, pending: str, name: str) -> Tokens:
+    def question(
+        self, question: Any, answer_prefix: str, after: Prompt, name: str, continuation: str = ""
+    ) -> Tokens:
         """The rest of the user's turn, the assistant's header and the answer's first words."""
         segments = self._segments(question, name)
         if any(map(images.is_image, segments)):
             raise UnsupportedError(f"{name} holds an image. Put images in the context.")
+        if after.frame is None:
+            opening, closing = after.pending, self.template.before_answer()
+        else:
+            opening, segments, closing = after.frame.around(segments, name)
         pieces = [
-            (pending, Span.TEMPLATE),
+            (opening, Span.TEMPLATE),
             *self._pieces(segments, Span.QUESTION),
-            (self.template.before_answer(), Span.TEMPLATE),
+            (closing, Span.TEMPLATE),
             (answer_prefix, Span.ANSWER),
         ]
+        if continuation:
+            pieces.append((continuation, Span.TEXT))
         return self._encode(pieces, at_start=False)
 
-    def next_turn(self) -> Prompt:
-        return self._prompt([(self.template.after_answer(), Span.TEMPLATE)], at_start=False)
+    def next_turn(self, after: Prompt) -> Prompt:
+        """What ends an answer, and opens the next question of a conversation on that prompt."""
+        turn = self._prompt([(self.template.after_answer(), Span.TEMPLATE)], at_start=False)
+        return replace(turn, frame=after.frame and after.frame.opening_a_turn(turn.pending))
 
     def _segments(self, given: Any, name: str) -> list[Any]:
         """Check the segments, and give embeddings the model's dtype."""
@@ -199,9 +265,21 @@ def with_question(prompt: Prompt, question: Tokens) -> tuple[Prompt, Tokens]:
     count = min(int(own.nonzero().max()) + 1 if own.any() else 0, max(0, len(question) - 1))
     seen = question.cut(0, count)
     seen.spans[own[:count]] = Span.QUESTION
-    return replace(prompt, tokens=prompt.tokens + seen, pending=""), question.cut(
-        count, len(question)
-    )
+    rest, frame = question.cut(count, len(question)), prompt.frame
+    if frame is not None and count:
+        frame = replace(frame, before="", unasked=frame.after, trims_start=False)
+    return replace(prompt, tokens=prompt.tokens + seen, pending="", frame=frame), rest
+
+
+def _segment_of(part: Any) -> Any:
+    """From a part of a message as transformers writes it, such as `{"type": "text", ...}`."""
+    kind = part.get("type") if isinstance(part, Mapping) else None
+    return part[kind] if kind in ("text", "image") and _is_given(kind, part.get(kind)) else part
+
+
+def _is_given(kind: str, value: Any) -> bool:
+    """An image's address is not: kvcomp fetches nothing, and it must not be taken for text."""
+    return images.is_image(value) if kind == "image" else value is not None
 
 
 def check_question(question: Tokens, name: str) -> None:
@@ -229,5 +307,12 @@ def _truncated(prompt: Prompt, length: int) -> Prompt:
             f"max_context_length={length} would cut an image out of a context of {len(tokens)} "
             "tokens. Raise it, or pass smaller images."
         )
-    kept = replace(tokens.cut(0, length), images=tokens.images)
-    return replace(prompt, tokens=kept, pending="", truncated=len(tokens) - length)
+    kept, frame = replace(tokens.cut(0, length), images=tokens.images), prompt.frame
+    if frame is not None:
+        if torch.any(tokens.spans[length:] == Span.TEMPLATE):
+            raise ValueError(
+                f"max_context_length={length} can only shorten the last message, if that is the "
+                f"user's, and these messages have {len(tokens)} tokens. Leave some of them out."
+            )
+        frame = replace(frame, before="", unasked=frame.after)
+    return replace(prompt, tokens=kept, pending="", truncated=len(tokens) - length, frame=frame)

@@ -65,6 +65,13 @@ class TextEncoder:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=True))
 
+    def offsets(self, text: str) -> list[_Token]:
+        return self._split(text, 0, len(text), literal=False)
+
+    @cached_property
+    def special_texts(self) -> list[str]:
+        return [token.content for token in self._special_ids.values()]
+
     def _split(self, text: str, start: int, stop: int, literal: bool) -> list[_Token]:
         encoded = self.tokenizer(
             text[start:stop],

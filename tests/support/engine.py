@@ -24,7 +24,7 @@ class Bench:
         return self.builder.context(text, None, "The context")
 
     def question(self, text, answer_prefix=""):
-        return self.builder.question(text, answer_prefix, "", "The question")
+        return self.builder.question(text, answer_prefix, self.prompt(""), "The question")
 
     def decoding(self, max_new_tokens, **options):
         return Decoding(self.parts, self.tokenizer, max_new_tokens, options)

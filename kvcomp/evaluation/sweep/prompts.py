@@ -53,7 +53,7 @@ class SamplePrompts:
         prompt = self._builder.context(self.text, None, "The context")
         if self._seen is None:
             return prompt, Tokens.of([], Span.TEXT)
-        asked = self._builder.question(self._seen, "", prompt.pending, "The question")
+        asked = self._builder.question(self._seen, "", prompt, "The question")
         prompt, rest = with_question(prompt, asked)
         return prompt, rest.cut(0, int((rest.spans == Span.QUESTION).sum()))
 
@@ -65,7 +65,7 @@ class SamplePrompts:
         return self.template.before_answer() + sample.answer_prefix
 
     def turn(self, question: str, reply: str, is_first: bool) -> Prompt:
-        closing = self._builder.next_turn()
+        closing = self._builder.next_turn(self.context)
         return replace(closing, tokens=self._asking(question, reply, is_first) + closing.tokens)
 
     def check_length(self, sample: Sample, context: int, question: Tokens) -> None:
@@ -76,10 +76,10 @@ class SamplePrompts:
 
     def _asking(self, question: str, answer_prefix: str, is_first: bool) -> Tokens:
         context, left = self._split
-        pending = context.pending if is_first else self._builder.next_turn().pending
+        after = context if is_first else self._builder.next_turn(context)
         if is_first and self._seen is not None:
-            tokens = left + self._builder.question("", answer_prefix, pending, "The question")
+            tokens = left + self._builder.question("", answer_prefix, after, "The question")
         else:
-            tokens = self._builder.question(question, answer_prefix, pending, "The question")
+            tokens = self._builder.question(question, answer_prefix, after, "The question")
         check_question(tokens, "The question")
         return tokens

@@ -7,13 +7,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from kvcomp.integrations.pipeline.compressed_context import CompressedContext
-from kvcomp.integrations.pipeline.items import decoding_press, is_one_context
+from kvcomp.integrations.pipeline.items import FOR_THE_CONTEXT, decoding_press, is_one_context
 from kvcomp.integrations.pipeline.options import COMPRESSION_ARGUMENTS
 from kvcomp.model.limits import check_length
 from kvcomp.model.tokens import Span, Tokens
 from kvcomp.press.base import check_repeatable
 
-_FOR_THE_CONTEXT = {"max_context_length", "prefill_chunk_size", "bits"}
 # Or two threads would answer from the same past. They are held here, so that a copy has its own.
 _LOCKS: "WeakKeyDictionary[Conversation, threading.RLock]" = WeakKeyDictionary()
 
@@ -44,7 +43,7 @@ class Conversation:
         if not is_one_context(context):
             raise ValueError("A conversation has one context, and several were given.")
         if recompress and isinstance(context, CompressedContext):
-            _refuse(arguments, _FOR_THE_CONTEXT)
+            _refuse(arguments, {*FOR_THE_CONTEXT})
         else:
             own = {name: arguments[name] for name in arguments.keys() & COMPRESSION_ARGUMENTS}
             context = pipe.compress(context, **own)
@@ -61,7 +60,7 @@ class Conversation:
 
     def ask(self, question: Any, **arguments: Any) -> str:
         """Answer, and remember the turn. If this fails, the conversation is as it was."""
-        _refuse(arguments, {"questions", "cache", "press", *_FOR_THE_CONTEXT})
+        _refuse(arguments, {"questions", "cache", "press", *FOR_THE_CONTEXT})
         with _LOCKS.setdefault(self, threading.RLock()):
             return self._take_turn(question, arguments)
 
@@ -75,7 +74,8 @@ class Conversation:
             builder = run.builder.following(
                 past.prompt, options.use_chat_template, options.enable_thinking
             )
-            item, closing = pipe.preprocess(self._context, run, True, None), builder.next_turn()
+            item = pipe.preprocess(self._context, run, True, None)
+            closing = builder.next_turn(past.prompt)
         room = options.max_new_tokens + len(closing.tokens)
         check_length(builder.parts, "The conversation", past.length, item.longest_question, room)
         [answered] = run.answer([item], batch_size=None)

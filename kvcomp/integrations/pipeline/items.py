@@ -16,7 +16,9 @@ from kvcomp.model.tokens import Tokens
 from kvcomp.press.base import Press
 from kvcomp.prompt import images
 from kvcomp.prompt.builder import Prompt, PromptBuilder, check_question
+from kvcomp.prompt.messages import is_messages
 
+FOR_THE_CONTEXT = ("max_context_length", "prefill_chunk_size", "bits", "system_prompt", "tools")
 _OF_AN_ITEM = ("question", "questions", "answer_prefix")
 _OF_THE_CALL = sorted({x.name for x in fields(Options)} - {*_OF_AN_ITEM, "generation"})
 
@@ -41,26 +43,40 @@ def decoding_press(context: Context | None, options: Options) -> Press | None:
 
 
 def is_one_context(inputs: Any) -> bool:
-    """A list is many contexts, unless it holds embeddings or an image: then it is segments."""
+    """A list is many contexts, unless it holds chat messages, embeddings or an image."""
     if isinstance(inputs, list | tuple):
-        return any(isinstance(item, Tensor) or images.is_image(item) for item in inputs)
+        return is_messages(inputs) or any(
+            isinstance(item, Tensor) or images.is_image(item) for item in inputs
+        )
     many = isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")
     return isinstance(inputs, str | bytes | Tensor | Mapping) or not many
 
 
-def build_item(
+@dataclass(frozen=True, eq=False)
+class GivenContext:
+    """The context of an item, with the options and the builder for what is asked of it."""
+
+    name: str  # for messages
+    prompt: Prompt
+    context: Context | None  # if it is compressed already
+    options: Options
+    builder: PromptBuilder
+
+
+def read_context(
     item: Any,
     builder: PromptBuilder,
     options: Options,
     model_identity: dict[str, Any],
     asking: bool,
     number: int | None,
-) -> Item:
+) -> GivenContext:
     """`item` is a context, or a mapping that gives a context its own questions."""
     name = "The context" if number is None else f"Context {number}"
     if isinstance(item, Mapping):
         if "context" not in item:
-            raise ValueError(f"{name} is a mapping with no 'context', only {sorted(item)}.")
+            hint = " Chat messages go in a list." * ("role" in item)
+            raise ValueError(f"{name} is a mapping with no 'context', only {sorted(item)}.{hint}")
         _warn_of_unused_keys(item, options)
         own = {x: item[x] for x in _OF_AN_ITEM if item.get(x) is not None}
         if own.keys() & {"question", "questions"}:
@@ -69,7 +85,14 @@ def build_item(
 
     context = item._context if isinstance(item, CompressedContext) else None
     if context is None:
-        prompt = builder.context(item, options.max_context_length, name)
+        framing = options.system_prompt, options.tools or ()
+        prompt = builder.context(item, options.max_context_length, name, *framing)
+        if prompt.truncated:
+            warnings.warn(
+                f"max_context_length={options.max_context_length} cut off the last "
+                f"{prompt.truncated} tokens of a context.",
+                stacklevel=1,
+            )
     else:
         check_same_model(context.model, model_identity)
         prompt = context.prompt
@@ -84,20 +107,31 @@ def build_item(
             "With query_aware, or a press that needs the question, context and question are "
             "compressed together. Pass both to the pipeline in one call."
         )
+    return GivenContext(name, prompt, context, options, builder)
 
+
+def check_nothing_to_compress(arguments: dict[str, Any]) -> None:
+    """Of a call's own arguments, where its context is compressed already."""
+    for name in ("press", *FOR_THE_CONTEXT):
+        if arguments.get(name) is not None and not getattr(arguments[name], "decodes", False):
+            raise ValueError(f"This context is compressed already, so `{name}` would not be used.")
+
+
+def build_item(given: GivenContext, asking: bool) -> Item:
+    prompt, options, builder = given.prompt, given.options, given.builder
     asked = {"The question": "" if options.question is None else options.question}
     if options.questions is not None:
         asked = {f"Question {index}": question for index, question in enumerate(options.questions)}
     questions = [
-        builder.question(question, options.answer_prefix, prompt.pending, label)
+        builder.question(question, options.answer_prefix, prompt, label)
         for label, question in asked.items()
         if asking
     ]
     for label, question in zip(asked, questions, strict=False):
         check_question(question, label)
-    built = Item(prompt, context, questions, options.questions is not None)
+    built = Item(prompt, given.context, questions, options.questions is not None)
     answer = options.max_new_tokens if questions else 0
-    check_length(builder.parts, name, len(prompt.tokens), built.longest_question, answer)
+    check_length(builder.parts, given.name, len(prompt.tokens), built.longest_question, answer)
     return built
 
 

@@ -13,6 +13,7 @@ from kvcomp.model.generation import sequences_per_question
 from kvcomp.press.base import Press, check_is_press, check_repeatable
 from kvcomp.press.budget import check_count
 from kvcomp.prompt.builder import check_text
+from kvcomp.prompt.messages import tool_schemas
 
 _GENERATE_ARGUMENTS = {
     "generation_config",
@@ -63,6 +64,14 @@ COMPRESSION_ARGUMENTS = {
     "split_special_tokens",
     "backend",
     "cache",
+    "system_prompt",
+    "tools",
+}
+LIKELIHOOD_ARGUMENTS = (COMPRESSION_ARGUMENTS - {"cache"}) | {
+    "question",
+    "answer_prefix",
+    "query_aware",
+    "cuda_graphs",
 }
 
 
@@ -83,6 +92,8 @@ class Options:
     backend: str | None = None
     cuda_graphs: bool = True
     cache: Any = None
+    system_prompt: str | None = None
+    tools: Any = None
     _in_16_bits: bool = False  # as in `PlannedContext`, for a sweep that times its cells
     generation: dict[str, Any] = field(default_factory=dict)
 
@@ -106,6 +117,10 @@ class Options:
         ):
             raise TypeError("questions must be a list. For one question, use `question`.")
         check_text(self.answer_prefix, "answer_prefix")
+        if self.system_prompt is not None:
+            check_text(self.system_prompt, "system_prompt")
+        if self.tools is not None:
+            object.__setattr__(self, "tools", tool_schemas(self.tools))
         if calls.given_option(self.generation, "token_healing"):
             raise ValueError("token_healing rewrites the prompt, which is compressed by then.")
         check_is_press(self.press)

@@ -1,7 +1,7 @@
 """`KVPressPipeline`: the way in through `transformers.pipeline`."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,9 +11,17 @@ from transformers.pipelines import PIPELINE_REGISTRY, Pipeline
 from kvcomp.integrations.adapter.convert import cache_of, check_convertible, stock_length
 from kvcomp.integrations.pipeline.compressed_context import CompressedContext
 from kvcomp.integrations.pipeline.conversation import Conversation
-from kvcomp.integrations.pipeline.items import Item, build_item, is_one_context
+from kvcomp.integrations.pipeline.items import (
+    Item,
+    build_item,
+    check_nothing_to_compress,
+    is_one_context,
+    read_context,
+)
+from kvcomp.integrations.pipeline.likelihood import log_likelihoods
 from kvcomp.integrations.pipeline.options import (
     COMPRESSION_ARGUMENTS,
+    LIKELIHOOD_ARGUMENTS,
     Options,
     check_names,
     without_harmless,
@@ -60,6 +68,27 @@ class KVPressPipeline(Pipeline):
         check_names(arguments, COMPRESSION_ARGUMENTS, "compress")
         return self._results(context, batch_size, arguments, asking=False)
 
+    def log_likelihood(
+        self,
+        context: Any,
+        continuations: Sequence[str] | None = None,
+        *,
+        batch_size: int | None = None,
+        **arguments: Any,
+    ) -> Any:
+        """For each continuation, the summed log-probability that the answer begins with it.
+
+        The context is compressed once, and every token is predicted from what the press has kept.
+        Many contexts give a list for each, and an item may bring its own `continuations`.
+        """
+        check_names(arguments, LIKELIHOOD_ARGUMENTS, "log_likelihood")
+        options, one = self._options(arguments), is_one_context(context)
+        numbered = [(None, context)] if one else enumerate(context)
+        found = log_likelihoods(
+            self._run(options), numbered, continuations, arguments, self._checked(batch_size)
+        )
+        return found[0] if one else found
+
     def chat(
         self, context: Any = "", *, recompress: bool = False, **arguments: Any
     ) -> Conversation:
@@ -94,13 +123,16 @@ class KVPressPipeline(Pipeline):
             PromptBuilder(parts, template, self._encoder, options.split_special_tokens), options
         )
 
-    def _results(
-        self, inputs: Any, batch_size: int | None, arguments: dict[str, Any], asking: bool
-    ) -> Any:
-        options = self._options(arguments)
+    def _checked(self, batch_size: int | None) -> int | None:
         batch_size = self._batch_size if batch_size is None else batch_size
         if batch_size is not None:
             check_count("batch_size", batch_size, least=1)
+        return batch_size
+
+    def _results(
+        self, inputs: Any, batch_size: int | None, arguments: dict[str, Any], asking: bool
+    ) -> Any:
+        options, batch_size = self._options(arguments), self._checked(batch_size)
         one = is_one_context(inputs)
         if not one and (options.cache is not None or "streamer" in options.generation):
             raise ValueError("`cache` and `streamer` serve one context, and several were given.")
@@ -114,7 +146,7 @@ class KVPressPipeline(Pipeline):
                 with run.lock:  # a tokenizer serves one thread at a time
                     item = self.preprocess(context, run, asking, None if one else number)
                 if item.context is not None:
-                    _check_nothing_to_compress(arguments)
+                    check_nothing_to_compress(arguments)
                 yield item
 
         def results(run: Run, pending: Iterable[Item]) -> Iterator[Any]:
@@ -137,17 +169,13 @@ class KVPressPipeline(Pipeline):
 
     def preprocess(self, given: Any, run: Run, asking: bool, number: int | None) -> Item:  # type: ignore[override]
         options, identity = run.options, run.engine.runtime.model_identity
-        item = build_item(given, run.builder, options, identity, asking, number)
+        item = build_item(
+            read_context(given, run.builder, options, identity, asking, number), asking
+        )
         if "streamer" in options.generation and run.rows_of(item) > 1:
             raise ValueError("A streamer shows one answer, and several were asked for.")
         if options.cache is not None:
             _check_cache_has_room(options, run.builder.parts, item)
-        if item.context is None and item.prompt.truncated:
-            warnings.warn(
-                f"max_context_length={options.max_context_length} cut off the last "
-                f"{item.prompt.truncated} tokens of a context.",
-                stacklevel=1,
-            )
         return item
 
     def _forward(  # type: ignore[override]
@@ -170,12 +198,6 @@ class KVPressPipeline(Pipeline):
         if truncated := answered.item.prompt.truncated:
             result["truncated_tokens"] = truncated
         return result
-
-
-def _check_nothing_to_compress(arguments: dict[str, Any]) -> None:
-    for name in ("press", "max_context_length", "prefill_chunk_size", "bits"):
-        if arguments.get(name) is not None and not getattr(arguments[name], "decodes", False):
-            raise ValueError(f"This context is compressed already, so `{name}` would not be used.")
 
 
 def _bits_to_store(options: Options, context: Any) -> int | None:

@@ -1,0 +1,55 @@
+"""Continuations to score on one context, each with the tokens that lead up to it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from kvcomp.model.tokens import Span, Tokens
+from kvcomp.prompt.builder import Prompt, with_question
+from kvcomp.prompt.shared_start import shared_start
+
+
+@dataclass(frozen=True, eq=False)
+class Continuation:
+    lead: Tokens  # between the context and the first token that is scored
+    ids: list[int]
+
+
+def split_off_continuation(tokens: Tokens, name: str) -> Continuation:
+    """From `PromptBuilder.question` with a continuation, whose tokens are the only plain text.
+
+    A token that joins the lead's last characters to the continuation's first is scored.
+    """
+    count = int((tokens.spans == Span.TEXT).sum())
+    if not count:
+        raise ValueError(f"{name} is empty, so there is nothing to score.")
+    return Continuation(tokens.cut(0, len(tokens) - count), tokens.ids[-count:].tolist())
+
+
+def with_question_seen(
+    prompt: Prompt, continuations: Sequence[Continuation]
+) -> tuple[Prompt, list[Continuation]]:
+    """As `with_question`, for the part of the leads that all continuations share."""
+    shared = len(shared_start(*(x.lead.ids.tolist() for x in continuations)))
+    seen, _ = with_question(prompt, continuations[0].lead.cut(0, shared))
+    moved = len(seen.tokens) - len(prompt.tokens)
+    return seen, [replace(x, lead=x.lead.cut(moved, len(x.lead))) for x in continuations]
+
+
+def with_last_token_held_back(
+    prompt: Prompt, continuations: Sequence[Continuation]
+) -> tuple[Prompt, list[Continuation]]:
+    """Where nothing else precedes a continuation, the context's last token leads up to it.
+
+    In the prefill, that token would attend to all entries, and the first token of a continuation,
+    which is the whole of a one-letter choice, would not feel the press.
+    """
+    tokens, end = prompt.tokens, len(prompt.tokens) - 1
+    if all(len(x.lead) for x in continuations):
+        return prompt, list(continuations)
+    if end == 0 or tokens.spans[end] == Span.IMAGE:
+        raise ValueError(
+            "A continuation needs a token before it that is not compressed, and this context has "
+            "only one token, or ends in an image. Give a question."
+        )
+    held, kept = tokens.cut(end, end + 1), replace(tokens.cut(0, end), images=tokens.images)
+    return replace(prompt, tokens=kept), [replace(x, lead=held + x.lead) for x in continuations]
