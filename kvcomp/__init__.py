@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from kvcomp.conformance.check_press import check_press as check_press
     from kvcomp.errors import UnsupportedError as UnsupportedError
     from kvcomp.evaluation.api import run_sweep as run_sweep
+    from kvcomp.evaluation.benchmark import Benchmark as Benchmark
+    from kvcomp.evaluation.benchmark import Sample as Sample
     from kvcomp.evaluation.plots.cost import plot_cost as plot_cost
     from kvcomp.evaluation.plots.maps import plot_kept as plot_kept
     from kvcomp.evaluation.plots.maps import plot_needle as plot_needle
@@ -52,6 +54,7 @@ if TYPE_CHECKING:
     from kvcomp.text_files import read_text as read_text
 
 _HOMES = {
+    "Benchmark": "evaluation.benchmark",
     "Codec": "cache.codecs.base",
     "CompressedContext": "integrations.pipeline.compressed_context",
     "ContextView": "press.context_view",
@@ -64,6 +67,7 @@ _HOMES = {
     "Press": "press.base",
     "Progress": "press.base",
     "RotatedCodec": "cache.codecs.rotated",
+    "Sample": "evaluation.benchmark",
     "ScorerPress": "press.scorer",
     "SizedPress": "press.scorer",
     "UnsupportedError": "errors",

@@ -1,5 +1,6 @@
 """`load_results`: a results folder as a DataFrame."""
 
+import json
 import math
 import os
 import re
@@ -18,6 +19,7 @@ SETTING_COLUMNS = ["model", "benchmark", "setting"]
 SIZE_COLUMNS = ["ratio", "budget", "byte_fraction"]  # what a press was asked to keep
 CELL_COLUMNS = [*SETTING_COLUMNS, "press", "press_options", *SIZE_COLUMNS, "bits"]
 COST_COLUMNS = ["first_token_seconds", "seconds_per_token", "peak_memory_bytes"]
+BATCH_THROUGHPUT = "tokens_per_second_batch_"  # and the batch size: a column for each one measured
 
 _SAMPLE_COLUMNS = ["task", "sample_id", "question", "references", "details"]
 _ROW_TYPES = {
@@ -38,6 +40,18 @@ _ROW_TYPES = {
     "measured_byte_fraction": pa.float64(),
     "found_budget": pa.float64(),
     "found_ratio": pa.float64(),
+}
+# A frame has these only if some row does. The texts among them hold JSON lists.
+_OPTIONAL_TYPES = {
+    "normalized_accuracy": pa.float64(),
+    "choice_log_likelihoods": pa.large_string(),
+    "log_likelihood": pa.float64(),
+    "scored_tokens": pa.float64(),
+    "scored_bytes": pa.float64(),
+    "evicted_attention": pa.float64(),
+    "attention_error": pa.float64(),
+    "evicted_attention_by_head": pa.large_string(),
+    "attention_error_by_head": pa.large_string(),
 }
 _COLUMNS = [
     *CELL_COLUMNS,
@@ -77,7 +91,9 @@ def read_folder(folder: Path) -> store.Stored:
         raise FileNotFoundError(
             f"There are no results in {folder}. Give the folder that a sweep had as `out`."
         )
-    return store.read(folder, _ROW_TYPES | dict.fromkeys(COST_COLUMNS, pa.float64()))
+    return store.read(
+        folder, _ROW_TYPES | _OPTIONAL_TYPES | dict.fromkeys(COST_COLUMNS, pa.float64())
+    )
 
 
 def as_frame(stored: store.Stored) -> pd.DataFrame:
@@ -93,7 +109,8 @@ def as_frame(stored: store.Stored) -> pd.DataFrame:
     sample_ranks = _ranks([_natural(x["sample_id"]) for x in samples])
     order = np.lexsort((sample_ranks[sample[shown]], cell_ranks[cell]))
     shown, cell = shown[order], cell[order]
-    rows = stored.rows.select(["cell", "digest", *_ROW_TYPES]).take(shown)
+    optional = [x for x in _OPTIONAL_TYPES if stored.rows[x].null_count < len(stored.rows)]
+    rows = stored.rows.select(["cell", "digest", *_ROW_TYPES, *optional]).take(shown)
 
     columns = dict(rows.select(list(_ROW_TYPES)).to_pandas(types_mapper=_NULLABLE.get).items())
     if rows["reply"].null_count == len(rows):  # the texts are then held once
@@ -103,7 +120,39 @@ def as_frame(stored: store.Stored) -> pd.DataFrame:
     columns |= _repeated(cells, _OF_A_CELL, cell)
     columns |= _repeated(samples, _SAMPLE_COLUMNS, sample[shown])
     columns |= _costs(stored.costs, rows)
-    return pd.DataFrame({name: columns[name] for name in _COLUMNS}, copy=False).astype(_DTYPES)
+    columns = {name: columns[name] for name in _COLUMNS} | _optional(rows, optional)
+    columns |= _throughputs(stored, rows, columns["seconds_per_token"])
+    return pd.DataFrame(columns, copy=False).astype(_DTYPES)
+
+
+def _optional(rows: pa.Table, names: list[str]) -> dict[str, pd.Series]:
+    columns = {}
+    for name in names:
+        if rows[name].type == pa.float64():
+            columns[name] = rows[name].to_pandas()
+        else:
+            lists = [text and json.loads(text) for text in rows[name].to_pylist()]
+            columns[name] = pd.Series(lists, dtype=object)
+    if "log_likelihood" in columns:
+        nats = -columns["log_likelihood"]
+        columns["loss"] = nats / columns["scored_tokens"]
+        columns["perplexity"] = np.exp(columns["loss"])
+        columns["bits_per_byte"] = nats / math.log(2) / columns["scored_bytes"]
+    return columns
+
+
+def _throughputs(stored: store.Stored, rows: pa.Table, seconds: pd.Series) -> dict[str, pd.Series]:
+    """At each batch size, and the best of those; without any, of one answer alone."""
+    sizes = sorted({size for measured in stored.throughputs.values() for size in measured})
+    if not sizes:
+        return {"tokens_per_second": 1 / seconds} if seconds.notna().any() else {}
+    keys = zip(rows["cell"].to_pylist(), rows["digest"].to_pylist(), strict=True)
+    measured = [stored.throughputs.get(key, {}) for key in keys]
+    by_size = pd.DataFrame(measured, columns=sizes, dtype=float)
+    return {
+        "tokens_per_second": by_size.max(axis="columns").fillna(1 / seconds),
+        **{f"{BATCH_THROUGHPUT}{size}": by_size[size] for size in sizes},
+    }
 
 
 def _is_current(stored: store.Stored) -> np.ndarray:

@@ -27,7 +27,9 @@ _SYNC_SECONDS = 1  # a GPU ends many answers in a step, and should not wait for 
 
 _KEYS = {"kind": pa.string(), "time": pa.float64(), "cell": pa.string(), "digest": pa.string()}
 _BY_COLUMN = ("row", "cost")  # the kinds that come once for each cell and question
-_PROGRESS = {"score": pa.float64(), "kl_divergence": pa.float64()}
+_BY_RECORD = ("cell", "samples", "passage", "throughput")
+# A row may be stored before it has these.
+_PROGRESS = dict.fromkeys(("score", "kl_divergence", "attention_error"), pa.float64())
 
 Record = dict[str, Any]
 
@@ -74,6 +76,8 @@ class Stored:
     # setting -> sample id -> the digest of that sample as the benchmark last gave it
     samples: dict[str, dict[str, str]] = field(default_factory=dict)
     passages: dict[str, str] = field(default_factory=dict)  # of a sample's context, by its digest
+    # (cell, digest) -> batch size -> tokens per second; None where that batch did not fit
+    throughputs: dict[tuple[str, str], dict[int, float | None]] = field(default_factory=dict)
 
     def passage(self, cell: str, sample_id: str) -> str | None:
         return self.passages.get(self.samples[self.cells[cell]["setting"]][sample_id])
@@ -89,7 +93,7 @@ class Stored:
 class Progress:
     """What some cells have stored, by cell and digest."""
 
-    rows: dict[tuple[str, str], frozenset[str]]  # which of `score` and `kl_divergence` have a value
+    rows: dict[tuple[str, str], frozenset[str]]  # which columns of `_PROGRESS` have a value
     costs: set[tuple[str, str]]
 
 
@@ -125,16 +129,20 @@ def read(
             stored.note_samples(record["setting"], record["digests"], record["complete"])
         elif record["kind"] == "passage":
             stored.passages[record["digest"]] = record["text"]
+        elif record["kind"] == "throughput":
+            measured = stored.throughputs.setdefault((record["cell"], record["digest"]), {})
+            measured[record["batch_size"]] = record["tokens_per_second"]
     return stored
 
 
 def read_progress(folder: Path, cells: Collection[str]) -> tuple[Stored, Progress]:
     """All that a job needs in order to resume."""
     stored = read(folder, _PROGRESS, cells)
-    names = [(), ("score",), ("kl_divergence",), ("score", "kl_divergence")]
-    choices = np.array([frozenset(x) for x in names])
-    scored, measured = (stored.rows[name].is_valid().to_numpy() for name in _PROGRESS)
-    rows = dict(zip(_keys(stored.rows), choices[scored + 2 * measured], strict=True))
+    # Rows with the same columns share one set, which is found by a bit for each column.
+    bits = {name: 1 << place for place, name in enumerate(_PROGRESS)}
+    sets = [frozenset(x for x in bits if bits[x] & number) for number in range(1 << len(bits))]
+    numbers = sum(bit * stored.rows[name].is_valid().to_numpy() for name, bit in bits.items())
+    rows = dict(zip(_keys(stored.rows), np.array(sets)[numbers], strict=True))
     return stored, Progress(rows, set(_keys(stored.costs)))
 
 
@@ -179,7 +187,7 @@ def _records(path: Path, lines: json_lines.Lines, places: np.ndarray) -> Iterato
                 "Rerun the sweep to compute it again.",
                 stacklevel=1,
             )
-        elif record["kind"] in ("cell", "samples", "passage"):
+        elif record["kind"] in _BY_RECORD:
             yield record
 
 

@@ -28,6 +28,7 @@ _NO_EFFECT = (
     "files",
     *(f"evaluation/{name}" for name in ("api", "benchmarks", "cli", "options", "plots")),
     *(f"evaluation/{name}" for name in ("predictions", "report", "results", "score", "view")),
+    *(f"evaluation/{name}" for name in ("harness", "paper")),
     *(f"evaluation/sweep/{name}" for name in ("compose", "devices", "errors", "grid", "launch")),
     *(f"evaluation/sweep/{name}" for name in ("overrides", "passage", "reasons", "signals")),
     *(f"evaluation/sweep/{name}" for name in ("stale_samples", "unread_options", "validation")),

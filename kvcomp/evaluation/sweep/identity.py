@@ -17,6 +17,7 @@ from kvcomp.evaluation.sweep.code_keys import kvcomp_code, press_code
 from kvcomp.evaluation.sweep.plan import PressSpec, Setting
 
 _LIBRARIES = ("torch", "transformers")
+_LATER_FIELDS = ("messages", "tools", "choices", "continuation", "streamed_chunk_size")
 _BLOCK = 1 << 16
 _SAMPLED_BLOCKS = 1024
 
@@ -26,7 +27,9 @@ def digest(value: Any) -> str:
 
 
 def sample_digest(sample: Sample) -> str:
-    return digest(asdict(sample))
+    """A field that came after the first release counts only if it is set, so old keys hold."""
+    fields = asdict(sample)
+    return digest({name: x for name, x in fields.items() if x or name not in _LATER_FIELDS})
 
 
 def describe_setting(

@@ -1,0 +1,1 @@
+"""kvcomp as a model of lm-evaluation-harness."""
