@@ -13,12 +13,16 @@ byte_fraction: null  # or the share of a 16-bit cache's bytes that is kept, such
 bits: null  # 8 or 4: store the kept entries in this many bits
 limit: null  # the number of questions, spread evenly over the tasks
 seed: 0
+system_prompt: null  # a system message before every context
+tools: null  # a JSON file with a list of tool schemas, for the chat template
+metric: null  # the import path of your own function of (prediction, references)
 query_aware: false  # compress the question with its context
 prefill_chunk_size: null  # prefill and compress this many tokens at a time
 fidelity: null  # KL divergence and top-1 agreement; null is for questions without a label
+diagnostics: null  # true records the evicted attention and the output's error in each head
 cost: false  # time each cell alone, and measure its peak memory
 memory_limit_gb: null  # the most cache to hold at once; null goes by the device's free memory
-batch_size: null  # the most answers to write at once; null goes by memory
+batch_size: null  # the most answers to write at once; null goes by memory. With cost, each is timed
 shards: 1  # jobs to split the contexts over
 
 model:

@@ -2,35 +2,55 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import pandas as pd
 
 from kvcomp.evaluation import cli
+from kvcomp.evaluation.benchmark import Benchmark
 from kvcomp.evaluation.results.load import load_results
 from kvcomp.evaluation.sweep import overrides
 from kvcomp.evaluation.sweep.errors import SweepError, explain
+from kvcomp.evaluation.sweep.given import giving
+from kvcomp.evaluation.sweep.given_objects import take_objects
 from kvcomp.evaluation.sweep.registration import registered
 from kvcomp.press.base import Press
 
 
 def run_sweep(
-    *arguments: str, out: str | os.PathLike[str], presses: Mapping[str, Press] | None = None
+    *arguments: str,
+    out: str | os.PathLike[str],
+    presses: Mapping[str, Press] | None = None,
+    model: Any = None,
+    tokenizer: Any = None,
+    data: Any = None,
+    metric: Callable[..., float] | None = None,
+    benchmark: Benchmark | None = None,
 ) -> pd.DataFrame:
     """Run `kvcomp ARGUMENTS out=OUT` in this process, and return all of the folder's results.
 
-    `presses` gives names to presses of your own, for `press=` to list. One without a size takes
-    the sweep's `ratio`, `budget` or `byte_fraction`.
+    Args:
+        arguments: The command's own, such as "ratio=0.5,0.75".
+        out: The results folder. What it holds already is not computed again.
+        presses: Names for presses of your own, for "press=..." to list. One without a size takes
+            the sweep's `ratio`, `budget` or `byte_fraction`.
+        model: A loaded model, or a pipeline.
+        tokenizer: That model's, if it cannot be loaded by the model's name.
+        data: A `datasets.Dataset` or a DataFrame, with the columns of `benchmark=file`.
+        metric: A function of `(prediction, references)` that gives a score from 0 to 1.
+        benchmark: A `kvcomp.Benchmark`, in place of a config's name.
     """
     for word in arguments:
         if not isinstance(word, str):
             raise TypeError(f'Arguments are text, such as "ratio=0.5,0.75"; got {word!r}.')
         if word.startswith("out="):
             raise ValueError("Give the results folder as the keyword out=.")
-    with registered(presses or {}), _logging_restored():
+    objects, added = take_objects(arguments, model, tokenizer, data, metric, benchmark)
+    with registered(presses or {}), giving(objects), _logging_restored():
         try:
-            cli.run([*arguments, f"out={overrides.literal(os.fspath(out))}"])
+            cli.run([*arguments, *added, f"out={overrides.literal(os.fspath(out))}"])
         except Exception as error:
             raise SweepError(explain(error)) from error
     return load_results(out)

@@ -46,6 +46,8 @@ class Sample:
     streamed_chunk_size: int | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.references, str):  # one reference, and not one for each character
+            object.__setattr__(self, "references", [self.references])
         given: Any = self.context
         if isinstance(given, list | tuple):
             messages, text = [*self.messages, *given], ""
@@ -53,6 +55,10 @@ class Sample:
                 text = messages.pop()["content"]
             object.__setattr__(self, "messages", messages)
             object.__setattr__(self, "context", text)
+
+    @property
+    def measures_perplexity(self) -> bool:
+        return self.continuation is not None or self.streamed_chunk_size is not None
 
 
 def _is_plain_user_message(message: Any) -> bool:
@@ -106,8 +112,10 @@ class Benchmark(ABC):
 
     def score(self, prediction: str, sample: Sample) -> float:
         """From 0 to 1, for a sample with references. By default it is token F1, or the metric of
-        `benchmark=file` that `sample.details["metric"]` names.
+        `benchmark=file` that `sample.details["metric"]` names. Among choices, it is accuracy.
         """
+        if sample.choices:
+            return float(prediction in sample.references)
         rules = self.name if name_of(self) in BENCHMARKS else "file"
         score = score_row(rules, sample.task, prediction, sample.references, sample.details)
         assert score is not None, "only a sample with references is scored"

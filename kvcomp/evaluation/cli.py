@@ -12,6 +12,7 @@ from hydra.core.utils import env_override
 from omegaconf import DictConfig
 
 from kvcomp.evaluation.sweep import overrides
+from kvcomp.evaluation.sweep.benchmark_paths import benchmarks_by_import_path
 from kvcomp.evaluation.sweep.errors import explain
 from kvcomp.evaluation.sweep.plan import Job, Outcome
 
@@ -42,7 +43,8 @@ def run(argv: Sequence[str]) -> None:
     original = sys.argv
     try:
         sys.argv = ["kvcomp", *_for_hydra(argv)]
-        with env_override({_TRACEBACK: "1"}):  # Hydra then leaves errors to us
+        # With that variable, Hydra leaves errors to us.
+        with env_override({_TRACEBACK: "1"}), benchmarks_by_import_path(sys.argv[1:]):
             hydra.main("pkg://kvcomp.configs", "config", version_base="1.3")(_task)()
     finally:
         sys.argv = original

@@ -3,9 +3,10 @@
 import argparse
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from kvcomp.evaluation.metrics.registry import BENCHMARKS, check_metrics
 from kvcomp.evaluation.options import check_choice
@@ -94,21 +95,32 @@ def _score_folder(path: Path, benchmark: str | None, task: str | None, metric: s
             results = results[results[column] == value]
     if results.empty:
         raise ValueError(f"{path} has no results.")
-    for name, group in results.groupby("benchmark"):
-        check_metrics(str(name), group["task"].unique(), metric)
-    chosen = {"metric": metric} if metric else {}
-    scores = [
-        Prediction(
-            place=f"{path}, sample {row['sample_id']}",
-            **{name: row[name] for name in ("benchmark", "task", "prediction", "references")},
-            details={**row["details"], **chosen},
-        ).score()
-        for row in results.to_dict("records")
-    ]
+    rows = results.to_dict("records")
+    predictions = [_to_score_again(path, row, metric) for row in rows]
+    for name, own_task in dict.fromkeys((x.benchmark, x.task) for x in predictions if x):
+        check_metrics(name, [own_task], metric)
+    scores = [x.score() if x else row["score"] for x, row in zip(predictions, rows, strict=True)]
     rescored = results.assign(score=scores).astype({"score": float})
     changed = (rescored["score"].fillna(-1) != results["score"].fillna(-1)).sum()
     verdict = f"{changed} of {len(scores)} scores differ from those stored."
+    if left := predictions.count(None):
+        verdict += (
+            f" {left} were left as they are: only a sweep scores choices, a perplexity, or by"
+        )
+        verdict += " code of your own."
     return f"{as_text(summary(rescored))}\n\n{verdict}"
+
+
+def _to_score_again(path: Path, row: Mapping[Any, Any], metric: str | None) -> Prediction | None:
+    is_likelihood = row.get("choice_log_likelihoods") or row.get("scored_tokens", 0) > 0
+    if is_likelihood or (metric is None and "metric_fingerprint" in row["config"]):
+        return None
+    return Prediction(
+        place=f"{path}, sample {row['sample_id']}",
+        benchmark=row["benchmark"] if row["benchmark"] in BENCHMARKS else "file",
+        **{name: row[name] for name in ("task", "prediction", "references")},
+        details={**row["details"], **({"metric": metric} if metric else {})},
+    )
 
 
 if __name__ == "__main__":

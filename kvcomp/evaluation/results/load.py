@@ -53,6 +53,8 @@ _OPTIONAL_TYPES = {
     "evicted_attention_by_head": pa.large_string(),
     "attention_error_by_head": pa.large_string(),
 }
+# What a row stores beside its keys and the fields of its sample.
+STORED_TYPES = _ROW_TYPES | _OPTIONAL_TYPES
 _COLUMNS = [
     *CELL_COLUMNS,
     *("task", "sample_id", "context_id", "question", "prediction", "references", "details"),
@@ -91,9 +93,7 @@ def read_folder(folder: Path) -> store.Stored:
         raise FileNotFoundError(
             f"There are no results in {folder}. Give the folder that a sweep had as `out`."
         )
-    return store.read(
-        folder, _ROW_TYPES | _OPTIONAL_TYPES | dict.fromkeys(COST_COLUMNS, pa.float64())
-    )
+    return store.read(folder, STORED_TYPES | dict.fromkeys(COST_COLUMNS, pa.float64()))
 
 
 def as_frame(stored: store.Stored) -> pd.DataFrame:

@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
+from statistics import fmean
+from typing import Any, NamedTuple
 
-from torch import Tensor
-
-from kvcomp.engine.context import PlannedContext
+from kvcomp.engine.context import Context, PlannedContext
+from kvcomp.engine.diagnostics import diagnose
 from kvcomp.engine.engine import Engine
 from kvcomp.engine.request import Answer, Request
 from kvcomp.engine.sampling import Decoding
@@ -18,34 +18,25 @@ from kvcomp.evaluation.sweep.byte_axis.sizing import Sizing
 from kvcomp.evaluation.sweep.fidelity import fidelity
 from kvcomp.evaluation.sweep.final_answer import ReplyReader
 from kvcomp.evaluation.sweep.identity import digest
+from kvcomp.evaluation.sweep.likelihoods import choice_columns, likeliest, perplexity_columns
 from kvcomp.evaluation.sweep.plan import PressSpec, Setting
-from kvcomp.evaluation.sweep.prompts import SamplePrompts
+from kvcomp.evaluation.sweep.prompts import Asking, SamplePrompts
+from kvcomp.evaluation.sweep.question import Question, diagnosis_columns
 from kvcomp.evaluation.sweep.work import BASELINE, Result, Work
 from kvcomp.integrations.pipeline.pipeline import KVPressPipeline
 from kvcomp.model.parts import ModelParts
-from kvcomp.model.tokens import Tokens
+from kvcomp.model.tokens import Span
 from kvcomp.press.base import Press, check_repeatable
+from kvcomp.prompt.builder import Prompt
 from kvcomp.prompt.encoder import TextEncoder
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(eq=False)
-class _Question:
-    """One question while its cells answer it.
-
-    For fidelity, the baseline answers, then gives its logits along that answer, and then every
-    cell gives its own. Each of these is asked for when the one before has come.
-    """
-
-    work: Work
-    tokens: Tokens
-    prompt_end: str  # the template's text and the answer prefix, which a reply goes on from
-    contexts: dict[int, PlannedContext]  # by press
-    sizings: dict[int, Sizing]  # of the context that the press compressed, before any later turn
-    results: dict[int, Result] = field(default_factory=dict)  # of the cells that have answered
-    fidelities: dict[int, dict[str, float] | Failure] = field(default_factory=dict)
-    baseline_logits: Tensor | None = None
+class _Tag(NamedTuple):
+    question: Question
+    press: int
+    choice: int = 0
 
 
 class Answerer:
@@ -71,15 +62,14 @@ class Answerer:
 
     def run(self, pending: Iterable[Sequence[Work]]) -> Iterator[Result]:
         """`pending` has the questions of each context. Results come as they end, in any order."""
-        setting, gigabytes = self._setting, self._setting.memory_limit_gb
+        setting = self._setting
         requests = (request for work in pending for request in self._requests(work))
-        limit = None if gigabytes is None else int(gigabytes * 1e9)
-        answers = self._engine.generate(requests, setting.batch_size, limit)
+        answers = self._engine.generate(requests, setting.batch_size, setting.memory_limit_bytes)
         for request, answer in answers:
             yield from self._take_refused()
-            question, press = request.tag
+            question, press, choice = request.tag
             if request.given_answer is None:
-                results, following = self._on_answer(question, press, answer)
+                results, following = self._on_answer(question, press, choice, answer)
             else:
                 results, following = self._on_logits(question, press, request, answer)
             answers.ask_next(following)
@@ -113,14 +103,18 @@ class Answerer:
         """The questions of one context. Earlier turns come first, as later ones go on from them."""
         first, needed = work[0].sample, sorted({x for item in work for x in item.needed})
         prompts = self._prompts(first)
-        said: list[tuple[str, str]] | None = None
+        planned_for: Prompt | None = None
+        said: list[tuple[str, str]] = []
         contexts: dict[int, PlannedContext] = {}
         sizings: dict[int, Sizing] = {}
         for item in sorted(work, key=lambda item: len(item.sample.history)):
-            history = list(item.sample.history)
+            sample, history = item.sample, list(item.sample.history)
+            refusals = {x: found for x in item.needed if (found := self._refusal(x, sample))}
             try:
-                if said is None or history[: len(said)] != said:
-                    (contexts, sizings), said = self._planned(prompts, needed), []
+                asking = prompts.asking(sample)
+                if asking.prompt is not planned_for or history[: len(said)] != said:
+                    contexts, sizings = self._planned(prompts, asking.prompt, sample, needed)
+                    planned_for, said = asking.prompt, []
                 for question, reply in history[len(said) :]:
                     turn = prompts.turn(question, reply, is_first=not said)
                     contexts = {
@@ -128,53 +122,63 @@ class Answerer:
                         for press, past in contexts.items()
                     }
                     said.append((question, reply))
-                tokens, decoding = prompts.question(item.sample), self._decoding(item.sample)
-                prompts.check_length(item.sample, contexts[needed[0]].length, tokens)
-                asked = _Question(item, tokens, prompts.end(item.sample), contexts, sizings)
+                prompts.check_length(sample, contexts[needed[0]].length, asking)
+                asked = {x: contexts[x] for x in item.needed if x not in refusals}
+                requests = list(self._requests_of(Question(item, asking, asked, sizings)))
             except Exception as error:
-                self._refused += [
-                    Result(item.sample, x, None, Failure.of(error)) for x in item.presses
-                ]
-                continue
-            seed = self._seed(item.sample.id)
-            for press in item.needed:
-                if (refusal := self._refusal(press)) is None:
-                    yield Request(contexts[press], tokens, decoding, seed=seed, tag=(asked, press))
-                elif press in item.presses:
-                    self._refused.append(Result(item.sample, press, None, refusal))
+                refusals, requests = dict.fromkeys(item.presses, Failure.of(error)), []
+            refused = (x for x in item.presses if x in refusals)
+            self._refused += [Result(sample, x, None, refusals[x]) for x in refused]
+            yield from requests
+
+    def _requests_of(self, question: Question) -> Iterator[Request]:
+        sample, asking = question.work.sample, question.asking
+        seed = self._seed(sample.id)
+        for press, context in question.contexts.items():
+            if asking.continuations:
+                for number, x in enumerate(asking.continuations):
+                    tag = _Tag(question, press, number)
+                    yield Request(context, x.lead, continuation=x.ids, seed=seed, tag=tag)
+            else:
+                decoding = None if asking.question is None else self._decoding(sample)
+                tag = _Tag(question, press)
+                yield Request(context, asking.question, decoding, seed=seed, tag=tag)
 
     def _prompts(self, first: Sample) -> SamplePrompts:
         return SamplePrompts(self._parts, self._encoder, self._processor, first, self._setting)
 
     def _planned(
-        self, prompts: SamplePrompts, needed: Sequence[int]
+        self, prompts: SamplePrompts, prompt: Prompt, sample: Sample, needed: Sequence[int]
     ) -> tuple[dict[int, PlannedContext], dict[int, Sizing]]:
         """A context whose byte fraction is known to be out of reach has failed already."""
-        tokens, contexts = len(prompts.context.tokens), {}
-        sized = [x for x in needed if self._specs[x].size_options and not self._refusal(x)]
+        tokens, contexts, streamed = len(prompt.tokens), {}, sample.streamed_chunk_size
+        sized = [x for x in needed if self._specs[x].size_options and not self._refusal(x, sample)]
         models = self._prober.models(sized, tokens)
         sizings = {x: Sizing(self._specs[x], tokens, self._prober.presses[x]) for x in needed}
         failures = {press: sizings[press].find_size(model) for press, model in models.items()}
         for press, sizing in sizings.items():
             contexts[press] = PlannedContext(
-                prompts.context,
+                prompt,
                 sizing.press,
                 sizing.spec.bits,
-                self._setting.prefill_chunk_size,
+                streamed or self._setting.prefill_chunk_size,
                 prompts.template,
                 self._seed(prompts.text),
                 in_16_bits=sizing.spec.in_16_bits,
                 review=sizing.review,
+                scores_tokens=streamed is not None,
             )
             contexts[press].outcome = failures.get(press)
         return contexts, sizings
 
-    def _refusal(self, number: int) -> Failure | None:
+    def _refusal(self, number: int, sample: Sample) -> Failure | None:
         """Why a press cannot run in this setting, if it cannot."""
         press, setting = self._presses[number], self._setting
         try:
             if setting.prefill_chunk_size is not None:
                 check_repeatable(press, "prefill_chunk_size")
+            if sample.streamed_chunk_size is not None:
+                check_repeatable(press, "a text that is streamed in chunks")
             if press and not setting.query_aware and (needy := press.having("needs_question")):
                 name = type(needy).__name__
                 raise ValueError(f"{name} needs to see the question. Set query_aware=true.")
@@ -196,54 +200,113 @@ class Answerer:
     # From answers to results, and to the requests that follow from them.
 
     def _on_answer(
-        self, question: _Question, press: int, answer: Answer | Failure
+        self, question: Question, press: int, choice: int, answer: Answer | Failure
     ) -> tuple[list[Result], list[Request]]:
+        if (answers := question.add_part(press, choice, answer)) is None:
+            return [], []
         work, results, following = question.work, [], []
-        if press in work.presses and isinstance(answer, Failure):
-            results = [Result(work.sample, press, None, answer)]
-        elif press in work.presses and isinstance(answer, Answer):
-            columns = self._columns(question, answer) | question.sizings[press].columns()
+        if press in work.presses and isinstance(answers, Failure):
+            results = [Result(work.sample, press, None, answers)]
+        elif press in work.presses and isinstance(answers, list):
+            columns = self._columns(question, answers) | question.sizings[press].columns()
             if question.sizings[press].falls_short:
                 self._fallen_short.add(press)
-            question.results[press] = Result(work.sample, press, columns)
-            results = [question.results[press], *_with_fidelity(question, press)]
+            results = question.add_result(Result(work.sample, press, columns))
         if work.fidelity and press == BASELINE:
-            if isinstance(answer, Failure):
-                results += _without_baseline(question, answer)
-            else:  # the last logits are those of the end token, if the answer came to one
-                ids = answer.ids[: max(work.sample.max_new_tokens - 1, 0)]
-                following = [self._along(question, BASELINE, ids)]
+            if isinstance(answers, Failure):
+                results += question.fail_measure("fidelity", answers)
+            else:
+                following = [self._along_baseline(question, answers)]
+        if work.diagnostics:
+            question.answered_on[press] = (
+                answers if isinstance(answers, Failure) else answers[0].context
+            )
+            if len(question.answered_on) == len(question.contexts):
+                results += self._diagnosed(question)
         return results, following
 
+    def _along_baseline(self, question: Question, answers: list[Answer]) -> Request:
+        """Its answer is what it wrote, or the text that it found likeliest."""
+        if scored := question.asking.continuations:
+            chosen = scored[likeliest([x.likelihood.total for x in answers if x.likelihood])]
+            question.lead, ids = chosen.lead, chosen.ids[:-1]
+        else:  # the last logits are those of the end token, if the answer came to one
+            question.lead = question.asking.question
+            ids = answers[0].ids[: max(question.work.sample.max_new_tokens - 1, 0)]
+        return self._along(question, BASELINE, ids)
+
+    def _along(self, question: Question, press: int, ids: Sequence[int] | None) -> Request:
+        seed, tag = self._seed(question.work.sample.id), _Tag(question, press)
+        context = question.contexts[press]
+        return Request(context, question.lead, given_answer=ids, seed=seed, tag=tag)
+
     def _on_logits(
-        self, question: _Question, press: int, request: Request, answer: Answer | Failure
+        self, question: Question, press: int, request: Request, answer: Answer | Failure
     ) -> tuple[list[Result], list[Request]]:
         if isinstance(answer, Failure):
             if press == BASELINE:
-                return _without_baseline(question, answer), []
-            question.fidelities[press] = answer
-            return _with_fidelity(question, press), []
+                return question.fail_measure("fidelity", answer), []
+            return question.add_measure("fidelity", press, answer), []
         baseline = answer.logits if press == BASELINE else question.baseline_logits
         assert baseline is not None and answer.logits is not None
         try:
-            question.fidelities[press] = fidelity(baseline, answer.logits)
+            measured = fidelity(baseline, answer.logits)
         except ValueError as error:
             return self._on_logits(question, press, request, Failure.of(error))
         following = []
         if press == BASELINE:
             question.baseline_logits = baseline
-            others = [x for x in question.work.presses if x != BASELINE and not self._refusal(x)]
+            others = [x for x in question.contexts if x != BASELINE]
             following = [self._along(question, x, request.given_answer) for x in others]
-        return _with_fidelity(question, press), following
+        return question.add_measure("fidelity", press, measured), following
 
-    def _along(self, question: _Question, press: int, ids: Sequence[int] | None) -> Request:
-        seed, context = self._seed(question.work.sample.id), question.contexts[press]
-        return Request(context, question.tokens, given_answer=ids, seed=seed, tag=(question, press))
+    def _diagnosed(self, question: Question) -> list[Result]:
+        """In one call for all the cells, once each has answered."""
+        answered_on, question.answered_on = question.answered_on, {}
+        if isinstance(whole := answered_on[BASELINE], Failure):
+            return question.fail_measure("diagnostics", whole)
+        contexts = {press: x for press, x in answered_on.items() if isinstance(x, Context)}
+        tokens = question.asking.attending(question.work.sample)
+        try:
+            found = diagnose(self._engine.runtime, whole, list(contexts.values()), tokens)
+        except Exception as error:
+            return question.fail_measure("diagnostics", Failure.of(error))
+        return [
+            result
+            for press, diagnosis in zip(contexts, found, strict=True)
+            for result in question.add_measure("diagnostics", press, diagnosis_columns(diagnosis))
+        ]
 
-    def _columns(self, question: _Question, answer: Answer) -> dict[str, Any]:
-        context, stops = answer.context, self._decoding(question.work.sample).stop_strings
+    def _columns(self, question: Question, answers: list[Answer]) -> dict[str, Any]:
+        sample, context = question.work.sample, answers[0].context
+        likelihoods = [x.likelihood for x in answers if x.likelihood is not None]
+        if context.likelihood is not None:
+            columns = perplexity_columns(context.likelihood, self._streamed_bytes(sample, context))
+        elif sample.continuation is not None:
+            columns = perplexity_columns(likelihoods[0], len(sample.continuation.encode()))
+        elif sample.choices:
+            columns = choice_columns(sample, likelihoods)
+        else:
+            columns = self._reply_columns(sample, question.asking, answers[0])
+        return columns | {
+            "context_tokens": context.length,
+            "kept_fraction": context.kept_fraction,
+            "cache_bytes": context.cache_bytes,
+            "peak_cache_bytes": max(x.peak_cache_bytes for x in answers),
+            "mean_cache_bytes": fmean(x.mean_cache_bytes for x in answers),
+            "evicts_while_decoding": context.decoding_press is not None,
+        }
+
+    def _streamed_bytes(self, sample: Sample, context: Context) -> int:
+        """Nothing predicts the first token. It is the text's own, unless the tokenizer adds one."""
+        first = context.prompt.tokens.cut(0, 1)
+        unscored = self._encoder.decode(first.ids.tolist()) if first.spans[0] == Span.TEXT else ""
+        return max(1, len(sample.context.encode()) - len(unscored.encode()))
+
+    def _reply_columns(self, sample: Sample, asking: Asking, answer: Answer) -> dict[str, Any]:
+        stops = self._decoding(sample).stop_strings
         stop_strings = () if stops is None else stops.stop_strings
-        reply = self._reader.read(answer.ids, question.prompt_end, stop_strings)
+        reply = self._reader.read(answer.ids, asking.prompt_end, stop_strings)
         self._unfinished += reply.ended_in_reasoning
         self._marked += reply.has_unknown_marks
         return {
@@ -251,25 +314,4 @@ class Answerer:
             **({} if reply.whole == reply.final_answer else {"reply": reply.whole}),
             "generated_tokens": len(answer.ids),
             "stop_reason": answer.stop_reason,
-            "context_tokens": context.length,
-            "kept_fraction": context.kept_fraction,
-            "cache_bytes": context.cache_bytes,
-            "peak_cache_bytes": answer.peak_cache_bytes,
-            "mean_cache_bytes": answer.mean_cache_bytes,
-            "evicts_while_decoding": context.decoding_press is not None,
         }
-
-
-def _with_fidelity(question: _Question, press: int) -> list[Result]:
-    """The cell's result again, once both its answer and its fidelity are known."""
-    result, measured = question.results.get(press), question.fidelities.get(press)
-    if result is None or measured is None:
-        return []
-    if isinstance(measured, Failure):
-        return [replace(result, failure=measured)]
-    return [replace(result, fidelity=measured)]
-
-
-def _without_baseline(question: _Question, failure: Failure) -> list[Result]:
-    question.fidelities = dict.fromkeys(question.work.presses, failure)
-    return [x for press in question.work.presses for x in _with_fidelity(question, press)]

@@ -12,6 +12,7 @@ import hydra
 import kvcomp
 from kvcomp.evaluation.benchmark import Benchmark
 from kvcomp.evaluation.sweep.errors import SweepError, explain, unknown
+from kvcomp.evaluation.sweep.given import DATA_PATH, given
 from kvcomp.evaluation.sweep.plan import PressSpec
 
 if TYPE_CHECKING:
@@ -30,10 +31,36 @@ def importing_from(paths: Sequence[str]) -> Iterator[None]:
 
 
 def build_benchmark(config: dict[str, Any]) -> Benchmark:
-    benchmark = _instantiate(config)
+    """Its `_target_` is a class, a function that returns a benchmark, or a benchmark itself."""
+    if (benchmark := given().benchmark) is not None:
+        return benchmark
+    named = _benchmark_target(config)
+    if isinstance(named, Benchmark):
+        if options := sorted(config.keys() - {"_target_"}):
+            raise SweepError(f"{config['_target_']} is built already, and takes no {options[0]}.")
+        return named
+    if given().data is not None and config.get("path") == DATA_PATH:
+        options = {key: value for key, value in config.items() if key != "path"}
+        benchmark = _instantiate(options | {"_partial_": True})(path=given().data)
+    else:
+        benchmark = _instantiate(config)
     if not isinstance(benchmark, Benchmark):
         raise SweepError(f"The benchmark's _target_ must build a Benchmark; got {benchmark!r}.")
     return benchmark
+
+
+def _benchmark_target(config: dict[str, Any]) -> Any:
+    if "_target_" not in config:
+        raise SweepError("The benchmark has no _target_, the import path of its class.")
+    return imported("benchmark", config["_target_"])
+
+
+def imported(option: str, path: str) -> Any:
+    try:
+        return hydra.utils.get_object(path)
+    except (ImportError, ValueError) as error:
+        cause = explain(error.__cause__ or error)
+        raise SweepError(f"The {option} {path} cannot be imported. {cause}") from error
 
 
 def build_press(spec: PressSpec) -> "Press | None":

@@ -32,7 +32,7 @@ _NO_EFFECT = (
     *(f"evaluation/sweep/{name}" for name in ("compose", "devices", "errors", "grid", "launch")),
     *(f"evaluation/sweep/{name}" for name in ("overrides", "passage", "reasons", "signals")),
     *(f"evaluation/sweep/{name}" for name in ("stale_samples", "unread_options", "validation")),
-    "evaluation/sweep/registration",
+    *(f"evaluation/sweep/{name}" for name in ("registration", "sample_checks")),
 )
 
 

@@ -27,7 +27,7 @@ from kvcomp.evaluation.sweep.errors import (
     unknown_option,
 )
 from kvcomp.evaluation.sweep.plan import Job, PressSpec, Setting
-from kvcomp.evaluation.sweep.unread_options import check_all_read
+from kvcomp.evaluation.sweep.unread_options import check_all_read, users_own_options
 
 log = logging.getLogger(__name__)
 
@@ -60,14 +60,20 @@ def plan_jobs(
             raise SweepError(
                 "A sweep writes to one folder, so `out` cannot vary. Its cells are told apart."
             )
-        setting = Setting(**{x.name: _plain(config, x.name) for x in fields(Setting)})
+        values = {x.name: _plain(config, x.name) for x in fields(Setting)}
+        setting = Setting(**values | dict.fromkeys(users_own_options(config)))
         validation.check_setting(setting)
+        batch_size = setting.batch_size
+        if setting.cost:  # one job times all the batch sizes
+            setting = replace(setting, batch_size=None)
         job = next((job for job in jobs if job.setting == setting), None)
         if job is None:
             job = Job(str(out), setting, [_BASELINE], used, paths)
-            if all(other.setting.benchmark != setting.benchmark for other in jobs):
+            if all(_what_is_read(x.setting) != _what_is_read(setting) for x in jobs):
                 check_benchmark(job)
             jobs.append(job)
+        if setting.cost and batch_size and batch_size not in job.timed_batch_sizes:
+            job.timed_batch_sizes.append(batch_size)
         with importing_from(paths):
             for axis in ("budget", "byte_fraction"):
                 if config[axis] is not None:
@@ -85,7 +91,20 @@ def plan_jobs(
             log.warning(f"`{axis}` does not reach {', '.join(names)}: each has a size of its own.")
     models = [job.setting.model for job in jobs]
     jobs.sort(key=lambda job: models.index(job.setting.model))
+    jobs = list(map(_within_largest_batch, jobs))
     return [replace(job, shard=shard) for job in jobs for shard in range(job.setting.shards)]
+
+
+def _what_is_read(setting: Setting) -> tuple[Any, ...]:
+    """The files and modules that a job would fail on."""
+    return setting.benchmark, setting.metric, setting.tools
+
+
+def _within_largest_batch(job: Job) -> Job:
+    """Of the batch sizes that are timed, the largest also caps the batch that answers."""
+    if not job.timed_batch_sizes:
+        return job
+    return replace(job, setting=replace(job.setting, batch_size=max(job.timed_batch_sizes)))
 
 
 def _cells(

@@ -1,17 +1,15 @@
 """What a cell costs alone: one call to the public pipeline, with nothing shared."""
 
 import gc
-import time
 from collections.abc import Sequence
-from typing import Any
-
-import torch
 
 from kvcomp.evaluation.benchmark import Sample
 from kvcomp.evaluation.sweep.byte_axis.resize import FoundSize, resized
+from kvcomp.evaluation.sweep.clock import Clock
 from kvcomp.evaluation.sweep.memory import peak_memory, peak_tensor_bytes
 from kvcomp.evaluation.sweep.plan import PressSpec, Setting
-from kvcomp.evaluation.sweep.work import first_question, prompt_arguments
+from kvcomp.evaluation.sweep.throughput import ThroughputMeter
+from kvcomp.evaluation.sweep.work import first_question, prompt_arguments, prompt_context
 from kvcomp.integrations.pipeline.pipeline import KVPressPipeline
 from kvcomp.press.base import Press
 
@@ -25,18 +23,14 @@ class CostMeter:
         setting: Setting,
     ) -> None:
         self._pipe, self._presses, self._specs, self._setting = pipe, presses, specs, setting
-        devices = {weights.device for weights in pipe.model.parameters()}
-        self._accelerators = [x for x in devices if x.type not in ("cpu", "meta")]
+        self._accelerators = Clock.of(pipe.model).accelerators
         self._warm: set[int] = set()
 
     def measure(
         self, cell: int, sample: Sample, size: FoundSize | None = None
     ) -> dict[str, float | None]:
         """`size` is that which met the cell's byte fraction on this sample."""
-        press, spec = self._presses[cell], self._specs[cell]
-        if spec.size_options:
-            assert press is not None and size is not None
-            press = resized(press, spec.size_options, size)
+        press, spec = self._sized(cell, size), self._specs[cell]
         if cell not in self._warm:
             self._time(press, spec, sample)
             self._warm.add(cell)
@@ -49,14 +43,28 @@ class CostMeter:
         counted = peak_tensor_bytes(lambda: self._time(press, spec, sample))
         return {**self._time(press, spec, sample), "peak_memory_bytes": counted}
 
+    def throughput_meter(
+        self, cell: int, sample: Sample, size: FoundSize | None = None
+    ) -> ThroughputMeter:
+        press = self._sized(cell, size)
+        return ThroughputMeter(self._pipe, press, self._specs[cell], self._setting, sample)
+
+    def _sized(self, cell: int, size: FoundSize | None) -> Press | None:
+        press, options = self._presses[cell], self._specs[cell].size_options
+        if not options:
+            return press
+        assert press is not None and size is not None
+        return resized(press, options, size)
+
     def _time(
         self, press: Press | None, spec: PressSpec, sample: Sample
     ) -> dict[str, float | None]:
         """Every cell writes equally many tokens, wherever its answer would have ended."""
-        clock, tokens = _Clock(self._accelerators), max(sample.max_new_tokens, 1)
+        clock, tokens = Clock(self._accelerators), max(sample.max_new_tokens, 1)
         start = clock.now()
         self._pipe(
-            sample.context,
+            prompt_context(sample),
+            tools=list(sample.tools) or None,
             question=first_question(sample),
             answer_prefix=sample.answer_prefix,
             press=press,
@@ -74,23 +82,3 @@ class CostMeter:
             "first_token_seconds": first - start,
             "seconds_per_token": (later[-1] - first) / len(later) if later else None,
         }
-
-
-class _Clock:
-    """A streamer that notes when each token arrives."""
-
-    def __init__(self, accelerators: Sequence[torch.device]) -> None:
-        self._accelerators = accelerators
-        self.arrivals: list[float] = []
-
-    def now(self) -> float:
-        for device in self._accelerators:
-            torch.accelerator.synchronize(device)
-        return time.perf_counter()
-
-    def put(self, tokens: Any) -> None:
-        if tokens.numel():  # the prompt comes first, and is empty
-            self.arrivals.append(self.now())
-
-    def end(self) -> None:
-        pass

@@ -54,7 +54,9 @@ def _check_values(key: str, axis: Sequence[str], loader: ConfigLoader) -> None:
             continue  # known only once it is composed
         if names is None:
             validation.OPTION_CHECKS[key](value)
-        elif isinstance(value, str) and "/" not in value and value.partition(".")[0] not in names:
+        elif (
+            isinstance(value, str) and "/" not in value and value.removesuffix(".yaml") not in names
+        ):
             raise SweepError(unknown_config(key, value, names))
 
 

@@ -14,10 +14,15 @@ from kvcomp.evaluation.benchmark import Benchmark, Sample
 from kvcomp.evaluation.results.labels import flatten
 from kvcomp.evaluation.sweep.build import targets
 from kvcomp.evaluation.sweep.code_keys import kvcomp_code, press_code
+from kvcomp.evaluation.sweep.content_keys import code_and_state, fingerprint
+from kvcomp.evaluation.sweep.given import given
 from kvcomp.evaluation.sweep.plan import PressSpec, Setting
+from kvcomp.evaluation.sweep.scoring import Scorer
 
 _LIBRARIES = ("torch", "transformers")
 _LATER_FIELDS = ("messages", "tools", "choices", "continuation", "streamed_chunk_size")
+# With any of these, a cell gives the same answer to the same sample.
+_CHANGE_NO_ANSWER = ("metric", "metric_fingerprint", "benchmark_fingerprint")
 _BLOCK = 1 << 16
 _SAMPLED_BLOCKS = 1024
 
@@ -33,13 +38,25 @@ def sample_digest(sample: Sample) -> str:
 
 
 def describe_setting(
-    setting: Setting, model: dict[str, Any], benchmark: Benchmark
+    setting: Setting, model: dict[str, Any], benchmark: Benchmark, scorer: Scorer
 ) -> dict[str, Any]:
     """What a job's results depend on, but for the press and the sample.
 
     The limit, the shards and the caps on a batch decide only which rows are computed, and where.
     """
+    later = {  # these count only if they are set, so that older keys hold
+        "system_prompt": setting.system_prompt,
+        "tools": setting.tools,
+        "benchmark_fingerprint": given().benchmark_fingerprint,
+    }
+    if (code := scorer.own_code) is not None:
+        later["metric"] = scorer.name
+        known = given().benchmark_fingerprint if code is given().benchmark else None
+        later["metric_fingerprint"] = (
+            given().metric_fingerprint or known or fingerprint([code_and_state(code)])
+        )
     return {
+        **{name: value for name, value in later.items() if value is not None},
         "model": model,
         "benchmark": setting.benchmark,
         "benchmark_version": benchmark.version,
@@ -57,14 +74,16 @@ def describe_cell(setting: dict[str, Any], benchmark: str, press: PressSpec) -> 
     found = list(targets(press.config))
     code = sorted(map(digest, press_code(target for target, _ in found)))
     named = [press.config, *(_defaults(target, own) for target, own in found)]
-    fingerprint = digest([code, list(map(_named_files, named))])
+    own_code = digest([code, list(map(_named_files, named))])
     # Recorded but not keyed: a release that changes no row's code keeps the rows.
     versions = {"kvcomp": version("kvcomp"), **setting["versions"]}
-    keyed: list[Any] = [setting, press.name, press.config, press.bits, fingerprint]
+    keyed: list[Any] = [setting, press.name, press.config, press.bits, own_code]
     if press.in_16_bits:  # so that a cell without the axis has the key that it always had
         keyed.append({"byte_fraction": press.byte_fraction})
+    answering = {name: x for name, x in setting.items() if name not in _CHANGE_NO_ANSWER}
     return {
         "cell": digest(keyed),
+        "answers": digest([answering, *keyed[1:]]),  # cells with the same one answer alike
         "setting": digest(setting),
         "model": setting["model"]["name"],
         "benchmark": benchmark,
@@ -73,7 +92,7 @@ def describe_cell(setting: dict[str, Any], benchmark: str, press: PressSpec) -> 
         "budget": press.budget,
         "byte_fraction": press.byte_fraction,
         "bits": press.bits,
-        "options": {**press.options, "fingerprint": fingerprint[:8]},
+        "options": {**press.options, "fingerprint": own_code[:8]},
         "config": {**setting, "versions": versions, "press": press.config},
     }
 

@@ -3,26 +3,27 @@
 import logging
 import sys
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from kvcomp.errors import Failure
-from kvcomp.evaluation.benchmark import Sample
+from kvcomp.evaluation.benchmark import Sample, name_of
 from kvcomp.evaluation.sweep import identity
 from kvcomp.evaluation.sweep.answers import Answerer
 from kvcomp.evaluation.sweep.build import build_benchmark, build_press, importing_from
 from kvcomp.evaluation.sweep.cost import CostMeter
-from kvcomp.evaluation.sweep.errors import SweepError, explain, is_bad_input
-from kvcomp.evaluation.sweep.job_store import JobStore
+from kvcomp.evaluation.sweep.errors import explain, is_bad_input
+from kvcomp.evaluation.sweep.job_store import JobStore, Untimed
 from kvcomp.evaluation.sweep.memory import peak_memory
-from kvcomp.evaluation.sweep.model import Model
+from kvcomp.evaluation.sweep.model import model_of
 from kvcomp.evaluation.sweep.plan import Job, Outcome
+from kvcomp.evaluation.sweep.samples import draw_samples
+from kvcomp.evaluation.sweep.scoring import Scorer
 from kvcomp.evaluation.sweep.signals import Interrupted, handlers_interrupt
 from kvcomp.evaluation.sweep.work import by_prefill
 
@@ -45,28 +46,26 @@ def run_job(job: Job) -> Outcome:
 
 def _run(job: Job) -> Outcome:
     setting = job.setting
-    benchmark, model = build_benchmark(setting.benchmark), Model(setting.model, job.workers)
-
-    def draw(limit: int | None) -> list[Sample]:
-        return benchmark.samples(
-            model.tokenizer, model.max_length, limit, setting.seed, setting.query_aware
-        )
-
+    benchmark, model = build_benchmark(setting.benchmark), model_of(setting.model, job.workers)
+    name, scorer = name_of(benchmark), Scorer(benchmark, setting)
+    described = identity.describe_setting(setting, model.describe(), benchmark, scorer)
+    draw = partial(draw_samples, benchmark, setting, model.tokenizer, model.max_length)
     samples = draw(setting.limit)
-    _check_samples(samples)
-    described = identity.describe_setting(setting, model.describe(), benchmark)
-    cells = [identity.describe_cell(described, benchmark.name, press) for press in job.presses]
-    store = JobStore(job, cells, samples, model.device)
+    scorer.check(samples)
+    cells = [identity.describe_cell(described, name, press) for press in job.presses]
+    store = JobStore(job, cells, samples, scorer, model.device)
     store.drop_stale(draw)
 
     contexts = by_prefill(samples, setting.query_aware)[job.shard :: setting.shards]
-    store.add_passages([sample for context in contexts for sample in context])
+    own = [sample for context in contexts for sample in context]
+    store.add_passages(own)
+    store.reuse_answers(own)
     pending = [work for context in contexts if (work := store.pending(context))]
-    total = sum(map(len, contexts)) * len(cells)
+    total = len(own) * len(cells)
     done = total - sum(len(item.presses) for work in pending for item in work)
     shard = f", shard {job.shard + 1} of {setting.shards}" if setting.shards > 1 else ""
     log.info(
-        f"{setting.model['name']} on {benchmark.name}{shard}: {len(cells)} cells, "
+        f"{setting.model['name']} on {name}{shard}: {len(cells)} cells, "
         f"{total - done} answers to compute, {done} stored."
     )
     presses = cache(lambda: list(map(build_press, job.presses)))
@@ -79,18 +78,31 @@ def _run(job: Job) -> Outcome:
         store.close(total - done, time.monotonic() - start, peak.bytes)
     if setting.cost and (untimed := [x for context in contexts for x in store.untimed(context)]):
         log.info(f"Measuring cost: {len(untimed)} runs of one cell on one context.")
-        meter = CostMeter(model.pipeline(), presses(), job.presses, setting)
-        sizes = store.found_sizes(untimed)
-        with _progress("run", len(untimed)) as bar:
-            for press, sample in untimed:
-                try:
-                    cost = meter.measure(press, sample, sizes.get((press, sample.id)))
-                    store.add_cost(press, sample, cost)
-                except Exception as error:
-                    store.add_cost(press, sample, Failure.of(error))
-                bar.update()
+        _measure_costs(CostMeter(model.pipeline(), presses(), job.presses, setting), store, untimed)
     store.sync()
     return store.outcome
+
+
+def _measure_costs(meter: CostMeter, store: JobStore, untimed: Sequence[Untimed]) -> None:
+    found_sizes = store.found_sizes(untimed)
+
+    def measure(press: int, sample: Sample, alone: bool, batch_sizes: list[int]) -> None:
+        size = found_sizes.get((press, sample.id))
+        if alone:
+            store.add_cost("cost", press, sample, meter.measure(press, sample, size))
+        if batch_sizes:
+            in_batch = meter.throughput_meter(press, sample, size)
+            for count in batch_sizes:
+                measured = {"batch_size": count, "tokens_per_second": in_batch.measure(count)}
+                store.add_cost("throughput", press, sample, measured)
+
+    with _progress("run", len(untimed)) as bar:
+        for lacking in untimed:
+            try:
+                measure(*lacking)
+            except Exception as error:
+                store.fail(lacking.press, lacking.sample, Failure.of(error))
+            bar.update()
 
 
 @contextmanager
@@ -101,11 +113,3 @@ def _progress(unit: str, total: int, done: int = 0) -> Iterator[Any]:
         tqdm(total=total, initial=done, unit=unit, mininterval=interval, smoothing=0) as bar,
     ):
         yield bar
-
-
-def _check_samples(samples: Sequence[Sample]) -> None:
-    if not samples:
-        raise SweepError("The benchmark has no questions.")
-    [(name, count)] = Counter(sample.id for sample in samples).most_common(1)
-    if count > 1:
-        raise SweepError(f"The benchmark gives {count} questions the id {name!r}.")

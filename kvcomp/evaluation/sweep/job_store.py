@@ -4,31 +4,46 @@ import logging
 import platform
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import torch
 
 from kvcomp.errors import Failure
 from kvcomp.evaluation.benchmark import Sample
-from kvcomp.evaluation.metrics import score_row
 from kvcomp.evaluation.results import store
 from kvcomp.evaluation.sweep import identity
 from kvcomp.evaluation.sweep.byte_axis.resize import FoundSize
 from kvcomp.evaluation.sweep.passage import passage_of
 from kvcomp.evaluation.sweep.plan import Job, Outcome
 from kvcomp.evaluation.sweep.reasons import log_reasons
+from kvcomp.evaluation.sweep.reused_answers import answers_of_siblings
+from kvcomp.evaluation.sweep.scoring import Scorer
 from kvcomp.evaluation.sweep.stale_samples import still_given
 from kvcomp.evaluation.sweep.work import Result, Work, context_id
 
 log = logging.getLogger(__name__)
 
 
+class Untimed(NamedTuple):
+    """What a cell lacks of its cost on a context."""
+
+    press: int
+    sample: Sample
+    alone: bool  # the cost of one call to the pipeline
+    batch_sizes: list[int]
+
+
 class JobStore:
     def __init__(
-        self, job: Job, cells: list[store.Record], samples: Sequence[Sample], device: torch.device
+        self,
+        job: Job,
+        cells: list[store.Record],
+        samples: Sequence[Sample],
+        scorer: Scorer,
+        device: torch.device,
     ) -> None:
-        self._job, self._cells = job, cells
+        self._job, self._cells, self._scorer = job, cells, scorer
         self._digests = {sample.id: identity.sample_digest(sample) for sample in samples}
         self._stored, self._done = store.read_progress(Path(job.out), [x["cell"] for x in cells])
         self._answered: set[tuple[str, str]] = set()
@@ -57,33 +72,56 @@ class JobStore:
         records = [{"digest": self._digests[x.id], "text": passage_of(x)} for x in new]
         self._writer.write("passage", records)
 
+    def reuse_answers(self, samples: Sequence[Sample]) -> None:
+        """Score, and store as this job's, what its cells answered under another metric or data."""
+        lacking = {
+            (press, self._digests[sample.id]): sample
+            for press in range(len(self._cells))
+            for sample in samples
+            if self._key(press, sample) not in self._done.rows
+        }
+        found = answers_of_siblings(Path(self._job.out), self._cells, self._stored.cells, lacking)
+        for (press, digest), answer in found.items():
+            result = Result(lacking[press, digest], press, answer)
+            self.add(result)
+            has = {*answer, "score"}  # a metric that has just failed is not tried twice in a run
+            self._done.rows[self._key(press, result.sample)] = frozenset(has)
+        if found:
+            log.info(f"{len(found)} stored answers were scored again, and not generated again.")
+
     def pending(self, samples: Sequence[Sample]) -> list[Work]:
-        work = []
+        setting, work = self._job.setting, []
         for sample in samples:
-            wanted = self._job.setting.fidelity
-            fidelity = not sample.references if wanted is None else wanted
+            has_no_measure = not (sample.references or sample.measures_perplexity)
+            wanted = {
+                "score": bool(sample.references),
+                "kl_divergence": has_no_measure if setting.fidelity is None else setting.fidelity,
+                "attention_error": setting.diagnostics,
+            }
+            needed = {name for name, is_wanted in wanted.items() if is_wanted}
             rows = [self._done.rows.get(self._key(i, sample)) for i in range(len(self._cells))]
-            needed = {"score"} if sample.references else set()
-            if fidelity:
-                needed.add("kl_divergence")
             presses = tuple(i for i, row in enumerate(rows) if row is None or not needed <= row)
-            if presses:
-                work.append(Work(sample, presses, fidelity))
+            if presses:  # a new row replaces the old one, so it must have all that the old one has
+                needed = needed.union(*(rows[press] or () for press in presses))
+                asked = "kl_divergence" in needed, "attention_error" in needed
+                work.append(Work(sample, presses, *asked))
         return work
 
-    def untimed(self, samples: Sequence[Sample]) -> list[tuple[int, Sample]]:
-        """The presses that have answered a context's first question, and lack its cost."""
-        first = min(samples, key=lambda sample: len(sample.history))
-        keys = [self._key(press, first) for press in range(len(self._cells))]
-        return [
-            (press, first)
-            for press, key in enumerate(keys)
-            if (key in self._done.rows or key in self._answered) and key not in self._done.costs
-        ]
+    def untimed(self, samples: Sequence[Sample]) -> list[Untimed]:
+        """Of the presses that have answered a context's first question."""
+        first, found = min(samples, key=lambda sample: len(sample.history)), []
+        for press in range(len(self._cells)):
+            key = self._key(press, first)
+            timed = self._stored.throughputs.get(key, {})
+            sizes = [size for size in self._job.timed_batch_sizes if timed.get(size) is None]
+            alone = key not in self._done.costs
+            if (key in self._done.rows or key in self._answered) and (alone or sizes):
+                found.append(Untimed(press, first, alone, sizes))
+        return found
 
-    def found_sizes(self, rows: Sequence[tuple[int, Sample]]) -> dict[tuple[int, str], FoundSize]:
+    def found_sizes(self, rows: Sequence[Untimed]) -> dict[tuple[int, str], FoundSize]:
         """By press and sample id: the size with which each of these rows met its byte fraction."""
-        sized = ((press, x) for press, x in rows if self._job.presses[press].size_options)
+        sized = ((press, x) for press, x, *_ in rows if self._job.presses[press].size_options)
         if not (wanted := {self._key(press, x): (press, x.id) for press, x in sized}):
             return {}
         columns = {"found_budget": pa.float64(), "found_ratio": pa.float64()}
@@ -94,12 +132,9 @@ class JobStore:
             if (key := (row["cell"], row["digest"])) in wanted
         }
 
-    def add_cost(self, press: int, sample: Sample, cost: store.Record | Failure) -> None:
-        if isinstance(cost, Failure):
-            self._fail(press, sample, cost)
-        else:
-            cell, digest = self._key(press, sample)
-            self._writer.write("cost", [{"cell": cell, "digest": digest, **cost}])
+    def add_cost(self, kind: str, press: int, sample: Sample, measured: store.Record) -> None:
+        cell, digest = self._key(press, sample)
+        self._writer.write(kind, [{"cell": cell, "digest": digest, **measured}])
 
     def add(self, result: Result) -> bool:
         """Store a result. Is it the first word on that question in that cell?"""
@@ -109,7 +144,7 @@ class JobStore:
             self._writer.write("row", [self._row(result)])
             self._answered.add(key)
         if result.failure is not None:
-            self._fail(result.press, result.sample, result.failure)
+            self.fail(result.press, result.sample, result.failure)
         return is_new
 
     def close(self, answers: int, seconds: float, peak_bytes: int) -> None:
@@ -138,18 +173,15 @@ class JobStore:
             "references": list(sample.references),
             "details": dict(sample.details),
             **answer,
-            **result.fidelity,
+            **result.measures,
         }
         try:
-            benchmark = self._cells[0]["benchmark"]
-            row["score"] = score_row(
-                benchmark, sample.task, answer["prediction"], sample.references, sample.details
-            )
+            row["score"] = self._scorer.score(answer["prediction"], sample)
         except Exception as error:
             result.failure = Failure.of(error)
         return row
 
-    def _fail(self, press: int, sample: Sample, failure: Failure) -> None:
+    def fail(self, press: int, sample: Sample, failure: Failure) -> None:
         """Every failure is stored. A cell's first is also logged, at once."""
         record = {
             "cell": self._cells[press]["cell"],

@@ -15,8 +15,11 @@ from kvcomp.evaluation.sweep.build import build_benchmark, build_press, importin
 from kvcomp.evaluation.sweep.byte_axis.specs import check_press
 from kvcomp.evaluation.sweep.compose import plan_jobs
 from kvcomp.evaluation.sweep.errors import SweepError
+from kvcomp.evaluation.sweep.given import given
 from kvcomp.evaluation.sweep.overrides import literal
 from kvcomp.evaluation.sweep.plan import Job, Outcome
+from kvcomp.evaluation.sweep.samples import read_tools, wanted_arguments
+from kvcomp.evaluation.sweep.scoring import Scorer
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +29,11 @@ def launch_sweep(
 ) -> None:
     out = Path(str(master.out)).expanduser().absolute()
     store.check_folder(out)
+    if given().names and not master.hydra.launcher._target_.endswith(".BasicLauncher"):
+        raise SweepError(
+            f"The {given().names[0]} that run_sweep was given lives in this process, and a "
+            "launcher runs its jobs in others. Save it, and name it by its path."
+        )
     jobs = plan_jobs(loader, master, words, out, _check_benchmark)
     with importing_from(jobs[0].import_paths):
         _check_presses(jobs)
@@ -46,7 +54,11 @@ def launch_sweep(
 
 def _check_benchmark(job: Job) -> None:
     with importing_from(job.import_paths):
-        build_benchmark(job.setting.benchmark).check()
+        benchmark = build_benchmark(job.setting.benchmark)
+        wanted_arguments(benchmark)
+        Scorer(benchmark, job.setting)
+        read_tools(job.setting)
+        benchmark.check()
 
 
 def _check_presses(jobs: Sequence[Job]) -> None:

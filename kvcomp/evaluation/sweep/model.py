@@ -11,14 +11,20 @@ import transformers
 from kvcomp.attention.backends import check_backend
 from kvcomp.evaluation.sweep.devices import choose_device, choose_dtype, memory_to_map
 from kvcomp.evaluation.sweep.errors import SweepError
+from kvcomp.evaluation.sweep.given import given
 from kvcomp.evaluation.sweep.identity import digest, files_digest
 from kvcomp.integrations.pipeline.pipeline import TASK, KVPressPipeline
 from kvcomp.model.config import position_limit
 
 _AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 _NOT_KEYED = ("device", "cuda_graphs")
+_OF_LOADING = {"revision": None, "device": "auto", "dtype": "auto", "kwargs": {}}  # when not set
 # The last pipeline that this process loaded, for its next job.
 _loaded: dict[str, KVPressPipeline] = {}
+
+
+def model_of(config: dict[str, Any], workers: int) -> "Model":
+    return Model(config, workers) if given().model is None else _GivenModel(config)
 
 
 class Model:
@@ -87,6 +93,28 @@ class Model:
         revision = self._source["revision"]
         file = transformers.utils.cached_file(self._name, "config.json", revision=revision)
         return Path(str(file)).parent.name
+
+
+class _GivenModel(Model):
+    """The one that the caller of `run_sweep` has loaded."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        check_backend(config["backend"])
+        for key, default in _OF_LOADING.items():
+            if config[key] != default:
+                raise SweepError(
+                    f"model.{key}={config[key]} says how to load a model, and one was given "
+                    "that is loaded already."
+                )
+        loaded = given().model
+        assert loaded is not None
+        self._config, self._pipeline = config, loaded.pipeline
+        self._fingerprint, self._architecture = loaded.fingerprint, loaded.parts.root.config
+        self._dtype = str(loaded.parts.root.dtype).removeprefix("torch.")
+        self.tokenizer, self.device = loaded.tokenizer, loaded.parts.input_device
+
+    def pipeline(self) -> KVPressPipeline:
+        return self._pipeline
 
 
 def unload(now: bool = False) -> None:

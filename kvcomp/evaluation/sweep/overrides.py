@@ -13,7 +13,7 @@ from kvcomp.evaluation.sweep.errors import SweepError
 
 # Options by their last names, a user's own included.
 _ONE_TEXT = ("question", "answer_prefix", "prompt", "system_prompt", "instruction")
-_PATHS = ("path", "name", "weights", "folder", "prompts")
+_PATHS = ("path", "name", "weights", "folder", "prompts", "tools")
 
 
 def parse(word: str, loader: ConfigLoader | None = None) -> Override:

@@ -51,6 +51,14 @@ class Setting:
     memory_limit_gb: float | None
     shards: int
     batch_size: int | None = None
+    diagnostics: bool | None = None
+    system_prompt: str | None = None
+    tools: str | list[dict[str, Any]] | None = None  # a JSON file, or the schemas themselves
+    metric: str | None = None  # the import path of a function
+
+    @property
+    def memory_limit_bytes(self) -> int | None:
+        return None if self.memory_limit_gb is None else int(self.memory_limit_gb * 1e9)
 
     @property
     def cuda_graphs(self) -> bool:
@@ -67,6 +75,7 @@ class Job:
     import_paths: list[str]  # where the user's own modules may be
     shard: int = 0
     workers: int = 1  # the sweep's jobs that run at once on this machine
+    timed_batch_sizes: list[int] = field(default_factory=list)  # for tokens per second
 
     def save(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,19 +1,41 @@
 """The tokens of one context of a benchmark, of its questions and of its earlier turns."""
 
 import warnings
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from kvcomp.evaluation.benchmark import PROMPT_DATE, Sample
 from kvcomp.evaluation.sweep.plan import Setting
-from kvcomp.evaluation.sweep.work import prompt_arguments, seen_question
+from kvcomp.evaluation.sweep.work import prompt_arguments, prompt_context, seen_question
 from kvcomp.model.chat_template import ChatTemplate
 from kvcomp.model.limits import check_length
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Span, Tokens
 from kvcomp.prompt.builder import Prompt, PromptBuilder, check_question, with_question
+from kvcomp.prompt.continuations import (
+    Continuation,
+    split_off_continuation,
+    with_last_token_held_back,
+)
 from kvcomp.prompt.encoder import TextEncoder
+
+
+@dataclass(frozen=True, eq=False)
+class Asking:
+    """How one sample is put to the model. A streamed text has only the prompt."""
+
+    prompt: Prompt  # what is compressed. Samples that share a prefill have the same object
+    question: Tokens | None = None  # if the model writes an answer
+    prompt_end: str = ""  # the template's text and the answer prefix, which a reply goes on from
+    continuations: tuple[Continuation, ...] = ()  # if texts are scored instead
+
+    def attending(self, sample: Sample) -> Tokens:
+        """The tokens whose attention is diagnosed: the question, or the text of a perplexity."""
+        if self.question is not None:
+            return self.question
+        first = self.continuations[0]
+        return first.lead if sample.choices else first.lead + Tokens.of(first.ids[:-1], Span.TEXT)
 
 
 class SamplePrompts:
@@ -42,6 +64,8 @@ class SamplePrompts:
             )
         self._builder = PromptBuilder(parts, self.template, encoder, escape=True)
         self.text, self._seen = first.context, seen_question(first, setting.query_aware)
+        self._first = first
+        self._held_back: Prompt | None = None  # the context without its last token
 
     @property
     def context(self) -> Prompt:
@@ -50,36 +74,69 @@ class SamplePrompts:
     @cached_property
     def _split(self) -> tuple[Prompt, Tokens]:
         """What the press sees, and any end of a question that it sees that is left to feed."""
-        prompt = self._builder.context(self.text, None, "The context")
+        first = self._first
+        prompt = self._builder.context(
+            prompt_context(first), None, "The context", None, first.tools
+        )
         if self._seen is None:
             return prompt, Tokens.of([], Span.TEXT)
         asked = self._builder.question(self._seen, "", prompt, "The question")
         prompt, rest = with_question(prompt, asked)
         return prompt, rest.cut(0, int((rest.spans == Span.QUESTION).sum()))
 
+    def asking(self, sample: Sample) -> Asking:
+        end = self.template.before_answer() + sample.answer_prefix
+        if sample.streamed_chunk_size is not None:
+            if len(self.context.tokens) < 2:
+                raise ValueError("A streamed text needs two tokens: the first is not scored.")
+            return Asking(self.context)
+        if sample.continuation is not None:
+            return self._scoring(sample, [sample.continuation])
+        if sample.choices:
+            follows_template = self.template.before_answer() and not sample.answer_prefix
+            before = "" if follows_template else (self.text[-1:] + sample.question + end)[-1:]
+            return self._scoring(sample, [_spaced(before, x) for x in sample.choices])
+        return Asking(self.context, self.question(sample), end)
+
     def question(self, sample: Sample) -> Tokens:
         return self._asking(sample.question, sample.answer_prefix, is_first=not sample.history)
 
-    def end(self, sample: Sample) -> str:
-        """The text between the question and the reply."""
-        return self.template.before_answer() + sample.answer_prefix
+    def _scoring(self, sample: Sample, texts: list[str]) -> Asking:
+        asked = sample.question, sample.answer_prefix, not sample.history
+        own = [split_off_continuation(self._asking(*asked, x), "The text") for x in texts]
+        prompt, own = with_last_token_held_back(self.context, own)
+        if prompt is not self.context:
+            if sample.history:
+                raise ValueError("After earlier turns, a text to score needs a question before it.")
+            prompt = self._held_back = self._held_back or prompt
+        return Asking(prompt, continuations=tuple(own))
 
     def turn(self, question: str, reply: str, is_first: bool) -> Prompt:
         closing = self._builder.next_turn(self.context)
         return replace(closing, tokens=self._asking(question, reply, is_first) + closing.tokens)
 
-    def check_length(self, sample: Sample, context: int, question: Tokens) -> None:
+    def check_length(self, sample: Sample, context: int, asking: Asking) -> None:
         """Before the prefill, which a question that cannot be asked should not cost."""
-        check_length(
-            self._builder.parts, "The context", context, len(question), sample.max_new_tokens
-        )
+        sizes = [(len(x.lead), len(x.ids) - 1) for x in asking.continuations] or [(0, 0)]
+        if asking.question is not None:
+            sizes = [(len(asking.question), sample.max_new_tokens)]
+        check_length(self._builder.parts, "The context", context, *max(sizes, key=sum))
 
-    def _asking(self, question: str, answer_prefix: str, is_first: bool) -> Tokens:
+    def _asking(
+        self, question: str, answer_prefix: str, is_first: bool, continuation: str = ""
+    ) -> Tokens:
         context, left = self._split
         after = context if is_first else self._builder.next_turn(context)
+        rest = answer_prefix, after, "The question", continuation
         if is_first and self._seen is not None:
-            tokens = left + self._builder.question("", answer_prefix, after, "The question")
+            tokens = left + self._builder.question("", *rest)
         else:
-            tokens = self._builder.question(question, answer_prefix, after, "The question")
+            tokens = self._builder.question(question, *rest)
         check_question(tokens, "The question")
         return tokens
+
+
+def _spaced(before: str, choice: str) -> str:
+    """A choice follows "Answer:" after a space, and a chat template's own token directly."""
+    is_apart = not before or before.isspace() or choice[0].isspace()
+    return choice if is_apart else f" {choice}"

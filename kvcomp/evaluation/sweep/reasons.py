@@ -15,7 +15,7 @@ _CAUSES = {
     "versions.torch": "the version of torch",
     "versions.transformers": "the version of transformers",
     "benchmark_version": "the benchmark's version",
-    "model.fingerprint": "the model's files",
+    "model.fingerprint": "the model's weights or files",
     "model.dtype": "the model's dtype",
     "fingerprint": "the press's code or files",
 }

@@ -58,6 +58,11 @@ def check_setting(setting: Setting) -> None:
     for key, value in vars(setting).items():
         if key in OPTION_CHECKS:
             OPTION_CHECKS[key](value)
+    # Not before the config is composed, which may show these names to be the user's own.
+    _unless_null(partial(_check_switch, "diagnostics"))(setting.diagnostics)
+    for key in ("system_prompt", "metric"):
+        if not isinstance(value := getattr(setting, key), str | None):
+            raise SweepError(f"{key} must be text; got {value!r}.")
     _check_model(setting.model)
     _check_switch("model.cuda_graphs", setting.cuda_graphs)
 

@@ -20,27 +20,40 @@ class Work:
     sample: Sample
     presses: tuple[int, ...]
     fidelity: bool
+    diagnostics: bool
 
     @property
     def needed(self) -> tuple[int, ...]:
-        """Fidelity is measured on the baseline's answer."""
-        return tuple(sorted({BASELINE, *self.presses})) if self.fidelity else self.presses
+        """Fidelity and diagnostics compare a cell with the baseline."""
+        compares = self.fidelity or self.diagnostics
+        return tuple(sorted({BASELINE, *self.presses})) if compares else self.presses
 
 
 @dataclass
 class Result:
-    """An answer is reported when it ends, and again once its fidelity is known."""
+    """An answer is reported when it ends, and again with its fidelity and its diagnostics."""
 
     sample: Sample
     press: int
     answer: dict[str, Any] | None  # the columns of its row: the prediction, and what was measured
-    failure: Failure | None = None  # with an answer, it was the fidelity that failed
-    fidelity: dict[str, float] = field(default_factory=dict)
+    failure: Failure | None = None  # with an answer, it was one of those that failed
+    measures: dict[str, Any] = field(default_factory=dict)  # their columns
 
 
 def context_id(sample: Sample) -> str:
     """Questions with a blank context, such as maths problems, have nothing in common."""
+    said = [x for x in sample.messages if x["role"] != "system"]  # which many samples may share
+    if said:
+        return digest([sample.context, said])
     return digest([sample.context, "" if sample.context.strip() else first_question(sample)])
+
+
+def prompt_context(sample: Sample) -> Any:
+    """As the pipeline takes it: a text, or chat messages."""
+    if not sample.messages:
+        return sample.context
+    last = [{"role": "user", "content": sample.context}] if sample.context else []
+    return [*sample.messages, *last]
 
 
 def seen_question(sample: Sample, query_aware: bool) -> str | None:
@@ -51,7 +64,8 @@ def by_prefill(samples: Sequence[Sample], query_aware: bool) -> list[list[Sample
     """The samples, in groups that share a prefill."""
     groups = defaultdict(list)
     for x in samples:
-        groups[context_id(x), x.use_chat_template, seen_question(x, query_aware)].append(x)
+        framing = x.use_chat_template, digest([x.messages, x.tools]), x.streamed_chunk_size
+        groups[context_id(x), framing, seen_question(x, query_aware)].append(x)
     return list(groups.values())
 
 

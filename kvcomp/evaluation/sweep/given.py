@@ -1,0 +1,52 @@
+"""The objects that a caller hands to `run_sweep`, which no config can hold.
+
+The sweep's jobs run in the caller's process, and find them here.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from kvcomp.evaluation.benchmark import Benchmark
+
+if TYPE_CHECKING:
+    from kvcomp.evaluation.sweep.loaded_model import LoadedModel
+
+# Stands in the config for the caller's table, which takes its place when the benchmark is built.
+DATA_PATH = "in-memory"
+
+
+@dataclass(frozen=True, eq=False)
+class Given:
+    """The fingerprints are taken before anything runs, as running may fill an object's caches."""
+
+    model: "LoadedModel | None" = None
+    data: Any = None
+    benchmark: Benchmark | None = None
+    benchmark_fingerprint: str | None = None  # of the data, or of the benchmark
+    metric: Callable[..., Any] | None = None
+    metric_fingerprint: str | None = None
+
+    @property
+    def names(self) -> list[str]:
+        objects = ("model", "data", "benchmark", "metric")
+        return [name for name in objects if getattr(self, name) is not None]
+
+
+_NOTHING = Given()
+_current = ContextVar("kvcomp_given", default=_NOTHING)
+
+
+def given() -> Given:
+    return _current.get()
+
+
+@contextmanager
+def giving(objects: Given) -> Iterator[None]:
+    before = _current.set(objects)
+    try:
+        yield
+    finally:
+        _current.reset(before)
