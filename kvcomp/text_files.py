@@ -1,18 +1,67 @@
 """Reading users' text and JSON files, with errors that name the line."""
 
+import bz2
+import gzip
 import json
+import lzma
 import re
 import zipfile
-from collections.abc import Iterator
-from pathlib import Path
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePath
 from typing import Any
+
+import zstandard
 
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
 
+def _from_zstandard(data: bytes) -> bytes:
+    """A frame at a time, as the library's file reader takes a file that was cut short for whole."""
+    parts = []
+    while data:
+        frame = zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj()
+        parts.append(frame.decompress(data))
+        if not frame.eof:
+            raise EOFError("it ends in the middle of a frame")
+        data = frame.unused_data
+    return b"".join(parts)
+
+
+COMPRESSIONS: dict[str, Callable[[bytes], bytes]] = {
+    ".gz": gzip.decompress,
+    ".bz2": bz2.decompress,
+    ".xz": lzma.decompress,
+    ".zst": _from_zstandard,
+}
+
+
+def content_suffix(path: Path) -> str:
+    """The suffix that says what a file holds: ".jsonl" for rows.jsonl and for rows.jsonl.gz."""
+    return (PurePath(path.stem) if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+
+
+def _read_bytes(path: Path | zipfile.Path) -> bytes:
+    data, suffix = path.read_bytes(), PurePath(path.name).suffix.lower()
+    try:
+        return COMPRESSIONS[suffix](data) if suffix in COMPRESSIONS else data
+    except (
+        OSError,
+        EOFError,
+        ValueError,
+        zlib.error,
+        lzma.LZMAError,
+        zstandard.ZstdError,
+    ) as error:
+        raise ValueError(f"{path} is not a whole {suffix} file: {error}.") from None
+
+
 def read_text(path: Path | zipfile.Path, encoding: str | None = None) -> str:
-    """UTF-8, UTF-16 and UTF-32 name themselves. Any other encoding would be a guess."""
-    data = path.read_bytes()
+    """UTF-8, UTF-16 and UTF-32 name themselves. Any other encoding would be a guess.
+
+    A file whose name ends in .gz, .bz2, .xz or .zst is decompressed first.
+    """
+    data = _read_bytes(path)
     encoding = encoding or json.detect_encoding(data)
     try:
         return re.sub("\r\n?", "\n", data.decode(encoding).removeprefix("\ufeff"))
@@ -23,7 +72,7 @@ def read_text(path: Path | zipfile.Path, encoding: str | None = None) -> str:
         raise ValueError(
             f"{path}, line {line}: the byte 0x{error.object[error.start]:02X} is not {encoding}. "
             "Save the file as UTF-8, or name its encoding: for Western Windows, "
-            "benchmark.encoding=cp1252 with benchmark=file, or --encoding cp1252 to calibrate."
+            "benchmark.encoding=cp1252 for your own data, or --encoding cp1252 to calibrate."
         ) from None
 
 

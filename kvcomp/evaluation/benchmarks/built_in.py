@@ -1,13 +1,14 @@
-"""The options that every benchmark of kvcomp's own takes."""
+"""The options that kvcomp's own benchmarks take, where the model writes answers."""
 
 import re
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from kvcomp.evaluation.benchmark import Benchmark, Sample
-from kvcomp.evaluation.options import listed
+from kvcomp.evaluation.metrics.registry import check_metrics, metric_names
+from kvcomp.evaluation.options import check_choice, listed
 
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\\": "\\"}  # Hydra leaves them as they were typed
 
@@ -42,7 +43,21 @@ class BuiltIn(Benchmark):
         stops = self._stops()
         if not stops:  # no empty entry either: a sample's content keys its stored rows
             return samples
-        return [replace(x, generation={**x.generation, "stop_strings": stops}) for x in samples]
+        return [
+            x if x.choices else replace(x, generation={**x.generation, "stop_strings": stops})
+            for x in samples
+        ]
+
+    def _check_metric(self, tasks: Iterable[str], metric: str | None) -> None:
+        if metric is not None:
+            try:
+                check_choice(f"{self.name} metric", metric, metric_names(self.name))
+            except ValueError as error:
+                raise ValueError(
+                    f"{error} A function of your own is given as metric=module.function, without "
+                    "'benchmark.'."
+                ) from None
+        check_metrics(self.name, tasks, metric)
 
     @abstractmethod
     def _samples(

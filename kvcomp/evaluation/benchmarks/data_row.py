@@ -1,6 +1,6 @@
 """A row of a data file that knows where it came from, so that every error can say so."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,6 +50,18 @@ class DataRow:
 
     def error(self, cause: str) -> ValueError:
         return ValueError(f"{self.place}: {cause.rstrip('.')}.")
+
+
+def named_cells(names: Iterable[str], cells: Iterable[Any]) -> dict[str, Any]:
+    """A row of a table. A cell that has no name is left out."""
+    row: dict[str, Any] = {}
+    for name, cell in zip(names, cells, strict=False):
+        # A space sets a repeated name apart, and whoever needs the column then finds it twice.
+        while name and name in row:
+            name += " "
+        if name:
+            row[name] = cell
+    return row
 
 
 def brief(value: Any) -> str:

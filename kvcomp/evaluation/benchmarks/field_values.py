@@ -2,14 +2,19 @@
 
 import ast
 import datetime
+import json
+import logging
 import math
 import re
 import unicodedata
 from collections.abc import Mapping
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
 from kvcomp.evaluation.benchmarks.data_row import brief
+
+_log = logging.getLogger(__name__)
 
 _QUOTED = r"""(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
 _LIST_OF_TEXTS = re.compile(rf"\[\s*(?:{_QUOTED}\s*(?:,\s*)?)*\]")
@@ -25,7 +30,17 @@ _COLLECTION = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _PRINTED_RECORDS = re.compile(rf"\{{'(?:title|sentences)': (?:\[|array\()|\[\[{_QUOTED}, \[")
+_WRITTEN_RECORDS = re.compile(r"""\[\s*\[?\s*\{\s*['"]\w+['"]\s*:""")
+_EXCEL_CELL = 32_767
+_PASSAGE_FIELDS = ("text", "paragraph_text", "passage_text", "content", "contents", "sentences")
 _FAILED_FORMULAS = {"#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#NUM!", "#NULL!", "#N/A", "#ERROR!"}
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """A cell without a value, which is an error only if its column is used."""
+
+    cause: str
 
 
 def is_blank(value: Any) -> bool:
@@ -36,6 +51,8 @@ def is_blank(value: Any) -> bool:
 
 def as_text(value: Any) -> str:
     """42, 42.0 and "42" are one answer."""
+    if isinstance(value, Unreadable):
+        raise ValueError(value.cause)
     if isinstance(value, bytes):
         value = value.decode()
     if isinstance(value, str):
@@ -53,10 +70,16 @@ def as_text(value: Any) -> str:
     raise ValueError(f"must be text or a number; got {brief(value)}")
 
 
+def as_trimmed_text(value: Any) -> str:
+    return as_text(value).strip()
+
+
 def as_context(value: Any) -> str:
     """Text, a list of passages, or HotpotQA's titles and sentences."""
     if isinstance(value, Mapping) and value.keys() == {"title", "sentences"}:
         value = [list(pair) for pair in zip(value["title"], value["sentences"], strict=True)]
+    elif isinstance(value, Mapping) and value.keys() & set(_PASSAGE_FIELDS):
+        value = _passage_records(value)
     if not isinstance(value, list):
         return as_text(value).strip()
     return "\n\n".join(_passage(item) for item in value)
@@ -70,7 +93,47 @@ def printed_passages(cell: str) -> str | list[str]:
     return _listed_texts(text) if _LIST_OF_TEXTS.fullmatch(text) else cell
 
 
+def written_list(text: str) -> Any:
+    """What a cell holds as JSON, or as a list of texts that pandas printed; or else the text."""
+    if _LIST_OF_TEXTS.fullmatch(text.strip()):
+        return _listed_texts(text)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def warn_of_doubtful_cell(text: str, subject: str) -> None:
+    if len(text) == _EXCEL_CELL:
+        _log.warning(f"{subject} fills an Excel cell, and may have been cut.")
+    if _WRITTEN_RECORDS.match(text):
+        _log.warning(
+            f"{subject} looks like a list of records, but is read as plain text. To have it read "
+            "as passages or messages, export JSONL or Parquet."
+        )
+
+
+def _passage_records(record: Mapping[str, Any]) -> list[Any]:
+    """One passage; or several as `datasets` stores them, with a list in each field."""
+    lists = {name: record[name] for name in ("title", *_PASSAGE_FIELDS) if record.get(name)}
+    if not all(isinstance(x, list) for x in lists.values()):
+        return [record]
+    if len(set(map(len, lists.values()))) > 1:
+        raise ValueError(f"has lists of different lengths in {', '.join(lists)}")
+    return [dict(zip(lists, items, strict=True)) for items in zip(*lists.values(), strict=True)]
+
+
 def _passage(value: Any) -> str:
+    if isinstance(value, Mapping):  # its other fields, such as `isgold`, may give the answer away
+        text = next((value[x] for x in _PASSAGE_FIELDS if value.get(x) is not None), None)
+        if text is None:
+            raise ValueError(
+                f"has a passage with the fields {', '.join(value)}, but its text must be in one "
+                f"of: {', '.join(_PASSAGE_FIELDS)}"
+            )
+        if isinstance(text, list):
+            text = " ".join(map(as_trimmed_text, text))
+        return "\n".join(as_trimmed_text(x) for x in (value.get("title"), text) if not is_blank(x))
     if isinstance(value, list) and len(value) == 2 and isinstance(value[1], list):
         return f"{as_text(value[0])}\n{''.join(map(as_text, value[1]))}"
     return as_text(value).strip()

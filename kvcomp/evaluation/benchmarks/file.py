@@ -1,52 +1,57 @@
-"""A user's own questions, from JSONL, JSON, CSV, Parquet, SQuAD or plain text."""
+"""A user's own questions, from files or from a table in memory."""
 
 import logging
 import math
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from kvcomp.evaluation.benchmark import Sample
-from kvcomp.evaluation.benchmarks import field_values, formats, squad
+from kvcomp.evaluation.benchmarks import choices, conversations, field_values, squad
 from kvcomp.evaluation.benchmarks.built_in import BuiltIn
+from kvcomp.evaluation.benchmarks.columns import Columns, Reader, key
 from kvcomp.evaluation.benchmarks.data_row import DataRow
+from kvcomp.evaluation.benchmarks.sampling import Sampling
 from kvcomp.evaluation.benchmarks.selection import drawn
 from kvcomp.evaluation.benchmarks.truncation import Rule, cut_end, cut_middle, fitted_to
-from kvcomp.evaluation.metrics.registry import check_metrics
+from kvcomp.evaluation.benchmarks.user_data import UserData
 from kvcomp.evaluation.options import check_choice, check_positive, chosen_tasks, listed
-from kvcomp.text_files import read_text
+from kvcomp.prompt.messages import Message, with_system_prompt
 
 _log = logging.getLogger(__name__)
 
-_READERS: dict[str, Callable[[Any], Any]] = {
-    "context": field_values.as_context,
-    "question": lambda value: field_values.as_text(value).strip(),
+
+def _as_context(value: Any) -> str | list[Message]:
+    if conversations.is_conversation(value):
+        return conversations.as_messages(value)
+    return field_values.as_context(value)
+
+
+_READERS: dict[str, Reader] = {
+    "context": _as_context,
+    "question": field_values.as_trimmed_text,
     "answer": field_values.as_answers,
     "answer_prefix": field_values.as_text,
-    "task": lambda value: field_values.as_text(value).strip(),
+    "task": field_values.as_trimmed_text,
     "max_new_tokens": field_values.as_count,
-    "id": lambda value: field_values.as_text(value).strip(),
+    "id": field_values.as_trimmed_text,
+    "choices": choices.as_choices,
+    "system_prompt": field_values.as_trimmed_text,
+    "tools": conversations.as_tools,
 }
-_TABLES, _TEXTS = (".csv", ".tsv"), (".txt", ".md")
-_RECORDS = (".jsonl", ".ndjson", ".json", ".parquet")
 _RULES: dict[str, Rule] = {"middle": cut_middle, "end": cut_end}
-_EXCEL_CELL = 32_767
 
 
 @dataclass(kw_only=True)
-class File(BuiltIn):
+class File(UserData, Sampling, BuiltIn):
     name = "file"
 
-    path: str
-    columns: Mapping[str, str | None] | None = None  # our name -> the file's
-    encoding: str | None = None
-    quotes: bool = True  # False: in a table, a quote mark is plain text
+    columns: Mapping[str, Any] | None = None  # our name -> the file's, or False for none
     question: str | None = None  # for rows that have none
     tasks: str | Sequence[str] | None = None
     metric: str = "f1"
+    answer_format: str | None = None  # how an answer names a choice; None takes the one that fits
     max_new_tokens: int = 50  # for rows that have none
     use_chat_template: bool = True
     truncation: str | None = None  # middle or end; None refuses a context that is too long
@@ -55,18 +60,36 @@ class File(BuiltIn):
     section_words: int | None = None  # or a run of its paragraphs, of up to this many words
 
     def check(self) -> None:
-        check_metrics(self.name, ["file"], self.metric)
+        self._check_metric(["file"], self.metric)
+        self._check_sampling()
         check_positive("benchmark.max_new_tokens", self.max_new_tokens)
         for name in ("max_prompt_tokens", "section_words"):
             check_positive(f"benchmark.{name}", getattr(self, name), optional=True)
         if self.truncation is not None:
             check_choice("truncation", self.truncation, _RULES)
-        if not isinstance(self.quotes, bool):
-            raise ValueError(f"benchmark.quotes must be true or false; got {self.quotes!r}.")
-        for name in self.columns or {}:
-            check_choice("column", name, _READERS)
+        if self.answer_format is not None:
+            check_choice("answer_format", self.answer_format, choices.ANSWER_FORMATS)
         if not self._all:
-            raise ValueError(f"{self.path} has no rows.")
+            raise ValueError(f"{self._source} has no rows.")
+        self._check_options_apply()
+
+    def _check_options_apply(self) -> None:
+        if self.answer_format and not any(sample.choices for sample in self._all):
+            raise ValueError(
+                f"benchmark.answer_format is for multiple choice, but {self._source} has no "
+                f"choices. {self._other_columns('choices')}"
+            )
+        for_writing = {
+            "metric": self.metric != File.metric,
+            "temperature": self.temperature,
+            "stop_strings": self.stop_strings,
+        }
+        given = [name for name, is_set in for_writing.items() if is_set]
+        if given and all(sample.choices for sample in self._all):
+            raise ValueError(
+                f"benchmark.{given[0]} is for answers that the model writes, but {self._source} is "
+                "multiple choice. Leave it out, or set benchmark.columns.choices=false."
+            )
 
     def _samples(
         self,
@@ -76,31 +99,47 @@ class File(BuiltIn):
         seed: int,
         query_aware: bool,
     ) -> list[Sample]:
-        if unlabelled := sum(not sample.references for sample in self._all):
-            _log.warning(
-                f"{unlabelled} of {len(self._all)} rows of {self.path} have no answer, and get no "
-                f"score. Its columns: {', '.join(self._columns)}. "
-                "benchmark.columns.answer names another."
-            )
+        """`limit` counts questions, whatever the repeats."""
+        self._warn_of_gaps()
         chosen, limits = drawn(self._all, limit, seed), (max_length, self.max_prompt_tokens)
         rule = _RULES.get(self.truncation or "", "Set benchmark.truncation to middle or end.")
-        return fitted_to(tokenizer, chosen, self._all, query_aware, *limits, rule)
+        samples = fitted_to(tokenizer, chosen, self._all, query_aware, *limits, rule)
+        if not self.temperature:
+            return samples
+        return [run for x in samples for run in ([x] if x.choices else self._repeated(x))]
+
+    def _warn_of_gaps(self) -> None:
+        rows = f"of {len(self._all)} rows of {self._source}"
+        if count := sum(not sample.references for sample in self._all):
+            _log.warning(
+                f"{count} {rows} have no answer, and get no score. {self._other_columns('answer')}"
+            )
+        if count := sum(not (sample.context or sample.messages) for sample in self._all):
+            _log.warning(
+                f"{count} {rows} have no context to compress. {self._other_columns('context')}"
+            )
+        if 0 < (count := sum(not sample.choices for sample in self._all)) < len(self._all):
+            _log.warning(f"{count} {rows} have no choices, so the model writes their answers.")
+
+    def _other_columns(self, field: str) -> str:
+        return f"Its columns: {', '.join(self._present)}. benchmark.columns.{field} names another."
+
+    @cached_property
+    def _columns(self) -> Columns:
+        return Columns(_READERS, self.columns)
 
     @cached_property
     def _all(self) -> list[Sample]:
-        rows = [
-            row for row in self._rows() if not all(map(field_values.is_blank, row.fields.values()))
-        ]
+        found = self._read(self._columns, any_suffix=self.question is not None)
+        rows = [row for item in found for row in self._unpacked(item)]
+        rows = [row for row in rows if not all(map(field_values.is_blank, row.fields.values()))]
         if not rows:
             return []
-        present = self._columns = list(dict.fromkeys(name for row in rows for name in row.fields))
-        for field, name in self._mapped.items():
-            if _key(name) not in map(_key, present):
-                raise ValueError(
-                    f"benchmark.columns.{field} is {name!r}, but the columns of {self.path} are: "
-                    f"{', '.join(present)}."
-                )
-        samples = [self._sample(row) for row in rows]
+        self._present = list(dict.fromkeys(name for row in rows for name in row.fields))
+        self._columns.check_present(self._present, self._source)
+        values = [self._columns.values(row) for row in rows]
+        self._resolve_choices(rows, values)
+        samples = list(map(self._sample, rows, values))
         if len({sample.id for sample in samples} - {""}) < len(samples):
             samples = [replace(x, id=str(number)) for number, x in enumerate(samples, 1)]
         # A label typed in two ways is one task, or it would weigh twice in the mean.
@@ -112,100 +151,78 @@ class File(BuiltIn):
         tasks = chosen_tasks(self.name, asked, labels.values())
         return [sample for sample in samples if sample.task in tasks]
 
-    @cached_property
-    def _mapped(self) -> dict[str, str]:
-        return {field: str(x) for field, x in (self.columns or {}).items() if x is not None}
-
-    @cached_property
-    def _fields(self) -> dict[str, str]:
-        """The field that each column fills."""
-        usual = {**{field: field for field in _READERS}, "answers": "answer"}
-        fields = {_key(name): field for name, field in usual.items() if field not in self._mapped}
-        return fields | {_key(name): field for field, name in self._mapped.items()}
-
-    def _rows(self) -> Iterator[DataRow]:
-        path = Path(str(self.path)).expanduser()
-        suffix = path.suffix.lower()
-        if not path.is_file():
-            raise FileNotFoundError(f"benchmark.path: there is no file at {path.absolute()}.")
-        if suffix in _TABLES:
-            wanted = (
-                f"a column {self._mapped.get('context', 'context')!r} "
-                "(benchmark.columns.context names another)"
-            )
-            yield from formats.table_rows(
-                path, self.encoding, self.quotes, self._recognised, wanted
-            )
-        elif suffix in _TEXTS:
-            yield DataRow(str(path), {"context": read_text(path, self.encoding)})
-        elif suffix in _RECORDS:
-            for row in formats.record_rows(path, self.encoding):
-                yield from self._unpacked(row)
-        else:
-            raise ValueError(
-                f"kvcomp does not read {path.name}. Save it as one of: "
-                f"{', '.join(_RECORDS + _TABLES + _TEXTS)}."
-            )
-
-    def _recognised(self, header: list[str]) -> int:
-        return len({self._fields.get(_key(name)) for name in header if len(name) < 200} - {None})
-
     def _unpacked(self, row: DataRow) -> Iterator[DataRow]:
         """The questions of a SQuAD file, or the row itself."""
-        if isinstance(row.fields.get("data"), list) and not self._recognised(list(row.fields)):
+        names = list(row.fields)
+        if isinstance(row.fields.get("data"), list) and not self._columns.recognised(names):
             for item in row.rows("data"):
                 yield from self._unpacked(item)
-        elif "paragraphs" in row and not any(_key(name) == "question" for name in row.fields):
+        elif squad.is_article(row) and "question" not in map(key, names):
             words = math.inf if self.whole_articles else self.section_words or 0
             yield from squad.questions(row, words)
         else:
             yield row
 
-    def _sample(self, row: DataRow) -> Sample:
-        values = self._values(row)
-        if self.question is not None:
-            values.setdefault("question", str(self.question))
-        for field in ("context", "question"):
-            if not values.get(field):
-                filled = [name for name, x in row.fields.items() if not field_values.is_blank(x)]
-                shared = ", or give benchmark.question" * (field == "question")
-                raise row.error(
-                    f"the {field} is missing. The row has: {', '.join(filled)}. "
-                    f"Fill it in, or name its column as benchmark.columns.{field}{shared}"
-                )
-        if row.delimiter and len(values["context"]) == _EXCEL_CELL:
-            _log.warning(f"{row.place}: the context fills an Excel cell, and may have been cut.")
-        return Sample(
+    def _resolve_choices(self, rows: list[DataRow], values: list[dict[str, Any]]) -> None:
+        """Replace each answer to a multiple-choice question by the right choice's text."""
+        places = [i for i, own in enumerate(values) if own.get("choices") and own.get("answer")]
+        questions = [(rows[i], values[i]["choices"], values[i]["answer"]) for i in places]
+        rights = choices.right_choices(questions, self.answer_format)
+        for place, texts in zip(places, rights, strict=True):
+            values[place]["answer"] = texts
+
+    def _sample(self, row: DataRow, values: dict[str, Any]) -> Sample:
+        context, question = self._prompt(row, values)
+        sample = Sample(
             id=values.get("id", ""),
             task=values.get("task", "file"),
-            context=values["context"],
-            question="\n\n" + values["question"],
+            context=context,
+            question=question,
             references=values.get("answer", []),
             answer_prefix=values.get("answer_prefix", ""),
             max_new_tokens=values.get("max_new_tokens", self.max_new_tokens),
             use_chat_template=self.use_chat_template,
             details={"metric": self.metric},
+            tools=values.get("tools") or (),
         )
+        if (sample.messages or sample.tools) and not self.use_chat_template:
+            raise row.error(
+                "messages, a system prompt and tools need the chat template, but "
+                "benchmark.use_chat_template is false"
+            )
+        if values.get("choices"):
+            return replace(sample, choices=values["choices"].texts, max_new_tokens=0, details={})
+        return sample
 
-    def _values(self, row: DataRow) -> dict[str, Any]:
-        values = {}
-        for name, value in row.fields.items():
-            field = self._fields.get(_key(name))
-            if field is None or field_values.is_blank(value):
-                continue
-            if field in values:
-                raise row.error(f"two columns give the {field}. Remove or rename {name.strip()!r}")
-            try:
-                if row.delimiter and field == "answer":
-                    field_values.check_unambiguous(value, row.delimiter)
-                if row.delimiter and field == "context":
-                    value = field_values.printed_passages(value)
-                values[field] = _READERS[field](value)
-            except (ValueError, TypeError) as error:
-                raise row.error(f"{name!r} {error}") from None
-        return values
+    def _prompt(self, row: DataRow, values: dict[str, Any]) -> tuple[Any, str]:
+        """The context, as text or as messages, and the question that follows it."""
+        context = values.get("context", "")
+        question = values.get("question", "" if self.question is None else str(self.question))
+        if not context and not (values.get("choices") and question):
+            raise self._missing(row, "context")
+        said = [{"role": "user", "content": context}] if context else []
+        try:
+            messages = with_system_prompt(
+                context if isinstance(context, list) else said,
+                values.get("system_prompt"),
+                "the context",
+            )
+        except ValueError as error:
+            raise row.error(str(error)) from None
+        ends_with_user = bool(messages) and messages[-1]["role"] == "user"
+        if question:
+            question = "\n\n" * ends_with_user + question
+        elif isinstance(context, list) and ends_with_user and len(messages) > 1:
+            question = messages.pop()["content"]
+            question = "\n\n" * (messages[-1]["role"] == "user") + question
+        elif "question" not in self._columns.unused:
+            raise self._missing(row, "question")
+        return context if messages == said else messages, question
 
-
-def _key(name: str) -> str:
-    """One spelling for "Max New Tokens", "maxNewTokens" and "max_new_tokens"."""
-    return re.sub(r"[\W_]+", "", name).casefold()
+    def _missing(self, row: DataRow, field: str) -> ValueError:
+        filled = [name for name, x in row.fields.items() if not field_values.is_blank(x)]
+        others = ", or give benchmark.question. To ask none, set benchmark.columns.question=false"
+        return row.error(
+            f"the {field} is missing. The row has: {', '.join(filled)}. Fill it in, or name its "
+            f"column as benchmark.columns.{field}{others * (field == 'question')}"
+        )

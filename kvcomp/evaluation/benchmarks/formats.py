@@ -9,14 +9,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from kvcomp.evaluation.benchmarks.data_row import DataRow, brief
+from kvcomp.evaluation.benchmarks.data_row import DataRow, brief, named_cells
 from kvcomp.text_files import read_records, read_text
 
 _log = logging.getLogger(__name__)
 
 _PLAIN = "If quote marks are plain text in this file, set benchmark.quotes=false."
 _DELIMITERS = ",;\t|"
-_TITLE_ROWS = 100  # how far down a header may be
+TITLE_ROWS = 100  # how far down a header may be
 
 
 def json_rows(path: Path | zipfile.Path, encoding: str | None = None) -> Iterator[DataRow]:
@@ -50,9 +50,7 @@ def table_rows(
 ) -> Iterator[DataRow]:
     """The header is the row, under any delimiter, in which most names are `recognised`."""
     text = read_text(path, encoding)
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise ValueError(f"{path}, line {line}: a NUL byte is not text. Remove it.")
+    check_no_nul(path, text)
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
 
     lines = re.findall(".*\n|.+", text)
@@ -66,7 +64,7 @@ def table_rows(
     candidates = (
         (recognised(fields), -index, delimiter)
         for delimiter in _DELIMITERS
-        for index, fields in enumerate(islice(reader(delimiter, False), _TITLE_ROWS))
+        for index, fields in enumerate(islice(reader(delimiter, False), TITLE_ROWS))
     )
     found, position, delimiter = max(candidates, default=(0, 0, ","))
     if not found:
@@ -92,6 +90,12 @@ def table_rows(
         elif header and any(map(str.strip, fields)) and _names(fields) != header:
             _check_quotes(place, lines[line - 1 : rows.line_num], fields, len(header), delimiter)
             yield _table_row(place, header, fields, delimiter)
+
+
+def check_no_nul(path: Path, text: str) -> None:
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"{path}, line {line}: a NUL byte is not text. Remove it.")
 
 
 def _check_quotes(
@@ -130,16 +134,9 @@ def _names(fields: list[str]) -> list[str]:
 
 def _table_row(place: str, header: list[str], fields: list[str], delimiter: str) -> DataRow:
     width = max(index for index, name in enumerate(header) if name) + 1
-    row: dict[str, str] = {}
     for extra in filter(str.strip, fields[width:]):
         raise ValueError(
             f"{place}: {brief(extra)} is beyond the header's {width} columns. "
             f"Put quotes around a cell that holds {delimiter!r}, or name the column."
         )
-    for name, field in zip(header, fields, strict=False):
-        # A space sets a repeated name apart, and whoever needs the column then finds it twice.
-        while name and name in row:
-            name += " "
-        if name:
-            row[name] = field
-    return DataRow(place, row, delimiter)
+    return DataRow(place, named_cells(header, fields), delimiter)

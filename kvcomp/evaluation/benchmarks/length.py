@@ -1,12 +1,16 @@
 """How many positions a sample takes in a model."""
 
+import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from jinja2 import TemplateError
+
 from kvcomp.evaluation.benchmark import PROMPT_DATE, Sample
 from kvcomp.model.chat_template import ChatTemplate
+from kvcomp.model.text_limit import check_characters
 from kvcomp.model.tokenizer import in_standard_form
 
 _SEAMS = 4  # pieces are counted apart, and may take a token more each once joined
@@ -15,14 +19,33 @@ _SEAMS = 4  # pieces are counted apart, and may take a token more each once join
 @dataclass(frozen=True)
 class Meter:
     tokenizer: Any
+    _chats: dict[str, int] = field(default_factory=dict, compare=False)  # `preceding`, once each
 
     def count(self, text: str) -> int:
         return len(self._encode(text)["input_ids"])
 
     def starts(self, text: str) -> list[int]:
         """The character at which each token starts."""
-        encoded = self._encode(text, return_offsets_mapping=True)
-        return [start for start, _ in encoded["offset_mapping"]]
+        return [start for start, _ in self.spans(text)]
+
+    def spans(self, text: str) -> list[tuple[int, int]]:
+        """The first and the last-plus-one character of each token."""
+        return list(self._encode(text, return_offsets_mapping=True)["offset_mapping"])
+
+    def preceding(self, sample: Sample) -> int:
+        """The tokens that messages and tools add to the prompt, with their part of the template."""
+        if not (sample.messages or sample.tools):
+            return 0
+        chat = chat_json(sample)
+        if chat not in self._chats:
+            check_characters(f"The conversation of sample {sample.id}", len(chat))
+            # In a user's text, a special token's spelling is plain text, and takes several tokens.
+            added = in_standard_form(self.tokenizer).added_tokens_decoder.values()
+            spelled = [x.content for x in added if x.special and x.content in chat]
+            extra = sum(chat.count(text) * (self.count(text) + 1) for text in spelled)
+            whole = max(self._template(self._rendered(sample, x)) for x in (False, True))
+            self._chats[chat] = max(whole + extra + _SEAMS - self._templates[True][0], 0)
+        return self._chats[chat]
 
     def asked(self, sample: Sample) -> int:
         """The tokens of text that follow the context."""
@@ -30,12 +53,15 @@ class Meter:
         return sum(map(self.count, [*turns, sample.question, sample.answer_prefix]))
 
     def reserved(self, sample: Sample) -> int:
-        """The tokens of the template and of the answer."""
+        """The tokens of the template, and of the answer, the longest choice or the continuation."""
         first, later = self._templates[sample.use_chat_template]
-        return first + later * len(sample.history) + sample.max_new_tokens
+        scored = [*sample.choices, *(f" {x}" for x in sample.choices), sample.continuation]
+        answer = max([sample.max_new_tokens, *map(self.count, filter(None, scored))])
+        return first + later * len(sample.history) + answer
 
     def total(self, sample: Sample) -> int:
-        return self.count(sample.context) + self.asked(sample) + self.reserved(sample)
+        prompt = self.preceding(sample) + self.count(sample.context) + self.asked(sample)
+        return prompt + self.reserved(sample)
 
     def largest(self, build: Callable[[int], Sample], length: int) -> Sample:
         """`build(size)` at the largest size that fits in `length` positions."""
@@ -57,6 +83,22 @@ class Meter:
             aim = size * (length - least) // max(total - least, 1)
             size = max(low + 1, min(aim, 64 * size if high is None else high - 1))
         return best
+
+    def _rendered(self, sample: Sample, thinks: bool) -> str:
+        """The sample's messages and tools, with a user's turn for its context and question."""
+        template = ChatTemplate(self.tokenizer, None, thinks, now=PROMPT_DATE)
+        if not template.exists:
+            raise ValueError(
+                f"Sample {sample.id} has messages, a system prompt or tools. They need a chat "
+                "template, and the tokenizer has none."
+            )
+        messages = list(sample.messages)
+        if sample.context or not messages or messages[-1]["role"] != "user":
+            messages.append({"role": "user", "content": "?"})
+        try:
+            return template.render(messages, list(sample.tools))
+        except (TemplateError, TypeError) as error:
+            raise ValueError(f"Sample {sample.id}: the chat template refuses it. {error}") from None
 
     def _encode(self, text: str, **options: Any) -> Any:
         return in_standard_form(self.tokenizer)(
@@ -81,7 +123,13 @@ class Meter:
 
     def _template(self, *pieces: str | int) -> int:
         text = "".join(piece for piece in pieces if isinstance(piece, str))
-        return len(in_standard_form(self.tokenizer).encode(text, add_special_tokens=False))
+        tokenizer = in_standard_form(self.tokenizer)
+        return len(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+
+def chat_json(sample: Sample) -> str:
+    """Equal for samples whose contexts follow the same messages and tools."""
+    return json.dumps([sample.messages, sample.tools, bool(sample.context)], ensure_ascii=False)
 
 
 def check_lengths(lengths: list[int], max_length: int | None) -> None:

@@ -8,25 +8,15 @@ from kvcomp.evaluation.benchmark import Sample
 from kvcomp.evaluation.benchmarks.data_row import DataRow
 from kvcomp.evaluation.benchmarks.length import Meter
 from kvcomp.evaluation.benchmarks.published import Published, is_prepared, prepared
-from kvcomp.evaluation.options import check_positive
+from kvcomp.evaluation.benchmarks.sampling import Sampling
 
 _REQUEST = "\n\nWork this out in steps, then write the result inside \\boxed{}."
 
 
 @dataclass(kw_only=True)
-class _Problems(Published):
-    temperature: float = 0.0  # 0 is greedy
-    top_p: float = 0.95
-    repeats: int = 1  # sampled answers to each problem
-
+class _Problems(Sampling, Published):
     def check(self) -> None:
-        check_positive("benchmark.repeats", self.repeats)
-        if not (isinstance(self.temperature, int | float) and self.temperature >= 0):
-            raise ValueError(f"benchmark.temperature must be 0 or more; got {self.temperature!r}.")
-        if not (isinstance(self.top_p, int | float) and 0 < self.top_p <= 1):
-            raise ValueError(f"benchmark.top_p must be above 0 and at most 1; got {self.top_p!r}.")
-        if self.repeats > 1 and not self.temperature:
-            raise ValueError("Greedy repeats are all alike. Set benchmark.temperature, e.g. 0.6.")
+        self._check_sampling()
         super().check()
 
     def _samples(
@@ -49,7 +39,7 @@ class _Problems(Published):
                     )
                 details = {**sample.details, "max_new_tokens": max_length - prompt}
                 sample = replace(sample, max_new_tokens=max_length - prompt, details=details)
-            samples += [replace(sample, id=f"{sample.id}-{run}") for run in range(self.repeats)]
+            samples += self._repeated(sample)
         return samples
 
     def _rule(self) -> str:
@@ -63,12 +53,10 @@ class _Problems(Published):
             sample = prepared(task, row)
         else:
             sample = Sample("", task, row.text("problem"), _REQUEST, references=[])
-        sampling = {"do_sample": True, "temperature": float(self.temperature), "top_p": self.top_p}
         yield replace(
             sample,
             references=[str(x) for x in row.values("answer", "expected_answer")],
             max_new_tokens=32_000,
-            generation=sampling if self.temperature else {},
             details=row.pick("subject", "level"),
         )
 

@@ -15,7 +15,7 @@ from kvcomp.evaluation.benchmarks.data_row import DataRow
 from kvcomp.evaluation.benchmarks.formats import record_rows
 from kvcomp.evaluation.benchmarks.selection import drawn
 from kvcomp.evaluation.benchmarks.truncation import Rule, cut_middle, fitted_to
-from kvcomp.evaluation.metrics.registry import BENCHMARKS, check_metrics
+from kvcomp.evaluation.metrics.registry import BENCHMARKS
 from kvcomp.evaluation.options import check_choice, check_positive, chosen_tasks
 
 _log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class Published(BuiltIn):
     def check(self) -> None:
         for name in ("max_new_tokens", "max_prompt_tokens"):
             check_positive(f"benchmark.{name}", getattr(self, name), optional=True)
-        check_metrics(self.name, self._tasks, self._metric())
+        self._check_metric(self._tasks, self._metric())
         _ = self._all  # reading the rows validates them
 
     def _samples(

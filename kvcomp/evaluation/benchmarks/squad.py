@@ -1,8 +1,13 @@
 """The questions of an article in SQuAD's layout."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from kvcomp.evaluation.benchmarks.data_row import DataRow
+
+
+def is_article(row: DataRow) -> bool:
+    paragraphs = row.values("paragraphs") if "paragraphs" in row else [None]
+    return all(isinstance(x, Mapping) and "context" in x for x in paragraphs[:1])
 
 
 def questions(article: DataRow, words: float) -> Iterator[DataRow]:

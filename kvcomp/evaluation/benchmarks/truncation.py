@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from kvcomp.evaluation.benchmark import Sample
-from kvcomp.evaluation.benchmarks.length import Meter
+from kvcomp.evaluation.benchmarks.length import Meter, chat_json
 from kvcomp.model.text_limit import check_characters
 
 # (sample, where its context's tokens start, tokens to keep, tokens that follow) -> context
@@ -61,22 +61,33 @@ def fitted(
         answer, asked = meter.reserved(sample), meter.asked(sample)
         limits = [max_prompt_tokens, None if max_length is None else max_length - answer]
         left = min(limit for limit in limits if limit is not None) - asked
-        if left < 1:
+        least, chat = int(bool(sample.context)), meter.preceding(sample)
+        if left >= least > left - chat:
+            raise ValueError(
+                f"The messages and tools of sample {sample.id} take {chat} tokens, but only "
+                f"{left - least} fit beside its question and its answer. Leave some of them out: "
+                "benchmark.truncation shortens only a last message that is the user's."
+            )
+        if left < least:
             raise ValueError(
                 f"Sample {sample.id} leaves no room for its context: the question takes {asked} "
                 f"tokens, and the template and the answer {answer}. The model's limit is "
                 f"{max_length}, and benchmark.max_prompt_tokens is {max_prompt_tokens}. "
                 "Lower benchmark.max_new_tokens, or raise the limit."
             )
-        return left, asked
+        return left - chat, asked
 
-    families: dict[tuple[str, str], list[Sample]] = {}
+    def prefill(sample: Sample) -> tuple[str, str, str]:
+        return sample.task, sample.context, chat_json(sample)
+
+    families: dict[tuple[str, str, str], list[Sample]] = {}
     for sample in siblings:
-        families.setdefault((sample.task, sample.context), []).append(sample)
+        if sample.context:  # otherwise there is no cut to agree on
+            families.setdefault(prefill(sample), []).append(sample)
     cuts: dict[str, tuple[str, int]] = {}
     for sample in chosen:
         if sample.id not in cuts:
-            family = families.get((sample.task, sample.context), [sample])
+            family = families.get(prefill(sample), [sample])
             cut = _cut(sample, meter, *min(map(room, family)), rule)
             cuts.update((member.id, cut) for member in family)
     return [

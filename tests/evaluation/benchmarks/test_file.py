@@ -116,7 +116,7 @@ def test_a_very_long_cell_arrives_whole(read, suffix):
         ("a.jsonl", '{"context": {"a": 1}, "question": "q"}', "line 1: 'context' must be text"),
         ("a.jsonl", '{"context": "\\ud800", "question": "q"}', "line 1: .* surrogate"),
         ("a.parquet", "context,question", "not a readable Parquet file"),
-        ("a.xlsx", "PK", "Save it as one of: .*csv"),
+        ("a.xls", "PK", "Save it as one of: .*csv"),
     ],
 )
 def test_a_broken_file_is_refused_with_its_row_and_cause(tmp_path, name, content, message):

@@ -17,7 +17,7 @@ ROW = {"context": "c", "question": "q", "input": "q", "problem": "p", "answer": 
 def test_every_config_takes_stop_strings():
     for path in (files("kvcomp.configs") / "benchmark").iterdir():
         config = OmegaConf.create(path.read_text())
-        if "_target_" in config:
+        if "_target_" in config and path.name != "perplexity.yaml":  # which writes no answer
             assert config.stop_strings is None
             assert hydra.utils.get_class(config._target_).samples is BuiltIn.samples
 

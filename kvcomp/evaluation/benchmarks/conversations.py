@@ -1,0 +1,100 @@
+"""Chat messages and tools as data files hold them."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from kvcomp.evaluation.benchmarks import field_values
+from kvcomp.evaluation.benchmarks.data_row import brief
+from kvcomp.prompt.messages import Message, checked_messages
+
+# What chat templates read. Data sets add others, such as a time or the mark of the evidence.
+_MESSAGE_FIELDS = (
+    *("role", "content", "name", "tool_calls", "tool_call_id"),
+    *("reasoning_content", "thinking"),
+)
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"} | {
+    role: role for role in ("system", "user", "assistant", "tool")
+}
+
+
+def is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and any(
+        isinstance(item, Mapping) and ("role" in item or {"from", "value"} <= item.keys())
+        for item in _joined_sessions(value)
+    )
+
+
+def as_messages(value: list[Any]) -> list[Message]:
+    """From `role` and `content`, or ShareGPT's `from` and `value`; in one list or in sessions."""
+    try:
+        given = [_from_sharegpt(_without_nulls(item)) for item in _joined_sessions(value)]
+        messages = [
+            {name: message[name] for name in _MESSAGE_FIELDS if name in message}
+            | {"content": _content(message, number)}
+            for number, message in enumerate(checked_messages(given, "The conversation"))
+        ]
+        _check_json(messages)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"is not a list of chat messages. {error}") from None
+    return messages
+
+
+def as_tools(value: Any) -> list[dict[str, Any]]:
+    """A list of JSON schemas. Many data sets store the list, or each schema, as JSON text."""
+    tools = _parsed(value)
+    tools = list(map(_parsed, tools)) if isinstance(tools, list) else None
+    if tools is None or not all(isinstance(tool, Mapping) for tool in tools):
+        raise ValueError(
+            f"must be a list of JSON schemas; got {brief(value)}. "
+            "To ignore the column, set benchmark.columns.tools=false"
+        )
+    tools = _without_nulls(tools)
+    _check_json(tools)
+    return tools
+
+
+def _parsed(value: Any) -> Any:
+    return field_values.written_list(value) if isinstance(value, str) else value
+
+
+def _joined_sessions(value: list[Any]) -> list[Any]:
+    return [item for part in value for item in (part if isinstance(part, list) else [part])]
+
+
+def _from_sharegpt(item: Any) -> Any:
+    if not isinstance(item, Mapping) or "role" in item or "from" not in item:
+        return item
+    if item["from"] not in list(_SHAREGPT_ROLES):
+        raise ValueError(f"'from' is {brief(item['from'])}, not {', '.join(_SHAREGPT_ROLES)}.")
+    return {**item, "role": _SHAREGPT_ROLES[item["from"]], "content": item.get("value")}
+
+
+def _content(message: Message, number: int) -> Any:
+    """Text. What a tool has returned as data stays so, for the template to print."""
+    content = message["content"]
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        return "".join(part["text"] for part in content)
+    if content is None or isinstance(content, str):
+        return content
+    if not isinstance(content, list | Mapping):
+        return field_values.as_text(content)
+    if message["role"] in ("system", "user", "assistant"):
+        raise ValueError(f"Message {number} must hold only text; got {brief(content)}.")
+    return content
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text" and "text" in part
+
+
+def _without_nulls(value: Any) -> Any:
+    """`datasets` and Parquet give each record the fields of all the others, as nulls."""
+    if isinstance(value, Mapping):
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _check_json(value: Any) -> None:
+    """Results are keyed by a sample's JSON, and a tokenizer takes only valid text."""
+    json.dumps(value, ensure_ascii=False).encode()

@@ -1,0 +1,151 @@
+"""The perplexity of a user's text: after a compressed context, or streamed under a budget."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from kvcomp.evaluation.benchmark import Benchmark, Sample
+from kvcomp.evaluation.benchmarks import field_values
+from kvcomp.evaluation.benchmarks.columns import Columns, Reader
+from kvcomp.evaluation.benchmarks.length import Meter
+from kvcomp.evaluation.benchmarks.selection import drawn
+from kvcomp.evaluation.benchmarks.text_windows import Windows
+from kvcomp.evaluation.benchmarks.user_data import UserData
+from kvcomp.evaluation.options import check_positive
+
+_log = logging.getLogger(__name__)
+
+_READERS: dict[str, Reader] = {"text": field_values.as_text, "id": field_values.as_trimmed_text}
+_CONTEXT_TOKENS, _CONTINUATION_TOKENS = 2048, 256
+_EMPTY = Sample("", "perplexity", "", "", (), max_new_tokens=0, use_chat_template=False)
+
+
+@dataclass(kw_only=True)
+class Perplexity(UserData, Benchmark):
+    name = "perplexity"
+
+    columns: Mapping[str, Any] | None = None  # our name -> the table's
+    context_tokens: int | None = None  # 2048, or when streamed the model's limit
+    continuation_tokens: int | None = None  # 256
+    streamed_chunk_size: int | None = None  # if set, each window is read and scored in such chunks
+    join_texts: bool = False  # all rows or documents are one text, with blank lines between them
+
+    def check(self) -> None:
+        for name in ("context_tokens", "continuation_tokens", "streamed_chunk_size"):
+            check_positive(f"benchmark.{name}", getattr(self, name), optional=True)
+        if not isinstance(self.join_texts, bool):
+            raise ValueError(
+                f"benchmark.join_texts must be true or false; got {self.join_texts!r}."
+            )
+        if self.streamed_chunk_size and self.continuation_tokens:
+            raise ValueError(
+                "A streamed text is scored as it is read, and has no continuation. Give "
+                "benchmark.streamed_chunk_size or benchmark.continuation_tokens, not both."
+            )
+        if self.streamed_chunk_size and self.context_tokens:
+            self._check_chunk_fits(self.context_tokens)
+        if not self._texts:
+            raise ValueError(f"{self._source} has no text.")
+
+    def samples(
+        self,
+        tokenizer: Any,
+        max_length: int | None = None,
+        limit: int | None = None,
+        seed: int = 0,
+        query_aware: bool = False,
+    ) -> list[Sample]:
+        """`limit` counts windows."""
+        self.check()
+        meter = Meter(tokenizer)
+        lengths = self._lengths(meter, max_length)
+        samples, left_out = [], []
+        for name, text in self._texts.items():
+            if own := list(self._windows(Windows(text, meter), *lengths)):
+                samples += [replace(x, id=f"{name}-{number}") for number, x in enumerate(own, 1)]
+            else:
+                left_out.append(name)
+        if not samples:
+            raise ValueError(f"{self._source} has no text of two tokens or more.")
+        if left_out:
+            _log.warning(
+                f"{len(left_out)} of {len(self._texts)} texts of {self._source} are too short to "
+                f"predict a token in, and are left out. The first is {left_out[0]}."
+            )
+        chosen = drawn(samples, limit, seed)
+        self._warn_if_short(chosen, meter, lengths[0])
+        return chosen
+
+    def _lengths(self, meter: Meter, max_length: int | None) -> tuple[int | None, int]:
+        """The tokens of a context, or None for a whole text, and those of a continuation."""
+        room = None if max_length is None else max_length - meter.reserved(_EMPTY)
+        context, continuation = self.context_tokens, self.continuation_tokens or 0
+        if self.streamed_chunk_size:
+            context = context or room
+        elif room is None:
+            return context or _CONTEXT_TOKENS, continuation or _CONTINUATION_TOKENS
+        else:
+            left = room // 2 if context is None else room - context
+            continuation = continuation or max(min(_CONTINUATION_TOKENS, left), 1)
+            context = context or max(min(_CONTEXT_TOKENS, room - continuation), 1)
+        if room is not None and context is not None:
+            if context + continuation > room:
+                raise ValueError(
+                    f"A window has {context + continuation} tokens, but the model's limit of "
+                    f"{max_length} leaves room for {room}. Lower benchmark.context_tokens"
+                    f"{' or benchmark.continuation_tokens' * bool(continuation)}."
+                )
+            self._check_chunk_fits(context)
+        return context, continuation
+
+    def _check_chunk_fits(self, length: int) -> None:
+        if self.streamed_chunk_size and self.streamed_chunk_size >= length:
+            raise ValueError(
+                f"benchmark.streamed_chunk_size is {self.streamed_chunk_size}, so a window of "
+                f"{length} tokens would be scored before any press runs. Lower it."
+            )
+
+    def _windows(self, windows: Windows, length: int | None, continued: int) -> Iterator[Sample]:
+        if self.streamed_chunk_size is None:
+            for context, continuation in windows.continued(length or _CONTEXT_TOKENS, continued):
+                if context:
+                    yield replace(_EMPTY, context=context, continuation=continuation)
+        elif len(windows.text) > 1000 or windows.meter.count(windows.text) > 1:
+            for text in [windows.text] if length is None else windows.streamed(length):
+                yield replace(_EMPTY, context=text, streamed_chunk_size=self.streamed_chunk_size)
+
+    def _warn_if_short(self, samples: list[Sample], meter: Meter, length: int | None) -> None:
+        """Corpora such as WikiText have a row for each line, which leaves a press little to do."""
+        least = self.streamed_chunk_size or (length or 0) // 2
+        count = sum(meter.count(sample.context) <= least for sample in samples)
+        if count > len(samples) / 2:
+            _log.warning(
+                f"{count} of {len(samples)} contexts have at most {least} tokens, as the texts of "
+                f"{self._source} are short."
+                + " benchmark.join_texts=true reads them as one."
+                * (len(self._texts) > 1)
+            )
+
+    @cached_property
+    def _texts(self) -> dict[str, str]:
+        """By their ids if all differ, and otherwise by their rows' numbers."""
+        columns = Columns(_READERS, self.columns)
+        rows = list(self._read(columns, any_suffix=True))
+        if not rows:
+            return {}
+        columns.check_present(
+            list(dict.fromkeys(x for row in rows for x in row.fields)), self._source
+        )
+        for row in rows:
+            if row.fields and not columns.has_main(row):
+                raise row.error(f"it needs {columns.wanted}, and has: {', '.join(row.fields)}")
+        values = [columns.values(row) for row in rows]
+        names = [own.get("id", "") for own in values]
+        if len(set(names) - {""}) < len(names):
+            names = [str(number) for number in range(1, len(names) + 1)]
+        texts = {
+            name: own["text"] for name, own in zip(names, values, strict=True) if "text" in own
+        }
+        return {"all": "\n\n".join(texts.values())} if self.join_texts and texts else texts

@@ -1,0 +1,123 @@
+import pandas as pd
+import pytest
+
+from kvcomp.evaluation.benchmarks.file import File
+
+TEXTS = ["north", "south", "east"]
+
+
+@pytest.fixture
+def read(jsonl, tokenizer):
+    def read(*questions, **options):
+        rows = [{"context": "c", "question": "q", "choices": c, "answer": a} for c, a in questions]
+        return File(path=jsonl("a.jsonl", rows), **options).samples(tokenizer)
+
+    return read
+
+
+def rights(samples):
+    return [x.references for x in samples]
+
+
+@pytest.mark.parametrize("answer", ["south", " South", "B", "b", "(B)", 1, "1", 1.0, ["B"]])
+@pytest.mark.parametrize(
+    "choices",
+    [
+        TEXTS,
+        str(TEXTS),
+        {"text": TEXTS, "label": list("ABC")},
+        {"A": "north", "B": "south", "C": "east", "D": None},
+        [{"label": label, "text": text} for label, text in zip("ABC", TEXTS, strict=True)],
+    ],
+    ids=["list", "printed", "two lists", "mapping", "records"],
+)
+def test_an_answer_names_a_choice_by_text_letter_or_index(read, choices, answer):
+    [sample] = read((choices, answer))
+    assert (sample.choices, sample.references) == (TEXTS, ["south"])
+
+
+def test_own_labels_and_several_answers(read):
+    numbered = {"text": TEXTS, "label": ["1", "2", "3"]}
+    samples = read((numbered, "1"), (TEXTS, [0, 2]), (TEXTS, None))
+    assert rights(samples) == [["north"], ["north", "east"], []]
+
+
+def test_an_answer_with_two_meanings_is_settled_by_the_other_rows_or_an_option(read):
+    doubtful = (["1", "2", "4"], 2)
+    with pytest.raises(ValueError, match=r"line 1: .*\['2'\] .*format=text.*\['4'\] .*=index"):
+        read(doubtful)
+    assert rights(read(doubtful, (TEXTS, 0))) == [["4"], ["north"]]
+    assert rights(read(doubtful, (TEXTS, "east"))) == [["2"], ["east"]]
+    assert rights(read(doubtful, answer_format="index")) == [["4"]]
+    with pytest.raises(ValueError, match="answer_format=letter"):
+        read((["B", "A"], "A"))
+
+
+def test_indices_from_one_are_never_misread_in_silence(read, caplog):
+    read((TEXTS, 0), (TEXTS, 1))
+    assert not caplog.text
+    read((TEXTS, 1), (TEXTS, 2))
+    assert "none is 0" in caplog.text
+    with pytest.raises(ValueError, match=r"line 2: .*answer_format=index_from_1"):
+        read((TEXTS, 1), (TEXTS, 3))
+    samples = read((TEXTS, 1), (TEXTS, 3), answer_format="index_from_1")
+    assert rights(samples) == [["north"], ["east"]]
+
+
+@pytest.mark.parametrize(
+    ("choices", "answer", "options", "message"),
+    [
+        (TEXTS, "west", {}, "line 1: the answer 'west' is not .* 3 choices"),
+        (TEXTS, -1, {}, "line 1: the answer '-1' is not"),
+        (TEXTS, "B", {"answer_format": "text"}, "is not the text of"),
+        ("north|south", "A", {}, "line 1: 'choices' must be a list.*columns.choices=false"),
+        (["north"], "A", {}, "line 1: .* only one choice"),
+        (["north", " "], "A", {}, "line 1: .* an empty choice"),
+        ({"text": TEXTS, "label": ["A", "B"]}, "A", {}, "line 1: .* label for each choice"),
+        (TEXTS, "A", {"temperature": 0.5}, "temperature is for answers that the model writes"),
+        (TEXTS, "A", {"metric": "contains"}, "metric is for answers that the model writes"),
+        (None, "A", {"answer_format": "letter"}, "has no choices"),
+    ],
+)
+def test_a_bad_question_is_refused(read, choices, answer, options, message):
+    with pytest.raises(ValueError, match=message):
+        read((choices, answer), **options)
+
+
+def test_the_column_can_be_ignored(read):
+    assert read((TEXTS, "B"), columns={"choices": False}) == read((None, "B"))
+
+
+def test_options_for_written_answers_leave_choices_alone(read, caplog):
+    chosen, *written = read((TEXTS, "B"), ([], "B"), temperature=1, repeats=2, stop_strings="x")
+    assert [chosen] == read((TEXTS, "B"))
+    assert [(x.id, x.references) for x in written] == [("2-0", ["B"]), ("2-1", ["B"])]
+    assert "1 of 2 rows" in caplog.text and "have no choices" in caplog.text
+
+
+def test_a_column_for_each_choice(tmp_path, tokenizer):
+    path = tmp_path / "a.csv"
+    path.write_text("question,C,B,A,answer\nq,east,south,north,C\nq,,None,0,B\n")
+    samples = File(path=path, columns={"choices": list("ABC")}).samples(tokenizer)
+    assert [x.choices for x in samples] == [TEXTS, ["0", "None"]]
+    assert rights(samples) == [["east"], ["None"]]
+    path.write_text("question,A,B,C,answer\nq,north,,east,C\n")
+    with pytest.raises(ValueError, match=r"row 2: 'A, B, C' has an empty choice"):
+        File(path=path, columns={"choices": list("ABC")}).check()
+
+
+def test_a_context_or_a_question_is_enough(tokenizer, caplog):
+    frame = pd.DataFrame({"stem": ["Go"], "choices": [TEXTS], "answer": ["A"]})
+    [asked] = File(path=frame, columns={"question": "stem"}).samples(tokenizer, 100)
+    assert (asked.context, asked.question) == ("", "Go")
+    assert "no context to compress. Its columns: stem" in caplog.text
+    with pytest.raises(ValueError, match=r"question is missing.*columns\.question=false"):
+        File(path=frame, columns={"context": "stem"}).check()
+    [ended] = File(path=frame, columns={"context": "stem", "question": False}).samples(tokenizer)
+    assert (ended.context, ended.question) == ("Go", "")
+
+
+def test_the_longest_choice_has_room(tokenizer, positions):
+    row = {"context": "x" * 500, "question": "q", "choices": ["a", "b" * 90], "answer": "a"}
+    [sample] = File(path=pd.DataFrame([row]), truncation="end").samples(tokenizer, 300)
+    assert 290 < positions(sample) + 90 <= 300
