@@ -104,6 +104,8 @@ class PlannedContext:
     # Whether each token is also scored as it is read. With chunks, it sees the earlier chunks as
     # the press has left them, and a decoding press runs after each chunk but the first.
     scores_tokens: bool = False
+    # One more token to score, which is not fed. So the prompt may take all the model's positions.
+    next_token: int | None = None
 
     # The engine's own.
     outcome: Context | Failure | None = field(default=None, init=False)

@@ -125,8 +125,9 @@ class _PrefillRow:
     @property
     def predicted_ids(self) -> list[int]:
         """The tokens that follow those of the chunk that is being fed."""
-        start = self._row.seen + 1
-        return self._prompt.tokens.ids[start : start + self._fed].tolist()
+        start, next_token = self._row.seen + 1, self.plans[0].next_token
+        ids = self._prompt.tokens.ids[start : start + self._fed].tolist()
+        return ids if next_token is None else [*ids, next_token][: self._fed]
 
     def end_call(self, call: ForwardCall, number: int) -> None:
         self._row.recurrent_states = call.recurrent_states(number)
