@@ -23,7 +23,10 @@ class Decoding:
     """How answers are written. Requests that share one object have their tokens chosen together.
 
     `options` are the stock `generate`'s: `do_sample`, `temperature`, `stop_strings` and so on.
+    As there, a stop string may begin in the prompt, unless `stops_only_in_answer` is set.
     """
+
+    stops_only_in_answer = False
 
     def __init__(
         self, parts: ModelParts, tokenizer: Any, max_new_tokens: int, options: Mapping[str, Any]
@@ -65,7 +68,8 @@ class TokenChooser:
             self._prompt_length = len(prompt)
             if decoding.stop_strings is not None:
                 self.last_ids = [_NO_TOKEN] * decoding.stop_strings.maximum_token_len
-                self.last_ids = (self.last_ids + prompt.tolist())[-len(self.last_ids) :]
+                if not decoding.stops_only_in_answer:
+                    self.last_ids = (self.last_ids + prompt.tolist())[-len(self.last_ids) :]
             if decoding.rules.read_history:
                 room = prompt.new_zeros(decoding.max_new_tokens)
                 self._history = upload(torch.cat([prompt, room])[None], device)
