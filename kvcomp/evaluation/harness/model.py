@@ -1,0 +1,247 @@
+"""`KVCompLM`: the model that lm-evaluation-harness knows as `kvcomp`."""
+
+import inspect
+import logging
+import math
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from typing import Any
+
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import CacheHook
+from lm_eval.models.huggingface import HFLM
+from lm_eval.utils import get_rolling_token_windows
+from tqdm import tqdm
+
+from kvcomp.engine.engine import Engine
+from kvcomp.engine.likelihood import Likelihood
+from kvcomp.engine.request import Answer
+from kvcomp.errors import UnsupportedError
+from kvcomp.evaluation.harness import refusals, stream
+from kvcomp.evaluation.harness.contexts import ContextTokens, PromptSplitter
+from kvcomp.evaluation.harness.generation import Generation
+from kvcomp.evaluation.harness.response_cache import use_own_table
+from kvcomp.evaluation.harness.settings import Settings, chosen_press, is_press_option
+from kvcomp.evaluation.harness.sizes import CacheSizes
+from kvcomp.evaluation.harness.stream import Item
+from kvcomp.evaluation.options import check_positive
+from kvcomp.model.config import check_supported
+from kvcomp.model.parts import ModelParts
+from kvcomp.press.base import Press, check_repeatable, prepare_press
+
+log = logging.getLogger(__name__)
+
+# The texts of a context and its continuation, and then the ids of each.
+_EncodedPair = tuple[tuple[str, str], list[int], list[int]]
+
+
+class KVCompLM(HFLM):
+    """The harness's `HFLM` loads the model and tokenises, and kvcomp's engine does the rest.
+
+        lm = KVCompLM("HuggingFaceTB/SmolLM2-135M-Instruct", press="snapkv", ratio=0.5)
+        lm_eval.simple_evaluate(lm, tasks=["hellaswag"])
+
+    `arguments` are a press config's options, such as `press.window_size`, and those of `HFLM`.
+    See docs/lm-eval.md.
+    """
+
+    def __init__(
+        self,
+        pretrained: Any,
+        *,
+        press: str | os.PathLike[str] | Press | None = None,
+        ratio: float | None = None,
+        budget: int | None = None,
+        bits: int | None = None,
+        config_dir: str | os.PathLike[str] | None = None,
+        question_pattern: str | None = None,
+        prefill_chunk_size: int | None = None,
+        rolling_chunk_size: int = 256,
+        cuda_graphs: bool = True,
+        batch_size: int | str = "auto",
+        max_batch_size: int | None = None,
+        **arguments: Any,
+    ) -> None:
+        sizes = {"ratio": ratio, "budget": budget, "bits": bits}
+        options = {name: size for name, size in sizes.items() if size is not None}
+        options |= {name: arguments.pop(name) for name in list(arguments) if is_press_option(name)}
+        if isinstance(pretrained, os.PathLike):
+            pretrained = os.fspath(pretrained)
+        refusals.check_arguments(pretrained, arguments, [*inspect.signature(KVCompLM).parameters])
+        if not isinstance(cuda_graphs, bool):
+            raise ValueError(f"cuda_graphs must be true or false; got {cuda_graphs!r}.")
+        self._cuda_graphs = cuda_graphs
+        self._most_prompts = _most_prompts(batch_size, max_batch_size)
+        self._settings = Settings(
+            *chosen_press(press, options, config_dir),
+            question_pattern,
+            prefill_chunk_size,
+            rolling_chunk_size,
+        )
+        self._sizes: dict[str, CacheSizes] = defaultdict(CacheSizes)  # by kind of request
+
+        super().__init__(pretrained, batch_size=batch_size, **arguments)
+        self._parts = ModelParts.of(self.model)
+        refusals.check_max_length(self._parts, self.max_length)
+        if self._settings.press is not None:
+            prepare_press(self._settings.press, self._parts.root)
+        if self._most_prompts == 1 and self._parts.input_device.type == "cuda":
+            log.warning("batch_size is 1, which leaves a GPU mostly idle. Give --batch_size auto.")
+
+    def _get_backend(self, config: Any, *args: Any, **kwargs: Any) -> None:
+        """`HFLM` calls this once it has the model's config, and before it loads the weights."""
+        check_supported(f"The pretrained model ({config.model_type})", config)
+        super()._get_backend(config, *args, **kwargs)
+
+    # The three kinds of request.
+
+    def _loglikelihood_tokens(
+        self, requests: Sequence[_EncodedPair], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        splitter = PromptSplitter(self._settings, self.tokenizer, self.tok_encode)
+        items = [self._continuation_item(request, splitter) for request in requests]
+        splitter.warn_of_truncation()
+        if count := sum(not item.context.is_compressed for item in items):
+            self._warn_of_no_effect(f"{count} requests have no context to compress")
+        choices = stream.most_choices([context for (context, _), _, _ in requests])
+        results = [(0.0, False)] * len(requests)
+        for index, answer in self._answers("loglikelihood", items, disable_tqdm, choices):
+            texts, _, continuation = requests[index]
+            likelihood = _of_last_tokens(answer, len(continuation))
+            results[index] = likelihood.total, all(likelihood.is_greedy)
+            self.cache_hook.add_partial("loglikelihood", texts, results[index])
+            del answer  # it holds a context
+        self._warn_if_all_was_kept(self._sizes["loglikelihood"])
+        return results
+
+    def _continuation_item(self, request: _EncodedPair, splitter: PromptSplitter) -> Item:
+        (text, continuation_text), ids, continuation = request
+        if not (ids and 0 < len(continuation) <= self.max_length):
+            raise ValueError(
+                f"A continuation needs a token before it, and from 1 to max_length="
+                f"{self.max_length} tokens of its own. {continuation_text!r:.60} has "
+                f"{len(continuation)}, after {len(ids)}."
+            )
+        room = self.max_length + 1 - len(continuation)  # its last token is never fed
+        if min(len(ids), room) == 1:
+            return Item(ContextTokens.to_score([ids[-1], *continuation], is_compressed=False))
+        return Item(*splitter.split(text, ids, room), continuation=continuation)
+
+    def loglikelihood_rolling(
+        self, requests: Sequence[Instance], disable_tqdm: bool = False
+    ) -> list[float]:
+        """A window has no context apart from its text, so that is compressed chunk by chunk."""
+        check_repeatable(self._settings.press, "a perplexity task, whose text is read in chunks")
+        items, owners, counts = [], [], []  # for each window
+        for number, request in enumerate(requests):
+            ids = self.tok_encode(request.args[0])
+            windows = get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1)
+            for fed, scored in windows:
+                items.append(Item(ContextTokens.to_score([*fed, scored[-1]], is_compressed=True)))
+                owners.append(number)
+                counts.append(len(scored))
+        chunk = self._settings.rolling_chunk_size
+        if count := sum(len(item.context.ids) <= chunk for item in items):
+            self._warn_of_no_effect(
+                f"{count} of {len(items)} windows fit into one chunk of rolling_chunk_size={chunk}"
+            )
+        totals: list[list[float]] = [[] for _ in requests]
+        window_counts = Counter(owners)
+        for index, answer in self._answers("loglikelihood_rolling", items, disable_tqdm):
+            number = owners[index]
+            totals[number].append(_of_last_tokens(answer, counts[index]).total)
+            if len(totals[number]) == window_counts[number]:
+                total = math.fsum(totals[number])
+                self.cache_hook.add_partial("loglikelihood_rolling", requests[number].args, total)
+            del answer
+        self._warn_if_all_was_kept(self._sizes["loglikelihood_rolling"])
+        return list(map(math.fsum, totals))
+
+    def generate_until(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[str]:
+        splitter = PromptSplitter(self._settings, self.tokenizer, self._encode_prompt)
+        by_arguments: dict[str, Generation] = {}
+        items, generations = [], []
+        for text, gen_kwargs in (request.args for request in requests):
+            if (key := repr(gen_kwargs)) not in by_arguments:
+                by_arguments[key] = Generation(self, self._parts, gen_kwargs)
+            generations.append(by_arguments[key])
+            items.append(self._generation_item(text, by_arguments[key], splitter))
+        splitter.warn_of_truncation()
+        results = [""] * len(requests)
+        for index, answer in self._answers("generate_until", items, disable_tqdm):
+            results[index] = generations[index].text(answer.ids)
+            if items[index].seed is None:  # a sampled answer is not to be used again
+                self.cache_hook.add_partial("generate_until", requests[index].args, results[index])
+            del answer
+        return results
+
+    def _generation_item(self, text: str, generation: Generation, splitter: PromptSplitter) -> Item:
+        if len(ids := self._encode_prompt(text)) < 2:
+            raise UnsupportedError(
+                f"The prompt {text!r} is too short to generate from: kvcomp needs one token as the "
+                "context, and one to follow it."
+            )
+        decoding = generation.decoding(min(len(ids), generation.prompt_room))
+        context, question = splitter.split(text, ids, generation.prompt_room)
+        return Item(context, question, decoding=decoding, seed=decoding.new_seed())
+
+    def _encode_prompt(self, text: str) -> list[int]:
+        """For generation, `HFLM` has other rules for the first token than in `tok_encode`."""
+        return self.tok_batch_encode([text], truncation=self.truncation)[0][0].tolist()
+
+    def _answers(
+        self, kind: str, items: Sequence[Item], disable_tqdm: bool, rows_per_prompt: int = 1
+    ) -> Iterator[tuple[int, Answer]]:
+        """Each call has an engine of its own, as the weights may be trained between calls."""
+        engine = Engine(self._parts, cuda_graphs=self._cuda_graphs)
+        max_rows = None if self._most_prompts is None else self._most_prompts * rows_per_prompt
+        with tqdm(total=len(items), desc=f"Running {kind} requests", disable=disable_tqdm) as bar:
+            for ended in stream.answers(engine, self._settings, items, max_rows, self._sizes[kind]):
+                bar.update()
+                yield ended
+                del ended
+
+    def _warn_of_no_effect(self, reason: str) -> None:
+        if self._settings.press is not None or self._settings.spec.bits is not None:
+            log.warning(f"{reason}, so their scores are those of the uncompressed model.")
+
+    def _warn_if_all_was_kept(self, sizes: CacheSizes) -> None:
+        press = self._settings.press
+        if press and not press.having("edits") and 0 < sizes.kept_tokens == sizes.context_tokens:
+            log.warning(
+                f"{type(press).__name__} has removed nothing from any context. It may act only on "
+                "longer contexts or while decoding, or question_pattern may match too early."
+            )
+
+    # What the harness records.
+
+    def set_cache_hook(self, cache_hook: CacheHook) -> None:
+        if cache_hook.dbdict is not None:
+            use_own_table(cache_hook.dbdict, self, self._settings)
+        super().set_cache_hook(cache_hook)
+
+    def get_model_info(self) -> dict[str, Any]:
+        """The harness merges this into the `config` of its results."""
+        measured = {kind: x.describe() for kind, x in self._sizes.items() if x.contexts}
+        own = {"version": version("kvcomp"), **self._settings.describe(), "measured": measured}
+        return super().get_model_info() | {"kvcomp": own}
+
+
+def _most_prompts(batch_size: int | str, max_batch_size: int | None) -> int | None:
+    """None leaves it to the engine, which goes by the free memory."""
+    check_positive("max_batch_size", max_batch_size, optional=True)
+    if re.fullmatch(r"auto(:\d+)?", str(batch_size)):
+        return max_batch_size
+    if not str(batch_size).isdecimal() or int(batch_size) < 1:
+        raise ValueError(f"batch_size must be auto or a number from 1 up; got {batch_size!r}.")
+    return int(batch_size)
+
+
+def _of_last_tokens(answer: Answer, count: int) -> Likelihood:
+    """From a request with a continuation, or from a text that was scored as it streamed."""
+    whole = answer.likelihood or answer.context.likelihood
+    assert whole is not None
+    return Likelihood(whole.log_probabilities[-count:], whole.is_greedy[-count:])

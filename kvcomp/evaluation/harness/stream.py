@@ -1,0 +1,64 @@
+"""All the requests of one call, as one stream to the engine."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from kvcomp.engine.engine import Engine
+from kvcomp.engine.request import Answer, Request
+from kvcomp.engine.sampling import Decoding
+from kvcomp.evaluation.harness.contexts import ContextTokens
+from kvcomp.evaluation.harness.settings import Settings
+from kvcomp.evaluation.harness.sizes import CacheSizes
+from kvcomp.model.tokens import Tokens
+
+
+@dataclass(frozen=True)
+class Item:
+    """As the engine's `Request`, but for a context that is known only by its tokens."""
+
+    context: ContextTokens
+    question: Tokens | None = None
+    continuation: Sequence[int] | None = None
+    decoding: Decoding | None = None
+    seed: int | None = None  # for sampling
+
+
+def answers(
+    engine: Engine,
+    settings: Settings,
+    items: Sequence[Item],
+    max_rows: int | None,
+    sizes: CacheSizes,
+) -> Iterator[tuple[int, Answer]]:
+    """Each item's index with its answer, as they end. `sizes` gains what each has held."""
+    for request, answer in engine.generate(_requests(settings, items), max_rows):
+        assert isinstance(answer, Answer)
+        index, is_first_on_context = request.tag
+        sizes.add(answer, is_first_on_context)
+        yield index, answer
+        del request, answer  # they hold a context
+
+
+def most_choices(prompts: Sequence[str]) -> int:
+    """How many requests the same prompt has at most."""
+    return max(Counter(filter(None, prompts)).values(), default=1)
+
+
+def _requests(settings: Settings, items: Sequence[Item]) -> Iterator[Request]:
+    """Context by context, so that each is freed soon. The longest is first, in case it fails."""
+    groups: dict[ContextTokens, list[int]] = {}
+    for index, item in enumerate(items):
+        groups.setdefault(item.context, []).append(index)
+    for context in sorted(groups, key=lambda x: -len(x.ids)):
+        plan, seed, indices = context.planned(settings), context.seed, groups[context]
+        for index in indices:
+            item = items[index]
+            yield Request(
+                plan,
+                item.question,
+                item.decoding,
+                continuation=item.continuation,
+                seed=seed if item.seed is None else item.seed,
+                tag=(index, index == indices[0]),
+            )
