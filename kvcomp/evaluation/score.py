@@ -105,9 +105,9 @@ def _score_folder(path: Path, benchmark: str | None, task: str | None, metric: s
     verdict = f"{changed} of {len(scores)} scores differ from those stored."
     if left := predictions.count(None):
         verdict += (
-            f" {left} were left as they are: only a sweep scores choices, a perplexity, or by"
+            f" {left} were left as they are, since only a sweep scores choices, a perplexity, or "
+            "by code of your own."
         )
-        verdict += " code of your own."
     return f"{as_text(summary(rescored))}\n\n{verdict}"
 
 

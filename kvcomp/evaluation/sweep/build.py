@@ -40,8 +40,8 @@ def build_benchmark(config: dict[str, Any]) -> Benchmark:
             raise SweepError(f"{config['_target_']} is built already, and takes no {options[0]}.")
         return named
     if given().data is not None and config.get("path") == DATA_PATH:
-        options = {key: value for key, value in config.items() if key != "path"}
-        benchmark = _instantiate(options | {"_partial_": True})(path=given().data)
+        others = {key: value for key, value in config.items() if key != "path"}
+        benchmark = _instantiate(others | {"_partial_": True})(path=given().data)
     else:
         benchmark = _instantiate(config)
     if not isinstance(benchmark, Benchmark):

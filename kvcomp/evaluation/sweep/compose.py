@@ -61,7 +61,8 @@ def plan_jobs(
                 "A sweep writes to one folder, so `out` cannot vary. Its cells are told apart."
             )
         values = {x.name: _plain(config, x.name) for x in fields(Setting)}
-        setting = Setting(**values | dict.fromkeys(users_own_options(config)))
+        values.update(dict.fromkeys(users_own_options(config)))
+        setting = Setting(**values)
         validation.check_setting(setting)
         batch_size = setting.batch_size
         if setting.cost:  # one job times all the batch sizes

@@ -19,7 +19,8 @@ def fingerprint(parts: Iterable[Any]) -> str:
     """Of JSON values and arrays. The hash is a fast one, as the parts may be many gigabytes."""
     found = xxhash.xxh3_64()
     for part in parts:
-        found.update(part if isinstance(part, memoryview) else json.dumps(part, default=_plain))
+        is_array = isinstance(part, memoryview)
+        found.update(part if is_array else json.dumps(part, default=_plain).encode())
     return found.hexdigest()[:_FINGERPRINT_LENGTH]
 
 

@@ -18,7 +18,8 @@ from kvcomp.model.config import position_limit
 
 _AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 _NOT_KEYED = ("device", "cuda_graphs")
-_OF_LOADING = {"revision": None, "device": "auto", "dtype": "auto", "kwargs": {}}  # when not set
+# The options that say how to load a model, as they are when not set.
+_OF_LOADING: dict[str, Any] = {"revision": None, "device": "auto", "dtype": "auto", "kwargs": {}}
 # The last pipeline that this process loaded, for its next job.
 _loaded: dict[str, KVPressPipeline] = {}
 
