@@ -31,6 +31,7 @@ def take_objects(
     if data is not None:
         _check_data(data)
         _refuse("data", [key for key in keys if key == "benchmark.path"])
+        _check_takes_data(words)
         if not {"benchmark", "experiment"} & set(keys):
             added.append("benchmark=file")
         added.append(f"benchmark.path={DATA_PATH}")
@@ -65,6 +66,15 @@ def _check_benchmark(benchmark: Any, data: Any) -> None:
         raise TypeError(f"benchmark must be a kvcomp.Benchmark; got {benchmark!r:.80}.{hint}")
     if data is not None:
         raise ValueError("Give data= or benchmark=, not both: a benchmark brings its own data.")
+
+
+def _check_takes_data(words: Sequence[str]) -> None:
+    for word in words:
+        key, _, names = word.partition("=")
+        if key == "benchmark" and not set(names.split(",")) <= {"file", "perplexity"}:
+            raise ValueError(
+                f"data= is read by benchmark=file or benchmark=perplexity; got {word}."
+            )
 
 
 def _check_data(data: Any) -> None:
