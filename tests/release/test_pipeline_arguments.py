@@ -23,11 +23,14 @@ CHANGES = {
     "enable_thinking": (True, {}),
     "use_chat_template": (False, {"question": " Who?"}),
     "split_special_tokens": (False, {}),
+    "system_prompt": ("Be brief.", {}),
+    "tools": ([{"name": "tide"}], {}),
 }
 
 
 def thinking_pipeline(**defaults):
-    template = TEMPLATE + "{% if add_generation_prompt and enable_thinking %}Hm.{% endif %}"
+    template = "{% if tools %}{{ tools | tojson }}{% endif %}" + TEMPLATE
+    template += "{% if add_generation_prompt and enable_thinking %}Hm.{% endif %}"
     return tiny_pipeline(tokenizer=tiny_tokenizer(template), **defaults)
 
 

@@ -7,7 +7,8 @@ _CHARACTERS = 2000
 
 def passage_of(sample: Sample) -> str:
     """The text around the first reference that the context holds, or else its opening."""
-    context = sample.context
+    said = [f"{x['role']}: {x['content']}" for x in sample.messages if x.get("content")]
+    context = "\n\n".join(filter(None, [*said, sample.context]))
     places = (context.find(x) for x in sample.references if isinstance(x, str))
     middle = next((place for place in places if place >= 0), 0)
     start = max(0, min(middle - _CHARACTERS // 2, len(context) - _CHARACTERS))

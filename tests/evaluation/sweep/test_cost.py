@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvcomp.evaluation.results.load import COST_COLUMNS
-from kvcomp.evaluation.sweep import cost
+from kvcomp.evaluation.sweep import clock, cost
 from kvcomp.evaluation.sweep.model import Model
 
 
@@ -23,13 +23,13 @@ def test_times_are_those_of_a_model_with_a_known_speed(command, monkeypatch):
         return pipe
 
     monkeypatch.setattr(Model, "_load", slowed)
-    monkeypatch.setattr(cost, "time", SimpleNamespace(perf_counter=lambda: sum(read)))
+    monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=lambda: sum(read)))
     results = command("limit=1", "cost=true")
     context, question, *steps = read[-6:]
     assert [context] * 2 == results["context_tokens"].tolist()
     assert steps == [1] * 4, "an end token does not cut the run short"
     assert results["first_token_seconds"].tolist() == [context + question] * 2
-    assert results["seconds_per_token"].tolist() == [1, 1]
+    assert results["seconds_per_token"].tolist() == results["tokens_per_second"].tolist() == [1, 1]
     assert f" {1000 * (context + question)} " in command.stdout
 
 
@@ -52,7 +52,8 @@ def test_cost_is_added_to_a_finished_folder_and_then_kept(command, compressed, m
     assert {len(presses) for _, presses in compressed} == {1}, "only cells alone were run"
     assert len(command.records("row")) == 8
     assert before[COST_COLUMNS].isna().all(axis=None)
-    assert after.drop(columns=COST_COLUMNS).equals(before.drop(columns=COST_COLUMNS))
+    timed = [*COST_COLUMNS, "tokens_per_second"]
+    assert after.drop(columns=timed).equals(before.drop(columns=COST_COLUMNS))
     assert after.dropna(subset=COST_COLUMNS)["sample_id"].tolist() == ["0-0", "1-0"] * 2
     assert command("fidelity=true")[COST_COLUMNS].equals(after[COST_COLUMNS])
     monkeypatch.setattr(Model, "_load", lambda _: pytest.fail("the model was loaded"))

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from kvcomp.engine import decode, prefill
-from kvcomp.evaluation.sweep import answers, job_store
+from kvcomp.evaluation import benchmark
+from kvcomp.evaluation.sweep import answers
 from kvcomp.evaluation.sweep.fidelity import fidelity
 from kvcomp.evaluation.sweep.memory import peak_memory
 
@@ -89,7 +90,7 @@ def test_a_question_that_is_too_long_fails_alone(command):
 
 def test_a_failing_metric_loses_no_prediction(command, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(job_store, "score_row", lambda *_: 1 / 0)
+        patch.setattr(benchmark, "score_row", lambda *_: 1 / 0)
         assert command.run() == 1
     unscored, scored = command.results(), command()
     assert unscored["score"].isna().all()

@@ -49,6 +49,13 @@ def test_an_edited_prompt_or_tool_is_never_answered_from_old_rows(command, chatt
     assert counts == [(1, 1), (1, 1), (2, 2), (3, 2)]
 
 
+def test_the_report_is_given_the_earlier_messages(command):
+    command.use(samples(1, 1, context="Pier 3.", messages=EARLIER))
+    command("press=none")
+    [passage] = command.records("passage")
+    assert passage["text"] == "user: Hello.\n\nassistant: Good day.\n\nPier 3."
+
+
 def test_the_cost_is_that_of_the_same_messages(command, chatting):
     command.use(samples(1, 1, messages=EARLIER))
     results = command("press=none", "tools=tools.json", "cost=true", "batch_size=2")
