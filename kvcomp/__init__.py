@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from kvcomp.evaluation.api import run_sweep as run_sweep
     from kvcomp.evaluation.benchmark import Benchmark as Benchmark
     from kvcomp.evaluation.benchmark import Sample as Sample
+    from kvcomp.evaluation.paper.table import paper_table as paper_table
     from kvcomp.evaluation.plots.cost import plot_cost as plot_cost
+    from kvcomp.evaluation.plots.diagnostics import plot_diagnostics as plot_diagnostics
     from kvcomp.evaluation.plots.maps import plot_kept as plot_kept
     from kvcomp.evaluation.plots.maps import plot_needle as plot_needle
     from kvcomp.evaluation.plots.ranking import plot_ranking as plot_ranking
@@ -79,7 +81,9 @@ _HOMES = {
     "kept_count": "press.budget",
     "kept_positions": "integrations.adapter.inspection",
     "load_results": "evaluation.results.load",
+    "paper_table": "evaluation.paper.table",
     "plot_cost": "evaluation.plots.cost",
+    "plot_diagnostics": "evaluation.plots.diagnostics",
     "plot_kept": "evaluation.plots.maps",
     "plot_needle": "evaluation.plots.maps",
     "plot_ranking": "evaluation.plots.ranking",

@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 
 from kvcomp.evaluation.plots import data, style
-from kvcomp.evaluation.results.labels import BASELINE
+from kvcomp.evaluation.plots.appearance import Appearance, Labels
 from kvcomp.evaluation.results.load import CELL_COLUMNS
+from kvcomp.evaluation.results.names import named
 
 if TYPE_CHECKING:
     from kvcomp.integrations.pipeline.compressed_context import CompressedContext
@@ -19,11 +22,18 @@ _MOST_NUMBERS = 10  # along either axis, beyond which they would not fit their s
 _MOST_TICKS = 10
 
 
-def plot_needle(results: pd.DataFrame, ax: Axes | None = None, *, colorbar: bool = True) -> Axes:
+def plot_needle(
+    results: pd.DataFrame,
+    ax: Axes | None = None,
+    *,
+    colorbar: bool = True,
+    labels: Labels = None,
+    width: float | None = None,
+) -> Axes:
     """One cell's mean score on the `needle` benchmark, by the needle's depth and the length."""
     results = data.across_lengths(results)
     data.check_one_setting(results)
-    cells = data.named(results[CELL_COLUMNS].drop_duplicates())
+    cells = named(results[CELL_COLUMNS].drop_duplicates())
     if len(cells) > 1:
         raise ValueError(
             f"The map shows one cell, and these rows have {len(cells)}. Choose one, as with "
@@ -33,12 +43,15 @@ def plot_needle(results: pd.DataFrame, ax: Axes | None = None, *, colorbar: bool
         raise ValueError("The map needs each row's depth and length, which benchmark=needle gives.")
     places = [results["details"].str[name].rename(name) for name in ("depth", "length")]
     means = 100 * results["score"].groupby(places).mean().unstack()
-    ax, [cell] = style.axes_or_new(ax, 5.5, 4), cells.to_dict("records")
+    [cell] = cells.to_dict("records")
+    name = Appearance(results, labels=labels).name(cell)
+    ax = style.axes_or_new(ax, width, (5.5, 4))
     depths = [f"{100 * depth:.3g}%" for depth in means.index]
-    _heat(ax, means.to_numpy(float), depths, list(means.columns), "Score (%)" if colorbar else None)
-    name = style.UNCOMPRESSED if cell["press"] == BASELINE else cell["name"]
-    ax.set_title(f"{style.plain(name, 30)}\n{cell['size']}".strip(), fontsize=10)
+    image = draw_map(ax, means.to_numpy(float), depths, list(means.columns), Normalize(0, 100))
+    style.set_title(ax, name, cell["size"])
     ax.set(xlabel="Length (tokens)", ylabel="Needle's depth")
+    if colorbar:
+        add_colorbar(image, [ax], "Score (%)")
     return ax
 
 
@@ -55,33 +68,49 @@ def needles_figure(cells: Sequence[pd.DataFrame], across: int) -> Figure:
     return figure
 
 
-def plot_kept(context: "CompressedContext", ax: Axes | None = None) -> Axes:
+def plot_kept(
+    context: "CompressedContext", ax: Axes | None = None, *, width: float | None = None
+) -> Axes:
     """The share of a compressed context's tokens that each layer and KV head keeps."""
     from kvcomp.integrations.pipeline.compressed_context import check_compressed
 
     check_compressed(context)
     kept = [100 * context.kept_mask(x).float().mean(1).numpy() for x in context.layers]
     shares = pd.DataFrame(kept).T  # layers may differ in their number of heads
-    ax = style.axes_or_new(ax, 8, min(1.6 + 0.25 * len(shares), 6))
-    _heat(ax, shares.to_numpy(), list(shares.index), context.layers, "Tokens kept (%)")
+    ax = style.axes_or_new(ax, width, (8, min(1.6 + 0.25 * len(shares), 6)))
+    image = draw_map(ax, shares.to_numpy(), list(shares.index), context.layers, Normalize(0, 100))
     ax.set(xlabel="Layer", ylabel="KV head")
+    add_colorbar(image, [ax], "Tokens kept (%)")
     return ax
 
 
-def _heat(
-    ax: Axes, percents: np.ndarray, rows: Sequence[Any], columns: Sequence[Any], bar: str | None
-) -> None:
-    image = ax.imshow(percents, cmap="viridis", vmin=0, vmax=100, aspect="auto")
+def draw_map(
+    ax: Axes, percents: np.ndarray, rows: Sequence[Any], columns: Sequence[Any], scale: Normalize
+) -> AxesImage:
+    """A square for each value, with its number if there is room. NaN is left blank."""
+    image = ax.imshow(percents, cmap="viridis", norm=scale, aspect="auto", interpolation="nearest")
+    inches = style.panel_width(ax)
+    most_ticks = _MOST_TICKS if inches > 2.5 else _MOST_TICKS // 2
     for axis, labels in ((ax.yaxis, rows), (ax.xaxis, columns)):
-        step = -(-len(labels) // _MOST_TICKS)
+        step = -(-len(labels) // most_ticks)
         axis.set_ticks(range(0, len(labels), step), labels[::step], fontsize=9)
+    style.fit_type(ax)
     if sum(len(label.get_text()) + 1 for label in ax.get_xticklabels()) > 32:
         ax.tick_params("x", labelrotation=90)
-    if max(percents.shape) <= _MOST_NUMBERS:
-        size = 9 if percents.shape[1] <= 6 else 7
+    if max(percents.shape) <= (_MOST_NUMBERS if inches > 2.5 else _MOST_NUMBERS // 2):
+        size = 9 if percents.shape[1] <= 6 and not style.is_narrow(ax) else 7
         for (row, column), value in np.ndenumerate(percents):
             if not np.isnan(value):
-                color = "black" if value > 55 else "white"
+                color = "black" if scale(value) > 0.55 else "white"
                 ax.text(column, row, f"{value:.0f}", ha="center", va="center", c=color, size=size)
-    if bar:
-        ax.figure.colorbar(image, ax=ax, label=bar)
+    return image
+
+
+def add_colorbar(image: AxesImage, axes: list[Axes], label: str, below: bool = False) -> None:
+    """One bar for these maps, beside them or below them."""
+    is_narrow = style.is_narrow(axes[0])
+    place: Any = {"location": "bottom", "pad": 0.1 / len(axes)} if below else {}
+    bar = axes[0].figure.colorbar(image, ax=axes if len(axes) > 1 else axes[0], **place)
+    bar.set_label(label, **{"size": style.SMALL_LABEL} if is_narrow else {})
+    if is_narrow:
+        bar.ax.tick_params(labelsize=style.SMALL_TYPE)

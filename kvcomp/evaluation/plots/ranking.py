@@ -1,9 +1,7 @@
 """Presses in rows, the best on top: legible however many there are."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import matplotlib as mpl
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -11,30 +9,59 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from kvcomp.evaluation.plots import data, style
-from kvcomp.evaluation.results.load import CELL_COLUMNS, SIZE_COLUMNS
+from kvcomp.evaluation.plots.appearance import Appearance, Colors, Highlight, Labels
+from kvcomp.evaluation.results.load import CELL_COLUMNS
+from kvcomp.evaluation.results.sizes import held_sizes
+from kvcomp.evaluation.results.units import metric_of
 
 _TASKS_ACROSS = 4
-_NAME_WIDTH = 44
+_TASK_INCHES, _LEAST_TASK_INCHES = 2.4, 1
+_NAME_LETTERS = 44
+_NAMES_SHARE = 0.36  # of a narrow plot's width, at most
+_WIDE_TASKS = 8  # the inches from which the tasks' legend has room beside them
 
 
 def plot_ranking(
-    results: pd.DataFrame, ax: Axes | None = None, *, metric: str | None = None
+    results: pd.DataFrame,
+    ax: Axes | None = None,
+    *,
+    metric: str | None = None,
+    colors: Colors = None,
+    labels: Labels = None,
+    highlight: Highlight = None,
+    width: float | None = None,
 ) -> Axes:
-    """A row for each press, with a point and a 95% interval for each of its sizes."""
-    rows = _Rows(results, metric)
-    return rows.draw_overall(style.axes_or_new(ax, 8, rows.height))
+    """A row for each press, with a point and a 95% interval for each of its sizes.
+
+    The other arguments are those of `plot_tradeoff`.
+    """
+    rows = _Rows(results, metric, colors, labels, highlight)
+    if ax is not None:
+        return rows.draw_overall(style.axes_or_new(ax, width), grow=False)
+    width = style.checked_width(width, ax, 8)
+    rows.fit_names(width, small=width < style.NARROW)
+    return rows.draw_overall(style.new_figure(figsize=(width, rows.height)).add_subplot())
 
 
 def plot_tasks(
-    results: pd.DataFrame, axes: Sequence[Axes] | None = None, *, metric: str | None = None
+    results: pd.DataFrame,
+    axes: Sequence[Axes] | None = None,
+    *,
+    metric: str | None = None,
+    colors: Colors = None,
+    labels: Labels = None,
+    highlight: Highlight = None,
+    width: float | None = None,
 ) -> list[Axes]:
-    """`plot_ranking` for each task, with the presses in one order. `axes` has one for each task."""
-    rows = _Rows(results, metric)
-    if axes is None:
-        from matplotlib import pyplot
+    """`plot_ranking` for each task, with the presses in one order. `axes` has one for each task.
 
-        axes = rows.panels(pyplot.figure())
-    return rows.draw_tasks(list(np.ravel(np.asarray(axes, dtype=object))))
+    `labels` may also rename tasks.
+    """
+    rows = _Rows(results, metric, colors, labels, highlight)
+    width = style.checked_width(width, axes, rows.tasks_width)
+    if axes is None:
+        return rows.draw_tasks(rows.panels(style.new_figure(), width))
+    return rows.draw_tasks(style.first_axes(axes, len(rows.tasks), "tasks"), grow=False)
 
 
 def ranking_figure(results: pd.DataFrame, metric: str | None = None) -> Figure:
@@ -46,91 +73,128 @@ def ranking_figure(results: pd.DataFrame, metric: str | None = None) -> Figure:
 
 def tasks_figure(results: pd.DataFrame) -> Figure:
     figure, rows = Figure(), _Rows(results, None)
-    rows.draw_tasks(rows.panels(figure))
+    rows.draw_tasks(rows.panels(figure, rows.tasks_width))
     return figure
 
 
 class _Rows:
-    def __init__(self, results: pd.DataFrame, metric: str | None) -> None:
+    def __init__(
+        self,
+        results: pd.DataFrame,
+        metric: str | None,
+        colors: Colors = None,
+        labels: Labels = None,
+        highlight: Highlight = None,
+    ) -> None:
         data.check_one_setting(results)
-        self.metric = data.metric_of(results, metric)
+        self.metric = metric_of(results, metric)
+        self.appearance = Appearance(results, colors, labels, highlight)
         self.results = results.dropna(subset=self.metric.column)
-        self.held = data.held_sizes(results)
+        self.held = held_sizes(results)
         self.overall = self.estimates()
         baseline, pressed = data.split(self.overall)
         self.has_baseline = bool(len(baseline))
-        self.names = data.best_first(pressed, "mean", self.metric.sign, among="peers")
-        self.labels = [style.plain(name, _NAME_WIDTH) for name in self.names]
-        ordered = pressed.sort_values(SIZE_COLUMNS, ascending=[True, False, False])
-        self.sizes = list(ordered["size"].unique())
+        self.names = data.best_first(pressed, "mean", self.metric.sign, "peers", key="name")
+        by_name = {cell["name"]: cell for cell in pressed.to_dict("records")}
+        self.presses = [by_name[name] for name in self.names]  # a cell of each row
+        self.sizes = data.sizes_in_order(pressed)
         self.tasks = list(self.results["task"].unique())
+        self.tasks_width = _TASK_INCHES * min(len(self.tasks), _TASKS_ACROSS) + 4
+        self.fit_names(self.tasks_width, small=False)
 
     def estimates(self, *by: str) -> pd.DataFrame:
         """A cell that holds other bytes than its peers says so, and is not compared with them."""
         cells = data.estimates(self.results, self.metric, *by)
         cells = cells.merge(self.held, on=CELL_COLUMNS, how="left")
         peers = cells["size"] + " " + cells["size_class"].astype(str)
-        return cells.assign(name=cells["name"] + cells["size_mark"], peers=peers)
+        marks = cells["compared_bytes"].map(lambda x: f" (holds {x / 1e6:.3g} MB)")
+        return cells.assign(name=cells["name"] + marks.mask(cells["usual_size"], ""), peers=peers)
+
+    def fit_names(self, inches: float, small: bool) -> None:
+        """Wrap the rows' names for a plot of that width, and note the inches that they take."""
+        self.small, self.points = small, style.SMALL_TYPE if small else 9
+        most = min(style.letters(_NAMES_SHARE * inches, self.points), _NAME_LETTERS)
+        self.labels = [style.plain(self.appearance.name(cell), most) for cell in self.presses]
+        longest = max((len(line) for x in self.labels for line in x.splitlines()), default=0)
+        self.names_inches = longest / style.letters(1, self.points) + 0.1
 
     @property
     def height(self) -> float:
         lines = max((label.count("\n") + 1 for label in self.labels), default=1)
-        row = max(0.08 + 0.14 * lines, 0.075 * len(self.sizes))
+        row = max(0.08 + 0.0155 * self.points * lines, 0.075 * len(self.sizes))
+        if self.small:
+            return 0.6 + row * max(len(self.names), 2)
         return max(1.1 + row * len(self.names), 0.9 + 0.22 * (len(self.sizes) + 1))
 
-    def panels(self, figure: Figure) -> list[Axes]:
-        axes = style.grid(figure, len(self.tasks), _TASKS_ACROSS, (2.4, self.height))
-        figure.set_figwidth(figure.get_figwidth() + 4)  # for the names and the legend
+    def panels(self, figure: Figure, width: float) -> list[Axes]:
+        self.fit_names(width, small=width < _WIDE_TASKS)
+        across = max(int((width - self.names_inches) / _LEAST_TASK_INCHES), 1)
+        axes = style.grid(figure, len(self.tasks), min(across, _TASKS_ACROSS), (1, self.height))
+        figure.set_figwidth(width)
         return axes
 
-    def draw_overall(self, ax: Axes) -> Axes:
-        self.draw(ax, self.overall)
-        return style.finish(ax, self.legend(), "x")
+    def draw_overall(self, ax: Axes, grow: bool = True) -> Axes:
+        width = style.panel_width(ax)
+        self.fit_names(width, small=style.is_narrow(ax))
+        self.draw(ax, self.overall, style.with_intervals(ax, self.metric.label), width)
+        return style.add_legend(ax, self.legend(), grow=grow)
 
-    def draw_tasks(self, axes: list[Axes]) -> list[Axes]:
-        if len(axes) < len(self.tasks):
-            raise ValueError(f"There are {len(self.tasks)} tasks, and only {len(axes)} axes.")
-        by_task = self.estimates("task")
-        axes = axes[: len(self.tasks)]
+    def draw_tasks(self, axes: list[Axes], grow: bool = True) -> list[Axes]:
+        by_task, figure = self.estimates("task"), axes[0].figure
+        width = figure.bbox.width / figure.dpi
+        self.fit_names(width, small=width < _WIDE_TASKS)
         for ax, task in zip(axes, self.tasks, strict=True):
-            self.draw(ax, by_task[by_task["task"] == task])
-            ax.set_title(style.plain(str(task), 24), fontsize=10)
-            ax.set_xlabel(self.metric.label)
+            # The panels of a row share the room that its names leave.
+            room = style.panel_width(ax) * (1 - self.names_inches / width) + self.names_inches
+            self.draw(ax, by_task[by_task["task"] == task], style.plain(self.metric.label), room)
+            title = self.appearance.labels.get(str(task), str(task))
+            style.set_title(ax, title, inches=min(room - self.names_inches, 1.9))
             if (place := ax.get_subplotspec()) is not None and not place.is_first_col():
                 ax.tick_params(labelleft=False)
-            style.finish(ax, grid="x")
-        top = max(axes, key=lambda ax: (ax.get_position().y1, ax.get_position().x1))
-        style.finish(top, self.legend(), "x")
+        if self.small and figure.figure.get_constrained_layout():
+            style.legend_in_columns(figure, self.legend(), width, grow, loc="outside lower center")
+        else:
+            top = max(axes, key=lambda ax: (ax.get_position().y1, ax.get_position().x1))
+            style.legend_beside(top, self.legend())
         return axes
 
-    def draw(self, ax: Axes, cells: pd.DataFrame) -> None:
+    def draw(self, ax: Axes, cells: pd.DataFrame, xlabel: str, inches: float) -> None:
+        """`inches` is the width of the panel together with the names."""
         baseline, pressed = data.split(cells)
         for cell in baseline.to_dict("records"):
-            ax.axvline(cell["mean"], **style.BASELINE_LOOK)
+            ax.axvline(cell["mean"], **self.appearance.baseline_look)
             if pd.notna(cell["low"]):
                 ax.axvspan(cell["low"], cell["high"], color="0.93", zorder=0)
-        for index, size in enumerate(self.sizes):
-            own, look = pressed[pressed["size"] == size], self._look(index)
-            shift = 0.75 * ((index + 0.5) / len(self.sizes) - 0.5)
-            y = [self.names.index(name) + shift for name in own["name"]]
-            ax.hlines(y, own["low"], own["high"], color=look["color"], alpha=0.5, linewidth=1)
-            ax.plot(own["mean"], y, label=size, **look)
-        ax.set_yticks(range(len(self.names)), self.labels, fontsize=9)
+        self.draw_points(ax, pressed)
         ax.set_yticks(np.arange(len(self.names) - 1) + 0.5, minor=True)  # lines between the rows
         ax.tick_params("y", which="both", length=0)
         ax.grid(True, "minor", "y", alpha=0.4)
-        ax.set(
-            xlabel=f"{self.metric.label}, with 95% intervals",
-            xlim=self.metric.limits,
-            ylim=(max(len(self.names), 1) - 0.5, -0.5),
-        )
+        ax.set(xlabel=xlabel, ylim=(max(len(self.names), 1) - 0.5, -0.5))
+        if self.metric.limits:
+            ax.set_xlim(self.metric.limits)
+        style.finish(ax, "x", inches - self.names_inches)
+        ax.set_yticks(range(len(self.names)), self.labels, fontsize=self.points)
+        for label, cell in zip(ax.get_yticklabels(), self.presses, strict=False):
+            if self.appearance.is_highlighted(cell["variant"]):
+                label.set_fontweight("bold")
 
-    def legend(self) -> dict[str, Any]:
-        legend = {style.UNCOMPRESSED: Line2D([], [], **style.BASELINE_LOOK)}
-        sizes = {x or "no ratio": Line2D([], [], **self._look(i)) for i, x in enumerate(self.sizes)}
-        return (legend if self.has_baseline else {}) | sizes
+    def draw_points(self, ax: Axes, cells: pd.DataFrame) -> None:
+        """The colour is the press's. The marker and the height within the row are the size's."""
+        colored = self.appearance.choose_colors(ax, [cell["variant"] for cell in self.presses])
+        heights, colors = [], []
+        for cell in cells.to_dict("records"):
+            index = self.sizes.index(cell["size"])
+            y = self.names.index(cell["name"]) + 0.75 * ((index + 0.5) / len(self.sizes) - 0.5)
+            look: style.Look = {"marker": style.size_marker(index), "linestyle": ""}
+            if cell["variant"] not in colored:  # a lone point needs a darker grey than a line
+                look |= {"color": "0.45", "markersize": 4}
+            label = f"{self.appearance.name(cell)} {cell['size']}".strip()
+            point = self.appearance.plot(ax, cell["variant"], cell["mean"], y, label=label, **look)
+            heights.append(y)
+            colors.append(point.get_color())
+        ax.hlines(heights, cells["low"], cells["high"], colors=colors, alpha=0.5, linewidth=1)
 
-    def _look(self, index: int) -> style.Look:
-        color = mpl.colormaps["plasma"](0.8 * index / max(len(self.sizes) - 1, 1))
-        marker = style.MARKERS[index % len(style.MARKERS)]
-        return {"color": color, "marker": marker, "markersize": 4, "linestyle": ""}
+    def legend(self) -> list[style.LegendEntry]:
+        line = Line2D([], [], **self.appearance.baseline_look)
+        baseline = [style.LegendEntry(self.appearance.baseline_name, line)]
+        return (baseline if self.has_baseline else []) + style.size_legend(self.sizes)

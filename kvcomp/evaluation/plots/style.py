@@ -1,36 +1,106 @@
-"""What all plots share: their axes, colours, legends and images."""
+"""What all plots share: their axes, legends and images, in a wide or a narrow panel."""
 
 import io
 import math
 import re
 import textwrap
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Collection, Sequence
+from numbers import Real
+from typing import Any, NamedTuple
 
-import matplotlib as mpl
+import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.legend import Legend
+from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+from matplotlib.transforms import ScaledTranslation
 
 from kvcomp.evaluation.results.labels import fraction_text
 
 Look = dict[str, Any]
 
-UNCOMPRESSED = "uncompressed"
-BASELINE_LOOK: Look = {"color": "0.25", "linestyle": "--", "linewidth": 1}
 OTHERS_LOOK: Look = {"color": "0.8", "marker": ".", "linewidth": 0.7, "zorder": 1}
 MARKERS = "osD^vPX<>"
-_COLORS = [x for x in mpl.color_sequences["tab10"] if len(set(x)) > 1]  # grey is for the others
+DASHES = ["-", ":", "-.", "--"]
 _LONGEST_NAME = 120
 
+# A panel of fewer inches has small type, and its legend goes below it.
+NARROW = 5
+SMALL_TYPE, SMALL_LABEL = 7, 8  # points
+_LETTER_WIDTH = 0.56  # as a share of the type's size, on average
+_WIDTHS = (2, 100)  # inches
 
-def axes_or_new(ax: Axes | None, width: float = 8, height: float = 4.5) -> Axes:
-    if ax is not None:
-        return ax
+
+class LegendEntry(NamedTuple):
+    text: str
+    handle: Artist
+    bold: bool = False
+
+
+def checked_width(width: float | None, axes: Any, default: float) -> float:
+    """The inches of the figure that a plot makes if it is given no axes."""
+    if width is None:
+        return default
+    if axes is not None:
+        raise ValueError(
+            "width is for a figure that the plot makes. With axes of your own, leave it out, "
+            "and give their figure that size."
+        )
+    if not (isinstance(width, Real) and _WIDTHS[0] <= width <= _WIDTHS[1]):
+        raise ValueError(
+            f"width must be in inches, from {_WIDTHS[0]} to {_WIDTHS[1]}; got {width!r}."
+        )
+    return float(width)
+
+
+def new_figure(**options: Any) -> Figure:
     from matplotlib import pyplot  # which chooses a back end, and shows figures in a notebook
 
-    return pyplot.figure(figsize=(width, height), layout="constrained").add_subplot()
+    return pyplot.figure(layout="constrained", **options)
+
+
+def axes_or_new(ax: Axes | None, width: float | None, size: tuple[float, float] = (8, 4.5)) -> Axes:
+    """A new figure has that `size`, or that shape at `width`. A narrow one is less flat."""
+    width = checked_width(width, ax, size[0])
+    if ax is None:
+        height = max(size[1] * width / size[0], min(size[1], 2.3))
+        return new_figure(figsize=(width, height)).add_subplot()
+    if not isinstance(ax, Axes):
+        raise TypeError(f"ax must be one matplotlib Axes; got {type(ax).__name__}.")
+    return ax
+
+
+def first_axes(axes: Sequence[Axes], count: int, of: str) -> list[Axes]:
+    """The first `count` of a user's axes, row by row. `of` says what each is for."""
+    flat = list(np.ravel(np.asarray(axes, dtype=object)))
+    if not all(isinstance(ax, Axes) for ax in flat):
+        raise TypeError(f"axes must be a list or an array of matplotlib Axes; got {axes!r}.")
+    if len(flat) < count:
+        raise ValueError(f"There are {count} {of}, and only {len(flat)} axes.")
+    return flat[:count]
+
+
+def panel_width(ax: Axes) -> float:
+    """The inches of its figure that a panel has, with its labels."""
+    place = ax.get_subplotspec()
+    if place is None:
+        share = ax.get_position().width
+    else:
+        place = place.get_topmost_subplotspec()  # a colour bar may have split the panel
+        ratios = np.array(place.get_gridspec().get_width_ratios())
+        share = ratios[place.colspan].sum() / ratios.sum()
+    return share * ax.figure.bbox.width / ax.figure.dpi
+
+
+def is_narrow(ax: Axes) -> bool:
+    return panel_width(ax) < NARROW
+
+
+def letters(inches: float, points: float) -> int:
+    """About how many letters of that size fit in a line."""
+    return max(int(72 * inches / (_LETTER_WIDTH * points)), 8)
 
 
 def grid(figure: Figure, panels: int, across: int, size: tuple[float, float]) -> list[Axes]:
@@ -42,12 +112,17 @@ def grid(figure: Figure, panels: int, across: int, size: tuple[float, float]) ->
     return [figure.add_subplot(down, across, number + 1) for number in range(panels)]
 
 
-def looks(names: Iterable[str]) -> dict[str, Look]:
-    """A look for each of the first names: as many as the eye can tell apart."""
-    chosen = list(dict.fromkeys(names))[: len(_COLORS)]
-    places = {name: place for place, name in enumerate(sorted(chosen))}  # the same in each panel
-    size = {"markersize": 5, "linewidth": 1.5}
-    return {x: {"color": _COLORS[places[x]], "marker": MARKERS[places[x]], **size} for x in chosen}
+def size_marker(index: int) -> str:
+    return MARKERS[index % len(MARKERS)]
+
+
+def size_legend(sizes: Sequence[str]) -> list[LegendEntry]:
+    """For plots in which a colour stands for a press, and a marker for a size."""
+    look: Look = {"color": "0.25", "markersize": 4, "linestyle": ""}
+    return [
+        LegendEntry(size or "no ratio", Line2D([], [], marker=size_marker(index), **look))
+        for index, size in enumerate(sizes)
+    ]
 
 
 def plain(text: str, width: int = 40) -> str:
@@ -58,10 +133,22 @@ def plain(text: str, width: int = 40) -> str:
     return textwrap.fill(text, width).replace("$", r"\$")
 
 
+def with_intervals(ax: Axes, label: str) -> str:
+    """A metric's label. A narrow panel leaves it to the caption to say what the bars are."""
+    return plain(label, 60) if is_narrow(ax) else f"{plain(label, 60)}, with 95% intervals"
+
+
+def set_title(ax: Axes, *lines: str, inches: float | None = None) -> None:
+    """A user's text over a panel, wrapped to fit these inches, or the panel without its ticks."""
+    points = SMALL_LABEL if is_narrow(ax) else 10
+    width = letters(inches or panel_width(ax) - 0.4, points)
+    ax.set_title("\n".join(plain(line, width) for line in lines if line), fontsize=points)
+
+
 def byte_fraction_axis(ax: Axes, shares: Collection[float]) -> None:
     """Make the horizontal axis one of halvings, wide enough for these shares."""
     ax.set_xscale("log", base=2)
-    ax.xaxis.set_major_locator(LogLocator(base=2, numticks=16))
+    ax.xaxis.set_major_locator(LogLocator(base=2, numticks=8 if is_narrow(ax) else 16))
     ax.xaxis.set_minor_locator(NullLocator())
     ax.xaxis.set_major_formatter(FuncFormatter(lambda share, _: fraction_text(share)))
     ax.set(
@@ -70,13 +157,68 @@ def byte_fraction_axis(ax: Axes, shares: Collection[float]) -> None:
     )
 
 
-def finish(ax: Axes, legend: Mapping[str, Artist] | None = None, grid: Any = "both") -> Axes:
+def fit_type(ax: Axes) -> None:
+    """In a narrow panel, use the type sizes of a paper's figures."""
+    if is_narrow(ax):
+        ax.tick_params(which="both", labelsize=SMALL_TYPE)
+        for axis in (ax.xaxis, ax.yaxis):
+            axis.label.set_fontsize(SMALL_LABEL)
+            axis.get_offset_text().set_fontsize(SMALL_TYPE)
+
+
+def finish(ax: Axes, grid: Any = "both", label_inches: float | None = None) -> Axes:
+    """`label_inches` is the room for the label below, if it is less than the panel's."""
     ax.grid(axis=grid, alpha=0.25)
     ax.spines[["top", "right"]].set_visible(False)
-    if legend:
-        beside: Any = {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "borderaxespad": 0}
-        ax.legend(legend.values(), map(plain, legend), frameon=False, fontsize=9, **beside)
+    fit_type(ax)
+    if is_narrow(ax):
+        width = letters(label_inches or panel_width(ax) - 0.5, SMALL_LABEL)
+        ax.set_xlabel("\n".join(textwrap.fill(x, width) for x in ax.get_xlabel().splitlines()))
+        ax.set_ylabel(textwrap.fill(ax.get_ylabel(), 26))
     return ax
+
+
+def add_legend(ax: Axes, entries: Sequence[LegendEntry], *, grow: bool = False) -> Axes:
+    """Beside a wide panel, and below a narrow one. `grow` lets the figure grow to make room."""
+    if not is_narrow(ax):
+        legend_beside(ax, entries)
+    elif entries:
+        label_lines = ax.get_xlabel().count("\n") + 1
+        points = 18 + 1.25 * SMALL_LABEL * label_lines  # the ticks and the label come first
+        below = ax.transAxes + ScaledTranslation(0, -points / 72, ax.figure.dpi_scale_trans)
+        place = {"loc": "upper right", "bbox_to_anchor": (1, 0), "bbox_transform": below}
+        legend_in_columns(ax, entries, panel_width(ax), grow, borderaxespad=0, **place)
+    return ax
+
+
+def legend_beside(ax: Axes, entries: Sequence[LegendEntry]) -> None:
+    if entries:
+        place = {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "borderaxespad": 0}
+        _legend(ax, entries, 40, fontsize=9, **place)
+
+
+def legend_in_columns(
+    owner: Any, entries: Sequence[LegendEntry], inches: float, grow: bool, **place: Any
+) -> None:
+    """A legend of axes or of a figure, in small type and as many columns as fit in `inches`."""
+    room, handle = letters(inches - 0.2, SMALL_TYPE), 6  # both in letters
+    longest = min(max(len(entry.text) for entry in entries), room - handle)
+    tight = {"handlelength": 1.8, "handletextpad": 0.5, "columnspacing": 1, "labelspacing": 0.3}
+    columns = room // (longest + handle)
+    legend = _legend(owner, entries, longest, fontsize=SMALL_TYPE, ncols=columns, **tight, **place)
+    if grow:
+        figure = owner.figure
+        height = legend.get_window_extent().height / figure.dpi
+        figure.set_figheight(figure.get_figheight() + height)
+
+
+def _legend(owner: Any, entries: Sequence[LegendEntry], width: int, **options: Any) -> Legend:
+    texts = [plain(entry.text, width) for entry in entries]
+    legend = owner.legend([entry.handle for entry in entries], texts, frameon=False, **options)
+    for text, entry in zip(legend.get_texts(), entries, strict=False):
+        if entry.bold:
+            text.set_fontweight("bold")
+    return legend
 
 
 def as_png(figure: Figure) -> bytes:

@@ -6,41 +6,55 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from kvcomp.evaluation.plots import data, style
+from kvcomp.evaluation.plots.appearance import Appearance, Colors, Highlight, Labels
 from kvcomp.evaluation.plots.lines import draw_lines
+from kvcomp.evaluation.plots.style import LegendEntry
 from kvcomp.evaluation.results.load import CELL_COLUMNS
 from kvcomp.evaluation.results.sizes import with_compared_sizes
 from kvcomp.evaluation.results.statistics import summarize
+from kvcomp.evaluation.results.units import Metric, metric_of
 
 _SAME_BYTES = 0.002  # a share; presses at one ratio differ this much by rounding their quotas
 
 
 def plot_tradeoff(
-    results: pd.DataFrame, ax: Axes | None = None, *, metric: str | None = None
+    results: pd.DataFrame,
+    ax: Axes | None = None,
+    *,
+    metric: str | None = None,
+    colors: Colors = None,
+    labels: Labels = None,
+    highlight: Highlight = None,
+    width: float | None = None,
 ) -> Axes:
     """Each cell's `metric` against its measured bytes, with 95% intervals and the Pareto front.
 
     Cells that evict while decoding are placed at their peak, and have a front of their own, with
     the baseline at its peak. Of more than nine presses, those on a front and then the best are
     named. The rest are grey. If any cell has a byte fraction, the bytes are shown as such a share.
+
+    `colors` and `labels` are dicts by press, `highlight` names the presses to stress, and `width`
+    is the new figure's, in inches (docs/plots.md).
     """
     data.check_one_setting(results)
-    shown = data.metric_of(results, metric)
+    shown = metric_of(results, metric)
+    appearance = Appearance(results, colors, labels, highlight)
     rows = with_compared_sizes(results).dropna(subset=shown.column)
     on_byte_axis = data.has_byte_axis(rows)
     points = _points(rows, shown, on_byte_axis)
     baseline, pressed = data.split(points)
 
-    ax = style.axes_or_new(ax)
-    legend: dict[str, Any] = {}
+    is_new, ax = ax is None, style.axes_or_new(ax, width)
+    legend: list[LegendEntry] = []
     notable: list[str] = []
     if len(baseline):
-        ax.axhline(baseline["y"].mean(), **style.BASELINE_LOOK)
+        ax.axhline(baseline["y"].mean(), **appearance.baseline_look)
     for at_peak, comparable in points.groupby("at_peak"):
         front = _front(comparable, shown.sign)
-        legend |= _draw_front_and_baseline(ax, front, comparable, bool(at_peak))
-        notable += list(data.split(front)[1]["name"])
+        legend += _draw_front_and_baseline(ax, front, comparable, bool(at_peak), appearance)
+        notable += list(data.split(front)[1]["variant"])
     notable += data.best_first(pressed, "y", shown.sign)
-    legend |= draw_lines(ax, pressed, style.looks(notable))
+    legend += draw_lines(ax, pressed, appearance, appearance.choose_colors(ax, notable))
     xlabel = "Cache (MB, measured)"
     if points["at_peak"].any():
         xlabel = "Cache (MB) at the answer's peak"
@@ -50,11 +64,13 @@ def plot_tradeoff(
         style.byte_fraction_axis(ax, points["x"])
     else:
         ax.set(xlabel=xlabel, xlim=(0, 1.04 * points["x"].max()))
-    ax.set(ylabel=f"{shown.label}, with 95% intervals", ylim=shown.limits)
-    return style.finish(ax, legend)
+    ax.set(ylabel=style.with_intervals(ax, shown.label))
+    if shown.limits:
+        ax.set_ylim(shown.limits)
+    return style.add_legend(style.finish(ax), legend, grow=is_new)
 
 
-def _points(rows: pd.DataFrame, shown: data.Metric, on_byte_axis: bool) -> pd.DataFrame:
+def _points(rows: pd.DataFrame, shown: Metric, on_byte_axis: bool) -> pd.DataFrame:
     """A point for each cell, and one for the baseline at each moment that a press is measured."""
     points = data.estimates(rows, shown).rename(columns={"mean": "y"})
     baseline, pressed = data.split(rows)
@@ -68,8 +84,8 @@ def _points(rows: pd.DataFrame, shown: data.Metric, on_byte_axis: bool) -> pd.Da
 
 
 def _draw_front_and_baseline(
-    ax: Axes, front: pd.DataFrame, points: pd.DataFrame, at_peak: bool
-) -> dict[str, Any]:
+    ax: Axes, front: pd.DataFrame, points: pd.DataFrame, at_peak: bool, appearance: Appearance
+) -> list[LegendEntry]:
     """Of `points` that were all measured at one moment. Gives the legend."""
     mark = data.PEAK_MARK if at_peak else ""
     color = "skyblue" if at_peak else "gold"
@@ -78,11 +94,12 @@ def _draw_front_and_baseline(
     lines = ax.step(*steps, where="post", label=f"Pareto front{mark}", **band)
     baseline = data.split(points)[0]
     if len(baseline):
-        ax.vlines(baseline["x"], baseline["low"], baseline["high"], color="0.25", linewidth=1)
+        ends = baseline["x"], baseline["low"], baseline["high"]
+        ax.vlines(*ends, color=appearance.baseline_look["color"], linewidth=1)
         star = {"marker": "*", "markersize": 11, "markerfacecolor": "white" if at_peak else None}
-        look = {"label": style.UNCOMPRESSED + mark, **star, **style.BASELINE_LOOK}
+        look = {"label": appearance.baseline_name + mark, **star, **appearance.baseline_look}
         lines += ax.plot(baseline["x"], baseline["y"], **look)
-    return {str(line.get_label()): line for line in lines}
+    return [LegendEntry(str(line.get_label()), line) for line in lines]
 
 
 def _front(points: pd.DataFrame, sign: int) -> pd.DataFrame:

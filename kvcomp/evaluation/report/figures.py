@@ -5,11 +5,12 @@ from collections.abc import Iterator
 import pandas as pd
 from matplotlib.figure import Figure
 
-from kvcomp.evaluation.plots import data, maps, ranking
-from kvcomp.evaluation.plots.cost import plot_cost
+from kvcomp.evaluation.plots import data, diagnostics, maps, ranking
+from kvcomp.evaluation.plots.cost import has_batch_sizes, plot_cost
 from kvcomp.evaluation.plots.tradeoff import plot_tradeoff
 from kvcomp.evaluation.results.labels import BASELINE
 from kvcomp.evaluation.results.load import COST_COLUMNS
+from kvcomp.evaluation.results.units import default_column, has_values
 
 _MAP_ROWS = 6  # in one figure, as the layout's time grows faster than a figure's panels
 _COSTS = ["Time to the first token", "Time per later token", "Peak memory above the model"]
@@ -17,12 +18,25 @@ Captioned = Iterator[tuple[str, Figure]]
 
 
 def of_setting(rows: pd.DataFrame) -> Captioned:
-    if rows[["score", "top1_agreement"]].isna().all(axis=None):
-        return
+    if has_values(rows, default_column(rows)):
+        yield from _quality(rows)
+    if diagnostics.has_diagnostics(rows):
+        caption = "Attention on evicted entries, and the error of the attention's output"
+        for figure in diagnostics.diagnostics_figures(rows, _MAP_ROWS):
+            yield caption, figure
+    if has_batch_sizes(rows):
+        ax = (figure := _figure()).add_subplot()
+        plot_cost(rows, ax, metric="tokens_per_second", x="batch_size")
+        yield "Speed against the batch size", figure
+
+
+def _quality(rows: pd.DataFrame) -> Captioned:
     plot_tradeoff(rows, (figure := _figure()).add_subplot())
     yield "Quality against measured bytes", figure
     if (rows["press"] != BASELINE).any():
         yield "Every press, the best on top", ranking.ranking_figure(rows)
+        if has_values(rows, "score") and has_values(rows, "perplexity"):
+            yield "Perplexity; less is better", ranking.ranking_figure(rows, "perplexity")
         if rows["kl_divergence"].notna().any():
             caption = "Distance from the uncompressed model; less is better"
             yield caption, ranking.ranking_figure(rows, "kl_divergence")

@@ -13,6 +13,8 @@ from kvcomp.evaluation.report import figures
 from kvcomp.evaluation.results import store, table
 from kvcomp.evaluation.results.labels import BASELINE
 from kvcomp.evaluation.results.load import SETTING_COLUMNS
+from kvcomp.evaluation.results.names import named
+from kvcomp.evaluation.results.units import has_values
 
 
 def as_html(
@@ -35,6 +37,7 @@ def as_html(
             "unfinished": _unfinished(stored, rows),
             "has_baseline": (rows["press"] == BASELINE).any(),
             "labelled": rows["score"].notna().any(),
+            "has_perplexity": has_values(rows, "perplexity"),
             "figures": _images(figures.of_setting(rows)),
             "lost_count": own["sample_id"].nunique(),
             "lost": list(_questions(stored, own, most_questions)),
@@ -89,7 +92,7 @@ def _images(drawn: figures.Captioned) -> list[dict[str, Any]]:
 def _questions(stored: store.Stored, lost: pd.DataFrame, most: int) -> Iterator[dict[str, Any]]:
     """Those that most cells lost come first. Cells that gave one answer are listed together."""
     chosen = lost["sample_id"].value_counts(sort=False).nlargest(most).index
-    lost = data.named(lost[lost["sample_id"].isin(chosen)])
+    lost = named(lost[lost["sample_id"].isin(chosen)])
     by_question = dict(iter(lost.groupby("sample_id")))
     for sample_id in chosen:
         rows = by_question[sample_id]
@@ -104,7 +107,7 @@ def _questions(stored: store.Stored, lost: pd.DataFrame, most: int) -> Iterator[
 
 
 def _configuration(rows: pd.DataFrame) -> dict[str, Any]:
-    cells = data.named(rows.drop_duplicates("cell_id"))
+    cells = named(rows.drop_duplicates("cell_id"))
     shared = {name: value for name, value in cells["config"].iloc[0].items() if name != "press"}
     presses = [
         (cell["label"], _json(cell["config"].get("press")))

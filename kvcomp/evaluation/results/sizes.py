@@ -1,5 +1,7 @@
 """The size by which tables and plots compare a cell with the baseline."""
 
+import math
+
 import pandas as pd
 
 from kvcomp.evaluation.results.labels import BASELINE
@@ -49,6 +51,36 @@ def with_compared_sizes(results: pd.DataFrame) -> pd.DataFrame:
         baseline_bytes=baseline,
         cache_fraction=fraction,
         measured_ratio=1 - fraction.where(at_peak, sizes["kept_fraction"]),
+    )
+
+
+def held_sizes(results: pd.DataFrame) -> pd.DataFrame:
+    """For each cell, its mean sizes, its `size_class`, and whether most of its peers are in that."""
+    rows = with_compared_sizes(results)
+    sizes = ["cache_fraction", "compared_bytes"]
+    for keys in ([*CELL_COLUMNS, "task"], CELL_COLUMNS):  # tasks weigh the same, as in a summary
+        rows = rows.groupby(keys, dropna=False, as_index=False)[sizes].mean()
+    cells = rows.assign(size_class=size_classes(rows))
+    peers = cells.groupby([*SETTING_COLUMNS, *REQUESTED_SIZE], dropna=False)["size_class"]
+    return cells.assign(usual_size=cells["size_class"] == peers.transform(lambda x: x.mode()[0]))
+
+
+def size_keys(cells: pd.DataFrame) -> pd.DataFrame:
+    """Columns that are equal for the cells which compete, and that sort them from the largest.
+
+    Such cells asked for one ratio, budget and bit width, and hold about the same bytes. Or they
+    asked for one byte fraction, whatever their bits. Each setting's baseline comes first, alone.
+    """
+    return pd.DataFrame(
+        {
+            "setting": cells.groupby(SETTING_COLUMNS, sort=False).ngroup(),
+            "pressed": cells["press"] != BASELINE,
+            "byte_fraction": -cells["byte_fraction"],
+            "ratio": cells["ratio"],
+            "budget": -cells["budget"],
+            "bits": -cells["bits"].where(cells["byte_fraction"].isna()).fillna(math.inf),
+            "held": -size_classes(cells),
+        }
     )
 
 

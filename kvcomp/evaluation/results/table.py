@@ -1,26 +1,19 @@
 """A `summary` as people read it: in a terminal, in Markdown and in LaTeX."""
 
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import pandas as pd
 
+from kvcomp.evaluation.results import markup
 from kvcomp.evaluation.results.labels import fraction_text
 from kvcomp.evaluation.results.load import SETTING_COLUMNS
 
 TEXT_COLUMNS = ("press", "options")  # users' text, which is escaped and set flush left
-_BLANKS = re.compile(r"[\s\x00-\x1f\x7f]+")
-_MARKDOWN = re.compile(r"[!-*/:-@\[-`{-~]|\.(?=[^\W\d])")  # a dot or a colon may start a link
-_LATEX = {x: f"\\{x}" for x in "#$%&_{}"} | {
-    "\\": r"\textbackslash{}",
-    "^": r"\textasciicircum{}",
-    "~": r"\textasciitilde{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    **{x: f"{{{x}}}" for x in "[]*"},  # after a row's end, these would be its options
-}
+_NAMING_COLUMNS = (*TEXT_COLUMNS, "ratio", "budget", "byte fraction", "bits")
+# The text area of LaTeX's article class, for a table in \footnotesize.
+_PAGE_POINTS, _PAGE_ROWS = 345, 45
+_LETTER_POINTS = 4.4
 
 
 def blocks(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
@@ -53,38 +46,46 @@ def as_text(table: pd.DataFrame) -> str:
 
 
 def as_markdown(table: pd.DataFrame) -> str:
-    def text(value: str) -> str:
-        return _MARKDOWN.sub(r"\\\g<0>", _BLANKS.sub(" ", value))
-
-    lines = []
+    sections = []
     for name, cells in blocks(table):
-        rule = ["---" if column in TEXT_COLUMNS else "---:" for column in cells]
-        cells = cells.assign(**{x: cells[x].map(text) for x in TEXT_COLUMNS if x in cells})
-        rows = [cells.columns, rule, *cells.to_numpy()]
-        lines += [f"## {text(name)}", "", *(f"| {' | '.join(row)} |" for row in rows), ""]
-    return "\n".join(lines)
+        texts = {x: cells[x].map(markup.markdown_text) for x in TEXT_COLUMNS if x in cells}
+        written = markup.markdown_table(cells.assign(**texts), _flush_left(cells))
+        sections.append(f"## {markup.markdown_text(name)}\n\n{written}\n")
+    return "\n".join(sections)
 
 
 def as_latex(table: pd.DataFrame) -> str:
-    """A `tabular` for each setting, which needs the package booktabs."""
-
-    def row(values: Any) -> str:
-        texts = (_BLANKS.sub(" ", value).translate(str.maketrans(_LATEX)) for value in values)
-        return " & ".join(texts)
-
-    lines = []
+    """Each setting's name and its table, in as many parts as it takes for each to fit a page."""
+    paragraphs = []
     for name, cells in blocks(table):
-        columns = "".join("l" if column in TEXT_COLUMNS else "r" for column in cells)
-        lines += [
-            rf"\begin{{tabular}}{{{columns}}}",
-            rf"\multicolumn{{{len(columns)}}}{{l}}{{{row([name])}}} \\",
-            rf"\toprule {row(cells.columns)} \\ \midrule",
-            *(rf"{row(values)} \\" for values in cells.to_numpy()),
-            r"\bottomrule",
-            r"\end{tabular}",
-            "",
-        ]
-    return "\n".join(lines)
+        paragraphs.append(rf"{{\raggedright\noindent {markup.latex_text(name)}\par}}\nopagebreak")
+        for columns in _page_wide(cells):
+            escaped = cells[columns].map(markup.latex_text).rename(columns=markup.latex_text)
+            for start in range(0, len(cells), _PAGE_ROWS):
+                part = escaped.iloc[start : start + _PAGE_ROWS]
+                written = markup.latex_table(part, _flush_left(part), "footnotesize")
+                paragraphs.append(written + r"\par\medskip")
+    return "\n".join([*paragraphs, ""])
+
+
+def _flush_left(cells: pd.DataFrame) -> list[bool]:
+    return [column in TEXT_COLUMNS for column in cells]
+
+
+def _page_wide(cells: pd.DataFrame) -> list[list[str]]:
+    """The columns of each part. Every part has those that name a cell, and at least one more."""
+
+    def points(columns: list[str]) -> float:
+        letters = sum(max(map(len, [column, *cells[column]])) for column in columns)
+        return _LETTER_POINTS * letters + markup.LATEX_COLUMN_GAP * len(columns)
+
+    naming = [column for column in cells.columns if column in _NAMING_COLUMNS]
+    parts: list[list[str]] = []
+    for column in cells.columns.drop(naming):
+        if not parts or points([*parts[-1], column]) > _PAGE_POINTS:
+            parts.append(list(naming))
+        parts[-1].append(column)
+    return [[column for column in cells.columns if column in part] for part in parts]
 
 
 def _measured_text(share: float) -> str:
@@ -95,8 +96,8 @@ def _shown(cell: dict[Any, Any]) -> dict[str, str]:
     def number(name: str, spec: str, scale: float = 1) -> str:
         return "" if pd.isna(cell.get(name)) else format(cell[name] * scale, spec)
 
-    def interval(name: str, spec: str) -> str:
-        mean, low, high = (number(name + end, spec, 100) for end in ("", "_low", "_high"))
+    def interval(name: str, spec: str, scale: float = 100) -> str:
+        mean, low, high = (number(name + end, spec, scale) for end in ("", "_low", "_high"))
         return f"{mean} [{low}, {high}]" if low else mean
 
     def share(name: str, as_text: Callable[[float], str]) -> str:
@@ -115,13 +116,20 @@ def _shown(cell: dict[Any, Any]) -> dict[str, str]:
         "questions": number("questions", "d"),
         "score % [95%]": interval("score", ".1f"),
         "vs none [95%]": interval("difference", "+.1f"),
+        "normalized % [95%]": interval("normalized_accuracy", ".1f"),
+        "perplexity [95%]": interval("perplexity", ".2f", 1),
+        "perplexity vs none [95%]": interval("perplexity_difference", "+.2f", 1),
+        "bits/byte": number("bits_per_byte", ".3f"),
         "KL": number("kl_divergence", ".4f"),
         "top-1 %": number("top1_agreement", ".1f", 100),
+        "evicted attention %": number("evicted_attention", ".1f", 100),
+        "attention error %": number("attention_error", ".1f", 100),
         "kept %": number("kept_fraction", ".1f", 100),
         "cache MB": number("compared_bytes", ".2f", 1e-6),
         "cache %": number("cache_fraction", ".1f", 100),
         "cache measured": "at peak" if cell["at_peak"] else "after context",
         "first token ms": number("first_token_seconds", ".0f", 1e3),
         "ms/token": number("seconds_per_token", ".1f", 1e3),
+        "tokens/s": number("tokens_per_second", ".1f"),
         "peak MB": number("peak_memory_bytes", ".1f", 1e-6),
     }

@@ -1,0 +1,114 @@
+"""The `kvcomp-table` command."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_FORMAT_OF_SUFFIX = {".tex": "latex", ".md": "markdown"}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            text = _table(args)
+        for warning in caught:
+            print(f"kvcomp-table: warning: {warning.message}", file=sys.stderr)
+        if args.out is None:
+            print(text, end="")
+        else:
+            _write(args.out.expanduser(), text)
+    except (OSError, ValueError) as error:
+        print(f"kvcomp-table: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="kvcomp-table",
+        description="Print the table for a paper: methods by tasks, grouped by size.",
+    )
+    add = parser.add_argument
+    add("folder", help="what a sweep had as `out`")
+    add("--out", type=Path, metavar="FILE", help="write the table there, and print nothing")
+    add(
+        "--format",
+        choices=list(_FORMAT_OF_SUFFIX.values()),
+        help="default: markdown if --out ends in .md, and otherwise latex",
+    )
+    add("--metric", help="a column of numbers (default: score, or perplexity without scores)")
+    for flag, meaning in {
+        "--columns": "tasks, `average` and further metrics (default: all tasks, and their average)",
+        "--presses": "the presses to show, in order; the baseline is `none` (default: all)",
+        "--lower-is-better": "further metrics whose lowest value is the best",
+    }.items():
+        add(flag, nargs="+", action="extend", metavar="NAME", help=meaning)
+    add(
+        "--label",
+        nargs=2,
+        action="append",
+        metavar=("NAME", "TEXT"),
+        help="print TEXT for a press, column or model; may be repeated",
+    )
+    marks = parser.add_mutually_exclusive_group()
+    marks.add_argument(
+        "--against", metavar="PRESS", help="mark what differs from it (default: the baseline)"
+    )
+    marks.add_argument("--no-marks", action="store_true", help="compare with no press")
+    add("--confidence", type=float, default=0.95, help="of the paired intervals (default: 0.95)")
+    add("--digits", type=int, help="after the point (default: by the metric)")
+    add("--query", help="keep the rows that meet this pandas query, such as 'ratio <= 0.75'")
+    return parser
+
+
+def _table(args: argparse.Namespace) -> str:
+    # These are slow to import, and --help has no need of them.
+    from kvcomp.evaluation.paper.table import paper_table
+    from kvcomp.evaluation.results.labels import BASELINE
+    from kvcomp.evaluation.results.load import load_results
+
+    results = load_results(args.folder)
+    against = BASELINE if args.against is None else args.against
+    table = paper_table(
+        results if args.query is None else _matching(results, args.query),
+        format=args.format or _FORMAT_OF_SUFFIX.get(args.out and args.out.suffix, "latex"),
+        metric=args.metric,
+        columns=args.columns,
+        presses=args.presses,
+        labels=dict(args.label or ()),
+        against=None if args.no_marks else against,
+        confidence=args.confidence,
+        digits=args.digits,
+        lower_is_better=args.lower_is_better or (),
+    )
+    return str(table)
+
+
+def _matching(results: "pd.DataFrame", query: str) -> "pd.DataFrame":
+    try:
+        meets = results.eval(query)
+    except Exception as error:  # pandas raises whatever the expression does
+        raise ValueError(f"--query {query!r} cannot be evaluated: {error}") from error
+    if str(getattr(meets, "dtype", "")) not in ("bool", "boolean"):
+        raise ValueError(f"--query must be a condition, such as 'ratio == 0.5'; got {query!r}.")
+    if results[meets].empty:
+        raise ValueError(f"No row meets --query {query!r}.")
+    return results[meets]
+
+
+def _write(path: Path, text: str) -> None:
+    from kvcomp.files import write_files
+
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_files(path.parent, {path.name: text.encode(errors="replace")})
+    except OSError as error:
+        raise OSError(f"--out {path} cannot be written: {error}") from error

@@ -1,0 +1,106 @@
+"""`paper_table`: methods by tasks, grouped by size."""
+
+import os
+from collections.abc import Iterable, Mapping
+
+import pandas as pd
+
+from kvcomp.evaluation.paper import writers
+from kvcomp.evaluation.paper.columns import choose_columns
+from kvcomp.evaluation.paper.rows import choose_rows, row_headings
+from kvcomp.evaluation.paper.values import values_of, warn_of_gaps
+from kvcomp.evaluation.results import names
+from kvcomp.evaluation.results.batches import with_whole_batches
+from kvcomp.evaluation.results.labels import BASELINE
+from kvcomp.evaluation.results.load import (
+    CELL_COLUMNS,
+    SETTING_COLUMNS,
+    load_results,
+    with_byte_columns,
+)
+from kvcomp.evaluation.results.statistics import check_columns
+from kvcomp.evaluation.results.units import metric_of
+
+_FORMATS = ("latex", "markdown", "dataframe")
+
+
+def paper_table(
+    results: pd.DataFrame | str | os.PathLike[str],
+    *,
+    format: str = "latex",
+    metric: str | None = None,
+    columns: str | Iterable[str] | None = None,
+    presses: str | Iterable[str] | None = None,
+    labels: Mapping[str, str] | None = None,
+    against: str | None = BASELINE,
+    confidence: float = 0.95,
+    digits: int | None = None,
+    lower_is_better: str | Iterable[str] = (),
+) -> str | pd.DataFrame:
+    """A row for each press at each size, and a column for each task (docs/paper.md).
+
+    The best value of each size is bold. A dagger marks a value whose paired difference from the
+    press `against` has an interval that excludes 0.
+
+    `results` is a frame of `load_results`, or a results folder. `format` is "latex", "markdown" or
+    "dataframe". `columns` lists tasks, "average" and further metrics; `presses` lists the rows;
+    `labels` maps any of these names to the text to print.
+    """
+    if format not in _FORMATS:
+        raise ValueError(f"format must be one of {', '.join(_FORMATS)}; got {format!r}.")
+    if digits is not None and (type(digits) is not int or not 0 <= digits <= 12):
+        raise ValueError(f"digits must be a whole number from 0 to 12; got {digits!r}.")
+    results = _loaded(results)
+    cells = names.named(results[CELL_COLUMNS].drop_duplicates())
+    _check_against(against, cells)
+    main = metric_of(results, metric)
+    shown, results = choose_columns(results, main, columns, digits, lower_is_better)
+    rows = choose_rows(results, presses)
+    settings = cells[SETTING_COLUMNS].to_numpy().ravel()
+    known = [*names.all_aliases(cells), *(x.name for x in shown), *filter(None, settings)]
+    labels = names.checked_labels(labels, known)
+
+    headings = [labels.get(column.name, column.heading) for column in shown]
+    if len(set(headings)) < len(headings):
+        raise ValueError(f"labels must give each column its own heading; got {headings}.")
+    index = row_headings(rows, labels)
+    values = values_of(results, rows, shown, against, confidence)
+    warn_of_gaps(results, rows, shown, values, against)
+    table = pd.concat(dict(zip(headings, values, strict=True)), axis="columns").set_axis(index)
+    table = table.swaplevel(axis="columns")[["value", "best", "differs"]]
+    if format == "dataframe":
+        return table
+
+    note = f"{main.label}. The best of each size is bold."
+    if against is not None:
+        other = labels.get(against, "the uncompressed model" if against == BASELINE else against)
+        interval = f"{100 * confidence:g}% interval of the paired difference from {other}"
+        note += f" A dagger means that the {interval} excludes 0."
+    write = writers.as_latex if format == "latex" else writers.as_markdown
+    return write(table, [column.metric.digits for column in shown], note)
+
+
+def _loaded(results: pd.DataFrame | str | os.PathLike[str]) -> pd.DataFrame:
+    if isinstance(results, str | os.PathLike):
+        results = load_results(results)
+    if not isinstance(results, pd.DataFrame):
+        raise TypeError(
+            "results must be the DataFrame of kvcomp.load_results, or a results folder; "
+            f"got {type(results).__name__}."
+        )
+    results = with_byte_columns(results)
+    check_columns(results, *CELL_COLUMNS, "task", "sample_id", "context_id", "cache_bytes")
+    if results.empty:
+        raise ValueError("results has no rows to make a table of.")
+    return (
+        with_whole_batches(results).assign(task=results["task"].astype(str)).reset_index(drop=True)
+    )
+
+
+def _check_against(against: str | None, cells: pd.DataFrame) -> None:
+    known = names.all_aliases(cells)
+    if against is not None and against not in known:
+        raise ValueError(
+            f"against must be a press of these results ({', '.join(known)}); got {against!r}. "
+            "For a table without marks, pass against=None, or --no-marks to the command."
+        )

@@ -1,0 +1,139 @@
+"""Each press's colour and name in a plot: what the user chose, and what other panels have."""
+
+import math
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import matplotlib as mpl
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.colors import is_color_like, to_rgb, to_rgba
+from matplotlib.lines import Line2D
+
+from kvcomp.evaluation.plots import style
+from kvcomp.evaluation.plots.style import Look
+from kvcomp.evaluation.results import names
+from kvcomp.evaluation.results.labels import BASELINE
+from kvcomp.evaluation.results.load import CELL_COLUMNS, with_byte_columns
+
+# The types of the public arguments.
+Colors = Mapping[str, Any] | None
+Labels = Mapping[str, str] | None
+Highlight = str | Iterable[str] | None
+
+_COLORS = [x for x in mpl.color_sequences["tab10"] if len(set(x)) > 1]  # grey is for the others
+_SPARE_COLORS = ["navy", "darkgreen", "gold", "magenta", "black", "lime", "maroon", "lightskyblue"]
+_MOST_COLORED = len(_COLORS)  # in one panel: as many as the eye can tell apart
+_SIMILAR = 0.2  # a distance in RGB, below that of any two of `_COLORS`
+_NORMAL: Look = {"markersize": 4.5, "linewidth": 1.4}
+_HIGHLIGHTED: Look = {"markersize": 6, "linewidth": 2.6, "zorder": 3}
+_FADED: Look = {"markersize": 3.5, "linewidth": 1, "alpha": 0.6}
+
+# The press of each line that we drew, with its colour and marker, or with None if it is grey.
+# The next panel of the same figure reads them. They go when the line does.
+_DRAWN: WeakKeyDictionary[Line2D, tuple[str, Look | None]] = WeakKeyDictionary()
+
+
+class Appearance:
+    """A plot's `colors`, `labels` and `highlight`, checked against its rows."""
+
+    def __init__(
+        self,
+        results: pd.DataFrame,
+        colors: Colors = None,
+        labels: Labels = None,
+        highlight: Highlight = None,
+    ) -> None:
+        cells = names.named(with_byte_columns(results)[CELL_COLUMNS].drop_duplicates())
+        known = names.all_aliases(cells)
+        tasks = map(str, results["task"].unique()) if "task" in results else ()
+        self.labels = {BASELINE: "uncompressed"} | names.checked_labels(labels, [*known, *tasks])
+        colors = names.checked_mapping("colors", colors, known)
+        for name, color in colors.items():
+            if not is_color_like(color):
+                raise ValueError(f"colors must give {name!r} a matplotlib colour; got {color!r}.")
+        chosen = [] if highlight is None else names.checked_names("highlight", highlight, known)
+
+        # These two go by `variant`.
+        self._highlighted = set(cells.loc[names.is_called(cells, chosen), "variant"])
+        self._colors = {
+            cell["variant"]: colors[alias]
+            for cell in cells.to_dict("records")
+            if (alias := names.closest_alias(cell, colors)) is not None
+        }
+        self._chosen: dict[str, Look] = {}
+
+    def name(self, cell: names.Cell) -> str:
+        return names.display_name(cell, self.labels)
+
+    def is_highlighted(self, variant: str) -> bool:
+        return variant in self._highlighted
+
+    @property
+    def baseline_name(self) -> str:
+        return self.labels[BASELINE]
+
+    @property
+    def baseline_look(self) -> Look:
+        width = _HIGHLIGHTED["linewidth"] if self.is_highlighted(BASELINE) else 1
+        return {"color": self._colors.get(BASELINE, "0.25"), "linestyle": "--", "linewidth": width}
+
+    def choose_colors(self, ax: Axes, variants: Iterable[str]) -> list[str]:
+        """Decide the panel's colours, and return the presses that have one. The others are grey.
+
+        `variants` are all the panel's presses, the most notable first. One that the figure
+        already shows stays as it is there, and one that the user named always has a colour.
+        """
+        variants = list(dict.fromkeys(variants))
+        lines = (line for panel in ax.figure.figure.axes for line in panel.lines)
+        earlier = dict(_DRAWN[line] for line in lines if line in _DRAWN)
+        taken = {variant: look for variant, look in earlier.items() if look is not None}
+        certain = {*self._colors, *self._highlighted, *taken}.intersection(variants)
+        new = [x for x in variants if x not in certain and x not in earlier]
+        colored = certain.union(new[: max(_MOST_COLORED - len(certain), 0)])
+
+        # The user's colours come first, so that ours can avoid them. Then the order is by name,
+        # so that the same presses get the same colours whatever their scores.
+        for variant in sorted(colored, key=lambda x: (x not in self._colors, x)):
+            if variant not in taken:
+                taken[variant] = _unused_look(variant, list(taken.values()))
+            if variant in self._colors:
+                taken[variant] = taken[variant] | {"color": self._colors[variant]}
+        self._chosen, sharing = {}, Counter[Any]()
+        for variant in sorted(colored):  # presses that share a colour differ in their dashes
+            color = to_rgba(taken[variant]["color"])
+            dashes = style.DASHES[sharing[color] % len(style.DASHES)]
+            self._chosen[variant] = taken[variant] | {"linestyle": dashes}
+            sharing[color] += 1
+        return [variant for variant in variants if variant in colored]
+
+    def look(self, variant: str) -> Look:
+        """In the panel whose colours were chosen last."""
+        if variant not in self._chosen:
+            return style.OTHERS_LOOK
+        if self.is_highlighted(variant):
+            return self._chosen[variant] | _HIGHLIGHTED
+        return self._chosen[variant] | (_FADED if self._highlighted else _NORMAL)
+
+    def plot(self, ax: Axes, variant: str, x: Any, y: Any, **changes: Any) -> Line2D:
+        [line] = ax.plot(x, y, **self.look(variant) | changes)
+        _DRAWN[line] = variant, self._chosen.get(variant)
+        return line
+
+
+def _unused_look(variant: str, taken: list[Look]) -> Look:
+    """The colour and the marker that the name points to, or the next ones that are free."""
+    start = zlib.crc32(variant.encode(errors="replace")) % len(_COLORS)
+    colors = [*_COLORS[start:], *_COLORS[:start], *_SPARE_COLORS]
+    markers = style.MARKERS[start:] + style.MARKERS[:start]
+
+    def uses_of_color(color: Any) -> int:
+        return sum(math.dist(to_rgb(color), to_rgb(x["color"])) < _SIMILAR for x in taken)
+
+    def uses_of_marker(marker: str) -> int:
+        return sum(marker == x["marker"] for x in taken)
+
+    return {"color": min(colors, key=uses_of_color), "marker": min(markers, key=uses_of_marker)}
