@@ -42,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--format",
         choices=list(_FORMAT_OF_SUFFIX.values()),
-        help="default: markdown if --out ends in .md, and otherwise latex",
+        help="default: latex, or markdown if --out ends in .md",
     )
     add("--metric", help="a column of numbers (default: score, or perplexity without scores)")
     for flag, meaning in {
@@ -79,7 +79,7 @@ def _table(args: argparse.Namespace) -> str:
     against = BASELINE if args.against is None else args.against
     table = paper_table(
         results if args.query is None else _matching(results, args.query),
-        format=args.format or _FORMAT_OF_SUFFIX.get(args.out and args.out.suffix, "latex"),
+        format=args.format or _format_of(args.out),
         metric=args.metric,
         columns=args.columns,
         presses=args.presses,
@@ -90,6 +90,14 @@ def _table(args: argparse.Namespace) -> str:
         lower_is_better=args.lower_is_better or (),
     )
     return str(table)
+
+
+def _format_of(out: Path | None) -> str:
+    if out is None:
+        return "latex"
+    if out.suffix not in _FORMAT_OF_SUFFIX:
+        raise ValueError(f"--out {out} ends in neither .tex nor .md, so it needs a --format.")
+    return _FORMAT_OF_SUFFIX[out.suffix]
 
 
 def _matching(results: "pd.DataFrame", query: str) -> "pd.DataFrame":

@@ -54,10 +54,11 @@ def paper_table(
     cells = names.named(results[CELL_COLUMNS].drop_duplicates())
     _check_against(against, cells)
     main = metric_of(results, metric)
+    tasks = list(results["task"].unique())
     shown, results = choose_columns(results, main, columns, digits, lower_is_better)
     rows = choose_rows(results, presses)
     settings = cells[SETTING_COLUMNS].to_numpy().ravel()
-    known = [*names.all_aliases(cells), *(x.name for x in shown), *filter(None, settings)]
+    known = [*names.all_aliases(cells), *tasks, *(x.name for x in shown), *filter(None, settings)]
     labels = names.checked_labels(labels, known)
 
     headings = [labels.get(column.name, column.heading) for column in shown]
@@ -71,7 +72,9 @@ def paper_table(
     if format == "dataframe":
         return table
 
-    note = f"{main.label}. The best of each size is bold."
+    note = "The best of each size is bold."
+    if any(column.metric.column == main.column for column in shown):
+        note = f"{main.label}. {note}"
     if against is not None:
         other = labels.get(against, "the uncompressed model" if against == BASELINE else against)
         interval = f"{100 * confidence:g}% interval of the paired difference from {other}"

@@ -44,11 +44,9 @@ def warn_of_gaps(
     against: str | None,
 ) -> None:
     """A printed table does not show that a mean is of fewer questions, or could not be tested."""
-    measured = results.dropna(subset=columns[0].metric.column)
-    answered = measured.groupby(CELL_COLUMNS, dropna=False).size().rename("count").reset_index()
-    asked = measured.groupby(SETTING_COLUMNS)["sample_id"].nunique().rename("asked").reset_index()
-    answered = answered.merge(asked).assign(is_finished=lambda x: x["count"] >= x["asked"])
-    unfinished = rows.loc[~_for_rows(rows, answered, "is_finished").eq(True), "label"]
+    metrics = {column.metric.column for column in columns}
+    lacks_some = pd.concat([_lacks_questions(results, rows, x) for x in metrics], axis="columns")
+    unfinished = rows.loc[lacks_some.any(axis="columns"), "label"]
     if len(unfinished):
         warnings.warn(
             f"These cells have not answered every question: {', '.join(unfinished)}. Their values "
@@ -64,6 +62,15 @@ def warn_of_gaps(
                 f"A mark needs answers of {against} at the same size, on two contexts or more.",
                 stacklevel=3,
             )
+
+
+def _lacks_questions(results: pd.DataFrame, rows: pd.DataFrame, metric: str) -> pd.Series:
+    """Whether each row has the metric for only some of its setting's questions."""
+    measured = results.dropna(subset=metric)
+    answered = measured.groupby(CELL_COLUMNS, dropna=False).size().rename("count").reset_index()
+    asked = measured.groupby(SETTING_COLUMNS)["sample_id"].nunique().rename("asked").reset_index()
+    counts = answered.merge(asked)
+    return _for_rows(rows, counts, "count") < _for_rows(rows, counts, "asked")
 
 
 def _results_of(column: Column, results: pd.DataFrame) -> pd.DataFrame:

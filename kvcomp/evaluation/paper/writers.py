@@ -11,7 +11,7 @@ from kvcomp.evaluation.results import markup
 def as_latex(table: pd.DataFrame, digits: list[int], note: str) -> str:
     """The note is a comment, for the author to put into a caption."""
     headings = _row_headings(table, markup.latex_text)
-    rules = [r"\midrule " if opens else "" for opens in _opens_group(table)[1:]]
+    rules = ["\\midrule\n" if opens else "" for opens in _opens_group(table)[1:]]
     headings.iloc[:, 0] = ["", *rules] + headings.iloc[:, 0]
     # The dagger takes no room, so that the digits of a column stay aligned.
     numbers = _numbers(table, digits, r"\textbf{{{}}}", r"\rlap{$^\dagger$}", missing="--")

@@ -12,7 +12,6 @@ from kvcomp.evaluation.results.names import named
 from kvcomp.evaluation.results.units import default_column, described
 
 _DODGE = 0.04  # the ratio that the presses' points spread over, so that equal scores all show
-_LOG_RANGE = 10  # a perplexity that grows by this factor would flatten the rest on a linear axis
 
 
 def as_png(table: pd.DataFrame) -> bytes:
@@ -64,8 +63,5 @@ def _draw(ax: Axes, cells: pd.DataFrame) -> None:
     else:
         ax.set(xlabel=xlabel, xlim=(min([0, *x.dropna()]) - 0.02, 1))
     ax.set_ylabel(ylabel)
-    if metric.limits:
-        ax.set_ylim(metric.limits)
-    elif cells["y"].max() > _LOG_RANGE * cells["y"].min():
-        ax.set_yscale("log")
+    style.metric_axis(ax, "y", metric, cells["y"])
     style.add_legend(style.finish(ax), legend)

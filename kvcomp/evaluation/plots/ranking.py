@@ -170,8 +170,7 @@ class _Rows:
         ax.tick_params("y", which="both", length=0)
         ax.grid(True, "minor", "y", alpha=0.4)
         ax.set(xlabel=xlabel, ylim=(max(len(self.names), 1) - 0.5, -0.5))
-        if self.metric.limits:
-            ax.set_xlim(self.metric.limits)
+        style.metric_axis(ax, "x", self.metric, cells["mean"])
         style.finish(ax, "x", inches - self.names_inches)
         ax.set_yticks(range(len(self.names)), self.labels, fontsize=self.points)
         for label, cell in zip(ax.get_yticklabels(), self.presses, strict=False):
@@ -181,18 +180,19 @@ class _Rows:
     def draw_points(self, ax: Axes, cells: pd.DataFrame) -> None:
         """The colour is the press's. The marker and the height within the row are the size's."""
         colored = self.appearance.choose_colors(ax, [cell["variant"] for cell in self.presses])
-        heights, colors = [], []
-        for cell in cells.to_dict("records"):
-            index = self.sizes.index(cell["size"])
-            y = self.names.index(cell["name"]) + 0.75 * ((index + 0.5) / len(self.sizes) - 0.5)
-            look: style.Look = {"marker": style.size_marker(index), "linestyle": ""}
-            if cell["variant"] not in colored:  # a lone point needs a darker grey than a line
-                look |= {"color": "0.45", "markersize": 4}
-            label = f"{self.appearance.name(cell)} {cell['size']}".strip()
-            point = self.appearance.plot(ax, cell["variant"], cell["mean"], y, label=label, **look)
-            heights.append(y)
-            colors.append(point.get_color())
-        ax.hlines(heights, cells["low"], cells["high"], colors=colors, alpha=0.5, linewidth=1)
+        for index, size in enumerate(self.sizes):
+            own = cells[cells["size"] == size]
+            shift = 0.75 * ((index + 0.5) / len(self.sizes) - 0.5)
+            heights = [self.names.index(name) + shift for name in own["name"]]
+            colors = []
+            for variant, x, y in zip(own["variant"], own["mean"], heights, strict=True):
+                look: style.Look = {"marker": style.size_marker(index), "linestyle": ""}
+                if variant not in colored:  # a lone point needs a darker grey than a line
+                    look |= {"color": "0.45", "markersize": 4}
+                colors.append(self.appearance.plot(ax, variant, x, y, **look).get_color())
+            ax.hlines(heights, own["low"], own["high"], colors=colors, alpha=0.5, linewidth=1)
+            # This line shows no marker here. It stands for the size in a user's own `ax.legend()`.
+            ax.plot(own["mean"], heights, label=size, markevery=[], **style.size_look(index))
 
     def legend(self) -> list[style.LegendEntry]:
         line = Line2D([], [], **self.appearance.baseline_look)

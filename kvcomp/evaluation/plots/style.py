@@ -18,6 +18,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 from matplotlib.transforms import ScaledTranslation
 
 from kvcomp.evaluation.results.labels import fraction_text
+from kvcomp.evaluation.results.units import Metric
 
 Look = dict[str, Any]
 
@@ -25,6 +26,7 @@ OTHERS_LOOK: Look = {"color": "0.8", "marker": ".", "linewidth": 0.7, "zorder": 
 MARKERS = "osD^vPX<>"
 DASHES = ["-", ":", "-.", "--"]
 _LONGEST_NAME = 120
+_LOG_RANGE = 10  # the factor between values from which an axis may be logarithmic
 
 # A panel of fewer inches has small type, and its legend goes below it.
 NARROW = 5
@@ -116,11 +118,14 @@ def size_marker(index: int) -> str:
     return MARKERS[index % len(MARKERS)]
 
 
+def size_look(index: int) -> Look:
+    return {"color": "0.25", "marker": size_marker(index), "markersize": 4, "linestyle": ""}
+
+
 def size_legend(sizes: Sequence[str]) -> list[LegendEntry]:
     """For plots in which a colour stands for a press, and a marker for a size."""
-    look: Look = {"color": "0.25", "markersize": 4, "linestyle": ""}
     return [
-        LegendEntry(size or "no ratio", Line2D([], [], marker=size_marker(index), **look))
+        LegendEntry(size or "no ratio", Line2D([], [], **size_look(index)))
         for index, size in enumerate(sizes)
     ]
 
@@ -143,6 +148,14 @@ def set_title(ax: Axes, *lines: str, inches: float | None = None) -> None:
     points = SMALL_LABEL if is_narrow(ax) else 10
     width = letters(inches or panel_width(ax) - 0.4, points)
     ax.set_title("\n".join(plain(line, width) for line in lines if line), fontsize=points)
+
+
+def metric_axis(ax: Axes, side: str, metric: Metric, values: Collection[float]) -> None:
+    """Give the axis `side`, "x" or "y", the range and the scale that suit these values."""
+    if metric.limits:
+        ax.set(**{f"{side}lim": metric.limits})
+    elif metric.may_be_logarithmic and len(values) and max(values) > _LOG_RANGE * min(values):
+        ax.set(**{f"{side}scale": "log"})
 
 
 def byte_fraction_axis(ax: Axes, shares: Collection[float]) -> None:
@@ -172,6 +185,8 @@ def finish(ax: Axes, grid: Any = "both", label_inches: float | None = None) -> A
     ax.spines[["top", "right"]].set_visible(False)
     fit_type(ax)
     if is_narrow(ax):
+        if label_inches is None and ax.get_xscale() == "linear":
+            ax.locator_params("x", nbins=5)  # matplotlib allows three digits for each number
         width = letters(label_inches or panel_width(ax) - 0.5, SMALL_LABEL)
         ax.set_xlabel("\n".join(textwrap.fill(x, width) for x in ax.get_xlabel().splitlines()))
         ax.set_ylabel(textwrap.fill(ax.get_ylabel(), 26))

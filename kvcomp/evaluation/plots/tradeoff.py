@@ -65,8 +65,7 @@ def plot_tradeoff(
     else:
         ax.set(xlabel=xlabel, xlim=(0, 1.04 * points["x"].max()))
     ax.set(ylabel=style.with_intervals(ax, shown.label))
-    if shown.limits:
-        ax.set_ylim(shown.limits)
+    style.metric_axis(ax, "y", shown, points["y"])
     return style.add_legend(style.finish(ax), legend, grow=is_new)
 
 

@@ -6,7 +6,7 @@ import pandas as pd
 
 _BLANKS = re.compile(r"[\s\x00-\x1f\x7f]+")
 _MARKDOWN = re.compile(r"[!-*/:-@\[-`{-~]|\.(?=[^\W\d])")  # a dot or a colon may start a link
-# pandas' own escaping leaves out the last six, which LaTeX would print wrongly or read as options.
+# pandas' own escaping stops at the tilde. LaTeX would print the rest wrongly, or read it as options.
 _LATEX = {x: f"\\{x}" for x in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",
     "^": r"\textasciicircum{}",
@@ -14,6 +14,7 @@ _LATEX = {x: f"\\{x}" for x in "#$%&_{}"} | {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
     **{x: f"{{{x}}}" for x in "[]*"},
 }
 LATEX_COLUMN_GAP = 8  # points
@@ -44,7 +45,9 @@ def latex_table(cells: pd.DataFrame, flush_left: list[bool], font_size: str) -> 
     It needs the package booktabs. In a document without graphicx it compiles, but cannot shrink.
     """
     sides = "".join("l" if left else "r" for left in flush_left)
-    tabular = cells.style.hide(axis="index").to_latex(column_format=sides, hrules=True)
+    # A user's own settings of these would escape the cells twice, or put a float inside the box.
+    with pd.option_context("styler.format.escape", None, "styler.latex.environment", None):
+        tabular = cells.style.hide(axis="index").to_latex(column_format=sides, hrules=True)
     lines = [
         rf"{{\{font_size}\setlength{{\tabcolsep}}{{{LATEX_COLUMN_GAP // 2}pt}}%",
         r"\providecommand{\resizebox}[3]{#3}% load graphicx to have a wide table shrink",

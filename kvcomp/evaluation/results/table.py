@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from kvcomp.evaluation.results import markup
+from kvcomp.evaluation.results.batches import batch_columns
 from kvcomp.evaluation.results.labels import fraction_text
 from kvcomp.evaluation.results.load import SETTING_COLUMNS
 
@@ -31,7 +32,8 @@ def blocks(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
             cells = cells.loc[shares.sort_values(ascending=False, kind="stable").index]
         elif has_bits and "rank" not in cells:
             cells = cells.sort_values("cache_fraction", ascending=False, kind="stable")
-        shown = pd.DataFrame(map(_shown, cells.to_dict("records")))
+        batches = batch_columns(cells)
+        shown = pd.DataFrame([_shown(cell, batches) for cell in cells.to_dict("records")])
         if not has_peaks:
             shown = shown.drop(columns="cache measured")
         if not has_targets:
@@ -92,7 +94,7 @@ def _measured_text(share: float) -> str:
     return f"1/{1 / share:.1f}" if 0 < share <= 0.5 else f"{share:.2f}"
 
 
-def _shown(cell: dict[Any, Any]) -> dict[str, str]:
+def _shown(cell: dict[Any, Any], batches: dict[int, str]) -> dict[str, str]:
     def number(name: str, spec: str, scale: float = 1) -> str:
         return "" if pd.isna(cell.get(name)) else format(cell[name] * scale, spec)
 
@@ -103,6 +105,7 @@ def _shown(cell: dict[Any, Any]) -> dict[str, str]:
     def share(name: str, as_text: Callable[[float], str]) -> str:
         return "" if pd.isna(cell[name]) else as_text(cell[name])
 
+    speeds = {f"tokens/s, batch {size}": number(name, ".1f") for size, name in batches.items()}
     return {
         "group": number("group", ".0f"),
         "rank": number("rank", ".0f"),
@@ -130,6 +133,7 @@ def _shown(cell: dict[Any, Any]) -> dict[str, str]:
         "cache measured": "at peak" if cell["at_peak"] else "after context",
         "first token ms": number("first_token_seconds", ".0f", 1e3),
         "ms/token": number("seconds_per_token", ".1f", 1e3),
-        "tokens/s": number("tokens_per_second", ".1f"),
+        "tokens/s": "" if any(speeds.values()) else number("tokens_per_second", ".1f"),
+        **speeds,
         "peak MB": number("peak_memory_bytes", ".1f", 1e-6),
     }

@@ -16,6 +16,7 @@ class Metric:
     sign: int = 1  # -1 where less is better
     digits: int = 3  # after the point, in a table
     limits: tuple[float, float] | None = None  # of a plot's axis
+    may_be_logarithmic: bool = False  # that axis, where a few values would flatten the rest
 
 
 _PERCENT = (-3, 103)
@@ -24,7 +25,7 @@ _KNOWN = [
     Metric("normalized_accuracy", "Normalized accuracy (%)", 100, digits=1, limits=_PERCENT),
     Metric("top1_agreement", "Top-1 agreement (%)", 100, digits=1, limits=_PERCENT),
     Metric("kl_divergence", "KL divergence (nats)", sign=-1),
-    Metric("perplexity", "Perplexity", sign=-1, digits=2),
+    Metric("perplexity", "Perplexity", sign=-1, digits=2, may_be_logarithmic=True),
     Metric("loss", "Loss (nats per token)", sign=-1),
     Metric("bits_per_byte", "Bits per byte", sign=-1),
     Metric("evicted_attention", "Evicted attention (%)", 100, -1, digits=1),

@@ -40,7 +40,7 @@ def test_a_byte_fraction_is_one_group_of_the_leaderboard(results):
     board = leaderboard(results)
     ranked = board.dropna(subset="byte_fraction")[["group", "rank", "score"]].to_numpy().tolist()
     assert ranked == [[1, 1, 0.9], [1, 2, 0.7], [1, 3, 0.5], [2, 1, 0.3], [2, 2, 0.1]]
-    assert "| 1/32 | 1/40.0 |" in table.as_markdown(board)
+    assert "| 1/32 | 1/40.0 |" in " ".join(table.as_markdown(board).split())
 
 
 def test_plots_place_cells_by_their_measured_share(results):

@@ -65,7 +65,8 @@ def test_tables_say_which_cells_are_at_their_peak(results, tmp_path, monkeypatch
     assert "measured" not in table.as_text(summary(results.query("press != 'rolling'")))
     monkeypatch.setattr(figures, "of_setting", lambda rows: iter(()))
     assert "uncompressed model's peak" in kvcomp.write_report(tmp_path).read_text()
-    assert "| 5.50 | 40.0 | at peak |" in (tmp_path / "leaderboard.md").read_text()
+    markdown = " ".join((tmp_path / "leaderboard.md").read_text().split())
+    assert "| 5.50 | 40.0 | at peak |" in markdown
 
 
 def test_old_rows_load_with_missing_values(tmp_path):
