@@ -1,6 +1,5 @@
 import csv
 import re
-import shutil
 import subprocess
 import sys
 
@@ -13,6 +12,7 @@ from kvcomp.evaluation.benchmark import Sample
 from kvcomp.evaluation.report import figures
 from kvcomp.evaluation.report.cli import main
 from kvcomp.evaluation.sweep.passage import passage_of
+from tests.evaluation.latex import needs_latex, typeset
 from tests.evaluation.made_up import results_of, write_cell
 
 NAMES = [
@@ -113,12 +113,24 @@ def test_names_stay_text_in_latex(oddly_named):
     assert escaped in (oddly_named / "leaderboard.tex").read_text()
 
 
-@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+@needs_latex
 def test_latex_compiles(oddly_named):
-    body = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{leaderboard}"
-    (oddly_named / "paper.tex").write_text(body + r"\end{document}")
-    command = ["pdflatex", "-no-shell-escape", "-interaction=batchmode", "paper.tex"]
-    assert subprocess.run(command, cwd=oddly_named, capture_output=True).returncode == 0
+    text, _ = typeset(oddly_named, r"\input{leaderboard}", packages="booktabs")
+    assert "100% #1 &" in text
+
+
+@needs_latex
+def test_a_long_and_wide_leaderboard_fits_its_pages(tmp_path, monkeypatch):
+    monkeypatch.setattr(figures, "of_costs", lambda rows: iter(()))
+    rows = [{"score": x, "kl_divergence": 0.1234, "top1_agreement": 1} for x in (1, 0)]
+    costs = [{"first_token_seconds": 1, "seconds_per_token": 0.1, "peak_memory_bytes": 777.7e6}]
+    cells = [("none", 0.0), *(("ada_expected_attention", x / 100) for x in range(1, 60))]
+    results_of(tmp_path, dict.fromkeys(cells, rows), costs=costs)
+    kvcomp.write_report(tmp_path)
+    for options, packages in [("", "booktabs"), ("twocolumn", "booktabs,graphicx")]:
+        text, overfull = typeset(tmp_path, r"\input{leaderboard}", options, packages)
+        assert overfull == []
+        assert text.count("0.1234") == text.count("777.7") == 60
 
 
 def test_a_folder_without_answers_is_refused_and_left_alone(tmp_path, capsys):
