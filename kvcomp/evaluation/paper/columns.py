@@ -1,5 +1,6 @@
 """The columns of a paper's table: tasks, their average, and further metrics."""
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -44,6 +45,12 @@ def choose_columns(
     by_task = {task: Column(task, task, adjusted(main), task) for task in tasks}
     if chosen is None:
         columns = [*by_task.values(), average] if len(tasks) > 1 else list(by_task.values())
+        if lacking := [task for task in results["task"].unique() if task not in by_task]:
+            warnings.warn(
+                f"These tasks have no {main.column}, and are left out: {', '.join(lacking)}. "
+                "For a table of them, choose a metric that they have.",
+                stacklevel=3,
+            )
     else:
         metrics = [adjusted(described(x)) for x in numbers if has_values(results, x)]
         offered = by_task.copy()  # a task keeps its name, even if a metric has the same

@@ -22,6 +22,7 @@ from kvcomp.evaluation.results.statistics import check_columns
 from kvcomp.evaluation.results.units import metric_of
 
 _FORMATS = ("latex", "markdown", "dataframe")
+_TEXT_COLUMNS = (*SETTING_COLUMNS, "press", "press_options", "task")
 
 
 def paper_table(
@@ -95,9 +96,9 @@ def _loaded(results: pd.DataFrame | str | os.PathLike[str]) -> pd.DataFrame:
     check_columns(results, *CELL_COLUMNS, "task", "sample_id", "context_id", "cache_bytes")
     if results.empty:
         raise ValueError("results has no rows to make a table of.")
-    return (
-        with_whole_batches(results).assign(task=results["task"].astype(str)).reset_index(drop=True)
-    )
+    # A frame that was read from CSV has NaN for an empty name.
+    texts = {x: results[x].astype("string").fillna("").astype(str) for x in _TEXT_COLUMNS}
+    return with_whole_batches(results.assign(**texts).reset_index(drop=True))
 
 
 def _check_against(against: str | None, cells: pd.DataFrame) -> None:

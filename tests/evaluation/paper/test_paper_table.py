@@ -1,3 +1,4 @@
+import io
 import math
 import subprocess
 import sys
@@ -36,7 +37,7 @@ TABLE = [
     ["ratio 0.75", "erratic", "**20.0**†", "**20.0**†", "**20.0**†"],
     ["", "steady", "**20.0**†", "10.0†", "15.0†"],
 ]
-ODD = ["a_b 5% & c|d", r"[\input{x}] #1 $y^2$ ~z", "*e* `f` <g> --h", "Method"]
+ODD = ["a_b 5% & c|d", r"[\input{x}] #1 $y^2$ ~z", "*e* `f` <g> --h [i](j)", "Method"]
 
 
 @pytest.fixture(scope="module")
@@ -155,6 +156,16 @@ def test_an_unfinished_cell_is_named_and_has_no_average(results):
     unfinished = results.query("not (press == 'steady' and ratio == 0.5 and task == 'code')")
     with pytest.warns(UserWarning, match=r"every question: steady ratio=0\.5\."):
         assert table_of(unfinished)[3] == ["", "steady", "**48.0**†", "–", "–"]
+
+
+def test_a_task_without_the_metric_is_named(results):
+    unlabelled = results.assign(score=results["score"].where(results["task"] == "qa"))
+    with pytest.warns(UserWarning, match="no score, and are left out: code"):
+        assert table_of(unlabelled) == [row[:3] for row in TABLE]
+
+
+def test_results_that_went_through_csv_give_the_same_table(results):
+    assert table_of(pd.read_csv(io.StringIO(results.to_csv()))) == TABLE
 
 
 def test_a_value_that_cannot_be_tested_is_named(results):
