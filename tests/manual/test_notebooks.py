@@ -17,6 +17,7 @@ EXPECTED = {
     "4_images_embeddings_chats": (0, ["data:image/png", "embedded tokens", "Biscuit"]),
     "5_analyse_a_sweep": (4, ["difference", "report.html"]),
     "6_condense_a_document": (1, ["times smaller", "4817", "Biscuit"]),
+    "7_from_a_press_to_a_paper": (2, ["ReweightedPress passes", "Reweighted (ours)", "1/3 of the"]),
 }
 
 
