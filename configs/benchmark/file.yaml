@@ -9,7 +9,7 @@ columns:  # the file's names, where they differ from these; false ignores a colu
   max_new_tokens: null
   id: null
   choices: null  # one column with a list, or several: [A,B,C,D]
-  system_prompt: null
+  system_prompt: null  # beside contexts of plain text, these two are read only if named here
   tools: null
 encoding: null  # UTF-8 or UTF-16; name any other, such as cp1252
 quotes: true  # false: in a CSV or TSV, a quote mark is plain text

@@ -48,6 +48,13 @@ class Columns:
     def recognised(self, header: list[str]) -> int:
         return len({self._fields.get(key(name)) for name in header if len(name) < 200} - {None})
 
+    def is_named(self, field: str) -> bool:
+        return field in self._mapped
+
+    def filled(self, row: DataRow, field: str) -> list[tuple[str, Any]]:
+        """The name and the value of each cell that gives the field, as the row has them."""
+        return [(name, value) for name, own, value in self._cells(row) if own == field]
+
     def has_main(self, row: DataRow) -> bool:
         return any(self._fields.get(key(name)) == self.main for name in row.fields)
 

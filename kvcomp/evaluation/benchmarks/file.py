@@ -15,6 +15,7 @@ from kvcomp.evaluation.benchmarks.data_row import DataRow
 from kvcomp.evaluation.benchmarks.sampling import Sampling
 from kvcomp.evaluation.benchmarks.selection import drawn
 from kvcomp.evaluation.benchmarks.truncation import Rule, cut_end, cut_middle, fitted_to
+from kvcomp.evaluation.benchmarks.unnamed_columns import LATER_FIELDS, unmeant_fields
 from kvcomp.evaluation.benchmarks.user_data import UserData
 from kvcomp.evaluation.options import check_choice, check_positive, chosen_tasks, listed
 from kvcomp.prompt.messages import Message, with_system_prompt
@@ -79,17 +80,19 @@ class File(UserData, Sampling, BuiltIn):
                 f"benchmark.answer_format is for multiple choice, but {self._source} has no "
                 f"choices. {self._other_columns('choices')}"
             )
-        for_writing = {
-            "metric": self.metric != File.metric,
-            "temperature": self.temperature,
-            "stop_strings": self.stop_strings,
-        }
-        given = [name for name, is_set in for_writing.items() if is_set]
-        if given and all(sample.choices for sample in self._all):
+        option = "temperature" if self.temperature else self._grading_option
+        if option and all(sample.choices for sample in self._all):
             raise ValueError(
-                f"benchmark.{given[0]} is for answers that the model writes, but {self._source} is "
+                f"benchmark.{option} is for answers that the model writes, but {self._source} is "
                 "multiple choice. Leave it out, or set benchmark.columns.choices=false."
             )
+
+    @property
+    def _grading_option(self) -> str | None:
+        """An option that is set, and says how to grade an answer that the model writes."""
+        if self.metric != File.metric:
+            return "metric"
+        return "stop_strings" if self.stop_strings else None
 
     def _samples(
         self,
@@ -120,6 +123,11 @@ class File(UserData, Sampling, BuiltIn):
             )
         if 0 < (count := sum(not sample.choices for sample in self._all)) < len(self._all):
             _log.warning(f"{count} {rows} have no choices, so the model writes their answers.")
+        if count < len(self._all) and not self._columns.is_named("choices"):
+            _log.info(
+                f"{self._source} is multiple choice, as it has a column of choices. To have the "
+                "model write its answers instead, set benchmark.columns.choices=false."
+            )
 
     def _other_columns(self, field: str) -> str:
         return f"Its columns: {', '.join(self._present)}. benchmark.columns.{field} names another."
@@ -127,6 +135,11 @@ class File(UserData, Sampling, BuiltIn):
     @cached_property
     def _columns(self) -> Columns:
         return Columns(_READERS, self.columns)
+
+    def _meant_columns(self, rows: list[DataRow]) -> Columns:
+        writing_option = None if self.answer_format else self._grading_option
+        ignored = dict.fromkeys(unmeant_fields(self._columns, rows, writing_option), False)
+        return Columns(_READERS, {**(self.columns or {}), **ignored})
 
     @cached_property
     def _all(self) -> list[Sample]:
@@ -137,7 +150,7 @@ class File(UserData, Sampling, BuiltIn):
             return []
         self._present = list(dict.fromkeys(name for row in rows for name in row.fields))
         self._columns.check_present(self._present, self._source)
-        values = [self._columns.values(row) for row in rows]
+        values = list(map(self._meant_columns(rows).values, rows))
         self._resolve_choices(rows, values)
         samples = list(map(self._sample, rows, values))
         if len({sample.id for sample in samples} - {""}) < len(samples):
@@ -153,7 +166,7 @@ class File(UserData, Sampling, BuiltIn):
 
     def _unpacked(self, row: DataRow) -> Iterator[DataRow]:
         """The questions of a SQuAD file, or the row itself."""
-        names = list(row.fields)
+        names = [name for name in row.fields if key(name) not in map(key, LATER_FIELDS)]
         if isinstance(row.fields.get("data"), list) and not self._columns.recognised(names):
             for item in row.rows("data"):
                 yield from self._unpacked(item)

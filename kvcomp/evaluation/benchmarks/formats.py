@@ -16,6 +16,7 @@ _log = logging.getLogger(__name__)
 
 _PLAIN = "If quote marks are plain text in this file, set benchmark.quotes=false."
 _DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"  # in a table of one column, all of those are plain text
 TITLE_ROWS = 100  # how far down a header may be
 
 
@@ -71,6 +72,8 @@ def table_rows(
         start = brief(text.lstrip().partition("\n")[0].strip())
         raise ValueError(f"{path} has no header row with {wanted}. It starts with {start}.")
 
+    if len(next(islice(reader(delimiter, False), -position, None))) == 1:
+        delimiter = _NO_DELIMITER
     rows = reader(delimiter, True)
     header: list[str] = []
     for number in range(1, len(text) + 2):

@@ -81,7 +81,29 @@ def test_indices_from_one_are_never_misread_in_silence(read, caplog):
 )
 def test_a_bad_question_is_refused(read, choices, answer, options, message):
     with pytest.raises(ValueError, match=message):
-        read((choices, answer), **options)
+        read((choices, answer), columns={"choices": "choices"}, **options)
+
+
+def test_a_bad_row_among_good_ones_is_refused_though_the_column_is_not_named(read):
+    with pytest.raises(ValueError, match="line 1: 'choices' must be a list"):
+        read(("north|south", "A"), (TEXTS, "A"))
+
+
+@pytest.mark.parametrize(
+    ("choices", "options", "cause"),
+    [
+        ("north|south", {}, "no row has a list"),
+        (4, {}, "no row has a list"),
+        ([{"message": {"content": "A reply that was logged."}}], {}, "no row has a list"),
+        (TEXTS, {"metric": "contains"}, "benchmark.metric is for"),
+        (TEXTS, {"stop_strings": "."}, "benchmark.stop_strings is for"),
+    ],
+)
+def test_a_column_of_that_name_with_another_purpose_is_ignored_aloud(
+    read, caplog, choices, options, cause
+):
+    assert read((choices, "B"), **options) == read((None, "B"), **options)
+    assert f"the column 'choices' is ignored, as {cause}" in caplog.text
 
 
 def test_the_column_can_be_ignored(read):

@@ -14,8 +14,8 @@ TOOL = {"type": "function", "function": {"name": "tide", "parameters": {"type": 
 
 @pytest.fixture
 def read(jsonl, tokenizer):
-    def read(row, max_length=None, tokenizer=tokenizer, **options):
-        path = jsonl("a.jsonl", [{"question": "Which?", "answer": "3"} | row])
+    def read(row, max_length=None, tokenizer=tokenizer, defaults=True, **options):
+        path = jsonl("a.jsonl", [{"question": "Which?", "answer": "3"} | row if defaults else row])
         [sample] = File(path=path, max_new_tokens=2, **options).samples(tokenizer, max_length)
         return sample
 
@@ -50,14 +50,26 @@ def test_a_question_goes_on_from_the_users_last_message(read):
     expected = ([SYSTEM], USER["content"], "\n\nWhich?")
     assert prompt_of(read({"context": [SYSTEM, USER]})) == expected
     plain = {"context": USER["content"], "system_prompt": "Be brief."}
-    assert prompt_of(read(plain)) == expected
-    assert read(plain, columns={"system_prompt": False}) == read({"context": USER["content"]})
+    assert prompt_of(read(plain, columns={"system_prompt": "system_prompt"})) == expected
     assert prompt_of(read({"context": [USER]})) == ([], *expected[1:])
 
 
 @pytest.mark.parametrize("tools", [[TOOL], json.dumps([TOOL]), [json.dumps(TOOL)]])
 def test_tools_may_be_json_text(read, tools):
-    assert read({"context": "c", "tools": tools}).tools == [TOOL]
+    assert read({"context": [USER], "tools": tools}).tools == [TOOL]
+
+
+@pytest.mark.parametrize(
+    "more", [{"tools": [TOOL]}, {"tools": "hammer"}, {"system_prompt": "Be brief."}]
+)
+def test_beside_plain_text_these_columns_are_used_only_if_named(read, caplog, more):
+    [name], plain = more, read({"context": "c"})
+    assert read({"context": "c"} | more, columns={name: False}) == plain
+    assert not caplog.text
+    assert read({"context": "c"} | more) == plain
+    assert f"To use it, set 'benchmark.columns.{name}={name}'" in caplog.text
+    wrapped = {"data": [{"context": "c", "question": "Which?", "answer": "3"}]} | more
+    assert read(wrapped, defaults=False) == plain
 
 
 @pytest.mark.parametrize(
@@ -72,7 +84,7 @@ def test_tools_may_be_json_text(read, tools):
         ({"context": [SYSTEM, USER], "system_prompt": "x"}, {}, "begins with a system message"),
         ({"context": [USER, REPLY], "question": None}, {}, "the question is missing"),
         ({"context": [USER, REPLY]}, {"use_chat_template": False}, "need the chat template"),
-        ({"context": "c", "tools": "hammer"}, {}, "columns.tools=false"),
+        ({"context": [USER], "tools": "hammer"}, {}, "columns.tools=false"),
     ],
 )
 def test_a_bad_conversation_is_refused_with_its_row(jsonl, row, options, message):

@@ -120,6 +120,13 @@ def test_files_folders_and_tables_give_the_same_windows(tmp_path, jsonl, tokeniz
         assert Perplexity(path=path, columns={"text": "body"}).samples(tokenizer) == expected
 
 
+def test_a_table_of_one_column_has_no_delimiter(tmp_path, tokenizer):
+    texts = ["ls | wc", "a; b|", "c,\td"]
+    pd.DataFrame({"text": texts}).to_csv(tmp_path / "a.csv", index=False)
+    samples = Perplexity(path=tmp_path / "a.csv").samples(tokenizer)
+    assert [x.context + x.continuation for x in samples] == texts
+
+
 def test_short_texts_are_pointed_out_and_can_be_joined(tokenizer, caplog):
     lines = ["a", "", None, "Two.", "Three."]
     for options, count in (({}, 1024), ({"streamed_chunk_size": 8}, 8)):
