@@ -27,7 +27,7 @@ class Choices:
     def meant_by(self, answer: str, answer_format: str) -> str | None:
         """The text of the choice that an answer names, if it is read in that format."""
         if answer_format == "text":
-            alike = {text for text in self.texts if text.casefold() == answer.casefold()}
+            alike = {text for text in self.texts if _folded(text) == _folded(answer)}
             return answer if answer in self.texts else alike.pop() if len(alike) == 1 else None
         if answer_format == "letter":
             labelled = dict(zip(map(_bare, self.labels), self.texts, strict=False))
@@ -115,6 +115,12 @@ def _readings(
             f"benchmark.answer_format=index_from_1. {_TURN_OFF}"
         )
     return found
+
+
+def _folded(text: str) -> str:
+    """One spelling for "Two" and "two", and for "2" and the "2.0" that pandas may make of it."""
+    is_decimal = re.fullmatch(r"-?[0-9]+\.[0-9]+", text)
+    return text.rstrip("0").removesuffix(".") if is_decimal else text.casefold()
 
 
 def _bare(label: str) -> str:

@@ -53,6 +53,13 @@ def test_an_answer_with_two_meanings_is_settled_by_the_other_rows_or_an_option(r
         read((["B", "A"], "A"))
 
 
+@pytest.mark.parametrize(("choices", "answer"), [([10, 2, 0], "0.0"), (["10.0", "2.0", "0.0"], 0)])
+def test_a_number_in_another_spelling_is_not_just_taken_for_an_index(read, choices, answer):
+    with pytest.raises(ValueError, match="may mean"):
+        read((choices, answer))
+    assert rights(read((choices, answer), answer_format="text")) == [[str(choices[2])]]
+
+
 def test_indices_from_one_are_never_misread_in_silence(read, caplog):
     read((TEXTS, 0), (TEXTS, 1))
     assert not caplog.text
