@@ -14,8 +14,8 @@ _MODEL = "kvcomp.evaluation.harness.model:KVCompLM"
 def main(argv: Sequence[str] | None = None) -> int:
     if find_spec("lm_eval") is None:
         print(
-            f"{_COMMAND}: lm-evaluation-harness is not installed. Install kvcomp with its extra: "
-            "pip install 'kvcomp[lm-eval]', or pip install '.[lm-eval]' in a checkout.",
+            f"{_COMMAND}: lm-evaluation-harness is not installed. In kvcomp's clone, install it "
+            "with: pip install '.[lm-eval]'",
             file=sys.stderr,
         )
         return 1

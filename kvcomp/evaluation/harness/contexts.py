@@ -2,6 +2,8 @@
 
 import logging
 import re
+import zlib
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -21,7 +23,7 @@ log = logging.getLogger(__name__)
 class ContextTokens:
     """Requests with equal ones share one compressed context."""
 
-    ids: tuple[int, ...]
+    packed_ids: bytes  # all of a task's contexts are held at once, and as ints take 9 times this
     question_length: int = 0  # of the last ids, which a press that needs the question is shown
     template: ChatTemplate | None = None  # for a press that replays the context
     # If this is given, the ids and this token are scored as the text streams through in chunks.
@@ -30,15 +32,22 @@ class ContextTokens:
 
     @classmethod
     def to_score(cls, ids: Sequence[int], is_compressed: bool) -> "ContextTokens":
-        return cls(tuple(ids[:-1]), next_token=ids[-1], is_compressed=is_compressed)
+        return cls(_packed(ids[:-1]), next_token=ids[-1], is_compressed=is_compressed)
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    @property
+    def _ids(self) -> memoryview:
+        return memoryview(self.packed_ids).cast("i")
 
     @property
     def seed(self) -> int:
         """For a press that draws from torch's generators. No batch or process changes it."""
-        return hash(self.ids)
+        return zlib.crc32(self.packed_ids)
 
     def planned(self, settings: Settings) -> PlannedContext:
-        tokens, is_scored = Tokens.of(self.ids, Span.TEXT), self.next_token is not None
+        tokens, is_scored = Tokens.of(self._ids.tolist(), Span.TEXT), self.next_token is not None
         tokens.spans[len(tokens) - self.question_length :] = Span.QUESTION
         return PlannedContext(
             Prompt(tokens),
@@ -51,6 +60,10 @@ class ContextTokens:
             scores_tokens=is_scored,
             next_token=self.next_token,
         )
+
+
+def _packed(ids: Sequence[int]) -> bytes:
+    return array("i", ids).tobytes()
 
 
 class PromptSplitter:
@@ -74,7 +87,7 @@ class PromptSplitter:
         last = len(ids) - 1
         question = min(max(self._question_start(text, ids), dropped + 1), last)
         end = last if self._settings.query_aware else question
-        context = ContextTokens(tuple(ids[dropped:end]), end - question, self._template_of(text))
+        context = ContextTokens(_packed(ids[dropped:end]), end - question, self._template_of(text))
         return context, Tokens.of(ids[end:], Span.QUESTION)
 
     def warn_of_truncation(self) -> None:

@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -23,6 +23,7 @@ from kvcomp.errors import UnsupportedError
 from kvcomp.evaluation.harness import refusals, stream
 from kvcomp.evaluation.harness.contexts import ContextTokens, PromptSplitter
 from kvcomp.evaluation.harness.generation import Generation
+from kvcomp.evaluation.harness.request_errors import checking_request, naming_documents
 from kvcomp.evaluation.harness.response_cache import use_own_table
 from kvcomp.evaluation.harness.settings import Settings, chosen_press, is_press_option
 from kvcomp.evaluation.harness.sizes import CacheSizes
@@ -98,11 +99,21 @@ class KVCompLM(HFLM):
 
     # The three kinds of request.
 
+    def loglikelihood(
+        self, requests: Sequence[Instance], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        """The harness tokenises the requests, and hands them to `_loglikelihood_tokens`."""
+        with naming_documents(requests):
+            return super().loglikelihood(requests, disable_tqdm)
+
     def _loglikelihood_tokens(
         self, requests: Sequence[_EncodedPair], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
         splitter = PromptSplitter(self._settings, self.tokenizer, self.tok_encode)
-        items = [self._continuation_item(request, splitter) for request in requests]
+        items = []
+        for number, request in enumerate(requests):
+            with checking_request(number):
+                items.append(self._continuation_item(number, request, splitter))
         splitter.warn_of_truncation()
         if count := sum(not item.context.is_compressed for item in items):
             self._warn_of_no_effect(f"{count} requests have no context to compress")
@@ -114,11 +125,10 @@ class KVCompLM(HFLM):
             results[index] = likelihood.total, all(likelihood.is_greedy)
             self.cache_hook.add_partial("loglikelihood", texts, results[index])
             del answer  # it holds a context
-        self._warn_if_all_was_kept(self._sizes["loglikelihood"])
         return results
 
-    def _continuation_item(self, request: _EncodedPair, splitter: PromptSplitter) -> Item:
-        (text, continuation_text), ids, continuation = request
+    def _continuation_item(self, number: int, pair: _EncodedPair, splitter: PromptSplitter) -> Item:
+        (text, continuation_text), ids, continuation = pair
         if not (ids and 0 < len(continuation) <= self.max_length):
             raise ValueError(
                 f"A continuation needs a token before it, and from 1 to max_length="
@@ -127,58 +137,70 @@ class KVCompLM(HFLM):
             )
         room = self.max_length + 1 - len(continuation)  # its last token is never fed
         if min(len(ids), room) == 1:
-            return Item(ContextTokens.to_score([ids[-1], *continuation], is_compressed=False))
-        return Item(*splitter.split(text, ids, room), continuation=continuation)
+            whole = ContextTokens.to_score([ids[-1], *continuation], is_compressed=False)
+            return Item(number, whole)
+        return Item(number, *splitter.split(text, ids, room), continuation=continuation)
 
     def loglikelihood_rolling(
         self, requests: Sequence[Instance], disable_tqdm: bool = False
     ) -> list[float]:
         """A window has no context apart from its text, so that is compressed chunk by chunk."""
         check_repeatable(self._settings.press, "a perplexity task, whose text is read in chunks")
-        items, owners, counts = [], [], []  # for each window
-        for number, request in enumerate(requests):
+        items, counts = [], []  # for each window
+        for number, request in enumerate(_tokenising(requests, disable_tqdm)):
             ids = self.tok_encode(request.args[0])
             windows = get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1)
             for fed, scored in windows:
-                items.append(Item(ContextTokens.to_score([*fed, scored[-1]], is_compressed=True)))
-                owners.append(number)
+                window = ContextTokens.to_score([*fed, scored[-1]], is_compressed=True)
+                items.append(Item(number, window))
                 counts.append(len(scored))
         chunk = self._settings.rolling_chunk_size
-        if count := sum(len(item.context.ids) <= chunk for item in items):
+        if count := sum(len(item.context) <= chunk for item in items):
             self._warn_of_no_effect(
                 f"{count} of {len(items)} windows fit into one chunk of rolling_chunk_size={chunk}"
             )
         totals: list[list[float]] = [[] for _ in requests]
-        window_counts = Counter(owners)
-        for index, answer in self._answers("loglikelihood_rolling", items, disable_tqdm):
-            number = owners[index]
-            totals[number].append(_of_last_tokens(answer, counts[index]).total)
-            if len(totals[number]) == window_counts[number]:
-                total = math.fsum(totals[number])
-                self.cache_hook.add_partial("loglikelihood_rolling", requests[number].args, total)
-            del answer
-        self._warn_if_all_was_kept(self._sizes["loglikelihood_rolling"])
+        window_counts = Counter(item.number for item in items)
+        with naming_documents(requests):
+            for index, answer in self._answers("loglikelihood_rolling", items, disable_tqdm):
+                number = items[index].number
+                totals[number].append(_of_last_tokens(answer, counts[index]).total)
+                if len(totals[number]) == window_counts[number]:
+                    arguments, total = requests[number].args, math.fsum(totals[number])
+                    self.cache_hook.add_partial("loglikelihood_rolling", arguments, total)
+                del answer
         return list(map(math.fsum, totals))
 
     def generate_until(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[str]:
+        results = [""] * len(requests)
+        with naming_documents(requests):
+            items, generations = self._generation_items(requests, disable_tqdm)
+            for index, answer in self._answers("generate_until", items, disable_tqdm):
+                text = results[index] = generations[index].text(answer.ids)
+                if items[index].seed is None:  # a sampled answer is not to be used again
+                    self.cache_hook.add_partial("generate_until", requests[index].args, text)
+                del answer
+        return results
+
+    def _generation_items(
+        self, requests: Sequence[Instance], disable_tqdm: bool
+    ) -> tuple[list[Item], list[Generation]]:
         splitter = PromptSplitter(self._settings, self.tokenizer, self._encode_prompt)
         by_arguments: dict[str, Generation] = {}
         items, generations = [], []
-        for text, gen_kwargs in (request.args for request in requests):
-            if (key := repr(gen_kwargs)) not in by_arguments:
-                by_arguments[key] = Generation(self, self._parts, gen_kwargs)
-            generations.append(by_arguments[key])
-            items.append(self._generation_item(text, by_arguments[key], splitter))
+        for number, request in enumerate(_tokenising(requests, disable_tqdm)):
+            text, gen_kwargs = request.args
+            with checking_request(number):
+                if (key := repr(gen_kwargs)) not in by_arguments:
+                    by_arguments[key] = Generation(self, self._parts, gen_kwargs)
+                generations.append(by_arguments[key])
+                items.append(self._generation_item(number, text, by_arguments[key], splitter))
         splitter.warn_of_truncation()
-        results = [""] * len(requests)
-        for index, answer in self._answers("generate_until", items, disable_tqdm):
-            results[index] = generations[index].text(answer.ids)
-            if items[index].seed is None:  # a sampled answer is not to be used again
-                self.cache_hook.add_partial("generate_until", requests[index].args, results[index])
-            del answer
-        return results
+        return items, generations
 
-    def _generation_item(self, text: str, generation: Generation, splitter: PromptSplitter) -> Item:
+    def _generation_item(
+        self, number: int, text: str, generation: Generation, splitter: PromptSplitter
+    ) -> Item:
         if len(ids := self._encode_prompt(text)) < 2:
             raise UnsupportedError(
                 f"The prompt {text!r} is too short to generate from: kvcomp needs one token as the "
@@ -186,7 +208,7 @@ class KVCompLM(HFLM):
             )
         decoding = generation.decoding(min(len(ids), generation.prompt_room))
         context, question = splitter.split(text, ids, generation.prompt_room)
-        return Item(context, question, decoding=decoding, seed=decoding.new_seed())
+        return Item(number, context, question, decoding=decoding, seed=decoding.new_seed())
 
     def _encode_prompt(self, text: str) -> list[int]:
         """For generation, `HFLM` has other rules for the first token than in `tok_encode`."""
@@ -196,21 +218,27 @@ class KVCompLM(HFLM):
         self, kind: str, items: Sequence[Item], disable_tqdm: bool, rows_per_prompt: int = 1
     ) -> Iterator[tuple[int, Answer]]:
         """Each call has an engine of its own, as the weights may be trained between calls."""
-        engine = Engine(self._parts, cuda_graphs=self._cuda_graphs)
+        # With `keep_going`, the engine finds out which request of a batch is at fault.
+        engine = Engine(self._parts, keep_going=True, cuda_graphs=self._cuda_graphs)
         max_rows = None if self._most_prompts is None else self._most_prompts * rows_per_prompt
         with tqdm(total=len(items), desc=f"Running {kind} requests", disable=disable_tqdm) as bar:
             for ended in stream.answers(engine, self._settings, items, max_rows, self._sizes[kind]):
                 bar.update()
                 yield ended
                 del ended
+        self._warn_if_all_was_kept(kind)
 
     def _warn_of_no_effect(self, reason: str) -> None:
         if self._settings.press is not None or self._settings.spec.bits is not None:
             log.warning(f"{reason}, so their scores are those of the uncompressed model.")
 
-    def _warn_if_all_was_kept(self, sizes: CacheSizes) -> None:
-        press = self._settings.press
-        if press and not press.having("edits") and 0 < sizes.kept_tokens == sizes.context_tokens:
+    def _warn_if_all_was_kept(self, kind: str) -> None:
+        press, sizes = self._settings.press, self._sizes[kind]
+        if press is None or not 0 < sizes.kept_tokens == sizes.context_tokens:
+            return
+        if kind == "generate_until" and press.decodes:  # it acts on the answers
+            return
+        if not press.having("edits") or sizes.is_as_uncompressed(self._parts.root.dtype.itemsize):
             log.warning(
                 f"{type(press).__name__} has removed nothing from any context. It may act only on "
                 "longer contexts or while decoding, or question_pattern may match too early."
@@ -238,6 +266,11 @@ def _most_prompts(batch_size: int | str, max_batch_size: int | None) -> int | No
     if not str(batch_size).isdecimal() or int(batch_size) < 1:
         raise ValueError(f"batch_size must be auto or a number from 1 up; got {batch_size!r}.")
     return int(batch_size)
+
+
+def _tokenising(requests: Sequence[Instance], disable_tqdm: bool) -> Iterable[Instance]:
+    """Thousands of long prompts take minutes."""
+    return tqdm(requests, desc="Tokenizing inputs", disable=disable_tqdm)
 
 
 def _of_last_tokens(answer: Answer, count: int) -> Likelihood:

@@ -29,6 +29,10 @@ class CacheSizes:
             self.cache_bytes += context.cache_bytes
             self.uncompressed_16_bit_bytes += context.uncompressed_16_bit_bytes
 
+    def is_as_uncompressed(self, bytes_per_value: int) -> bool:
+        """Whether the contexts take no fewer bytes than their plain keys and values would."""
+        return 2 * self.cache_bytes >= bytes_per_value * self.uncompressed_16_bit_bytes
+
     def describe(self) -> dict[str, Any]:
         """For the results file, under the names of a sweep's columns."""
         return {

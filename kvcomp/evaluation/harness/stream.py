@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from kvcomp.engine.engine import Engine
 from kvcomp.engine.request import Answer, Request
 from kvcomp.engine.sampling import Decoding
+from kvcomp.errors import Failure
 from kvcomp.evaluation.harness.contexts import ContextTokens
+from kvcomp.evaluation.harness.request_errors import RequestError
 from kvcomp.evaluation.harness.settings import Settings
 from kvcomp.evaluation.harness.sizes import CacheSizes
 from kvcomp.model.tokens import Tokens
@@ -17,6 +19,7 @@ from kvcomp.model.tokens import Tokens
 class Item:
     """As the engine's `Request`, but for a context that is known only by its tokens."""
 
+    number: int  # of the harness's request. The windows of one text have the same.
     context: ContextTokens
     question: Tokens | None = None
     continuation: Sequence[int] | None = None
@@ -33,8 +36,10 @@ def answers(
 ) -> Iterator[tuple[int, Answer]]:
     """Each item's index with its answer, as they end. `sizes` gains what each has held."""
     for request, answer in engine.generate(_requests(settings, items), max_rows):
-        assert isinstance(answer, Answer)
         index, is_first_on_context = request.tag
+        if isinstance(answer, Failure):
+            cause = RuntimeError(answer.traceback)
+            raise RequestError(items[index].number, answer.message) from cause
         sizes.add(answer, is_first_on_context)
         yield index, answer
         del request, answer  # they hold a context
@@ -46,11 +51,18 @@ def most_choices(prompts: Sequence[str]) -> int:
 
 
 def _requests(settings: Settings, items: Sequence[Item]) -> Iterator[Request]:
-    """Context by context, so that each is freed soon. The longest is first, in case it fails."""
+    """Context by context, so that each is freed soon.
+
+    The longest and the shortest go first. One may not fit into memory, and the other may be too
+    short for the press, and neither should be found out hours into a run.
+    """
     groups: dict[ContextTokens, list[int]] = {}
     for index, item in enumerate(items):
         groups.setdefault(item.context, []).append(index)
-    for context in sorted(groups, key=lambda x: -len(x.ids)):
+    contexts = sorted(groups, key=len, reverse=True)
+    if len(contexts) > 2:
+        contexts.insert(1, contexts.pop())
+    for context in contexts:
         plan, seed, indices = context.planned(settings), context.seed, groups[context]
         for index in indices:
             item = items[index]

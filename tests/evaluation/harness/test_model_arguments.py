@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from dataclasses import dataclass
 from functools import partialmethod
 from importlib.metadata import entry_points
 
@@ -149,6 +150,39 @@ def test_bad_requests_are_refused_before_any_runs(model, arguments, kind, reques
     assert not fed
 
 
+@pytest.mark.parametrize("task", ["letters", "writing"])
+def test_a_refusal_names_the_document(evaluate, model, task):
+    with pytest.raises(ValueError, match=f"^Task {task}, doc_id 1: question_pattern='Which'"):
+        evaluate(ours(model, question_pattern="Which"), [task])
+
+
+@dataclass
+class NeedsLongContexts(KnormPress):
+    shortest: int = 0
+
+    def compress(self, layer):
+        if layer.keys.shape[1] < self.shortest:
+            raise ValueError("This context is too short.")
+        return super().compress(layer)
+
+
+@pytest.mark.parametrize("task", ["letters", "text", "writing"])
+def test_a_press_that_fails_names_the_document_of_the_batch(evaluate, model, fallbacks, task):
+    """The stories of documents 2 and 3 are the shorter ones."""
+    lm = ours(model, press=NeedsLongContexts(0.5, shortest=len(STORY)), question_pattern="\nQ")
+    with pytest.raises(ValueError, match=f"^Task {task}, doc_id 2: .* is too short") as raised:
+        evaluate(lm, [task])
+    assert "in compress" in str(raised.value.__cause__)
+    assert "split in two" in fallbacks[0]
+
+
+def test_the_longest_and_the_shortest_context_are_tried_first(model):
+    lm, fed = ours(model, press=NeedsLongContexts(0.5, shortest=5), batch_size=1), shapes_fed(model)
+    with pytest.raises(ValueError, match=r"^Request 1: "):
+        scores(lm, *(("x" * length, "A") for length in (10, 4, 30, 20)))
+    assert fed == [(1, 29), (1, 1), (1, 3)]
+
+
 def test_the_response_cache_serves_only_the_same_settings(evaluate, model, tmp_path):
     def run(lm):
         results = evaluate(lm, ["letters"], limit=1, use_cache=str(tmp_path / "responses"))
@@ -209,7 +243,7 @@ def test_the_command_explains_bad_input(run_command, capsys):
 def test_the_command_says_how_to_install_the_harness(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     assert cli.main(["--help"]) == 1
-    assert "pip install 'kvcomp[lm-eval]'" in capsys.readouterr().err
+    assert "pip install '.[lm-eval]'" in capsys.readouterr().err
 
 
 def test_the_entry_point_names_the_model():

@@ -17,6 +17,7 @@ from tests.support.tiny import tiny_tokenizer
 TOKENIZER = tiny_tokenizer()
 SINKS, BUDGET = 4, 12
 STREAMING = {"press": "streaming_llm", "budget": BUDGET}
+SHORT_ANSWER = PROMPT, {"max_gen_toks": 2}
 
 
 def ids_of(text):
@@ -141,7 +142,8 @@ def test_a_press_that_needs_the_question_is_shown_it(model):
     lm = ours(model, press=FinchPress(0.5), question_pattern="\nQ")
     with FinchPress(0.5, question_length=asked)(model):
         ids, keyword = ids_of(PROMPT)[None], CACHE_KEYWORD
-        logits = model(ids[:, -1:], **{keyword: model(ids[:, :-1])[keyword]}).logits
+        cache = model(ids[:, :-1], use_cache=True)[keyword]
+        logits = model(ids[:, -1:], **{keyword: cache}).logits
     expected = logits[0, 0].log_softmax(-1)[ids_of("A")].item()
     assert scores(lm, (PROMPT, "A")) == [within_tolerance(expected, 1)]
     assert lm.get_model_info()["kvcomp"]["query_aware"]
@@ -169,6 +171,8 @@ def test_a_press_replays_a_chat_as_a_chat_and_plain_text_as_text(model):
         (STREAMING, "loglikelihood_rolling", (STORY,), "1 of 1 windows fit into one chunk"),
         ({"press": "decoding_keydiff"}, "loglikelihood", (PROMPT, "A"), "removed nothing"),
         ({"press": "decoding_keydiff"}, "loglikelihood_rolling", (STORY * 4,), "removed nothing"),
+        ({"press": "cam_streaming_llm"}, "loglikelihood", (PROMPT, "A"), "removed nothing"),
+        (STREAMING | {"question_pattern": "The"}, "generate_until", SHORT_ANSWER, "too early"),
     ],
 )
 def test_a_score_that_the_press_cannot_reach_is_warned_of(
@@ -178,3 +182,19 @@ def test_a_score_that_the_press_cannot_reach_is_warned_of(
     assert "kvcomp.evaluation" not in caplog.text
     assert ask(ours(model, **arguments), kind, request_) == plain
     assert warning in caplog.text
+
+
+@pytest.mark.parametrize(
+    "press, kind, request_",
+    [
+        ("think", "loglikelihood", (PROMPT, "A")),
+        ("decoding_keydiff", "generate_until", SHORT_ANSWER),
+    ],
+)
+def test_a_press_that_keeps_every_token_by_design_is_not_warned_of(
+    model, caplog, press, kind, request_
+):
+    lm = ours(model, press=press)
+    ask(lm, kind, request_)
+    assert lm.get_model_info()["kvcomp"]["measured"][kind]["kept_fraction"] == 1
+    assert "removed nothing" not in caplog.text
