@@ -51,7 +51,7 @@ class KVCompLM(HFLM):
 
     def __init__(
         self,
-        pretrained: Any,
+        pretrained: Any = None,
         *,
         press: str | os.PathLike[str] | Press | None = None,
         ratio: float | None = None,
@@ -71,7 +71,8 @@ class KVCompLM(HFLM):
         options |= {name: arguments.pop(name) for name in list(arguments) if is_press_option(name)}
         if isinstance(pretrained, os.PathLike):
             pretrained = os.fspath(pretrained)
-        refusals.check_arguments(pretrained, arguments, [*inspect.signature(KVCompLM).parameters])
+        own_names = list(inspect.signature(KVCompLM).parameters)
+        refusals.check_arguments(pretrained, arguments, own_names)
         if not isinstance(cuda_graphs, bool):
             raise ValueError(f"cuda_graphs must be true or false; got {cuda_graphs!r}.")
         self._cuda_graphs = cuda_graphs
@@ -84,7 +85,8 @@ class KVCompLM(HFLM):
         )
         self._sizes: dict[str, CacheSizes] = defaultdict(CacheSizes)  # by kind of request
 
-        super().__init__(pretrained, batch_size=batch_size, **arguments)
+        with refusals.explaining_unknown(arguments, own_names):
+            super().__init__(pretrained, batch_size=batch_size, **arguments)
         self._parts = ModelParts.of(self.model)
         refusals.check_max_length(self._parts, self.max_length)
         if self._settings.press is not None:

@@ -2,7 +2,8 @@
 
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ _REFUSED = {
         "read measured_byte_fraction in the results. A press that sizes itself, such as condense, "
         "takes press.byte_fraction."
     ),
+    "compression_ratio": "Give ratio.",
     "query_aware": "A run is query-aware unless question_pattern says where the question starts.",
     "mixed_precision_dtype": "The model runs in the dtype of its weights, so give dtype.",
     "tp_plan": _ONE_PROCESS,
@@ -30,6 +32,8 @@ _REFUSED = {
 
 def check_arguments(pretrained: Any, arguments: Mapping[str, Any], own: list[str]) -> None:
     """`arguments` are those that go on to `HFLM`, and `own` names the others that exist."""
+    if pretrained is None:
+        raise ValueError("pretrained is missing. Give a model's hub name, its folder or the model.")
     for name, reason in _REFUSED.items():
         if arguments.get(name) is not None:
             raise UnsupportedError(f"{name} is not supported. {reason}")
@@ -50,6 +54,22 @@ def check_arguments(pretrained: Any, arguments: Mapping[str, Any], own: list[str
             _check_adapter(PeftConfig.from_pretrained(arguments["peft"], revision=revision))
     else:
         _check_loaded(pretrained, arguments, own)
+
+
+@contextmanager
+def explaining_unknown(arguments: Mapping[str, Any], own: list[str]) -> Iterator[None]:
+    """Which arguments a model takes shows only when it is built, before its weights are read."""
+    try:
+        yield
+    except TypeError as error:
+        for name in arguments:
+            if f"unexpected keyword argument {name!r}" in str(error):
+                known = [*inspect.signature(HFLM).parameters, *own]
+                raise ValueError(
+                    f"{name} is no argument of kvcomp, of the harness or of the model."
+                    f"{did_you_mean(name, known)} A press's option is written press.KEY."
+                ) from error
+        raise
 
 
 def check_max_length(parts: ModelParts, max_length: int) -> None:

@@ -71,7 +71,7 @@ def chosen_press(
                 f"{unused[0]} is for a press that is named by its config. A press object is used "
                 f"as it is, so give {type(press).__name__} its settings when you build it."
             )
-        bits = configured_press("none", options)[1].bits
+        bits = configured_press("none", options)[1].bits if options else None
         ratio, budget = (getattr(press, name, None) for name in ("compression_ratio", "budget"))
         return press, PressSpec(type(press).__name__, {}, {}, ratio or None, budget, bits)
     if not (press is None or isinstance(press, str | os.PathLike)):

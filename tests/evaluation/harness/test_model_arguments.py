@@ -58,6 +58,12 @@ def test_a_users_own_config_folder_or_file(model, tmp_path):
         assert lm.get_model_info()["kvcomp"]["press"] == "own"
 
 
+def test_an_option_that_the_config_leaves_out_can_be_added(model, tmp_path):
+    (file := tmp_path / "bare.yaml").write_text("_target_: presses.KnormPress\n")
+    lm = ours(model, press=file, **{"+press.compression_ratio": 0.8})
+    assert scores(lm, PAIR) == scores(ours(model, press=KnormPress(0.8)), PAIR)
+
+
 @pytest.fixture
 def without_weights(model_folder, tmp_path):
     """Loading this model would fail with another message."""
@@ -90,6 +96,7 @@ def without_weights(model_folder, tmp_path):
         ({"batch_size": "many"}, "batch_size must"),
         ({"cuda_graphs": "no"}, "cuda_graphs must"),
         ({"byte_fraction": 0.1}, "byte_fraction is not supported"),
+        ({"press": "knorm", "compression_ratio": 0.5}, "compression_ratio .* Give ratio"),
         ({"query_aware": False}, "query_aware is not supported"),
         ({"backend": "seq2seq"}, "backend=seq2seq"),
         ({"tp_plan": "auto"}, "tp_plan"),
@@ -119,6 +126,13 @@ def test_prompt_tuning_is_refused(model, without_weights, tmp_path):
         KVCompLM(without_weights, peft=str(tmp_path), device="cpu")
     with pytest.raises(UnsupportedError, match="PromptTuningConfig"):
         ours(peft.get_peft_model(model, config))
+
+
+def test_a_mistyped_or_missing_argument_is_named(model_folder):
+    with pytest.raises(ValueError, match=r"^pres is no argument .* Did you mean 'press'"):
+        KVCompLM(model_folder, pres="knorm", device="cpu")
+    with pytest.raises(ValueError, match="pretrained is missing"):
+        KVCompLM(press="knorm")
 
 
 def test_a_loaded_model_drops_no_argument(model):
