@@ -218,6 +218,25 @@ def test_the_response_cache_serves_only_the_same_settings(evaluate, model, tmp_p
     assert list(map(run, again)) == first and not fed
 
 
+@pytest.mark.parametrize("task", ["letters", "text", "writing"])
+def test_an_interrupted_run_goes_on_from_the_response_cache(evaluate, model, tmp_path, task):
+    def run(**options):
+        fed.clear()
+        lm = ours(model, press=KnormPress(0.5), batch_size=1)
+        return responses(evaluate(lm, [task], **options), task), len(fed)
+
+    def interrupt(*_):
+        if len(fed) == calls:
+            raise KeyboardInterrupt
+
+    fed, cache = shapes_fed(model), str(tmp_path / "responses")
+    expected, calls = run()
+    with model.model.norm.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        run(use_cache=cache)
+    resumed, later_calls = run(use_cache=cache)
+    assert resumed == expected and later_calls < calls
+
+
 @pytest.fixture
 def run_command(task_folder, model_folder, monkeypatch):
     """Without the harness's own tasks, which take seconds to list."""
