@@ -4,28 +4,21 @@ import bz2
 import gzip
 import json
 import lzma
+import os
 import re
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
 from typing import Any
-
-import zstandard
 
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
 
 def _from_zstandard(data: bytes) -> bytes:
-    """A frame at a time, as the library's file reader takes a file that was cut short for whole."""
-    parts = []
-    while data:
-        frame = zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj()
-        parts.append(frame.decompress(data))
-        if not frame.eof:
-            raise EOFError("it ends in the middle of a frame")
-        data = frame.unused_data
-    return b"".join(parts)
+    """Large corpora are published with the longest window, which must be allowed."""
+    from backports import zstd
+
+    return zstd.decompress(data, options={zstd.DecompressionParameter.window_log_max: 31})
 
 
 COMPRESSIONS: dict[str, Callable[[bytes], bytes]] = {
@@ -36,23 +29,22 @@ COMPRESSIONS: dict[str, Callable[[bytes], bytes]] = {
 }
 
 
+def uncompressed_name(path: str) -> str:
+    """Both rows.jsonl and rows.jsonl.gz give rows.jsonl."""
+    name, suffix = os.path.splitext(path)
+    return name if suffix.lower() in COMPRESSIONS else path
+
+
 def content_suffix(path: Path) -> str:
-    """The suffix that says what a file holds: ".jsonl" for rows.jsonl and for rows.jsonl.gz."""
-    return (PurePath(path.stem) if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+    """The suffix that says what a file holds."""
+    return PurePath(uncompressed_name(path.name)).suffix.lower()
 
 
 def _read_bytes(path: Path | zipfile.Path) -> bytes:
     data, suffix = path.read_bytes(), PurePath(path.name).suffix.lower()
     try:
         return COMPRESSIONS[suffix](data) if suffix in COMPRESSIONS else data
-    except (
-        OSError,
-        EOFError,
-        ValueError,
-        zlib.error,
-        lzma.LZMAError,
-        zstandard.ZstdError,
-    ) as error:
+    except Exception as error:  # the libraries' errors share no base class
         raise ValueError(f"{path} is not a whole {suffix} file: {error}.") from None
 
 

@@ -28,7 +28,8 @@ def describe():
     return {
         "names": {name: _describe(value) for name, value in public_names().items()},
         "pipeline": _documented_arguments(),
-        "commands": {name: flags(name) for name in PROJECT["scripts"]},
+        # The flags of kvcomp-lm-eval are those of the harness, which kvcomp cannot promise.
+        "commands": {x: flags(x) for x in PROJECT["scripts"] if x != "kvcomp-lm-eval"},
         "extras": sorted(PROJECT["optional-dependencies"]),
         "configs": configs(),
         "targets": {

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kvcomp.evaluation.benchmark import Benchmark, Sample
+from kvcomp.evaluation.benchmarks.user_data import UserData
 from kvcomp.evaluation.results.labels import flatten
 from kvcomp.evaluation.sweep.build import targets
 from kvcomp.evaluation.sweep.code_keys import kvcomp_code, press_code
@@ -18,6 +19,7 @@ from kvcomp.evaluation.sweep.content_keys import code_and_state, fingerprint
 from kvcomp.evaluation.sweep.given import given
 from kvcomp.evaluation.sweep.plan import PressSpec, Setting
 from kvcomp.evaluation.sweep.scoring import Scorer
+from kvcomp.text_files import uncompressed_name
 
 _LIBRARIES = ("torch", "transformers")
 _LATER_FIELDS = ("messages", "tools", "choices", "continuation", "streamed_chunk_size")
@@ -58,7 +60,7 @@ def describe_setting(
     return {
         **{name: value for name, value in later.items() if value is not None},
         "model": model,
-        "benchmark": setting.benchmark,
+        "benchmark": _benchmark_config(setting, benchmark),
         "benchmark_version": benchmark.version,
         "seed": setting.seed,
         "query_aware": setting.query_aware,
@@ -67,6 +69,14 @@ def describe_setting(
         # Without a build label such as "+cpu", so that another machine can resume.
         "versions": {name: version(name).partition("+")[0] for name in _LIBRARIES},
     }
+
+
+def _benchmark_config(setting: Setting, benchmark: Benchmark) -> dict[str, Any]:
+    """Packing or unpacking a file changes no question, and each is keyed by its content anyway."""
+    path = setting.benchmark.get("path")
+    if isinstance(benchmark, UserData) and isinstance(path, str):
+        return setting.benchmark | {"path": uncompressed_name(path)}
+    return setting.benchmark
 
 
 def describe_cell(setting: dict[str, Any], benchmark: str, press: PressSpec) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Rerunning a command computes what is missing or has changed, and nothing else."""
 
+import gzip
 import json
 import shutil
 import sys
@@ -140,3 +141,14 @@ def test_a_checkpoint_in_a_subfolder_is_part_of_the_key(tmp_path):
         tiny_model(num_hidden_layers=layers).save_pretrained(tmp_path / "step")
         described.append(Model(config).describe())
     assert described[0] != described[1]
+
+
+def test_unpacking_a_file_computes_nothing_again_but_editing_it_does(command, compressed):
+    def run(name, context):
+        data = json.dumps({"context": context, "question": "Who?", "max_new_tokens": 2}).encode()
+        (command.folder / name).write_bytes(gzip.compress(data) if name.endswith("gz") else data)
+        results = command("press=none", "benchmark=file", f"benchmark.path=./{name}")
+        return len(compressed), results["context_tokens"].tolist()
+
+    assert run("rows.jsonl.gz", "Ann.") == run("rows.jsonl", "Ann.") == (1, [10])
+    assert run("rows.jsonl", "Annabel.") == (2, [14])
