@@ -32,7 +32,8 @@ def draw_lines(
             changes["marker"] = style.size_marker(sizes.index(cell["size"]))
         handle = appearance.plot(ax, variant, line["x"], line["y"], **changes)
         if sizes:
-            handle = Line2D([], [], **appearance.look(variant) | {"marker": ""})
+            handle = Line2D([], [], **appearance.look(variant))
+            handle.set_marker("")
         handles.setdefault(variant, {})[name] = handle
         if "low" in line and variant in colored:
             ends = line["x"], line["low"], line["high"]

@@ -111,6 +111,8 @@ def add_colorbar(image: AxesImage, axes: list[Axes], label: str, below: bool = F
     is_narrow = style.is_narrow(axes[0])
     place: Any = {"location": "bottom", "pad": 0.1 / len(axes)} if below else {}
     bar = axes[0].figure.colorbar(image, ax=axes if len(axes) > 1 else axes[0], **place)
-    bar.set_label(label, **{"size": style.SMALL_LABEL} if is_narrow else {})
     if is_narrow:
+        bar.set_label(label, size=style.SMALL_LABEL)
         bar.ax.tick_params(labelsize=style.SMALL_TYPE)
+    else:
+        bar.set_label(label)

@@ -7,7 +7,7 @@ import pandas as pd
 _BLANKS = re.compile(r"[\s\x00-\x1f\x7f]+")
 # A dot or a colon may start a link. Parentheses are harmless, and if escaped may open a formula.
 _MARKDOWN = re.compile(r"""[!"#$&'*/:;<>?@\[-`{-~]|\.(?=[^\W\d])""")
-# pandas' own escaping stops at the tilde. LaTeX would print the rest wrongly, or read it as options.
+# pandas' own escaping stops at the tilde. LaTeX would misprint the rest, or read it as options.
 _LATEX = {x: f"\\{x}" for x in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",
     "^": r"\textasciicircum{}",

@@ -55,7 +55,7 @@ def with_compared_sizes(results: pd.DataFrame) -> pd.DataFrame:
 
 
 def held_sizes(results: pd.DataFrame) -> pd.DataFrame:
-    """For each cell, its mean sizes, its `size_class`, and whether most of its peers are in that."""
+    """For each cell, its mean sizes, its `size_class`, and whether most peers are in that."""
     rows = with_compared_sizes(results)
     sizes = ["cache_fraction", "compared_bytes"]
     for keys in ([*CELL_COLUMNS, "task"], CELL_COLUMNS):  # tasks weigh the same, as in a summary
