@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from dataclasses import dataclass
 from functools import partialmethod
 from importlib.metadata import entry_points
 
@@ -57,6 +58,12 @@ def test_a_users_own_config_folder_or_file(model, tmp_path):
         assert lm.get_model_info()["kvcomp"]["press"] == "own"
 
 
+def test_an_option_that_the_config_leaves_out_can_be_added(model, tmp_path):
+    (file := tmp_path / "bare.yaml").write_text("_target_: presses.KnormPress\n")
+    lm = ours(model, press=file, **{"+press.compression_ratio": 0.8})
+    assert scores(lm, PAIR) == scores(ours(model, press=KnormPress(0.8)), PAIR)
+
+
 @pytest.fixture
 def without_weights(model_folder, tmp_path):
     """Loading this model would fail with another message."""
@@ -89,6 +96,7 @@ def without_weights(model_folder, tmp_path):
         ({"batch_size": "many"}, "batch_size must"),
         ({"cuda_graphs": "no"}, "cuda_graphs must"),
         ({"byte_fraction": 0.1}, "byte_fraction is not supported"),
+        ({"press": "knorm", "compression_ratio": 0.5}, "compression_ratio .* Give ratio"),
         ({"query_aware": False}, "query_aware is not supported"),
         ({"backend": "seq2seq"}, "backend=seq2seq"),
         ({"tp_plan": "auto"}, "tp_plan"),
@@ -120,6 +128,13 @@ def test_prompt_tuning_is_refused(model, without_weights, tmp_path):
         ours(peft.get_peft_model(model, config))
 
 
+def test_a_mistyped_or_missing_argument_is_named(model_folder):
+    with pytest.raises(ValueError, match=r"^pres is no argument .* Did you mean 'press'"):
+        KVCompLM(model_folder, pres="knorm", device="cpu")
+    with pytest.raises(ValueError, match="pretrained is missing"):
+        KVCompLM(press="knorm")
+
+
 def test_a_loaded_model_drops_no_argument(model):
     with pytest.raises(ValueError, match=r"ration is no argument .* Did you mean 'ratio'"):
         ours(model, ration=0.5)
@@ -149,6 +164,39 @@ def test_bad_requests_are_refused_before_any_runs(model, arguments, kind, reques
     assert not fed
 
 
+@pytest.mark.parametrize("task", ["letters", "writing"])
+def test_a_refusal_names_the_document(evaluate, model, task):
+    with pytest.raises(ValueError, match=f"^Task {task}, doc_id 1: question_pattern='Which'"):
+        evaluate(ours(model, question_pattern="Which"), [task])
+
+
+@dataclass
+class NeedsLongContexts(KnormPress):
+    shortest: int = 0
+
+    def compress(self, layer):
+        if layer.keys.shape[1] < self.shortest:
+            raise ValueError("This context is too short.")
+        return super().compress(layer)
+
+
+@pytest.mark.parametrize("task", ["letters", "text", "writing"])
+def test_a_press_that_fails_names_the_document_of_the_batch(evaluate, model, fallbacks, task):
+    """The stories of documents 2 and 3 are the shorter ones."""
+    lm = ours(model, press=NeedsLongContexts(0.5, shortest=len(STORY)), question_pattern="\nQ")
+    with pytest.raises(ValueError, match=f"^Task {task}, doc_id 2: .* is too short") as raised:
+        evaluate(lm, [task])
+    assert "in compress" in str(raised.value.__cause__)
+    assert "split in two" in fallbacks[0]
+
+
+def test_the_longest_and_the_shortest_context_are_tried_first(model):
+    lm, fed = ours(model, press=NeedsLongContexts(0.5, shortest=5), batch_size=1), shapes_fed(model)
+    with pytest.raises(ValueError, match=r"^Request 1: "):
+        scores(lm, *(("x" * length, "A") for length in (10, 4, 30, 20)))
+    assert fed == [(1, 29), (1, 1), (1, 3)]
+
+
 def test_the_response_cache_serves_only_the_same_settings(evaluate, model, tmp_path):
     def run(lm):
         results = evaluate(lm, ["letters"], limit=1, use_cache=str(tmp_path / "responses"))
@@ -168,6 +216,25 @@ def test_the_response_cache_serves_only_the_same_settings(evaluate, model, tmp_p
     assert len(set(map(repr, first))) == len(first)
     again, fed = list(builders()), shapes_fed(model)
     assert list(map(run, again)) == first and not fed
+
+
+@pytest.mark.parametrize("task", ["letters", "text", "writing"])
+def test_an_interrupted_run_goes_on_from_the_response_cache(evaluate, model, tmp_path, task):
+    def run(**options):
+        fed.clear()
+        lm = ours(model, press=KnormPress(0.5), batch_size=1)
+        return responses(evaluate(lm, [task], **options), task), len(fed)
+
+    def interrupt(*_):
+        if len(fed) == calls:
+            raise KeyboardInterrupt
+
+    fed, cache = shapes_fed(model), str(tmp_path / "responses")
+    expected, calls = run()
+    with model.model.norm.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        run(use_cache=cache)
+    resumed, later_calls = run(use_cache=cache)
+    assert resumed == expected and later_calls < calls
 
 
 @pytest.fixture
@@ -209,7 +276,7 @@ def test_the_command_explains_bad_input(run_command, capsys):
 def test_the_command_says_how_to_install_the_harness(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     assert cli.main(["--help"]) == 1
-    assert "pip install 'kvcomp[lm-eval]'" in capsys.readouterr().err
+    assert "pip install '.[lm-eval]'" in capsys.readouterr().err
 
 
 def test_the_entry_point_names_the_model():
