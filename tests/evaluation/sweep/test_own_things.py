@@ -34,7 +34,7 @@ class Riddles(kvcomp.Benchmark):
 
     def samples(self):
         for n in range(self.count):
-            yield kvcomp.Sample(str(n), "riddles", "A riddle. " * 9, f"{{n}}?", "a", max_new_tokens=4)
+            yield kvcomp.Sample(str(n), "riddles", "Riddle " * 9, f"{{n}}?", "a", max_new_tokens=4)
 
 built = Riddles(3)
 """
