@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 import kvcomp
 
 _CELL = ["press", "press_options", "byte_fraction", "bits"]
+_NAMED_LINES = 9  # as many as a plot has colours for
 _DEFAULT = "condense with its defaults"
 
 
@@ -52,15 +53,17 @@ def _is_default_condense(results: pd.DataFrame) -> pd.Series:
 
 
 def plot(results: pd.DataFrame) -> Figure:
-    """The presses on the byte axis, without the ablation's variants."""
+    """The best presses on the byte axis, without the ablation's variants."""
     is_variant = results["press"].isin(["condense", "fit_kvzip"]) & ~_is_default_condense(results)
     shown = results[results["byte_fraction"].notna() & ~is_variant]
     shown = shown.assign(task="all", press_options="")
+    line = shown["press"] + shown["bits"].fillna(16).astype(str)
+    best = shown["kl_divergence"].groupby(line).mean().nsmallest(_NAMED_LINES)
+    shown = shown[line.isin(best.index)]
     figure = Figure(figsize=(12, 4.6), layout="constrained")
     left, right = figure.subplots(1, 2)
-    # The panel that is drawn first decides which presses have a colour in both.
-    kvcomp.plot_tradeoff(shown, right, metric="kl_divergence", highlight="condense")
-    kvcomp.plot_tradeoff(shown, left, metric="score", highlight="condense")
+    kvcomp.plot_tradeoff(shown, left, metric="score")
+    kvcomp.plot_tradeoff(shown, right, metric="kl_divergence")
     right.autoscale(axis="y")
     right.set_yscale("log")
     left.get_legend().remove()

@@ -34,6 +34,8 @@ class Context:
     # By layer: how many of the tokens the next one could see, were none evicted. It is not saved.
     reachable: Mapping[int, int] = field(default_factory=dict)
     likelihood: Likelihood | None = None  # of each token but the first, if the plan asked for it
+    # With a likelihood: what the cache held as each chunk attended, before the press ran.
+    bytes_by_chunk: tuple[int, ...] = ()
 
     @property
     def length(self) -> int:

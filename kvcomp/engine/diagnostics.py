@@ -6,7 +6,7 @@ queries, and a layer's error is its own, and not one that it has inherited from 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -53,7 +53,10 @@ class _ComparingCall(ForwardCall):
 
     def __init__(self, runtime: Runtime, contexts: Sequence[Context], question: Tokens) -> None:
         ids = question.plain_ids().tolist()
-        feeds = [Feed(context.new_row(), ids, question) for context in contexts]
+        states = contexts[0].recurrent_states  # after a chunked prefill, a press has changed them
+        feeds = [
+            Feed(replace(x.new_row(), recurrent_states=states), ids, question) for x in contexts
+        ]
         super().__init__(runtime.parts, runtime.backend, feeds)
         self._whole, *self._compressed = contexts
         self._measured: dict[int, Tensor] = {}  # by layer: [compressed contexts, 2, H]

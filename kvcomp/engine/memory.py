@@ -29,8 +29,7 @@ class MemoryPlan:
         self.max_rows = max_rows or _MOST_ROWS
         self.cache_limit = self._given_limit = math.inf if limit_bytes is None else limit_bytes
         itemsize, config = parts.root.dtype.itemsize, parts.decoder.config
-        widths = sum(2 * layer.kv_heads * layer.head_size for layer in parts.layers.values())
-        self._itemsize, self._bytes_per_token = itemsize, widths * itemsize
+        self._itemsize, self._bytes_per_token = itemsize, bytes_per_token(parts)
         self._activation_bytes = _ACTIVATIONS_PER_WIDTH * config.hidden_size * itemsize
         self._logit_bytes = _BYTES_PER_LOGIT * config.vocab_size
         self._peaks: dict[int, int] = {}  # by decoding press: the most that one row has held
@@ -81,6 +80,12 @@ class MemoryPlan:
 
     def restore(self) -> None:
         self.cache_limit = self._given_limit
+
+
+def bytes_per_token(parts: ModelParts) -> int:
+    """Of its plain keys and values, in all layers."""
+    widths = sum(2 * layer.kv_heads * layer.head_size for layer in parts.layers.values())
+    return widths * parts.root.dtype.itemsize
 
 
 def usable_bytes(parts: ModelParts) -> int:

@@ -12,6 +12,7 @@ from kvcomp.engine.compression import Compression, Occasion
 from kvcomp.engine.context import Context, PlannedContext, outcome_of
 from kvcomp.engine.forward import Feed, ForwardCall, company
 from kvcomp.engine.likelihood import Likelihood, likelihoods
+from kvcomp.engine.memory import bytes_per_token
 from kvcomp.engine.runtime import Runtime
 from kvcomp.errors import Failure
 from kvcomp.model.parts import ModelParts
@@ -96,6 +97,7 @@ class _PrefillRow:
         )
         self.outcomes: list[Context | Failure] = []
         self.likelihood = Likelihood() if first.scores_tokens else None
+        self._bytes_by_chunk: tuple[int, ...] = ()
 
     def chunks(self) -> list[Tokens]:
         tokens, size = self.plans[0].prompt.tokens, self.plans[0].chunk_size
@@ -132,6 +134,9 @@ class _PrefillRow:
     def end_call(self, call: ForwardCall, number: int) -> None:
         self._row.recurrent_states = call.recurrent_states(number)
         self._compression.finish(self._row.recurrent_states)
+        if self.likelihood is not None:
+            held = sum(x.cache_bytes for x in self.outcomes if isinstance(x, Context))
+            self._bytes_by_chunk += (held + self._fed * bytes_per_token(self._runtime.parts),)
         self.outcomes = [
             stack if isinstance(stack, Failure) else self._context(index, stack)
             for index, stack in enumerate(self._compression.stacks())
@@ -155,6 +160,7 @@ class _PrefillRow:
             decoding_press,
             self._compression.reachable,
             self.likelihood,
+            self._bytes_by_chunk,
         )
 
     def _as_stored(

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from statistics import fmean
 from typing import TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -84,8 +85,9 @@ class Scheduler:
             elif isinstance(context, Failure):
                 self._end(self._queue.pop(), context)
             elif not request.needs_row:
-                size = context.cache_bytes
-                self._end(self._queue.pop(), Answer(context, [], "max_new_tokens", size, size))
+                sizes = context.bytes_by_chunk or (context.cache_bytes,)
+                answer = Answer(context, [], "max_new_tokens", max(sizes), fmean(sizes))
+                self._end(self._queue.pop(), answer)
             else:
                 given = min(len(request.forced_ids or ()), decode.FORCED_AT_ONCE)
                 size = memory.row_bytes(request, context)

@@ -18,9 +18,11 @@ from kvcomp.prompt import images
 from kvcomp.prompt.encoder import TextEncoder
 from kvcomp.prompt.messages import Message, checked_messages, is_messages, with_system_prompt
 from kvcomp.prompt.question_frame import QuestionFrame
-from kvcomp.prompt.rendered_chat import RenderedChat
+from kvcomp.prompt.rendered_chat import RenderedChat, ToolData
 
 _Piece = tuple[str, Span] | Tokens
+
+_SPEAKERS = ("user", "system", "developer", "assistant")  # any other role is a tool's
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,9 +103,12 @@ class PromptBuilder:
         """As segments. What a tool has returned as data stays so, for the template to print."""
         content = message["content"]
         parts = content if isinstance(content, list | tuple) else [content]
-        is_data = any(isinstance(x, Mapping) and _segment_of(x) is x for x in parts)
-        if content is None or (is_data and message["role"] not in ("user", "system", "assistant")):
-            return content
+        if content is None:
+            return None
+        if message["role"] not in _SPEAKERS and not isinstance(content, str):
+            are_segments = (isinstance(x, Tensor) or images.is_image(x) for x in parts)
+            if not any(are_segments) and all(_segment_of(x) is x for x in parts):
+                return ToolData(content) if parts is content else content
         return self._segments([_segment_of(part) for part in parts], name)
 
     def _from_segments(self, context: Any, name: str) -> Prompt:
@@ -192,8 +197,13 @@ class PromptBuilder:
 
     def next_turn(self, after: Prompt) -> Prompt:
         """What ends an answer, and opens the next question of a conversation on that prompt."""
-        turn = self._prompt([(self.template.after_answer(), Span.TEMPLATE)], at_start=False)
-        return replace(turn, frame=after.frame and after.frame.opening_a_turn(turn.pending))
+        text = self.template.after_answer()
+        if after.frame is None:
+            return self._prompt([(text, Span.TEMPLATE)], at_start=False)
+        # A last line break may form one token with those that a question begins with.
+        end = self.encoder.offsets(text)[-1][1] if text[-1:].isspace() else len(text)
+        tokens = self._encode([(text[:end], Span.TEMPLATE)], at_start=False)
+        return Prompt(tokens, frame=after.frame.opening_a_turn(text[end:]))
 
     def _segments(self, given: Any, name: str) -> list[Any]:
         """Check the segments, and give embeddings the model's dtype."""

@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from kvcomp.model.tokens import Span, Tokens
 from kvcomp.prompt.builder import Prompt, with_question
+from kvcomp.prompt.encoder import TextEncoder
 from kvcomp.prompt.shared_start import shared_start
 
 
@@ -23,6 +26,22 @@ def split_off_continuation(tokens: Tokens, name: str) -> Continuation:
     if not count:
         raise ValueError(f"{name} is empty, so there is nothing to score.")
     return Continuation(tokens.cut(0, len(tokens) - count), tokens.ids[-count:].tolist())
+
+
+def with_last_space_pending(prompt: Prompt, encoder: TextEncoder) -> Prompt:
+    """For a context that a continuation follows directly.
+
+    Most tokenizers join a space to the next word, and a model finds that word very unlikely after
+    a lone space. So such a space is tokenised with the continuation.
+    """
+    tokens, end = prompt.tokens, len(prompt.tokens) - 1
+    if prompt.templated or end < 1 or torch.any(tokens.spans[-2:] != Span.TEXT):
+        return prompt
+    last_two = tokens.ids[-2:].tolist()  # a decoder may drop a space that its text begins with
+    space = encoder.decode(last_two).removeprefix(encoder.decode(last_two[:1]))
+    if not space or space.strip(" "):
+        return prompt
+    return replace(prompt, tokens=replace(tokens.cut(0, end), images=tokens.images), pending=space)
 
 
 def with_question_seen(

@@ -27,6 +27,10 @@ _USUAL_OPENINGS = (" A", "\nA", "\n\nA")  # of a question
 _SEAM_CHARACTERS = 200  # how far back a question is taken to change the context's tokens, at most
 
 
+class ToolData(list[Any]):
+    """A list that a tool has returned. The template prints it, as it is no list of segments."""
+
+
 class RenderedChat:
     def __init__(
         self,
@@ -66,7 +70,9 @@ class RenderedChat:
     def _prepared(self, message: Message) -> Message:
         content = message["content"]
         rest = self._with_text_hidden({k: x for k, x in message.items() if k != "content"})
-        if not isinstance(content, list) or any(isinstance(x, Mapping) for x in content):
+        if isinstance(content, ToolData):
+            return rest | {"content": ToolData(self._with_text_hidden(content))}
+        if not isinstance(content, list):
             content = self._with_text_hidden(content)
             return rest | {"content": [content] if isinstance(content, str) else content}
         parts: list[str | None] = []  # None is an image
@@ -230,8 +236,7 @@ def _longest(texts: set[str], matches: Callable[[str], bool]) -> int:
 
 def _has_parts(message: Message) -> bool:
     """Whether its content is texts and images, and not a tool's data or nothing."""
-    content = message["content"]
-    return isinstance(content, list) and all(x is None or isinstance(x, str) for x in content)
+    return type(message["content"]) is list
 
 
 def _has_text(message: Message) -> bool:

@@ -96,12 +96,30 @@ def test_a_chat_with_a_system_prompt_and_tools(model, template):
     assert found == stock_ids(pipe, [*said, say("user", " Why? ")], TOOLS)
 
 
+@pytest.mark.real
 def test_the_real_tokenizer_joins_no_other_tokens_at_the_question(smollm):
     for context, question in [("It is red.", "\nWhy?"), ("It is ", "red?"), ("A list:\n", "\nx")]:
         asked = {"question": question, "system_prompt": "Be brief.", "max_new_tokens": 1}
         found = fed_ids(smollm, lambda x=context, asked=asked: smollm(x, **asked))
         whole = [say("system", "Be brief."), say("user", context + question)]
         assert found == stock_ids(smollm, whole)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("question", ["Why?", "\n\nWhy?", " Why?"])
+def test_the_real_tokenizer_joins_a_later_turn_to_its_header(smollm, question):
+    chat = smollm.chat("Say yes.", system_prompt="Be brief.")
+    said = [say("system", "Be brief."), say("user", "Say yes.")]
+    said += [say("assistant", chat.ask("", max_new_tokens=1)), say("user", question)]
+    last = fed_ids(smollm, lambda: smollm(chat.context, question=question, max_new_tokens=1))
+    assert chat.context._context.prompt.tokens.ids.tolist() + last == stock_ids(smollm, said)
+
+
+@pytest.mark.parametrize("result", [["a", "b"], [1, 2], [], 6.1, {"tide": "6:10"}, [{"day": 3}]])
+def test_a_tools_data_is_left_for_the_template_to_print(model, result):
+    pipe = tiny_pipeline(model, tiny_tokenizer(WITH_TOOLS))
+    messages = [*TOOL_TURNS[:2], say("tool", result)]
+    assert fed_ids(pipe, lambda: pipe(messages, max_new_tokens=1)) == stock_ids(pipe, messages)
 
 
 def test_a_function_is_a_tool(model):
@@ -183,3 +201,5 @@ def test_a_compressed_context_takes_no_system_prompt(pipe):
     for call in (pipe, pipe.chat):
         with pytest.raises(ValueError, match="compressed already, so `system_prompt`"):
             call(compressed, system_prompt="Be brief.")
+    with pytest.raises(ValueError, match="compressed already, so `system_prompt`"):
+        tiny_pipeline(pipe.model, system_prompt="Be brief.")(compressed)

@@ -68,7 +68,9 @@ class Perplexity(UserData, Benchmark):
             else:
                 left_out.append(name)
         if not samples:
-            raise ValueError(f"{self._source} has no text of two tokens or more.")
+            raise ValueError(
+                f"{self._source} has no text that is long enough to predict a token in."
+            )
         if left_out:
             _log.warning(
                 f"{len(left_out)} of {len(self._texts)} texts of {self._source} are too short to "
@@ -110,9 +112,9 @@ class Perplexity(UserData, Benchmark):
     def _windows(self, windows: Windows, length: int | None, continued: int) -> Iterator[Sample]:
         if self.streamed_chunk_size is None:
             for context, continuation in windows.continued(length or _CONTEXT_TOKENS, continued):
-                if context:
+                if _has_two_tokens(context, windows.meter):  # one is held back from the press
                     yield replace(_EMPTY, context=context, continuation=continuation)
-        elif len(windows.text) > 1000 or windows.meter.count(windows.text) > 1:
+        elif _has_two_tokens(windows.text, windows.meter):
             for text in [windows.text] if length is None else windows.streamed(length):
                 yield replace(_EMPTY, context=text, streamed_chunk_size=self.streamed_chunk_size)
 
@@ -149,3 +151,7 @@ class Perplexity(UserData, Benchmark):
             name: own["text"] for name, own in zip(names, values, strict=True) if "text" in own
         }
         return {"all": "\n\n".join(texts.values())} if self.join_texts and texts else texts
+
+
+def _has_two_tokens(text: str, meter: Meter) -> bool:
+    return meter.count(text[:1000]) > 1

@@ -11,6 +11,7 @@ from lm_eval.models.huggingface import HFLM
 
 from kvcomp.errors import UnsupportedError, did_you_mean
 from kvcomp.model.config import position_limit
+from kvcomp.model.limits import check_adapters_lie_in_layers
 from kvcomp.model.parts import ModelParts
 
 _ONE_PROCESS = (
@@ -50,8 +51,10 @@ def check_arguments(pretrained: Any, arguments: Mapping[str, Any], own: list[str
         if arguments.get("peft"):
             from peft import PeftConfig
 
-            revision = arguments.get("revision")
-            _check_adapter(PeftConfig.from_pretrained(arguments["peft"], revision=revision))
+            adapter = PeftConfig.from_pretrained(
+                arguments["peft"], revision=arguments.get("revision")
+            )
+            check_adapters_lie_in_layers([adapter])
     else:
         _check_loaded(pretrained, arguments, own)
 
@@ -87,14 +90,4 @@ def _check_loaded(model: Any, arguments: Mapping[str, Any], own: list[str]) -> N
             f"{unknown[0]} is no argument for a model that is loaded already."
             f"{did_you_mean(unknown[0], [*known, *own])}"
         )
-    for config in getattr(model, "peft_config", {}).values():
-        _check_adapter(config)
-
-
-def _check_adapter(config: Any) -> None:
-    if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
-        raise UnsupportedError(
-            f"The peft adapter ({type(config).__name__}) works by changing the model's input, as "
-            "prompt tuning, prefix tuning and activated LoRA do, and kvcomp would run the model "
-            "without it. Adapters that lie in the layers, such as plain LoRA, work."
-        )
+    check_adapters_lie_in_layers(getattr(model, "peft_config", {}).values())

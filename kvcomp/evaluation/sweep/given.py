@@ -20,14 +20,10 @@ DATA_PATH = "in-memory"
 
 @dataclass(frozen=True, eq=False)
 class Given:
-    """The fingerprints are taken before anything runs, as running may fill an object's caches."""
-
     model: "LoadedModel | None" = None
     data: Any = None
     benchmark: Benchmark | None = None
-    benchmark_fingerprint: str | None = None  # of the data, or of the benchmark
     metric: Callable[..., Any] | None = None
-    metric_fingerprint: str | None = None
 
     @property
     def names(self) -> list[str]:

@@ -10,7 +10,6 @@ import pandas as pd
 
 from kvcomp.evaluation.benchmark import Benchmark
 from kvcomp.evaluation.sweep import overrides
-from kvcomp.evaluation.sweep.content_keys import code_and_state, fingerprint, table_rows
 from kvcomp.evaluation.sweep.given import DATA_PATH, Given
 from kvcomp.evaluation.sweep.loaded_model import LoadedModel
 from kvcomp.evaluation.sweep.scoring import takes_sample
@@ -21,13 +20,12 @@ def take_objects(
 ) -> tuple[Given, list[str]]:
     """The objects, and the overrides that stand for them. The model is last, as it is slow."""
     keys = [word.partition("=")[0].lstrip("+~") for word in words]
-    added, of_benchmark, of_metric, loaded = [], None, None, None
+    added, loaded = [], None
     if benchmark is not None:
         _check_benchmark(benchmark, data)
         _refuse("benchmark", [key for key in keys if key.partition(".")[0] == "benchmark"])
         name = f"{type(benchmark).__module__}.{type(benchmark).__name__}"
         added.append("benchmark=" + re.sub(r"[^\w.]|(?<!\w)(?=\d)", "_", name, flags=re.ASCII))
-        of_benchmark = fingerprint([code_and_state(benchmark)])
     if data is not None:
         _check_data(data)
         _refuse("data", [key for key in keys if key == "benchmark.path"])
@@ -35,7 +33,6 @@ def take_objects(
         if not {"benchmark", "experiment"} & set(keys):
             added.append("benchmark=file")
         added.append(f"benchmark.path={DATA_PATH}")
-        of_benchmark = fingerprint(table_rows(data))
     if metric is not None:
         if isinstance(metric, str):
             raise TypeError(
@@ -43,14 +40,13 @@ def take_objects(
             )
         takes_sample(metric)
         _refuse("metric", [key for key in keys if key in ("metric", "benchmark.metric")])
-        of_metric = fingerprint([code_and_state(metric)])
     if model is not None:
         _refuse("model", [key for key in keys if key in ("model", "model.name")])
         loaded = LoadedModel(model, tokenizer)
         added.append(f"model.name={overrides.literal(loaded.name)}")
     elif tokenizer is not None:
         raise ValueError("tokenizer= belongs to a loaded model. Give that too, as model=.")
-    return Given(loaded, data, benchmark, of_benchmark, metric, of_metric), added
+    return Given(loaded, data, benchmark, metric), added
 
 
 def _refuse(argument: str, keys: Sequence[str]) -> None:

@@ -15,9 +15,8 @@ from kvcomp.evaluation.benchmarks.user_data import UserData
 from kvcomp.evaluation.results.labels import flatten
 from kvcomp.evaluation.sweep.build import targets
 from kvcomp.evaluation.sweep.code_keys import kvcomp_code, press_code
-from kvcomp.evaluation.sweep.content_keys import code_and_state, fingerprint
-from kvcomp.evaluation.sweep.given import given
-from kvcomp.evaluation.sweep.plan import PressSpec, Setting
+from kvcomp.evaluation.sweep.content_keys import code_in_files, fingerprint
+from kvcomp.evaluation.sweep.plan import Job, PressSpec, Setting
 from kvcomp.evaluation.sweep.scoring import Scorer
 from kvcomp.text_files import uncompressed_name
 
@@ -40,23 +39,21 @@ def sample_digest(sample: Sample) -> str:
 
 
 def describe_setting(
-    setting: Setting, model: dict[str, Any], benchmark: Benchmark, scorer: Scorer
+    job: Job, model: dict[str, Any], benchmark: Benchmark, scorer: Scorer
 ) -> dict[str, Any]:
     """What a job's results depend on, but for the press and the sample.
 
     The limit, the shards and the caps on a batch decide only which rows are computed, and where.
     """
-    later = {  # these count only if they are set, so that older keys hold
-        "system_prompt": setting.system_prompt,
-        "tools": setting.tools,
-        "benchmark_fingerprint": given().benchmark_fingerprint,
-    }
+    setting = job.setting
+    # These count only if they are set, so that older keys hold.
+    later: dict[str, Any] = {"system_prompt": setting.system_prompt, "tools": setting.tools}
+    later |= job.own_keys
     if (code := scorer.own_code) is not None:
         later["metric"] = scorer.name
-        known = given().benchmark_fingerprint if code is given().benchmark else None
-        later["metric_fingerprint"] = (
-            given().metric_fingerprint or known or fingerprint([code_and_state(code)])
-        )
+        # A file may have been edited while the job was in a cluster's queue.
+        files = code_in_files([str(getattr(code, "__module__", None))])
+        later["metric_fingerprint"] = fingerprint([later["metric_fingerprint"], files])
     return {
         **{name: value for name, value in later.items() if value is not None},
         "model": model,

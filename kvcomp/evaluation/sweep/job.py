@@ -48,7 +48,7 @@ def _run(job: Job) -> Outcome:
     setting = job.setting
     benchmark, model = build_benchmark(setting.benchmark), model_of(setting.model, job.workers)
     name, scorer = name_of(benchmark), Scorer(benchmark, setting)
-    described = identity.describe_setting(setting, model.describe(), benchmark, scorer)
+    described = identity.describe_setting(job, model.describe(), benchmark, scorer)
     draw = partial(draw_samples, benchmark, setting, model.tokenizer, model.max_length)
     samples = draw(setting.limit)
     scorer.check(samples)

@@ -3,6 +3,7 @@
 import logging
 import platform
 from collections.abc import Callable, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from kvcomp.evaluation.sweep.byte_axis.resize import FoundSize
 from kvcomp.evaluation.sweep.passage import passage_of
 from kvcomp.evaluation.sweep.plan import Job, Outcome
 from kvcomp.evaluation.sweep.reasons import log_reasons
-from kvcomp.evaluation.sweep.reused_answers import answers_of_siblings
+from kvcomp.evaluation.sweep.reused_answers import stored_answers
 from kvcomp.evaluation.sweep.scoring import Scorer
 from kvcomp.evaluation.sweep.stale_samples import still_given
 from kvcomp.evaluation.sweep.work import Result, Work, context_id
@@ -47,6 +48,7 @@ class JobStore:
         self._digests = {sample.id: identity.sample_digest(sample) for sample in samples}
         self._stored, self._done = store.read_progress(Path(job.out), [x["cell"] for x in cells])
         self._answered: set[tuple[str, str]] = set()
+        self._scores: dict[tuple[str, str], float | None] = {}
         self._writer = store.Writer(Path(job.out), _environment(device))
         self.outcome = Outcome(cells[0]["cell"])
 
@@ -73,14 +75,17 @@ class JobStore:
         self._writer.write("passage", records)
 
     def reuse_answers(self, samples: Sequence[Sample]) -> None:
-        """Score, and store as this job's, what its cells answered under another metric or data."""
-        lacking = {
-            (press, self._digests[sample.id]): sample
-            for press in range(len(self._cells))
-            for sample in samples
-            if self._key(press, sample) not in self._done.rows
-        }
-        found = answers_of_siblings(Path(self._job.out), self._cells, self._stored.cells, lacking)
+        """Score what was answered under another metric or data, or that a metric failed on."""
+        lacking, unscored = {}, set()
+        for (press, cell), sample in product(enumerate(self._cells), samples):
+            row = self._done.rows.get(self._key(press, sample))
+            if row is None or (sample.references and "score" not in row):
+                lacking[press, self._digests[sample.id]] = sample
+                unscored.update([] if row is None else [cell["cell"]])
+        # The job's own cells may be large, and are read only if they hold such a row.
+        complete = {cell["cell"] for cell in self._cells} - unscored
+        sources = {key: cell for key, cell in self._stored.cells.items() if key not in complete}
+        found = stored_answers(Path(self._job.out), self._cells, sources, lacking)
         for (press, digest), answer in found.items():
             result = Result(lacking[press, digest], press, answer)
             self.add(result)
@@ -175,8 +180,10 @@ class JobStore:
             **answer,
             **result.measures,
         }
-        try:
-            row["score"] = self._scorer.score(answer["prediction"], sample)
+        try:  # once, as a metric may be a model, and a row comes again with its fidelity
+            if (key := self._key(result.press, sample)) not in self._scores:
+                self._scores[key] = self._scorer.score(answer["prediction"], sample)
+            row["score"] = self._scores[key]
         except Exception as error:
             result.failure = Failure.of(error)
         return row

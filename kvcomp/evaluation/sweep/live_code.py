@@ -8,7 +8,7 @@ import pickle
 import sys
 import uuid
 from collections.abc import Collection, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from types import CodeType
 from typing import Any
 
@@ -55,8 +55,16 @@ def described(
     if inspect.isclass(item) or inspect.isfunction(item):
         if item.__module__ not in modules:
             others.add(str(item.__module__))
-            return f"{item.__module__}.{item.__qualname__}"
+            name = f"{item.__module__}.{item.__qualname__}"
+            is_lambda = inspect.isfunction(item) and item.__name__ == "<lambda>"
+            return [name, inner(inspect.unwrap(item).__code__)] if is_lambda else name
         return inner(getattr(item, "__wrapped__", None) or _members(item))
+    if isinstance(item, partial):
+        return inner([item.func, item.args, item.keywords])
+    if inspect.ismethod(item):
+        return inner([item.__func__, item.__self__])
+    if callable(item) and "__wrapped__" in getattr(item, "__dict__", ()):  # as by functools.cache
+        return inner(item.__wrapped__)
     for wrapper, attribute in _WRAPPERS.items():
         if isinstance(item, wrapper):
             return inner(getattr(item, attribute))
@@ -66,12 +74,30 @@ def described(
         return list(map(inner, item))
     if isinstance(item, set | frozenset):
         return sorted(map(str, map(inner, item)))
-    if isinstance(item, nn.Module) or (
-        type(item).__module__ in modules and hasattr(item, "__dict__")
-    ):
-        return inner([type(item), vars(item)])
+    if isinstance(item, nn.Module) or type(item).__module__ in modules:
+        return inner([type(item), attributes_of(item)])
+    if hasattr(type(item), "itertuples"):  # equal DataFrames have different pickles
+        return inner([list(item.columns), *item.itertuples(name=None)])
     others.add(str(type(item).__module__))
     return _fingerprint(item)
+
+
+def attributes_of(item: Any) -> dict[str, Any]:
+    """Its slots too, and not what it has worked out as a `cached_property`."""
+    kind = type(item)
+    slots = (x for base in kind.__mro__[:-1] for x in vars(base).values())
+    names = [*getattr(item, "__dict__", ()), *(x.__name__ for x in slots if _is_slot(x))]
+    given = (x for x in names if not isinstance(getattr(kind, x, None), cached_property))
+    return {name: getattr(item, name, None) for name in given}
+
+
+def _is_slot(member: Any) -> bool:
+    return inspect.ismemberdescriptor(member) and not member.__name__.startswith("__")
+
+
+def globals_read(function: Any) -> dict[str, Any]:
+    names = sorted(set(_names(function.__code__)) & function.__globals__.keys())
+    return {name: function.__globals__[name] for name in names}
 
 
 def _fingerprint(item: Any) -> str:
@@ -83,8 +109,8 @@ def _fingerprint(item: Any) -> str:
         return hashlib.sha256(pickle.dumps(item)).hexdigest()
     except Exception as error:  # pickling runs the object's own code
         log.warning(
-            f"A press's code reads a {type(item).__name__}, which cannot be compared ({error}). "
-            "So its stored rows are not reused."
+            f"A press, a metric or other code of yours reads a {type(item).__name__}, which cannot "
+            f"be compared ({error}). So its stored rows are not reused."
         )
         return uuid.uuid4().hex
 
@@ -92,11 +118,9 @@ def _fingerprint(item: Any) -> str:
 def _members(item: Any) -> Any:
     if inspect.isclass(item):
         own = {name: x for name, x in vars(item).items() if not name.startswith(_BOOKKEEPING)}
-        return item.__bases__, own
-    names = sorted(set(_names(item.__code__)) & item.__globals__.keys())
-    read = {name: item.__globals__[name] for name in names}
+        return item.__bases__, {name: x for name, x in own.items() if not _is_slot(x)}
     enclosed = [cell.cell_contents for cell in item.__closure__ or ()]
-    return item.__code__, item.__defaults__, item.__kwdefaults__, read, enclosed
+    return item.__code__, item.__defaults__, item.__kwdefaults__, globals_read(item), enclosed
 
 
 def _names(code: CodeType) -> Iterator[str]:

@@ -1,9 +1,12 @@
 """A model that the caller of `run_sweep` has loaded, and may have changed in any way."""
 
+import inspect
 import json
 import logging
+import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from numbers import Real
 from typing import Any
 
 import torch
@@ -15,11 +18,14 @@ from kvcomp.evaluation.sweep.code_keys import press_code
 from kvcomp.evaluation.sweep.content_keys import code_and_state, fingerprint
 from kvcomp.integrations.pipeline.pipeline import KVPressPipeline
 from kvcomp.model.identity import identify
+from kvcomp.model.limits import check_adapters_lie_in_layers
 from kvcomp.model.parts import ModelParts
 
 log = logging.getLogger(__name__)
 
-_OWN_HOOKS_OF = ("torch", "transformers", "accelerate")  # they come and go, and change no result
+# Their hooks come and go, and their code is keyed by their versions or changes no result.
+_LIBRARIES = {"torch", "transformers", "accelerate", "huggingface_hub", *sys.stdlib_module_names}
+_LIBRARIES.discard("__main__")
 
 
 class LoadedModel:
@@ -36,6 +42,7 @@ class LoadedModel:
                 f"model must be a loaded model or a pipeline; got {type(model).__name__}.{hint}"
             )
         self.parts = parts = ModelParts.of(model)
+        check_adapters_lie_in_layers(getattr(model, "peft_config", {}).values())
         self.name = parts.root.name_or_path or type(parts.root).__name__
         self.tokenizer = _tokenizer_of(parts.root) if tokenizer is None else tokenizer
         if not hasattr(self.tokenizer, "get_vocab"):
@@ -47,12 +54,12 @@ class LoadedModel:
             processor=processor,
             device=None if is_spread else parts.input_device,
         )
-        self.fingerprint = fingerprint(self._content(model))
+        self._model, self.module_ids = model, frozenset(map(id, model.modules()))
+        self.fingerprint = fingerprint(self._weights())
 
-    def _content(self, model: nn.Module) -> Iterator[Any]:
+    def _weights(self) -> Iterator[Any]:
         """Every weight counts in full: tuning may change one value of an embedding."""
-        root = self.parts.root
-        tensors = {**dict(model.named_buffers()), **model.state_dict()}
+        tensors = self._model.state_dict()
         if any(isinstance(x, Tensor) and x.is_meta for x in tensors.values()):
             log.warning("Offloaded weights cannot be compared, so no stored row is reused.")
             yield uuid.uuid4().hex
@@ -60,12 +67,54 @@ class LoadedModel:
         for name, tensor in tensors.items():
             yield name
             yield from _bytes_of(tensor)
+
+    def edits(self) -> Iterator[Any]:
+        """All that shapes its answers but for the weights. Running it may change some of this."""
+        root, kinds = self.parts.root, dict.fromkeys(map(type, self._model.modules()))
         yield root.config.to_diff_dict() | {"attention": self.parts.attention_name}
         yield root.generation_config.to_diff_dict()
         yield identify(self.parts)["adapters"]
-        yield press_code(dict.fromkeys(map(type, model.modules())))
-        yield [[name, _changes_to(module)] for name, module in model.named_modules()]
         yield _rules_of(self.tokenizer)
+        yield press_code(kinds)
+        for name in sorted({x.__module__ for x in kinds if ".modeling_" in x.__module__}):
+            # A function such as `apply_rotary_pos_emb` may have been replaced.
+            functions = filter(inspect.isfunction, vars(sys.modules[name]).values())
+            yield self._code_of_user(functions)
+        for name, module in self._model.named_modules():
+            own = {k: x for k, x in vars(module).items() if k[0] != "_" and k != "training"}
+            own |= {k: module._buffers.get(k) for k in sorted(module._non_persistent_buffers_set)}
+            hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+            hooks.append(vars(module).get("_old_forward"))  # which accelerate has wrapped
+            yield [name, type(module).__qualname__]
+            yield from _plain_values(own)
+            yield self._code_of_user(filter(callable, [*hooks, *own.values()]))
+
+    def _code_of_user(self, functions: Iterable[Any]) -> list[Any]:
+        own = (x for x in functions if _library_of(x) not in _LIBRARIES)
+        return [code_and_state(x, self.module_ids) for x in own]
+
+
+def _library_of(function: Any) -> str:
+    """Where it was written, whatever name it has taken over from a function that it wraps."""
+    for inside in ("func", "__func__"):
+        function = getattr(function, inside, function)
+    name = function.__globals__.get("__name__") if inspect.isfunction(function) else None
+    return str(name or type(function).__module__).partition(".")[0]
+
+
+def _plain_values(value: Any) -> Iterator[Any]:
+    """Such as a scale or a steering vector. Any other object is known by its name alone."""
+    if isinstance(value, Mapping):
+        value = list(value.items())
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _plain_values(item)
+    elif isinstance(value, Tensor) and not value.is_meta:
+        yield from _bytes_of(value)
+    elif value is None or isinstance(value, str | Real):
+        yield value
+    else:
+        yield getattr(value, "__name__", type(value).__name__)
 
 
 def _bytes_of(tensor: Any) -> Iterator[Any]:
@@ -77,18 +126,6 @@ def _bytes_of(tensor: Any) -> Iterator[Any]:
     else:
         yield [str(tensor.dtype), tensor.shape]
         yield tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data
-
-
-def _changes_to(module: nn.Module) -> list[Any]:
-    """Its hooks, such as one that steers it, and a `forward` that was set on it."""
-    changes = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    if "forward" in vars(module) and not hasattr(module, "_hf_hook"):
-        changes.append(getattr(module.forward, "__func__", module.forward))
-    return [
-        code_and_state(change)
-        for change in changes
-        if str(getattr(change, "__module__", "")).partition(".")[0] not in _OWN_HOOKS_OF
-    ]
 
 
 def _rules_of(tokenizer: Any) -> list[Any]:

@@ -76,6 +76,7 @@ class Job:
     shard: int = 0
     workers: int = 1  # the sweep's jobs that run at once on this machine
     timed_batch_sizes: list[int] = field(default_factory=list)  # for tokens per second
+    own_keys: dict[str, str] = field(default_factory=dict)  # of the user's model, data and metric
 
     def save(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,9 @@ from kvcomp.prompt.builder import Prompt, PromptBuilder, check_question, with_qu
 from kvcomp.prompt.continuations import (
     Continuation,
     split_off_continuation,
+    with_last_space_pending,
     with_last_token_held_back,
+    with_question_seen,
 )
 from kvcomp.prompt.encoder import TextEncoder
 
@@ -65,19 +67,21 @@ class SamplePrompts:
         self._builder = PromptBuilder(parts, self.template, encoder, escape=True)
         self.text, self._seen = first.context, seen_question(first, setting.query_aware)
         self._first = first
-        self._held_back: Prompt | None = None  # the context without its last token
+        self._scored_after: list[Prompt] = []  # such as the context without its last token
 
     @property
     def context(self) -> Prompt:
         return self._split[0]
 
     @cached_property
+    def _unasked(self) -> Prompt:
+        context, tools = prompt_context(self._first), self._first.tools
+        return self._builder.context(context, None, "The context", None, tools)
+
+    @cached_property
     def _split(self) -> tuple[Prompt, Tokens]:
         """What the press sees, and any end of a question that it sees that is left to feed."""
-        first = self._first
-        prompt = self._builder.context(
-            prompt_context(first), None, "The context", None, first.tools
-        )
+        prompt = self._unasked
         if self._seen is None:
             return prompt, Tokens.of([], Span.TEXT)
         asked = self._builder.question(self._seen, "", prompt, "The question")
@@ -102,14 +106,31 @@ class SamplePrompts:
         return self._asking(sample.question, sample.answer_prefix, is_first=not sample.history)
 
     def _scoring(self, sample: Sample, texts: list[str]) -> Asking:
-        asked = sample.question, sample.answer_prefix, not sample.history
-        own = [split_off_continuation(self._asking(*asked, x), "The text") for x in texts]
-        prompt, own = with_last_token_held_back(self.context, own)
-        if prompt is not self.context:
-            if sample.history:
+        question = sample.question, sample.answer_prefix
+        if sample.history:
+            prompt = self.context
+            whole = [self._asking(*question, False, x) for x in texts]
+        else:  # a question is tokenised with each text, even if the press is to see it
+            prompt = self._unasked
+            if not any(question):
+                prompt = with_last_space_pending(prompt, self._builder.encoder)
+            whole = [self._builder.question(*question, prompt, "The question", x) for x in texts]
+        own = [split_off_continuation(tokens, "The text") for tokens in whole]
+        if sample.history:
+            if not all(len(x.lead) for x in own):
                 raise ValueError("After earlier turns, a text to score needs a question before it.")
-            prompt = self._held_back = self._held_back or prompt
-        return Asking(prompt, continuations=tuple(own))
+        elif self._seen is not None:
+            prompt, own = with_question_seen(prompt, own)
+        prompt, own = with_last_token_held_back(prompt, own)
+        return Asking(self._shared(prompt), continuations=tuple(own))
+
+    def _shared(self, prompt: Prompt) -> Prompt:
+        """The same object for the same tokens, so that their samples share a prefill."""
+        for known in (self.context, *self._scored_after):
+            if known.tokens.ids.equal(prompt.tokens.ids):
+                return known
+        self._scored_after.append(prompt)
+        return prompt
 
     def turn(self, question: str, reply: str, is_first: bool) -> Prompt:
         closing = self._builder.next_turn(self.context)

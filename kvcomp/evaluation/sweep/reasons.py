@@ -16,6 +16,9 @@ _CAUSES = {
     "versions.transformers": "the version of transformers",
     "benchmark_version": "the benchmark's version",
     "model.fingerprint": "the model's weights or files",
+    "model_edits": "the model's code, hooks or settings",
+    "metric_fingerprint": "the metric",
+    "benchmark_fingerprint": "the data or the benchmark's code",
     "model.dtype": "the model's dtype",
     "fingerprint": "the press's code or files",
 }

@@ -12,7 +12,7 @@ from kvcomp.evaluation.results import store
 from kvcomp.evaluation.results.load import STORED_TYPES
 
 
-def answers_of_siblings(
+def stored_answers(
     folder: Path,
     cells: Sequence[store.Record],
     stored: Mapping[str, store.Record],
@@ -20,11 +20,7 @@ def answers_of_siblings(
 ) -> dict[tuple[int, str], dict[str, Any]]:
     """By a cell's index and a sample's digest, as `lacking` is: a row's columns but its score."""
     own = {cell["answers"]: index for index, cell in enumerate(cells)}
-    siblings = {
-        key: index
-        for key, cell in stored.items()
-        if (index := own.get(cell.get("answers"))) is not None and key != cells[index]["cell"]
-    }
+    siblings = {key: own[x["answers"]] for key, x in stored.items() if x.get("answers") in own}
     if not (siblings and lacking):
         return {}
     columns = {name: kind for name, kind in STORED_TYPES.items() if name != "score"}

@@ -44,6 +44,8 @@ def decoding_press(context: Context | None, options: Options) -> Press | None:
 
 def is_one_context(inputs: Any) -> bool:
     """A list is many contexts, unless it holds chat messages, embeddings or an image."""
+    if hasattr(type(inputs), "itertuples"):  # whose items would be the names of its columns
+        raise TypeError('Give the rows of a DataFrame as frame.to_dict("records").')
     if isinstance(inputs, list | tuple):
         return is_messages(inputs) or any(
             isinstance(item, Tensor) or images.is_image(item) for item in inputs
@@ -96,6 +98,9 @@ def read_context(
     else:
         check_same_model(context.model, model_identity)
         prompt = context.prompt
+        if prompt.frame is None:  # then not even the pipeline's defaults were compressed with it
+            check_nothing_to_compress({"system_prompt": options.system_prompt})
+            check_nothing_to_compress({"tools": options.tools or None})
         builder = builder.following(prompt, options.use_chat_template, options.enable_thinking)
         if context.decoding_press_name and decoding_press(context, options) is None:
             raise ValueError(

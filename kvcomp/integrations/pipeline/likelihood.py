@@ -18,6 +18,7 @@ from kvcomp.prompt.builder import check_text
 from kvcomp.prompt.continuations import (
     Continuation,
     split_off_continuation,
+    with_last_space_pending,
     with_last_token_held_back,
     with_question_seen,
 )
@@ -59,6 +60,8 @@ def _tokenised(given: GivenContext, texts: Any) -> tuple[GivenContext, list[Cont
             f"continuations must be a list of texts, such as [' yes', ' no']; got {texts!r:.60}."
         )
     question, continuations = "" if options.question is None else options.question, []
+    if given.context is None and isinstance(question, str) and not question + options.answer_prefix:
+        prompt = with_last_space_pending(prompt, given.builder.encoder)
     for index, text in enumerate(texts):
         check_text(text, name := f"Continuation {index} of {given.name.lower()}")
         tokens = given.builder.question(

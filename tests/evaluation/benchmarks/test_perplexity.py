@@ -161,7 +161,7 @@ def test_long_tokens_still_fill_a_window():
         ([NUMBERS], {"columns": {"text": "body"}}, "columns.text is 'body', but .*: text"),
         (["Fine.", ["a"]], {}, r"row 2 \(index 1\): 'text' must be text"),
         ([" "], {}, "has no text"),
-        (["a"], {}, "no text of two tokens"),
+        (["a"], {}, "no text that is long enough"),
     ],
 )
 def test_what_cannot_be_measured_is_refused(tokenizer, texts, options, message):

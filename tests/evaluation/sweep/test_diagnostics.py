@@ -5,8 +5,12 @@ import shutil
 import pytest
 import torch
 
+from kvcomp.engine.diagnostics import diagnose
+from kvcomp.engine.forward import ForwardCall
+from kvcomp.engine.request import Request
 from presses import AdaKVPress, KeyDiffPress, SnapKVPress
 from tests.evaluation.command import samples
+from tests.support.engine import Bench
 from tests.support.reference import attention_modules, eager_twin
 from tests.support.tiny import tiny_model, tiny_pipeline
 
@@ -49,6 +53,24 @@ def test_each_head_equals_the_stock_attention(command, family):
             torch.testing.assert_close(torch.tensor(by_head).float(), stock, rtol=1e-3, atol=1e-5)
             assert mean == pytest.approx(stock.mean().item(), abs=1e-5)
         assert (row.attention_error > 0.01) == (row.press != "none")
+
+
+def test_a_hybrid_models_rows_all_ask_with_the_same_queries(monkeypatch):
+    """Chunk by chunk, a press also changes the recurrent states of later layers."""
+    bench, asked, attend = Bench(tiny_model("qwen3_5_text")), [], ForwardCall.attend
+    text = samples()[0]["context"]
+    plans = [bench.plans(text, [press], chunk_size=16)[0] for press in (None, KeyDiffPress(0.75))]
+    whole, compressed = (answer.context for answer in bench.run(map(Request, plans)))
+
+    def spy(self, new):
+        asked.append(new.queries)
+        return attend(self, new)
+
+    monkeypatch.setattr(ForwardCall, "attend", spy)
+    diagnose(bench.engine.runtime, whole, [compressed], bench.question("Who?"))
+    assert len(asked) == 2
+    for of_whole, of_compressed in asked:
+        torch.testing.assert_close(of_whole, of_compressed)
 
 
 def test_quantisation_has_an_error_and_evicts_nothing(command):

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 
+import kvcomp
 from presses import KnormPress
 from tests.evaluation.command import samples
 from tests.support.reference import reference_logits
@@ -82,6 +83,9 @@ def test_a_streamed_text_sees_earlier_chunks_as_the_press_has_left_them(command,
             evictions = [(n, {x: [[0, 1, 2, 3, *range(n - 8, n)]] for x in range(3)}) for n in ends]
             assert row.kept_fraction == pytest.approx(12 / len(text))
         assert row.scored_tokens == row.scored_bytes == len(text) - 1
+        per_token = 3 * 2 * 2 * 16 * 4  # layers, KV heads, key and value, channels, bytes
+        held = len(text) if row.press == "none" else 12 + 16
+        assert row.peak_cache_bytes == pytest.approx(held * per_token, rel=0.02)  # + positions
         total = summed(pipe, text[0], text[1:], evictions)
         assert row.loss == pytest.approx(-total / (len(text) - 1), abs=1e-4)
 
@@ -95,6 +99,36 @@ def test_the_perplexity_benchmark_on_a_text_file(command, pipe):
         summed(pipe, text[:80], text[80:100], ()), abs=20e-4
     )
     assert "perplexity" in command.stdout
+
+
+def test_a_text_of_two_tokens_is_left_out(command):
+    (command.folder / "texts.csv").write_text("text\nab\nabcdefghij\n")
+    results = command("benchmark=perplexity", "benchmark.path=texts.csv", "press=none")
+    assert results["sample_id"].tolist() == ["2-1"]
+    assert "1 of 2 texts" in command.stderr
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("query_aware", [False, True])
+def test_a_space_before_a_choice_is_tokenised_with_it(command, smollm, query_aware):
+    start, end = "Some facts.", " The capital of France is"
+    ids = torch.tensor(smollm.tokenizer.encode(f"{start}{end} Paris"))
+    with torch.no_grad():
+        stock = smollm.model(ids[None]).logits[0, -2].log_softmax(-1)[ids[-1]].item()
+    splits = [(start + end, ""), (f"{start}{end} ", ""), (start, f"{end} ")]
+
+    class Capitals(kvcomp.Benchmark):
+        def samples(self):
+            plain = {"choices": ["Paris", "Lyon"], "use_chat_template": False}
+            return [kvcomp.Sample(str(n), "x", *x, "Paris", **plain) for n, x in enumerate(splits)]
+
+    words = ["press=none", f"query_aware={query_aware}"]
+    results = kvcomp.run_sweep(*words, out="out", model=smollm, benchmark=Capitals())
+    found = [totals[0] for totals in results["choice_log_likelihoods"]]
+    for context, question in splits[1:]:
+        options = {"question": question, "query_aware": query_aware, "use_chat_template": False}
+        found += smollm.log_likelihood(context, ["Paris"], **options)
+    assert found == pytest.approx([stock] * 5, abs=1e-4)
 
 
 def test_a_choices_column_and_a_rerun_that_computes_nothing(command, compressed):

@@ -6,6 +6,7 @@ import sys
 
 import datasets
 import pandas as pd
+import peft
 import pytest
 import torch
 import transformers
@@ -157,6 +158,43 @@ def test_an_edited_metric_scores_the_stored_answers_again(sweep, compressed):
     assert len(sweep(metric=length)) == 24
 
 
+def test_a_metric_that_failed_is_tried_again_on_the_stored_answers(sweep, compressed):
+    calls = []
+
+    def judge(prediction, references):
+        calls.append(prediction)
+        if 1 < len(calls) < 5:
+            raise ConnectionError("the judge is away")
+        return 0.5
+
+    with pytest.raises(SweepError, match="the judge is away"):
+        sweep(metric=judge)
+    assert sweep(metric=judge)["score"].tolist() == [0.5] * 8
+    assert len(compressed) == 2 and len(calls) == (1 + 8) + (1 + 3)
+
+
+def test_objects_that_change_as_they_are_used_keep_one_setting(sweep, pipe, compressed):
+    scored, outputs = [], []
+
+    class Lazy(kvcomp.Benchmark):
+        rows = None
+
+        def samples(self):
+            self.rows = self.rows or [kvcomp.Sample(**x) for x in samples()]
+            return self.rows
+
+    def judge(prediction, references):
+        scored.append(prediction)
+        return 1
+
+    pipe.model.lm_head.register_forward_hook(lambda _, __, output: outputs.append(output.sum()))
+    objects = {"model": pipe, "benchmark": Lazy(), "metric": judge}
+    for _ in range(2):
+        results = sweep("shards=2", "diagnostics=true", **objects)
+        assert (results["setting"].nunique(), len(results), len(compressed)) == (1, 8, 2)
+    assert len(scored) == 8 + 4, "each answer once, and a trial in each job"
+
+
 def test_a_metric_may_take_the_sample(sweep):
     results = sweep(metric=lambda prediction, references, sample: len(sample.question) / 100)
     assert results["score"].tolist() == [len(x) / 100 for x in results["question"]]
@@ -227,3 +265,6 @@ def test_what_a_loaded_model_would_not_honour_is_refused(sweep, pipe):
         sweep(model=tiny_pipeline(pipe.model, answer_prefix="So"))
     with pytest.raises(ValueError, match="give its tokenizer as tokenizer="):
         sweep(model=pipe.model)
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    with pytest.raises(kvcomp.UnsupportedError, match="PromptTuningConfig"):
+        sweep(model=peft.get_peft_model(pipe.model, config), tokenizer=pipe.tokenizer)

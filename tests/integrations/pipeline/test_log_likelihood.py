@@ -1,5 +1,6 @@
 """`pipe.log_likelihood` against the stock model under a mask."""
 
+import pandas as pd
 import pytest
 import torch
 
@@ -115,6 +116,12 @@ def test_bad_input_is_refused_before_the_prefill(pipe, continuations, arguments,
     with pytest.raises((TypeError, ValueError), match=message):
         pipe.log_likelihood(CONTEXT, continuations, **arguments)
     assert not fed
+
+
+def test_a_dataframe_is_not_taken_for_the_names_of_its_columns(pipe):
+    for call in (pipe, pipe.log_likelihood):
+        with pytest.raises(TypeError, match="to_dict"):
+            call(pd.DataFrame({"context": [CONTEXT]}))
 
 
 def test_a_compressed_text_needs_a_token_before_the_continuation(pipe):
