@@ -40,6 +40,7 @@ CONTEXTS = {
         "bits": 4,
     },
     "every_coding": {"press": _EveryCoding()},
+    "system_prompt": {"press": _HEADWISE, "system_prompt": "Be brief."},
 }
 CALIBRATIONS = {
     "qfilter": lambda **x: presses.QFilterPress(0.5, **x),
