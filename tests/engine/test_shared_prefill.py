@@ -206,7 +206,7 @@ def test_logits_give_back_the_cells_own_answer(pipe, press):
 
 def test_a_given_turn_equals_the_templates_history(pipe):
     bench = Bench(pipe.model)
-    closing = bench.builder.next_turn()
+    closing = bench.builder.next_turn(bench.prompt(CONTEXT))
     turn = replace(closing, tokens=bench.question("Who?", "A fox.") + closing.tokens)
     context = bench.engine.extend(bench.compress(CONTEXT, [None])[0], turn)
     turns = zip(["user", "assistant", "user"], [CONTEXT + "Who?", "A fox.", "And?"], strict=True)

@@ -17,7 +17,6 @@ from kvcomp.evaluation.sweep.compose import plan_jobs
 from kvcomp.evaluation.sweep.errors import SweepError
 from kvcomp.evaluation.sweep.given import given
 from kvcomp.evaluation.sweep.overrides import literal
-from kvcomp.evaluation.sweep.own_keys import with_own_keys
 from kvcomp.evaluation.sweep.plan import Job, Outcome
 from kvcomp.evaluation.sweep.samples import read_tools, wanted_arguments
 from kvcomp.evaluation.sweep.scoring import Scorer
@@ -40,6 +39,8 @@ def launch_sweep(
         _check_presses(jobs)
     workers = _workers(master.hydra.launcher, len(jobs))
     jobs = [replace(job, workers=workers) for job in jobs]
+    from kvcomp.evaluation.sweep.own_keys import with_own_keys  # late, as it imports torch
+
     with with_own_keys(jobs) as jobs:
         outcomes = _launch(launcher, jobs, Path(master.hydra.sweep.dir).absolute())
     if baselines := {outcome.baseline for outcome in outcomes if outcome.baseline}:

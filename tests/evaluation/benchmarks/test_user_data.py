@@ -116,7 +116,7 @@ def test_a_compressed_file_is_read_whole_or_refused(read, tmp_path, suffix):
         path.write_bytes(broken)
         with pytest.raises(ValueError, match=f"is not a whole .{suffix} file"):
             read(path)
-    pd.DataFrame(RECORDS).to_csv(tmp_path / f"a.csv.{suffix}")
+    (tmp_path / f"a.csv.{suffix}").write_bytes(compress(pd.DataFrame(RECORDS).to_csv().encode()))
     assert as_rows(read(tmp_path / f"a.csv.{suffix}")) == ROWS
 
 
