@@ -1,6 +1,6 @@
 """Input that a model would compute wrongly, and that is refused instead."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -87,15 +87,4 @@ def check_attended(parts: ModelParts, expected: Collection[int], attended: Colle
                 f"Layer {index} ({type(parts.layers[index].module).__name__}) did not run kvcomp's "
                 "attention on the cache. Gradient checkpointing, or a model that skips or replaces "
                 "its layers, can cause this."
-            )
-
-
-def check_adapters_lie_in_layers(peft_configs: Iterable[Any]) -> None:
-    """The engine calls the model inside a PEFT wrapper, and not the wrapper."""
-    for config in peft_configs:
-        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
-            raise UnsupportedError(
-                f"The peft adapter ({type(config).__name__}) works by changing the model's input, "
-                "as prompt tuning, prefix tuning and activated LoRA do, and kvcomp would run the "
-                "model without it. Adapters that lie in the layers, such as plain LoRA, work."
             )

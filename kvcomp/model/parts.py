@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from kvcomp.errors import UnsupportedError
 from kvcomp.model import config as configs
@@ -133,20 +132,6 @@ def last_block(parts: ModelParts) -> nn.Module:
     """The decoder's last layer, whose output goes to the final norm."""
     lists = (m for m in parts.decoder.modules() if isinstance(m, nn.ModuleList))
     return next(blocks for blocks in lists if len(blocks) == parts.num_layers)[-1]
-
-
-def output_projection(attention: nn.Module) -> Tensor:
-    """The weight that maps the joined heads to the model's width, `[heads * D, width]`."""
-    for name in ("o_proj", "c_proj", "out_proj", "dense"):
-        projection = getattr(attention, name, None)
-        if isinstance(projection, Conv1D) and not projection.weight.is_meta:
-            return projection.weight
-        if type(projection) is nn.Linear and not projection.weight.is_meta:
-            return projection.weight.T
-    raise UnsupportedError(
-        f"{type(attention).__name__} has no plain output projection in memory: it may be "
-        "quantised, offloaded or adapted. Use a press that does not read it."
-    )
 
 
 def _uses_attention_interface(module: Any) -> bool:

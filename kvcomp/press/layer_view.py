@@ -11,7 +11,7 @@ from kvcomp.attention.gpu import fused_scores
 from kvcomp.attention.scores import ScoreInput
 from kvcomp.cache.transfer import upload
 from kvcomp.errors import UnsupportedError
-from kvcomp.model.parts import output_projection
+from kvcomp.model.projections import output_projection
 from kvcomp.model.tokens import Span
 from kvcomp.press.entries import Entries
 

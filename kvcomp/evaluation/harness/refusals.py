@@ -10,8 +10,8 @@ import torch
 from lm_eval.models.huggingface import HFLM
 
 from kvcomp.errors import UnsupportedError, did_you_mean
+from kvcomp.model.adapters import check_adapters_lie_in_layers
 from kvcomp.model.config import position_limit
-from kvcomp.model.limits import check_adapters_lie_in_layers
 from kvcomp.model.parts import ModelParts
 
 _ONE_PROCESS = (

@@ -17,8 +17,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from kvcomp.evaluation.sweep.code_keys import press_code
 from kvcomp.evaluation.sweep.content_keys import code_and_state, fingerprint
 from kvcomp.integrations.pipeline.pipeline import KVPressPipeline
+from kvcomp.model.adapters import check_adapters_lie_in_layers
 from kvcomp.model.identity import identify
-from kvcomp.model.limits import check_adapters_lie_in_layers
 from kvcomp.model.parts import ModelParts
 
 log = logging.getLogger(__name__)
