@@ -1,20 +1,100 @@
-"""The matrices of a model's linear layers."""
+"""The matrices of a model's linear layers, however their weights are stored."""
 
+from itertools import chain
+
+import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from kvcomp.errors import UnsupportedError
+from kvcomp.model.training import evaluating, modules_in_training
+
+_OUTPUT_PROJECTIONS = ("o_proj", "c_proj", "out_proj", "dense")
+# A large input keeps a bias from rounding the weights away. A power of two adds no rounding.
+_SCALE_OVER_BIAS = 256
+_CHECK_ROWS = 8
+# How far a linear map may miss its own matrix, as a share of the output's length.
+_FLOAT32_TOLERANCE = 3e-3  # TF32 rounds to 10 bits
+_ROUNDED_TOLERANCE = 3e-2  # quantised layers may compute in bfloat16, whatever they are given
 
 
-def output_projection(attention: nn.Module) -> Tensor:
-    """The weight that maps the joined heads to the model's width, `[heads * D, width]`."""
-    for name in ("o_proj", "c_proj", "out_proj", "dense"):
-        projection = getattr(attention, name, None)
-        if isinstance(projection, Conv1D) and not projection.weight.is_meta:
-            return projection.weight
-        if type(projection) is nn.Linear and not projection.weight.is_meta:
-            return projection.weight.T
+def output_projection(attention: nn.Module, in_features: int, like: Tensor) -> Tensor:
+    """The matrix that maps the joined heads to the model's width, `[heads * D, width]`."""
+    for name in _OUTPUT_PROJECTIONS:
+        if isinstance(projection := getattr(attention, name, None), nn.Module):
+            return linear_matrix(projection, in_features, like)
     raise UnsupportedError(
-        f"{type(attention).__name__} has no plain output projection in memory: it may be "
-        "quantised, offloaded or adapted. Use a press that does not read it."
+        f"{type(attention).__name__} has no output projection called any of "
+        f"{', '.join(_OUTPUT_PROJECTIONS)}. Use a press that does not read it."
     )
+
+
+def linear_matrix(module: nn.Module, in_features: int, like: Tensor) -> Tensor:
+    """`[in_features, out_features]`, such that `module(x)` is `x @ matrix` plus any bias.
+
+    `like` has the dtype and the device of the module's input, and so has the result. A plain
+    layer gives a view of its weight, which must not be written. Any other (adapted, quantised,
+    offloaded) is run on the identity matrix, and is refused if it turns out not to be linear.
+
+    That costs as much as `in_features` tokens through this one layer, and one wait for the device.
+    Nothing is remembered: a copy would undo what quantising saved, and go stale when an adapter is
+    switched. A caller that needs the matrix at every step should keep it for its own run.
+    """
+    if _is_plain(module):
+        weight = module.get_parameter("weight")
+        return (weight if isinstance(module, Conv1D) else weight.T).to(like)
+    return _probed(module, in_features, like)
+
+
+def _is_plain(module: nn.Module) -> bool:
+    """Some libraries quantise an `nn.Linear` in place, by swapping its weight or its `forward`."""
+    if type(module) not in (nn.Linear, Conv1D):
+        return False
+    forward = getattr(module, "_old_forward", module.forward)  # under accelerate's device hook
+    weight = getattr(module, "weight", None)
+    return (
+        getattr(forward, "__func__", None) is type(module).forward
+        and type(weight) is nn.Parameter
+        and weight.is_floating_point()
+        and weight.element_size() > 1
+        and not weight.is_meta
+    )
+
+
+def _probed(module: nn.Module, in_features: int, like: Tensor) -> Tensor:
+    scale = 1 if getattr(module, "bias", None) is None else _SCALE_OVER_BIAS
+    identity = torch.eye(in_features, dtype=like.dtype, device=like.device)
+    mixed = _mixed_signs(in_features, like)
+    inputs = torch.cat([scale * identity, mixed, like.new_zeros(1, in_features)])
+    with evaluating(modules_in_training(module)):  # an adapter may have dropout
+        outputs = module(inputs[None])[0].to(like.device)
+    of_identity, of_mixed, bias = outputs.split([in_features, _CHECK_ROWS, 1])
+    matrix = ((of_identity - bias) / scale).to(like.dtype)
+
+    with torch.no_grad():
+        missed = (of_mixed.float() - bias - mixed @ matrix).norm()
+        is_linear = bool(missed <= _tolerance(module, like) * of_mixed.float().norm())
+    if not is_linear:
+        kind = f"{type(module).__module__}.{type(module).__name__}"
+        raise UnsupportedError(
+            f"kvcomp needs the matrix of a layer that is not linear ({kind}). An adapter that "
+            "routes each token, or a quantiser that clips its input, has no single matrix."
+        )
+    return matrix
+
+
+def _mixed_signs(in_features: int, like: Tensor) -> Tensor:
+    """Rows of ±1/2 that look random, and draw on no random generator.
+
+    Like the identity, they pass unchanged through a layer that quantises its input.
+    """
+    numbers = torch.arange(_CHECK_ROWS * in_features, device=like.device)
+    bits = (numbers * numbers * 40503 + numbers * 9973) % 65521 % 2
+    return (bits - 0.5).to(like.dtype).view(_CHECK_ROWS, in_features)
+
+
+def _tolerance(module: nn.Module, like: Tensor) -> float:
+    tensors = chain([like], module.parameters(), module.buffers())
+    in_float32 = all(type(x) in (Tensor, nn.Parameter) and x.element_size() >= 4 for x in tensors)
+    packed = any(not x.is_floating_point() for x in chain(module.parameters(), module.buffers()))
+    return _FLOAT32_TOLERANCE if in_float32 and not packed else _ROUNDED_TOLERANCE
