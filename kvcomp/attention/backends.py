@@ -1,12 +1,13 @@
 """Choosing the kernel for a layer. A kernel is a module with `handles` and `attend`."""
 
 from dataclasses import replace
+from functools import partial
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from kvcomp.attention import masked, tiled
+from kvcomp.attention import latent, masked, tiled
 from kvcomp.attention.cpu import gather as cpu_gather
 from kvcomp.attention.cpu import sdpa as cpu_sdpa
 from kvcomp.attention.gpu import flash, gather, triton_launch
@@ -35,6 +36,12 @@ def backend_for(attn_implementation: str) -> str:
 
 def attend(inputs: AttentionInput, backend: str) -> Tensor:
     """`[B, H, G, Q, D]`. What a kernel cannot compute exactly goes to the next that can."""
+    if inputs.rule.latent is not None:
+        return latent.attend(inputs, inputs.rule.latent, partial(_attend, backend=backend))
+    return _attend(inputs, backend)
+
+
+def _attend(inputs: AttentionInput, backend: str) -> Tensor:
     kernel = gpu_kernel(inputs, backend)
     if inputs.fixed is not None and kernel is not gather:
         inputs.fixed.recordable = False
@@ -71,7 +78,7 @@ def gpu_kernel(inputs: AttentionInput, backend: str) -> ModuleType | None:
         triton_launch.warn_once(
             "kvcomp reads this compressed cache segment by segment, which is slow. Its Triton "
             "kernel needs an NVIDIA GPU from Ampere on, half precision, no gradient, heads of at "
-            "most 256 channels, no narrowed keys, and no codec but kvcomp's own."
+            "most 512 channels, no narrowed keys, and no codec but kvcomp's own."
         )
     return flash if flash_can else None
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kvcomp.attention.rule import AttentionRule
 from kvcomp.cache.reads import Reads
+from kvcomp.model.latent import joined_keys
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +64,23 @@ class AttentionInput:
     def windowed(self) -> bool:
         """Whether the window may hide anything."""
         return self.rule.window is not None and self.layout.span > self.rule.window
+
+    @property
+    def absorbed(self) -> bool:
+        """Whether the queries are longer than the keys, and go on over the values: the latents."""
+        return self.queries.shape[4] > self.tail_keys.shape[3]
+
+    def whole_keys(self, keys: Tensor, values: Tensor) -> Tensor:
+        """What the queries are multiplied with, from stored keys and values."""
+        return joined_keys(keys, values) if self.absorbed else keys
+
+    def asked_by(self, queries: Tensor, rule: AttentionRule) -> "AttentionInput":
+        """The same entries for another layer, whose queries may be of the last tokens only."""
+        count, layout, future_mask = queries.shape[3], self.layout, self.future_mask
+        if count < self.queries.shape[3]:
+            layout = replace(layout, query_positions=layout.query_positions[:, -count:])
+            future_mask = None if future_mask is None else future_mask[:, -count:]
+        return replace(self, queries=queries, rule=rule, layout=layout, future_mask=future_mask)
 
 
 def fold_rows(tensor: Tensor) -> Tensor:

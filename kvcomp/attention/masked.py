@@ -55,6 +55,7 @@ def _over_tails(inputs: AttentionInput, fused: bool) -> Tensor:
     queries, keys, values = (
         x.flatten(0, 1) for x in (inputs.queries, inputs.tail_keys, inputs.tail_values)
     )
+    keys = inputs.whole_keys(keys, values)
     count, total = queries.shape[2], keys.shape[1]
     plain = not (layout.padded or inputs.windowed) and inputs.future_mask is None
     if fused and plain and count in (1, total):  # SDPA's own causal mask is top-left
@@ -67,7 +68,7 @@ def _over_tails(inputs: AttentionInput, fused: bool) -> Tensor:
         asking, held = layout.query_positions[:, tile], layout.tail_positions[:, :end]
         mask = rule.visible(asking, held)
         if inputs.future_mask is not None:
-            future = F.pad(inputs.future_mask[:, tile], (0, end - count))
+            future = F.pad(inputs.future_mask[:, tile], (0, end - inputs.future_mask.shape[2]))
             mask = mask | (future & (held[:, None] >= 0))
         mask = _sparing_padding(mask, asking)[:, None].expand(-1, heads, -1, -1).flatten(0, 1)
         kernel = _sdpa if fused else _eager
@@ -88,6 +89,7 @@ def _over_shared_segments(inputs: AttentionInput, reads: list[Read], fused: bool
     segments = [segment for read in reads for segment in read.segments(inputs.layer)]
     pieces = zip(*(segment.padded() for segment in segments), tails, strict=True)
     keys, values, positions = (torch.cat(piece, dim=1) for piece in pieces)
+    keys = inputs.whole_keys(keys, values)
 
     # [H, rows, T]: a row may look at its own share of each segment, and at its own tail.
     shares = []

@@ -1,9 +1,12 @@
 """How a layer turns queries and keys into weights, stated once for all kernels and presses."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from kvcomp.model.latent import LatentMaps
 
 # The most logits, or mask entries, to hold at once. A GPU needs more to be worth its launches.
 _TILE_ELEMENTS = {"cpu": 2**24, "other": 2**26}
@@ -20,16 +23,24 @@ class AttentionRule:
     window: int | None = None  # a query sees this many positions, its own included
     softcap: float | None = None
     sinks: Tensor | None = None  # [H, G]: a logit per query head that takes weight but no value
+    # The window does not slide: the text is cut into chunks of its size, and a query sees its own.
+    chunked: bool = False
+    latent: LatentMaps | None = None  # if the layer stores latents
 
     def visible(self, queries: Tensor, keys: Tensor) -> Tensor:
         """`[..., Q, T]` from positions `[..., Q]` and `[..., T]`; -1 marks no token."""
         queries, keys = queries[..., :, None], keys[..., None, :]
-        oldest = 0 if self.window is None else (queries - self.window + 1).clamp(min=0)
+        oldest = 0 if self.window is None else (queries - self._reach_back(queries)).clamp(min=0)
         return (keys <= queries) & (keys >= oldest)
 
     def oldest_visible(self, position: int) -> int:
         """The first position that a query at `position` sees."""
-        return 0 if self.window is None else max(0, position - self.window + 1)
+        return 0 if self.window is None else max(0, position - self._reach_back(position))
+
+    def _reach_back(self, position: Any) -> Any:
+        """How many earlier positions a query sees, for a number or a tensor of positions."""
+        assert self.window is not None
+        return position % self.window if self.chunked else self.window - 1
 
     def logits(self, queries: Tensor, keys: Tensor) -> Tensor:
         """`[H, G, Q, T]` from `[H, G, Q, D]` and `[H, T, D]`, in at least float32, unmasked."""

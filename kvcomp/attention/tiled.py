@@ -41,10 +41,11 @@ def _over_tails(inputs: AttentionInput) -> Iterator[Partial]:
     for start in range(0, inputs.tail_keys.shape[2], size):
         tile = slice(start, start + size)
         visible = inputs.rule.visible(layout.query_positions, layout.tail_positions[:, tile])
+        keys, values = (x[:, :, tile].flatten(0, 1) for x in (inputs.tail_keys, inputs.tail_values))
         output, log_sum = _over_tile(
             inputs.queries.flatten(0, 1),
-            inputs.tail_keys[:, :, tile].flatten(0, 1),
-            inputs.tail_values[:, :, tile].flatten(0, 1),
+            inputs.whole_keys(keys, values),
+            values,
             torch.where(visible, 0.0, -torch.inf).repeat_interleave(heads, dim=0),
             inputs.rule,
         )
@@ -62,6 +63,7 @@ def _over_tiles(inputs: AttentionInput, read: Read) -> Iterator[Partial]:
         size = min(_tile_size(queries), decoded_tile_size(segment))
         for entries, tile in segment.tiles(size):
             keys, values, positions = tile.padded()
+            keys = inputs.whole_keys(keys, values)
             visible = inputs.rule.visible(asking, positions)  # [H, rows * Q, T]
             if keep_masks is not None:
                 kept = tile.pad([keep_masks[:, entries].T])[0].mT

@@ -10,6 +10,7 @@ from kvcomp.attention.rule import AttentionRule
 from kvcomp.cache.dense import unpack
 from kvcomp.cache.recent import TokenInputs
 from kvcomp.cache.segment import Segment
+from kvcomp.model.latent import joined_keys
 from kvcomp.press.base import Press
 from kvcomp.press.layer_inputs import LayerInputs, RecentTokens
 from kvcomp.press.layer_view import LayerView
@@ -32,7 +33,10 @@ class AttendedLayer:
         if earlier:
             queries, hidden_states = map(torch.cat, zip(*earlier, self.new, strict=True))
         positions = torch.arange(seen - len(queries), seen, device=queries.device)
-        return RecentTokens(queries.movedim(0, 2), hidden_states, positions)
+        queries = queries.movedim(0, 2)
+        if self.rule.latent is not None:
+            queries = self.rule.latent.absorbed(queries)
+        return RecentTokens(queries, hidden_states, positions)
 
 
 def view_of(
@@ -44,11 +48,13 @@ def view_of(
         heads, count = tail.tail_keys.shape[:2]
         positions = torch.arange(inputs.seen - count, inputs.seen, device=tail.tail_keys.device)
         newest = tail.tail_keys, tail.tail_values, positions.expand(heads, -1)
+        if inputs.parts.layers[inputs.index].readers:  # they are yet to read these, press or none
+            newest = newest[0].clone(), newest[1].clone(), newest[2]
     layer = unpack(segments, newest)
     lengths = {sum(own) for own in zip(*(x.lengths for x in segments), strict=True)}
     return LayerView(
         inputs.index,
-        layer.keys,
+        layer.keys if inputs.rule.latent is None else joined_keys(layer.keys, layer.values),
         layer.values,
         layer.positions,
         inputs.seen,

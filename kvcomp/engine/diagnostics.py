@@ -19,6 +19,7 @@ from kvcomp.engine.context import Context
 from kvcomp.engine.forward import Feed, ForwardCall
 from kvcomp.engine.hooks import NewEntries
 from kvcomp.engine.runtime import Runtime
+from kvcomp.model.latent import joined_keys
 from kvcomp.model.tokens import Tokens
 
 _TOKENS_AT_ONCE = 8192  # of all the rows of a call
@@ -67,8 +68,8 @@ class _ComparingCall(ForwardCall):
         change, size = (torch.linalg.vector_norm(x, dim=(1, 3, 4)) for x in (others - exact, exact))
         errors = change / size.clamp(min=torch.finfo(size.dtype).tiny)
         _, by_row = attended
-        attention = self._attention_by_position(by_row[0])
-        evicted = [attention.masked_fill(_kept(x, new.layer), 0).sum(1) for x in self._compressed]
+        slot, attention = by_row[0].layer, self._attention_by_position(by_row[0])
+        evicted = [attention.masked_fill(_kept(x, slot), 0).sum(1) for x in self._compressed]
         self._measured[new.layer] = torch.stack([torch.stack(evicted), errors], dim=1)
         return output[:1].expand_as(output), attended
 
@@ -78,7 +79,10 @@ class _ComparingCall(ForwardCall):
         own = torch.arange(length, length + count, device=inputs.queries.device).expand(heads, -1)
         tail = inputs.tail_keys[0], inputs.tail_values[0], own
         layer = unpack(self._whole.stack.segments(inputs.layer), tail)
-        asked = ScoreInput(inputs.queries[0], length, layer.keys, layer.positions, inputs.rule)
+        queries, keys = inputs.queries[0], layer.keys
+        if inputs.rule.latent is not None:
+            queries, keys = inputs.rule.latent.absorbed(queries), joined_keys(keys, layer.values)
+        asked = ScoreInput(queries, length, keys, layer.positions, inputs.rule)
         weights = over_queries(asked, None, peaks=False).mean(1) / count
         by_position = weights.new_zeros(heads, length + count)
         return by_position.scatter_add_(1, layer.positions.clamp(min=0), weights)[:, :length]
@@ -92,7 +96,7 @@ class _ComparingCall(ForwardCall):
             )
 
         def by_layer(row: int, measure: int) -> list[list[float]]:
-            layers = range(self._parts.num_layers)
+            layers = range(self.parts.depth)
             return [on_host[x][row, measure].tolist() if x in on_host else [] for x in layers]
 
         rows = range(len(self._compressed))

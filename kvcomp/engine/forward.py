@@ -8,6 +8,7 @@ A call changes no row, so one that fails can be made again.
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
@@ -16,12 +17,14 @@ from torch import Tensor
 
 from kvcomp.attention.backends import attend
 from kvcomp.attention.interface import AttentionInput
+from kvcomp.attention.rule import AttentionRule
 from kvcomp.cache.recent import InputRecord, Lookback, TokenInputs
 from kvcomp.cache.row_table import Row, RowTable
 from kvcomp.cache.transfer import upload
 from kvcomp.engine.attended import AttendedLayer
 from kvcomp.engine.blocks import Block, by_token
-from kvcomp.engine.hooks import HookedCall, NewEntries, attention_hooked, attention_routed
+from kvcomp.engine.hooks import NewEntries, attention_hooked, attention_routed
+from kvcomp.engine.storing_call import StoringCall
 from kvcomp.errors import UnsupportedError
 from kvcomp.model import caches, limits
 from kvcomp.model.calls import CACHE_KEYWORD
@@ -63,7 +66,7 @@ def company(parts: ModelParts, seen: int, count: int, press: Press | None) -> Co
     )
 
 
-class ForwardCall(HookedCall):
+class ForwardCall(StoringCall):
     def __init__(
         self,
         parts: ModelParts,
@@ -73,8 +76,8 @@ class ForwardCall(HookedCall):
         press: Press | None = None,
     ) -> None:
         """The feeds that go into the `table`'s tails come first. `press` is any one row's."""
-        super().__init__(backend)
-        self._parts, self._feeds, self._table = parts, feeds, table
+        super().__init__(parts, backend)
+        self._feeds, self._table = feeds, table
         counts, seen = [len(feed.ids) for feed in feeds], [feed.row.seen for feed in feeds]
         after = [feed.row.seen + len(feed.ids) for feed in feeds]
         limits.check_rope_switch(parts, seen, after, [x.row.press_rope_offset for x in feeds])
@@ -86,12 +89,16 @@ class ForwardCall(HookedCall):
         )
         self.cache: Any = caches.PassThroughCache(parts.decoder.config, parts.layers, max(seen))
         caches.load_states(self.cache, [feed.row.recurrent_states for feed in feeds], max(seen))
-        self._attended: set[int] = set()
         self._plan_blocks()
         self._plan_records()
 
+    @cached_property
+    def positions(self) -> Tensor:  # type: ignore[override]
+        own = [x.row.seen + offset for x in self._feeds for offset in range(len(x.ids))]
+        return upload(own, self.parts.input_device).view(self.shape)
+
     def _plan_blocks(self) -> None:
-        device, self._blocks, start = self._parts.input_device, [], 0
+        device, self._blocks, start = self.parts.input_device, [], 0
 
         def kind(feed: Feed) -> Hashable:
             return len(feed.ids) == 1 if feed.into_tail else feed
@@ -123,7 +130,7 @@ class ForwardCall(HookedCall):
                 own = tokens.setdefault(feed.lookback, [])
                 self._ranges[feed] = range(len(own), len(own) + count)
                 own += range(stop - count, stop)
-        device = self._parts.input_device
+        device = self.parts.input_device
         self._recorded = {limit: upload(own, device) for limit, own in tokens.items()}
         self._records: dict[int | None, InputRecord] = {limit: {} for limit in tokens}
 
@@ -131,7 +138,7 @@ class ForwardCall(HookedCall):
 
     def run(self, module: Any, processor: Any = None, **inputs: Any) -> Any:
         """Call the model, or a model inside it, on the feeds' ids or on given `inputs_embeds`."""
-        parts, device = self._parts, self._parts.input_device
+        parts, device = self.parts, self.parts.input_device
         position_ids = [
             feed.row.seen + feed.row.rope_offset + offset
             for feed in self._feeds
@@ -158,13 +165,13 @@ class ForwardCall(HookedCall):
                 else attention_routed(parts, self)
             )
             output = module(**inputs, **{CACHE_KEYWORD: self.cache}, use_cache=True)
-        limits.check_attended(parts, parts.layers, self._attended)
+        limits.check_attended(parts, parts.layers, self.attended)
         limits.check_states_are_cached(parts, self.cache)
         return output
 
     def logits(self, wanted: Sequence[int]) -> Tensor:
         """`[sum(wanted), vocabulary]`: the logits of each feed's last `wanted` tokens."""
-        parts, (rows, width) = self._parts, self.shape
+        parts, (rows, width) = self.parts, self.shape
         ends = zip(wanted, self._starts[1:], strict=True)
         places = [place for count, stop in ends for place in range(stop - count, stop)]
         if parts.takes_logits_to_keep and len(set(wanted)) == 1 and rows == len(wanted):
@@ -200,13 +207,11 @@ class ForwardCall(HookedCall):
         return before.plus(self._records[feed.lookback], self._ranges[feed], feed.lookback)
 
     def recurrent_states(self, number: int) -> caches.RecurrentStates:
-        return caches.states_of_row(self.cache, number) if self._parts.recurrent else {}
+        return caches.states_of_row(self.cache, number) if self.parts.recurrent else {}
 
     # What the hooks call.
 
-    def attend(self, new: NewEntries) -> tuple[Tensor, Any]:
-        self.cache.layers[new.layer].check_updated_with(new.module, new.keys, new.values)
-        self._attended.add(new.layer)
+    def attend_and_keep(self, new: NewEntries) -> tuple[Tensor, Any]:
         queries, keys, values = new.in_one_dtype()
         keys, values = by_token(keys), by_token(values)
         tails = self._write_tails(new.layer, keys, values)
@@ -225,11 +230,27 @@ class ForwardCall(HookedCall):
             )
             for block in self._blocks
         ]
-        outputs = [attend(inputs, self.backend) for inputs in attended]
+        return self._attend_by_block(attended), (queries, attended)
+
+    def attend_again(
+        self, attended: Any, queries: Tensor, rule: AttentionRule
+    ) -> tuple[Tensor, Any]:
+        _, by_block = attended
+        if queries.shape[3] == self.shape[1]:
+            pairs = zip(by_block, self._blocks, strict=True)
+            again = [x.asked_by(block.queries(queries), rule) for x, block in pairs]
+            return self._attend_by_block(again), (queries, again)
+        # The model has kept only the last tokens of each row, as it needs no other logits.
+        own_queries = queries.split([len(x.queries) for x in by_block])
+        again = [x.asked_by(own, rule) for x, own in zip(by_block, own_queries, strict=True)]
+        return torch.cat([attend(x, self.backend) for x in again]).movedim(3, 1), (queries, again)
+
+    def _attend_by_block(self, by_block: list[AttentionInput]) -> Tensor:
+        outputs = [attend(inputs, self.backend) for inputs in by_block]
         if self._blocks[0].is_whole_call:
-            return outputs[0].movedim(3, 1), (queries, attended)
+            return outputs[0].movedim(3, 1)
         output = torch.cat([x.tokens_of(y) for x, y in zip(self._blocks, outputs, strict=True)])
-        return output.unflatten(0, self.shape), (queries, attended)
+        return output.unflatten(0, self.shape)
 
     def _write_tails(
         self, layer: int, keys: Tensor, values: Tensor

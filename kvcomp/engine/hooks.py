@@ -21,6 +21,7 @@ from kvcomp.attention.rule import AttentionRule
 from kvcomp.cache.reads import NO_READS
 from kvcomp.errors import UnsupportedError
 from kvcomp.model import calls, masks
+from kvcomp.model.config import chunk_size
 from kvcomp.model.limits import check_attended
 from kvcomp.model.masks import MaskSpec
 from kvcomp.model.parts import ModelParts
@@ -55,7 +56,9 @@ class NewEntries:
         return self.queries.to(dtype), self.keys.to(dtype), self.values
 
     def future_mask(self) -> Tensor | None:
-        mask = None if torch.compiler.is_compiling() else self.mask.future_mask(self.rule.window)
+        if torch.compiler.is_compiling():
+            return None
+        mask = self.mask.future_mask(self.rule.window, self.rule.chunked)
         return None if mask is None else mask.to(self.keys.device)
 
 
@@ -84,7 +87,8 @@ class HookedCall:
         padded = padding is not None and not padding[:, :end].all()
         if padding is not None and padded:
             real = F.pad(padding, (0, end - padding.shape[1]))
-            slots = slots.masked_fill(~real.to(keys.device), -1)
+            slots = slots.to(real.device) - (new.mask.left_padding() if new.rule.chunked else 0)
+            slots = slots.masked_fill(~real, -1).to(keys.device)
         layout = Layout(slots[:, first_query:], slots[:, first_key:], end, padded)
         inputs = AttentionInput(
             queries, keys, values, layout, new.rule, NO_READS, new.layer, new.future_mask()
@@ -148,8 +152,9 @@ def attention_hooked(
     masks.register(_attention_function)
     with ExitStack() as undo:
         undo.enter_context(parts.attention_named(masks.ATTENTION_NAME))
+        for module in parts.attention_modules:
+            undo.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
         for layer in parts.layers.values():
-            undo.enter_context(layer.module.register_forward_pre_hook(before, with_kwargs=True))
             undo.enter_context(layer.module.register_forward_hook(after, with_kwargs=True))
         yield
 
@@ -202,12 +207,14 @@ def _attend(
             "Pass a 2D attention_mask; a model that builds its own masks is not supported."
         )
     sinks, scale = options.get("s_aux"), options.get("scaling")
+    window = attention_mask.window(options.get("sliding_window"))
     rule = AttentionRule(
         scale=query.shape[-1] ** -0.5 if scale is None else scale,
         group=queries.shape[2],
-        window=attention_mask.window(options.get("sliding_window")),
+        window=window,
         softcap=options.get("softcap"),
         sinks=None if sinks is None else sinks.view(queries.shape[1:3]),
+        chunked=window is not None and chunk_size(module.config, module.layer_idx) is not None,
     )
     new = NewEntries(module, queries, key, value, rule, attention_mask)
     layer_call = layer_call or LayerCall(_routed.get() or HookedCall("sdpa"))

@@ -84,7 +84,7 @@ class MemoryPlan:
 
 def bytes_per_token(parts: ModelParts) -> int:
     """Of its plain keys and values, in all layers."""
-    widths = sum(2 * layer.kv_heads * layer.head_size for layer in parts.layers.values())
+    widths = sum(x.kv_heads * (x.key_size + x.value_size) for x in parts.layers.values())
     return widths * parts.root.dtype.itemsize
 
 

@@ -22,8 +22,9 @@ from kvcomp.cache.row_table import Tails
 from kvcomp.cache.transfer import upload
 from kvcomp.engine.cuda_graph import Graph, NotRecordableError, RefusingWaits
 from kvcomp.engine.forward import Feed
-from kvcomp.engine.hooks import HookedCall, NewEntries, attention_hooked
+from kvcomp.engine.hooks import NewEntries, attention_hooked
 from kvcomp.engine.runtime import Runtime
+from kvcomp.engine.storing_call import StoringCall
 from kvcomp.model import caches
 from kvcomp.model.calls import CACHE_KEYWORD
 from kvcomp.press.base import Press
@@ -146,7 +147,7 @@ class RecordedStep:
         self._inputs.copy_(upload(lines, self._device).T[..., None])
 
 
-class _FixedCall(HookedCall):
+class _FixedCall(StoringCall):
     """One run of the model that reads only tensors of fixed shapes and addresses."""
 
     def __init__(
@@ -158,10 +159,11 @@ class _FixedCall(HookedCall):
         tails: Tails,
         remembers: bool,
     ) -> None:
-        super().__init__(runtime.backend)
-        self._parts, self._reads, self._fixed, self._tails = runtime.parts, reads, fixed, tails
+        super().__init__(runtime.parts, runtime.backend)
+        self._reads, self._fixed, self._tails = reads, fixed, tails
         self.compresses = remembers
         self._ids, self._position_ids, positions, columns = inputs
+        self.positions = positions
         ages = columns - torch.arange(_room(tails), device=inputs.device)
         tail_positions = torch.where(ages >= 0, positions - ages, -1)
         self._layout = Layout(positions, tail_positions, _ANY_POSITION, padded=True)
@@ -169,8 +171,12 @@ class _FixedCall(HookedCall):
         self._inputs: InputRecord = {}
 
     def run(self, cache_length: int) -> _Outputs:
-        parts = self._parts
-        cache = caches.PassThroughCache(parts.decoder.config, parts.layers, cache_length)
+        parts = self.parts
+        if any(layer.temperature is not None for layer in parts.layers.values()):
+            cache_length = 1  # what it makes of the length is corrected, and must round alike
+        cache = self.cache = caches.PassThroughCache(
+            parts.decoder.config, parts.layers, cache_length
+        )
         with attention_hooked(parts, lambda given: self if given is cache else None):
             logits = parts.root(
                 input_ids=self._ids,
@@ -187,7 +193,7 @@ class _FixedCall(HookedCall):
             tuple((layer, x.queries.shape[1:]) for layer, x in self._inputs.items()),
         )
 
-    def attend(self, new: NewEntries) -> tuple[Tensor, Any]:
+    def attend_and_keep(self, new: NewEntries) -> tuple[Tensor, Any]:
         queries, keys, values = new.in_one_dtype()
         tail_keys, tail_values = (x[: len(queries)] for x in self._tails[new.layer])
         tail_keys[self._slots, :, self._columns] = keys[:, :, 0]

@@ -36,14 +36,10 @@ class PassThroughLayer(LayerBase):
         self._updated_with = key_states, value_states
         return key_states, value_states
 
-    def check_updated_with(self, module: Any, keys: Tensor, values: Tensor) -> None:
-        """Refuse a module that attends to anything but what it has just given to the cache."""
+    def take_update(self) -> tuple[Tensor, Tensor] | None:
+        """What the module has given to the cache since this was last asked."""
         given, self._updated_with = self._updated_with, None
-        if given is None or given[0] is not keys or given[1] is not values:
-            raise UnsupportedError(
-                f"{type(module).__name__} does not attend to the keys and values that it caches, "
-                "as with latent attention or shared KV, so they cannot be evicted by head."
-            )
+        return given
 
     def get_seq_length(self) -> Any:
         return self._seen

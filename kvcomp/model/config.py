@@ -4,7 +4,7 @@ from typing import Any
 
 from kvcomp.errors import UnsupportedError
 
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _RECURRENT_LAYERS = {"linear_attention", "conv", "mamba"}
 _STATELESS_LAYERS = {"mlp", "moe"}
 
@@ -12,10 +12,6 @@ _REFUSED_FEATURES = {
     "is_encoder_decoder": "an encoder and cross-attention",
     "add_cross_attention": "cross-attention",
     "cross_attention_layers": "cross-attention",
-    "kv_lora_rank": "latent attention, whose cache holds no keys per head",
-    "num_kv_shared_layers": "shared KV layers, which read another layer's cache",
-    "kv_sharing_modes": "shared KV layers, which read another layer's cache",
-    "attention_chunk_size": "chunked attention",
     "use_bidirectional_attention": "bidirectional attention",
 }
 
@@ -34,7 +30,7 @@ def check_supported(name: str, config: Any) -> None:
     if features:
         raise UnsupportedError(
             f"{name} has {features[0]}. kvcomp compresses causal decoders whose layers "
-            "each cache their own keys and values."
+            "attend to all earlier tokens, to a window or to a chunk."
         )
 
 
@@ -42,11 +38,30 @@ def has_recurrent_layers(config: Any) -> bool:
     return bool(layer_types(config) & _RECURRENT_LAYERS)
 
 
-def kv_shape(config: Any) -> tuple[int, int]:
-    """The number of KV heads, and their size."""
+def kv_shape(config: Any, layer: int) -> tuple[int, int]:
+    """The number of KV heads in a layer, and their size."""
+    if config.is_heterogeneous:
+        config = config.per_layer_config[layer]
     heads = config.num_attention_heads
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
     return getattr(config, "num_key_value_heads", None) or heads, size
+
+
+def layer_type(config: Any, layer: int) -> str | None:
+    types = getattr(config, "layer_types", None)
+    return types[layer] if types else None
+
+
+def chunk_size(config: Any, layer: int) -> int | None:
+    """If the layer cuts the text into chunks, and a token sees only its own chunk."""
+    return config.attention_chunk_size if layer_type(config, layer) == "chunked_attention" else None
+
+
+def window(config: Any) -> int | None:
+    """The most tokens that a query sees in a layer that slides or attends in chunks."""
+    if "chunked_attention" in layer_types(config):
+        return config.attention_chunk_size
+    return getattr(config, "sliding_window", None)
 
 
 def rope_settings(config: Any) -> list[dict[str, Any]]:

@@ -16,6 +16,7 @@ from transformers.masking_utils import sdpa_mask
 from kvcomp.errors import UnsupportedError
 
 ATTENTION_NAME = "kvcomp"
+_OWN_MASKS = "A model that builds its own masks is not supported."
 
 
 class MaskSpec:
@@ -35,9 +36,20 @@ class MaskSpec:
             missing = request["kv_offset"] + request["kv_length"] - self.padding.shape[1]
             self.padding = F.pad(self.padding, (0, max(0, missing)))
 
+    def __getitem__(self, index: Any) -> "MaskSpec":
+        """`mask[:, :, -n:, :]`, which layers with shared KV take to skip most of a prompt."""
+        others = [*index[:2], *index[3:]] if isinstance(index, tuple) and len(index) > 2 else [0]
+        if any(x != slice(None) for x in others) or not isinstance(index[2], slice):
+            raise UnsupportedError(_OWN_MASKS)
+        kept = range(self._request["q_length"])[index[2]]
+        if len(kept) == self._request["q_length"]:
+            return self
+        moved = {"q_offset": self._request["q_offset"] + kept.start, "q_length": len(kept)}
+        return MaskSpec(self._request | moved)
+
     @property
     def dtype(self) -> Any:
-        raise UnsupportedError("A model that builds its own masks is not supported.")
+        raise UnsupportedError(_OWN_MASKS)
 
     @property
     def offsets(self) -> tuple[Any, int]:
@@ -45,18 +57,22 @@ class MaskSpec:
         return self._request["q_offset"], self._request["kv_offset"]
 
     def window(self, declared: int | None) -> int | None:
-        """The sliding window. A customised mask may hide it; the layer then declares it."""
+        """The window, or the chunk. A customised mask may hide it; the layer then declares it."""
         return declared if self._window is None and self._customised else self._window
 
-    def future_mask(self, window: int | None) -> Tensor | None:
+    def left_padding(self) -> Tensor | int:
+        """`[B, 1]`: the slots before each row's first token, from which chunks are counted."""
+        return 0 if self.padding is None else (self.padding.cumsum(1) == 0).sum(1, keepdim=True)
+
+    def future_mask(self, window: int | None, chunked: bool) -> Tensor | None:
         """`[B, Q, Q]`: the later tokens that a token sees, as within an image in Gemma3."""
         if not self._customised or self._request["q_length"] == 1:
             return None
         if window not in self._future_masks:
-            self._future_masks[window] = self._compare_with_causal(window)
+            self._future_masks[window] = self._compare_with_causal(window, chunked)
         return self._future_masks[window]
 
-    def _compare_with_causal(self, window: int | None) -> Tensor | None:
+    def _compare_with_causal(self, window: int | None, chunked: bool) -> Tensor | None:
         unpadded: dict[str, Any] = {"attention_mask": None, "allow_is_bidirectional_skip": False}
         mask = sdpa_mask(**self._request | unpadded)
         assert mask is not None
@@ -64,11 +80,14 @@ class MaskSpec:
         first_query, first_key = map(int, self.offsets)
         queries = torch.arange(mask.shape[1], device=mask.device) + first_query
         distance = queries[:, None] - torch.arange(mask.shape[2], device=mask.device) - first_key
-        causal = (distance >= 0) & (distance < (window or 2**62))
+        reach: Any = window or 2**62
+        if chunked:
+            reach = ((queries - self.left_padding()) % reach + 1)[..., None]
+        causal = (distance >= 0) & (distance < reach)
         future = mask & (distance < 0)
         if ((mask & ~future) != causal).any() or (first_query and future.any()):
             raise UnsupportedError(
-                "The model asks for a mask that is neither causal nor a sliding window, "
+                "The model asks for a mask that is neither causal nor a window or a chunk, "
                 "as for packed sequences. Pass each sequence as a row of its own."
             )
         return future[:, :, : mask.shape[1]] if future.any() else None

@@ -12,23 +12,46 @@ from transformers import PreTrainedModel
 from kvcomp.errors import UnsupportedError
 from kvcomp.model import config as configs
 from kvcomp.model.calls import attention_named, parameter_names
+from kvcomp.model.latent import latent_sizes
 from kvcomp.model.rope import Rope
+from kvcomp.model.temperature import Temperature
 
 
 @dataclass(frozen=True, eq=False)
 class LayerSpec:
-    """One attention layer. Its key in `ModelParts.layers` is its slot in the cache."""
+    """An attention layer that caches. Its key in `ModelParts.layers` is its slot in the cache."""
 
     module: Any
     rope: Rope
+    # By index: the attention modules of later layers that have no slot, and read this one.
+    readers: dict[int, Any]
+    latent: bool  # it caches latents; see `latent.py`
+    chunk_size: int | None  # if a token sees only its own chunk of the text
+    temperature: Temperature | None
     # What the configuration declares, to plan memory before the layer has run. Attention itself
     # goes by the tensors, the window and the scale that the module passes at each call.
     kv_heads: int
-    head_size: int
+    key_size: int
+    value_size: int
 
     @classmethod
-    def of(cls, decoder: Any, module: Any) -> "LayerSpec":
-        return cls(module, Rope(decoder, module), *configs.kv_shape(decoder.config))
+    def of(cls, decoder: Any, module: Any, readers: dict[int, Any]) -> "LayerSpec":
+        if (sizes := latent_sizes(module)) is not None:
+            kv_heads, key_size, value_size = 1, *sizes
+        else:
+            kv_heads, key_size = configs.kv_shape(decoder.config, module.layer_idx)
+            value_size = key_size
+        return cls(
+            module,
+            Rope(decoder, module),
+            readers,
+            latent=sizes is not None,
+            chunk_size=configs.chunk_size(decoder.config, module.layer_idx),
+            temperature=Temperature.of(module),
+            kv_heads=kv_heads,
+            key_size=key_size,
+            value_size=value_size,
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,9 +59,12 @@ class ModelParts:
     """A model as kvcomp sees it."""
 
     stack: list[Any]  # the nested models that a call passes through, outermost first
-    layers: dict[int, LayerSpec]  # the attention layers, by their index in the model
-    num_layers: int
-    window: int | None  # of the sliding layers
+    layers: dict[int, LayerSpec]  # the attention layers that cache, by their index in the model
+    slot_read_by: dict[int, int]  # for each other attention layer: the one whose cache it reads
+    depth: int  # all of the decoder's layers
+    num_layers: int  # without those at the end that only read another layer's cache
+    window: int | None  # of the sliding layers, or the chunk size of the chunked ones
+    embeds_ids_per_layer: bool  # each layer looks the token's id up in a table of its own
     recurrent: bool  # some layers carry a running state instead of keys
     multi_axis_rope: bool  # images take positions on a grid, which the model works out
     rope_switch: tuple[str, int] | None
@@ -78,11 +104,19 @@ class ModelParts:
             for module in root.modules()
             if isinstance(module, PreTrainedModel) and any(m is found[0] for m in module.modules())
         ]
+        slot_read_by = _slots_read(name, text_config, attention)
+        readers: dict[int, dict[int, Any]] = {i: {} for i in attention if i not in slot_read_by}
+        for reader, slot in slot_read_by.items():
+            readers[slot][reader] = attention[reader]
+        depth = max(text_config.num_hidden_layers, max(attention) + 1)
         return cls(
             stack=stack,
-            layers={index: LayerSpec.of(stack[-1], x) for index, x in attention.items()},
-            num_layers=max(text_config.num_hidden_layers, max(attention) + 1),
-            window=getattr(text_config, "sliding_window", None),
+            layers={i: LayerSpec.of(stack[-1], attention[i], own) for i, own in readers.items()},
+            slot_read_by=slot_read_by,
+            depth=depth,
+            num_layers=1 + max(index for index in range(depth) if index not in slot_read_by),
+            window=configs.window(text_config),
+            embeds_ids_per_layer=bool(getattr(text_config, "hidden_size_per_layer_input", 0)),
             recurrent=configs.has_recurrent_layers(text_config),
             multi_axis_rope=any(hasattr(module, "get_rope_index") for module in stack),
             rope_switch=configs.rope_switch(text_config),
@@ -100,13 +134,18 @@ class ModelParts:
         return self.stack[-1]
 
     @property
+    def attention_modules(self) -> list[Any]:
+        """Those that cache, and those that read another's cache."""
+        return [m for x in self.layers.values() for m in (x.module, *x.readers.values())]
+
+    @property
     def attention_name(self) -> str:
         """The model's `attn_implementation`."""
         return self.decoder.config._attn_implementation or "eager"
 
     def attention_named(self, name: str) -> AbstractContextManager[None]:
         """Route the decoder, but no vision tower, to a registered attention function."""
-        return attention_named([self.decoder, *(x.module for x in self.layers.values())], name)
+        return attention_named([self.decoder, *self.attention_modules], name)
 
     @property
     def input_device(self) -> torch.device:
@@ -117,6 +156,27 @@ class ModelParts:
             return _device_of(self.layers[layer].module)
         others = (m for m in self.decoder.modules() if getattr(m, "layer_idx", None) == layer)
         return _device_of(next(others, self.decoder))
+
+
+def _slots_read(name: str, config: Any, attention: dict[int, Any]) -> dict[int, int]:
+    """A layer that shares KV reads the last earlier layer of its type that has a cache.
+
+    Each call checks that it really does.
+    """
+    last_of_type: dict[str | None, int] = {}
+    slots = {}
+    for index, module in sorted(attention.items()):
+        kind = configs.layer_type(config, index)
+        if not getattr(module, "is_kv_shared_layer", False):
+            last_of_type[kind] = index
+        elif kind in last_of_type:
+            slots[index] = last_of_type[kind]
+        else:
+            raise UnsupportedError(
+                f"Layer {index} of {name} has shared KV that none of its own layers makes, as in "
+                "a draft model that reads its target's cache. Compress the target instead."
+            )
+    return slots
 
 
 def _device_of(module: nn.Module) -> torch.device:
@@ -131,7 +191,7 @@ def _device_of(module: nn.Module) -> torch.device:
 def last_block(parts: ModelParts) -> nn.Module:
     """The decoder's last layer, whose output goes to the final norm."""
     lists = (m for m in parts.decoder.modules() if isinstance(m, nn.ModuleList))
-    return next(blocks for blocks in lists if len(blocks) == parts.num_layers)[-1]
+    return next(blocks for blocks in lists if len(blocks) == parts.depth)[-1]
 
 
 def _uses_attention_interface(module: Any) -> bool:

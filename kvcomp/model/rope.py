@@ -11,18 +11,32 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from kvcomp.errors import UnsupportedError
-from kvcomp.model.calls import attention_named
+from kvcomp.model.calls import CACHE_KEYWORD, attention_named, parameter_names
 from kvcomp.model.config import rope_settings
+from kvcomp.model.latent import LatentMaps, joined_keys, latent_sizes
+from kvcomp.model.temperature import Temperature
 
 _PROBE_NAME = "kvcomp_probe"
 
+Rotation = Callable[[Tensor, Tensor, Tensor], Tensor]  # of `[H, T, D]` by cos and sin `[H, T, R]`
+
 
 class _Probed(Exception):
-    """Ends a probing call at the attention function, carrying the queries and keys."""
+    """Ends a probing call at the attention function, carrying the queries, keys and values."""
 
 
-def _stop_at_attention(module: Any, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> None:
-    raise _Probed(query.unflatten(1, (key.shape[1], -1)), key)
+def _stop_at_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+) -> None:
+    raise _Probed(query.unflatten(1, (key.shape[1], -1)), key, value)
+
+
+class _LatentCatcher:
+    """Stands in for the cache, which alone is shown a latent layer's latents."""
+
+    def update(self, latents: Tensor, rope_keys: Tensor, *args: Any, **kwargs: Any) -> Any:
+        self.latents, self.rope_keys = latents, rope_keys
+        return latents, rope_keys
 
 
 class Rope:
@@ -34,6 +48,7 @@ class Rope:
         self.exists = self._rotary is not None or bool(rope_settings(decoder.config))
         self._multi_axis = any("mrope_section" in x for x in rope_settings(decoder.config))
         self._multi_axis |= hasattr(self._rotary, "mrope_section")
+        self._complex = False  # whether the model holds cos and sin as one complex table
 
     def before_rope(self, hidden_states: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
         """The module's queries `[H, G, Q, D]` and keys `[H, Q, D]` with RoPE switched off."""
@@ -72,6 +87,9 @@ class Rope:
             arguments.append(self._config.layer_types[self._module.layer_idx])
         # Unwrapped: its decorator would update a length-dependent RoPE's state.
         tables = inspect.unwrap(type(self._rotary).forward)(self._rotary, *arguments)
+        self._complex = isinstance(tables, Tensor) and tables.is_complex()
+        if self._complex:
+            return tables[0].real, tables[0].imag
         if not isinstance(tables, tuple):
             raise self._out_of_reach()
         return tables[0][0], tables[1][0]
@@ -84,27 +102,42 @@ class Rope:
         self, hidden: Tensor, ids: Tensor, cos: Tensor, sin: Tensor
     ) -> tuple[Tensor, Tensor]:
         AttentionInterface.register(_PROBE_NAME, _stop_at_attention)
+        module, catcher = self._module, _LatentCatcher()
+        tables: Any = cos[None], sin[None]
+        arguments = {
+            "position_embeddings": torch.complex(*(x.float() for x in tables))
+            if self._complex
+            else tables,
+            "position_ids": ids[None],
+            "attention_mask": None,
+        }
+        if "shared_kv_states" in parameter_names(module.forward):
+            arguments["shared_kv_states"] = {}
+        if is_latent := latent_sizes(module) is not None:
+            arguments[CACHE_KEYWORD] = catcher
         try:
-            with attention_named([self._module], _PROBE_NAME):
-                self._module.forward(
-                    hidden[None],
-                    position_embeddings=(cos[None], sin[None]),
-                    position_ids=ids[None],
-                    attention_mask=None,
-                )
+            with attention_named([module], _PROBE_NAME):
+                module.forward(hidden[None], **arguments)
         except _Probed as probed:
-            return probed.args[0][0], probed.args[1][0]
-        raise self._out_of_reach()
+            queries, keys, values = probed.args
+        else:
+            raise self._out_of_reach()
+        if (temperature := Temperature.of(module)) is not None:
+            queries = temperature.corrected(queries, 0, ids[None])
+        if is_latent:
+            queries = LatentMaps.of(module, catcher.latents, values).absorbed(queries.movedim(1, 2))
+            keys = joined_keys(catcher.rope_keys, catcher.latents)
+        return queries[0], keys[0]
 
-    def _rotation(self, like: Tensor) -> Callable[[Tensor, Tensor, Tensor], Tensor] | None:
-        """What turns `[H, T, D]` by tables `[H, T, R]`; None if this layer does not."""
+    def _rotation(self, like: Tensor) -> Rotation | None:
+        """None if this layer does not turn its keys."""
         if not self.exists:
             return None
         if "_checked" not in vars(self):
             self._checked = self._find_rotation(like)
         return self._checked
 
-    def _find_rotation(self, like: Tensor) -> Callable[[Tensor, Tensor, Tensor], Tensor] | None:
+    def _find_rotation(self, like: Tensor) -> Rotation | None:
         ids = torch.tensor([3, 1000], device=like.device)
         noise = torch.randn(2, self._config.hidden_size, generator=torch.Generator().manual_seed(0))
         dtype = next(p.dtype for p in self._module.parameters() if p.is_floating_point())
@@ -114,8 +147,8 @@ class Rope:
         if torch.equal(before, after):
             return None
         stock = getattr(sys.modules[type(self._module).__module__], "apply_rotary_pos_emb", None)
-        for width in (cos.shape[-1], 2 * cos.shape[-1]) if stock else ():
-            apply = _applying(stock, width)
+        widths = (cos.shape[-1], 2 * cos.shape[-1]) if stock else ()
+        for apply in (*(_applying(stock, width) for width in widths), _by_halves, _by_neighbours):
             try:
                 if (apply(before, cos[None], sin[None]) - after).norm() < 0.02 * after.norm():
                     return apply
@@ -130,9 +163,28 @@ class Rope:
         )
 
 
-def _applying(stock: Any, width: int) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+def _applying(stock: Any, width: int) -> Rotation:
     def apply(vectors: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         turning = vectors[:, None, :, :width]
         return torch.cat([stock(turning, turning, cos, sin)[0][:, 0], vectors[..., width:]], dim=-1)
 
     return apply
+
+
+# For models whose own function has another signature. The leading channels are those that turn.
+
+
+def _by_halves(vectors: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """A channel is paired with the one that lies half a table further on."""
+    width = cos.shape[-1]
+    first, second = vectors[..., :width].chunk(2, dim=-1)
+    turned = vectors[..., :width] * cos + torch.cat([-second, first], dim=-1) * sin
+    return torch.cat([turned, vectors[..., width:]], dim=-1)
+
+
+def _by_neighbours(vectors: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Neighbouring channels are one complex number, and the tables have a column for each pair."""
+    width = 2 * cos.shape[-1]
+    real, imaginary = vectors[..., 0:width:2], vectors[..., 1:width:2]
+    turned = torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], dim=-1)
+    return torch.cat([turned.flatten(-2), vectors[..., width:]], dim=-1)

@@ -14,6 +14,7 @@ from kvcomp.cache.codecs.base import Codec
 from kvcomp.cache.codes import NO_CODES, Codes
 from kvcomp.cache.segment import Segments
 from kvcomp.cache.transfer import marked, upload
+from kvcomp.model.latent import LatentEditError
 from kvcomp.press.layer_inputs import LayerInputs
 from kvcomp.press.selection import CopiedOnUse, Selection
 
@@ -59,7 +60,7 @@ class Entries:
     @property
     def encoded(self) -> Tensor:
         """`[H, T]`: the entries whose key or value a codec has rounded."""
-        keys = self._key_codes.table_numbers(self.keys)
+        keys = self._key_codes.table_numbers(self._stored_keys)
         values = self._value_codes.table_numbers(self.values)
         return (keys.maximum(values) >= 0) & (self.positions >= 0)
 
@@ -218,6 +219,8 @@ class Entries:
         Its `keys` and `values` are the decoded ones, as attention will read them. No entry is
         rounded twice: one that has these codes already keeps them, and another codec is refused.
         """
+        if self._inputs.rule.latent is not None:
+            raise LatentEditError("encodes keys and values apart")
         chosen = self.positions >= 0 if where is None else self._checked_mask(where, "where=")
         view = replace(self, notes=dict(self.notes), _unedited=None)
         if keys is not None:
@@ -307,6 +310,19 @@ class Entries:
     def _sorted(self, sort: Callable[..., Tensor], *keys: Tensor) -> Tensor:
         return sort(*keys) if self._inputs.memo is None else self._inputs.memo.sorted(sort, *keys)
 
+    @property
+    def _stored_keys(self) -> Tensor:
+        """Under latent attention the keys end in the values, which are stored only once."""
+        if self._inputs.rule.latent is None:
+            return self.keys
+        return self.keys[..., : -self.values.shape[2]]
+
+    def _check_is_latent(self) -> None:
+        in_keys = self.keys[..., -self.values.shape[2] :]
+        rounding = 4 * torch.finfo(self.values.dtype).eps * self.values.norm(dim=-1)
+        if self._channels is not None or ((in_keys - self.values).norm(dim=-1) > rounding).any():
+            raise LatentEditError("changes keys and values apart")
+
     def _packed(self) -> Segments:
         source, keep_mask, lengths = self._source, None, None
         if self._selection is not None:
@@ -314,8 +330,10 @@ class Entries:
         if not source._all_reachable:
             keep_mask = source.reachable if keep_mask is None else keep_mask & source.reachable
             lengths = None
+        if self._inputs.rule.latent is not None and source._edited:
+            source._check_is_latent()
         layer = dense.DenseLayer(
-            source.keys, source.values, source.positions, source._bias, source.notes,
+            source._stored_keys, source.values, source.positions, source._bias, source.notes,
             source._key_codes, source._value_codes, source._channels,
         )  # fmt: skip
         return dense.pack(layer, keep_mask, self.seen, lengths)

@@ -85,8 +85,12 @@ class LayerView(Entries):
     @property
     def output_projection(self) -> Tensor:
         """`[H, G, D, width]`: each query head's block of the output weight."""
-        weight = output_projection(self._inputs.parts.layers[self.index].module)
-        blocks = weight.unflatten(0, (-1, self._inputs.rule.group, self.values.shape[2]))
+        spec, rule = self._inputs.parts.layers[self.index], self._inputs.rule
+        size = self.values.shape[2] if rule.latent is None else rule.latent.to_values.shape[2]
+        weight = output_projection(spec.module, spec.kv_heads * rule.group * size, self.values)
+        blocks = weight.unflatten(0, (-1, rule.group, size))
+        if rule.latent is not None:
+            return rule.latent.to_values @ blocks
         return blocks[self.heads].clone()  # so that a press cannot write to the model
 
     def _unshared(self, tensor: Tensor) -> Tensor:

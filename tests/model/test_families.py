@@ -101,9 +101,7 @@ def test_recurrent_layers_refuse_padding_after_a_token():
 @pytest.mark.parametrize(
     "family, settings, name",
     [
-        ("deepseek_v3", {"n_routed_experts": 8, "head_dim": None}, "latent attention"),
-        ("llama", {"num_kv_shared_layers": 1}, "shared KV"),
-        ("llama4_text", {"intermediate_size_mlp": 8, "num_local_experts": 2}, "chunked attention"),
+        ("gemma4_text", {"num_kv_shared_layers": 5}, "shared KV that none of its own layers"),
         ("bloom", {"head_dim": None}, "attention interface"),
         ("recurrent_gemma", {"lru_width": 64}, "neither attend nor|state outside the cache"),
         ("doge", {}, "builds its own masks"),

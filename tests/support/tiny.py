@@ -11,6 +11,24 @@ from kvcomp.conformance.tiny import tiny_tokenizer as tiny_tokenizer
 VOCABULARY = SIZES["vocab_size"]
 _MIXED = ["sliding_attention", "full_attention", "sliding_attention"]
 _EXPERTS = {"num_experts_per_tok": 2}
+_SHARED_KV = {
+    "num_hidden_layers": 5,
+    "num_kv_shared_layers": 3,
+    "layer_types": [*_MIXED, "full_attention", "full_attention"],
+    "sliding_window": 12,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "initializer_range": 0.1,  # q and k are normed and not scaled, so attention is sharp anyway
+}
+_LATENT = {
+    "kv_lora_rank": 20,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 12,
+    "head_dim": None,
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 3,
+}
 FAMILIES = {
     "llama": {},
     "mistral": {"sliding_window": 12},
@@ -34,6 +52,28 @@ FAMILIES = {
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 2,
     },
+    "gemma3n_text": {
+        **_SHARED_KV,
+        "activation_sparsity_pattern": [0.0] * 5,
+        "laurel_rank": 8,
+        "altup_num_inputs": 2,
+    },
+    "gemma4_text": {
+        **_SHARED_KV,
+        "global_head_dim": 32,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+    },
+    "llama4_text": {
+        "attention_chunk_size": 22,
+        "no_rope_layers": [1, 0, 1],
+        "floor_scale": 7,
+        "attn_scale": 0.5,
+        "intermediate_size_mlp": 16,
+        "moe_layers": [],
+    },
+    "deepseek_v2": _LATENT,
+    "deepseek_v3": {**_LATENT, "q_lora_rank": 24},
 }
 
 

@@ -45,7 +45,8 @@ def attend(inputs: AttentionInput) -> Tensor:
     asking, held = layout.query_positions.contiguous(), layout.tail_positions.contiguous()
     sinks = None if rule.sinks is None else rule.sinks.float().contiguous()
     (rows, heads, group, tokens, channels), (_, length) = queries.shape, held.shape
-    assert keys.shape == (rows, heads, length, channels) and keys.shape[:3] == values.shape[:3]
+    assert keys.shape[:3] == values.shape[:3] == (rows, heads, length)
+    assert channels in (keys.shape[3], keys.shape[3] + values.shape[3])
     assert asking.nbytes == 8 * rows * tokens and held.nbytes == 8 * rows * length
     output = queries.new_empty((rows, tokens, heads, group, values.shape[3]), dtype=torch.float32)
     workspace = output.new_empty(plan.workspace_size)
@@ -54,7 +55,7 @@ def attend(inputs: AttentionInput) -> Tensor:
     _CALL.pack_into(
         call, 0,
         plan.address, plan.layers[inputs.layer], workspace.data_ptr(), output.data_ptr(),
-        FLOAT_TYPES.index(queries.dtype), rule.window if inputs.windowed else 0,
+        FLOAT_TYPES.index(queries.dtype), rule.window if inputs.windowed else 0, rule.chunked,
         0 if sinks is None else sinks.data_ptr(), length, held.data_ptr(), asking.data_ptr(),
         queries.data_ptr(), *query_strides,
         keys.data_ptr(), *key_strides,
@@ -79,7 +80,8 @@ def _needs_derivative(inputs: AttentionInput) -> bool:
 def _plan(inputs: AttentionInput) -> Plan | None:
     _, _, tail_length, value_channels = inputs.tail_values.shape
     tail_size = max(records.TILE, 1 << (tail_length - 1).bit_length())
-    sizes = (*inputs.queries.shape, value_channels, tail_size, torch.get_num_threads())
+    channels = inputs.tail_keys.shape[3], value_channels
+    sizes = (*inputs.queries.shape, *channels, tail_size, torch.get_num_threads())
     return plan_for(inputs.reads, Shape._make(sizes))
 
 

@@ -136,13 +136,15 @@ def _read_queries(call: Any, plan: Any, piece: Any, head: int, space: int) -> tu
         source = call.queries + reader.row * call.row_stride + head * call.head_stride
         source += member * call.group_stride + token * call.token_stride
         target = space + plan.at.queries + index * line
-        read_floats(target, source, call.dtype, plan.key.channels)
+        read_floats(target, source, call.dtype, plan.query_channels)
         for place in range(target, target + line, _VECTOR):
             v.store(place, v.load(place) * call.scale)
 
         asker = asker_at(space + plan.at.askers + index * _ASKER)
         asker.newest = v.int64_at(call.query_positions + 8 * (reader.row * plan.tokens + token))
         asker.oldest = max(0, asker.newest - call.window + 1) if call.window else 0
+        if call.window and call.chunked:
+            asker.oldest = max(0, asker.newest) // call.window * call.window
         asker.keep_mask, asker.shift = 0, 0
         if piece.segment != TAIL:
             own = _segment_of(call, reader, piece)
@@ -203,20 +205,19 @@ def _attend_tile(
     keys, stride, next_keys, key_step = _lines(
         call, plan, key, call.tail_keys, segment.keys, is_tail, row, head, first, count, space
     )
-    for entry in range(0, count, LANES):
-        for channel in range(0, key.channels, LANES):
-            target = columns + 4 * (channel * TILE + entry)
-            v.transpose_square(target, 4 * TILE, keys + entry * stride + 4 * channel, stride)
+    _transpose(columns, keys, stride, count, key.channels)
     values, stride, next_values, value_step = _lines(
         call, plan, value, call.tail_values, segment.values, is_tail, row, head, first, count, space
     )
+    if plan.query_channels > key.channels:
+        _transpose(columns + 4 * TILE * key.channels, values, stride, count, value.channels)
 
     for block in range(0, piece.queries, QUERY_BLOCK):
         queries = space + plan.at.queries + block * key.stride
         own = partials + block * plan.slot_size
         fill_zeros(logits, 4 * TILE * QUERY_BLOCK)
         add_product(
-            logits, 4 * TILE, queries, key.stride, columns, 4 * TILE, key.channels, count,
+            logits, 4 * TILE, queries, key.stride, columns, 4 * TILE, plan.query_channels, count,
             next_keys, next_keys + coming * key_step,
         )  # fmt: skip
         for index in range(min(QUERY_BLOCK, piece.queries - block)):
@@ -228,6 +229,14 @@ def _attend_tile(
             next_values, next_values + coming * value_step,
         )  # fmt: skip
         coming = 0
+
+
+@compiled
+def _transpose(columns: int, lines: int, stride: int, count: int, channels: int) -> None:
+    for entry in range(0, count, LANES):
+        for channel in range(0, channels, LANES):
+            target = columns + 4 * (channel * TILE + entry)
+            v.transpose_square(target, 4 * TILE, lines + entry * stride + 4 * channel, stride)
 
 
 @compiled

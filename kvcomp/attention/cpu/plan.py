@@ -31,6 +31,7 @@ class Shape(NamedTuple):
     heads: int
     group: int
     tokens: int
+    query_channels: int  # more than a key's if they go on over the values, which are then latents
     key_channels: int
     value_channels: int
     tail_size: int  # roughly; it only decides how tails are split
@@ -161,10 +162,10 @@ def _with_slots(work: dict[_Piece, int]) -> tuple[list[tuple[int, ...]], int]:
 
 def _lay_out(record: np.ndarray, shape: Shape) -> int:
     """Place each thread's space and then all partials in the workspace, and return its bytes."""
-    key, value = _line_bytes(shape.key_channels), _line_bytes(shape.value_channels)
+    key, value = _line_bytes(shape.query_channels), _line_bytes(shape.value_channels)
     line = max(key, value)
     sizes = {
-        "key_columns": TILE * key,
+        "key_columns": TILE * (key + _VECTOR),  # latents begin within a vector
         "lines": TILE * line,
         "logits": QUERY_BLOCK * TILE * 4,
         "queries": MOST_QUERIES * key,
@@ -179,7 +180,7 @@ def _lay_out(record: np.ndarray, shape: Shape) -> int:
     record["at"], record["thread_size"] = tuple(offsets), thread_size
     record["partials_at"], record["slot_size"] = shape.threads * thread_size, value + 2 * _VECTOR
     record["key"], record["value"] = (shape.key_channels, key, 0), (shape.value_channels, value, 0)
-    for name in ("rows", "heads", "group", "tokens"):
+    for name in ("rows", "heads", "group", "tokens", "query_channels"):
         record[name] = getattr(shape, name)
     return int(record["partials_at"] + shape.heads * record["slots"] * record["slot_size"])
 

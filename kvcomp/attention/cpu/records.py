@@ -47,8 +47,8 @@ ASKER = _record("oldest newest keep_mask", shift=np.float64)
 
 # What stays the same for all layers and steps in which no row changes.
 PLAN = _record(
-    "rows heads group tokens readers pieces piece_count slots slot_size levels "
-    "thread_size partials_at",
+    "rows heads group tokens query_channels readers pieces piece_count slots slot_size "
+    "levels thread_size partials_at",
     key=WIDTH,
     value=WIDTH,
     at=SPACE,
@@ -56,7 +56,7 @@ PLAN = _record(
 # Tails are `[B, H, T, D]`, and queries `[B, H, G, Q, D]`.
 _TAILS = _record("address row_stride head_stride stride")
 CALL = _record(
-    "plan layer workspace output dtype window sinks tail_length tail_positions "
+    "plan layer workspace output dtype window chunked sinks tail_length tail_positions "
     "query_positions queries row_stride head_stride group_stride token_stride",
     tail_keys=_TAILS,
     tail_values=_TAILS,

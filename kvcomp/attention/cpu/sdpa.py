@@ -25,6 +25,7 @@ def handles(inputs: AttentionInput) -> bool:
     tensors = (inputs.queries, inputs.tail_keys, inputs.tail_values)
     return (
         inputs.has_segments
+        and not inputs.absorbed
         and inputs.queries.device.type == "cpu"
         and inputs.rule.softcap is None
         and not inputs.reads.biased

@@ -34,6 +34,7 @@ def handles(inputs: AttentionInput) -> bool:
         inputs.future_mask is None
         and not (inputs.reads.masked or inputs.reads.biased)
         and not (inputs.windowed and (inputs.has_segments or inputs.layout.padded))
+        and not (inputs.absorbed or (inputs.windowed and inputs.rule.chunked))
         and (inputs.rule.softcap is None or flash_attn() is not None)
         and size == inputs.tail_values.shape[-1] <= 256
         and size % 8 == 0

@@ -43,7 +43,7 @@ def handles(inputs: ScoreInput, query_weights: Tensor | None, peaks: bool) -> bo
         return ours.sqrt(), expected.sqrt()  # or a few large scores would hide all the others
 
     options = (rule.window, rule.softcap, rule.sinks, inputs.bias, query_weights)
-    sizes = (queries.shape[1], queries.shape[3], inputs.count == 1)
+    sizes = (queries.shape[1], queries.shape[3], inputs.count == 1, rule.chunked)
     variant = (queries.dtype, peaks, *sizes, *(option is None for option in options))
     return triton_launch.passes_first_use(
         "Triton score", variant, queries.device, ours_and_expected
@@ -74,6 +74,7 @@ def over_queries(inputs: ScoreInput, query_weights: Tensor | None, peaks: bool) 
         "scale": float(rule.scale),
         "softcap": None if rule.softcap is None else float(rule.softcap),
         "window": rule.window,
+        "CHUNKED": rule.chunked,
         "GROUP": group,
         "SIZE": size,
         "WIDTH": max(16, 1 << (size - 1).bit_length()),

@@ -24,17 +24,20 @@ from kvcomp.attention.interface import AttentionInput
 from kvcomp.cache.codecs.rotated import levels, rotation
 
 _KERNELS = "kvcomp.attention.gpu.gather_kernels"
-_LARGEST_SIZE = 256
+_LARGEST_SIZE = 512
+_LARGEST_PREFILL_SIZE = 256  # beyond it, tiles are so small that SDPA suits a prefill better
 _MOST_QUERIES = 1024  # of each row in one pair of launches, as every part is held in float32
 
 
 def handles(inputs: AttentionInput) -> bool:
     """Whether the kernel can read these entries. A new variant is compiled and checked first."""
     tensors = (inputs.queries, inputs.tail_keys, inputs.tail_values)
+    is_prefill = not inputs.has_segments and inputs.queries.shape[3] > 1
     if (
         torch.compiler.is_compiling()
         or inputs.future_mask is not None
-        or any(x.requires_grad or x.shape[-1] > _LARGEST_SIZE for x in tensors)
+        or any(x.requires_grad for x in tensors)
+        or _widest(inputs) > (_LARGEST_PREFILL_SIZE if is_prefill else _LARGEST_SIZE)
         # Only a `FixedReads` keeps its tables for as long as a graph may be replayed.
         or (inputs.fixed is None and triton_launch.is_capturing(inputs.queries.device))
     ):
@@ -75,7 +78,7 @@ def _launch(inputs: AttentionInput, tokens: slice, plan: Plan) -> Tensor:
     keys, values = (
         x if x.stride(3) == 1 else x.contiguous() for x in (inputs.tail_keys, inputs.tail_values)
     )
-    (rows, count, heads, group, key_size), (length, size) = queries.shape, values.shape[2:]
+    (rows, count, heads, group, _), (length, size) = queries.shape, values.shape[2:]
     # Without padding the queries are the last keys, so the kernel can skip what they cannot see.
     lead = -1 if layout.padded else length - inputs.queries.shape[3] + tokens.start
     tail_tiles = rows * ceil(count * group, plan.tile_size)
@@ -90,7 +93,7 @@ def _launch(inputs: AttentionInput, tokens: slice, plan: Plan) -> Tensor:
         queries.contiguous(), positions.contiguous(),
         keys, values, layout.tail_positions.contiguous(), partials, log_sums,
         plan.pieces, plan.readers, plan.segments, plan.keep_masks,
-        *_rotated_tables(key_size, size, queries.dtype, queries.device),
+        *_rotated_tables(keys.shape[3], size, queries.dtype, queries.device),
         *keys.stride()[:3], *values.stride()[:3],
         plan.layers.get(inputs.layer, 0), len(plan.layers), rows, count, length, lead, tail_splits,
         float(rule.scale), float(rule.softcap or 0), rule.window or 0,
@@ -107,8 +110,8 @@ def _launch(inputs: AttentionInput, tokens: slice, plan: Plan) -> Tensor:
 
 def _constants(inputs: AttentionInput, plan: Plan) -> dict[str, Any]:
     """What `read_pieces` is compiled for."""
-    _, heads, group, _, key_size = inputs.queries.shape
-    value_size = inputs.tail_values.shape[3]
+    heads, group = inputs.queries.shape[1:3]
+    key_size, value_size = inputs.tail_keys.shape[3], inputs.tail_values.shape[3]
     return {
         "HEADS": heads,
         "GROUP": group,
@@ -118,6 +121,8 @@ def _constants(inputs: AttentionInput, plan: Plan) -> dict[str, Any]:
         "VALUE_WIDTH": _width(value_size),
         "QUERIES": plan.tile_size,
         "WINDOWED": inputs.windowed,
+        "CHUNKED": inputs.windowed and inputs.rule.chunked,
+        "ABSORBED": inputs.absorbed,
         "CAPPED": inputs.rule.softcap is not None,
         "UPCAST": triton_launch.needs_upcast(inputs.queries.dtype),
         "STORAGES": plan.storages,

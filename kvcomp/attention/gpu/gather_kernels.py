@@ -59,11 +59,13 @@ def read_pieces(
     layer, layers, rows, count, tail_length, tail_lead, tail_splits, scale, softcap, window,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, QUERIES: tl.constexpr, STEP: tl.constexpr,
-    WINDOWED: tl.constexpr, CAPPED: tl.constexpr, UPCAST: tl.constexpr, STORAGES: tl.constexpr,
+    WINDOWED: tl.constexpr, CHUNKED: tl.constexpr, CAPPED: tl.constexpr, ABSORBED: tl.constexpr,
+    UPCAST: tl.constexpr, STORAGES: tl.constexpr,
 ):  # fmt: skip
     """The first programs take the splits of the tails, and the others the plan's pieces.
 
-    A width is a size rounded up to a power of two, and `STEP` keys are read at once.
+    A width is a size rounded up to a power of two, and `STEP` keys are read at once. An
+    `ABSORBED` query is as long as a key and a value together, and is multiplied with both.
     """
     program, head = tl.program_id(0), tl.program_id(1)
     per_row = count * GROUP
@@ -80,7 +82,7 @@ def read_pieces(
             key_token, value_token, tail_part, program % tail_tiles * QUERIES, head, count,
             tail_length, tail_lead, tail_splits, scale, softcap, window,
             HEADS, GROUP, KEY_SIZE, VALUE_SIZE, KEY_WIDTH, VALUE_WIDTH, QUERIES, STEP,
-            WINDOWED, CAPPED, UPCAST,
+            WINDOWED, CHUNKED, CAPPED, ABSORBED, UPCAST,
         )  # fmt: skip
     elif tl.load(pieces + (program - tail_programs) * PIECE_FIELDS + READERS) > 0:  # else spare
         piece = pieces + (program - tail_programs) * PIECE_FIELDS
@@ -108,7 +110,7 @@ def read_pieces(
                         row, number % per_row, live, place, head, start, stop,
                         count, scale, softcap, window,
                         HEADS, GROUP, KEY_SIZE, VALUE_SIZE, KEY_WIDTH, VALUE_WIDTH, QUERIES, STEP,
-                        WINDOWED, CAPPED, UPCAST, STORAGES[i],
+                        WINDOWED, CHUNKED, CAPPED, ABSORBED, UPCAST, STORAGES[i],
                     )  # fmt: skip
         else:
             tl.store(log_sums + place, HIDDEN, live)
@@ -154,7 +156,8 @@ def _over_tail(
     length, lead, splits, scale, softcap, window,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, QUERIES: tl.constexpr, STEP: tl.constexpr,
-    WINDOWED: tl.constexpr, CAPPED: tl.constexpr, UPCAST: tl.constexpr,
+    WINDOWED: tl.constexpr, CHUNKED: tl.constexpr, CAPPED: tl.constexpr, ABSORBED: tl.constexpr,
+    UPCAST: tl.constexpr,
 ):  # fmt: skip
     """A tile of one row's queries over one split of its tail.
 
@@ -163,7 +166,10 @@ def _over_tail(
     row, number = part // splits, first_query + tl.arange(0, QUERIES)
     live = number < count * GROUP
     slot = _place(row, number, head, count, HEADS, GROUP)
-    query = _lines(queries + slot * KEY_SIZE, live, KEY_SIZE, KEY_WIDTH)
+    query_lines = queries + slot * (KEY_SIZE + ABSORBED * VALUE_SIZE)
+    query = _lines(query_lines, live, KEY_SIZE, KEY_WIDTH)
+    if ABSORBED:
+        latent_query = _lines(query_lines + KEY_SIZE, live, VALUE_SIZE, VALUE_WIDTH)
     asking = tl.load(query_positions + row * count + number // GROUP, live, -1)
     asking = asking.to(tl.int32)[:, None]
 
@@ -182,10 +188,13 @@ def _over_tail(
         held = tl.load(tail_positions + row.to(tl.int64) * length + column, inside, -1).to(tl.int32)
         visible = (held[None, :] >= 0) & (held[None, :] <= asking)
         if WINDOWED:
-            visible &= held[None, :] > asking - window
+            visible &= held[None, :] >= _oldest_visible(asking, window, CHUNKED)
         key = _lines(keys + column * key_token, held >= 0, KEY_SIZE, KEY_WIDTH)
-        logits = _capped(_dot(query, tl.trans(key), UPCAST) * scale, softcap, CAPPED)
+        logits = _dot(query, tl.trans(key), UPCAST)
         value = _lines(values + column * value_token, held >= 0, VALUE_SIZE, VALUE_WIDTH)
+        if ABSORBED:
+            logits += _dot(latent_query, tl.trans(value), UPCAST)
+        logits = _capped(logits * scale, softcap, CAPPED)
         top, total, weighted = _add(logits, visible, value, top, total, weighted, UPCAST)
 
     place = _place(part, number, head, count, HEADS, GROUP)
@@ -200,13 +209,17 @@ def _over_segment(
     count, scale, softcap, window,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     KEY_WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, QUERIES: tl.constexpr, STEP: tl.constexpr,
-    WINDOWED: tl.constexpr, CAPPED: tl.constexpr, UPCAST: tl.constexpr, STORED_AS: tl.constexpr,
+    WINDOWED: tl.constexpr, CHUNKED: tl.constexpr, CAPPED: tl.constexpr, ABSORBED: tl.constexpr,
+    UPCAST: tl.constexpr, STORED_AS: tl.constexpr,
 ):  # fmt: skip
     """A tile of the queries of all rows that read a segment, over one split of one head."""
     KEY_CODING: tl.constexpr = key_coding(STORED_AS)
     VALUE_CODING: tl.constexpr = value_coding(STORED_AS)
     dtype: tl.constexpr = queries.dtype.element_ty
-    query_lines = queries + _place(row, number, head, count, HEADS, GROUP) * KEY_SIZE
+    slot = _place(row, number, head, count, HEADS, GROUP)
+    query_lines = queries + slot * (KEY_SIZE + ABSORBED * VALUE_SIZE)
+    if ABSORBED:
+        latent_query = _lines(query_lines + KEY_SIZE, live, VALUE_SIZE, VALUE_WIDTH)
     if format_of(KEY_CODING) == ROTATED:
         query, shift = _rotated_query(
             query_lines, live, segment + KEYS, head, key_rotation,
@@ -217,8 +230,8 @@ def _over_segment(
     key_codes, key_scales, key_low, key_step = _side(segment + KEYS, head, KEY_CODING)
     value_codes, value_scales, value_low, value_step = _side(segment + VALUES, head, VALUE_CODING)
     if WINDOWED:
-        oldest = tl.load(query_positions + row * count + number // GROUP).to(tl.int32)
-        oldest -= window - 1
+        asking = tl.load(query_positions + row * count + number // GROUP).to(tl.int32)
+        oldest = _oldest_visible(asking, window, CHUNKED)
         positions = tl.load(segment + POSITIONS)
         narrow = tl.load(segment + POSITION_BYTES) == 2
     if bias_type(STORED_AS) >= 0:
@@ -240,6 +253,12 @@ def _over_segment(
         logits = _dot(query, tl.trans(key.to(dtype)), UPCAST)
         if format_of(KEY_CODING) == ROTATED:
             logits += shift[:, None]
+        if ABSORBED:
+            value = _decoded(
+                value_codes, value_scales, value_low, value_step, levels, entry, inside,
+                VALUE_CODING, VALUE_SIZE, VALUE_WIDTH,
+            )  # fmt: skip
+            logits += _dot(latent_query, tl.trans(value.to(dtype)), UPCAST)
         logits = _capped(logits * scale, softcap, CAPPED)
         if bias_type(STORED_AS) >= 0:
             logits += tl.load(bias + entry, inside, 0).to(tl.float32)[None, :]
@@ -251,10 +270,11 @@ def _over_segment(
         if is_masked(STORED_AS):
             has_mask = inside[None, :] & (mask_address != 0)[:, None]
             visible &= tl.load(keep_mask[:, None] + entry[None, :], has_mask, 1) != 0
-        value = _decoded(
-            value_codes, value_scales, value_low, value_step, levels, entry, inside,
-            VALUE_CODING, VALUE_SIZE, VALUE_WIDTH,
-        )  # fmt: skip
+        if not ABSORBED:  # as late as possible, which spares registers
+            value = _decoded(
+                value_codes, value_scales, value_low, value_step, levels, entry, inside,
+                VALUE_CODING, VALUE_SIZE, VALUE_WIDTH,
+            )  # fmt: skip
         top, total, weighted = _add(logits, visible, value.to(dtype), top, total, weighted, UPCAST)
 
     result = _finish(log_sums + place, live, top, total, weighted)
@@ -275,6 +295,11 @@ def _dot(left, right, UPCAST: tl.constexpr):
     if UPCAST:
         left, right = left.to(tl.float32), right.to(tl.float32)
     return tl.dot(left, right, input_precision="ieee")  # the precision concerns only float32
+
+
+@triton.jit
+def _oldest_visible(asking, window, CHUNKED: tl.constexpr):
+    return asking - (asking % window if CHUNKED else window - 1)
 
 
 @triton.jit

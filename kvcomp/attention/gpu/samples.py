@@ -42,7 +42,7 @@ def _sample(
     like: AttentionInput, storages: Sequence[int], count: int, padded: bool, readers: int
 ) -> AttentionInput:
     generator, (_, heads, group, _, size) = torch.Generator().manual_seed(0), like.queries.shape
-    sizes = size, like.tail_values.shape[3]
+    sizes = like.tail_keys.shape[3], like.tail_values.shape[3]
 
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, device="cpu").to(like.queries.dtype)
@@ -62,8 +62,11 @@ def _sample(
     )
     if like.windowed:  # it ends inside the oldest entries
         rule = replace(rule, window=_TOKENS // 2 + (_TOKENS if storages else 0))
+        if rule.chunked:  # only the first row's last query lies in a new chunk
+            positions[0] += (positions[0] >= 0) * (2 * _TOKENS - positions[0].max())
+            rule = replace(rule, window=2 * _TOKENS)
     keys, values = (normal(len(stacks), heads, _TOKENS, x) for x in sizes)
-    layout = Layout(positions[:, -count:], positions, 2 * _TOKENS, padded)
+    layout = Layout(positions[:, -count:], positions, 2 * _TOKENS + 1, padded)
     queries = normal(len(stacks), heads, group, count, size)
     return AttentionInput(queries, keys, values, layout, rule, Reads(stacks), layer=0)
 

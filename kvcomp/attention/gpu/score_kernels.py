@@ -1,7 +1,8 @@
 """The Triton kernels behind `fused_scores.py`.
 
 There are `count` queries in each query head, the first at `first_position`, and `length` slots in
-each KV head. `bias`, `sinks`, `query_weights`, `softcap` and `window` may be None.
+each KV head. `bias`, `sinks`, `query_weights`, `softcap` and `window` may be None. A `CHUNKED`
+window is a part of the sliding one of its size, so the same tiles can be skipped.
 """
 
 # mypy: disallow-untyped-defs=False
@@ -33,10 +34,10 @@ def _logits(left, right, scale, softcap):
 
 
 @triton.jit
-def _visible(asking, held, window):
+def _visible(asking, held, window, CHUNKED: tl.constexpr):
     visible = (held >= 0) & (held <= asking)
     if window is not None:
-        visible &= held > asking - window
+        visible &= held >= asking - (asking % window if CHUNKED else window - 1)
     return visible
 
 
@@ -56,7 +57,7 @@ def query_log_sums(
     query_head_stride, query_group_stride, query_stride, key_head_stride, key_stride,
     position_head_stride, count, length, first_position, scale, softcap, window,
     GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, UPCAST: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, CHUNKED: tl.constexpr,
 ):  # fmt: skip
     """`log_sums` `[splits, H, G, Q]`, for a tile of one KV head's queries and a split of keys."""
     head, split = tl.program_id(1).to(tl.int64), tl.program_id(2)
@@ -86,7 +87,8 @@ def query_log_sums(
         logits = _logits(query, key, scale, softcap)
         if bias is not None:
             logits += tl.load(bias + head * length + slot, inside, 0)[None, :]
-        logits = tl.where(_visible(asking[:, None], held[None, :], window), logits, float("-inf"))
+        visible = _visible(asking[:, None], held[None, :], window, CHUNKED)
+        logits = tl.where(visible, logits, float("-inf"))
         new_top = tl.maximum(top, tl.max(logits, 1))
         total = total * tl.exp(top - new_top) + tl.sum(tl.exp(logits - new_top[:, None]), 1)
         top = new_top
@@ -106,7 +108,7 @@ def key_scores(
     query_head_stride, query_group_stride, query_stride, key_head_stride, key_stride,
     position_head_stride, count, length, first_position, scale, softcap, window,
     GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, UPCAST: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, PEAKS: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, CHUNKED: tl.constexpr, PEAKS: tl.constexpr,
 ):  # fmt: skip
     """`result` `[H, G, T]`, for a tile of keys and one query head, from `log_sums` `[H, G, Q]`."""
     # The programs of one tile of keys are neighbours, so that they find it in the GPU's cache.
@@ -137,7 +139,7 @@ def key_scores(
         logits = _logits(key, query, scale, softcap)
         if bias is not None:
             logits += own_bias[:, None]
-        visible = _visible(first_position + token[None, :], held[:, None], window)
+        visible = _visible(first_position + token[None, :], held[:, None], window, CHUNKED)
         weights = tl.where(visible & (log_sum > float("-inf")), tl.exp(logits - log_sum), 0)
         if query_weights is not None:
             weights *= tl.load(query_weights + token, live, 0)[None, :]

@@ -14,7 +14,8 @@ from kvcomp.cache.recent import InputRecord, Lookback, TokenInputs
 from kvcomp.cache.row_table import Row
 from kvcomp.engine.attended import AttendedLayer
 from kvcomp.engine.compression import Compression, Occasion
-from kvcomp.engine.hooks import HookedCall, NewEntries
+from kvcomp.engine.hooks import NewEntries
+from kvcomp.engine.storing_call import StoringCall
 from kvcomp.errors import UnsupportedError
 from kvcomp.integrations.adapter.no_effect import check_same_press, settings_of
 from kvcomp.integrations.adapter.state import PADDING, CacheState
@@ -35,7 +36,7 @@ class BlockSettings:
     prompts: Sequence[Tokens] | None = None  # the first call's rows, where their spans are known
 
 
-class CacheCall(HookedCall):
+class CacheCall(StoringCall):
     """The cache's state refers to it for as long as it lasts."""
 
     def __init__(
@@ -48,8 +49,8 @@ class CacheCall(HookedCall):
         ids: Tensor,
     ) -> None:
         """Record the new `ids` `[B, Q]`, which are PADDING where the caller's mask says so."""
-        super().__init__(backend)
-        self.parts, self.cache, self.state = parts, cache, state
+        super().__init__(parts, backend)
+        self.cache, self.state = cache, state
         self.depth = depth  # of the model, among the nested ones, that was called
         self.traceable = static = state.cursor is not None
         self.past = state.seen if state.cursor is None else state.start + state.cursor  # slots
@@ -62,10 +63,10 @@ class CacheCall(HookedCall):
             padded=static or bool((positions < 0).any()),
             static=static,
         )
+        self.positions = self.layout.query_positions
         self._reads = state.reads
         self.undo: Callable[[], None] | None = None  # a compiled step cannot be undone
         self.own_positions = False  # the position ids are kvcomp's, not the caller's
-        self.attended: dict[int, None] = {}  # the layers that have run
         self.prefills = self.folds = False
 
     def plan_press(self, settings: BlockSettings, ids: Tensor, first: bool) -> None:
@@ -121,10 +122,8 @@ class CacheCall(HookedCall):
             for row, progress, (by_model, by_press), due, occasion in rows
         ]
 
-    def attend(self, new: NewEntries) -> tuple[Tensor, Any]:
+    def attend_and_keep(self, new: NewEntries) -> tuple[Tensor, Any]:
         layer, layout = self.cache.layers[new.layer], self.layout.to(new.keys.device)
-        layer.check_updated_with(new.module, new.keys, new.values)
-        self.attended[new.layer] = None
         queries, keys, values = new.in_one_dtype()
         if layout.padded:  # a zero weight does not cancel a NaN
             padding = (layout.query_positions < 0)[:, None, :, None]

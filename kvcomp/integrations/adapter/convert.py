@@ -50,8 +50,8 @@ def make_ragged(cache: Any, parts: ModelParts, counts: Tensor, start: int = 0) -
     state = CacheState(counts, start, caches.capacity(cache, parts.window))
     state.bits = caches.bits(cache)
     layers = caches.all_layers(cache, parts.num_layers)
-    for index in indices:
-        layers[index] = RaggedLayer(state, index, caches.blank(layers[index]), index == indices[0])
+    for index, spec in parts.layers.items():
+        layers[index] = RaggedLayer(state, spec, caches.blank(layers[index]), index == indices[0])
     cache.layers = layers
     return state
 
@@ -82,6 +82,8 @@ def repair(cache: Any, parts: ModelParts, seen: int, real: Tensor | None) -> Cac
     segments: list[dict[int, Segments]] = [{} for _ in first]
     for index, layer in ragged_layers(cache).items():
         keys, values = layers[index].keys, layers[index].values
+        if layer.latent:  # transformers holds the latents as keys
+            keys, values = values, keys
         positions = torch.arange(seen - keys.shape[2], seen, device=keys.device)
         for own, own_keys, own_values in zip(segments, keys, values, strict=True):
             own[index] = (Segment.pack(own_keys, own_values, positions.expand(keys.shape[1:3])),)

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import Cache
 
 from kvcomp.cache.measure import held_bytes
+from kvcomp.integrations.adapter.convert import ragged_layers
 from kvcomp.integrations.adapter.layer import RaggedLayer
 from kvcomp.integrations.adapter.state import CacheRow, CacheState
 from kvcomp.model import caches
@@ -17,8 +18,10 @@ def kept_positions(cache: Cache, layer: int) -> list[list[list[int]]]:
 
     Positions count a row's tokens from 0, padding left out. Tokens fed after the compression
     are included. A cache that no press has touched keeps its padding, so its slots are listed.
+    In a compressed cache, a layer with shared KV gives the positions of the layer that it reads.
     """
     layers = caches.all_layers(cache, 0)
+    layer = next((i for i, x in ragged_layers(cache).items() if layer in x.readers), layer)
     if not -len(layers) <= layer < len(layers):
         raise IndexError(f"The cache has {len(layers)} layers, so it has no layer {layer}.")
     held = layers[layer]

@@ -9,6 +9,7 @@ from kvcomp.cache.dense import DenseLayer, unpack
 from kvcomp.cache.segment import Segments
 from kvcomp.integrations.adapter.state import CacheState
 from kvcomp.model.caches import PassThroughLayer
+from kvcomp.model.parts import LayerSpec
 
 _SPARE_SLOTS = 16  # the least that the tail grows by
 
@@ -16,9 +17,11 @@ _SPARE_SLOTS = 16  # the least that the tail grows by
 class RaggedLayer(PassThroughLayer):
     """Each row reads its segments, which the shared state holds, and then this layer's tail."""
 
-    def __init__(self, state: CacheState, index: int, blank: Any, is_first: bool) -> None:
+    def __init__(self, state: CacheState, spec: LayerSpec, blank: Any, is_first: bool) -> None:
         super().__init__()
-        self.state, self.index = state, index
+        self.state, self.index = state, int(spec.module.layer_idx)
+        self.readers = list(spec.readers)  # the layers with shared KV that read this one
+        self.latent = spec.latent  # if so, transformers calls our values keys, and our keys values
         self.blank = blank  # the empty stock layer that `reset` goes back to
         self.is_first = is_first  # transformers edits a cache layer by layer; one edits the state
         self.rows = len(state.rows)
@@ -118,11 +121,11 @@ class RaggedLayer(PassThroughLayer):
     @property
     def keys(self) -> Tensor:  # type: ignore[override]
         """A dense copy `[B, H, T, D]`, where all heads hold equally many."""
-        return self._dense("keys")
+        return self._dense("values" if self.latent else "keys")
 
     @property
     def values(self) -> Tensor:  # type: ignore[override]
-        return self._dense("values")
+        return self._dense("keys" if self.latent else "values")
 
     def _dense(self, side: str) -> Tensor:
         rows = [self.row(row) for row in range(self.rows)]

@@ -9,6 +9,7 @@ from fractions import Fraction
 
 from kvcomp.cache.segment import position_type
 from kvcomp.engine.context import Context
+from kvcomp.model.parts import ModelParts
 
 
 @dataclass(frozen=True)
@@ -16,9 +17,12 @@ class _Layer:
     heads: int
     entry_bytes: int  # of a key and a value in 16 bits
     reach: int | None  # the most tokens that its window holds
+    chunk_size: int | None  # if it holds only the chunk that the next token lies in
 
     def reachable(self, tokens: int) -> int:
         """In all heads together."""
+        if self.chunk_size is not None:
+            return self.heads * (tokens % self.chunk_size)
         return self.heads * min(tokens, tokens if self.reach is None else self.reach)
 
 
@@ -31,7 +35,7 @@ class ByteModel:
     pools_layers: bool  # what a sliding layer cannot use of the budget goes to the other layers
 
     @classmethod
-    def of(cls, small: Context, large: Context, budget: int) -> "ByteModel":
+    def of(cls, small: Context, large: Context, budget: int, parts: ModelParts) -> "ByteModel":
         """From one prompt at two sizes. The larger had a `budget` that is beyond any window."""
         entries, kept = large.stack.entries, _kept_bytes(large)
         if kept <= _kept_bytes(small) or large.stack.own_bytes <= small.stack.own_bytes:
@@ -43,7 +47,8 @@ class ByteModel:
         layers = []
         for index, reach in large.reachable.items():
             segment, slides = large.stack.layers[index][0], reach < large.length
-            layers.append(_Layer(segment.heads, 2 * sum(segment.sizes), reach if slides else None))
+            entry_bytes, chunk_size = 2 * sum(segment.sizes), parts.layers[index].chunk_size
+            layers.append(_Layer(segment.heads, entry_bytes, reach if slides else None, chunk_size))
         fixed, positions = large.stack.own_bytes - slope * kept, position_type(large.length)
         by_layer = cls(tuple(layers), fixed, slope, positions.itemsize, pools_layers=False)
         return min(

@@ -16,6 +16,7 @@ from kvcomp.evaluation.sweep.byte_axis.byte_model import ByteModel
 from kvcomp.evaluation.sweep.byte_axis.resize import FoundSize, resized
 from kvcomp.evaluation.sweep.plan import PressSpec
 from kvcomp.evaluation.sweep.prompts import SamplePrompts
+from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
 
 _TOKENS = 256  # beyond a sliding window, if the contexts are
@@ -59,7 +60,8 @@ class Prober:
                     self.presses[twin] = plan.press
         requests = [Request(plan) for pair in pairs for plan in pair]
         answers = {request.context: x for request, x in self._engine.generate(requests)}
-        return [_model(answers[first], answers[second], large) for first, second in pairs]
+        parts = self._engine.runtime.parts
+        return [_model(answers[first], answers[second], large, parts) for first, second in pairs]
 
     def _planned(self, cell: int, prompts: SamplePrompts, budget: int) -> PlannedContext:
         press, spec, prompt = self.presses[cell], self._specs[cell], prompts.context
@@ -81,12 +83,14 @@ class Prober:
             sentences = 1 + missing // len(_SENTENCE)
 
 
-def _model(small: Answer | Failure, large: Answer | Failure, budget: int) -> ByteModel | Failure:
+def _model(
+    small: Answer | Failure, large: Answer | Failure, budget: int, parts: ModelParts
+) -> ByteModel | Failure:
     if isinstance(small, Failure):
         return small
     if isinstance(large, Failure):
         return large
     try:
-        return ByteModel.of(small.context, large.context, budget)
+        return ByteModel.of(small.context, large.context, budget, parts)
     except ValueError as error:
         return Failure.of(error)
