@@ -50,10 +50,16 @@ class Rope:
         self._multi_axis |= hasattr(self._rotary, "mrope_section")
         self._complex = False  # whether the model holds cos and sin as one complex table
 
-    def before_rope(self, hidden_states: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
+    def before_rope(
+        self, hidden_states: Tensor, positions: Tensor, rope_offset: int = 0
+    ) -> tuple[Tensor, Tensor]:
         """The module's queries `[H, G, Q, D]` and keys `[H, Q, D]` with RoPE switched off."""
-        cos, sin = (x.to(hidden_states.dtype) for x in self._tables(position_ids))
-        return self._probe(hidden_states, position_ids, torch.ones_like(cos), torch.zeros_like(sin))
+        ids = positions + rope_offset
+        cos, sin = (x.to(hidden_states.dtype) for x in self._tables(ids))
+        queries, keys = self._probe(hidden_states, ids, torch.ones_like(cos), torch.zeros_like(sin))
+        if (temperature := Temperature.of(self._module)) is not None:
+            queries = temperature.corrected(queries[None], 0, positions[None])[0]
+        return queries, keys
 
     def mean_rotation(self, position_ids: Tensor, like: Tensor) -> Tensor:
         """`[D, D]`: `u @ matrix` applies RoPE with its tables averaged over these positions."""
@@ -122,8 +128,6 @@ class Rope:
             queries, keys, values = probed.args
         else:
             raise self._out_of_reach()
-        if (temperature := Temperature.of(module)) is not None:
-            queries = temperature.corrected(queries, 0, ids[None])
         if is_latent:
             queries = LatentMaps.of(module, catcher.latents, values).absorbed(queries.movedim(1, 2))
             keys = joined_keys(catcher.rope_keys, catcher.latents)

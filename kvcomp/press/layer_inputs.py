@@ -63,5 +63,5 @@ class LayerInputs:
     @cached_property
     def before_rope(self) -> tuple[Tensor, Tensor]:
         return self.rope.before_rope(
-            self.recent.hidden_states, self.recent.positions + self.rope_offset
+            self.recent.hidden_states, self.recent.positions, self.rope_offset
         )

@@ -11,7 +11,7 @@ import torch
 from torch.autograd import forward_ad
 
 from experiments.race.meters import OperationCounter
-from kvcomp.attention import backends, masked
+from kvcomp.attention import backends, masked, tiled
 from kvcomp.attention.cpu import gather as cpu_gather
 from kvcomp.attention.cpu import sdpa as cpu_sdpa
 from kvcomp.cache.reads import Reads
@@ -30,6 +30,7 @@ MIXED = [
 RULES = {
     "plain": {},
     "window": {"window": 700},
+    "chunks": {"window": 670, "chunked": True},  # one begins among the queries
     "cap": {"softcap": 3.0},
     "all": {"window": 30, "softcap": 50.0, "sinks": True},
 }
@@ -78,6 +79,16 @@ def test_equals_float64(sizes, group, count, rule, threads):
     for layer in LAYERS:
         own = replace(inputs, layer=layer)
         assert worst_error(own, attended(own)) < 1e-4
+
+
+@pytest.mark.parametrize("sizes, count", [((64, 512), 1), ((5, 59), 19), ((64, 64), 2)])
+def test_absorbed_queries_equal_float64(sizes, count, threads):
+    make = Maker(count, torch.float32, sizes, heads=1, group=6)
+    coded = make.stack(300, ("min_max4", "min_max8"), ("float16", "bfloat16"), bias=torch.float32)
+    rows = [(coded,), (make.masked(make.stack(700), 0.5),), ()]
+    inputs = make.inputs(rows, count, absorbed=True)
+    for output in (attended(inputs), tiled.attend(inputs), masked.attend(inputs, fused=True)):
+        assert worst_error(inputs, output) < 1e-4
 
 
 @pytest.mark.parametrize("bits", range(2, 9))

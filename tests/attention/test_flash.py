@@ -50,8 +50,11 @@ def test_equals_the_reference(device, dtype, press):
     check_close(model, go_on(model, cache, ids[:, 40:], FA2)[0], ids, 40, kept)
 
 
-@pytest.mark.parametrize("family", ["mistral", "gemma2", "gpt_oss", "gpt_bigcode"])
-def test_windows_caps_sinks_and_one_kv_head(device, family):
+@pytest.mark.parametrize(
+    "family",
+    ["mistral", "gemma2", "gpt_oss", "gpt_bigcode", "gemma4_text", "llama4_text", "deepseek_v3"],
+)
+def test_every_kind_of_layer(device, family):
     model, ids = tiny_model(family).to(device, torch.float16), random_ids(1, 38).to(device)
     cache = compress(model, headwise(0.8), ids[:, :30], backend=FA2)
     kept = kept_sets(model, cache)

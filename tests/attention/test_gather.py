@@ -54,11 +54,31 @@ def mixed_rows(make):
         (F32, (21, 38), 3, 5, {"window": 1300, "sinks": True, "softcap": 2.0}),
         (F16, (72, 40), 1, 3, {"window": 30}),
         (BF16, (256, 256), 2, 6, {"softcap": 2.0}),
+        (F32, (16, 16), 2, 5, {"window": 670, "chunked": True}),
     ],
 )
 def test_mixed_rows_equal_float64(device, dtype, sizes, group, count, rule):
     make = Maker(sum(sizes), dtype, sizes, group=group, device=device)
     check(make.inputs(mixed_rows(make), count, **rule))
+
+
+@cases(
+    "dtype, sizes, count, absorbed",
+    [(BF16, (64, 512), 1, True), (BF16, (512, 512), 1, False)],
+    interpreted=[(F32, (5, 59), 4, True)],
+)
+def test_latents_and_the_widest_heads(device, dtype, sizes, count, absorbed):
+    make = Maker(0, dtype, sizes, heads=1, group=6, device=device)
+    coded = make.stack(40, ("min_max4", "min_max8"), bias=F16)
+    check(
+        make.inputs([(coded,), (make.masked(make.stack(70), 0.5),), ()], count, absorbed=absorbed)
+    )
+
+
+@cases("count", [], interpreted=[(100,)])
+def test_a_prefill_in_chunked_attention(device, count):
+    make = Maker(0, F32, (16, 16), device=device)
+    check(make.inputs([()], count, tail=0, padded=False, window=35, chunked=True))
 
 
 @cases(

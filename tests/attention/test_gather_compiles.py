@@ -34,3 +34,23 @@ def test_the_heaviest_storages_fit_together(architecture, size, heads, group, co
     stacks = [(coded,), (make.masked(make.stack(4), 0.5),)]
     inputs = make.inputs(stacks, count, window=100, softcap=30.0, sinks=True)
     assert_fits(compiled(lambda: gather.attend(inputs), architecture))
+
+
+@pytest.mark.parametrize(
+    "sizes, heads, group, options",
+    [
+        ((64, 512), 1, 128, {"absorbed": True}),  # DeepSeek-V3
+        ((512, 512), 4, 8, {}),  # Gemma 4's global layers
+    ],
+)
+def test_latents_and_the_widest_heads_fit(architecture, sizes, heads, group, options):
+    make = Maker(0, torch.bfloat16, sizes, heads, group)
+    stacks = [(make.stack(4, ("min_max4", "min_max4")),), (make.masked(make.stack(4), 0.5),)]
+    inputs = make.inputs(stacks, **options)
+    assert_fits(compiled(lambda: gather.attend(inputs), architecture))
+
+
+def test_chunked_attention_fits(architecture):
+    make = Maker(0, torch.bfloat16, (128, 128), 8, 5)
+    inputs = make.inputs([(make.stack(4),)], window=1024, chunked=True)
+    assert_fits(compiled(lambda: gather.attend(inputs), architecture))

@@ -33,6 +33,7 @@ def case(seed, options, dtype, count, length, heads=2, group=3, size=24, device=
         scale=2 / math.sqrt(size),
         group=group,
         window=max(2, length // 5) if "window" in options else None,
+        chunked="window" in options and seed % 2 == 1 and count > 5,
         softcap=3.0 if "softcap" in options else None,
         sinks=(2 * normal(heads, group)).to(device, dtype) if "sinks" in options else None,
     )
@@ -59,6 +60,8 @@ def in_float64(inputs, weights, peaks):
             logits = logits + inputs.bias.cpu()[:, None]
         age = inputs.first_position + number - positions
         shares = logits.exp() * ((positions >= 0) & (age >= 0) & (age < (rule.window or math.inf)))
+        if rule.chunked:
+            shares *= (inputs.first_position + number) // rule.window == positions // rule.window
         total = shares.sum(2) + (0 if rule.sinks is None else rule.sinks.cpu().double().exp())
         factor = 1 if weights is None else weights[number].item()
         terms.append(factor * shares / total.clamp(min=1e-300)[..., None])

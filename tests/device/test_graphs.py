@@ -56,6 +56,9 @@ def assert_graphs_change_nothing(model, presses, lengths):
 CASES = {
     "plain": ("llama", [None, headwise(), p.KeyRerotationPress(p.KnormPress(0.5))]),
     "windows and caps": ("gemma2", [headwise(), Encoding("mixed")]),
+    "shared KV": ("gemma4_text", [headwise()]),
+    "chunks": ("llama4_text", [headwise()]),
+    "latents": ("deepseek_v3", [p.RKVPress(20, 4, compression_interval=12), headwise()]),
     "a press that looks back": ("llama", [p.RKVPress(20, 4, compression_interval=12), None]),
 }
 

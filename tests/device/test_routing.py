@@ -62,6 +62,11 @@ ROUTES = {
     "a bias": (gather, lambda m: m.inputs([(m.stack(9, bias=torch.float16),)])),
     "a keep mask": (gather, lambda m: m.inputs([(m.masked(m.stack(9), 0.5),)])),
     "a window by position": (gather, lambda m: m.inputs(own(m, 1), window=900)),
+    "a prefill in chunks": (
+        gather,
+        lambda m: m.inputs([()], 30, tail=0, padded=False, window=9, chunked=True),
+    ),
+    "latents": (gather, lambda m: m.inputs(own(m, 1), absorbed=True)),
     "a cap without flash-attn": (gather, lambda m: m.inputs([()], 30, tail=0, softcap=2.0)),
     "narrowed keys": (flash, lambda m: m.inputs([(narrowed(m),)])),
     "narrowed keys in a window": (None, lambda m: m.inputs([(narrowed(m),)], window=900)),

@@ -50,18 +50,18 @@ class Lottery(kvcomp.Press):
         calls = [context + question + step for step in range(answer)]
         moments = [context, *(calls[self.interval - 1 :: self.interval] if self.decodes else [])]
 
-        heads = range(4 if model.config.model_type == "gpt2" else 2)
+        family = model.config.model_type
 
-        def kept(layer, head, seen):
-            return [x for x in range(seen) if self.survives(layer, head, x, seen)]
+        def kept(layer, seen):
+            heads = {"gpt2": 4, "deepseek_v3": 1}.get(family, 2)
+            if family == "gemma4_text":  # the layer whose cache this one reads, and its heads
+                layer, heads = (0, 2) if layer in (0, 2) else (1, 1)
+            return [
+                [x for x in range(seen) if self.survives(layer, head, x, seen)]
+                for head in range(heads)
+            ]
 
-        return [
-            (
-                seen,
-                {i: [kept(i, head, seen) for head in heads] for i in attention_modules(model)},
-            )
-            for seen in moments
-        ]
+        return [(seen, {i: kept(i, seen) for i in attention_modules(model)}) for seen in moments]
 
 
 class Recorder:
@@ -129,6 +129,9 @@ def random_caps(chance):
         ("gpt_oss", "eager", 9),
         ("gpt2", "sdpa", 10),
         ("qwen3_5_text", "sdpa", 11),
+        ("gemma4_text", "sdpa", 13),
+        ("llama4_text", "sdpa", 14),
+        ("deepseek_v3", "sdpa", 16),
     ],
 )
 def test_every_row_equals_the_reference(family, path, seed, monkeypatch):

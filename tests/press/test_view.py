@@ -87,7 +87,7 @@ def test_queries_and_keys_before_rope_include_the_norm():
     )
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "deepseek_v3"])
 def test_the_output_projection_rebuilds_the_attention_output(family):
     def output(layer):
         weights = torch.cat(list(layer.attention_weights()), 2)

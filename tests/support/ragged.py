@@ -76,7 +76,11 @@ class Maker:
         return SegmentStack(stack.layers, {i: x.to(self.device) for i, x in masks.items()})
 
     def inputs(self, stacks, count=1, tail=40, padded=True, sinks=False, rows=None, **rule):
-        """Padded rows differ in their queries and their tails. Those beyond `stacks` are idle."""
+        """Padded rows differ in their queries and their tails. Those beyond `stacks` are idle.
+
+        With `absorbed`, the values are latents, and a query is as long as a key and a value.
+        """
+        size = sum(self.sizes) if rule.pop("absorbed", False) else self.sizes[0]
         rows, room = rows or len(stacks), count + tail
         asking, held = torch.full((rows, count), -1), torch.full((rows, room), -1)
         for row in range(len(stacks)):
@@ -90,10 +94,10 @@ class Maker:
 
         sinks = normal(self.heads, self.group) + 5 if sinks else None
         return AttentionInput(
-            normal(rows, self.heads, self.group, count, self.sizes[0]),
+            normal(rows, self.heads, self.group, count, size),
             *(normal(rows, self.heads, room + 5, size)[:, :, :room] for size in self.sizes),
             Layout(asking.to(self.device), held.to(self.device), PAST + room, padded),
-            AttentionRule(2 * self.sizes[0] ** -0.5, self.group, sinks=sinks, **rule),
+            AttentionRule(2 * size**-0.5, self.group, sinks=sinks, **rule),
             Reads(stacks),
             LAYERS[-1],
         )
@@ -125,11 +129,15 @@ def _by_hand(inputs, row, head):
             parts.append([*sides, segment.positions[own].long(), bias])
     keys, values, positions, bias = (torch.cat(x) for x in zip(*parts, strict=True))
 
+    if inputs.queries.shape[4] > keys.shape[1]:
+        keys = torch.cat([keys, values], dim=1)
     asking = inputs.layout.query_positions[row].cpu()
     logits = inputs.queries[row, head].cpu()[:, asking >= 0].double() @ keys.T * rule.scale
     logits = (logits / rule.softcap).tanh() * rule.softcap if rule.softcap else logits
     age = asking[asking >= 0, None] - positions
     weights = (logits + bias).exp() * ((age >= 0) & (age < (rule.window or 10**9)))
+    if rule.chunked:
+        weights *= asking[asking >= 0, None] // rule.window == positions // rule.window
     sink = 0 if rule.sinks is None else rule.sinks[head].cpu().double().exp()[:, None, None]
     return weights / (weights.sum(-1, keepdim=True) + sink) @ values
 

@@ -68,7 +68,7 @@ FAMILIES = {
         "attention_chunk_size": 22,
         "no_rope_layers": [1, 0, 1],
         "floor_scale": 7,
-        "attn_scale": 0.5,
+        "attn_scale": 0.2,
         "intermediate_size_mlp": 16,
         "moe_layers": [],
     },

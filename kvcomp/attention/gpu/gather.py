@@ -142,7 +142,11 @@ def _large_tile(inputs: AttentionInput) -> int:
 
 def _tuning(width: int, plan: Plan) -> dict[str, int]:
     if width > 128:
-        return {"STEP": 16, "num_warps": 8, "num_stages": 2}
+        return {
+            "STEP": 16,
+            "num_warps": 8,
+            "num_stages": 1 if width > 256 and len(plan.storages) > 1 else 2,
+        }
     crowded = plan.tile_size > SMALL_TILE and len(plan.storages) > 1
     return {"STEP": 16 if crowded else 32, "num_warps": 4, "num_stages": 3}
 

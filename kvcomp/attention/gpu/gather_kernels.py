@@ -171,7 +171,10 @@ def _over_tail(
     if ABSORBED:
         latent_query = _lines(query_lines + KEY_SIZE, live, VALUE_SIZE, VALUE_WIDTH)
     asking = tl.load(query_positions + row * count + number // GROUP, live, -1)
-    asking = asking.to(tl.int32)[:, None]
+    asking = asking.to(tl.int32)
+    if WINDOWED:
+        oldest = _oldest_visible(asking, window, CHUNKED)[:, None]
+    asking = asking[:, None]
 
     start, stop = tl.zeros([], tl.int32), length
     if lead >= 0:
@@ -188,7 +191,7 @@ def _over_tail(
         held = tl.load(tail_positions + row.to(tl.int64) * length + column, inside, -1).to(tl.int32)
         visible = (held[None, :] >= 0) & (held[None, :] <= asking)
         if WINDOWED:
-            visible &= held[None, :] >= _oldest_visible(asking, window, CHUNKED)
+            visible &= held[None, :] >= oldest
         key = _lines(keys + column * key_token, held >= 0, KEY_SIZE, KEY_WIDTH)
         logits = _dot(query, tl.trans(key), UPCAST)
         value = _lines(values + column * value_token, held >= 0, VALUE_SIZE, VALUE_WIDTH)
