@@ -6,8 +6,17 @@ from transformers import DynamicCache
 
 import kvcomp
 import presses as p
+from kvcomp.attention.cpu import gather as cpu_gather
 from tests.support.reference import assert_equal_logits, reference_logits
-from tests.support.runs import ask, compress, feed, headwise, kept_sets, left_pad
+from tests.support.runs import (
+    ask,
+    check_against_reference,
+    compress,
+    feed,
+    headwise,
+    kept_sets,
+    left_pad,
+)
 from tests.support.tiny import random_ids, tiny_model, tiny_pipeline
 
 IDS = random_ids(1, 48)
@@ -33,6 +42,15 @@ def test_a_whole_context_takes_the_bytes_of_the_models_own_cache(family):
     positions_and_offsets = sum(2 * int(x.sum()) + 4 * (len(x) + 1) for x in masks)
     stock = stock_cache(pipe.model, random_ids(1, context.num_tokens))
     assert context.cache_bytes - positions_and_offsets == 4 * stock_numbers(stock)
+
+
+@pytest.mark.parametrize("family", [*KINDS, "gemma3n_text", "deepseek_v2"])
+def test_the_cpu_kernel_equals_the_reference(family, monkeypatch):
+    calls, attend = [], cpu_gather.attend
+    monkeypatch.setattr(cpu_gather, "attend", lambda inputs: calls.append(1) or attend(inputs))
+    model = tiny_model(family, "sdpa")
+    check_against_reference(model, headwise(), IDS, 40)
+    assert len(calls) == 4 * model.config.num_hidden_layers
 
 
 @pytest.mark.parametrize("family", KINDS)

@@ -126,7 +126,7 @@ def _constants(inputs: AttentionInput, plan: Plan) -> dict[str, Any]:
         "CAPPED": inputs.rule.softcap is not None,
         "UPCAST": triton_launch.needs_upcast(inputs.queries.dtype),
         "STORAGES": plan.storages,
-        **_tuning(_widest(inputs), plan),
+        **_tuning(inputs, plan),
     }
 
 
@@ -140,13 +140,10 @@ def _large_tile(inputs: AttentionInput) -> int:
     return 64 if _widest(inputs) < 128 else SMALL_TILE
 
 
-def _tuning(width: int, plan: Plan) -> dict[str, int]:
-    if width > 128:
-        return {
-            "STEP": 16,
-            "num_warps": 8,
-            "num_stages": 1 if width > 256 and len(plan.storages) > 1 else 2,
-        }
+def _tuning(inputs: AttentionInput, plan: Plan) -> dict[str, int]:
+    if _widest(inputs) > 128:
+        stages = 1 if inputs.absorbed and len(plan.storages) > 1 else 2
+        return {"STEP": 16, "num_warps": 8, "num_stages": stages}
     crowded = plan.tile_size > SMALL_TILE and len(plan.storages) > 1
     return {"STEP": 16 if crowded else 32, "num_warps": 4, "num_stages": 3}
 

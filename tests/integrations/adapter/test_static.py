@@ -74,6 +74,9 @@ def test_overflow_is_an_error_that_leaves_the_cache_as_it_was(model):
         ("llama", "sdpa", "inductor", "module"),
         ("llama", "eager", "aot_eager", "forward"),
         ("gemma3_text", "sdpa", "aot_eager", "module"),
+        ("gemma4_text", "sdpa", "eager", "module"),
+        ("llama4_text", "sdpa", "eager", "module"),
+        ("deepseek_v3", "sdpa", "eager", "module"),
     ],
 )
 @pytest.mark.slow
