@@ -15,7 +15,7 @@ _OUT_OF_MEMORY = (
 
 
 class UnsupportedError(NotImplementedError):
-    """A model, cache or option that kvcomp cannot compute exactly, and so refuses."""
+    """Raised when kvcomp refuses a model, a cache or an option that it cannot compute exactly."""
 
 
 @dataclass(frozen=True)

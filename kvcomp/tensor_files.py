@@ -17,7 +17,17 @@ from kvcomp.files import replacing
 def write_tensors(
     path: Path, kind: str, version: int, tensors: dict[str, Tensor], header: dict[str, Any]
 ) -> None:
-    """Write a safetensors file with a format name, a version, a JSON header and a checksum."""
+    """Write tensors to a safetensors file, with a format name, a version and a checksum.
+
+    A file that is already there is replaced whole or not at all.
+
+    Args:
+        path: The file to write, as a `Path`.
+        kind: Your name for the file's format, such as `"my press weights"`.
+        version: The version of that format.
+        tensors: The tensors by name, in any shape and on any device.
+        header: Any JSON values to store with them.
+    """
     tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     text = json.dumps(header)
     metadata = {"format": kind, "version": str(version), "header": text}
@@ -26,6 +36,20 @@ def write_tensors(
 
 
 def read_tensors(path: Path, kind: str, version: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Read a file from [`write_tensors`][kvcomp.write_tensors].
+
+    Args:
+        path: The file to read, as a `Path`.
+        kind: The format name that the file must have.
+        version: The version that the file must have.
+
+    Returns:
+        The tensors by name, on the CPU, and the header.
+
+    Raises:
+        FileNotFoundError: If there is no such file.
+        ValueError: If the file is damaged, or is of another kind or version.
+    """
     _, tensors, header = read_any_version(path, kind, [version])
     return tensors, header
 

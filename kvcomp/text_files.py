@@ -49,9 +49,13 @@ def _read_bytes(path: Path | zipfile.Path) -> bytes:
 
 
 def read_text(path: Path | zipfile.Path, encoding: str | None = None) -> str:
-    """UTF-8, UTF-16 and UTF-32 name themselves. Any other encoding would be a guess.
+    """Return a file's text, with every line ending turned into a line feed.
 
-    A file whose name ends in .gz, .bz2, .xz or .zst is decompressed first.
+    Args:
+        path: The file, as a `Path`. If its name ends in .gz, .bz2, .xz or .zst, it is decompressed
+            first.
+        encoding: The file's encoding. UTF-8, UTF-16 and UTF-32 are recognised without it. Any other
+            must be named, as it could only be guessed.
     """
     data = _read_bytes(path)
     encoding = encoding or json.detect_encoding(data)
@@ -71,7 +75,12 @@ def read_text(path: Path | zipfile.Path, encoding: str | None = None) -> str:
 def read_records(
     path: Path | zipfile.Path, encoding: str | None = None
 ) -> Iterator[tuple[str, Any]]:
-    """JSON values, one after another or in an array, each after its place in the file."""
+    """Yield a pair `(place, value)` for each JSON value in a file.
+
+    The values stand one after another, as in a .jsonl file, or in an array. The place is a text
+    such as `"rows.jsonl, line 3"`, for use in error messages. The arguments are those of
+    [`read_text`][kvcomp.read_text].
+    """
     text, decoder = read_text(path, encoding), json.JSONDecoder(object_pairs_hook=_unique)
     line, counted, end = 1, 0, 0
     while start := _NOT_SPACE.search(text, end):

@@ -29,18 +29,21 @@ def run_sweep(
     metric: Callable[..., float] | None = None,
     benchmark: Benchmark | None = None,
 ) -> pd.DataFrame:
-    """Run `kvcomp ARGUMENTS out=OUT` in this process, and return all of the folder's results.
+    """Run a sweep in this process, as the command `kvcomp ARGUMENTS out=OUT` would.
 
     Args:
-        arguments: The command's own, such as "ratio=0.5,0.75".
+        *arguments: The command's own arguments, such as `"ratio=0.5,0.75"`.
         out: The results folder. What it holds already is not computed again.
-        presses: Names for presses of your own, for "press=..." to list. One without a size takes
-            the sweep's `ratio`, `budget` or `byte_fraction`.
+        presses: Presses of your own, by the names that `"press=..."` then lists. A press without a
+            size takes the sweep's `ratio`, `budget` or `byte_fraction`.
         model: A loaded model, or a pipeline.
-        tokenizer: That model's, if it cannot be loaded by the model's name.
+        tokenizer: That model's tokenizer, if it cannot be loaded by the model's name.
         data: A `datasets.Dataset` or a DataFrame, with the columns of `benchmark=file`.
         metric: A function of `(prediction, references)` that gives a score from 0 to 1.
-        benchmark: A `kvcomp.Benchmark`, in place of a config's name.
+        benchmark: A `kvcomp.Benchmark` to run, in place of a config's name.
+
+    Returns:
+        All the results in the folder, as [`load_results`][kvcomp.load_results] gives them.
     """
     for word in arguments:
         if not isinstance(word, str):

@@ -16,33 +16,53 @@ PROMPT_DATE = datetime(2025, 1, 15, 12)
 
 @dataclass(frozen=True)
 class Sample:
-    """One question. Samples with equal contexts share a prefill.
+    """One question of a benchmark, with its context and its right answers.
 
-        Sample("q1", "harbour", context, "\\nWhich pier?", references=["3"])
+    ```python
+    Sample("q1", "harbour", context, "\\nWhich pier?", references=["3"])
+    ```
 
-    The model writes an answer, unless `choices`, `continuation` or `streamed_chunk_size` is given:
-    each of those asks for a likelihood instead. The question follows the context with nothing
-    between them, so it usually begins with a line break.
+    The model writes an answer, unless `choices`, `continuation` or `streamed_chunk_size` is given.
+    Each of those asks for a likelihood instead.
+
+    Args:
+        id: A name that is unique in the benchmark, and the same in every run, whatever the limit.
+        task: The name of the sample's task. Tables average each task, and then the tasks.
+        context: The text to compress. Samples with equal contexts share a prefill. A list of chat
+            messages is taken too, and is split into `messages` and this text.
+        question: It follows the context with nothing between them, so it usually begins with a line
+            break.
+        references: The right answers, as JSON values. The list is empty if there is no label.
+        answer_prefix: The first words of the answer, after which the model goes on.
+        max_new_tokens: The most tokens that the model may write.
+        use_chat_template: If false, the text is fed as it is.
+        generation: Arguments of `generate`, such as `stop_strings` or `do_sample`.
+        history: The earlier turns on this context, as `(question, answer)` pairs.
+        details: JSON values that are stored with the result, for the metric and for plots.
+        messages: Chat messages that precede the user's message with the context, and are compressed
+            with it.
+        tools: The JSON schemas of tools, for the chat template.
+        choices: Texts of which the likeliest is the prediction. `references` has the right ones.
+        continuation: A text whose perplexity is measured after the question.
+        streamed_chunk_size: If given, the perplexity of the context itself is measured. It is read
+            in chunks of this many tokens, and the press runs after each chunk.
     """
 
-    id: str  # unique in its benchmark, and the same in every run whatever the limit
+    id: str
     task: str
-    context: str  # a list of chat messages is taken too, and is split into `messages` and this
+    context: str
     question: str
-    references: Sequence[Any]  # JSON values; empty where there is no label
+    references: Sequence[Any]
     answer_prefix: str = ""
     max_new_tokens: int = 50
     use_chat_template: bool = True
-    generation: Mapping[str, Any] = field(default_factory=dict)  # e.g. stop tokens, sampling
-    history: Sequence[tuple[str, str]] = ()  # earlier turns on this context: (question, answer)
-    details: Mapping[str, Any] = field(default_factory=dict)  # JSON: for the metric and for plots
-    # Chat messages that precede the user's message with the context, and are compressed with it.
+    generation: Mapping[str, Any] = field(default_factory=dict)
+    history: Sequence[tuple[str, str]] = ()
+    details: Mapping[str, Any] = field(default_factory=dict)
     messages: Sequence[Mapping[str, Any]] = ()
-    tools: Sequence[Mapping[str, Any]] = ()  # JSON schemas, for the chat template
-    choices: Sequence[str] = ()  # the likeliest is the prediction; `references` has the right ones
-    continuation: str | None = None  # a text whose perplexity is measured after the question
-    # Measure the perplexity of the context itself, read in chunks of so many tokens. The press
-    # runs after each chunk.
+    tools: Sequence[Mapping[str, Any]] = ()
+    choices: Sequence[str] = ()
+    continuation: str | None = None
     streamed_chunk_size: int | None = None
 
     def __post_init__(self) -> None:
@@ -58,6 +78,7 @@ class Sample:
 
     @property
     def measures_perplexity(self) -> bool:
+        """Whether the sample asks for the perplexity of a text."""
         return self.continuation is not None or self.streamed_chunk_size is not None
 
 
@@ -71,15 +92,24 @@ def _is_plain_user_message(message: Any) -> bool:
 
 
 class Benchmark(ABC):
-    """A source of samples. Its constructor's arguments are the keys of its config.
+    """The base class of a benchmark, which makes samples and scores the answers to them.
 
+    The arguments of its constructor are the keys of its config. A subclass needs only `samples`:
+
+    ```python
     class Capitals(kvcomp.Benchmark):
         def samples(self):
             return [kvcomp.Sample("fr", "capitals", atlas, "\\nFrance's capital?", ["Paris"])]
+    ```
     """
 
-    name: ClassVar[str]  # in results; by default the class's own. A built-in one's gives its metric
-    version: ClassVar[int] = 1  # rises whenever equal options would give other samples
+    name: ClassVar[str]
+    """The benchmark's name in results. By default it is the name of the class.
+
+    If it is the name of a built-in benchmark, `score` uses that benchmark's metric.
+    """
+    version: ClassVar[int] = 1
+    """Raise this number whenever equal options would give other samples than before."""
 
     def __new__(cls, *arguments: Any, **options: Any) -> "Benchmark":
         parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
@@ -93,7 +123,7 @@ class Benchmark(ABC):
         return super().__new__(cls)
 
     def check(self) -> None:  # noqa: B027  (a subclass need not check anything)
-        """Read and validate the options, the data and the metric's libraries, without a model."""
+        """Raise an error for bad options, data or missing libraries, before a model is loaded."""
 
     @abstractmethod
     def samples(
@@ -104,15 +134,23 @@ class Benchmark(ABC):
         seed: int = 0,
         query_aware: bool = False,
     ) -> list[Sample]:
-        """Samples that fit in `max_length` positions, with their template and their answer.
+        """Return the samples. A subclass may declare only the arguments that it needs.
 
-        `limit` is spread evenly over the tasks, and raising it only adds samples. A subclass may
-        declare only the arguments that it needs, and kvcomp then applies `limit` for it.
+        Args:
+            tokenizer: The model's tokenizer, with which to measure lengths.
+            max_length: The number of positions that a sample must fit in, together with its chat
+                template and its answer.
+            limit: The most samples to return. It is spread evenly over the tasks, and raising it
+                only adds samples. If a subclass does not declare it, kvcomp applies it.
+            seed: The sweep's seed, for samples that are drawn at random.
+            query_aware: Whether the sweep compresses each question together with its context.
         """
 
     def score(self, prediction: str, sample: Sample) -> float:
-        """From 0 to 1, for a sample with references. By default it is token F1, or the metric of
-        `benchmark=file` that `sample.details["metric"]` names. Among choices, it is accuracy.
+        """Return a score from 0 to 1 for a prediction. Only a sample with references is scored.
+
+        By default it is token F1, or the metric of `benchmark=file` that `sample.details["metric"]`
+        names. For a sample with choices, it is accuracy.
         """
         if sample.choices:
             return float(prediction in sample.references)

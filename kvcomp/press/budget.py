@@ -7,7 +7,11 @@ from typing import Any
 
 
 def kept_count(tokens: int, compression_ratio: float) -> int:
-    """max(1, ⌊tokens · (1 − ratio)⌋), with the ratio read as typed: 100 tokens at 0.9 keep 10."""
+    """Return how many of `tokens` a compression ratio keeps: max(1, ⌊tokens · (1 − ratio)⌋).
+
+    The ratio is read as the decimal that was typed, so 100 tokens at 0.9 keep 10. In floating point
+    they would keep 9.
+    """
     share = 1 - Fraction(str(compression_ratio))
     return min(tokens, max(1, math.floor(tokens * share)))
 
@@ -20,7 +24,10 @@ def check_ratio(name: str, ratio: Any) -> None:
 
 
 def check_count(name: str, value: Any, least: int = 0) -> None:
-    """Raise a ValueError that names the argument, unless it is a whole number ≥ `least`."""
+    """Raise a ValueError unless `value` is a whole number of at least `least`.
+
+    The message calls the value by `name`, so a press can check its arguments with this.
+    """
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number, at least {least}; got {value!r}.")
 

@@ -38,14 +38,23 @@ def paper_table(
     digits: int | None = None,
     lower_is_better: str | Iterable[str] = (),
 ) -> str | pd.DataFrame:
-    """A row for each press at each size, and a column for each task (docs/paper.md).
+    """Make a table with a row for each press at each size, and a column for each task.
 
     The best value of each size is bold. A dagger marks a value whose paired difference from the
     press `against` has an interval that excludes 0.
 
-    `results` is a frame of `load_results`, or a results folder. `format` is "latex", "markdown" or
-    "dataframe". `columns` lists tasks, "average" and further metrics; `presses` lists the rows;
-    `labels` maps any of these names to the text to print.
+    Args:
+        results: Rows of [`load_results`][kvcomp.load_results], or a results folder.
+        format: `"latex"` and `"markdown"` return text, and `"dataframe"` returns a DataFrame.
+        metric: The column of numbers that the tasks show. By default it is the score, or else the
+            perplexity, or else top-1 agreement.
+        columns: The tasks, `"average"` and any further metrics to show, in order.
+        presses: The presses to show, in their order within each size.
+        labels: The text to print for any press, column, model or benchmark, by its name.
+        against: The press that daggers compare with. None leaves the daggers out.
+        confidence: The confidence of the paired intervals.
+        digits: The digits after the point. By default each metric has its own number.
+        lower_is_better: Further columns, such as your own, whose lowest value is the best.
     """
     if format not in _FORMATS:
         raise ValueError(f"format must be one of {', '.join(_FORMATS)}; got {format!r}.")

@@ -30,12 +30,17 @@ def plot_cost(
     highlight: Highlight = None,
     width: float | None = None,
 ) -> Axes:
-    """Each cell's cost against the tokens of the context, from a sweep with `cost=true`.
+    """Plot each cell's time or memory against the context's length, and return the axes.
 
-    `metric` may also be "tokens_per_second", "first_token_seconds", "peak_memory_bytes", or a size
-    that every sweep measures: "cache_bytes", "peak_cache_bytes" or "mean_cache_bytes". With
-    `x="batch_size"`, the speed is drawn against the batch size. Of more than nine presses, the
-    cheapest and the dearest are named. The other arguments are those of `plot_tradeoff`.
+    Times and peak memory need a sweep with `cost=true`. If there are more than nine presses, the
+    cheapest and the dearest get a colour and a label. The arguments that are not listed here are
+    those of [`plot_tradeoff`][kvcomp.plot_tradeoff].
+
+    Args:
+        metric: The cost to draw. It may also be `"tokens_per_second"`, `"first_token_seconds"` or
+            `"peak_memory_bytes"`, or a size that every sweep measures: `"cache_bytes"`,
+            `"peak_cache_bytes"` or `"mean_cache_bytes"`.
+        x: With `"batch_size"`, the speed is drawn against the batch size instead.
     """
     if x not in _AXES:
         raise ValueError(f"x must be one of {', '.join(_AXES)}; got {x!r}.")

@@ -26,11 +26,17 @@ def plot_diagnostics(
     labels: Labels = None,
     width: float | None = None,
 ) -> list[Axes]:
-    """For each cell, two maps by layer and KV head, with means over its questions.
+    """Draw two maps by layer and KV head for each cell, and return their axes.
 
-    The left one is the attention that a question puts on evicted entries, and the right one the
-    relative error of the attention's output. All the maps of one kind share a colour scale.
-    `axes` has two for each cell, row by row.
+    The left map is the attention that a question puts on evicted entries, and the right one is the
+    relative error of the attention's output. Both are means over the cell's questions. All the maps
+    of one kind share a colour scale.
+
+    Args:
+        results: Rows of one setting, from a sweep with `diagnostics=true`.
+        axes: Two axes for each cell, row by row. By default a new figure is made.
+        labels: The text to show for a press, by its name.
+        width: The width of the new figure, in inches.
     """
     maps = _Maps(results, labels)
     width = style.checked_width(width, axes, _WIDTH)

@@ -30,7 +30,15 @@ def plot_needle(
     labels: Labels = None,
     width: float | None = None,
 ) -> Axes:
-    """One cell's mean score on the `needle` benchmark, by the needle's depth and the length."""
+    """Draw one cell's mean score by the needle's depth and the length, and return the axes.
+
+    Args:
+        results: The rows of one cell, from a sweep with `benchmark=needle`.
+        ax: The axes to draw on. By default a new figure is made.
+        colorbar: Whether to add a colour bar.
+        labels: The text to show for a press, by its name.
+        width: The width of the new figure, in inches.
+    """
     results = data.across_lengths(results)
     data.check_one_setting(results)
     cells = named(results[CELL_COLUMNS].drop_duplicates())
@@ -71,7 +79,13 @@ def needles_figure(cells: Sequence[pd.DataFrame], across: int) -> Figure:
 def plot_kept(
     context: "CompressedContext", ax: Axes | None = None, *, width: float | None = None
 ) -> Axes:
-    """The share of a compressed context's tokens that each layer and KV head keeps."""
+    """Draw the share of the tokens that each layer and KV head keeps, and return the axes.
+
+    Args:
+        context: A context from `pipe.compress`.
+        ax: The axes to draw on. By default a new figure is made.
+        width: The width of the new figure, in inches.
+    """
     from kvcomp.integrations.pipeline.compressed_context import check_compressed
 
     check_compressed(context)

@@ -31,9 +31,9 @@ def plot_ranking(
     highlight: Highlight = None,
     width: float | None = None,
 ) -> Axes:
-    """A row for each press, with a point and a 95% interval for each of its sizes.
+    """Draw a row for each press, with a point and a 95% interval for each of its sizes.
 
-    The other arguments are those of `plot_tradeoff`.
+    It returns the axes. The arguments are those of [`plot_tradeoff`][kvcomp.plot_tradeoff].
     """
     rows = _Rows(results, metric, colors, labels, highlight)
     if ax is not None:
@@ -53,9 +53,14 @@ def plot_tasks(
     highlight: Highlight = None,
     width: float | None = None,
 ) -> list[Axes]:
-    """`plot_ranking` for each task, with the presses in one order. `axes` has one for each task.
+    """Draw a [`plot_ranking`][kvcomp.plot_ranking] for each task, and return their axes.
 
-    `labels` may also rename tasks.
+    The presses stand in the same order in every panel. The arguments that are not listed here are
+    those of [`plot_tradeoff`][kvcomp.plot_tradeoff].
+
+    Args:
+        axes: The axes to draw on, one for each task. By default a new figure is made.
+        labels: The text to show for a press or a task, by its name.
     """
     rows = _Rows(results, metric, colors, labels, highlight)
     width = style.checked_width(width, axes, rows.tasks_width)

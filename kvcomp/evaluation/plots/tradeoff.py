@@ -27,14 +27,24 @@ def plot_tradeoff(
     highlight: Highlight = None,
     width: float | None = None,
 ) -> Axes:
-    """Each cell's `metric` against its measured bytes, with 95% intervals and the Pareto front.
+    """Plot each cell's quality against its measured bytes, and return the axes.
 
-    Cells that evict while decoding are placed at their peak, and have a front of their own, with
-    the baseline at its peak. Of more than nine presses, those on a front and then the best are
-    named. The rest are grey. If any cell has a byte fraction, the bytes are shown as such a share.
+    The plot shows 95% intervals and the Pareto front. If there are more than nine presses, nine get
+    a colour and a label: first those on a front, and then the best. The others are grey.
 
-    `colors` and `labels` are dicts by press, `highlight` names the presses to stress, and `width`
-    is the new figure's, in inches (docs/plots.md).
+    A cell that evicts while decoding is placed at its peak size. Such cells have a front of their
+    own, and are compared with the baseline at its peak. If any cell was sized by a byte fraction,
+    the axis shows shares of a 16-bit cache.
+
+    Args:
+        results: Rows of [`load_results`][kvcomp.load_results], all of one setting.
+        ax: The axes to draw on. By default a new figure is made.
+        metric: The column of numbers to draw. By default it is the score, or else the perplexity,
+            or else top-1 agreement.
+        colors: The matplotlib colour of a press, by its name.
+        labels: The text to show for a press, by its name.
+        highlight: A press, or a list of them, to draw heavier than the others.
+        width: The width of the new figure, in inches.
     """
     data.check_one_setting(results)
     shown = metric_of(results, metric)

@@ -13,9 +13,11 @@ from kvcomp.press.budget import check_count
 
 
 def write_report(path: str | os.PathLike[str], *, questions: int = 100) -> Path:
-    """Write the page and the tables into a results folder, and return the page's path.
+    """Write `report.html` and its tables into a results folder, and return the page's path.
 
-    The page shows up to `questions` of each setting's lost questions.
+    Args:
+        path: The results folder.
+        questions: The most lost questions that the page shows for each setting.
     """
     check_count("questions", questions)
     folder = Path(path).expanduser().absolute()

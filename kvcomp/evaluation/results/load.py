@@ -73,9 +73,10 @@ _DTYPES: dict[str, Any] = {
 
 
 def load_results(path: str | os.PathLike[str]) -> pd.DataFrame:
-    """One row per cell and question. The uncompressed baseline is `press == "none"`.
+    """Read a results folder into a DataFrame, with one row for each cell and question.
 
-    The columns are listed in docs/results.md. A sweep that is still running can be loaded.
+    The rows of the uncompressed baseline have `press == "none"`. A sweep that is still running can
+    be loaded. The manual's page on results lists the columns.
     """
     return as_frame(read_folder(Path(path).expanduser()))
 

@@ -48,10 +48,20 @@ def summarize(
     by: str | Sequence[str] = (),
     confidence: float = 0.95,
 ) -> pd.DataFrame:
-    """Each cell's `mean` of `metric`, with its interval from `low` to `high`.
+    """Return each cell's mean of a metric, with a bootstrap interval.
 
-    Every task weighs the same. `by` names more columns to split on, such as "task". Perplexity,
-    loss and bits per byte are those of all the cell's text together, so a longer text weighs more.
+    Every task weighs the same. Perplexity, loss and bits per byte are the exception: they are those
+    of all the cell's text together, so a longer text weighs more.
+
+    Args:
+        results: Rows of [`load_results`][kvcomp.load_results].
+        metric: The column of numbers to average.
+        by: Further columns to split on, such as `"task"`.
+        confidence: The confidence of the interval.
+
+    Returns:
+        A row for each cell. It has the `mean`, the interval from `low` to `high`, and the numbers
+            of `questions` and `contexts`.
     """
     rows, extra = _prepared(results, metric, by, confidence)
     return _estimates(rows, [*CELL_COLUMNS, *extra], "mean", confidence, _pooled(results, metric))
@@ -65,10 +75,21 @@ def compare(
     by: str | Sequence[str] = (),
     confidence: float = 0.95,
 ) -> pd.DataFrame:
-    """Each cell's `difference` from the press `against`, on the questions that both answered.
+    """Return each cell's paired difference from one press, on the questions that both answered.
 
     Cells are paired at the same ratio, budget or byte fraction, whatever their bits. A press with
-    none of these, like the baseline, is paired with every cell.
+    none of these, such as the baseline, is paired with every cell.
+
+    Args:
+        results: Rows of [`load_results`][kvcomp.load_results].
+        metric: The column of numbers to compare.
+        against: The name of the press to compare with. By default it is the uncompressed baseline.
+        by: Further columns to split on, such as `"task"`.
+        confidence: The confidence of the interval.
+
+    Returns:
+        A row for each pair of cells. Its `difference` is this cell minus the other, with an
+            interval from `low` to `high`. The other cell's columns end in `_against`.
     """
     rows, extra = _prepared(results, metric, by, confidence)
     if against not in set(results["press"]):

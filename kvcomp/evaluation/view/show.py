@@ -46,10 +46,17 @@ def show_kept(
     head: int | None = None,
     images: Any = (),
 ) -> str:
-    """HTML of the text, shaded by how many heads keep each token. A notebook displays it.
+    """Return HTML of a context's text, with each token shaded by how many heads keep it.
 
-    A mapping from names to contexts shows them side by side. `layer` and `head` narrow the heads
-    that count. A context holds no pixels: pass its `images` to see the patches over them.
+    A notebook displays the result.
+
+    Args:
+        pipe: The pipeline that compressed the contexts.
+        contexts: A compressed context, or a mapping from names to contexts to show side by side.
+        layer: If given, only this layer's heads count.
+        head: If given, only the KV head with this index counts.
+        images: The context's PIL images, in order. A context holds no pixels, so pass them to see
+            which patches were evicted.
     """
     if not isinstance(pipe, KVPressPipeline):
         raise TypeError(f"The first argument is the pipeline; got {type(pipe).__name__}.")
