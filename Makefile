@@ -5,7 +5,7 @@ READY := .venv/.ready
 TRITON_VERSION := 3.6.0
 TRITON := .venv/triton-$(TRITON_VERSION)
 
-.PHONY: demo test slow manual triton lint setup gpu-check
+.PHONY: demo test slow manual triton lint docs setup gpu-check
 
 demo: $(READY)
 	$(BIN)/kvcomp -m experiment=demo_condense
@@ -29,6 +29,11 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	$(BIN)/deptry kvcomp presses hydra_plugins
+
+# The manual and the API reference, in site/. Any warning fails it.
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 # With your own Python, and its CUDA build of torch.
 gpu-check:
