@@ -25,10 +25,13 @@ nav:
       - Choosing a press: docs/presses.md
       - Your own model calls: docs/generate.md
       - Supported models: docs/models.md
+      - Tuned and quantised models: docs/tuned-models.md
+      - Streams without end: docs/streams.md
       - Calibration: docs/calibration.md
   - Write a method:
       - Writing a press: docs/writing-a-press.md
       - Fewer bits, and a bias: docs/codecs.md
+      - Training through the cache: docs/training.md
   - Compare methods:
       - Sweeps: docs/sweeps.md
       - Benchmarks: docs/benchmarks.md
@@ -56,6 +59,7 @@ nav:
       - Plots and tables: docs/api/plots.md
       - Files: docs/api/files.md
   - Details:
+      - When results are reused: docs/resuming.md
       - File formats: docs/formats.md
       - Architecture: docs/architecture.md
       - Contributing: docs/contributing.md
@@ -64,6 +68,8 @@ theme:
   name: material
   font: false  # a page loads nothing from another host
   features: [content.code.copy, navigation.footer, navigation.tabs, toc.follow]
+
+extra_css: [docs/site.css]
 
 markdown_extensions:
   - pymdownx.highlight

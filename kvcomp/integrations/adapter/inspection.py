@@ -13,11 +13,10 @@ from kvcomp.model import caches
 
 
 def kept_positions(cache: Cache, layer: int) -> list[list[list[int]]]:
-    """Return the sorted positions of the tokens that one layer of a cache holds.
+    """`[row][kv_head]`: the sorted positions of the tokens that a layer holds.
 
-    The result is a nested list, which is indexed as `positions[row][kv_head]`. Positions count a
-    row's tokens from 0, and leave the padding out. Tokens that were fed after the compression are
-    included. A cache that no press has touched keeps its padding, so all its slots are listed.
+    Positions count a row's tokens from 0, padding left out. Tokens fed after the compression
+    are included. A cache that no press has touched keeps its padding, so its slots are listed.
     """
     layers = caches.all_layers(cache, 0)
     if not -len(layers) <= layer < len(layers):
@@ -40,7 +39,7 @@ def kept_positions(cache: Cache, layer: int) -> list[list[list[int]]]:
 
 
 def cache_bytes(cache: Cache) -> int:
-    """Return the bytes that a cache's tensors hold, with their spare room and bookkeeping."""
+    """The bytes of all the storage that a cache holds, spare room and bookkeeping included."""
     return held_bytes(tensors_in(caches.all_layers(cache, 0)))
 
 
