@@ -72,7 +72,9 @@ theme:
 extra_css: [docs/site.css]
 
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight:
+      # The manual's commands have no prompt, and would be greyed out as output.
+      extend_pygments_lang: [{name: console, lang: bash}]
   - pymdownx.superfences
   - toc:
       permalink: true
