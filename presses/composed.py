@@ -9,7 +9,7 @@ import torch
 from kvcomp import ContextView, LayerView, Press, kept_count
 from presses._maths import entries_per_head
 from presses._sizes import OtherwiseSized
-from presses._wrappers import check_layerwise, finishes, replaces
+from presses._wrappers import Wrapper, check_layerwise, finishes, replaces
 from presses.think import ThinKPress
 
 _LENGTH = "composed length"
@@ -45,7 +45,7 @@ class ComposedPress(OtherwiseSized):
             layer = press.compress(layer)
             # Where an earlier call has evicted, a share of the survivors would compound.
             layer = layer.with_length(
-                max(entries_per_head(layer), 0 if whole else _nominal(press, layer))
+                max(entries_per_head(layer), 0 if whole else _nominal(press, layer.length))
             )
         if finishes(last):
             layer.notes[_LENGTH] = torch.full_like(layer.positions, layer.length).float()
@@ -61,11 +61,29 @@ class ComposedPress(OtherwiseSized):
             )
         self.presses[-1].finish(context)
 
+    def _positions_in_use(self, seen: int, decoding: bool) -> int | None:
+        *earlier, last = self.presses
+        for press in earlier:
+            seen = declared_size(press, seen)
+        return last._positions_in_use(seen, decoding)
 
-def _nominal(press: Press, layer: LayerView) -> int:
+
+def declared_size(press: Press, tokens: int) -> int:
+    """What a head keeps of so many tokens, by the press's size; 0 if it declares none."""
+    if isinstance(press, ComposedPress):
+        for part in press.presses:
+            tokens = declared_size(part, tokens)
+        return tokens
+    if isinstance(press, Wrapper) and isinstance(press.press, ComposedPress):
+        return declared_size(press.press, tokens)
+    is_sized = hasattr(press, "compression_ratio") or getattr(press, "budget", None) is not None
+    return _nominal(press, tokens) if is_sized and tokens else 0
+
+
+def _nominal(press: Press, length: int) -> int:
     """The tokens per head that a press would leave of a whole layer."""
     if isinstance(press, ThinKPress):  # its ratio is of channels
-        return layer.length
+        return length
     if (budget := getattr(press, "budget", None)) is not None:
-        return min(budget, layer.length)
-    return kept_count(layer.length, getattr(press, "compression_ratio", 0))
+        return min(budget, length)
+    return kept_count(length, getattr(press, "compression_ratio", 0))

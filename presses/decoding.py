@@ -4,10 +4,10 @@ import copy
 from dataclasses import dataclass
 from typing import Any
 
-from kvcomp import LayerView, Press, Progress, ScorerPress, check_count
+from kvcomp import ContextView, LayerView, Press, Progress, ScorerPress, check_count
 from presses._lookback import needed_lookback
 from presses._sizes import OtherwiseSized
-from presses._wrappers import check_layerwise, check_repeatable, check_scorer, own_steps
+from presses._wrappers import check_layerwise, check_repeatable, check_scorer, own_steps, replaces
 
 
 @dataclass
@@ -16,7 +16,8 @@ class DecodingPress(OtherwiseSized):
 
     `base_press` sees the queries of the current call and of `hidden_states_buffer_size` tokens
     before it. Of those, only the ones that a built-in press reads are stored. Its own ratio is
-    not used.
+    not used. If it is a `KeyRerotationPress`, the position ids stay below `target_size` plus what
+    is fed between two evictions, so the text can go on without end.
     """
 
     base_press: Any
@@ -29,7 +30,7 @@ class DecodingPress(OtherwiseSized):
     def __post_init__(self) -> None:
         if isinstance(self.base_press, ScorerPress):
             check_scorer(self, self.base_press, calls=["compress", "rank"])
-        else:
+        elif not self._base_finishes_decoding:
             check_layerwise(self, self.base_press)
         check_repeatable(self, self.base_press)
         self.base_press.resized()  # it must take a budget
@@ -90,6 +91,23 @@ class DecodingPress(OtherwiseSized):
             # The same in each layer, whatever its own budgets.
             return layer.keep_top(press.rank(layer), target)
         return press.compress(layer)
+
+    def finish_decoding(self, context: ContextView) -> None:
+        self.base_press.finish_decoding(context)
+
+    @property
+    def _finishes_decoding(self) -> bool:
+        return replaces(self, "finish_decoding", DecodingPress) or self._base_finishes_decoding
+
+    @property
+    def _base_finishes_decoding(self) -> bool:
+        base = self.base_press
+        return isinstance(base, Press) and base._finishes_decoding and not base.decodes
+
+    def _positions_in_use(self, seen: int, decoding: bool) -> int | None:
+        if not (decoding and self._base_finishes_decoding):
+            return super()._positions_in_use(seen, decoding)
+        return self.base_press.resized(budget=self.target(seen))._positions_in_use(seen, False)
 
 
 def per_token_scorers(press: Press) -> list[ScorerPress]:

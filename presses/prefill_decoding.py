@@ -64,3 +64,18 @@ class PrefillDecodingPress(OtherwiseSized):
 
     def while_decoding(self, layer: LayerView) -> LayerView:
         return self.decoding_press.while_decoding(layer) if self.decoding_press else layer
+
+    def finish_decoding(self, context: ContextView) -> None:
+        if self.decoding_press is not None:
+            self.decoding_press.finish_decoding(context)
+
+    @property
+    def _finishes_decoding(self) -> bool:
+        if replaces(self, "finish_decoding", PrefillDecodingPress):
+            return True
+        return self.decoding_press is not None and self.decoding_press._finishes_decoding
+
+    def _positions_in_use(self, seen: int, decoding: bool) -> int | None:
+        acting = self.decoding_press if decoding else self.prefilling_press
+        in_use = None if acting is None else acting._positions_in_use(seen, decoding)
+        return super()._positions_in_use(seen, decoding) if in_use is None else in_use

@@ -19,7 +19,8 @@ class StreamingLLMPress(ScorerPress):
         check_count("n_sink", self.n_sink)
 
     def score(self, layer: LayerView) -> Tensor:
-        return layer.positions
+        # Scores are ranked in float32 unless they are wider, and it counts only up to 2**24.
+        return layer.positions if layer.seen <= 2**24 else layer.positions.double()
 
     def protected(self, layer: LayerView) -> Tensor:
         return layer.edges(first=self.n_sink)

@@ -21,9 +21,10 @@ from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.attended import AttendedLayer, view_of
 from kvcomp.engine.choice import Choice, read_lengths
 from kvcomp.engine.memory import usable_bytes
+from kvcomp.engine.moved_queries import with_earlier_queries_moved
 from kvcomp.engine.replay import replay
 from kvcomp.engine.replay_log import ReplayLog
-from kvcomp.errors import Failure
+from kvcomp.errors import Failure, UnsupportedError
 from kvcomp.model.caches import RecurrentStates
 from kvcomp.model.chat_template import ChatTemplate
 from kvcomp.model.parts import ModelParts
@@ -43,7 +44,7 @@ _LOG_SHARE = 0.25  # of the memory that is free for caches
 class Occasion:
     """What kind of call the presses run in."""
 
-    prefills: bool = False  # if so, `compress` and `finish` run, and else `while_decoding`
+    prefills: bool = False  # if so, `compress` and `finish` run; else their twins for decoding
     ends_turn: bool = False
     tokens: Tokens | None = None  # the whole row's, where they are known
     template: ChatTemplate | None = None
@@ -104,6 +105,8 @@ class Compression:
         """After the call. The states are the row's own, for a press that replays the context."""
         if self._occasion.prefills:
             self._finish([x for x in self.results if x.press is not None], recurrent_states)
+        elif finishing := [x for x in self.results if x.press and x.press._finishes_decoding]:
+            self._finish(finishing, recurrent_states)
 
     @property
     def reachable(self) -> dict[int, int]:
@@ -157,10 +160,16 @@ class Compression:
                 future_mask=layer.future_mask,
                 memo=Memo() if self._shared else None,
             )
+            if row.lookback.tokens and row.press_rope_offset and self._may_move_while_decoding:
+                inputs = with_earlier_queries_moved(inputs)
         if again:
             return view_of(inputs, self.stack_of(self.results[0]).layers[index])
         past = [segment for stack in row.stacks for segment in stack.segments(index)]
         return view_of(inputs, past, layer)
+
+    @property
+    def _may_move_while_decoding(self) -> bool:
+        return any(x.press is not None and x.press._finishes_decoding for x in self.results)
 
     def _acting(self, layer: AttendedLayer) -> Sequence[Press | None]:
         own = [result.press for result in self.results]
@@ -264,7 +273,9 @@ class Compression:
         log: ReplayLog | None,
         recurrent_states: RecurrentStates,
     ) -> None:
-        assert result.press is not None and self._occasion.tokens is not None
+        press, occasion = result.press, self._occasion
+        assert press is not None
+        method = press.finish if occasion.prefills else press.finish_decoding
 
         def view(index: int) -> LayerView:
             stored = result.layers[index]
@@ -273,18 +284,23 @@ class Compression:
             return stored.as_view(whole(index))
 
         def run_replay(inputs: Tensor, observe: Observer, objective: Any) -> dict[int, Tensor]:
+            if not occasion.prefills:
+                raise UnsupportedError(
+                    "A context can be replayed in a prefill, not while decoding."
+                )
             row = Row(
                 (self.stack_of(result),), self._seen, self._row.model_rope_offset,
                 self._row.press_rope_offset, recurrent_states,
             )  # fmt: skip
             return replay(self._parts, self._backend, row, inputs, observe, objective, log)
 
-        indices, occasion = list(self._inputs), self._occasion
+        indices = list(self._inputs)
         context = ContextView(
-            self._parts, indices, self._occasion.tokens, occasion.template,
+            self._parts, indices, occasion.tokens, occasion.template,
             lambda: {index: view(index) for index in indices}, run_replay, memo,
+            was_moved=self._row.press_rope_offset != 0,
         )  # fmt: skip
-        result.press.finish(context)
+        method(context)
         if context._next_position_id is not None:
             following = self._seen + self._row.model_rope_offset
             result.press_rope_offset = context._next_position_id - following
@@ -294,7 +310,7 @@ class Compression:
             kept = context.layers.pop(index, None)  # so that each is freed in turn
             if not isinstance(kept, LayerView):
                 raise TypeError(
-                    f"{type(result.press).__name__}.finish must leave a LayerView in "
+                    f"{type(press).__name__}.{method.__name__} must leave a LayerView in "
                     f"context.layers[{index}]; got {type(kept).__name__}."
                 )
             chosen = isinstance(result.layers[index], Choice)

@@ -10,6 +10,7 @@ from kvcomp.cache.row_table import Row
 from kvcomp.cache.segment import on_device
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.likelihood import Likelihood
+from kvcomp.engine.reach import Reach
 from kvcomp.errors import Failure
 from kvcomp.model.caches import RecurrentStates
 from kvcomp.model.chat_template import ChatTemplate
@@ -41,6 +42,10 @@ class Context:
     def length(self) -> int:
         """In tokens, evicted ones included."""
         return len(self.prompt.tokens)
+
+    @property
+    def reach(self) -> Reach:
+        return Reach.of_row(self.new_row())
 
     @property
     def kept_fraction(self) -> float:
@@ -114,6 +119,7 @@ class PlannedContext:
     may_share: bool = field(default=True, init=False)  # until sharing a prefill has failed
     has_shared: bool = field(default=False, init=False)
     length: int = field(init=False)
+    reach: Reach = field(init=False)  # as far as the press's size foretells it
     is_turn: bool = field(init=False)  # `past` is let go once the turn is compressed
 
     def __post_init__(self) -> None:
@@ -121,6 +127,18 @@ class PlannedContext:
         self.length = len(self.prompt.tokens) + (0 if self.past is None else self.past.length)
         if self.past is not None and not (self.recompress or (self.press and self.press.decodes)):
             self.press = None
+        count, press = len(self.prompt.tokens), self.press
+        if self.past is None:
+            self.reach = Reach().after_prompt(count, press, self.chunk_size, self.scores_tokens)
+        else:
+            self.reach = self.past.reach.after_turn(count, press, decoding=not self.recompress)
+
+    @property
+    def is_fed_as_it_fits(self) -> bool:
+        """A turn may be longer than the model's limit, if the press takes position ids back."""
+        if not self.is_turn or self.press is None:
+            return False
+        return self.press._positions_in_use(self.length, not self.recompress) is not None
 
 
 def outcome_of(context: Context | PlannedContext) -> Context | Failure | None:

@@ -1,5 +1,6 @@
 """A request while it is being answered, and the step that advances many of them together."""
 
+from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,12 +15,12 @@ from kvcomp.engine.compression import Compression, Occasion
 from kvcomp.engine.context import Context
 from kvcomp.engine.forward import Feed, ForwardCall, company
 from kvcomp.engine.likelihood import Likelihood, likelihoods
+from kvcomp.engine.reach import check_next_call, check_reach, closes_gaps_while_decoding
 from kvcomp.engine.recorded_step import ReplayedCall
 from kvcomp.engine.request import Answer, Request
 from kvcomp.engine.runtime import Runtime
 from kvcomp.engine.sampling import StopReason, TokenChooser, choose_tokens
 from kvcomp.engine.step_graphs import StepGraphs
-from kvcomp.model.limits import check_length
 from kvcomp.press.base import Progress
 from kvcomp.prompt.builder import check_question
 
@@ -37,13 +38,16 @@ class RunningRequest:
         question, parts = request.question, runtime.parts
         assert question is not None
         check_question(question, "The question")
-        check_length(parts, "The context", context.length, len(question), request.most_new_tokens)
         self._runtime, self.request, self.context = runtime, request, context
         self.press = request.decoding_press or context.decoding_press
+        self._most_new_tokens = request.most_new_tokens  # which copies a continuation
+        sizes = len(question), self._most_new_tokens
+        check_reach(parts, "The context", context.reach, *sizes, self.press)
+        self._closes_gaps = closes_gaps_while_decoding(self.press)
         runtime.prepare(self.press)
         self.row, self.streamed = context.new_row(), streamed
         self.next_ids: list[int] = question.plain_ids().tolist()
-        self.chooser, self._given = None, list(request.forced_ids or ())
+        self.chooser, self._given = None, deque(request.forced_ids or ())
         self.wanted_logits = 1
         if request.forced_ids is None:
             assert request.decoding is not None
@@ -54,13 +58,15 @@ class RunningRequest:
             self.next_ids += (forced := self._take_forced())
             self.wanted_logits += len(forced)
         self._logits: list[Tensor] = []
-        self._likelihood = Likelihood()
+        self._likelihoods: list[Likelihood] = []  # one for each step
+        self._scored = 0
         self._progress = Progress(calls=0, tokens=0, new=0, seen=context.length)
         self._steps = self._summed_bytes = self.peak_bytes = self.cache_bytes = 0
         self.answer: Answer | None = None
         # The step in progress, as `feed` plans it.
         self._step, self._pressed, self._kept_stacks = self._progress, False, self.row.stacks
         self._compression: Compression | None = None
+        self._press_rope_offset = self.row.press_rope_offset
 
     @property
     def company(self) -> Hashable:
@@ -73,23 +79,24 @@ class RunningRequest:
     @property
     def scored_ids(self) -> Sequence[int]:
         """The tokens of the continuation that this step's logits predict."""
-        done = len(self._likelihood.log_probabilities)
-        return (self.request.continuation or ())[done : done + self.wanted_logits]
+        return (self.request.continuation or ())[self._scored : self._scored + self.wanted_logits]
 
     @property
     def steps_left(self) -> int:
         """At most, this one included."""
-        return self.request.most_new_tokens - self._steps + (self.chooser is None)
+        return self._most_new_tokens - self._steps + (self.chooser is None)
 
     @property
     def _is_last_step(self) -> bool:
         if self.chooser is None:
             return not self._given
-        return len(self.chooser.ids) + 1 == self.request.most_new_tokens
+        return len(self.chooser.ids) + 1 == self._most_new_tokens
 
     def feed(self) -> Feed:
         """Plan this step: whether the press runs, and whether the tail becomes a segment."""
         row, press, count = self.row, self.press, len(self.next_ids)
+        if self._closes_gaps:
+            check_next_call(self._runtime.parts, row, count)
         before = self._progress
         self._step = Progress(before.calls + 1, before.tokens + count, count, row.seen + count)
         self._pressed = press is not None and not self._is_last_step and press.due(self._step)
@@ -124,7 +131,9 @@ class RunningRequest:
         compression, self._compression = self._compression, None
         if compression is None:
             return None
+        compression.finish({})
         stack = compression.stack_of(compression.results[0])
+        self._press_rope_offset = compression.results[0].press_rope_offset
         return (*self._kept_stacks, stack.copied_out(self.context.bits if self.press else None))
 
     def end_step(
@@ -138,6 +147,7 @@ class RunningRequest:
         row.seen, row.tail_length = row.seen + count, row.tail_length + count
         if stacks is not None:
             row.stacks, row.tail_length = stacks, 0
+            row.press_rope_offset = self._press_rope_offset
         self._progress = replace(self._step, calls=0, tokens=0) if self._pressed else self._step
 
     def _measure(self, new: int) -> None:
@@ -166,10 +176,11 @@ class RunningRequest:
             self._end(list(self.request.given_answer or ()), "max_new_tokens", logits=logits)
 
     def take_likelihood(self, likelihood: Likelihood) -> None:
-        self._likelihood += likelihood
+        self._likelihoods.append(likelihood)
+        self._scored += len(likelihood.log_probabilities)
         if not self._feeds_more():
             ids = list(self.request.continuation or ())
-            self._end(ids, "max_new_tokens", likelihood=self._likelihood)
+            self._end(ids, "max_new_tokens", likelihood=Likelihood.joined(self._likelihoods))
 
     def _feeds_more(self) -> bool:
         if not self._given:
@@ -180,8 +191,7 @@ class RunningRequest:
 
     def _take_forced(self) -> list[int]:
         count = FORCED_AT_ONCE if self.press is None else 1
-        taken, self._given = self._given[:count], self._given[count:]
-        return taken
+        return [self._given.popleft() for _ in range(min(count, len(self._given)))]
 
     def stream(self) -> None:
         """As `generate` does, but with an empty prompt, so that the context is never printed."""

@@ -19,9 +19,11 @@ class Likelihood:
     log_probabilities: tuple[float, ...] = ()
     is_greedy: tuple[bool, ...] = ()  # whether it was the model's own first choice
 
-    def __add__(self, later: "Likelihood") -> "Likelihood":
-        return Likelihood(
-            self.log_probabilities + later.log_probabilities, self.is_greedy + later.is_greedy
+    @classmethod
+    def joined(cls, parts: Sequence["Likelihood"]) -> "Likelihood":
+        return cls(
+            tuple(x for part in parts for x in part.log_probabilities),
+            tuple(x for part in parts for x in part.is_greedy),
         )
 
     @property

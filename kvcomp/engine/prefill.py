@@ -1,8 +1,8 @@
 """Compressing planned contexts, as many as can share one forward call."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise, zip_longest
+from itertools import zip_longest
 
 import torch
 
@@ -13,6 +13,7 @@ from kvcomp.engine.context import Context, PlannedContext, outcome_of
 from kvcomp.engine.forward import Feed, ForwardCall, company
 from kvcomp.engine.likelihood import Likelihood, likelihoods
 from kvcomp.engine.memory import bytes_per_token
+from kvcomp.engine.reach import check_next_call, closes_gaps, room_for
 from kvcomp.engine.runtime import Runtime
 from kvcomp.errors import Failure
 from kvcomp.model.parts import ModelParts
@@ -40,8 +41,11 @@ def call_key(parts: ModelParts, plan: PlannedContext) -> Hashable:
     count = len(plan.prompt.tokens)
     own = company(parts, plan.length - count, count, plan.press)
     # Rows that go chunk by chunk must be in company at every chunk.
-    if plan.chunk_size is not None and (parts.rope_switch or own.tokens is not None):
-        return own, plan.length, plan.chunk_size, plan.scores_tokens
+    if parts.rope_switch or own.tokens is not None:
+        if plan.is_fed_as_it_fits:
+            return row_key(plan)
+        if plan.chunk_size is not None:
+            return own, plan.length, plan.chunk_size, plan.scores_tokens
     return own, plan.chunk_size, plan.scores_tokens
 
 
@@ -70,8 +74,7 @@ def _run_and_score(call: ForwardCall, fed: "dict[_PrefillRow, Tokens]") -> None:
     logits = call.logits(counts).split(counts)
     found = likelihoods([x[: len(own)] for x, own in zip(logits, ids, strict=True)], ids)
     for row, likelihood in zip(fed, found, strict=True):
-        assert row.likelihood is not None
-        row.likelihood += likelihood
+        row.likelihoods.append(likelihood)
 
 
 class _PrefillRow:
@@ -96,26 +99,35 @@ class _PrefillRow:
             seed=first.seed,
         )
         self.outcomes: list[Context | Failure] = []
-        self.likelihood = Likelihood() if first.scores_tokens else None
-        self._bytes_by_chunk: tuple[int, ...] = ()
+        self._scores = first.scores_tokens
+        self.likelihoods: list[Likelihood] = []  # if it scores: for each chunk, as are the bytes
+        self._bytes_by_chunk: list[int] = []
 
-    def chunks(self) -> list[Tokens]:
-        tokens, size = self.plans[0].prompt.tokens, self.plans[0].chunk_size
-        if size is None:
-            return [tokens]
+    def chunks(self) -> Iterator[Tokens]:
+        """Each is cut only once the one before it has been fed."""
+        tokens, size = self.plans[0].prompt.tokens, self._chunk_size()
+        if size is None or size >= len(tokens):
+            yield tokens
+            return
         visual = (tokens.spans == Span.IMAGE).nonzero()
-        first = max(
-            size, int(visual.max()) + 1 if len(visual) else 0
-        )  # images go in the first call
-        return [
-            replace(tokens.cut(start, stop), images=() if start else tokens.images)
-            for start, stop in pairwise([0, *range(first, len(tokens), size), len(tokens)])
-        ]
+        stop = max(size, int(visual.max()) + 1 if len(visual) else 0)  # images go in the first call
+        yield replace(tokens.cut(0, stop), images=tokens.images)
+        while (start := stop) < len(tokens):
+            stop += self._chunk_size() or size
+            yield tokens.cut(start, stop)
+
+    def _chunk_size(self) -> int | None:
+        if self.plans[0].is_fed_as_it_fits:
+            room = room_for(self._runtime.parts, self._row)
+            return None if room is None else max(room, 1)
+        return self.plans[0].chunk_size
 
     def feed(self, chunk: Tokens) -> Feed:
         runtime, self._fed = self._runtime, len(chunk)
         presses = [plan.press for plan in self.plans]
-        if self.likelihood is not None and self._row.seen and presses[0] and presses[0].decodes:
+        if self._row.seen and (self._row.press_rope_offset or closes_gaps(presses[0])):
+            check_next_call(runtime.parts, self._row, len(chunk))
+        if self._scores and self._row.seen and presses[0] and presses[0].decodes:
             self._occasion = replace(self._occasion, prefills=False, ends_turn=True)
         self._compression = Compression(
             runtime.parts, runtime.backend, self._row, len(chunk), presses, self._occasion,
@@ -134,9 +146,9 @@ class _PrefillRow:
     def end_call(self, call: ForwardCall, number: int) -> None:
         self._row.recurrent_states = call.recurrent_states(number)
         self._compression.finish(self._row.recurrent_states)
-        if self.likelihood is not None:
+        if self._scores:
             held = sum(x.cache_bytes for x in self.outcomes if isinstance(x, Context))
-            self._bytes_by_chunk += (held + self._fed * bytes_per_token(self._runtime.parts),)
+            self._bytes_by_chunk.append(held + self._fed * bytes_per_token(self._runtime.parts))
         self.outcomes = [
             stack if isinstance(stack, Failure) else self._context(index, stack)
             for index, stack in enumerate(self._compression.stacks())
@@ -148,6 +160,7 @@ class _PrefillRow:
     def _context(self, index: int, stack: SegmentStack) -> Context:
         press, bits, tokens = self.plans[index].press, self._bits[index], self._prompt.tokens
         decoding_press = press if press is not None and press.decodes else None
+        is_scored = self._scores and self._is_last_chunk  # joining at each chunk would be quadratic
         return Context(
             replace(self._prompt, tokens=Tokens(tokens.ids, tokens.spans)),  # no pixels are held
             self._as_stored(stack, self.plans[index], bits),
@@ -159,16 +172,19 @@ class _PrefillRow:
             None if decoding_press is None else type(decoding_press).__name__,
             decoding_press,
             self._compression.reachable,
-            self.likelihood,
-            self._bytes_by_chunk,
+            Likelihood.joined(self.likelihoods) if is_scored else None,
+            tuple(self._bytes_by_chunk) if is_scored else (),
         )
+
+    @property
+    def _is_last_chunk(self) -> bool:
+        return self._row.seen + self._fed == self.plans[0].length
 
     def _as_stored(
         self, stack: SegmentStack, plan: PlannedContext, bits: int | None
     ) -> SegmentStack:
         # Between chunks, plain entries stay plain: a press could not encode them a second time.
-        is_last_chunk = self._row.seen + self._fed == plan.length
         is_wide = next(stack.all_segments()).dtype.itemsize > 2
-        if plan.in_16_bits and is_wide and (is_last_chunk or bits is not None):
+        if plan.in_16_bits and is_wide and (self._is_last_chunk or bits is not None):
             return stack.in_16_bits(bits)
         return stack if bits is None else stack.copied_out(bits)

@@ -12,15 +12,25 @@ from kvcomp.model.config import position_limit
 from kvcomp.model.parts import ModelParts
 
 
-def check_length(parts: ModelParts, name: str, context: int, question: int, answer: int) -> None:
-    """Refuse a context that, with its question and its answer, passes the model's positions."""
+def check_length(
+    parts: ModelParts, name: str, context: int, question: int, answer: int, positions: int
+) -> None:
+    """Refuse a context that, with its question and its answer, takes too many `positions`."""
     limit = position_limit(parts.decoder.config)
-    if limit is not None and context + question + answer > limit:
-        rest = f", its question {question} and its answer up to {answer}" if question else ""
+    if limit is None or positions <= limit:
+        return
+    rest = f", its question {question} and its answer up to {answer}" if question else ""
+    if positions == context + question + answer:
         raise ValueError(
             f"{name} has {context} tokens{rest}, but the model's limit is {limit}. "
-            "Shorten it, or pass max_context_length to keep only its start."
+            "Shorten it, or pass max_context_length to keep only its start. To read it all, "
+            "give prefill_chunk_size and a press that re-rotates keys: see docs/streams.md."
         )
+    raise ValueError(
+        f"{name} has {context} tokens{rest}. Although the press re-rotates keys, that takes "
+        f"{positions} positions, and the model's limit is {limit}. What the press keeps must fit "
+        "beside all that is fed before it next runs: see docs/streams.md."
+    )
 
 
 def check_embeddings(embeddings: Tensor, width: int, name: str, real: Tensor | None = None) -> None:
@@ -50,7 +60,9 @@ def check_rope_switch(
     if parts.rope_switch is None:
         return
     kind, length = parts.rope_switch
-    if any(
+    if kind == "dynamic":  # no call may pass its length, so all cached keys are from within it
+        after = [end + moved for end, moved in zip(after, moved_by, strict=True)]
+    elif any(
         (end > length) != (end + moved > length) for end, moved in zip(after, moved_by, strict=True)
     ):
         raise UnsupportedError(

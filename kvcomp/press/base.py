@@ -22,12 +22,22 @@ _PLAIN = (FunctionType, property, NoneType, int, float, str, bytes, range, type,
 
 @dataclass(frozen=True)
 class Progress:
-    """How far a row has come, counting the call that is beginning."""
+    """How far a row has come, which `Press.due` is told before each call after the prefill.
 
-    calls: int  # since the prefill, or since `while_decoding` last ran
-    tokens: int  # fed by those calls
-    new: int  # fed by this call
-    seen: int  # in all, evicted ones included
+    Every count includes the call that is about to begin.
+    """
+
+    calls: int
+    """The number of forward calls since the prefill, or since `while_decoding` last ran."""
+
+    tokens: int
+    """The number of tokens that those calls fed."""
+
+    new: int
+    """The number of tokens that this call feeds."""
+
+    seen: int
+    """The number of tokens that the row has been fed in all, evicted ones included."""
 
 
 class Press:
@@ -37,16 +47,26 @@ class Press:
     what it must remember goes into `layer.notes`.
     """
 
-    prefill_only = False  # it needs a whole context in one call: no chunks, no second round
-    edits = False  # it changes or encodes keys or values, gives a bias, or adds entries
-    needs_question = False  # the pipeline feeds the question with the context
+    prefill_only = False
+    """Set this if the press needs a whole context in one call.
+
+    It is then refused with a chunked prefill, inside a decoding press, and with `recompress`.
+    """
+
+    edits = False
+    """Set this if the press changes or encodes keys or values, gives a bias, or adds entries."""
+
+    needs_question = False
+    """Set this to have the pipeline compress the question together with the context."""
 
     def __call__(
         self, model: nn.Module, backend: str | None = None, tokenizer: Any = None
     ) -> AbstractContextManager[None]:
-        """Within this block, the model's first call into an empty cache is compressed.
+        """Return a `with` block in which the model's first call into an empty cache is compressed.
 
-        Only a press that replays the context needs a `tokenizer`; by default it is the model's.
+        `backend` is "eager", "sdpa" or "flash_attention_2", and by default follows the model's
+        `attn_implementation`. Only a press that replays the context needs a `tokenizer`, and by
+        default the model's own is loaded.
         """
         # The one import that goes upward, so it is made only now.
         from kvcomp.integrations.adapter.attachment import attached
@@ -55,47 +75,74 @@ class Press:
 
     @property
     def decodes(self) -> bool:
-        """Whether it also acts on later calls, through `due` and `while_decoding`."""
+        """This is true if the press also acts after the prefill, in `while_decoding`."""
         return False
 
     @property
     def cascades(self) -> bool:
-        """Whether `finish` also runs after each earlier layer, to free memory sooner."""
+        """Make this true to have `finish` called after every layer, and not only the last.
+
+        CAKE uses it to shrink the earlier layers while the prefill goes on.
+        """
         return False
 
     def prepare(self, model: Any) -> None:
-        """Called before a run, for inner presses too: raise if the model does not fit."""
+        """Check the model before a run, and raise an error if the press cannot work on it.
+
+        It is also called on every press that another press holds.
+        """
 
     def compress(self, layer: LayerView) -> LayerView:
-        """What to store of one row of one layer, usually `layer.keep(mask)`."""
+        """Return what to store of one row of one layer, after the prefill has attended to it.
+
+        That is usually `layer.keep(mask)`, with a boolean mask of shape `[H, T]`.
+        """
         raise NotImplementedError(f"{type(self).__name__} does not define compress(layer).")
 
     def finish(self, context: ContextView) -> None:
-        """Called for each row after its whole prefill. Assign to `context.layers[index]`."""
+        """Act on all layers of a row at once, after `compress` has run on each of them.
+
+        To change what a layer stores, assign a new view to `context.layers[index]`.
+        """
 
     def due(self, progress: Progress) -> bool:
-        """Whether `while_decoding` is to run on a row, after the call that is beginning.
+        """Return whether `while_decoding` is to run on a row after the call that is beginning.
 
-        It also runs after each turn of a conversation, without asking.
+        The answer must depend on `progress` alone. `while_decoding` also runs after each turn of a
+        conversation, without asking.
         """
         return False
 
     def while_decoding(self, layer: LayerView) -> LayerView:
-        """As `compress`, after a later call that was `due`."""
+        """Return what to store of one row of one layer, after a later call that was `due`."""
         return layer
+
+    def finish_decoding(self, context: ContextView) -> None:
+        """Act on all layers of a row at once, after `while_decoding` has run on each of them.
+
+        It is to `while_decoding` what `finish` is to `compress`: replace `context.layers[index]`,
+        or move the next position id with `context.continue_at`. The context has no token ids
+        here, and cannot be replayed.
+        """
 
     @property
     def lookback(self) -> int | None:
-        """How many earlier tokens' queries `while_decoding` gets, beside the call's own.
+        """This many earlier tokens' queries are given to `while_decoding`, beside the call's own.
 
-        They reach back no further than the prefill's end. None is all since it last ran.
+        They reach back no further than the end of the prefill. `None` asks for the queries of all
+        tokens since `while_decoding` last ran.
         """
         return 0
 
     def forward_hook(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
     ) -> Any:
-        """The hook on each attention module. An override that does not call this one keeps all."""
+        """Run the press as PyTorch's forward hook on an attention module, and return `output`.
+
+        Override it only to reach the module's arguments or its output, as such a press can neither
+        share a prefill nor be wrapped. If the override does not call this method, the layer keeps
+        all of its entries.
+        """
         layer_call = kwargs.get(LAYER_CALL_KEYWORD)
         if layer_call is None or not layer_call.call.compresses:
             raise RuntimeError("forward_hook ran outside `with press(model):`, which sets it.")
@@ -103,7 +150,10 @@ class Press:
         return output
 
     def resized(self, compression_ratio: float = 0.0, budget: int | None = None) -> "Press":
-        """A copy that removes another share of the tokens, or keeps `budget` per head."""
+        """Return a copy that removes another share of the tokens, or keeps `budget` in each head.
+
+        A press that has neither kind of size raises a `TypeError`.
+        """
         raise TypeError(f"{type(self).__name__} takes no compression_ratio or budget.")
 
     @property
@@ -115,8 +165,28 @@ class Press:
         """Whether it has work to do in `finish`."""
         return getattr(self.finish, "__func__", None) is not Press.finish
 
+    @property
+    def _finishes_decoding(self) -> bool:
+        """Whether it has work to do in `finish_decoding`."""
+        return getattr(self.finish_decoding, "__func__", None) is not Press.finish_decoding
+
+    def _positions_in_use(self, seen: int, decoding: bool) -> int | None:
+        """For a press that closes gaps, the next position id after it has run on `seen` tokens.
+
+        None if it leaves the position ids alone, in a prefill or while `decoding`. The figure
+        serves to refuse input early, so a press that cannot tell gives too little, such as 0.
+        """
+        return 0 if decoding and self.decodes and self._finishes_decoding else None
+
     def _check_inside(self, outermost: "Press") -> None:
         """Raise if this press cannot do all its work as a part of `outermost`."""
+        if self._finishes_decoding and outermost._finishes_decoding and not outermost._finishes:
+            return  # a decoding press calls `finish_decoding` in place of `finish`
+        if self.decodes and self._finishes_decoding and not outermost._finishes_decoding:
+            raise UnsupportedError(
+                f"{type(self).__name__} acts on all layers after a decoding step, and would not do "
+                f"so inside {type(outermost).__name__}, which has no `finish_decoding` to call it."
+            )
         if self._finishes and not outermost._finishes:
             raise UnsupportedError(
                 f"{type(self).__name__} acts after the whole prefill, and would not do so inside "
@@ -124,11 +194,11 @@ class Press:
             )
 
     def walk(self) -> Iterator["Press"]:
-        """This press, and every press that it holds, also in lists, dicts and dataclasses."""
+        """Yield this press and every press that it holds, also in lists, dicts and dataclasses."""
         return _presses_in(self, ())
 
     def having(self, flag: str) -> "Press | None":
-        """The first press here for which a flag, such as `prefill_only` or `decodes`, is true."""
+        """Return the first press in `walk()` whose flag, such as "decodes", is true, or `None`."""
         return next((press for press in self.walk() if getattr(press, flag)), None)
 
 

@@ -20,19 +20,25 @@ Observer = Callable[[LayerView], None]
 
 
 class ContextView:
-    """For budgets across layers, and for passes of a press's own over the cache."""
+    """One row of every layer, which `Press.finish` and `Press.finish_decoding` are given.
+
+    Use it to share a budget across layers, or to run passes of your own over the cache. Shapes are
+    written as for `LayerView`: H KV heads, T entries in a head, and Q queries.
+    """
 
     def __init__(
         self,
         parts: ModelParts,
         indices: list[int],
-        tokens: Tokens,
+        tokens: Tokens | None,
         template: ChatTemplate | None,
         views: Callable[[], dict[int, LayerView]],
         replay: Callable[..., dict[int, Tensor]],
         memo: Memo | None = None,
+        was_moved: bool = False,
     ) -> None:
-        self._parts, self._tokens, self._given_template = parts, tokens, template
+        self._parts, self._known_tokens, self._given_template = parts, tokens, template
+        self._was_moved = was_moved  # whether a press has called `continue_at` on this row before
         self._views, self._replay, self._memo = views, replay, memo
         self._indices = indices
         self._as_given: dict[int, tuple[LayerView, dict[str, Tensor]]] = {}
@@ -40,10 +46,25 @@ class ContextView:
 
     @cached_property
     def layers(self) -> dict[int, LayerView]:
-        """By layer index. What is here when `finish` returns is stored. These have no queries."""
+        """This dict holds a view of each attention layer, by its index in the model.
+
+        What it holds when `finish` returns is stored. These views have no queries or hidden
+        states, so put what you need of those into `layer.notes` in `compress`.
+        """
         layers = self._views()
         self._as_given = {index: (layer, dict(layer.notes)) for index, layer in layers.items()}
         return layers
+
+    @property
+    def _tokens(self) -> Tokens:
+        if self._known_tokens is None:
+            raise UnsupportedError("Token ids are known in a prefill, not while decoding.")
+        return self._known_tokens
+
+    @property
+    def _holds_encoded_keys(self) -> bool:
+        """Unlike `layer.encoded`, this is known without asking the device."""
+        return any(layer._key_codes.tables for layer in self.layers.values())
 
     @property
     def _is_untouched(self) -> bool:
@@ -57,17 +78,22 @@ class ContextView:
 
     @property
     def model(self) -> Any:
+        """This is the transformers model whose cache is being compressed."""
         return self._parts.root
 
     @property
     def complete(self) -> bool:
-        """Whether every layer has run. Only a press that `cascades` is called before that."""
+        """This is true once every layer has run. Only a press that `cascades` is called sooner."""
         return len(self._indices) == len(self._parts.layers)
 
     def rank(
         self, scores: Mapping[int, Tensor], priorities: Mapping[int, Tensor] | None = None
     ) -> dict[int, Tensor]:
-        """As `LayerView.rank`, across all layers. A tie goes to the lower layer."""
+        """Return a distinct rank for every entry of the model, as `[H, T]` for each layer.
+
+        `scores` and `priorities` hold a tensor `[H, T]` for each layer's index. They count as in
+        `LayerView.rank`: a higher rank is kept, and a tie goes to the lower layer.
+        """
         reachable = {index: layer.reachable for index, layer in self.layers.items()}
         device = self._parts.input_device
         keys = [
@@ -82,13 +108,19 @@ class ContextView:
         return {index: part.view_as(like).to(like.device) for (index, like), part in pairs}
 
     def keep_top(self, ranks: Mapping[int, Tensor], count: int) -> None:
-        """Keep the model's `count` highest entries, by the result of `rank`."""
+        """Keep the `count` highest entries of all layers and heads together, in `layers`.
+
+        `ranks` is what `rank` returned, with a tensor `[H, T]` for each layer.
+        """
         least = sum(rank.numel() for rank in ranks.values()) - count
         for index, rank in ranks.items():
             self.layers[index] = self.layers[index].keep(rank >= least)
 
     def continue_at(self, position_id: int) -> None:
-        """Have RoPE put the next token here. `positions` go on counting the original text."""
+        """Give the next token this position id, as a press does that has re-rotated the keys.
+
+        A layer's `positions` go on counting the original text.
+        """
         self._next_position_id = position_id
 
     def replay(
@@ -107,7 +139,10 @@ class ContextView:
 
     @property
     def token_ids(self) -> Tensor:
-        """`[tokens]`, of a context that is all text."""
+        """These are the ids `[tokens]` of the whole context, evicted tokens included, on the CPU.
+
+        They are refused for a context that holds images or embeddings, and while decoding.
+        """
         if ((self._tokens.spans == Span.IMAGE) | (self._tokens.ids < 0)).any():
             raise UnsupportedError(
                 "This press reads the context's token ids, and images or embeddings have none."
@@ -115,12 +150,13 @@ class ContextView:
         return self._tokens.ids.to("cpu", copy=True)  # other presses read them too
 
     def encode(self, text: str) -> Tensor:
+        """Return the ids `[tokens]` of a text, on the CPU. No special token is added."""
         ids = self._template.tokenizer.encode(text, add_special_tokens=False)
         return torch.tensor(ids, dtype=torch.long)
 
     @property
     def prefix_length(self) -> int:
-        """How many tokens of the chat template stand before the user's text."""
+        """This many tokens of the chat template stand before the user's text."""
         if (self._tokens.spans == Span.TEMPLATE).any():
             matches = self._tokens.spans == Span.TEMPLATE
         else:
@@ -132,7 +168,10 @@ class ContextView:
 
     @property
     def suffix_ids(self) -> Tensor:
-        """The template's tokens that end the user's turn and open the assistant's."""
+        """These ids `[tokens]` end the user's turn and open the assistant's, in the chat template.
+
+        Without a template, they are those of a line break.
+        """
         return self.encode(self._template.before_answer() or "\n")
 
     @cached_property

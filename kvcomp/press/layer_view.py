@@ -14,69 +14,87 @@ from kvcomp.errors import UnsupportedError
 from kvcomp.model.projections import output_projection
 from kvcomp.model.tokens import Span
 from kvcomp.press.entries import Entries
+from kvcomp.press.repeated_rotation import turned_again
 
 
 class LayerView(Entries):
-    """H KV heads of T entries, and the Q newest queries. Each KV head serves G query heads.
+    """One row of one layer, without padding, as a press sees it.
 
-    Fields, and the methods that choose or change entries, are those of `Entries`. The rest is
-    worked out on demand. Never write to a tensor in place: other presses may share it.
+    It has H KV heads of T entries each, and the Q newest queries. Each KV head serves G query
+    heads, D is the size of a head, and `width` is the model's hidden size.
+
+    The stored tensors, and the methods that choose or change entries, come from `Entries`. The rest
+    is worked out on demand. Never write to a tensor in place: other presses may share it.
     """
 
     @property
     def model(self) -> Any:
+        """This is the transformers model whose cache is being compressed."""
         return self._inputs.parts.root
 
     @property
     def num_layers(self) -> int:
+        """The model has this many layers, counting any that have no attention."""
         return self._inputs.parts.num_layers
 
     @property
     def new_tokens(self) -> int:
-        """How many tokens this call fed."""
+        """The current forward call fed this many tokens to the row."""
         return self._inputs.new
 
     @property
     def ends_turn(self) -> bool:
-        """Whether this call is a conversation's whole turn, which stands for many calls."""
+        """This is true if the call stands for many, as a conversation's whole turn does."""
         return self._inputs.ends_turn
 
     @property
     def scale(self) -> float:
-        """The model's factor on q·k, usually 1/√D."""
+        """The model multiplies each q·k by this factor, which is usually 1/√D."""
         return self._inputs.rule.scale
 
     @property
     def sink_logits(self) -> Tensor | None:
-        """`[H, G]`, if the model has them: logits that join each softmax, and have no value."""
+        """These logits `[H, G]` join each query head's softmax, and have no value, as in gpt-oss.
+
+        For a model without them, this is `None`.
+        """
         sinks = self._inputs.rule.sinks
         return None if sinks is None else sinks[self.heads].detach().clone()
 
     @property
     def queries(self) -> Tensor:
-        """`[H, G, Q, D]`, after RoPE, as the model passed them to attention."""
+        """These are the newest queries `[H, G, Q, D]` after RoPE, as attention was given them.
+
+        Those of earlier calls are turned to follow the keys, if a press has re-rotated these since.
+        """
         return self._inputs.recent.queries[self.heads, :, self._rows]
 
     @property
     def query_positions(self) -> Tensor:
-        """`[Q]`, consecutive. In a first prefill, every token has its query."""
+        """These are the queries' positions `[Q]` in the original text, which are consecutive.
+
+        In a first prefill, every token has its query. Once the cache has a past, Q is less than T.
+        """
         return self._unshared(self._inputs.recent.positions[self._rows])
 
     @property
     def hidden_states(self) -> Tensor:
-        """`[Q, width]`: the attention module's input."""
+        """This is the attention module's input `[Q, width]`, with a line for each query."""
         return self._inputs.recent.hidden_states[self._rows]
 
     @property
     def queries_before_rope(self) -> Tensor:
-        """`[H, G, Q, D]`, after any bias and norm."""
+        """These are the queries `[H, G, Q, D]` before RoPE, but after any bias and norm."""
         if not self._inputs.rope.exists:
             return self.queries
         return self._unshared(self._inputs.before_rope[0][self.heads, :, self._rows])
 
     @property
     def keys_before_rope(self) -> Tensor:
-        """`[H, T, D]`, after any bias and norm."""
+        """These are the keys `[H, T, D]` before RoPE, but after any bias and norm.
+
+        They are computed from `hidden_states`, so every entry's token must be among the Q newest.
+        """
         if not self._inputs.rope.exists:
             return self.keys
         keys = self._inputs.before_rope[1][self.heads, self._rows]
@@ -84,7 +102,7 @@ class LayerView(Entries):
 
     @property
     def output_projection(self) -> Tensor:
-        """`[H, G, D, width]`: each query head's block of the output weight."""
+        """This is a copy of the output weight, cut into query heads: `[H, G, D, width]`."""
         weight = output_projection(self._inputs.parts.layers[self.index].module)
         blocks = weight.unflatten(0, (-1, self._inputs.rule.group, self.values.shape[2]))
         return blocks[self.heads].clone()  # so that a press cannot write to the model
@@ -95,12 +113,18 @@ class LayerView(Entries):
 
     @property
     def token_ids(self) -> Tensor:
-        """`[H, T]`; -1 for a token that was fed as an embedding."""
+        """These are the entries' token ids `[H, T]`, with -1 for a token fed as an embedding.
+
+        They are known in a prefill, and not while decoding.
+        """
         return upload(self._inputs.tokens.ids, self.positions.device)[self.positions]
 
     def span(self, name: str) -> Tensor:
-        """`[H, T]`: which entries are "text", "template", "question", "answer", "image" or
-        "embedding". Only the pipeline can tell a template, question or answer from text.
+        """Return a boolean mask `[H, T]` of the entries that belong to one kind of input.
+
+        `name` is "text", "template", "question", "answer", "image" or "embedding". Only the
+        pipeline can tell a template, a question or an answer from text. Spans are known in a
+        prefill, and not while decoding.
         """
         if name.upper() not in Span.__members__:
             raise ValueError(f"No span {name!r}; there are {[span.name.lower() for span in Span]}.")
@@ -108,7 +132,10 @@ class LayerView(Entries):
         return (spans[self.positions] == Span[name.upper()]) & (self.positions >= 0)
 
     def query_columns(self) -> Tensor:
-        """`[H, T]`: where each entry's own token is among the Q queries and hidden states."""
+        """Return the index `[H, T]` of each entry's token among the Q queries and hidden states.
+
+        It raises an `UnsupportedError` if an entry was cached by an earlier call.
+        """
         columns = self.positions - self._first_query
         if self._first_query and self._inputs.checks.fails((columns < 0) & (self.positions >= 0)):
             raise UnsupportedError(
@@ -118,41 +145,53 @@ class LayerView(Entries):
         return columns.clamp(min=0)
 
     def section(self, start: int, stop: int) -> "LayerView":
-        """The entries and queries at positions `start` up to `stop`, as if they were all."""
+        """Return a view of the entries and queries at positions from `start` up to `stop`.
+
+        Its `length` is that of the section, so an inner press takes its ratio of that alone.
+        """
         view = self.keep((self.positions >= start) & (self.positions < stop))
         first = self.seen - len(self._inputs.recent.positions)
         rows = slice(max(0, start - first), max(0, stop - first))
         return replace(view, length=min(stop, self.seen) - start, _rows=rows)
 
     def logits(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """`[H, G, Q, T]` from any `[H, G, Q, D]` and `[H, T, D]`: scaled and capped, unmasked."""
+        """Return the logits `[H, G, Q, T]` of any queries `[H, G, Q, D]` and keys `[H, T, D]`.
+
+        They are scaled and capped as the model's are, but neither masked nor biased.
+        """
         return self._inputs.rule.logits(queries, keys)
 
     def attention_logits(self, last: int | None = None) -> Iterator[Tensor]:
-        """The model's own logits for the `last` queries, or all, in tiles `[H, G, queries, T]`.
+        """Yield the model's logits for the `last` queries, or all, in tiles `[H, G, queries, T]`.
 
         They are scaled, capped and biased, in float32, and -inf where the model's mask hides a key.
         """
         return scores.logit_tiles(self._score_input(last))
 
     def attention_weights(self, last: int | None = None) -> Iterator[Tensor]:
-        """The softmax of `attention_logits`, with the model's sink logits if it has any."""
+        """Yield the softmax of `attention_logits`, in the same tiles `[H, G, queries, T]`.
+
+        If the model has `sink_logits`, they take a share, and the weights sum to less than 1.
+        """
         return scores.weight_tiles(self._score_input(last))
 
     def attention_sums(
         self, last: int | None = None, query_weights: Tensor | None = None
     ) -> Tensor:
-        """`[H, G, T]`: each entry's `attention_weights`, summed over the `last` queries, or all.
+        """Return each entry's attention weights `[H, G, T]`, summed over the `last` queries or all.
 
-        `query_weights` has one factor for each of those queries. On a GPU no tile is built, so
-        this is much faster than summing the tiles.
+        `query_weights`, of shape `[queries]`, has one factor for each of those queries. On a GPU no
+        tile is built, so prefer this to summing the tiles of `attention_weights`.
         """
         return self._over_queries(last, query_weights, peaks=False)
 
     def attention_peaks(
         self, last: int | None = None, query_weights: Tensor | None = None
     ) -> Tensor:
-        """`[H, G, T]`: as `attention_sums`, but the largest term, which is at least 0."""
+        """Return each entry's largest attention weight `[H, G, T]` from the `last` queries, or all.
+
+        The arguments are those of `attention_sums`. A peak is never below 0.
+        """
         return self._over_queries(last, query_weights, peaks=True)
 
     def _over_queries(self, last: int | None, query_weights: Tensor | None, peaks: bool) -> Tensor:
@@ -187,15 +226,34 @@ class LayerView(Entries):
 
     @property
     def next_position_id(self) -> int:
-        """Where RoPE will put the next token. It is `seen` unless images or a press moved it."""
+        """RoPE will put the next token here. It is `seen`, unless images or a press moved it."""
         return self.seen + self._inputs.rope_offset
 
     def mean_rotation(self, position_ids: Tensor) -> Tensor:
-        """`[D, D]`: `u @ matrix` applies the model's RoPE, its tables averaged over positions."""
+        """Return a matrix `[D, D]` with the layer's RoPE, averaged over some `position_ids` `[N]`.
+
+        `vector @ matrix` is the mean of the vector's rotations to those positions.
+        """
         return self._inputs.rope.mean_rotation(position_ids.to(self.keys.device), self.keys)
 
-    def rotated_keys(self, old: Tensor, new: Tensor) -> Tensor:
-        """`[H, T, D]`: the keys, turned from position ids `old` to `new`, both `[H, T]`."""
-        if self._inputs.parts.multi_axis_rope and (self._inputs.tokens.spans == Span.IMAGE).any():
-            raise UnsupportedError("An image's keys lie on a grid, and cannot be moved.")
+    def rotated_keys(self, old: Tensor, new: Tensor, *, repeated: bool = False) -> Tensor:
+        """Return the keys `[H, T, D]`, turned from position ids `old` to `new`, both `[H, T]`.
+
+        Set `repeated` if the same keys are turned round after round. In 16 bits they are then
+        rounded a little more coarsely, in a way that does not add up over the rounds.
+        """
+        self._check_keys_can_move()
+        if repeated and self.keys.dtype.itemsize <= 2:
+            return turned_again(self._inputs.rope, self.keys, old, new)
         return self._inputs.rope.move(self.keys, old, new)
+
+    def _check_keys_can_move(self) -> None:
+        if not self._inputs.parts.multi_axis_rope:
+            return
+        if (tokens := self._inputs.known_tokens) is None:
+            raise UnsupportedError(
+                "This model lays an image's keys on a grid, and while decoding there is no telling "
+                "which keys are an image's. So its keys can be re-rotated in a prefill only."
+            )
+        if (tokens.spans == Span.IMAGE).any():
+            raise UnsupportedError("An image's keys lie on a grid, and cannot be moved.")

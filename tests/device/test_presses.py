@@ -33,6 +33,7 @@ SETTINGS = {
     "decoding_keydiff": EVICTS_SOON,
     "ratio_decoding_keydiff": {"compression_interval": 2},
     "decoding_tri_attention": EVICTS_SOON,
+    "decoding_rerotated_streaming_llm": EVICTS_SOON,
     "echo": {"chunk_size": 100},
     "condense": {"byte_fraction": 1 / 8},
     "kivi": {"residual_length": 16},

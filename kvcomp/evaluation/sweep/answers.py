@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from kvcomp.engine.context import Context, PlannedContext
 from kvcomp.engine.diagnostics import diagnose
 from kvcomp.engine.engine import Engine
+from kvcomp.engine.reach import check_reach, closes_gaps
 from kvcomp.engine.request import Answer, Request
 from kvcomp.engine.sampling import Decoding
 from kvcomp.errors import Failure
@@ -52,6 +53,7 @@ class Answerer:
         self._processor, self._reader = pipe.processor, ReplyReader(pipe.tokenizer)
         self._unfinished = 0  # replies that ended in their reasoning
         self._marked = 0  # replies with special tokens that are no known marks of reasoning
+        self._past_baseline = 0  # questions that only a press that re-rotates keys can reach
         self._decodings: dict[str, Decoding] = {}
         self._refused: list[Result] = []  # what failed before it could become a request
         self._fallen_short: set[int] = set()  # cells that left much of their bytes unused
@@ -86,6 +88,11 @@ class Answerer:
             log.warning(
                 f"{self._marked} replies hold special tokens within their text: see the column "
                 "`reply`. If those set off reasoning, it has been graded as part of the answer."
+            )
+        if self._past_baseline:
+            log.warning(
+                f"{self._past_baseline} samples are longer than the model's limit, so the "
+                "uncompressed baseline has no row for them."
             )
         for press in sorted(self._fallen_short):
             log.warning(
@@ -122,14 +129,37 @@ class Answerer:
                         for press, past in contexts.items()
                     }
                     said.append((question, reply))
-                prompts.check_length(sample, contexts[needed[0]].length, asking)
+                refusals = self._too_long(item, asking, contexts) | refusals
                 asked = {x: contexts[x] for x in item.needed if x not in refusals}
+                if BASELINE in refusals and any(map(closes_gaps, self._presses)):
+                    del refusals[BASELINE]  # every job has it, whether or not it can stream
+                    self._past_baseline += 1
                 requests = list(self._requests_of(Question(item, asking, asked, sizings)))
             except Exception as error:
                 refusals, requests = dict.fromkeys(item.presses, Failure.of(error)), []
             refused = (x for x in item.presses if x in refusals)
             self._refused += [Result(sample, x, None, refusals[x]) for x in refused]
             yield from requests
+
+    def _too_long(
+        self, item: Work, asking: Asking, contexts: dict[int, PlannedContext]
+    ) -> dict[int, Failure]:
+        """By press. It is checked before the prefill, which such a question should not cost."""
+        found = {}
+        for press in item.needed:
+            plan = contexts[press]
+            try:
+                for lengths in sorted(asking.lengths(item.sample), key=sum, reverse=True):
+                    check_reach(self._parts, "The context", plan.reach, *lengths, plan.press)
+            except ValueError as error:
+                found[press] = Failure.of(error)
+        if BASELINE in found and (item.fidelity or item.diagnostics):
+            unmeasurable = ValueError(
+                "Fidelity and diagnostics compare with the uncompressed model, and this sample is "
+                "longer than its limit. Set fidelity=false and diagnostics=false."
+            )
+            return dict.fromkeys(item.needed, Failure.of(unmeasurable)) | found
+        return found
 
     def _requests_of(self, question: Question) -> Iterator[Request]:
         sample, asking = question.work.sample, question.asking

@@ -5,12 +5,13 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from kvcomp.engine.reach import closes_gaps
 from kvcomp.errors import Failure
 from kvcomp.evaluation.benchmark import Sample, name_of
 from kvcomp.evaluation.sweep import identity
@@ -49,7 +50,17 @@ def _run(job: Job) -> Outcome:
     benchmark, model = build_benchmark(setting.benchmark), model_of(setting.model, job.workers)
     name, scorer = name_of(benchmark), Scorer(benchmark, setting)
     described = identity.describe_setting(job, model.describe(), benchmark, scorer)
-    draw = partial(draw_samples, benchmark, setting, model.tokenizer, model.max_length)
+    presses = cache(lambda: list(map(build_press, job.presses)))
+
+    def draw(limit: int | None) -> list[Sample]:
+        """What a benchmark refuses as too long is left to each cell, if one may reach that far."""
+        try:
+            return draw_samples(benchmark, setting, model.tokenizer, model.max_length, limit)
+        except ValueError:
+            if model.max_length is None or not any(map(closes_gaps, presses())):
+                raise
+        return draw_samples(benchmark, setting, model.tokenizer, None, limit)
+
     samples = draw(setting.limit)
     scorer.check(samples)
     cells = [identity.describe_cell(described, name, press) for press in job.presses]
@@ -68,7 +79,6 @@ def _run(job: Job) -> Outcome:
         f"{setting.model['name']} on {name}{shard}: {len(cells)} cells, "
         f"{total - done} answers to compute, {done} stored."
     )
-    presses = cache(lambda: list(map(build_press, job.presses)))
     if pending:
         answerer = Answerer(model.pipeline(), presses(), job.presses, setting)
         start = time.monotonic()

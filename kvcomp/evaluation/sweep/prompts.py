@@ -9,7 +9,6 @@ from kvcomp.evaluation.benchmark import PROMPT_DATE, Sample
 from kvcomp.evaluation.sweep.plan import Setting
 from kvcomp.evaluation.sweep.work import prompt_arguments, prompt_context, seen_question
 from kvcomp.model.chat_template import ChatTemplate
-from kvcomp.model.limits import check_length
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Span, Tokens
 from kvcomp.prompt.builder import Prompt, PromptBuilder, check_question, with_question
@@ -31,6 +30,12 @@ class Asking:
     question: Tokens | None = None  # if the model writes an answer
     prompt_end: str = ""  # the template's text and the answer prefix, which a reply goes on from
     continuations: tuple[Continuation, ...] = ()  # if texts are scored instead
+
+    def lengths(self, sample: Sample) -> list[tuple[int, int]]:
+        """For each request: the tokens of its question, and the most that follow them."""
+        if self.question is not None:
+            return [(len(self.question), sample.max_new_tokens)]
+        return [(len(x.lead), len(x.ids) - 1) for x in self.continuations] or [(0, 0)]
 
     def attending(self, sample: Sample) -> Tokens:
         """The tokens whose attention is diagnosed: the question, or the text of a perplexity."""
@@ -135,13 +140,6 @@ class SamplePrompts:
     def turn(self, question: str, reply: str, is_first: bool) -> Prompt:
         closing = self._builder.next_turn(self.context)
         return replace(closing, tokens=self._asking(question, reply, is_first) + closing.tokens)
-
-    def check_length(self, sample: Sample, context: int, asking: Asking) -> None:
-        """Before the prefill, which a question that cannot be asked should not cost."""
-        sizes = [(len(x.lead), len(x.ids) - 1) for x in asking.continuations] or [(0, 0)]
-        if asking.question is not None:
-            sizes = [(len(asking.question), sample.max_new_tokens)]
-        check_length(self._builder.parts, "The context", context, *max(sizes, key=sum))
 
     def _asking(
         self, question: str, answer_prefix: str, is_first: bool, continuation: str = ""

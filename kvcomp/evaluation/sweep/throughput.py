@@ -48,7 +48,7 @@ class ThroughputMeter:
 
         tokens = max(sample.max_new_tokens, _LEAST_TOKENS)
         if (limit := position_limit(parts.decoder.config)) is not None:
-            tokens = min(tokens, limit - self._context.length - 1)
+            tokens = min(tokens, limit - self._context.reach.next_id - 1)
         if tokens < 2:
             raise ValueError("The context leaves no room for the two tokens that a timing needs.")
         self._decoding = Decoding(parts, pipe.tokenizer, tokens, {"min_new_tokens": tokens})

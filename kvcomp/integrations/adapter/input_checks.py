@@ -48,7 +48,7 @@ def warn_past_limit(
         warnings.warn(
             f"This call reaches {furthest} positions, but the model's limit is {limit}, and its "
             "output beyond that is unreliable. Evicted tokens still count: a press shrinks the "
-            "cache, and does not lengthen the model's reach.",
+            "cache, and lengthens the model's reach only if it re-rotates keys (docs/streams.md).",
             stacklevel=1,
         )
 

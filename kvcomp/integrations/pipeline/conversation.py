@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from kvcomp.engine.reach import check_reach
 from kvcomp.integrations.pipeline.compressed_context import CompressedContext
 from kvcomp.integrations.pipeline.items import FOR_THE_CONTEXT, decoding_press, is_one_context
 from kvcomp.integrations.pipeline.options import COMPRESSION_ARGUMENTS
-from kvcomp.model.limits import check_length
 from kvcomp.model.tokens import Span, Tokens
 from kvcomp.press.base import check_repeatable
 
@@ -76,8 +76,9 @@ class Conversation:
             )
             item = pipe.preprocess(self._context, run, True, None)
             closing = builder.next_turn(past.prompt)
-        room = options.max_new_tokens + len(closing.tokens)
-        check_length(builder.parts, "The conversation", past.length, item.longest_question, room)
+        sizes = item.longest_question, options.max_new_tokens + len(closing.tokens)
+        decoding = decoding_press(past, options)
+        check_reach(builder.parts, "The conversation", past.reach, *sizes, decoding)
         [answered] = run.answer([item], batch_size=None)
         [[ids]] = answered.completions
 
@@ -85,7 +86,7 @@ class Conversation:
         turn = replace(
             closing, tokens=item.questions[0] + Tokens.of(ids, Span.ANSWER) + closing.tokens
         )
-        press = options.press if self._recompress else decoding_press(past, options)
+        press = options.press if self._recompress else decoding
         context = run.engine.extend(past, turn, press, self._recompress, builder.template)
         as_built = replace(builder.template, enable_thinking=past.prompt.thinking)
         said = replace(context.prompt, between_turns=as_built.between_turns)

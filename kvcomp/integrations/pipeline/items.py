@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from kvcomp.engine.context import Context
+from kvcomp.engine.reach import Reach, check_reach, closes_gaps
 from kvcomp.integrations.pipeline.compressed_context import CompressedContext
 from kvcomp.integrations.pipeline.options import Options
 from kvcomp.model.identity import check_same_model
-from kvcomp.model.limits import check_length
 from kvcomp.model.tokens import Tokens
 from kvcomp.press.base import Press
 from kvcomp.prompt import images
@@ -63,6 +63,19 @@ class GivenContext:
     context: Context | None  # if it is compressed already
     options: Options
     builder: PromptBuilder
+
+    def check_fits(self, question: int, answer: int) -> None:
+        """Refuse a question and an answer of so many tokens, if they pass the model's limit."""
+        options, tokens = self.options, len(self.prompt.tokens)
+        press, chunk_size = options.press, options.prefill_chunk_size
+        if self.context is not None:
+            reach = self.context.reach
+        elif options.sees_question and question and closes_gaps(press):
+            reach, question = Reach().after_prompt(tokens + question - 1, press, chunk_size), 1
+        else:
+            reach = Reach().after_prompt(tokens, press, chunk_size)
+        decoding = decoding_press(self.context, options)
+        check_reach(self.builder.parts, self.name, reach, question, answer, decoding)
 
 
 def read_context(
@@ -136,7 +149,7 @@ def build_item(given: GivenContext, asking: bool) -> Item:
         check_question(question, label)
     built = Item(prompt, given.context, questions, options.questions is not None)
     answer = options.max_new_tokens if questions else 0
-    check_length(builder.parts, given.name, len(prompt.tokens), built.longest_question, answer)
+    given.check_fits(built.longest_question, answer)
     return built
 
 

@@ -13,7 +13,6 @@ from kvcomp.integrations.pipeline.items import (
     read_context,
 )
 from kvcomp.integrations.pipeline.run import Run
-from kvcomp.model.limits import check_length
 from kvcomp.prompt.builder import check_text
 from kvcomp.prompt.continuations import (
     Continuation,
@@ -68,8 +67,9 @@ def _tokenised(given: GivenContext, texts: Any) -> tuple[GivenContext, list[Cont
             question, options.answer_prefix, prompt, "The question", text
         )
         own = split_off_continuation(tokens, name)
-        sizes = len(prompt.tokens), len(own.lead), len(own.ids) - 1  # the last token is not fed
-        check_length(given.builder.parts, given.name, *sizes)
+        replace(given, prompt=prompt).check_fits(
+            len(own.lead), len(own.ids) - 1
+        )  # all but the last
         continuations.append(own)
 
     if given.context is not None:
