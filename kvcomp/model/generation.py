@@ -25,6 +25,7 @@ _HISTORY_FREE = (
     transformers.TopPLogitsWarper,
     transformers.TypicalLogitsWarper,
 )
+ASSISTED = "assisted generation"  # as `needs_stock_loop` names prompt lookup and draft models
 _COUNTED_ON_THE_HOST = (transformers.EosTokenCriteria, transformers.MaxLengthCriteria)
 _NEED_THE_STOCK_LOOP = ("compile_config", "prefix_allowed_tokens_fn", "token_healing")
 # Each turns greedy decoding into something else, so it is off unless the caller asks for it.
@@ -110,7 +111,7 @@ def needs_stock_loop(model: Any, settings: Mapping[str, Any]) -> str | None:
     config = copy.copy(model.generation_config)
     for name in calls.generation_option_names() & settings.keys():
         setattr(config, name, settings[name])
-    mode = config.get_generation_mode()
+    mode = config.get_generation_mode(settings.get("assistant_model"))
     if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
         return mode.value.replace("_", " ")
     return next((name for name in _NEED_THE_STOCK_LOOP if settings.get(name)), None)

@@ -5,15 +5,16 @@ from the mask alone. Its decoding loops are left as they are.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kvcomp.engine.reach import closes_gaps_while_decoding
 from kvcomp.errors import UnsupportedError
-from kvcomp.integrations.adapter import convert, no_effect
+from kvcomp.integrations.adapter import assisted, convert, no_effect
 from kvcomp.integrations.adapter.call import BlockSettings
 from kvcomp.integrations.adapter.state import CacheState
 from kvcomp.model import calls
@@ -21,10 +22,9 @@ from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
 
 _REFUSED_OPTIONS = {
-    "prefill_chunk_size": "only its first chunk would be compressed",
-    "assistant_model": "draft tokens would be compressed with the prompt",
-    "prompt_lookup_num_tokens": "draft tokens would be compressed with the prompt",
     "assistant_early_exit": "its draft skips layers",
+    "use_mtp": "its draft reads the hidden states of the whole prompt",
+    "speculation_type": "its draft reads the hidden states of the whole prompt",
 }
 
 
@@ -42,12 +42,14 @@ def guard_generate(
     def generate(*args: Any, **kwargs: Any) -> Any:
         kwargs = {**dict(zip(names, args, strict=False)), **kwargs}
         cache = calls.take_cache(kwargs)
-        with generating(cache):
+        with generating(cache), ExitStack() as undo:
             if cache is not None:
                 _line_up(parts, cache, kwargs)
                 kwargs[calls.CACHE_KEYWORD] = cache
             if _is_ours(settings(), cache):
                 _settle_options(parts, settings().press, cache, kwargs)
+                if assisted.option_in_use(model, kwargs):
+                    undo.enter_context(assisted.feeding_only_new_tokens(model, cache))
             return stock(**kwargs)
 
     with (
@@ -75,8 +77,16 @@ def _settle_options(
 ) -> None:
     """Refuse what cannot work, and overrule what a checkpoint was saved with about its cache."""
     model = parts.root
-    for name, reason in _REFUSED_OPTIONS.items():
-        if calls.generation_option(model, kwargs, name) is not None:
+    refused = dict(_REFUSED_OPTIONS)
+    if not closes_gaps_while_decoding(press):  # which takes each chunk as a later call
+        refused["prefill_chunk_size"] = "only its first chunk would be compressed"
+    if name := assisted.option_in_use(model, kwargs):
+        if reason := assisted.why_inexact(parts, press, cache, kwargs, _is_whole(kwargs)):
+            refused[name] = reason
+        elif (state := convert.state_of(cache)) is not None:
+            state.evicts_while_decoding = False  # a press that did so is no longer on the model
+    for name, reason in refused.items():
+        if calls.generation_option(model, kwargs, name) not in (None, False):
             source = "" if name in kwargs else f" The generation_config sets it: pass {name}=None."
             raise UnsupportedError(
                 f"generate({name}=...) does not work with a press: {reason}.{source}"
@@ -100,6 +110,14 @@ def _most_new_tokens(model: Any, kwargs: dict[str, Any]) -> int | None:
 
 def _ids(kwargs: dict[str, Any]) -> Tensor | None:
     return kwargs.get("input_ids") if kwargs.get("inputs") is None else kwargs["inputs"]
+
+
+def _is_whole(kwargs: dict[str, Any]) -> bool:
+    """After `_line_up`: whether the input is ids, and those of the cached tokens too."""
+    ids, mask = _ids(kwargs), kwargs.get("attention_mask")
+    if ids is None or kwargs.get("inputs_embeds") is not None:
+        return False
+    return mask is None or mask.shape[1] == ids.shape[1]
 
 
 def _line_up(parts: ModelParts, cache: Any, kwargs: dict[str, Any]) -> None:

@@ -111,7 +111,10 @@ class Run:
         answered.completions = [[[] for _ in range(self._sequences)] for _ in item.questions]
         by_stock_loop, first = self._needs_stock_loop(item), 0
         for context, questions in self._contexts(item):
-            if by_stock_loop or not questions:
+            if by_stock_loop and questions and self._stock_mode == generation.ASSISTED:
+                numbered = enumerate(questions, first)  # that loop takes one row at a time
+                requests += [Request(context, tag=(answered, i, [x])) for i, x in numbered]
+            elif by_stock_loop or not questions:
                 requests.append(Request(context, tag=(answered, first, questions)))
             else:
                 rows = [question for question in questions for _ in range(self._sequences)]
