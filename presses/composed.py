@@ -63,6 +63,8 @@ class ComposedPress(OtherwiseSized):
 
     def _positions_in_use(self, seen: int, decoding: bool) -> int | None:
         *earlier, last = self.presses
+        if last._positions_in_use(seen, decoding) is None:
+            return None
         for press in earlier:
             seen = declared_size(press, seen)
         return last._positions_in_use(seen, decoding)
@@ -76,7 +78,7 @@ def declared_size(press: Press, tokens: int) -> int:
         return tokens
     if isinstance(press, Wrapper) and isinstance(press.press, ComposedPress):
         return declared_size(press.press, tokens)
-    is_sized = hasattr(press, "compression_ratio") or getattr(press, "budget", None) is not None
+    is_sized = any(getattr(press, x, None) is not None for x in ("compression_ratio", "budget"))
     return _nominal(press, tokens) if is_sized and tokens else 0
 
 

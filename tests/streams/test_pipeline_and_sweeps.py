@@ -114,6 +114,13 @@ def test_what_would_pass_the_limit_is_refused_before_any_call(pipe, arguments, m
     assert not fed
 
 
+def test_the_forecast_follows_presses_in_sequence(pipe):
+    halving = p.KeyRerotationPress(p.KnormPress(0.5))
+    budgets = p.ComposedPress([p.KeyDiffPress(budget=14), p.KnormPress(budget=9)])
+    for press in (p.ComposedPress([budgets, halving]), p.KeyRerotationPress(budgets)):
+        assert pipe.compress(TEXT, press=press, prefill_chunk_size=15).kept_fraction < 0.2
+
+
 def test_a_head_that_outgrows_the_budget_is_refused_at_its_call(pipe):
     class FirstHead(kvcomp.ScorerPress):
         def score(self, layer):

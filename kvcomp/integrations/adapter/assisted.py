@@ -54,7 +54,8 @@ def feeding_only_new_tokens(model: Any, cache: Any) -> Iterator[None]:
     prepare = model.prepare_inputs_for_generation
 
     def prepare_new(ids: Any, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get(calls.CACHE_KEYWORD) is cache and kwargs.get("next_sequence_length") is None:
+        is_ours = kwargs.get(calls.CACHE_KEYWORD) is cache  # and not a draft's
+        if is_ours and kwargs.get("next_sequence_length") is None:
             kwargs["next_sequence_length"] = ids.shape[1] - cache.get_seq_length()
         return prepare(ids, *args, **kwargs)
 
