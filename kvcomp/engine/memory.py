@@ -42,10 +42,13 @@ class MemoryPlan:
     def prefill_bytes(self, plans: Collection[PlannedContext]) -> int:
         """For plans that share a row. Before a press has run, it is taken to keep everything.
 
-        Presses that only evict refer to one whole cache. The others each make a copy.
+        Presses that only evict refer to one whole cache. The others each make a copy. Under
+        one that re-rotates keys, a head holds no more entries than it has position ids.
         """
         copies = sum(map(self._makes_copy, plans))
-        whole = max(plan.length for plan in plans) * self._bytes_per_token
+        whole = (
+            max(x.length if x.is_turn else x.reach.needed for x in plans) * self._bytes_per_token
+        )
         return whole if len(plans) == 1 else whole * (1 + copies)
 
     def _makes_copy(self, plan: PlannedContext) -> bool:
