@@ -14,6 +14,7 @@ from kvcomp.cache.codecs.base import Codec
 from kvcomp.cache.codes import NO_CODES, Codes
 from kvcomp.cache.segment import Segments
 from kvcomp.cache.transfer import marked, upload
+from kvcomp.press.gradients import in_calls_mode
 from kvcomp.press.layer_inputs import LayerInputs
 from kvcomp.press.selection import CopiedOnUse, Selection
 
@@ -117,6 +118,7 @@ class Entries:
         """The view of the entries that a boolean `[H, T]` or `[T]` mask marks."""
         return self._selected(self._checked_mask(mask, "keep()"))
 
+    @in_calls_mode
     def _selected(self: View, mask: Tensor, lengths: tuple[int, ...] | None = None) -> View:
         if self._edited:  # the tensors may be a press's own, which it is free to write to again
             return self._copied(Selection(self, mask, lengths))
@@ -126,6 +128,7 @@ class Entries:
         vars(view)["_selection"] = Selection(source, mask, lengths)
         return view
 
+    @in_calls_mode
     def _copied(self: View, selection: Selection) -> View:
         mask, shape = selection.mask, self.positions.shape
         lengths = selection.lengths or mask.sum(1).tolist()
@@ -207,6 +210,7 @@ class Entries:
             _unedited=self._unedited if bias is None else None,
         )
 
+    @in_calls_mode
     def encode(
         self: View,
         keys: Codec | None = None,
@@ -233,6 +237,7 @@ class Entries:
             view = replace(view, values=decoded, _value_codes=codes)
         return view
 
+    @in_calls_mode
     def keep_channels(self: View, mask: Tensor) -> View:
         """The view whose keys are stored with only the channels that `[H, D]` marks."""
         counts = mask.sum(1)
@@ -242,6 +247,7 @@ class Entries:
             )
         return replace(self.edit(keys=self.keys * mask[:, None]), _channels=mask)
 
+    @in_calls_mode
     def extend(self: View, keys: Tensor, values: Tensor) -> View:
         """The view with a press's own entries `[H, M, D]` added, listed at the last position."""
         added, room = self.positions.new_full(keys.shape[:2], self.seen - 1), (0, keys.shape[1])
@@ -273,6 +279,7 @@ class Entries:
                 part = self._each_entry(itemgetter(place))
                 yield place, replace(part, heads=slice(own, own + 1), _channels=None)
 
+    @in_calls_mode
     def _each_entry(self: View, change: Callable[[Tensor], Tensor]) -> View:
         view = replace(
             self,

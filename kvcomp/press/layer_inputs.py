@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from kvcomp.attention.rule import AttentionRule
@@ -11,6 +12,7 @@ from kvcomp.model.parts import ModelParts
 from kvcomp.model.rope import Rope
 from kvcomp.model.tokens import Tokens
 from kvcomp.press.checks import Checks
+from kvcomp.press.gradients import gradients_on
 from kvcomp.press.memo import Memo
 
 
@@ -38,6 +40,7 @@ class LayerInputs:
     ends_turn: bool = False
     memo: Memo | None = None  # where several presses look at this layer
     checks: Checks = field(default_factory=Checks)
+    has_gradients: bool = field(default_factory=torch.is_grad_enabled)  # in the model's call
 
     @property
     def tokens(self) -> Tokens:
@@ -62,6 +65,7 @@ class LayerInputs:
 
     @cached_property
     def before_rope(self) -> tuple[Tensor, Tensor]:
-        return self.rope.before_rope(
-            self.recent.hidden_states, self.recent.positions + self.rope_offset
-        )
+        with gradients_on(self.has_gradients):  # whoever happens to ask first
+            return self.rope.before_rope(
+                self.recent.hidden_states, self.recent.positions + self.rope_offset
+            )

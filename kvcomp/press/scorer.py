@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from kvcomp.errors import UnsupportedError
-from kvcomp.press.base import Press
+from kvcomp.press.base import Press, attributes
 from kvcomp.press.budget import check_size, kept_count
+from kvcomp.press.gradients import gradients_on, holds_parameters
 from kvcomp.press.layer_view import LayerView
 from kvcomp.press.sharing import same_settings, shared
 
@@ -76,6 +77,13 @@ class ScorerPress(SizedPress):
 
     def scores(self, layer: LayerView) -> Tensor:
         """`score`, checked, for any view: heads of unequal length are scored one by one."""
+        # Scores that are stored, or learned, may yet be used for more than the choice at hand.
+        if layer._inputs.has_gradients and (self.per_token or holds_parameters(attributes(self))):
+            with gradients_on():
+                return self._noted_or_new_scores(layer)
+        return self._noted_or_new_scores(layer)
+
+    def _noted_or_new_scores(self, layer: LayerView) -> Tensor:
         if not self.per_token:
             return self._scores(layer)
         name = f"{type(self).__name__} score"
@@ -104,6 +112,7 @@ class ScorerPress(SizedPress):
         return self._ranks(layer)
 
     @shared
+    @torch.no_grad()  # ranks have no gradient
     def _ranks(self, layer: LayerView) -> Tensor:
         return layer.rank(self.scores(layer), self.priorities(layer))
 

@@ -1,0 +1,97 @@
+"""How gradients pass through entries that are stored as codes.
+
+Rounding has no useful derivative, so the gradient passes *straight through* it: the decoded
+vector's gradient is given to the vector that was encoded. Whole-number codes cannot hold an
+autograd graph, so a segment holds a *link* beside them: zeros that take no storage, and have the
+graph of the encoded vectors. Adding the link to the decoded vectors joins the two.
+"""
+
+import copy
+import warnings
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from kvcomp.cache.codecs.base import Codec, Encoded
+from kvcomp.cache.codecs.half import HalfCodec
+
+LINK = ".link"  # a segment's columns `keys.link` and `values.link` are `[N, D]`
+Holder = TypeVar("Holder")
+
+
+def is_tracked(tensor: Tensor | None) -> bool:
+    """Whether autograd records what is now computed from it."""
+    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+
+
+def rounds(codec: Codec | None, codes: Tensor) -> bool:
+    """Whether gradients pass straight through. Otherwise autograd follows the codec's own steps.
+
+    A cast to float16 counts as rounding, as a gradient in float16 would lose its small numbers.
+    """
+    is_continuous = codes.is_floating_point() and codes.element_size() > 1
+    return codec is not None and (type(codec) is HalfCodec or not is_continuous)
+
+
+def differentiable(codec: Codec, encoded: Encoded, vectors: Tensor, positions: Tensor) -> Encoded:
+    """What to store, given what the codec made of the detached `vectors`."""
+    if not rounds(codec, encoded.codes):
+        if not is_tracked(vectors):
+            return encoded
+        with torch.autocast(vectors.device.type, enabled=False):
+            return codec.encode(vectors, positions)
+    if any(map(is_tracked, (encoded.codes, encoded.scales, *encoded.tables.values()))):
+        warnings.warn(
+            f"{type(codec).__name__} rounds, so the gradient passes straight through it to the "
+            "keys or values, and the tensors that the codec itself holds get none. Detach those, "
+            "or apply them with layer.edit(...) before you encode.",
+            stacklevel=1,
+        )
+    scales = None if encoded.scales is None else encoded.scales.detach()
+    tables = {name: table.detach() for name, table in encoded.tables.items()}
+    return Encoded(encoded.codes.detach(), scales, tables)
+
+
+def link_to(vectors: Tensor) -> Tensor:
+    """Zeros of the vectors' shape, whose gradient goes to the vectors."""
+    return _Link.apply(vectors)  # type: ignore[no-untyped-call]
+
+
+class _Link(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, vectors: Tensor) -> Tensor:
+        return vectors.new_zeros(()).expand_as(vectors)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+def with_small_links(columns: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A segment's columns, after a copy has given its links storage of their own."""
+    return {name: link_to(x) if name.endswith(LINK) else x for name, x in columns.items()}
+
+
+def concatenated(tables: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """The columns of several segments, end to end. Some of them may lack a link."""
+    examples = {name: column for table in tables for name, column in table.items()}
+
+    def column_of(table: dict[str, Tensor], name: str) -> Tensor:
+        if name.endswith(LINK) and name not in table:
+            return examples[name].new_zeros(len(table["positions"]), examples[name].shape[1])
+        return table[name]
+
+    return {name: torch.cat([column_of(table, name) for table in tables]) for name in examples}
+
+
+def deep_copy(holder: Holder, tensors: Iterable[Tensor], memo: dict[int, Any]) -> Holder:
+    """For `__deepcopy__`. torch copies no tensor that has a graph, so the twin shares those.
+
+    That is safe for a cache, which never writes to such a tensor.
+    """
+    memo.update({id(tensor): tensor for tensor in tensors if tensor.grad_fn is not None})
+    twin = memo[id(holder)] = copy.copy(holder)
+    vars(twin).update(copy.deepcopy(vars(holder), memo))
+    return twin
