@@ -12,6 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -59,6 +60,7 @@ class Weights:
     settings: dict[str, Any] = field(default_factory=dict)  # that they were fitted under
     _rows: dict[Any, dict[str, Tensor]] = field(default_factory=dict)
 
+    @torch.inference_mode(False)  # a later call may need gradients through them
     def at(self, layer: LayerView) -> dict[str, Tensor]:
         """This layer's row of each tensor, in float32 on its device."""
         key = index, device = layer.index, layer.keys.device
@@ -131,6 +133,7 @@ class Method:
 
 
 @lru_cache(maxsize=16)
+@torch.inference_mode(False)
 def _read(method: Method, path: Path, stamp: Any) -> Weights:
     if _is_calibrated(path):
         tensors, header = read_tensors(path, FORMAT, VERSION)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kvcomp import ContextView, LayerView, SizedPress, check_count
 from presses._maths import solve_positive_definite
+from presses.fitting.offsets import as_constant_offset
 from presses.kvzip import Repetition, repetitions
 
 _LARGEST_BIAS = 3
@@ -52,8 +53,9 @@ class AttentionMatchingPress(SizedPress):
             if replayed.index in drafts:
                 drafts[replayed.index].fit_chunk(number, replayed)
 
-        for number, chunk in enumerate(chunks):
-            context.replay(chunk.inputs, partial(observe, number))
+        with torch.no_grad():
+            for number, chunk in enumerate(chunks):
+                context.replay(chunk.inputs, partial(observe, number))
         for index in list(drafts):
             context.layers[index] = drafts.pop(index).result()
 
@@ -67,7 +69,7 @@ class _Draft:
         self._layer, self._chunks = layer, chunks
         # An entry's bias costs as many bytes as one of its channels.
         dtype = torch.float16 if layer.values.element_size() == 2 else torch.float32
-        self._bias, self._values = layer.bias.to(dtype), layer.values.clone()
+        self._bias, self._values = layer.bias.detach().to(dtype), layer.values.detach().clone()
         present = layer.positions >= 0
         opening = present & (layer.positions < template)
         self._keep_mask = opening & (opening.cumsum(1) <= quota)
@@ -94,7 +96,9 @@ class _Draft:
             self._values[heads].scatter_(1, lines, values.to(self._values))
 
     def result(self) -> LayerView:
-        return self._layer.edit(values=self._values, bias=self._bias).keep(self._keep_mask)
+        values = as_constant_offset(self._values, self._layer.values)
+        bias = as_constant_offset(self._bias, self._layer.bias)
+        return self._layer.edit(values=values, bias=bias).keep(self._keep_mask)
 
 
 class _Targets(NamedTuple):

@@ -65,6 +65,7 @@ class CAKEPress(SizedPress):
             layer.length if layer.length <= self.cache_size + self.window_size else self.cache_size
         )
 
+    @torch.no_grad()  # it only chooses
     def compress(self, layer: LayerView) -> LayerView:
         if self.quota(layer) < layer.length:
             scores, preference = self._measure(layer)

@@ -37,7 +37,8 @@ class CAMPress(DecodingPress):
 
     def while_decoding(self, layer: LayerView) -> LayerView:
         layer, blank = with_token_scores(self, layer), torch.zeros_like(layer.positions).float()
-        attention = layer.notes.get(_ATTENTION, blank).nan_to_num() + attention_sum(layer, last=1)
+        with torch.no_grad():  # it only decides which values are merged
+            attention = layer.notes.get(_ATTENTION, blank).nan_to_num() + attention_sum(layer, 1)
         calls = int(layer.notes.get(_CALLS, blank).nan_to_num().max()) + 1
         triggered = calls >= self.compression_interval or layer.new_tokens >= self.target_size
         evicts = (triggered or layer.ends_turn) and layer.keys.shape[1] > self.target_size
@@ -45,9 +46,9 @@ class CAMPress(DecodingPress):
         if not evicts:
             return layer
 
-        positions, scores, priorities = by_token(
-            self.base_press.resized(budget=self.target_size), layer
-        )
+        with torch.no_grad():
+            scorer = self.base_press.resized(budget=self.target_size)
+            positions, scores, priorities = by_token(scorer, layer)
         order = best_first(scores, priorities)
         evicted = order[self.target_size :].sort(descending=True).values  # the later wins a tie
         merging = evicted[best_first(scores[evicted], priorities[evicted])[:calls]]

@@ -22,6 +22,7 @@ class ChunkKVPress(ScorerWrapper):
         super().__post_init__()
         check_count("chunk_length", self.chunk_length, least=1)
 
+    @torch.no_grad()  # it only chooses
     def choose(self, layer: LayerView, quota: int) -> Tensor:
         size = self.chunk_length
         budget = quota if has_own_quota(self.press, layer) else self.budget

@@ -24,6 +24,7 @@ class CriticalAdaKVPress(AdaKVPress):
         super().__post_init__()
         check_stages(self)
 
+    @torch.no_grad()  # it only chooses
     def choose(self, layer: LayerView, quota: int) -> Tensor:
         scores, priorities = self.press.scores(layer), self.press.priorities(layer)
         ranks = layer.rank(scores, priorities)

@@ -39,6 +39,7 @@ class DMSPress(OtherwiseSized):
     def due(self, progress: Progress) -> bool:
         return True
 
+    @torch.no_grad()  # it only chooses
     def compress(self, layer: LayerView) -> LayerView:
         first = layer.seen - layer.new_tokens
         new = layer.section(first, layer.seen)

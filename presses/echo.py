@@ -27,11 +27,13 @@ class EchoPress(KVzipPress):
 
     kvzip_plus_normalization: bool = field(default=False, init=False, repr=False)
 
+    @torch.no_grad()  # it only chooses
     def compress(self, layer: LayerView) -> LayerView:
         if layer.seen > self.chunk_size:
             layer.notes[_ESTIMATE] = self._estimates(layer)
         return layer
 
+    @torch.no_grad()  # it only chooses
     def finish(self, context: ContextView) -> None:
         scores = self.scores(context) if has_work(self, context) else None
         for layer in context.layers.values():

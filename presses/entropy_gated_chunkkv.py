@@ -24,6 +24,7 @@ class EntropyGatedChunkKVPress(ScorerWrapper):
         check_count("low_entropy_chunk_length", self.low_entropy_chunk_length, least=1)
         check_count("chunk_length", self.chunk_length, least=self.low_entropy_chunk_length + 1)
 
+    @torch.no_grad()  # it only chooses
     def choose(self, layer: LayerView, quota: int) -> Tensor:
         positions, scores, priorities = (x.cpu() for x in by_token(self.press, layer))
         size = self.chunk_length

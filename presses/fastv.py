@@ -26,6 +26,7 @@ class FastVPress(SizedPress):
         super().__post_init__()
         check_count("prune_layer", self.prune_layer, least=1)
 
+    @torch.no_grad()  # it only chooses
     def compress(self, layer: LayerView) -> LayerView:
         if layer.index == self.prune_layer - 1:
             layer.notes[_SCORE] = attention_sum(layer, last=1)

@@ -41,6 +41,7 @@ class FinchPress(SizedPress):
         scores = layer.attention_sums(asked, weights).mean(1)
         return layer.rank(scores, layer.positions >= layer.seen - asked)
 
+    @torch.no_grad()  # it only chooses
     def compress(self, layer: LayerView) -> LayerView:
         if self.quota(layer) >= layer.keys.shape[1]:
             return layer

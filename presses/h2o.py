@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from kvcomp import LayerView, Progress, SizedPress, check_count, shared
@@ -41,6 +42,7 @@ class H2OPress(SizedPress):
     def while_decoding(self, layer: LayerView) -> LayerView:
         return self.compress(layer)
 
+    @torch.no_grad()  # it only chooses
     def compress(self, layer: LayerView) -> LayerView:
         received = self._new_attention(layer)
         if _RECEIVED in layer.notes:

@@ -69,6 +69,7 @@ class KVComposePress(SizedPress):
     def compress(self, layer: LayerView) -> LayerView:
         return layer
 
+    @torch.no_grad()  # it only chooses
     def finish(self, context: ContextView) -> None:
         if not has_work(self, context):
             return

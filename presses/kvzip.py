@@ -57,6 +57,7 @@ class KVzipPress(SizedPress):
     def compress(self, layer: LayerView) -> LayerView:
         return layer
 
+    @torch.no_grad()  # it only chooses
     def finish(self, context: ContextView) -> None:
         if has_work(self, context):
             keep_best(self, context, self.scores(context), self.priorities(context), self.layerwise)

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -50,7 +51,9 @@ class RestoreKVPress(KVzipPress):
         if total_quota(self, layers) <= count * sum(len(layer.keys) for layer in layers):
             super().finish(context)
             return
-        scores, entries = self.scores(context), {}
+        with torch.no_grad():
+            scores = self.scores(context)
+        entries = {}
 
         def observe(layer: LayerView) -> None:
             entries[layer.index] = layer.keys[:, -count:].clone(), layer.values[:, -count:].clone()

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from kvcomp import LayerView, check_count
 from presses._checks import check_range
 from presses._maths import attention_sum
@@ -24,6 +26,7 @@ class SimLayerKVPress(OtherwiseSized):
         check_count("n_recent", self.n_recent, least=1)
         check_count("n_initial", self.n_initial)
 
+    @torch.no_grad()  # it only chooses
     def compress(self, layer: LayerView) -> LayerView:
         if self.lazy_threshold == 1 or layer.seen <= self.n_initial + self.n_recent + self.n_last:
             return layer

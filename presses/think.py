@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from kvcomp import LayerView, check_count
 from presses._checks import check_range
 from presses._maths import decimal
@@ -26,6 +28,7 @@ class ThinKPress(OtherwiseSized):
         """The nominal share of the cache that is removed: keys are half of it."""
         return self.key_channel_compression_ratio / 2
 
+    @torch.no_grad()  # it only chooses
     def compress(self, layer: LayerView) -> LayerView:
         size = layer.keys.shape[2]
         removed = int(size * decimal(self.key_channel_compression_ratio))

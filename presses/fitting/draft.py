@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kvcomp import HalfCodec, LayerView, RotatedCodec
 from presses.fitting.least_squares import fitted
+from presses.fitting.offsets import as_constant_offset
 from presses.fitting.references import References
 
 
@@ -40,10 +41,15 @@ class Draft:
         for slots, added_bias, own in self._fits:
             bias.scatter_add_(1, slots, added_bias)
             values.scatter_(1, slots[..., None].expand_as(own), own)
-        layer = layer.edit(values=values[:, :-1], bias=bias[:, :-1].half())
+        values, bias = values[:, :-1], bias[:, :-1].half()
+        if self._fits:
+            values = as_constant_offset(values, layer.values)
+            bias = as_constant_offset(bias, layer.bias)
+        layer = layer.edit(values=values, bias=bias)
         return _coded(layer.keep(self._keep_mask), "values", self._value_bits)
 
 
+@torch.no_grad()
 def fit_chunk(
     drafts: Mapping[int, Draft], masks: Mapping[int, Tensor], references: Mapping[int, References]
 ) -> None:

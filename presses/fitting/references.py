@@ -78,6 +78,7 @@ def _question_ids(context: ContextView, text: Tensor) -> Tensor:
     return torch.cat(pieces)
 
 
+@torch.no_grad()
 def measure(context: ContextView, chunk: Chunk) -> tuple[dict[int, References], dict[int, Tensor]]:
     """By layer: the references, and each entry's sum of squared attention weights `[H, T]`.
 
@@ -108,7 +109,6 @@ def measure(context: ContextView, chunk: Chunk) -> tuple[dict[int, References], 
     return references, {i: tables[i].gather(1, x.positions + 1) for i, x in context.layers.items()}
 
 
-@torch.no_grad()
 def _attend(layer: LayerView, chunk: Chunk, weight: float) -> tuple[list[References], Tensor]:
     """The references in tiles, and the sums of squares of the entries before the pass's own."""
     cached = layer.keys.shape[1] - layer.queries.shape[2]
