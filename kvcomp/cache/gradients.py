@@ -74,18 +74,6 @@ def with_small_links(columns: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: link_to(x) if name.endswith(LINK) else x for name, x in columns.items()}
 
 
-def concatenated(tables: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    """The columns of several segments, end to end. Some of them may lack a link."""
-    examples = {name: column for table in tables for name, column in table.items()}
-
-    def column_of(table: dict[str, Tensor], name: str) -> Tensor:
-        if name.endswith(LINK) and name not in table:
-            return examples[name].new_zeros(len(table["positions"]), examples[name].shape[1])
-        return table[name]
-
-    return {name: torch.cat([column_of(table, name) for table in tables]) for name in examples}
-
-
 def deep_copy(holder: Holder, tensors: Iterable[Tensor], memo: dict[int, Any]) -> Holder:
     """For `__deepcopy__`. torch copies no tensor that has a graph, so the twin shares those.
 
