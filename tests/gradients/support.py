@@ -34,7 +34,7 @@ def run(model, press, backend=None, cache=None, calls=CALLS):
 
     With no `backend`, it is the default one of a model that uses SDPA.
     """
-    model.set_attn_implementation("sdpa")
+    model.set_attn_implementation("sdpa" if backend is None else "eager")
     cache = transformers.DynamicCache(config=model.config) if cache is None else cache
     logits, evictions, seen = [], [], 0
     with press(model, backend=backend, tokenizer=TOKENIZER):
