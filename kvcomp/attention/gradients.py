@@ -19,7 +19,7 @@ def recomputed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
 
 def refusing_backward(output: Tensor, sources: Iterable[Tensor], reason: str) -> Tensor:
     """A copy of `output` that raises if the gradient of any of its `sources` is asked for."""
-    return _Refusal.apply(reason, output, *sources)  # type: ignore[no-untyped-call]
+    return _Refusal.apply(reason, output, *sources)
 
 
 class _Refusal(torch.autograd.Function):

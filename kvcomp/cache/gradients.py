@@ -56,7 +56,7 @@ def differentiable(codec: Codec, encoded: Encoded, vectors: Tensor, positions: T
 
 def link_to(vectors: Tensor) -> Tensor:
     """Zeros of the vectors' shape, whose gradient goes to the vectors."""
-    return _Link.apply(vectors)  # type: ignore[no-untyped-call]
+    return _Link.apply(vectors)
 
 
 class _Link(torch.autograd.Function):

@@ -105,7 +105,7 @@ def test_no_press_is_left_out():
 @pytest.mark.parametrize(
     "press",
     [
-        p.RKVPress(),
+        p.NonCausalAttnPress(0.5),
         p.ChunkKVPress(p.NonCausalAttnPress(0.5)),
         p.KVzipPress(0.5),
         p.EchoPress(0.5, chunk_size=180),
