@@ -84,10 +84,9 @@ def gpu_kernel(inputs: AttentionInput, backend: str) -> ModuleType | None:
 
 
 def _suits_gpu_kernels(inputs: AttentionInput) -> bool:
-    tensors = (inputs.queries, inputs.tail_keys, inputs.tail_values)
     return (
         inputs.queries.dtype in (torch.float16, torch.bfloat16)
-        and not any(tensor.requires_grad for tensor in tensors)
+        and not inputs.needs_gradient
         and triton_launch.is_ampere_or_newer(inputs.queries.device)
     )
 

@@ -60,6 +60,18 @@ class AttentionInput:
     def has_segments(self) -> bool:
         return bool(self.reads.by_depth)
 
+    def tensors(self) -> list[Tensor]:
+        """All that the output is computed from, the stored entries and their bias included."""
+        tensors = [self.queries, self.tail_keys, self.tail_values]
+        for read in (read for reads in self.reads.by_depth for read in reads):
+            tensors += [x for own in read.segments(self.layer) for x in own.tensors(links=True)]
+        return tensors if self.rule.sinks is None else [*tensors, self.rule.sinks]
+
+    @property
+    def needs_gradient(self) -> bool:
+        """If so, a kernel that has no backward pass must decline."""
+        return torch.is_grad_enabled() and any(x.requires_grad for x in self.tensors())
+
     @property
     def windowed(self) -> bool:
         """Whether the window may hide anything."""

@@ -104,6 +104,8 @@ def _over_shared_segments(inputs: AttentionInput, reads: list[Read], fused: bool
     shares.append(own_tail.repeat_interleave(inputs.tail_keys.shape[2], 1).expand(heads, -1, -1))
     allowed = torch.cat(shares, dim=2)
     bias = _padded_bias(segments, keys.shape[1])
+    if bias is not None and bias.requires_grad:  # not every kernel of SDPA has its gradient
+        fused = False
 
     outputs = []
     for tile in _tiles(queries, keys, fused):

@@ -18,11 +18,10 @@ _LEAST_TILE = 16
 
 def handles(inputs: AttentionInput) -> bool:
     """Other segments are left to the reference, which is faster where SDPA serves it."""
-    tensors = (inputs.queries, inputs.tail_keys, inputs.tail_values)
     return (
         (inputs.reads.coded or inputs.reads.biased)
         and not torch.compiler.is_compiling()
-        and not any(tensor.requires_grad for tensor in tensors)
+        and not inputs.needs_gradient
     )
 
 

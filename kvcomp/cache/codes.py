@@ -9,6 +9,7 @@ from torch import Tensor
 from kvcomp.cache.codecs.base import Codec
 from kvcomp.cache.codecs.min_max import codec_for_bits
 from kvcomp.cache.coding import Coding, encode
+from kvcomp.cache.gradients import is_tracked, link_to, rounds
 from kvcomp.errors import UnsupportedError
 
 
@@ -96,7 +97,10 @@ class Codes:
         lines = torch.full_like(positions, -1).scatter(1, order, lines).masked_fill(~chosen, -1)
         scales = None if encoded.scales is None else encoded.scales.flatten(0, 1)
         table = CodeTable(coding, encoded.codes.flatten(0, 1), scales, decoded.flatten(0, 1), lines)
-        return Codes((*self.tables, table)), table.decoded[lines].where(chosen[..., None], vectors)
+        read = table.decoded[lines]
+        if is_tracked(vectors) and rounds(codec, encoded.codes):
+            read = read + link_to(vectors)
+        return Codes((*self.tables, table)), read.where(chosen[..., None], vectors)
 
 
 NO_CODES = Codes()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kvcomp.cache.codecs.base import Codec, Encoded, settings_of
+from kvcomp.cache.gradients import differentiable
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,8 +66,9 @@ def encode(
                 f"{type(codec).__name__}'s {name} must begin with [kv_heads, tokens] = "
                 f"{list(positions.shape)}; got {list(lines.shape)}."
             )
+    encoded = differentiable(codec, encoded, vectors, positions)
     layout = torch.contiguous_format
-    tables = {name: x.detach().clone(memory_format=layout) for name, x in encoded.tables.items()}
+    tables = {name: x.clone(memory_format=layout) for name, x in encoded.tables.items()}
     decoder = type(codec)(**settings_of(codec))
     return Coding(vectors.shape[2], vectors.dtype, decoder, tables, channels), encoded
 

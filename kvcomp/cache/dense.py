@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kvcomp.cache.codes import NO_CODES, Codes, CodeTable
+from kvcomp.cache.gradients import is_tracked
 from kvcomp.cache.segment import SIDES, Segment, Segments, joined, narrow_positions
 
 Piece = tuple[Tensor, Tensor, Tensor]  # keys and values [H, T, D], and positions [H, T]
@@ -112,6 +113,9 @@ def pack(
                 scales = None if table.scales is None else table.scales.index_select(0, lines)
                 codes = table.codes.index_select(0, lines)
                 segment = segment.with_codes(side, table.coding, codes, scales)
+                if is_tracked(vectors := getattr(layer, side)):
+                    kept = vectors.flatten(0, 1) if mask is None else vectors[mask]
+                    segment = segment.linked(side, kept)
         if keys is None and layer.channels is not None:
             return segment.narrowed(layer.channels)
         return segment

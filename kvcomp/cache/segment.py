@@ -12,6 +12,7 @@ from torch import Tensor
 from kvcomp.cache.codecs.base import Codec
 from kvcomp.cache.codecs.half import HalfCodec
 from kvcomp.cache.coding import Coding, are_alike, encode
+from kvcomp.cache.gradients import LINK, is_tracked, link_to, rounds, with_small_links
 from kvcomp.cache.transfer import marked, upload
 
 SIDES = ("keys", "values")
@@ -27,6 +28,7 @@ class Segment:
 
     - `keys`, `values`: `[N, D]`, or the codes of a side that has a coding
     - `keys.scales`, `values.scales`: `[N, ...]`, if the codec has any
+    - `keys.link`, `values.link`: `[N, D]` with no storage, if codes need a gradient
     - `positions`: `[N]` int16 or int32, in the original text
     - `bias`: `[N]`, added to each entry's logit; absent unless a press gave one
     - `notes.<name>`: `[N]` float32, a number that a press noted for each entry
@@ -45,7 +47,7 @@ class Segment:
         codings: Mapping[str, Coding] | None = None,
     ) -> "Segment":
         indptr = upload([0, *accumulate(lengths)], columns["keys"].device, torch.int32)
-        return cls(columns, indptr, tuple(lengths), codings or {})
+        return cls(with_small_links(columns), indptr, tuple(lengths), codings or {})
 
     @classmethod
     def pack(
@@ -67,8 +69,6 @@ class Segment:
         columns |= {_NOTE + name: note.float() for name, note in (notes or {}).items()}
         if bias is not None:
             columns["bias"] = bias
-        # Detached, as an autograd graph would hold on to the evicted entries.
-        columns = {name: column.detach() for name, column in columns.items()}
         if keep_mask is None:
             layout = torch.contiguous_format
             copies = {k: x.clone(memory_format=layout).flatten(0, 1) for k, x in columns.items()}
@@ -138,8 +138,8 @@ class Segment:
         coding = self.codings.get("keys")
         return coding.channels if coding is not None and coding.codec is None else None
 
-    def tensors(self) -> Iterator[Tensor]:
-        yield from self.columns.values()
+    def tensors(self, links: bool = False) -> Iterator[Tensor]:
+        yield from (x for name, x in self.columns.items() if links or not name.endswith(LINK))
         yield self.indptr
         for coding in self.codings.values():
             yield from coding.tensors()
@@ -170,6 +170,12 @@ class Segment:
             columns[f"{side}.scales"] = scales
         return replace(self, columns=columns, codings={**self.codings, side: coding})
 
+    def linked(self, side: str, vectors: Tensor) -> "Segment":
+        """With the gradient of a rounded side going to the `vectors` `[N, D]` that it stores."""
+        if not rounds(self.codings[side].codec, self.columns[side]):
+            return self
+        return replace(self, columns=self.columns | {side + LINK: link_to(vectors)})
+
     def narrowed(self, channels: Tensor) -> "Segment":
         """With only the key channels that `[H, D]` marks, equally many in each head."""
         coding = Coding(int(channels[0].sum()), self.dtype, channels=channels)
@@ -190,6 +196,8 @@ class Segment:
                 scales = None if encoded.scales is None else encoded.scales[0]
                 coding = replace(coding, channels=None if old is None else old.channels)
                 segment = segment.with_codes(side, coding, encoded.codes[0], scales)
+                if is_tracked(vectors):
+                    segment = segment.linked(side, self.plain().columns[side])
         return segment
 
     def with_16_bit_bias(self) -> "Segment":
@@ -249,6 +257,8 @@ class Segment:
         if not len(self.keys):
             return codes.new_empty(self.heads, 0, coding.full_size, dtype=coding.dtype)
         vectors = coding.decode(codes, None if scales is None else self.pad([scales])[0], positions)
+        if is_tracked(self.columns.get(side + LINK)):
+            vectors = vectors + self.pad([self.columns[side + LINK]])[0]
         # Another head's codes may decode to anything, and a zero weight does not cancel a NaN.
         return vectors if self.is_even else vectors.masked_fill((positions < 0)[..., None], 0)
 

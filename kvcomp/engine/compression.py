@@ -33,6 +33,7 @@ from kvcomp.press.base import Press
 from kvcomp.press.checks import Checks
 from kvcomp.press.context_view import ContextView, Observer
 from kvcomp.press.entries import write_counts
+from kvcomp.press.gradients import in_present_mode, with_gradients_if_possible
 from kvcomp.press.layer_inputs import LayerInputs
 from kvcomp.press.layer_view import LayerView
 from kvcomp.press.memo import Memo
@@ -207,7 +208,9 @@ class Compression:
 
     def _pressed(self, press: Press, view: LayerView) -> LayerView:
         method = press.compress if self._occasion.prefills else press.while_decoding
-        kept = method(replace(view, notes=dict(view.notes)))
+        kept = with_gradients_if_possible(
+            press, lambda: method(replace(view, notes=dict(view.notes)))
+        )
         if not isinstance(kept, LayerView) or len(kept._source.keys) != len(view.keys):
             raise TypeError(
                 f"{type(press).__name__}.{method.__name__}, in layer {view.index}, must give a "
@@ -295,12 +298,17 @@ class Compression:
             return replay(self._parts, self._backend, row, inputs, observe, objective, log)
 
         indices = list(self._inputs)
-        context = ContextView(
-            self._parts, indices, occasion.tokens, occasion.template,
-            lambda: {index: view(index) for index in indices}, run_replay, memo,
-            was_moved=self._row.press_rope_offset != 0,
-        )  # fmt: skip
-        method(context)
+        views = in_present_mode(lambda: {index: view(index) for index in indices})
+
+        def finished() -> ContextView:
+            context = ContextView(
+                self._parts, indices, occasion.tokens, occasion.template, views, run_replay, memo,
+                was_moved=self._row.press_rope_offset != 0,
+            )  # fmt: skip
+            method(context)
+            return context
+
+        context = with_gradients_if_possible(press, finished)
         if context._next_position_id is not None:
             following = self._seen + self._row.model_rope_offset
             result.press_rope_offset = context._next_position_id - following

@@ -26,6 +26,7 @@ from kvcomp.model.limits import check_attended
 from kvcomp.model.masks import MaskSpec
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import LAYER_CALL_KEYWORD, Press
+from kvcomp.press.gradients import gradients_on
 
 uncompiled = torch.compiler.disable(
     reason="kvcomp compiles only calls onto a compressed StaticCache of fixed capacity. "
@@ -71,6 +72,7 @@ class HookedCall:
 
     def __init__(self, backend: str) -> None:
         self.backend = backend
+        self.has_gradients = torch.is_grad_enabled()
 
     def attend(self, new: NewEntries) -> tuple[Tensor, Any]:
         """The output `[B, Q, H, G, D]`, and what `store` needs of this layer."""
@@ -109,11 +111,11 @@ class LayerCall:
     attended: Any = None
     stored: bool = False
 
-    @torch.no_grad()
     def store(
         self, args: Any, kwargs: dict[str, Any], presses: Sequence[Press | None] | None = None
     ) -> None:
-        self.call.store(self.attended, calls.attention_input(args, kwargs), presses)
+        with gradients_on(self.call.has_gradients):  # also under a `forward_hook` that has none
+            self.call.store(self.attended, calls.attention_input(args, kwargs), presses)
         self.stored = True
 
 

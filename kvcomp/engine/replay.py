@@ -41,12 +41,15 @@ def replay(
             f"The press's replay reaches {seen} tokens; the model has {limit} positions."
         )
 
+    has_gradients = torch.is_grad_enabled()  # an objective turns them on, but not for the press
+
     def on_layer(layer: AttendedLayer) -> None:
-        known = LayerInputs(
-            parts, backend, layer.index, layer.rule, seen, len(inputs), row.rope_offset,
-            known_recent=layer.recent(seen),
-        )  # fmt: skip
-        observe(view_of(known, stack.segments(layer.index), layer))
+        with torch.set_grad_enabled(has_gradients):
+            known = LayerInputs(
+                parts, backend, layer.index, layer.rule, seen, len(inputs), row.rope_offset,
+                known_recent=layer.recent(seen),
+            )  # fmt: skip
+            observe(view_of(known, stack.segments(layer.index), layer))
 
     if log is None or objective is not None or inputs.is_floating_point():
         return _run(parts, backend, row, inputs, objective, on_layer)
@@ -67,6 +70,7 @@ def _run(
     def record(key: int | None, module: Any, args: Any, output: Any) -> None:
         outputs[key] = output if isinstance(output, Tensor) else output[0]
 
+    has_gradients = torch.is_grad_enabled()
     with ExitStack() as undo:
         if objective is not None:
             backend = "sdpa" if backend == "flash_attention_2" else backend  # for its gradient
@@ -86,12 +90,14 @@ def _run(
         call = ForwardCall(parts, backend, [Feed(row, [EMBEDDED] * len(inputs), on_layer=on_layer)])
         for layer in filter(caches.is_recurrent, call.cache.layers):
             caches.freeze(layer)
-        call.run(
-            parts.decoder, inputs_embeds=embeddings.detach().requires_grad_(objective is not None)
-        )
+        if objective is not None and not (has_gradients and embeddings.requires_grad):
+            embeddings = embeddings.detach().requires_grad_()
+        call.run(parts.decoder, inputs_embeds=embeddings)
         if objective is None:
             return {}
         gradients = torch.autograd.grad(
-            objective(outputs[None][0]), [outputs[i] for i in parts.layers]
+            objective(outputs[None][0]),
+            [outputs[i] for i in parts.layers],
+            create_graph=has_gradients,
         )
     return {index: gradient[0] for index, gradient in zip(parts.layers, gradients, strict=True)}

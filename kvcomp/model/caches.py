@@ -151,10 +151,11 @@ def copy_of(layer: Any) -> Any:
             twin.cumulative_length = layer.cumulative_length.clone()
         return twin
 
+    @torch.enable_grad()  # a state that is put back keeps its graph
     def cloned(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: cloned(item) for key, item in value.items()}
-        return value.detach().clone() if isinstance(value, Tensor) else value
+        return value.clone() if isinstance(value, Tensor) else value
 
     twin = copy.copy(layer)
     vars(twin).update(cloned(vars(layer)))
@@ -181,7 +182,7 @@ def states_of_row(cache: Any, row: int) -> RecurrentStates:
     """A copy of one row's recurrent states; empty for a model that has none."""
     layers = {i: recurrent_states(x) for i, x in enumerate(cache.layers) if is_recurrent(x)}
     return {
-        index: {name: state[row : row + 1].detach().clone() for name, state in states.items()}
+        index: {name: state[row : row + 1].clone() for name, state in states.items()}
         for index, states in layers.items()
         if states
     }

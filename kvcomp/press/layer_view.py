@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kvcomp.attention import scores
 from kvcomp.attention.gpu import fused_scores
+from kvcomp.attention.gradients import recomputed
 from kvcomp.attention.scores import ScoreInput
 from kvcomp.cache.transfer import upload
 from kvcomp.errors import UnsupportedError
@@ -59,7 +60,7 @@ class LayerView(Entries):
         For a model without them, this is `None`.
         """
         sinks = self._inputs.rule.sinks
-        return None if sinks is None else sinks[self.heads].detach().clone()
+        return None if sinks is None else sinks[self.heads].clone()
 
     @property
     def queries(self) -> Tensor:
@@ -211,7 +212,7 @@ class LayerView(Entries):
         may_fuse = self._inputs.backend not in ("eager", "sdpa")
         if may_fuse and fused_scores.handles(inputs, query_weights, peaks):
             return fused_scores.over_queries(inputs, query_weights, peaks)
-        return scores.over_queries(inputs, query_weights, peaks)
+        return recomputed(scores.over_queries, inputs, query_weights, peaks)  # no tile is saved
 
     def _score_input(self, last: int | None) -> ScoreInput:
         rule, future_mask = self._inputs.rule, self._inputs.future_mask

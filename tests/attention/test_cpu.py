@@ -254,7 +254,7 @@ def test_which_kernel_runs(monkeypatch):
         (make.inputs(stacks, many), backends.FASTEST, "sdpa"),
         (make.inputs(stacks, many, window=9), backends.FASTEST, "ours"),
         (replace(step, queries=step.queries.clone().requires_grad_()), backends.FASTEST, "masked"),
-        (replace(step, rule=learning), backends.FASTEST, "sdpa"),
+        (replace(step, rule=learning), backends.FASTEST, "masked"),
         (replace(step, layout=replace(step.layout, static=True)), backends.FASTEST, "masked"),
         (replace(step, reads=Reads([()])), backends.FASTEST, "masked"),
     ]:

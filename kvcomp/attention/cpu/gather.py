@@ -72,7 +72,7 @@ def _needs_derivative(inputs: AttentionInput) -> bool:
     backward = torch.is_grad_enabled()
     return any(
         (backward and x.requires_grad) or unpack_dual(x).tangent is not None
-        for x in tensors
+        for x in (inputs.tensors() if backward else tensors)
         if x is not None
     )
 

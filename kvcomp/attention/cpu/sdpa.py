@@ -22,7 +22,6 @@ def _kernel(queries: Tensor, keys: Tensor, values: Tensor, **options: Any) -> Pa
 
 
 def handles(inputs: AttentionInput) -> bool:
-    tensors = (inputs.queries, inputs.tail_keys, inputs.tail_values)
     return (
         inputs.has_segments
         and not inputs.absorbed
@@ -31,7 +30,7 @@ def handles(inputs: AttentionInput) -> bool:
         and not inputs.reads.biased
         and not (inputs.windowed or inputs.layout.static)
         and inputs.tail_keys.shape[-1] == inputs.tail_values.shape[-1]
-        and not any(tensor.requires_grad for tensor in tensors)  # the sum has no gradient
+        and not inputs.needs_gradient  # the sum has no gradient
     )
 
 

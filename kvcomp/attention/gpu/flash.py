@@ -14,6 +14,7 @@ from torch import Tensor
 
 from kvcomp.attention.gpu import samples, triton_launch
 from kvcomp.attention.gpu.gather_storage import plain_storage
+from kvcomp.attention.gradients import refusing_backward
 from kvcomp.attention.interface import AttentionInput, Layout
 from kvcomp.attention.merge import Partial, with_segments
 from kvcomp.attention.rule import AttentionRule
@@ -51,9 +52,9 @@ def attend(inputs: AttentionInput) -> Tensor:
     with torch.no_grad():
         tail = _over_padded_tails(inputs) if inputs.layout.padded else _over_tails(inputs)
         output = with_segments(inputs, tail, _over_segment)
-    if inputs.queries.requires_grad:
-        output = output.clone().requires_grad_()
-        output.register_hook(_refuse_backward)
+    if inputs.needs_gradient:
+        reason = 'kvcomp\'s flash_attention_2 has no gradient. Pass backend="sdpa".'
+        return refusing_backward(output, inputs.tensors(), reason)
     return output
 
 
@@ -215,7 +216,3 @@ def _kernel(
             ) from None
     # For a query with no keys, the kernel reports +inf.
     return output, log_sum.masked_fill(log_sum == torch.inf, -torch.inf).mT[..., None]
-
-
-def _refuse_backward(_: Tensor) -> None:
-    raise UnsupportedError('kvcomp\'s flash_attention_2 has no gradient. Pass backend="sdpa".')

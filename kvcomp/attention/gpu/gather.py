@@ -31,12 +31,11 @@ _MOST_QUERIES = 1024  # of each row in one pair of launches, as every part is he
 
 def handles(inputs: AttentionInput) -> bool:
     """Whether the kernel can read these entries. A new variant is compiled and checked first."""
-    tensors = (inputs.queries, inputs.tail_keys, inputs.tail_values)
     is_prefill = not inputs.has_segments and inputs.queries.shape[3] > 1
     if (
         torch.compiler.is_compiling()
         or inputs.future_mask is not None
-        or any(x.requires_grad for x in tensors)
+        or inputs.needs_gradient
         or _widest(inputs) > (_LARGEST_PREFILL_SIZE if is_prefill else _LARGEST_SIZE)
         # Only a `FixedReads` keeps its tables for as long as a graph may be replayed.
         or (inputs.fixed is None and triton_launch.is_capturing(inputs.queries.device))

@@ -150,7 +150,7 @@ class CacheCall(StoringCall):
             asked = self._real(inputs.layout.query_positions[row])
             new = TokenInputs(inputs.queries[row].movedim(2, 0)[asked], hidden_states[row][asked])
             if remembered := self._remembered(row):
-                record[inputs.layer] = TokenInputs(*(x[-remembered:].detach().clone() for x in new))
+                record[inputs.layer] = TokenInputs(*(x[-remembered:].clone() for x in new))
             if self.folds:
                 held, future = self._real(inputs.layout.tail_positions[row]), inputs.future_mask
                 keys, values = inputs.tail_keys[row][:, held], inputs.tail_values[row][:, held]
@@ -161,7 +161,6 @@ class CacheCall(StoringCall):
             self.cache.layers[inputs.layer].tail = None
             self._publish()
 
-    @torch.no_grad()
     def finish_press(self) -> None:
         state = self.state
         if self.folds:

@@ -10,7 +10,7 @@ from kvcomp.engine.hooks import uncompiled
 from kvcomp.integrations.adapter import convert, input_checks, no_effect
 from kvcomp.integrations.adapter.call import BlockSettings, CacheCall
 from kvcomp.integrations.adapter.state import PADDING, CacheState
-from kvcomp.model import caches, calls, limits, masks
+from kvcomp.model import caches, calls, limits, masks, recurrent_gradients
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import EMBEDDED
 
@@ -92,6 +92,7 @@ def _begin_checked(
         undo()
         raise
     call.undo = undo
+    recurrent_gradients.begin_call(cache)
     kwargs["use_cache"] = True
     return cache, call
 
@@ -189,6 +190,7 @@ def finish(call: CacheCall) -> None:
 
 @uncompiled
 def _finish_checked(call: CacheCall) -> None:
+    recurrent_gradients.end_call(call.cache)
     try:
         limits.check_attended(call.parts, call.parts.layers, call.attended)
         if call.prefills:

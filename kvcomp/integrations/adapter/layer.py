@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kvcomp.cache.dense import DenseLayer, unpack
+from kvcomp.cache.gradients import deep_copy
 from kvcomp.cache.segment import Segments
 from kvcomp.integrations.adapter.state import CacheState
 from kvcomp.model.caches import PassThroughLayer
@@ -27,6 +28,14 @@ class RaggedLayer(PassThroughLayer):
         self.rows = len(state.rows)
         self.tail: tuple[Tensor, Tensor] | None = None  # keys, values [B, H, room, D]
         self.cropped_by_hand = False  # if so, the segments' positions only give an order
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "RaggedLayer":
+        tensors = [*(self.tail or ())]
+        for row in self.state.rows:
+            tensors += row.lookback.tensors()
+            for segment in (x for stack in row.stacks for x in stack.all_segments()):
+                tensors += segment.tensors(links=True)
+        return deep_copy(self, tensors, memo)
 
     def append(self, keys: Tensor, values: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
         """Write new entries to the slots that the state gave them, and return the tail."""
