@@ -16,7 +16,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from kvcomp import LayerView, read_tensors, write_tensors
+from kvcomp import LayerView, UnsupportedError, read_tensors, write_tensors
 
 FORMAT, VERSION = "kvcomp press weights", 1
 WeightsPath = str | os.PathLike[str] | None
@@ -36,6 +36,7 @@ class Shape:
     @classmethod
     def of(cls, model: Any) -> "Shape":
         config = model.config.get_text_config(decoder=True)
+        _check_one_shape(type(model).__name__, config)
         heads, width = config.num_attention_heads, config.hidden_size
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
         usual = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
@@ -50,8 +51,21 @@ class Shape:
     @property
     def attending(self) -> list[int]:
         """The layers that cache keys. The others have rows of zeros in every table."""
-        kinds = ("full_attention", "sliding_attention")
+        kinds = ("full_attention", "sliding_attention", "chunked_attention")
         return [index for index, kind in enumerate(self.kinds) if kind in kinds]
+
+
+def _check_one_shape(name: str, config: Any) -> None:
+    features = {
+        "latent attention": getattr(config, "kv_lora_rank", None),
+        "layers with shared KV": getattr(config, "num_kv_shared_layers", None),
+        "layers of different shapes": config.is_heterogeneous,
+    }
+    if found := [feature for feature, present in features.items() if present]:
+        raise UnsupportedError(
+            "A press with fitted weights needs keys and values of one shape in every attention "
+            f"layer, and {name} has {found[0]}. Use a press that needs no weights."
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,12 +125,12 @@ class Method:
         return self.read(path)
 
     def check(self, press: Any, model: Any) -> Weights:
-        weights = self.load(press, model)
+        shape, weights = Shape.of(model), self.load(press, model)
         source = press.weights or "the published weights"
         with _blaming(source, self.name):
             wanted = {
                 name: (list(weights.tensors[name].shape), list(size))
-                for name, size in self.sizes(Shape.of(model), weights.tensors).items()
+                for name, size in self.sizes(shape, weights.tensors).items()
             }
         for name, (found, size) in wanted.items():
             if found != size:

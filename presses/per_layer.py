@@ -33,11 +33,14 @@ class PerLayerCompressionPress(OtherwiseSized):
         return fmean(self.compression_ratios)
 
     def prepare(self, model: Any) -> None:
-        layers = model.config.get_text_config(decoder=True).num_hidden_layers
+        config = model.config.get_text_config(decoder=True)
+        sharing = getattr(config, "num_kv_shared_layers", None) or 0
+        layers = config.num_hidden_layers - sharing
         if len(self.compression_ratios) != layers:
+            which = " with a cache of their own" if sharing else ""
             raise ValueError(
                 f"PerLayerCompressionPress has {len(self.compression_ratios)} compression_ratios, "
-                f"but the model has {layers} layers."
+                f"but the model has {layers} layers{which}."
             )
 
     def compress(self, layer: LayerView) -> LayerView:

@@ -121,7 +121,9 @@ def _check_size(
         present = positions >= 0
         room += int(present.sum()) * (keys.shape[2] + values.shape[2]) * keys.element_size()
         slots = (positions - len(ids) + whole.keys.shape[2]).clamp(min=0)[..., None]
-        for ours, theirs in ((keys, whole.keys[0]), (values, whole.values[0])):
+        for ours, theirs in zip(
+            layer.converted(keys, values), (whole.keys[0], whole.values[0]), strict=True
+        ):
             same = close(ours[present], theirs.take_along_dim(slots, dim=1)[present])
             require(same or edits, "it must not change keys or values, unless edits=True")
     others = held_bytes(

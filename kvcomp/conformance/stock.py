@@ -18,6 +18,17 @@ from kvcomp.model.parts import ModelParts
 Held = dict[int, list[list[int]]]  # [layer][kv_head] -> positions
 
 
+class _AfterEviction(DynamicLayer):
+    """It reports the tokens seen, which some layers take for their position."""
+
+    def __init__(self, seen: int) -> None:
+        super().__init__()
+        self._seen = seen
+
+    def get_seq_length(self) -> int:
+        return self._seen
+
+
 def masked_logits(parts: ModelParts, ids: Tensor, evictions: Sequence[tuple[int, Held]]) -> Tensor:
     """One pass over `ids`, with no cache. After each `length`, only what was `held` is seen."""
 
@@ -38,17 +49,21 @@ def logits_over_stored(parts: ModelParts, cache: Any, ids: Tensor) -> Tensor:
     stock.layers = [caches.copy_of(layer) for layer in cache.layers]
     for index, layer in ragged_layers(cache).items():
         held[index] = layer.row(0)
-        stock.layers[index] = DynamicLayer()
-        stock.layers[index].update(held[index].keys[None], held[index].values[None])
+        stock.layers[index] = _AfterEviction(state.seen)
+        sides = held[index].keys[None], held[index].values[None]
+        stock.layers[index].update(*layer.converted(*sides))
     new = state.totals() + torch.arange(len(ids), device=ids.device)
     types = getattr(parts.decoder.config, "layer_types", None)
 
     def mask(index: int, _: Tensor) -> Tensor:
         positions, bias = held[index].positions, held[index].bias
         keys = torch.cat([positions, new.expand(len(positions), -1)], dim=1)[:, None]
-        window = parts.window if types is None or types[index] == "sliding_attention" else None
+        slides = types is None or types[index] == "sliding_attention"
+        window = parts.window if slides else None
         age = new[:, None] - keys
         visible = (keys >= 0) & (age >= 0) & (age < (window or 2**62))
+        if (chunk_size := parts.layers[index].chunk_size) is not None:
+            visible &= keys // chunk_size == new[:, None] // chunk_size
         added = 0.0 if bias is None else F.pad(bias.float(), (0, len(new)))[:, None]
         return torch.where(visible, added, -torch.inf)
 
@@ -62,13 +77,12 @@ def _run(parts: ModelParts, mask: Callable[[int, Tensor], Tensor], **inputs: Any
     heads = parts.decoder.config.num_attention_heads
 
     def replace_mask(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        own = mask(module.layer_idx, kwargs["attention_mask"])
+        slot = parts.slot_read_by.get(module.layer_idx, module.layer_idx)
+        own = mask(slot, kwargs["attention_mask"])
         return args, {**kwargs, "attention_mask": own.repeat_interleave(heads // len(own), 0)[None]}
 
     with ExitStack() as undo:
         undo.enter_context(parts.attention_named("eager"))
-        for layer in parts.layers.values():
-            undo.enter_context(
-                layer.module.register_forward_pre_hook(replace_mask, with_kwargs=True)
-            )
+        for module in parts.attention_modules:
+            undo.enter_context(module.register_forward_pre_hook(replace_mask, with_kwargs=True))
         return parts.root(**inputs).logits[0]

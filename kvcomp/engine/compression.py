@@ -27,6 +27,7 @@ from kvcomp.engine.replay_log import ReplayLog
 from kvcomp.errors import Failure, UnsupportedError
 from kvcomp.model.caches import RecurrentStates
 from kvcomp.model.chat_template import ChatTemplate
+from kvcomp.model.latent import naming_the_press
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Tokens
 from kvcomp.press.base import Press
@@ -202,7 +203,7 @@ class Compression:
             if press is None and not self._shared:
                 result.layers[view.index] = self._stored(view, view)
             elif press is not None and result.failure is None:
-                with self._running(view.index, partial(failures.__setitem__, result)):
+                with self._running(press, view.index, partial(failures.__setitem__, result)):
                     result.layers[view.index] = self._stored(self._pressed(press, view), view)
         return failures
 
@@ -253,7 +254,7 @@ class Compression:
         versions = {index: write_counts(tensors) for index, tensors in shared.items()}
         for result in results:
             if result.failure is None:
-                with self._running(-1, result.fail):
+                with self._running(result.press, -1, result.fail):
                     # Extra passes depend on the cache, so only those that keep all share them.
                     shares = self._shared and _keeps_all(result)
                     own_memo, own_log = (memo, log) if shares else (None, None)
@@ -325,9 +326,14 @@ class Compression:
             result.layers[index] = self._stored(kept, whole(index)) if chosen else kept._packed()
 
     @contextmanager
-    def _running(self, layer: int, on_failure: Callable[[Failure], None]) -> Iterator[None]:
+    def _running(
+        self, press: Press | None, layer: int, on_failure: Callable[[Failure], None]
+    ) -> Iterator[None]:
         try:
-            with _seeded(self._occasion.seed, self._seen, layer):
+            with (
+                _seeded(self._occasion.seed, self._seen, layer),
+                naming_the_press(type(press).__name__),
+            ):
                 yield
         except Exception as error:
             if not self._isolates:

@@ -27,7 +27,7 @@ from kvcomp.engine.hooks import NewEntries, attention_hooked, attention_routed
 from kvcomp.engine.storing_call import StoringCall
 from kvcomp.errors import UnsupportedError
 from kvcomp.model import caches, limits
-from kvcomp.model.calls import CACHE_KEYWORD
+from kvcomp.model.calls import CACHE_KEYWORD, parameter_names
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import EMBEDDED, Tokens
 from kvcomp.press.base import Press
@@ -145,6 +145,8 @@ class ForwardCall(StoringCall):
             for offset in range(len(feed.ids))
         ]
         inputs["position_ids"] = upload(position_ids, device).view(self.shape)
+        if "inputs_embeds" in inputs or any(x.tokens and x.tokens.embeddings for x in self._feeds):
+            limits.check_takes_embeddings(parts)
         with ExitStack() as undo:
             if "inputs_embeds" not in inputs:
                 ids = upload([x for feed in self._feeds for x in feed.ids], device).view(self.shape)
@@ -168,6 +170,14 @@ class ForwardCall(StoringCall):
         limits.check_attended(parts, parts.layers, self.attended)
         limits.check_states_are_cached(parts, self.cache)
         return output
+
+    def fill_cache(self, processor: Any) -> None:
+        """Run no more of the model than the entries need."""
+        # Most base models have no logits. Llama 4's is the whole model, and Gemma 4's can skip
+        # the layers with shared KV.
+        base = self.parts.root.base_model
+        takes_count = "logits_to_keep" in parameter_names(base.forward)
+        self.run(base, processor, **({"logits_to_keep": 1} if takes_count else {}))
 
     def logits(self, wanted: Sequence[int]) -> Tensor:
         """`[sum(wanted), vocabulary]`: the logits of each feed's last `wanted` tokens."""
@@ -241,6 +251,8 @@ class ForwardCall(StoringCall):
             again = [x.asked_by(block.queries(queries), rule) for x, block in pairs]
             return self._attend_by_block(again), (queries, again)
         # The model has kept only the last tokens of each row, as it needs no other logits.
+        if self.shape[0] < len(self._feeds):  # they lie end to end, so these are of the last feed
+            by_block = by_block[-1:]
         own_queries = queries.split([len(x.queries) for x in by_block])
         again = [x.asked_by(own, rule) for x, own in zip(by_block, own_queries, strict=True)]
         return torch.cat([attend(x, self.backend) for x in again]).movedim(3, 1), (queries, again)

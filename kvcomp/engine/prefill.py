@@ -62,7 +62,7 @@ def compress(runtime: Runtime, plans: Sequence[PlannedContext]) -> list[Context 
             _run_and_score(call, fed)
         else:
             processor = None if plans[0].template is None else plans[0].template.processor
-            call.run(runtime.parts.root.base_model, processor)  # the base builds no logits
+            call.fill_cache(processor)
         for number, row in enumerate(fed):
             row.end_call(call, number)
     outcomes = {plan: x for row in rows for plan, x in zip(row.plans, row.outcomes, strict=True)}

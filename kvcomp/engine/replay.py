@@ -70,6 +70,11 @@ def _run(
     def record(key: int | None, module: Any, args: Any, output: Any) -> None:
         outputs[key] = output if isinstance(output, Tensor) else output[0]
 
+    def differentiable(embeddings: Tensor) -> Tensor:
+        if objective is None or (has_gradients and embeddings.requires_grad):
+            return embeddings
+        return embeddings.detach().requires_grad_()
+
     has_gradients = torch.is_grad_enabled()
     with ExitStack() as undo:
         if objective is not None:
@@ -82,21 +87,21 @@ def _run(
             }
             for key, module in modules.items():
                 undo.enter_context(module.register_forward_hook(partial(record, key)))
-        given, embed = (
-            upload(inputs[None], parts.input_device, inputs.dtype).clone(),
-            parts.root.get_input_embeddings(),
-        )
-        embeddings = given.to(embed.weight.dtype) if given.is_floating_point() else embed(given)
-        call = ForwardCall(parts, backend, [Feed(row, [EMBEDDED] * len(inputs), on_layer=on_layer)])
+        embed, given = parts.root.get_input_embeddings(), {}
+        if inputs.is_floating_point():
+            embeddings = upload(inputs[None], parts.input_device, inputs.dtype).clone()
+            given["inputs_embeds"] = differentiable(embeddings.to(embed.weight.dtype))
+        else:  # as ids, which some models look up again in every layer
+            undo.enter_context(embed.register_forward_hook(lambda _, __, x: differentiable(x)))
+        ids = [EMBEDDED] * len(inputs) if given else inputs.tolist()
+        call = ForwardCall(parts, backend, [Feed(row, ids, on_layer=on_layer)])
         for layer in filter(caches.is_recurrent, call.cache.layers):
             caches.freeze(layer)
-        if objective is not None and not (has_gradients and embeddings.requires_grad):
-            embeddings = embeddings.detach().requires_grad_()
-        call.run(parts.decoder, inputs_embeds=embeddings)
+        call.run(parts.decoder, **given)
         if objective is None:
             return {}
         gradients = torch.autograd.grad(
-            objective(outputs[None][0]),
+            objective(outputs[None].flatten(0, -3)[0]),  # Gemma 3n's has an axis before the rows
             [outputs[i] for i in parts.layers],
             create_graph=has_gradients,
         )

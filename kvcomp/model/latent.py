@@ -9,6 +9,8 @@ is called absorbing it, and the value matrix to the output. An absorbed query `[
 multiplied with the *joined key*: the RoPE key followed by the latent.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
@@ -24,15 +26,20 @@ _checked: WeakSet[Any] = WeakSet()
 
 
 class LatentEditError(UnsupportedError):
-    """A press has done to keys or values what cannot be stored as latents."""
+    """A press has done what cannot be stored as latents. The message says what that was."""
 
-    def __init__(self, action: str, press: str = "The press") -> None:
-        self.action = action
-        super().__init__(
-            f"{press} {action}, but this model has latent attention: one stored vector is a "
-            "token's value and also most of its key. Use a press that evicts, re-rotates or gives "
-            "a bias, and pass `bits=` to store the latents in fewer bits."
-        )
+
+@contextmanager
+def naming_the_press(name: str) -> Iterator[None]:
+    """A view does not know which press has called it, so the engine completes the message."""
+    try:
+        yield
+    except LatentEditError as error:
+        raise UnsupportedError(
+            f"{name} {error}, but this model has latent attention: one stored vector is a token's "
+            "value and also most of its key. Use a press that evicts, re-rotates or gives a bias, "
+            "and pass `bits=` to store the latents in fewer bits."
+        ) from error
 
 
 def latent_sizes(module: Any) -> tuple[int, int] | None:

@@ -49,6 +49,14 @@ def check_embeddings(embeddings: Tensor, width: int, name: str, real: Tensor | N
         )
 
 
+def check_takes_embeddings(parts: ModelParts) -> None:
+    if parts.embeds_ids_per_layer:
+        raise UnsupportedError(
+            f"{type(parts.root).__name__} looks up each token's id in every layer, and embeddings "
+            "have no ids. Give it text, and no adapter that adds virtual tokens."
+        )
+
+
 def check_rope_switch(
     parts: ModelParts, before: list[int], after: list[int], moved_by: list[int]
 ) -> None:

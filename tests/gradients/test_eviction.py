@@ -37,6 +37,9 @@ def check(model, press, backend=None, cache=None):
         ("gemma2", "sdpa"),  # windows and a cap
         ("gpt_oss", "eager"),  # sinks
         ("qwen3_5_text", None),  # recurrent layers
+        ("gemma4_text", None),  # shared KV
+        ("llama4_text", None),  # chunks
+        ("deepseek_v3", None),  # latents
     ],
 )
 def test_over_several_calls(family, backend):

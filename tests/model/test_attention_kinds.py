@@ -80,7 +80,52 @@ def test_rotated_keys_are_those_that_the_model_makes_at_the_new_positions(family
     torch.testing.assert_close(turned, seen[0][0], atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("family", KINDS)
+def test_check_press_works_on_such_a_model(family):
+    press = p.KeyRerotationPress(p.SnapKVPress(0.5, window_size=4))
+    kvcomp.check_press(press, model=tiny_model(family))
+    kvcomp.check_press(headwise(0.5), model=tiny_model(family))
+
+
+@pytest.mark.parametrize("family", ["gemma3n_text", "deepseek_v3"])
+def test_presses_with_fitted_weights_are_refused_before_any_download(family):
+    with pytest.raises(kvcomp.UnsupportedError, match=r"shared KV|latent attention"):
+        compress(tiny_model(family), p.QFilterPress(0.5), IDS)
+
+
+@pytest.mark.parametrize("family", ["gemma3n_text", "llama4_text"])
+def test_a_prefill_builds_no_logits_but_one_tokens(family):
+    pipe, counts = tiny_pipeline(tiny_model(family)), []
+    pipe.model.lm_head.register_forward_hook(lambda _, x, __: counts.append(x[0].shape[1]))
+    pipe.compress("Some text to read.", press=headwise())
+    assert sum(counts) <= 1
+
+
 # Shared KV.
+
+
+def test_a_replay_gives_the_model_its_ids_and_embeddings_are_refused():
+    class Replaying(kvcomp.Press):
+        def compress(self, layer):
+            return layer
+
+        def finish(self, context):
+            context.replay(IDS[0, 40:], lambda x: keys.update({x.index: x.keys[:, -8:]}))
+
+    model, keys = tiny_model("gemma3n_text"), {}
+    compress(model, Replaying(), IDS[:, :40])
+    expected = stock_cache(model, IDS).layers[1].keys[0, :, -8:]
+    torch.testing.assert_close(keys[1], expected, atol=1e-4, rtol=0)
+    with pytest.raises(kvcomp.UnsupportedError, match="embeddings have no ids"):
+        tiny_pipeline(model).compress(torch.ones(5, 64))
+
+
+def test_only_layers_with_a_cache_take_a_ratio():
+    model, ratios = tiny_model("gemma4_text"), [0.9, 0.5]
+    cache = compress(model, p.PerLayerCompressionPress(p.KnormPress(), ratios), IDS)
+    assert [len(heads[0]) for heads in kept_sets(model, cache).values()] == [4, 24, 4, 24, 24]
+    with pytest.raises(ValueError, match="2 layers with a cache of their own"):
+        compress(model, p.PerLayerCompressionPress(p.KnormPress(), [0.5] * 5), IDS)
 
 
 def test_layers_that_share_kv_hold_nothing_and_keep_what_their_source_keeps():
@@ -161,7 +206,9 @@ def test_latents_are_read_back_and_cropped_as_transformers_holds_them():
     ids=lambda press: type(press).__name__,
 )
 def test_a_press_that_takes_keys_and_values_apart_is_refused_on_latents(press):
-    with pytest.raises(kvcomp.UnsupportedError, match="has latent attention"):
+    with pytest.raises(
+        kvcomp.UnsupportedError, match=f"{type(press).__name__} .* has latent attention"
+    ):
         tiny_pipeline(tiny_model("deepseek_v3")).compress("Some text to read. " * 9, press=press)
 
 

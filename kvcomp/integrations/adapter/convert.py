@@ -81,9 +81,7 @@ def repair(cache: Any, parts: ModelParts, seen: int, real: Tensor | None) -> Cac
     state = make_ragged(cache, parts, torch.full((len(first),), seen, device=first.device), seen)
     segments: list[dict[int, Segments]] = [{} for _ in first]
     for index, layer in ragged_layers(cache).items():
-        keys, values = layers[index].keys, layers[index].values
-        if layer.latent:  # transformers holds the latents as keys
-            keys, values = values, keys
+        keys, values = layer.converted(layers[index].keys, layers[index].values)
         positions = torch.arange(seen - keys.shape[2], seen, device=keys.device)
         for own, own_keys, own_values in zip(segments, keys, values, strict=True):
             own[index] = (Segment.pack(own_keys, own_values, positions.expand(keys.shape[1:3])),)

@@ -1,17 +1,18 @@
 """One layer of a compressed cache."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from kvcomp.cache.dense import DenseLayer, unpack
 from kvcomp.cache.gradients import deep_copy
-from kvcomp.cache.segment import Segments
+from kvcomp.cache.segment import SIDES, Segments
 from kvcomp.integrations.adapter.state import CacheState
 from kvcomp.model.caches import PassThroughLayer
 from kvcomp.model.parts import LayerSpec
 
+_Side = TypeVar("_Side")
 _SPARE_SLOTS = 16  # the least that the tail grows by
 
 
@@ -22,7 +23,7 @@ class RaggedLayer(PassThroughLayer):
         super().__init__()
         self.state, self.index = state, int(spec.module.layer_idx)
         self.readers = list(spec.readers)  # the layers with shared KV that read this one
-        self.latent = spec.latent  # if so, transformers calls our values keys, and our keys values
+        self._latent = spec.latent
         self.blank = blank  # the empty stock layer that `reset` goes back to
         self.is_first = is_first  # transformers edits a cache layer by layer; one edits the state
         self.rows = len(state.rows)
@@ -68,6 +69,10 @@ class RaggedLayer(PassThroughLayer):
         self.tail = keys, values
         for tensor in (*self.tail, self.state.ids, self.state.cursor):
             torch._dynamo.mark_static_address(tensor, guard=False)
+
+    def converted(self, keys: _Side, values: _Side) -> tuple[_Side, _Side]:
+        """Our keys and values as a stock layer's, or the reverse. Its keys are the latents."""
+        return (values, keys) if self._latent else (keys, values)
 
     def segments(self, row: int) -> Segments:
         """None of them, until the layer has been compressed."""
@@ -130,11 +135,11 @@ class RaggedLayer(PassThroughLayer):
     @property
     def keys(self) -> Tensor:  # type: ignore[override]
         """A dense copy `[B, H, T, D]`, where all heads hold equally many."""
-        return self._dense("values" if self.latent else "keys")
+        return self._dense(self.converted(*SIDES)[0])
 
     @property
     def values(self) -> Tensor:  # type: ignore[override]
-        return self._dense("keys" if self.latent else "values")
+        return self._dense(self.converted(*SIDES)[1])
 
     def _dense(self, side: str) -> Tensor:
         rows = [self.row(row) for row in range(self.rows)]
