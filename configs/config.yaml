@@ -24,6 +24,7 @@ cost: false  # time each cell alone, and measure its peak memory
 memory_limit_gb: null  # the most cache to hold at once; null goes by the device's free memory
 batch_size: null  # the most answers to write at once; null goes by memory. With cost, each is timed
 shards: 1  # jobs to split the contexts over
+stand_in_for_kvpress: false  # true lets a press's file import kvpress; see docs/from-kvpress.md
 
 model:
   name: ???  # on the Hugging Face hub, or a folder

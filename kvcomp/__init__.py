@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from kvcomp.integrations.adapter.attachment import attach as attach
     from kvcomp.integrations.adapter.inspection import cache_bytes as cache_bytes
     from kvcomp.integrations.adapter.inspection import kept_positions as kept_positions
+    from kvcomp.integrations.kvpress.modules import stand_in_for_kvpress as stand_in_for_kvpress
     from kvcomp.integrations.pipeline.compressed_context import (
         CompressedContext as CompressedContext,
     )
@@ -95,6 +96,7 @@ _HOMES = {
     "run_sweep": "evaluation.api",
     "shared": "press.sharing",
     "show_kept": "evaluation.view.show",
+    "stand_in_for_kvpress": "integrations.kvpress.modules",
     "summarize": "evaluation.results.statistics",
     "write_report": "evaluation.report.write",
     "write_tensors": "tensor_files",

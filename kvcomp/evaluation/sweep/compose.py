@@ -28,6 +28,7 @@ from kvcomp.evaluation.sweep.errors import (
 )
 from kvcomp.evaluation.sweep.plan import Job, PressSpec, Setting
 from kvcomp.evaluation.sweep.unread_options import check_all_read, users_own_options
+from kvcomp.integrations.kvpress.modules import is_standing_in, stand_in_for_kvpress
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +61,7 @@ def plan_jobs(
             raise SweepError(
                 "A sweep writes to one folder, so `out` cannot vary. Its cells are told apart."
             )
+        _stand_in_if_asked(config)
         values = {x.name: _plain(config, x.name) for x in fields(Setting)}
         values.update(dict.fromkeys(users_own_options(config)))
         setting = Setting(**values)
@@ -93,7 +95,16 @@ def plan_jobs(
     models = [job.setting.model for job in jobs]
     jobs.sort(key=lambda job: models.index(job.setting.model))
     jobs = list(map(_within_largest_batch, jobs))
+    jobs = [replace(job, stands_in_for_kvpress=is_standing_in()) for job in jobs]
     return [replace(job, shard=shard) for job in jobs for shard in range(job.setting.shards)]
+
+
+def _stand_in_if_asked(config: DictConfig) -> None:
+    """Before any press's file is imported. A copy of an earlier root config lacks the key."""
+    asked = config.get("stand_in_for_kvpress", False)
+    validation.OPTION_CHECKS["stand_in_for_kvpress"](asked)
+    if asked:
+        stand_in_for_kvpress()
 
 
 def _what_is_read(setting: Setting) -> tuple[Any, ...]:

@@ -26,6 +26,7 @@ from kvcomp.evaluation.sweep.samples import draw_samples
 from kvcomp.evaluation.sweep.scoring import Scorer
 from kvcomp.evaluation.sweep.signals import Interrupted, handlers_interrupt
 from kvcomp.evaluation.sweep.work import by_prefill
+from kvcomp.integrations.kvpress.modules import stand_in_for_kvpress
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,8 @@ _QUIET_SECONDS = 15  # between progress lines, where no terminal redraws them
 
 def run_job(job: Job) -> Outcome:
     try:
+        if job.stands_in_for_kvpress:
+            stand_in_for_kvpress()
         with importing_from(job.import_paths), handlers_interrupt():
             return _run(job)
     except Interrupted as error:

@@ -77,6 +77,7 @@ class Job:
     workers: int = 1  # the sweep's jobs that run at once on this machine
     timed_batch_sizes: list[int] = field(default_factory=list)  # for tokens per second
     own_keys: dict[str, str] = field(default_factory=dict)  # of the user's model, data and metric
+    stands_in_for_kvpress: bool = False  # as the process that planned the job does
 
     def save(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -122,7 +122,7 @@ OPTION_CHECKS: dict[str, Callable[[Any], object]] = {
     "shards": _check_shards,
     "memory_limit_gb": _check_memory,
     "fidelity": _unless_null(partial(_check_switch, "fidelity")),
-    **{key: partial(_check_switch, key) for key in ("query_aware", "cost")},
+    **{key: partial(_check_switch, key) for key in ("query_aware", "cost", "stand_in_for_kvpress")},
     **{
         key: partial(check_positive, key, optional=True)
         for key in ("budget", "limit", "prefill_chunk_size", "batch_size")
