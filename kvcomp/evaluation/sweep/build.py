@@ -71,10 +71,19 @@ def build_press(spec: PressSpec) -> "Press | None":
             _check_arguments(target, node)
         press = _instantiate(spec.config)
     except Exception as error:
-        raise SweepError(f"The press {spec.name} cannot be built. {explain(error)}") from error
+        cause = explain(error) + _if_kvpress_is_missing(error)
+        raise SweepError(f"The press {spec.name} cannot be built. {cause}") from error
     if not isinstance(press, kvcomp.Press):
         raise SweepError(f"The press {spec.name} must build a kvcomp.Press; got {press!r}.")
     return press
+
+
+def _if_kvpress_is_missing(error: BaseException | None) -> str:
+    while error is not None:
+        if isinstance(error, ModuleNotFoundError) and error.name == "kvpress":
+            return "\nFor a press that was written for kvpress, add stand_in_for_kvpress=true."
+        error = error.__cause__
+    return ""
 
 
 def targets(config: Any) -> Iterator[tuple[Any, dict[str, Any]]]:

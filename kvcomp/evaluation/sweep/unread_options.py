@@ -14,7 +14,13 @@ from kvcomp.evaluation.sweep.plan import Setting
 
 # What lies under `press`, `benchmark` and `model` is checked by the code that takes it.
 _SIZES = ("ratio", "budget", "byte_fraction", "bits")
-_READ = ("out", "press", "stand_in_for_kvpress", *_SIZES, *(field.name for field in fields(Setting)))
+_READ = (
+    "out",
+    "press",
+    "stand_in_for_kvpress",
+    *_SIZES,
+    *(field.name for field in fields(Setting)),
+)
 _LATER = ("system_prompt", "tools", "metric", "diagnostics")
 _INSIDE = r"\$\{([^}]*)"  # of an interpolation
 

@@ -21,6 +21,7 @@ from kvcomp.integrations.kvpress.call import MASKED, arguments_for, initializing
 from kvcomp.integrations.kvpress.matching import stored_view
 from kvcomp.integrations.kvpress.refusals import redefined, refusal, why_unfit
 from kvcomp.integrations.kvpress.row_state import copied, press_of_row, state_of
+from kvcomp.model.parts import ModelParts
 from kvcomp.press import scorer
 from kvcomp.press.base import Press, attributes
 from kvcomp.press.budget import check_ratio
@@ -75,8 +76,14 @@ class BasePress(Press):
                 f"{name} was written for kvpress and holds kvcomp's {type(native).__name__}, "
                 "whose methods take other arguments."
             )
+        parts = ModelParts.of(model)
+        if any(spec.latent for spec in parts.layers.values()):
+            raise refusal(
+                f"{name} was written for kvpress, and takes keys and values for each head. "
+                f"{type(model).__name__} has latent attention, and stores latents in their place."
+            )
         if _overrides(self, "post_init_from_model", BasePress):
-            with initializing(name, model):
+            with initializing(name, parts):
                 self.post_init_from_model(model)
 
     def resized(self, compression_ratio: float = 0.0, budget: int | None = None) -> Any:
@@ -137,6 +144,7 @@ class ScorerPress(BasePress, scorer.ScorerPress):  # type: ignore[misc]
     def scores(self, layer: LayerView) -> Tensor:
         return _scores(self, layer)
 
+    @torch.no_grad()
     def rank(self, layer: LayerView) -> Tensor:
         return layer.rank(_scores(self, layer))
 
@@ -181,7 +189,8 @@ def _keep_best(press: ScorerPress, layer: LayerView) -> LayerView:
     """`ScorerPress.compress` with no rows to copy and match, and one score for all ratios."""
     if press.compression_ratio == 0:
         return layer
-    scores = _scores(press, layer)
+    with torch.no_grad():
+        scores = _scores(press, layer)
     if not layer._all_reachable:  # none of the budget goes to what a sliding window has left
         scores = layer.rank(scores)
     best = _best(scores, press.compression_ratio)

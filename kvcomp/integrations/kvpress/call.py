@@ -80,11 +80,14 @@ class _Kwargs(dict[str, Any]):
         position_ids = slots + inputs.rope_offset
         self["position_ids"] = position_ids[None]
         try:
-            tables = inputs.rope._tables(position_ids)
+            cos, sin = (table[None] for table in inputs.rope._tables(position_ids))
         except UnsupportedError:
             self._withheld["position_embeddings"] = "This model has no cos and sin tables."
+            return
+        if inputs.rope._complex:
+            self["position_embeddings"] = torch.complex(cos, sin)
         else:
-            self["position_embeddings"] = tuple(x[None].to(layer.hidden_states) for x in tables)
+            self["position_embeddings"] = cos.to(layer.hidden_states), sin.to(layer.hidden_states)
 
     def __missing__(self, key: str) -> NoReturn:
         if key in self._withheld:
@@ -101,7 +104,7 @@ class _Kwargs(dict[str, Any]):
 @contextmanager
 def _dressed(name: str, parts: ModelParts, module: nn.Module) -> Iterator[None]:
     """Through `vars`, as torch would make the rotary embedding a part of the module."""
-    others = [x.module for x in parts.layers.values() if x.module is not module]
+    others = [other for other in parts.attention_modules if other is not module]
     rotary = getattr(parts.decoder, "rotary_emb", None)
     with ExitStack() as undo:
         if rotary is not None and not hasattr(module, "rotary_emb"):
@@ -125,12 +128,13 @@ def _unmask(modules: list[Any]) -> None:
 
 
 @contextmanager
-def initializing(name: str, model: nn.Module) -> Iterator[None]:
+def initializing(name: str, parts: ModelParts) -> Iterator[None]:
     """Around `post_init_from_model`. Hooks that it puts on the model are taken off, and refused."""
-    tables = [x for m in model.modules() for x in (m._forward_hooks, m._forward_pre_hooks)]
+    modules = list(parts.root.modules())
+    tables = [x for m in modules for x in (m._forward_hooks, m._forward_pre_hooks)]
     known_hooks = [set(table) for table in tables]
-    forwards = {module: vars(module).get("forward") for module in model.modules()}
-    with _using(ModelParts.of(model)):
+    forwards = {module: vars(module).get("forward") for module in modules}
+    with _using(parts):
         yield
     hooked = False
     for table, known in zip(tables, known_hooks, strict=True):
@@ -181,5 +185,6 @@ def _before_rope(module: nn.Module, hidden_states: Tensor) -> list[tuple[Tensor,
         raise ValueError(
             f"hidden_states must have shape [batch, T, width]; got {list(hidden_states.shape)}."
         )
-    position_ids = torch.arange(hidden_states.shape[1], device=hidden_states.device)
-    return [rope.before_rope(row, position_ids) for row in hidden_states]
+    # They may be any of the context's tokens, so nothing that depends on a position is applied.
+    positions = hidden_states.new_zeros(hidden_states.shape[1], dtype=torch.long)
+    return [rope.before_rope(row, positions) for row in hidden_states]

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor
 
+from kvcomp.attention.rule import AttentionRule
 from kvcomp.integrations.kvpress.refusals import refusal
 from kvcomp.press.base import Press, attributes
 from kvcomp.press.entries import write_counts
@@ -27,8 +28,8 @@ class _Call:
     """One forward call of a model, as one press has seen it so far."""
 
     def __init__(self, press: Press, layer: LayerView) -> None:
-        self.index, self.rule = layer.index, layer._inputs.rule
-        self.turns: Counter[int] = Counter()  # in this layer, by the id of a row's tokens
+        self.rules: dict[int, AttentionRule] = {}  # by layer, which makes one anew in each call
+        self.turns: Counter[tuple[int, int]] = Counter()  # by layer, and the id of a row's tokens
         self.first_row = id(layer._inputs.tokens), 1
         self.at_start = copied(press)
         self.tensors = [x for x in _contents(self.at_start, set()) if isinstance(x, Tensor)]
@@ -36,33 +37,31 @@ class _Call:
         self.copies: dict[tuple[int, int], Press] = {}
 
     def goes_on_with(self, layer: LayerView) -> bool:
-        """A layer makes one `rule` in each call, for all its rows."""
-        return layer._inputs.rule is self.rule or layer.index > self.index
+        return self.rules.get(layer.index, layer._inputs.rule) is layer._inputs.rule
 
 
 _calls: dict[tuple[int, int], _Call] = {}  # by the ids of a press and of a model
 
 
-def press_of_row(press: Value, layer: LayerView) -> Value:
-    assert isinstance(press, Press)
+def press_of_row(press: Press, layer: LayerView) -> Any:
+    """The press that is to see this layer: `press` itself, or the copy of the layer's row."""
     key = id(press), id(layer.model)
     if key not in _calls:
         weakref.finalize(press, _calls.pop, key)
     if key not in _calls or not _calls[key].goes_on_with(layer):
         _calls[key] = _Call(press, layer)
     call, tokens = _calls[key], id(layer._inputs.tokens)
-    if layer._inputs.rule is not call.rule:
-        call.index, call.rule, call.turns = layer.index, layer._inputs.rule, Counter()
-    call.turns[tokens] += 1
-    if (row := (tokens, call.turns[tokens])) == call.first_row:
+    call.rules[layer.index] = layer._inputs.rule
+    call.turns[layer.index, tokens] += 1
+    if (row := (tokens, call.turns[layer.index, tokens])) == call.first_row:
         return press
     if write_counts(call.tensors) != call.writes:
         raise refusal(
             f"{type(press).__name__} writes in place to a tensor that it holds, which the "
             "contexts of a batch would share. Assign a new tensor instead."
         )
-    own: Any = call.copies.pop(row, None) or copied(call.at_start)
-    if layer.index < max(layer._inputs.parts.layers):
+    own = call.copies.pop(row, None) or copied(call.at_start)
+    if len(call.rules) < len(layer._inputs.parts.layers):
         call.copies[row] = own
     return own
 
