@@ -14,6 +14,7 @@ from tests.support.tiny import random_ids, tiny_model
 T = 12
 IDS = torch.tensor([[5, 6, 5, 7, 8, 5, 9, 6, 10, 11, 12, 13]])  # so layer 0 has equal values
 ROWS = torch.tensor([[9, 2, 0, 7], [3, 11, 5, 1]])  # for each head, in no order
+REPEATED = torch.tensor([[4, 1, 4, 4], [0, 2, 2, 3]])
 SHUFFLED = torch.stack([torch.arange(T).flip(0), torch.arange(T).roll(5)])
 WHOLE = [list(range(T))] * 2
 
@@ -58,9 +59,9 @@ CHANGES = {
     "keys edited in place": (lambda k, v: (k.mul_(0.5), v), WHOLE),
     "values edited and chosen": (lambda k, v: (rows(k), rows(v) * 2), ROWS.sort().values.tolist()),
     "values edited and shuffled": (lambda k, v: (rows(k, SHUFFLED), rows(v, SHUFFLED) + 1), WHOLE),
-    "a row several times": (choosing(torch.tensor([[4, 1, 4, 4], [0, 2, 2, 3]])), [[1, 4], [0, 2, 3]]),
+    "a row several times": (choosing(REPEATED), [[1, 4], [0, 2, 3]]),
     "one row over all": (choosing(torch.full((2, T), 3)), WHOLE),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", CHANGES)
