@@ -27,8 +27,8 @@ def run(is_real: bool, name: str, context: Tensor, question: Tensor) -> dict[str
         kvcomp.stand_in_for_kvpress()
     presses = importlib.import_module("experiments.kvpress_stand_in.three_presses")
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    tokens, found = context.shape[1], {}
-    whole = _prefilled(model, context)
+    tokens, whole = context.shape[1], _prefilled(model, context)
+    found: dict[str, Tensor] = {}
     for press in PRESSES:
         for ratio in RATIOS:
             with getattr(presses, press)(compression_ratio=ratio)(model):

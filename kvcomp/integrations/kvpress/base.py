@@ -92,7 +92,7 @@ class BasePress(Press):
             wanted = "compression_ratio" if budget is None else "budget"
             raise TypeError(f"{name} was written for kvpress, and has no {wanted} to set.")
         check_ratio("compression_ratio", compression_ratio)
-        twin: Any = copied(self)  # the ratio may be a property that sets an inner press's
+        twin = copied(self)  # the ratio may be a property that sets an inner press's
         try:
             twin.compression_ratio = compression_ratio
         except AttributeError as error:
@@ -101,11 +101,11 @@ class BasePress(Press):
 
 
 @dataclass
-class ScorerPress(BasePress, scorer.ScorerPress):  # type: ignore[misc]
+class ScorerPress(BasePress, scorer.ScorerPress):
     """Subclasses write `score`. Being kvcomp's scorer too, it can stand inside `AdaKVPress`."""
 
     compression_ratio: float = 0.0
-    budget: ClassVar[None] = None  # type: ignore[misc, assignment]
+    budget: ClassVar[None] = None  # type: ignore[misc]
     _plain_when_wrapped = True
     __setattr__ = object.__setattr__  # type: ignore[assignment]
 

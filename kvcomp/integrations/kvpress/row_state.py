@@ -10,7 +10,7 @@ import copy
 import weakref
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -20,8 +20,6 @@ from kvcomp.integrations.kvpress.refusals import refusal
 from kvcomp.press.base import Press, attributes
 from kvcomp.press.entries import write_counts
 from kvcomp.press.layer_view import LayerView
-
-Value = TypeVar("Value")
 
 
 class _Call:
@@ -66,16 +64,16 @@ def press_of_row(press: Press, layer: LayerView) -> Any:
     return own
 
 
-def copied(value: Value, copies: dict[int, Any] | None = None) -> Value:
+def copied(value: Any, copies: dict[int, Any] | None = None) -> Any:
     """With its own containers, arrays and inner presses. Tensors and modules stay shared."""
     copies = {} if copies is None else copies
     if id(value) in copies:
         return copies[id(value)]
     if type(value) is tuple:
-        return tuple(copied(item, copies) for item in value)  # type: ignore[return-value]
+        return tuple(copied(item, copies) for item in value)
     if not isinstance(value, Press | dict | list | set | np.ndarray):
         return value
-    twin: Any = copies.setdefault(id(value), copy.copy(value))
+    twin = copies.setdefault(id(value), copy.copy(value))
     if isinstance(value, Press):
         for name, item in attributes(value).items():
             object.__setattr__(twin, name, copied(item, copies))
