@@ -1,0 +1,1 @@
+"""Which of transformers' causal language models kvcomp computes exactly, and which it refuses."""

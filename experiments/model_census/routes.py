@@ -1,0 +1,154 @@
+"""The ways in which a user reaches kvcomp. Each runs some texts, with a press or with none."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, LogitsProcessorList
+
+import kvcomp
+from experiments.model_census.configs import PAD
+from experiments.model_census.inputs import LONG, SHORT, TEXTS, Text, ids_of, tokenizer
+from experiments.model_census.reference import Mismatch
+
+
+@dataclass(frozen=True)
+class Logits:
+    """`[tokens, vocabulary]`, for a text's tokens from `start` on."""
+
+    text: Text
+    start: int
+    values: Tensor
+
+    def distance(self, reference: Tensor) -> float:
+        expected = reference[self.start : self.start + len(self.values)]
+        return float((self.values - expected).abs().max())
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """The summed log-probability of a text's answer."""
+
+    text: Text
+    total: float
+
+    def distance(self, reference: Tensor) -> float:
+        """For one token, on average."""
+        answer = torch.tensor(ids_of(self.text.answer))
+        expected = reference[-len(answer) - 1 : -1].log_softmax(1).gather(1, answer[:, None])
+        return abs(self.total - float(expected.sum())) / len(answer)
+
+
+Route = Callable[[Any, kvcomp.Press | None], Iterator[Logits | Likelihood]]
+
+
+def one_row(model: Any, press: kvcomp.Press | None) -> Iterator[Logits]:
+    """The context, then the question in one call, then the answer a token at a time."""
+    text, cache = TEXTS[0], DynamicCache(config=model.config)
+    with _block(model, press):
+        logits = [_call(model, cache, torch.tensor([ids_of(text.context)]))]
+    with kvcomp.attach(model):
+        for piece in (text.question, *text.answer):
+            logits.append(_call(model, cache, torch.tensor([ids_of(piece)])))
+    yield Logits(text, 0, torch.cat(logits, 1)[0])
+
+
+def padded_batch(model: Any, press: kvcomp.Press | None) -> Iterator[Logits]:
+    """Two contexts with padding on the left, then three tokens in one call, then one more."""
+    texts, cache, after = TEXTS[:2], DynamicCache(config=model.config), 4
+    ids = _left_padded([x.context + (x.question + x.answer)[:after] for x in texts])
+    logits, start = [], 0
+    for stop in (ids.shape[1] - after, ids.shape[1] - 1, ids.shape[1]):
+        mask = ids[:, :stop] != PAD
+        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, start:]
+        # Under a press kvcomp counts the positions. Without one, that is the caller's job.
+        given = {"position_ids": positions} if press is None else {}
+        with _block(model, None if start else press):
+            logits.append(_call(model, cache, ids[:, start:stop], attention_mask=mask.long(), **given))
+        start = stop
+    for text, row, own in zip(texts, ids, torch.cat(logits, 1), strict=True):
+        yield Logits(text, 0, own[row != PAD])
+
+
+def stock_generate(model: Any, press: kvcomp.Press | None) -> Iterator[Logits]:
+    """`model.generate` goes on from a cache that holds the context."""
+    text, cache = TEXTS[1], DynamicCache(config=model.config)
+    with _block(model, press):
+        _call(model, cache, torch.tensor([ids_of(text.context)]))
+    ids, dictation = torch.tensor([ids_of(text.context + text.question)]), Dictation([text])
+    with kvcomp.attach(model):
+        model.generate(ids, past_key_values=cache, do_sample=False, **dictation.arguments())
+    yield from dictation.results()
+
+
+def pipeline_answers(model: Any, press: kvcomp.Press | None) -> Iterator[Logits]:
+    """The engine writes answers on both contexts together, a token at each step."""
+    texts, dictation = TEXTS[:2], Dictation(TEXTS[:2])
+    items = [{"context": text.context, "question": text.question} for text in texts]
+    _pipeline(model)(items, press=press, batch_size=len(items), **dictation.arguments())
+    yield from dictation.results()
+
+
+def pipeline_likelihoods(model: Any, press: kvcomp.Press | None) -> Iterator[Likelihood]:
+    """The engine compresses both contexts together, and then scores all questions together."""
+    pipe = _pipeline(model)
+    contexts = dict(zip((LONG, SHORT), pipe.compress([LONG, SHORT], press=press), strict=True))
+    items = [
+        {"context": contexts[x.context], "question": x.question, "continuations": [x.answer]}
+        for x in TEXTS
+    ]
+    for text, [total] in zip(TEXTS, pipe.log_likelihood(items), strict=True):
+        yield Likelihood(text, total)
+
+
+ROUTES: dict[str, Route] = {
+    "one row": one_row,
+    "padded batch": padded_batch,
+    "generate": stock_generate,
+    "pipeline": pipeline_answers,
+    "likelihoods": pipeline_likelihoods,
+}
+
+
+class Dictation:
+    """A logits processor that notes the model's logits, and makes it write the texts' answers."""
+
+    def __init__(self, texts: Sequence[Text]) -> None:
+        self._logits: dict[Text, list[Tensor]] = {text: [] for text in texts}
+
+    def arguments(self) -> dict[str, Any]:
+        [length] = {len(text.answer) for text in self._logits}
+        return {"logits_processor": LogitsProcessorList([self]), "max_new_tokens": length}
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        so_far = bytes(input_ids[0].tolist()).decode()
+        [text] = (text for text in self._logits if so_far.startswith(text.context))
+        token = ord(text.answer[len(self._logits[text])])
+        self._logits[text].append(scores[0].clone())
+        return torch.where(torch.arange(scores.shape[1]) == token, 0.0, -torch.inf)[None]
+
+    def results(self) -> Iterator[Logits]:
+        for text, logits in self._logits.items():
+            if len(logits) != len(text.answer):
+                raise Mismatch(f"it wrote {len(logits)} tokens of {len(text.answer)}")
+            yield Logits(text, len(text.context + text.question) - 1, torch.stack(logits))
+
+
+def _block(model: Any, press: kvcomp.Press | None) -> AbstractContextManager[Any]:
+    return kvcomp.attach(model) if press is None else press(model)
+
+
+def _call(model: Any, cache: Any, ids: Tensor, **inputs: Any) -> Tensor:
+    return model(ids, past_key_values=cache, **inputs).logits
+
+
+def _left_padded(texts: Sequence[str]) -> Tensor:
+    width = max(map(len, texts))
+    return torch.tensor([[PAD] * (width - len(text)) + ids_of(text) for text in texts])
+
+
+def _pipeline(model: Any) -> Any:
+    return kvcomp.KVPressPipeline(model=model, tokenizer=tokenizer(), device="cpu")
