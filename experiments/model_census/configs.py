@@ -24,7 +24,7 @@ def _named(*groups: tuple[Any, str]) -> dict[str, Any]:
 _ALWAYS = _named(
     (WINDOW, "sliding_window sliding_window_size"),
     (True, "use_sliding_window is_decoder use_cache enable_moe_block"),
-    (False, "is_encoder_decoder"),
+    (False, "is_encoder_decoder axial_pos_embds"),
     (KV_HEADS, "num_key_value_heads"),
     (4, "num_experts num_local_experts n_routed_experts"),
     (1, "n_group topk_group"),
@@ -41,6 +41,7 @@ _IF_UNSET = _named(
     (2, "num_experts_per_tok top_k_experts indexer_n_heads indexer_compress_ratio"),
     (1, "n_shared_experts indexer_kv_heads"),
     (WINDOW, "indexer_budget"),
+    (4.0, "clip_qkv"),
 )
 
 # The most that a number may be. Where the default is None, the config works it out from these.
@@ -58,6 +59,7 @@ _AT_MOST = _named(
     (8, "rotary_dim hidden_size_per_layer_input"),
     (2, "encoder_layers num_encoder_layers num_decoder_layers depth num_blocks"),
     (2, "num_layers_per_stack num_global_layers"),
+    (1, "n_input_layers n_output_layers"),  # around layers that run in a loop
     # Latent attention. Keys and values differ in width, as in the published models.
     (24, "kv_lora_rank q_lora_rank"),
     (16, "qk_nope_head_dim"),
@@ -106,6 +108,8 @@ def tiny_config(default: PreTrainedConfig) -> PreTrainedConfig:
     settings |= _by_layer(default, fields, settings.get("num_hidden_layers", LAYERS))
     if values.get("rope_parameters"):
         settings["rope_parameters"] = _tiny_rope(copy.deepcopy(values["rope_parameters"]))
+    if "kv_n_heads" in fields:  # the model reads a value that its config does not declare
+        settings["rope_theta"] = 10_000.0
     if any("head_dim" in own for own in (values.get("per_layer_config") or {}).values()):
         settings["global_head_dim"] = 2 * HEAD_SIZE
     return type(default)(**settings)

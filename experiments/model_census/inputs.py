@@ -19,6 +19,10 @@ class Text:
     question: str
     answer: str
 
+    @property
+    def ids(self) -> list[int]:
+        return ids_of(self.context + self.question + self.answer)
+
 
 # The contexts and the questions differ in length, and cross the edges of windows and chunks.
 LONG, SHORT = "My dog, Biscuit, swam by the old pier at noon.", "Fog hid the quay; we waited."

@@ -1,8 +1,9 @@
-"""The ways in which a user reaches kvcomp. Each runs some texts, with a press or with none."""
+"""The ways in which a user reaches kvcomp. Each runs some texts, and yields what it got."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -42,44 +43,39 @@ class Likelihood:
         return abs(self.total - float(expected.sum())) / len(answer)
 
 
-Route = Callable[[Any, kvcomp.Press | None], Iterator[Logits | Likelihood]]
+# Opens the `with` block around a call of the model. It is told whether the call feeds the context.
+Block = Callable[[bool], AbstractContextManager[Any]]
 
 
-def one_row(model: Any, press: kvcomp.Press | None) -> Iterator[Logits]:
+def one_row(model: Any, block: Block) -> Iterator[Logits]:
     """The context, then the question in one call, then the answer a token at a time."""
-    text, cache = TEXTS[0], DynamicCache(config=model.config)
-    with _block(model, press):
-        logits = [_call(model, cache, torch.tensor([ids_of(text.context)]))]
-    with kvcomp.attach(model):
-        for piece in (text.question, *text.answer):
+    text, cache, logits = TEXTS[0], DynamicCache(config=model.config), []
+    for piece in (text.context, text.question, *text.answer):
+        with block(piece == text.context):
             logits.append(_call(model, cache, torch.tensor([ids_of(piece)])))
     yield Logits(text, 0, torch.cat(logits, 1)[0])
 
 
-def padded_batch(model: Any, press: kvcomp.Press | None) -> Iterator[Logits]:
+def padded_batch(model: Any, block: Block) -> Iterator[Logits]:
     """Two contexts with padding on the left, then three tokens in one call, then one more."""
-    texts, cache, after = TEXTS[:2], DynamicCache(config=model.config), 4
-    ids = _left_padded([x.context + (x.question + x.answer)[:after] for x in texts])
-    logits, start = [], 0
-    for stop in (ids.shape[1] - after, ids.shape[1] - 1, ids.shape[1]):
-        mask = ids[:, :stop] != PAD
-        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, start:]
-        # Under a press kvcomp counts the positions. Without one, that is the caller's job.
-        given = {"position_ids": positions} if press is None else {}
-        with _block(model, None if start else press):
-            logits.append(_call(model, cache, ids[:, start:stop], attention_mask=mask.long(), **given))
-        start = stop
-    for text, row, own in zip(texts, ids, torch.cat(logits, 1), strict=True):
-        yield Logits(text, 0, own[row != PAD])
+    texts, cache, logits = TEXTS[:2], DynamicCache(config=model.config), []
+    ids = _left_padded([text.context + text.question[:4] for text in texts])
+    real = ids != PAD
+    for start, stop in pairwise((0, len(LONG), len(LONG) + 3, len(LONG) + 4)):
+        with block(start == 0):
+            mask = real[:, :stop].long()
+            logits.append(_call(model, cache, ids[:, start:stop], attention_mask=mask))
+    for text, tokens, own in zip(texts, real, torch.cat(logits, 1), strict=True):
+        yield Logits(text, 0, own[tokens])
 
 
-def stock_generate(model: Any, press: kvcomp.Press | None) -> Iterator[Logits]:
+def stock_generate(model: Any, block: Block) -> Iterator[Logits]:
     """`model.generate` goes on from a cache that holds the context."""
     text, cache = TEXTS[1], DynamicCache(config=model.config)
-    with _block(model, press):
+    with block(True):
         _call(model, cache, torch.tensor([ids_of(text.context)]))
     ids, dictation = torch.tensor([ids_of(text.context + text.question)]), Dictation([text])
-    with kvcomp.attach(model):
+    with block(False):
         model.generate(ids, past_key_values=cache, do_sample=False, **dictation.arguments())
     yield from dictation.results()
 
@@ -104,13 +100,8 @@ def pipeline_likelihoods(model: Any, press: kvcomp.Press | None) -> Iterator[Lik
         yield Likelihood(text, total)
 
 
-ROUTES: dict[str, Route] = {
-    "one row": one_row,
-    "padded batch": padded_batch,
-    "generate": stock_generate,
-    "pipeline": pipeline_answers,
-    "likelihoods": pipeline_likelihoods,
-}
+ADAPTER_ROUTES = {"one row": one_row, "padded batch": padded_batch, "generate": stock_generate}
+ENGINE_ROUTES = {"pipeline": pipeline_answers, "likelihoods": pipeline_likelihoods}
 
 
 class Dictation:
@@ -135,10 +126,6 @@ class Dictation:
             if len(logits) != len(text.answer):
                 raise Mismatch(f"it wrote {len(logits)} tokens of {len(text.answer)}")
             yield Logits(text, len(text.context + text.question) - 1, torch.stack(logits))
-
-
-def _block(model: Any, press: kvcomp.Press | None) -> AbstractContextManager[Any]:
-    return kvcomp.attach(model) if press is None else press(model)
 
 
 def _call(model: Any, cache: Any, ids: Tensor, **inputs: Any) -> Tensor:

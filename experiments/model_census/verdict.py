@@ -2,22 +2,20 @@
 
 import copy
 import traceback
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import kvcomp
 from experiments.model_census import build
-from experiments.model_census.inputs import TEXTS, HeadwisePress, Text, ids_of
-from experiments.model_census.reference import Mismatch, masked_logits, stock_logits
-from experiments.model_census.routes import ROUTES, Route
+from experiments.model_census.inputs import TEXTS
+from experiments.model_census.reference import Mismatch, stock_logits
+from experiments.model_census.trial import TOLERANCE, Trial, Unfit
 
-TOLERANCE = 1e-4
-LEAST_EFFECT = 100 * TOLERANCE  # of the press on the reference, or a wrong mask might pass
 MOST_NOISE = TOLERANCE / 2
 DEVIATIONS = (0.2, 0.1, 0.05)  # of the weights, in the order in which they are tried
 
@@ -36,11 +34,8 @@ class Outcome(Enum):
 class Verdict:
     outcome: Outcome
     reason: str
+    error: float = 0.0  # the largest distance from the reference
     traceback: str = ""
-
-
-class Unfit(Exception):
-    """The tiny stock model could not tell a right result from a wrong one."""
 
 
 @torch.no_grad()
@@ -53,16 +48,31 @@ def judge(model_type: str) -> Verdict:
         return stopped
     try:
         deviation = _draw_quiet_weights(model)
-        references = References(model)
+        trial = Trial(model)
     except Exception as error:
         return _failure(Outcome.NOT_BUILT, error)
 
-    verdicts = {
-        f"{name}, no press" if press is None else name: _follow(route, model, press, references)
-        for press in (references.press, None)
-        for name, route in ROUTES.items()
-    }
-    return _summary(verdicts, references, deviation)
+    verdicts = {name: _verdict_on(errors) for name, errors in trial.comparisons().items()}
+    worst = min((verdict.outcome for verdict in verdicts.values()), key=list(Outcome).index)
+    if worst is Outcome.EXACT:
+        error = max(verdict.error for verdict in verdicts.values())
+        reason = f"within {error:.0e}, where the press moves the logits by {trial.effect:.1g}"
+        if deviation != DEVIATIONS[0]:
+            reason += f" (weights of deviation {deviation})"
+        return Verdict(worst, reason, error)
+    routes = [name for name, verdict in verdicts.items() if verdict.outcome is worst]
+    first = verdicts[routes[0]]
+    where = "every route" if len(routes) == len(verdicts) else "; ".join(routes)
+    return replace(first, reason=f"{first.reason} [{where}]")
+
+
+def _verdict_on(comparison: Iterator[float]) -> Verdict:
+    try:
+        error = float(torch.tensor(list(comparison)).max())  # unlike Python's max, it keeps a NaN
+    except Exception as failure:
+        return _stopped_by(failure)
+    outcome = Outcome.EXACT if error <= TOLERANCE else Outcome.WRONG
+    return Verdict(outcome, f"off by {error:.1e}", error)
 
 
 def _attach(model: Any) -> Verdict | None:
@@ -87,7 +97,7 @@ def _draw_quiet_weights(model: Any) -> float:
 
     Some families blow rounding errors up until the stock model cannot repeat its own logits. The
     tolerance is not loosened for them. They get smaller weights, chosen before kvcomp has run, and
-    the press must still move their logits by `LEAST_EFFECT`.
+    the press must still move their logits by a hundred times the tolerance.
     """
     for deviation in DEVIATIONS:
         build.draw_weights(model, deviation)
@@ -101,59 +111,8 @@ def _rounding_noise(model: Any) -> float:
     nudged, generator = copy.deepcopy(model), torch.Generator().manual_seed(0)
     for weight in nudged.parameters():
         weight.copy_(weight.nextafter(torch.randn(weight.shape, generator=generator) * 1e30))
-    ids = _all_ids(TEXTS[0])
+    ids = TEXTS[0].ids
     return float((stock_logits(model, ids) - stock_logits(nudged, ids)).abs().max())
-
-
-class References:
-    """The right logits for each text, with the press and without, and the figures seen so far."""
-
-    def __init__(self, model: Any) -> None:
-        self.press = HeadwisePress()
-        self._eager = build.eager_twin(model)
-        self.stock = {text: stock_logits(self._eager, _all_ids(text)) for text in TEXTS}
-        self._masked: dict[Text, Tensor] = {}
-        self.effects: list[float] = []
-        self.errors: list[float] = []
-
-    def masked(self, text: Text) -> Tensor:
-        """Ask after the press has run, as that tells it which layers and heads there are."""
-        if text not in self._masked:
-            kept = self.press.kept(len(text.context))
-            logits = masked_logits(self._eager, _all_ids(text), kept)
-            self.effects.append(float((logits - self.stock[text]).abs().max()))
-            if self.effects[-1] < LEAST_EFFECT:
-                raise Unfit(f"The press moves the reference by only {self.effects[-1]:.0e}.")
-            self._masked[text] = logits
-        return self._masked[text]
-
-
-def _follow(
-    route: Route, model: Any, press: kvcomp.Press | None, references: References
-) -> Verdict:
-    try:
-        errors = [
-            x.distance(references.stock[x.text] if press is None else references.masked(x.text))
-            for x in route(model, press)
-        ]
-    except Exception as error:
-        return _stopped_by(error)
-    references.errors += errors
-    if wrong := [error for error in errors if not error <= TOLERANCE]:  # NaN is wrong too
-        return Verdict(Outcome.WRONG, f"off by {max(wrong):.1e}")
-    return Verdict(Outcome.EXACT, "")
-
-
-def _summary(verdicts: dict[str, Verdict], references: References, deviation: float) -> Verdict:
-    worst = min((x.outcome for x in verdicts.values()), key=list(Outcome).index)
-    if worst is Outcome.EXACT:
-        error, effect = max(references.errors), min(references.effects)
-        smaller = "" if deviation == DEVIATIONS[0] else f"; weights of deviation {deviation}"
-        return Verdict(worst, f"within {error:.0e}; the press moves it by {effect:.1g}{smaller}")
-    routes = [name for name, verdict in verdicts.items() if verdict.outcome is worst]
-    first = verdicts[routes[0]]
-    where = "every route" if len(routes) == len(verdicts) else "; ".join(routes)
-    return Verdict(worst, f"{first.reason} [{where}]", first.traceback)
 
 
 def _stopped_by(error: Exception) -> Verdict:
@@ -170,8 +129,4 @@ def _failure(outcome: Outcome, error: Exception) -> Verdict:
     place = traceback.extract_tb(error.__traceback__)[-1]
     message = " ".join(str(error).split())[:200]
     reason = f"{type(error).__name__} in {Path(place.filename).name}:{place.lineno}: {message}"
-    return Verdict(outcome, reason, "".join(traceback.format_exception(error)))
-
-
-def _all_ids(text: Text) -> list[int]:
-    return ids_of(text.context + text.question + text.answer)
+    return Verdict(outcome, reason, traceback="".join(traceback.format_exception(error)))
