@@ -108,6 +108,9 @@ def tiny_config(default: PreTrainedConfig) -> PreTrainedConfig:
     settings |= _by_layer(default, fields, settings.get("num_hidden_layers", LAYERS))
     if values.get("rope_parameters"):
         settings["rope_parameters"] = _tiny_rope(copy.deepcopy(values["rope_parameters"]))
+    elif values.get("rope_parameters") == {}:  # they are left to each kind of layer
+        rope = {"rope_type": "default", "rope_theta": 10_000.0, "mrope_section": [3, 3, 2]}
+        settings["rope_parameters"] = dict.fromkeys(values["layer_types"], rope)
     if "kv_n_heads" in fields:  # the model reads a value that its config does not declare
         settings["rope_theta"] = 10_000.0
     if any("head_dim" in own for own in (values.get("per_layer_config") or {}).values()):

@@ -1,5 +1,6 @@
 """The ways in which a user reaches kvcomp. Each runs some texts, and yields what it got."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -8,12 +9,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, LogitsProcessorList
+from transformers import DynamicCache, LlamaModel, LogitsProcessorList
 
 import kvcomp
 from experiments.model_census.configs import PAD
 from experiments.model_census.inputs import LONG, SHORT, TEXTS, Text, ids_of, tokenizer
 from experiments.model_census.reference import Mismatch
+
+# transformers has renamed the argument, and a model ignores the name that it does not know.
+_CACHE = (
+    "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"
+)
 
 
 @dataclass(frozen=True)
@@ -76,7 +82,7 @@ def stock_generate(model: Any, block: Block) -> Iterator[Logits]:
         _call(model, cache, torch.tensor([ids_of(text.context)]))
     ids, dictation = torch.tensor([ids_of(text.context + text.question)]), Dictation([text])
     with block(False):
-        model.generate(ids, past_key_values=cache, do_sample=False, **dictation.arguments())
+        model.generate(ids, do_sample=False, **{_CACHE: cache}, **dictation.arguments())
     yield from dictation.results()
 
 
@@ -129,7 +135,7 @@ class Dictation:
 
 
 def _call(model: Any, cache: Any, ids: Tensor, **inputs: Any) -> Tensor:
-    return model(ids, past_key_values=cache, **inputs).logits
+    return model(ids, **{_CACHE: cache}, **inputs).logits
 
 
 def _left_padded(texts: Sequence[str]) -> Tensor:
