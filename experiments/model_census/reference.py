@@ -21,7 +21,9 @@ class Mismatch(Exception):
 
 def stock_logits(model: Any, ids: list[int]) -> Tensor:
     """`[tokens, vocabulary]`."""
-    return model(torch.tensor([ids]), use_cache=False).logits[0]
+    row = torch.tensor([ids])
+    # Some models build a causal mask only if they are given a padding mask.
+    return model(row, attention_mask=torch.ones_like(row), use_cache=False).logits[0]
 
 
 def masked_logits(model: Any, ids: list[int], kept: Mapping[int, Tensor]) -> Tensor:
