@@ -107,7 +107,10 @@ def pipeline_likelihoods(model: Any, press: kvcomp.Press | None) -> Iterator[Lik
 
 
 ADAPTER_ROUTES = {"one row": one_row, "padded batch": padded_batch, "generate": stock_generate}
-ENGINE_ROUTES = {"pipeline": pipeline_answers, "likelihoods": pipeline_likelihoods}
+ENGINE_ROUTES: dict[str, Callable[..., Iterator[Logits | Likelihood]]] = {
+    "pipeline": pipeline_answers,
+    "likelihoods": pipeline_likelihoods,
+}
 
 
 class Dictation:

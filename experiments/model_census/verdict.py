@@ -55,11 +55,11 @@ def judge(model_type: str) -> Verdict:
     verdicts = {name: _verdict_on(errors) for name, errors in trial.comparisons().items()}
     worst = min((verdict.outcome for verdict in verdicts.values()), key=list(Outcome).index)
     if worst is Outcome.EXACT:
-        error = max(verdict.error for verdict in verdicts.values())
-        reason = f"within {error:.0e}, where the press moves the logits by {trial.effect:.1g}"
+        largest = max(verdict.error for verdict in verdicts.values())
+        reason = f"within {largest:.0e}, where the press moves the logits by {trial.effect:.1g}"
         if deviation != DEVIATIONS[0]:
             reason += f" (weights of deviation {deviation})"
-        return Verdict(worst, reason, error)
+        return Verdict(worst, reason, largest)
     routes = [name for name, verdict in verdicts.items() if verdict.outcome is worst]
     first = verdicts[routes[0]]
     where = "every route" if len(routes) == len(verdicts) else "; ".join(routes)
