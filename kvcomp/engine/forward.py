@@ -81,6 +81,8 @@ class ForwardCall(StoringCall):
         counts, seen = [len(feed.ids) for feed in feeds], [feed.row.seen for feed in feeds]
         after = [feed.row.seen + len(feed.ids) for feed in feeds]
         limits.check_rope_switch(parts, seen, after, [x.row.press_rope_offset for x in feeds])
+        if any(seen):
+            limits.check_scan_continues(parts, max(counts))
         self._starts = [0, *accumulate(counts)]
         self.shape = (len(feeds), counts[0]) if len(set(counts)) == 1 else (1, sum(counts))
         self.hooked_press = press if press is not None and press._has_own_hook else None

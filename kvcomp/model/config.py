@@ -25,6 +25,8 @@ def check_supported(name: str, config: Any) -> None:
     ]
     if not getattr(config, "is_causal", True):
         features.append("bidirectional attention")
+    if getattr(config, "n_recurrent_loops", 1) > 1:
+        features.append("layers that run in a loop, with a cache for each turn")
     unknown = layer_types(config) - _ATTENTION_LAYERS - _RECURRENT_LAYERS - _STATELESS_LAYERS
     features += [f"layers of type {kind!r}" for kind in sorted(unknown)]
     if features:

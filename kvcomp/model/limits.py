@@ -91,6 +91,16 @@ def check_rope_switch(
         )
 
 
+def check_scan_continues(parts: ModelParts, tokens: int) -> None:
+    """For a call that feeds each row up to `tokens`, after tokens that the cache has seen."""
+    if parts.scan_restarts and tokens > 1:
+        raise UnsupportedError(
+            f"The Mamba layers of {type(parts.root).__name__} forget the cached context when a "
+            "call feeds several tokens, as a question does. Under `with press(model)`, feed the "
+            "whole prompt in the first call, and then one token at a time."
+        )
+
+
 def check_states_are_cached(parts: ModelParts, cache: Any) -> None:
     layers = filter(caches.is_recurrent, cache.layers)
     if parts.recurrent and not any(map(caches.recurrent_states, layers)):

@@ -66,6 +66,7 @@ class ModelParts:
     window: int | None  # of the sliding layers, or the chunk size of the chunked ones
     embeds_ids_per_layer: bool  # each layer looks the token's id up in a table of its own
     recurrent: bool  # some layers carry a running state instead of keys
+    scan_restarts: bool  # a call of several tokens runs them from an empty state, not the cached
     multi_axis_rope: bool  # images take positions on a grid, which the model works out
     rope_switch: tuple[str, int] | None
     visual_ids: list[int]
@@ -99,6 +100,12 @@ class ModelParts:
             hasattr(m, "create_position_ids_from_input_ids") for m in root.get_decoder().modules()
         ):
             raise UnsupportedError(f"{name} counts positions from its padding id, and not from 0.")
+        recurrent = configs.has_recurrent_layers(text_config)
+        if recurrent and _keeps_own_state(root):
+            raise UnsupportedError(
+                f"{name} keeps its recurrent state outside the cache, in its layers or in a cache "
+                "class of its own, so one context would leak into the next."
+            )
         stack = [
             module
             for module in root.modules()
@@ -117,7 +124,8 @@ class ModelParts:
             num_layers=1 + max(index for index in range(depth) if index not in slot_read_by),
             window=configs.window(text_config),
             embeds_ids_per_layer=bool(getattr(text_config, "hidden_size_per_layer_input", 0)),
-            recurrent=configs.has_recurrent_layers(text_config),
+            recurrent=recurrent,
+            scan_restarts=recurrent and any(map(_is_mamba_1, stack[-1].modules())),
             multi_axis_rope=any(hasattr(module, "get_rope_index") for module in stack),
             rope_switch=configs.rope_switch(text_config),
             visual_ids=configs.visual_token_ids(root.config),
@@ -156,6 +164,16 @@ class ModelParts:
             return _device_of(self.layers[layer].module)
         others = (m for m in self.decoder.modules() if getattr(m, "layer_idx", None) == layer)
         return _device_of(next(others, self.decoder))
+
+
+def _keeps_own_state(root: Any) -> bool:
+    takes_stock_cache = getattr(root, "_supports_default_dynamic_cache", lambda: True)()
+    return not takes_stock_cache or any(hasattr(m, "recurrent_states") for m in root.modules())
+
+
+def _is_mamba_1(module: Any) -> bool:
+    """Its selective scan takes no initial state, in transformers and in the kernel alike."""
+    return hasattr(module, "x_proj") and hasattr(module, "dt_proj")
 
 
 def _slots_read(name: str, config: Any, attention: dict[int, Any]) -> dict[int, int]:

@@ -104,6 +104,7 @@ def test_recurrent_layers_refuse_padding_after_a_token():
         ("gemma4_text", {"num_kv_shared_layers": 5}, "shared KV that none of its own layers"),
         ("bloom", {"head_dim": None}, "attention interface"),
         ("recurrent_gemma", {"lru_width": 64}, "neither attend nor|state outside the cache"),
+        ("minimax", {}, "state outside the cache"),
         ("doge", {}, "builds its own masks"),
         ("roberta", {"is_decoder": True}, "counts positions from its padding id"),
         ("diffllama", {}, "does not attend to the keys and values that it caches"),
@@ -112,6 +113,18 @@ def test_recurrent_layers_refuse_padding_after_a_token():
 def test_other_architectures_are_refused_by_name(family, settings, name):
     with pytest.raises(kvcomp.UnsupportedError, match=name):
         compress(tiny_model(family, **settings), headwise(), IDS)
+
+
+def test_mamba_1_layers_take_single_steps_and_refuse_a_question():
+    model = tiny_model("jamba", attn_layer_period=2, attn_layer_offset=1, num_experts=1)
+    cache = compress(model, headwise(), IDS[:, :40])
+    evictions = [(40, kept_sets(model, cache))]
+    with pytest.raises(kvcomp.UnsupportedError, match="forget the cached context"):
+        ask(model, cache, IDS[:, 40:])
+    with pytest.raises(kvcomp.UnsupportedError, match="forget the cached context"):
+        tiny_pipeline(model)("The gate is red.", question=" Which colour?")
+    expected = reference_logits(model, IDS[:, :41], evictions)[40:]
+    assert_equal_logits(ask(model, cache, IDS[:, 40:41])[0], expected)
 
 
 def test_longrope_is_exact_on_either_side_of_its_switch_and_refused_across_it():

@@ -9,7 +9,7 @@ from kvcomp.errors import UnsupportedError
 from kvcomp.integrations.adapter.state import PADDING, CacheState
 from kvcomp.model import calls
 from kvcomp.model.config import position_limit
-from kvcomp.model.limits import check_embeddings, check_rope_switch
+from kvcomp.model.limits import check_embeddings, check_rope_switch, check_scan_continues
 from kvcomp.model.parts import ModelParts
 
 
@@ -72,6 +72,7 @@ def check_continuation(
         check_rope_switch(parts, before.tolist(), after.tolist(), state.press_rope_offsets.tolist())
     if not before.any():
         return
+    check_scan_continues(parts, ids.shape[1])
 
     typed = any(kwargs.get(name) is not None for name in calls.TOKEN_TYPE_KEYWORDS)
     if calls.carries_images(kwargs) and (parts.multi_axis_rope or typed):
