@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -10,10 +11,12 @@ import torch
 from torch import Tensor
 
 from kvcomp.errors import UnsupportedError
+from kvcomp.model.adapters import virtual_tokens
 from kvcomp.model.chat_template import ChatTemplate
 from kvcomp.model.limits import check_embeddings
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Span, Tokens
+from kvcomp.model.weights import embedding_format
 from kvcomp.prompt import images
 from kvcomp.prompt.encoder import TextEncoder
 from kvcomp.prompt.messages import Message, checked_messages, is_messages, with_system_prompt
@@ -74,7 +77,16 @@ class PromptBuilder:
             thinking=self.template.enable_thinking,
             opening=self.template.opening,
         )
-        return prompt if max_length is None else _truncated(prompt, max_length)
+        if max_length is not None:
+            prompt = _truncated(prompt, max_length)
+        if self._virtual_tokens is None:
+            return prompt
+        return replace(prompt, tokens=Tokens.of_embeddings(self._virtual_tokens) + prompt.tokens)
+
+    @cached_property
+    def _virtual_tokens(self) -> Tensor | None:
+        """Of a prompt-tuned model, which reads them before even the chat template's opening."""
+        return virtual_tokens(self.parts)
 
     def _from_messages(
         self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], name: str
@@ -208,19 +220,19 @@ class PromptBuilder:
     def _segments(self, given: Any, name: str) -> list[Any]:
         """Check the segments, and give embeddings the model's dtype."""
         segments = list(given) if isinstance(given, list | tuple) else [given]
-        weight = self.parts.root.get_input_embeddings().weight
         for index, segment in enumerate(segments):
             label = f"Segment {index} of {name[0].lower()}{name[1:]}"
             if isinstance(segment, Tensor):
+                width, dtype = embedding_format(self.parts)
                 if segment.ndim == 3 and len(segment) == 1:
                     segment = segment[0]
                 if segment.ndim != 2 or not segment.is_floating_point():
                     raise ValueError(
-                        f"{label} must be floating-point embeddings [tokens, {weight.shape[1]}]; "
+                        f"{label} must be floating-point embeddings [tokens, {width}]; "
                         f"got {segment.dtype} of shape {list(segment.shape)}."
                     )
-                segments[index] = segment.detach().to(self.parts.input_device, weight.dtype)
-                check_embeddings(segments[index], weight.shape[1], label)
+                segments[index] = segment.detach().to(self.parts.input_device, dtype)
+                check_embeddings(segments[index], width, label)
             elif isinstance(segment, str):
                 check_text(segment, label)
             elif not images.is_image(segment):

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
+from torch import Tensor
+
 from kvcomp.engine.context import PlannedContext
 from kvcomp.evaluation.harness.settings import Settings
 from kvcomp.model.chat_template import ChatTemplate
@@ -46,9 +48,12 @@ class ContextTokens:
         """For a press that draws from torch's generators. No batch or process changes it."""
         return zlib.crc32(self.packed_ids)
 
-    def planned(self, settings: Settings) -> PlannedContext:
+    def planned(self, settings: Settings, virtual: Tensor | None) -> PlannedContext:
+        """`virtual` has the embeddings that a prompt-tuned model reads before any input."""
         tokens, is_scored = Tokens.of(self._ids.tolist(), Span.TEXT), self.next_token is not None
         tokens.spans[len(tokens) - self.question_length :] = Span.QUESTION
+        if virtual is not None:
+            tokens = Tokens.of_embeddings(virtual) + tokens
         return PlannedContext(
             Prompt(tokens),
             settings.press if self.is_compressed else None,

@@ -29,7 +29,8 @@ from kvcomp.evaluation.harness.settings import Settings, chosen_press, is_press_
 from kvcomp.evaluation.harness.sizes import CacheSizes
 from kvcomp.evaluation.harness.stream import Item
 from kvcomp.evaluation.options import check_positive
-from kvcomp.model.config import check_supported
+from kvcomp.model import adapters
+from kvcomp.model.config import check_supported, position_limit
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press, check_repeatable, prepare_press
 
@@ -88,11 +89,21 @@ class KVCompLM(HFLM):
         with refusals.explaining_unknown(arguments, own_names):
             super().__init__(pretrained, batch_size=batch_size, **arguments)
         self._parts = ModelParts.of(self.model)
-        refusals.check_max_length(self._parts, self.max_length)
+        self._check_model()
         if self._settings.press is not None:
             prepare_press(self._settings.press, self._parts.root)
         if self._most_prompts == 1 and self._parts.input_device.type == "cuda":
             log.warning("batch_size is 1, which leaves a GPU mostly idle. Give --batch_size auto.")
+
+    def _check_model(self) -> None:
+        """Unless `max_length` was given, it leaves room for an adapter's virtual tokens."""
+        configs = adapters.active_configs(self._parts)
+        adapters.check_runs_in_engine(configs)
+        virtual = sum(map(adapters.virtual_token_count, configs))
+        limit = position_limit(self._parts.decoder.config)
+        if virtual and limit is not None and not self._max_length:  # type: ignore[has-type]
+            self._max_length = min(self.max_length, limit - virtual)
+        refusals.check_max_length(self._parts, self.max_length, virtual)
 
     def _get_backend(self, config: Any, *args: Any, **kwargs: Any) -> None:
         """`HFLM` calls this once it has the model's config, and before it loads the weights."""
@@ -220,6 +231,7 @@ class KVCompLM(HFLM):
         self, kind: str, items: Sequence[Item], disable_tqdm: bool, rows_per_prompt: int = 1
     ) -> Iterator[tuple[int, Answer]]:
         """Each call has an engine of its own, as the weights may be trained between calls."""
+        self._check_model()
         # With `keep_going`, the engine finds out which request of a batch is at fault.
         engine = Engine(self._parts, keep_going=True, cuda_graphs=self._cuda_graphs)
         max_rows = None if self._most_prompts is None else self._most_prompts * rows_per_prompt

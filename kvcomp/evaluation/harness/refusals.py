@@ -10,9 +10,10 @@ import torch
 from lm_eval.models.huggingface import HFLM
 
 from kvcomp.errors import UnsupportedError, did_you_mean
-from kvcomp.model.adapters import check_adapters_lie_in_layers
+from kvcomp.model.adapters import active_configs, check_runs_in_engine
 from kvcomp.model.config import position_limit
 from kvcomp.model.parts import ModelParts
+from kvcomp.model.saved_adapter import SavedAdapter
 
 _ONE_PROCESS = (
     "kvcomp runs in one process. Spread a large model over GPUs with parallelize=True, or start a "
@@ -48,13 +49,7 @@ def check_arguments(pretrained: Any, arguments: Mapping[str, Any], own: list[str
     if arguments.get("softmax_dtype") not in (None, "float32", torch.float32):
         raise UnsupportedError("softmax_dtype can only be float32, in which kvcomp always scores.")
     if isinstance(pretrained, str):
-        if arguments.get("peft"):
-            from peft import PeftConfig
-
-            adapter = PeftConfig.from_pretrained(
-                arguments["peft"], revision=arguments.get("revision")
-            )
-            check_adapters_lie_in_layers([adapter])
+        _check_saved(pretrained, arguments)
     else:
         _check_loaded(pretrained, arguments, own)
 
@@ -75,19 +70,35 @@ def explaining_unknown(arguments: Mapping[str, Any], own: list[str]) -> Iterator
         raise
 
 
-def check_max_length(parts: ModelParts, max_length: int) -> None:
+def check_max_length(parts: ModelParts, max_length: int, virtual_tokens: int) -> None:
     limit = position_limit(parts.decoder.config)
-    if limit is not None and max_length > limit:
-        raise ValueError(f"max_length={max_length} is more than the model's {limit} positions.")
+    if limit is not None and max_length + virtual_tokens > limit:
+        less = f", less its {virtual_tokens} virtual tokens" if virtual_tokens else ""
+        raise ValueError(
+            f"max_length={max_length} is more than the model's {limit} positions{less}."
+        )
+
+
+def _check_saved(pretrained: str, arguments: Mapping[str, Any]) -> None:
+    """Before any weights are read."""
+    own = SavedAdapter.find(pretrained, {}) if os.path.isdir(pretrained) else None
+    if own is not None and not own.holds_its_base:
+        raise ValueError(
+            f"{pretrained} holds only an adapter. Give pretrained={own.base},peft={pretrained}."
+        )
+    if arguments.get("peft"):
+        adapter = SavedAdapter.find(str(arguments["peft"]), {"revision": arguments.get("revision")})
+        if adapter is None:
+            raise ValueError(f"peft={arguments['peft']} has no adapter_config.json.")
+        check_runs_in_engine([adapter.config])
 
 
 def _check_loaded(model: Any, arguments: Mapping[str, Any], own: list[str]) -> None:
     """`HFLM` passes unknown arguments to `from_pretrained`, so for a loaded model it drops them."""
-    ModelParts.of(model)
+    check_runs_in_engine(active_configs(ModelParts.of(model)))
     known = inspect.signature(HFLM).parameters.keys() - {"peft", "delta"}
     if unknown := sorted(arguments.keys() - known):
         raise ValueError(
             f"{unknown[0]} is no argument for a model that is loaded already."
             f"{did_you_mean(unknown[0], [*known, *own])}"
         )
-    check_adapters_lie_in_layers(getattr(model, "peft_config", {}).values())

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from kvcomp.engine.engine import Engine
 from kvcomp.engine.request import Answer, Request
 from kvcomp.engine.sampling import Decoding
@@ -12,6 +14,7 @@ from kvcomp.evaluation.harness.contexts import ContextTokens
 from kvcomp.evaluation.harness.request_errors import RequestError
 from kvcomp.evaluation.harness.settings import Settings
 from kvcomp.evaluation.harness.sizes import CacheSizes
+from kvcomp.model.adapters import virtual_tokens
 from kvcomp.model.tokens import Tokens
 
 
@@ -35,7 +38,8 @@ def answers(
     sizes: CacheSizes,
 ) -> Iterator[tuple[int, Answer]]:
     """Each item's index with its answer, as they end. `sizes` gains what each has held."""
-    for request, answer in engine.generate(_requests(settings, items), max_rows):
+    requests = _requests(settings, items, virtual_tokens(engine.runtime.parts))
+    for request, answer in engine.generate(requests, max_rows):
         index, is_first_on_context = request.tag
         if isinstance(answer, Failure):
             cause = RuntimeError(answer.traceback)
@@ -50,7 +54,9 @@ def most_choices(prompts: Sequence[str]) -> int:
     return max(Counter(filter(None, prompts)).values(), default=1)
 
 
-def _requests(settings: Settings, items: Sequence[Item]) -> Iterator[Request]:
+def _requests(
+    settings: Settings, items: Sequence[Item], virtual: Tensor | None
+) -> Iterator[Request]:
     """Context by context, so that each is freed soon.
 
     The longest and the shortest go first. One may not fit into memory, and the other may be too
@@ -63,7 +69,7 @@ def _requests(settings: Settings, items: Sequence[Item]) -> Iterator[Request]:
     if len(contexts) > 2:
         contexts.insert(1, contexts.pop())
     for context in contexts:
-        plan, seed, indices = context.planned(settings), context.seed, groups[context]
+        plan, seed, indices = context.planned(settings, virtual), context.seed, groups[context]
         for index in indices:
             item = items[index]
             yield Request(

@@ -12,14 +12,13 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from kvcomp.evaluation.sweep.code_keys import press_code
 from kvcomp.evaluation.sweep.content_keys import code_and_state, fingerprint
 from kvcomp.integrations.pipeline.pipeline import KVPressPipeline
-from kvcomp.model.adapters import check_adapters_lie_in_layers
 from kvcomp.model.identity import identify
 from kvcomp.model.parts import ModelParts
+from kvcomp.model.weights import stored_tensors
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +41,6 @@ class LoadedModel:
                 f"model must be a loaded model or a pipeline; got {type(model).__name__}.{hint}"
             )
         self.parts = parts = ModelParts.of(model)
-        check_adapters_lie_in_layers(getattr(model, "peft_config", {}).values())
         self.name = parts.root.name_or_path or type(parts.root).__name__
         self.tokenizer = _tokenizer_of(parts.root) if tokenizer is None else tokenizer
         if not hasattr(self.tokenizer, "get_vocab"):
@@ -120,12 +118,10 @@ def _plain_values(value: Any) -> Iterator[Any]:
 def _bytes_of(tensor: Any) -> Iterator[Any]:
     if not isinstance(tensor, Tensor):  # a module's extra state
         yield tensor
-    elif is_traceable_wrapper_subclass(tensor):  # quantised, with its codes and scales inside
-        for name in tensor.__tensor_flatten__()[0]:
-            yield from _bytes_of(getattr(tensor, name))
-    else:
-        yield [str(tensor.dtype), tensor.shape]
-        yield tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data
+        return
+    for stored in stored_tensors(tensor):
+        yield [str(stored.dtype), stored.shape]
+        yield stored.cpu().flatten().contiguous().view(torch.uint8).numpy().data
 
 
 def _rules_of(tokenizer: Any) -> list[Any]:

@@ -9,12 +9,15 @@ import torch
 import transformers
 
 from kvcomp.attention.backends import check_backend
+from kvcomp.errors import UnsupportedError
 from kvcomp.evaluation.sweep.devices import choose_device, choose_dtype, memory_to_map
 from kvcomp.evaluation.sweep.errors import SweepError
 from kvcomp.evaluation.sweep.given import given
 from kvcomp.evaluation.sweep.identity import digest, files_digest
 from kvcomp.integrations.pipeline.pipeline import TASK, KVPressPipeline
+from kvcomp.model.adapters import active_configs, check_runs_in_engine, virtual_token_count
 from kvcomp.model.config import position_limit
+from kvcomp.model.saved_adapter import SavedAdapter
 
 _AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 _NOT_KEYED = ("device", "cuda_graphs")
@@ -41,17 +44,51 @@ class Model:
         self.device = choose_device(config["device"])
         self._dtype = choose_dtype(config["dtype"], self.device)
         try:
-            self._fingerprint = self._find_fingerprint()
-            self._architecture = transformers.AutoConfig.from_pretrained(
-                self._name, **self._source, **self._kwargs
-            )
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(self._name, **self._source)
-        except (OSError, ValueError) as error:
+            self._read_files()
+        except (OSError, ValueError, ImportError, UnsupportedError) as error:
             raise SweepError(f"model.name={config['name']} cannot be loaded. {error}") from error
+
+    def _read_files(self) -> None:
+        if self._name.startswith((".", os.sep)) and not os.path.isdir(self._name):
+            raise FileNotFoundError("There is no such folder.")
+        adapter = SavedAdapter.find(self._name, self._source | self._kwargs)
+        adapter_configs = [] if adapter is None else [adapter.config]
+        check_runs_in_engine(adapter_configs)
+        self._virtual_tokens = sum(map(virtual_token_count, adapter_configs))
+        self._is_adapter = adapter is not None and not adapter.holds_its_base
+        if adapter is not None and self._is_adapter:
+            self._read_adapter(adapter)
+            return
+        self._fingerprint = _fingerprint_of(
+            self._name, self._source["revision"], self._kwargs.get("subfolder")
+        )
+        self._architecture = transformers.AutoConfig.from_pretrained(
+            self._name, **self._source, **self._kwargs
+        )
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(self._name, **self._source)
+
+    def _read_adapter(self, adapter: SavedAdapter) -> None:
+        """Results are keyed by the adapter and by its base, so that a change of either shows."""
+        trusted, revision = self._source["trust_remote_code"], adapter.config.revision
+        self._architecture = adapter.base_config(trusted)
+        self._architecture.update(  # as `from_pretrained` does, for a longer RoPE and the like
+            {key: x for key, x in self._kwargs.items() if hasattr(self._architecture, key)}
+        )
+        own = self._source["revision"], self._kwargs.get("subfolder"), "adapter_config.json"
+        self._fingerprint = digest(
+            [_fingerprint_of(self._name, *own), _fingerprint_of(adapter.base, revision)]
+        )
+        self.tokenizer = adapter.own_tokenizer(trusted)
+        if self.tokenizer is None:
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
+                adapter.base, revision=revision, trust_remote_code=trusted
+            )
 
     @property
     def max_length(self) -> int | None:
-        return position_limit(self._architecture.get_text_config())
+        """The positions that a prompt and its answer may take."""
+        limit = position_limit(self._architecture.get_text_config())
+        return None if limit is None else limit - self._virtual_tokens
 
     def describe(self) -> dict[str, Any]:
         """What results depend on. Where and how it runs is left out, so that any run can resume."""
@@ -77,6 +114,8 @@ class Model:
         return transformers.pipeline(  # type: ignore[call-overload]
             TASK,
             model=self._name,
+            # Left to itself, `pipeline` would look for the base at the adapter's revision.
+            config=self._architecture if self._is_adapter else None,
             tokenizer=self.tokenizer,
             dtype=getattr(torch, self._dtype),
             model_kwargs=kwargs,
@@ -84,16 +123,16 @@ class Model:
             **self._source,
         )
 
-    def _find_fingerprint(self) -> str:
-        """The commit of a model on the hub, or a digest of a folder's files."""
-        if os.path.isdir(self._name):
-            folders = {Path(self._name), Path(self._name, self._kwargs.get("subfolder") or "")}
-            return files_digest((x for folder in folders for x in folder.iterdir()), sampled=True)
-        if self._name.startswith((".", os.sep)):
-            raise FileNotFoundError("There is no such folder.")
-        revision = self._source["revision"]
-        file = transformers.utils.cached_file(self._name, "config.json", revision=revision)
-        return Path(str(file)).parent.name
+
+def _fingerprint_of(
+    name: str, revision: str | None, subfolder: str | None = None, file: str = "config.json"
+) -> str:
+    """The commit of a hub repository that has this `file`, or a digest of a folder's files."""
+    if os.path.isdir(name):
+        folders = {Path(name), Path(name, subfolder or "")}
+        return files_digest((x for folder in folders for x in folder.iterdir()), sampled=True)
+    path = transformers.utils.cached_file(name, file, revision=revision, subfolder=subfolder or "")
+    return Path(str(path)).parents[len(Path(subfolder or "").parts)].name
 
 
 class _GivenModel(Model):
@@ -112,6 +151,7 @@ class _GivenModel(Model):
         self._config, self._pipeline = config, loaded.pipeline
         self._fingerprint, self._architecture = loaded.fingerprint, loaded.parts.root.config
         self._dtype = str(loaded.parts.root.dtype).removeprefix("torch.")
+        self._virtual_tokens = sum(map(virtual_token_count, active_configs(loaded.parts)))
         self.tokenizer, self.device = loaded.tokenizer, loaded.parts.input_device
 
     def pipeline(self) -> KVPressPipeline:

@@ -13,12 +13,12 @@ from torch import nn
 from kvcomp.attention.backends import backend_for, check_backend
 from kvcomp.engine.hooks import HookedCall, attention_hooked
 from kvcomp.engine.runtime import lock_of
-from kvcomp.integrations.adapter import forward, no_effect
+from kvcomp.integrations.adapter import forward, no_effect, peft_guard
 from kvcomp.integrations.adapter.call import BlockSettings, CacheCall
 from kvcomp.integrations.adapter.convert import restored_on_failure, state_of
 from kvcomp.integrations.adapter.generate import guard_generate, refuse_after_block
 from kvcomp.integrations.adapter.threads import GENERATE, CallingThreads
-from kvcomp.model import calls
+from kvcomp.model import adapters, calls
 from kvcomp.model.caches import PassThroughCache
 from kvcomp.model.chat_template import ChatTemplate
 from kvcomp.model.parts import ModelParts
@@ -63,8 +63,10 @@ def attached(
 def _opened(parts: ModelParts, block: "Block") -> Iterator[None]:
     check_backend(block.backend)
     if (press := block.press) is not None:
+        adapters.check_can_be_pressed(adapters.active_configs(parts))
         prepare_press(press, parts.root)
     with ExitStack() as undo:
+        undo.enter_context(peft_guard.guard_wrappers(parts))
         with lock_of(parts):  # the engine's steps, in other threads, hook the model too
             if press is not None:
                 check_no_press_is_on(parts)
@@ -172,6 +174,7 @@ class Attachment:
         self._threads.enter(GENERATE)
         try:
             self._abandon_call_on(cache)
+            peft_guard.check_generate(self.parts, cache)
             with restored_on_failure(self.parts, cache):
                 try:
                     yield
@@ -207,6 +210,8 @@ class Attachment:
         self, depth: int, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if isinstance(calls.find_cache(args, kwargs), PassThroughCache):
+            if self.settings.press is not None:  # its replay, inside the caller's own call
+                peft_guard.check_can_replay(self.parts)
             return args, kwargs
         self.was_called = True
         if not torch.compiler.is_compiling():

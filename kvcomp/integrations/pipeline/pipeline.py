@@ -19,6 +19,7 @@ from kvcomp.integrations.pipeline.items import (
     read_context,
 )
 from kvcomp.integrations.pipeline.likelihood import log_likelihoods
+from kvcomp.integrations.pipeline.loading import loading_adapters, warn_of_unread_tokenizer
 from kvcomp.integrations.pipeline.options import (
     COMPRESSION_ARGUMENTS,
     LIKELIHOOD_ARGUMENTS,
@@ -27,7 +28,7 @@ from kvcomp.integrations.pipeline.options import (
     without_harmless,
 )
 from kvcomp.integrations.pipeline.run import Answered, Run
-from kvcomp.model import caches
+from kvcomp.model import adapters, caches
 from kvcomp.model.chat_template import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.budget import check_count
@@ -51,8 +52,9 @@ class KVPressPipeline(Pipeline):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        ModelParts.of(self.model)
+        self._checked_parts()
         self._encoder = TextEncoder(self.tokenizer)
+        warn_of_unread_tokenizer(self.model, self.tokenizer)
 
     def __call__(self, context: Any, *, batch_size: int | None = None, **arguments: Any) -> Any:  # type: ignore[override]
         """`{"answer": ...}` for a `question`, `{"answers": [...]}` for `questions`.
@@ -118,10 +120,16 @@ class KVPressPipeline(Pipeline):
         options.warn_of_unused(self.model, template)
         if self._encoder.tokenizer is not template.tokenizer:  # `pipe.tokenizer` was assigned
             self._encoder = TextEncoder(self.tokenizer)
-        parts = ModelParts.of(self.model)
+        parts = self._checked_parts()
         return Run(
             PromptBuilder(parts, template, self._encoder, options.split_special_tokens), options
         )
+
+    def _checked_parts(self) -> ModelParts:
+        """For each call, as the caller may have switched to another adapter."""
+        parts = ModelParts.of(self.model)
+        adapters.check_runs_in_engine(adapters.active_configs(parts))
+        return parts
 
     def _checked(self, batch_size: int | None) -> int | None:
         batch_size = self._batch_size if batch_size is None else batch_size
@@ -230,5 +238,7 @@ def _check_cache_has_room(options: Options, parts: ModelParts, item: Item) -> No
     caches.check_room(needed, caches.capacity(options.cache, parts.window))
 
 
-_MODEL_CLASSES: Any = (AutoModelForImageTextToText, AutoModelForCausalLM)
+_MODEL_CLASSES: Any = tuple(
+    map(loading_adapters, (AutoModelForImageTextToText, AutoModelForCausalLM))
+)
 PIPELINE_REGISTRY.register_pipeline(TASK, KVPressPipeline, pt_model=_MODEL_CLASSES)

@@ -118,14 +118,21 @@ def test_other_models_and_launchers_are_refused_before_loading(without_weights, 
         KVCompLM(without_weights, device="cpu")
 
 
-def test_prompt_tuning_is_refused(model, without_weights, tmp_path):
+def test_prefix_tuning_is_refused(model, without_weights, tmp_path):
     peft = pytest.importorskip("peft")
-    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     config.save_pretrained(tmp_path)
-    with pytest.raises(UnsupportedError, match="PromptTuningConfig"):
+    with pytest.raises(UnsupportedError, match="PrefixTuningConfig"):
         KVCompLM(without_weights, peft=str(tmp_path), device="cpu")
-    with pytest.raises(UnsupportedError, match="PromptTuningConfig"):
+    with pytest.raises(UnsupportedError, match="PrefixTuningConfig"):
         ours(peft.get_peft_model(model, config))
+
+
+def test_an_adapters_folder_is_given_as_peft(tmp_path):
+    peft = pytest.importorskip("peft")
+    peft.LoraConfig(base_model_name_or_path="the/base").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="Give pretrained=the/base,peft="):
+        KVCompLM(tmp_path, device="cpu")
 
 
 def test_a_mistyped_or_missing_argument_is_named(model_folder):

@@ -151,3 +151,20 @@ def test_a_lora_adapter_is_used(model):
     [(expected, _)] = ask(stock(tuned), "loglikelihood", (PROMPT, "A"))
     [(actual, _)] = ask(ours(tuned), "loglikelihood", (PROMPT, "A"))
     assert actual == within_tolerance(expected, 1) != plain
+
+
+def test_virtual_tokens_are_used_and_leave_less_room(model):
+    peft = pytest.importorskip("peft")
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=5)
+    tuned = peft.get_peft_model(model, config).eval()
+    lm, theirs = ours(tuned, rolling_chunk_size=16), stock(tuned)
+    for request in ((PROMPT, "A"), ("", "Yes")):
+        [(expected, _)] = ask(theirs, "loglikelihood", request)
+        assert ask(lm, "loglikelihood", request)[0][0] == within_tolerance(expected, 3)
+    [expected] = ask(theirs, "loglikelihood_rolling", (STORY,))
+    assert ask(lm, "loglikelihood_rolling", (STORY,)) == [within_tolerance(expected, len(STORY))]
+    request = PROMPT, {"until": ["\n\n"], "max_gen_toks": 4}
+    assert ask(lm, "generate_until", request) == ask(theirs, "generate_until", request)
+    assert lm.max_length == theirs.max_length - 5
+    with pytest.raises(ValueError, match="less its 5 virtual tokens"):
+        ours(tuned, max_length=theirs.max_length)

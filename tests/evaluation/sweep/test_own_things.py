@@ -265,6 +265,6 @@ def test_what_a_loaded_model_would_not_honour_is_refused(sweep, pipe):
         sweep(model=tiny_pipeline(pipe.model, answer_prefix="So"))
     with pytest.raises(ValueError, match="give its tokenizer as tokenizer="):
         sweep(model=pipe.model)
-    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
-    with pytest.raises(kvcomp.UnsupportedError, match="PromptTuningConfig"):
+    config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    with pytest.raises(kvcomp.UnsupportedError, match="PrefixTuningConfig"):
         sweep(model=peft.get_peft_model(pipe.model, config), tokenizer=pipe.tokenizer)
