@@ -13,6 +13,7 @@ from kvcomp.model.adapters import check_runs_in_engine
 from presses import KnormPress, KVzipPress, QFilterPress, calibrate
 from tests.support.reference import assert_equal_logits, reference_logits
 from tests.support.runs import CACHE, compress, headwise, kept_sets, left_pad, model_state
+from tests.support.stock import Reading
 from tests.support.tiny import random_ids, tiny_config, tiny_model, tiny_pipeline
 from tests.tuned.adapters import (
     HONOURED,
@@ -147,6 +148,16 @@ def test_a_replay_under_activated_lora_is_refused():
     press = KVzipPress(0.5)(model, tokenizer=TOKENIZER)
     with pytest.raises(kvcomp.UnsupportedError, match="activated LoRA"), press:
         own_answer(model, TEXT)
+
+
+@pytest.mark.parametrize("kind", ["ALORA", "POLY"])
+def test_a_layer_that_is_set_up_for_a_batch_is_not_run_on_one_row(kind):
+    model, ids = tuned_model(kind), random_ids(2, 12)
+    ids[:, 4:6] = torch.tensor([9, 10])
+    task = {"task_ids": torch.tensor([0, 1])} if kind == "POLY" else {}
+    compress(model, KnormPress(0.5), ids, **task)
+    with pytest.raises(kvcomp.UnsupportedError, match=f"{NEED_THE_WRAPPER[kind]} .* all 2 rows"):
+        compress(model, Reading(lambda layer: layer.keys_before_rope), ids, **task)
 
 
 class TestVirtualTokens:

@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 import kvcomp
 from kvcomp.model.projections import linear_matrix
 from presses import CriticalKVPress, ExpectedAttentionPress
+from tests.support import reference
 from tests.support.stock import Reading
 from tests.support.tiny import tiny_model, tiny_pipeline
 from tests.tuned.adapters import tuned_model
@@ -85,7 +86,8 @@ def with_quanto(folder):
 
 def with_compressed_tensors(folder):
     library = pytest.importorskip("compressed_tensors.quantization")
-    model, scheme = tiny_model(attention="sdpa"), library.preset_name_to_scheme("W8A16", ["Linear"])
+    model, weights = tiny_model(attention="sdpa"), {"num_bits": 8, "strategy": "channel"}
+    scheme = library.QuantizationScheme(targets=["Linear"], weights=weights)
     library.apply_quantization_config(
         model, library.QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"])
     )
@@ -127,7 +129,7 @@ def rebuilding_errors(model, pipe):
 
 
 @pytest.mark.parametrize("make", MODELS)
-def test_presses_and_saved_contexts_work(make, model_folder, tmp_path):
+def test_presses_and_saved_contexts_work(make, model_folder, tmp_path, monkeypatch):
     model = make(model_folder)
     pipe = tiny_pipeline(model)
     assert likelihood(pipe) == pytest.approx(own_likelihood(model), abs=1e-4)
@@ -135,8 +137,9 @@ def test_presses_and_saved_contexts_work(make, model_folder, tmp_path):
     pipe.compress(TEXT, press=press, use_chat_template=False).save(tmp_path / "saved")
     context = kvcomp.CompressedContext.load(tmp_path / "saved")
     found = likelihood(tiny_pipeline(make(model_folder)), context)
-    for module in model.modules():  # or the reference, which is in float32 anyway, may not cast
-        vars(module).pop("is_quantized", None)
+    # A quantised model may be neither copied nor cast, so the reference gets one of its own.
+    (twin := make(model_folder)).set_attn_implementation("eager")
+    monkeypatch.setattr(reference, "eager_twin", lambda model: twin)
     assert found == pytest.approx(masked_likelihood(model, context), abs=1e-4)
 
     embedded = model.get_input_embeddings()(torch.tensor(TOKENIZER.encode(TEXT))).detach()

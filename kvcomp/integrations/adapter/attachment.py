@@ -73,6 +73,8 @@ def _opened(parts: ModelParts, block: "Block") -> Iterator[None]:
             attachment = _ATTACHED.get(parts.decoder) or Attachment(parts)
             undo.callback(attachment.close, block)
             attachment.open(block)
+        if press is not None:
+            undo.enter_context(peft_guard.guard_rows(parts))
         yield
     if press is not None and not attachment.was_called:
         no_effect.warn_of_no_call(press)
