@@ -140,7 +140,8 @@ class _PrefillRow:
     def predicted_ids(self) -> list[int]:
         """The tokens that follow those of the chunk that is being fed."""
         start, next_token = self._row.seen + 1, self.plans[0].next_token
-        ids = self._prompt.tokens.ids[start : start + self._fed].tolist()
+        # A virtual token has no id. Its score means nothing, and whoever reads them drops it.
+        ids = self._prompt.tokens.ids[start : start + self._fed].clamp(min=0).tolist()
         return ids if next_token is None else [*ids, next_token][: self._fed]
 
     def end_call(self, call: ForwardCall, number: int) -> None:

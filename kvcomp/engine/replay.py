@@ -18,6 +18,7 @@ from kvcomp.model import caches
 from kvcomp.model.config import position_limit
 from kvcomp.model.parts import ModelParts, last_block
 from kvcomp.model.tokens import EMBEDDED
+from kvcomp.model.weights import embedding_format
 from kvcomp.press.context_view import Observer
 from kvcomp.press.layer_inputs import LayerInputs
 
@@ -90,7 +91,7 @@ def _run(
         embed, given = parts.root.get_input_embeddings(), {}
         if inputs.is_floating_point():
             embeddings = upload(inputs[None], parts.input_device, inputs.dtype).clone()
-            given["inputs_embeds"] = differentiable(embeddings.to(embed.weight.dtype))
+            given["inputs_embeds"] = differentiable(embeddings.to(embedding_format(parts)[1]))
         else:  # as ids, which some models look up again in every layer
             undo.enter_context(embed.register_forward_hook(lambda _, __, x: differentiable(x)))
         ids = [EMBEDDED] * len(inputs) if given else inputs.tolist()

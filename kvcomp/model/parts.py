@@ -3,6 +3,7 @@
 import inspect
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -58,6 +59,7 @@ class LayerSpec:
 class ModelParts:
     """A model as kvcomp sees it."""
 
+    outermost: nn.Module  # as the caller gave it: the root, or a wrapper such as PEFT's
     stack: list[Any]  # the nested models that a call passes through, outermost first
     layers: dict[int, LayerSpec]  # the attention layers that cache, by their index in the model
     slot_read_by: dict[int, int]  # for each other attention layer: the one whose cache it reads
@@ -117,6 +119,7 @@ class ModelParts:
             readers[slot][reader] = attention[reader]
         depth = max(text_config.num_hidden_layers, max(attention) + 1)
         return cls(
+            outermost=model,
             stack=stack,
             layers={i: LayerSpec.of(stack[-1], attention[i], own) for i, own in readers.items()},
             slot_read_by=slot_read_by,
@@ -203,7 +206,7 @@ def _device_of(module: nn.Module) -> torch.device:
         device = getattr(getattr(part, "_hf_hook", None), "execution_device", None)
         if device is not None:
             return torch.device(device)
-    return next(module.parameters()).device
+    return next(chain(module.parameters(), module.buffers())).device  # GPTQ has only buffers
 
 
 def last_block(parts: ModelParts) -> nn.Module:

@@ -43,7 +43,7 @@ class Rope:
     """Layers differ in which channels they pair, how many turn, and whether any do."""
 
     def __init__(self, decoder: Any, module: Any) -> None:
-        self._module, self._config = module, decoder.config
+        self._module, self._decoder, self._config = module, decoder, decoder.config
         self._rotary: Any = getattr(decoder, "rotary_emb", None)
         self.exists = self._rotary is not None or bool(rope_settings(decoder.config))
         self._multi_axis = any("mrope_section" in x for x in rope_settings(decoder.config))
@@ -144,7 +144,7 @@ class Rope:
     def _find_rotation(self, like: Tensor) -> Rotation | None:
         ids = torch.tensor([3, 1000], device=like.device)
         noise = torch.randn(2, self._config.hidden_size, generator=torch.Generator().manual_seed(0))
-        dtype = next(p.dtype for p in self._module.parameters() if p.is_floating_point())
+        dtype = self._decoder.dtype  # a quantised module may have no weight in its input's dtype
         hidden, (cos, sin) = noise.to(like.device, dtype), self._tables(ids)
         before = self.before_rope(hidden, ids)[1].float()
         after = self._probe(hidden, ids, cos.to(dtype), sin.to(dtype))[1].float()

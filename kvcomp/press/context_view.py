@@ -145,7 +145,8 @@ class ContextView:
         """
         if ((self._tokens.spans == Span.IMAGE) | (self._tokens.ids < 0)).any():
             raise UnsupportedError(
-                "This press reads the context's token ids, and images or embeddings have none."
+                "This press reads the context's token ids, and images or embeddings have none. "
+                "Nor have the virtual tokens of a prompt-tuning adapter."
             )
         return self._tokens.ids.to("cpu", copy=True)  # other presses read them too
 

@@ -128,15 +128,21 @@ def _opened(model: Any, options: dict[str, Any]) -> tuple[Any, Any, Callable[[],
             f"model must be a name, a folder or a pipeline; got {type(model).__name__}. Wrap a "
             "loaded one: kvcomp.KVPressPipeline(model=model, tokenizer=tokenizer)."
         )
-    name = os.path.expanduser(model)
+    name, task = os.path.expanduser(model), "kv-press-text-generation"
+    build: Any = transformers.pipeline
     source = {key: options[key] for key in ("revision", "trust_remote_code") if key in options}
     try:
         if name.startswith((".", os.sep)) and not os.path.isdir(name):
             raise FileNotFoundError("There is no such folder.")
+        if transformers.utils.find_adapter_config_file(name, revision=source.get("revision")):
+            # An adapter has no config of its own, and may or may not have a tokenizer.
+            has_own = transformers.utils.has_file(
+                name, "tokenizer_config.json", revision=source.get("revision")
+            )
+            pipe = build(task, model=name, tokenizer=name if has_own else None, **options)
+            return _opened(pipe, {})
         config = transformers.AutoConfig.from_pretrained(name, **source)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source)
     except (OSError, ValueError) as error:
         raise OSError(f"The model {name} cannot be loaded. {error}") from error
-    build: Any = transformers.pipeline
-    task = "kv-press-text-generation"
     return tokenizer, config, lambda: build(task, model=name, tokenizer=tokenizer, **options)

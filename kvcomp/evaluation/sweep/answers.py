@@ -311,7 +311,9 @@ class Answerer:
         sample, context = question.work.sample, answers[0].context
         likelihoods = [x.likelihood for x in answers if x.likelihood is not None]
         if context.likelihood is not None:
-            columns = perplexity_columns(context.likelihood, self._streamed_bytes(sample, context))
+            virtual = int((context.prompt.tokens.spans == Span.EMBEDDING).sum())
+            scored_bytes = self._streamed_bytes(sample, context, virtual)
+            columns = perplexity_columns(context.likelihood, scored_bytes, skipped=virtual)
         elif sample.continuation is not None:
             columns = perplexity_columns(likelihoods[0], len(sample.continuation.encode()))
         elif sample.choices:
@@ -327,9 +329,9 @@ class Answerer:
             "evicts_while_decoding": context.decoding_press is not None,
         }
 
-    def _streamed_bytes(self, sample: Sample, context: Context) -> int:
+    def _streamed_bytes(self, sample: Sample, context: Context, virtual: int) -> int:
         """Nothing predicts the first token. It is the text's own, unless the tokenizer adds one."""
-        first = context.prompt.tokens.cut(0, 1)
+        first = context.prompt.tokens.cut(virtual, virtual + 1)
         unscored = self._encoder.decode(first.ids.tolist()) if first.spans[0] == Span.TEXT else ""
         return max(1, len(sample.context.encode()) - len(unscored.encode()))
 

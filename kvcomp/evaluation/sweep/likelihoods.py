@@ -27,8 +27,14 @@ def choice_columns(sample: Sample, likelihoods: Sequence[Likelihood]) -> dict[st
     return columns
 
 
-def perplexity_columns(likelihood: Likelihood, scored_bytes: int) -> dict[str, Any]:
-    """Sums, and not means, so that rows of any lengths add up to a corpus's perplexity."""
+def perplexity_columns(
+    likelihood: Likelihood, scored_bytes: int, skipped: int = 0
+) -> dict[str, Any]:
+    """Sums, and not means, so that rows of any lengths add up to a corpus's perplexity.
+
+    The first `skipped` scores are left out: those that an adapter's virtual tokens have added.
+    """
+    likelihood = Likelihood(likelihood.log_probabilities[skipped:], likelihood.is_greedy[skipped:])
     return {
         "prediction": "",
         "log_likelihood": likelihood.total,

@@ -11,6 +11,7 @@ from kvcomp.model import calls
 from kvcomp.model.config import position_limit
 from kvcomp.model.limits import check_embeddings, check_rope_switch, check_scan_continues
 from kvcomp.model.parts import ModelParts
+from kvcomp.model.weights import embedding_format
 
 
 def check_options(kwargs: dict[str, Any], press: Any) -> None:
@@ -59,7 +60,7 @@ def check_continuation(
     """Check new tokens `[B, Q]` against what the cache has seen."""
     real, before = (ids != PADDING).to(state.ids.device), state.totals()
     if (embeddings := kwargs.get("inputs_embeds")) is not None:
-        width = parts.root.get_input_embeddings().weight.shape[1]
+        width, _ = embedding_format(parts)
         for row, given in enumerate(embeddings):
             check_embeddings(given, width, f"inputs_embeds[{row}]", real[row])
     if parts.recurrent and (~real & (before[:, None] + real.cumsum(1) > 0)).any():

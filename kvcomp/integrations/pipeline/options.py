@@ -16,6 +16,7 @@ from kvcomp.prompt.builder import check_text
 from kvcomp.prompt.messages import tool_schemas
 
 _GENERATE_ARGUMENTS = {
+    "assistant_model",
     "generation_config",
     "logits_processor",
     "prefix_allowed_tokens_fn",
