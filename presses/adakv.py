@@ -12,7 +12,12 @@ from presses._wrappers import ScorerWrapper
 
 @dataclass
 class AdaKVPress(ScorerWrapper):
-    """Let a layer's heads compete for its budget, each sure of a share `alpha_safeguard`."""
+    """Let the heads of a layer compete for its budget, so that some keep more than others.
+
+    Args:
+        press: The scorer, with the ratio or the budget.
+        alpha_safeguard: The share of its even budget that each head keeps, whatever it scores.
+    """
 
     alpha_safeguard: float = 0.2
     _queries_read = 0
@@ -26,7 +31,7 @@ class AdaKVPress(ScorerWrapper):
         return self.allocate(layer, self.press.rank(layer), quota)
 
     def safeguard(self, quota: int) -> int:
-        """The tokens that each head keeps whatever the others score."""
+        """Return how many tokens each head keeps, whatever the other heads score."""
         share = decimal(self.alpha_safeguard)
         return max(1, int(share * quota)) if share else 0
 

@@ -26,6 +26,9 @@ class AttentionMatchingPress(SizedPress):
 
     Each `chunk_size` tokens are fitted alone, to the queries of the model as it repeats them.
     The chat template's opening stays as it is, and counts towards the size.
+
+    Args:
+        chunk_size: The number of tokens that are fitted together.
     """
 
     chunk_size: int = 4096

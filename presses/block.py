@@ -16,6 +16,10 @@ class BlockPress(ScorerWrapper):
 
     This runs after a dense prefill. For the paper's bounded memory, give the inner press a
     `budget` and the pipeline a `prefill_chunk_size`.
+
+    Args:
+        press: The scorer, with the ratio or the budget.
+        block_size: The number of tokens that each step adds.
     """
 
     block_size: int = 128
@@ -27,7 +31,10 @@ class BlockPress(ScorerWrapper):
         check_count("block_size", self.block_size, least=1)
 
     def choose(self, layer: LayerView, quota: int) -> Tensor:
-        """A step touches only the survivors and one block, so a budget makes this linear."""
+        """Return a mask `[H, T]` of the entries to keep.
+
+        A step touches only the survivors and one block, so a budget makes this linear.
+        """
         device, positions = layer.positions.device, layer.positions.contiguous()
         stops = range(quota + self.block_size, layer.seen + self.block_size, self.block_size)
         edges = beside(layer, torch.tensor([0, *stops])).repeat(len(positions), 1)

@@ -17,7 +17,13 @@ _SCORE, _PREFERENCE = "cake score", "cake preference"
 class CAKEPress(SizedPress):
     """Give more of one budget to the layers whose attention is more spread out and less steady.
 
-    The mean size of a head is `cache_size`, unless a `compression_ratio` or a `budget` is given.
+    Args:
+        cache_size: The tokens that a head keeps on average, unless a ratio or a budget is given.
+        window_size: The number of last tokens whose attention is measured. They are protected.
+        tau1: A layer's share grows with its attention's entropy, to the power `1 / tau1`.
+        tau2: A layer's share grows with its attention's variance, to the power `1 / tau2`.
+        gamma: A token's score is its mean attention, plus `gamma` times the variance of that.
+        cascading: Whether earlier layers shrink while the prefill goes on, to free memory sooner.
     """
 
     cache_size: int | None = 1024

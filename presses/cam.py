@@ -16,8 +16,13 @@ _ATTENTION, _CALLS = "cam attention", "cam calls"
 
 @dataclass
 class CAMPress(DecodingPress):
-    """Evict as `DecodingPress`, in all heads alike, and spread the best of the evicted values
-    over the next `merge_budget` survivors, the likelier the more attention they had.
+    """Evict at intervals while decoding, and merge the best evicted values into later survivors.
+
+    All heads keep the same tokens. The more attention an evicted token had, the likelier it is to
+    be merged. The other arguments are those of [`DecodingPress`][presses.DecodingPress].
+
+    Args:
+        merge_budget: The number of survivors after an evicted token that share its value.
     """
 
     merge_budget: int = 32

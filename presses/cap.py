@@ -13,7 +13,14 @@ from presses.expected_attention import future_rotation, queries_after_sinks
 
 @dataclass
 class CapPress(ScorerPress):
-    """Keep the values that add most information, weighted by their keys' likely relevance."""
+    """Keep the values that add most information, weighted by their keys' likely relevance.
+
+    Args:
+        tau: How sharply keys that point along the mean future query are preferred.
+        n_future_positions: The number of positions ahead over which RoPE is averaged.
+        n_sink: The number of first tokens that are protected.
+        epsilon: A small number that is added to each value's weight.
+    """
 
     tau: float = 5.0
     n_future_positions: int = 512

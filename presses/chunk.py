@@ -11,7 +11,12 @@ from presses._wrappers import Wrapper
 
 @dataclass
 class ChunkPress(Wrapper):
-    """Compress each chunk as if it were the whole text, so that every part keeps its share."""
+    """Compress each chunk as if it were the whole text, so that every part keeps its share.
+
+    Args:
+        press: A press that only evicts, with the ratio or the budget.
+        chunk_length: The number of tokens in a chunk.
+    """
 
     chunk_length: int = 1024
     prefill_only = True

@@ -13,7 +13,12 @@ from presses._wrappers import ScorerWrapper, best_first, by_token, has_own_quota
 
 @dataclass
 class ChunkKVPress(ScorerWrapper):
-    """Keep whole chunks, the same in all heads, by their mean score."""
+    """Keep whole chunks, the same in all heads, by their mean score.
+
+    Args:
+        press: The scorer, with the ratio or the budget.
+        chunk_length: The number of tokens in a chunk.
+    """
 
     chunk_length: int = 20
     _queries_read = 0

@@ -13,7 +13,15 @@ from presses.non_causal_attention import NonCausalAttnPress
 
 @dataclass
 class CompactorPress(ScorerPress):
-    """Non-causal attention plus `blending` times leverage; by default, the ratio times it."""
+    """Keep tokens by a blend of their non-causal attention and their keys' leverage.
+
+    Args:
+        sink_size_start: The number of first tokens that are protected.
+        sink_size_end: The number of last tokens that are protected.
+        chunk_size: The number of tokens in a chunk, within which the attention is measured.
+        sketch_dimension: The size of the random projection in which leverage is measured.
+        blending: The factor on the leverage score. By default it is the compression ratio.
+    """
 
     sink_size_start: int = 8
     sink_size_end: int = 4

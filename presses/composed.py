@@ -17,7 +17,12 @@ _LENGTH = "composed length"
 
 @dataclass
 class ComposedPress(OtherwiseSized):
-    """Apply each press to the survivors of the one before."""
+    """Apply each press to the survivors of the one before.
+
+    Args:
+        presses: The presses in order, each with its own size. Only the last may be one that acts
+            after the whole prefill, and none may act while decoding.
+    """
 
     presses: Sequence[Press]
     _sized_by = "that of one of its presses"
@@ -31,7 +36,7 @@ class ComposedPress(OtherwiseSized):
 
     @property
     def compression_ratio(self) -> float:
-        """Nominal. What was saved is measured from the cache."""
+        """The nominal ratio of all the presses together. The cache shows what was really saved."""
         return 1 - math.prod(1 - getattr(x, "compression_ratio", 0) for x in self.presses)
 
     @property

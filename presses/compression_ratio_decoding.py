@@ -10,7 +10,13 @@ from presses.decoding import DecodingPress
 
 @dataclass(init=False, repr=False)
 class CompressionRatioDecodingPress(DecodingPress):
-    """`DecodingPress` whose target grows with the tokens seen, evicted ones included."""
+    """Evict at intervals while decoding, down to a share of all the tokens seen so far.
+
+    The other arguments are those of [`DecodingPress`][presses.DecodingPress].
+
+    Args:
+        target_compression_ratio: The share to remove of all tokens, evicted ones included.
+    """
 
     target_compression_ratio: float = 0.5
     _queries_read = 0

@@ -16,11 +16,18 @@ _DEFAULT_FRACTION = 1 / 32
 
 @dataclass
 class CondensePress(OtherwiseSized):
-    """Store a context in `byte_fraction` of a 16-bit cache's bytes, side information included.
+    """Store a context in a given share of a 16-bit cache's bytes, side information included.
 
-    It keeps the entries that reference queries attend to most, in a few bits each, and fits their
-    bias and values to what the whole cache answered. The bit widths follow from `byte_fraction`,
-    unless they are given. Without `questions`, the queries come from repeating the context alone.
+    It keeps the entries that reference queries attend to most, in a few bits each. It then fits
+    their bias and values to what the whole cache answered.
+
+    Args:
+        byte_fraction: The share of a 16-bit cache's bytes to keep. The default is 1/32.
+        key_bits: The bits for each channel of a key. By default they follow from `byte_fraction`.
+        value_bits: The same for a value.
+        fit: Whether the bias and the values are fitted.
+        questions: If false, the reference queries come from repeating the context alone.
+        chunk_size: The number of tokens that are measured and fitted together.
     """
 
     byte_fraction: float | None = _DEFAULT_FRACTION  # None is the default too

@@ -13,7 +13,14 @@ from presses.criticalkv import check_stages, second_stage
 
 @dataclass
 class CriticalAdaKVPress(AdaKVPress):
-    """Give each head AdaKV's count, and fill it in CriticalKV's two stages."""
+    """Give each head as many tokens as AdaKV would, and choose them in CriticalKV's two stages.
+
+    The other arguments are those of [`AdaKVPress`][presses.AdaKVPress].
+
+    Args:
+        epsilon: A small number that is added to the scores in the second stage.
+        first_stage_ratio: The share of a head's tokens that are chosen by their score alone.
+    """
 
     epsilon: float = 1e-4
     first_stage_ratio: float = 0.5

@@ -12,7 +12,13 @@ from presses._wrappers import InnerSize, check_scorer, has_own_quota
 
 
 class CriticalKVPress(InnerSize, ScorerPress):
-    """Fill part of the budget by attention, the rest by attention times effect on the output."""
+    """Fill part of the budget by attention, and the rest by attention times effect on the output.
+
+    Args:
+        press: A scorer whose scores are like attention, with the ratio or the budget.
+        epsilon: A small number that is added to the scores in the second stage.
+        first_stage_ratio: The share of the budget that is filled by the scores alone.
+    """
 
     _queries_read = 0
 

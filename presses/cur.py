@@ -16,7 +16,16 @@ _PROJECTED_SIZE = 20
 
 @dataclass
 class CURPress(ScorerPress):
-    """Keep the tokens with the most leverage, as estimated by squared key and value norms."""
+    """Keep the tokens with the most leverage, as estimated by squared key and value norms.
+
+    Args:
+        num_sinks: The number of first tokens that are protected.
+        leverage_type: Whose leverage counts: `"key"`, `"value"`, their mean `"kv_avg"`, or their
+            product `"kv_product"`.
+        use_random_leverage: Whether keys and values are first projected onto 20 random directions.
+        use_local_approximation: Whether a token's leverage is taken as a share of its window's.
+        local_window_size: The number of tokens in such a window.
+    """
 
     num_sinks: int = 4
     leverage_type: str = "kv_product"

@@ -18,6 +18,20 @@ class DecodingPress(OtherwiseSized):
     before it. Of those, only the ones that a built-in press reads are stored. Its own ratio is
     not used. If it is a `KeyRerotationPress`, the position ids stay below `target_size` plus what
     is fed between two evictions, so the text can go on without end.
+
+    Args:
+    Leave the prefill alone, and evict back to a target size at intervals while decoding.
+
+    If `base_press` is a [`KeyRerotationPress`][presses.KeyRerotationPress], the position ids stay
+    below `target_size` plus what is fed between two evictions, so the text can go on without end.
+
+    Args:
+        base_press: The press that chooses what to keep. Its own ratio is not used.
+        compression_interval: The number of forward calls between two evictions.
+        target_size: The number of tokens that each head keeps at an eviction.
+        hidden_states_buffer_size: The number of earlier tokens whose queries `base_press` sees,
+            beside those of the current call. For a built-in press, only those that it reads are
+            stored.
     """
 
     base_press: Any

@@ -14,7 +14,14 @@ _SCORE = "dms score"
 
 @dataclass
 class DMSPress(OtherwiseSized):
-    """Score each token as it arrives. Once it leaves the window, evict it if under `threshold`."""
+    """Score each token as it arrives, and evict it later if its score is under a threshold.
+
+    Args:
+        press: The scorer. Its own ratio is not used.
+        threshold: The lowest score that is kept. It must be given.
+        sliding_window_size: The number of newest tokens that stay, whatever they score.
+        decoding: Whether it also evicts while decoding.
+    """
 
     press: ScorerPress
     threshold: float | None = None

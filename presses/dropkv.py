@@ -15,6 +15,10 @@ class DropKVPress(ScorerPress):
     """Keep the last `window_size` tokens, and the entries whose loss would move their outputs most.
 
     Without an entry of weight p and value v, an attention output o moves by p / (1 - p) · (o - v).
+
+    Args:
+        window_size: The number of last tokens whose outputs are measured. They are protected.
+        kernel_size: The odd number of neighbouring tokens over which a score is averaged.
     """
 
     window_size: int = 32

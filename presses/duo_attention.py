@@ -34,10 +34,19 @@ _PUBLISHED = {  # each model, and the length that its gates were trained up to
 
 @dataclass
 class DuoAttentionPress(OtherwiseSized):
-    """The heads that retrieve least keep only the first and the newest tokens. Others keep all.
+    """Keep only the first and the newest tokens in the heads that retrieve least.
 
-    `sink_size` and `recent_size` default to those of the weights, or else to 128 and 256. With
-    `sliding`, the window moves on while decoding. `texts` are for `on_the_fly_scoring`.
+    Those are the streaming heads. The other heads keep everything.
+
+    Args:
+        head_compression_ratio: The share of the model's KV heads that stream.
+        on_the_fly_scoring: Whether the heads are scored by a heuristic, in place of `weights`.
+        sink_size: The number of first tokens that a streaming head keeps. By default it is that of
+            the weights, or else 128.
+        recent_size: The number of newest tokens that a streaming head keeps. By default it is that
+            of the weights, or else 256.
+        sliding: Whether the window of newest tokens moves on while decoding.
+        texts: The texts for `on_the_fly_scoring`. By default some are downloaded.
     """
 
     head_compression_ratio: float = 0.0

@@ -19,10 +19,11 @@ _INSTRUCTION_TOKENS = 16
 
 @dataclass
 class EchoPress(KVzipPress):
-    """KVzip that replays only the first chunk, and estimates the others from the prefill.
+    """Score as KVzip does, but replay only the first chunk, and estimate the others.
 
-    A token's query, moved to where its repetition would stand, takes the place of the real one.
-    The first chunk has both kinds of score, and so shows how to turn estimates into scores.
+    A token's query from the prefill is moved to where its repetition would stand, and takes the
+    place of the real one. The first chunk has both kinds of score, and so shows how to turn
+    estimates into scores. The arguments are those of [`KVzipPress`][presses.KVzipPress].
     """
 
     kvzip_plus_normalization: bool = field(default=False, init=False, repr=False)

@@ -13,7 +13,15 @@ from presses.chunkkv import chunk_scores
 
 @dataclass
 class EntropyGatedChunkKVPress(ScorerWrapper):
-    """Visit chunks by score. A good chunk of low entropy gives only its best few tokens."""
+    """Keep the best chunks, but only the peaks of a chunk whose score lies in a few tokens.
+
+    Such a chunk has a mean score of at least the median, and an entropy below the median.
+
+    Args:
+        press: The scorer, with the ratio or the budget.
+        chunk_length: The number of tokens in a chunk.
+        low_entropy_chunk_length: The number of tokens that are kept of a chunk of low entropy.
+    """
 
     chunk_length: int = 10
     low_entropy_chunk_length: int = 4

@@ -12,7 +12,15 @@ from presses._checks import check_range
 
 @dataclass
 class ExpectedAttentionPress(ScorerPress):
-    """Keep what future queries will attend to, if they are Gaussian like the context's own."""
+    """Keep what future queries will attend to, if they are Gaussian like the context's own.
+
+    Args:
+        n_future_positions: The number of positions ahead over which RoPE is averaged.
+        n_sink: The number of first tokens that are protected, and whose queries are left out.
+        use_covariance: Whether the queries' covariance counts, beside their mean.
+        use_vnorm: Whether each score is multiplied by the norm of the token's value.
+        epsilon: A number that is added to the attention before that multiplication.
+    """
 
     n_future_positions: int = 512
     n_sink: int = 4
@@ -27,7 +35,7 @@ class ExpectedAttentionPress(ScorerPress):
         check_range("epsilon", self.epsilon, 0)
 
     def query_statistics(self, layer: LayerView) -> tuple[Tensor, Tensor]:
-        """The mean `[H, G, D]` and covariance `[H, G, D, D]` of the queries before RoPE."""
+        """Return the mean `[H, G, D]` and covariance `[H, G, D, D]` of the queries before RoPE."""
         queries = queries_after_sinks(layer, self.n_sink)
         centred = queries - queries.mean(2, keepdim=True)
         return queries.mean(2), centred.mT @ centred / queries.shape[2]

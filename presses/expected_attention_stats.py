@@ -17,10 +17,15 @@ _NAMES = ("query_mean", "query_cov")
 
 @dataclass
 class ExpectedAttentionStatsPress(ExpectedAttentionPress):
-    """Expected attention with the queries' mean and covariance measured beforehand.
+    """Keep tokens by expected attention, with the queries' statistics measured beforehand.
 
-    `sample_seq_len`, `num_samples` and `dataset_name` choose among the published statistics.
-    `stats_folder` is another name for `weights`.
+    The other arguments are those of [`ExpectedAttentionPress`][presses.ExpectedAttentionPress].
+
+    Args:
+        sample_seq_len: Chooses the published statistics that come from samples of this length.
+        num_samples: Chooses the published statistics that come from this many samples.
+        dataset_name: Chooses the published statistics that come from this data set.
+        stats_folder: Another name for `weights`.
     """
 
     sample_seq_len: int = 1000

@@ -24,10 +24,16 @@ _LONG_CONTEXT = 32000
 
 @dataclass
 class FastKVzipPress(ScorerPress):
-    """Predict KVzip's scores with a small gate on each hidden state, under one budget for all.
+    """Predict KVzip's scores with a small gate on each hidden state.
 
-    The newest `window_ratio` of the tokens are protected; from 32,000 tokens on, `window_size`.
-    Inside another press it is a plain scorer, and that press shares out the budget.
+    All layers and heads share one budget. Inside another press it is a plain scorer, and that press
+    shares out the budget.
+
+    Args:
+        layerwise: Whether each layer has an equal budget, for which only its own heads compete.
+        n_sink: The number of first tokens that are protected.
+        window_size: The number of newest tokens that are protected, from 32,000 tokens on.
+        window_ratio: The share of newest tokens that are protected in a shorter context.
     """
 
     layerwise: bool = False

@@ -16,6 +16,9 @@ class FastVPress(SizedPress):
 
     The ratio, or budget, is of the visual tokens. The prefill stays dense, whereas the authors
     also drop those tokens from the deeper layers' input.
+
+    Args:
+        prune_layer: The first layer that evicts. The attention is read in the layer before it.
     """
 
     compression_ratio: float = 0.5

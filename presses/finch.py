@@ -12,10 +12,15 @@ from presses.key_rerotation import rerotate
 
 @dataclass
 class FinchPress(SizedPress):
-    """Keep what the question attends to, and the question.
+    """Keep the question, and the tokens that it attends to.
 
-    The pipeline knows where the question is. Under `with press(model)`, end the input with it
-    and give `question_length`.
+    Args:
+        chunk_length: If given, each chunk of this many tokens keeps its own share.
+        normalize_scores: Whether each query's attention is multiplied by its position, to make up
+            for the number of keys that it is spread over.
+        rerotate_keys: Whether the kept keys are turned to consecutive positions.
+        question_length: The number of tokens in the question. The pipeline knows this itself. Under
+            `with press(model)`, give it here, and end the input with the question.
     """
 
     chunk_length: int | None = None

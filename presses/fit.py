@@ -16,8 +16,15 @@ _CHOICE = "kept for the fit"
 class FitPress(InnerSize, Press):
     """Keep what `press` keeps, with a bias and values that make up for what it evicts.
 
-    With `key_bits` or `value_bits`, that side is stored by `RotatedCodec`. The fit then also makes
-    up for the rounding of the keys. Nothing is freed until the whole context has been read.
+    Nothing is freed until the whole context has been read.
+
+    Args:
+        press: A press that only evicts, and does so once, with the ratio or the budget.
+        key_bits: If given, keys are stored by [`RotatedCodec`][kvcomp.RotatedCodec] in this many
+            bits. The fit then also makes up for their rounding.
+        value_bits: If given, values are stored by that codec in this many bits.
+        questions: If false, the reference queries come from repeating the context alone.
+        chunk_size: The number of tokens that are fitted together.
     """
 
     press: Press

@@ -16,8 +16,12 @@ _RECEIVED = "h2o attention"
 class H2OPress(SizedPress):
     """Keep the newest tokens, and those that have received the most attention in all.
 
-    It evicts after the prefill, and then every `compression_interval` tokens. The newest take
-    `recent_fraction` of what a head keeps. A ratio is a share of all tokens seen so far.
+    It evicts after the prefill, and again while decoding. A ratio is a share of all the tokens seen
+    so far.
+
+    Args:
+        recent_fraction: The share of what a head keeps that goes to the newest tokens.
+        compression_interval: The number of tokens between two evictions.
     """
 
     recent_fraction: float = 0.5

@@ -19,6 +19,9 @@ class KeyRerotationPress(Wrapper):
     The next token follows the kept ones, so the model's limit no longer bounds the tokens seen.
     Around a press that evicts while decoding, or inside `DecodingPress`, it does so after each
     eviction. See docs/streams.md.
+
+    Args:
+        press: The press that chooses what to keep, with the ratio or the budget.
     """
 
     edits = True

@@ -14,8 +14,12 @@ from presses._sizes import OtherwiseSized
 class KIVIPress(OtherwiseSized):
     """Evict nothing, but round keys channel by channel, and values token by token.
 
-    Each `group_size` numbers share a lowest and a highest value, in 16 bits. The newest
-    `residual_length` tokens stay as they are, and so do older ones until they fill a group.
+    Args:
+        bits: The bits for each number: 2, 4 or 8.
+        group_size: How many numbers share a lowest and a highest value, which are stored in 16
+            bits.
+        residual_length: The number of newest tokens that stay as they are. So do older ones, until
+            they fill a group.
     """
 
     bits: int = 2

@@ -17,10 +17,18 @@ _REDUCERS: dict[str, Any] = {"max": torch.amax, "mean": torch.mean}
 
 @dataclass(init=False)
 class KVComposePress(SizedPress):
-    """Replay the context, or `task_prompts`, and share one budget among layers by their attention.
+    """Replay the context, and share one budget among the layers by their attention.
 
-    If `structured`, a layer's heads keep equally many, and with `longest_first_layer` none keeps
-    more than the first.
+    Args:
+        structured: Whether all heads of a layer keep equally many tokens.
+        agg_task: How attention is pooled over the replayed queries: `"max"` or `"mean"`.
+        agg_group: The same, over the query heads of a KV head.
+        agg_head: The same, over a layer's heads, when structured layers compete for the budget.
+        add_v_norm: Whether each score is multiplied by the norm of the token's value.
+        add_mean_across_heads: Whether a token's mean score over all heads is added to its score.
+        keep_token_lower_bound: The fewest tokens that a head keeps. It always keeps one.
+        task_prompts: Texts to replay in place of the context.
+        longest_first_layer: Whether no structured layer may keep more than the first layer.
     """
 
     structured: bool = True

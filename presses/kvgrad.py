@@ -10,7 +10,10 @@ from presses.kvzip import KVzipPress
 
 
 class KVgradPress(KVzipPress):
-    """KVzip, with each look weighed by how far it would move the last layer's output."""
+    """Score as KVzip does, but weigh attention by how far it moves the last layer's output.
+
+    The arguments are those of [`KVzipPress`][presses.KVzipPress].
+    """
 
     def __init__(
         self,

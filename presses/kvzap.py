@@ -16,7 +16,11 @@ from presses._weights import Method, Shape, Sizes, Weights, WeightsPath, read_sa
 
 @dataclass
 class KVzapPress(ScorerPress):
-    """Predict the logarithm of a token's KVzip+ score from its hidden state alone."""
+    """Predict the logarithm of a token's KVzip+ score from its hidden state alone.
+
+    Args:
+        model_type: The kind of predictor that the weights hold: `"mlp"` or `"linear"`.
+    """
 
     model_type: str = "mlp"
     weights: WeightsPath = field(default=None, kw_only=True)

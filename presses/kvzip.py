@@ -37,9 +37,17 @@ def repetitions(context: ContextView, chunk_size: int) -> Iterator[Repetition]:
 
 @dataclass
 class KVzipPress(SizedPress):
-    """Have the model repeat the context, and keep what it looks at to do so.
+    """Have the model repeat the context, and keep the entries that it attends to while doing so.
 
-    With `protect_prefix`, the chat template's opening counts among the sinks.
+    By default, all layers and heads compete for one budget.
+
+    Args:
+        layerwise: Whether each layer has an equal budget, for which only its own heads compete.
+        n_sink: The number of first tokens that are protected.
+        kvzip_plus_normalization: Whether to use KVzip+, which divides attention by the norm of the
+            query's hidden state, and multiplies it by the norm of the projected value.
+        chunk_size: The number of tokens that the model repeats at a time.
+        protect_prefix: Whether all of the chat template's opening counts among the sinks.
     """
 
     layerwise: bool = False
@@ -71,7 +79,7 @@ class KVzipPress(SizedPress):
 
     @shared
     def scores(self, context: ContextView) -> dict[int, Tensor]:
-        """`[H, T]` for each layer: an entry's peak attention while its chunk is repeated."""
+        """Return each entry's peak attention while its chunk is repeated, `[H, T]` by layer."""
         ids, sinks, layers = context.token_ids, self.sinks(context), context.layers
         # By position. The last column takes the scores that are not of the chunk's own entries.
         tables = {
@@ -97,7 +105,10 @@ class KVzipPress(SizedPress):
     def score_chunk(
         self, context: ContextView, replay: Tensor, reduced: Callable[[LayerView], LayerView]
     ) -> dict[int, tuple[Tensor, Tensor]]:
-        """By layer, the positions `[H, T]` of the `reduced` keys, and their scores."""
+        """Replay one chunk, and return a pair of tensors `[H, T]` for each layer.
+
+        They are the positions of the entries that `reduced` leaves, and those entries' scores.
+        """
         results, score = {}, kvzip_plus_score if self.kvzip_plus_normalization else kvzip_score
 
         def observe(layer: LayerView) -> None:

@@ -11,7 +11,14 @@ from kvcomp import LayerView, ScorerPress, check_count
 
 @dataclass
 class LagKVPress(ScorerPress):
-    """Keep the tokens that stand out when each block is scaled by the range of the next."""
+    """Keep the tokens that stand out when each block is scaled by the range of the next.
+
+    Args:
+        n_sink: The number of first tokens that are protected.
+        lag_size: The number of tokens in a block.
+        cross_scoring: Whether scores are compared across blocks. Otherwise only a token's rank in
+            its block counts, so every block keeps the same share.
+    """
 
     n_sink: int = 4
     lag_size: int = 128

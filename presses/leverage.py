@@ -12,7 +12,11 @@ from presses._maths import beside, generator, standardised
 
 @dataclass
 class LeverageScorePress(ScorerPress):
-    """Keep the outliers among the keys before RoPE, by their leverage in a random sketch."""
+    """Keep the outliers among the keys before RoPE, by their leverage in a random sketch.
+
+    Args:
+        sketch_dimension: The size of the random projection of the keys.
+    """
 
     sketch_dimension: int = 48
     seed: int | None = None
@@ -24,7 +28,7 @@ class LeverageScorePress(ScorerPress):
         check_seed(self.seed)
 
     def sketch(self, layer: LayerView) -> Tensor:
-        """`[H, D, sketch_dimension]`."""
+        """Return the random projection of the keys, `[H, D, sketch_dimension]`."""
         shape = len(layer.keys), layer.keys.shape[2], self.sketch_dimension
         return (
             torch.randn(shape, generator=generator(self.seed, layer)) / self.sketch_dimension**0.5

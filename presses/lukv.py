@@ -24,9 +24,15 @@ _URL = (
 
 @dataclass(init=False)
 class LUKVPress(SizedPress):
-    """Give each head the share that a table found best for this ratio, and fill it by `press`.
+    """Give each head the share that a table found best for this ratio, and fill it by a scorer.
 
-    A table is for one model, scorer, `sink` and `window`. The scorer's own ratio is not used.
+    A table holds for one model, scorer, `sink` and `window`.
+
+    Args:
+        press: The scorer, whose own ratio is not used. By default it is
+            `ExpectedAttentionPress(epsilon=0.02)`.
+        sink: The number of first tokens that are protected.
+        window: The number of last tokens that are protected.
     """
 
     press: ScorerPress = field(default_factory=lambda: ExpectedAttentionPress(epsilon=2e-2))

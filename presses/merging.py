@@ -14,7 +14,13 @@ from presses._wrappers import Wrapper
 
 @dataclass
 class MergingPress(Wrapper):
-    """Fold each evicted value into that of the survivor whose key is most like its own."""
+    """Fold each evicted value into that of the survivor whose key is most like its own.
+
+    Args:
+        press: The press that chooses the survivors, with the ratio or the budget.
+        similarity_threshold: The lowest cosine between two keys at which a value is merged.
+        merge_fraction: The share of the evicted tokens that may be merged, most similar first.
+    """
 
     similarity_threshold: float = 0.0
     merge_fraction: float = 1.0

@@ -11,7 +11,11 @@ from presses._maths import box, product, standardised
 
 @dataclass
 class NonCausalAttnPress(ScorerPress):
-    """Keep what draws attention within its chunk, with no causal mask and no 1/√D."""
+    """Keep what draws attention within its chunk, with no causal mask and no 1/√D.
+
+    Args:
+        chunk_size: The number of tokens in a chunk.
+    """
 
     chunk_size: int = 256
     prefill_only = True

@@ -14,7 +14,12 @@ from presses._wrappers import check_layerwise
 
 @dataclass
 class PerLayerCompressionPress(OtherwiseSized):
-    """Run `press` at `compression_ratios[l]` in layer l. A ratio of 1 empties the layer."""
+    """Run a press with a ratio of its own in each layer.
+
+    Args:
+        press: The press, whose own ratio is not used.
+        compression_ratios: One ratio for each of the model's layers. A ratio of 1 empties a layer.
+    """
 
     press: Press
     compression_ratios: Sequence[float]

@@ -11,7 +11,12 @@ from presses.decoding import with_token_scores
 
 @dataclass
 class PrefillDecodingPress(OtherwiseSized):
-    """`prefilling_press` acts on the context, `decoding_press` on later calls; or None."""
+    """Use one press for the context, and another while decoding.
+
+    Args:
+        prefilling_press: The press that acts on the context, or None.
+        decoding_press: The press that acts on later calls, or None.
+    """
 
     prefilling_press: Press | None = None
     decoding_press: Press | None = None

@@ -12,7 +12,13 @@ from presses.snapkv import SnapKVPress
 
 @dataclass
 class PyramidKVPress(SnapKVPress):
-    """SnapKV with budgets that fall from the first layer to 1/`beta` of their mean in the last."""
+    """Score as SnapKV does, with budgets that fall evenly from the first layer to the last.
+
+    The other arguments are those of [`SnapKVPress`][presses.SnapKVPress].
+
+    Args:
+        beta: The last layer keeps `1 / beta` of the mean budget.
+    """
 
     beta: float = 20
 

@@ -24,9 +24,10 @@ _DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
 
 @dataclass
 class RestoreKVPress(KVzipPress):
-    """KVzip, with a few learned entries that read the whole cache before most of it goes.
+    """Evict as KVzip does, and add a few learned entries that have read the whole cache.
 
-    Those entries count inside the budget. Where they would fill it, this is plain KVzip.
+    Those entries count inside the budget. Where they would fill it, this is plain KVzip. The other
+    arguments are those of [`KVzipPress`][presses.KVzipPress].
     """
 
     weights: WeightsPath = field(default=None, kw_only=True)

@@ -13,7 +13,14 @@ from presses._maths import tiles
 
 @dataclass(init=False)
 class RKVPress(ScorerPress):
-    """Keep important tokens whose keys repeat no others: after the prompt, then at intervals."""
+    """Keep important tokens whose keys repeat no others, after the prompt and while decoding.
+
+    Args:
+        window_size: The number of last tokens whose attention is measured. They are protected.
+        kernel_size: The odd number of neighbouring tokens whose highest importance a token takes.
+        mix_lambda: The weight of importance in a score. Redundancy has `1 - mix_lambda`.
+        compression_interval: The number of tokens between two evictions.
+    """
 
     window_size: int = 8
     kernel_size: int = 7

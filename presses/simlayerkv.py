@@ -12,7 +12,15 @@ from presses._sizes import OtherwiseSized
 
 @dataclass
 class SimLayerKVPress(OtherwiseSized):
-    """Trim a lazy layer, one that attends mostly to the first and newest tokens, to those."""
+    """Keep only the first and the newest tokens in a lazy layer, which attends mostly to those.
+
+    Args:
+        lazy_threshold: A layer is lazy if more than this share of its attention goes to those
+            tokens. At 1, no layer is.
+        n_last: The number of last tokens whose attention is measured.
+        n_recent: The number of newest tokens that a lazy layer keeps.
+        n_initial: The number of first tokens that a lazy layer keeps.
+    """
 
     lazy_threshold: float = 1.0
     n_last: int = 1

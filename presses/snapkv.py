@@ -11,7 +11,12 @@ from presses._maths import attention_sum, box
 
 @dataclass
 class SnapKVPress(ScorerPress):
-    """Keep the last `window_size` tokens, and what they attend to, smoothed over neighbours."""
+    """Keep the last `window_size` tokens, and what they attend to, smoothed over neighbours.
+
+    Args:
+        window_size: The number of last tokens whose attention is measured. They are protected.
+        kernel_size: The odd number of neighbouring tokens over which a score is averaged.
+    """
 
     window_size: int = 64
     kernel_size: int = 5

@@ -9,7 +9,11 @@ from kvcomp import LayerView, ScorerPress, check_count
 
 @dataclass
 class StreamingLLMPress(ScorerPress):
-    """Keep the first `n_sink` tokens and the newest."""
+    """Keep the first `n_sink` tokens and the newest.
+
+    Args:
+        n_sink: The number of first tokens that are protected.
+    """
 
     n_sink: int = 4
     _queries_read = 0

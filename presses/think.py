@@ -12,7 +12,12 @@ from presses._sizes import OtherwiseSized
 
 @dataclass
 class ThinKPress(OtherwiseSized):
-    """Evict no token, but store the keys without the channels that add least to the logits."""
+    """Evict no token, but store the keys without the channels that add least to the logits.
+
+    Args:
+        key_channel_compression_ratio: The share of each key's channels to remove.
+        window_size: The number of last tokens whose queries show which channels matter.
+    """
 
     key_channel_compression_ratio: float = 0.0
     window_size: int = 32

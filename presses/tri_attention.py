@@ -16,10 +16,16 @@ _DISTANCES = 17  # 1, 2, 4, ..., 65,536 tokens ahead
 
 @dataclass
 class TriAttentionPress(ScorerPress):
-    """Keep the sinks, the last `window_size` tokens, and the keys that a mean query will favour.
+    """Keep the keys that a mean query will favour, at many distances ahead.
 
-    At a frequency of RoPE where queries stray from their mean, a key's magnitude counts too.
-    With `normalize_scores`, each query head's scores are standardised before the largest is taken.
+    At a frequency of RoPE where queries stray from their mean, a key's magnitude counts too. The
+    press needs `weights` from [`calibrate`][presses.calibrate], and downloads none.
+
+    Args:
+        window_size: The number of last tokens that are protected.
+        n_sink: The number of first tokens that are protected.
+        normalize_scores: Whether each query head's scores are standardised, before the largest
+            among a KV head's query heads is taken.
     """
 
     window_size: int = 128

@@ -11,6 +11,9 @@ class TurboQuantPress(OtherwiseSized):
     """Evict nothing, but store each key and value as its length and its rotated direction.
 
     Each channel of the direction is rounded to the 2^bits levels that suit a Gaussian best.
+
+    Args:
+        bits: The bits for each channel, from 2 to 8.
     """
 
     bits: int = 4

@@ -32,12 +32,22 @@ class Entries:
     """
 
     index: int
-    keys: Tensor = field(repr=False)  # [H, T, D], after RoPE
-    values: Tensor = field(repr=False)  # [H, T, D]
-    positions: Tensor = field(repr=False)  # [H, T] in the original text
-    length: int  # the tokens that a ratio is a share of: by default all that the row has seen
-    heads: slice  # which of the layer's KV heads these are
-    notes: dict[str, Tensor] = field(repr=False)  # each [H, T], stored with the entries; else NaN
+    """The index of the layer in the model."""
+    keys: Tensor = field(repr=False)
+    """The keys `[H, T, D]`, after RoPE."""
+    values: Tensor = field(repr=False)
+    """The values `[H, T, D]`."""
+    positions: Tensor = field(repr=False)
+    """Each entry's position `[H, T]` in the original text. An empty slot has -1."""
+    length: int
+    """The number of tokens that a ratio is a share of. By default it is all that were seen."""
+    heads: slice
+    """Which of the layer's KV heads this view holds, as a slice."""
+    notes: dict[str, Tensor] = field(repr=False)
+    """A press's own numbers `[H, T]` by name, which are stored and evicted with the entries.
+
+    An entry that arrived after a note was written has NaN there.
+    """
     _inputs: LayerInputs = field(repr=False)
     _rows: slice = field(default_factory=lambda: slice(None), repr=False)  # of the queries
     _channels: Tensor | None = field(default=None, repr=False)
@@ -53,26 +63,29 @@ class Entries:
 
     @property
     def bias(self) -> Tensor:
-        """`[H, T]`: what is added to each entry's logit, after the scale and the cap."""
+        """The number `[H, T]` that is added to each entry's logit, after the scale and the cap."""
         if self._bias is None:
             return torch.zeros_like(self.positions, dtype=torch.float32)
         return self._bias.clone()
 
     @property
     def encoded(self) -> Tensor:
-        """`[H, T]`: the entries whose key or value a codec has rounded."""
+        """A mask `[H, T]` of the entries whose key or value a codec has rounded."""
         keys = self._key_codes.table_numbers(self._stored_keys)
         values = self._value_codes.table_numbers(self.values)
         return (keys.maximum(values) >= 0) & (self.positions >= 0)
 
     @property
     def seen(self) -> int:
-        """The row's tokens so far, which is also the next token's position."""
+        """The number of tokens so far, evicted ones included. It is the next token's position."""
         return self._inputs.seen
 
     @property
     def reachable(self) -> Tensor:
-        """`[H, T]`: the entries that the next token can see. A sliding window has left the rest."""
+        """A mask `[H, T]` of the entries that the next token can see.
+
+        Empty slots are not reachable, and nor are the entries that a sliding window has left.
+        """
         return self.positions >= self._inputs.rule.oldest_visible(self.seen)
 
     @property
@@ -84,17 +97,20 @@ class Entries:
         return self._is_even and self._inputs.rule.oldest_visible(self.seen) == 0
 
     def edges(self, first: int = 0, last: int = 0) -> Tensor:
-        """`[H, T]` priorities that protect the `first` entries, then the `last`, newest first."""
+        """Return priorities `[H, T]` that protect the `first` and the `last` entries of each head.
+
+        If they do not all fit, the first are preferred, and then the newest of the last.
+        """
         slots = (self.positions >= 0).cumsum(1)  # from 1
         priorities = torch.where(slots > slots[:, -1:] - last, slots, 0)
         priorities = torch.where(slots <= first, 2**31 - slots, priorities)
         return priorities.masked_fill(self.positions < 0, 0)
 
     def rank(self, scores: Tensor, priorities: Tensor | None = None) -> Tensor:
-        """`[H, T]` distinct ranks across all heads; higher is kept.
+        """Turn scores `[H, T]` into distinct ranks `[H, T]` across all heads. Higher is kept.
 
-        Unreachable entries come last. Then priority counts, then score, and a tie goes to the
-        lower head and the earlier position.
+        Unreachable entries come last. Among the others, the `priorities` `[H, T]` count first, and
+        then the scores. A tie goes to the lower head and the earlier position.
         """
         reachable = None if self._all_reachable else self.reachable
         given = [key for key in (reachable, priorities, scores) if key is not None]
@@ -102,13 +118,20 @@ class Entries:
         return self._sorted(ranks, *keys).view_as(self.positions)
 
     def top(self, ranks: Tensor, count: int | Tensor) -> Tensor:
-        """`[H, T]`: each head's `count` highest. `count` is one number, or one per head."""
+        """Return a mask `[H, T]` of each head's `count` highest `ranks`, which are `[H, T]`.
+
+        `count` is one number for all heads, or a tensor `[H]`.
+        """
         if not isinstance(count, int):
             count = torch.as_tensor(count)
             count = upload(count, ranks.device, count.dtype).view(-1, 1)
         return self._sorted(_places, ranks) < count
 
     def keep_top(self: View, ranks: Tensor, count: int | Tensor) -> View:
+        """Return the view that keeps each head's `count` highest `ranks`, which are `[H, T]`.
+
+        `count` is one number for all heads, or a tensor `[H]`.
+        """
         mask = self.top(ranks, count)
         heads, slots = self.positions.shape
         if isinstance(count, int) and self._is_even and mask.shape == (heads, slots):
@@ -116,7 +139,7 @@ class Entries:
         return self.keep(mask)
 
     def keep(self: View, mask: Tensor) -> View:
-        """The view of the entries that a boolean `[H, T]` or `[T]` mask marks."""
+        """Return the view that keeps the entries that a boolean mask `[H, T]` or `[T]` marks."""
         return self._selected(self._checked_mask(mask, "keep()"))
 
     @in_calls_mode
@@ -157,7 +180,7 @@ class Entries:
         return mask.clone() if self._is_even else mask & (self.positions >= 0)
 
     def mask_of(self, other: "Entries") -> Tensor:
-        """`[H, T]`: which of these entries a narrower view still has."""
+        """Return a mask `[H, T]` of the entries of this view that a narrower view still has."""
         if (selection := other._selection_of(self)) is not None:
             return selection.mask.clone()
         table = self.positions.new_zeros(len(self.positions), self.seen + 1, dtype=torch.bool)
@@ -185,9 +208,9 @@ class Entries:
         values: Tensor | None = None,
         bias: Tensor | None = None,
     ) -> View:
-        """The view with other keys, values or logit bias, of the same shape.
+        """Return the view with other keys or values `[H, T, D]`, or another logit bias `[H, T]`.
 
-        A bias in float16 or bfloat16 is stored so, and any other in float32.
+        A bias in float16 or bfloat16 is stored in that dtype, and any other in float32.
         """
         if bias is not None:
             is_half = bias.dtype in (torch.float16, torch.bfloat16)
@@ -218,10 +241,11 @@ class Entries:
         values: Codec | None = None,
         where: Tensor | None = None,
     ) -> View:
-        """The view whose keys, values or both are stored by a codec, where a mask says or all.
+        """Return the view whose keys, values or both are stored by a codec.
 
-        Its `keys` and `values` are the decoded ones, as attention will read them. No entry is
-        rounded twice: one that has these codes already keeps them, and another codec is refused.
+        The boolean mask `where`, `[H, T]` or `[T]`, chooses the entries. By default all are chosen.
+        The new view's `keys` and `values` are the decoded ones, as attention will read them. No
+        entry is rounded twice: one that has these codes keeps them, and another codec is refused.
         """
         if self._inputs.rule.latent is not None:
             raise LatentEditError("encodes keys and values apart")
@@ -242,7 +266,10 @@ class Entries:
 
     @in_calls_mode
     def keep_channels(self: View, mask: Tensor) -> View:
-        """The view whose keys are stored with only the channels that `[H, D]` marks."""
+        """Return the view whose keys are stored with only the channels that a mask `[H, D]` marks.
+
+        Every head must keep equally many channels.
+        """
         counts = mask.sum(1)
         if self._inputs.checks.fails(counts != counts[:1]):
             raise ValueError(
@@ -252,7 +279,10 @@ class Entries:
 
     @in_calls_mode
     def extend(self: View, keys: Tensor, values: Tensor) -> View:
-        """The view with a press's own entries `[H, M, D]` added, listed at the last position."""
+        """Return the view with `M` entries of the press's own added to each head.
+
+        Their `keys` and `values` are `[H, M, D]`. They are listed at the last token's position.
+        """
         added, room = self.positions.new_full(keys.shape[:2], self.seen - 1), (0, keys.shape[1])
         return replace(
             self,
@@ -267,11 +297,15 @@ class Entries:
         )
 
     def with_length(self: View, length: int) -> View:
-        """The same entries, for a press whose ratio is to be a share of `length`."""
+        """Return the same entries, for a press whose ratio is to be a share of `length`."""
         return replace(self, length=length, notes=dict(self.notes))
 
     def even_parts(self: View) -> Iterator[tuple[tuple[slice, slice], View]]:
-        """Views with no empty slot, and where they lie in this one: the whole, or head by head."""
+        """Yield pairs `(place, view)` of views that have no empty slot.
+
+        That is the whole view if it has none, and otherwise one view for each head. `place` is the
+        index of that part in a tensor `[H, T]`.
+        """
         empty = [] if self._is_even else (self.positions < 0).sum(1).tolist()
         if not any(empty) and self.positions.numel():
             yield (slice(None), slice(None)), self

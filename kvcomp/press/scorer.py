@@ -19,7 +19,14 @@ Sized = TypeVar("Sized", bound="SizedPress")
 
 @dataclass
 class SizedPress(Press):
-    """`compression_ratio` is the share of tokens removed. Or give `budget`, the tokens per head."""
+    """The base class of a press that is told how much to keep, by a ratio or by a budget.
+
+    A subclass defines `compress`, and reads the number of tokens to keep from `quota`.
+
+    Args:
+        compression_ratio: The share of the tokens to remove, from 0 up to but not including 1.
+        budget: The number of tokens that each KV head keeps. Give this or the ratio, not both.
+    """
 
     compression_ratio: float = 0.0
     budget: int | None = field(default=None, kw_only=True)
@@ -47,7 +54,7 @@ class SizedPress(Press):
         super().__setattr__(name, value)
 
     def quota(self, layer: LayerView) -> int:
-        """How many tokens each head keeps, protected ones included."""
+        """Return how many tokens each head of this layer keeps, protected ones included."""
         check_size(self.compression_ratio, self.budget)  # a subclass may skip __post_init__
         if self.budget is not None:
             return min(self.budget, layer.length)
@@ -61,22 +68,35 @@ class SizedPress(Press):
 
 
 class ScorerPress(SizedPress):
-    """Each head keeps its highest scores. Subclasses write `score`."""
+    """The base class of a press in which each head keeps its highest-scoring tokens.
 
-    # A token's score depends on its own input alone. It is then scored once, as it arrives,
-    # and the score is stored with it.
+    A subclass defines `score`, and may define `protected`. The other methods are there for presses
+    that wrap a scorer. The arguments are those of [`SizedPress`][kvcomp.SizedPress].
+    """
+
     per_token = False
+    """Set this to True if a token's score depends on that token's own input alone.
+
+    Each token is then scored once, as it arrives, and the score is stored with it.
+    """
 
     def score(self, layer: LayerView) -> Tensor:
-        """`[kv_heads, tokens]`; higher is kept."""
+        """Return a score `[H, T]` for each entry. Those with higher scores are kept."""
         raise NotImplementedError(f"{type(self).__name__} does not define score(layer).")
 
     def protected(self, layer: LayerView) -> Tensor | None:
-        """Tokens that outrank every score: a mask, or priorities such as `layer.edges(...)`."""
+        """Return the entries that outrank every score, or None if there are none.
+
+        Give a boolean mask `[H, T]`, or priorities `[H, T]` such as those of
+        [`layer.edges`][kvcomp.LayerView.edges].
+        """
         return None
 
     def scores(self, layer: LayerView) -> Tensor:
-        """`score`, checked, for any view: heads of unequal length are scored one by one."""
+        """Call `score` on any view, and return its checked result `[H, T]`.
+
+        Heads of unequal length are scored one by one, so `score` never sees an empty slot.
+        """
         # Scores that are stored, or learned, may yet be used for more than the choice at hand.
         if layer._inputs.has_gradients and (self.per_token or holds_parameters(attributes(self))):
             with gradients_on():
@@ -100,7 +120,7 @@ class ScorerPress(SizedPress):
         return scores
 
     def priorities(self, layer: LayerView) -> Tensor:
-        """`protected`, for any view, as whole numbers: 0 for a token that is not."""
+        """Call `protected` on any view, and return whole numbers `[H, T]`. 0 is not protected."""
         priorities = torch.zeros_like(layer.positions)
         for place, part in layer.even_parts():
             if (protected := self.protected(part)) is not None:
@@ -108,7 +128,7 @@ class ScorerPress(SizedPress):
         return priorities
 
     def rank(self, layer: LayerView) -> Tensor:
-        """`layer.rank` of this press's scores and priorities."""
+        """Return the ranks `[H, T]` that `layer.rank` gives this press's scores and priorities."""
         return self._ranks(layer)
 
     @shared
@@ -123,7 +143,7 @@ class ScorerPress(SizedPress):
         return layer.keep_top(self.rank(layer), quota)
 
     def unpruned(self, layer: LayerView) -> LayerView:
-        """The layer as it is, with the scores that could not be worked out later."""
+        """Return the layer with all its entries. A `per_token` press first notes their scores."""
         if self.per_token:
             self.scores(layer)
         return layer

@@ -63,12 +63,19 @@ def calibrate(
     overwrite: bool = False,
     model_kwargs: dict[str, Any] | None = None,
 ) -> Learned:
-    """Fit the learned part of `press`, save it at `out`, and return a copy that loads it.
+    """Fit the learned part of a press, save it, and return a copy of the press that loads it.
 
-    `model` is a `KVPressPipeline`, or a name or folder to load with `model_kwargs`, which are
-    those of `transformers.pipeline`. `data` holds texts, or embeddings `[tokens, width]`. They are
-    cut into pieces of `length` tokens, of which `samples` are used. `steps` is for the methods
-    that train: KVzap's MLP and FastKVzip.
+    Args:
+        press: The press to fit, with the options that it will be used with.
+        model: A `KVPressPipeline`, or the name or the folder of a model to load.
+        data: Texts, or embeddings `[tokens, width]`.
+        out: The file to write.
+        samples: The number of pieces of the data that are used.
+        length: The number of tokens in a piece.
+        steps: The training steps for each layer. Only KVzap's MLP and FastKVzip train.
+        seed: The seed for sampling and for initial values.
+        overwrite: Whether an existing file is replaced, once the new one is complete.
+        model_kwargs: Arguments of `transformers.pipeline`, for a model that is loaded here.
     """
     recipe = _recipe_of(press)
     kvcomp.check_count("samples", samples, least=1)

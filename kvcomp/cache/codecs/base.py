@@ -12,10 +12,15 @@ _SETTING_TYPES = (bool, int, float, str, type(None))
 
 @dataclass(frozen=True, eq=False)
 class Encoded:
-    """All that is stored of some keys or values, and all that their bytes are measured from.
+    """The stored form of some keys or values, which [`Codec.encode`][kvcomp.Codec.encode] returns.
 
-    `codes` and `scales` have a line for each entry, `[H, T, ...]`, and leave with it when it is
-    evicted. `tables` hold what entries share, such as a mean for each head, in any shape.
+    These tensors are all that is stored, so the cache's bytes are measured from them.
+
+    Args:
+        codes: A tensor `[H, T, ...]` of any dtype. An entry's codes leave with it when it is
+            evicted.
+        scales: An optional second tensor `[H, T, ...]`, whose lines also leave with their entries.
+        tables: Named tensors of any shape that the entries share, such as a mean for each head.
     """
 
     codes: Tensor
@@ -25,21 +30,34 @@ class Encoded:
 
 @dataclass(frozen=True)
 class Codec:
-    """Turns the keys or the values of one layer into codes, and back.
+    """The base class of a codec, which turns one layer's keys or values into codes, and back.
 
-    A subclass is a frozen dataclass whose fields are numbers, strings or None. A field declared
-    with `compare=False` and a default may hold anything, but only `encode` sees it.
+    A subclass is a frozen dataclass that defines `encode` and `decode`. A saved context stores its
+    fields, so they must be numbers, strings or None. A field that is declared with `compare=False`
+    and a default may hold anything, but only `encode` sees it.
     """
 
     def __init_subclass__(cls) -> None:
         _DEFINED[_name(cls)] = cls
 
     def encode(self, vectors: Tensor, positions: Tensor) -> Encoded:
-        """From `[H, T, D]` in the model's dtype. Slots at position -1 are empty; ignore them."""
+        """Return the codes of some keys or values.
+
+        Args:
+            vectors: The keys or the values, `[H, T, D]`, in the model's dtype.
+            positions: Their positions, `[H, T]`. A slot at position -1 is empty, and must not
+                change the other slots' codes.
+        """
         raise NotImplementedError(f"{type(self).__name__} does not define encode.")
 
     def decode(self, encoded: Encoded, positions: Tensor, size: int) -> Tensor:
-        """`[H, T, size]`. It is given all the tables, but any subset of the entries."""
+        """Return the vectors `[H, T, size]` that some codes stand for.
+
+        Args:
+            encoded: All the tables that `encode` made, with the codes of any subset of its entries.
+            positions: The positions of those entries, `[H, T]`.
+            size: The number of channels in a vector.
+        """
         raise NotImplementedError(f"{type(self).__name__} does not define decode.")
 
 

@@ -10,7 +10,7 @@ from kvcomp.cache.codecs.base import Codec, Encoded
 
 @dataclass(frozen=True)
 class HalfCodec(Codec):
-    """Store in float16. A model that runs in float16 or bfloat16 keeps its own dtype."""
+    """Store vectors in float16. A model that runs in float16 or bfloat16 keeps its own dtype."""
 
     def encode(self, vectors: Tensor, positions: Tensor) -> Encoded:
         return Encoded(in_16_bits(vectors))

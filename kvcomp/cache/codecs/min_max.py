@@ -15,11 +15,14 @@ _GROUP = 64
 
 @dataclass(frozen=True)
 class MinMaxCodec(Codec):
-    """Round each group of 64 channels to 2^bits even steps from its lowest value to its highest.
+    """Round each group of 64 channels to even steps between its lowest and its highest value.
 
-    A vector whose size is no multiple of 64 is one group. The two ends of a group are stored in
-    16 bits. That is exact for a model in half precision; with `exact_ends`, a float32 model keeps
-    them in float32.
+    If 64 does not divide the size of a vector, the whole vector is one group. The two ends of a
+    group are stored in 16 bits, which is exact for a model in half precision.
+
+    Args:
+        bits: The bits for each channel, from 2 to 8.
+        exact_ends: Whether a float32 model keeps the two ends in float32.
     """
 
     bits: int

@@ -33,14 +33,19 @@ _MIXING_ROUNDS = 2
 
 @dataclass(frozen=True)
 class RotatedCodec(Codec):
-    """Rotate each vector, and round it to the 2^bits levels that suit a Gaussian best.
+    """Rotate each vector, and round its channels to the levels that suit a Gaussian best.
 
-    An entry costs its codes and one byte for its gain. With `center`, each head's mean is taken
-    out first. A positive `balance` `[H, D]` multiplies the channels before they are rotated, so a
-    channel with a larger factor is stored more exactly. Both are stored in 16 bits.
+    An entry costs its codes and one byte for its gain, which is the factor that restores its
+    length. The mean and the balance are stored once for each head, in 16 bits.
 
-    Without `unbiased`, the gain is rms(y), as in TurboQuant. The squared error is then a little
-    smaller, but vectors shrink on average.
+    Args:
+        bits: The bits for each channel, from 2 to 8.
+        center: Whether each head's mean is taken out first.
+        balance: Positive factors `[H, D]` that multiply the channels before they are rotated. A
+            channel with a larger factor is stored more exactly.
+        unbiased: Whether the gain is chosen so that logits do not shrink on average. If false, it
+            is the root mean square of the rotated vector, as in TurboQuant. The squared error is
+            then a little smaller, but vectors shrink on average.
     """
 
     bits: int

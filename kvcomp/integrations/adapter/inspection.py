@@ -14,11 +14,12 @@ from kvcomp.model import caches
 
 
 def kept_positions(cache: Cache, layer: int) -> list[list[list[int]]]:
-    """`[row][kv_head]`: the sorted positions of the tokens that a layer holds.
+    """Return the sorted positions of the tokens that one layer of a cache holds.
 
-    Positions count a row's tokens from 0, padding left out. Tokens fed after the compression
-    are included. A cache that no press has touched keeps its padding, so its slots are listed.
-    In a compressed cache, a layer with shared KV gives the positions of the layer that it reads.
+    The result is a nested list, which is indexed as `positions[row][kv_head]`. Positions count a
+    row's tokens from 0, and leave the padding out. Tokens that were fed after the compression are
+    included. A cache that no press has touched keeps its padding, so all its slots are listed. In a
+    compressed cache, a layer with shared KV gives the positions of the layer that it reads.
     """
     layers = caches.all_layers(cache, 0)
     layer = next((i for i, x in ragged_layers(cache).items() if layer in x.readers), layer)
@@ -42,7 +43,7 @@ def kept_positions(cache: Cache, layer: int) -> list[list[list[int]]]:
 
 
 def cache_bytes(cache: Cache) -> int:
-    """The bytes of all the storage that a cache holds, spare room and bookkeeping included."""
+    """Return the bytes that a cache's tensors hold, with their spare room and bookkeeping."""
     return held_bytes(tensors_in(caches.all_layers(cache, 0)))
 
 

@@ -15,19 +15,22 @@ from kvcomp.model.parts import ModelParts
 
 
 class CompressedContext:
-    """What `pipe.compress` returns. Asking questions of it never changes it."""
+    """A context that [`pipe.compress`][kvcomp.KVPressPipeline.compress] has compressed.
+
+    Pass it to the pipeline in place of the text. Asking questions of it never changes it.
+    """
 
     def __init__(self, context: Context) -> None:
         self._context = context
 
     @property
     def num_tokens(self) -> int:
-        """The tokens that the model read, the chat template's included."""
+        """The number of tokens that the model read, including those of the chat template."""
         return self._context.length
 
     @property
     def truncated_tokens(self) -> int:
-        """The tokens that `max_context_length` cut off."""
+        """The number of tokens that `max_context_length` cut off."""
         return self._context.prompt.truncated
 
     @property
@@ -37,7 +40,7 @@ class CompressedContext:
 
     @property
     def cache_bytes(self) -> int:
-        """The storage that the cache holds, measured from its tensors."""
+        """The number of bytes that the cache holds, measured from its tensors."""
         return self._context.cache_bytes
 
     @property
@@ -46,7 +49,10 @@ class CompressedContext:
         return sorted(self._context.stack.layers)
 
     def kept_mask(self, layer: int) -> Tensor:
-        """`[kv_heads, num_tokens]`, on the CPU: whether each head of a layer holds each token."""
+        """Return a boolean mask `[H, num_tokens]` of the tokens that each head of a layer holds.
+
+        The mask is on the CPU.
+        """
         if layer not in self._context.stack.layers:
             raise IndexError(f"Layer {layer!r} holds no keys. These do: {self.layers}.")
         segments = self._context.stack.segments(layer)
@@ -57,7 +63,10 @@ class CompressedContext:
         return mask
 
     def to_cache(self, model: nn.Module) -> Cache:
-        """A new cache for use under `kvcomp.attach(model)`. It shares this context's entries."""
+        """Return a new cache for your own calls under [`kvcomp.attach(model)`][kvcomp.attach].
+
+        The cache shares this context's entries, so they are not copied.
+        """
         parts = ModelParts.of(model)
         check_same_model(self._context.model, identify(parts))
         return cache_of(self._context, parts)
@@ -68,6 +77,7 @@ class CompressedContext:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "CompressedContext":
+        """Read a context from a file that `save` has written."""
         return cls(context_file.read(Path(path).expanduser()))
 
     def __repr__(self) -> str:

@@ -18,7 +18,10 @@ _LOCKS: "WeakKeyDictionary[Conversation, threading.RLock]" = WeakKeyDictionary()
 
 
 class Conversation:
-    """What `pipe.chat` returns. Each question sees the context and all earlier turns."""
+    """A conversation that [`pipe.chat`][kvcomp.KVPressPipeline.chat] has started.
+
+    Each question sees the context and all earlier turns.
+    """
 
     def __init__(
         self,
@@ -51,15 +54,18 @@ class Conversation:
 
     @property
     def context(self) -> CompressedContext:
-        """All that has been said: save it, or ask it questions that leave no trace."""
+        """All that has been said so far. Save it, or ask it questions that leave no trace."""
         return self._context
 
     def fork(self) -> "Conversation":
-        """A conversation that goes its own way from here. Nothing is copied."""
+        """Return a conversation that goes its own way from here. No entry is copied."""
         return copy.copy(self)
 
     def ask(self, question: Any, **arguments: Any) -> str:
-        """Answer, and remember the turn. If this fails, the conversation is as it was."""
+        """Return the answer to a question, and remember the turn.
+
+        If this fails, the conversation stays as it was.
+        """
         _refuse(arguments, {"questions", "cache", "press", *FOR_THE_CONTEXT})
         with _LOCKS.setdefault(self, threading.RLock()):
             return self._take_turn(question, arguments)

@@ -39,9 +39,11 @@ TASK = "kv-press-text-generation"
 
 
 class KVPressPipeline(Pipeline):
-    """Compress a context once, without sight of the question, then answer questions on it.
+    """Compress a context once, without sight of the question, and then answer questions on it.
 
-    The arguments are listed in docs/pipeline.md. Those given to `pipeline(...)` are defaults.
+    Make one with `transformers.pipeline("kv-press-text-generation", model=...)`, after you have
+    imported kvcomp. The manual's page on the pipeline lists the arguments of its methods. Those
+    that you give to `pipeline(...)` become the defaults.
     """
 
     _load_tokenizer: Any = True
@@ -57,15 +59,20 @@ class KVPressPipeline(Pipeline):
         warn_of_unread_tokenizer(self.model, self.tokenizer)
 
     def __call__(self, context: Any, *, batch_size: int | None = None, **arguments: Any) -> Any:  # type: ignore[override]
-        """`{"answer": ...}` for a `question`, `{"answers": [...]}` for `questions`.
+        """Answer questions on a context, or on each of many contexts.
 
-        Many contexts give a list of those. As many run together as fit in memory, and no more
+        A `question` gives `{"answer": ...}`, and `questions` give `{"answers": [...]}`. Many
+        contexts give a list of such results. As many run together as fit in memory, and no more
         than `batch_size` if that is given.
         """
         return self._results(context, batch_size, arguments, asking=True)
 
     def compress(self, context: Any, *, batch_size: int | None = None, **arguments: Any) -> Any:
-        """A `CompressedContext`, to pass in place of the context; a list for many contexts."""
+        """Compress a context now, to ask questions of it later.
+
+        This returns a [`CompressedContext`][kvcomp.CompressedContext], to pass in place of the
+        context. Many contexts give a list of them.
+        """
         arguments = without_harmless(arguments)
         check_names(arguments, COMPRESSION_ARGUMENTS, "compress")
         return self._results(context, batch_size, arguments, asking=False)
@@ -78,10 +85,11 @@ class KVPressPipeline(Pipeline):
         batch_size: int | None = None,
         **arguments: Any,
     ) -> Any:
-        """For each continuation, the summed log-probability that the answer begins with it.
+        """Return, for each continuation, the log-probability that the answer begins with it.
 
-        The context is compressed once, and every token is predicted from what the press has kept.
-        Many contexts give a list for each, and an item may bring its own `continuations`.
+        That is the sum over its tokens. The context is compressed once, and every token is
+        predicted from what the press has kept. Many contexts give a list for each, and an item may
+        bring its own `continuations`.
         """
         check_names(arguments, LIKELIHOOD_ARGUMENTS, "log_likelihood")
         options, one = self._options(arguments), is_one_context(context)
