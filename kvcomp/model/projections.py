@@ -53,7 +53,11 @@ def _is_plain(module: nn.Module) -> bool:
     forward = getattr(module, "_old_forward", module.forward)  # under accelerate's device hook
     weight = getattr(module, "weight", None)
     return (
-        getattr(forward, "__func__", None) is type(module).forward
+        # A compiler can follow only the first of these two tests.
+        (
+            "forward" not in vars(module)
+            or getattr(forward, "__func__", None) is type(module).forward
+        )
         and type(weight) is nn.Parameter
         and weight.is_floating_point()
         and weight.element_size() > 1
