@@ -1,6 +1,7 @@
 """`check_press`."""
 
 import copy
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from kvcomp.integrations.adapter.convert import ragged_layers
 from kvcomp.integrations.adapter.inspection import cache_bytes, tensors_in
 from kvcomp.model.calls import CACHE_KEYWORD
 from kvcomp.model.parts import ModelParts
-from kvcomp.press.base import Press, check_is_press
+from kvcomp.press.base import Press, Progress, check_is_press
 from kvcomp.press.scorer import SizedPress
 
 _CONTEXT, _SHORTER, _CALLS = 120, 53, [5] + [1] * 7  # tokens
@@ -96,6 +97,11 @@ def check_press(
         "A used press equals a fresh one, and the model is left as it was found.",
         *in_company,
     ]
+    if press.decodes and not _is_ever_due(press):
+        checked.append(
+            f"Not checked: while_decoding, as the press is not due within {len(_CALLS)} calls of "
+            f"{sum(_CALLS)} tokens in all."
+        )
     print("\n- ".join([f"{type(press).__name__} passes:", *checked]))
 
 
@@ -147,6 +153,13 @@ def _check_short_contexts(trial: Trial, ids: Tensor, require: Require) -> str:
             continue
         require(logits.isfinite().all(), f"a context of {length} tokens must give finite logits")
     return f"Contexts of 1, 2 and 5 tokens {outcome}"
+
+
+def _is_ever_due(press: Press) -> bool:
+    calls = enumerate(zip(_CALLS, accumulate(_CALLS), strict=True), start=1)
+    return any(
+        press.due(Progress(number, fed, new, _CONTEXT + fed)) for number, (new, fed) in calls
+    )
 
 
 def _is_rounded(layer: DenseLayer) -> bool:

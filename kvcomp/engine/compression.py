@@ -217,6 +217,7 @@ class Compression:
                 f"{type(press).__name__}.{method.__name__}, in layer {view.index}, must give a "
                 f"LayerView of all heads, such as layer.keep(mask); got {type(kept).__name__}."
             )
+        kept._source._check_notes()
         return kept
 
     def _stored(self, kept: LayerView, whole: LayerView) -> Segments | Choice:
@@ -322,6 +323,7 @@ class Compression:
                     f"{type(press).__name__}.{method.__name__} must leave a LayerView in "
                     f"context.layers[{index}]; got {type(kept).__name__}."
                 )
+            kept._source._check_notes()
             chosen = isinstance(result.layers[index], Choice)
             result.layers[index] = self._stored(kept, whole(index)) if chosen else kept._packed()
 

@@ -1,5 +1,6 @@
 """The base of every press."""
 
+import warnings
 from collections import UserString
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager
@@ -248,6 +249,13 @@ def prepare_press(press: Press, model: Any) -> None:
         raise UnsupportedError(
             f"{type(inner).__name__} acts while decoding, and would not run inside "
             f"{type(press).__name__}, which does not."
+        )
+    sets_decodes = "decodes" in attributes(press) or type(press).decodes is not Press.decodes
+    if type(press).while_decoding is not Press.while_decoding and not sets_decodes:
+        warnings.warn(
+            f"{type(press).__name__} defines while_decoding, which will never run. Set "
+            "`decodes = True` on its class.",
+            stacklevel=1,
         )
     for inner in press.walk():
         if inner is not press and inner._has_own_hook:

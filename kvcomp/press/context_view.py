@@ -96,6 +96,8 @@ class ContextView:
         """
         reachable = {index: layer.reachable for index, layer in self.layers.items()}
         device = self._parts.input_device
+        for index, layer in self.layers.items():
+            layer._check_scores(scores[index], None if priorities is None else priorities[index])
         keys = [
             torch.cat(
                 [key[i].expand_as(like).flatten().to(device) for i, like in reachable.items()]

@@ -110,12 +110,46 @@ class Entries:
         """Turn scores `[H, T]` into distinct ranks `[H, T]` across all heads. Higher is kept.
 
         Unreachable entries come last. Among the others, the `priorities` `[H, T]` count first, and
-        then the scores. A tie goes to the lower head and the earlier position.
+        then the scores. A tie goes to the lower head and the earlier position. On a CPU, a NaN that
+        would decide a rank is an error. On a GPU it is not looked for, as that would take a wait.
         """
+        self._check_scores(scores, priorities)
         reachable = None if self._all_reachable else self.reachable
         given = [key for key in (reachable, priorities, scores) if key is not None]
         keys = [key.expand_as(self.positions).flatten() for key in given]
         return self._sorted(ranks, *keys).view_as(self.positions)
+
+    def _check_scores(self, scores: Tensor, priorities: Tensor | None) -> None:
+        self._check_shape("The scores", scores, " Reduce them over query heads, as by .sum(1).")
+        if priorities is not None:
+            self._check_shape("The priorities", priorities)
+        if not (scores.is_cpu and scores.isnan().any()):
+            return
+        unprotected = True if priorities is None else priorities == 0
+        if (scores.isnan() & self.reachable & unprotected).any():
+            raise ValueError(
+                f"rank() was given NaN scores in layer {self.index}. If they come from a note, "
+                "which is NaN for the entries that arrived after it was written, use "
+                "note.nan_to_num(0)."
+            )
+
+    def _check_shape(self, name: str, tensor: Tensor, advice: str = "") -> None:
+        shape = self.positions.shape
+        sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
+        if tensor.ndim > 2 or any(size not in (1, wanted) for size, wanted in sizes):
+            raise ValueError(
+                f"{name} in layer {self.index} must have shape [kv_heads, tokens] = {list(shape)}; "
+                f"got {list(tensor.shape)}.{advice if tensor.ndim > 2 else ''}"
+            )
+
+    def _check_notes(self) -> None:
+        for name, note in self.notes.items():
+            if note.shape != self.positions.shape:
+                raise ValueError(
+                    f"The note {name!r} in layer {self.index} has shape {list(note.shape)}, but "
+                    f"its view has {list(self.positions.shape)}. Write a note of all entries "
+                    "before you call keep or keep_top."
+                )
 
     def top(self, ranks: Tensor, count: int | Tensor) -> Tensor:
         """Return a mask `[H, T]` of each head's `count` highest `ranks`, which are `[H, T]`.
@@ -144,6 +178,7 @@ class Entries:
 
     @in_calls_mode
     def _selected(self: View, mask: Tensor, lengths: tuple[int, ...] | None = None) -> View:
+        self._check_notes()
         if self._edited:  # the tensors may be a press's own, which it is free to write to again
             return self._copied(Selection(self, mask, lengths))
         source = replace(self, notes={name: note.clone() for name, note in self.notes.items()})
