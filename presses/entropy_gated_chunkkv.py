@@ -35,6 +35,8 @@ class EntropyGatedChunkKVPress(ScorerWrapper):
     @torch.no_grad()  # it only chooses
     def choose(self, layer: LayerView, quota: int) -> Tensor:
         positions, scores, priorities = (x.cpu() for x in by_token(self.press, layer))
+        if not len(scores):  # as in a layer with chunked attention, at the end of a chunk
+            return torch.zeros_like(layer.reachable)
         size = self.chunk_length
         means, highest = chunk_scores(scores, priorities, size)
         entropies = torch.stack([_entropy(chunk) for chunk in scores.split(size)])

@@ -40,7 +40,7 @@ class FastVPress(SizedPress):
         if judge is None or self.prune_layer >= judge.num_layers:
             raise ValueError(
                 f"FastVPress's prune_layer={self.prune_layer} must follow an attention layer, and "
-                f"be one of the model's; its attention layers are {list(context.layers)}."
+                f"be one of the model's; those with a cache are {list(context.layers)}."
             )
         present, scores = judge.positions >= 0, judge.notes.pop(_SCORE)
         table = scores.new_zeros(judge.seen).index_add_(

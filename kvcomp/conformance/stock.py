@@ -19,7 +19,7 @@ Held = dict[int, list[list[int]]]  # [layer][kv_head] -> positions
 
 
 class _AfterEviction(DynamicLayer):
-    """It reports the tokens seen, which some layers take for their position."""
+    """It reports the next position as its length, which some layers go by."""
 
     def __init__(self, seen: int) -> None:
         super().__init__()
@@ -49,7 +49,7 @@ def logits_over_stored(parts: ModelParts, cache: Any, ids: Tensor) -> Tensor:
     stock.layers = [caches.copy_of(layer) for layer in cache.layers]
     for index, layer in ragged_layers(cache).items():
         held[index] = layer.row(0)
-        stock.layers[index] = _AfterEviction(state.seen)
+        stock.layers[index] = _AfterEviction(state.seen + int(state.press_rope_offsets))
         sides = held[index].keys[None], held[index].values[None]
         stock.layers[index].update(*layer.converted(*sides))
     new = state.totals() + torch.arange(len(ids), device=ids.device)

@@ -96,7 +96,11 @@ class ForwardCall(StoringCall):
 
     @cached_property
     def positions(self) -> Tensor:  # type: ignore[override]
-        own = [x.row.seen + offset for x in self._feeds for offset in range(len(x.ids))]
+        own = [
+            feed.row.seen + feed.row.press_rope_offset + offset
+            for feed in self._feeds
+            for offset in range(len(feed.ids))
+        ]
         return upload(own, self.parts.input_device).view(self.shape)
 
     def _plan_blocks(self) -> None:

@@ -15,7 +15,7 @@ def with_earlier_queries_moved(inputs: LayerInputs) -> LayerInputs:
     """
     recent, rope = inputs.recent, inputs.rope
     count = len(recent.positions) - inputs.new
-    if count <= 0 or not rope.exists:
+    if count <= 0 or not rope.may_turn:
         return inputs
     ids = recent.positions[:count] + inputs.rope_offset  # below 0 if few entries are kept
     unturned = rope.before_rope(recent.hidden_states[:count], ids.clamp(min=0))[0]  # [H, G, Q, D]

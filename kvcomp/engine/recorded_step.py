@@ -163,7 +163,7 @@ class _FixedCall(StoringCall):
         self._reads, self._fixed, self._tails = reads, fixed, tails
         self.compresses = remembers
         self._ids, self._position_ids, positions, columns = inputs
-        self.positions = positions
+        self.positions = self._position_ids
         ages = columns - torch.arange(_room(tails), device=inputs.device)
         tail_positions = torch.where(ages >= 0, positions - ages, -1)
         self._layout = Layout(positions, tail_positions, _ANY_POSITION, padded=True)

@@ -25,7 +25,9 @@ class _SharedLayer(NamedTuple):
 
 class StoringCall(HookedCall):
     cache: Any  # each layer that caches has a `PassThroughLayer` in it
-    positions: Tensor  # [B, Q]: of the call's tokens, in their own rows
+    positions: (
+        Tensor  # [B, Q]: of the call's tokens in their own rows, once a press has closed gaps
+    )
 
     def __init__(self, parts: ModelParts, backend: str) -> None:
         super().__init__(backend)

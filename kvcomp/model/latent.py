@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from kvcomp.errors import UnsupportedError
-from kvcomp.model.projections import linear_matrix
+from kvcomp.model.projections import matrix_in_place_of
 
 _TOLERANCE = 0.1  # of a key's length: far above any rounding, and far below a wrong layout
 _checked: WeakSet[Any] = WeakSet()
@@ -64,7 +64,7 @@ class LatentMaps:
     def of(cls, module: Any, latents: Tensor, values: Tensor) -> "LatentMaps":
         """For a call with these latents `[B, 1, T, L]`, and their values `[B, G, T, D]`."""
         heads, value_size = values.shape[1], values.shape[3]
-        matrix = linear_matrix(module.kv_b_proj, latents.shape[3], values)
+        matrix = matrix_in_place_of(module.kv_b_proj, latents.shape[3], values)
         by_head = matrix.unflatten(1, (heads, -1)).transpose(0, 1)
         return cls(by_head[..., :-value_size], by_head[..., -value_size:])
 

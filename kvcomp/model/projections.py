@@ -43,7 +43,30 @@ def linear_matrix(module: nn.Module, in_features: int, like: Tensor) -> Tensor:
     if _is_plain(module):
         weight = module.get_parameter("weight")
         return (weight if isinstance(module, Conv1D) else weight.T).to(like)
-    return _probed(module, in_features, like)
+    return _probed(module, in_features, like)[0]
+
+
+def matrix_in_place_of(module: nn.Module, in_features: int, like: Tensor) -> Tensor:
+    """As `linear_matrix`, for a caller that computes with it instead of calling the module.
+
+    So the matrix includes what hooks do, and a bias or active dropout is refused.
+    """
+    is_hooked = bool(module._forward_hooks or module._forward_pre_hooks)
+    if _is_plain(module) and not is_hooked and module.bias is None:
+        return linear_matrix(module, in_features, like)
+    if any(isinstance(x, nn.Dropout) and x.p for x in modules_in_training(module)):
+        raise _no_matrix(module, "dropout. Set it to 0, or call `model.eval()`")
+    matrix, bias = _probed(module, in_features, like)
+    if bias.any():
+        raise _no_matrix(module, "a bias, which an adapter or a hook may have added")
+    return matrix
+
+
+def _no_matrix(module: nn.Module, feature: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"kvcomp reads latents through the matrix of the layer that expands them, and that layer "
+        f"({type(module).__name__}) has {feature}."
+    )
 
 
 def _is_plain(module: nn.Module) -> bool:
@@ -65,13 +88,17 @@ def _is_plain(module: nn.Module) -> bool:
     )
 
 
-def _probed(module: nn.Module, in_features: int, like: Tensor) -> Tensor:
+def _probed(module: nn.Module, in_features: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The matrix and the bias."""
     scale = 1 if getattr(module, "bias", None) is None else _SCALE_OVER_BIAS
     identity = torch.eye(in_features, dtype=like.dtype, device=like.device)
     mixed = _mixed_signs(in_features, like)
     inputs = torch.cat([scale * identity, mixed, like.new_zeros(1, in_features)])
-    with evaluating(modules_in_training(module)):  # an adapter may have dropout
-        outputs = module(inputs[None])[0].to(like.device)
+    try:
+        with evaluating(modules_in_training(module)):  # an adapter may have dropout
+            outputs = module(inputs[None])[0].to(like.device)
+    except (IndexError, ValueError) as error:  # it was set up for the rows or tokens of a call
+        raise _not_linear(module) from error
     of_identity, of_mixed, bias = outputs.split([in_features, _CHECK_ROWS, 1])
     matrix = ((of_identity - bias) / scale).to(like.dtype)
 
@@ -79,12 +106,16 @@ def _probed(module: nn.Module, in_features: int, like: Tensor) -> Tensor:
         missed = (of_mixed.float() - bias - mixed @ matrix).norm()
         is_linear = bool(missed <= _tolerance(module, like) * of_mixed.float().norm())
     if not is_linear:
-        kind = f"{type(module).__module__}.{type(module).__name__}"
-        raise UnsupportedError(
-            f"kvcomp needs the matrix of a layer that is not linear ({kind}). An adapter that "
-            "routes each token, or a quantiser that clips its input, has no single matrix."
-        )
-    return matrix
+        raise _not_linear(module)
+    return matrix, bias
+
+
+def _not_linear(module: nn.Module) -> UnsupportedError:
+    kind = f"{type(module).__module__}.{type(module).__name__}"
+    return UnsupportedError(
+        f"kvcomp needs the matrix of a layer that is not linear ({kind}). An adapter that differs "
+        "by row or by token, or a quantiser that clips its input, has no single matrix."
+    )
 
 
 def _mixed_signs(in_features: int, like: Tensor) -> Tensor:

@@ -50,15 +50,17 @@ class Rope:
         self._multi_axis |= hasattr(self._rotary, "mrope_section")
         self._complex = False  # whether the model holds cos and sin as one complex table
 
-    def before_rope(
-        self, hidden_states: Tensor, positions: Tensor, rope_offset: int = 0
-    ) -> tuple[Tensor, Tensor]:
+    @property
+    def may_turn(self) -> bool:
+        """If not, the layer's queries are already as they are before RoPE."""
+        return self.exists and Temperature.of(self._module) is None
+
+    def before_rope(self, hidden_states: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
         """The module's queries `[H, G, Q, D]` and keys `[H, Q, D]` with RoPE switched off."""
-        ids = positions + rope_offset
         cos, sin = (x.to(hidden_states.dtype) for x in self._tables(ids))
         queries, keys = self._probe(hidden_states, ids, torch.ones_like(cos), torch.zeros_like(sin))
         if (temperature := Temperature.of(self._module)) is not None:
-            queries = temperature.corrected(queries[None], 0, positions[None])[0]
+            queries = temperature.corrected(queries[None], 0, ids[None])[0]
         return queries, keys
 
     def mean_rotation(self, position_ids: Tensor, like: Tensor) -> Tensor:

@@ -67,5 +67,5 @@ class LayerInputs:
     def before_rope(self) -> tuple[Tensor, Tensor]:
         with gradients_on(self.has_gradients):  # whoever happens to ask first
             return self.rope.before_rope(
-                self.recent.hidden_states, self.recent.positions, self.rope_offset
+                self.recent.hidden_states, self.recent.positions + self.rope_offset
             )

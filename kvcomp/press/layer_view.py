@@ -86,7 +86,7 @@ class LayerView(Entries):
     @property
     def queries_before_rope(self) -> Tensor:
         """These are the queries `[H, G, Q, D]` before RoPE, but after any bias and norm."""
-        if not self._inputs.rope.exists:
+        if not self._inputs.rope.may_turn:
             return self.queries
         return self._unshared(self._inputs.before_rope[0][self.heads, :, self._rows])
 

@@ -1,5 +1,6 @@
 """What is particular to shared KV, chunked and latent attention. See also test_families.py."""
 
+import peft
 import pytest
 import torch
 from transformers import DynamicCache
@@ -7,6 +8,8 @@ from transformers import DynamicCache
 import kvcomp
 import presses as p
 from kvcomp.attention.cpu import gather as cpu_gather
+from kvcomp.engine.request import Request
+from tests.support.engine import Bench
 from tests.support.reference import assert_equal_logits, reference_logits
 from tests.support.runs import (
     ask,
@@ -181,7 +184,52 @@ def test_a_chunked_layer_holds_only_the_chunk_of_the_next_token(length, in_chunk
     assert_equal_logits(ask(model, cache, IDS[:, length:])[0], expected)
 
 
+def test_under_re_rotation_a_nope_layer_goes_by_the_new_positions():
+    model = tiny_model("llama4_text", "sdpa", num_hidden_layers=1, no_rope_layers=[0])
+    press = p.KeyRerotationPress(p.StreamingLLMPress(budget=10))
+    kept = torch.cat([IDS[:, :4], IDS[:, 34:]], dim=1)
+    expected = feed(model, None, kept)[:, 10:]
+    assert_equal_logits(ask(model, compress(model, press, IDS[:, :40]), IDS[:, 40:]), expected)
+
+    bench = Bench(model)
+    [plan], question = bench.plans("Some text to read. " * 2, [press]), bench.question("Why?")
+    [answer] = bench.run([Request(plan, question, given_answer=[9])])
+    context = plan.prompt.tokens.ids
+    kept = torch.cat([context[:4], context[-6:], question.ids])[None]
+    assert_equal_logits(answer.logits[0], feed(model, None, kept)[0, -1])
+
+
+def test_a_press_that_chooses_chunks_can_be_left_with_no_token():
+    model, press = tiny_model("llama4_text"), p.EntropyGatedChunkKVPress(p.KeyDiffPress(0.5))
+    assert kept_sets(model, compress(model, press, IDS[:, :44]))[0] == [[], []]
+
+
 # Latents.
+
+
+def test_a_hook_on_the_layer_that_expands_latents_is_honoured():
+    model = tiny_model("deepseek_v3")
+    model.model.layers[1].self_attn.kv_b_proj.register_forward_hook(lambda _, __, x: 1.08 * x)
+    check_against_reference(model, headwise(), IDS, 40)
+
+
+@pytest.mark.parametrize(
+    "settings, inputs, cause",
+    [
+        ({"lora_bias": True}, {}, "has a bias"),
+        ({"lora_dropout": 0.5}, {}, "has dropout"),
+        ({}, {"adapter_names": ["default", "__base__"]}, "differs by row"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*lora_bias")
+def test_an_adapter_that_is_no_matrix_is_refused_on_that_layer(settings, inputs, cause):
+    config = peft.LoraConfig(target_modules=["kv_b_proj"], init_lora_weights=True, **settings)
+    model = peft.get_peft_model(tiny_model("deepseek_v3"), config).train("lora_dropout" in settings)
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weight, std=0.03)
+    with pytest.raises(kvcomp.UnsupportedError, match=cause):
+        compress(model, headwise(), IDS.expand(2, -1), **inputs)
 
 
 def test_latents_are_read_back_and_cropped_as_transformers_holds_them():

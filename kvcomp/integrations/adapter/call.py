@@ -63,11 +63,14 @@ class CacheCall(StoringCall):
             padded=static or bool((positions < 0).any()),
             static=static,
         )
-        self.positions = self.layout.query_positions
         self._reads = state.reads
         self.undo: Callable[[], None] | None = None  # a compiled step cannot be undone
         self.own_positions = False  # the position ids are kvcomp's, not the caller's
         self.prefills = self.folds = False
+
+    @property
+    def positions(self) -> Tensor:  # type: ignore[override]
+        return (self.layout.query_positions + self.state.press_rope_offsets[:, None]).clamp(min=0)
 
     def plan_press(self, settings: BlockSettings, ids: Tensor, first: bool) -> None:
         """Decide whether the block's press has a part in this call, and on which rows."""
