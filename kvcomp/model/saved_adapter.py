@@ -34,10 +34,19 @@ class SavedAdapter:
             return None
         if not is_peft_available():  # transformers would load the base alone, without a word
             raise ImportError(f"{name} holds a peft adapter. Run `pip install peft` to load it.")
-        from peft import PeftConfig
+        import peft
 
         folder = Path(file).parent
-        return cls(name, PeftConfig.from_pretrained(str(folder)), folder, hub_options)
+        try:
+            config = peft.PeftConfig.from_pretrained(str(folder))
+        except KeyError as error:
+            raise ValueError(
+                f"The peft_type in {file} is {error}, which peft {peft.__version__} does not know. "
+                "Check its spelling, or upgrade peft."
+            ) from error
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"peft cannot read {file}. {error}") from error
+        return cls(name, config, folder, hub_options)
 
     @property
     def holds_its_base(self) -> bool:

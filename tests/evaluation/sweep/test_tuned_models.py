@@ -96,6 +96,20 @@ def test_an_adapter_that_cannot_run_is_refused_before_any_weights_are_read(tmp_p
         described(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"peft_type": "LORA",\n}', r"adapter_config\.json.* line \d"),
+        ('{"r": 4}', r"adapter_config\.json.*peft_type"),
+        ('{"peft_type": "lora"}', r"peft_type in .*adapter_config\.json is 'lora'"),
+    ],
+)
+def test_a_slip_in_an_adapters_config_is_named_with_the_file(tmp_path, text, cause):
+    (tmp_path / "adapter_config.json").write_text(text)
+    with pytest.raises(SweepError, match=cause):
+        described(tmp_path)
+
+
 class Streamed(kvcomp.Benchmark):
     def samples(self):
         return [
