@@ -30,6 +30,12 @@ def _cpu_kernel():
 
 
 @pytest.fixture(autouse=True)
+def _log_level():
+    """Commands lower the level. Only `setLevel` makes the other loggers forget that they did."""
+    logging.getLogger().setLevel(logging.WARNING)
+
+
+@pytest.fixture(autouse=True)
 def _logged_fallbacks(request):
     """A fallback of the engine fails the test, unless the test asks for `fallbacks`."""
     messages, log = [], logging.getLogger("kvcomp.engine.scheduler")

@@ -17,7 +17,6 @@ def drawing_command(tmp_path, model_folder, capsys, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     root = logging.getLogger()
     monkeypatch.setattr(root, "handlers", [])
-    monkeypatch.setattr(root, "level", root.level)
     gc.freeze()  # or each command's collection would walk through all of torch
     yield Command(tmp_path, model_folder, capsys)
     gc.unfreeze()

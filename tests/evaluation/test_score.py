@@ -131,7 +131,6 @@ def test_bad_input_names_the_cause(write, score, rows, arguments, message):
 
 def test_a_results_folder_is_scored_again(write, score, model_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(logging.getLogger(), "handlers", [])  # the command sets up its own
-    monkeypatch.setattr(logging.getLogger(), "level", logging.getLogger().level)
     # A random model's long answers hold some single letters, which `contains` alone rewards fully.
     rows = [{"context": "Some text.", "question": "Q?", "answer": x} for x in "bcdefghijklmnopqrs"]
     options = [f"model.name={model_folder}", f"benchmark.path={write(rows)}", f"out={tmp_path}/out"]
