@@ -7,8 +7,8 @@ from kvcomp import UnsupportedError, attach
 from kvcomp.attention.gpu import flash
 from presses import KnormPress, PerLayerCompressionPress
 from tests.support import flash_stand_in
-from tests.support.reference import reference_logits
-from tests.support.runs import Scripted, ask, compress, feed, go_on, headwise, kept_sets, left_pad
+from tests.support.reference import reference_logits, rounding_error
+from tests.support.runs import Scripted, ask, compress, go_on, headwise, kept_sets, left_pad
 from tests.support.tiny import random_ids, tiny_model
 
 FA2 = "flash_attention_2"
@@ -24,8 +24,8 @@ def device(request):
 
 
 def check_close(model, actual, ids, length, kept):
-    """Within twice the rounding error of the stock model in the same precision."""
-    error = (feed(model, None, ids.view(1, -1))[0] - reference_logits(model, ids)).abs().max()
+    """Within twice the rounding error of the stock model with the same precision and mask."""
+    error = rounding_error(model, ids, [(length, kept)])
     expected = reference_logits(model, ids, [(length, kept)])[length:]
     assert (actual - expected).abs().max() < 2 * error
     assert (reference_logits(model, ids)[length:] - expected).abs().max() > 4 * error
@@ -75,7 +75,7 @@ def test_padded_rows_that_share_contexts(device):
         context, count = contexts[row // 2], min(4, len(question))
         whole = torch.cat([context, question])
         expected = reference_logits(model, whole, [(len(context), kept[row // 2])])
-        error = (feed(model, None, whole[None])[0] - reference_logits(model, whole)).abs().max()
+        error = rounding_error(model, whole, [(len(context), kept[row // 2])])
         assert (logits[row, -count:] - expected[-count:]).abs().max() < 2 * error
 
 
