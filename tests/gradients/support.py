@@ -1,7 +1,5 @@
 """Gradients of ours and of the stock model, as one flat tensor each."""
 
-from unittest import mock
-
 import torch
 import torch.nn.functional as F
 import transformers
@@ -48,8 +46,7 @@ def run(model, press, backend=None, cache=None, calls=CALLS):
 
 def masked_logits(model, evictions, ids=IDS, context=CONTEXT):
     """The reference, with the gradients of this very model, whose attention must be eager."""
-    with mock.patch.object(reference, "eager_twin", lambda model: model):
-        return reference.reference_logits.__wrapped__(model, ids, evictions)[context:]
+    return reference.masked_logits(model, ids, evictions)[context:]
 
 
 def edited_logits(model, edit):

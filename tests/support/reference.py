@@ -25,22 +25,24 @@ def eager_twin(model):
     return twin
 
 
+@torch.no_grad()
 def reference_logits(model, ids, evictions=(), **inputs):
     """`[tokens, vocabulary]` for one row.
 
     Each eviction is `(length, kept)`: after `length` tokens, `kept[layer][kv_head]` remained.
     """
-    return _masked_logits(eager_twin(model), ids, evictions, **inputs)
-
-
-def rounding_error(model, ids, evictions):
-    """How far the reference moves if it is computed in the 16 bits of this eager model."""
-    rounded = _masked_logits(model, ids, evictions)
-    return (rounded - reference_logits(model, ids, evictions)).abs().max()
+    return masked_logits(eager_twin(model), ids, evictions, **inputs)
 
 
 @torch.no_grad()
-def _masked_logits(model, ids, evictions, **inputs):
+def rounding_error(model, ids, evictions):
+    """How far the reference moves if it is computed in the 16 bits of this eager model."""
+    rounded = masked_logits(model, ids, evictions)
+    return (rounded - reference_logits(model, ids, evictions)).abs().max()
+
+
+def masked_logits(model, ids, evictions, **inputs):
+    """The reference on this very model, in its own precision and with its gradients."""
     if ids is not None:
         inputs["input_ids"] = ids.view(1, -1)
     heads = model.config.get_text_config().num_attention_heads
