@@ -31,8 +31,9 @@ def _cpu_kernel():
 
 @pytest.fixture(autouse=True)
 def _log_level():
-    """Commands lower the level. Only `setLevel` makes the other loggers forget that they did."""
+    """A command that an earlier test ran in this process has set the levels for itself."""
     logging.getLogger().setLevel(logging.WARNING)
+    logging.getLogger("kvcomp").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(autouse=True)

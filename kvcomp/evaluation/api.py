@@ -61,13 +61,15 @@ def run_sweep(
 
 @contextmanager
 def _logging_restored() -> Iterator[None]:
-    """Hydra points the root logger at a job's file."""
-    root = logging.getLogger()
-    handlers, level = root.handlers[:], root.level
+    """Hydra points the root logger at a job's file, and resets the loggers in its config."""
+    below = [name for name in logging.root.manager.loggerDict if name.startswith("kvcomp.")]
+    loggers = map(logging.getLogger, ["", "kvcomp", "submitit", *below])
+    before = [(log, log.handlers[:], log.level, log.propagate) for log in loggers]
     try:
         yield
     finally:
-        for handler in set(root.handlers) - set(handlers):
-            handler.close()
-        root.handlers[:] = handlers
-        root.setLevel(level)
+        for log, handlers, level, propagate in before:
+            for handler in set(log.handlers) - set(handlers):
+                handler.close()
+            log.handlers[:], log.propagate = handlers, propagate
+            log.setLevel(level)

@@ -59,6 +59,15 @@ def test_a_notebooks_presses_answer_as_in_the_pipeline(sweep, command, notebook,
         sweep("press=ada")
 
 
+@pytest.mark.parametrize("name", ["", "kvcomp", "kvcomp.engine.scheduler"])
+def test_a_notebooks_logging_is_as_it_was(sweep, caplog, monkeypatch, name):
+    log, handler = logging.getLogger(name), logging.NullHandler()
+    caplog.set_level(logging.ERROR, name)
+    monkeypatch.setattr(log, "handlers", [handler])
+    sweep("limit=1")
+    assert (log.level, log.handlers) == (logging.ERROR, [handler])
+
+
 def test_an_edit_in_the_notebook_is_never_answered_from_old_rows(sweep, notebook):
     cells = []
     edits = ["CHANNEL = 1", "GATE.weight.data += 1", CELL.replace("return ch", "return -ch")]
