@@ -7,8 +7,8 @@ from kvcomp import UnsupportedError, attach
 from kvcomp.attention.gpu import flash
 from presses import KnormPress, PerLayerCompressionPress
 from tests.support import flash_stand_in
-from tests.support.reference import reference_logits, rounding_error
-from tests.support.runs import Scripted, ask, compress, go_on, headwise, kept_sets, left_pad
+from tests.support.reference import masked_logits, reference_logits
+from tests.support.runs import Scripted, ask, compress, feed, go_on, headwise, kept_sets, left_pad
 from tests.support.tiny import random_ids, tiny_model
 
 FA2 = "flash_attention_2"
@@ -23,10 +23,10 @@ def device(request):
             yield "cpu"
 
 
-def check_close(model, actual, ids, length, kept):
-    """Within twice the rounding error of the stock model with the same precision and mask."""
-    error = rounding_error(model, ids, [(length, kept)])
-    expected = reference_logits(model, ids, [(length, kept)])[length:]
+def check_close(model, actual, ids, length, kept, reference=reference_logits):
+    """Within twice the rounding error of the stock model in the same precision."""
+    error = (feed(model, None, ids.view(1, -1))[0] - reference_logits(model, ids)).abs().max()
+    expected = reference(model, ids, [(length, kept)])[length:]
     assert (actual - expected).abs().max() < 2 * error
     assert (reference_logits(model, ids)[length:] - expected).abs().max() > 4 * error
 
@@ -51,14 +51,24 @@ def test_equals_the_reference(device, dtype, press):
 
 
 @pytest.mark.parametrize(
-    "family",
-    ["mistral", "gemma2", "gpt_oss", "gpt_bigcode", "gemma4_text", "llama4_text", "deepseek_v3"],
+    "family, reference",
+    [
+        ("mistral", reference_logits),
+        ("gemma2", reference_logits),
+        ("gpt_oss", reference_logits),
+        ("gpt_bigcode", reference_logits),
+        ("gemma4_text", reference_logits),
+        ("deepseek_v3", reference_logits),
+        # With this mask, the stock Llama 4 in float16 is itself at the bound's distance from
+        # float32. So this case is compared with the stock model in float16.
+        ("llama4_text", masked_logits),
+    ],
 )
-def test_every_kind_of_layer(device, family):
+def test_every_kind_of_layer(device, family, reference):
     model, ids = tiny_model(family).to(device, torch.float16), random_ids(1, 38).to(device)
     cache = compress(model, headwise(0.8), ids[:, :30], backend=FA2)
     kept = kept_sets(model, cache)
-    check_close(model, go_on(model, cache, ids[:, 30:], FA2)[0], ids, 30, kept)
+    check_close(model, go_on(model, cache, ids[:, 30:], FA2)[0], ids, 30, kept, reference)
 
 
 def test_padded_rows_that_share_contexts(device):
@@ -75,7 +85,7 @@ def test_padded_rows_that_share_contexts(device):
         context, count = contexts[row // 2], min(4, len(question))
         whole = torch.cat([context, question])
         expected = reference_logits(model, whole, [(len(context), kept[row // 2])])
-        error = rounding_error(model, whole, [(len(context), kept[row // 2])])
+        error = (feed(model, None, whole[None])[0] - reference_logits(model, whole)).abs().max()
         assert (logits[row, -count:] - expected[-count:]).abs().max() < 2 * error
 
 

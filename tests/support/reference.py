@@ -34,13 +34,6 @@ def reference_logits(model, ids, evictions=(), **inputs):
     return masked_logits(eager_twin(model), ids, evictions, **inputs)
 
 
-@torch.no_grad()
-def rounding_error(model, ids, evictions):
-    """How far the reference moves if it is computed in the 16 bits of this eager model."""
-    rounded = masked_logits(model, ids, evictions)
-    return (rounded - reference_logits(model, ids, evictions)).abs().max()
-
-
 def masked_logits(model, ids, evictions, **inputs):
     """The reference on this very model, in its own precision and with its gradients."""
     if ids is not None:
