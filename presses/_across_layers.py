@@ -8,12 +8,15 @@ from kvcomp import ContextView, LayerView, SizedPress
 from presses._maths import decimal
 
 
-def total_quota(press: SizedPress, layers: list[LayerView]) -> int:
-    """The entries that these layers keep together. Here it is the removed that round down."""
+def total_quota(press: SizedPress, layers: list[LayerView], among: int = 1) -> int:
+    """The entries that these layers keep together. Here it is the removed that round down.
+
+    With `among`, it is for one of the so many layers that a view in bulk holds.
+    """
     if press.budget is not None:
-        return sum(len(layer.keys) * press.quota(layer) for layer in layers)
-    total = sum(len(layer.keys) * layer.length for layer in layers)
-    heads = sum(len(layer.keys) for layer in layers)
+        return sum(len(layer.keys) * press.quota(layer) for layer in layers) // among
+    total = sum(len(layer.keys) * layer.length for layer in layers) // among
+    heads = sum(len(layer.keys) for layer in layers) // among
     return max(min(heads, total), total - int(total * decimal(press.compression_ratio)))
 
 
@@ -35,13 +38,14 @@ def keep_best(
     `reserved` slots of each head's share are left free.
     """
 
-    def quota(layers: list[LayerView]) -> int:
-        return total_quota(press, layers) - reserved * sum(len(layer.keys) for layer in layers)
+    def quota(layers: list[LayerView], among: int = 1) -> int:
+        heads = sum(len(layer.keys) for layer in layers) // among
+        return total_quota(press, layers, among) - reserved * heads
 
     if not layerwise:
         count = quota(list(context.layers.values()))
         context.keep_top(context.rank(scores, priorities), count)
         return
     for index, layer in context.layers.items():
-        ranks = layer.rank(scores[index], priorities[index])
-        context.layers[index] = layer.keep(ranks >= ranks.numel() - quota([layer]))
+        ranks, among = layer.rank(scores[index], priorities[index]), len(layer.indices)
+        context.layers[index] = layer.keep(ranks >= ranks.numel() // among - quota([layer], among))

@@ -5,23 +5,14 @@ its own code reads, apart from the presses inside it. One that declares nothing 
 A declaration is not inherited, since a subclass may read more than its base.
 """
 
-import inspect
-
 from kvcomp import Press
-
-
-def declares_queries_read(press: Press) -> bool:
-    """Whether its own class has a declaration, and no method was replaced on the instance."""
-    own_class = type(press)
-    replaced = any(inspect.isfunction(getattr(own_class, name, None)) for name in vars(press))
-    return "_queries_read" in vars(own_class) and not replaced
 
 
 def needed_lookback(press: Press, limit: int) -> int:
     """The earlier tokens that `press` and the presses inside it read, up to `limit`."""
     most = 0
     for part in press.walk():
-        if not declares_queries_read(part):
+        if not part._sets("_queries_read"):
             return limit
         most = max(most, part._queries_read)  # type: ignore[attr-defined]
     return min(max(most - 1, 0), limit)  # the current call brings at least one token of its own

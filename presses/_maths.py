@@ -10,6 +10,7 @@ from torch import Tensor
 from kvcomp import LayerView
 
 _CPU_TILE_ELEMENTS = 2**24
+_CPU_CACHE_ELEMENTS = 2**20
 _GPU_TILE_ELEMENTS = 2**26  # each pass then takes far longer than the host needs to launch it
 
 
@@ -34,9 +35,12 @@ def attention_sum(layer: LayerView, last: int | None = None) -> Tensor:
 
 
 def mean_over_heads(values: Tensor, layer: LayerView) -> Tensor:
-    """`[H, T]`, by position, as heads may hold different tokens. One that lacks a token adds 0."""
-    places = layer.positions + 1
-    return values.new_zeros(len(values), layer.seen + 1).scatter_(1, places, values).mean(0)[places]
+    """`[H, T]`: over a layer's heads, by position. A head that lacks a token adds 0."""
+    places, width = (layer.positions + 1).reshape(len(layer.indices), -1), layer.seen + 1
+    if width > places.shape[1]:  # most tokens are gone, so number the others anew
+        places, width = torch.searchsorted(places.sort().values, places), places.shape[1]
+    table = values.new_zeros(len(values), width).scatter_(1, places.view(values.shape), values)
+    return table.unflatten(0, (len(places), -1)).mean(1).gather(1, places).view(values.shape)
 
 
 def entries_per_head(layer: LayerView) -> int:
@@ -83,7 +87,20 @@ def _has_tensor_cores(device: torch.device) -> bool:
 def tiles(rows: int, width: int, device: torch.device) -> list[slice]:
     """Slices of `rows` that bound the memory of a result `width` wide."""
     elements = _CPU_TILE_ELEMENTS if device.type == "cpu" else _GPU_TILE_ELEMENTS
-    step = max(1, elements // max(1, width))
+    return _slices(rows, elements // max(1, width))
+
+
+def head_tiles(heads: int, width: int, device: torch.device) -> list[slice]:
+    """Slices of a view's heads, for work that takes `width` numbers in each.
+
+    On a CPU, a slice's numbers stay in the processor's cache from one pass to the next.
+    """
+    elements = _CPU_CACHE_ELEMENTS if device.type == "cpu" else _GPU_TILE_ELEMENTS
+    return _slices(heads, elements // max(1, width))
+
+
+def _slices(rows: int, step: int) -> list[slice]:
+    step = max(1, step)
     return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
 
 

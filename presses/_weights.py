@@ -17,6 +17,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from kvcomp import LayerView, UnsupportedError, read_tensors, write_tensors
+from presses._maths import beside
 
 FORMAT, VERSION = "kvcomp press weights", 1
 WeightsPath = str | os.PathLike[str] | None
@@ -73,6 +74,7 @@ class Weights:
     tensors: dict[str, Tensor]
     settings: dict[str, Any] = field(default_factory=dict)  # that they were fitted under
     _rows: dict[Any, dict[str, Tensor]] = field(default_factory=dict)
+    _tables: dict[Any, Tensor] = field(default_factory=dict)
 
     @torch.inference_mode(False)  # a later call may need gradients through them
     def at(self, layer: LayerView) -> dict[str, Tensor]:
@@ -81,6 +83,18 @@ class Weights:
         if key not in self._rows:
             self._rows[key] = {k: x[index].to(device).float() for k, x in self.tensors.items()}
         return self._rows[key]
+
+    @torch.inference_mode(False)
+    def by_head(self, name: str, layer: LayerView) -> Tensor:
+        """`[H, G, ...]` for a view's heads, in float32, from a tensor with a line for each query
+        head of each layer. G is 1 if it has a line for each KV head.
+        """
+        key = name, layer.keys.device
+        if key not in self._tables:
+            table = self.tensors[name].to(layer.keys.device).float()
+            self._tables[key] = table.unflatten(1, (Shape.of(layer.model).kv_heads, -1))
+        indices = beside(layer, torch.tensor(layer.indices, device="cpu"))
+        return self._tables[key][indices, layer.heads].flatten(0, 1)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,8 @@ class AdaKVPress(ScorerWrapper):
 
     alpha_safeguard: float = 0.2
     _queries_read = 0
+    in_bulk = True
+    _takes_any_length = True
     _calls_rank = True
 
     def __post_init__(self) -> None:
@@ -37,5 +39,6 @@ class AdaKVPress(ScorerWrapper):
 
     def allocate(self, layer: LayerView, ranks: Tensor, quota: int) -> Tensor:
         safe = layer.top(ranks, self.safeguard(quota)) & layer.reachable
-        pooled = (ranks + safe * ranks.numel()).view(1, -1)
-        return layer.top(pooled, len(ranks) * quota).view_as(ranks)
+        layers = len(layer.indices)
+        pooled = (ranks + safe * ranks.numel()).view(layers, -1)
+        return layer.top(pooled, len(ranks) // layers * quota).view_as(ranks)

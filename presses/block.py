@@ -24,6 +24,7 @@ class BlockPress(ScorerWrapper):
 
     block_size: int = 128
     prefill_only = True
+    in_bulk = True
     _calls_rank = True
 
     def __post_init__(self) -> None:

@@ -26,6 +26,7 @@ class CapPress(ScorerPress):
     n_future_positions: int = 512
     n_sink: int = 4
     epsilon: float = 1e-6
+    in_bulk = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -20,6 +20,7 @@ class ChunkPress(Wrapper):
 
     chunk_length: int = 1024
     prefill_only = True
+    in_bulk = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

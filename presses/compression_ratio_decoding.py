@@ -20,6 +20,7 @@ class CompressionRatioDecodingPress(DecodingPress):
 
     target_compression_ratio: float = 0.5
     _queries_read = 0
+    in_bulk = True
     _sized_by = "its compression_ratio, or use DecodingPress"
     budget = None  # type: ignore[override]
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from kvcomp import ContextView, LayerView, check_count
 from presses._sizes import OtherwiseSized
 from presses.fitting.draft import Draft, check_bits, fit_chunk
-from presses.fitting.references import Chunk, chunks, measure
+from presses.fitting.references import Chunk, chunks, measure, replays
 from presses.fitting.sizes import coded_counts
 
 _DEFAULT_FRACTION = 1 / 32
@@ -39,6 +39,7 @@ class CondensePress(OtherwiseSized):
     chunk_size: int = 2048
     prefill_only = True
     edits = True
+    in_bulk = True
     _sized_by = "its byte_fraction"
 
     def __post_init__(self) -> None:
@@ -63,6 +64,9 @@ class CondensePress(OtherwiseSized):
             del references  # before the next chunk's are made
         for index in list(drafts):
             context.layers[index] = drafts.pop(index).result()
+
+    def _planned_replays(self, context: ContextView) -> list[Tensor]:
+        return replays(context, self.chunk_size, self.questions)
 
     def _target(self) -> float:
         target = _DEFAULT_FRACTION if self.byte_fraction is None else self.byte_fraction

@@ -43,6 +43,10 @@ class CURPress(ScorerPress):
         if self.leverage_type not in _TYPES:
             raise ValueError(f"leverage_type must be one of {_TYPES}; got {self.leverage_type!r}.")
 
+    @property
+    def in_bulk(self) -> bool:  # type: ignore[override]
+        return not self.use_random_leverage  # each layer draws directions of its own
+
     def score(self, layer: LayerView) -> Tensor:
         vectors = [layer.keys.float(), layer.values.float()]
         if self.use_random_leverage:

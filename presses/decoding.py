@@ -39,6 +39,8 @@ class DecodingPress(OtherwiseSized):
     target_size: int = 2048
     hidden_states_buffer_size: int = 256
     _queries_read = 0  # by itself; see presses/_lookback.py
+    in_bulk = True
+    _takes_any_length = True
     _sized_by = "its budget, or use CompressionRatioDecodingPress"
 
     def __post_init__(self) -> None:

@@ -27,6 +27,7 @@ class EchoPress(KVzipPress):
     """
 
     kvzip_plus_normalization: bool = field(default=False, init=False, repr=False)
+    in_bulk = True
 
     @torch.no_grad()  # it only chooses
     def compress(self, layer: LayerView) -> LayerView:

@@ -27,6 +27,7 @@ class ExpectedAttentionPress(ScorerPress):
     use_covariance: bool = True
     use_vnorm: bool = True
     epsilon: float = 0.0
+    in_bulk = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

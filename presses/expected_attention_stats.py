@@ -34,6 +34,7 @@ class ExpectedAttentionStatsPress(ExpectedAttentionPress):
     stats_folder: WeightsPath = None
     weights: WeightsPath = field(default=None, kw_only=True)
     _queries_read = 0
+    in_bulk = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,9 +50,8 @@ class ExpectedAttentionStatsPress(ExpectedAttentionPress):
         QUERY_STATISTICS.check(self, model)
 
     def query_statistics(self, layer: LayerView) -> tuple[Tensor, Tensor]:
-        stored = QUERY_STATISTICS.load(self, layer.model).at(layer)
-        kv_heads = Shape.of(layer.model).kv_heads
-        mean, covariance = (stored[x].unflatten(0, (kv_heads, -1))[layer.heads] for x in _NAMES)
+        stored = QUERY_STATISTICS.load(self, layer.model)
+        mean, covariance = (stored.by_head(name, layer) for name in _NAMES)
         return mean, covariance
 
 

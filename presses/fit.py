@@ -7,7 +7,7 @@ from torch import Tensor
 from kvcomp import ContextView, LayerView, Press, check_count
 from presses._wrappers import InnerSize, finishes
 from presses.fitting.draft import Draft, check_bits, fit_chunk
-from presses.fitting.references import chunks, measure
+from presses.fitting.references import chunks, measure, replays
 
 _CHOICE = "kept for the fit"
 
@@ -35,6 +35,7 @@ class FitPress(InnerSize, Press):
     chunk_size: int = 2048
     prefill_only = True
     edits = True
+    in_bulk = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.press, Press):
@@ -67,6 +68,10 @@ class FitPress(InnerSize, Press):
         for index in list(drafts):
             drafts[index].keep(choices[index])
             context.layers[index] = drafts.pop(index).result()
+
+    def _planned_replays(self, context: ContextView) -> list[Tensor]:
+        own = replays(context, self.chunk_size, self.questions)
+        return [*self.press._planned_replays(context), *own]
 
     def _choices(self, context: ContextView) -> dict[int, Tensor]:
         """`[H, T]` for each layer. The context's layers are left with all their entries."""

@@ -26,6 +26,7 @@ class H2OPress(SizedPress):
 
     recent_fraction: float = 0.5
     compression_interval: int = 1
+    in_bulk = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -39,6 +40,10 @@ class H2OPress(SizedPress):
     @property
     def lookback(self) -> None:
         return None  # every query since the last eviction, so that each counts once
+
+    @property
+    def _takes_any_length(self) -> bool:  # type: ignore[override]
+        return self.budget is not None
 
     def due(self, progress: Progress) -> bool:
         return progress.tokens >= self.compression_interval
@@ -56,7 +61,9 @@ class H2OPress(SizedPress):
         if quota >= layer.keys.shape[1]:
             return layer
         recent = layer.edges(last=int(quota * decimal(self.recent_fraction)))
-        return layer.keep_top(layer.rank(received, recent), quota)
+        # The newest always fit, so one sort in each head does what `layer.rank` would do in three.
+        order = received.masked_fill(recent > 0, torch.inf).where(layer.reachable, -torch.inf)
+        return layer.keep_top(order, quota)
 
     @shared
     def _new_attention(self, layer: LayerView) -> Tensor:

@@ -3,7 +3,6 @@
 import torch
 
 from kvcomp import ContextView, LayerView, Press, Progress, UnsupportedError
-from presses._lookback import declares_queries_read
 from presses._wrappers import Wrapper, finishes
 from presses.composed import declared_size
 from presses.decoding import DecodingPress
@@ -51,7 +50,7 @@ class KeyRerotationPress(Wrapper):
 
     @property
     def lookback(self) -> int | None:
-        return self.press.lookback if declares_queries_read(self) else self._full_lookback
+        return self.press.lookback if self._sets("_queries_read") else self._full_lookback
 
     @property
     def _full_lookback(self) -> int | None:

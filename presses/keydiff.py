@@ -10,6 +10,8 @@ class KeyDiffPress(ScorerPress):
     """Keep the keys that point furthest from the head's mean direction."""
 
     _queries_read = 0
+    in_bulk = True
+    _takes_any_length = True
 
     def score(self, layer: LayerView) -> Tensor:
         keys = layer.keys.float()

@@ -1,5 +1,6 @@
 """KIVI (arXiv 2402.02750)."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -26,6 +27,7 @@ class KIVIPress(OtherwiseSized):
     group_size: int = 32
     residual_length: int = 128
     edits = True
+    _skips_encoded = True
     _sized_by = "its bits"
 
     def __post_init__(self) -> None:
@@ -75,6 +77,22 @@ class KIVIKeyCodec(Codec):
     def decode(self, encoded: Encoded, positions: Tensor, size: int) -> Tensor:
         groups = _group_numbers(encoded.tables["starts"], positions)
         return _restored(encoded.codes, encoded.tables["ends"][groups], self.bits)
+
+    def _joined_tables(
+        self, parts: Sequence[tuple[Mapping[str, Tensor], Tensor]]
+    ) -> Mapping[str, Tensor] | None:
+        """All the groups in one list, unless an entry would then be taken for another group's."""
+        starts, order = torch.cat([tables["starts"] for tables, _ in parts]).sort()
+        misplaced, first = [], 0
+        for tables, positions in parts:
+            own = first + _group_numbers(tables["starts"], positions)
+            misplaced.append(
+                ((order[_group_numbers(starts, positions)] != own) & (positions >= 0)).any()
+            )
+            first += len(tables["starts"])
+        if torch.stack(misplaced).any():
+            return None
+        return {"starts": starts, "ends": torch.cat([tables["ends"] for tables, _ in parts])[order]}
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ class KnormPress(ScorerPress):
     """Keep the shortest keys, which tend to draw attention."""
 
     _queries_read = 0
+    in_bulk = True
+    _takes_any_length = True
 
     def score(self, layer: LayerView) -> Tensor:
         return -layer.keys.float().norm(dim=-1)

@@ -62,6 +62,10 @@ class KVzipPress(SizedPress):
         check_count("n_sink", self.n_sink)
         check_count("chunk_size", self.chunk_size, least=1)
 
+    @property
+    def in_bulk(self) -> bool:  # type: ignore[override]
+        return not self.kvzip_plus_normalization  # which reads each layer's own inputs and weights
+
     def compress(self, layer: LayerView) -> LayerView:
         return layer
 
@@ -89,7 +93,7 @@ class KVzipPress(SizedPress):
         for first, stop, replay in self._replayed(context):
 
             def reduced(layer: LayerView, first: int = first, stop: int = stop) -> LayerView:
-                at = layer.positions
+                at = layer._cheap_positions
                 return layer.keep(
                     (at < min(sinks, first)) | (at >= first) & (at < stop) | (at >= len(ids))
                 )
@@ -101,6 +105,9 @@ class KVzipPress(SizedPress):
 
     def _replayed(self, context: ContextView) -> Iterator[Repetition]:
         return repetitions(context, self.chunk_size)
+
+    def _planned_replays(self, context: ContextView) -> list[Tensor]:
+        return [x.inputs for x in self._replayed(context)] if has_work(self, context) else []
 
     def score_chunk(
         self, context: ContextView, replay: Tensor, reduced: Callable[[LayerView], LayerView]

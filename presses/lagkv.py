@@ -24,6 +24,8 @@ class LagKVPress(ScorerPress):
     lag_size: int = 128
     cross_scoring: bool = False
     _queries_read = 0
+    in_bulk = True
+    _takes_any_length = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,9 +1,11 @@
 """One press for the prefill, and another for decoding."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from kvcomp import ContextView, LayerView, Press, Progress
-from presses._lookback import declares_queries_read
 from presses._sizes import OtherwiseSized
 from presses._wrappers import finishes, replaces
 from presses.decoding import with_token_scores
@@ -21,6 +23,8 @@ class PrefillDecodingPress(OtherwiseSized):
     prefilling_press: Press | None = None
     decoding_press: Press | None = None
     _queries_read = 0
+    in_bulk = True
+    _takes_any_length = True
     _sized_by = "that of its prefilling_press or decoding_press"
 
     def __post_init__(self) -> None:
@@ -40,7 +44,7 @@ class PrefillDecodingPress(OtherwiseSized):
     def lookback(self) -> int | None:
         if self.decoding_press is None:
             return 0
-        return self.decoding_press.lookback if declares_queries_read(self) else self._full_lookback
+        return self.decoding_press.lookback if self._sets("_queries_read") else self._full_lookback
 
     @property
     def _full_lookback(self) -> int | None:
@@ -63,6 +67,9 @@ class PrefillDecodingPress(OtherwiseSized):
     def finish(self, context: ContextView) -> None:
         if self.prefilling_press is not None:
             self.prefilling_press.finish(context)
+
+    def _planned_replays(self, context: ContextView) -> Iterable[Tensor]:
+        return self.prefilling_press._planned_replays(context) if self.prefilling_press else ()
 
     def due(self, progress: Progress) -> bool:
         return self.decoding_press is not None and self.decoding_press.due(progress)

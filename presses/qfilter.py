@@ -17,6 +17,8 @@ class QFilterPress(ScorerPress):
 
     weights: WeightsPath = field(default=None, kw_only=True)
     _queries_read = 0
+    in_bulk = True
+    _takes_any_length = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -26,8 +28,8 @@ class QFilterPress(ScorerPress):
         QFILTER.check(self, model)
 
     def score(self, layer: LayerView) -> Tensor:
-        filters = QFILTER.load(self, layer.model).at(layer)["q_filters"][layer.heads]
-        return -(layer.keys.float() @ filters[..., None])[..., 0]  # they point away from queries
+        filters = QFILTER.load(self, layer.model).by_head("q_filters", layer)
+        return -(layer.keys.float() @ filters.mT)[..., 0]  # they point away from queries
 
 
 def _download(press: QFilterPress, model: Any) -> Path:

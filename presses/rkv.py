@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvcomp import LayerView, Progress, ScorerPress, check_count
 from presses._checks import check_odd, check_range
-from presses._maths import tiles
+from presses._maths import head_tiles, tiles
 
 
 @dataclass(init=False)
@@ -26,6 +26,7 @@ class RKVPress(ScorerPress):
     kernel_size: int = 7
     mix_lambda: float = 0.07
     compression_interval: int = 128
+    in_bulk = True
 
     def __init__(
         self,
@@ -51,6 +52,10 @@ class RKVPress(ScorerPress):
     @property
     def lookback(self) -> int:
         return self.window_size
+
+    @property
+    def _takes_any_length(self) -> bool:  # type: ignore[override]
+        return self.budget is not None
 
     def due(self, progress: Progress) -> bool:
         return progress.tokens >= self.compression_interval
@@ -84,10 +89,12 @@ def _redundancy(keys: Tensor) -> Tensor:
     keys = keys.float() / (keys.float().norm(dim=-1, keepdim=True) + 1e-8)
     total = torch.zeros_like(keys[..., 0])
     order = torch.arange(keys.shape[1], dtype=torch.float32, device=keys.device)
-    for rows in tiles(len(order), total.numel(), keys.device):
-        cosines = keys[:, rows] @ keys.mT
-        cosines[..., rows].diagonal(dim1=1, dim2=2).zero_()
-        is_twin = cosines.detach().clone().gt_(0.5)  # in floats, which is faster than in integers
-        latest = is_twin.mul_(order).amax(-1, keepdim=True)  # 0 if none, as the authors have it
-        total += cosines.scatter_(-1, latest.long(), 0).sum(1)
+    for heads in head_tiles(len(keys), len(order) ** 2, keys.device):
+        own = keys[heads]
+        for rows in tiles(len(order), len(own) * len(order), keys.device):
+            cosines = own[:, rows] @ own.mT
+            cosines[..., rows].diagonal(dim1=1, dim2=2).zero_()
+            is_twin = cosines.detach().clone().gt_(0.5)  # in floats, which is faster than integers
+            latest = is_twin.mul_(order).amax(-1, keepdim=True)  # 0 if none, as the authors have it
+            total[heads] += cosines.scatter_(-1, latest.long(), 0).sum(1)
     return (total / len(order)).softmax(-1)

@@ -10,6 +10,8 @@ class TOVAPress(ScorerPress):
     """Keep what the last token attends to, averaged over all heads, and that token."""
 
     _queries_read = 1
+    in_bulk = True
+    _takes_any_length = True
 
     def score(self, layer: LayerView) -> Tensor:
         return mean_over_heads(attention_sum(layer, last=1), layer)

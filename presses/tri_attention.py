@@ -33,6 +33,7 @@ class TriAttentionPress(ScorerPress):
     normalize_scores: bool = True
     weights: WeightsPath = field(default=None, kw_only=True)
     _queries_read = 0
+    in_bulk = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -44,9 +45,8 @@ class TriAttentionPress(ScorerPress):
         TRI_ATTENTION.check(self, model)
 
     def score(self, layer: LayerView) -> Tensor:
-        stored = TRI_ATTENTION.load(self, layer.model).at(layer)
-        kv_heads = Shape.of(layer.model).kv_heads
-        mean, magnitude = (stored[x].unflatten(0, (kv_heads, -1))[layer.heads] for x in _NAMES)
+        stored = TRI_ATTENTION.load(self, layer.model)
+        mean, magnitude = (stored.by_head(name, layer) for name in _NAMES)
         keys, (pairs, scale) = layer.keys.float(), rope_frequencies(layer)
 
         ahead = layer.next_position_id - 1 + 2 ** torch.arange(_DISTANCES, device=keys.device)

@@ -18,6 +18,8 @@ class TurboQuantPress(OtherwiseSized):
 
     bits: int = 4
     edits = True
+    in_bulk = True
+    _skips_encoded = True
     _sized_by = "its bits"
 
     def __post_init__(self) -> None:

@@ -4,15 +4,19 @@ A kernel that is given such tables reads any number of segments in one call, whe
 allocated. The addresses hold for as long as the stack is alive.
 """
 
+import math
 from enum import IntEnum
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kvcomp.cache.codecs.half import HalfCodec
 from kvcomp.cache.codecs.min_max import MinMaxCodec, group_size
 from kvcomp.cache.codecs.rotated import RotatedCodec
+from kvcomp.cache.layers import Slab
 from kvcomp.cache.segment import SIDES, Segment
 from kvcomp.cache.stack import SegmentStack
 
@@ -53,6 +57,13 @@ class Field(IntEnum):
     VALUES = KEYS + len(SideField)
 
 
+class _Firsts(NamedTuple):
+    """The first entry and the first head of each layer of a slab."""
+
+    entries: np.ndarray
+    heads: np.ndarray
+
+
 FIELD_COUNT = Field.VALUES + len(SideField)
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -71,41 +82,49 @@ def address_table(stack: SegmentStack) -> Tensor | None:
 
 
 def _table(stack: SegmentStack) -> Tensor | None:
-    most, layers = max(map(len, stack.layers.values())), []
-    for layer, segments in sorted(stack.layers.items()):
-        keep_mask = None if stack.keep_masks is None else stack.keep_masks[layer]
-        lines = [_line(segment, keep_mask) for segment in segments]
-        if None in lines:
+    """It goes slab by slab, so that the host's work does not grow with the layers."""
+    slabs, indices = stack.layers.slabs, np.array(sorted(stack.slab_of))
+    places = [indices.searchsorted(slab.layers) for slab in slabs]
+    most = np.bincount(np.concatenate(places)).max()
+    table, filled = np.zeros((len(indices), most, FIELD_COUNT), np.int64), np.zeros_like(indices)
+    for slab, own in zip(slabs, places, strict=True):
+        if (lines := _lines(slab, stack.keep_masks)) is None:
             return None
-        layers.append(lines + [[0] * FIELD_COUNT] * (most - len(lines)))
-    return torch.tensor(layers, dtype=torch.long, device="cpu")
+        table[own, filled[own]] = lines
+        filled[own] += 1
+    return torch.from_numpy(table)
 
 
-def _line(segment: Segment, keep_mask: Tensor | None) -> list[int] | None:
-    keys, values = (_side(segment, side) for side in SIDES)
-    if keys is None or values is None:
-        return None
-    bias = segment.bias
-    return [
-        len(segment.keys),
-        max(segment.lengths),
-        _address(segment.indptr),
-        _address(segment.positions),
-        segment.positions.element_size(),
-        _address(bias),
-        0 if bias is None else FLOAT_TYPES.index(bias.dtype),
-        _address(keep_mask),
-        *keys,
-        *values,
-    ]
+def _lines(slab: Slab, keep_masks: dict[int, Tensor] | None) -> np.ndarray | None:
+    """`[layers, FIELD_COUNT]`."""
+    segment, count = slab.segment, len(slab.layers)
+    lengths = np.reshape(segment.lengths, (count, -1))
+    entries = lengths.sum(1)
+    firsts = _Firsts(entries.cumsum() - entries, np.arange(count) * slab.heads)
+    lines = np.zeros((FIELD_COUNT, count), np.int64)
+    for side, start in zip(SIDES, (Field.KEYS, Field.VALUES), strict=True):
+        if (fields := _side(segment, side, firsts)) is None:
+            return None
+        for field, value in fields.items():
+            lines[start + field] = value
+    lines[Field.ENTRIES], lines[Field.LONGEST_HEAD] = entries, lengths.max(1)
+    lines[Field.INDPTR] = _addresses(segment.indptr, np.arange(count))
+    lines[Field.POSITIONS] = _addresses(segment.positions, firsts.entries)
+    lines[Field.POSITION_BYTES] = segment.positions.element_size()
+    if segment.bias is not None:
+        lines[Field.BIAS] = _addresses(segment.bias, firsts.entries)
+        lines[Field.BIAS_FLOAT_TYPE] = FLOAT_TYPES.index(segment.bias.dtype)
+    if keep_masks is not None:
+        lines[Field.KEEP_MASK] = [_addresses(keep_masks[layer], 0) for layer in slab.layers]
+    return lines.T
 
 
-def _side(segment: Segment, side: str) -> list[int] | None:
+def _side(segment: Segment, side: str, firsts: _Firsts) -> dict[SideField, Any] | None:
     data, scales, coding = segment.columns[side], segment.scales(side), segment.codings.get(side)
     if segment.dtype not in FLOAT_TYPES or (coding is not None and coding.channels is not None):
         return None
     codec = None if coding is None else coding.codec
-    fields = {SideField.DATA: _address(data), SideField.SCALES: _address(scales)}
+    fields = {SideField.DATA: _addresses(data, firsts.entries)}
     # A subclass may decode in another way, so only these very classes are read in place.
     if coding is None or type(codec) is HalfCodec:
         fields[SideField.FLOAT_TYPE] = FLOAT_TYPES.index(data.dtype)
@@ -115,17 +134,17 @@ def _side(segment: Segment, side: str) -> list[int] | None:
         fields[SideField.GROUP_SIZE] = group_size(coding.size)
     elif type(codec) is RotatedCodec:
         fields[SideField.FORMAT], fields[SideField.BITS] = Format.ROTATED, codec.bits
-        fields[SideField.GAIN_RANGE] = _address(coding.tables["gain_range"])
-        fields[SideField.MEAN] = _address(coding.tables.get("mean"))
-        fields[SideField.BALANCE] = _address(coding.tables.get("balance"))
+        for name, table in coding.tables.items():
+            fields[SideField[name.upper()]] = _addresses(table, firsts.heads)
     else:
         return None
+    if scales is not None:
+        fields[SideField.SCALES] = _addresses(scales, firsts.entries)
     fields[SideField.LINE_BYTES] = data.shape[1] * data.element_size()
-    return [int(fields.get(field, 0)) for field in SideField]
+    return fields
 
 
-def _address(tensor: Tensor | None) -> int:
-    if tensor is None:
-        return 0
+def _addresses(tensor: Tensor, lines: Any) -> Any:
+    """Of a line of the tensor, or of an array of lines."""
     assert tensor.is_contiguous(), "A segment's tensors are packed."
-    return tensor.data_ptr()
+    return tensor.data_ptr() + lines * math.prod(tensor.shape[1:]) * tensor.element_size()

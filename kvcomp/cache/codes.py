@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -65,21 +66,27 @@ class Codes:
         positions: Tensor,
         chosen: Tensor,
         what: str,
+        check: Callable[[Tensor, str], None],
         channels: Tensor | None = None,
     ) -> tuple["Codes", Tensor]:
-        """With codes for the `chosen` vectors that have none, and the vectors as they then read."""
+        """With codes for the `chosen` vectors that have none, and the vectors as they then read.
+
+        `check(faults, message)` raises the message, now or later, if `[H, T]` marks any entry.
+        """
         if not isinstance(codec, Codec):
             raise TypeError(f"To encode {what}, give a kvcomp.Codec; got {codec!r}.")
         numbers = self.table_numbers(vectors)
-        for number, table in enumerate(self.tables):
-            if table.coding.codec != codec and (chosen & (numbers == number)).any():
-                raise UnsupportedError(
-                    f"Some {what} are stored by {table.coding.codec}, and {codec} would round "
-                    "them a second time. They were encoded by an earlier press, or by `bits` in an "
-                    "earlier turn. Leave them out, with where=~layer.encoded."
-                )
+        others = {i: x.coding.codec for i, x in enumerate(self.tables) if x.coding.codec != codec}
+        twice = [(chosen & (numbers == number)).sum() for number in others]
         chosen = chosen & (numbers < 0)
-        if not (longest := int(chosen.sum(1).max())):
+        longest, *counts = torch.stack([chosen.sum(1).max(), *twice]).tolist()  # the one wait
+        for other in compress(others.values(), counts):
+            raise UnsupportedError(
+                f"Some {what} are stored by {other}, and {codec} would round them a second time. "
+                "They were encoded by an earlier press, or by `bits` in an earlier turn. Leave "
+                "them out, with where=~layer.encoded."
+            )
+        if not longest:
             return self, vectors
         # A codec gets only the entries that it is to store, with the empty slots in front.
         order = chosen.argsort(dim=1, stable=True)[:, -longest:]
@@ -88,11 +95,13 @@ class Codes:
         own = vectors.take_along_dim(order[..., None], dim=1).masked_fill(~present[..., None], 0)
         coding, encoded = encode(codec, own, own_positions, channels)
         decoded = coding.decode(encoded.codes, encoded.scales, own_positions)
-        if decoded.shape != own.shape or not (decoded.isfinite().all(-1) | ~present).all():
-            raise ValueError(
-                f"{codec} must decode the {what} to finite numbers of shape {list(own.shape)}; "
-                f"got {list(decoded.shape)}. Are they too large for it, or is a balance 0?"
-            )
+        wrong = (
+            f"{codec} must decode the {what} to finite numbers of shape {list(own.shape)}; "
+            f"got {list(decoded.shape)}. Are they too large for it, or is a balance 0?"
+        )
+        if decoded.shape != own.shape:
+            raise ValueError(wrong)
+        check(~decoded.isfinite().all(-1) & present, wrong)
         lines = torch.arange(order.numel(), device=order.device).view_as(order)
         lines = torch.full_like(positions, -1).scatter(1, order, lines).masked_fill(~chosen, -1)
         scales = None if encoded.scales is None else encoded.scales.flatten(0, 1)

@@ -1,6 +1,6 @@
 """How the keys, or the values, of one segment are stored where that is not as the model does."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -73,11 +73,12 @@ def encode(
     return Coding(vectors.shape[2], vectors.dtype, decoder, tables, channels), encoded
 
 
-def are_alike(a: Coding | None, b: Coding | None) -> bool:
-    """Whether entries in these two codings can lie in one segment."""
-    if a is None or b is None:
-        return a is b
-    return a.codec == b.codec and list(map(id, a.tensors())) == list(map(id, b.tensors()))
+def likeness(coding: Coding | None) -> Hashable:
+    """Entries can lie in one segment if this is equal for their codings."""
+    if coding is None:
+        return None
+    joins = coding.codec is not None and coding.codec._joins_tables
+    return coding.codec, id(coding.channels), *(() if joins else map(id, coding.tables.values()))
 
 
 def _marked(channels: Tensor, count: int) -> Tensor:

@@ -1,19 +1,23 @@
-"""One row of a layer as `[H, T, ...]` tensors, and the way from segments to that and back."""
+"""Entries as `[H, T, ...]` tensors, and the way from segments to those and back."""
 
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from functools import cache
+from itertools import accumulate, compress
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kvcomp.cache.codes import NO_CODES, Codes, CodeTable
 from kvcomp.cache.gradients import is_tracked
-from kvcomp.cache.segment import SIDES, Segment, Segments, joined, narrow_positions
+from kvcomp.cache.layers import Slab
+from kvcomp.cache.segment import SIDES, Segment, joined, narrow_positions
+from kvcomp.cache.transfer import upload
 
 Piece = tuple[Tensor, Tensor, Tensor]  # keys and values [H, T, D], and positions [H, T]
-_LOST = -2  # among the numbers of the pairs of codings, where -1 is for no entry
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,63 +92,128 @@ def unpack(segments: Sequence[Segment], tail: Piece | None = None) -> DenseLayer
     )
 
 
-def pack(
-    layer: DenseLayer, keep_mask: Tensor | None, seen: int, lengths: Sequence[int] | None = None
-) -> Segments:
-    """A segment for each pair of codings among the entries that `keep_mask` marks, or all.
+class _Kind(NamedTuple):
+    """The kept entries that have one pair of codings. A side with no table is plain."""
 
-    `lengths`, what the mask marks in each head, may save a wait for the device.
-    """
-    positions = narrow_positions(layer.positions, seen)
-    key_tables, value_tables = layer.key_codes.tables, layer.value_codes.tables
+    keep_mask: Tensor | None  # [H, T]; None marks all
+    lengths: Sequence[int]  # what it marks in each head
+    keys: CodeTable | None = None
+    values: CodeTable | None = None
 
-    def segment_of(
-        mask: Tensor | None, keys: CodeTable | None, values: CodeTable | None
-    ) -> Segment:
-        # An encoded side is first packed as its line numbers, which then pick out the codes.
-        segment = Segment.pack(
-            layer.keys if keys is None else keys.lines,
-            layer.values if values is None else values.lines,
-            positions, mask, layer.notes, layer.bias, lengths if mask is keep_mask else None,
-        )  # fmt: skip
-        for side, table in zip(SIDES, (keys, values), strict=True):
-            if table is not None:
-                lines = segment.columns[side]
-                scales = None if table.scales is None else table.scales.index_select(0, lines)
-                codes = table.codes.index_select(0, lines)
-                segment = segment.with_codes(side, table.coding, codes, scales)
-                if is_tracked(vectors := getattr(layer, side)):
-                    kept = vectors.flatten(0, 1) if mask is None else vectors[mask]
-                    segment = segment.linked(side, kept)
-        if keys is None and layer.channels is not None:
-            return segment.narrowed(layer.channels)
-        return segment
 
-    if not (key_tables or value_tables):
-        return (segment_of(keep_mask, None, None),)
-    key_choices, value_choices = (None, *key_tables), (None, *value_tables)
-    key_numbers = layer.key_codes.table_numbers(layer.keys)
-    value_numbers = layer.value_codes.table_numbers(layer.values)
-    pair_numbers = (key_numbers + 1) * len(value_choices) + value_numbers + 1
-    lost = layer.key_codes.lost(key_numbers) | layer.value_codes.lost(value_numbers)
-    if keep_mask is not None:
-        pair_numbers.masked_fill_(~keep_mask, -1)
-        lost &= keep_mask
-    # One wait for the device tells which pairs there are, and whether any code was lost.
-    found = torch.cat([pair_numbers, torch.where(lost, _LOST, -1)]).unique().tolist()
-    if _LOST in found:
-        warnings.warn(
-            "A press edited keys or values that were already encoded, so they have lost their "
-            "codes. Put the press that edits before the one that encodes.",
-            stacklevel=1,
-        )
-    segments = []
-    for number in [x for x in found if x >= 0] or [0]:
-        keys, values = divmod(number, len(value_choices))
-        segments.append(
-            segment_of(pair_numbers == number, key_choices[keys], value_choices[values])
-        )
-    return joined(segments)
+@dataclass(eq=False)
+class Kept:
+    """The entries to store of some rows' `layers`, whose heads lie row after row."""
+
+    entries: DenseLayer
+    keep_mask: Tensor | None  # [H, T]; None keeps all
+    known_lengths: Sequence[int] | None  # what it marks in each head, if the host knows
+    layers: tuple[int, ...]
+    rows: int
+    seen: int
+
+    @property
+    def is_coded(self) -> bool:
+        return bool(self.entries.key_codes.tables or self.entries.value_codes.tables)
+
+    def packed(self) -> list[list[Slab]]:
+        """For each row, a slab for each pair of codings. A row's slabs hold no other row alive."""
+        positions = narrow_positions(self.entries.positions, self.seen)
+        kinds, heads = self._kinds(), len(positions) // self.rows
+        return [
+            self._slabs(kinds, positions, slice(row * heads, (row + 1) * heads))
+            for row in range(self.rows)
+        ]
+
+    def _kinds(self) -> list[_Kind]:
+        """The plain entries come first. It takes at most one wait for the device."""
+        entries, keep_mask = self.entries, self.keep_mask
+        heads, slots = entries.positions.shape
+        if not self.is_coded:
+            if keep_mask is None:
+                return [_Kind(None, [slots] * heads)]
+            return [_Kind(keep_mask, self.known_lengths or keep_mask.sum(1).tolist())]
+        key_choices = None, *entries.key_codes.tables
+        value_choices = None, *entries.value_codes.tables
+        key_numbers = entries.key_codes.table_numbers(entries.keys)
+        value_numbers = entries.value_codes.table_numbers(entries.values)
+        pairs = (key_numbers + 1) * len(value_choices) + value_numbers + 1
+        lost = entries.key_codes.lost(key_numbers) | entries.value_codes.lost(value_numbers)
+        evicted = len(key_choices) * len(value_choices)  # as one more pair
+        if keep_mask is not None:
+            pairs.masked_fill_(~keep_mask, evicted)
+            lost &= keep_mask
+        counts = pairs.new_zeros(heads, evicted + 1).scatter_add_(1, pairs, torch.ones_like(pairs))
+        *by_pair, lost_by_head = torch.cat([counts.T[:evicted], lost.sum(1)[None]]).tolist()
+        if any(lost_by_head):
+            warnings.warn(
+                "A press edited keys or values that were already encoded, so they have lost their "
+                "codes. Put the press that edits before the one that encodes.",
+                stacklevel=1,
+            )
+        kinds = []
+        for pair, lengths in enumerate(by_pair):
+            if pair == 0 or any(lengths):
+                keys, values = divmod(pair, len(value_choices))
+                kinds.append(
+                    _Kind(pairs == pair, lengths, key_choices[keys], value_choices[values])
+                )
+        return kinds
+
+    def _slabs(self, kinds: list[_Kind], positions: Tensor, heads: slice) -> list[Slab]:
+        """Of one row. A layer gets the segments that it has entries in, or else an empty one."""
+        own_table = cache(lambda table: table if self.rows == 1 else table[heads].clone())
+
+        def segment_of(kind: _Kind) -> Segment:
+            layer, mask = self.entries, None if kind.keep_mask is None else kind.keep_mask[heads]
+            # An encoded side is first packed as its line numbers, which then pick out the codes.
+            segment = Segment.pack(
+                (layer.keys if kind.keys is None else kind.keys.lines)[heads],
+                (layer.values if kind.values is None else kind.values.lines)[heads],
+                positions[heads],
+                mask,
+                {name: note[heads] for name, note in layer.notes.items()},
+                None if layer.bias is None else layer.bias[heads],
+                kind.lengths[heads],
+                len(self.layers),
+            )
+            for side, table in zip(SIDES, (kind.keys, kind.values), strict=True):
+                if table is not None:
+                    lines = segment.columns[side]
+                    scales = None if table.scales is None else table.scales.index_select(0, lines)
+                    codes = table.codes.index_select(0, lines)
+                    segment = segment.with_codes(side, table.coding.moved(own_table), codes, scales)
+                    if is_tracked(vectors := getattr(layer, side)):
+                        segment = segment.linked(side, vectors[heads][mask])
+            if kind.keys is None and layer.channels is not None:
+                return segment.narrowed(layer.channels)
+            return segment
+
+        if len(kinds) == 1:
+            return [Slab(self.layers, segment_of(kinds[0]))]
+        segments = joined([segment_of(kind) for kind in kinds if any(kind.lengths[heads])])
+        slabs, empty = [], np.ones(len(self.layers), bool)
+        for segment in segments:
+            has_entries = np.reshape(segment.lengths, (len(self.layers), -1)).sum(1) > 0
+            slabs.append(_of_layers(segment, self.layers, has_entries))
+            empty &= ~has_entries
+        if empty.any():
+            nothing = torch.zeros_like(positions, dtype=torch.bool)
+            slabs.append(
+                _of_layers(segment_of(_Kind(nothing, [0] * len(nothing))), self.layers, empty)
+            )
+        return slabs
+
+
+def _of_layers(segment: Segment, layers: tuple[int, ...], chosen: np.ndarray) -> Slab:
+    """Without the layers that are not `chosen`, which have no entry, so as to free their tables."""
+    if chosen.all():
+        return Slab(layers, segment)
+    heads = chosen.repeat(segment.heads // len(layers)).nonzero()[0]
+    index = upload(heads, segment.keys.device)
+    codings = {side: x.moved(lambda table: table[index]) for side, x in segment.codings.items()}
+    lengths, own = [segment.lengths[head] for head in heads], tuple(compress(layers, chosen))
+    return Slab(own, Segment.of(segment.columns, lengths, codings, len(own)))
 
 
 def _shared_channels(segments: Sequence[Segment]) -> Tensor | None:

@@ -1,9 +1,13 @@
 """The queries and attention inputs of a row's newest tokens, which a decoding press reads."""
 
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+from kvcomp.cache.transfer import upload
 
 
 class TokenInputs(NamedTuple):
@@ -13,8 +17,50 @@ class TokenInputs(NamedTuple):
     hidden_states: Tensor  # [tokens, width]
 
 
-# By layer. One forward call fills one record for all its rows, which costs two copies a layer.
-InputRecord = dict[int, TokenInputs]
+@dataclass(frozen=True, eq=False)
+class InputRecord:
+    """What some tokens brought to all layers. One forward call makes one record for all its rows.
+
+    Layers of one shape and device lie side by side, so that one copy takes them all.
+    """
+
+    parts: dict[tuple[int, ...], TokenInputs]  # by their layers; each is [tokens, layers, ...]
+
+    @classmethod
+    def of(cls, by_layer: Mapping[int, TokenInputs]) -> "InputRecord":
+        alike: dict[Hashable, list[int]] = {}
+        for layer, inputs in by_layer.items():
+            kind = tuple((x.shape, x.dtype, x.device) for x in inputs)
+            alike.setdefault(kind, []).append(layer)
+        parts = {}
+        for layers in alike.values():
+            tensors = zip(*(by_layer[layer] for layer in layers), strict=True)
+            parts[tuple(layers)] = TokenInputs(*(torch.stack(own, dim=1) for own in tensors))
+        return cls(parts)
+
+    def select(self, tokens: Sequence[int]) -> "InputRecord":
+        """A copy with only these tokens."""
+        parts = {}
+        for layers, inputs in self.parts.items():
+            index = upload(tokens, inputs.queries.device)
+            parts[layers] = TokenInputs(*(x.index_select(0, index) for x in inputs))
+        return InputRecord(parts)
+
+    def by_layer(self) -> dict[int, TokenInputs]:
+        """The inverse of `of`, without a copy."""
+        return {
+            layer: TokenInputs(*inputs)
+            for layers, part in self.parts.items()
+            for layer, *inputs in zip(layers, *(x.unbind(1) for x in part), strict=True)
+        }
+
+    def part_with(self, layers: Sequence[int]) -> tuple[TokenInputs, list[int]]:
+        """The part that holds these layers, which are alike, and their places in it."""
+        own = next(own for own in self.parts if layers[0] in own)
+        return self.parts[own], [own.index(layer) for layer in layers]
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for inputs in self.parts.values() for tensor in inputs]
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +80,7 @@ class Lookback:
             if dropped < len(places):
                 ranges.insert(0, (oldest, places[dropped:]))
             tokens -= dropped
-        size = self.bytes_per_token or sum(x[0].nbytes for own in record.values() for x in own)
+        size = self.bytes_per_token or sum(x[0].nbytes for x in record.tensors())
         return Lookback(tuple(ranges), tokens, size)
 
     def without_newest(self, count: int) -> "Lookback":
@@ -50,11 +96,5 @@ class Lookback:
     def nbytes(self) -> int:
         return self.tokens * self.bytes_per_token
 
-    def of_layer(self, layer: int) -> list[TokenInputs]:
-        return [
-            TokenInputs(*(tensor[places.start : places.stop] for tensor in record[layer]))
-            for record, places in self.ranges
-        ]
-
     def tensors(self) -> list[Tensor]:
-        return [x for record, _ in self.ranges for inputs in record.values() for x in inputs]
+        return [tensor for record, _ in self.ranges for tensor in record.tensors()]

@@ -1,17 +1,17 @@
-"""A segment: entries of one layer, packed head after head, and never written again."""
+"""A segment: entries that are packed head after head, and never written again."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import accumulate
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from kvcomp.cache.codecs.base import Codec
 from kvcomp.cache.codecs.half import HalfCodec
-from kvcomp.cache.coding import Coding, are_alike, encode
+from kvcomp.cache.coding import Coding, encode, likeness
 from kvcomp.cache.gradients import LINK, is_tracked, link_to, rounds, with_small_links
 from kvcomp.cache.transfer import marked, upload
 
@@ -32,10 +32,13 @@ class Segment:
     - `positions`: `[N]` int16 or int32, in the original text
     - `bias`: `[N]`, added to each entry's logit; absent unless a press gave one
     - `notes.<name>`: `[N]` float32, a number that a press noted for each entry
+
+    Its heads may be those of several layers, one layer after the other. A kernel only ever gets
+    the segment of one layer, which `Layers` cuts out of such a one without a copy.
     """
 
     columns: dict[str, Tensor]
-    indptr: Tensor  # [H + 1] int32
+    indptr: Tensor  # [H + 1] int32; for several layers, a line for each that starts from 0
     lengths: tuple[int, ...]  # of the heads; on the host, so that no step waits for the device
     codings: Mapping[str, Coding] = field(default_factory=dict)  # by side; a plain one has none
 
@@ -45,8 +48,12 @@ class Segment:
         columns: dict[str, Tensor],
         lengths: Sequence[int],
         codings: Mapping[str, Coding] | None = None,
+        layer_count: int = 1,
     ) -> "Segment":
-        indptr = upload([0, *accumulate(lengths)], columns["keys"].device, torch.int32)
+        offsets = np.zeros((layer_count, len(lengths) // layer_count + 1), np.int32)
+        offsets[:, 1:] = np.reshape(lengths, (layer_count, -1)).cumsum(1)
+        device = columns["keys"].device
+        indptr = upload(offsets[0] if layer_count == 1 else offsets, device, torch.int32)
         return cls(with_small_links(columns), indptr, tuple(lengths), codings or {})
 
     @classmethod
@@ -59,6 +66,7 @@ class Segment:
         notes: Mapping[str, Tensor] | None = None,
         bias: Tensor | None = None,
         lengths: Sequence[int] | None = None,
+        layer_count: int = 1,
     ) -> "Segment":
         """Copy out the entries of `[H, T, ...]` tensors that `keep_mask` `[H, T]` marks, or all.
 
@@ -72,11 +80,11 @@ class Segment:
         if keep_mask is None:
             layout = torch.contiguous_format
             copies = {k: x.clone(memory_format=layout).flatten(0, 1) for k, x in columns.items()}
-            return cls.of(copies, [keys.shape[1]] * len(keys))
+            return cls.of(copies, [keys.shape[1]] * len(keys), layer_count=layer_count)
         lengths = lengths or keep_mask.sum(1).tolist()
         kept = marked(keep_mask.flatten(), sum(lengths))
         copies = {k: x.flatten(0, 1).index_select(0, kept) for k, x in columns.items()}
-        return cls.of(copies, lengths)
+        return cls.of(copies, lengths, layer_count=layer_count)
 
     @property
     def keys(self) -> Tensor:
@@ -104,6 +112,10 @@ class Segment:
     @property
     def heads(self) -> int:
         return len(self.lengths)
+
+    @property
+    def layer_count(self) -> int:
+        return 1 if self.indptr.ndim == 1 else len(self.indptr)
 
     @property
     def is_even(self) -> bool:
@@ -151,12 +163,12 @@ class Segment:
         if lengths is not None:
             return self.take(marked(keep_mask, sum(lengths)), lengths)
         kept = keep_mask.nonzero()[:, 0]
-        return self.take(kept, torch.searchsorted(kept, self.indptr.long()).diff().tolist())
+        return self.take(kept, torch.searchsorted(kept, self._bounds().long()).diff().tolist())
 
     def take(self, entries: Tensor, lengths: Sequence[int]) -> "Segment":
         """A copy of these entries, of which each head has `lengths`."""
         columns = {name: column.index_select(0, entries) for name, column in self.columns.items()}
-        return Segment.of(columns, lengths, self.codings)
+        return Segment.of(columns, lengths, self.codings, self.layer_count)
 
     def with_notes(self, notes: Mapping[str, Tensor]) -> "Segment":
         return replace(self, columns=self.columns | {_NOTE + k: x for k, x in notes.items()})
@@ -231,9 +243,7 @@ class Segment:
 
     def padded(self) -> tuple[Tensor, Tensor, Tensor]:
         """Decoded keys and values `[H, T, D]`, and positions: -1 where a head starts late."""
-        keys, values, positions = self.pad([self.keys, self.values, self.positions.long()])
-        if not self.is_even:
-            positions = positions.masked_fill(self._slots()[1], -1)
+        (keys, values), positions = self.pad([self.keys, self.values]), self._padded_positions()
         keys = self._decoded("keys", keys, positions)
         return keys, self._decoded("values", values, positions), positions
 
@@ -247,8 +257,15 @@ class Segment:
     def unpad(self, padded: Tensor) -> Tensor:
         """The inverse of `pad`, as a copy."""
         ends = torch.arange(1, self.heads + 1, device=padded.device) * padded.shape[1]
-        filled = _runs(ends - self.indptr.diff(), self.indptr, len(self.keys))
+        bounds = self._bounds()
+        filled = _runs(ends - bounds.diff(), bounds, len(self.keys))
         return padded.flatten(0, 1).index_select(0, filled)
+
+    def _padded_positions(self) -> Tensor:
+        if self.is_even:
+            return self.positions.long().view(self.heads, self.lengths[0])
+        slots, empty = self._slots()
+        return self.positions.long().index_select(0, slots).view_as(empty).masked_fill(empty, -1)
 
     def _decoded(self, side: str, codes: Tensor, positions: Tensor) -> Tensor:
         if side not in self.codings:
@@ -265,14 +282,22 @@ class Segment:
     def _slots(self) -> tuple[Tensor, Tensor]:
         """The entry to read for each slot of the padded view, and whether the slot is empty."""
         back = torch.arange(-max(self.lengths), 0, device=self.keys.device)
-        slots = self.indptr[1:, None] + back
-        return slots.flatten().clamp(min=0), slots < self.indptr[:-1, None]
+        bounds = self._bounds()
+        slots = bounds[1:, None] + back
+        return slots.flatten().clamp(min=0), slots < bounds[:-1, None]
 
     def _per_entry(self, by_head: Tensor) -> Tensor:
-        return by_head.repeat_interleave(self.indptr.diff(), dim=0, output_size=len(self.keys))
+        lengths = self.indptr.diff().flatten()
+        return by_head.repeat_interleave(lengths, dim=0, output_size=len(self.keys))
+
+    def _bounds(self) -> Tensor:
+        """`[heads + 1]`: as `indptr`, but counting on from one layer to the next."""
+        if self.indptr.ndim == 1:
+            return self.indptr
+        return upload(np.cumsum((0, *self.lengths)), self.keys.device, torch.int32)
 
 
-Segments = tuple[Segment, ...]  # one layer's entries: a segment for each coding, and at least one
+Segments = tuple[Segment, ...]  # of the same heads: a segment for each coding, and at least one
 
 
 def position_type(seen: int) -> torch.dtype:
@@ -299,26 +324,57 @@ def on_device(segments: Segments, device: torch.device) -> Segments:
 
 
 def joined(segments: Sequence[Segment]) -> Segments:
-    """With those of one coding made into one. They must have the same bias and note columns."""
-    groups: list[list[Segment]] = []
+    """With those that have the same heads, columns and codings made into one."""
+    groups: dict[Hashable, list[Segment]] = {}
     for segment in segments:
-        for group in groups:
-            if all(are_alike(group[0].codings.get(x), segment.codings.get(x)) for x in SIDES):
-                group.append(segment)
-                break
-        else:
-            groups.append([segment])
-    return tuple(group[0] if len(group) == 1 else _interleaved(group) for group in groups)
+        codings = (likeness(segment.codings.get(side)) for side in SIDES)
+        groups.setdefault((*codings, frozenset(segment.columns)), []).append(segment)
+    return tuple(segment for group in groups.values() for segment in _interleaved(group))
 
 
-def _interleaved(segments: list[Segment]) -> Segment:
+def _interleaved(segments: list[Segment]) -> list[Segment]:
+    """One segment with the entries of all, unless their codecs' tables cannot be joined."""
     first = segments[0]
+    if len(segments) == 1:
+        return segments
+    codings = dict(first.codings)
+    for side, coding in first.codings.items():
+        if coding.codec is not None and coding.codec._joins_tables:
+            parts = [(x.codings[side].tables, x._padded_positions()) for x in segments]
+            if (tables := coding.codec._joined_tables(parts)) is None:
+                return segments
+            codings[side] = replace(coding, tables=tables)
     columns = {name: torch.cat([x.columns[name] for x in segments]) for name in first.columns}
     heads = torch.arange(first.heads, device=first.keys.device)
     owners = torch.cat([x._per_entry(heads) for x in segments])
     order = (owners * 2**31 + columns["positions"]).argsort(stable=True)
     lengths = [sum(own) for own in zip(*(x.lengths for x in segments), strict=True)]
-    return replace(first, columns=columns).take(order, lengths)
+    return [replace(first, columns=columns, codings=codings).take(order, lengths)]
+
+
+def concatenated(parts: Sequence[Segments]) -> Segments:
+    """The heads of all the parts, one part after the other. The parts must be stored alike."""
+    if len(parts) == 1:
+        return parts[0]
+
+    @cache  # tables that two segments share stay shared
+    def cat(*tensors: Tensor) -> Tensor:
+        return torch.cat(tensors)
+
+    def of(segments: Segments) -> Segment:
+        codings = {}
+        for side, coding in segments[0].codings.items():
+            own = [x.codings[side].tables for x in segments]
+            tables = {name: cat(*(x[name] for x in own)) for name in coding.tables}
+            codings[side] = replace(coding, tables=tables)
+        return Segment.of(
+            {name: cat(*(x.columns[name] for x in segments)) for name in segments[0].columns},
+            [length for x in segments for length in x.lengths],
+            codings,
+            sum(x.layer_count for x in segments),
+        )
+
+    return tuple(map(of, zip(*parts, strict=True)))
 
 
 def _runs(firsts: Tensor, indptr: Tensor, total: int) -> Tensor:

@@ -2,65 +2,84 @@
 
 import copy
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kvcomp.cache.codecs.half import HalfCodec
 from kvcomp.cache.codecs.min_max import MinMaxCodec, codec_for_bits
+from kvcomp.cache.layers import Form, Layers, Slab
 from kvcomp.cache.measure import held_bytes
-from kvcomp.cache.segment import Segment, Segments, joined
+from kvcomp.cache.segment import Segment, Segments
 
 
-@dataclass(frozen=True, eq=False)
 class SegmentStack:
     """Stacks that differ only in `keep_masks` share one `layers`, which is then read once for all.
 
     That is how the cells of a sweep that only evict refer to the uncompressed context.
     """
 
-    layers: dict[int, Segments]
-    # Each [N]: the entries that belong to this stack, of a layer that is one plain segment.
-    keep_masks: dict[int, Tensor] | None = None
-    kept_lengths: dict[int, tuple[int, ...]] | None = None  # what they mark in each head, if known
+    def __init__(
+        self,
+        layers: Mapping[int, Segments],
+        keep_masks: dict[int, Tensor] | None = None,
+        kept_lengths: dict[int, tuple[int, ...]] | None = None,
+    ) -> None:
+        """A mask `[N]` marks the entries that belong to this stack, of a layer that is one plain
+        segment. `kept_lengths` is what the masks mark in each head, if the host knows.
+        """
+        self.layers, self.keep_masks = Layers.of(layers), keep_masks
+        self._given_lengths = kept_lengths
 
     def segments(self, layer: int) -> Segments:
         """The layer's entries. Under a mask, this makes a copy."""
+        return self.stacked((layer,))
+
+    def stacked(self, layers: tuple[int, ...]) -> Segments:
+        """As `segments`, with the heads of several layers whose `forms` are equal."""
         if self.keep_masks is None:
-            return self.layers[layer]
-        [whole] = self.layers[layer]
-        return (whole.select(self.keep_masks[layer], (self.kept_lengths or {}).get(layer)),)
+            return self.layers.stacked(layers)
+        [whole], masks = self.layers.stacked(layers), [self.keep_masks[i] for i in layers]
+        lengths = [length for layer in layers for length in self._kept_lengths[layer]]
+        return (whole.select(masks[0] if len(masks) == 1 else torch.cat(masks), lengths),)
+
+    @cached_property
+    def forms(self) -> dict[int, Form]:
+        if self.keep_masks is None:
+            return self.layers.forms
+        return {
+            layer: Form(self.layers.forms[layer].storage, max(own), min(own) == max(own))
+            for layer, own in self._kept_lengths.items()
+        }
 
     def all_segments(self) -> Iterator[Segment]:
-        """Of all layers, without the masks."""
-        for segments in self.layers.values():
-            yield from segments
+        """As they are stored, so that one may have the heads of many layers. No mask is applied."""
+        return (slab.segment for slab in self.layers.slabs)
 
     def copied_out(self, bits: int | None = None) -> "SegmentStack":
         """With no mask, so that it keeps no other entries alive, and in `bits` if given."""
         if bits is not None:
             return self._encoded(codec_for_bits(bits))
-        if self.keep_masks is None:
-            return self
-        return SegmentStack({layer: self.segments(layer) for layer in self.layers})
+        return self if self.keep_masks is None else SegmentStack(Layers(self._kept_slabs()))
 
     def in_16_bits(self, bits: int | None = None) -> "SegmentStack":
         """As `copied_out`, but a float32 model's vectors, ends and bias take 2 bytes each."""
-        stack = self._encoded(HalfCodec() if bits is None else MinMaxCodec(bits))
-        return SegmentStack(
-            {i: tuple(x.with_16_bit_bias() for x in own) for i, own in stack.layers.items()}
-        )
+        slabs = self._encoded(HalfCodec() if bits is None else MinMaxCodec(bits)).layers.slabs
+        return SegmentStack(Layers(Slab(layers, x.with_16_bit_bias()) for layers, x in slabs))
+
+    def _kept_slabs(self) -> Iterator[Slab]:
+        for slab in self.layers.slabs:
+            yield slab if self.keep_masks is None else Slab(slab.layers, *self.stacked(slab.layers))
 
     def _encoded(self, codec: HalfCodec | MinMaxCodec) -> "SegmentStack":
         if isinstance(codec, MinMaxCodec):
             self._warn_of_other_codecs(codec)
-        return SegmentStack(
-            {i: joined([x.encoded(codec) for x in self.segments(i)]) for i in self.layers}
-        )
+        slabs = (Slab(layers, segment.encoded(codec)) for layers, segment in self._kept_slabs())
+        return SegmentStack(Layers(slabs).joined())
 
     def _warn_of_other_codecs(self, own: MinMaxCodec) -> None:
         codecs = (x.codec for segment in self.all_segments() for x in segment.codings.values())
@@ -71,10 +90,15 @@ class SegmentStack:
                 stacklevel=1,
             )
 
+    @cached_property
+    def slab_of(self) -> dict[int, Slab]:
+        """By layer, a slab that has it. That tells its heads, sizes, dtype and device."""
+        return {layer: slab for slab in self.layers.slabs for layer in slab.layers}
+
     @property
     def heads(self) -> int:
         """Of all layers together."""
-        return sum(segments[0].heads for segments in self.layers.values())
+        return sum(slab.heads for slab in self.slab_of.values())
 
     @cached_property
     def is_plain(self) -> bool:
@@ -86,12 +110,13 @@ class SegmentStack:
 
     @cached_property
     def entries(self) -> int:
-        return sum(self._entries_by_layer.values())
+        return sum(map(self._entries_in, self.layers.slabs))
 
     @cached_property
     def bytes_per_token(self) -> int:
         """What one more token takes in all layers, in the model's dtype."""
-        return sum(x.heads * sum(x.sizes) * x.dtype.itemsize for x, *_ in self.layers.values())
+        slabs = self.slab_of.values()
+        return sum(x.heads * sum(x.segment.sizes) * x.segment.dtype.itemsize for x in slabs)
 
     @cached_property
     def layer_bytes(self) -> int:
@@ -102,26 +127,29 @@ class SegmentStack:
     def own_bytes(self) -> int:
         """The storage of `copied_out()`: what this stack holds when it is alone."""
         evicted = 0
-        for layer in self.keep_masks or ():
-            [whole] = self.layers[layer]
-            per_entry = sum(x.stride(0) * x.element_size() for x in whole.columns.values())
-            evicted += per_entry * (len(whole.keys) - self._entries_by_layer[layer])
+        for slab in () if self.keep_masks is None else self.layers.slabs:
+            per_entry = sum(x.stride(0) * x.element_size() for x in slab.segment.columns.values())
+            evicted += per_entry * (len(slab.segment.keys) - self._entries_in(slab))
         return self.layer_bytes - evicted
 
-    @cached_property
-    def _entries_by_layer(self) -> dict[int, int]:
+    def _entries_in(self, slab: Slab) -> int:
         if self.keep_masks is None:
-            return {i: sum(len(x.keys) for x in segments) for i, segments in self.layers.items()}
-        if self.kept_lengths is not None:
-            return {layer: sum(lengths) for layer, lengths in self.kept_lengths.items()}
-        return {layer: int(mask.sum()) for layer, mask in self.keep_masks.items()}
+            return len(slab.segment.keys)
+        return sum(sum(self._kept_lengths[layer]) for layer in slab.layers)
+
+    @cached_property
+    def _kept_lengths(self) -> dict[int, tuple[int, ...]]:
+        return self._given_lengths or {
+            layer: self.layers[layer][0].select(mask).lengths
+            for layer, mask in (self.keep_masks or {}).items()
+        }
 
 
 def _sent_as_copy(stack: SegmentStack) -> tuple[type, tuple[Any, ...]]:
     """Sending a tensor to another process moves it into shared memory, and frees what it had.
     The kernels hold the addresses of a stack's tensors, so those must stay where they are.
     """
-    return SegmentStack, copy.deepcopy((stack.layers, stack.keep_masks, stack.kept_lengths))
+    return SegmentStack, copy.deepcopy((stack.layers, stack.keep_masks, stack._given_lengths))
 
 
 ForkingPickler.register(SegmentStack, _sent_as_copy)

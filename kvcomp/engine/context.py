@@ -59,8 +59,8 @@ class Context:
     @property
     def uncompressed_16_bit_bytes(self) -> int:
         """Of the reachable keys and values alone: what a byte fraction is a share of."""
-        firsts = ((self.stack.layers[i][0], tokens) for i, tokens in self.reachable.items())
-        return sum(2 * sum(x.sizes) * x.heads * tokens for x, tokens in firsts)
+        slabs = ((self.stack.slab_of[i], tokens) for i, tokens in self.reachable.items())
+        return sum(2 * sum(x.segment.sizes) * x.heads * tokens for x, tokens in slabs)
 
     @cached_property
     def state_bytes(self) -> int:
@@ -77,7 +77,7 @@ class Context:
 
     def on_devices_of(self, parts: ModelParts) -> "Context":
         """Itself, unless it was loaded from a file or made on another device."""
-        if all(x.keys.device == parts.device(i) for i, (x, *_) in self.stack.layers.items()):
+        if all(x.segment.keys.device == parts.device(i) for i, x in self.stack.slab_of.items()):
             return self
         stack = self.stack
         segments = {i: on_device(stack.segments(i), parts.device(i)) for i in stack.layers}

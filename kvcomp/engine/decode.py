@@ -13,8 +13,9 @@ from kvcomp.cache.row_table import TAIL_LIMIT, RowTable
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.compression import Compression, Occasion
 from kvcomp.engine.context import Context
-from kvcomp.engine.forward import Feed, ForwardCall, company
+from kvcomp.engine.forward import Feed, ForwardCall, company, places_of
 from kvcomp.engine.likelihood import Likelihood, likelihoods
+from kvcomp.engine.press_runner import PressRunner
 from kvcomp.engine.reach import check_next_call, check_reach, closes_gaps_while_decoding
 from kvcomp.engine.recorded_step import ReplayedCall
 from kvcomp.engine.request import Answer, Request
@@ -65,7 +66,7 @@ class RunningRequest:
         self.answer: Answer | None = None
         # The step in progress, as `feed` plans it.
         self._step, self._pressed, self._kept_stacks = self._progress, False, self.row.stacks
-        self._compression: Compression | None = None
+        self.compression: Compression | None = None
         self._press_rope_offset = self.row.press_rope_offset
 
     @property
@@ -102,15 +103,13 @@ class RunningRequest:
         self._pressed = press is not None and not self._is_last_step and press.due(self._step)
         # Under a decoding press, the answer's entries are stored in `bits` too.
         rounds = press is not None and self.context.bits is not None
-        self._compression, self._kept_stacks = None, row.stacks
+        self.compression, self._kept_stacks = None, row.stacks
         if not self._is_last_step and (
             self._pressed or rounds or row.tail_length + count >= TAIL_LIMIT
         ):
             # A full tail joins the row's own segment. The first one stays shared.
             self._kept_stacks = () if self._pressed else row.stacks[:1]
-            self._compression = Compression(
-                self._runtime.parts,
-                self._runtime.backend,
+            self.compression = Compression(
                 replace(row, stacks=row.stacks[len(self._kept_stacks) :]),
                 count,
                 [press if self._pressed else None],
@@ -122,16 +121,14 @@ class RunningRequest:
             self.next_ids,
             self.request.question if self._steps == 0 else None,
             self.fits_tail,
-            None if self._compression is None else self._compression.add_layer,
             0 if lookback is None and self._pressed else lookback,
         )
 
     def new_stacks(self) -> tuple[SegmentStack, ...] | None:
         """After the call. It may need memory, so it is done before any row is changed."""
-        compression, self._compression = self._compression, None
+        compression, self.compression = self.compression, None
         if compression is None:
             return None
-        compression.finish({})
         stack = compression.stack_of(compression.results[0])
         self._press_rope_offset = compression.results[0].press_rope_offset
         return (*self._kept_stacks, stack.copied_out(self.context.bits if self.press else None))
@@ -218,11 +215,17 @@ def step(
     feeds, wanted = [x.feed() for x in running], [x.wanted_logits for x in running]
     press = running[0].press
     call: ForwardCall | ReplayedCall | None = None
-    if press is None or not press._has_own_hook:
+    places = zip(running, places_of(feeds), strict=True)
+    pressed = {x.compression: place for x, place in places if x.compression is not None}
+    runner = PressRunner(runtime.parts, runtime.backend, pressed) if pressed else None
+    if runner is None and (press is None or not press._has_own_hook):
         call = graphs.replay(feeds, [x.steps_left for x in running])
     if call is None:
-        call = ForwardCall(runtime.parts, runtime.backend, feeds, table, press)
+        on_layer = None if runner is None else runner.add_layer
+        call = ForwardCall(runtime.parts, runtime.backend, feeds, table, press, on_layer)
     logits = call.logits(wanted)
+    if runner is not None:
+        runner.finish({})
 
     choosing, given = [x for x in running if x.chooser is not None], {}
     scored: dict[RunningRequest, Likelihood] = {}

@@ -21,7 +21,7 @@ from kvcomp.attention.rule import AttentionRule
 from kvcomp.cache.recent import InputRecord, Lookback, TokenInputs
 from kvcomp.cache.row_table import Row, RowTable
 from kvcomp.cache.transfer import upload
-from kvcomp.engine.attended import AttendedLayer
+from kvcomp.engine.attended import AttendedLayer, Place
 from kvcomp.engine.blocks import Block, by_token
 from kvcomp.engine.hooks import NewEntries, attention_hooked, attention_routed
 from kvcomp.engine.storing_call import StoringCall
@@ -33,6 +33,8 @@ from kvcomp.model.tokens import EMBEDDED, Tokens
 from kvcomp.press.base import Press
 from kvcomp.prompt import images
 
+OnLayer = Callable[[AttendedLayer], None]
+
 
 @dataclass(frozen=True, eq=False)
 class Feed:
@@ -42,8 +44,17 @@ class Feed:
     ids: list[int]
     tokens: Tokens | None = None  # where they may hold embeddings or images
     into_tail: bool = False  # if not, the row's tail is empty, and only `on_layer` can keep them
-    on_layer: Callable[[AttendedLayer], None] | None = None
     lookback: int | None = 0  # how many tokens' queries the row remembers; None is all
+
+
+def places_of(feeds: Sequence[Feed]) -> list[Place]:
+    """Where each lies in a call of these feeds."""
+    places, start = [], 0
+    for feed in feeds:
+        tokens = range(start, start := start + len(feed.ids))
+        columns = range(feed.row.tail_length + len(tokens))
+        places.append(Place(tokens, feed.row.slot, columns) if feed.into_tail else Place(tokens))
+    return places
 
 
 class Company(NamedTuple):
@@ -66,6 +77,13 @@ def company(parts: ModelParts, seen: int, count: int, press: Press | None) -> Co
     )
 
 
+class _Attended(NamedTuple):
+    queries: Tensor
+    by_block: list[AttentionInput]
+    entries: tuple[Tensor, Tensor]  # as in `AttendedLayer`
+    tails: tuple[Tensor, Tensor] | None
+
+
 class ForwardCall(StoringCall):
     def __init__(
         self,
@@ -74,10 +92,11 @@ class ForwardCall(StoringCall):
         feeds: Sequence[Feed],
         table: RowTable | None = None,
         press: Press | None = None,
+        on_layer: OnLayer | None = None,
     ) -> None:
         """The feeds that go into the `table`'s tails come first. `press` is any one row's."""
         super().__init__(parts, backend)
-        self._feeds, self._table = feeds, table
+        self._feeds, self._table, self._on_layer = feeds, table, on_layer
         counts, seen = [len(feed.ids) for feed in feeds], [feed.row.seen for feed in feeds]
         after = [feed.row.seen + len(feed.ids) for feed in feeds]
         limits.check_rope_switch(parts, seen, after, [x.row.press_rope_offset for x in feeds])
@@ -86,9 +105,7 @@ class ForwardCall(StoringCall):
         self._starts = [0, *accumulate(counts)]
         self.shape = (len(feeds), counts[0]) if len(set(counts)) == 1 else (1, sum(counts))
         self.hooked_press = press if press is not None and press._has_own_hook else None
-        self.compresses = self.hooked_press is not None or any(
-            feed.on_layer is not None or feed.lookback != 0 for feed in feeds
-        )
+        self.compresses = bool(self.hooked_press or on_layer or any(x.lookback != 0 for x in feeds))
         self.cache: Any = caches.PassThroughCache(parts.decoder.config, parts.layers, max(seen))
         caches.load_states(self.cache, [feed.row.recurrent_states for feed in feeds], max(seen))
         self._plan_blocks()
@@ -138,7 +155,7 @@ class ForwardCall(StoringCall):
                 own += range(stop - count, stop)
         device = self.parts.input_device
         self._recorded = {limit: upload(own, device) for limit, own in tokens.items()}
-        self._records: dict[int | None, InputRecord] = {limit: {} for limit in tokens}
+        self._inputs: dict[int | None, dict[int, TokenInputs]] = {limit: {} for limit in tokens}
 
     # Running the model.
 
@@ -222,6 +239,10 @@ class ForwardCall(StoringCall):
             return before
         return before.plus(self._records[feed.lookback], self._ranges[feed], feed.lookback)
 
+    @cached_property
+    def _records(self) -> dict[int | None, InputRecord]:
+        return {limit: InputRecord.of(self._inputs.pop(limit)) for limit in self._recorded}
+
     def recurrent_states(self, number: int) -> caches.RecurrentStates:
         return caches.states_of_row(self.cache, number) if self.parts.recurrent else {}
 
@@ -246,22 +267,23 @@ class ForwardCall(StoringCall):
             )
             for block in self._blocks
         ]
-        return self._attend_by_block(attended), (queries, attended)
+        return self._attend_by_block(attended), _Attended(queries, attended, (keys, values), tails)
 
     def attend_again(
         self, attended: Any, queries: Tensor, rule: AttentionRule
     ) -> tuple[Tensor, Any]:
-        _, by_block = attended
+        by_block = attended.by_block
         if queries.shape[3] == self.shape[1]:
             pairs = zip(by_block, self._blocks, strict=True)
             again = [x.asked_by(block.queries(queries), rule) for x, block in pairs]
-            return self._attend_by_block(again), (queries, again)
+            return self._attend_by_block(again), attended._replace(queries=queries, by_block=again)
         # The model has kept only the last tokens of each row, as it needs no other logits.
         if self.shape[0] < len(self._feeds):  # they lie end to end, so these are of the last feed
             by_block = by_block[-1:]
         own_queries = queries.split([len(x.queries) for x in by_block])
         again = [x.asked_by(own, rule) for x, own in zip(by_block, own_queries, strict=True)]
-        return torch.cat([attend(x, self.backend) for x in again]).movedim(3, 1), (queries, again)
+        output = torch.cat([attend(x, self.backend) for x in again]).movedim(3, 1)
+        return output, attended._replace(queries=queries, by_block=again)
 
     def _attend_by_block(self, by_block: list[AttentionInput]) -> Tensor:
         outputs = [attend(inputs, self.backend) for inputs in by_block]
@@ -286,29 +308,17 @@ class ForwardCall(StoringCall):
     def store(
         self, attended: Any, hidden_states: Tensor, presses: Sequence[Press | None] | None
     ) -> None:
-        queries, by_block = attended
-        queries, hidden_states = by_token(queries), hidden_states.flatten(0, 1)
-        layer, rule = by_block[0].layer, by_block[0].rule
+        first = attended.by_block[0]
+        new = TokenInputs(by_token(attended.queries), hidden_states.flatten(0, 1))
         for limit, tokens in self._recorded.items():
-            tokens = tokens.to(queries.device)
-            self._records[limit][layer] = TokenInputs(
-                queries.index_select(0, tokens), hidden_states.index_select(0, tokens)
-            )
-        places = ((x, row) for x in by_block for row in range(len(x.queries)))
-        for feed, start, (inputs, row) in zip(self._feeds, self._starts, places, strict=False):
-            if feed.on_layer is not None:
-                own, held = (
-                    slice(start, start + len(feed.ids)),
-                    feed.row.tail_length + len(feed.ids),
+            own = new
+            if len(tokens) < len(new.queries):
+                own = TokenInputs(*(x.index_select(0, tokens.to(x.device)) for x in new))
+            self._inputs[limit][first.layer] = own
+        if self._on_layer is not None:
+            self._on_layer(
+                AttendedLayer(
+                    first.layer, first.rule, new, attended.entries, attended.tails,
+                    first.future_mask, presses,
                 )
-                feed.on_layer(
-                    AttendedLayer(
-                        layer,
-                        rule,
-                        inputs.tail_keys[row, :, :held],
-                        inputs.tail_values[row, :, :held],
-                        TokenInputs(queries[own], hidden_states[own]),
-                        None if inputs.future_mask is None else inputs.future_mask[row],
-                        presses,
-                    )
-                )
+            )  # fmt: skip

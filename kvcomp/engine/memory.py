@@ -20,6 +20,11 @@ _SHARE_OF_FREE = {"cuda": 0.8, "other": 0.25}  # the host's memory has other use
 _ACTIVATIONS_PER_WIDTH = 32  # values that a token has alive at once, within one layer
 _BYTES_PER_LOGIT = 24  # the logits, and the copies that sampling or scoring makes of them
 _FIRST_GUESS_TOKENS = 1024  # that a decoding press is taken to hold, until it has been watched
+# What the layers that a press sees at once may take. A GPU needs about this much work to outlast
+# the host's, and a CPU is fastest on what stays in its cache.
+_BULK_BYTES = {"cpu": 2**24, "other": 2**30}
+_BULK_SHARE = 16  # and at most this part of the free memory, as a press makes copies
+_SHARED_REPLAY_BYTES = {"cpu": 2**27, "other": 2**30}
 
 
 class MemoryPlan:
@@ -89,6 +94,26 @@ def bytes_per_token(parts: ModelParts) -> int:
     """Of its plain keys and values, in all layers."""
     widths = sum(x.kv_heads * (x.key_size + x.value_size) for x in parts.layers.values())
     return widths * parts.root.dtype.itemsize
+
+
+def bulk_bytes(device: torch.device) -> int:
+    """The bound on the layers that are held back for presses in bulk, and on one view of them."""
+    return _within_share(_BULK_BYTES, device)
+
+
+def tokens_of_shared_replays(parts: ModelParts) -> int:
+    """The most in one call. Their queries, keys, values and inputs are held for all layers."""
+    width = 2 * parts.decoder.config.hidden_size * parts.root.dtype.itemsize
+    per_token = bytes_per_token(parts) + width * len(parts.layers)
+    return _within_share(_SHARED_REPLAY_BYTES, parts.input_device) // per_token
+
+
+def _within_share(limits: dict[str, int], device: torch.device) -> int:
+    if device.type == "cpu":
+        return limits["cpu"]
+    share = max(1, _usable_on(device) // _BULK_SHARE)
+    # A power of two, so that layers are grouped alike from one run to the next.
+    return min(limits["other"], 1 << share.bit_length() - 1)
 
 
 def usable_bytes(parts: ModelParts) -> int:

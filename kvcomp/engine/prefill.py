@@ -10,12 +10,14 @@ from kvcomp.cache.row_table import Row
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.compression import Compression, Occasion
 from kvcomp.engine.context import Context, PlannedContext, outcome_of
-from kvcomp.engine.forward import Feed, ForwardCall, company
+from kvcomp.engine.forward import Feed, ForwardCall, company, places_of
 from kvcomp.engine.likelihood import Likelihood, likelihoods
 from kvcomp.engine.memory import bytes_per_token
+from kvcomp.engine.press_runner import PressRunner
 from kvcomp.engine.reach import check_next_call, closes_gaps, room_for
 from kvcomp.engine.runtime import Runtime
 from kvcomp.errors import Failure
+from kvcomp.model.caches import RecurrentStates
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Span, Tokens
 
@@ -57,14 +59,20 @@ def compress(runtime: Runtime, plans: Sequence[PlannedContext]) -> list[Context 
     for chunks in zip_longest(*(row.chunks() for row in rows)):
         fed = {row: chunk for row, chunk in zip(rows, chunks, strict=True) if chunk is not None}
         feeds = [row.feed(chunk) for row, chunk in fed.items()]
-        call = ForwardCall(runtime.parts, runtime.backend, feeds, press=plans[0].press)
+        places = dict(zip((row.compression for row in fed), places_of(feeds), strict=True))
+        runner = PressRunner(runtime.parts, runtime.backend, places)
+        call = ForwardCall(
+            runtime.parts, runtime.backend, feeds, press=plans[0].press, on_layer=runner.add_layer
+        )
         if plans[0].scores_tokens:
             _run_and_score(call, fed)
         else:
             processor = None if plans[0].template is None else plans[0].template.processor
             call.fill_cache(processor)
-        for number, row in enumerate(fed):
-            row.end_call(call, number)
+        states = {x: call.recurrent_states(number) for number, x in enumerate(places)}
+        runner.finish(states)
+        for row in fed:
+            row.end_call(states[row.compression])
     outcomes = {plan: x for row in rows for plan, x in zip(row.plans, row.outcomes, strict=True)}
     return [outcomes[plan] for plan in plans]
 
@@ -129,12 +137,10 @@ class _PrefillRow:
             check_next_call(runtime.parts, self._row, len(chunk))
         if self._scores and self._row.seen and presses[0] and presses[0].decodes:
             self._occasion = replace(self._occasion, prefills=False, ends_turn=True)
-        self._compression = Compression(
-            runtime.parts, runtime.backend, self._row, len(chunk), presses, self._occasion,
-            runtime.keep_going,
-        )  # fmt: skip
-        ids = chunk.plain_ids().tolist()
-        return Feed(self._row, ids, chunk, on_layer=self._compression.add_layer)
+        self.compression = Compression(
+            self._row, len(chunk), presses, self._occasion, runtime.keep_going
+        )
+        return Feed(self._row, chunk.plain_ids().tolist(), chunk)
 
     @property
     def predicted_ids(self) -> list[int]:
@@ -144,15 +150,14 @@ class _PrefillRow:
         ids = self._prompt.tokens.ids[start : start + self._fed].clamp(min=0).tolist()
         return ids if next_token is None else [*ids, next_token][: self._fed]
 
-    def end_call(self, call: ForwardCall, number: int) -> None:
-        self._row.recurrent_states = call.recurrent_states(number)
-        self._compression.finish(self._row.recurrent_states)
+    def end_call(self, states: RecurrentStates) -> None:
+        self._row.recurrent_states = states
         if self._scores:
             held = sum(x.cache_bytes for x in self.outcomes if isinstance(x, Context))
             self._bytes_by_chunk.append(held + self._fed * bytes_per_token(self._runtime.parts))
         self.outcomes = [
             stack if isinstance(stack, Failure) else self._context(index, stack)
-            for index, stack in enumerate(self._compression.stacks())
+            for index, stack in enumerate(self.compression.stacks())
         ]
         so_far = self.outcomes[0]
         if isinstance(so_far, Context):  # the next chunk, if there is one, goes on from it
@@ -167,12 +172,12 @@ class _PrefillRow:
             self._as_stored(stack, self.plans[index], bits),
             self._row.recurrent_states,
             self._row.model_rope_offset,
-            self._compression.results[index].press_rope_offset,
+            self.compression.results[index].press_rope_offset,
             self._runtime.model_identity,
             bits,
             None if decoding_press is None else type(decoding_press).__name__,
             decoding_press,
-            self._compression.reachable,
+            self.compression.reachable,
             Likelihood.joined(self.likelihoods) if is_scored else None,
             tuple(self._bytes_by_chunk) if is_scored else (),
         )

@@ -38,21 +38,7 @@ _obstacles: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
 @dataclass(frozen=True, eq=False)
 class _Outputs:
     logits: Tensor  # [rows, vocabulary]
-    # For decoding presses: all layers side by side, so that a step copies each of them once.
-    queries: Tensor | None = None  # [rows, ...]
-    hidden_states: Tensor | None = None
-    query_shapes: tuple[tuple[int, torch.Size], ...] = ()  # each layer's [H, G, D]
-
-    def record_of(self, rows: Tensor) -> InputRecord:
-        assert self.queries is not None and self.hidden_states is not None
-        queries = self.queries[rows].split([shape.numel() for _, shape in self.query_shapes], dim=1)
-        hidden_states = self.hidden_states[rows].unbind(1)
-        return {
-            layer: TokenInputs(own.unflatten(1, shape), states)
-            for (layer, shape), own, states in zip(
-                self.query_shapes, queries, hidden_states, strict=True
-            )
-        }
+    record: InputRecord | None = None  # for decoding presses
 
 
 class ReplayedCall:
@@ -66,7 +52,8 @@ class ReplayedCall:
                 by_limit.setdefault(feed.lookback, []).append(feed)
         self._remembered: dict[Feed, tuple[InputRecord, range]] = {}
         for own in by_limit.values():
-            record = outputs.record_of(upload([x.row.slot for x in own], self._logits.device))
+            assert outputs.record is not None
+            record = outputs.record.select([x.row.slot for x in own])
             self._remembered |= {x: (record, range(at, at + 1)) for at, x in enumerate(own)}
 
     def logits(self, wanted: Sequence[int]) -> Tensor:
@@ -168,7 +155,7 @@ class _FixedCall(StoringCall):
         tail_positions = torch.where(ages >= 0, positions - ages, -1)
         self._layout = Layout(positions, tail_positions, _ANY_POSITION, padded=True)
         self._slots, self._columns = torch.arange(len(columns), device=inputs.device), columns[:, 0]
-        self._inputs: InputRecord = {}
+        self._inputs: dict[int, TokenInputs] = {}
 
     def run(self, cache_length: int) -> _Outputs:
         parts = self.parts
@@ -184,14 +171,7 @@ class _FixedCall(StoringCall):
                 use_cache=True,
                 **{CACHE_KEYWORD: cache},
             ).logits[:, 0]
-        if not self.compresses:
-            return _Outputs(logits)
-        return _Outputs(
-            logits,
-            torch.cat([x.queries.flatten(1) for x in self._inputs.values()], dim=1),
-            torch.stack([x.hidden_states for x in self._inputs.values()], dim=1),
-            tuple((layer, x.queries.shape[1:]) for layer, x in self._inputs.items()),
-        )
+        return _Outputs(logits, InputRecord.of(self._inputs) if self.compresses else None)
 
     def attend_and_keep(self, new: NewEntries) -> tuple[Tensor, Any]:
         queries, keys, values = new.in_one_dtype()

@@ -1,58 +1,162 @@
 """The extra passes that a press may ask for, once the prefill is over."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from kvcomp.cache.recent import TokenInputs
 from kvcomp.cache.row_table import Row
 from kvcomp.cache.transfer import upload
-from kvcomp.engine.attended import AttendedLayer, view_of
-from kvcomp.engine.forward import Feed, ForwardCall
-from kvcomp.engine.replay_log import OnLayer, ReplayLog
-from kvcomp.errors import UnsupportedError
+from kvcomp.engine.attended import AttendedLayer, Place, attended_view
+from kvcomp.engine.forward import Feed, ForwardCall, OnLayer, company, places_of
+from kvcomp.engine.memory import tokens_of_shared_replays
 from kvcomp.model import caches
 from kvcomp.model.config import position_limit
 from kvcomp.model.parts import ModelParts, last_block
 from kvcomp.model.tokens import EMBEDDED
 from kvcomp.model.weights import embedding_format
 from kvcomp.press.context_view import Observer
-from kvcomp.press.layer_inputs import LayerInputs
+from kvcomp.press.layer_inputs import LayerInputs, RowFacts
+
+Owner = TypeVar("Owner")
+
+
+class ReplayLog:
+    """The replays over one context that have run already, for the presses that are yet to ask."""
+
+    def __init__(self, room_bytes: int) -> None:
+        """Once the room is used up, further replays run again for each press that asks."""
+        self._room = room_bytes
+        self._replays: dict[tuple[int, ...], tuple[list[AttendedLayer], Place]] = {}
+
+    def add(self, ids: Tensor, layers: list[AttendedLayer], place: Place) -> None:
+        self._replays[tuple(ids.tolist())] = layers, place
+
+    def clear(self) -> None:
+        self._replays.clear()
+
+    def replay(self, ids: Tensor, on_layer: OnLayer, run: Callable[[OnLayer], object]) -> None:
+        """Give `on_layer` each layer of the replay of `ids`: from the log, or else from `run`."""
+        if (known := self._replays.get(tuple(ids.tolist()))) is not None:
+            for layer in known[0]:
+                on_layer(_part(layer, known[1].tokens))
+            return
+        layers: list[AttendedLayer] = []
+
+        def record(layer: AttendedLayer) -> None:
+            if self._room > 0:
+                layers.append(_part(layer, range(len(ids))))
+                self._room -= layer.nbytes
+            on_layer(layer)
+
+        run(record)
+        if self._room > 0:
+            self.add(ids, layers, Place(range(len(ids))))
+
+
+def _part(layer: AttendedLayer, tokens: Sequence[int]) -> AttendedLayer:
+    """Of one row. It is a copy, so that no press can write to what another will read."""
+    assert layer.entries is not None
+    own = slice(tokens[0], tokens[-1] + 1)
+    keys, values, *new = (x[own].clone() for x in (*layer.entries, *layer.new))
+    return replace(layer, new=TokenInputs(*new), entries=(keys, values))
+
+
+class PlannedReplay(NamedTuple):
+    row: Row
+    ids: Tensor
+    log: ReplayLog
+
+
+def shared_calls(
+    parts: ModelParts, backend: str, plans: Iterable[tuple[Owner, list[PlannedReplay]]]
+) -> Iterator[Owner]:
+    """Yield each owner, with its replays in their log if they were short enough to share a call.
+
+    A long replay keeps the device busy by itself, and is left to run when the press asks for it.
+    """
+    owners: list[Owner] = []
+    waiting: list[PlannedReplay] = []
+    for owner, own in plans:
+        own = [x for x in own if not _passes_limit(parts, x.row.seen + len(x.ids))]
+        if not (own and _can_share(parts, own)):
+            yield owner
+            continue
+        if not _can_share(parts, waiting + own):
+            _run_together(parts, backend, waiting)
+            yield from owners
+            owners, waiting = [], []
+        owners.append(owner)
+        waiting += own
+    _run_together(parts, backend, waiting)
+    yield from owners
+
+
+def _can_share(parts: ModelParts, replays: list[PlannedReplay]) -> bool:
+    companies = {company(parts, x.row.seen, len(x.ids), None) for x in replays}
+    fit = sum(len(x.ids) for x in replays) <= tokens_of_shared_replays(parts)
+    return len(companies) == 1 and fit and not parts.recurrent
+
+
+def _run_together(parts: ModelParts, backend: str, replays: list[PlannedReplay]) -> None:
+    if len(replays) < 2:
+        return
+    feeds, layers = [Feed(x.row, x.ids.tolist()) for x in replays], list[AttendedLayer]()
+    ForwardCall(parts, backend, feeds, on_layer=layers.append).run(parts.decoder)
+    for planned, place in zip(replays, places_of(feeds), strict=True):
+        planned.log.add(planned.ids, layers, place)
+
+
+def _passes_limit(parts: ModelParts, seen: int) -> bool:
+    limit = position_limit(parts.decoder.config)
+    return (
+        limit is not None and seen > limit and not any(x.rope.exists for x in parts.layers.values())
+    )
 
 
 def replay(
-    parts: ModelParts,
-    backend: str,
+    groups: Sequence[LayerInputs],
     row: Row,
+    is_whole: bool,
     inputs: Tensor,
     observe: Observer,
     objective: Callable[[Tensor], Tensor] | None,
-    log: ReplayLog | None = None,
+    log: ReplayLog,
 ) -> dict[int, Tensor]:
-    """See `ContextView.replay`. The row holds the context as one stack."""
+    """See `ContextView.replay`. The row holds the context as one stack.
+
+    `observe` gets a view for each of the `groups`, as soon as all its layers have attended.
+    """
+    parts, backend = groups[0].parts, groups[0].backend
     [stack], seen = row.stacks, row.seen + len(inputs)
-    if len(stack.layers) < len(parts.layers):
-        raise UnsupportedError("A replay needs every layer. Wait until `context.complete`.")
-    limit = position_limit(parts.decoder.config)
-    if limit is not None and seen > limit and not any(x.rope.exists for x in parts.layers.values()):
+    if _passes_limit(parts, seen):
+        limit = position_limit(parts.decoder.config)
         raise ValueError(
             f"The press's replay reaches {seen} tokens; the model has {limit} positions."
         )
 
     has_gradients = torch.is_grad_enabled()  # an objective turns them on, but not for the press
+    ending, held = {group.layers[-1]: group for group in groups}, dict[int, AttendedLayer]()
 
     def on_layer(layer: AttendedLayer) -> None:
+        held[layer.index] = layer
+        if (group := ending.get(layer.index)) is None:
+            return
+        layers = [held.pop(index) for index in group.layers]
         with torch.set_grad_enabled(has_gradients):
             known = LayerInputs(
-                parts, backend, layer.index, layer.rule, seen, len(inputs), row.rope_offset,
-                known_recent=layer.recent(seen),
+                parts, backend, group.layers, (RowFacts(seen, row.rope_offset),),
+                layer.rule if len(layers) == 1 else group.rule, len(inputs), checks=group.checks,
             )  # fmt: skip
-            observe(view_of(known, stack.segments(layer.index), layer))
+            past, place = stack.stacked(group.layers), Place(range(len(inputs)))
+            observe(attended_view(known, past, layers, [place], is_whole=is_whole))
 
-    if log is None or objective is not None or inputs.is_floating_point():
+    if objective is not None or inputs.is_floating_point():
         return _run(parts, backend, row, inputs, objective, on_layer)
     log.replay(inputs, on_layer, partial(_run, parts, backend, row, inputs, None))
     return {}
@@ -95,7 +199,7 @@ def _run(
         else:  # as ids, which some models look up again in every layer
             undo.enter_context(embed.register_forward_hook(lambda _, __, x: differentiable(x)))
         ids = [EMBEDDED] * len(inputs) if given else inputs.tolist()
-        call = ForwardCall(parts, backend, [Feed(row, ids, on_layer=on_layer)])
+        call = ForwardCall(parts, backend, [Feed(row, ids)], on_layer=on_layer)
         for layer in filter(caches.is_recurrent, call.cache.layers):
             caches.freeze(layer)
         call.run(parts.decoder, **given)

@@ -85,7 +85,7 @@ class StepGraphs:
             self._runtime.backend not in ("eager", "sdpa")
             and [feed.row for feed in feeds] == self._table.rows
             # A row's first step brings its question, which may hold images or embeddings.
-            and all(x.tokens is None and x.on_layer is None and x.into_tail for x in feeds)
+            and all(x.tokens is None and x.into_tail for x in feeds)
             and self._table.has_all_layers(self._runtime.parts.layers)
         )
 

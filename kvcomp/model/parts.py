@@ -3,6 +3,7 @@
 import inspect
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -34,6 +35,7 @@ class LayerSpec:
     kv_heads: int
     key_size: int
     value_size: int
+    layer_type: str | None
 
     @classmethod
     def of(cls, decoder: Any, module: Any, readers: dict[int, Any]) -> "LayerSpec":
@@ -52,7 +54,15 @@ class LayerSpec:
             kv_heads=kv_heads,
             key_size=key_size,
             value_size=value_size,
+            layer_type=configs.layer_type(decoder.config, module.layer_idx),
         )
+
+    @cached_property
+    def kind(self) -> tuple[Any, ...]:
+        """Equal for layers that differ only in their weights, and so rotate their keys alike."""
+        settings = {k: x for k, x in vars(self.module).items() if isinstance(x, int | str | None)}
+        settings.pop("layer_idx", None)
+        return type(self.module), self.layer_type, frozenset(settings.items())
 
 
 @dataclass(frozen=True, eq=False)

@@ -55,6 +55,10 @@ class Rope:
         """If not, the layer's queries are already as they are before RoPE."""
         return self.exists and Temperature.of(self._module) is None
 
+    def turns(self, like: Tensor) -> bool:
+        """Whether the layer turns its keys, of which `like` is any."""
+        return self._rotation(like) is not None
+
     def before_rope(self, hidden_states: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
         """The module's queries `[H, G, Q, D]` and keys `[H, Q, D]` with RoPE switched off."""
         cos, sin = (x.to(hidden_states.dtype) for x in self._tables(ids))

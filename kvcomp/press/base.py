@@ -1,15 +1,16 @@
 """The base of every press."""
 
+import inspect
 import warnings
 from collections import UserString
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
 from types import FunctionType, MethodType, NoneType, SimpleNamespace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from kvcomp.errors import UnsupportedError
 from kvcomp.press.context_view import ContextView
@@ -59,6 +60,20 @@ class Press:
 
     needs_question = False
     """Set this to have the pipeline compress the question together with the context."""
+
+    in_bulk = False
+    """Set this if the press would do the same to a layer, whatever other layers lay beside it.
+
+    Its views may then hold the heads of many layers and rows, so that it runs once in place of
+    once for each. It does not pass to a subclass, and every press inside this one must set it too.
+    """
+
+    # These two count only in a class that sets them itself. See `_declares`.
+    # In bulk, rows that hold equally many entries may have seen more or fewer tokens. The press
+    # then uses `seen` and `length` only as upper bounds, and no position id at all.
+    _takes_any_length = False
+    # The press reads and changes no entry that a codec stores, so it need not be shown those.
+    _skips_encoded = False
 
     def __call__(
         self, model: nn.Module, backend: str | None = None, tokenizer: Any = None
@@ -156,6 +171,23 @@ class Press:
         A press that has neither kind of size raises a `TypeError`.
         """
         raise TypeError(f"{type(self).__name__} takes no compression_ratio or budget.")
+
+    def _sets(self, name: str) -> bool:
+        """Whether its own class has the attribute, and no method was replaced on the instance.
+
+        What a class says of its code is not inherited, since a subclass may do more than its base.
+        """
+        own_class = type(self)
+        replaced = any(inspect.isfunction(getattr(own_class, x, None)) for x in vars(self))
+        return name in vars(own_class) and not replaced
+
+    def _declares(self, flag: str) -> bool:
+        """Whether this press and all inside it set the flag."""
+        return all(part._sets(flag) and getattr(part, flag) for part in self.walk())
+
+    def _planned_replays(self, context: ContextView) -> Iterable[Tensor]:
+        """The ids that `finish` will replay. In bulk, those of many rows then share a call."""
+        return ()
 
     @property
     def _has_own_hook(self) -> bool:

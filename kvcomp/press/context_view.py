@@ -12,6 +12,7 @@ from kvcomp.errors import UnsupportedError
 from kvcomp.model.chat_template import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Span, Tokens
+from kvcomp.press.checks import Checks
 from kvcomp.press.entries import ranks
 from kvcomp.press.layer_view import LayerView
 from kvcomp.press.memo import Memo
@@ -29,18 +30,19 @@ class ContextView:
     def __init__(
         self,
         parts: ModelParts,
-        indices: list[int],
+        complete: bool,
         tokens: Tokens | None,
         template: ChatTemplate | None,
         views: Callable[[], dict[int, LayerView]],
         replay: Callable[..., dict[int, Tensor]],
+        checks: Checks,
         memo: Memo | None = None,
         was_moved: bool = False,
     ) -> None:
         self._parts, self._known_tokens, self._given_template = parts, tokens, template
         self._was_moved = was_moved  # whether a press has called `continue_at` on this row before
         self._views, self._replay, self._memo = views, replay, memo
-        self._indices = indices
+        self._complete, self._checks = complete, checks
         self._as_given: dict[int, tuple[LayerView, dict[str, Tensor]]] = {}
         self._next_position_id: int | None = None
 
@@ -49,7 +51,8 @@ class ContextView:
         """This dict holds a view of each attention layer, by its index in the model.
 
         What it holds when `finish` returns is stored. These views have no queries or hidden
-        states, so put what you need of those into `layer.notes` in `compress`.
+        states, so put what you need of those into `layer.notes` in `compress`. For a press that
+        runs `in_bulk`, a view may hold several layers, and stands under its `index`.
         """
         layers = self._views()
         self._as_given = {index: (layer, dict(layer.notes)) for index, layer in layers.items()}
@@ -84,7 +87,7 @@ class ContextView:
     @property
     def complete(self) -> bool:
         """This is true once every layer has run. Only a press that `cascades` is called sooner."""
-        return len(self._indices) == len(self._parts.layers)
+        return self._complete
 
     def rank(
         self, scores: Mapping[int, Tensor], priorities: Mapping[int, Tensor] | None = None
@@ -94,20 +97,34 @@ class ContextView:
         `scores` and `priorities` hold a tensor `[H, T]` for each layer's index. They count as in
         `LayerView.rank`: a higher rank is kept, and a tie goes to the lower layer.
         """
-        reachable = {index: layer.reachable for index, layer in self.layers.items()}
-        device = self._parts.input_device
-        for index, layer in self.layers.items():
+        layers, device = self.layers, self._parts.input_device
+        for index, layer in layers.items():
             layer._check_scores(scores[index], None if priorities is None else priorities[index])
-        keys = [
-            torch.cat(
-                [key[i].expand_as(like).flatten().to(device) for i, like in reachable.items()]
-            )
-            for key in (reachable, priorities, scores)
-            if key is not None
-        ]
-        parts = ranks(*keys).split([like.numel() for like in reachable.values()])
-        pairs = zip(reachable.items(), parts, strict=True)
-        return {index: part.view_as(like).to(like.device) for (index, like), part in pairs}
+
+        def in_order(key: Mapping[int, Tensor]) -> Tensor:
+            """Flat, from the lowest layer to the highest, which a view in bulk may skip among."""
+            by_layer: dict[int, Tensor] = {}
+            for index, layer in layers.items():
+                own = key[index].expand_as(layer.positions).reshape(len(layer.indices), -1)
+                by_layer.update(zip(layer.indices, own.to(device), strict=True))
+            return torch.cat([by_layer[index] for index in sorted(by_layer)])
+
+        reachable = None
+        if not all(layer._all_reachable for layer in layers.values()):
+            reachable = {index: layer.reachable for index, layer in layers.items()}
+        ranked = ranks(*(in_order(x) for x in (reachable, priorities, scores) if x is not None))
+        sizes = {
+            i: x.positions.numel() // len(x.indices) for x in layers.values() for i in x.indices
+        }
+        parts = dict(
+            zip(sorted(sizes), ranked.split([sizes[i] for i in sorted(sizes)]), strict=True)
+        )
+        return {
+            index: torch.cat([parts[i] for i in x.indices])
+            .view(x.positions.shape)
+            .to(x.keys.device)
+            for index, x in layers.items()
+        }
 
     def keep_top(self, ranks: Mapping[int, Tensor], count: int) -> None:
         """Keep the `count` highest entries of all layers and heads together, in `layers`.

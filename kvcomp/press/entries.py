@@ -1,4 +1,4 @@
-"""One row of one layer's entries, and the ways to choose among them and change them."""
+"""The entries that a press sees, and the ways to choose among them and change them."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, replace
@@ -12,9 +12,10 @@ from torch import Tensor
 from kvcomp.cache import dense
 from kvcomp.cache.codecs.base import Codec
 from kvcomp.cache.codes import NO_CODES, Codes
-from kvcomp.cache.segment import Segments
 from kvcomp.cache.transfer import marked, upload
+from kvcomp.errors import UnsupportedError
 from kvcomp.model.latent import LatentEditError
+from kvcomp.press.checks import Check
 from kvcomp.press.gradients import in_calls_mode
 from kvcomp.press.layer_inputs import LayerInputs
 from kvcomp.press.selection import CopiedOnUse, Selection
@@ -32,7 +33,7 @@ class Entries:
     """
 
     index: int
-    """The index of the layer in the model."""
+    """The index of the layer in the model. In bulk, it is the first of `indices`."""
     keys: Tensor = field(repr=False)
     """The keys `[H, T, D]`, after RoPE."""
     values: Tensor = field(repr=False)
@@ -42,7 +43,7 @@ class Entries:
     length: int
     """The number of tokens that a ratio is a share of. By default it is all that were seen."""
     heads: slice
-    """Which of the layer's KV heads this view holds, as a slice."""
+    """Which of the layer's KV heads this view holds, as a slice. In bulk, that is of each layer."""
     notes: dict[str, Tensor] = field(repr=False)
     """A press's own numbers `[H, T]` by name, which are stored and evicted with the entries.
 
@@ -53,6 +54,8 @@ class Entries:
     _channels: Tensor | None = field(default=None, repr=False)
     # Its `positions`, if the host knows that they hold no empty slot. That saves asking the device.
     _even_positions: Tensor | None = field(default=None, repr=False)
+    # Likewise, if it knows that each head has all positions so far.
+    _whole_positions: Tensor | None = field(default=None, repr=False)
     # The keys and values that this view had when it was last known to hold the model's own.
     _unedited: "_Snapshot | None" = field(default=None, repr=False)
     _bias: Tensor | None = field(default=None, repr=False)
@@ -60,6 +63,15 @@ class Entries:
     _value_codes: Codes = field(default=NO_CODES, repr=False)
     # Set on what `keep` returns, until its entries are read. No field, so `replace` drops it.
     _selection: ClassVar[Selection | None] = None
+
+    @property
+    def indices(self) -> tuple[int, ...]:
+        """The index of each layer whose heads this view holds, in their order.
+
+        There is more than one only for a press that runs `in_bulk`. A layer is then listed once
+        for each row, and `tensor.view(len(layer.indices), -1)` has a line for each.
+        """
+        return self._inputs.layers * len(self._inputs.rows)
 
     @property
     def bias(self) -> Tensor:
@@ -96,6 +108,35 @@ class Entries:
     def _all_reachable(self) -> bool:
         return self._is_even and self._inputs.rule.oldest_visible(self.seen) == 0
 
+    @property
+    def _is_whole(self) -> bool:
+        """Whether the host knows that each entry's slot is its position."""
+        return self._whole_positions is self.positions
+
+    @property
+    def _cheap_positions(self) -> Tensor:
+        """`[T]` on the host if it knows them, and else `positions`. With a mask that is made of
+        the former, `keep` need not ask the device how long the heads are.
+        """
+        return torch.arange(self.seen, device="cpu") if self._is_whole else self.positions
+
+    @property
+    def _own_heads(self) -> slice:
+        """Among those of `_inputs`."""
+        return self.heads if self._inputs.members == 1 else slice(None)
+
+    def _check(self, faults: Tensor, message: str, kind: type[Exception] = ValueError) -> None:
+        """Raise the message if `faults` `[H, ...]` marks anything: on a GPU, after the call."""
+        counts = faults.reshape(self._inputs.members, -1).sum(1)
+        self._inputs.checks.add(Check(counts, self.indices, message, kind))
+
+    def _check_is_one_layer(self, what: str) -> None:
+        if self._inputs.members > 1:
+            raise UnsupportedError(
+                f"{what} is for one layer of one row, and this view holds several. "
+                "Take `in_bulk = True` off the press."
+            )
+
     def edges(self, first: int = 0, last: int = 0) -> Tensor:
         """Return priorities `[H, T]` that protect the `first` and the `last` entries of each head.
 
@@ -112,11 +153,12 @@ class Entries:
         Unreachable entries come last. Among the others, the `priorities` `[H, T]` count first, and
         then the scores. A tie goes to the lower head and the earlier position. On a CPU, a NaN that
         would decide a rank is an error. On a GPU it is not looked for, as that would take a wait.
+        In bulk, each layer is ranked by itself.
         """
         self._check_scores(scores, priorities)
         reachable = None if self._all_reachable else self.reachable
         given = [key for key in (reachable, priorities, scores) if key is not None]
-        keys = [key.expand_as(self.positions).flatten() for key in given]
+        keys = [key.expand_as(self.positions).reshape(self._inputs.members, -1) for key in given]
         return self._sorted(ranks, *keys).view_as(self.positions)
 
     def _check_scores(self, scores: Tensor, priorities: Tensor | None) -> None:
@@ -174,7 +216,10 @@ class Entries:
 
     def keep(self: View, mask: Tensor) -> View:
         """Return the view that keeps the entries that a boolean mask `[H, T]` or `[T]` marks."""
-        return self._selected(self._checked_mask(mask, "keep()"))
+        checked, lengths = self._checked_mask(mask, "keep()"), None
+        if mask.is_cpu and mask.ndim == 1 and self._is_even:
+            lengths = (int(mask.sum()),) * len(checked)
+        return self._selected(checked, lengths)
 
     @in_calls_mode
     def _selected(self: View, mask: Tensor, lengths: tuple[int, ...] | None = None) -> View:
@@ -218,9 +263,9 @@ class Entries:
         """Return a mask `[H, T]` of the entries of this view that a narrower view still has."""
         if (selection := other._selection_of(self)) is not None:
             return selection.mask.clone()
-        table = self.positions.new_zeros(len(self.positions), self.seen + 1, dtype=torch.bool)
-        table.scatter_(1, other.positions + 1, True)
-        return table.gather(1, self.positions + 1) & (self.positions >= 0)
+        held = F.pad(other.positions, (0, 1), value=2**62).contiguous()  # so every search ends
+        found = held.gather(1, torch.searchsorted(held, self.positions.contiguous()))
+        return (found == self.positions) & (self.positions >= 0)
 
     def _selection_of(self, whole: "Entries") -> Selection | None:
         """This view as a mask over `whole`, where that is known with no look at the positions."""
@@ -254,11 +299,11 @@ class Entries:
         for name, (new, old) in (changes | {"bias": (bias, self.positions)}).items():
             if new is None:
                 continue
-            rule = f"New {name} in layer {self.index} must be finite and of shape {list(old.shape)}"
+            rule = f"must be finite and of shape {list(old.shape)}; got"
             if new.shape != old.shape:
-                raise ValueError(f"{rule}; got {list(new.shape)}.")
-            if self._inputs.checks.fails(~new.isfinite()):
-                raise ValueError(f"{rule}; got {int((~new.isfinite()).sum())} NaN or infinite.")
+                raise ValueError(f"New {name} in layer {self.index} {rule} {list(new.shape)}.")
+            message = f"New {name} in layer {{layer}} {rule} {{count}} NaN or infinite."
+            self._check(~new.isfinite(), message)
         return replace(
             self,
             keys=self.keys if keys is None else keys.to(self.keys),
@@ -289,14 +334,18 @@ class Entries:
         if keys is not None:
             codes, decoded = self._key_codes.extended(
                 keys, self.keys, self.positions, chosen, f"keys in layer {self.index}",
-                self._channels,
+                self._check, self._channels,
             )  # fmt: skip
             view = replace(view, keys=decoded, _key_codes=codes)
         if values is not None:
             codes, decoded = self._value_codes.extended(
-                values, self.values, self.positions, chosen, f"values in layer {self.index}"
-            )
+                values, self.values, self.positions, chosen, f"values in layer {self.index}",
+                self._check,
+            )  # fmt: skip
             view = replace(view, values=decoded, _value_codes=codes)
+        for table in (*view._key_codes.tables, *view._value_codes.tables):
+            if any(x.shape[:1] != chosen.shape[:1] for x in table.coding.tables.values()):
+                self._check_is_one_layer("A codec whose tables do not have a line for each head")
         return view
 
     @in_calls_mode
@@ -305,11 +354,10 @@ class Entries:
 
         Every head must keep equally many channels.
         """
+        self._check_is_one_layer("keep_channels()")
         counts = mask.sum(1)
-        if self._inputs.checks.fails(counts != counts[:1]):
-            raise ValueError(
-                "keep_channels() takes a mask with equally many channels in each head."
-            )
+        message = "keep_channels() takes a mask with equally many channels in each head."
+        self._check(counts != counts[:1], message)
         return replace(self.edit(keys=self.keys * mask[:, None]), _channels=mask)
 
     @in_calls_mode
@@ -345,11 +393,23 @@ class Entries:
         if not any(empty) and self.positions.numel():
             yield (slice(None), slice(None)), self
             return
+        per_layer = len(empty) // self._inputs.members
         for head, count in enumerate(empty):
-            place, own = (slice(head, head + 1), slice(count, None)), self.heads.start + head
+            member, own = divmod(head, per_layer)
+            if own == 0:
+                inputs = self._inputs.member(member, slice(head, head + per_layer))
+            place, own = (slice(head, head + 1), slice(count, None)), self.heads.start + own
             if count < self.positions.shape[1]:
-                part = self._each_entry(itemgetter(place))
-                yield place, replace(part, heads=slice(own, own + 1), _channels=None)
+                yield (
+                    place,
+                    replace(
+                        self._each_entry(itemgetter(place)),
+                        index=inputs.layers[0],
+                        heads=slice(own, own + 1),
+                        _inputs=inputs,
+                        _channels=None,
+                    ),
+                )
 
     @in_calls_mode
     def _each_entry(self: View, change: Callable[[Tensor], Tensor]) -> View:
@@ -360,6 +420,7 @@ class Entries:
             positions=change(self.positions),
             notes={name: change(note) for name, note in self.notes.items()},
             _even_positions=None,
+            _whole_positions=None,
             _unedited=None,
             _bias=None if self._bias is None else change(self._bias),
             _key_codes=self._key_codes.each_entry(change),
@@ -399,20 +460,25 @@ class Entries:
         if self._channels is not None or ((in_keys - self.values).norm(dim=-1) > rounding).any():
             raise LatentEditError("changes keys and values apart")
 
-    def _packed(self) -> Segments:
+    def _kept(self) -> dense.Kept:
+        """What is to be stored: the view's entries, but for those that a window has left."""
         source, keep_mask, lengths = self._source, None, None
         if self._selection is not None:
             keep_mask, lengths = self._selection.mask, self._selection.lengths
         if not source._all_reachable:
-            keep_mask = source.reachable if keep_mask is None else keep_mask & source.reachable
             lengths = None
+            if keep_mask is None and source._is_whole:
+                left_behind = self._inputs.rule.oldest_visible(self.seen)
+                lengths = (self.seen - left_behind,) * len(source.keys)
+            keep_mask = source.reachable if keep_mask is None else keep_mask & source.reachable
         if self._inputs.rule.latent is not None and source._edited:
             source._check_is_latent()
         layer = dense.DenseLayer(
             source._stored_keys, source.values, source.positions, source._bias, source.notes,
             source._key_codes, source._value_codes, source._channels,
         )  # fmt: skip
-        return dense.pack(layer, keep_mask, self.seen, lengths)
+        inputs = self._inputs
+        return dense.Kept(layer, keep_mask, lengths, inputs.layers, len(inputs.rows), self.seen)
 
 
 # A view that is only a `Selection` has none of these fields. Python then finds the class's
@@ -440,11 +506,13 @@ def _places(ranks: Tensor) -> Tensor:
 
 
 def ranks(*keys: Tensor) -> Tensor:
-    """Distinct ranks by the first key, then the second, and so on; at last, the earlier wins."""
-    places = torch.arange(len(keys[0]), device=keys[0].device)
-    order = places.flip(0)
+    """Distinct ranks along the last axis: by the first key, then the second, and so on. At last,
+    the earlier wins.
+    """
+    places = torch.arange(keys[0].shape[-1], device=keys[0].device).expand_as(keys[0])
+    order = places.flip(-1)
     for key in reversed(keys):
         # A CPU saves time by skipping a key that is the same throughout. A GPU would have to wait.
-        if len(key) and (not key.is_cpu or (key != key[0]).any()):
-            order = order[key[order].argsort(stable=True)]
-    return torch.empty_like(places).scatter_(0, order, places)
+        if not key.is_cpu or (key != key[..., :1]).any():
+            order = order.gather(-1, key.gather(-1, order).argsort(stable=True))
+    return torch.empty_like(order).scatter_(-1, order, places)

@@ -1,7 +1,13 @@
-"""What lies behind the views of one row of one layer."""
+"""What lies behind a view: one layer of one row or, in bulk, several layers of several rows.
 
-from dataclasses import dataclass, field
+In bulk the heads lie row after row, and within a row layer after layer. Each such layer of a row
+is a *member* of the view.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,25 +22,29 @@ from kvcomp.press.gradients import gradients_on
 from kvcomp.press.memo import Memo
 
 
+class RowFacts(NamedTuple):
+    seen: int  # its tokens so far
+    rope_offset: int  # the next position id, less `seen`
+    tokens: Tokens | None = None  # all of them, where they are known
+
+
 @dataclass(frozen=True, eq=False)
 class RecentTokens:
-    """The row's newest tokens, padding left out."""
+    """The rows' newest tokens, padding left out. They are gathered only if a press reads them."""
 
-    queries: Tensor  # [H, G, Q, D], after RoPE
-    hidden_states: Tensor  # [Q, width]
-    positions: Tensor  # [Q], consecutive
+    count: int
+    queries: Callable[[], Tensor]  # [heads, G, Q, D], after RoPE
+    hidden_states: Callable[[], Tensor]  # [members, Q, width]
 
 
 @dataclass(frozen=True, eq=False)
 class LayerInputs:
     parts: ModelParts
     backend: str
-    index: int
-    rule: AttentionRule
-    seen: int  # the row's tokens so far
-    new: int  # of those, fed by this call
-    rope_offset: int  # the next position id, less `seen`
-    known_tokens: Tokens | None = None
+    layers: tuple[int, ...]
+    rows: tuple[RowFacts, ...]
+    rule: AttentionRule  # with the sinks of all the heads
+    new: int  # the tokens that this call fed to each row
     known_recent: RecentTokens | None = None
     future_mask: Tensor | None = None  # [Q, Q] later tokens that the queries saw
     ends_turn: bool = False
@@ -42,13 +52,51 @@ class LayerInputs:
     checks: Checks = field(default_factory=Checks)
     has_gradients: bool = field(default_factory=torch.is_grad_enabled)  # in the model's call
 
+    @cached_property
+    def seen(self) -> int:
+        """Of the longest row. They differ only for a press that `_takes_any_length`."""
+        return max(row.seen for row in self.rows)
+
+    @property
+    def rope_offset(self) -> int:
+        return self.rows[0].rope_offset
+
+    @property
+    def members(self) -> int:
+        return len(self.rows) * len(self.layers)
+
+    def member(self, number: int, heads: slice) -> "LayerInputs":
+        """Of one member, which has these of the heads."""
+        if self.members == 1:
+            return self
+        row, layer = divmod(number, len(self.layers))
+        rule, own = self.rule, None
+        if (recent := self.known_recent) is not None:
+            own = RecentTokens(
+                recent.count,
+                lambda: recent.queries()[heads],
+                lambda: recent.hidden_states()[number, None],
+            )
+        return replace(
+            self,
+            layers=(self.layers[layer],),
+            rows=(self.rows[row],),
+            rule=rule if rule.sinks is None else replace(rule, sinks=rule.sinks[heads]),
+            known_recent=own,
+        )
+
     @property
     def tokens(self) -> Tokens:
-        if self.known_tokens is None:
+        return self.tokens_by_row[0]
+
+    @property
+    def tokens_by_row(self) -> list[Tokens]:
+        known = [row.tokens for row in self.rows if row.tokens is not None]
+        if len(known) < len(self.rows):
             raise UnsupportedError(
                 "Token ids and spans are known in a prefill, not while decoding."
             )
-        return self.known_tokens
+        return known
 
     @property
     def recent(self) -> RecentTokens:
@@ -61,11 +109,28 @@ class LayerInputs:
 
     @property
     def rope(self) -> Rope:
-        return self.parts.layers[self.index].rope
+        return self.parts.layers[self.layers[0]].rope
+
+    def common_rope(self, like: Tensor) -> Rope:
+        """For turning the vectors of all layers at once. `like` is any of them."""
+        if len({self.parts.layers[layer].rope.turns(like) for layer in self.layers}) > 1:
+            raise UnsupportedError(
+                f"Layers {list(self.layers)} look alike, but only some of them have RoPE. "
+                "Set `press.in_bulk = False` to have the press see them one by one."
+            )
+        return self.rope
 
     @cached_property
     def before_rope(self) -> tuple[Tensor, Tensor]:
+        """Queries `[heads, G, Q, D]` and keys `[heads, Q, D]`, from each layer's own module."""
         with gradients_on(self.has_gradients):  # whoever happens to ask first
-            return self.rope.before_rope(
-                self.recent.hidden_states, self.recent.positions + self.rope_offset
-            )
+            states, stop = self.recent.hidden_states(), self.seen + self.rope_offset
+            ids = torch.arange(stop - self.recent.count, stop, device=states.device)
+            found = [
+                self.parts.layers[layer].rope.before_rope(own, ids)
+                for layer, own in zip(self.layers * len(self.rows), states, strict=True)
+            ]
+            if len(found) == 1:
+                return found[0]
+            queries, keys = map(torch.cat, zip(*found, strict=True))
+            return queries, keys

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kvcomp.attention import scores
@@ -26,6 +27,9 @@ class LayerView(Entries):
 
     The stored tensors, and the methods that choose or change entries, come from `Entries`. The rest
     is worked out on demand. Never write to a tensor in place: other presses may share it.
+
+    For a press that runs [`in_bulk`][kvcomp.Press.in_bulk], the H heads may be those of several
+    layers and rows, which `indices` lists.
     """
 
     @property
@@ -60,7 +64,7 @@ class LayerView(Entries):
         For a model without them, this is `None`.
         """
         sinks = self._inputs.rule.sinks
-        return None if sinks is None else sinks[self.heads].clone()
+        return None if sinks is None else sinks[self._own_heads].clone()
 
     @property
     def queries(self) -> Tensor:
@@ -68,7 +72,7 @@ class LayerView(Entries):
 
         Those of earlier calls are turned to follow the keys, if a press has re-rotated these since.
         """
-        return self._inputs.recent.queries[self.heads, :, self._rows]
+        return self._inputs.recent.queries()[self._own_heads, :, self._rows]
 
     @property
     def query_positions(self) -> Tensor:
@@ -76,19 +80,21 @@ class LayerView(Entries):
 
         In a first prefill, every token has its query. Once the cache has a past, Q is less than T.
         """
-        return self._unshared(self._inputs.recent.positions[self._rows])
+        first, count = self._first_query, len(self._query_range)
+        return torch.arange(first, first + count, device=self.positions.device)
 
     @property
     def hidden_states(self) -> Tensor:
         """This is the attention module's input `[Q, width]`, with a line for each query."""
-        return self._inputs.recent.hidden_states[self._rows]
+        self._check_is_one_layer("hidden_states")
+        return self._inputs.recent.hidden_states()[0, self._rows]
 
     @property
     def queries_before_rope(self) -> Tensor:
         """These are the queries `[H, G, Q, D]` before RoPE, but after any bias and norm."""
         if not self._inputs.rope.may_turn:
             return self.queries
-        return self._unshared(self._inputs.before_rope[0][self.heads, :, self._rows])
+        return self._unshared(self._inputs.before_rope[0][self._own_heads, :, self._rows])
 
     @property
     def keys_before_rope(self) -> Tensor:
@@ -98,12 +104,13 @@ class LayerView(Entries):
         """
         if not self._inputs.rope.exists:
             return self.keys
-        keys = self._inputs.before_rope[1][self.heads, self._rows]
+        keys = self._inputs.before_rope[1][self._own_heads, self._rows]
         return keys.take_along_dim(self.query_columns()[..., None], dim=1)
 
     @property
     def output_projection(self) -> Tensor:
         """This is a copy of the output weight, cut into query heads: `[H, G, D, width]`."""
+        self._check_is_one_layer("output_projection")
         spec, rule = self._inputs.parts.layers[self.index], self._inputs.rule
         size = self.values.shape[2] if rule.latent is None else rule.latent.to_values.shape[2]
         weight = output_projection(spec.module, spec.kv_heads * rule.group * size, self.values)
@@ -122,7 +129,7 @@ class LayerView(Entries):
 
         They are known in a prefill, and not while decoding.
         """
-        return upload(self._inputs.tokens.ids, self.positions.device)[self.positions]
+        return self._at_positions([tokens.ids for tokens in self._inputs.tokens_by_row])
 
     def span(self, name: str) -> Tensor:
         """Return a boolean mask `[H, T]` of the entries that belong to one kind of input.
@@ -133,8 +140,14 @@ class LayerView(Entries):
         """
         if name.upper() not in Span.__members__:
             raise ValueError(f"No span {name!r}; there are {[span.name.lower() for span in Span]}.")
-        spans = upload(self._inputs.tokens.spans, self.positions.device)
-        return (spans[self.positions] == Span[name.upper()]) & (self.positions >= 0)
+        spans = self._at_positions([tokens.spans for tokens in self._inputs.tokens_by_row])
+        return (spans == Span[name.upper()]) & (self.positions >= 0)
+
+    def _at_positions(self, by_row: list[Tensor]) -> Tensor:
+        """`[H, T]`, from a number for each token of each row."""
+        table = upload(torch.stack([own[: self.seen] for own in by_row]), self.positions.device)
+        positions = self.positions.clamp(min=0).reshape(len(table), -1)
+        return table.gather(1, positions).view(self.positions.shape)
 
     def query_columns(self) -> Tensor:
         """Return the index `[H, T]` of each entry's token among the Q queries and hidden states.
@@ -142,10 +155,12 @@ class LayerView(Entries):
         It raises an `UnsupportedError` if an entry was cached by an earlier call.
         """
         columns = self.positions - self._first_query
-        if self._first_query and self._inputs.checks.fails((columns < 0) & (self.positions >= 0)):
-            raise UnsupportedError(
-                f"The press needs the input of every token in layer {self.index}, but some were "
-                "cached by an earlier call. Use it on a first prefill only."
+        if self._first_query:
+            self._check(
+                (columns < 0) & (self.positions >= 0),
+                "The press needs the input of every token in layer {layer}, but some were cached "
+                "by an earlier call. Use it on a first prefill only.",
+                UnsupportedError,
             )
         return columns.clamp(min=0)
 
@@ -154,8 +169,9 @@ class LayerView(Entries):
 
         Its `length` is that of the section, so an inner press takes its ratio of that alone.
         """
-        view = self.keep((self.positions >= start) & (self.positions < stop))
-        first = self.seen - len(self._inputs.recent.positions)
+        positions = self._cheap_positions
+        view = self.keep((positions >= start) & (positions < stop))
+        first = self.seen - self._inputs.recent.count
         rows = slice(max(0, start - first), max(0, stop - first))
         return replace(view, length=min(stop, self.seen) - start, _rows=rows)
 
@@ -217,17 +233,31 @@ class LayerView(Entries):
     def _score_input(self, last: int | None) -> ScoreInput:
         rule, future_mask = self._inputs.rule, self._inputs.future_mask
         if rule.sinks is not None:
-            rule = replace(rule, sinks=rule.sinks[self.heads])
+            rule = replace(rule, sinks=rule.sinks[self._own_heads])
         if future_mask is not None:
             future_mask = future_mask[self._rows]
-        entries = self.keys, self.positions, rule, self._bias
+        entries = self.keys, self._aligned_positions, rule, self._bias
         return ScoreInput(self.queries, self._first_query, *entries, future_mask).newest(last)
 
     @property
+    def _aligned_positions(self) -> Tensor:
+        """`positions`, with each row's moved up so that its newest token is at `seen - 1`."""
+        lags = [self.seen - row.seen for row in self._inputs.rows]
+        if not any(lags):
+            return self.positions
+        by_row = self.positions.unflatten(0, (len(lags), -1))
+        moved = by_row + upload(lags, by_row.device)[:, None, None]
+        return (moved if self._is_even else moved.where(by_row >= 0, -1)).flatten(0, 1)
+
+    @property
+    def _query_range(self) -> range:
+        """The queries' positions, which are known without asking the device."""
+        return range(self.seen - self._inputs.recent.count, self.seen)[self._rows]
+
+    @property
     def _first_query(self) -> int:
-        """Its position, known without asking the device. With no query, it is `seen`."""
-        own = range(self.seen - len(self._inputs.recent.positions), self.seen)[self._rows]
-        return own[0] if own else self.seen
+        """Its position. With no query, it is `seen`."""
+        return next(iter(self._query_range), self.seen)
 
     @property
     def next_position_id(self) -> int:
@@ -239,7 +269,8 @@ class LayerView(Entries):
 
         `vector @ matrix` is the mean of the vector's rotations to those positions.
         """
-        return self._inputs.rope.mean_rotation(position_ids.to(self.keys.device), self.keys)
+        rope = self._inputs.common_rope(self.keys)
+        return rope.mean_rotation(position_ids.to(self.keys.device), self.keys)
 
     def rotated_keys(self, old: Tensor, new: Tensor, *, repeated: bool = False) -> Tensor:
         """Return the keys `[H, T, D]`, turned from position ids `old` to `new`, both `[H, T]`.
@@ -248,17 +279,18 @@ class LayerView(Entries):
         rounded a little more coarsely, in a way that does not add up over the rounds.
         """
         self._check_keys_can_move()
+        rope = self._inputs.common_rope(self.keys)
         if repeated and self.keys.dtype.itemsize <= 2:
-            return turned_again(self._inputs.rope, self.keys, old, new)
-        return self._inputs.rope.move(self.keys, old, new)
+            return turned_again(rope, self.keys, old, new)
+        return rope.move(self.keys, old, new)
 
     def _check_keys_can_move(self) -> None:
         if not self._inputs.parts.multi_axis_rope:
             return
-        if (tokens := self._inputs.known_tokens) is None:
+        if any(row.tokens is None for row in self._inputs.rows):
             raise UnsupportedError(
                 "This model lays an image's keys on a grid, and while decoding there is no telling "
                 "which keys are an image's. So its keys can be re-rotated in a prefill only."
             )
-        if (tokens.spans == Span.IMAGE).any():
+        if any((tokens.spans == Span.IMAGE).any() for tokens in self._inputs.tokens_by_row):
             raise UnsupportedError("An image's keys lie on a grid, and cannot be moved.")

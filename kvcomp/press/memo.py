@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvcomp.press.checks import Check
+
 
 class Memo:
     def __init__(self) -> None:
-        self.results: list[tuple[list[Any], Any]] = []  # of `shared` methods, with their keys
+        # Of `shared` methods: the key, the result, and the checks on it that were put off.
+        self.results: list[tuple[list[Any], Any, list[Check]]] = []
         self._sorts: dict[Any, tuple[list[Tensor], Tensor]] = {}
 
     def sorted(self, sort: Callable[..., Tensor], *keys: Tensor) -> Tensor:

@@ -179,6 +179,8 @@ class ScorerPress(SizedPress):
             raise ValueError(
                 f"{where} must return shape [kv_heads, tokens] = {list(shape)}; got {got}."
             )
-        if layer._inputs.checks.fails(scores.isnan()):
-            raise ValueError(f"{where} returned NaN for {int(scores.isnan().sum())} entries.")
+        message = (
+            f"{type(self).__name__}.score, in layer {{layer}}, returned NaN for {{count}} entries."
+        )
+        layer._check(scores.isnan(), message)
         return scores

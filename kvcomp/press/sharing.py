@@ -38,16 +38,20 @@ def shared(method: Callable[[Any, Any], Result]) -> Callable[[Any, Any], Result]
             entries += view._bias, view._key_codes, view._value_codes
         settings = _settings(press)
         key = [method, _own_class(press), *entries, *settings, *settings.values()]
-        for known, result in memo.results:
+        checks = view._inputs.checks if isinstance(view, Entries) else view._checks
+        put_off = [] if checks.put_off is None else checks.put_off
+        for known, result, its_checks in memo.results:
             if len(known) == len(key) and all(map(_same, known, key)):
+                put_off += its_checks
                 return _copied(result, view)
+        earlier_checks = len(put_off)
         reads: list[str] = []
         twin, draws = _watched(press, reads), _generator_states()
         result = method(twin, view)
         assigned = _carry_over(twin, press, settings)
         drew = not all(map(torch.equal, draws, _generator_states()))
         if not (reads or assigned or drew) and _memo_of(view) is memo:
-            memo.results.append((key, _copied(result, view)))
+            memo.results.append((key, _copied(result, view), put_off[earlier_checks:]))
         return result
 
     return reusing

@@ -67,6 +67,11 @@ def chunks(context: ContextView, chunk_size: int, questions: bool) -> Iterator[C
         yield Chunk(0, len(ids), [(context.suffix_ids, 1.0)])
 
 
+def replays(context: ContextView, chunk_size: int, questions: bool) -> list[Tensor]:
+    """The ids of all passes of all the chunks."""
+    return [ids for chunk in chunks(context, chunk_size, questions) for ids, _ in chunk.passes]
+
+
 def _question_ids(context: ContextView, text: Tensor) -> Tensor:
     """Each answer goes on with the text where its question's snippet ends."""
     pieces = []
@@ -94,7 +99,7 @@ def measure(context: ContextView, chunk: Chunk) -> tuple[dict[int, References], 
     }
 
     def observe(weight: float, replayed: LayerView) -> None:
-        at = replayed.positions
+        at = replayed._cheap_positions
         reduced = replayed.keep((at < sinks) | chunk.holds(at) | (at >= seen))
         found, squares = _attend(reduced, chunk, weight)
         tiles[reduced.index] += found

@@ -16,7 +16,7 @@ _BIAS_BYTES, _NOTE_BYTES, _OFFSET_BYTES = 2, 4, 4
 
 
 class _Prices(NamedTuple):
-    """In bytes, for one layer."""
+    """In bytes, for the layers of one view."""
 
     plain: int  # a key and a value in 16 bits
     coded: int  # their codes and gains
@@ -70,7 +70,7 @@ def _prices(layer: LayerView, key_bits: int, value_bits: int) -> _Prices:
         coded=keys[0] + values[0],
         beside=position_bytes + _BIAS_BYTES + _NOTE_BYTES * len(layer.notes),
         tables=heads * (keys[1] + values[1]),
-        offsets=_OFFSET_BYTES * (heads + 1),
+        offsets=_OFFSET_BYTES * (heads + len(layer.indices)),
     )
 
 

@@ -160,8 +160,14 @@ class _Flat(Codec):
 )
 def test_a_codec_that_cannot_be_stored_is_refused(codec, scale, message):
     vectors = gaussian(2, 3, 8) * scale
+
+    def check(faults, text):
+        if faults.any():
+            raise ValueError(text)
+
     with pytest.raises((TypeError, ValueError), match=message):
-        NO_CODES.extended(codec, vectors, every_position(vectors), vectors[..., 0] < 1e9, "keys")
+        chosen = vectors[..., 0] < 1e9
+        NO_CODES.extended(codec, vectors, every_position(vectors), chosen, "keys", check)
 
 
 @pytest.mark.parametrize("bits", [1, 9, 4.0, True])

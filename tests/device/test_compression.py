@@ -51,9 +51,9 @@ def second_time(cuda, work):
 @pytest.mark.parametrize(
     "options, launches",
     [
-        ({}, LAYERS),
-        ({"backend": "flash_attention_2"}, LAYERS),
-        ({"family": "gemma3_text"}, LAYERS),  # windows
+        ({}, 1),
+        ({"backend": "flash_attention_2"}, 1),
+        ({"family": "gemma3_text"}, 2),  # the layers with a window, and the one without
         ({"backend": "sdpa"}, 0),
         ({"backend": "eager"}, 0),
         ({"dtype": torch.float32}, 0),
@@ -69,7 +69,7 @@ def test_the_score_kernel_runs_in_half_precision_unless_the_backend_says(cuda, o
 def test_before_ampere_the_tiles_score():
     with PretendCuda(capability=(7, 5)) as cuda, cuda.counting() as counts:
         on_gpu(dtype=torch.float16).compress(TEXT, [SNAP])
-    assert not counts.launches and counts.operations["_softmax"] == LAYERS
+    assert not counts.launches and counts.operations["_softmax"] == 1
 
 
 def test_without_triton_the_tiles_score_and_that_is_logged(caplog):
@@ -93,10 +93,10 @@ def test_a_sweep_of_nine_cells_waits_hardly_more_than_one_press(cuda):
     bench = on_gpu()
     one = second_time(cuda, lambda: bench.compress(TEXT, [SNAP]))
     nine = second_time(cuda, lambda: [x.cache_bytes for x in bench.compress(TEXT, NINE_CELLS)])
-    assert one.waits.total() <= LAYERS, one.waits
-    assert nine.waits.total() <= 2 * LAYERS + 2, nine.waits
+    assert one.waits.total() <= 1, one.waits
+    assert nine.waits.total() <= 3, nine.waits
     assert one.operations.total() <= 110 * LAYERS and nine.operations.total() <= 350 * LAYERS
-    assert nine.launches["key_scores"] == 2 * LAYERS  # SnapKV's and KVzip's, each once
+    assert nine.launches["key_scores"] == 2  # SnapKV's and KVzip's, each once for all layers
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])

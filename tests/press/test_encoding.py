@@ -149,7 +149,7 @@ def test_the_bytes_are_the_codes_and_all_their_side_information():
 
 def test_positions_widen_where_16_bits_cannot_hold_them():
     def late(layer):
-        inputs = replace(layer._inputs, seen=2**15 + 1)
+        inputs = replace(layer._inputs, rows=(layer._inputs.rows[0]._replace(seen=2**15 + 1),))
         moved = layer.positions + inputs.seen - layer.seen
         return replace(layer, positions=moved, _inputs=inputs)
 

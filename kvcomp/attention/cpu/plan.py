@@ -118,16 +118,17 @@ def _build(reads: Reads, shape: Shape) -> Plan | None:
 
 def _served_layers(stacks: list[SegmentStack], shape: Shape) -> dict[int, int]:
     """The kernel checks no bounds, so it gets only layers that lie here and have this shape."""
-    layers = stacks[0].layers.keys()
+    layers = stacks[0].slab_of.keys()
     served, wanted = set(layers), (_CPU, shape.heads, (shape.key_channels, shape.value_channels))
     for stack in stacks:
         if stack not in _layer_shapes:
             found: dict[Any, set[int]] = {}
-            for layer, (first, *_) in stack.layers.items():
-                found.setdefault((first.keys.device, first.heads, first.sizes), set()).add(layer)
+            for slab in stack.layers.slabs:
+                own = slab.segment.keys.device, slab.heads, slab.segment.sizes
+                found.setdefault(own, set()).update(slab.layers)
             _layer_shapes[stack] = found
         served &= (
-            _layer_shapes[stack].get(wanted, set()) if stack.layers.keys() == layers else set()
+            _layer_shapes[stack].get(wanted, set()) if stack.slab_of.keys() == layers else set()
         )
     return {layer: place for place, layer in enumerate(sorted(layers)) if layer in served}
 

@@ -1,6 +1,6 @@
 """The contract with a codec, and how a saved context names one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -59,6 +59,20 @@ class Codec:
             size: The number of channels in a vector.
         """
         raise NotImplementedError(f"{type(self).__name__} does not define decode.")
+
+    @property
+    def _joins_tables(self) -> bool:
+        return "_joined_tables" in vars(type(self))  # a subclass may have other tables
+
+    def _joined_tables(
+        self, parts: Sequence[tuple[Mapping[str, Tensor], Tensor]]
+    ) -> Mapping[str, Tensor] | None:
+        """Tables by which the entries of several calls of `encode` decode as by their own, or None.
+
+        A part is one call's tables, with the positions `[H, T]` of its entries. Without this, each
+        call leaves a segment of its own, and attention decodes those one by one.
+        """
+        return None
 
 
 def settings_of(codec: Codec) -> dict[str, Any]:

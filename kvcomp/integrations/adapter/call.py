@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,9 +13,12 @@ from kvcomp.attention.backends import attend
 from kvcomp.attention.interface import AttentionInput, Layout
 from kvcomp.cache.recent import InputRecord, Lookback, TokenInputs
 from kvcomp.cache.row_table import Row
-from kvcomp.engine.attended import AttendedLayer
+from kvcomp.cache.transfer import upload
+from kvcomp.engine.attended import AttendedLayer, Place
+from kvcomp.engine.blocks import by_token
 from kvcomp.engine.compression import Compression, Occasion
 from kvcomp.engine.hooks import NewEntries
+from kvcomp.engine.press_runner import PressRunner
 from kvcomp.engine.storing_call import StoringCall
 from kvcomp.errors import UnsupportedError
 from kvcomp.integrations.adapter.no_effect import check_same_press, settings_of
@@ -99,7 +103,7 @@ class CacheCall(StoringCall):
             ]
             self._occasions = [replace(self._occasions[0], tokens=tokens) for tokens in prompts]
         self._lookback = 0 if first else press.lookback
-        self._records: list[InputRecord] = [{} for _ in ids]
+        self._inputs: dict[int, TokenInputs] = {}  # by layer, of the tokens that rows remember
 
     @cached_property
     def _compressions(self) -> list[Compression]:
@@ -109,8 +113,6 @@ class CacheCall(StoringCall):
         rows = zip(state.rows, self._progress, offsets, self._due, self._occasions, strict=True)
         return [
             Compression(
-                self.parts,
-                self.backend,
                 Row(
                     row.stacks,
                     progress.seen - progress.new,
@@ -124,6 +126,30 @@ class CacheCall(StoringCall):
             )
             for row, progress, (by_model, by_press), due, occasion in rows
         ]
+
+    @cached_property
+    def _places(self) -> list[Place]:
+        layout, count = self.layout, self.layout.query_positions.shape[1]
+        asked, held = (
+            _columns(x, layout.padded) for x in (layout.query_positions, layout.tail_positions)
+        )
+        return [
+            Place([row * count + column for column in own], row, held[row])
+            for row, own in enumerate(asked)
+        ]
+
+    @cached_property
+    def _runner(self) -> PressRunner:
+        places = dict(zip(self._compressions, self._places, strict=True))
+        return PressRunner(self.parts, self.backend, places)
+
+    @cached_property
+    def _remembered_tokens(self) -> Tensor:
+        """Among the call's: the newest of each row, as many as its lookback takes."""
+        own = [
+            x.tokens[len(x.tokens) - self._remembered(row) :] for row, x in enumerate(self._places)
+        ]
+        return upload(np.concatenate(own), self.parts.input_device)
 
     def attend_and_keep(self, new: NewEntries) -> tuple[Tensor, Any]:
         layer, layout = self.cache.layers[new.layer], self.layout.to(new.keys.device)
@@ -149,38 +175,41 @@ class CacheCall(StoringCall):
         inputs: AttentionInput = attended
         if not self.folds and self._lookback == 0:
             return
-        for row, record in enumerate(self._records):
-            asked = self._real(inputs.layout.query_positions[row])
-            new = TokenInputs(inputs.queries[row].movedim(2, 0)[asked], hidden_states[row][asked])
-            if remembered := self._remembered(row):
-                record[inputs.layer] = TokenInputs(*(x[-remembered:].clone() for x in new))
-            if self.folds:
-                held, future = self._real(inputs.layout.tail_positions[row]), inputs.future_mask
-                keys, values = inputs.tail_keys[row][:, held], inputs.tail_values[row][:, held]
-                future = None if future is None else future[row][asked][:, asked]
-                layer = AttendedLayer(inputs.layer, inputs.rule, keys, values, new, future, presses)
-                self._compressions[row].add_layer(layer)
+        new = TokenInputs(by_token(inputs.queries), hidden_states.flatten(0, 1))
+        if self._lookback != 0:
+            tokens = self._remembered_tokens.to(new.queries.device)
+            self._inputs[inputs.layer] = TokenInputs(*(x.index_select(0, tokens) for x in new))
         if self.folds:
+            assert self.hooked_press is not None
+            asked = presses if self.hooked_press._has_own_hook else None
+            tails = inputs.tail_keys, inputs.tail_values
             self.cache.layers[inputs.layer].tail = None
-            self._publish()
+            self._runner.add_layer(
+                AttendedLayer(
+                    inputs.layer, inputs.rule, new, None, tails, inputs.future_mask, asked
+                )
+            )
+            if self._runner.catch_up():
+                self._publish()
 
     def finish_press(self) -> None:
         state = self.state
         if self.folds:
-            for number, compression in enumerate(self._compressions):
-                compression.finish(
-                    caches.states_of_row(self.cache, number) if self.prefills else {}
-                )
+            rows_with_states = enumerate(self._compressions if self.prefills else ())
+            self._runner.finish(
+                {x: caches.states_of_row(self.cache, i) for i, x in rows_with_states}
+            )
             self._publish()
             offsets = [x.results[0].press_rope_offset for x in self._compressions]
             state.press_rope_offsets = state.counts.new_tensor(offsets)
-        rows = []
+        rows, record, start = [], InputRecord.of(self._inputs), 0
         for number, (row, progress) in enumerate(zip(state.rows, self._progress, strict=True)):
             due, lookback = self._due[number], row.lookback
+            own = range(start, start := start + self._remembered(number))
             if due and self._lookback is None:
                 lookback = Lookback()
-            elif remembered := self._remembered(number):
-                lookback = lookback.plus(self._records[number], range(remembered), self._lookback)
+            elif own:  # each row has a record of its own, as beams outlive each other
+                lookback = lookback.plus(record.select(own), range(len(own)), self._lookback)
             calls, tokens = (0, 0) if due else (progress.calls, progress.tokens)
             rows.append(replace(row, lookback=lookback, calls=calls, tokens=tokens))
         state.set_rows(rows)
@@ -200,5 +229,10 @@ class CacheCall(StoringCall):
     def _remembered(self, row: int) -> int:
         return self._new[row] if self._lookback is None else min(self._new[row], self._lookback)
 
-    def _real(self, positions: Tensor) -> slice | Tensor:
-        return positions >= 0 if self.layout.padded and (positions < 0).any() else slice(None)
+
+def _columns(positions: Tensor, padded: bool) -> list[Sequence[int]]:
+    """For each row, those that hold a token. They are a range wherever they can be."""
+    if not padded:
+        return [range(positions.shape[1])] * len(positions)
+    found = [np.flatnonzero(row).tolist() for row in (positions >= 0).tolist()]
+    return [range(len(own)) if not own or own[-1] == len(own) - 1 else own for own in found]

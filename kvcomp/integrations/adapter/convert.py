@@ -93,7 +93,10 @@ def repair(cache: Any, parts: ModelParts, seen: int, real: Tensor | None) -> Cac
 def seal(cache: Any, state: CacheState) -> None:
     """End a compression: every layer has moved its tail into the rows' segments."""
     state.fold()
-    state.set_rows([replace(x, stacks=(x.stacks[0].copied_out(state.bits),)) for x in state.rows])
+    stacks = [row.stacks[0].copied_out(state.bits) for row in state.rows]
+    if state.capacity is not None:  # a compiler cannot follow how a layer is cut out of a slab
+        stacks = [SegmentStack(dict(stack.layers)) for stack in stacks]
+    state.set_rows([replace(x, stacks=(own,)) for x, own in zip(state.rows, stacks, strict=True)])
     if state.capacity is not None:
         for layer in ragged_layers(cache).values():
             layer.reserve()

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvcomp.cache.layers import Layers
 from kvcomp.cache.reads import Reads
 from kvcomp.cache.recent import Lookback
-from kvcomp.cache.segment import Segments
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.model.tokens import EMBEDDED
 
@@ -27,9 +27,9 @@ class CacheRow:
     calls: int = 0  # since the press last ran on it
     tokens: int = 0  # fed by those calls
 
-    def with_layers(self, segments: dict[int, Segments]) -> "CacheRow":
-        old = self.stacks[0].layers if self.stacks else {}
-        return replace(self, stacks=(SegmentStack(old | segments),))
+    def with_layers(self, layers: Layers) -> "CacheRow":
+        old = self.stacks[0].layers if self.stacks else Layers()
+        return replace(self, stacks=(SegmentStack(old.updated(layers)),))
 
 
 class CacheState:

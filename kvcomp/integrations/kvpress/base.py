@@ -222,12 +222,10 @@ def _scores_and_assignments(press: Any, layer: LayerView) -> tuple[Tensor, dict[
         if getattr(arguments.module, MASKED, None) is not None:
             raise refusal(f"{where} sets {MASKED}. Set it in a `compress` of the press's own.")
     _check_shape(where, scores, arguments.keys)
-    fails = layer._inputs.checks.fails
-    if fails(scores.isnan()):
-        raise ValueError(f"{where} returned NaN for {int(scores.isnan().sum())} entries.")
+    layer._check(scores.isnan(), f"{where} returned NaN for {{count}} entries.")
+    error = refusal(f"{where} writes to the keys or values. Edit them in `compress`.")
     for given, own in ((arguments.keys, layer.keys), (arguments.values, layer.values)):
-        if fails((given[0] != own) & ~own.isnan()):
-            raise refusal(f"{where} writes to the keys or values. Edit them in `compress`.")
+        layer._check((given[0] != own) & ~own.isnan(), str(error), type(error))
     after = state_of(working)
     if len(after) != len(state) or not all(map(operator.is_, after, state)):
         _ = press.compression_ratio  # what reads the ratio is run again for each one

@@ -1,0 +1,169 @@
+"""The segments of a row's layers, which are stored many layers to a buffer.
+
+A press that runs in bulk packs all the layers that it saw at once, and most of the host's work goes
+by those buffers. So it does not grow with the number of layers.
+"""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from kvcomp.cache.codecs.half import HalfCodec
+from kvcomp.cache.codecs.min_max import MinMaxCodec
+from kvcomp.cache.codecs.rotated import RotatedCodec
+from kvcomp.cache.segment import Segment, Segments, concatenated, joined
+
+_TABLES_BY_HEAD = (HalfCodec, MinMaxCodec, RotatedCodec)
+
+
+class Slab(NamedTuple):
+    """A segment whose heads are those of these `layers`. Its tables have a line for each head."""
+
+    layers: tuple[int, ...]
+    segment: Segment
+
+    @property
+    def heads(self) -> int:
+        """Of one layer."""
+        return self.segment.heads // len(self.layers)
+
+
+class Form(NamedTuple):
+    """How one layer is stored. Layers of equal form can be stacked as if they were more heads."""
+
+    storage: tuple[Hashable, ...]  # of each segment
+    longest: int  # the entries of its longest head
+    is_even: bool
+
+    @property
+    def can_stack(self) -> bool:
+        return None not in self.storage
+
+
+class Layers(Mapping[int, Segments]):
+    """Maps a layer's index to its segments: its share of each slab that has the layer."""
+
+    def __init__(self, slabs: Iterable[Slab] = ()) -> None:
+        self.slabs = tuple(slabs)
+        self._table_parts: dict[tuple[int, int, int], Tensor] = {}
+        self._by_layer: dict[int, Segments] = {}
+        if all(len(slab.layers) == 1 for slab in self.slabs):  # nothing is left to cut out
+            for [layer], segment in self.slabs:
+                self._by_layer[layer] = (*self._by_layer.get(layer, ()), segment)
+
+    @classmethod
+    def of(cls, segments: Mapping[int, Segments]) -> "Layers":
+        if isinstance(segments, Layers):
+            return segments
+        return cls(Slab((layer,), x) for layer, own in segments.items() for x in own)
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return Layers, (self.slabs,)  # without what is worked out from them
+
+    def __getitem__(self, layer: int) -> Segments:
+        if layer not in self._by_layer:
+            places = self._places[layer]
+            self._by_layer[layer] = tuple(self._part(number, at, at + 1) for number, at in places)
+        return self._by_layer[layer]
+
+    def __contains__(self, layer: object) -> bool:
+        return layer in self._places
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def stacked(self, layers: tuple[int, ...]) -> Segments:
+        """The heads of layers of one `Form`. Those that lie side by side are not copied."""
+        if len(layers) == 1:
+            return self[layers[0]]
+        runs: list[tuple[int, int]] = []  # each a first layer, and how many follow it in its slabs
+        done = 0
+        while done < len(layers):
+            places, count = self._places[layers[done]], 1
+            while done + count < len(layers) and self._places[layers[done + count]] == [
+                (number, at + count) for number, at in places
+            ]:
+                count += 1
+            runs.append((layers[done], count))
+            done += count
+        return concatenated(
+            [
+                tuple(self._part(number, at, at + count) for number, at in self._places[first])
+                for first, count in runs
+            ]
+        )
+
+    def joined(self) -> "Layers":
+        """With the slabs that have the same layers and codings made into one."""
+        by_layers: dict[tuple[int, ...], list[Segment]] = {}
+        for layers, segment in self.slabs:
+            by_layers.setdefault(layers, []).append(segment)
+        return Layers(Slab(layers, x) for layers, own in by_layers.items() for x in joined(own))
+
+    def updated(self, new: "Layers") -> "Layers":
+        """With the layers of `new` in place of its own."""
+        return Layers(new.slabs + Layers.of({i: self[i] for i in self if i not in new}).slabs)
+
+    @cached_property
+    def forms(self) -> dict[int, Form]:
+        if len(self.slabs) == 1 and (segment := self.slabs[0].segment).is_even:  # the usual case
+            form = Form((_storage(segment),), segment.lengths[0], True)
+            return dict.fromkeys(self.slabs[0].layers, form)
+        storages = [_storage(segment) for _, segment in self.slabs]
+        lengths = [np.reshape(x.lengths, (len(layers), -1)) for layers, x in self.slabs]
+        forms = {}
+        for layer, places in self._places.items():
+            heads = np.sum([lengths[number][at] for number, at in places], axis=0)
+            storage = tuple(storages[number] for number, _ in places)
+            forms[layer] = Form(storage, int(heads.max()), bool(heads.min() == heads.max()))
+        return forms
+
+    @cached_property
+    def _places(self) -> dict[int, list[tuple[int, int]]]:
+        """By rising layer: the number of each slab that has it, and its place in that slab."""
+        places: dict[int, list[tuple[int, int]]] = {}
+        for number, slab in enumerate(self.slabs):
+            for at, layer in enumerate(slab.layers):
+                places.setdefault(layer, []).append((number, at))
+        return dict(sorted(places.items()))
+
+    @cached_property
+    def _first_entries(self) -> list[list[int]]:
+        """Of each layer of each slab, and then its end."""
+        return [list(accumulate(x.segment.lengths, initial=0))[:: x.heads] for x in self.slabs]
+
+    def _part(self, number: int, start: int, stop: int) -> Segment:
+        """A view of a slab's layers, from its place `start` up to `stop`."""
+        slab = self.slabs[number]
+        segment, heads = slab.segment, slice(start * slab.heads, stop * slab.heads)
+        if stop - start == len(slab.layers):
+            return segment
+
+        def part_of(table: Tensor) -> Tensor:  # tables that two segments share stay shared
+            return self._table_parts.setdefault((id(table), start, stop), table[heads])
+
+        entries = slice(self._first_entries[number][start], self._first_entries[number][stop])
+        return Segment(
+            {name: column[entries] for name, column in segment.columns.items()},
+            segment.indptr[start] if stop - start == 1 else segment.indptr[start:stop],
+            segment.lengths[heads],
+            {side: coding.moved(part_of) for side, coding in segment.codings.items()},
+        )
+
+
+def _storage(segment: Segment) -> Hashable:
+    """Equal for segments that can be concatenated. None if its tables may be of any shape."""
+    codings = segment.codings.values()
+    if any(type(x.codec) not in _TABLES_BY_HEAD or x.channels is not None for x in codings):
+        return None
+    return (
+        frozenset((name, x.dtype, x.shape[1:]) for name, x in segment.columns.items()),
+        frozenset((side, x.codec, *x.tables) for side, x in segment.codings.items()),
+    )

@@ -1,0 +1,250 @@
+"""Running the presses of a forward call on the layers that have attended.
+
+Within a call nothing depends on when a press runs. So for presses that run `in_bulk`, layers are
+held back until they take `bulk_bytes`, or the call ends. Layers that are alike, of rows that are
+alike, are then stacked as if they were more heads. For any other press the same code runs at once,
+on one layer of one row.
+"""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from kvcomp.attention.rule import AttentionRule
+from kvcomp.cache.layers import Form
+from kvcomp.cache.segment import Segment, concatenated, position_type
+from kvcomp.engine.attended import (
+    AttendedLayer,
+    Place,
+    attended_view,
+    stacked_rule,
+    with_earlier_queries_moved,
+)
+from kvcomp.engine.compression import Compression, PressResult
+from kvcomp.engine.finishing import finish_rows
+from kvcomp.engine.press_call import PressCalls, Task
+from kvcomp.model.caches import RecurrentStates
+from kvcomp.model.parts import ModelParts
+from kvcomp.press.base import Press
+from kvcomp.press.entries import write_counts
+from kvcomp.press.gradients import with_gradients_if_possible
+from kvcomp.press.layer_inputs import LayerInputs, RecentTokens
+from kvcomp.press.layer_view import LayerView
+from kvcomp.press.memo import Memo
+
+_MOST_HEADS = 2**15  # in a view: a GPU launch has a program for each, along an axis of 65,535
+Item = TypeVar("Item")
+Tasks = dict[Compression, list[PressResult]]
+
+
+class PressRunner:
+    def __init__(
+        self, parts: ModelParts, backend: str, places: Mapping[Compression, Place]
+    ) -> None:
+        """Give `add_layer` each layer of the call once it has attended, and then call `finish`."""
+        self._parts, self._places = parts, places
+        self._calls = PressCalls(parts, backend, list(places))
+        self._rules: dict[int, AttentionRule] = {}
+        self._held: list[AttendedLayer] = []
+        self._held_bytes = 0
+        self._in_bulk: Tasks = {}
+        self._singly: Tasks = {}
+        self._cascading: Tasks = {}
+        presses = {id(x.press): x.press for row in places for x in row.results if x.press}
+        cascades = cache(lambda key: key in presses and presses[key].having("cascades"))
+        for row in places:
+            row.rules, press = self._rules, row.results[0].press
+            skips = press and row.past and self._calls.declares(press, "_skips_encoded")
+            if skips and parts.window is None:  # a window would have to drop some of them
+                row.leave_encoded_alone()
+            if row.occasion.prefills and (own := [x for x in row.results if cascades(id(x.press))]):
+                self._cascading[row] = own
+            for task in row.tasks:
+                in_bulk = row not in self._cascading and self._calls.declares(task.press, "in_bulk")
+                (self._in_bulk if in_bulk else self._singly).setdefault(row, []).append(task)
+
+    def add_layer(self, layer: AttendedLayer) -> None:
+        again = layer.index in self._rules  # a `forward_hook` runs a second press on the layer
+        self._rules[layer.index] = layer.rule
+        can_stack = _can_stack(layer)
+        for row in self._singly if can_stack else self._places:
+            self._press([layer], {row: self._singly[row] if can_stack else row.tasks}, again)
+        if can_stack and self._in_bulk:
+            self._held.append(layer)
+            self._held_bytes += layer.nbytes
+            if self._held_bytes + layer.nbytes > self._calls.bulk_bytes(layer.new.queries.device):
+                self._press_held()
+        if self._cascading and len(self._rules) < len(self._parts.layers):
+            self._calls.pack()
+            finish_rows(self._calls, self._cascading, {})
+
+    def catch_up(self) -> bool:
+        """Store all that the presses have returned, and say whether no layer is held back."""
+        if not self._held:
+            self._calls.pack()
+        return not self._held
+
+    def finish(self, states: Mapping[Compression, RecurrentStates]) -> None:
+        """After the call. The states are the rows' own, for a press that replays the context."""
+        self._press_held()
+        self._calls.settle()
+        finishing: Tasks = {}
+        for row in self._places:
+            flag = "_finishes" if row.occasion.prefills else "_finishes_decoding"
+            if own := [x for x in row.results if x.press and getattr(x.press, flag)]:
+                finishing[row] = own
+        finish_rows(self._calls, finishing, states)
+        self._calls.settle()
+
+    # Which layers and rows are stacked.
+
+    def _press_held(self) -> None:
+        held, self._held, self._held_bytes = self._held, [], 0
+        if not held:
+            return
+        kinds = {layer: self._kind(layer) for layer in held}
+        alike: dict[tuple[Hashable, tuple[tuple[Form | None, ...], ...]], list[Compression]] = {}
+        for row in self._in_bulk:
+            forms = tuple(tuple(x.forms.get(layer.index) for layer in held) for x in row.past)
+            alike.setdefault((self._row_key(row), forms), []).append(row)
+        for (_, forms), rows in alike.items():
+            runs: dict[tuple[Hashable, tuple[Form, ...]], list[AttendedLayer]] = {}
+            for layer, *own in zip(held, *forms, strict=True):
+                runs.setdefault((kinds[layer], tuple(filter(None, own))), []).append(layer)
+            for (_, past), layers in runs.items():
+                most = self._most_members(layers[0], rows[0], past)
+                for some_layers in _batches(layers, most):
+                    for some_rows in _batches(rows, most // len(some_layers)):
+                        self._press(some_layers, {row: self._in_bulk[row] for row in some_rows})
+
+    def _kind(self, layer: AttendedLayer) -> Hashable:
+        rule, sides = layer.rule, layer.entries or layer.tails or ()
+        shapes = ((x.shape[1], x.shape[-1], x.dtype, x.device) for x in sides)
+        settings = rule.scale, rule.group, rule.window, rule.softcap, rule.chunked
+        return self._parts.layers[layer.index].kind, settings, rule.sinks is None, *shapes
+
+    def _row_key(self, row: Compression) -> Hashable:
+        """Rows can be stacked if this is equal for them, and their pasts are stored alike."""
+        presses, place = [task.press for task in self._in_bulk[row]], self._places[row]
+        any_length = (
+            self._parts.window is None
+            and not row.occasion.prefills
+            and all(self._calls.declares(press, "_takes_any_length") for press in presses)
+        )
+        return (
+            tuple((id(x.press), x.failure is None) for x in self._in_bulk[row]),
+            position_type(row.seen) if any_length else (row.seen, row.row.rope_offset),
+            (row.is_shared, row.occasion.prefills, row.occasion.ends_turn),
+            (row.new, place.tail_length, place.slot is None),
+            tuple(len(tokens) for _, tokens in row.row.lookback.ranges),
+        )
+
+    def _most_members(self, layer: AttendedLayer, row: Compression, past: Sequence[Form]) -> int:
+        """How many such layers, of one row or of several, one view may hold."""
+        if not all(form.can_stack for form in past):
+            return 1
+        queries, sides = layer.new.queries, layer.entries or layer.tails or ()
+        entries = sum(form.longest for form in past) + self._places[row].tail_length
+        size = entries * sum(x.shape[1] * x.shape[-1] * x.itemsize for x in sides)
+        size += (row.new + row.row.lookback.tokens) * queries.shape[1:].numel() * queries.itemsize
+        fitting = self._calls.bulk_bytes(queries.device) // max(1, size)
+        return max(1, min(fitting, _MOST_HEADS // queries.shape[1]))
+
+    # One view, and all the presses that look at it.
+
+    def _press(self, layers: Sequence[AttendedLayer], tasks: Tasks, again: bool = False) -> None:
+        rows, asked = list(tasks), layers[0].presses
+        view, is_shared = self._view(layers, rows, again), rows[0].is_shared
+        watched = [view.keys, view.values, view.positions] if is_shared else []
+        versions = write_counts(watched)
+        if is_shared:
+            recent = _watching(view._inputs.recent, watched, versions)
+            view = replace(view, _inputs=replace(view._inputs, known_recent=recent, memo=Memo()))
+        for results in zip(*tasks.values(), strict=True):
+            press, task = results[0].press, Task(rows, results)
+            if press is not None and asked is not None:
+                [press] = asked
+            if results[0].failure is None:
+                with self._calls.running(task, press, view.index):
+                    kept = view if press is None else _pressed(press, view, rows[0])
+                    whole = view if is_shared and press is not None else None
+                    self._calls.store(task, kept, whole, view._inputs.layers)
+        if write_counts(watched) != versions:
+            raise RuntimeError(
+                f"A press wrote to a tensor of layer {view.index} in place, and other presses "
+                "share it. Work on a copy, or return layer.edit(...)."
+            )
+
+    def _view(
+        self, layers: Sequence[AttendedLayer], rows: list[Compression], again: bool
+    ) -> LayerView:
+        first, indices = rows[0], tuple(layer.index for layer in layers)
+        inputs = LayerInputs(
+            self._parts,
+            self._calls.backend,
+            indices,
+            tuple(row.facts for row in rows),
+            stacked_rule([layer.rule for layer in layers], len(rows)),
+            first.new,
+            ends_turn=first.occasion.ends_turn,
+            checks=self._calls.checks,
+        )
+        places, lookbacks = [self._places[x] for x in rows], [x.row.lookback for x in rows]
+        past: list[Segment] = []
+        if again:  # the first press's result has taken the place of the past and the tail
+            self._calls.pack()
+            past += first.stack_of(first.results[0]).segments(indices[0])
+        else:
+            for stacks in zip(*(row.past for row in rows), strict=True):
+                if indices[0] in stacks[0].slab_of:
+                    past += concatenated([stack.stacked(indices) for stack in stacks])
+        is_whole = not (again or any(row.row.seen for row in rows))
+        view = attended_view(inputs, past, layers, places, lookbacks, is_whole, with_tail=not again)
+        press = first.results[0].press
+        if first.row.press_rope_offset and press is not None and press._finishes_decoding:
+            return with_earlier_queries_moved(view)
+        return view
+
+
+def _can_stack(layer: AttendedLayer) -> bool:
+    """A backward pass gains nothing from it, and the others differ by layer or by row."""
+    return not (
+        torch.is_grad_enabled()
+        or layer.presses is not None
+        or layer.future_mask is not None
+        or layer.rule.latent is not None
+    )
+
+
+def _pressed(press: Press, view: LayerView, row: Compression) -> LayerView:
+    method = press.compress if row.occasion.prefills else press.while_decoding
+    kept = with_gradients_if_possible(press, lambda: method(replace(view, notes=dict(view.notes))))
+    if not isinstance(kept, LayerView) or len(kept._source.keys) != len(view.keys):
+        raise TypeError(
+            f"{type(press).__name__}.{method.__name__}, in layer {view.index}, must give a "
+            f"LayerView of all heads, such as layer.keep(mask); got {type(kept).__name__}."
+        )
+    kept._source._check_notes()
+    return kept
+
+
+def _watching(recent: RecentTokens, watched: list[Tensor], versions: list[int]) -> RecentTokens:
+    """Its tensors join the `watched` as they are gathered, with their counts of writes."""
+
+    def noted(tensor: Tensor) -> Tensor:
+        if not any(tensor is known for known in watched):
+            watched.append(tensor)
+            versions.extend(write_counts([tensor]))
+        return tensor
+
+    return RecentTokens(
+        recent.count, lambda: noted(recent.queries()), lambda: noted(recent.hidden_states())
+    )
+
+
+def _batches(items: Sequence[Item], size: int) -> Iterator[Sequence[Item]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
