@@ -7,6 +7,8 @@ import torch
 
 from kvcomp.attention.gpu import gather, gather_plan, triton_launch
 from kvcomp.attention.gpu.fixed import FixedReads
+from kvcomp.cache.reads import Reads
+from kvcomp.cache.stack import SegmentStack
 from tests.support.ragged import Maker, worst_error
 from tests.support.triton_kernels import DEVICES, INTERPRETED
 
@@ -91,6 +93,61 @@ def test_every_width_of_each_coding_equals_float64(device, bits, sizes):
     make = Maker(bits, F32 if device == "cpu" else F16, sizes, device=device)
     codings = (f"min_max{bits}", f"rotated{bits}"), (f"rotated{bits}", f"min_max{bits}_exact")
     check(make.inputs([(make.stack(70, pair),) for pair in codings], tail=0, softcap=4.0))
+
+
+def placed_after(tensor, elements):
+    """A copy that begins so many elements into its buffer."""
+    return torch.cat([tensor.new_ones(elements), tensor.flatten()])[elements:].view(tensor.shape)
+
+
+def as_slices(stack, lines):
+    """Each column begins after `lines` entries of another layer, and each table after its heads."""
+
+    def sliced(tensor):
+        return placed_after(tensor, lines * tensor[0].numel())
+
+    def moved(segment):
+        columns = {name: sliced(column) for name, column in segment.columns.items()}
+        codings = {side: coding.moved(sliced) for side, coding in segment.codings.items()}
+        return replace(segment, columns=columns, indptr=sliced(segment.indptr), codings=codings)
+
+    return SegmentStack({i: tuple(map(moved, own)) for i, own in stack.layers.items()})
+
+
+@cases(
+    "dtype, sizes, lines",
+    [(BF16, (128, 128), 3), (F16, (72, 20), 1)],
+    interpreted=[(F32, (21, 38), 7), (F32, (64, 192), 1)],
+)
+def test_a_segment_may_be_a_slice_of_a_larger_buffer(device, dtype, sizes, lines):
+    make = Maker(lines, dtype, sizes, device=device)
+    inputs = make.inputs([(as_slices(make.stack(50, *MIXED, bias=F16), lines),)])
+    assert gather_plan.is_readable(inputs.reads)
+    check(inputs)
+
+
+@pytest.mark.parametrize(
+    "coding, size, column, multiple_of",
+    [
+        ("plain", 128, "keys", 16),
+        ("plain", 20, "values", 8),
+        ("min_max4", 128, "values", 16),
+        ("min_max4", 64, "keys.scales", 4),
+        ("min_max4", 72, "keys.scales", 4),
+        ("min_max3", 128, "values.scales", 8),
+        ("min_max7", 192, "keys.scales", 4),
+        ("min_max8", 512, "keys.scales", 16),
+        ("rotated3", 64, "keys", 8),
+        ("rotated3", 128, "keys.scales", 1),
+    ],
+)
+def test_a_column_is_read_only_if_aligned_like_its_lines(coding, size, column, multiple_of):
+    segment = Maker(0, BF16, (size, size)).segment(5, coding, coding)
+    stored = segment.columns[column]
+    for offset in range(0, 33, stored.element_size()):
+        columns = segment.columns | {column: placed_after(stored, offset // stored.element_size())}
+        stack = SegmentStack({0: (replace(segment, columns=columns),)})
+        assert gather_plan.is_readable(Reads([(stack,)])) == (offset % multiple_of == 0), offset
 
 
 @cases("dtype, bias", [(F16, F32)], interpreted=[(F32, BF16), (BF16, F16)])

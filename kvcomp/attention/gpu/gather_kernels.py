@@ -32,7 +32,6 @@ FIRST_READER, READERS, FIRST_QUERY = _constants(PieceField, "FIRST_READER READER
 SEGMENT, SPLIT, SPLITS, PART = _constants(PieceField, "SEGMENT SPLIT SPLITS PART")
 PIECE_FIELDS = tl.constexpr(len(PieceField))
 SHORTEST_SPLIT = tl.constexpr(gather_plan.SHORTEST_SPLIT)
-ALIGNMENT = tl.constexpr(gather_plan.ALIGNMENT)
 CHANNELS = tl.constexpr(16)  # a rotation is applied to this many at once, to bound shared memory
 HIDDEN = tl.constexpr(float("-inf"))
 
@@ -44,6 +43,7 @@ is_masked = triton.constexpr_function(gather_storage.is_masked)
 format_of = triton.constexpr_function(gather_storage.format_of)
 float_type = triton.constexpr_function(gather_storage.float_type)
 bits_of = triton.constexpr_function(gather_storage.bits_of)
+alignment = triton.constexpr_function(gather_storage.alignment)
 
 
 @triton.jit(
@@ -230,8 +230,10 @@ def _over_segment(
         )  # fmt: skip
     else:
         query = _lines(query_lines, live, KEY_SIZE, KEY_WIDTH)
-    key_codes, key_scales, key_low, key_step = _side(segment + KEYS, head, KEY_CODING)
-    value_codes, value_scales, value_low, value_step = _side(segment + VALUES, head, VALUE_CODING)
+    key_codes, key_scales, key_low, key_step = _side(segment + KEYS, head, KEY_CODING, KEY_SIZE)
+    value_codes, value_scales, value_low, value_step = _side(
+        segment + VALUES, head, VALUE_CODING, VALUE_SIZE
+    )
     if WINDOWED:
         asking = tl.load(query_positions + row * count + number // GROUP).to(tl.int32)
         oldest = _oldest_visible(asking, window, CHUNKED)
@@ -333,19 +335,21 @@ def _finish(log_sums, live, top, total, weighted):
 
 
 @triton.jit
-def _side(side, head, CODING: tl.constexpr):
+def _side(side, head, CODING: tl.constexpr, SIZE: tl.constexpr):
     """Where keys or values and their scales lie, and the head's range of gains if it has one."""
+    FLOAT_BYTES: tl.constexpr = 4 if float_type(CODING) == 0 else 2
+    GROUPS: tl.constexpr = SIZE // 64 if SIZE % 64 == 0 else 1
     low, step = 0.0, 0.0
     if format_of(CODING) == FLOAT:
-        codes = _floats(side + DATA, float_type(CODING), ALIGNMENT)
+        codes = _floats(side + DATA, float_type(CODING), alignment(SIZE * FLOAT_BYTES))
     else:
-        codes = _pointer(side + DATA, tl.uint8, ALIGNMENT)
+        codes = _pointer(side + DATA, tl.uint8, alignment(_plane_bytes(bits_of(CODING), SIZE)))
     if format_of(CODING) == ROTATED:
         scales = _pointer(side + SCALES, tl.uint8)
         gain_range = _pointer(side + GAIN_RANGE, tl.float32) + 2 * head
         low, step = tl.load(gain_range), tl.load(gain_range + 1)
     else:
-        scales = _floats(side + SCALES, float_type(CODING), ALIGNMENT)
+        scales = _floats(side + SCALES, float_type(CODING), alignment(2 * GROUPS * FLOAT_BYTES))
     return codes, scales, low, step
 
 

@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvcomp.attention.addresses import FIELD_COUNT, Field, SideField, address_table
-from kvcomp.attention.gpu.gather_storage import plain_storage, storages
+from kvcomp.attention.addresses import FIELD_COUNT, Field, address_table
+from kvcomp.attention.gpu.gather_storage import is_aligned, plain_storage, storages
 from kvcomp.cache.reads import Reads
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.cache.transfer import upload
@@ -25,9 +25,6 @@ from kvcomp.cache.transfer import upload
 PROGRAMS = 1024  # keys are split until a launch has about this many programs
 SHORTEST_SPLIT = 256  # entries
 SMALL_TILE = 16  # queries; the least that tensor cores take
-# The kernel is promised that vectors, codes and scales begin at a multiple of so many bytes.
-ALIGNMENT = 16
-_ALIGNED = [x + y for x in (Field.KEYS, Field.VALUES) for y in (SideField.DATA, SideField.SCALES)]
 
 _variants: list[tuple[int, ...]] = []  # the sets of storages that plans have asked the kernel for
 _tables: "WeakKeyDictionary[SegmentStack, _StackTable | None]" = WeakKeyDictionary()
@@ -151,7 +148,7 @@ def _table(stack: SegmentStack) -> _StackTable | None:
         _tables[stack] = None
         if (addresses := address_table(stack)) is not None:
             lines = addresses.numpy().swapaxes(0, 1)
-            if not (lines[..., _ALIGNED] % ALIGNMENT).any():
+            if is_aligned(lines):
                 longest = lines[..., Field.LONGEST_HEAD].max(1).tolist()
                 _tables[stack] = _StackTable(lines, longest)
     return _tables[stack]

@@ -5,6 +5,8 @@ is eight: the coding of the keys, that of the values, 1 + the float type of the 
 and 1 if a keep mask applies. So 12412400 is 4-bit min-max with ends in bfloat16, on both sides.
 """
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -16,6 +18,34 @@ from kvcomp.cache.codecs.rotated import RotatedCodec
 from kvcomp.cache.coding import encode
 from kvcomp.cache.segment import SIDES, Segment
 from kvcomp.cache.stack import SegmentStack
+
+GROUP_SIZE = 64  # the channels that share two ends, if a min-max vector has several groups
+_WIDEST_LOAD = 16  # bytes
+_FLOAT_BYTES = np.array([dtype.itemsize for dtype in FLOAT_TYPES])
+
+
+def alignment(line_bytes: int) -> int:
+    """The kernel is promised that a column with such lines begins at a multiple of so many bytes.
+
+    That holds for any run of whole lines in a buffer that torch allocated.
+    """
+    return math.gcd(_WIDEST_LOAD, line_bytes)
+
+
+def is_aligned(lines: np.ndarray) -> bool:
+    """Whether the vectors, codes and ends of an address table all keep that promise."""
+    sides = lines[..., Field.KEYS :].reshape(-1, len(SideField))
+    ends = sides[sides[:, SideField.FORMAT] == Format.MIN_MAX]
+    groups = np.where(
+        ends[:, SideField.GROUP_SIZE] == GROUP_SIZE,
+        8 * ends[:, SideField.LINE_BYTES] // (GROUP_SIZE * ends[:, SideField.BITS]),
+        1,
+    )
+    columns = (
+        (sides[:, SideField.DATA], sides[:, SideField.LINE_BYTES]),
+        (ends[:, SideField.SCALES], 2 * groups * _FLOAT_BYTES[ends[:, SideField.FLOAT_TYPE]]),
+    )
+    return not any((start % np.gcd(_WIDEST_LOAD, line)).any() for start, line in columns)
 
 
 def storages(lines: np.ndarray, masked: np.ndarray) -> np.ndarray:
