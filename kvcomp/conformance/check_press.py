@@ -1,6 +1,7 @@
 """`check_press`."""
 
 import copy
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -66,6 +67,7 @@ def check_press(
     def trial(own: Press = press) -> Trial:
         return Trial(parts, own, tokenizer)
 
+    in_bulk = _check_bulk(trial(), ids, require)
     first = trial().prefill([ids[:_CONTEXT]])
     size = _check_size(first, ids[:_CONTEXT], kept_fraction, edits, require)
     stored = first.stored()
@@ -95,6 +97,7 @@ def check_press(
         "Attention reads what is stored" + ("." if edits else ", and evicting equals masking."),
         f"{on_short_contexts}, and a row in a batch equals that row alone.",
         "A used press equals a fresh one, and the model is left as it was found.",
+        *in_bulk,
         *in_company,
     ]
     if press.decodes and not _is_ever_due(press):
@@ -103,6 +106,49 @@ def check_press(
             f"{sum(_CALLS)} tokens in all."
         )
     print("\n- ".join([f"{type(press).__name__} passes:", *checked]))
+
+
+def _check_bulk(trial: Trial, ids: Tensor, require: Require) -> list[str]:
+    """Compare a press that sets `in_bulk` with itself, given one layer of one row at a time."""
+    press = trial.press
+    if not (press._sets("in_bulk") and press.in_bulk):
+        return []
+    if not press._declares("in_bulk") or press._has_own_hook or press.having("cascades"):
+        return [
+            "Not checked in bulk: it sets in_bulk, but sees one layer at a time, as it cascades, "
+            "has its own forward_hook, or holds a press that does not set in_bulk."
+        ]
+
+    def stored(own: Press, contexts: Tensor) -> list[DenseLayer]:
+        """Every row of every layer, after the prefill and after the later calls."""
+        run, found = replace(trial, press=own).prefill(list(contexts)), list[DenseLayer]()
+        for calls in ((), ids[_CONTEXT:].split(_CALLS) if press.decodes else ()):
+            for call in calls:
+                run.feed(call, len(contexts))
+            layers = ragged_layers(run.cache).values()
+            found += [layer.row(row) for layer in layers for row in range(len(contexts))]
+        return found
+
+    # Stacking changes the last bits of a product, and now and then a code with them.
+    for shift in range(_BATCHES_IF_ROUNDING):
+        contexts = torch.stack([ids.roll(shift)[:_CONTEXT], ids.roll(shift).flip(0)[:_CONTEXT]])
+        singly = stored(one_layer_at_a_time(press), contexts)
+        agrees = all(map(company.same, singly, stored(press, contexts)))
+        if agrees or not any(map(_is_rounded, singly)):
+            break
+    require(
+        agrees,
+        "it sets in_bulk, so among other layers and rows it must store what it stores of each by "
+        "itself (does it mix heads, read layer.index, or draw random numbers?)",
+    )
+    return ["In bulk it stores what it stores of one layer at a time."]
+
+
+def one_layer_at_a_time(press: Press) -> Press:
+    """A twin of a class that has the same code, and does not set `in_bulk`."""
+    twin = copy.copy(press)
+    twin.__class__ = type(type(press).__name__, (type(press),), {"__slots__": ()})
+    return twin
 
 
 def _check_size(

@@ -56,8 +56,8 @@ def check(trial: Trial, ids: Tensor, alone: dict[int, DenseLayer], require: Requ
         name = witness.overwritten()
         require(name is None, f"it must not write to layer.{name}, which other cells share")
     for cell in (first, second):
-        same = all(_same(stored, _stored(cell, index)) for index, stored in alone.items())
-        require(same, "in a sweep it must store what it stores alone")
+        agrees = all(same(stored, _stored(cell, index)) for index, stored in alone.items())
+        require(agrees, "in a sweep it must store what it stores alone")
     if press._has_own_hook:
         return [
             "In a sweep it stores what it stores alone, from a prefill of its own.",
@@ -92,7 +92,7 @@ def _check_wrapped(press: Press, views: list[LayerView], require: Require) -> It
             for view in views:
                 one, other = (_pressed(press, x, place, require) for x in variants(view))
                 require(
-                    _same(one, other),
+                    same(one, other),
                     f"inside a wrapper, {place}, it must read only the entries that it is given "
                     "(slots at position -1 are empty)",
                 )
@@ -129,7 +129,7 @@ def _stored(context: Context, index: int) -> DenseLayer:
     return unpack(context.stack.segments(index))
 
 
-def _same(a: DenseLayer, b: DenseLayer) -> bool:
+def same(a: DenseLayer, b: DenseLayer) -> bool:
     if not a.positions.equal(b.positions) or (a.bias is None) != (b.bias is None):
         return False
     pairs = [(a.keys, b.keys), (a.values, b.values), (a.bias, b.bias)]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -40,30 +41,33 @@ class ReplayLog:
     def clear(self) -> None:
         self._replays.clear()
 
+    @property
+    def is_in_use(self) -> bool:
+        return self._room > 0 or bool(self._replays)
+
     def replay(self, ids: Tensor, on_layer: OnLayer, run: Callable[[OnLayer], object]) -> None:
         """Give `on_layer` each layer of the replay of `ids`: from the log, or else from `run`."""
         if (known := self._replays.get(tuple(ids.tolist()))) is not None:
+            own = slice(known[1].tokens[0], known[1].tokens[-1] + 1)
             for layer in known[0]:
-                on_layer(_part(layer, known[1].tokens))
+                on_layer(_changed(layer, itemgetter(own)))
             return
         layers: list[AttendedLayer] = []
 
         def record(layer: AttendedLayer) -> None:
             if self._room > 0:
-                layers.append(_part(layer, range(len(ids))))
-                self._room -= layer.nbytes
+                layers.append(layer)
             on_layer(layer)
+            self._room -= layer.nbytes
 
         run(record)
         if self._room > 0:
             self.add(ids, layers, Place(range(len(ids))))
 
 
-def _part(layer: AttendedLayer, tokens: Sequence[int]) -> AttendedLayer:
-    """Of one row. It is a copy, so that no press can write to what another will read."""
+def _changed(layer: AttendedLayer, change: Callable[[Tensor], Tensor]) -> AttendedLayer:
     assert layer.entries is not None
-    own = slice(tokens[0], tokens[-1] + 1)
-    keys, values, *new = (x[own].clone() for x in (*layer.entries, *layer.new))
+    keys, values, *new = map(change, (*layer.entries, *layer.new))
     return replace(layer, new=TokenInputs(*new), entries=(keys, values))
 
 
@@ -149,6 +153,8 @@ def replay(
             return
         layers = [held.pop(index) for index in group.layers]
         with torch.set_grad_enabled(has_gradients):
+            if len(layers) == 1 and log.is_in_use:  # stacking would have made a copy
+                layers = [_changed(layer, torch.clone)]  # so that the press cannot write to the log
             known = LayerInputs(
                 parts, backend, group.layers, (RowFacts(seen, row.rope_offset),),
                 layer.rule if len(layers) == 1 else group.rule, len(inputs), checks=group.checks,
