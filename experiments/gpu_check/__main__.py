@@ -1,6 +1,6 @@
 """Run the GPU tests and the race at Llama-3.1-8B's shape, and print a table to paste to us.
 
-It takes at most 8 minutes, downloads nothing, and uses the Python that starts it.
+It takes under 10 minutes, downloads nothing, and uses the Python that starts it.
 """
 
 import argparse
@@ -24,8 +24,8 @@ from experiments.race.events import Event
 from experiments.race.track import SUITES, Suite, Track
 
 # The seconds that a part may take. Together they allow more than the whole has, so that one slow
-# part can use what the others leave. Those with a target run first, and are never the ones cut.
-_SECONDS_IN_ALL = 450
+# part can use what the others leave. Those with a target run first, so they are the last to be cut.
+_SECONDS_IN_ALL = 540
 _SECONDS_FOR_TESTS = 170
 _SECONDS_FOR_AN_EVENT = 130
 _ROUNDS = 3

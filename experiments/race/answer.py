@@ -1,9 +1,13 @@
-"""Answer events: one prefill, which is not timed, and then the questions at each turn."""
+"""Events of the pipeline's answers.
+
+An answer event has one prefill, which is not timed, and then the questions at each turn. A batch
+event answers on many contexts in one call, which is timed with its prefills.
+"""
 
 import itertools
 import statistics
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +15,7 @@ from typing import Any
 import torch
 import transformers
 
-from experiments.race.job import FIRST_CALL_CHARACTERS, Job, Measures
+from experiments.race.job import FIRST_CALL_CHARACTERS, NO_PRESS, Job, Measures
 from experiments.race.meters import now
 from experiments.race.side import Side
 from experiments.race.tally import Tally
@@ -26,6 +30,29 @@ def answer(side: Side, job: Job) -> None:
     {"kvpress": _peer_answers, "stock": _stock_answers}.get(side.name, _our_answers)(side, job)
 
 
+def batch(side: Side, job: Job) -> None:
+    """With the press, and then with none. Both write as many tokens."""
+
+    def run(job: Job, press: Any) -> Measures:
+        [question], rows = job.questions, len(job.contexts)
+        is_counted = side.entry.device == "cpu"  # on a GPU, the hooks would turn CUDA graphs off
+        with Tally(side) if is_counted else nullcontext() as tally:
+            start = now()
+            side.pipe(job.contexts, question=question, press=press, max_new_tokens=job.new_tokens)
+            seconds = now() - start
+        if tally is not None:
+            tally.check_written(rows, job.new_tokens)
+        return {"seconds": seconds}
+
+    first = job if job.warm_up else replace(job, contexts=job.contexts[:2], new_tokens=3)
+    press = side.press_of(job)
+    run(first, press)
+    run(first, None)
+    take_turn()
+    while True:
+        take_turn(run(job, press), {NO_PRESS: run(job, None)})
+
+
 def _our_answers(side: Side, job: Job) -> None:
     ask = _our_asker(side, job, job.options)
     variants = {name: _our_asker(side, job, job.options | x) for name, x in job.variants.items()}
@@ -38,9 +65,7 @@ def _our_asker(side: Side, job: Job, options: dict[str, Any]) -> Callable[[], Me
     """Compress the context and warm up. What is returned runs a round."""
     to_compress = {name: x for name, x in options.items() if name not in _ONLY_TO_ASK}
     to_ask = {name: x for name, x in options.items() if name not in _ONLY_TO_COMPRESS}
-    compress = partial(
-        side.pipe.compress, press=side.press(job.presses[0], job.ratios[0]), **to_compress
-    )
+    compress = partial(side.pipe.compress, press=side.press_of(job), **to_compress)
     with Tally(side) as tally:
         context = compress(job.contexts[0])
     tally.check_read(job.context_tokens[0])
@@ -134,7 +159,7 @@ def _peer_answers(side: Side, job: Job) -> None:
 
     tally.before_call = before_call
     questions = job.questions * (job.warm_up + job.rounds + 1)  # a round ends as the next begins
-    press = side.press(job.presses[0], job.ratios[0])
+    press = side.press_of(job)
     with tally:
         side.pipe(job.contexts[0], questions=questions, press=press, max_new_tokens=job.new_tokens)
 

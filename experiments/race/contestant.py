@@ -8,8 +8,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from experiments.race import turns
-from experiments.race.answer import answer
+from experiments.race import host, turns
+from experiments.race.answer import answer, batch
 from experiments.race.installs import check_imported_from
 from experiments.race.job import OUR_SIDES, Entry, Job
 from experiments.race.operations import operations
@@ -17,7 +17,16 @@ from experiments.race.prefill import prefill
 from experiments.race.side import Side
 from experiments.race.sweep import sweep
 
-_KINDS = {"answer": answer, "operations": operations, "prefill": prefill, "sweep": sweep}
+_KINDS = {
+    "added_to_context": host.added_to_context,
+    "added_to_step": host.added_to_step,
+    "answer": answer,
+    "batch": batch,
+    "operations": operations,
+    "outside_model": host.outside_model,
+    "prefill": prefill,
+    "sweep": sweep,
+}
 
 
 def serve(entry: Entry) -> None:
@@ -32,7 +41,7 @@ def serve(entry: Entry) -> None:
 
 def _run(side: Side, job: Job) -> None:
     with suppress(turns.EventOver):
-        _KINDS[job.kind](side, job)
+        _KINDS[job.kind](Side(side.entry, job.layers) if job.layers else side, job)
 
 
 if __name__ == "__main__":

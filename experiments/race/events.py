@@ -1,10 +1,16 @@
 """What is raced. A suite's `contexts` replaces the number in its sweeps of many contexts."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-from experiments.race.job import OUR_SIDES, SIDES
+import yaml
 
+from experiments.race.installs import ROOT
+from experiments.race.job import NO_PRESS, OUR_SIDES, SIDES
+
+RKV = yaml.safe_load((ROOT / "configs/press/rkv.yaml").read_text())
+del RKV["_target_"]
 QUESTION = "\nWhat is this text about?"
 _TOPICS = [
     "the weather",
@@ -26,6 +32,7 @@ _TIME_AND_MEMORY = ("seconds", "megabytes")
 _US_AND_PEER = ("kvcomp", "kvpress")
 _US_AND_STOCK = ("kvcomp", "stock")
 _FOUR_BITS = {"4-bit": {"bits": 4}}
+_DECODING_CONTEXT_TOKENS, _DECODED_TOKENS = 230, 48
 
 
 @dataclass(frozen=True)
@@ -33,21 +40,22 @@ class Target:
     """A bound on the ratio of two lanes' medians. A lane is a side, or a variant of one."""
 
     lane: str
-    over: str
+    over: str | None  # with none, the bound is on the first lane's median itself
     bound: float
     at_least: bool = False  # or else at most
 
 
 @dataclass(frozen=True)
 class Event:
-    kind: str  # "sweep", "prefill", "answer" or "operations"
+    kind: str  # a key of `_KINDS`, in `contestant`
     context_tokens: list[int]  # of each context, the chat template's included
     presses: list[str]
-    ratios: list[float]  # none, for a press that has a budget in its config
+    ratios: list[float]  # none, for a press that has its size in its config or its options
     shown: tuple[str, ...] = ("seconds",)
     sides: tuple[str, ...] = SIDES
     extra_rounds: int = 0  # cheap rounds, for a figure that noise would hide
-    budget: int | None = None  # of a prefill, in place of the ratio
+    press_options: dict[str, Any] = field(default_factory=dict)  # a sweep has the configs'
+    layers: int | None = None  # of a model with random weights, in place of the suite's number
     questions: list[str] = field(default_factory=lambda: [QUESTION])  # on each context
     new_tokens: int = 32
     rows: int = 1  # for each context: in a prefill, and in the stock side's batch of a sweep
@@ -72,8 +80,29 @@ def _alone(kind: str, tokens: list[int], ratios: list[float], **own: Any) -> Eve
 
 def _decoding_sweep(contexts: int, sides: tuple[str, ...], target: Target | None = None) -> Event:
     """R-KV and the baseline, so two rows for each context."""
-    own: dict[str, Any] = {"new_tokens": 48, "rows": 2, "peer_runs_baseline": True}
-    return Event("sweep", _unequal(230, contexts), ["rkv"], [], sides=sides, target=target, **own)
+    own: dict[str, Any] = {"new_tokens": _DECODED_TOKENS, "rows": 2, "peer_runs_baseline": True}
+    lengths = _unequal(_DECODING_CONTEXT_TOKENS, contexts)
+    return Event("sweep", lengths, ["rkv"], [], sides=sides, target=target, **own)
+
+
+def _beside_no_press(
+    contexts: int, press: str, options: dict[str, Any], new_tokens: int, at_most: float
+) -> Event:
+    """On the contexts of the decoding sweeps."""
+    return Event(
+        "batch",
+        _unequal(_DECODING_CONTEXT_TOKENS, contexts),
+        [press],
+        [],
+        sides=OUR_SIDES,
+        press_options=options,
+        new_tokens=new_tokens,
+        target=Target("kvcomp", f"kvcomp {NO_PRESS}", at_most),
+    )
+
+
+def _added_by(kind: str, shown: str, press: str, **options: Any) -> Event:
+    return Event(kind, [40] * 8, [press], [], (shown,), OUR_SIDES, press_options=options)
 
 
 def _faster_than_peer(times: float) -> Target:
@@ -119,6 +148,9 @@ def cpu_events(contexts: int | None = None, scale: float = 1) -> dict[str, Event
         "decoding_sweep": _decoding_sweep(
             contexts or 16, _NO_PEER, Target("kvcomp", "stock", 1.25)
         ),
+        "h2o": _beside_no_press(
+            contexts or 16, "h2o", {"budget": RKV["budget"]}, _DECODED_TOKENS, at_most=1.5
+        ),
         "sweep": Event(
             "sweep", [short], four, _RATIOS, _TIME_AND_MEMORY, target=_faster_than_peer(12)
         ),
@@ -134,15 +166,40 @@ def cpu_events(contexts: int | None = None, scale: float = 1) -> dict[str, Event
     }
 
 
+def host_events(contexts: int | None = None) -> dict[str, Event]:
+    """The host's own time, which no GPU shortens. `contexts` is the rows of the large step."""
+    to_a_context = partial(_added_by, "added_to_context", "added to a context")
+    to_a_step = partial(_added_by, "added_to_step", "added to a step")
+    return {
+        "step_256": Event(
+            "outside_model",
+            [40] * (contexts or 256),
+            [],
+            [],
+            ("outside the model",),
+            OUR_SIDES,
+            extra_rounds=4,
+            layers=1,
+            target=Target("earlier", "kvcomp", 4, at_least=True),
+        ),
+        "snapkv": to_a_context("snapkv", compression_ratio=0.5, window_size=8),
+        "ada_snapkv": to_a_context("ada_snapkv", compression_ratio=0.5, window_size=8),
+        "kvzip": to_a_context("kvzip", compression_ratio=0.5),
+        "condense": to_a_context("condense", byte_fraction=0.5),
+        "rkv": replace(to_a_step("rkv", budget=16, compression_interval=1), new_tokens=6),
+        "h2o": replace(to_a_step("h2o", budget=16), new_tokens=6),
+    }
+
+
 def scaling_events(contexts: int | None = None) -> dict[str, Event]:
     """Pairs in which one thing grows tenfold."""
-    chunked = {"budget": 256, "options": {"prefill_chunk_size": 256}}
+    chunked = {"press_options": {"budget": 256}, "options": {"prefill_chunk_size": 256}}
     few, capped = contexts or 8, {"new_tokens": 16, "overrides": ["batch_size=8"]}
     return {
         "context_x1": _alone("prefill", [800], [0.9]),
         "context_x10": _alone("prefill", [8000], [0.9]),
-        "chunked_x1": _alone("prefill", [800], [0.9], **chunked),
-        "chunked_x10": _alone("prefill", [8000], [0.9], **chunked),
+        "chunked_x1": _alone("prefill", [800], [], **chunked),
+        "chunked_x10": _alone("prefill", [8000], [], **chunked),
         "rows_x1": _alone("prefill", [400], [0.9]),
         "rows_x10": _alone("prefill", [400], [0.9], rows=10),
         "cells_x1": _alone("sweep", [1024], [0.25, 0.5]),
@@ -156,6 +213,7 @@ def gpu_events(contexts: int | None = None, scale: float = 1) -> dict[str, Event
     """Those with a target come first. All leave the back end to the default."""
     swept = max(int(4096 * scale), 128)  # longer than SnapKV's window
     short, long = int(32_768 * scale), int(130_048 * scale)
+    reasoning = max(int(512 * scale), RKV["compression_interval"] + 8)  # so that R-KV evicts
     three = ["knorm", "snapkv", "ada_snapkv"]
     no_graphs = {"no graphs": {"cuda_graphs": False}}
     chunked = {"prefill_chunk_size": int(4096 * scale)}
@@ -164,6 +222,16 @@ def gpu_events(contexts: int | None = None, scale: float = 1) -> dict[str, Event
         "sweep_4k": Event(
             "sweep", [swept] * (contexts or 8), three, [0.5, 0.9], target=_faster_than_peer(15)
         ),
+        "nine_cells_4k": Event(  # at this pace, RULER's 6,500 contexts take 30 minutes
+            "sweep",
+            _unequal(swept, contexts or 32),
+            ["snapkv", "ada_snapkv", "kvzip"],
+            [0.5, 0.75, 0.9],
+            ("for a context",),
+            OUR_SIDES,
+            target=Target("kvcomp", None, 0.28),
+        ),
+        "rkv_128_rows": _beside_no_press(contexts or 128, "rkv", RKV, reasoning, at_most=1),
         "decode_4bit_32k": _decode(short, "ada_snapkv", 0.5, ("kvcomp",), variants=_FOUR_BITS),
         "no_graphs_32k": _decode(short, "ada_snapkv", 0.9, ("kvcomp",), variants=no_graphs),
         "decode_32k": _decode(short, "ada_snapkv", 0.9),

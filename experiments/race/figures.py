@@ -11,6 +11,10 @@ Lanes = dict[str, list[Measures]]
 _UNITS = {
     "seconds": ("s", 1),
     "step": ("ms per step", 1000),
+    "for a context": ("s for a context", 1),
+    "added to a context": ("ms added to a context", 1000),
+    "added to a step": ("ms added to a step", 1000),
+    "outside the model": ("ms of a step outside the model", 1000),
     "megabytes": ("MB", 1),
     "operations": ("operations a layer", 1),
 }
@@ -44,14 +48,16 @@ def summary(lanes: Lanes, measure: str) -> str:
 
 
 def verdict(target: Target, lanes: Lanes, measure: str) -> str:
-    ratio_name = f"{target.lane} / {target.over}"
-    wanted = f"{'at least' if target.at_least else 'at most'} {target.bound:g}x"
-    if missing := [lane for lane in (target.lane, target.over) if lane not in lanes]:
-        return f"target: {ratio_name} {wanted}: NOT MEASURED, no round of {' or '.join(missing)}"
-    above, below = ([x[measure] for x in lanes[lane]] for lane in (target.lane, target.over))
-    ratio = statistics.median(above) / statistics.median(below)
-    is_met = ratio >= target.bound if target.at_least else ratio <= target.bound
+    named = [target.lane] if target.over is None else [target.lane, target.over]
+    unit, factor = _UNITS[measure]
+    name, unit = " / ".join(named), f" {unit}" if target.over is None else "x"
+    wanted = f"{'at least' if target.at_least else 'at most'} {target.bound:g}{unit}"
+    if missing := [lane for lane in named if lane not in lanes]:
+        return f"target: {name} {wanted}: NOT MEASURED, no round of {' or '.join(missing)}"
+    medians = [statistics.median(factor * x[measure] for x in lanes[lane]) for lane in named]
+    figure = medians[0] if target.over is None else medians[0] / medians[1]
+    is_met = figure >= target.bound if target.at_least else figure <= target.bound
     return (
-        f"target: {ratio_name} = {ratio:.2f}x, {wanted}: {'MET' if is_met else 'MISSED'} "
-        f"(rounds: {min(len(above), len(below))})"
+        f"target: {name} = {figure:.2f}{unit}, {wanted}: {'MET' if is_met else 'MISSED'} "
+        f"(rounds: {min(len(lanes[lane]) for lane in named)})"
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 SIDES = ("kvcomp", "earlier", "kvpress", "stock")
 OUR_SIDES = SIDES[:2]  # kvcomp as it is, and as it was
+NO_PRESS = "no press"  # the variant of a side that a batch event compares it with
 
 Measures = dict[str, float]  # of one round, such as {"seconds": 1.5}
 
@@ -33,7 +34,8 @@ class Job:
     context_tokens: list[int]
     presses: list[str]
     ratios: list[float]
-    budget: int | None
+    press_options: dict[str, Any]
+    layers: int | None
     questions: list[str]
     new_tokens: int
     rows: int

@@ -43,7 +43,7 @@ def _writer(side: Side, job: Job) -> Callable[[int], Any]:
         ids = torch.stack([side.prompt_ids(context, question) for context in job.contexts])
         mask = torch.ones_like(ids)
         return lambda count: side.model.generate(ids, attention_mask=mask, max_new_tokens=count)
-    press = side.press(job.presses[0], job.ratios[0])
+    press = side.press_of(job)
     contexts = side.pipe.compress(job.contexts, press=press, batch_size=rows)
     return lambda count: side.pipe(
         contexts, question=question, max_new_tokens=count, batch_size=rows

@@ -1,7 +1,5 @@
 """Prefill events: reading and compressing a context, with no question."""
 
-from typing import Any
-
 import torch
 
 from experiments.race.job import FIRST_CALL_CHARACTERS, Job
@@ -35,9 +33,4 @@ def _read(side: Side, job: Job, context: str) -> None:
         side.model.base_model(ids.expand(job.rows, -1), use_cache=True)
     else:
         contexts = [context] * job.rows
-        side.pipe.compress(contexts, press=_press(side, job), batch_size=job.rows, **job.options)
-
-
-def _press(side: Side, job: Job) -> Any:
-    press = side.press(job.presses[0], job.ratios[0])
-    return press if job.budget is None else press.resized(budget=job.budget)
+        side.pipe.compress(contexts, press=side.press_of(job), batch_size=job.rows, **job.options)

@@ -38,6 +38,16 @@ _TINY = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 8192,
 }
+_THIN = {  # an 8B model's layers and heads, with next to no arithmetic
+    "vocab_size": 256,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 8,
+}
+_SHAPES: dict[str, dict[str, Any]] = {"llama_8b": LLAMA_8B, "thin": _THIN, "tiny": _TINY}
 _CHAT = "{% for m in messages %}{{ m.role }} {{ m.content }} end {% endfor %}assistant"
 _WORDS = """the a of and to in by from over near every old new small long quiet early late
 harbour road market garden school river mill weather boat field house friend letter morning winter
@@ -67,8 +77,7 @@ def model_folder(name: str, folder: Path) -> Path:
             if file.is_file() and file.name != "generation_config.json":
                 (folder / file.name).symlink_to(file.resolve())
     else:
-        shape = LLAMA_8B if name == "llama_8b" else _TINY
-        transformers.LlamaConfig(**shape).save_pretrained(folder)
+        transformers.LlamaConfig(**_SHAPES[name]).save_pretrained(folder)
         _word_tokenizer().save_pretrained(folder)
     never = transformers.AutoConfig.from_pretrained(folder).vocab_size
     transformers.GenerationConfig(eos_token_id=never, pad_token_id=0).save_pretrained(folder)

@@ -5,21 +5,18 @@ from typing import Any
 
 import torch
 import transformers
-import yaml
 
-from experiments.race.events import QUESTION
-from experiments.race.installs import ROOT
-from experiments.race.job import Entry
+from experiments.race.events import QUESTION, RKV
+from experiments.race.job import Entry, Job
 
 _TASK = "kv-press-text-generation"
-_CLASSES = {"knorm": "Knorm", "keydiff": "KeyDiff", "snapkv": "SnapKV", "kvzip": "KVzip"}
-_RKV = yaml.safe_load((ROOT / "configs/press/rkv.yaml").read_text())
+_CLASSES = {x.lower(): x for x in ("Knorm", "KeyDiff", "SnapKV", "KVzip", "Condense", "RKV", "H2O")}
 
 
 class Side:
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: Entry, layers: int | None = None) -> None:
         self.name, self.entry = entry.side, entry
-        self.model = _load_model(entry)
+        self.model = _load_model(entry, layers)
         self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(entry.model)
         first_text = "A first call sets things up."
         if self.name == "stock":
@@ -32,16 +29,21 @@ class Side:
             )
             self.pipe(first_text, question=QUESTION, max_new_tokens=2)
 
-    def press(self, name: str, ratio: float) -> Any:
+    def press(self, name: str, **options: Any) -> Any:
         if name == "ada_snapkv":
-            return self._presses.AdaKVPress(self.press("snapkv", ratio))
-        return getattr(self._presses, f"{_CLASSES[name]}Press")(compression_ratio=ratio)
+            return self._presses.AdaKVPress(self.press("snapkv", **options))
+        return getattr(self._presses, f"{_CLASSES[name]}Press")(**options)
+
+    def press_of(self, job: Job) -> Any:
+        """For an event that has one press, of one size."""
+        ratio = {"compression_ratio": job.ratios[0]} if job.ratios else {}
+        return self.press(job.presses[0], **ratio, **job.press_options)
 
     def like_rkv(self, context_tokens: int) -> Any:
         """kvpress has no R-KV. This keeps as many tokens, at the same moments, and by SnapKV's
         score, which is R-KV's without its costlier half, the redundancy of keys.
         """
-        rkv, presses = _RKV, self._presses
+        rkv, presses = RKV, self._presses
         window = {name: rkv[name] for name in ("window_size", "kernel_size")}
         ratio = max(0, 1 - (rkv["budget"] + 0.5) / context_tokens)  # it rounds the count down
         return presses.PrefillDecodingPress(
@@ -63,14 +65,14 @@ class Side:
         return torch.tensor(ids, device=self.model.device)
 
 
-def _load_model(entry: Entry) -> Any:
+def _load_model(entry: Entry, layers: int | None) -> Any:
     loader: Any = transformers.AutoModelForCausalLM
     dtype = getattr(torch, entry.dtype)
     if not entry.random_weights:
         return loader.from_pretrained(entry.model, dtype=dtype).to(entry.device)
+    config = transformers.AutoConfig.from_pretrained(entry.model)
+    config.num_hidden_layers = layers or config.num_hidden_layers
     with torch.device(entry.device):
-        model = loader.from_config(
-            transformers.AutoConfig.from_pretrained(entry.model), dtype=dtype
-        )
+        model = loader.from_config(config, dtype=dtype)
     model.generation_config = transformers.GenerationConfig.from_pretrained(entry.model)
     return model.eval()

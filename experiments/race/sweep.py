@@ -77,7 +77,8 @@ def _peer_calls(side: Side, job: Job) -> list[_Call]:
         if name == "rkv":
             calls += [_Call(side.like_rkv(tokens), text, tokens) for text, tokens in contexts]
         else:
-            calls += [_Call(side.press(name, ratio), *x) for ratio in job.ratios for x in contexts]
+            for ratio in job.ratios:
+                calls += [_Call(side.press(name, compression_ratio=ratio), *x) for x in contexts]
     return calls
 
 
@@ -102,7 +103,7 @@ def _command(side: Side, job: Job) -> Measures:
     if "generated_tokens" in answers:  # which release 0.1.0 does not store
         written = set(answers["generated_tokens"])
         assert written == {job.new_tokens}, f"It wrote {written} tokens, not {job.new_tokens}."
-    return result
+    return result | {"for a context": result["seconds"] / len(job.contexts)}
 
 
 def _timed_command(side: Side, job: Job) -> tuple[Measures, Path]:

@@ -27,6 +27,7 @@ class Suite:
 SUITES = {
     "cpu": Suite(events.cpu_events, "smollm", "cpu", "float32"),
     "scaling": Suite(events.scaling_events, "smollm", "cpu", "float32"),
+    "host": Suite(events.host_events, "thin", "cpu", "float32", one_process=True),
     "gpu": Suite(events.gpu_events, "llama_8b", "cuda", "bfloat16", one_process=True),
     "cpu-rehearsal": Suite(events.cpu_rehearsal_events, "tiny", "cpu", "float32"),
     "gpu-rehearsal": Suite(

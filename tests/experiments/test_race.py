@@ -27,6 +27,8 @@ def seconds(*values):
         (Target("kvpress", "kvcomp", 12, at_least=True), "9.00x, at least 12x: MISSED"),
         (Target("kvcomp", "kvpress", 0.2), "0.11x, at most 0.2x: MET"),
         (Target("kvcomp", "kvpress", 0.1), "0.11x, at most 0.1x: MISSED"),
+        (Target("kvcomp", None, 2.5), "kvcomp = 2.00 s, at most 2.5 s: MET"),
+        (Target("kvcomp", None, 1.5), "kvcomp = 2.00 s, at most 1.5 s: MISSED"),
         (Target("kvcomp", "stock", 1.15), "NOT MEASURED, no round of stock"),
     ],
 )

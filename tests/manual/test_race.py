@@ -39,6 +39,8 @@ def test_the_gpu_check_runs_to_its_table(tmp_path):
         assert re.search(r"kvcomp [\d.]+ \(", parts[title]), parts
     assert "kvcomp 4-bit" in parts["decode_4bit_32k"]
     assert "kvcomp no graphs" in parts["no_graphs_32k"]
+    assert re.search(r"= [\d.]+ s for a context, at most 0.28", parts["nine_cells_4k"])
+    assert re.search(r"kvcomp / kvcomp no press = [\d.]+x, at most 1x", parts["rkv_128_rows"])
     assert "at least 3x: NOT MEASURED" in parts["decode_128k"]
 
 
@@ -55,8 +57,17 @@ def test_the_gpu_check_misses_no_gpu_test():
 
 
 def test_the_events_with_a_target_on_the_cpu_give_a_ratio():
-    events = ["operations", "decode_vs_empty", "decode_4bit", "decoding_sweep"]
+    events = ["operations", "decode_vs_empty", "decode_4bit", "decoding_sweep", "h2o"]
     options = ["--suite", "cpu-rehearsal", "--no-peer", "--rounds", "1"]
     done = run(sys.executable, "-m", "experiments.race", *options, *events)
     assert done.returncode == 0, done.stderr
     assert re.findall(r"^(\w+) +target: .* = [\d.]+x", done.stdout, re.MULTILINE) == events
+
+
+def test_each_kind_of_host_event_compares_two_versions():
+    events = ["step_256", "snapkv", "h2o"]
+    options = ["--suite", "host", "--against", ROOT, "--contexts", "8", "--rounds", "1"]
+    done = run(sys.executable, "-m", "experiments.race", *options, *events)
+    assert done.returncode == 0, done.stderr
+    compared = r"^(\w+) +ms .*: kvcomp -?[\d.]+.*, earlier -?[\d.]+"
+    assert re.findall(compared, done.stdout, re.MULTILINE) == events
