@@ -9,10 +9,12 @@ import os
 import time
 import uuid
 import warnings
+import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -23,7 +25,7 @@ from kvcomp.evaluation.results import json_lines
 FORMAT = "kvcomp-results"
 VERSION = 1
 RECORDS = "records"
-_SYNC_SECONDS = 1  # a GPU ends many answers in a step, and should not wait for the disk after each
+_SYNC_SECONDS = 1
 
 _KEYS = {"kind": pa.string(), "time": pa.float64(), "cell": pa.string(), "digest": pa.string()}
 _BY_COLUMN = ("row", "cost")  # the kinds that come once for each cell and question
@@ -35,11 +37,19 @@ Record = dict[str, Any]
 
 
 class Writer:
-    """Appends records to a file of its own, which exists from the first record on."""
+    """Appends records to a file of its own, which exists from the first record on.
+
+    The caller hands each record to the operating system itself, so a killed process has none in a
+    queue. Only the wait for the disk is left to another thread. The file stays open, as closing it
+    waits for the server on a network file system.
+    """
 
     def __init__(self, folder: Path, environment: Mapping[str, Any]) -> None:
         self.path = folder / RECORDS / f"{uuid.uuid4().hex}.jsonl"
         self._header = {"format": FORMAT, "version": VERSION, "environment": dict(environment)}
+        self._file: BinaryIO | None = None
+        self._syncer = ThreadPoolExecutor(1, "kvcomp-sync")
+        self._syncing: Future[None] | None = None
         self._synced_at = time.monotonic()
 
     def write(self, kind: str, records: Iterable[Mapping[str, Any]]) -> None:
@@ -47,19 +57,33 @@ class Writer:
         lines = [{"kind": kind, "time": time.time(), **record} for record in records]
         if not lines:
             return
-        if not self.path.exists():
+        text = "".join(json.dumps(line) + "\n" for line in lines)
+        if self._file is None:
+            text = json.dumps(self._header) + "\n" + text
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            lines.insert(0, self._header)
-        with self.path.open("ab") as file:
-            file.write("".join(json.dumps(line) + "\n" for line in lines).encode())
-        if time.monotonic() > self._synced_at + _SYNC_SECONDS:
-            self.sync()
+            self._file = self.path.open("ab")
+            weakref.finalize(self, self._file.close)
+        self._file.write(text.encode())
+        self._file.flush()
+        if self._syncing is not None and self._syncing.done():
+            self._finish_sync()
+        if self._syncing is None and time.monotonic() > self._synced_at + _SYNC_SECONDS:
+            self._syncing = self._syncer.submit(self._to_disk)
 
     def sync(self) -> None:
         """Return once the records would outlive a power cut too."""
-        if self.path.exists():
-            with self.path.open("ab") as file:
-                os.fsync(file.fileno())
+        self._finish_sync()
+        self._to_disk()
+
+    def _finish_sync(self) -> None:
+        """Raises its error, such as that of a full disk, which the system reports only once."""
+        syncing, self._syncing = self._syncing, None
+        if syncing is not None:
+            syncing.result()
+
+    def _to_disk(self) -> None:
+        if self._file is not None:
+            os.fsync(self._file.fileno())
         self._synced_at = time.monotonic()
 
 

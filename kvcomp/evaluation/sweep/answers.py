@@ -1,7 +1,8 @@
 """A job's pending questions as one stream of requests to the engine, and its answers as results."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -21,10 +22,11 @@ from kvcomp.evaluation.sweep.final_answer import ReplyReader
 from kvcomp.evaluation.sweep.identity import digest
 from kvcomp.evaluation.sweep.likelihoods import choice_columns, likeliest, perplexity_columns
 from kvcomp.evaluation.sweep.plan import PressSpec, Setting
-from kvcomp.evaluation.sweep.prompts import Asking, SamplePrompts
+from kvcomp.evaluation.sweep.prompts import Asking, SamplePrompts, Tokenised, tokenised
 from kvcomp.evaluation.sweep.question import Question, diagnosis_columns
 from kvcomp.evaluation.sweep.work import BASELINE, Result, Work
 from kvcomp.integrations.pipeline.pipeline import KVPressPipeline
+from kvcomp.model.chat_template import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Span
 from kvcomp.press.base import Press, check_repeatable
@@ -62,10 +64,15 @@ class Answerer:
         )
         self._prober = Prober(self._engine, self._prompts, presses, specs)
 
-    def run(self, pending: Iterable[Sequence[Work]]) -> Iterator[Result]:
+    def run(self, pending: Sequence[Sequence[Work]]) -> Generator[Result, None, None]:
         """`pending` has the questions of each context. Results come as they end, in any order."""
+        contexts = tokenised(pending, self._parts, self._encoder, self._processor, self._setting)
+        with closing(contexts):
+            yield from self._results(x for context in contexts for x in self._requests(*context))
+        self._log_warnings()
+
+    def _results(self, requests: Iterable[Request]) -> Iterator[Result]:
         setting = self._setting
-        requests = (request for work in pending for request in self._requests(work))
         answers = self._engine.generate(requests, setting.batch_size, setting.memory_limit_bytes)
         for request, answer in answers:
             yield from self._take_refused()
@@ -78,6 +85,8 @@ class Answerer:
             del request, answer, question, following  # they hold contexts
             yield from results
         yield from self._take_refused()
+
+    def _log_warnings(self) -> None:
         if self._unfinished:
             log.warning(
                 f"{self._unfinished} replies ended after some reasoning and before any answer, and "
@@ -106,29 +115,29 @@ class Answerer:
 
     # From questions to requests.
 
-    def _requests(self, work: Sequence[Work]) -> Iterator[Request]:
-        """The questions of one context. Earlier turns come first, as later ones go on from them."""
-        first, needed = work[0].sample, sorted({x for item in work for x in item.needed})
-        prompts = self._prompts(first)
+    def _requests(self, template: ChatTemplate, questions: list[Tokenised]) -> Iterator[Request]:
+        """For the questions of one context."""
+        needed = sorted({press for x in questions for press in x.work.needed})
         planned_for: Prompt | None = None
         said: list[tuple[str, str]] = []
         contexts: dict[int, PlannedContext] = {}
         sizings: dict[int, Sizing] = {}
-        for item in sorted(work, key=lambda item: len(item.sample.history)):
+        for item, asking, turns in questions:
             sample, history = item.sample, list(item.sample.history)
+            if isinstance(asking, Failure):
+                self._refused += [Result(sample, x, None, asking) for x in item.presses]
+                continue
             refusals = {x: found for x in item.needed if (found := self._refusal(x, sample))}
             try:
-                asking = prompts.asking(sample)
                 if asking.prompt is not planned_for or history[: len(said)] != said:
-                    contexts, sizings = self._planned(prompts, asking.prompt, sample, needed)
+                    contexts, sizings = self._planned(template, asking.prompt, sample, needed)
                     planned_for, said = asking.prompt, []
-                for question, reply in history[len(said) :]:
-                    turn = prompts.turn(question, reply, is_first=not said)
+                for turn in turns[len(said) :]:
                     contexts = {
                         press: replace(past, prompt=turn, past=past, chunk_size=None, review=None)
                         for press, past in contexts.items()
                     }
-                    said.append((question, reply))
+                said = history
                 refusals = self._too_long(item, asking, contexts) | refusals
                 asked = {x: contexts[x] for x in item.needed if x not in refusals}
                 if BASELINE in refusals and any(map(closes_gaps, self._presses)):
@@ -178,7 +187,7 @@ class Answerer:
         return SamplePrompts(self._parts, self._encoder, self._processor, first, self._setting)
 
     def _planned(
-        self, prompts: SamplePrompts, prompt: Prompt, sample: Sample, needed: Sequence[int]
+        self, template: ChatTemplate, prompt: Prompt, sample: Sample, needed: Sequence[int]
     ) -> tuple[dict[int, PlannedContext], dict[int, Sizing]]:
         """A context whose byte fraction is known to be out of reach has failed already."""
         tokens, contexts, streamed = len(prompt.tokens), {}, sample.streamed_chunk_size
@@ -186,14 +195,15 @@ class Answerer:
         models = self._prober.models(sized, tokens)
         sizings = {x: Sizing(self._specs[x], tokens, self._prober.presses[x]) for x in needed}
         failures = {press: sizings[press].find_size(model) for press, model in models.items()}
+        seed = self._seed(sample.context)
         for press, sizing in sizings.items():
             contexts[press] = PlannedContext(
                 prompt,
                 sizing.press,
                 sizing.spec.bits,
                 streamed or self._setting.prefill_chunk_size,
-                prompts.template,
-                self._seed(prompts.text),
+                template,
+                seed,
                 in_16_bits=sizing.spec.in_16_bits,
                 review=sizing.review,
                 scores_tokens=streamed is not None,

@@ -4,7 +4,7 @@ import logging
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cache
 from typing import Any
 
@@ -85,11 +85,16 @@ def _run(job: Job) -> Outcome:
     if pending:
         answerer = Answerer(model.pipeline(), presses(), job.presses, setting)
         start = time.monotonic()
-        with peak_memory(*model.devices()) as peak, _progress("answer", total, done) as bar:
-            for result in answerer.run(pending):
+        with (
+            peak_memory(*model.devices()) as peak,
+            _progress("answer", total, done) as bar,
+            closing(answerer.run(pending)) as results,
+        ):
+            for result in results:
                 bar.update(store.add(result))
         store.close(total - done, time.monotonic() - start, peak.bytes)
     if setting.cost and (untimed := [x for context in contexts for x in store.untimed(context)]):
+        store.sync()  # so that no other thread is at work while runs are timed
         log.info(f"Measuring cost: {len(untimed)} runs of one cell on one context.")
         _measure_costs(CostMeter(model.pipeline(), presses(), job.presses, setting), store, untimed)
     store.sync()

@@ -49,6 +49,7 @@ class JobStore:
         self._stored, self._done = store.read_progress(Path(job.out), [x["cell"] for x in cells])
         self._answered: set[tuple[str, str]] = set()
         self._scores: dict[tuple[str, str], float | None] = {}
+        self._context_ids: dict[str, str] = {}  # by sample id; each is a digest of a long text
         self._writer = store.Writer(Path(job.out), _environment(device))
         self.outcome = Outcome(cells[0]["cell"])
 
@@ -168,11 +169,13 @@ class JobStore:
         sample, answer = result.sample, result.answer
         assert answer is not None
         cell, digest = self._key(result.press, sample)
+        if sample.id not in self._context_ids:
+            self._context_ids[sample.id] = context_id(sample)
         row = {
             "cell": cell,
             "digest": digest,
             "sample_id": sample.id,
-            "context_id": context_id(sample),
+            "context_id": self._context_ids[sample.id],
             "task": sample.task,
             "question": sample.question,
             "references": list(sample.references),

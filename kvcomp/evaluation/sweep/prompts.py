@@ -1,13 +1,20 @@
-"""The tokens of one context of a benchmark, of its questions and of its earlier turns."""
+"""The tokens of a benchmark's contexts, of their questions and of their earlier turns."""
 
+import copy
+import logging
 import warnings
+from collections import deque
+from collections.abc import Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
+from kvcomp.errors import Failure
 from kvcomp.evaluation.benchmark import PROMPT_DATE, Sample
 from kvcomp.evaluation.sweep.plan import Setting
-from kvcomp.evaluation.sweep.work import prompt_arguments, prompt_context, seen_question
+from kvcomp.evaluation.sweep.work import Work, prompt_arguments, prompt_context, seen_question
+from kvcomp.model.adapters import adds_virtual_tokens, peft_wrappers
 from kvcomp.model.chat_template import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Span, Tokens
@@ -20,6 +27,10 @@ from kvcomp.prompt.continuations import (
     with_question_seen,
 )
 from kvcomp.prompt.encoder import TextEncoder
+
+log = logging.getLogger(__name__)
+
+_CONTEXTS_AHEAD = 32  # the engine reads several at once. 32 of 128k tokens take 38 MB
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,6 +164,75 @@ class SamplePrompts:
             tokens = self._builder.question(question, *rest)
         check_question(tokens, "The question")
         return tokens
+
+
+class Tokenised(NamedTuple):
+    """A pending question. Nothing in it needs the tokenizer that made it."""
+
+    work: Work
+    asking: Asking | Failure
+    turns: list[Prompt]  # one for each of its sample's earlier turns
+
+
+def tokenised(
+    pending: Sequence[Sequence[Work]],
+    parts: ModelParts,
+    encoder: TextEncoder,
+    processor: Any,
+    setting: Setting,
+) -> Generator[tuple[ChatTemplate, list[Tokenised]], None, None]:
+    """Each context's template and questions, in order. Close it to stop the work on later ones.
+
+    Another thread tokenises the next contexts while the caller works on this one.
+    """
+    own_encoder = _for_another_thread(encoder, parts) if len(pending) > 1 else None
+
+    def tokenise(work: Sequence[Work]) -> tuple[ChatTemplate, list[Tokenised]]:
+        prompts = SamplePrompts(parts, own_encoder or encoder, processor, work[0].sample, setting)
+        # Presses encode text through the template, on the caller's thread.
+        return replace(prompts.template, tokenizer=encoder.tokenizer), _questions(prompts, work)
+
+    if own_encoder is None:
+        yield from map(tokenise, pending)
+        return
+    worker = ThreadPoolExecutor(1, "kvcomp-tokenise")
+    ahead = deque[Future[tuple[ChatTemplate, list[Tokenised]]]]()
+    try:
+        for work in pending:
+            ahead.append(worker.submit(tokenise, work))
+            if len(ahead) > _CONTEXTS_AHEAD:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+    finally:
+        worker.shutdown(cancel_futures=True)
+
+
+def _for_another_thread(encoder: TextEncoder, parts: ModelParts) -> TextEncoder | None:
+    """With a copy of the tokenizer, as each call of one sets its options for all its users."""
+    if any(map(adds_virtual_tokens, peft_wrappers(parts))):
+        log.info("The model waits while contexts are tokenised, as it makes their virtual tokens.")
+        return None
+    try:
+        return TextEncoder(copy.deepcopy(encoder.tokenizer))
+    except Exception as error:  # such as one with a part that is written in Python
+        log.warning(
+            f"The model waits while contexts are tokenised: the tokenizer cannot be copied. {error}"
+        )
+        return None
+
+
+def _questions(prompts: SamplePrompts, work: Sequence[Work]) -> list[Tokenised]:
+    """Earlier turns come first, as later ones go on from them."""
+    turn, found = cache(prompts.turn), []
+    for item in sorted(work, key=lambda item: len(item.sample.history)):
+        try:
+            asking, history = prompts.asking(item.sample), enumerate(item.sample.history)
+            turns = [turn(question, reply, is_first=i == 0) for i, (question, reply) in history]
+            found.append(Tokenised(item, asking, turns))
+        except Exception as error:
+            found.append(Tokenised(item, Failure.of(error), []))
+    return found
 
 
 def _spaced(before: str, choice: str) -> str:
