@@ -14,6 +14,7 @@ from torch import Tensor
 from kvcomp.cache.codes import NO_CODES, Codes, CodeTable
 from kvcomp.cache.gradients import is_tracked
 from kvcomp.cache.layers import Slab
+from kvcomp.cache.measure import held_bytes
 from kvcomp.cache.segment import SIDES, Segment, joined, narrow_positions
 from kvcomp.cache.transfer import upload
 
@@ -162,7 +163,11 @@ class Kept:
 
     def _slabs(self, kinds: list[_Kind], positions: Tensor, heads: slice) -> list[Slab]:
         """Of one row. A layer gets the segments that it has entries in, or else an empty one."""
-        own_table = cache(lambda table: table if self.rows == 1 else table[heads].clone())
+
+        @cache  # tables that two segments share stay shared
+        def own_table(table: Tensor) -> Tensor:
+            table = table if self.rows == 1 else table[heads]
+            return table.clone() if held_bytes([table]) > table.nbytes else table
 
         def segment_of(kind: _Kind) -> Segment:
             layer, mask = self.entries, None if kind.keep_mask is None else kind.keep_mask[heads]

@@ -8,7 +8,8 @@ graph of the encoded vectors. Adding the link to the decoded vectors joins the t
 
 import copy
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -19,6 +20,16 @@ from kvcomp.cache.codecs.half import HalfCodec
 
 LINK = ".link"  # a segment's columns `keys.link` and `values.link` are `[N, D]`
 Holder = TypeVar("Holder")
+
+
+@contextmanager
+def gradients_on(wanted: bool = True) -> Iterator[None]:
+    """If `wanted`, undo any `no_grad` or `inference_mode` for a while. Otherwise do nothing."""
+    if not wanted:
+        yield
+        return
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
 
 
 def is_tracked(tensor: Tensor | None) -> bool:

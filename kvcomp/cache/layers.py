@@ -15,6 +15,7 @@ from torch import Tensor
 from kvcomp.cache.codecs.half import HalfCodec
 from kvcomp.cache.codecs.min_max import MinMaxCodec
 from kvcomp.cache.codecs.rotated import RotatedCodec
+from kvcomp.cache.gradients import gradients_on
 from kvcomp.cache.segment import Segment, Segments, concatenated, joined
 
 _TABLES_BY_HEAD = (HalfCodec, MinMaxCodec, RotatedCodec)
@@ -150,12 +151,14 @@ class Layers(Mapping[int, Segments]):
             return self._table_parts.setdefault((id(table), start, stop), table[heads])
 
         entries = slice(self._first_entries[number][start], self._first_entries[number][stop])
-        return Segment(
-            {name: column[entries] for name, column in segment.columns.items()},
-            segment.indptr[start] if stop - start == 1 else segment.indptr[start:stop],
-            segment.lengths[heads],
-            {side: coding.moved(part_of) for side, coding in segment.codings.items()},
-        )
+        # It is remembered, so it must have the slab's graph even if who asks first needs none.
+        with gradients_on(any(x.requires_grad for x in segment.tensors(links=True))):
+            return Segment(
+                {name: column[entries] for name, column in segment.columns.items()},
+                segment.indptr[start] if stop - start == 1 else segment.indptr[start:stop],
+                segment.lengths[heads],
+                {side: coding.moved(part_of) for side, coding in segment.codings.items()},
+            )
 
 
 def _storage(segment: Segment) -> Hashable:

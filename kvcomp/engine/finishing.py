@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from kvcomp.cache.gradients import gradients_on
 from kvcomp.cache.layers import Layers
 from kvcomp.cache.row_table import Row
 from kvcomp.engine.attended import stacked_rule, view_of
@@ -18,7 +18,7 @@ from kvcomp.errors import UnsupportedError
 from kvcomp.model.caches import RecurrentStates
 from kvcomp.press.context_view import ContextView, Observer
 from kvcomp.press.entries import write_counts
-from kvcomp.press.gradients import in_present_mode, with_gradients_if_possible
+from kvcomp.press.gradients import with_gradients_if_possible
 from kvcomp.press.layer_inputs import LayerInputs
 from kvcomp.press.layer_view import LayerView
 from kvcomp.press.memo import Memo
@@ -53,7 +53,7 @@ class _Finishing:
 
     def planned_replays(self) -> list[PlannedReplay]:
         planned: dict[tuple[int, ...], PlannedReplay] = {}
-        if not self._row.occasion.prefills or torch.is_grad_enabled():
+        if not self._row.occasion.prefills:
             return []
         whole = cache(self._whole_view)
         for result in self._results:
@@ -145,13 +145,17 @@ class _Finishing:
                 result.is_whole, inputs, observe, objective, log,
             )  # fmt: skip
 
+        @gradients_on(calls.has_gradients)  # also for a press that has turned them off
+        def views() -> dict[int, LayerView]:
+            return {layers[0]: view(layers) for layers in groups}
+
         groups = sorted(stored)
         return ContextView(
             calls.parts,
-            self._is_complete,
+            groups,
             row.occasion.tokens,
             row.occasion.template,
-            in_present_mode(lambda: {layers[0]: view(layers) for layers in groups}),
+            views,
             run_replay,
             calls.checks,
             memo,

@@ -11,7 +11,6 @@ from dataclasses import replace
 from functools import cache
 from typing import TypeVar
 
-import torch
 from torch import Tensor
 
 from kvcomp.attention.rule import AttentionRule
@@ -211,13 +210,8 @@ class PressRunner:
 
 
 def _can_stack(layer: AttendedLayer) -> bool:
-    """A backward pass gains nothing from it, and the others differ by layer or by row."""
-    return not (
-        torch.is_grad_enabled()
-        or layer.presses is not None
-        or layer.future_mask is not None
-        or layer.rule.latent is not None
-    )
+    """Not with what belongs to one layer or one row: a hook's choice, a mask, latents' matrices."""
+    return layer.presses is None and layer.future_mask is None and layer.rule.latent is None
 
 
 def _pressed(press: Press, view: LayerView, row: Compression) -> LayerView:

@@ -107,6 +107,7 @@ def _can_share(parts: ModelParts, replays: list[PlannedReplay]) -> bool:
     return len(companies) == 1 and fit and not parts.recurrent
 
 
+@torch.no_grad()
 def _run_together(parts: ModelParts, backend: str, replays: list[PlannedReplay]) -> None:
     if len(replays) < 2:
         return

@@ -186,7 +186,7 @@ class Press:
         return all(part._sets(flag) and getattr(part, flag) for part in self.walk())
 
     def _planned_replays(self, context: ContextView) -> Iterable[Tensor]:
-        """The ids that `finish` will replay. In bulk, those of many rows then share a call."""
+        """The ids that `finish` will replay without gradients. In bulk, these can share a call."""
         return ()
 
     @property

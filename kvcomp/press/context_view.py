@@ -30,7 +30,7 @@ class ContextView:
     def __init__(
         self,
         parts: ModelParts,
-        complete: bool,
+        groups: list[tuple[int, ...]],
         tokens: Tokens | None,
         template: ChatTemplate | None,
         views: Callable[[], dict[int, LayerView]],
@@ -42,7 +42,7 @@ class ContextView:
         self._parts, self._known_tokens, self._given_template = parts, tokens, template
         self._was_moved = was_moved  # whether a press has called `continue_at` on this row before
         self._views, self._replay, self._memo = views, replay, memo
-        self._complete, self._checks = complete, checks
+        self._groups, self._checks = groups, checks  # a group is the layers of one view
         self._as_given: dict[int, tuple[LayerView, dict[str, Tensor]]] = {}
         self._next_position_id: int | None = None
 
@@ -87,7 +87,7 @@ class ContextView:
     @property
     def complete(self) -> bool:
         """This is true once every layer has run. Only a press that `cascades` is called sooner."""
-        return self._complete
+        return sum(map(len, self._groups)) == len(self._parts.layers)
 
     def rank(
         self, scores: Mapping[int, Tensor], priorities: Mapping[int, Tensor] | None = None

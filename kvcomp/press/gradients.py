@@ -8,28 +8,19 @@ made under `torch.no_grad()` does not cut what is kept from the graph.
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from functools import wraps
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
+from kvcomp.cache.gradients import gradients_on
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 Result = TypeVar("Result")
 
 # What torch says of `numpy()`, `out=`, `deepcopy` and some writes in place, if there is a graph.
 _AUTOGRAD_REFUSAL = re.compile("requires grad|graph leaves|modified inplace")
-
-
-@contextmanager
-def gradients_on(wanted: bool = True) -> Iterator[None]:
-    """If `wanted`, undo any `no_grad` or `inference_mode` for a while. Otherwise do nothing."""
-    if not wanted:
-        yield
-        return
-    with torch.inference_mode(False), torch.enable_grad():
-        yield
 
 
 def in_present_mode(function: Function) -> Function:

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from kvcomp.attention.rule import AttentionRule
+from kvcomp.cache.gradients import gradients_on
 from kvcomp.errors import UnsupportedError
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.rope import Rope
 from kvcomp.model.tokens import Tokens
 from kvcomp.press.checks import Checks
-from kvcomp.press.gradients import gradients_on
 from kvcomp.press.memo import Memo
 
 

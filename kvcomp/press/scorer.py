@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from kvcomp.cache.gradients import gradients_on
 from kvcomp.errors import UnsupportedError
 from kvcomp.press.base import Press, attributes
 from kvcomp.press.budget import check_size, kept_count
-from kvcomp.press.gradients import gradients_on, holds_parameters
+from kvcomp.press.gradients import holds_parameters
 from kvcomp.press.layer_view import LayerView
 from kvcomp.press.sharing import same_settings, shared
 

@@ -32,8 +32,10 @@ def shared(method: Callable[[Any, Any], Result]) -> Callable[[Any, Any], Result]
         memo = _memo_of(view)
         if memo is None:
             return method(press, view)
-        entries: tuple[Any, ...] = ()
-        if isinstance(view, Entries):
+        entries: tuple[Any, ...]
+        if not isinstance(view, Entries):
+            entries = (view._groups,)
+        else:
             entries = view.keys, view.values, view.length
             entries += view._bias, view._key_codes, view._value_codes
         settings = _settings(press)
