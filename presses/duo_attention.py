@@ -57,6 +57,7 @@ class DuoAttentionPress(OtherwiseSized):
     sliding: bool = False
     texts: Sequence[str] | None = field(default=None, repr=False)
     weights: WeightsPath = None
+    in_bulk = True
     _sized_by = "its head_compression_ratio"
 
     def __post_init__(self) -> None:
@@ -93,7 +94,8 @@ class DuoAttentionPress(OtherwiseSized):
         scores = weights.tensors["head_scores"][attending]
         places = scores.flatten().argsort(descending=True, stable=True).argsort().view_as(scores)
         streaming = round(scores.numel() * decimal(self.head_compression_ratio))
-        retrieves = places[attending.index(layer.index)] < scores.numel() - streaming
+        own = places[[attending.index(index) for index in layer.indices]].flatten()
+        retrieves = own < scores.numel() - streaming
         if retrieves.all():
             return layer
         at, (sink, recent) = layer.positions, window_of(self, weights.settings)

@@ -39,6 +39,7 @@ class LUKVPress(SizedPress):
     sink: int = 4
     window: int = 1
     weights: WeightsPath = None
+    in_bulk = True
     _queries_read = 0
 
     def __init__(
@@ -76,11 +77,8 @@ class LUKVPress(SizedPress):
         if self.budget is not None:  # which may lie between two rows, or beyond the last
             mean = shares[Shape.of(layer.model).attending].mean().clamp(min=1e-9)
             shares = (shares * self.budget / (tokens * mean)).clamp(max=1)
-        wanted = tokens * shares[layer.index]
-        total, quotas = max(round(float(wanted.sum())), len(wanted)), wanted.floor().long()
-        order = (wanted - quotas).argsort(descending=True, stable=True)
-        quotas[order[: total - int(quotas.sum())]] += 1
-        return quotas.clamp(1, tokens)
+        by_layer = {index: _whole_numbers(tokens * shares[index]) for index in set(layer.indices)}
+        return torch.cat([by_layer[index] for index in layer.indices]).clamp(1, tokens)
 
     def _check_settings(self, weights: Weights) -> None:
         if weights.settings and weights.settings != settings_of(self):
@@ -88,6 +86,14 @@ class LUKVPress(SizedPress):
                 f"The table in {self.weights} was fitted for {weights.settings}, and this "
                 f"LUKVPress has {settings_of(self)}. Calibrate another."
             )
+
+
+def _whole_numbers(wanted: Tensor) -> Tensor:
+    """A layer's quotas `[H]`, rounded so that their sum stays: the largest remainders go up."""
+    total, quotas = max(round(float(wanted.sum())), len(wanted)), wanted.floor().long()
+    order = (wanted - quotas).argsort(descending=True, stable=True)
+    quotas[order[: total - int(quotas.sum())]] += 1
+    return quotas
 
 
 def ranks_of(press: LUKVPress, layer: LayerView) -> Tensor:

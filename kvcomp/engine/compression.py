@@ -192,11 +192,10 @@ class Compression:
             slabs = self._slabs(result)
             if not self._left_alone:
                 return SegmentStack(Layers(slabs))
-            done = {layer for layers in result.stored for layer in layers}
-            alone = [slab for slab in self._left_alone if done.issuperset(slab.layers)]
-            covered = {layer for slab in alone for layer in slab.layers}
+            # An empty slab only stands for layers that have no other.
+            covered = {layer for slab in self._left_alone for layer in slab.layers}
             slabs = [x for x in slabs if len(x.segment.keys) or not covered.issuperset(x.layers)]
-            return SegmentStack(Layers([*alone, *slabs]).joined())
+            return SegmentStack(Layers([*self._left_alone, *slabs]).joined())
         if result.keeps_all:
             return self.whole_stack
         masks, lengths = dict[int, Tensor](), dict[int, tuple[int, ...]]()

@@ -20,11 +20,11 @@ _SHARE_OF_FREE = {"cuda": 0.8, "other": 0.25}  # the host's memory has other use
 _ACTIVATIONS_PER_WIDTH = 32  # values that a token has alive at once, within one layer
 _BYTES_PER_LOGIT = 24  # the logits, and the copies that sampling or scoring makes of them
 _FIRST_GUESS_TOKENS = 1024  # that a decoding press is taken to hold, until it has been watched
-# What the layers that a press sees at once may take. A GPU needs about this much work to outlast
-# the host's, and a CPU is fastest on what stays in its cache.
+# For presses in bulk. A GPU needs about so large a view for its work to outlast the host's, and a
+# CPU is fastest on one that stays in its cache.
 _BULK_BYTES = {"cpu": 2**24, "other": 2**30}
-_BULK_SHARE = 16  # and at most this part of the free memory, as a press makes copies
-_SHARED_REPLAY_BYTES = {"cpu": 2**27, "other": 2**30}
+_HELD_BYTES = {"cpu": 2**27, "other": 2**30}  # of the layers that wait for them, in all rows
+_BULK_SHARE = 16  # either is at most this part of a GPU's free memory, as a press makes copies
 
 
 class MemoryPlan:
@@ -97,15 +97,20 @@ def bytes_per_token(parts: ModelParts) -> int:
 
 
 def bulk_bytes(device: torch.device) -> int:
-    """The bound on the layers that are held back for presses in bulk, and on one view of them."""
+    """The most that the entries and queries of one view may take, unless it is of one layer."""
     return _within_share(_BULK_BYTES, device)
+
+
+def held_back_bytes(device: torch.device, rows: int) -> int:
+    """The most that a call holds back for presses in bulk. More than a view a row gains nothing."""
+    return min(_within_share(_HELD_BYTES, device), rows * bulk_bytes(device))
 
 
 def tokens_of_shared_replays(parts: ModelParts) -> int:
     """The most in one call. Their queries, keys, values and inputs are held for all layers."""
     width = 2 * parts.decoder.config.hidden_size * parts.root.dtype.itemsize
     per_token = bytes_per_token(parts) + width * len(parts.layers)
-    return _within_share(_SHARED_REPLAY_BYTES, parts.input_device) // per_token
+    return _within_share(_HELD_BYTES, parts.input_device) // per_token
 
 
 def _within_share(limits: dict[str, int], device: torch.device) -> int:

@@ -1,14 +1,14 @@
 """Running the presses of a forward call on the layers that have attended.
 
 Within a call nothing depends on when a press runs. So for presses that run `in_bulk`, layers are
-held back until they take `bulk_bytes`, or the call ends. Layers that are alike, of rows that are
-alike, are then stacked as if they were more heads. For any other press the same code runs at once,
-on one layer of one row.
+held back until they take `held_back_bytes`, or the call ends. Layers that are alike, of rows that
+are alike, are then stacked as if they were more heads. For any other press the same code runs at
+once, on one layer of one row.
 """
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import TypeVar
 
 from torch import Tensor
@@ -25,6 +25,7 @@ from kvcomp.engine.attended import (
 )
 from kvcomp.engine.compression import Compression, PressResult
 from kvcomp.engine.finishing import finish_rows
+from kvcomp.engine.memory import held_back_bytes
 from kvcomp.engine.press_call import PressCalls, Task
 from kvcomp.model.caches import RecurrentStates
 from kvcomp.model.parts import ModelParts
@@ -49,7 +50,7 @@ class PressRunner:
         self._calls = PressCalls(parts, backend, list(places))
         self._rules: dict[int, AttentionRule] = {}
         self._held: list[AttendedLayer] = []
-        self._held_bytes = 0
+        self._held_bytes, self._most_held = 0, cache(partial(held_back_bytes, rows=len(places)))
         self._in_bulk: Tasks = {}
         self._singly: Tasks = {}
         self._cascading: Tasks = {}
@@ -75,7 +76,7 @@ class PressRunner:
         if can_stack and self._in_bulk:
             self._held.append(layer)
             self._held_bytes += layer.nbytes
-            if self._held_bytes + layer.nbytes > self._calls.bulk_bytes(layer.new.queries.device):
+            if self._held_bytes + layer.nbytes > self._most_held(layer.new.queries.device):
                 self._press_held()
         if self._cascading and len(self._rules) < len(self._parts.layers):
             self._calls.pack()

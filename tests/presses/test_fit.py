@@ -219,7 +219,7 @@ def stored(context):
 @pytest.mark.parametrize("room, calls", [(0.25, 3), (0, 8)])
 def test_a_sweep_replays_once_for_all_sizes_and_for_kvzip_if_it_has_room(monkeypatch, room, calls):
     monkeypatch.setattr(finishing, "_LOG_SHARE", room)
-    monkeypatch.setitem(memory._SHARED_REPLAY_BYTES, "cpu", 0)  # as if the replays were long
+    monkeypatch.setitem(memory._HELD_BYTES, "cpu", 0)  # as if the replays were long
     model = tiny_model(attention="sdpa")
     presses = [p.KVzipPress(0.5), p.CondensePress(1 / 8), p.CondensePress(1 / 4)]
     presses.append(p.FitPress(p.KVzipPress(0.7)))
