@@ -9,7 +9,7 @@ from kvcomp.attention.gpu import gather, gather_plan, triton_launch
 from kvcomp.attention.gpu.fixed import FixedReads
 from kvcomp.cache.reads import Reads
 from kvcomp.cache.stack import SegmentStack
-from tests.support.ragged import Maker, worst_error
+from tests.support.ragged import LAYERS, Maker, worst_error
 from tests.support.triton_kernels import DEVICES, INTERPRETED
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -93,6 +93,33 @@ def test_every_width_of_each_coding_equals_float64(device, bits, sizes):
     make = Maker(bits, F32 if device == "cpu" else F16, sizes, device=device)
     codings = (f"min_max{bits}", f"rotated{bits}"), (f"rotated{bits}", f"min_max{bits}_exact")
     check(make.inputs([(make.stack(70, pair),) for pair in codings], tail=0, softcap=4.0))
+
+
+@cases(
+    "bits, dtype, sizes, count",
+    [(4, BF16, (128, 128), 1), (4, F16, (128, 64), 20), (3, F16, (128, 128), 1)],
+    interpreted=[(x, F16, (128, 80), 1) for x in (2, 4, 5, 6, 7, 8)]
+    + [(x, BF16, (21, 256), 1) for x in (2, 3, 8)]
+    + [(4, F16, (192, 9), 1), (3, BF16, (64, 128), 20)],
+)
+def test_words_are_unpacked_into_16_bit_floats(device, bits, dtype, sizes, count):
+    """Over several steps. Twenty queries make a large tile."""
+    make = Maker(bits, dtype, sizes, device=device)
+    codings = (f"min_max{bits}", f"rotated{bits}"), (f"rotated{bits}", f"min_max{bits}")
+    check(make.inputs([(make.stack(230, pair),) for pair in codings], count, tail=0, softcap=4.0))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("scale", [2.0**-11, 2.0**12])
+def test_small_and_large_values_keep_their_precision_in_float16(device, scale):
+    """The values also grow from step to step."""
+    make = Maker(0, F16, (32, 32), heads=1, device=device)
+    segment = make.segment(250, "min_max8", "min_max8", shares=[1])
+    growth = torch.linspace(scale / 4, scale, 250, device=device)[:, None, None]
+    ends = {"values.scales": (segment.scales("values") * growth).half()}
+    stack = SegmentStack({LAYERS[-1]: (replace(segment, columns=segment.columns | ends),)})
+    inputs = make.inputs([(stack,)], tail=0)
+    check(replace(inputs, tail_values=inputs.tail_values * scale))
 
 
 def placed_after(tensor, elements):
@@ -208,7 +235,8 @@ def test_recorded_launches_follow_each_update(device, monkeypatch):
 @cases("dtype, count", [(F16, 1)], interpreted=[(BF16, 9)])
 def test_the_first_use_passes_and_notices_a_wrong_table(device, dtype, count, monkeypatch):
     make = Maker(5, dtype, (32, 32), group=4, device=device)
-    inputs = make.inputs([(make.stack(9, *MIXED, bias=F16),)], count, window=9, sinks=True)
+    codings = *MIXED, ("rotated5", "rotated6")  # only levels of over 4 bits are read from the table
+    inputs = make.inputs([(make.stack(9, *codings, bias=F16),)], count, window=9, sinks=True)
     monkeypatch.setattr(triton_launch, "_usable", {})
     assert gather.handles(inputs)
 

@@ -1,11 +1,19 @@
 """The Triton read kernel, compiled for an A100 and an H100 at the shapes of real models."""
 
+import re
+
 import pytest
 import torch
 
 from kvcomp.attention.gpu import gather, gather_plan
 from tests.support.ragged import Maker
-from tests.support.triton_kernels import ARCHITECTURES, COMPILED, assert_fits, compiled
+from tests.support.triton_kernels import (
+    ARCHITECTURES,
+    COMPILED,
+    assert_fits,
+    compiled,
+    softmax_loops,
+)
 
 pytestmark = [*COMPILED, pytest.mark.parametrize("architecture", ARCHITECTURES)]
 # The size of a head, the KV heads and their group, with a decode step's queries or a question's.
@@ -24,6 +32,31 @@ def test_plain_entries_are_loaded_many_at_once(architecture, size, heads, group,
     read, merge = compiled(lambda: gather.attend(inputs), architecture)
     assert_fits([read, merge])
     assert read.uses_tensor_cores and read.narrow_loads == 0
+
+
+@pytest.mark.parametrize("coding", ["min_max4_exact", "rotated4"])
+def test_four_bits_take_at_most_ten_instructions_for_each_byte(architecture, coding):
+    """Those of all threads in one pass of the loop, over the bytes of its codes and scales.
+
+    Ten is about what an H100 can issue in the time that its memory takes to deliver a byte.
+    """
+    make = Maker(0, torch.bfloat16, (128, 128), heads=8, group=4)
+    stack = make.stack(4, (coding, coding))
+    inputs = make.inputs([(stack,)])
+    read, _ = compiled(lambda: gather.attend(inputs), architecture)
+    assert_fits([read])
+
+    (segment,) = stack.layers[inputs.layer]
+    entry_bytes = sum(x[0].nbytes for name, x in segment.columns.items() if name != "positions")
+    _, step = read.constants["SEGMENT_STEPS"]  # the first is that of plain entries
+    threads = 32 * read.constants["num_warps"]
+    loop = max(softmax_loops(read), key=len)  # no shorter than the one over the codes
+    assert len(loop) * threads / (step * entry_bytes) <= 10
+
+    # One pass does read a whole step, 16 bytes of codes at a time, and fetches everything ahead.
+    wide_copies = sum(bool(re.search(r"LDGSTS\S*\.128", x)) for x in loop)
+    assert 16 * wide_copies * threads == step * (segment.keys[0].nbytes + segment.values[0].nbytes)
+    assert not any(re.search(r"\bLDG\b", x) for x in loop)
 
 
 @pytest.mark.parametrize("size, heads, group, count", SHAPES)

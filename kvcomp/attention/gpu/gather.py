@@ -20,6 +20,7 @@ from kvcomp.attention.gpu.gather_plan import (
     ceil,
     plan_for,
 )
+from kvcomp.attention.gpu.gather_storage import bits_of, is_masked, key_coding, value_coding
 from kvcomp.attention.interface import AttentionInput
 from kvcomp.cache.codecs.rotated import levels, rotation
 
@@ -111,6 +112,7 @@ def _constants(inputs: AttentionInput, plan: Plan) -> dict[str, Any]:
     """What `read_pieces` is compiled for."""
     heads, group = inputs.queries.shape[1:3]
     key_size, value_size = inputs.tail_keys.shape[3], inputs.tail_values.shape[3]
+    tuning = _tuning(inputs, plan)
     return {
         "HEADS": heads,
         "GROUP": group,
@@ -125,11 +127,12 @@ def _constants(inputs: AttentionInput, plan: Plan) -> dict[str, Any]:
         "CAPPED": inputs.rule.softcap is not None,
         "UPCAST": triton_launch.needs_upcast(inputs.queries.dtype),
         "STORAGES": plan.storages,
-        **_tuning(inputs, plan),
+        "SEGMENT_STEPS": _segment_steps(inputs, plan, tuning["STEP"]),
+        **tuning,
     }
 
 
-# These two are the largest sizes at which no variant spills registers, which `make triton` checks.
+# These are the largest sizes at which no variant spills registers, which `make triton` checks.
 # They have not been timed on a GPU.
 
 
@@ -145,6 +148,26 @@ def _tuning(inputs: AttentionInput, plan: Plan) -> dict[str, int]:
         return {"STEP": 16, "num_warps": 8, "num_stages": stages}
     crowded = plan.tile_size > SMALL_TILE and len(plan.storages) > 1
     return {"STEP": 16 if crowded else 32, "num_warps": 4, "num_stages": 3}
+
+
+def _segment_steps(inputs: AttentionInput, plan: Plan, step: int) -> tuple[int, ...]:
+    """For each storage. Codes are small, so a step can spread its fixed costs over more of them."""
+    if plan.tile_size > SMALL_TILE or inputs.queries.dtype == torch.float32:
+        most = 1
+    elif inputs.absorbed:
+        most = 2
+    elif _widest(inputs) > 256:
+        most = 2 if triton_launch.is_hopper(inputs.queries.device) else 1
+    else:
+        most = 4
+    return tuple(step * min(most, _step_factor(storage)) for storage in plan.storages)
+
+
+def _step_factor(storage: int) -> int:
+    bits = bits_of(key_coding(storage)), bits_of(value_coding(storage))  # 0 for floats
+    if bits == (4, 4) and not is_masked(storage):
+        return 4
+    return 2 if all(bits) else 1
 
 
 def _widest(inputs: AttentionInput) -> int:
@@ -164,7 +187,7 @@ def _rotated_tables(
     tables = [levels(bits, device) for bits in range(2, 9)]
     every = torch.cat([torch.zeros_like(tables[0]), *tables])
     return (
-        every if dtype == torch.float32 else every.half(),
+        every.to(dtype),
         rotation(key_size, device).to(dtype),
         rotation(value_size, device).to(dtype),
     )
