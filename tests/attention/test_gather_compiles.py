@@ -10,6 +10,7 @@ from tests.support.ragged import Maker
 from tests.support.triton_kernels import (
     ARCHITECTURES,
     COMPILED,
+    SHARED_BYTES,
     assert_fits,
     compiled,
     softmax_loops,
@@ -81,6 +82,22 @@ def test_latents_and_the_widest_heads_fit(architecture, sizes, heads, group, opt
     stacks = [(make.stack(4, ("min_max4", "min_max4")),), (make.masked(make.stack(4), 0.5),)]
     inputs = make.inputs(stacks, **options)
     assert_fits(compiled(lambda: gather.attend(inputs), architecture))
+
+
+@pytest.mark.parametrize("size, count", [(128, 1), (128, 9), (96, 1)])
+def test_codes_that_take_longer_steps_fit(architecture, size, count):
+    make = Maker(0, torch.bfloat16, (size, size), 8, 4)
+    coded = make.stack(4, ("min_max4", "min_max4"), ("min_max8", "min_max8"), bias=torch.bfloat16)
+    inputs = make.inputs([(coded,)], count, window=100, softcap=30.0)
+    assert_fits(compiled(lambda: gather.attend(inputs), architecture))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_codes_compile_in_other_dtypes_and_at_odd_sizes(architecture, dtype):
+    make = Maker(0, dtype, (27, 16))
+    inputs = make.inputs([(make.stack(4, ("rotated3", "min_max5_exact")),)])
+    read, _ = compiled(lambda: gather.attend(inputs), architecture)
+    assert read.shared_bytes <= SHARED_BYTES
 
 
 def test_chunked_attention_fits(architecture):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvcomp.attention.addresses import Format
 from kvcomp.attention.gpu import samples, triton_launch
 from kvcomp.attention.gpu.gather_plan import (
     PROGRAMS,
@@ -20,7 +21,14 @@ from kvcomp.attention.gpu.gather_plan import (
     ceil,
     plan_for,
 )
-from kvcomp.attention.gpu.gather_storage import bits_of, is_masked, key_coding, value_coding
+from kvcomp.attention.gpu.gather_storage import (
+    GROUP_SIZE,
+    bits_of,
+    format_of,
+    is_masked,
+    key_coding,
+    value_coding,
+)
 from kvcomp.attention.interface import AttentionInput
 from kvcomp.cache.codecs.rotated import levels, rotation
 
@@ -113,6 +121,9 @@ def _constants(inputs: AttentionInput, plan: Plan) -> dict[str, Any]:
     heads, group = inputs.queries.shape[1:3]
     key_size, value_size = inputs.tail_keys.shape[3], inputs.tail_values.shape[3]
     tuning = _tuning(inputs, plan)
+    steps = tuple(tuning["STEP"] * _step_factor(inputs, plan, x) for x in plan.storages)
+    if max(steps) >= 128:  # left to itself, the assembler would spill a little to fit more programs
+        tuning["maxnreg"] = 255
     return {
         "HEADS": heads,
         "GROUP": group,
@@ -127,7 +138,7 @@ def _constants(inputs: AttentionInput, plan: Plan) -> dict[str, Any]:
         "CAPPED": inputs.rule.softcap is not None,
         "UPCAST": triton_launch.needs_upcast(inputs.queries.dtype),
         "STORAGES": plan.storages,
-        "SEGMENT_STEPS": _segment_steps(inputs, plan, tuning["STEP"]),
+        "SEGMENT_STEPS": steps,
         **tuning,
     }
 
@@ -150,24 +161,22 @@ def _tuning(inputs: AttentionInput, plan: Plan) -> dict[str, int]:
     return {"STEP": 16 if crowded else 32, "num_warps": 4, "num_stages": 3}
 
 
-def _segment_steps(inputs: AttentionInput, plan: Plan, step: int) -> tuple[int, ...]:
-    """For each storage. Codes are small, so a step can spread its fixed costs over more of them."""
-    if plan.tile_size > SMALL_TILE or inputs.queries.dtype == torch.float32:
-        most = 1
-    elif inputs.absorbed:
-        most = 2
-    elif _widest(inputs) > 256:
-        most = 2 if triton_launch.is_hopper(inputs.queries.device) else 1
-    else:
-        most = 4
-    return tuple(step * min(most, _step_factor(storage)) for storage in plan.storages)
-
-
-def _step_factor(storage: int) -> int:
-    bits = bits_of(key_coding(storage)), bits_of(value_coding(storage))  # 0 for floats
-    if bits == (4, 4) and not is_masked(storage):
-        return 4
-    return 2 if all(bits) else 1
+def _step_factor(inputs: AttentionInput, plan: Plan, storage: int) -> int:
+    """Codes are small, so a step can take more of them, and spread its fixed costs."""
+    codings = key_coding(storage), value_coding(storage)
+    formats, bits = set(map(format_of, codings)), set(map(bits_of, codings))
+    if Format.FLOAT in formats or inputs.queries.dtype == torch.float32:
+        return 1
+    if plan.tile_size > SMALL_TILE:
+        return 2 if formats == {Format.MIN_MAX} and bits <= {4, 8} and not is_masked(storage) else 1
+    if inputs.absorbed:
+        return 2
+    if _widest(inputs) > 256:
+        return 2 if triton_launch.is_hopper(inputs.queries.device) else 1
+    factor = 4 if bits == {4} and not is_masked(storage) else 2
+    # A size that is no multiple of a group is padded, which takes shared memory.
+    is_padded = inputs.tail_keys.shape[3] % GROUP_SIZE or inputs.tail_values.shape[3] % GROUP_SIZE
+    return factor // 2 if is_padded else factor
 
 
 def _widest(inputs: AttentionInput) -> int:

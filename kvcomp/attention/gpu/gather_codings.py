@@ -17,8 +17,9 @@ about as many logits as the block has numbers, so there the block is multiplied 
 Rotated entries stay rotated. The queries are turned before the walk, and the output after it.
 """
 
-# mypy: disallow-untyped-defs=False
-# Triton reads annotations as types of its own, so only its constants have one.
+# mypy: disallow-untyped-defs=False, disable-error-code="assignment"
+# Triton reads annotations as types of its own, so only its constants have one. It has no lists,
+# so tuples grow.
 
 import triton
 import triton.language as tl
