@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvcomp import LayerView, ScorerPress, check_count
 from presses._checks import check_range
-from presses.expected_attention import future_rotation, queries_after_sinks
+from presses.expected_attention import after_sinks, future_rotation, mean_query
 
 
 @dataclass
@@ -39,7 +39,7 @@ class CapPress(ScorerPress):
         if layer.keys.shape[1] <= self.n_sink:
             return torch.zeros_like(layer.positions)
         keys, values = (x[:, self.n_sink :].float() for x in (layer.keys, layer.values))
-        query = queries_after_sinks(layer, self.n_sink).mean(2)
+        query = mean_query(layer, after_sinks(layer, self.n_sink))
         query = query @ future_rotation(layer, self.n_future_positions)
         cosines = (F.normalize(query, dim=-1) @ F.normalize(keys, dim=-1).mT).clamp(-1, 1)
         weights = (self.tau * (cosines - cosines.amax(-1, keepdim=True))).exp()  # [H, G, T]

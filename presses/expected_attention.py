@@ -37,9 +37,10 @@ class ExpectedAttentionPress(ScorerPress):
 
     def query_statistics(self, layer: LayerView) -> tuple[Tensor, Tensor]:
         """Return the mean `[H, G, D]` and covariance `[H, G, D, D]` of the queries before RoPE."""
-        queries = queries_after_sinks(layer, self.n_sink)
-        centred = queries - queries.mean(2, keepdim=True)
-        return queries.mean(2), centred.mT @ centred / queries.shape[2]
+        counted = after_sinks(layer, self.n_sink)
+        mean = mean_query(layer, counted)
+        centred = (layer.queries_before_rope.float() - mean[:, :, None]).masked_fill_(~counted, 0)
+        return mean, centred.mT @ centred / counted.sum(2, keepdim=True)
 
     def score(self, layer: LayerView) -> Tensor:
         if layer.keys.shape[1] <= self.n_sink:
@@ -59,10 +60,17 @@ class ExpectedAttentionPress(ScorerPress):
         return layer.edges(first=self.n_sink)
 
 
-def queries_after_sinks(layer: LayerView, n_sink: int) -> Tensor:
-    """`[H, G, Q, D]` before RoPE, in float32. The sinks' queries are unlike all others."""
-    first = (layer.positions[:, n_sink].min() - layer.query_positions[0]).clamp(min=0)
-    return layer.queries_before_rope[:, :, int(first) :].float()
+def after_sinks(layer: LayerView, n_sink: int) -> Tensor:
+    """A mask `[H, 1, Q, 1]` of the queries that count. The sinks' queries are unlike all others."""
+    by_layer = layer.positions[:, n_sink].view(len(layer.indices), -1)
+    first = by_layer.amin(1, keepdim=True).expand_as(by_layer).flatten()
+    return (layer.query_positions >= first[:, None])[:, None, :, None]
+
+
+def mean_query(layer: LayerView, counted: Tensor) -> Tensor:
+    """`[H, G, D]` before RoPE, in float32."""
+    queries = layer.queries_before_rope.where(counted, 0)
+    return queries.float().sum(2) / counted.sum(2)
 
 
 def future_rotation(layer: LayerView, count: int) -> Tensor:

@@ -16,9 +16,9 @@ from kvcomp.cache.codecs.half import HalfCodec
 from kvcomp.cache.codecs.min_max import MinMaxCodec
 from kvcomp.cache.codecs.rotated import RotatedCodec
 from kvcomp.cache.gradients import gradients_on
-from kvcomp.cache.segment import Segment, Segments, concatenated, joined
+from kvcomp.cache.segment import Segment, Segments, concatenated, joined, storage_key
 
-_TABLES_BY_HEAD = (HalfCodec, MinMaxCodec, RotatedCodec)
+CODECS_BY_HEAD = (HalfCodec, MinMaxCodec, RotatedCodec)  # each table has a line for each head
 
 
 class Slab(NamedTuple):
@@ -31,6 +31,15 @@ class Slab(NamedTuple):
     def heads(self) -> int:
         """Of one layer."""
         return self.segment.heads // len(self.layers)
+
+    def widened(self, layers: tuple[int, ...]) -> Segment:
+        """With empty heads for more layers. It must have no table, unless they are the same."""
+        if layers == self.layers:
+            return self.segment
+        lengths = np.zeros((len(layers), self.heads), int)
+        lengths[np.isin(layers, self.layers)] = np.reshape(self.segment.lengths, (-1, self.heads))
+        columns, codings = self.segment.columns, self.segment.codings
+        return Segment.of(columns, lengths.ravel().tolist(), codings, len(layers))
 
 
 class Form(NamedTuple):
@@ -102,11 +111,19 @@ class Layers(Mapping[int, Segments]):
         )
 
     def joined(self) -> "Layers":
-        """With the slabs that have the same layers and codings made into one."""
-        by_layers: dict[tuple[int, ...], list[Segment]] = {}
-        for layers, segment in self.slabs:
-            by_layers.setdefault(layers, []).append(segment)
-        return Layers(Slab(layers, x) for layers, own in by_layers.items() for x in joined(own))
+        """With the slabs that are stored alike, and have a layer in common, made into one."""
+        groups: dict[Hashable, dict[frozenset[int], list[Slab]]] = {}
+        for slab in self.slabs:
+            alike = groups.setdefault(storage_key(slab.segment), {})
+            layers, members = frozenset(slab.layers), [slab]
+            for other in [x for x in alike if x & layers]:
+                layers, members = layers | other, alike.pop(other) + members
+            alike[layers] = members
+        slabs = []
+        for layers, members in (pair for alike in groups.values() for pair in alike.items()):
+            own = tuple(sorted(layers))
+            slabs += [Slab(own, segment) for segment in joined([x.widened(own) for x in members])]
+        return Layers(slabs)
 
     def updated(self, new: "Layers") -> "Layers":
         """With the layers of `new` in place of its own."""
@@ -164,7 +181,7 @@ class Layers(Mapping[int, Segments]):
 def _storage(segment: Segment) -> Hashable:
     """Equal for segments that can be concatenated. None if its tables may be of any shape."""
     codings = segment.codings.values()
-    if any(type(x.codec) not in _TABLES_BY_HEAD or x.channels is not None for x in codings):
+    if any(type(x.codec) not in CODECS_BY_HEAD or x.channels is not None for x in codings):
         return None
     return (
         frozenset((name, x.dtype, x.shape[1:]) for name, x in segment.columns.items()),

@@ -323,12 +323,16 @@ def on_device(segments: Segments, device: torch.device) -> Segments:
     )
 
 
+def storage_key(segment: Segment) -> Hashable:
+    """Entries of the same heads can lie in one segment if this is equal for theirs."""
+    return *(likeness(segment.codings.get(side)) for side in SIDES), frozenset(segment.columns)
+
+
 def joined(segments: Sequence[Segment]) -> Segments:
-    """With those that have the same heads, columns and codings made into one."""
+    """Of segments with the same heads, those that are stored alike are made into one."""
     groups: dict[Hashable, list[Segment]] = {}
     for segment in segments:
-        codings = (likeness(segment.codings.get(side)) for side in SIDES)
-        groups.setdefault((*codings, frozenset(segment.columns)), []).append(segment)
+        groups.setdefault(storage_key(segment), []).append(segment)
     return tuple(segment for group in groups.values() for segment in _interleaved(group))
 
 
@@ -364,6 +368,7 @@ def concatenated(parts: Sequence[Segments]) -> Segments:
     def of(segments: Segments) -> Segment:
         codings = {}
         for side, coding in segments[0].codings.items():
+            assert all(x.codings[side].codec == coding.codec for x in segments)
             own = [x.codings[side].tables for x in segments]
             tables = {name: cat(*(x[name] for x in own)) for name in coding.tables}
             codings[side] = replace(coding, tables=tables)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from kvcomp.cache.gradients import gradients_on
-from kvcomp.cache.layers import Layers
+from kvcomp.cache.layers import Layers, Slab
 from kvcomp.cache.row_table import Row
 from kvcomp.engine.attended import stacked_rule, view_of
 from kvcomp.engine.compression import Choice, Compression, PressResult
@@ -191,10 +191,17 @@ class _Finishing:
         )
 
 
-def _of_one_form(result: PressResult) -> Iterator[tuple[tuple[int, ...], Any]]:
+def _of_one_form(result: PressResult) -> Iterator[tuple[tuple[int, ...], list[Slab] | Choice]]:
     """What a press has stored. Layers that it saw together are parted if they now differ."""
     for layers, own in result.stored.items():
-        if isinstance(own, Choice) or len(layers) == 1 or len(set(Layers(own).forms.values())) == 1:
+        if isinstance(own, Choice) or _can_stay_together(layers, own):
             yield layers, own
         else:
             yield from (((i,), list(Layers.of({i: x}).slabs)) for i, x in Layers(own).items())
+
+
+def _can_stay_together(layers: tuple[int, ...], slabs: list[Slab]) -> bool:
+    if len(layers) == 1:
+        return True
+    first, *others = set(Layers(slabs).forms.values())
+    return not others and (first.can_stack or all(slab.layers == layers for slab in slabs))

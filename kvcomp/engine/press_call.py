@@ -45,6 +45,7 @@ class PressCalls:
         self.has_gradients, self.bulk_bytes = torch.is_grad_enabled(), cache(bulk_bytes)
         self._checks: list[tuple[Check, Task]] = []
         self._unpacked: dict[Kept, Sequence[PressResult]] = {}
+        self._unpacked_bytes = 0
         self._flags: dict[tuple[int, str], bool] = {}
 
     def declares(self, press: Press | None, flag: str) -> bool:
@@ -88,13 +89,13 @@ class PressCalls:
             _pack(packing, task.results)
             return
         self._unpacked[packing] = task.results
-        held = sum(x.entries.keys.nbytes + x.entries.values.nbytes for x in self._unpacked)
-        if held > self.bulk_bytes(source.keys.device):
+        self._unpacked_bytes += source.keys.nbytes + source.values.nbytes
+        if self._unpacked_bytes > self.bulk_bytes(source.keys.device):
             self.pack()
 
     def pack(self) -> None:
         """Complete what `store` has begun, with at most one wait."""
-        unpacked, self._unpacked = self._unpacked, {}
+        unpacked, self._unpacked, self._unpacked_bytes = self._unpacked, {}, 0
         results = (result for row in self.rows if row.is_shared for result in row.results)
         read_lengths([*unpacked, *(x for result in results for x in result.choices.values())])
         for packing in list(unpacked):

@@ -151,7 +151,9 @@ class PressRunner:
         entries = sum(form.longest for form in past) + self._places[row].tail_length
         size = entries * sum(x.shape[1] * x.shape[-1] * x.itemsize for x in sides)
         size += (row.new + row.row.lookback.tokens) * queries.shape[1:].numel() * queries.itemsize
-        fitting = self._calls.bulk_bytes(queries.device) // max(1, size)
+        # However few the entries, a press may make a float32 matrix for each query head.
+        size = max(size, 4 * queries.shape[1:].numel() * queries.shape[-1])
+        fitting = self._calls.bulk_bytes(queries.device) // size
         return max(1, min(fitting, _MOST_HEADS // queries.shape[1]))
 
     # One view, and all the presses that look at it.

@@ -12,6 +12,7 @@ from torch import Tensor
 from kvcomp.cache import dense
 from kvcomp.cache.codecs.base import Codec
 from kvcomp.cache.codes import NO_CODES, Codes
+from kvcomp.cache.layers import CODECS_BY_HEAD
 from kvcomp.cache.transfer import marked, upload
 from kvcomp.errors import UnsupportedError
 from kvcomp.model.latent import LatentEditError
@@ -344,8 +345,8 @@ class Entries:
             )  # fmt: skip
             view = replace(view, values=decoded, _value_codes=codes)
         for table in (*view._key_codes.tables, *view._value_codes.tables):
-            if any(x.shape[:1] != chosen.shape[:1] for x in table.coding.tables.values()):
-                self._check_is_one_layer("A codec whose tables do not have a line for each head")
+            if table.coding.tables and type(table.coding.codec) not in CODECS_BY_HEAD:
+                self._check_is_one_layer("A codec with tables of its own")
         return view
 
     @in_calls_mode

@@ -86,6 +86,16 @@ def test_in_a_random_mix_each_row_equals_that_row_alone_one_layer_at_a_time(seed
         torch.testing.assert_close(actual.logits, expected.logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("scorer", [p.ExpectedAttentionPress(0.7), p.CapPress(0.7)])
+def test_each_layer_leaves_out_the_queries_of_its_own_sinks(model, scorer):
+    """Among a block's survivors, the first token after the sinks differs from layer to layer."""
+    bench, press = Bench(model.double()), p.BlockPress(scorer, 16)
+    for seed in range(3):
+        actual, expected = bench.compress(text_of(100, seed), [press, one_layer_at_a_time(press)])
+        for ours, theirs in zip(layers_of(actual), layers_of(expected), strict=True):
+            assert ours.positions.tolist() == theirs.positions.tolist()
+
+
 def test_the_mixes_are_of_presses_in_bulk_against_twins_that_are_not():
     assert all(x._declares("in_bulk") for x in ANY_CALL + FIRST_CALL)
     assert not any(one_layer_at_a_time(x)._declares("in_bulk") for x in ANY_CALL + FIRST_CALL)
@@ -177,6 +187,55 @@ def test_a_layer_pays_for_no_segment_that_only_its_neighbours_have(tmp_path):
     assert answers[0] == answers[1] == answers[2] and loaded.cache_bytes == actual.cache_bytes
 
 
+@dataclass(frozen=True)
+class Steps(kvcomp.Codec):
+    step: float
+    has_table: bool = False
+
+    def encode(self, vectors, positions):
+        tables = {"by chance as many as heads": vectors[:, 0, 0]} if self.has_table else {}
+        return kvcomp.Encoded((vectors / self.step).round().short(), tables=tables)
+
+    def decode(self, encoded, positions, size):
+        return encoded.codes * self.step
+
+
+class StepsByLayer(kvcomp.Press):
+    in_bulk = edits = True
+
+    def compress(self, layer):
+        is_first = torch.tensor(layer.indices).repeat_interleave(2)[:, None] == 0
+        where = is_first.expand_as(layer.positions)
+        return layer.encode(Steps(0.05), where=where).encode(Steps(0.2), where=~where)
+
+    def finish(self, context):
+        assert context.layers
+
+
+def test_layers_with_different_codecs_are_not_decoded_as_one(model):
+    [context] = Bench(model).compress("The ferry leaves.", [StepsByLayer()])
+    codecs = [x.codings["keys"].codec for [x] in context.stack.layers.values()]
+    assert codecs == [Steps(0.05), Steps(0.2), Steps(0.2)]
+
+
+class ForgetsInLayerTwo(kvcomp.Press):
+    in_bulk = True
+
+    def compress(self, layer):
+        forgets = torch.tensor(layer.indices).repeat_interleave(2)[:, None] == 2
+        return layer.keep(~forgets | (layer.positions >= layer.seen - layer.new_tokens))
+
+
+def test_bits_leave_one_segment_where_only_some_layers_had_codes(model):
+    presses, bench = [ForgetsInLayerTwo(), one_layer_at_a_time(ForgetsInLayerTwo())], Bench(model)
+    actual, expected = (
+        bench.compress("ferry " * 5, [x], bits=8, chunk_size=20)[0] for x in presses
+    )
+    assert actual.cache_bytes == expected.cache_bytes
+    for ours, theirs in zip(layers_of(actual), layers_of(expected), strict=True):
+        assert ours.positions.equal(theirs.positions) and ours.keys.equal(theirs.keys)
+
+
 @pytest.mark.parametrize("press", [p.KVzipPress(0.5), p.CondensePress(1 / 2)])
 def test_the_replays_of_several_contexts_share_a_call(model, press):
     pipe, fed = tiny_pipeline(model), shapes_fed(model)
@@ -220,7 +279,7 @@ def test_check_press_catches_a_false_declaration(press):
         lambda layer: layer.hidden_states,
         lambda layer: layer.output_projection,
         lambda layer: layer.keep_channels(layer.keys[:, 0] < torch.inf),
-        lambda layer: p.KIVIPress(2, 2, 0).compress(layer),
+        lambda layer: layer.encode(Steps(0.1, has_table=True)),
     ],
 )
 def test_what_belongs_to_one_layer_is_refused_in_bulk(pipe, use):
