@@ -63,7 +63,8 @@ class Reads:
         reads: dict[int, Read] = {}
         for row in rows:
             stack = self.stacks[row][depth]
-            read = reads.setdefault(id(stack.layers), Read([], []))
+            if (read := reads.get(id(stack.layers))) is None:
+                read = reads[id(stack.layers)] = Read([], [])
             read.rows.append(row)
             read.stacks.append(stack)
         return list(reads.values())

@@ -2,8 +2,10 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,7 +40,7 @@ class InputRecord:
             parts[tuple(layers)] = TokenInputs(*(torch.stack(own, dim=1) for own in tensors))
         return cls(parts)
 
-    def select(self, tokens: Sequence[int]) -> "InputRecord":
+    def select(self, tokens: Sequence[int] | np.ndarray) -> "InputRecord":
         """A copy with only these tokens."""
         parts = {}
         for layers, inputs in self.parts.items():
@@ -62,6 +64,10 @@ class InputRecord:
     def tensors(self) -> list[Tensor]:
         return [tensor for inputs in self.parts.values() for tensor in inputs]
 
+    @cached_property
+    def bytes_per_token(self) -> int:
+        return sum(x[0].nbytes for x in self.tensors())
+
 
 @dataclass(frozen=True, eq=False)
 class Lookback:
@@ -80,8 +86,7 @@ class Lookback:
             if dropped < len(places):
                 ranges.insert(0, (oldest, places[dropped:]))
             tokens -= dropped
-        size = self.bytes_per_token or sum(x[0].nbytes for x in record.tensors())
-        return Lookback(tuple(ranges), tokens, size)
+        return Lookback(tuple(ranges), tokens, self.bytes_per_token or record.bytes_per_token)
 
     def without_newest(self, count: int) -> "Lookback":
         ranges, tokens = list(self.ranges), max(0, self.tokens - count)

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import chain
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,7 +36,7 @@ class Row:
     recurrent_states: RecurrentStates = field(default_factory=dict)
     tail_length: int = 0  # its newest tokens, which lie in the table's tails
     lookback: Lookback = field(default_factory=Lookback)
-    slot: int = -1  # its place in the table
+    slot: int = -1  # its place in the table, while it has one
 
     @property
     def rope_offset(self) -> int:
@@ -43,66 +45,112 @@ class Row:
 
 class RowTable:
     """Holds the tails of all rows, as one buffer `[slots, H, room, D]` of keys and one of values
-    for each layer. Rows fill the first slots, so that a step reads their tails without a copy.
+    for each layer.
+
+    An ordinary call wants the rows in the first slots, so that it reads their tails without a
+    copy. A CUDA graph skips free slots. So while graphs hold the buffers, a row that leaves costs
+    the device nothing, and the next one takes its slot.
     """
 
     def __init__(self) -> None:
-        self.rows: list[Row] = []
+        self.slots: list[Row | None] = []  # up to the last that has a row
+        self.newest_ids: Tensor | None = None  # what the last step chose, on the device
         self._tails: Tails = {}
         self._fixed = False  # if so, the buffers do not shrink
+        self._stale: set[int] = set()  # slots that may still hold entries of a row that has left
         self._reads = NO_READS
+
+    def __len__(self) -> int:
+        return len(self.slots) - self.slots.count(None)
 
     def add(self, row: Row) -> None:
-        row.slot = len(self.rows)
-        self.rows.append(row)
+        if None not in self.slots:
+            self.slots.append(None)
+        row.slot = self.slots.index(None)
+        self.slots[row.slot] = row
 
-    @torch.inference_mode()
-    def remove(self, leaving: Sequence[Row]) -> None:
-        """Move the tails of the last rows into the slots that come free."""
-        if not leaving:
+    def remove(self, leaving: Iterable[Row]) -> None:
+        """Those that have left already are passed over."""
+        for row in leaving:
+            if row.slot >= 0:
+                self._stale.add(row.slot)
+                self.slots[row.slot], row.slot, self._reads = None, -1, NO_READS
+        while self.slots and self.slots[-1] is None:
+            self.slots.pop()
+        if not self._fixed:
+            with suppress(torch.OutOfMemoryError):  # the next call will try again
+                self.compact()
+
+    def compact(self) -> None:
+        """Move the last rows into the free slots, and clear what other rows have left behind.
+
+        If memory runs out, every row still has its tail, and this can be called again.
+        """
+        if not self._stale:
             return
-        count, gone = len(self.rows) - len(leaving), {row.slot for row in leaving}
-        holes = sorted(slot for slot in gone if slot < count)
-        movers = [row for row in self.rows[count:] if row.slot not in gone]
-        moves = {row.slot: hole for row, hole in zip(movers, holes, strict=True)}
+        with torch.inference_mode():
+            self._fill_free_slots()
+            self._clear_stale_slots()
+            for layer, (keys, values) in self._tails.items():
+                if (count := len(self.slots)) <= len(keys) // 2 and not self._fixed:
+                    with suppress(torch.OutOfMemoryError):  # the larger buffer serves as well
+                        self._tails[layer] = keys[:count].clone(), values[:count].clone()
+
+    def _fill_free_slots(self) -> None:
+        count = len(self)
+        free = [slot for slot, row in enumerate(self.slots[:count]) if row is None]
+        moves = dict(zip(filter(None, self.slots[count:]), free, strict=True))
+        # A row that has not run yet may lie beyond the buffers.
+        if copies := [(row.slot, slot) for row, slot in moves.items() if row.tail_length]:
+            indices = cache(lambda device: upload(np.transpose(copies), device).unbind())
+            for tail in chain(*self._tails.values()):
+                sources, targets = indices(tail.device)
+                tail.index_copy_(0, targets, tail.index_select(0, sources))
+        for row, slot in moves.items():
+            self._stale.add(row.slot)
+            self.slots[slot], row.slot = row, slot
+        del self.slots[count:]
+
+    def _clear_stale_slots(self) -> None:
+        """Unused columns are masked, but a zero weight does not cancel a NaN that a row left."""
+        used = {row.slot: row.tail_length for row in self.slots if row is not None}
 
         @cache
-        def indices(device: torch.device, slots: int) -> list[Tensor]:
-            # A row that has not run yet may lie beyond the buffer. Its tail is empty.
-            sources = [source for source in moves if source < slots]
-            vacated = [slot for slot in gone.union(moves) if slot < slots]
-            return [upload(x, device) for x in (sources, [moves[x] for x in sources], vacated)]
+        def unused(slots: int, room: int, device: torch.device) -> tuple[Tensor, ...]:
+            stale = np.array([slot for slot in self._stale if slot < slots], np.int64)
+            lengths = np.array([used.get(slot, 0) for slot in stale.tolist()], np.int64)
+            lines, columns = (np.arange(room) >= lengths[:, None]).nonzero()
+            return upload(np.stack([stale[lines], columns]), device).unbind()
 
-        def compacted(tail: Tensor) -> Tensor:
-            sources, targets, vacated = indices(tail.device, len(tail))
-            moved = tail.index_select(0, sources)
-            # Unused slots are masked, but a zero weight does not cancel a NaN that a row left.
-            tail.index_fill_(0, vacated, 0).index_copy_(0, targets, moved)
-            if count <= len(tail) // 2 and not self._fixed:
-                with suppress(torch.OutOfMemoryError):  # the larger buffer serves as well
-                    return tail[:count].clone()
-            return tail
+        zero = cache(lambda dtype, device: torch.zeros((), dtype=dtype, device=device))
+        for tail in chain(*self._tails.values()):
+            slots, columns = unused(len(tail), tail.shape[2], tail.device)
+            tail[slots, :, columns] = zero(tail.dtype, tail.device)
+        self._stale.clear()
 
-        for layer, (keys, values) in self._tails.items():
-            self._tails[layer] = compacted(keys), compacted(values)
-        for row, hole in zip(movers, holes, strict=True):
-            self.rows[hole], row.slot = row, hole
-        del self.rows[count:]
-        self._reads = NO_READS
-
-    def reads(self, rows: Sequence[Row]) -> Reads:
+    def reads(self, rows: Sequence[Row | None]) -> Reads:
         """The same object from one step to the next, until a row or its stacks change."""
-        stacks = [row.stacks for row in rows]
+        stacks = [() if row is None else row.stacks for row in rows]
         if stacks != self._reads.stacks:
             self._reads = Reads(stacks)
         return self._reads
+
+    def upload_ids(self, ids: Sequence[int] | np.ndarray, device: torch.device) -> Tensor:
+        """A negative id stands for `newest_ids[id]`, which the host has not read yet."""
+        known = np.asarray(ids)
+        if self.newest_ids is None or known.min() >= 0:
+            return upload(known, device)
+        places = np.where(known < 0, known, np.arange(len(known)))
+        own, sources = upload(np.stack([known, places]), device)
+        # Where no token could be chosen it is -1, which an embedding would abort the device on.
+        return torch.cat([own, self.newest_ids.to(device)])[sources].clamp_(min=0)
 
     def write(
         self, layer: int, keys: Tensor, values: Tensor, slots: Tensor, columns: Tensor, longest: int
     ) -> tuple[Tensor, Tensor]:
         """Put new entries `[tokens, H, D]` into the tails, and return the layer's two buffers."""
         old = self._tails.get(layer)
-        if old is None or len(old[0]) < len(self.rows) or old[0].shape[2] < longest:
+        if old is None or len(old[0]) < len(self.slots) or old[0].shape[2] < longest:
             if old is None:
                 heads, key_size, value_size = *keys.shape[1:], values.shape[2]
                 old = (
@@ -112,7 +160,7 @@ class RowTable:
             room = old[0].shape[2]
             if room < longest:
                 room = min(TAIL_LIMIT, longest + max(_LEAST_ROOM, longest // 2))
-            self._tails[layer] = _grown(old, len(self.rows), room)
+            self._tails[layer] = _grown(old, len(self.slots), room)
         tail_keys, tail_values = self._tails[layer]
         tail_keys[slots, :, columns], tail_values[slots, :, columns] = keys, values
         return tail_keys, tail_values
@@ -136,6 +184,7 @@ class RowTable:
 
     def release_tails(self) -> None:
         self._fixed = False
+        self.remove([])
 
 
 def _grown(old: tuple[Tensor, Tensor], slots: int, room: int) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from kvcomp.attention.interface import Layout
@@ -19,6 +20,18 @@ from kvcomp.cache.transfer import upload
 def by_token(tensor: Tensor) -> Tensor:
     """`[B, ..., Q, D]` as `[B * Q, ..., D]`."""
     return tensor.squeeze(-2) if tensor.shape[-2] == 1 else tensor.movedim(-2, 1).flatten(0, 1)
+
+
+def counting_from(firsts: ArrayLike, counts: ArrayLike) -> np.ndarray:
+    """`counts[i]` consecutive numbers from each `firsts[i]` on, laid end to end."""
+    counts = np.asarray(counts)
+    ends = counts.cumsum()
+    return np.repeat(np.asarray(firsts) + counts - ends, counts) + np.arange(ends[-1])
+
+
+def last_tokens(starts: Sequence[int], counts: Sequence[int]) -> np.ndarray:
+    """Among a call's, where row `i` has those from `starts[i]` up to `starts[i + 1]`."""
+    return counting_from(np.subtract(starts[1:], counts), counts)
 
 
 class Block:
@@ -39,15 +52,15 @@ class Block:
         # As in most steps. Tensors then pass as they are, since even a view costs the host time.
         self.is_whole_call = self._shape == call_shape
         self.reads = Reads([rows[0].stacks]) if table is None else table.reads(rows)
-        held = [row.tail_length + count for row, count in zip(rows, counts, strict=True)]
-        seen = [row.seen + count for row, count in zip(rows, counts, strict=True)]
-        self._tail_length = max(held)
-        query_positions = _newest_positions(counts, seen)
+        new = np.array(counts)
+        held, seen = new + [row.tail_length for row in rows], new + [row.seen for row in rows]
+        self._tail_length, is_even = int(held.max()), min(counts) == self._shape[1]
+        query_positions = _newest_positions(new, seen)
         self.layout = Layout(
             upload(query_positions, device),
             upload(_newest_positions(held, seen), device),
-            span=max(seen),
-            padded=min(counts) < max(counts) or min(held) < max(held),
+            span=int(seen.max()),
+            padded=not is_even or int(held.min()) < self._tail_length,
         )
 
         slots = [row.slot for row in rows]
@@ -57,7 +70,7 @@ class Block:
             self._slots = slice(slots[0], slots[-1] + 1) if in_order else upload(slots, device)
         # Where rows differ in length: each place's token, and each token's place.
         self._padding: tuple[Tensor, Tensor] | None = None
-        if min(counts) < max(counts):
+        if not is_even:
             real = query_positions.flatten() >= 0
             self._padding = upload(real.cumsum() - 1, device), upload(real.nonzero()[0], device)
 
@@ -88,8 +101,7 @@ class Block:
         return output.index_select(0, self._padding[1].to(output.device))
 
 
-def _newest_positions(counts: Sequence[int], seen: Sequence[int]) -> np.ndarray:
+def _newest_positions(counts: np.ndarray, seen: np.ndarray) -> np.ndarray:
     """`[rows, longest]`: the positions of each row's last `counts` tokens, and then -1."""
-    count, end = np.array([counts, seen])[:, :, None]
-    columns = np.arange(max(counts))
-    return np.where(columns < count, end - count + columns, -1)
+    columns = np.arange(counts.max())
+    return np.where(columns < counts[:, None], (seen - counts)[:, None] + columns, -1)

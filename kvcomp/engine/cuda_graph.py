@@ -42,7 +42,8 @@ class Graph:
         """A function must run here once before it is recorded, to set up its libraries."""
         with _ONE_AT_A_TIME, torch.cuda.device(self._device):
             usual = torch.cuda.current_stream()
-            self._stream.wait_stream(usual)
+            # The stream's last graph may still be running, in memory that this one will be given.
+            torch.cuda.synchronize()
             try:
                 with torch.cuda.stream(self._stream):
                     yield

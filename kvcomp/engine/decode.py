@@ -1,9 +1,14 @@
-"""A request while it is being answered, and the step that advances many of them together."""
+"""A request while it is being answered, and the step that advances many of them together.
+
+A step has two halves. `step` gives the device its work, and moves the rows on as if no answer
+ended there. `LaunchedStep.read` takes the tokens, and tells which did. In between, the next step
+may be launched. A row that had ended then runs one spare step, which is never read for it.
+"""
 
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,14 +18,14 @@ from kvcomp.cache.row_table import TAIL_LIMIT, RowTable
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.compression import Compression, Occasion
 from kvcomp.engine.context import Context
-from kvcomp.engine.forward import Feed, ForwardCall, company, places_of
-from kvcomp.engine.likelihood import Likelihood, likelihoods
+from kvcomp.engine.forward import Company, Feed, ForwardCall, company, keeps_company, places_of
+from kvcomp.engine.likelihood import Likelihood, MeasuredLikelihoods
 from kvcomp.engine.press_runner import PressRunner
 from kvcomp.engine.reach import check_next_call, check_reach, closes_gaps_while_decoding
 from kvcomp.engine.recorded_step import ReplayedCall
 from kvcomp.engine.request import Answer, Request
 from kvcomp.engine.runtime import Runtime
-from kvcomp.engine.sampling import StopReason, TokenChooser, choose_tokens
+from kvcomp.engine.sampling import ChosenTokens, StopReason, TokenChooser
 from kvcomp.engine.step_graphs import StepGraphs
 from kvcomp.press.base import Progress
 from kvcomp.prompt.builder import check_question
@@ -28,6 +33,14 @@ from kvcomp.prompt.builder import check_question
 # Of a given answer, in one step, which bounds its logits. No less than a tail holds, as tokens that
 # do not fit into the tail must find it empty.
 FORCED_AT_ONCE = 4 * TAIL_LIMIT
+
+
+class _Stored(NamedTuple):
+    """What a row reads once its press has run, or its tail has become a segment."""
+
+    stacks: tuple[SegmentStack, ...]
+    press_rope_offset: int
+    was_pressed: bool
 
 
 class RunningRequest:
@@ -39,15 +52,15 @@ class RunningRequest:
         question, parts = request.question, runtime.parts
         assert question is not None
         check_question(question, "The question")
-        self._runtime, self.request, self.context = runtime, request, context
-        self.press = request.decoding_press or context.decoding_press
-        self._most_new_tokens = request.most_new_tokens  # which copies a continuation
-        sizes = len(question), self._most_new_tokens
-        check_reach(parts, "The context", context.reach, *sizes, self.press)
-        self._closes_gaps = closes_gaps_while_decoding(self.press)
-        runtime.prepare(self.press)
+        self._parts, self.request, self.context = parts, request, context
+        self.press = press = request.decoding_press or context.decoding_press
+        self.steps_left = request.most_new_tokens  # to launch, at most
+        check_reach(parts, "The context", context.reach, len(question), self.steps_left, press)
+        self._closes_gaps = closes_gaps_while_decoding(press)
+        runtime.prepare(press)
+        self._lookback = 0 if press is None else press.lookback
         self.row, self.streamed = context.new_row(), streamed
-        self.next_ids: list[int] = question.plain_ids().tolist()
+        ids = question.plain_ids().tolist()
         self.chooser, self._given = None, deque(request.forced_ids or ())
         self.wanted_logits = 1
         if request.forced_ids is None:
@@ -55,197 +68,250 @@ class RunningRequest:
             self.chooser = TokenChooser(
                 request.decoding, context.prompt.tokens, question, request.seed, parts.input_device
             )
-        elif self.press is None:  # a decoding press must see the calls that decoding would make
-            self.next_ids += (forced := self._take_forced())
-            self.wanted_logits += len(forced)
+        else:
+            # A decoding press must see the calls that decoding would make.
+            self._given_at_once = FORCED_AT_ONCE if press is None else 1
+            if press is None:
+                ids += (given := self._take_given())
+                self.wanted_logits += len(given)
+            self.steps_left = 1 + -(-len(self._given) // self._given_at_once)
+        self.feed = Feed(self.row, ids, question, len(ids) <= TAIL_LIMIT, self._lookback)
+        self.lasting_company = self.company() if keeps_company(parts, press) else None
+        self._token_bytes = context.stack.bytes_per_token
+        self._stored_bytes = context.cache_bytes  # of all but its tail and its lookback
+        self._calls, self._seen_when_pressed = 0, self.row.seen  # as `Progress` counts them
         self._logits: list[Tensor] = []
-        self._likelihoods: list[Likelihood] = []  # one for each step
         self._scored = 0
-        self._progress = Progress(calls=0, tokens=0, new=0, seen=context.length)
+        # These count only the steps that have been read.
+        self._likelihoods: list[Likelihood] = []
         self._steps = self._summed_bytes = self.peak_bytes = self.cache_bytes = 0
-        self.answer: Answer | None = None
-        # The step in progress, as `feed` plans it.
-        self._step, self._pressed, self._kept_stacks = self._progress, False, self.row.stacks
-        self.compression: Compression | None = None
-        self._press_rope_offset = self.row.press_rope_offset
 
-    @property
-    def company(self) -> Hashable:
-        return company(self._runtime.parts, self.row.seen, len(self.next_ids), self.press)
+    def company(self) -> Company:
+        return company(self._parts, self.row.seen, len(self.feed.ids), self.press)
 
-    @property
-    def fits_tail(self) -> bool:
-        return self.row.tail_length + len(self.next_ids) <= TAIL_LIMIT
+    # Planning a step. It may fail and be planned again, so the row does not change.
+
+    def plan_compression(self) -> Compression | None:
+        """If the press runs in this step, or the tail becomes a segment."""
+        row, press, count = self.row, self.press, len(self.feed.ids)
+        if self._closes_gaps:
+            check_next_call(self._parts, row, count)
+        seen, goes_on = row.seen + count, self.steps_left > 1
+        is_due = (
+            press is not None
+            and goes_on
+            and press.due(Progress(self._calls + 1, seen - self._seen_when_pressed, count, seen))
+        )
+        self.feed.lookback = 0 if is_due and self._lookback is None else self._lookback
+        if is_due:
+            return Compression(replace(row), count, [press], Occasion(seed=self.request.seed))
+        if goes_on and row.tail_length + count >= TAIL_LIMIT:
+            # A full tail joins the row's own segment. The first one stays shared.
+            return Compression(replace(row, stacks=row.stacks[1:]), count, [None], Occasion())
+        return None
+
+    def stored_by(self, compression: Compression) -> _Stored:
+        """Under a decoding press, the answer's entries are stored in `bits` too."""
+        [result], bits = compression.results, None if self.press is None else self.context.bits
+        shared = self.row.stacks[:1] if result.press is None else ()
+        stacks = (*shared, compression.stack_of(result).copied_out(bits))
+        return _Stored(stacks, result.press_rope_offset, result.press is not None)
 
     @property
     def scored_ids(self) -> Sequence[int]:
         """The tokens of the continuation that this step's logits predict."""
         return (self.request.continuation or ())[self._scored : self._scored + self.wanted_logits]
 
-    @property
-    def steps_left(self) -> int:
-        """At most, this one included."""
-        return self._most_new_tokens - self._steps + (self.chooser is None)
+    def logits_with(self, new: Tensor) -> list[Tensor]:
+        """Those along a given answer so far, which its last step joins."""
+        if self.steps_left > 1:
+            return [*self._logits, new.clone()]
+        return [torch.cat([*self._logits, new])]
 
-    @property
-    def _is_last_step(self) -> bool:
-        if self.chooser is None:
-            return not self._given
-        return len(self.chooser.ids) + 1 == self._most_new_tokens
+    # Once the step has been launched. Nothing here needs the device, or can fail.
 
-    def feed(self) -> Feed:
-        """Plan this step: whether the press runs, and whether the tail becomes a segment."""
-        row, press, count = self.row, self.press, len(self.next_ids)
-        if self._closes_gaps:
-            check_next_call(self._runtime.parts, row, count)
-        before = self._progress
-        self._step = Progress(before.calls + 1, before.tokens + count, count, row.seen + count)
-        self._pressed = press is not None and not self._is_last_step and press.due(self._step)
-        # Under a decoding press, the answer's entries are stored in `bits` too.
-        rounds = press is not None and self.context.bits is not None
-        self.compression, self._kept_stacks = None, row.stacks
-        if not self._is_last_step and (
-            self._pressed or rounds or row.tail_length + count >= TAIL_LIMIT
-        ):
-            # A full tail joins the row's own segment. The first one stays shared.
-            self._kept_stacks = () if self._pressed else row.stacks[:1]
-            self.compression = Compression(
-                replace(row, stacks=row.stacks[len(self._kept_stacks) :]),
-                count,
-                [press if self._pressed else None],
-                Occasion(seed=self.request.seed),
-            )
-        lookback = 0 if press is None else press.lookback
-        return Feed(
-            row,
-            self.next_ids,
-            self.request.question if self._steps == 0 else None,
-            self.fits_tail,
-            0 if lookback is None and self._pressed else lookback,
-        )
+    def advance(self, lookback: Lookback | None, stored: _Stored | None) -> int:
+        """Returns the bytes that the row held as the model attended."""
+        row, feed = self.row, self.feed
+        count = len(feed.ids)
+        row.seen += count
+        row.tail_length += count
+        self.steps_left -= 1
+        feed.tokens, feed.into_tail = None, True
+        held = self._stored_bytes + row.tail_length * self._token_bytes
+        if self.press is not None:
+            held += row.lookback.nbytes
+            self._calls += 1
+            row.lookback = lookback or Lookback()
+        if stored is not None:
+            row.stacks, row.press_rope_offset, was_pressed = stored
+            row.tail_length = 0
+            self._stored_bytes = sum(x.own_bytes for x in row.stacks) + self.context.state_bytes
+            if was_pressed:
+                self._calls, self._seen_when_pressed = 0, row.seen
+        return held
 
-    def new_stacks(self) -> tuple[SegmentStack, ...] | None:
-        """After the call. It may need memory, so it is done before any row is changed."""
-        compression, self.compression = self.compression, None
-        if compression is None:
-            return None
-        stack = compression.stack_of(compression.results[0])
-        self._press_rope_offset = compression.results[0].press_rope_offset
-        return (*self._kept_stacks, stack.copied_out(self.context.bits if self.press else None))
+    def feed_given(self, logits: list[Tensor]) -> None:
+        self._logits, self._scored = logits, self._scored + self.wanted_logits
+        self.feed.ids = ids = self._take_given()
+        self.feed.into_tail = self.row.tail_length + len(ids) <= TAIL_LIMIT
+        self.wanted_logits = len(ids)
 
-    def end_step(
-        self, call: ForwardCall | ReplayedCall, feed: Feed, stacks: tuple[SegmentStack, ...] | None
-    ) -> None:
-        row, count = self.row, len(feed.ids)
-        self._measure(count)
-        if self._pressed and self.press is not None and self.press.lookback is None:
-            row.lookback = Lookback()
-        row.lookback = call.lookback_after(feed, row.lookback)
-        row.seen, row.tail_length = row.seen + count, row.tail_length + count
-        if stacks is not None:
-            row.stacks, row.tail_length = stacks, 0
-            row.press_rope_offset = self._press_rope_offset
-        self._progress = replace(self._step, calls=0, tokens=0) if self._pressed else self._step
+    def _take_given(self) -> list[int]:
+        return [self._given.popleft() for _ in range(min(self._given_at_once, len(self._given)))]
 
-    def _measure(self, new: int) -> None:
-        row = self.row
-        self.cache_bytes = (
-            sum(stack.own_bytes for stack in row.stacks)
-            + (row.tail_length + new) * self.context.stack.bytes_per_token
-            + self.context.state_bytes
-            + row.lookback.nbytes
-        )
-        self.peak_bytes = max(self.peak_bytes, self.cache_bytes)
-        self._steps, self._summed_bytes = self._steps + 1, self._summed_bytes + self.cache_bytes
+    # Reading a step.
 
-    def take_token(self, token: int, stop_reason: StopReason | None) -> None:
-        assert self.chooser is not None
-        self.chooser.accept(token)
-        self.next_ids = [token]
-        if stop_reason is not None:
-            ids = self.chooser.ids
-            self._end(ids[:-1] if stop_reason == "end_token" else ids, stop_reason)
+    def count_step(self, cache_bytes: int) -> None:
+        self.cache_bytes = cache_bytes
+        self._steps += 1
+        self._summed_bytes += cache_bytes
+        if cache_bytes > self.peak_bytes:
+            self.peak_bytes = cache_bytes
 
-    def take_logits(self, logits: Tensor) -> None:
-        self._logits.append(logits)
-        if not self._feeds_more():
-            logits = self._logits[0] if len(self._logits) == 1 else torch.cat(self._logits)
-            self._end(list(self.request.given_answer or ()), "max_new_tokens", logits=logits)
-
-    def take_likelihood(self, likelihood: Likelihood) -> None:
+    def add_likelihood(self, likelihood: Likelihood) -> None:
         self._likelihoods.append(likelihood)
-        self._scored += len(likelihood.log_probabilities)
-        if not self._feeds_more():
-            ids = list(self.request.continuation or ())
-            self._end(ids, "max_new_tokens", likelihood=Likelihood.joined(self._likelihoods))
-
-    def _feeds_more(self) -> bool:
-        if not self._given:
-            return False
-        self.next_ids = self._take_forced()
-        self.wanted_logits = len(self.next_ids)
-        return True
-
-    def _take_forced(self) -> list[int]:
-        count = FORCED_AT_ONCE if self.press is None else 1
-        return [self._given.popleft() for _ in range(min(count, len(self._given)))]
 
     def stream(self) -> None:
         """As `generate` does, but with an empty prompt, so that the context is never printed."""
         streamer = self.request.streamer
-        if streamer is None or self.chooser is None:
-            return
-        for token in self.chooser.ids[self.streamed :]:
+        for token in () if self.chooser is None else self.chooser.ids[self.streamed :]:
             if self.streamed == 0:
                 streamer.put(torch.empty(1, 0, dtype=torch.long))
             self.streamed += 1
             streamer.put(torch.tensor([token]))
 
-    def _end(self, ids: list[int], stop_reason: StopReason, **measured: Any) -> None:
+    def answer(self, stop_reason: StopReason) -> Answer:
+        request, measured = self.request, dict[str, Any]()
+        if self.chooser is not None:
+            ids = self.chooser.ids[: -1 if stop_reason == "end_token" else None]
+        elif request.continuation is not None:
+            ids = list(request.continuation)
+            measured["likelihood"] = Likelihood.joined(self._likelihoods)
+        else:
+            ids = list(request.given_answer or ())
+            [measured["logits"]] = self._logits
         mean = self._summed_bytes / self._steps
-        self.answer = Answer(self.context, ids, stop_reason, self.peak_bytes, mean, **measured)
+        return Answer(self.context, ids, stop_reason, self.peak_bytes, mean, **measured)
+
+
+class LaunchedStep:
+    """What a step's logits come to, until the host has read it."""
+
+    def __init__(self, running: Sequence[RunningRequest], logits: Tensor) -> None:
+        self._choosers = {x: x.chooser for x in running if x.chooser is not None}
+        self._scoring: dict[RunningRequest, int] = {}  # each with its place in `_measured`
+        self._measured: MeasuredLikelihoods | None = None
+        self._given_logits: dict[RunningRequest, list[Tensor]] = {}
+        if len(self._choosers) < len(running):
+            logits = self._measure_given(running, logits)
+        choosers = list(self._choosers.values())
+        self._chosen = ChosenTokens(choosers, logits) if choosers else None
+        # Whether the next step may be launched first. Only a GPU works while the host goes on.
+        self.can_wait = logits.is_cuda and not (self._chosen and self._chosen.reads_history)
+        self.cache_bytes: dict[RunningRequest, int] = {}  # of the rows that it is read for
+        self._last_given: list[RunningRequest] = []
+
+    def _measure_given(self, running: Sequence[RunningRequest], logits: Tensor) -> Tensor:
+        """Returns the logits of the rows that choose their tokens."""
+        own = dict(zip(running, logits.split([x.wanted_logits for x in running]), strict=True))
+        for x in running:
+            if x.request.continuation is not None:
+                self._scoring[x] = len(self._scoring)
+            elif x.chooser is None:
+                self._given_logits[x] = x.logits_with(own[x])
+        if scoring := self._scoring:
+            ids = [x.scored_ids for x in scoring]
+            self._measured = MeasuredLikelihoods([own[x] for x in scoring], ids)
+        return torch.cat([logits[:0], *(own[x] for x in self._choosers)])
+
+    def feed_next(self, table: RowTable) -> None:
+        """Give each row its next tokens. Those that were chosen are known only by their places."""
+        for place, (request, chooser) in enumerate(self._choosers.items(), -len(self._choosers)):
+            request.feed.ids = [place]
+            if chooser.decoding.samples:
+                chooser.draw_again()
+        table.newest_ids = None if self._chosen is None else self._chosen.on_device
+        for request in (*self._scoring, *self._given_logits):
+            request.feed_given(self._given_logits.pop(request, []))
+            if not request.steps_left:
+                self._last_given.append(request)
+
+    def discard(self, request: RunningRequest) -> None:
+        """The step was a spare one for this row, and must not keep its context alive."""
+        for by_request in (self.cache_bytes, self._choosers, self._scoring):
+            by_request.pop(request, None)
+        if request in self._last_given:
+            self._last_given.remove(request)
+
+    def read(self, later: "LaunchedStep | None") -> dict[RunningRequest, Answer | ValueError]:
+        """The rows that end with this step. A `later` one may have been launched meanwhile."""
+        for request, held in self.cache_bytes.items():
+            request.count_step(held)
+        ends: dict[RunningRequest, StopReason | ValueError] = {}
+        if self._choosers:
+            assert self._chosen is not None
+            stops, fed = self._chosen.read(), {} if later is None else later.cache_bytes
+            for request, chooser in self._choosers.items():
+                if chooser in stops:
+                    ends[request] = stops[chooser]
+                elif request not in fed:
+                    request.feed.ids = chooser.ids[-1:]
+        for request in self._last_given:
+            ends[request] = "max_new_tokens"
+        found = [] if self._measured is None else self._measured.read()
+        for request, place in self._scoring.items():
+            if isinstance(likelihood := found[place], ValueError):
+                ends[request] = likelihood
+            else:
+                request.add_likelihood(likelihood)
+        return {x: end if isinstance(end, ValueError) else x.answer(end) for x, end in ends.items()}
 
 
 @torch.inference_mode()
 def step(
     runtime: Runtime, table: RowTable, graphs: StepGraphs, running: Sequence[RunningRequest]
-) -> None:
+) -> LaunchedStep:
     """One forward call for requests of one `company`. If it raises, none of them has advanced."""
-    running = sorted(running, key=lambda x: (not x.fits_tail, len(x.next_ids) > 1, x.row.slot))
-    feeds, wanted = [x.feed() for x in running], [x.wanted_logits for x in running]
-    press = running[0].press
-    call: ForwardCall | ReplayedCall | None = None
-    places = zip(running, places_of(feeds), strict=True)
-    pressed = {x.compression: place for x, place in places if x.compression is not None}
-    runner = PressRunner(runtime.parts, runtime.backend, pressed) if pressed else None
-    if runner is None and (press is None or not press._has_own_hook):
-        call = graphs.replay(feeds, [x.steps_left for x in running])
-    if call is None:
-        on_layer = None if runner is None else runner.add_layer
-        call = ForwardCall(runtime.parts, runtime.backend, feeds, table, press, on_layer)
-    logits = call.logits(wanted)
+    # Schedule.
+    compressions = {
+        x: compression
+        for x in running
+        if (x.press is not None or x.row.tail_length + len(x.feed.ids) >= TAIL_LIMIT)
+        and (compression := x.plan_compression()) is not None
+    }
+    press, graph = running[0].press, None
+    if graphs.is_on and (press is None or not press._has_own_hook):
+        remembers = any(x.press is not None for x in running)
+        graph = graphs.ready_for({x.feed: x.steps_left for x in running}, remembers)
+    if graph is None:
+        table.compact()
+    running = sorted(running, key=lambda x: (not x.feed.into_tail, len(x.feed.ids) > 1, x.row.slot))
+    feeds, runner = [x.feed for x in running], None
+    if compressions:
+        places = zip(running, places_of(feeds), strict=True)
+        pressed = {compressions[x]: place for x, place in places if x in compressions}
+        runner = PressRunner(runtime.parts, runtime.backend, pressed)
+
+    # Run.
+    on_layer = None if runner is None else runner.add_layer
+    call = (
+        ForwardCall(runtime.parts, runtime.backend, feeds, table, press, on_layer)
+        if graph is None
+        else ReplayedCall(graph, feeds, table, on_layer)
+    )
+    logits = call.logits([x.wanted_logits for x in running])
     if runner is not None:
         runner.finish({})
+    stored = {x: x.stored_by(compression) for x, compression in compressions.items()}
+    lookbacks, states = call.lookbacks(), {}
+    if isinstance(call, ForwardCall) and runtime.parts.recurrent:
+        states = {x.row: call.recurrent_states(number) for number, x in enumerate(running)}
+    launched = LaunchedStep(running, logits)
 
-    choosing, given = [x for x in running if x.chooser is not None], {}
-    scored: dict[RunningRequest, Likelihood] = {}
-    if len(choosing) < len(running):
-        by_request = dict(zip(running, logits.split(wanted), strict=True))
-        scoring = [x for x in running if x.request.continuation is not None]
-        found = likelihoods([by_request[x] for x in scoring], [x.scored_ids for x in scoring])
-        scored = dict(zip(scoring, found, strict=True))
-        given = {x: own.clone() for x, own in by_request.items() if not (x.chooser or x in scored)}
-        logits = torch.cat([logits[:0], *(by_request[x] for x in choosing)])
-    stacks = [x.new_stacks() for x in running]
-    states = [call.recurrent_states(number) for number in range(len(running))]
-    chosen = choose_tokens([x.chooser for x in choosing if x.chooser], logits) if choosing else []
-
-    for request, feed, own_stacks, own_states in zip(running, feeds, stacks, states, strict=True):
-        request.end_step(call, feed, own_stacks)
-        request.row.recurrent_states = own_states
-    for request, (token, stop_reason) in zip(choosing, chosen, strict=True):
-        request.take_token(token, stop_reason)
-    for request, own_logits in given.items():
-        request.take_logits(own_logits)
-    for request, likelihood in scored.items():
-        request.take_likelihood(likelihood)
+    # Postprocess.
+    launched.cache_bytes = {x: x.advance(lookbacks.get(x.row), stored.get(x)) for x in running}
+    for row, own in states.items():
+        row.recurrent_states = own
+    launched.feed_next(table)
+    return launched

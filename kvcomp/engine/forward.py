@@ -5,13 +5,14 @@ end to end as `[1, all tokens]`: only attention looks beyond a token, and it kno
 A call changes no row, so one that fails can be made again.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,7 +23,7 @@ from kvcomp.cache.recent import InputRecord, Lookback, TokenInputs
 from kvcomp.cache.row_table import Row, RowTable
 from kvcomp.cache.transfer import upload
 from kvcomp.engine.attended import AttendedLayer, Place
-from kvcomp.engine.blocks import Block, by_token
+from kvcomp.engine.blocks import Block, by_token, counting_from, last_tokens
 from kvcomp.engine.hooks import NewEntries, attention_hooked, attention_routed
 from kvcomp.engine.storing_call import StoringCall
 from kvcomp.errors import UnsupportedError
@@ -36,12 +37,12 @@ from kvcomp.prompt import images
 OnLayer = Callable[[AttendedLayer], None]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Feed:
     """One row's part in a call."""
 
     row: Row
-    ids: list[int]
+    ids: list[int]  # in a step, a negative one is still on the device: see `RowTable.upload_ids`
     tokens: Tokens | None = None  # where they may hold embeddings or images
     into_tail: bool = False  # if not, the row's tail is empty, and only `on_layer` can keep them
     lookback: int | None = 0  # how many tokens' queries the row remembers; None is all
@@ -55,6 +56,31 @@ def places_of(feeds: Sequence[Feed]) -> list[Place]:
         columns = range(feed.row.tail_length + len(tokens))
         places.append(Place(tokens, feed.row.slot, columns) if feed.into_tail else Place(tokens))
     return places
+
+
+class LookbackPlan:
+    """Which of a call's tokens the rows remember.
+
+    Rows that look back equally far share a record, so that they let go of it together.
+    """
+
+    def __init__(self, feeds: Sequence[Feed], starts: Sequence[int]) -> None:
+        """Feed `i` has the call's tokens from `starts[i]` up to `starts[i + 1]`."""
+        self.tokens: dict[int | None, list[int]] = {}  # by how far the rows look back
+        self._ranges: dict[Feed, range] = {}
+        for feed, stop in zip(feeds, starts[1:], strict=True):
+            if feed.lookback != 0:
+                count = min(len(feed.ids), feed.lookback or len(feed.ids))
+                own = self.tokens.setdefault(feed.lookback, [])
+                self._ranges[feed] = range(len(own), len(own) + count)
+                own += range(stop - count, stop)
+
+    def lookbacks(self, records: Mapping[int | None, InputRecord]) -> dict[Row, Lookback]:
+        """After the call, from a record of each list of `tokens`."""
+        return {
+            feed.row: feed.row.lookback.plus(records[feed.lookback], own, feed.lookback)
+            for feed, own in self._ranges.items()
+        }
 
 
 class Company(NamedTuple):
@@ -77,6 +103,11 @@ def company(parts: ModelParts, seen: int, count: int, press: Press | None) -> Co
     )
 
 
+def keeps_company(parts: ModelParts, press: Press | None) -> bool:
+    """Whether a row's `company` is the same at every step."""
+    return parts.rope_switch is None and company(parts, 0, 1, press).tokens is None
+
+
 class _Attended(NamedTuple):
     queries: Tensor
     by_block: list[AttentionInput]
@@ -97,83 +128,64 @@ class ForwardCall(StoringCall):
         """The feeds that go into the `table`'s tails come first. `press` is any one row's."""
         super().__init__(parts, backend)
         self._feeds, self._table, self._on_layer = feeds, table, on_layer
-        counts, seen = [len(feed.ids) for feed in feeds], [feed.row.seen for feed in feeds]
-        after = [feed.row.seen + len(feed.ids) for feed in feeds]
-        limits.check_rope_switch(parts, seen, after, [x.row.press_rope_offset for x in feeds])
+        rows, counts = [feed.row for feed in feeds], [len(feed.ids) for feed in feeds]
+        seen = [row.seen for row in rows]
+        if parts.rope_switch is not None:
+            after = [before + count for before, count in zip(seen, counts, strict=True)]
+            limits.check_rope_switch(parts, seen, after, [row.press_rope_offset for row in rows])
         if any(seen):
             limits.check_scan_continues(parts, max(counts))
-        self._starts = [0, *accumulate(counts)]
+        self._counts, self._starts = np.array(counts), [0, *accumulate(counts)]
         self.shape = (len(feeds), counts[0]) if len(set(counts)) == 1 else (1, sum(counts))
         self.hooked_press = press if press is not None and press._has_own_hook else None
-        self.compresses = bool(self.hooked_press or on_layer or any(x.lookback != 0 for x in feeds))
+        self._lookback_plan = plan = LookbackPlan(feeds, self._starts)
+        self.compresses = bool(self.hooked_press or on_layer or plan.tokens)
         self.cache: Any = caches.PassThroughCache(parts.decoder.config, parts.layers, max(seen))
-        caches.load_states(self.cache, [feed.row.recurrent_states for feed in feeds], max(seen))
-        self._plan_blocks()
-        self._plan_records()
+        caches.load_states(self.cache, [row.recurrent_states for row in rows], max(seen))
+        self._device = device = parts.input_device
+        self._plan_blocks(rows, counts)
+        self._recorded = {limit: upload(own, device) for limit, own in plan.tokens.items()}
+        self._inputs: dict[int | None, dict[int, TokenInputs]] = {x: {} for x in plan.tokens}
 
     @cached_property
     def positions(self) -> Tensor:  # type: ignore[override]
-        own = [
-            feed.row.seen + feed.row.press_rope_offset + offset
-            for feed in self._feeds
-            for offset in range(len(feed.ids))
-        ]
-        return upload(own, self.parts.input_device).view(self.shape)
+        firsts = [feed.row.seen + feed.row.press_rope_offset for feed in self._feeds]
+        return upload(counting_from(firsts, self._counts), self._device).view(self.shape)
 
-    def _plan_blocks(self) -> None:
-        device, self._blocks, start = self.parts.input_device, [], 0
-
-        def kind(feed: Feed) -> Hashable:
-            return len(feed.ids) == 1 if feed.into_tail else feed
-
-        for _, group in groupby(self._feeds, kind):
-            feeds = list(group)
-            rows, counts = [feed.row for feed in feeds], [len(feed.ids) for feed in feeds]
-            table = self._table if feeds[0].into_tail else None
-            self._blocks.append(Block(rows, counts, start, table, device, self.shape))
-            start += sum(counts)
-        places = [
-            (feed.row.slot, feed.row.tail_length + offset)
-            for feed in self._feeds
-            if feed.into_tail
-            for offset in range(len(feed.ids))
-        ]
-        self._tail_places = (
-            upload(list(zip(*places, strict=True)), device).unbind() if places else ()
-        )
-        self._longest_tail = max((column + 1 for _, column in places), default=0)
-
-    def _plan_records(self) -> None:
-        """Rows that look back equally far share a record, so that they let go of it together."""
-        tokens: dict[int | None, list[int]] = {}
-        self._ranges: dict[Feed, range] = {}
-        for feed, stop in zip(self._feeds, self._starts[1:], strict=True):
-            if feed.lookback != 0:
-                count = min(len(feed.ids), feed.lookback or len(feed.ids))
-                own = tokens.setdefault(feed.lookback, [])
-                self._ranges[feed] = range(len(own), len(own) + count)
-                own += range(stop - count, stop)
-        device = self.parts.input_device
-        self._recorded = {limit: upload(own, device) for limit, own in tokens.items()}
-        self._inputs: dict[int | None, dict[int, TokenInputs]] = {limit: {} for limit in tokens}
+    def _plan_blocks(self, rows: list[Row], counts: list[int]) -> None:
+        self._blocks, first, in_tails = [], 0, 0
+        kinds: list[Hashable] = [len(x.ids) == 1 if x.into_tail else x for x in self._feeds]
+        for _, group in groupby(kinds):
+            own, table = slice(first, first + len(list(group))), None
+            if self._feeds[first].into_tail:
+                table, in_tails = self._table, own.stop
+            start, first = self._starts[first], own.stop
+            block = Block(rows[own], counts[own], start, table, self._device, self.shape)
+            self._blocks.append(block)
+        self._tail_places: tuple[Tensor, ...] = ()
+        if in_tails:
+            rows, repeats = rows[:in_tails], self._counts[:in_tails]
+            slots = np.repeat([row.slot for row in rows], repeats)
+            columns = counting_from([row.tail_length for row in rows], repeats)
+            self._tail_places = upload(np.stack([slots, columns]), self._device).unbind()
+            self._longest_tail = int(columns.max()) + 1
 
     # Running the model.
 
     def run(self, module: Any, processor: Any = None, **inputs: Any) -> Any:
         """Call the model, or a model inside it, on the feeds' ids or on given `inputs_embeds`."""
-        parts, device = self.parts, self.parts.input_device
-        position_ids = [
-            feed.row.seen + feed.row.rope_offset + offset
-            for feed in self._feeds
-            for offset in range(len(feed.ids))
-        ]
+        parts, device, table = self.parts, self._device, self._table
+        firsts = [feed.row.seen + feed.row.rope_offset for feed in self._feeds]
+        position_ids = counting_from(firsts, self._counts)
         inputs["position_ids"] = upload(position_ids, device).view(self.shape)
-        if "inputs_embeds" in inputs or any(x.tokens and x.tokens.embeddings for x in self._feeds):
+        given = [feed.tokens for feed in self._feeds if feed.tokens is not None]
+        if "inputs_embeds" in inputs or any(tokens.embeddings for tokens in given):
             limits.check_takes_embeddings(parts)
         with ExitStack() as undo:
             if "inputs_embeds" not in inputs:
-                ids = upload([x for feed in self._feeds for x in feed.ids], device).view(self.shape)
-                given = [feed.tokens for feed in self._feeds if feed.tokens is not None]
+                listed = [x for feed in self._feeds for x in feed.ids]
+                ids = (upload if table is None else table.upload_ids)(listed, device)
+                ids = ids.view(self.shape)
                 inputs |= {"input_ids": ids, **images.model_inputs(parts, processor, given, ids)}
                 if any(tokens.embeddings for tokens in given):
                     embed = parts.root.get_input_embeddings()
@@ -205,12 +217,11 @@ class ForwardCall(StoringCall):
     def logits(self, wanted: Sequence[int]) -> Tensor:
         """`[sum(wanted), vocabulary]`: the logits of each feed's last `wanted` tokens."""
         parts, (rows, width) = self.parts, self.shape
-        ends = zip(wanted, self._starts[1:], strict=True)
-        places = [place for count, stop in ends for place in range(stop - count, stop)]
         if parts.takes_logits_to_keep and len(set(wanted)) == 1 and rows == len(wanted):
             return self.run(parts.root, logits_to_keep=wanted[0]).logits.flatten(0, 1)
+        places = last_tokens(self._starts, wanted)
         if parts.takes_logits_to_keep and rows == 1:
-            return self.run(parts.root, logits_to_keep=upload(places, parts.input_device)).logits[0]
+            return self.run(parts.root, logits_to_keep=upload(places, self._device)).logits[0]
         logits = self.run(parts.root).logits.reshape(rows * width, -1)
         return logits[upload(places, logits.device)]
 
@@ -234,14 +245,10 @@ class ForwardCall(StoringCall):
 
     # What the call leaves for a row.
 
-    def lookback_after(self, feed: Feed, before: Lookback) -> Lookback:
-        if feed.lookback == 0:
-            return before
-        return before.plus(self._records[feed.lookback], self._ranges[feed], feed.lookback)
-
-    @cached_property
-    def _records(self) -> dict[int | None, InputRecord]:
-        return {limit: InputRecord.of(self._inputs.pop(limit)) for limit in self._recorded}
+    def lookbacks(self) -> dict[Row, Lookback]:
+        """Of the rows that look back, with this call's tokens. It can be asked once."""
+        records = {limit: InputRecord.of(self._inputs.pop(limit)) for limit in self._recorded}
+        return self._lookback_plan.lookbacks(records)
 
     def recurrent_states(self, number: int) -> caches.RecurrentStates:
         return caches.states_of_row(self.cache, number) if self.parts.recurrent else {}

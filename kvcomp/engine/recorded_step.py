@@ -1,27 +1,37 @@
-"""A step in which each row feeds one token, recorded as a CUDA graph for a fixed number of rows.
+"""A step, recorded as a CUDA graph for a fixed number of tokens.
+
+The model gets each token as a sequence of its own. First comes a token for each slot of the table:
+its row's last, which attends to the row's segments and its tail. Then come the *leading* tokens,
+of the rows that feed several, such as a question. Those rows' tails were empty, so a leading token
+attends to its row's segments, and to the leading tokens of that row up to itself.
 
 Everything that differs from step to step lies in tensors that keep their addresses: the inputs
-here, the table's tails, and the tables in which `FixedReads` says what each row reads. Spare rows
-read nothing, and write to slots that no row has.
+here, the table's tails, and the tables in which `FixedReads` says what each token reads. Spare
+tokens read nothing.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kvcomp.attention.backends import attend
 from kvcomp.attention.gpu.fixed import FixedReads
 from kvcomp.attention.interface import AttentionInput, Layout
+from kvcomp.attention.rule import AttentionRule
 from kvcomp.cache.reads import Reads
 from kvcomp.cache.recent import InputRecord, Lookback, TokenInputs
-from kvcomp.cache.row_table import Tails
+from kvcomp.cache.row_table import Row, RowTable, Tails
 from kvcomp.cache.transfer import upload
+from kvcomp.engine.attended import AttendedLayer
+from kvcomp.engine.blocks import counting_from, last_tokens
 from kvcomp.engine.cuda_graph import Graph, NotRecordableError, RefusingWaits
-from kvcomp.engine.forward import Feed
+from kvcomp.engine.forward import Feed, LookbackPlan, OnLayer
 from kvcomp.engine.hooks import NewEntries, attention_hooked
 from kvcomp.engine.runtime import Runtime
 from kvcomp.engine.storing_call import StoringCall
@@ -35,127 +45,188 @@ _AGREEMENT = 1e-3  # of a replay with the same kernels launched one by one, as a
 _obstacles: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
 
 
+class GraphSize(NamedTuple):
+    slots: int
+    leading: int  # tokens
+
+
 @dataclass(frozen=True, eq=False)
 class _Outputs:
-    logits: Tensor  # [rows, vocabulary]
-    record: InputRecord | None = None  # for decoding presses
+    """The next replay overwrites these, so whatever outlasts a step is copied out of them."""
 
-
-class ReplayedCall:
-    """What a replay leaves for the rows. A step reads it as it reads a `ForwardCall`."""
-
-    def __init__(self, outputs: _Outputs, feeds: Sequence[Feed]) -> None:
-        self._logits = outputs.logits[: len(feeds)].clone()
-        by_limit: dict[int | None, list[Feed]] = {}
-        for feed in feeds:
-            if feed.lookback != 0:
-                by_limit.setdefault(feed.lookback, []).append(feed)
-        self._remembered: dict[Feed, tuple[InputRecord, range]] = {}
-        for own in by_limit.values():
-            assert outputs.record is not None
-            record = outputs.record.select([x.row.slot for x in own])
-            self._remembered |= {x: (record, range(at, at + 1)) for at, x in enumerate(own)}
-
-    def logits(self, wanted: Sequence[int]) -> Tensor:
-        return self._logits
-
-    def lookback_after(self, feed: Feed, before: Lookback) -> Lookback:
-        if feed.lookback == 0:
-            return before
-        return before.plus(*self._remembered[feed], feed.lookback)
-
-    def recurrent_states(self, number: int) -> caches.RecurrentStates:
-        return {}
+    logits: Tensor  # [tokens, vocabulary]
+    record: InputRecord  # for decoding presses; without any, it has no tokens
+    rules: dict[int, AttentionRule]  # by layer, in the order in which they ran
 
 
 class RecordedStep:
     def __init__(
-        self, runtime: Runtime, feeds: Sequence[Feed], reads: Reads, tails: Tails, rows: int
+        self,
+        runtime: Runtime,
+        feeds: Collection[Feed],
+        table: RowTable,
+        tails: Tails,
+        size: GraphSize,
+        remembers: bool,
     ) -> None:
-        """Record a step of `rows` rows, or raise `NotRecordableError`. The feeds are in slot order.
+        """Record the feeds' step, or raise `NotRecordableError`.
 
-        Their step runs several times here. That does no harm, as each run rewrites the same slots.
+        It runs several times here. That does no harm, as each run rewrites the same columns. If
+        it `remembers`, it keeps the queries and hidden states of all layers.
         """
         model = runtime.parts.root
         if obstacle := _obstacles.get(model):
             raise NotRecordableError(obstacle)
-        self.rows, self.tails = rows, tails
-        self.remembers = any(feed.lookback != 0 for feed in feeds)
+        self.size, self.tails, self.remembers = size, tails, remembers
         self._device = runtime.parts.input_device
-        self._inputs = torch.empty(4, rows, 1, dtype=torch.long, device=self._device)
-        self._fixed, self._graph = FixedReads(reads, rows), Graph(self._device)
-        self._fill(feeds)
+        self._inputs = torch.empty(5, sum(size), dtype=torch.long, device=self._device)
+        reads, self._graph = self._reads(feeds, table), Graph(self._device)
+        self._fixed = [FixedReads(reads[0], size.slots)]
+        if size.leading:
+            self._fixed.append(FixedReads(reads[1], size.leading, likely=reads[0]))
+        real = upload(self._fill(feeds, table), self._device)
 
         def run(cache_length: int) -> _Outputs:
-            call = _FixedCall(runtime, self._inputs, reads, self._fixed, tails, self.remembers)
+            call = _FixedCall(runtime, self._inputs, reads, self._fixed, tails, remembers)
             return call.run(cache_length)
 
         with self._graph.on_own_stream():
-            expected = run(max(feed.row.seen for feed in feeds)).logits[: len(feeds)].float()
-            if not self._fixed.recordable:
+            logits = run(max(feed.row.seen for feed in feeds)).logits
+            if not all(fixed.recordable for fixed in self._fixed):
                 raise NotRecordableError("the Triton kernel cannot run")
             try:
-                self._record(run, expected, is_first=model not in _obstacles)
+                self._record(run, logits, real, is_first=model not in _obstacles)
             except NotRecordableError as error:
                 _obstacles[model] = str(error)
                 raise
             _obstacles[model] = None
 
-    def _record(self, run: Callable[[int], _Outputs], expected: Tensor, is_first: bool) -> None:
+    def _record(
+        self, run: Callable[[int], _Outputs], logits: Tensor, real: Tensor, is_first: bool
+    ) -> None:
         """A graph freezes the cache's length, so it is given a false one to see if it minds."""
         if is_first:
             with RefusingWaits():
                 run(1)
-        self._outputs = self._graph.record(lambda: run(1))
+        self.outputs = self._graph.record(lambda: run(1))
         self._graph.replay()
-        error = (self._outputs.logits[: len(expected)] - expected).norm()
-        if expected.isfinite().all() and not error <= _AGREEMENT * expected.norm():
+        real = real.to(logits.device)
+        error, norm = (
+            torch.linalg.vector_norm(x, dim=1, dtype=torch.float32)[real].norm()
+            for x in (self.outputs.logits - logits, logits)
+        )
+        if norm.isfinite() and not error <= _AGREEMENT * norm:
             raise NotRecordableError("a replay gives other logits than the model does")
 
-    def replay(self, feeds: Sequence[Feed], reads: Reads) -> ReplayedCall | None:
-        """None if these feeds need other launches than those recorded."""
-        needs_inputs = any(feed.lookback != 0 for feed in feeds)
-        if needs_inputs and not self.remembers:
-            return None
-        if max(feed.row.tail_length for feed in feeds) >= _room(self.tails):
-            return None
-        if not self._fixed.update(reads):
-            return None
-        self._fill(feeds)
-        self._graph.replay()
-        return ReplayedCall(self._outputs, feeds)
+    def point_at(self, feeds: Collection[Feed], table: RowTable, remembers: bool) -> bool:
+        """Before each replay. False if these feeds need other launches than those recorded."""
+        if remembers and not self.remembers:
+            return False
+        if max(feed.row.tail_length + len(feed.ids) for feed in feeds) > _room(self.tails):
+            return False
+        if len(table.slots) > self.size.slots:
+            table.compact()
+        return all(map(FixedReads.update, self._fixed, self._reads(feeds, table)))
 
-    def _fill(self, feeds: Sequence[Feed]) -> None:
-        """Each row's token, RoPE position id, position, and column in its tail."""
-        lines = [
-            (x.ids[0], x.row.seen + x.row.rope_offset, x.row.seen, x.row.tail_length) for x in feeds
+    def replay(self, feeds: Collection[Feed], table: RowTable) -> np.ndarray:
+        """Returns where the `outputs` have each of the feeds' tokens."""
+        places = self._fill(feeds, table)
+        self._graph.replay()
+        return places
+
+    def _reads(self, feeds: Collection[Feed], table: RowTable) -> list[Reads]:
+        """Of the slots, and of any leading tokens."""
+        reads = [table.reads(table.slots)]
+        if self.size.leading:
+            leading = sorted((x for x in feeds if len(x.ids) > 1), key=lambda x: x.row.slot)
+            reads.append(Reads([x.row.stacks for x in leading for _ in x.ids[1:]]))
+        return reads
+
+    def _fill(self, feeds: Collection[Feed], table: RowTable) -> np.ndarray:
+        """Each token's id, RoPE position id, position, slot, and column in its tail."""
+        rows, size = [feed.row for feed in feeds], self.size
+        counts, slots = np.array([len(x.ids) for x in feeds]), np.array([x.slot for x in rows])
+        # Leading tokens lie in the order of their slots.
+        by_slot = np.bincount(slots, counts - 1).astype(np.int64)
+        places = counting_from(size.slots + (by_slot.cumsum() - by_slot)[slots], counts)
+        places[counts.cumsum() - 1] = slots
+        positions = counting_from([row.seen for row in rows], counts)
+        lines = np.zeros((5, sum(size)), np.int64)
+        lines[0], lines[2] = next(iter(feeds)).ids[0], -1
+        lines[3, : size.slots] = np.arange(size.slots)
+        lines[:, places] = [
+            [token for feed in feeds for token in feed.ids],
+            positions + np.repeat([row.rope_offset for row in rows], counts),
+            positions,
+            np.repeat(slots, counts),
+            counting_from([row.tail_length for row in rows], counts),
         ]
-        lines += [(feeds[0].ids[0], 0, -1, 0)] * (self.rows - len(feeds))
-        self._inputs.copy_(upload(lines, self._device).T[..., None])
+        # Spare leading tokens write where the first slot's token then does.
+        lines[4, size.slots + by_slot.sum() :] = lines[4, 0]
+        self._inputs[0].copy_(table.upload_ids(lines[0], self._device))
+        self._inputs[1:].copy_(upload(lines[1:], self._device))
+        return places
+
+
+class ReplayedCall:
+    """A step uses it as it uses a `ForwardCall`. The graph has been pointed at the feeds."""
+
+    def __init__(
+        self, graph: RecordedStep, feeds: Sequence[Feed], table: RowTable, on_layer: OnLayer | None
+    ) -> None:
+        self._graph, self._feeds, self._table, self._on_layer = graph, feeds, table, on_layer
+        self._starts = [0, *accumulate([len(feed.ids) for feed in feeds])]
+
+    def logits(self, wanted: Sequence[int]) -> Tensor:
+        """They hold until the next replay. `on_layer` gets the layers once all have run."""
+        graph, outputs = self._graph, self._graph.outputs
+        self._places = graph.replay(self._feeds, self._table)
+        if self._on_layer is not None:
+            record = outputs.record.select(self._places) if graph.remembers else outputs.record
+            new = record.by_layer()
+            for layer, rule in outputs.rules.items():
+                self._on_layer(AttendedLayer(layer, rule, new[layer], None, graph.tails[layer]))
+        places = self._places[last_tokens(self._starts, wanted)]
+        if (places == np.arange(len(places))).all():
+            return outputs.logits[: len(places)]
+        return outputs.logits.index_select(0, upload(places, outputs.logits.device))
+
+    def lookbacks(self) -> dict[Row, Lookback]:
+        plan, record = LookbackPlan(self._feeds, self._starts), self._graph.outputs.record
+        records = {limit: record.select(self._places[own]) for limit, own in plan.tokens.items()}
+        return plan.lookbacks(records)
 
 
 class _FixedCall(StoringCall):
     """One run of the model that reads only tensors of fixed shapes and addresses."""
 
+    compresses = True
+
     def __init__(
         self,
         runtime: Runtime,
         inputs: Tensor,
-        reads: Reads,
-        fixed: FixedReads,
+        reads: list[Reads],
+        fixed: list[FixedReads],
         tails: Tails,
         remembers: bool,
     ) -> None:
         super().__init__(runtime.parts, runtime.backend)
-        self._reads, self._fixed, self._tails = reads, fixed, tails
-        self.compresses = remembers
-        self._ids, self._position_ids, positions, columns = inputs
-        self.positions = self._position_ids
+        self._reads, self._fixed, self._tails, self._remembers = reads, fixed, tails, remembers
+        self._ids, self.positions = inputs[:2, :, None]
+        self._sizes = [x.rows for x in fixed]  # of the two blocks: the slots, and leading tokens
+        blocks = inputs[2:].split(self._sizes, dim=1)
+        self._tail_places = [(slots, columns) for _, slots, columns in blocks]
+        positions, _, columns = blocks[0][..., None]
         ages = columns - torch.arange(_room(tails), device=inputs.device)
         tail_positions = torch.where(ages >= 0, positions - ages, -1)
-        self._layout = Layout(positions, tail_positions, _ANY_POSITION, padded=True)
-        self._slots, self._columns = torch.arange(len(columns), device=inputs.device), columns[:, 0]
+        self._layouts = [Layout(positions, tail_positions, _ANY_POSITION, padded=True)]
+        for positions, slots, _ in blocks[1:]:
+            own_positions = torch.where(slots[:, None] == slots, positions, -1)
+            layout = Layout(positions[:, None], own_positions, _ANY_POSITION, padded=True)
+            self._layouts.append(layout)
         self._inputs: dict[int, TokenInputs] = {}
+        self._rules: dict[int, AttentionRule] = {}
 
     def run(self, cache_length: int) -> _Outputs:
         parts = self.parts
@@ -167,29 +238,54 @@ class _FixedCall(StoringCall):
         with attention_hooked(parts, lambda given: self if given is cache else None):
             logits = parts.root(
                 input_ids=self._ids,
-                position_ids=self._position_ids,
+                position_ids=self.positions,
                 use_cache=True,
                 **{CACHE_KEYWORD: cache},
             ).logits[:, 0]
-        return _Outputs(logits, InputRecord.of(self._inputs) if self.compresses else None)
+        return _Outputs(logits, InputRecord.of(self._inputs), self._rules)
 
     def attend_and_keep(self, new: NewEntries) -> tuple[Tensor, Any]:
-        queries, keys, values = new.in_one_dtype()
-        tail_keys, tail_values = (x[: len(queries)] for x in self._tails[new.layer])
-        tail_keys[self._slots, :, self._columns] = keys[:, :, 0]
-        tail_values[self._slots, :, self._columns] = values[:, :, 0]
-        inputs = AttentionInput(
-            queries, tail_keys, tail_values, self._layout, new.rule, self._reads, new.layer,
-            fixed=self._fixed,
-        )  # fmt: skip
-        return attend(inputs, self.backend).movedim(3, 1), inputs
+        queries, *entries = new.in_one_dtype()
+        keys, values = (
+            self._write(tail, x[:, :, 0])
+            for tail, x in zip(self._tails[new.layer], entries, strict=True)
+        )
+        by_block = [
+            AttentionInput(
+                own, keys[block], values[block], self._layouts[block], new.rule,
+                self._reads[block], new.layer, fixed=self._fixed[block],
+            )
+            for block, own in enumerate(queries.split(self._sizes))
+        ]  # fmt: skip
+        return self._attend_by_block(by_block), (queries, by_block)
+
+    def _write(self, tail: Tensor, new: Tensor) -> list[Tensor]:
+        """Store keys or values `[tokens, H, D]`, and return each block's `[tokens, H, T, D]`."""
+        blocks = new.split(self._sizes)
+        for (slots, columns), own in reversed(list(zip(self._tail_places, blocks, strict=True))):
+            tail[slots, :, columns] = own
+        shared = (x.contiguous().transpose(0, 1).expand(len(x), -1, -1, -1) for x in blocks[1:])
+        return [tail[: self._sizes[0]], *shared]
+
+    def attend_again(
+        self, attended: Any, queries: Tensor, rule: AttentionRule
+    ) -> tuple[Tensor, Any]:
+        pairs = zip(attended[1], queries.split(self._sizes), strict=True)
+        by_block = [inputs.asked_by(own, rule) for inputs, own in pairs]
+        return self._attend_by_block(by_block), (queries, by_block)
+
+    def _attend_by_block(self, by_block: list[AttentionInput]) -> Tensor:
+        outputs = [attend(inputs, self.backend).movedim(3, 1) for inputs in by_block]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     def store(
         self, attended: Any, hidden_states: Tensor, presses: Sequence[Press | None] | None
     ) -> None:
-        self._inputs[attended.layer] = TokenInputs(
-            attended.queries[:, :, :, 0], hidden_states[:, 0]
-        )
+        queries, [inputs, *_] = attended
+        new = TokenInputs(queries[:, :, :, 0], hidden_states[:, 0])
+        if not self._remembers:  # packing a full tail needs only their shapes
+            new = TokenInputs(*(x.new_empty(0, *x.shape[1:]) for x in new))
+        self._inputs[inputs.layer], self._rules[inputs.layer] = new, inputs.rule
 
 
 def _room(tails: Tails) -> int:

@@ -1,14 +1,16 @@
 """Choosing each row's next token, and telling whether its answer ends there."""
 
 import random
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import StopStringCriteria
 
-from kvcomp.cache.transfer import upload
+from kvcomp.cache.transfer import Download, upload
 from kvcomp.errors import UnsupportedError
 from kvcomp.model import calls, generation
 from kvcomp.model.generation import StockRules
@@ -41,6 +43,7 @@ class Decoding:
         strings = calls.generation_option(parts.root, self._settings, "stop_strings")
         self.stop_strings = StopStringCriteria(tokenizer, strings) if strings else None
         self.rules = self.rules_for(upload([[0]], parts.input_device))
+        self.reads_history = self.rules.read_history
 
     def new_seed(self) -> int | None:
         """For a sampled row, from torch's own generator: `torch.manual_seed` repeats a run."""
@@ -63,14 +66,14 @@ class TokenChooser:
         # For the next token. A step that fails does not use it up.
         self.draw = self._random.random()
         self.rules, self._history, self.last_ids = decoding.rules, None, list[int]()
-        if decoding.rules.read_history or decoding.stop_strings is not None:
+        if decoding.reads_history or decoding.stop_strings is not None:
             prompt = (context + question).plain_ids()
             self._prompt_length = len(prompt)
             if decoding.stop_strings is not None:
                 self.last_ids = [_NO_TOKEN] * decoding.stop_strings.maximum_token_len
                 if not decoding.stops_only_in_answer:
                     self.last_ids = (self.last_ids + prompt.tolist())[-len(self.last_ids) :]
-            if decoding.rules.read_history:
+            if decoding.reads_history:
                 room = prompt.new_zeros(decoding.max_new_tokens)
                 self._history = upload(torch.cat([prompt, room])[None], device)
                 self.rules = decoding.rules_for(self.history())
@@ -83,57 +86,81 @@ class TokenChooser:
             self._history[0, length] = candidate
         return self._history[:, : length + (candidate is not None)]
 
-    def accept(self, token: int) -> None:
-        self.ids.append(token)
-        self.last_ids = [*self.last_ids, token][1:]
+    def draw_again(self) -> None:
         self.draw = self._random.random()
 
 
-def choose_tokens(
-    choosers: Sequence[TokenChooser], logits: Tensor
-) -> list[tuple[int, StopReason | None]]:
-    """From logits `[rows, vocabulary]`. This is the one place where a step reads the device."""
-    groups: dict[Decoding, list[int]] = {}
-    for row, chooser in enumerate(choosers):
-        groups.setdefault(chooser.decoding, []).append(row)
-    on_device = []
-    for decoding, rows in groups.items():
-        own = logits if len(groups) == 1 else logits[upload(rows, logits.device)]
-        on_device.append(_choose(decoding, [choosers[row] for row in rows], own))
-    found = iter(torch.cat(on_device).tolist())
+class ChosenTokens:
+    """A token for each row. They can feed the next step before the host has read them."""
 
-    chosen: dict[int, tuple[int, StopReason | None]] = {}
-    for decoding, rows in groups.items():
-        tokens, halted = zip(*(next(found) for _ in rows), strict=True)
-        if min(tokens) < 0:
-            raise ValueError(
-                "No token can be chosen, as the logits hold a NaN or allow nothing. In float16, "
-                "the model may have overflowed: try bfloat16."
-            )
-        matched = _matches_stop_string(decoding, [choosers[row] for row in rows], tokens)
-        for row, token, halts, matches in zip(rows, tokens, halted, matched, strict=True):
-            chosen[row] = token, _stop_reason(choosers[row], token, halts, matches)
-    return [chosen[row] for row in range(len(choosers))]
+    def __init__(self, choosers: Sequence[TokenChooser], logits: Tensor) -> None:
+        """From logits `[rows, vocabulary]`. No chooser changes."""
+        self._choosers, self._groups = choosers, defaultdict[Decoding, list[int]](list)
+        for row, chooser in enumerate(choosers):
+            self._groups[chooser.decoding].append(row)
+        # If so, these must be read before the rows' next step, and the caller's own processors
+        # never see a step beyond an answer's end.
+        self.reads_history = any(decoding.reads_history for decoding in self._groups)
+        by_group, self._halts = [], dict[int, Tensor]()
+        for decoding, rows in self._groups.items():
+            own = logits if len(self._groups) == 1 else logits[upload(rows, logits.device)]
+            tokens = _choose(decoding, [choosers[row] for row in rows], own)
+            by_group.append(tokens.to(logits.device))
+            if decoding.reads_history:
+                self._extend_histories(rows, tokens)
+        self.on_device = by_group[0]  # [rows]; -1 where none can be chosen
+        if len(by_group) > 1:
+            places = np.argsort(np.concatenate(list(self._groups.values())))
+            self.on_device = torch.cat(by_group)[upload(places, logits.device)]
+        halts = [x.to(self.on_device) for x in self._halts.values()]
+        self._download = Download(torch.cat([self.on_device, *halts]) if halts else self.on_device)
+
+    def _extend_histories(self, rows: list[int], tokens: Tensor) -> None:
+        for row, token in zip(rows, tokens.clamp(min=0), strict=True):
+            history = self._choosers[row].history(token)
+            if criteria := self._choosers[row].rules.criteria:
+                self._halts[row] = criteria(history, None)
+
+    def read(self) -> dict[TokenChooser, StopReason | ValueError]:
+        """Add each token to its chooser's `ids`, and say why the answers that end there do so."""
+        choosers, tokens = self._choosers, self._download.tolist()
+        halts = zip(self._halts, tokens[len(choosers) :], strict=True)
+        stops: dict[int, StopReason] = {row: "stopping_criteria" for row, halt in halts if halt}
+        ends: dict[TokenChooser, StopReason | ValueError] = {}
+        for decoding, rows in self._groups.items():
+            if decoding.stop_strings is not None:  # on the host, in one call for all rows
+                texts = [[*choosers[row].last_ids, max(0, tokens[row])] for row in rows]
+                matched = decoding.stop_strings(torch.tensor(texts, device="cpu"), None).tolist()
+                for row, text, matches in zip(rows, texts, matched, strict=True):
+                    choosers[row].last_ids = text[1:]
+                    if matches:
+                        stops[row] = "stop_string"
+            for row in rows:
+                chooser, token = choosers[row], tokens[row]
+                if token < 0:
+                    ends[chooser] = ValueError(
+                        "No token can be chosen, as the logits hold a NaN or allow nothing. In "
+                        "float16, the model may have overflowed: try bfloat16."
+                    )
+                    continue
+                chooser.ids.append(token)
+                if token in decoding.end_tokens:
+                    ends[chooser] = "end_token"
+                elif row in stops or len(chooser.ids) >= decoding.max_new_tokens:
+                    ends[chooser] = stops.get(row, "max_new_tokens")
+        return ends
 
 
 def _choose(decoding: Decoding, choosers: list[TokenChooser], logits: Tensor) -> Tensor:
-    """`[rows, 2]`: the token, and whether a stopping criterion ends the answer with it."""
-    scores, one_by_one = logits, decoding.rules.read_history
-    if one_by_one:
+    scores = logits
+    if decoding.reads_history:
         scores = logits.to(choosers[0].history().device, torch.float32, copy=True)
         pairs = zip(choosers, scores.split(1), strict=True)
         scores = torch.cat([x.rules.processors(x.history(), own) for x, own in pairs])
     elif decoding.rules.processors:
         no_history = logits.new_empty(len(logits), 0, dtype=torch.long)
         scores = decoding.rules.processors(no_history, logits.to(torch.float32, copy=True))
-    tokens = _sample(scores, [x.draw for x in choosers]) if decoding.samples else _best(scores)
-    halted = torch.zeros_like(tokens)
-    if one_by_one:
-        for row, (chooser, token) in enumerate(zip(choosers, tokens.clamp(min=0), strict=True)):
-            history = chooser.history(token)
-            if chooser.rules.criteria:
-                halted[row : row + 1] = chooser.rules.criteria(history, None)
-    return torch.stack([tokens, halted], dim=1).to(logits.device)
+    return _sample(scores, [x.draw for x in choosers]) if decoding.samples else _best(scores)
 
 
 def _best(scores: Tensor) -> Tensor:
@@ -153,25 +180,3 @@ def _sample(scores: Tensor, draws: list[float]) -> Tensor:
     targets = upload(draws, scores.device, dtype)[:, None] * total
     tokens = torch.searchsorted(cumulative, targets, right=True).clamp(max=scores.shape[1] - 1)
     return tokens.masked_fill(total.isnan(), -1)[:, 0]
-
-
-def _matches_stop_string(
-    decoding: Decoding, choosers: list[TokenChooser], tokens: Sequence[int]
-) -> list[bool]:
-    """On the host, where the tokens are by now, in one call for all rows."""
-    if decoding.stop_strings is None:
-        return [False] * len(tokens)
-    ends = [[*x.last_ids, token] for x, token in zip(choosers, tokens, strict=True)]
-    return decoding.stop_strings(torch.tensor(ends, device="cpu"), None).tolist()
-
-
-def _stop_reason(
-    chooser: TokenChooser, token: int, halts: bool, matches: bool
-) -> StopReason | None:
-    if token in chooser.decoding.end_tokens:
-        return "end_token"
-    if matches:
-        return "stop_string"
-    if halts:
-        return "stopping_criteria"
-    return "max_new_tokens" if len(chooser.ids) + 1 >= chooser.decoding.max_new_tokens else None

@@ -2,12 +2,15 @@
 
 `next_prefill.py` chooses the contexts to compress, and `memory.py` says what fits. The work itself
 is in `prefill.py` and `decode.py`.
+
+On a GPU, a step is read only once the next one has been launched. So the device has work while the
+host ends answers, gives the caller its turn and admits requests.
 """
 
 import gc
 import logging
-from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from statistics import fmean
@@ -19,7 +22,7 @@ import torch
 from kvcomp.cache.row_table import RowTable
 from kvcomp.engine import decode, prefill
 from kvcomp.engine.context import Context, PlannedContext, outcome_of
-from kvcomp.engine.decode import RunningRequest
+from kvcomp.engine.decode import LaunchedStep, RunningRequest
 from kvcomp.engine.memory import MemoryPlan
 from kvcomp.engine.next_prefill import next_prefill
 from kvcomp.engine.queue import RequestQueue
@@ -41,6 +44,8 @@ class Scheduler:
         self._table = RowTable()
         self._graphs = StepGraphs(runtime, self._table)
         self._running: dict[RunningRequest, int] = {}  # with the bytes set aside; the oldest first
+        self._unread: LaunchedStep | None = None
+        self._has_outgrown = False  # whether a row has come to hold more than was set aside
         self._ended = deque[tuple[Request, Answer | Failure]]()
         self._compressed = WeakSet[PlannedContext]()  # for as long as anyone may ask of them
         # Each context's copy on the model's devices; None if it lies there already.
@@ -51,7 +56,11 @@ class Scheduler:
         while self._running or self._queue.first() is not None:
             try:
                 with self._runtime.using_model():
-                    self._admit()
+                    try:
+                        self._admit()
+                    except Exception:
+                        self._read_step()
+                        raise
                     self._step()
             except Exception:
                 yield from self._ended  # an error loses no answer that has ended
@@ -68,14 +77,19 @@ class Scheduler:
     # Filling the batch. Requests are admitted in order, while they fit; the first always does.
 
     def _admit(self) -> None:
-        memory, held, tokens = self._memory, self._held_bytes(), 0
-        logits = sum(x.wanted_logits for x in self._running)
-        while len(self._running) + len(self._ended) < memory.max_rows:
+        """A row whose last step has been launched has left the table, and is still running."""
+        memory, tokens, logits = self._memory, 0, 0
+        held: int | None = None
+        while len(self._table) + len(self._ended) < memory.max_rows:
             if (request := self._queue.first()) is None:
                 return
+            if held is None:
+                held = self._held_bytes()
+                logits = sum(x.wanted_logits for x in self._running if x.steps_left)
             context = outcome_of(request.context)
             if context is None:
-                if self._ended:  # the caller gets what has ended before a prefill begins
+                # The caller gets the answer that made room before a prefill begins.
+                if self._ended or len(self._running) >= memory.max_rows:
                     return
                 parts, can_wait = self._runtime.parts, bool(self._running)
                 if not (plans := next_prefill(parts, memory, self._queue, held, can_wait)):
@@ -157,25 +171,51 @@ class Scheduler:
     # Stepping.
 
     def _step(self) -> None:
-        companies: dict[Hashable, list[RunningRequest]] = {}
+        companies = defaultdict[Hashable, list[RunningRequest]](list)
         for running in self._running:
-            companies.setdefault(running.company, []).append(running)
+            if running.steps_left:
+                companies[running.lasting_company or running.company()].append(running)
+        if not companies:
+            self._read_step()
         for members in companies.values():
             self._attempt(partial(decode.step, self._runtime, self._table, self._graphs), members)
 
-        outgrown = False
-        for running, size in self._running.items():
-            running.stream()
+        if self._has_outgrown and not self._memory.fits(self._held_bytes()):
+            self._read_step()
+            while len(self._running) > 1 and not self._memory.fits(self._held_bytes()):
+                log.warning("Rows have outgrown the memory planned for them. One will start again.")
+                self._put_back(keep=len(self._running) - 1)
+        self._has_outgrown = False
+
+    def _follow_launch(self, launched: LaunchedStep) -> None:
+        self._read_step(later=launched)
+        if launched.can_wait:  # an end by length is known ahead, so the slot is free at once
+            self._table.remove([x.row for x in launched.cache_bytes if not x.steps_left])
+        else:
+            self._read_step()
+
+    def _read_step(self, later: LaunchedStep | None = None) -> None:
+        """Read the step that is unread, if any. A `later` one then takes its place."""
+        step, self._unread = self._unread, later
+        if step is None or not step.cache_bytes:
+            return
+        ends: Mapping[RunningRequest, Answer | Exception]
+        try:
+            ends = step.read(later)
+        except Exception as error:  # such as a fault of the device, which shows only now
+            ends = dict.fromkeys(step.cache_bytes, error)
+        for running in [x for x in self._running if x in step.cache_bytes]:
+            if running.request.streamer is not None:
+                running.stream()
             if running.press is not None:
                 self._memory.watch(running.press, running.peak_bytes)
-                outgrown |= running.cache_bytes > size
-                self._running[running] = max(size, running.cache_bytes)
-            if running.answer is not None:
-                self._end(running.request, running.answer)
-        self._remove([x for x in self._running if x.answer is not None])
-        while outgrown and len(self._running) > 1 and not self._memory.fits(self._held_bytes()):
-            log.warning("Rows have outgrown the memory planned for them. One will start again.")
-            self._put_back(keep=len(self._running) - 1)
+                if running.cache_bytes > self._running[running]:
+                    self._running[running], self._has_outgrown = running.cache_bytes, True
+            if running in ends:
+                if isinstance(end := ends[running], Exception) and not self._runtime.keep_going:
+                    raise end
+                self._end(running.request, end if isinstance(end, Answer) else Failure.of(end))
+        self._remove(list(ends))
 
     def _end(self, request: Request, outcome: Answer | Failure) -> None:
         if request.streamer is not None:
@@ -186,26 +226,38 @@ class Scheduler:
         self._table.remove([running.row for running in leaving])
         for running in leaving:
             del self._running[running]
+            if self._unread is not None:
+                self._unread.discard(running)
 
     # The one retry.
 
-    def _attempt(self, run: Callable[[list[Member]], None], members: list[Member]) -> None:
+    def _attempt(
+        self, run: Callable[[list[Member]], LaunchedStep | None], members: list[Member]
+    ) -> None:
         """Run a prefill or a step. If memory runs out, make room and leave the work to come round
         again. For another error, split the call until the member that causes it stands alone.
         """
-        members = [x for x in members if isinstance(x, PlannedContext) or x in self._running]
-        if not members:
+        if not (members := self._still_there(members)):
             return
         try:
-            run(members)
-            return
+            launched = run(members)
         except Exception as error:
-            failure = Failure.of(error)
+            failure, count = Failure.of(error), len(self._running)
+            # Rows that turn out to have ended may have caused it, or held the memory.
+            self._read_step()
+            if len(self._still_there(members)) < len(members):
+                return
+            if failure.out_of_memory and len(self._running) < count:
+                return
             can_make_room = failure.out_of_memory and (
                 self._is_crowded(members) or any(x.has_shared for x in _plans_of(members))
             )
             if not (can_make_room or self._runtime.keep_going):
                 raise
+        else:
+            if launched is not None:
+                self._follow_launch(launched)
+            return
         if can_make_room:
             self._make_room(members, failure)
         elif len(members) > 1:
@@ -214,6 +266,9 @@ class Scheduler:
             self._attempt(run, members[len(members) // 2 :])
         else:
             self._give_up(members[0], failure)
+
+    def _still_there(self, members: list[Member]) -> list[Member]:
+        return [x for x in members if x in self._running or isinstance(x, PlannedContext)]
 
     def _give_up(self, member: PlannedContext | RunningRequest, failure: Failure) -> None:
         if failure.out_of_memory:  # it does not fit even alone, so the batch was not to blame
@@ -263,7 +318,7 @@ class Scheduler:
 
     def _put_back(self, keep: int) -> None:
         """The newest rows give up their memory, and will start again from their questions."""
-        leaving = [x for x in self._running if x.answer is None][keep:]
+        leaving = list(self._running)[keep:]
         self._streamed.update({x.request: x.streamed for x in leaving})
         self._queue.put_first([x.request for x in leaving])
         self._remove(leaving)

@@ -1,22 +1,21 @@
 """Which steps of a run are replayed from a CUDA graph, and when a new graph is recorded.
 
-With few rows, a GPU finishes a step's kernels sooner than Python can launch them. A graph serves
-every step in which all rows feed one token and no press runs, whichever contexts the rows read.
+With few tokens, a GPU finishes a step's kernels sooner than Python can launch them. A graph serves
+every step of up to so many rows and leading tokens, whichever contexts the rows read.
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping
 from functools import cache, cached_property
 
 import torch
 from torch import nn
 
-from kvcomp.attention.gpu.fixed import FixedReads
-from kvcomp.cache.reads import Reads
+from kvcomp.attention.gpu.gather_plan import is_readable
 from kvcomp.cache.row_table import TAIL_LIMIT, RowTable
 from kvcomp.engine.cuda_graph import NotRecordableError
 from kvcomp.engine.forward import Feed
-from kvcomp.engine.recorded_step import RecordedStep, ReplayedCall
+from kvcomp.engine.recorded_step import GraphSize, RecordedStep
 from kvcomp.engine.runtime import Runtime
 
 log = logging.getLogger(__name__)
@@ -26,68 +25,109 @@ _STEPS_PER_RECORDING = 8
 _STEPS_AFTER_NO_MEMORY = 256
 _FREE_ROWS = 64  # up to here, spare rows cost a GPU next to nothing: it waits for the weights
 _ROOM_STEP = 64  # tails grow by this many tokens, as each growth outdates the graphs
+# Beyond the last, an 8B model's step takes an H100 about as long as Python takes to launch it.
+_LEADING_TOKENS = (0, 128, 256, 512)
 
 
 class StepGraphs:
+    """There is a graph without leading tokens for each power of two of rows, and one for each
+    other number of `_LEADING_TOKENS`, as wide as the batch has been. Each has a stream and memory
+    of its own.
+    """
+
     def __init__(self, runtime: Runtime, table: RowTable) -> None:
         self._runtime, self._table = runtime, table
-        self._steps: dict[int, RecordedStep] = {}  # by their bucket: a power of two of rows
+        self._steps: dict[GraphSize, RecordedStep] = {}
         self._since_recording = _STEPS_PER_RECORDING
-        self._is_on = runtime.cuda_graphs and runtime.parts.input_device.type == "cuda"
+        self._steps_with_leading = 0
+        self.is_on = (
+            runtime.cuda_graphs
+            and runtime.parts.input_device.type == "cuda"
+            and runtime.backend not in ("eager", "sdpa")
+        )
 
-    def replay(self, feeds: Sequence[Feed], steps_left: Sequence[int]) -> ReplayedCall | None:
-        """Run the step from a graph, or return None. `steps_left` is at most, for each feed."""
-        if not self._is_on:
-            return None
+    def ready_for(self, steps_left: Mapping[Feed, int], remembers: bool) -> RecordedStep | None:
+        """A graph that is pointed at these feeds, each of whose rows has at most so many steps.
+
+        It must keep queries and hidden states if a row `remembers` them. Rows may change slots.
+        """
         self._since_recording += 1
-        self._steps = {k: x for k, x in self._steps.items() if self._table.has_tails(x.tails)}
-        if not self._suits(feeds):
+        self._drop_outdated()
+        feeds = steps_left.keys()
+        if (size := self._size_for(feeds)) is None:
             return None
+        self._steps_with_leading += size.leading > 0
         if self._has_hooks():
             self._steps.clear()
-        bucket, reads = 1 << (len(feeds) - 1).bit_length(), self._table.reads(self._table.rows)
-        for rows in sorted(self._steps):
-            fits = bucket <= rows <= max(bucket, _FREE_ROWS)
-            if fits and (call := self._steps[rows].replay(feeds, reads)):
-                return call
-        if min(self._since_recording, max(steps_left)) < _STEPS_PER_RECORDING:
-            return None
-        if not FixedReads(reads, bucket).recordable:  # later rows may be
+        fitting, larger = list[GraphSize](), list[GraphSize]()
+        for own in sorted(self._steps, key=sum):
+            if own.slots >= size.slots and own.leading >= size.leading:
+                is_near = own.leading == size.leading and own.slots <= max(size.slots, _FREE_ROWS)
+                (fitting if is_near else larger).append(own)
+        if graph := self._first_to_serve(fitting, feeds, remembers):
+            return graph
+        # There is no telling how many questions will come, but by how many have.
+        uses = self._steps_with_leading if size.leading else max(steps_left.values())
+        if min(self._since_recording, uses) < _STEPS_PER_RECORDING:
+            return self._first_to_serve(larger, feeds, remembers)
+        if not is_readable(self._table.reads(self._table.slots)):  # later rows may be
             _warn_once("no kernel reads narrowed keys or a press's own codec in place")
             return None
-        longest = max(x.row.tail_length + n for x, n in zip(feeds, steps_left, strict=True))
-        self._record(feeds, reads, bucket, min(TAIL_LIMIT, -(-longest // _ROOM_STEP) * _ROOM_STEP))
-        return self._steps[bucket].replay(feeds, reads) if bucket in self._steps else None
+        longest = max(x.row.tail_length + len(x.ids) + n - 1 for x, n in steps_left.items())
+        room = min(TAIL_LIMIT, -(-longest // _ROOM_STEP) * _ROOM_STEP)
+        self._record(feeds, size, room, remembers)
+        return self._steps.get(size)
 
-    def _record(self, feeds: Sequence[Feed], reads: Reads, bucket: int, room: int) -> None:
-        self._since_recording = 0
-        self._steps.pop(bucket, None)
+    def _size_for(self, feeds: Collection[Feed]) -> GraphSize | None:
+        """None if no graph can serve the step."""
+        table, leading = self._table, 0
+        if len(feeds) < len(table) or not table.has_all_layers(self._runtime.parts.layers):
+            return None
+        for feed in (x for x in feeds if x.tokens is not None or len(x.ids) > 1):
+            is_text = feed.tokens is None or not (feed.tokens.embeddings or feed.tokens.images)
+            if not (is_text and feed.into_tail) or feed.row.tail_length:
+                return None
+            leading += len(feed.ids) - 1
+        if leading > _LEADING_TOKENS[-1]:
+            return None
+        slots = 1 << (len(feeds) - 1).bit_length()
+        if leading:
+            slots = max([slots, *(x.slots for x in self._steps if x.leading)])
+        return GraphSize(slots, next(x for x in _LEADING_TOKENS if x >= leading))
+
+    def _first_to_serve(
+        self, sizes: list[GraphSize], feeds: Collection[Feed], remembers: bool
+    ) -> RecordedStep | None:
+        graphs = (self._steps[size] for size in sizes)
+        return next((x for x in graphs if x.point_at(feeds, self._table, remembers)), None)
+
+    def _record(self, feeds: Collection[Feed], size: GraphSize, room: int, remembers: bool) -> None:
+        self._since_recording, table = 0, self._table
+        for own in list(self._steps):
+            if own.leading == size.leading and (own.leading or own.slots == size.slots):
+                del self._steps[own]
         try:
             self._check_model()
-            tails = self._table.fix_tails(bucket, room)
-            self._steps[bucket] = RecordedStep(self._runtime, feeds, reads, tails, bucket)
+            table.compact()
+            tails = table.fix_tails(size.slots, room)
+            self._drop_outdated()
+            self._steps[size] = RecordedStep(self._runtime, feeds, table, tails, size, remembers)
         except NotRecordableError as error:
             _warn_once(str(error))
-            self._is_on = False
+            self.is_on = False
             self.release()
         except torch.OutOfMemoryError:
             _warn_once("there is no memory for one at present")
             self._since_recording = -_STEPS_AFTER_NO_MEMORY
             self.release()
 
+    def _drop_outdated(self) -> None:
+        self._steps = {k: x for k, x in self._steps.items() if self._table.has_tails(x.tails)}
+
     def release(self) -> None:
         """Free the graphs, and let the tails shrink again."""
         self._steps.clear()
         self._table.release_tails()
-
-    def _suits(self, feeds: Sequence[Feed]) -> bool:
-        return (
-            self._runtime.backend not in ("eager", "sdpa")
-            and [feed.row for feed in feeds] == self._table.rows
-            # A row's first step brings its question, which may hold images or embeddings.
-            and all(x.tokens is None and x.into_tail for x in feeds)
-            and self._table.has_all_layers(self._runtime.parts.layers)
-        )
 
     def _check_model(self) -> None:
         parts = self._runtime.parts

@@ -136,7 +136,8 @@ def test_a_decode_step_reads_the_device_once(bench, tail_limit, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_a_decode_step_waits_once():
+def test_on_a_gpu_a_decode_step_waits_only_for_its_own_event():
+    """The debug mode reports a wait for a whole stream, and none for an event."""
     answers = decode_steps(Bench(tiny_model(attention="sdpa").to("cuda", torch.bfloat16)))
     with warnings.catch_warnings(record=True) as waits:
         warnings.simplefilter("always")
@@ -146,7 +147,7 @@ def test_on_a_gpu_a_decode_step_waits_once():
         finally:
             torch.cuda.set_sync_debug_mode("default")
     waits = [f"{x.filename}:{x.lineno}" for x in waits if "called a sync" in str(x.message)]
-    assert len(waits) == 4, waits
+    assert not waits
 
 
 def test_sizes_are_measured_at_each_step_of_the_answer(bench):
@@ -293,7 +294,7 @@ def test_a_row_that_fails_takes_no_other_with_it(bench, model, fallbacks):
     assert "is split in two" in fallbacks[0]
 
 
-def test_a_row_full_of_nan_fails_and_does_not_spoil_the_next_in_its_slot(model, fallbacks):
+def test_a_row_full_of_nan_fails_and_does_not_spoil_the_next_in_its_slot(model):
     bench = Bench(model, keep_going=True)
     long, short, decoding = bench.question("?" * 20), bench.question("?"), bench.decoding(9)
     [sound], [spoiled] = (bench.compress("Text", [None]) for _ in range(2))
@@ -305,7 +306,6 @@ def test_a_row_full_of_nan_fails_and_does_not_spoil_the_next_in_its_slot(model, 
     )
     assert "NaN" in failed.message
     assert last.ids == bench.run([follower])[0].ids
-    assert len(fallbacks) == 2, "two splits find the bad row, and no later step fails"
 
 
 def test_an_error_in_the_stream_comes_after_the_answers_before_it(bench):

@@ -14,17 +14,21 @@ class FixedReads:
     each replay, call `update`. It keeps no context alive.
     """
 
-    def __init__(self, reads: Reads, rows: int) -> None:
+    def __init__(self, reads: Reads, rows: int, likely: Reads | None = None) -> None:
+        """The kernel is also compiled for the storages in `likely`, which later reads may have."""
         if len(reads.stacks) > rows:
             raise ValueError(f"{len(reads.stacks)} rows do not fit into a step of {rows}.")
         self.rows, self.recordable = rows, is_readable(reads)
-        self._reads = ref(reads)
+        self._reads, self._likely = ref(reads), None if likely is None else ref(likely)
         self._plans: dict[Shape, Plan] = {}
 
     def plan(self, reads: Reads, shape: Shape) -> Plan | None:
         """Made when the step first runs, as layers may differ in their heads and devices."""
         if shape not in self._plans and is_readable(reads):
-            self._plans[shape] = Plan(share_out(reads, shape), shape, spare=True)
+            later = set[int]()
+            if self._likely and (likely := self._likely()) and is_readable(likely):
+                later = share_out(likely, shape._replace(rows=len(likely.stacks))).storages
+            self._plans[shape] = Plan(share_out(reads, shape), shape, True, later)
         return self._plans.get(shape)
 
     def update(self, reads: Reads) -> bool:

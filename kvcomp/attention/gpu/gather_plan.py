@@ -6,6 +6,7 @@
 - A *part* is one row's result for one split. The parts of a row are neighbours.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import accumulate
@@ -77,10 +78,12 @@ class Work:
 class Plan:
     """The tables on the device. Spare pieces have no readers, and their programs end at once."""
 
-    def __init__(self, work: Work, shape: Shape, spare: bool = False) -> None:
+    def __init__(
+        self, work: Work, shape: Shape, spare: bool = False, later_storages: Iterable[int] = ()
+    ) -> None:
         self.shape, self.tile_size = shape, work.tile_size
         self.layers = {layer: place for place, layer in enumerate(work.layers)}
-        self.storages = _variant(work.storages, shape.dtype)
+        self.storages = _variant(work.storages.union(later_storages), shape.dtype)
         pieces, self.parts = len(work.pieces), int(work.part_indptr[-1])
         segments, readers = len(work.segments), len(work.readers)
         if spare:
@@ -136,7 +139,7 @@ def plan_for(reads: Reads, shape: Shape) -> Plan | None:
 
 
 def is_readable(reads: Reads) -> bool:
-    return all(_table(stack) is not None for own in reads.stacks for stack in own)
+    return all(_table(stack) is not None for own in set(reads.stacks) for stack in own)
 
 
 def ceil(count: int, size: int) -> int:

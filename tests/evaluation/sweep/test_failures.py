@@ -46,7 +46,7 @@ def test_after_running_out_of_memory_together_cells_run_alone(command, monkeypat
         buffers = {id(x.context.stack.layers): x.context for x in running}
         if sum(len(x.stack.layers[0][0].keys) / (2 * x.length) for x in buffers.values()) > 0.6:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
-        real(runtime, table, graphs, running)
+        return real(runtime, table, graphs, running)
 
     monkeypatch.setattr(decode, "step", cramped)
     assert command.run("press=knorm,keydiff") == 1
@@ -73,7 +73,7 @@ def test_a_slow_answer_does_not_hold_back_the_storing_of_others(command, monkeyp
 
     def note_stored(*arguments):
         stored.append(len(command.records("row")))
-        real(*arguments)
+        return real(*arguments)
 
     monkeypatch.setattr(decode, "step", note_stored)
     assert len(command("press=knorm")) == 8

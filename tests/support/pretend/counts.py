@@ -1,7 +1,8 @@
 """What the host asks of a pretend device: waits, operations and Triton launches."""
 
+import math
 import sys
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -27,6 +28,8 @@ class Counts:
     waits: Counter = field(default_factory=Counter)  # by call site, such as "press/entries.py:97"
     operations: Counter = field(default_factory=Counter)  # by name: all but views, and launches
     launches: Counter = field(default_factory=Counter)  # of Triton kernels, by name
+    # For each wait, the operations that it left queued: those issued after the event it awaited.
+    left_queued: list[list[str]] = field(default_factory=list)
 
 
 class Tally(TorchDispatchMode):
@@ -38,18 +41,30 @@ class Tally(TorchDispatchMode):
         self.recording = None  # during a capture, the device's work, as functions that repeat it
         self.on_device = False  # whether the torch function now running is the device's work
         self.host_tensors = []  # those of its arguments that can be read with no wait
+        # What no wait has yet seen the end of: (its number, its name, what happens at its end).
+        self.queue, self.issued = deque(), 0
+
+    def enqueue(self, name, at_end=None):
+        self.issued += 1
+        self.queue.append((self.issued, name, at_end))
 
     def record(self, work):
         if self.recording is not None:
             self.recording.append(work)
 
-    def wait(self):
+    def wait(self, until=math.inf):
+        """For all the queue, or for the first `until` operations that were ever issued."""
         if self.recording is not None:
             raise RuntimeError("operation not permitted when stream is capturing (pretend)")
+        while self.queue and self.queue[0][0] <= until:
+            if at_end := self.queue.popleft()[2]:
+                at_end()
         for counts in self.open:
             counts.waits[_call_site()] += 1
+            counts.left_queued.append([name for _, name, _ in self.queue])
 
     def operation(self, name):
+        self.enqueue(name)
         for counts in self.open:
             counts.operations[name] += 1
 

@@ -81,6 +81,11 @@ class PretendCuda:
         finally:
             self._tally.open.pop()
 
+    @property
+    def queued(self):
+        """While counting: the operations that the device may still be busy with, by name."""
+        return [name for _, name, _ in self._tally.queue]
+
     @contextmanager
     def on_host(self):
         """In this block every tensor is the CPU tensor that it really is, and nothing counts."""
@@ -129,7 +134,11 @@ class PretendCuda:
                 stacks = latest.get(inputs.fixed, inputs.reads).stacks
                 idle = [()] * (len(inputs.queries) - len(stacks))
                 inputs = replace(inputs, reads=Reads([*stacks, *idle]), fixed=None)
-            return tiled.attend(inputs)
+            unused = (inputs.layout.tail_positions < 0)[:, None, :, None]  # the kernel loads none
+            keys, values = (
+                x.masked_fill(unused, 0) for x in (inputs.tail_keys, inputs.tail_values)
+            )
+            return tiled.attend(replace(inputs, tail_keys=keys, tail_values=values))
 
         self._undo.enter_context(mock.patch.object(FixedReads, "update", noting_update))
         self.computed_by(gather, "attend", reference)

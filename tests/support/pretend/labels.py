@@ -5,12 +5,15 @@ refuse for mixing devices raises.
 """
 
 from collections import Counter
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 CPU = torch.device("cpu")
+_MOST_PAGEABLE_BYTES = 2**16  # that CUDA copies to a device without waiting for it
 _FOLLOW_FIRST = {
     "copy_", "__set__", "__deepcopy__", "_has_compatible_shallow_copy_type", "view_as", "expand_as",
     "reshape_as", "grad", "backward", "new_tensor",
@@ -90,7 +93,9 @@ class Labels(TorchFunctionMode):
         if name in ("to", "cpu", "cuda", "type_as"):
             return self._moved(name, args[0], args[1:], kwargs)
         if name == "pin_memory":
-            return args[0].clone()
+            pinned = args[0].clone()
+            pinned.untyped_storage()._is_pinned = True
+            return pinned
         if function is torch.device or name == "_parse_to":
             if args and type(args[0]) is int:
                 args = (self.named(args[0]), *args[1:])
@@ -151,6 +156,8 @@ class Labels(TorchFunctionMode):
             target, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **kwargs)
             target, blocking = home if target is None else self.named(target), not non_blocking
         kinds = {home.type, target.type}
+        if home == CPU and tensor.nbytes > _MOST_PAGEABLE_BYTES:
+            blocking |= not hasattr(tensor.untyped_storage(), "_is_pinned")
         # A graph would hold the address of the host's tensor, which is soon freed.
         if (blocking or self._tally.recording is not None) and kinds == {"cpu", "cuda"}:
             self._tally.wait()
@@ -161,7 +168,17 @@ class Labels(TorchFunctionMode):
             copy=copy or target != home,
             memory_format=layout or torch.preserve_format,
         )
+        if not blocking and home.type == "cuda" and target == CPU:
+            self._arrive_later(result)
         return self.label(result, target)
+
+    def _arrive_later(self, copy):
+        """A copy to the host holds nonsense until the host has waited for it."""
+        self._tally.on_device = False
+        if copy.dtype != torch.bfloat16:  # which numpy lacks
+            memory = copy.detach().numpy()
+            self._tally.enqueue("download", partial(np.copyto, memory, memory.copy()))
+            memory[...] = 113
 
     def _indexed(self, tensor, index, *value):
         """Indices on the host are allowed, but copying them over waits, as a mask's size does."""

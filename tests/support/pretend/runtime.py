@@ -57,12 +57,15 @@ def replacements(labels, tally, capability, memory):
         __init__ = wait = nothing
 
         def record(self, stream=None):
-            self._time = time.perf_counter()
+            self._time, self._issued = time.perf_counter(), tally.issued
+
+        def synchronize(self):
+            tally.wait(until=self._issued)
 
         def elapsed_time(self, end):
             return 1000 * (end._time - self._time)
 
-    Stream.synchronize = Event.synchronize = synchronize
+    Stream.synchronize = synchronize
 
     class AnyGenerator(type(_HostGenerator)):
         def __instancecheck__(cls, instance):
