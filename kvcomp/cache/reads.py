@@ -21,6 +21,10 @@ class Read:
     def index(self) -> slice | list[int]:
         return index_of(self.rows)
 
+    @property
+    def is_masked(self) -> bool:
+        return any(stack.keep_masks is not None for stack in self.stacks)
+
     def segments(self, layer: int) -> Segments:
         return self.stacks[0].layers[layer]
 
@@ -39,9 +43,10 @@ class Reads:
 
     def __init__(self, stacks: Sequence[tuple[SegmentStack, ...]]) -> None:
         self.stacks = list(stacks)
-        self.masked = any(x.keep_masks is not None for own in stacks for x in own)
-        self.coded = not all(x.is_plain for own in stacks for x in own)
-        self.biased = any(x.is_biased for own in stacks for x in own)
+        distinct = {x for own in stacks for x in own}
+        self.masked = any(x.keep_masks is not None for x in distinct)
+        self.coded = not all(x.is_plain for x in distinct)
+        self.biased = any(x.is_biased for x in distinct)
         # The reads of every row's first stack, then those of every row's second, and so on.
         self.by_depth = [
             self._grouped([row for row, own in enumerate(stacks) if depth < len(own)], depth)

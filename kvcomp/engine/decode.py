@@ -8,6 +8,7 @@ may be launched. A row that had ended then runs one spare step, which is never r
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -104,7 +105,7 @@ class RunningRequest:
         )
         self.feed.lookback = 0 if is_due and self._lookback is None else self._lookback
         if is_due:
-            return Compression(replace(row), count, [press], Occasion(seed=self.request.seed))
+            return Compression(row, count, [press], Occasion(seed=self.request.seed))
         if goes_on and row.tail_length + count >= TAIL_LIMIT:
             # A full tail joins the row's own segment. The first one stays shared.
             return Compression(replace(row, stacks=row.stacks[1:]), count, [None], Occasion())
@@ -282,11 +283,11 @@ def step(
     }
     press, graph = running[0].press, None
     if graphs.is_on and (press is None or not press._has_own_hook):
-        remembers = any(x.press is not None for x in running)
+        remembers = bool([x for x in running if x.press is not None])
         graph = graphs.ready_for({x.feed: x.steps_left for x in running}, remembers)
     if graph is None:
         table.compact()
-    running = sorted(running, key=lambda x: (not x.feed.into_tail, len(x.feed.ids) > 1, x.row.slot))
+    running = _in_call_order(running)
     feeds, runner = [x.feed for x in running], None
     if compressions:
         places = zip(running, places_of(feeds), strict=True)
@@ -315,3 +316,12 @@ def step(
         row.recurrent_states = own
     launched.feed_next(table)
     return launched
+
+
+def _in_call_order(running: Sequence[RunningRequest]) -> list[RunningRequest]:
+    """Rows that feed one token, then the others that fit their tails, and then the rest."""
+    by_slot = sorted(running, key=attrgetter("row.slot"))
+    if not (several := [x for x in by_slot if len(x.feed.ids) > 1]):
+        return by_slot
+    several.sort(key=lambda x: not x.feed.into_tail)
+    return [x for x in by_slot if len(x.feed.ids) == 1] + several

@@ -44,6 +44,7 @@ class Decoding:
         self.stop_strings = StopStringCriteria(tokenizer, strings) if strings else None
         self.rules = self.rules_for(upload([[0]], parts.input_device))
         self.reads_history = self.rules.read_history
+        self.is_plain_greedy = not (self.samples or self.reads_history or self.rules.processors)
 
     def new_seed(self) -> int | None:
         """For a sampled row, from torch's own generator: `torch.manual_seed` repeats a run."""
@@ -101,25 +102,35 @@ class ChosenTokens:
         # If so, these must be read before the rows' next step, and the caller's own processors
         # never see a step beyond an answer's end.
         self.reads_history = any(decoding.reads_history for decoding in self._groups)
-        by_group, self._halts = [], dict[int, Tensor]()
+        self._halts: dict[int, Tensor] = {}
+        together: dict[Decoding | None, list[int]] = {}
         for decoding, rows in self._groups.items():
-            own = logits if len(self._groups) == 1 else logits[upload(rows, logits.device)]
-            tokens = _choose(decoding, [choosers[row] for row in rows], own)
-            by_group.append(tokens.to(logits.device))
-            if decoding.reads_history:
-                self._extend_histories(rows, tokens)
-        self.on_device = by_group[0]  # [rows]; -1 where none can be chosen
-        if len(by_group) > 1:
-            places = np.argsort(np.concatenate(list(self._groups.values())))
-            self.on_device = torch.cat(by_group)[upload(places, logits.device)]
-        halts = [x.to(self.on_device) for x in self._halts.values()]
+            together.setdefault(None if decoding.is_plain_greedy else decoding, []).extend(rows)
+        if len(together) == 1:
+            [shared], in_order = together, range(len(choosers))
+            self.on_device = self._choose(shared, in_order, logits)  # [rows]; -1 if there is none
+        else:
+            found = [
+                self._choose(shared, rows, logits[upload(rows, logits.device)])
+                for shared, rows in together.items()
+            ]
+            places = np.argsort(np.concatenate(list(together.values())))
+            self.on_device = torch.cat(found)[upload(places, logits.device)]
+        halts = [x.to(self.on_device).view(1) for x in self._halts.values()]
         self._download = Download(torch.cat([self.on_device, *halts]) if halts else self.on_device)
 
-    def _extend_histories(self, rows: list[int], tokens: Tensor) -> None:
-        for row, token in zip(rows, tokens.clamp(min=0), strict=True):
-            history = self._choosers[row].history(token)
-            if criteria := self._choosers[row].rules.criteria:
-                self._halts[row] = criteria(history, None)
+    def _choose(self, decoding: Decoding | None, rows: Sequence[int], logits: Tensor) -> Tensor:
+        if decoding is None:
+            return _best(logits)
+        choosers = [self._choosers[row] for row in rows]
+        scores = _processed(decoding, choosers, logits)
+        tokens = _sample(scores, [x.draw for x in choosers]) if decoding.samples else _best(scores)
+        if decoding.reads_history:
+            for row, chooser, token in zip(rows, choosers, tokens.clamp(min=0), strict=True):
+                history = chooser.history(token)
+                if chooser.rules.criteria:
+                    self._halts[row] = chooser.rules.criteria(history, None)
+        return tokens.to(logits.device)
 
     def read(self) -> dict[TokenChooser, StopReason | ValueError]:
         """Add each token to its chooser's `ids`, and say why the answers that end there do so."""
@@ -151,16 +162,15 @@ class ChosenTokens:
         return ends
 
 
-def _choose(decoding: Decoding, choosers: list[TokenChooser], logits: Tensor) -> Tensor:
-    scores = logits
+def _processed(decoding: Decoding, choosers: list[TokenChooser], logits: Tensor) -> Tensor:
     if decoding.reads_history:
         scores = logits.to(choosers[0].history().device, torch.float32, copy=True)
         pairs = zip(choosers, scores.split(1), strict=True)
-        scores = torch.cat([x.rules.processors(x.history(), own) for x, own in pairs])
-    elif decoding.rules.processors:
+        return torch.cat([x.rules.processors(x.history(), own) for x, own in pairs])
+    if decoding.rules.processors:
         no_history = logits.new_empty(len(logits), 0, dtype=torch.long)
-        scores = decoding.rules.processors(no_history, logits.to(torch.float32, copy=True))
-    return _sample(scores, [x.draw for x in choosers]) if decoding.samples else _best(scores)
+        return decoding.rules.processors(no_history, logits.to(torch.float32, copy=True))
+    return logits
 
 
 def _best(scores: Tensor) -> Tensor:

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import presses as p
-from kvcomp.engine import step_graphs
+from kvcomp.attention.gpu import gather_plan
+from kvcomp.engine import decode, step_graphs
 from kvcomp.engine.cuda_graph import Graph
 from kvcomp.engine.request import Request
 from tests.support.coding import Encoding
@@ -48,9 +49,12 @@ def logits_of(model, presses, lengths, cuda_graphs, max_rows=4):
     return torch.cat([x.logits.float().cpu() for x in bench.run(requests, max_rows=max_rows)])
 
 
-def assert_graphs_change_nothing(model, presses, lengths):
-    actual, expected = (logits_of(model, presses, lengths, on) for on in (True, False))
+def assert_close(actual, expected):
     assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max().item() < 0.02
+
+
+def assert_graphs_change_nothing(model, presses, lengths):
+    assert_close(*(logits_of(model, presses, lengths, on) for on in (True, False)))
 
 
 CASES = {
@@ -71,12 +75,29 @@ def test_rows_come_and_go_under_a_few_graphs(cuda, case):
     assert counts.operations["graph"] > 20 and counts.operations["capture"] <= 2
 
 
+@pytest.fixture
+def records_at_once(monkeypatch):
+    monkeypatch.setattr(step_graphs, "_STEPS_PER_RECORDING", 1)
+    monkeypatch.setattr(step_graphs, "_LEADING_TOKENS", (0, 32, 64))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_questions_join_within_a_graph(cuda, case, records_at_once, monkeypatch):
+    family, presses = CASES[case]
+    calls, real = [], decode.ForwardCall.logits
+    monkeypatch.setattr(decode.ForwardCall, "logits", lambda *x: calls.append(1) or real(*x))
+    model, lengths = on_gpu(family), [1, 4, 2, 2, 1, 3, 2]
+    actual = logits_of(model, presses, lengths, cuda_graphs=True, max_rows=3)
+    assert len(calls) == 1, "only the first step, which makes the tails, runs without one"
+    assert_close(actual, logits_of(model, presses, lengths, cuda_graphs=False, max_rows=3))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
 def test_on_a_gpu_rows_come_and_go_under_graphs(case, caplog):
     step_graphs._warn_once.cache_clear()
     family, presses = CASES[case]
-    assert_graphs_change_nothing(on_gpu(family), presses, [300, 9, 14, 5, 20, 11])
+    assert_graphs_change_nothing(on_gpu(family), presses, [300, *[9, 14, 5, 20, 11] * 4])
     assert "without CUDA graphs" not in caplog.text
 
 
@@ -92,6 +113,15 @@ def test_the_kernel_itself_follows_new_rows_in_a_replay():
         model = tiny_model(num_hidden_layers=1, attention="sdpa").to("cuda", torch.float16)
         assert_graphs_change_nothing(model, [headwise(), None], [10, 2, 3, 2, 3])
     assert counts.operations["graph"] > 5 and counts.operations["capture"] == 1
+
+
+@interpreted
+def test_the_kernel_itself_reads_for_questions_in_a_replay(records_at_once, monkeypatch):
+    monkeypatch.setattr(gather_plan, "PROGRAMS", 32)  # the interpreter is slow even at spare ones
+    with PretendCuda(triton="interpreter") as cuda, cuda.counting() as counts:
+        model = tiny_model(num_hidden_layers=1, attention="sdpa").to("cuda", torch.float16)
+        assert_graphs_change_nothing(model, [headwise(), None], [1, 3, 1, 2, 1, 1, 1])
+    assert counts.operations["graph"] - counts.operations["capture"] == 3
 
 
 def test_a_long_answer_outgrows_its_tail_under_one_graph(cuda):

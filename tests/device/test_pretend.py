@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from kvcomp.attention.gpu import triton_launch
+from kvcomp.cache.transfer import upload
 from tests.support.pretend import PretendCuda
 
 
@@ -123,3 +124,26 @@ def test_nothing_is_left_behind():
     with PretendCuda():
         x = torch.ones(1, device="cuda")
     assert (torch.cuda.is_available, torch.Generator) == before and x.is_cpu
+
+
+def test_a_copy_to_the_host_arrives_with_its_event_and_later_work_stays_queued(cuda):
+    x, event = torch.ones(2, device="cuda"), torch.cuda.Event()
+    with cuda.counting() as counts:
+        copy = x.to("cpu", non_blocking=True)
+        event.record()
+        x.neg_()
+        assert copy.tolist() != [1, 1]
+        event.synchronize()
+        assert copy.tolist() == [1, 1] and cuda.queued == ["neg_"]
+        assert x.tolist() == [-1, -1]
+    assert counts.left_queued == [["neg_"], []]
+
+
+def test_a_large_copy_to_the_device_waits_unless_it_is_pinned(cuda):
+    large, device = torch.arange(2**14), torch.device("cuda")
+    with cuda.counting() as pageable:
+        large.to(device, non_blocking=True)
+    with cuda.counting() as pinned:
+        uploaded = upload(large, device)
+    assert (pageable.waits.total(), pinned.waits.total()) == (1, 0)
+    assert uploaded.cpu().equal(large)

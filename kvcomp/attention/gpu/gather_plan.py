@@ -53,9 +53,23 @@ class Shape(NamedTuple):
     device: torch.device
 
 
-class _StackTable(NamedTuple):
-    lines: np.ndarray  # [segments, layers, FIELD_COUNT]
-    longest: list[int]  # for each of those segments: its longest head in any layer
+class _StackTable:
+    """A stack's part of any plan. It is made once, as plans are made whenever a row changes."""
+
+    def __init__(self, lines: np.ndarray) -> None:
+        """From its address table `[segments, layers, FIELD_COUNT]`."""
+        self._lines, self._stored = lines, dict[bool, tuple[np.ndarray, set[int]]]()
+        self.longest = lines[..., Field.LONGEST_HEAD].max(1).tolist()  # each segment's, of a head
+        self.keep_masks = lines[0, :, Field.KEEP_MASK].copy()
+
+    def stored(self, masked: bool) -> tuple[np.ndarray, set[int]]:
+        """Its lines of `Work.segments`, and their storages, in a read with or without masks."""
+        if masked not in self._stored:
+            lines = self._lines
+            own = storages(lines, np.array(masked))
+            used = set(own[lines[..., Field.ENTRIES] > 0].tolist())
+            self._stored[masked] = np.concatenate([lines, own[..., None]], axis=2), used
+        return self._stored[masked]
 
 
 @dataclass(frozen=True)
@@ -69,10 +83,7 @@ class Work:
     keep_masks: np.ndarray  # [readers, layers]: addresses, or 0
     layers: list[int]
     tile_size: int
-
-    @property
-    def storages(self) -> set[int]:
-        return set(np.unique(self.segments[self.segments[..., Field.ENTRIES] > 0, -1]).tolist())
+    storages: set[int]  # of the segments that have entries
 
 
 class Plan:
@@ -152,8 +163,7 @@ def _table(stack: SegmentStack) -> _StackTable | None:
         if (addresses := address_table(stack)) is not None:
             lines = addresses.numpy().swapaxes(0, 1)
             if is_aligned(lines):
-                longest = lines[..., Field.LONGEST_HEAD].max(1).tolist()
-                _tables[stack] = _StackTable(lines, longest)
+                _tables[stack] = _StackTable(lines)
     return _tables[stack]
 
 
@@ -170,21 +180,22 @@ def share_out(reads: Reads, shape: Shape, least_tile_size: int = SMALL_TILE) -> 
     pieces: list[tuple[int, ...]] = []
     readers: list[tuple[int, int]] = []
     segments: list[np.ndarray] = []
-    masked: list[bool] = []  # for each of the segments
+    segment, used = 0, set[int]()
     parts = [0] * shape.rows  # of each row, so far
     for read, own_tiles, (table, *_) in zip(every, tiles, tables, strict=True):
         part = 0
-        for lines, longest in zip(table.lines, table.longest, strict=True):
+        lines, own_storages = table.stored(reads.masked and read.is_masked)
+        segments.append(lines)
+        used |= own_storages
+        for longest in table.longest:
             splits = ceil(longest, split_size)
             # The tiles of a split run side by side, so they share its entries in the GPU's cache.
             pieces += [
-                (len(readers), len(read.rows), first, len(segments), split, splits, part + split)
+                (len(readers), len(read.rows), first, segment, split, splits, part + split)
                 for split in range(splits)
                 for first in own_tiles
             ]
-            segments.append(lines)
-            masked.append(any(stack.keep_masks is not None for stack in read.stacks))
-            part += splits
+            segment, part = segment + 1, part + splits
         for row in read.rows:
             readers.append((row, parts[row]))
             parts[row] += part
@@ -193,16 +204,16 @@ def share_out(reads: Reads, shape: Shape, least_tile_size: int = SMALL_TILE) -> 
         [0, *accumulate(parts)],
         sorted(every[0].stacks[0].layers if every else []),
     )
-    lines = np.array(segments, np.int64).reshape(len(segments), len(layers), FIELD_COUNT)
-    masks = [table.lines[0, :, Field.KEEP_MASK] for own in tables for table in own]
+    masks = [table.keep_masks for own in tables for table in own]
     return Work(
         np.array(pieces, np.int32).reshape(len(pieces), len(PieceField)),
         np.array([(row, part_indptr[row] + part) for row, part in readers], np.int32),
         np.array(part_indptr, np.int32),
-        np.dstack([lines, storages(lines, np.array(masked, bool)[:, None])]),
+        np.concatenate(segments) if segments else np.zeros((0, 0, FIELD_COUNT + 1), np.int64),
         np.array(masks, np.int64),
         layers,
         tile_size,
+        used,
     )
 
 
