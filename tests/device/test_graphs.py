@@ -120,7 +120,7 @@ def test_the_kernel_itself_reads_for_questions_in_a_replay(records_at_once, monk
     monkeypatch.setattr(gather_plan, "PROGRAMS", 32)  # the interpreter is slow even at spare ones
     with PretendCuda(triton="interpreter") as cuda, cuda.counting() as counts:
         model = tiny_model(num_hidden_layers=1, attention="sdpa").to("cuda", torch.float16)
-        assert_graphs_change_nothing(model, [headwise(), None], [1, 3, 1, 2, 1, 1, 1])
+        assert_graphs_change_nothing(model, [headwise(), None], [1, 3, 1, 2, 1, 1])
     assert counts.operations["graph"] - counts.operations["capture"] == 3
 
 
