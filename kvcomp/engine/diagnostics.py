@@ -67,7 +67,7 @@ class _ComparingCall(ForwardCall):
         exact, others = output[:1].float(), output[1:].float()
         change, size = (torch.linalg.vector_norm(x, dim=(1, 3, 4)) for x in (others - exact, exact))
         errors = change / size.clamp(min=torch.finfo(size.dtype).tiny)
-        _, by_row = attended
+        by_row = attended.by_block
         slot, attention = by_row[0].layer, self._attention_by_position(by_row[0])
         evicted = [attention.masked_fill(_kept(x, slot), 0).sum(1) for x in self._compressed]
         self._measured[new.layer] = torch.stack([torch.stack(evicted), errors], dim=1)
