@@ -16,6 +16,7 @@ import kvcomp
 import presses as p
 from kvcomp.attention import tiled
 from kvcomp.attention.gpu import gather
+from kvcomp.cache.row_table import Row, RowTable
 from kvcomp.engine import decode, prefill, scheduler
 from kvcomp.engine.request import Request
 from kvcomp.errors import Failure
@@ -382,23 +383,49 @@ def test_an_error_loses_no_answer_whose_last_step_is_unread(cuda):
     assert [request for request, _ in ended] == [short, short]
 
 
-def test_a_row_full_of_nan_spoils_no_other_in_or_after_a_graph(cuda):
+def test_a_row_full_of_nan_fails_alone_in_a_graph(cuda):
     bench = bench_on("cuda", layers=2, keep_going=True)
     [sound], [spoiled] = (bench.compress("Text", [None]) for _ in range(2))
     spoiled.stack.layers[0][0].values.fill_(torch.nan)
-    long, short = bench.question("?" * 20), bench.question("?")
-    decodings = {count: bench.decoding(count, **ENDLESS) for count in (2, 12, 30)}
-    # The follower takes the bad row's slot. No graph serves it, and it is padded to its neighbour.
-    [own_codec] = bench.compress("Text", [p.ThinKPress(0.5)])
-    follower = Request(own_codec, short, decodings[2])
-    first = [Request(sound, long, decodings[count]) for count in (12, 30)]
-    with cuda.counting() as counts:
-        *_, failed, last = bench.run(
-            [*first, Request(spoiled, long, decodings[12]), follower], max_rows=2
-        )
-    assert counts.operations["graph"] > 20
+    requests = asking(bench, sound, [30, *[2] * 12], **ENDLESS)
+    expected = [x.ids for x in bench.run(requests, max_rows=2)]
+    requests[-2] = replace(requests[-2], context=spoiled)
+    *first, failed, last = bench.run(requests, max_rows=2)
     assert isinstance(failed, Failure) and "NaN" in failed.message
-    assert last.ids == bench.run([follower])[0].ids
+    assert [x.ids for x in (*first, last)] == [*expected[:-2], expected[-1]]
+
+
+def test_a_token_that_could_not_be_chosen_is_fed_as_a_valid_one():
+    table = RowTable()
+    table.newest_ids = torch.tensor([7, -1, 9])
+    assert table.upload_ids([5, -1, -2, -3], torch.device("cpu")).tolist() == [5, 9, 0, 7]
+
+
+@pytest.mark.parametrize("is_fixed", [False, True])
+@torch.inference_mode()
+def test_a_compacted_table_holds_each_rows_tail_and_nothing_else(is_fixed):
+    table, chance, held = RowTable(), random.Random(0), {}
+    for number in range(1, 80):
+        leaving = [row for row in held if chance.random() < 0.2]
+        table.remove(leaving)
+        held = {row: own for row, own in held.items() if row not in leaving}
+        for row in (Row() for _ in range(chance.randint(not held, 2))):
+            table.add(row)
+            held[row] = []
+        if compacts := chance.random() < 0.3:
+            table.compact()
+        for row, own in held.items():
+            own.append(100 * number + row.slot)
+            row.tail_length += 1
+        new = torch.tensor([own[-1] for own in held.values()])[:, None, None]
+        slots, columns = torch.tensor([(row.slot, row.tail_length - 1) for row in held]).T
+        for tail in table.write(0, new, new, slots, columns, int(columns.max()) + 1):
+            assert all(tail[x.slot, 0, : len(own), 0].tolist() == own for x, own in held.items())
+            if compacts:
+                assert sorted(slots.tolist()) == list(range(len(held)))
+                assert tail.count_nonzero() == sum(map(len, held.values()))
+        if is_fixed:
+            table.fix_tails(1, 1)
 
 
 def test_a_spare_step_keeps_no_context_alive_into_the_next_prefill(cuda, monkeypatch):
