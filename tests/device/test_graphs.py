@@ -1,6 +1,7 @@
 """Steps replayed from CUDA graphs equal ordinary steps, and cost the host almost nothing."""
 
 from functools import wraps
+from unittest import mock
 
 import pytest
 import torch
@@ -81,15 +82,20 @@ def records_at_once(monkeypatch):
     monkeypatch.setattr(step_graphs, "_LEADING_TOKENS", (0, 32, 64))
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_questions_join_within_a_graph(cuda, case, records_at_once, monkeypatch):
-    family, presses = CASES[case]
-    calls, real = [], decode.ForwardCall.logits
-    monkeypatch.setattr(decode.ForwardCall, "logits", lambda *x: calls.append(1) or real(*x))
-    model, lengths = on_gpu(family), [1, 4, 2, 2, 1, 3, 2]
-    actual = logits_of(model, presses, lengths, cuda_graphs=True, max_rows=3)
-    assert len(calls) == 1, "only the first step, which makes the tails, runs without one"
+def assert_questions_join_within_graphs(model, presses, lengths):
+    with (
+        mock.patch.object(decode, "ReplayedCall", wraps=decode.ReplayedCall) as replays,
+        mock.patch.object(decode, "step", wraps=decode.step) as steps,
+    ):
+        actual = logits_of(model, presses, lengths, cuda_graphs=True, max_rows=3)
+    assert replays.call_count == steps.call_count - 1, "the first step makes the tails"
     assert_close(actual, logits_of(model, presses, lengths, cuda_graphs=False, max_rows=3))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_questions_join_within_a_graph(cuda, case, records_at_once):
+    family, presses = CASES[case]
+    assert_questions_join_within_graphs(on_gpu(family), presses, [1, 4, 2, 2, 1, 3, 2])
 
 
 @pytest.mark.gpu
@@ -118,10 +124,9 @@ def test_the_kernel_itself_follows_new_rows_in_a_replay():
 @interpreted
 def test_the_kernel_itself_reads_for_questions_in_a_replay(records_at_once, monkeypatch):
     monkeypatch.setattr(gather_plan, "PROGRAMS", 32)  # the interpreter is slow even at spare ones
-    with PretendCuda(triton="interpreter") as cuda, cuda.counting() as counts:
+    with PretendCuda(triton="interpreter"):
         model = tiny_model(num_hidden_layers=1, attention="sdpa").to("cuda", torch.float16)
-        assert_graphs_change_nothing(model, [headwise(), None], [1, 3, 1, 2, 1, 1])
-    assert counts.operations["graph"] - counts.operations["capture"] == 3
+        assert_questions_join_within_graphs(model, [headwise(), None], [1, 3, 1, 1, 1])
 
 
 def test_a_long_answer_outgrows_its_tail_under_one_graph(cuda):
