@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvcomp.attention.addresses import Format
 from kvcomp.attention.gpu import samples, triton_launch
 from kvcomp.attention.gpu.gather_plan import (
     PROGRAMS,
@@ -19,6 +20,14 @@ from kvcomp.attention.gpu.gather_plan import (
     Shape,
     ceil,
     plan_for,
+)
+from kvcomp.attention.gpu.gather_storage import (
+    GROUP_SIZE,
+    bits_of,
+    format_of,
+    is_masked,
+    key_coding,
+    value_coding,
 )
 from kvcomp.attention.interface import AttentionInput
 from kvcomp.cache.codecs.rotated import levels, rotation
@@ -111,6 +120,10 @@ def _constants(inputs: AttentionInput, plan: Plan) -> dict[str, Any]:
     """What `read_pieces` is compiled for."""
     heads, group = inputs.queries.shape[1:3]
     key_size, value_size = inputs.tail_keys.shape[3], inputs.tail_values.shape[3]
+    tuning = _tuning(inputs, plan)
+    steps = tuple(tuning["STEP"] * _step_factor(inputs, plan, x) for x in plan.storages)
+    if max(steps) >= 128:  # left to itself, the assembler would spill a little to fit more programs
+        tuning["maxnreg"] = 255
     return {
         "HEADS": heads,
         "GROUP": group,
@@ -125,11 +138,12 @@ def _constants(inputs: AttentionInput, plan: Plan) -> dict[str, Any]:
         "CAPPED": inputs.rule.softcap is not None,
         "UPCAST": triton_launch.needs_upcast(inputs.queries.dtype),
         "STORAGES": plan.storages,
-        **_tuning(inputs, plan),
+        "SEGMENT_STEPS": steps,
+        **tuning,
     }
 
 
-# These two are the largest sizes at which no variant spills registers, which `make triton` checks.
+# These are the largest sizes at which no variant spills registers, which `make triton` checks.
 # They have not been timed on a GPU.
 
 
@@ -145,6 +159,24 @@ def _tuning(inputs: AttentionInput, plan: Plan) -> dict[str, int]:
         return {"STEP": 16, "num_warps": 8, "num_stages": stages}
     crowded = plan.tile_size > SMALL_TILE and len(plan.storages) > 1
     return {"STEP": 16 if crowded else 32, "num_warps": 4, "num_stages": 3}
+
+
+def _step_factor(inputs: AttentionInput, plan: Plan, storage: int) -> int:
+    """Codes are small, so a step can take more of them, and spread its fixed costs."""
+    codings = key_coding(storage), value_coding(storage)
+    formats, bits = set(map(format_of, codings)), set(map(bits_of, codings))
+    if Format.FLOAT in formats or inputs.queries.dtype == torch.float32:
+        return 1
+    if plan.tile_size > SMALL_TILE:
+        return 2 if formats == {Format.MIN_MAX} and bits <= {4, 8} and not is_masked(storage) else 1
+    if inputs.absorbed:
+        return 2
+    if _widest(inputs) > 256:
+        return 2 if triton_launch.is_hopper(inputs.queries.device) else 1
+    factor = 4 if bits == {4} and not is_masked(storage) else 2
+    # A size that is no multiple of a group is padded, which takes shared memory.
+    is_padded = inputs.tail_keys.shape[3] % GROUP_SIZE or inputs.tail_values.shape[3] % GROUP_SIZE
+    return factor // 2 if is_padded else factor
 
 
 def _widest(inputs: AttentionInput) -> int:
@@ -164,7 +196,7 @@ def _rotated_tables(
     tables = [levels(bits, device) for bits in range(2, 9)]
     every = torch.cat([torch.zeros_like(tables[0]), *tables])
     return (
-        every if dtype == torch.float32 else every.half(),
+        every.to(dtype),
         rotation(key_size, device).to(dtype),
         rotation(value_size, device).to(dtype),
     )
