@@ -147,7 +147,7 @@ class Compression:
     @property
     def facts(self) -> RowFacts:
         """A row with images learns its offset only once the call has begun."""
-        return RowFacts(self.seen, self.row.rope_offset, self.occasion.tokens)
+        return RowFacts(id(self.row), self.seen, self.row.rope_offset, self.occasion.tokens)
 
     @cached_property
     def tasks(self) -> list[PressResult]:

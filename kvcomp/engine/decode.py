@@ -29,6 +29,7 @@ from kvcomp.engine.runtime import Runtime
 from kvcomp.engine.sampling import ChosenTokens, StopReason, TokenChooser
 from kvcomp.engine.step_graphs import StepGraphs
 from kvcomp.press.base import Progress
+from kvcomp.press.checks import Verdicts
 from kvcomp.prompt.builder import check_question
 
 # Of a given answer, in one step, which bounds its logits. No less than a tail holds, as tokens that
@@ -199,7 +200,10 @@ class RunningRequest:
 class LaunchedStep:
     """What a step's logits come to, until the host has read it."""
 
-    def __init__(self, running: Sequence[RunningRequest], logits: Tensor) -> None:
+    def __init__(
+        self, running: Sequence[RunningRequest], logits: Tensor, verdicts: Verdicts
+    ) -> None:
+        self._verdicts = verdicts  # of the checks on the work of the step's presses
         self._choosers = {x: x.chooser for x in running if x.chooser is not None}
         self._scoring: dict[RunningRequest, int] = {}  # each with its place in `_measured`
         self._measured: MeasuredLikelihoods | None = None
@@ -245,11 +249,11 @@ class LaunchedStep:
         if request in self._last_given:
             self._last_given.remove(request)
 
-    def read(self, later: "LaunchedStep | None") -> dict[RunningRequest, Answer | ValueError]:
+    def read(self, later: "LaunchedStep | None") -> dict[RunningRequest, Answer | Exception]:
         """The rows that end with this step. A `later` one may have been launched meanwhile."""
         for request, held in self.cache_bytes.items():
             request.count_step(held)
-        ends: dict[RunningRequest, StopReason | ValueError] = {}
+        ends: dict[RunningRequest, StopReason | Exception] = {}
         if self._choosers:
             assert self._chosen is not None
             stops, fed = self._chosen.read(), {} if later is None else later.cache_bytes
@@ -266,7 +270,9 @@ class LaunchedStep:
                 ends[request] = likelihood
             else:
                 request.add_likelihood(likelihood)
-        return {x: end if isinstance(end, ValueError) else x.answer(end) for x, end in ends.items()}
+        if errors := {row: error for _, row, error in reversed(list(self._verdicts.errors()))}:
+            ends |= {x: errors[id(x.row)] for x in self.cache_bytes if id(x.row) in errors}
+        return {x: end if isinstance(end, Exception) else x.answer(end) for x, end in ends.items()}
 
 
 @torch.inference_mode()
@@ -302,13 +308,12 @@ def step(
         else ReplayedCall(graph, feeds, table, on_layer)
     )
     logits = call.logits([x.wanted_logits for x in running])
-    if runner is not None:
-        runner.finish({})
+    verdicts = Verdicts([]) if runner is None else runner.finish_step()
     stored = {x: x.stored_by(compression) for x, compression in compressions.items()}
     lookbacks, states = call.lookbacks(), {}
     if isinstance(call, ForwardCall) and runtime.parts.recurrent:
         states = {x.row: call.recurrent_states(number) for number, x in enumerate(running)}
-    launched = LaunchedStep(running, logits)
+    launched = LaunchedStep(running, logits, verdicts)
 
     # Postprocess.
     launched.cache_bytes = {x: x.advance(lookbacks.get(x.row), stored.get(x)) for x in running}

@@ -18,6 +18,7 @@ from torch import Tensor
 from kvcomp.attention.backends import attend
 from kvcomp.attention.interface import AttentionInput, Layout
 from kvcomp.attention.rule import AttentionRule
+from kvcomp.cache.gradients import gradients_on
 from kvcomp.cache.reads import NO_READS
 from kvcomp.errors import UnsupportedError
 from kvcomp.model import calls, masks
@@ -26,7 +27,6 @@ from kvcomp.model.limits import check_attended
 from kvcomp.model.masks import MaskSpec
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import LAYER_CALL_KEYWORD, Press
-from kvcomp.press.gradients import gradients_on
 
 uncompiled = torch.compiler.disable(
     reason="kvcomp compiles only calls onto a compressed StaticCache of fixed capacity. "

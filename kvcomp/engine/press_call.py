@@ -20,7 +20,7 @@ from kvcomp.errors import Failure
 from kvcomp.model.latent import naming_the_press
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
-from kvcomp.press.checks import Check, Checks, errors_of
+from kvcomp.press.checks import Check, Checks, Verdicts
 from kvcomp.press.layer_view import LayerView
 
 
@@ -102,12 +102,18 @@ class PressCalls:
             _pack(packing, unpacked.pop(packing))
 
     def settle(self) -> None:
-        """Read the checks that were put off, and `pack`."""
-        checks, self._checks = self._checks, []
-        for error, (_, task) in zip(errors_of([x for x, _ in checks]), checks, strict=True):
-            if error is not None:
-                task.fail(error)
+        """Read the checks that were put off, and `pack`. A check fails only its own row."""
+        tasks = [task for _, task in self._checks]
+        for number, key, error in self.verdicts().errors():
+            for row, result in zip(*tasks[number], strict=True):
+                if row.facts.key == key:
+                    Task([row], [result]).fail(error)
         self.pack()
+
+    def verdicts(self) -> Verdicts:
+        """Of the checks that were put off, which are now the caller's to read."""
+        checks, self._checks = self._checks, []
+        return Verdicts([check for check, _ in checks])
 
 
 def _pack(packing: Kept, results: Sequence[PressResult]) -> None:

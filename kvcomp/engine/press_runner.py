@@ -30,6 +30,7 @@ from kvcomp.engine.press_call import PressCalls, Task
 from kvcomp.model.caches import RecurrentStates
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
+from kvcomp.press.checks import Verdicts
 from kvcomp.press.entries import write_counts
 from kvcomp.press.gradients import with_gradients_if_possible
 from kvcomp.press.layer_inputs import LayerInputs, RecentTokens
@@ -90,15 +91,25 @@ class PressRunner:
 
     def finish(self, states: Mapping[Compression, RecurrentStates]) -> None:
         """After the call. The states are the rows' own, for a press that replays the context."""
-        self._press_held()
+        self._finish(states)
         self._calls.settle()
+
+    def finish_step(self) -> Verdicts:
+        """As `finish`, but the last checks are left to be read with the step's tokens."""
+        self._finish({})
+        self._calls.pack()
+        return self._calls.verdicts()
+
+    def _finish(self, states: Mapping[Compression, RecurrentStates]) -> None:
+        self._press_held()
         finishing: Tasks = {}
         for row in self._places:
             flag = "_finishes" if row.occasion.prefills else "_finishes_decoding"
             if own := [x for x in row.results if x.press and getattr(x.press, flag)]:
                 finishing[row] = own
-        finish_rows(self._calls, finishing, states)
-        self._calls.settle()
+        if finishing:
+            self._calls.settle()
+            finish_rows(self._calls, finishing, states)
 
     # Which layers and rows are stacked.
 

@@ -146,6 +146,7 @@ def replay(
         )
 
     has_gradients = torch.is_grad_enabled()  # an objective turns them on, but not for the press
+    facts = RowFacts(groups[0].rows[0].key, seen, row.rope_offset)
     ending, held = {group.layers[-1]: group for group in groups}, dict[int, AttendedLayer]()
 
     def on_layer(layer: AttendedLayer) -> None:
@@ -157,7 +158,7 @@ def replay(
             if len(layers) == 1 and log.is_in_use:  # stacking would have made a copy
                 layers = [_changed(layer, torch.clone)]  # so that the press cannot write to the log
             known = LayerInputs(
-                parts, backend, group.layers, (RowFacts(seen, row.rope_offset),),
+                parts, backend, group.layers, (facts,),
                 layer.rule if len(layers) == 1 else group.rule, len(inputs), checks=group.checks,
             )  # fmt: skip
             past, place = stack.stacked(group.layers), Place(range(len(inputs)))

@@ -128,8 +128,9 @@ class Entries:
 
     def _check(self, faults: Tensor, message: str, kind: type[Exception] = ValueError) -> None:
         """Raise the message if `faults` `[H, ...]` marks anything: on a GPU, after the call."""
-        counts = faults.reshape(self._inputs.members, -1).sum(1)
-        self._inputs.checks.add(Check(counts, self.indices, message, kind))
+        inputs, rows = self._inputs, tuple(row.key for row in self._inputs.rows)
+        counts = faults.reshape(inputs.members, -1).sum(1)
+        inputs.checks.add(Check(counts, rows, inputs.layers, message, kind))
 
     def _check_is_one_layer(self, what: str) -> None:
         if self._inputs.members > 1:

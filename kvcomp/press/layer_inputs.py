@@ -23,6 +23,7 @@ from kvcomp.press.memo import Memo
 
 
 class RowFacts(NamedTuple):
+    key: int  # the `id` of its `Row`, by which a check that is read late finds it
     seen: int  # its tokens so far
     rope_offset: int  # the next position id, less `seen`
     tokens: Tokens | None = None  # all of them, where they are known

@@ -383,6 +383,39 @@ def test_an_error_loses_no_answer_whose_last_step_is_unread(cuda):
     assert [request for request, _ in ended] == [short, short]
 
 
+def test_the_checks_on_an_eviction_are_read_while_the_next_step_is_queued(cuda):
+    bench = bench_on("cuda")
+    [context] = bench.compress("The ferry leaves.", [p.RKVPress(8, 2, compression_interval=1)])
+    bench.run(requests := asking(bench, context, [20], **ENDLESS))  # the kernels' first use
+    with cuda.counting() as counts:
+        bench.run(requests)
+    assert [x.count("graph") for x in counts.left_queued[-22:]] == [1] * 21 + [0]
+
+
+class NanAfterAToken(kvcomp.ScorerPress):
+    """In the heads that hold the `marker`, which is the value of one token in the first layer."""
+
+    in_bulk, marker, views = True, None, []
+
+    def score(self, layer):
+        self.views.append(layer.indices)
+        is_marked = (layer.values == self.marker).all(-1).any(1, keepdim=True)
+        return layer.keys[..., 0].float().masked_fill(is_marked, torch.nan)
+
+
+def test_a_check_that_is_read_late_fails_only_its_own_row(cuda):
+    bench, scorer = bench_on("cuda", keep_going=True), NanAfterAToken()
+    [context] = bench.compress("Text", [None])
+    marked = bench.compress("Text#", [None])[0].stack.segments(0)[0]
+    scorer.marker, press = marked.values[marked.lengths[0] - 1], p.DecodingPress(scorer, 1, 8)
+    decoding = bench.decoding(4, **ENDLESS)
+    requests = [Request(context, bench.question(x), decoding, decoding_press=press) for x in "a#b"]
+    first, failure, last = bench.run(requests)
+    assert scorer.views[0] == (0, 0, 0), "the three rows are one view"
+    assert "NanAfterAToken.score, in layer 0, returned NaN" in failure.message
+    assert [first.ids, last.ids] == [x.ids for x in bench.run(requests[::2])]
+
+
 def test_a_row_full_of_nan_fails_alone_in_a_graph(cuda):
     bench = bench_on("cuda", layers=2, keep_going=True)
     [sound], [spoiled] = (bench.compress("Text", [None]) for _ in range(2))

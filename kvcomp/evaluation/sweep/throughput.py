@@ -49,9 +49,9 @@ class ThroughputMeter:
         tokens = max(sample.max_new_tokens, _LEAST_TOKENS)
         if (limit := position_limit(parts.decoder.config)) is not None:
             tokens = min(tokens, limit - self._context.reach.next_id - 1)
-        if tokens < 2:
-            raise ValueError("The context leaves no room for the two tokens that a timing needs.")
-        self._decoding = Decoding(parts, pipe.tokenizer, tokens, {"min_new_tokens": tokens})
+        if tokens < 4:
+            raise ValueError("The context leaves no room for the four tokens that a timing needs.")
+        self._decoding = Decoding(parts, pipe.tokenizer, tokens, {"eos_token_id": []})
 
     def _with_question(
         self, prompts: SamplePrompts, press: Press | None, question: Tokens
@@ -71,14 +71,16 @@ class ThroughputMeter:
     def measure(self, batch_size: int) -> float | None:
         """None if so many answers do not fit in memory together."""
         free_memory()
-        clock, tokens = Clock.of(self._parts.root), self._decoding.max_new_tokens
+        # It must not wait for the device, which is at the next step when a token arrives.
+        clock, tokens = Clock(accelerators=()), self._decoding.max_new_tokens
         limit = self._setting.memory_limit_bytes
         # Answers that ran together end together, so the last has ended when the first comes out.
         next(iter(self._engine.generate(self._requests(batch_size, clock), batch_size, limit)))
         if len(clock.arrivals) < tokens:
             log.warning(f"{self._spec}: {batch_size} answers do not fit in memory together.")
             return None
-        timed = clock.arrivals[(tokens - 1) // 2 :]
+        # The last token comes early on a GPU, as no step is launched before it is read.
+        timed = clock.arrivals[(tokens - 1) // 2 : -1]
         return batch_size * (len(timed) - 1) / (timed[-1] - timed[0])
 
     def _requests(self, count: int, clock: Clock) -> Iterator[Request]:

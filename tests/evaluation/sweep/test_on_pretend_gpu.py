@@ -19,11 +19,11 @@ def test_a_sweep_takes_the_gpu_kernels_and_seldom_waits(command):
         results = command(*cells)
     assert len(results) == 10 * len(command.samples)
     assert counts.operations["_flash_attention_forward"] >= LAYERS  # the prefill
-    assert counts.launches["key_scores"] == CONTEXTS * LAYERS + 1  # and one, to check the kernel
+    assert counts.launches["key_scores"] == CONTEXTS + 1  # and one, to check the kernel
     assert counts.launches["read_pieces"] > 0
     assert not [name for name in counts.operations if "dot_product" in name]
     ours = {x: n for x, n in counts.waits.items() if x.startswith(("press", "engine/"))}
-    assert sum(ours.values()) <= CONTEXTS * (LAYERS + 1) + STEPS, ours
+    assert sum(ours.values()) <= 2 * CONTEXTS + STEPS, ours
 
 
 def test_the_main_job_replays_its_steps_with_no_fallback_and_the_same_answers(command):

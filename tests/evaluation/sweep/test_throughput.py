@@ -7,6 +7,7 @@ import pytest
 from kvcomp.engine import decode
 from kvcomp.evaluation.sweep.clock import Clock
 from tests.evaluation.command import samples
+from tests.support.pretend import PretendCuda
 
 
 @pytest.fixture
@@ -32,6 +33,15 @@ def test_each_batch_size_is_timed_with_a_context_for_every_answer(command, steps
     assert results["tokens_per_second"].tolist() == [3, 3]
     runs = [(count, len(list(own))) for count, own in itertools.groupby(map(len, map(set, steps)))]
     assert runs[-3:] == [(3, 16), (1, runs[-2][1]), (3, 16)]
+
+
+def test_on_a_gpu_the_steps_are_timed_as_they_overlap(command, steps):
+    command.use(samples(1, 1))
+    with PretendCuda() as cuda, cuda.counting() as counts:
+        cuda.read_by_reference()
+        results = command("press=none", "cost=true", "batch_size=2")
+    assert results["tokens_per_second_batch_2"].tolist() == [2]
+    assert sum("graph" in queued for queued in counts.left_queued) >= 8
 
 
 def test_a_rerun_times_only_the_new_batch_size(command, steps):
