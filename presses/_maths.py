@@ -45,6 +45,8 @@ def mean_over_heads(values: Tensor, layer: LayerView) -> Tensor:
 
 def entries_per_head(layer: LayerView) -> int:
     """On average."""
+    if layer._is_even:  # which is known without asking the device
+        return layer.positions.shape[1]
     return int((layer.positions >= 0).sum()) // len(layer.positions)
 
 
@@ -119,7 +121,7 @@ def generator(seed: int | None, layer: LayerView) -> torch.Generator | None:
     """A CPU stream for this seed and this view, so that no device or batch changes the draw."""
     if seed is None:
         return None
-    key = f"{seed} {layer.index} {layer.heads.start} {int(layer.positions.max())}"
+    key = f"{seed} {layer.index} {layer.heads.start} {int(layer._cheap_positions.max())}"
     return torch.Generator().manual_seed(int(hashlib.sha256(key.encode()).hexdigest()[:15], 16))
 
 

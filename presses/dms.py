@@ -51,7 +51,8 @@ class DMSPress(OtherwiseSized):
         first = layer.seen - layer.new_tokens
         new = layer.section(first, layer.seen)
         scores = layer.notes.get(_SCORE, layer.positions * torch.nan)
-        fresh = self.press.scores(new)[new.positions >= 0].float()
+        fresh = self.press.scores(new).float()
+        fresh = fresh if new._is_even else fresh[new.positions >= 0]  # which waits for a GPU
         layer.notes[_SCORE] = scores = scores.masked_scatter(layer.positions >= first, fresh)
         recent = layer.positions >= layer.seen - self.sliding_window_size
         return layer.keep(recent | ~(scores < (self.threshold or 0)))

@@ -42,6 +42,5 @@ class SimLayerKVPress(OtherwiseSized):
         attention = attention_sum(layer, last=queries) / queries
         initial, age = layer.positions < self.n_initial, layer.seen - layer.positions
         looked_at = initial | ((age > self.n_last) & (age <= self.n_last + self.n_recent))
-        if (attention * looked_at).sum(1).mean() <= self.lazy_threshold:
-            return layer
-        return layer.keep(initial | (age <= self.n_recent))
+        keeps_all = (attention * looked_at).sum(1).mean() <= self.lazy_threshold
+        return layer.keep(keeps_all | initial | (age <= self.n_recent))

@@ -110,6 +110,8 @@ class ScorerPress(SizedPress):
         name = f"{type(self).__name__} score"
         if name not in layer.notes:
             scores = self._scores(layer).float()
+        elif layer._is_whole:  # no entry has come since they were noted
+            scores = layer.notes[name].clone()
         else:
             scores = layer.notes[name].masked_fill(layer.positions < 0, 0)
             missing = scores.isnan()

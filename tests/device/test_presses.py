@@ -45,25 +45,34 @@ READ_ATTENTION = (
     "snapkv", "pyramidkv", "tova", "observed", "finch", "fastv", "simlayerkv", "kvzip", "kvgrad",
     "kvcompose", "restorekv", "h2o", "echo",
 )  # fmt: skip
-# In a layer. These presses choose on the host, or by sizes that only the device knows.
-MORE_WAITS = {
-    "attention_matching": 5,
-    "block_keydiff": 5,
-    "chunkkv_snapkv": 7,
-    "compactor": 6,
-    "condense": 20,  # most are those of `encode`, for the first token and for the others
-    "echo": 5,  # one for each chunk
-    "entropy_gated_chunkkv_snapkv": 9,
-    "fit_kvzip": 9,
-    "kivi": 11,  # most are those of `encode`, for keys and for values
-    "snapkv_then_think": 5,
-    "turboquant": 9,
+# Other presses wait at most three times in a whole prefill. These choose on the host, or by sizes
+# that only the device knows, and wait up to so many times in each layer as well.
+WAITS_IN_A_LAYER = {
+    "attention_matching": 3,
+    "block_keydiff": 2,
+    "chunkkv_snapkv": 5,
+    "compactor": 5,
+    "condense": 4,
+    "critical_ada_snapkv": 2,
+    "critical_snapkv": 1,
+    "entropy_gated_chunkkv_snapkv": 7,
+    "fastv": 2,
+    "finch": 2,
+    "fit_kvzip": 2,
+    "kivi": 4,
+    "leverage": 2,
+    "merging_keydiff": 2,
+    "restorekv": 1,
+    "restorekv_plus": 1,
+    "snapkv_then_think": 2,
+    "think": 2,
+    "turboquant": 2,
 }
 WAITS_TO_EVICT = {"cam_streaming_llm": 12}  # in a layer, over all the steps
 MORE_OPERATIONS = {"kvgrad": 280, "restorekv": 300, "restorekv_plus": 320}  # they replay the model
-MORE_OPERATIONS |= {"attention_matching": 320, "echo": 400}  # and so do these
-MORE_OPERATIONS |= {"condense": 920, "fit_kvzip": 650}  # two replays, and a fit
-MORE_OPERATIONS |= {"kivi": 280, "turboquant": 290}  # they encode keys and values
+MORE_OPERATIONS |= {"attention_matching": 320, "echo": 300}  # and so do these
+MORE_OPERATIONS |= {"condense": 650, "fit_kvzip": 400}  # two replays, and a fit
+MORE_OPERATIONS |= {"kivi": 280}  # it encodes keys and values
 LAYOUT_OF = {
     "dms_kvzap": "kvzap",
     "restorekv_plus": "restorekv",
@@ -131,7 +140,9 @@ def test_a_press_runs_on_the_gpu_kernels_and_waits_a_few_times_a_layer(name, bui
         [answer] = bench.run([Request(context, bench.question("When?"), decoding)])
     assert len(answer.ids) == STEPS
 
-    assert compressing.waits.total() <= LAYERS * MORE_WAITS.get(name, 4), compressing.waits
+    assert compressing.waits.total() <= 3 + LAYERS * WAITS_IN_A_LAYER.get(name, 0), (
+        compressing.waits
+    )
     assert compressing.operations.total() <= LAYERS * MORE_OPERATIONS.get(name, 220)
     assert compressing.operations["_flash_attention_forward"] >= LAYERS
     reads_attention = any(word in name for word in READ_ATTENTION) and name != "fast_kvzip"
