@@ -171,7 +171,11 @@ class RowTable:
         return all(layer in self._tails for layer in layers)
 
     def fix_tails(self, slots: int, room: int) -> Tails:
-        """Grow the buffers to at least this size, and keep them from shrinking."""
+        """Grow the buffers to at least this size, and keep them from shrinking.
+
+        A graph needs one room in all layers, and a call that failed may have grown only some.
+        """
+        room = max([room, *(keys.shape[2] for keys, _ in self._tails.values())])
         for layer, old in self._tails.items():
             if len(old[0]) < slots or old[0].shape[2] < room:
                 self._tails[layer] = _grown(old, slots, room)

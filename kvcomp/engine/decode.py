@@ -139,8 +139,10 @@ class RunningRequest:
         row.seen += count
         row.tail_length += count
         self.steps_left -= 1
-        feed.tokens, feed.into_tail = None, True
         held = self._stored_bytes + row.tail_length * self._token_bytes
+        if not feed.into_tail:  # the tokens are in a segment by now, or this was the last step
+            row.tail_length = 0
+        feed.tokens, feed.into_tail = None, True
         if self.press is not None:
             held += row.lookback.nbytes
             self._calls += 1

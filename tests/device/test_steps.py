@@ -370,6 +370,34 @@ def test_an_error_in_a_spare_step_is_discarded(cuda, error):
     assert [x.ids for x in answers] == [whole.ids[:length], whole.ids]
 
 
+def test_a_step_that_fails_in_its_first_layer_leaves_the_graphs_right(cuda, fallbacks):
+    """By then its long question has made that layer's tails longer than the others'."""
+    bench = bench_on("cuda", layers=2, keep_going=True)
+    [context] = bench.compress("Text", [None])
+    good, short = asking(bench, context, [20, 1], **ENDLESS)
+    fragile = FailsAt(1, KeyError("fragile"))
+    bad = replace(good, question=bench.question("?" * 100), decoding_press=fragile)
+    with cuda.counting() as counts:
+        actual, _, failure = bench.run([good, short, bad], max_rows=2)
+    assert "fragile" in failure.message and counts.operations["graph"] > 10
+    assert actual.ids == bench.run([good])[0].ids
+
+
+class Hooked(FailsAt):
+    def forward_hook(self, *arguments):
+        return super().forward_hook(*arguments)
+
+
+def test_a_row_whose_only_step_went_past_its_tail_has_no_tail_to_move(cuda):
+    bench = bench_on("cuda", torch.float32, backend="sdpa")
+    [context], long = bench.compress("Text", [None]), bench.question("?" * 270)
+    ends_at_once = bench.decoding(5, eos_token_id=list(range(260)))
+    requests = asking(bench, context, [1, 1], **ENDLESS)  # they leave buffers of no slots
+    requests.append(Request(context, long, ends_at_once, decoding_press=Hooked(99, None)))
+    requests.append(Request(context, long, continuation=[7, 8]))
+    assert bench.run(requests, max_rows=2)[3].likelihood == bench.run(requests[3:])[0].likelihood
+
+
 def test_an_error_loses_no_answer_whose_last_step_is_unread(cuda):
     bench, ended = bench_on("cuda"), []
     [context] = bench.compress("Text", [None])

@@ -87,6 +87,7 @@ def _launch(inputs: AttentionInput, tokens: slice, plan: Plan) -> Tensor:
         x if x.stride(3) == 1 else x.contiguous() for x in (inputs.tail_keys, inputs.tail_values)
     )
     (rows, count, heads, group, _), (length, size) = queries.shape, values.shape[2:]
+    assert layout.tail_positions.shape == (rows, length), "The kernel checks no bounds."
     # Without padding the queries are the last keys, so the kernel can skip what they cannot see.
     lead = -1 if layout.padded else length - inputs.queries.shape[3] + tokens.start
     tail_tiles = rows * ceil(count * group, plan.tile_size)
