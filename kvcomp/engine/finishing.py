@@ -12,7 +12,7 @@ from kvcomp.cache.row_table import Row
 from kvcomp.engine.attended import stacked_rule, view_of
 from kvcomp.engine.compression import Choice, Compression, PressResult
 from kvcomp.engine.memory import usable_bytes
-from kvcomp.engine.press_call import PressCalls, Task
+from kvcomp.engine.press_call import PressCalls, Task, check_unwritten
 from kvcomp.engine.replay import PlannedReplay, ReplayLog, replay, shared_calls
 from kvcomp.errors import UnsupportedError
 from kvcomp.model.caches import RecurrentStates
@@ -76,11 +76,7 @@ class _Finishing:
                     self._finish(result, whole, memo if shares else None)
         self._log.clear()
         for index, tensors in shared.items():
-            if write_counts(tensors) != versions[index]:
-                raise RuntimeError(
-                    f"A press wrote to a tensor of layer {index} in place, and other presses "
-                    "share it. Work on a copy, or return layer.edit(...)."
-                )
+            check_unwritten(tensors, versions[index], index)
 
     def _sees_the_row(self, result: PressResult) -> bool:
         """Replays depend on the cache, so among several presses only those that keep all share."""

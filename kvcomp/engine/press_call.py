@@ -12,6 +12,7 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from kvcomp.cache.dense import Kept
 from kvcomp.engine.compression import Choice, Compression, PressResult, read_lengths
@@ -21,6 +22,7 @@ from kvcomp.model.latent import naming_the_press
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
 from kvcomp.press.checks import Check, Checks, Verdicts
+from kvcomp.press.entries import write_counts
 from kvcomp.press.layer_view import LayerView
 
 
@@ -114,6 +116,15 @@ class PressCalls:
         """Of the checks that were put off, which are now the caller's to read."""
         checks, self._checks = self._checks, []
         return Verdicts([check for check, _ in checks])
+
+
+def check_unwritten(shared: list[Tensor], versions: list[int], layer: int) -> None:
+    """`versions` are the tensors' `write_counts` from before the presses ran."""
+    if write_counts(shared) != versions:
+        raise RuntimeError(
+            f"A press wrote to a tensor of layer {layer} in place, and other presses share it. "
+            "Work on a copy, or return layer.edit(...)."
+        )
 
 
 def _pack(packing: Kept, results: Sequence[PressResult]) -> None:

@@ -26,7 +26,7 @@ from kvcomp.engine.attended import (
 from kvcomp.engine.compression import Compression, PressResult
 from kvcomp.engine.finishing import finish_rows
 from kvcomp.engine.memory import held_back_bytes
-from kvcomp.engine.press_call import PressCalls, Task
+from kvcomp.engine.press_call import PressCalls, Task, check_unwritten
 from kvcomp.model.caches import RecurrentStates
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
@@ -186,11 +186,7 @@ class PressRunner:
                     kept = view if press is None else _pressed(press, view, rows[0])
                     whole = view if is_shared and press is not None else None
                     self._calls.store(task, kept, whole, view._inputs.layers)
-        if write_counts(watched) != versions:
-            raise RuntimeError(
-                f"A press wrote to a tensor of layer {view.index} in place, and other presses "
-                "share it. Work on a copy, or return layer.edit(...)."
-            )
+        check_unwritten(watched, versions, view.index)
 
     def _view(
         self, layers: Sequence[AttendedLayer], rows: list[Compression], again: bool
