@@ -50,6 +50,7 @@ PAGES = [x for x in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if blo
 def readers_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.delitem(sys.path_importer_cache, ".", raising=False)  # it was another page's folder
     monkeypatch.setattr(logging.getLogger(), "handlers", [])
     mpl.use("agg")
     for name, text in FILES.items():
