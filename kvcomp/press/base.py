@@ -61,6 +61,12 @@ class Press:
     needs_question = False
     """Set this to have the pipeline compress the question together with the context."""
 
+    differs_from_paper = ""
+    """Say here, in a few words, how the press departs from the method that it is named after.
+
+    Results and tables show these words beside its name, such as "no head budgets".
+    """
+
     in_bulk = False
     """Set this if the press would do the same to a layer, whatever other layers lay beside it.
 
