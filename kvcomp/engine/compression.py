@@ -18,6 +18,7 @@ from kvcomp.cache.layers import Layers, Slab
 from kvcomp.cache.row_table import Row
 from kvcomp.cache.segment import SIDES
 from kvcomp.cache.stack import SegmentStack
+from kvcomp.engine.change import CHANGED, UNCHANGED, Change, edits_by_row
 from kvcomp.errors import Failure
 from kvcomp.model.chat_template import ChatTemplate
 from kvcomp.model.tokens import Tokens
@@ -103,6 +104,7 @@ class PressResult:
     # By the layers that the press saw together.
     stored: dict[tuple[int, ...], list[Slab] | Choice] = field(default_factory=dict)
     is_whole: bool = False  # whether the row has so far lost and gained no entry
+    edits: Change = UNCHANGED  # to the entries that it kept
     failure: Failure | None = None
 
     def fail(self, failure: Failure) -> None:
@@ -117,6 +119,14 @@ class PressResult:
     def keeps_all(self) -> bool:
         """Of a row whose presses share the call."""
         return all(isinstance(x, Choice) and x.keeps_all for x in self.stored.values())
+
+
+def note_edits(
+    results: Sequence[PressResult], kept: LayerView, shown: LayerView | None = None
+) -> None:
+    """After one call of a press, with its result in each row. `shown` is the view that it got."""
+    for result, edits in zip(results, edits_by_row(kept, shown, len(results)), strict=True):
+        result.edits |= edits
 
 
 class Compression:
@@ -204,6 +214,16 @@ class Compression:
             masks |= dict(zip(layers, choice.keep_mask.view(len(layers), -1), strict=True))
             lengths |= {i: own[at * heads : (at + 1) * heads] for at, i in enumerate(layers)}
         return SegmentStack(self.whole_stack.layers, masks, lengths)
+
+    def change_by(self, result: PressResult, stack: SegmentStack) -> Change:
+        """What a press did in this call, or had evicted before it. `stack` is what it has kept."""
+        if result.press is None:
+            return UNCHANGED
+        whole = sum(stack.slab_of[i].heads * tokens for i, tokens in self.reachable.items())
+        # A hook of the press's own may change what the model computes, and leave no trace here.
+        if stack.entries != whole or result.press_rope_offset or result.press._has_own_hook:
+            return CHANGED
+        return result.edits
 
     def _slabs(self, result: PressResult) -> list[Slab]:
         return [
