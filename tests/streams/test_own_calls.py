@@ -159,9 +159,9 @@ def test_the_cache_does_not_grow():
     assert len(set(sizes[1:])) == 1
 
 
-def test_positions_that_do_pass_the_limit_are_warned_of():
+def test_positions_that_do_pass_the_limit_are_refused():
     model = short_model(num_hidden_layers=1)
-    with pytest.warns(UserWarning, match="reaches 25 positions"), stream(size=24)(model):
+    with pytest.raises(ValueError, match="reaches 25 positions"), stream(size=24)(model):
         generate(model, None, IDS[:, :22], 5)
 
 
@@ -170,7 +170,8 @@ def test_the_newest_tokens_are_told_apart_after_sixteen_million():
     cache = compress(model, stream(), IDS[:, :12])
     state = cache.layers[0].state
     state.start, state.counts = state.start + 2**26, state.counts + 2**26
-    with p.DecodingPress(p.StreamingLLMPress(n_sink=0), 1, 3)(model), pytest.warns(UserWarning):
+    model.config.max_position_embeddings = 2**27
+    with p.DecodingPress(p.StreamingLLMPress(n_sink=0), 1, 3)(model):
         feed(model, cache, IDS[:, :7])
     assert kvcomp.kept_positions(cache, 0)[0][0] == [2**26 + x for x in (16, 17, 18)]
 

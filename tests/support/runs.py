@@ -31,7 +31,9 @@ class Scripted(kvcomp.Press):
 
 @torch.no_grad()
 def feed(model, cache, ids=None, **inputs):
-    return model(ids, **{CACHE: cache}, **inputs).logits
+    """Also the logits of a call that is compressed, which a user cannot read."""
+    logits = model(ids, **{CACHE: cache}, **inputs).logits
+    return getattr(logits, "_scores", logits)
 
 
 def compress(model, press, ids=None, cache=None, backend=None, **inputs):

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from kvcomp.attention.backends import backend_for, check_backend
-from kvcomp.engine.hooks import HookedCall, attention_hooked
+from kvcomp.engine.hooks import HookedCall, attention_hooked, uncompiled
 from kvcomp.engine.runtime import lock_of
 from kvcomp.integrations.adapter import forward, no_effect, peft_guard
 from kvcomp.integrations.adapter.call import BlockSettings, CacheCall
@@ -77,7 +77,7 @@ def _opened(parts: ModelParts, block: "Block") -> Iterator[None]:
             undo.enter_context(peft_guard.guard_rows(parts))
         yield
     if press is not None and not attachment.was_called:
-        no_effect.warn_of_no_call(press)
+        no_effect.refuse_no_call(press)
 
 
 def check_no_press_is_on(parts: ModelParts) -> None:
@@ -115,6 +115,7 @@ class Attachment:
         self._names = [calls.parameter_names(module.forward) for module in parts.stack]
         self._blocks: list[Block] = []
         self._open: list[CacheCall] = []
+        self._without_cache = weakref.WeakSet[CacheCall]()  # whose callers have asked for none
         self._lock = lock_of(parts)
         self._threads = CallingThreads(self._lock)
         self._hooks, self._press_guard = ExitStack(), ExitStack()
@@ -126,6 +127,7 @@ class Attachment:
         self._combine_blocks()
         if block.press is not None:
             self.was_called = False
+            self._press_guard.enter_context(self._forward_hooked())
             if hasattr(self.parts.root, "generate"):
                 self._press_guard.enter_context(self._generate_bound_to(block.press))
 
@@ -153,6 +155,25 @@ class Attachment:
                 block.prompts,
             )
         self.settings = settings
+
+    def _forward_hooked(self) -> AbstractContextManager[None]:
+        """peft calls `model.forward` itself, which runs no hook, and its labels must be seen."""
+        root, stock = self.parts.root, self.parts.root.forward
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            cache = calls.find_cache(args, kwargs)
+            is_hooked = isinstance(cache, PassThroughCache) or _call_on(cache) is not None
+            if is_hooked or self.settings.press is None:
+                return stock(*args, **kwargs)
+            output = None
+            try:
+                args, kwargs = self._enter(0, root, args, kwargs)
+                output = stock(*args, **kwargs)
+            finally:
+                output = self._leave(0, root, args, kwargs, output)
+            return output
+
+        return calls.shadowed(root, "forward", forward)
 
     def _generate_bound_to(self, press: Press) -> AbstractContextManager[None]:
         """A `model.generate` that is looked up in a press's block never runs without the press."""
@@ -227,9 +248,12 @@ class Attachment:
             self._close(call, failed=True)
             call = None
         if call is None:
+            wants_cache = cache is not None or kwargs.get("use_cache")
             cache, call = forward.begin(self.parts, self.settings, depth, cache, kwargs)
             if call is not None and call.undo is not None:
                 self._open.append(call)
+                if not wants_cache:
+                    self._without_cache.add(call)
         if call is not None:
             forward.place(self.parts, call, kwargs, depth == len(self._names) - 1)
         kwargs[calls.CACHE_KEYWORD] = cache
@@ -237,14 +261,26 @@ class Attachment:
 
     def _leave(
         self, depth: int, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
-    ) -> None:
+    ) -> Any:
         cache = calls.find_cache(args, kwargs)
         try:
-            if (call := _call_on(cache)) is not None and call.depth == depth:
+            call, is_decoder = _call_on(cache), depth == len(self._names) - 1
+            if call is not None and call.undo is not None and is_decoder and output is not None:
+                forward.check_graph(call, output)
+            if call is not None and call.depth == depth:
                 self._close(call, failed=output is None)
+                if call.prefills and output is not None:
+                    return self._withheld(call, kwargs, output)
+            return output
         finally:
             if not (torch.compiler.is_compiling() or isinstance(cache, PassThroughCache)):
                 self._threads.leave(depth)
+
+    @uncompiled
+    def _withheld(self, call: CacheCall, kwargs: dict[str, Any], output: Any) -> Any:
+        assert call.hooked_press is not None
+        positions, goes_on = call.layout.query_positions, call not in self._without_cache
+        return no_effect.withheld(output, call.hooked_press, positions, kwargs, goes_on)
 
     def _close(self, call: CacheCall, failed: bool) -> None:
         if call.undo is not None:

@@ -7,8 +7,10 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from kvcomp.engine.hooks import uncompiled
+from kvcomp.errors import UnsupportedError
 from kvcomp.integrations.adapter import convert, input_checks, no_effect
 from kvcomp.integrations.adapter.call import BlockSettings, CacheCall
+from kvcomp.integrations.adapter.inspection import tensors_in
 from kvcomp.integrations.adapter.state import PADDING, CacheState
 from kvcomp.model import caches, calls, limits, masks, recurrent_gradients
 from kvcomp.model.parts import ModelParts
@@ -65,7 +67,6 @@ def _begin_checked(
     parts: ModelParts, settings: BlockSettings, depth: int, cache: Any, kwargs: dict[str, Any]
 ) -> tuple[Any, CacheCall | None]:
     input_checks.check_options(kwargs, settings.press)
-    has_cache = cache is not None
     if cache is None:
         if settings.press is None:
             return None, None
@@ -82,16 +83,17 @@ def _begin_checked(
         convert.spread_rows(cache, state, len(ids))
         ids = _without_padding(parts, state, ids, mask)
         input_checks.check_continuation(parts, state, ids, kwargs)
-        input_checks.warn_past_limit(parts, state, ids, kwargs.get("position_ids"))
+        input_checks.check_limit(parts, state, ids, kwargs.get("position_ids"))
         call = state.call = CacheCall(parts, settings.backend, depth, cache, state, ids)
         if settings.press is not None:
             if past == 0:
-                no_effect.warn_of_uncompressed_output(settings.press, kwargs, has_cache)
+                no_effect.check_no_labels(settings.press, kwargs)
             call.plan_press(settings, ids, first=past == 0)
     except BaseException:
         undo()
         raise
     call.undo = undo
+    state.lost_graph |= state.has_graph and not torch.is_grad_enabled()
     recurrent_gradients.begin_call(cache)
     kwargs["use_cache"] = True
     return cache, call
@@ -203,3 +205,21 @@ def _finish_checked(call: CacheCall) -> None:
     except BaseException:
         call.abandon()
         raise
+    if torch.is_grad_enabled() and not call.state.has_graph:
+        tensors = tensors_in(call.cache.layers, links=True)
+        call.state.has_graph = any(tensor.requires_grad for tensor in tensors)
+
+
+@uncompiled
+def check_graph(call: CacheCall, decoder_output: Any) -> None:
+    """A call without gradients cuts whatever it copies from the graph, and only that."""
+
+    def refuse(gradient: Tensor) -> None:
+        raise UnsupportedError(
+            "This gradient would be incomplete: after the cache had a graph, it went through a "
+            "call without gradients, such as `generate`. Give that call a `copy.deepcopy` of the "
+            "cache. To treat the context as a constant, feed it under torch.no_grad() too."
+        )
+
+    if call.state.lost_graph and decoder_output[0].requires_grad:
+        decoder_output[0].register_hook(refuse)

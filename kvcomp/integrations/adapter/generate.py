@@ -99,7 +99,7 @@ def _settle_options(
         kwargs.setdefault("cache_implementation", None)
     is_prefill = cache is None or convert.stock_length(cache, parts) == 0
     if press is not None and is_prefill and _most_new_tokens(model, kwargs) == 1:
-        no_effect.warn_of_one_token(press)
+        no_effect.refuse_one_token(press)
 
 
 def _most_new_tokens(model: Any, kwargs: dict[str, Any]) -> int | None:

@@ -1,11 +1,11 @@
-"""Calls that would come out silently wrong, and are refused or warned of instead."""
+"""Calls that would come out silently wrong, and are refused instead."""
 
-import warnings
 from typing import Any
 
 from torch import Tensor
 
 from kvcomp.errors import UnsupportedError
+from kvcomp.integrations.adapter.no_effect import TWO_CALLS
 from kvcomp.integrations.adapter.state import PADDING, CacheState
 from kvcomp.model import calls
 from kvcomp.model.config import position_limit
@@ -21,7 +21,10 @@ def check_options(kwargs: dict[str, Any], press: Any) -> None:
             "A press reads the weights from LayerView.attention_weights()."
         )
     if press is not None and kwargs.get("use_cache") is False:
-        raise ValueError(f"{type(press).__name__} would not run: use_cache=False leaves no cache.")
+        raise ValueError(
+            f"{type(press).__name__} would not run: use_cache=False leaves no cache, so the result "
+            f"would be the uncompressed model's. {TWO_CALLS}"
+        )
     if (embeddings := kwargs.get("inputs_embeds")) is not None and embeddings.ndim != 3:
         raise ValueError(
             f"inputs_embeds must be [rows, tokens, width]; got {tuple(embeddings.shape)}."
@@ -32,12 +35,12 @@ def check_options(kwargs: dict[str, Any], press: Any) -> None:
         )
 
 
-def warn_past_limit(
+def check_limit(
     parts: ModelParts, state: CacheState, ids: Tensor, position_ids: Tensor | None
 ) -> None:
-    """Once for each cache. It goes by position ids, which a press that re-rotates keeps small."""
+    """It goes by position ids, which a press that re-rotates keeps small."""
     limit = position_limit(parts.decoder.config)
-    if limit is None or state.past_limit:
+    if limit is None:
         return
     if position_ids is None:
         new = (ids != PADDING).sum(1).to(state.ids.device)
@@ -45,12 +48,11 @@ def warn_past_limit(
     else:
         ends = position_ids.amax(-1).to(state.ids.device) + 1
     if (furthest := int((ends + state.press_rope_offsets).max())) > limit:
-        state.past_limit = True
-        warnings.warn(
-            f"This call reaches {furthest} positions, but the model's limit is {limit}, and its "
-            "output beyond that is unreliable. Evicted tokens still count: a press shrinks the "
-            "cache, and lengthens the model's reach only if it re-rotates keys (docs/streams.md).",
-            stacklevel=1,
+        raise ValueError(
+            f"This call reaches {furthest} positions, but the model's limit is {limit}. Evicted "
+            "tokens still count: a press lengthens the model's reach only if it re-rotates keys "
+            "(docs/streams.md). To study the model beyond its limit, raise "
+            "`max_position_embeddings` in its config."
         )
 
 

@@ -47,17 +47,17 @@ def cache_bytes(cache: Cache) -> int:
     return held_bytes(tensors_in(caches.all_layers(cache, 0)))
 
 
-def tensors_in(item: Any) -> Iterator[Tensor]:
+def tensors_in(item: Any, links: bool = False) -> Iterator[Tensor]:
     if isinstance(item, Tensor):
         yield item
     elif isinstance(item, dict):
-        yield from tensors_in(list(item.values()))
+        yield from tensors_in(list(item.values()), links)
     elif isinstance(item, list | tuple):
         for part in item:
-            yield from tensors_in(part)
+            yield from tensors_in(part, links)
     elif isinstance(item, CacheRow):
         yield from item.lookback.tensors()
         for segment in (x for stack in item.stacks for x in stack.all_segments()):
-            yield from segment.tensors()
+            yield from segment.tensors(links)
     elif isinstance(item, caches.LayerBase | CacheState) or caches.is_recurrent(item):
-        yield from tensors_in(vars(item))
+        yield from tensors_in(vars(item), links)

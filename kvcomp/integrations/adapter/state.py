@@ -44,7 +44,8 @@ class CacheState:
         self.capacity = capacity  # the most slots that the cache may see
         self.pressed_by: tuple[str, dict[str, Any]] | None = None  # see `settings_of`
         self.evicts_while_decoding = False  # whether a decoding press has run on it
-        self.past_limit = False  # whether its positions have passed the model's limit
+        self.has_graph = False  # whether anything that it holds needs a gradient
+        self.lost_graph = False  # whether a call without gradients has come since
         self.bits: int | None = None  # that kept entries are stored in, if not the model's
         self.counts = counts  # [B] tokens before the tail
         self.digests = torch.where(counts > 0, _UNKNOWN, 0)  # [B] checksum of those tokens

@@ -25,7 +25,6 @@ assert all(f.__module__.startswith("transformers") for f in AttentionInterface()
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
-@pytest.mark.filterwarnings("ignore:.*logits and loss")
 def test_an_exception_in_the_block_leaves_nothing_on_the_model(model):
     logits = feed(model, None, IDS)
     before = model_state(model)
@@ -82,7 +81,6 @@ def test_the_bare_model_refuses_a_compressed_cache(model):
     assert cache.get_seq_length() == 30
 
 
-@pytest.mark.filterwarnings("ignore:.*logits and loss")
 def test_any_way_of_calling_the_model_compresses(model):
     expected = kept_sets(model, compress(model, headwise(), IDS))
     with kvcomp.attach(model), headwise()(model), torch.no_grad():
