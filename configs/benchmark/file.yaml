@@ -21,6 +21,8 @@ answer_format: null  # with choices: text, letter, index or index_from_1; null t
 max_new_tokens: 50  # for rows that have none
 temperature: 0.0  # greedy
 top_p: 0.95
+top_k: null  # no limit
+min_p: null
 repeats: 1  # sampled answers to each question
 use_chat_template: true
 truncation: null  # middle or end; null refuses a context that is too long

@@ -48,6 +48,10 @@ class BuiltIn(Benchmark):
             for x in samples
         ]
 
+    def all_samples(self) -> Sequence[Sample]:
+        """Those of its data, whatever the limit, and uncut. A generated benchmark has no data."""
+        return ()
+
     def _check_metric(self, tasks: Iterable[str], metric: str | None) -> None:
         if metric is not None:
             try:

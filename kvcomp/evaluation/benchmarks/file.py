@@ -47,6 +47,7 @@ _RULES: dict[str, Rule] = {"middle": cut_middle, "end": cut_end}
 @dataclass(kw_only=True)
 class File(UserData, Sampling, BuiltIn):
     name = "file"
+    version = 2
 
     columns: Mapping[str, Any] | None = None  # our name -> the file's, or False for none
     question: str | None = None  # for rows that have none
@@ -73,6 +74,9 @@ class File(UserData, Sampling, BuiltIn):
         if not self._all:
             raise ValueError(f"{self._source} has no rows.")
         self._check_options_apply()
+
+    def all_samples(self) -> Sequence[Sample]:
+        return self._all
 
     def _check_options_apply(self) -> None:
         if self.answer_format and not any(sample.choices for sample in self._all):

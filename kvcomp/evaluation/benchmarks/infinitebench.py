@@ -37,6 +37,7 @@ _TASKS = {  # new tokens, and our wording
 @dataclass(kw_only=True)
 class InfiniteBench(Templated):
     name = "infinitebench"
+    version = 2
     _OWN_PROMPTS = {task: prompt for task, (_, prompt) in _TASKS.items()}  # noqa: RUF012
 
     path: str = "MaxJeblick/InfiniteBench"

@@ -101,6 +101,7 @@ class LongBenchE(LongBench):
 @dataclass(kw_only=True)
 class LongBenchV2(Templated):
     name = "longbench_v2"
+    version = 2
     _OWN_PROMPTS = {  # noqa: RUF012
         name: "Source text:\n{context}\n\nOne of the four options fits that text.\n{question}\n"
         "(A) {OPTION_A}\n(B) {OPTION_B}\n(C) {OPTION_C}\n(D) {OPTION_D}\n\n"

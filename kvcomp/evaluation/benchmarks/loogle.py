@@ -25,6 +25,7 @@ _TASKS = {  # new tokens, and our wording
 @dataclass(kw_only=True)
 class Loogle(Templated):
     name = "loogle"
+    version = 2
     _OWN_PROMPTS = {task: prompt for task, (_, prompt) in _TASKS.items()}  # noqa: RUF012
     _DOCUMENT_FIELDS = ("context", "input")
 

@@ -7,14 +7,19 @@ from typing import Any
 from kvcomp.evaluation.benchmark import Sample
 from kvcomp.evaluation.benchmarks.data_row import DataRow
 from kvcomp.evaluation.benchmarks.length import Meter
-from kvcomp.evaluation.benchmarks.published import Published, is_prepared, prepared
+from kvcomp.evaluation.benchmarks.prompt_templates import Templated
 from kvcomp.evaluation.benchmarks.sampling import Sampling
+from kvcomp.evaluation.metrics.maths import worked_result
 
-_REQUEST = "\n\nWork this out in steps, then write the result inside \\boxed{}."
+_PROMPT = "{problem}\n\nWork this out in steps, then write the result inside \\boxed{{}}."
 
 
 @dataclass(kw_only=True)
-class _Problems(Sampling, Published):
+class _Problems(Sampling, Templated):
+    version = 2
+    _OWN_PROMPTS = dict.fromkeys(("math500", "aime25"), _PROMPT)
+    _DOCUMENT_FIELDS = ("problem", "context")
+
     def check(self) -> None:
         self._check_sampling()
         super().check()
@@ -49,15 +54,15 @@ class _Problems(Sampling, Published):
         return ((self.name, row) for row in self._dataset(None))
 
     def _parse(self, task: str, row: DataRow) -> Iterable[Sample]:
-        if is_prepared(row):
-            sample = prepared(task, row)
-        else:
-            sample = Sample("", task, row.text("problem"), _REQUEST, references=[])
+        if (sample := self._prepared(task, row)) is None:
+            problem = row.text("problem", "question")
+            sample = self._from_template(task, row, problem=problem, context=problem)
+        answers = map(str, row.values("answer", "expected_answer", "solution"))
         yield replace(
             sample,
-            references=[str(x) for x in row.values("answer", "expected_answer")],
+            references=[worked_result(answer) or answer for answer in answers],
             max_new_tokens=32_000,
-            details=row.pick("subject", "level"),
+            details={**sample.details, **row.pick("subject", "level")},
         )
 
 

@@ -15,7 +15,7 @@ from kvcomp.evaluation.benchmarks.data_row import DataRow
 from kvcomp.evaluation.benchmarks.formats import record_rows
 from kvcomp.evaluation.benchmarks.selection import drawn
 from kvcomp.evaluation.benchmarks.truncation import Rule, cut_middle, fitted_to
-from kvcomp.evaluation.metrics.registry import BENCHMARKS
+from kvcomp.evaluation.metrics.registry import BENCHMARKS, find_metric
 from kvcomp.evaluation.options import check_choice, check_positive, chosen_tasks
 
 _log = logging.getLogger(__name__)
@@ -79,6 +79,9 @@ class Published(BuiltIn):
         chosen, limits = drawn(self._all, limit, seed), (max_length, self.max_prompt_tokens)
         return fitted_to(tokenizer, chosen, self._all, query_aware, *limits, self._rule())
 
+    def all_samples(self) -> Sequence[Sample]:
+        return self._all
+
     @cached_property
     def _tasks(self) -> list[str]:
         return chosen_tasks(self.name, self.tasks, BENCHMARKS[self.name])
@@ -92,9 +95,9 @@ class Published(BuiltIn):
                 raise ValueError(f"{self.path} has no rows of {self.name} {', '.join(missing)}.")
             _log.info("%s has no rows of %s.", self.path, ", ".join(missing))
         if any(sample.details.get("wording") == "kvcomp" for sample in samples):
-            _log.warning(
-                "%s: these rows carry no prompt, so kvcomp words its own. To compare with "
-                "published scores, give the official prompts as benchmark.prompts.",
+            _log.info(
+                "%s: these rows carry no prompt, so kvcomp words its own, and tables say so. "
+                "benchmark.prompts takes a file of other prompts.",
                 self.name,
             )
         return samples
@@ -103,14 +106,18 @@ class Published(BuiltIn):
         samples, counts = [], Counter[str]()
         contexts: dict[str, str] = {}  # each is held once
         metric = {"metric": self._metric()} if self._metric() else {}
+        reads_prefix = {x: find_metric(self.name, x, None).reads_prefix for x in self._tasks}
         for task, row in rows:
             for sample in self._parse(task, row):
+                details = {**sample.details, **metric}
+                if sample.answer_prefix and reads_prefix[task]:
+                    details["answer_prefix"] = sample.answer_prefix
                 sample = replace(
                     sample,
                     id=f"{task}-{counts[task]}",
                     context=contexts.setdefault(sample.context, sample.context),
                     max_new_tokens=self.max_new_tokens or sample.max_new_tokens,
-                    details={**sample.details, **metric},
+                    details=details,
                 )
                 samples.append(sample)
                 counts[task] += 1

@@ -33,6 +33,7 @@ _TASKS: dict[str, tuple[int | dict[str, int], str]] = {  # new tokens, and our w
 @dataclass(kw_only=True)
 class SCBench(Templated):
     name = "scbench"
+    version = 2
     _OWN_PROMPTS = {task: prompt for task, (_, prompt) in _TASKS.items()}  # noqa: RUF012
 
     path: str = "microsoft/SCBench"

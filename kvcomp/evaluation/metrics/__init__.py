@@ -17,8 +17,13 @@ def score_row(
 ) -> float | None:
     """The benchmark's own score, from 0 to 1; None if the row has no label.
 
-    `details["metric"]` names the metric, where a task has several.
+    `details["metric"]` names the metric, where a task has several. A row with a
+    `details["wording"]` is a reply to a sweep's prompt, and any other gets the official rule.
     """
     metric = find_metric(benchmark_name, task, details.get("metric"))
     references = [references] if isinstance(references, str) else list(references)
-    return float(metric.score(prediction, references, details)) if references else None
+    if not references:
+        return None
+    score = metric.score_reply if metric.score_reply and "wording" in details else metric.score
+    prefix = details.get("answer_prefix", "") if metric.reads_prefix else ""
+    return float(score(prefix + prediction, references, details))

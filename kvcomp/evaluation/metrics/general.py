@@ -2,8 +2,10 @@
 
 import re
 import unicodedata
+from collections.abc import Callable
 from decimal import Decimal
 
+from kvcomp.evaluation.metrics.maths import worked_result
 from kvcomp.evaluation.metrics.metric import Metric, best
 from kvcomp.evaluation.metrics.overlap import english_f1, f1
 
@@ -58,13 +60,30 @@ def _exact_match(prediction: str, reference: str) -> float:
 
 
 def _contains(prediction: str, reference: str) -> float:
-    given, expected = (f" {' '.join(words)} " for words in _both(prediction, reference))
+    both = _both(prediction, worked_result(reference) or reference)
+    given, expected = (f" {' '.join(words)} " for words in both)
     return float(expected in given)
 
 
+def _on_results(pair: Callable[[str, str], float]) -> Metric:
+    """Where the reference is a worked solution, only its result and the prediction's count."""
+
+    def score(prediction: str, reference: str) -> float:
+        if not (expected := worked_result(reference)):
+            return pair(prediction, reference)
+        given = worked_result(prediction, may_go_on=True)
+        if not _NUMBER.fullmatch(expected):
+            return pair(given or prediction, expected)
+        numbers = _NUMBER.findall(given or prediction)
+        result = numbers if given else numbers[-1:]  # a marked 1/2 is not 2
+        return float(list(map(_number, result)) == [_number(expected)])
+
+    return best(score)
+
+
 METRICS: dict[str, Metric] = {
-    "f1": best(_f1),
-    "exact_match": best(_exact_match),
+    "f1": _on_results(_f1),
+    "exact_match": _on_results(_exact_match),
     "contains": best(_contains),
-    "squad_f1": best(english_f1),
+    "squad_f1": _on_results(english_f1),
 }

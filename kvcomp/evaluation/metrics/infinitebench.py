@@ -17,6 +17,9 @@ from kvcomp.evaluation.metrics.overlap import (
 )
 
 _MARKS = "\n\"'{}.,?!"
+_CHOICE_CUE = r"(?i:answer(?: is)?|option is|choice is|\bis:)\W*"
+# Neither the article, nor the first of several letters.
+_LETTER = r"(?:[Oo]ption\W*)?(?!A (?!is\b)[a-z])([A-D])\b(?!\)? *(?:[,/]|or|and) *\(?[A-D]\b)"
 
 
 def number(reference: Any) -> Decimal:
@@ -89,27 +92,69 @@ def _first_number(prediction: str, reference: str) -> float:
 
 
 def _running_totals(prediction: str, references: Sequence[Any], details: Details) -> float:
+    return _share_in_order(DIGITS.findall(prediction), references)
+
+
+def _share_in_order(given: Sequence[str], references: Sequence[Any]) -> float:
     totals = references[0] if isinstance(references[0], list) else references
-    pairs = zip(DIGITS.findall(prediction), totals, strict=False)
-    right = takewhile(lambda pair: Decimal(pair[0]) == number(pair[1]), pairs)
-    return len(list(right)) / len(totals)
+    if len(totals) == 1 and str(totals[0]).startswith("["):  # a copy holds only lists of texts
+        totals = str(totals[0]).strip("[]").split(",")
+    pairs = zip(given, map(number, totals), strict=False)
+    return len(list(takewhile(lambda pair: Decimal(pair[0]) == pair[1], pairs))) / len(totals)
 
 
 def _summary(prediction: str, reference: str) -> float:
     return rouge_f(prediction, reference, "rougeLsum")
 
 
+# Replies to a sweep's prompts. They may go on from a cue, and a chat model adds Markdown to them.
+
+
+def _named(prediction: str, reference: str) -> float:
+    words = r"\s+".join(map(re.escape, reference.split()))
+    return float(re.search(rf"(?<!\w){words}(?!\w)", prediction) is not None)
+
+
+def _any_name(prediction: str, reference: str) -> float:
+    return _named(prediction.upper(), reference.upper())
+
+
+def _chosen(prediction: str, references: Sequence[Any], details: Details) -> float:
+    *texts, letter = map(str, references)
+    reply = re.sub("[*`]", "", prediction)
+    for opening in (r"^\W*", _CHOICE_CUE):
+        if any(re.search(rf"{opening}{re.escape(x)}\W*(\n|$)", reply) for x in texts if x[1:]):
+            return 1.0
+        if found := re.search(opening + _LETTER, reply):
+            return float(found[1] == letter)
+    return float(set(re.findall(r"\b[A-D]\b", reply)) == {letter})
+
+
+def _returned_value(prediction: str, reference: str) -> float:
+    """A reply that opens with a number has given its answer, unless a calculation follows."""
+    reply = prediction.replace("**", "")
+    if found := re.match(r"[\s:`$]*(-?[0-9]+)(?![0-9]|\.[0-9]| *[-+*/=])", reply):
+        return float(Decimal(found[1]) == number(reference))
+    return _code_run(reply, reference)
+
+
+def _listed_totals(prediction: str, references: Sequence[Any], details: Details) -> float:
+    """The examples in the copy's prompt list the first operand, and the references do not."""
+    given = re.findall(r"(?:(?<![0-9])-)?[0-9]+", prediction)
+    return max(_share_in_order(given[start:], references) for start in (0, 1))
+
+
 TASKS: Tasks = {
     "passkey": {"accuracy": best(_first_digits)},
     "number_string": {"accuracy": best(_first_digits)},
-    "kv_retrieval": {"accuracy": best(_among_words)},
-    "longdialogue_qa_eng": {"accuracy": Metric(_speaker)},
+    "kv_retrieval": {"accuracy": best(_among_words, score_reply=best(_named).score)},
+    "longdialogue_qa_eng": {"accuracy": Metric(_speaker, score_reply=best(_any_name).score)},
     "longbook_qa_eng": {"f1": best(english_f1)},
     "longbook_qa_chn": {"f1": best(_character_f1)},
     "longbook_sum_eng": {"rouge_lsum": best(_summary, "rouge_score")},
-    "longbook_choice_eng": {"accuracy": Metric(_book_choice)},
-    "code_debug": {"accuracy": Metric(_code_debug)},
-    "code_run": {"accuracy": best(_code_run)},
+    "longbook_choice_eng": {"accuracy": Metric(_book_choice, score_reply=_chosen)},
+    "code_debug": {"accuracy": Metric(_code_debug, score_reply=_chosen, right_answer="{}.")},
+    "code_run": {"accuracy": best(_code_run, score_reply=best(_returned_value).score)},
     "math_find": {"accuracy": best(_first_number)},
-    "math_calc": {"accuracy": Metric(_running_totals)},
+    "math_calc": {"accuracy": Metric(_running_totals, score_reply=_listed_totals)},
 }

@@ -137,4 +137,5 @@ E_TASKS: Tasks = {
     for task, metrics in TASKS.items()
     if task not in _NOT_IN_E and not task.endswith("_zh")
 }
-V2_TASKS: Tasks = {"longbench_v2": {"accuracy": best(_choice)}}
+_V2_CHOICE = best(_choice, reads_prefix=True, right_answer="The correct answer is ({})")
+V2_TASKS: Tasks = {"longbench_v2": {"accuracy": _V2_CHOICE}}

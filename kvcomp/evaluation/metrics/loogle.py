@@ -2,9 +2,9 @@
 
 import ast
 import json
+import re
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -40,7 +40,12 @@ def _cloze(matches: Callable[[str, str], bool]) -> Metric:
         hits = [matches(str(given[x]), str(expected[x])) for x in expected.keys() & given.keys()]
         return sum(hits) / len(expected)
 
-    return Metric(score)
+    def score_reply(prediction: str, references: Sequence[Any], details: Details) -> float:
+        """Without a chat template, a model writes on after its answer."""
+        mapping = re.search(r"\{[^{}]*\}", prediction)
+        return score(mapping[0] if mapping else prediction, references, details)
+
+    return Metric(score, score_reply=score_reply, reads_prefix=True)
 
 
 def _recall(kind: str, prediction: str, reference: str) -> float:
@@ -75,10 +80,12 @@ def _check_wordnet() -> None:
 
 
 _TEXT = {
-    **{f"rouge_{n}": best(partial(_recall, f"rouge-{n}"), "rouge") for n in "l12"},
+    **{f"rouge_{n}": best(partial(_recall, f"rouge-{n}"), "rouge") for n in "l1"},
+    # Many answers are too short for one n-gram, and METEOR has a penalty even for a perfect match.
+    "rouge_2": best(partial(_recall, "rouge-2"), "rouge", right_answer=None),
     "bleu_1": best(partial(_bleu, (1, 0, 0, 0)), "nltk"),
-    "bleu_4": best(partial(_bleu, (0, 0, 0, 1)), "nltk"),
-    "meteor": replace(best(_meteor, "nltk"), probe=_check_wordnet),
+    "bleu_4": best(partial(_bleu, (0, 0, 0, 1)), "nltk", right_answer=None),
+    "meteor": best(_meteor, "nltk", probe=_check_wordnet, right_answer=None),
 }
 TASKS: Tasks = {
     "shortdep_qa": _TEXT,

@@ -2,13 +2,27 @@
 
 import inspect
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from kvcomp.evaluation.benchmark import Benchmark, Sample, name_of
+from kvcomp.evaluation.benchmarks.built_in import BuiltIn
+from kvcomp.evaluation.benchmarks.published import Published
+from kvcomp.evaluation.metrics.registry import BENCHMARKS, find_metric
 from kvcomp.evaluation.sweep.build import imported
 from kvcomp.evaluation.sweep.errors import SweepError, explain
 from kvcomp.evaluation.sweep.given import given
 from kvcomp.evaluation.sweep.plan import Setting
+
+# The share of a task's rows in which no answer may get full marks. The official rule for
+# LongBench's code tasks skips lines with a comment, and about 2% of their references have one.
+_ODD_IN_PUBLISHED, _ODD_IN_OWN = 0.1, 0.01
+_ROUGE_CHARACTERS = 100
+_OTHER_METRIC = (
+    "Correct the references, or choose a metric that suits them: benchmark.metric where the "
+    "benchmark has several, or metric=module.function."
+)
 
 
 class Scorer:
@@ -30,8 +44,9 @@ class Scorer:
         return None if type(self._benchmark).score is Benchmark.score else self._benchmark
 
     def check(self, samples: Sequence[Sample]) -> None:
-        """Before any answer, try a metric of the user's own on a right answer of each task."""
+        """Before any answer, try the metric on right ones. A user's own gets one of each task."""
         if self.own_code is None:
+            _check_references(self._benchmark, samples)
             return
         labelled = {x.task: x for x in reversed(samples) if x.references}
         if self._metric is not None and not labelled:
@@ -56,6 +71,52 @@ class Scorer:
         if not hasattr(score, "__float__") or not 0 <= float(score) <= 1:
             raise ValueError(f"A score is a number from 0 to 1; {self.name} gave {score!r:.80}.")
         return float(score)
+
+
+def _check_references(benchmark: Benchmark, samples: Sequence[Sample]) -> None:
+    """Refuse references that cannot be read, and data in which right answers would lose marks."""
+    odd: dict[str, Sample] = {}  # the first of each task
+    for sample in samples:
+        try:
+            if not _can_be_right(benchmark, sample):
+                odd.setdefault(sample.task, sample)
+        except (ValueError, TypeError) as error:
+            raise SweepError(
+                f"Sample {sample.id} of {name_of(benchmark)} cannot be scored: "
+                f"{str(error).rstrip('.')}. {_OTHER_METRIC}"
+            ) from error
+    whole = benchmark.all_samples() if isinstance(benchmark, BuiltIn) else ()
+    share = _ODD_IN_PUBLISHED if isinstance(benchmark, Published) else _ODD_IN_OWN
+    for task, first in odd.items():
+        rows = [x for x in whole or samples if x.task == task and x.references]
+        count = len(rows)
+        for row in rows:
+            with suppress(ValueError, TypeError):
+                count -= _can_be_right(benchmark, row)
+        if count > share * len(rows):
+            raise SweepError(
+                f"The metric of {name_of(benchmark)} cannot tell a right answer in {count} of the "
+                f"{len(rows)} rows of the task {task}, such as sample {first.id}, whose references "
+                f"are {list(first.references)!r:.80}. {_OTHER_METRIC}"
+            )
+
+
+def _can_be_right(benchmark: Benchmark, sample: Sample) -> bool:
+    """Whether a right answer gets full marks, and an empty one does not."""
+    if sample.choices or not sample.references:
+        return True
+    rules = name_of(benchmark) if name_of(benchmark) in BENCHMARKS else "file"
+    metric = find_metric(rules, sample.task, sample.details.get("metric"))
+    if metric.right_answer is None:
+        return True
+    texts = list(map(str, sample.references))
+    if not all(map(str.strip, texts)) and benchmark.score("", sample) == 1:
+        return False
+    if {"rouge", "rouge_score"} & set(metric.needs):  # whose time is quadratic in the length
+        texts = [text[:_ROUGE_CHARACTERS] for text in texts]
+        sample = replace(sample, references=texts)
+    answers = map(metric.right_answer.format, [*texts, ", ".join(texts)])
+    return any(benchmark.score(answer, sample) > 0.999 for answer in answers)
 
 
 def takes_sample(metric: Any) -> bool:

@@ -121,6 +121,7 @@ def test_longbench_e_reads_its_own_files_and_records_the_bucket(jsonl, tmp_path,
 
 
 def test_own_wording_is_labelled_and_a_prompt_file_replaces_it(jsonl, tokenizer, caplog):
+    caplog.set_level("INFO")
     path = jsonl("qasper.jsonl", [RAW])
     assert LongBench(path=path).samples(tokenizer)[0].details["wording"] == "kvcomp"
     assert "kvcomp words its own" in caplog.text
@@ -307,5 +308,20 @@ def test_a_problem_is_whole_greedy_by_default_and_its_answer_fits(jsonl, tokeniz
     runs = Aime25(path=path, temperature=0.6, repeats=2).samples(tokenizer)
     assert len({x.id for x in runs}) == 6
     assert runs[0].generation == {"do_sample": True, "temperature": 0.6, "top_p": 0.95}
-    with pytest.raises(ValueError, match="Greedy repeats"):
-        Aime25(path=path, repeats=2).check()
+    [cut] = Aime25(path=path, temperature=1, top_k=20, min_p=0).samples(tokenizer, limit=1)
+    assert (cut.generation["top_k"], cut.generation["min_p"]) == (20, 0)
+    for options, message in [
+        ({"repeats": 2}, "Greedy repeats"),
+        ({"top_k": 20}, "top_k would have no effect"),
+        ({"temperature": 1, "min_p": 2}, "min_p must be from 0 to 1"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            Aime25(path=path, **options).check()
+
+
+def test_a_problem_takes_the_users_prompt_and_the_result_of_its_solution(jsonl, tokenizer):
+    path = jsonl("a.jsonl", [{"question": "3 * 6?", "answer": "3*6=18\n#### 18"}])
+    prompts = jsonl("prompts.json", [{"math500": "Solve {problem} Box it."}])
+    [x] = Math500(path=path, prompts=prompts).samples(tokenizer)
+    assert (x.context, x.question, x.references) == ("Solve 3 * 6?", " Box it.", ["18"])
+    assert x.details["wording"] == "prompts"

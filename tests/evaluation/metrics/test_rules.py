@@ -49,9 +49,25 @@ CASES = [
     ("scbench/many_shot", "n", ["No"], 0),
     ("aime25/aime25", r"\boxed{1} no: \boxed{\textbf{(070)}}", ["70"], 1),
     ("aime25/aime25", r"\boxed{\frac{7}{0}} 70", ["70"], 0),
+    *[
+        ("aime25/aime25", rf"\boxed{{{x}}}", [r"140^{\circ}"], 1)
+        for x in ("140°", r"140^\circ", "m+n = 137+3 = 140", r"140 \text{ cm}^2", r"\$140.")
+    ],
+    *[
+        ("aime25/aime25", rf"\boxed{{{x}}}", ["140"], 0)
+        for x in ("-140", "140^2", "140!", r"140\pi", "140i", r"x=3 \text{ or } x=140", "n<=140")
+    ],
+    ("file/any", "So 2 * 600 = $1,200.", ["It is 2*600=<<2*600=1200>>1200\n#### 1,200"], 1),
+    ("file/any/squad_f1", "18 less 2 is 16.", ["3*6=18\n#### 18"], 0),
+    ("file/any/exact_match", "#### 18\nI checked it 2 times.", ["3*6=18\n#### 18"], 1),
+    ("file/any/contains", "It is 18, in 3 rows.", ["3*6=18\n#### 18\nThe answer is: 18"], 1),
+    ("file/any/exact_match", r"Thus \boxed{x+1}.", [r"We expand, and get $\boxed{x + 1}$."], 1),
+    ("file/any", r"\boxed{\frac{1}{2}}", [r"It is \boxed{2}"], 0),
+    ("file/any", "Notes 4", ["#### 4 Notes"], 1),
     ("math500/math500", r"\boxed{2} so \boxed{\dfrac{2}{4}}", [r"\frac{1}{2}"], 1),
     ("math500/math500", r"\boxed{\{2, 1\}} and \boxed{3", [r"\{1,2\}"], 1),
     ("math500/math500", r"\boxed{\frac{1}{3}}", [r"\frac{1}{2}"], 0),
+    ("math500/math500", r"\boxed{10\%}", ["10"], 1),
     ("math500/math500", "It is 2.", ["2"], 0),
     ("file/any", "在厦门大学", ["厦门大学。"], 8 / 9),
     ("file/any", "35", ["3.5"], 0),
@@ -76,6 +92,33 @@ def test_rule(name, prediction, references, expected):
     benchmark, task, *metric = name.split("/")
     details = {"metric": metric[0]} if metric else {}
     assert score_row(benchmark, task, prediction, references, details) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("task", "reply", "references", "official", "in_a_sweep"),
+    [
+        ("code_debug", "B", ["B"], 0, 1),
+        ("code_debug", " Option B: repack", ["repack", "B"], 0, 1),
+        ("code_debug", "`repack`", ["repack", "B"], 0, 1),
+        ("code_debug", "repack_all", ["repack", "B"], 0, 0),
+        ("code_debug", "B or C", ["B"], 0, 0),
+        ("code_debug", " C. B is fine", ["B"], 0, 0),
+        ("longbook_choice_eng", "Answer: C", ["C"], 0, 1),
+        ("longbook_choice_eng", "Based on it, (C)", ["B"], 1, 0),
+        ("longbook_choice_eng", "A dog.", ["A dog", "C"], 0, 1),
+        ("longdialogue_qa_eng", " the Bride's", ["THE BRIDE"], 0, 1),
+        ("longdialogue_qa_eng", " Grace", ["ACE"], 0, 0),
+        ("code_run", " **7**", ["7"], 0, 1),
+        ("code_run", " 7 + 2 = 9", ["7"], 0, 0),
+        ("code_run", " 7 + 2 = 9", ["9"], 1, 1),
+        ("kv_retrieval", "**ab-12**", ["ab-12"], 0, 1),
+        ("kv_retrieval", "ab-123", ["ab-12"], 0, 0),
+        ("math_calc", "[1, 3, -1, 0]", ["[3, -1, 5, 6]"], 0, 0.5),
+    ],
+)
+def test_a_reply_is_read_as_its_prompt_invites(task, reply, references, official, in_a_sweep):
+    assert score_row("infinitebench", task, reply, references, {}) == official
+    assert score_row("infinitebench", task, reply, references, {"wording": "data"}) == in_a_sweep
 
 
 @pytest.mark.parametrize(
