@@ -10,7 +10,7 @@ from kvcomp.cache.gradients import gradients_on
 from kvcomp.cache.layers import Layers, Slab
 from kvcomp.cache.row_table import Row
 from kvcomp.engine.attended import stacked_rule, view_of
-from kvcomp.engine.compression import Choice, Compression, PressResult
+from kvcomp.engine.compression import Choice, Compression, PressResult, note_edits
 from kvcomp.engine.memory import usable_bytes
 from kvcomp.engine.press_call import PressCalls, Task, check_unwritten
 from kvcomp.engine.replay import PlannedReplay, ReplayLog, replay, shared_calls
@@ -108,10 +108,9 @@ class _Finishing:
                     f"context.layers[{layers[0]}]; got {type(kept).__name__}."
                 )
             kept._source._check_notes()
-            chosen = isinstance(result.stored[layers], Choice)
-            self._calls.store(
-                Task([row], [result]), kept, whole(layers) if chosen else None, layers
-            )
+            chosen_of = whole(layers) if isinstance(result.stored[layers], Choice) else None
+            note_edits([result], kept, chosen_of)
+            self._calls.store(Task([row], [result]), kept, chosen_of, layers)
 
     def _context(
         self,

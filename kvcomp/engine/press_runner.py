@@ -23,7 +23,7 @@ from kvcomp.engine.attended import (
     stacked_rule,
     with_earlier_queries_moved,
 )
-from kvcomp.engine.compression import Compression, PressResult
+from kvcomp.engine.compression import Compression, PressResult, note_edits
 from kvcomp.engine.finishing import finish_rows
 from kvcomp.engine.memory import held_back_bytes
 from kvcomp.engine.press_call import PressCalls, Task, check_unwritten
@@ -184,6 +184,8 @@ class PressRunner:
             if results[0].failure is None:
                 with self._calls.running(task, press, view.index):
                     kept = view if press is None else _pressed(press, view, rows[0])
+                    if press is not None:
+                        note_edits(results, kept, view)
                     whole = view if is_shared and press is not None else None
                     self._calls.store(task, kept, whole, view._inputs.layers)
         check_unwritten(watched, versions, view.index)
