@@ -33,6 +33,7 @@ from kvcomp.model import adapters
 from kvcomp.model.config import check_supported, position_limit
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press, check_repeatable, prepare_press
+from kvcomp.prompt.shared_start import shared_start
 
 log = logging.getLogger(__name__)
 
@@ -118,6 +119,18 @@ class KVCompLM(HFLM):
         """The harness tokenises the requests, and hands them to `_loglikelihood_tokens`."""
         with naming_documents(requests):
             return super().loglikelihood(requests, disable_tqdm)
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """A token that joins the context's last characters to the continuation's first is scored.
+
+        `HFLM` leaves such a token out. We do as it does where that loses only white space.
+        """
+        ids, scored = super()._encode_pair(context, continuation)
+        if scored and self.tok_decode(scored, False).strip() == continuation.strip():
+            return ids, scored
+        whole = self.tok_encode(context + continuation)
+        count = len(shared_start(ids, whole))
+        return whole[:count] or [self.prefix_token_id], whole[count:]
 
     def _loglikelihood_tokens(
         self, requests: Sequence[_EncodedPair], disable_tqdm: bool = False

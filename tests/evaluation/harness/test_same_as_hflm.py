@@ -80,6 +80,27 @@ def test_requests_that_take_every_position_of_the_model(family):
     assert ask(actual, "generate_until", request) == ask(expected, "generate_until", request)
 
 
+@pytest.mark.parametrize(
+    "context, continuation, lead, scored",
+    [
+        ("To the i", "sland", "To the ", "island"),
+        ("To the i", "sland now", "To the ", "island now"),
+        ("i", "sland", "", "island"),
+        ("Where?", "\nHere", "Where?", "Here"),  # as in `HFLM`, which loses only the line break
+    ],
+)
+def test_a_token_across_the_join_is_scored(context, continuation, lead, scored):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["island", "?\n"])
+    model = tiny_model(vocab_size=len(tokenizer))
+    lm = KVCompLM(model, tokenizer=tokenizer)
+    before, last = tokenizer.encode(lead) or [lm.prefix_token_id], tokenizer.encode(scored)
+    ids = torch.tensor([before + last])
+    chances = model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])
+    [(found, _)] = ask(lm, "loglikelihood", (context, continuation))
+    assert found == within_tolerance(chances[-len(last) :].sum().item(), len(last))
+
+
 # The tiny model then writes only small letters, which survive being decoded and encoded.
 _TOKENIZER = tiny_tokenizer()
 _LETTERS = _TOKENIZER.encode("abcdefghijklmnopqrstuvwxyz")
