@@ -1,7 +1,10 @@
 """Chat messages and tools as a user gives them, checked and brought into one form."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from kvcomp.prompt.arrow_nulls import without_nulls
 
 Message = dict[str, Any]
 
@@ -14,19 +17,71 @@ def is_messages(context: Any) -> bool:
 
 
 def checked_messages(messages: Sequence[Any], name: str) -> list[Message]:
-    """Copies, without the fields of None that `datasets` gives a message for its neighbours'."""
+    """Copies, without their fields of None. Within a call's arguments or a result, None stays."""
     checked = []
     for number, message in enumerate(messages):
         label = f"Message {number} of {name[0].lower()}{name[1:]}"
         if not isinstance(message, Mapping):
             raise TypeError(f"{label} must be a mapping; got {type(message).__name__}.")
-        own = {key: value for key, value in message.items() if value is not None}
+        own = _filled(message)
         if not isinstance(own.get("role"), str):
             raise ValueError(f"{label} has no 'role', only {sorted(own)}.")
-        if "content" not in own and not own.get("tool_calls"):
+        calls = _calls(own, label)
+        if "content" not in own and not calls:
             raise ValueError(f"{label} has no 'content', only {sorted(own)}.")
-        checked.append(own | {"content": message.get("content")})
+        own.pop("tool_calls", None)  # some templates ask only whether the field is there
+        checked.append(own | {"content": message.get("content")} | calls)
+    if any("function_call" in message for message in checked):  # OpenAI's older form
+        checked = [x | {"role": "tool"} if x["role"] == "function" else x for x in checked]
+    if _went_through_arrow(messages, checked):
+        return [x | without_nulls({"tool_calls": x.get("tool_calls")}) for x in checked]
     return checked
+
+
+def from_json(value: Any) -> Any:
+    """What a text holds as JSON. Anything else is returned as it is."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
+
+
+def function_of(call: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The part of a tool call that has its name and its arguments."""
+    return call["function"] if isinstance(call.get("function"), Mapping) else call
+
+
+def _filled(record: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in record.items() if value is not None}
+
+
+def _calls(message: Message, label: str) -> dict[str, list[Any]]:
+    """The field `tool_calls`, if the message makes any. Many logs store it as JSON text."""
+    given = from_json(message.get("tool_calls")) or from_json(message.get("function_call")) or []
+    if isinstance(given, Mapping):
+        given = [given if "function" in given else {"type": "function", "function": given}]
+    calls = list(map(from_json, given)) if isinstance(given, list | tuple) else [given]
+    if not all(isinstance(call, Mapping) for call in calls):
+        raise TypeError(f"{label} must have its tool calls as a list of dicts; got {given!r:.60}.")
+    calls = [
+        call if function_of(call) is call else call | {"function": _filled(call["function"])}
+        for call in map(_filled, calls)
+    ]
+    return {"tool_calls": calls} if calls else {}
+
+
+def _went_through_arrow(given: Sequence[Mapping[str, Any]], checked: list[Message]) -> bool:
+    """As one row of a data set has: then even a user's message has the fields of a call."""
+    if len(set(map(frozenset, given))) > 1 or all(
+        x.get("tool_calls", 0) is not None for x in given
+    ):
+        return False
+    lists = [x["tool_calls"] for x in given if x["tool_calls"]]
+    if not all(isinstance(x, list) and isinstance(x[0], Mapping) for x in lists):
+        return False  # JSON text has only its author's nulls
+    calls = [call for message in checked for call in message.get("tool_calls", ())]
+    arguments = [function_of(call).get("arguments") for call in calls]
+    return len({frozenset(x) for x in arguments if isinstance(x, Mapping)}) == 1
 
 
 def with_system_prompt(
@@ -41,10 +96,11 @@ def with_system_prompt(
 
 def tool_schemas(tools: Any) -> list[dict[str, Any]]:
     """As for `apply_chat_template`, a tool is a JSON schema, or a function with a docstring."""
+    tools = from_json(tools)  # many logs store the list, or each schema, as JSON text
     if not isinstance(tools, list | tuple):
         raise TypeError(f"tools must be a list; got {type(tools).__name__}.")
     schemas = []
-    for number, tool in enumerate(tools):
+    for number, tool in enumerate(map(from_json, tools)):
         if callable(tool):
             from transformers.utils.chat_template_utils import get_json_schema
 
@@ -54,4 +110,14 @@ def tool_schemas(tools: Any) -> list[dict[str, Any]]:
                 f"Tool {number} must be a JSON schema or a function; got {type(tool).__name__}."
             )
         schemas.append(dict(tool))
-    return schemas
+    return without_nulls(schemas) if _has_null_property(schemas) else schemas
+
+
+def _has_null_property(value: Any) -> bool:
+    """No schema is written so. Arrow makes it of the properties of other tools."""
+    if not isinstance(value, Mapping):
+        return isinstance(value, list) and any(map(_has_null_property, value))
+    properties = value.get("properties")
+    if isinstance(properties, Mapping) and any(x is None for x in properties.values()):
+        return True
+    return any(map(_has_null_property, value.values()))

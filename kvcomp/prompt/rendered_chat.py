@@ -21,6 +21,7 @@ from kvcomp.prompt.encoder import TextEncoder
 from kvcomp.prompt.messages import Message
 from kvcomp.prompt.question_frame import QuestionFrame
 from kvcomp.prompt.shared_start import shared_start
+from kvcomp.prompt.tool_calls import with_printable_calls
 
 _QUESTION = MARKER.format(0)
 _USUAL_OPENINGS = (" A", "\nA", "\n\nA")  # of a question
@@ -45,6 +46,7 @@ class RenderedChat:
         if not template.exists:
             cause = "the tokenizer has none" if template.wanted else "use_chat_template is off"
             raise ValueError(f"A system prompt, messages and tools need a chat template: {cause}.")
+        messages = with_printable_calls(template, messages, tools, name)
         self._template, self._encoder, self._name = template, encoder, name
         self._hidden: list[str | Tensor] = [""]  # by marker. The first stands for the question
         spellings = sorted(encoder.special_texts, key=len, reverse=True)

@@ -12,6 +12,8 @@ from kvcomp.evaluation.benchmark import PROMPT_DATE, Sample
 from kvcomp.model.chat_template import ChatTemplate
 from kvcomp.model.text_limit import check_characters
 from kvcomp.model.tokenizer import in_standard_form
+from kvcomp.prompt.messages import checked_messages
+from kvcomp.prompt.tool_calls import with_printable_calls
 
 _SEAMS = 4  # pieces are counted apart, and may take a token more each once joined
 
@@ -92,13 +94,15 @@ class Meter:
                 f"Sample {sample.id} has messages, a system prompt or tools. They need a chat "
                 "template, and the tokenizer has none."
             )
-        messages = list(sample.messages)
+        name = f"Sample {sample.id}"
+        messages = checked_messages(sample.messages, name)
         if sample.context or not messages or messages[-1]["role"] != "user":
             messages.append({"role": "user", "content": "?"})
+        shown = with_printable_calls(template, messages, sample.tools, name)
         try:
-            return template.render(messages, list(sample.tools))
+            return template.render(shown, list(sample.tools))
         except (TemplateError, TypeError) as error:
-            raise ValueError(f"Sample {sample.id}: the chat template refuses it. {error}") from None
+            raise ValueError(f"{name}: the chat template refuses it. {error}") from None
 
     def _encode(self, text: str, **options: Any) -> Any:
         return in_standard_form(self.tokenizer)(

@@ -1,5 +1,6 @@
 """An item of the pipeline's input: one context with its questions, tokenised and checked."""
 
+import sys
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
@@ -15,11 +16,13 @@ from kvcomp.model.identity import check_same_model
 from kvcomp.model.tokens import Tokens
 from kvcomp.press.base import Press
 from kvcomp.prompt import images
+from kvcomp.prompt.arrow_nulls import remove_added_nulls
 from kvcomp.prompt.builder import Prompt, PromptBuilder, check_question
 from kvcomp.prompt.messages import is_messages
 
 FOR_THE_CONTEXT = ("max_context_length", "prefill_chunk_size", "bits", "system_prompt", "tools")
-_OF_AN_ITEM = ("question", "questions", "answer_prefix")
+_FRAMING = ("system_prompt", "tools")
+_OF_AN_ITEM = ("question", "questions", "answer_prefix", *_FRAMING)
 _OF_THE_CALL = sorted({x.name for x in fields(Options)} - {*_OF_AN_ITEM, "generation"})
 
 
@@ -52,6 +55,21 @@ def is_one_context(inputs: Any) -> bool:
         )
     many = isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")
     return isinstance(inputs, str | bytes | Tensor | Mapping) or not many
+
+
+def as_written(inputs: Any) -> Any:
+    """The rows of a `datasets.Dataset` without the nulls that it has added, or any other input."""
+    datasets = sys.modules.get("datasets")  # nobody has a data set who has not imported it
+    if datasets is None or not isinstance(inputs, datasets.Dataset) or inputs.format["type"]:
+        return inputs
+    rows = list(inputs)
+    for field in inputs.features.arrow_schema:
+        if field.name in ("context", "tools"):
+            try:
+                remove_added_nulls((row.get(field.name) for row in rows), field.type)
+            except ValueError as error:
+                raise ValueError(f"The column {field.name!r} {error}.") from None
+    return rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +112,9 @@ def read_context(
             raise ValueError(f"{name} is a mapping with no 'context', only {sorted(item)}.{hint}")
         _warn_of_unused_keys(item, options)
         own = {x: item[x] for x in _OF_AN_ITEM if item.get(x) is not None}
+        own = {x: value for x, value in own.items() if x not in _FRAMING or value not in ("", [])}
+        if isinstance(item["context"], CompressedContext):
+            check_nothing_to_compress(own)
         if own.keys() & {"question", "questions"}:
             options = replace(options, question=None, questions=None)
         options, item = replace(options, **own), item["context"]

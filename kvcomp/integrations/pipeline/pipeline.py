@@ -13,6 +13,7 @@ from kvcomp.integrations.pipeline.compressed_context import CompressedContext
 from kvcomp.integrations.pipeline.conversation import Conversation
 from kvcomp.integrations.pipeline.items import (
     Item,
+    as_written,
     build_item,
     check_nothing_to_compress,
     is_one_context,
@@ -93,7 +94,7 @@ class KVPressPipeline(Pipeline):
         """
         check_names(arguments, LIKELIHOOD_ARGUMENTS, "log_likelihood")
         options, one = self._options(arguments), is_one_context(context)
-        numbered = [(None, context)] if one else enumerate(context)
+        numbered = [(None, context)] if one else enumerate(as_written(context))
         found = log_likelihoods(
             self._run(options), numbered, continuations, arguments, self._checked(batch_size)
         )
@@ -149,7 +150,7 @@ class KVPressPipeline(Pipeline):
         self, inputs: Any, batch_size: int | None, arguments: dict[str, Any], asking: bool
     ) -> Any:
         options, batch_size = self._options(arguments), self._checked(batch_size)
-        one = is_one_context(inputs)
+        one, inputs = is_one_context(inputs), as_written(inputs)
         if not one and (options.cache is not None or "streamer" in options.generation):
             raise ValueError("`cache` and `streamer` serve one context, and several were given.")
         if options.cache is not None:

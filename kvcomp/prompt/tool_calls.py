@@ -1,0 +1,96 @@
+"""Tool calls as logs hold them, in the form that a chat template prints rightly.
+
+OpenAI's logs hold a call's arguments as JSON text. Most templates want a dict, and would quote that
+text once more. A few want the text. No template says which, so each form is tried on it.
+"""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from itertools import count, product
+from typing import Any
+
+from jinja2 import TemplateError
+
+from kvcomp.model.chat_template import ChatTemplate
+from kvcomp.prompt.messages import Message, from_json, function_of
+
+_Change = Callable[[Mapping[str, Any]], Mapping[str, Any]]
+
+
+def with_printable_calls(
+    template: ChatTemplate, messages: Sequence[Message], tools: Sequence[Any], name: str
+) -> Sequence[Message]:
+    """The messages as they are, if the template prints their calls so."""
+    if not any(message.get("tool_calls") for message in messages):
+        return messages
+    numbers = count()
+    probe = _changed(messages, lambda call: _marked(call, _mark(next(numbers))))
+    probe = [x | {"content": x["content"] and template.content(["."])} for x in probe]
+    marks, has_rendered = list(map(_mark, range(next(numbers)))), False
+    for shape, form in product((_as_given, _nested), (_as_given, _with_dict, _with_text)):
+        tried = _changed(_changed(probe, shape), form)
+        try:
+            text = template.render(tried, list(tools), False)
+        except (TemplateError, TypeError):
+            continue
+        calls = (call for message in tried for call in message.get("tool_calls", ()))
+        if all(_is_printed(call, mark, text) for call, mark in zip(calls, marks, strict=True)):
+            return _changed(_changed(messages, shape), form)
+        has_rendered = True
+    if has_rendered:
+        raise ValueError(
+            f"{name}: the chat template would leave out tool calls. Use a template that has a "
+            "place for them, or write them into the messages' text."
+        )
+    return messages  # whoever renders them gets the template's own error
+
+
+def _changed(messages: Sequence[Message], change: _Change) -> list[Message]:
+    return [
+        x | {"tool_calls": list(map(change, x["tool_calls"]))} if x.get("tool_calls") else x
+        for x in messages
+    ]
+
+
+def _updated(call: Mapping[str, Any], **fields: Any) -> Mapping[str, Any]:
+    function = {**function_of(call), **fields}
+    return function if function_of(call) is call else {**call, "function": function}
+
+
+def _mark(number: int) -> str:
+    return f"probe{number}call"
+
+
+def _marked(call: Mapping[str, Any], mark: str) -> Mapping[str, Any]:
+    is_text = isinstance(function_of(call).get("arguments"), str)
+    return _updated(call, name=mark, arguments=json.dumps({mark: 1}) if is_text else {mark: 1})
+
+
+def _is_printed(call: Mapping[str, Any], mark: str, text: str) -> bool:
+    arguments = function_of(call)["arguments"]
+    return (arguments if isinstance(arguments, str) else mark) in text
+
+
+def _as_given(call: Mapping[str, Any]) -> Mapping[str, Any]:
+    return call
+
+
+def _nested(call: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Some logs have a call's name and arguments at its top."""
+    if function_of(call) is not call:
+        return call
+    outer = {key: call[key] for key in ("id", "type") if key in call}
+    inner = {key: value for key, value in call.items() if key not in outer}
+    return {"type": "function", **outer, "function": inner}
+
+
+def _with_dict(call: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Text that is no JSON is what the logged model wrote, and stays."""
+    return _updated(call, arguments=from_json(function_of(call).get("arguments") or {}))
+
+
+def _with_text(call: Mapping[str, Any]) -> Mapping[str, Any]:
+    arguments = function_of(call).get("arguments", {})
+    if isinstance(arguments, str):
+        return call
+    return _updated(call, arguments=json.dumps(arguments, ensure_ascii=False))
