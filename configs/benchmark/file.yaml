@@ -12,12 +12,12 @@ columns:  # the file's names, where they differ from these; false ignores a colu
   system_prompt: null  # beside contexts of plain text, these two are read only if named here
   tools: null
 encoding: null  # UTF-8 or UTF-16; name any other, such as cp1252
-quotes: true  # false: in a CSV or TSV, a quote mark is plain text
+quotes: null  # in a CSV or TSV, they enclose cells (true) or are plain text (false); null refuses doubt
 sheet: null  # of an xlsx file in which several sheets hold rows
 question: null  # for rows that have none
 tasks: null  # all
 metric: f1  # or exact_match, contains, squad_f1
-answer_format: null  # with choices: text, letter, index or index_from_1; null takes the one that fits
+answer_format: null  # text, or with choices letter, index or index_from_1; null takes the one that fits
 max_new_tokens: 50  # for rows that have none
 temperature: 0.0  # greedy
 top_p: 0.95

@@ -50,10 +50,9 @@ def _score_file(path: Path, benchmark: str | None, task: str | None, metric: str
     answers = list(read_predictions(path, benchmark, task and task_name(benchmark, task), metric))
     check_metrics(benchmark, {answer.task for answer in answers}, metric)
     if places := [answer.place for answer in answers if holds_reasoning(answer.prediction)]:
-        print(
-            f"Warning: {len(places)} predictions hold reasoning, first at {places[0]}. It is "
-            "graded with the answer, as the benchmark's own script would. Cut it out first.",
-            file=sys.stderr,
+        raise ValueError(
+            f"{len(places)} predictions hold reasoning, first at {places[0]}. It would be graded "
+            "with the answer, so cut it out first."
         )
 
     tasks: dict[str, list[tuple[Prediction, float]]] = defaultdict(list)

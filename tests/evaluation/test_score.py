@@ -147,8 +147,6 @@ def test_a_results_folder_is_scored_again(write, score, model_folder, tmp_path, 
     assert "Valid names: file" in score(tmp_path / "out", "--task", "x")
 
 
-def test_reasoning_in_a_prediction_file_is_pointed_out(tmp_path, capsys):
-    path = tmp_path / "trec.jsonl"
-    path.write_text(json.dumps(TREC[0] | {"pred": "<think>Date?</think>Food"}))
-    assert main([str(path), "--benchmark", "longbench"]) == 0
-    assert "1 predictions hold reasoning" in capsys.readouterr().err
+def test_reasoning_in_a_prediction_file_is_refused(score, write):
+    path = write([TREC[0] | {"pred": "<think>Date?</think>Food"}], "trec.jsonl")
+    assert "1 predictions hold reasoning" in score(path, "--benchmark", "longbench")

@@ -1,6 +1,5 @@
 """The choices of a multiple-choice question, and which of them its answer means."""
 
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,8 +8,6 @@ from typing import Any
 
 from kvcomp.evaluation.benchmarks import field_values
 from kvcomp.evaluation.benchmarks.data_row import DataRow, brief
-
-_log = logging.getLogger(__name__)
 
 ANSWER_FORMATS = ("text", "letter", "index", "index_from_1")
 _TURN_OFF = "To have the model write its answers instead, set benchmark.columns.choices=false"
@@ -76,7 +73,7 @@ def right_choices(
     """
     readings = [_readings(*question, answer_format) for question in questions]
     fit_all = set(ANSWER_FORMATS).intersection(*readings)
-    rights = []
+    rights, by_index = [], []
     for (row, _, answers), found in zip(questions, readings, strict=True):
         meanings = {name: texts for name, texts in found.items() if name in (fit_all or found)}
         first, *others = meanings.values()
@@ -87,11 +84,14 @@ def right_choices(
             )
             raise row.error(f"the answer {', '.join(answers)} may mean {ways}. Set one of those")
         rights.append(first)
-    numbers = [answer for _, _, answers in questions for answer in answers]
-    if answer_format is None and fit_all == {"index"} and all(map(float, numbers)):
-        _log.warning(
-            f"{questions[0][0].place}: answers are read as indices from 0, but none is 0. Set "
-            "benchmark.answer_format to index if that is right, or to index_from_1."
+        if list(meanings) == ["index"]:
+            by_index.append((row, answers))
+    numbers = [float(answer) for _, answers in by_index for answer in answers]
+    if answer_format is None and numbers and all(numbers):
+        row, answers = by_index[0]
+        raise row.error(
+            f"the answer {answers[0]} may count the choices from 0 or from 1, as no answer is 0. "
+            "Set benchmark.answer_format=index or benchmark.answer_format=index_from_1"
         )
     return rights
 

@@ -9,6 +9,7 @@ from kvcomp.evaluation.benchmarks.data_row import DataRow
 from kvcomp.evaluation.options import check_choice
 
 Reader = Callable[[Any], Any]
+_CHAT_COLUMNS = ("messages", "conversation", "conversations")  # logs store these as JSON text too
 
 
 class Columns:
@@ -68,24 +69,30 @@ class Columns:
                         f"{', '.join(present)}."
                     )
 
-    def values(self, row: DataRow) -> dict[str, Any]:
+    def values(self, row: DataRow, answers_as_typed: bool = False) -> dict[str, Any]:
         """The fields that the row fills, each as its reader gives it."""
         values = {}
         for name, field, value in self._cells(row):
             if field in values:
                 raise row.error(f"two columns give the {field}. Remove or rename {name.strip()!r}")
-            try:
-                is_cell = row.delimiter and isinstance(value, str)
-                if is_cell and field == "answer":
-                    field_values.check_unambiguous(value, row.delimiter)
-                if is_cell and field == "context":
-                    value = field_values.printed_passages(value)
-                values[field] = self._readers[field](value)
-            except (ValueError, TypeError) as error:
-                raise row.error(f"{name!r} {error}") from None
-            if row.delimiter and field == self.main:
-                field_values.warn_of_doubtful_cell(values[field], f"{row.place}: the {field}")
+            values[field] = self._read(row, name, field, value, answers_as_typed)
         return values
+
+    def value(self, row: DataRow, field: str) -> Any:
+        """One of `values`, or None."""
+        return next((self._read(row, x, field, cell) for x, cell in self.filled(row, field)), None)
+
+    def _read(self, row: DataRow, name: str, field: str, value: Any, as_typed: bool = False) -> Any:
+        is_text = isinstance(value, str)
+        try:
+            if is_text and field == "answer" and row.delimiter and not as_typed:
+                field_values.check_unambiguous(value, row.delimiter)
+                value = field_values.with_plain_number(value)
+            if is_text and field == "context" and (row.delimiter or key(name) in _CHAT_COLUMNS):
+                value = field_values.printed_context(value)
+            return self._readers[field](value)
+        except (ValueError, TypeError) as error:
+            raise row.error(f"{name!r} {error}") from None
 
     def _cells(self, row: DataRow) -> list[tuple[str, str, Any]]:
         """The name, field and value of each filled cell. Several columns of choices give one."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvcomp.evaluation.benchmarks import field_values
 from kvcomp.evaluation.benchmarks.data_row import brief
-from kvcomp.prompt.messages import Message, checked_messages
+from kvcomp.prompt.messages import Message, checked_messages, tool_schemas
 
 # What chat templates read. Data sets add others, such as a time or the mark of the evidence.
 _MESSAGE_FIELDS = (
@@ -14,7 +14,8 @@ _MESSAGE_FIELDS = (
     *("reasoning_content", "thinking"),
 )
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"} | {
-    role: role for role in ("system", "user", "assistant", "tool")
+    "function_call": "assistant",
+    **{role: role for role in ("system", "user", "assistant", "tool")},
 }
 
 
@@ -28,7 +29,7 @@ def is_conversation(value: Any) -> bool:
 def as_messages(value: list[Any]) -> list[Message]:
     """From `role` and `content`, or ShareGPT's `from` and `value`; in one list or in sessions."""
     try:
-        given = [_from_sharegpt(_without_nulls(item)) for item in _joined_sessions(value)]
+        given = [_from_sharegpt(item) for item in _joined_sessions(value)]
         messages = [
             {name: message[name] for name in _MESSAGE_FIELDS if name in message}
             | {"content": _content(message, number)}
@@ -42,20 +43,17 @@ def as_messages(value: list[Any]) -> list[Message]:
 
 def as_tools(value: Any) -> list[dict[str, Any]]:
     """A list of JSON schemas. Many data sets store the list, or each schema, as JSON text."""
-    tools = _parsed(value)
-    tools = list(map(_parsed, tools)) if isinstance(tools, list) else None
-    if tools is None or not all(isinstance(tool, Mapping) for tool in tools):
+    if isinstance(value, field_values.Unreadable):
+        raise ValueError(value.cause)
+    try:
+        tools = tool_schemas(field_values.written_list(value) if isinstance(value, str) else value)
+    except TypeError:
         raise ValueError(
             f"must be a list of JSON schemas; got {brief(value)}. "
             "To ignore the column, set benchmark.columns.tools=false"
-        )
-    tools = _without_nulls(tools)
+        ) from None
     _check_json(tools)
     return tools
-
-
-def _parsed(value: Any) -> Any:
-    return field_values.written_list(value) if isinstance(value, str) else value
 
 
 def _joined_sessions(value: list[Any]) -> list[Any]:
@@ -63,11 +61,14 @@ def _joined_sessions(value: list[Any]) -> list[Any]:
 
 
 def _from_sharegpt(item: Any) -> Any:
-    if not isinstance(item, Mapping) or "role" in item or "from" not in item:
+    if not isinstance(item, Mapping) or item.get("role") is not None or item.get("from") is None:
         return item
     if item["from"] not in list(_SHAREGPT_ROLES):
         raise ValueError(f"'from' is {brief(item['from'])}, not {', '.join(_SHAREGPT_ROLES)}.")
-    return {**item, "role": _SHAREGPT_ROLES[item["from"]], "content": item.get("value")}
+    said = {"content": item.get("value")}
+    if item["from"] == "function_call":
+        said = {"content": "", "tool_calls": item.get("value")}
+    return {**item, "role": _SHAREGPT_ROLES[item["from"]], **said}
 
 
 def _content(message: Message, number: int) -> Any:
@@ -85,14 +86,11 @@ def _content(message: Message, number: int) -> Any:
 
 
 def _is_text_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and part.get("type") == "text" and "text" in part
-
-
-def _without_nulls(value: Any) -> Any:
-    """`datasets` and Parquet give each record the fields of all the others, as nulls."""
-    if isinstance(value, Mapping):
-        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+    return (
+        isinstance(part, Mapping)
+        and part.get("type") == "text"
+        and isinstance(part.get("text"), str)
+    )
 
 
 def _check_json(value: Any) -> None:

@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 
 from kvcomp.evaluation.benchmarks.data_row import DataRow, named_cells
+from kvcomp.evaluation.benchmarks.formats import without_added_nulls
+from kvcomp.prompt.arrow_nulls import without_nulls
 
 
 def object_rows(table: Any, name: str) -> Iterator[DataRow]:
@@ -45,9 +47,12 @@ def saved_rows(folder: Path) -> Iterator[DataRow]:
 
 def _dataset_rows(dataset: datasets.Dataset, name: str) -> Iterator[DataRow]:
     # A format such as "torch" only changes the values' types, but a transform makes the rows.
-    rows = dataset if dataset.format["type"] == "custom" else dataset.with_format(None)
-    for index, fields in enumerate(rows):
-        yield DataRow(f"{name}, row {index + 1} (index {index})", _plain(fields))
+    is_made = dataset.format["type"] == "custom"
+    rows = [
+        DataRow(f"{name}, row {index + 1} (index {index})", _plain(fields))
+        for index, fields in enumerate(dataset if is_made else dataset.with_format(None))
+    ]
+    return iter(rows if is_made else without_added_nulls(rows, dataset.features.arrow_schema))
 
 
 def _frame_rows(frame: pd.DataFrame, name: str) -> Iterator[DataRow]:
@@ -64,8 +69,10 @@ def _plain(value: Any) -> Any:
     """With Python's own types at every depth, and None for each kind of missing value."""
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
+    if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
+    if isinstance(value, np.ndarray) and value.ndim:  # as pandas holds a list that came from Arrow
+        return without_nulls([_plain(item) for item in value])
     if pd.api.types.is_scalar(value) and pd.isna(value):
         return None
     if isinstance(value, np.floating):

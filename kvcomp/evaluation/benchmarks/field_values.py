@@ -2,8 +2,6 @@
 
 import ast
 import datetime
-import json
-import logging
 import math
 import re
 import unicodedata
@@ -13,8 +11,7 @@ from decimal import Decimal
 from typing import Any
 
 from kvcomp.evaluation.benchmarks.data_row import brief
-
-_log = logging.getLogger(__name__)
+from kvcomp.evaluation.metrics.loogle import literal
 
 _QUOTED = r"""(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
 _LIST_OF_TEXTS = re.compile(rf"\[\s*(?:{_QUOTED}\s*(?:,\s*)?)*\]")
@@ -26,12 +23,13 @@ _COLLECTION = re.compile(
     | \[\s*(?:np\.\w+\(|array\(|Decimal\(|[\[({{]\s*{_ITEM}).*\]  # [np.int64(3)], [['a'], ['b']]
     | \[\s*(?:None|nan|null)\s*\]
     | [({{]{_QUOTED}(?:,\s*{_ITEM})*,?[)}}]  # ('a', 'b'), {{'a', 'b'}}
+    | \({_ITEM}(?:,|(?:,\s*{_ITEM})+)\) | \{{{_ITEM}(?:,\s*{_ITEM})+\}}  # (3,), (3, 4), {{3, 4}}
+    | \(np\.\w+\(.*\)
     """,
     re.VERBOSE | re.DOTALL,
 )
 _PRINTED_RECORDS = re.compile(rf"\{{'(?:title|sentences)': (?:\[|array\()|\[\[{_QUOTED}, \[")
 _WRITTEN_RECORDS = re.compile(r"""\[\s*\[?\s*\{\s*['"]\w+['"]\s*:""")
-_EXCEL_CELL = 32_767
 _PASSAGE_FIELDS = ("text", "paragraph_text", "passage_text", "content", "contents", "sentences")
 _FAILED_FORMULAS = {"#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#NUM!", "#NULL!", "#N/A", "#ERROR!"}
 
@@ -85,32 +83,32 @@ def as_context(value: Any) -> str:
     return "\n\n".join(_passage(item) for item in value)
 
 
-def printed_passages(cell: str) -> str | list[str]:
-    """A table's context, which may be a list of passages as pandas or NumPy print it."""
+def printed_context(cell: str) -> Any:
+    """A table's context, which may be passages or messages, as JSON or as pandas prints them."""
     text = cell.strip()
     if _PRINTED_RECORDS.match(text):
         raise ValueError("holds titles and sentences printed as text. Export JSONL or Parquet")
-    return _listed_texts(text) if _LIST_OF_TEXTS.fullmatch(text) else cell
+    if not _WRITTEN_RECORDS.match(text):
+        return _listed_texts(text) if _LIST_OF_TEXTS.fullmatch(text) else cell
+    records, is_json = literal(text), '"' in text.partition(":")[0]
+    names = set(re.findall(r"""['"](\w+)['"]\s*:""", text))
+    is_chat = "role" in names or {"from", "value"} <= names
+    has_passages = not names.isdisjoint(_PASSAGE_FIELDS)
+    if is_json and not (is_chat and names & {"content", "value"}) and not has_passages:
+        return cell  # a document that is in JSON
+    if records is None or (is_json and not is_chat and names - {"title", *_PASSAGE_FIELDS}):
+        raise ValueError(
+            "may be passages or messages, or else a document. Export JSONL or Parquet, where a "
+            "list differs from a text"
+        )
+    return records
 
 
 def written_list(text: str) -> Any:
-    """What a cell holds as JSON, or as a list of texts that pandas printed; or else the text."""
+    """What a cell holds as JSON, or as pandas printed it; or else the text."""
     if _LIST_OF_TEXTS.fullmatch(text.strip()):
         return _listed_texts(text)
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return text
-
-
-def warn_of_doubtful_cell(text: str, subject: str) -> None:
-    if len(text) == _EXCEL_CELL:
-        _log.warning(f"{subject} fills an Excel cell, and may have been cut.")
-    if _WRITTEN_RECORDS.match(text):
-        _log.warning(
-            f"{subject} looks like a list of records, but is read as plain text. To have it read "
-            "as passages or messages, export JSONL or Parquet."
-        )
+    return text if (value := literal(text)) is None else value
 
 
 def _passage_records(record: Mapping[str, Any]) -> list[Any]:
@@ -169,7 +167,18 @@ def check_unambiguous(answer: str, delimiter: str) -> None:
         doubt = "may be a list of answers. Export JSONL or Parquet, or list texts as ['3', '4']"
     else:
         return
-    raise ValueError(f"is {text}, which {doubt}, or write {[text]} to mean it as typed")
+    raise ValueError(
+        f"is {text}, which {doubt}. For the whole file set benchmark.answer_format=text, "
+        f"or write {[text]} to mean it as typed"
+    )
+
+
+def with_plain_number(cell: str) -> str | list[str]:
+    """pandas writes 3.0 for 3 in a column with a gap, but a version 3.0 is typed so: both count."""
+    text = cell.strip()
+    if re.fullmatch(r"-?[0-9]+\.00?|-?[0-9](\.[0-9]+)?[eE][-+][0-9]{2}", text):
+        return [as_text(Decimal(text)), text]
+    return cell
 
 
 def _listed_texts(text: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -53,7 +54,7 @@ class File(UserData, Sampling, BuiltIn):
     question: str | None = None  # for rows that have none
     tasks: str | Sequence[str] | None = None
     metric: str = "f1"
-    answer_format: str | None = None  # how an answer names a choice; None takes the one that fits
+    answer_format: str | None = None  # how an answer names a choice; text: it is as typed
     max_new_tokens: int = 50  # for rows that have none
     use_chat_template: bool = True
     truncation: str | None = None  # middle or end; None refuses a context that is too long
@@ -79,10 +80,12 @@ class File(UserData, Sampling, BuiltIn):
         return self._all
 
     def _check_options_apply(self) -> None:
-        if self.answer_format and not any(sample.choices for sample in self._all):
+        if self.answer_format not in (None, "text") and not any(
+            sample.choices for sample in self._all
+        ):
             raise ValueError(
-                f"benchmark.answer_format is for multiple choice, but {self._source} has no "
-                f"choices. {self._other_columns('choices')}"
+                f"benchmark.answer_format={self.answer_format} is for multiple choice, but "
+                f"{self._source} has no choices. {self._other_columns('choices')}"
             )
         option = "temperature" if self.temperature else self._grading_option
         if option and all(sample.choices for sample in self._all):
@@ -121,12 +124,8 @@ class File(UserData, Sampling, BuiltIn):
             _log.warning(
                 f"{count} {rows} have no answer, and get no score. {self._other_columns('answer')}"
             )
-        if count := sum(not (sample.context or sample.messages) for sample in self._all):
-            _log.warning(
-                f"{count} {rows} have no context to compress. {self._other_columns('context')}"
-            )
         if 0 < (count := sum(not sample.choices for sample in self._all)) < len(self._all):
-            _log.warning(f"{count} {rows} have no choices, so the model writes their answers.")
+            _log.info(f"{count} {rows} have no choices, so the model writes their answers.")
         if count < len(self._all) and not self._columns.is_named("choices"):
             _log.info(
                 f"{self._source} is multiple choice, as it has a column of choices. To have the "
@@ -141,8 +140,7 @@ class File(UserData, Sampling, BuiltIn):
         return Columns(_READERS, self.columns)
 
     def _meant_columns(self, rows: list[DataRow]) -> Columns:
-        writing_option = None if self.answer_format else self._grading_option
-        ignored = dict.fromkeys(unmeant_fields(self._columns, rows, writing_option), False)
+        ignored = dict.fromkeys(unmeant_fields(self._columns, rows), False)
         return Columns(_READERS, {**(self.columns or {}), **ignored})
 
     @cached_property
@@ -154,7 +152,9 @@ class File(UserData, Sampling, BuiltIn):
             return []
         self._present = list(dict.fromkeys(name for row in rows for name in row.fields))
         self._columns.check_present(self._present, self._source)
-        values = list(map(self._meant_columns(rows).values, rows))
+        columns = self._meant_columns(rows)
+        values = [columns.values(row, self.answer_format == "text") for row in rows]
+        self._check_lost_choices(rows, values)
         self._resolve_choices(rows, values)
         samples = list(map(self._sample, rows, values))
         if len({sample.id for sample in samples} - {""}) < len(samples):
@@ -179,6 +179,19 @@ class File(UserData, Sampling, BuiltIn):
             yield from squad.questions(row, words)
         else:
             yield row
+
+    def _check_lost_choices(self, rows: list[DataRow], values: list[dict[str, Any]]) -> None:
+        """Among multiple-choice questions, a letter that the prompt lacks is no written answer."""
+        if not any(own.get("choices") for own in values):
+            return
+        for row, own in zip(rows, values, strict=True):
+            for answer in () if "choices" in own else own.get("answer", ()):
+                prompt = f"{own.get('context')} {own.get('question')}"
+                if re.fullmatch("[A-J]", answer) and not re.search(rf"\b{answer}\b", prompt):
+                    raise row.error(
+                        f"the answer {answer} names a choice, but the row has none. Fill them in, "
+                        "or write [] there to have the model write this answer"
+                    )
 
     def _resolve_choices(self, rows: list[DataRow], values: list[dict[str, Any]]) -> None:
         """Replace each answer to a multiple-choice question by the right choice's text."""

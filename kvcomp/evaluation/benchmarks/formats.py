@@ -1,22 +1,25 @@
 """Reading JSON, JSONL, Parquet and CSV files into rows."""
 
 import csv
-import logging
 import re
 import zipfile
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from kvcomp.evaluation.benchmarks.data_row import DataRow, brief, named_cells
+from kvcomp.evaluation.benchmarks.field_values import Unreadable
+from kvcomp.prompt.arrow_nulls import remove_added_nulls
+from kvcomp.prompt.messages import from_json
 from kvcomp.text_files import read_records, read_text
-
-_log = logging.getLogger(__name__)
 
 _PLAIN = "If quote marks are plain text in this file, set benchmark.quotes=false."
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # in a table of one column, all of those are plain text
+# Before a space or a closing quote mark, or within a number.
+_IN_PROSE = re.compile(r"""[,;|](?=\s|[”’“»]|['"]+\s)|(?<=\d),(?=\d{3}\b)""")
 TITLE_ROWS = 100  # how far down a header may be
 
 
@@ -38,6 +41,35 @@ def parquet_rows(path: Path) -> Iterator[DataRow]:
         raise ValueError(f"{path} is not a readable Parquet file: {error}") from None
 
 
+def parquet_rows_as_written(path: Path) -> list[DataRow]:
+    """With JSON values parsed, and without the nulls that Arrow has added to records."""
+    import pyarrow.parquet
+
+    rows = list(parquet_rows(path))
+    schema = pyarrow.parquet.read_schema(path)
+    parsed = [replace(row, fields=_with_json_parsed(row.fields, schema)) for row in rows]
+    return without_added_nulls(parsed, schema)
+
+
+def without_added_nulls(rows: list[DataRow], schema: Any) -> list[DataRow]:
+    for column in schema:
+        try:
+            remove_added_nulls((row.fields.get(column.name) for row in rows), column.type)
+        except ValueError as error:
+            doubt = {column.name: Unreadable(str(error))}
+            rows = [replace(row, fields={**row.fields, **doubt}) for row in rows]
+    return rows
+
+
+def _with_json_parsed(value: Any, kind: Any) -> Any:
+    """`kind` is an Arrow type, or the schema of a row."""
+    if isinstance(value, dict):
+        return {x: _with_json_parsed(item, kind.field(x).type) for x, item in value.items()}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_with_json_parsed(item, kind.value_type) for item in value]
+    return from_json(value) if getattr(kind, "extension_name", "") == "arrow.json" else value
+
+
 def record_rows(path: Path, encoding: str | None = None) -> Iterator[DataRow]:
     return parquet_rows(path) if path.suffix.lower() == ".parquet" else json_rows(path, encoding)
 
@@ -45,17 +77,20 @@ def record_rows(path: Path, encoding: str | None = None) -> Iterator[DataRow]:
 def table_rows(
     path: Path,
     encoding: str | None,
-    quotes: bool,
+    quotes: bool | None,
     recognised: Callable[[list[str]], int],
     wanted: str,
 ) -> Iterator[DataRow]:
-    """The header is the row, under any delimiter, in which most names are `recognised`."""
+    """The header is the row, under any delimiter, in which most names are `recognised`.
+
+    With `quotes=None`, quote marks enclose cells, and a row in which that is doubtful is refused.
+    """
     text = read_text(path, encoding)
     check_no_nul(path, text)
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
 
     lines = re.findall(".*\n|.+", text)
-    quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL
 
     def reader(delimiter: str, strict: bool) -> Any:
         return csv.reader(
@@ -76,6 +111,7 @@ def table_rows(
         delimiter = _NO_DELIMITER
     rows = reader(delimiter, True)
     header: list[str] = []
+    escapes_quotes = re.search(r'\w""|""\w', text) is not None
     for number in range(1, len(text) + 2):
         line = rows.line_num + 1
         place = f"{path}, row {number}" + (f" (line {line})" if line != number else "")
@@ -91,7 +127,9 @@ def table_rows(
         if number == 1 - position:
             header = _names(fields)
         elif header and any(map(str.strip, fields)) and _names(fields) != header:
-            _check_quotes(place, lines[line - 1 : rows.line_num], fields, len(header), delimiter)
+            if quotes is None and delimiter in "".join(fields):
+                own = lines[line - 1 : rows.line_num]
+                _check_quotes(place, own, fields, len(header), delimiter, escapes_quotes)
             yield _table_row(place, header, fields, delimiter)
 
 
@@ -102,33 +140,36 @@ def check_no_nul(path: Path, text: str) -> None:
 
 
 def _check_quotes(
-    place: str, lines: list[str], fields: list[str], width: int, delimiter: str
+    place: str, lines: list[str], fields: list[str], width: int, delimiter: str, escapes: bool
 ) -> None:
-    """Two stray quote marks make one cell of all that is between them, other rows too."""
+    """Two stray quote marks make one cell of all that is between them, other rows too.
+
+    A file that `escapes` quote marks was written by a program, so only the plainest case counts.
+    """
+    if delimiter != "\t" and f"{delimiter} " not in re.sub('"[^"]*"', '""', "".join(lines)):
+        lines, fields = ([_IN_PROSE.sub("", text) for text in texts] for texts in (lines, fields))
     if not any(delimiter in field for field in fields):
         return
     plain = [line.split(delimiter) for line in lines if line.strip()]
     full = [len(cells) == width for cells in plain]
     filled = [sum(bool(cell.strip()) for cell in cells) for cells in plain]
-    # Rows may lack any number of cells. The first and the last line then still give a sign.
     if len(plain) == 1:
-        is_doubtful, has_sign = all(full) and len(fields) < width, False
-    elif delimiter == "\t":  # a row may lack its last cell, and indented text is no row
-        is_doubtful = all(full) or (min(filled) >= 2 and min(map(len, plain)) >= width - 1)
-        has_inner_tab = any(re.search(r"\S *\t", field) for field in fields)
-        has_sign = min(filled[0], filled[-1]) >= 2 and has_inner_tab
-    else:
+        is_doubtful = all(full) and len(fields) < width
+    elif all(full) or escapes:
         is_doubtful = all(full)
-        has_sign = filled[0] == filled[-1] == width and sum(full) > len(plain) / 2
-    if not is_doubtful:
-        if has_sign:
-            _log.warning(f"{place}: quote marks join {len(plain)} lines, maybe rows. {_PLAIN}")
-        return
-    joined = f"{len(plain)} lines that each look like a row" if len(plain) > 1 else "several cells"
-    message = f"{place}: quote marks join {joined}. {_PLAIN}"
-    if delimiter == "\t":
-        raise ValueError(f"{message} If the cell is meant so, save the file as CSV or JSONL.")
-    _log.warning(message)  # prose has commas, so a rightly quoted cell can look like this
+    elif delimiter == "\t":  # rows may lack cells, and indented text is no row
+        has_inner_tab = any(re.search(r"\S *\t", field) for field in fields)
+        is_doubtful = min(filled[0], filled[-1]) >= 2 and has_inner_tab
+    else:
+        lack_one_at_most = min(filled) >= 2 and all(width - 1 <= len(x) <= width for x in plain)
+        most_are_full = filled[0] == filled[-1] == width and sum(full) > len(plain) / 2
+        is_doubtful = lack_one_at_most or most_are_full
+    if is_doubtful:
+        joined = f"{len(plain)} lines that look like rows" if len(plain) > 1 else "several cells"
+        raise ValueError(
+            f"{place}: quote marks join {joined}. {_PLAIN} If they do enclose one cell, set "
+            "benchmark.quotes=true."
+        )
 
 
 def _names(fields: list[str]) -> list[str]:

@@ -77,7 +77,7 @@ class Perplexity(UserData, Benchmark):
                 f"predict a token in, and are left out. The first is {left_out[0]}."
             )
         chosen = drawn(samples, limit, seed)
-        self._warn_if_short(chosen, meter, lengths[0])
+        self._check_lengths(chosen, meter, lengths[0])
         return chosen
 
     def _lengths(self, meter: Meter, max_length: int | None) -> tuple[int | None, int]:
@@ -118,16 +118,22 @@ class Perplexity(UserData, Benchmark):
             for text in [windows.text] if length is None else windows.streamed(length):
                 yield replace(_EMPTY, context=text, streamed_chunk_size=self.streamed_chunk_size)
 
-    def _warn_if_short(self, samples: list[Sample], meter: Meter, length: int | None) -> None:
+    def _check_lengths(self, samples: list[Sample], meter: Meter, length: int | None) -> None:
         """Corpora such as WikiText have a row for each line, which leaves a press little to do."""
         least = self.streamed_chunk_size or (length or 0) // 2
-        count = sum(meter.count(sample.context) <= least for sample in samples)
-        if count > len(samples) / 2:
-            _log.warning(
-                f"{count} of {len(samples)} contexts have at most {least} tokens, as the texts of "
-                f"{self._source} are short."
-                + " benchmark.join_texts=true reads them as one."
-                * (len(self._texts) > 1)
+        counts = [meter.count(sample.context) for sample in samples]
+        short = [count for count in counts if count <= least]
+        joining = " benchmark.join_texts=true reads the texts as one." * (len(self._texts) > 1)
+        if self.streamed_chunk_size and sum(short) > sum(counts) / 2:
+            raise ValueError(
+                f"{len(short)} of {len(counts)} texts of {self._source} have at most {least} "
+                "tokens, so most tokens would be scored before any press runs. Lower "
+                f"benchmark.streamed_chunk_size.{joining}"
+            )
+        if len(short) > len(counts) / 2:
+            _log.info(
+                f"{len(short)} of {len(counts)} contexts have at most {least} tokens, as the texts "
+                f"of {self._source} are short.{joining}"
             )
 
     @cached_property

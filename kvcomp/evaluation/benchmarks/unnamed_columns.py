@@ -1,12 +1,13 @@
 """Whether a column that the user has not named is meant as choices, a system prompt or tools.
 
-Earlier releases ignored such columns, so a file may have one for a purpose of its own.
+A file may have a column of such a name for a purpose of its own.
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from kvcomp.evaluation.benchmarks import choices, conversations
+from kvcomp.evaluation.benchmarks import conversations, field_values
 from kvcomp.evaluation.benchmarks.columns import Columns
 from kvcomp.evaluation.benchmarks.data_row import DataRow
 
@@ -15,47 +16,41 @@ _log = logging.getLogger(__name__)
 LATER_FIELDS = ("choices", "system_prompt", "tools")
 
 
-def unmeant_fields(
-    columns: Columns, rows: Sequence[DataRow], writing_option: str | None
-) -> Iterator[str]:
-    """The fields to ignore, each with a warning. `writing_option` asks for written answers."""
+def unmeant_fields(columns: Columns, rows: Sequence[DataRow]) -> Iterator[str]:
+    """The fields whose column plainly holds something else. One that may be meant is refused."""
     for field in LATER_FIELDS:
         cells = [(row, *cell) for row in rows for cell in columns.filled(row, field)]
+        cells = [cell for cell in cells if cell[2] != []]
         if not cells or columns.is_named(field):
             continue
-        if field == "choices":
-            cause = _why_not_choices(columns, rows, writing_option)
-        else:
-            cause = None if _has_conversation(columns, rows) else "no context is a conversation"
-        if cause:
-            row, name, _ = cells[0]
-            _log.warning(
-                f"{row.place}: the column {name!r} is ignored, as {cause}. To use it, set "
-                f"'benchmark.columns.{field}={name}'. To ignore it without this warning, set "
-                f"benchmark.columns.{field}=false."
-            )
+        (row, name, _), values = cells[0], [value for _, _, value in cells]
+        if field != "choices" and _has_conversation(columns, rows):
+            continue
+        if not any(map(_MAY_BE[field], values)):
+            _log.info(f"{row.place}: the column {name!r} is ignored, as it holds no {field}.")
             yield field
+        elif field != "choices":
+            raise row.error(
+                f"the column {name!r} may be meant for the prompt. To use it, set "
+                f"'benchmark.columns.{field}={name}'. To ignore it, set "
+                f"benchmark.columns.{field}=false"
+            )
 
 
-def _why_not_choices(
-    columns: Columns, rows: Sequence[DataRow], writing_option: str | None
-) -> str | None:
-    """If any row has choices, a row with something else there is a mistake, and is refused."""
-    offers = [_has_choices(columns, row) for row in rows]
-    if not any(offers):
-        return 'no row has a list of choices there, such as ["a", "b"]'
-    if writing_option and all(offers):
-        return f"benchmark.{writing_option} is for answers that the model writes"
-    return None
+def _may_be_choices(value: Any) -> bool:
+    """Not their number, nor the replies that OpenAI's logs keep under that name."""
+    value = field_values.written_list(value) if isinstance(value, str) else value
+    if isinstance(value, list):
+        return not any(isinstance(x, Mapping) and "message" in x for x in value)
+    return not isinstance(value, int | float)
 
 
-def _has_choices(columns: Columns, row: DataRow) -> bool:
-    try:
-        return any(choices.as_choices(value) for _, value in columns.filled(row, "choices"))
-    except (ValueError, TypeError):
-        return False
+def _may_be_tools(value: Any) -> bool:
+    return "{" in str(value) or isinstance(value, field_values.Unreadable)
+
+
+_MAY_BE = {"choices": _may_be_choices, "system_prompt": bool, "tools": _may_be_tools}
 
 
 def _has_conversation(columns: Columns, rows: Sequence[DataRow]) -> bool:
-    contexts = (value for row in rows for _, value in columns.filled(row, "context"))
-    return any(map(conversations.is_conversation, contexts))
+    return any(conversations.is_conversation(columns.value(row, "context")) for row in rows)

@@ -17,6 +17,7 @@ _BINARY_TABLES = (".parquet", ".xlsx")
 _TABLES = _JSON + _DELIMITED + _BINARY_TABLES
 _DOCUMENTS = (".txt", ".md")
 _NEVER_TEXT = (".pdf", ".doc", ".docx", ".rtf", ".xls", ".ods", ".arrow", ".pkl", ".zip", ".tar")
+_EXCEL_CELL = 32_767
 _SAVE_TO_DISK_FILES = ("state.json", "dataset_dict.json")
 
 
@@ -26,7 +27,7 @@ class UserData:
 
     path: Any  # a file, a folder, a pattern, a `datasets.Dataset` or a DataFrame
     encoding: str | None = None
-    quotes: bool = True  # False: in a CSV or TSV, a quote mark is plain text
+    quotes: bool | None = None  # whether they enclose cells; None: yes, but doubt is refused
     sheet: str | None = None  # of an xlsx file in which several sheets hold rows
 
     @property
@@ -43,7 +44,7 @@ class UserData:
 
         With `any_suffix`, a file that is no table is a document, whatever it is called.
         """
-        if not isinstance(self.quotes, bool):
+        if not isinstance(self.quotes, bool | None):
             raise ValueError(f"benchmark.quotes must be true or false; got {self.quotes!r}.")
         if self.sheet is not None and not self._source.lower().endswith(".xlsx"):
             raise ValueError(f"benchmark.sheet is for xlsx files, and {self._source} is not one.")
@@ -70,15 +71,16 @@ class UserData:
         if suffix in _JSON:
             return formats.json_rows(path, self.encoding)
         if suffix in _DELIMITED:
-            return formats.table_rows(
+            rows = formats.table_rows(
                 path, self.encoding, self.quotes, columns.recognised, columns.wanted
             )
+            return _uncut(list(rows), columns)
         if path.suffix.lower() == ".parquet":
-            return formats.parquet_rows(path)
+            return iter(formats.parquet_rows_as_written(path))
         if path.suffix.lower() == ".xlsx":
             from kvcomp.evaluation.benchmarks.workbook import workbook_rows
 
-            return workbook_rows(path, self.sheet, columns)
+            return _uncut(list(workbook_rows(path, self.sheet, columns)), columns)
         if suffix in _DOCUMENTS or (any_suffix and suffix not in _NEVER_TEXT + _BINARY_TABLES):
             fields = {columns.main: _document(path, self.encoding)}
             return iter([DataRow(str(path), fields if name is None else fields | {"id": name})])
@@ -88,6 +90,19 @@ class UserData:
             + " To leave it out, give a pattern such as 'docs/*.txt'."
             * (name is not None)
         )
+
+
+def _uncut(rows: list[DataRow], columns: Columns) -> Iterator[DataRow]:
+    """A longer cell shows that the file has not been through Excel."""
+    cells = [(row, x) for row in rows for _, x in columns.filled(row, columns.main)]
+    lengths = [(len(x.encode("utf-16-le")) // 2, row) for row, x in cells if isinstance(x, str)]
+    length, row = max(lengths, key=lambda pair: pair[0], default=(0, None))
+    if row is not None and length == _EXCEL_CELL:
+        raise row.error(
+            f"the {columns.main} has {length:,} characters, where Excel cuts a cell off. Export "
+            "the data from its source as JSONL or Parquet"
+        )
+    return iter(rows)
 
 
 def _files(path: Path) -> dict[str, Path]:

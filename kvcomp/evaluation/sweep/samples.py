@@ -42,6 +42,8 @@ def draw_samples(
     for sample in samples:
         check_suits(sample, setting)
     if system_prompt is None and not tools:
+        if not setting.query_aware:
+            _check_choices_have_contexts(samples)
         return samples
     return [_framed(sample, system_prompt, tools) for sample in samples]
 
@@ -97,6 +99,16 @@ def _checked(benchmark: Benchmark, given: Any) -> list[Sample]:
     if count > 1:
         raise SweepError(f"The benchmark gives {count} questions the id {name!r}.")
     return samples
+
+
+def _check_choices_have_contexts(samples: Sequence[Sample]) -> None:
+    for x in samples:
+        if x.choices and not (x.context or x.messages or x.tools or x.history):
+            raise SweepError(
+                f"Sample {x.id!r} has no context, so no press could change its score. Give it one "
+                "(benchmark.columns.context names a file's column), or set query_aware=true to "
+                "compress its question."
+            )
 
 
 def _framed(sample: Sample, system_prompt: str | None, tools: list[dict[str, Any]]) -> Sample:

@@ -32,7 +32,7 @@ def rights(samples):
     ids=["list", "printed", "two lists", "mapping", "records"],
 )
 def test_an_answer_names_a_choice_by_text_letter_or_index(read, choices, answer):
-    [sample] = read((choices, answer))
+    sample, _ = read((choices, answer), (choices, 0))
     assert (sample.choices, sample.references) == (TEXTS, ["south"])
 
 
@@ -60,11 +60,12 @@ def test_a_number_in_another_spelling_is_not_just_taken_for_an_index(read, choic
     assert rights(read((choices, answer), answer_format="text")) == [[str(choices[2])]]
 
 
-def test_indices_from_one_are_never_misread_in_silence(read, caplog):
-    read((TEXTS, 0), (TEXTS, 1))
-    assert not caplog.text
-    read((TEXTS, 1), (TEXTS, 2))
-    assert "none is 0" in caplog.text
+def test_indices_from_one_are_never_misread_in_silence(read):
+    assert rights(read((TEXTS, 0), (TEXTS, 1))) == [["north"], ["south"]]
+    for other in (2, "east"):
+        with pytest.raises(ValueError, match=r"line 1: .*from 0 or from 1.*=index_from_1"):
+            read((TEXTS, 1), (TEXTS, other))
+    assert rights(read((TEXTS, 1), answer_format="index")) == [["south"]]
     with pytest.raises(ValueError, match=r"line 2: .*answer_format=index_from_1"):
         read((TEXTS, 1), (TEXTS, 3))
     samples = read((TEXTS, 1), (TEXTS, 3), answer_format="index_from_1")
@@ -96,21 +97,24 @@ def test_a_bad_row_among_good_ones_is_refused_though_the_column_is_not_named(rea
         read(("north|south", "A"), (TEXTS, "A"))
 
 
+@pytest.mark.parametrize("choices", [4, [{"message": {"content": "A reply that was logged."}}]])
+def test_a_column_of_that_name_with_another_purpose_is_ignored(read, choices):
+    assert read((choices, "B")) == read((None, "B"))
+
+
 @pytest.mark.parametrize(
-    ("choices", "options", "cause"),
-    [
-        ("north|south", {}, "no row has a list"),
-        (4, {}, "no row has a list"),
-        ([{"message": {"content": "A reply that was logged."}}], {}, "no row has a list"),
-        (TEXTS, {"metric": "contains"}, "benchmark.metric is for"),
-        (TEXTS, {"stop_strings": "."}, "benchmark.stop_strings is for"),
-    ],
+    ("choices", "options"),
+    [("north|south", {}), (TEXTS, {"metric": "contains"}), (TEXTS, {"stop_strings": "."})],
 )
-def test_a_column_of_that_name_with_another_purpose_is_ignored_aloud(
-    read, caplog, choices, options, cause
-):
-    assert read((choices, "B"), **options) == read((None, "B"), **options)
-    assert f"the column 'choices' is ignored, as {cause}" in caplog.text
+def test_choices_are_not_dropped_unless_the_user_says_so(read, choices, options):
+    with pytest.raises(ValueError, match=r"benchmark\.columns\.choices=false"):
+        read((choices, "B"), **options)
+
+
+def test_a_row_that_has_lost_its_choices_is_refused(read):
+    with pytest.raises(ValueError, match="line 2: the answer B names a choice"):
+        read((TEXTS, "B"), (None, "B"))
+    assert rights(read((TEXTS, "B"), (None, "west"))) == [["south"], ["west"]]
 
 
 def test_the_column_can_be_ignored(read):
@@ -118,6 +122,7 @@ def test_the_column_can_be_ignored(read):
 
 
 def test_options_for_written_answers_leave_choices_alone(read, caplog):
+    caplog.set_level("INFO")
     chosen, *written = read((TEXTS, "B"), ([], "B"), temperature=1, repeats=2, stop_strings="x")
     assert [chosen] == read((TEXTS, "B"))
     assert [(x.id, x.references) for x in written] == [("2-0", ["B"]), ("2-1", ["B"])]
@@ -135,11 +140,10 @@ def test_a_column_for_each_choice(tmp_path, tokenizer):
         File(path=path, columns={"choices": list("ABC")}).check()
 
 
-def test_a_context_or_a_question_is_enough(tokenizer, caplog):
+def test_a_context_or_a_question_is_enough(tokenizer):
     frame = pd.DataFrame({"stem": ["Go"], "choices": [TEXTS], "answer": ["A"]})
     [asked] = File(path=frame, columns={"question": "stem"}).samples(tokenizer, 100)
     assert (asked.context, asked.question) == ("", "Go")
-    assert "no context to compress. Its columns: stem" in caplog.text
     with pytest.raises(ValueError, match=r"question is missing.*columns\.question=false"):
         File(path=frame, columns={"context": "stem"}).check()
     [ended] = File(path=frame, columns={"context": "stem", "question": False}).samples(tokenizer)

@@ -59,15 +59,13 @@ def test_tools_may_be_json_text(read, tools):
     assert read({"context": [USER], "tools": tools}).tools == [TOOL]
 
 
-@pytest.mark.parametrize(
-    "more", [{"tools": [TOOL]}, {"tools": "hammer"}, {"system_prompt": "Be brief."}]
-)
-def test_beside_plain_text_these_columns_are_used_only_if_named(read, caplog, more):
+@pytest.mark.parametrize("more", [{"tools": [TOOL]}, {"system_prompt": "Be brief."}])
+def test_beside_plain_text_these_columns_must_be_named_or_ignored(read, more):
     [name], plain = more, read({"context": "c"})
     assert read({"context": "c"} | more, columns={name: False}) == plain
-    assert not caplog.text
-    assert read({"context": "c"} | more) == plain
-    assert f"To use it, set 'benchmark.columns.{name}={name}'" in caplog.text
+    assert read({"context": "c", "tools": "hammer"}) == plain
+    with pytest.raises(ValueError, match=f"line 1: .*To use it, set 'benchmark.columns.{name}="):
+        read({"context": "c"} | more)
     wrapped = {"data": [{"context": "c", "question": "Which?", "answer": "3"}]} | more
     assert read(wrapped, defaults=False) == plain
 

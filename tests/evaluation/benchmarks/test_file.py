@@ -150,7 +150,7 @@ def test_optional_columns_and_mapped_names(read):
         ("['a' 'b']", ["a", "b"]),
         ("['[1, 2]']", ["[1, 2]"]),
         ("[0, 1)", ["[0, 1)"]),
-        ("(3, 4)", ["(3, 4)"]),
+        ("['(3, 4)']", ["(3, 4)"]),
         ("[12]", ["[12]"]),
         ("[1990] and [1991]", ["[1990] and [1991]"]),
         ("['N/A']", ["N/A"]),
@@ -175,6 +175,10 @@ def test_a_cell_can_list_answers(read, cell, answers):
         [["a"], ["b"]],
         ("a", "b"),
         {"a"},
+        (3, 4),
+        (3,),
+        {3, 4},
+        (np.int64(3), np.int64(4)),
     ],
     ids=str,
 )
@@ -185,6 +189,16 @@ def test_a_printed_collection_is_never_one_answer(read, answers):
     as_typed = str(refusal.value).partition("or write ")[2].removesuffix(" to mean it as typed.")
     [sample] = read("a.csv", table([HEADER, ["c", "q", as_typed]]))
     assert sample.references == [str(answers)]
+    assert read("a.csv", frame.to_csv(), answer_format="text")[1].references == [str(answers)]
+
+
+@pytest.mark.parametrize(
+    ("answer", "reply"), [(3.0, "3"), ("3.0", "3.0"), (1e16, "10000000000000000")]
+)
+def test_a_number_that_pandas_has_respelled_still_meets_its_answer(read, answer, reply):
+    frame = pd.DataFrame({"context": "c", "question": "q", "answer": [answer, None]})
+    sample, _ = read("a.csv", frame.to_csv(), metric="squad_f1")
+    assert score_row("file", "file", reply, sample.references, sample.details) == 1
 
 
 def test_passages_read_the_same_from_a_table(read):
@@ -211,18 +225,37 @@ def test_stray_quotes_in_a_plain_tsv_swallow_nothing(read, rows):
     assert as_rows(read("a.tsv", text, quotes=False)) == rows
 
 
-def test_stray_quotes_in_a_csv_are_pointed_out(read, caplog):
-    read("a.csv", CLEAN)
-    assert not caplog.text
-    read("a.csv", 'context,question,answer\n"Go.,Who?,he\nIt is 12",Size?,12\n')
-    assert "row 2: quote marks join 2 lines" in caplog.text
+@pytest.mark.parametrize("delimiter", [",", ";", "\t", ", "])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [['"Go.', "Who?", "he"], ['It is 12"', "Size?", "12"]],
+        [['"Go.', "Who?"], ['It is 12"', "Size?", "12"]],
+        [['"Go.', "Who?", "he"], ["Alone"], ['It is 12"', "Size?", "12"]],
+    ],
+)
+def test_stray_quotes_are_refused_with_the_option_for_each_reading(read, rows, delimiter):
+    text = "".join(delimiter.join(row) + "\n" for row in [HEADER, *rows])
+    with pytest.raises(ValueError, match=r"row 2: quote marks join .*quotes=false.*quotes=true"):
+        read("a.csv", text)
+    plain = read("a.csv", text, quotes=False, question="q")
+    assert [x.context for x in plain] == [row[0] for row in rows]
+    assert len(read("a.csv", text, quotes=True)) == 1
 
 
-@pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ","), ("a.tsv", "\t")])
-def test_stray_quotes_around_a_short_row_are_pointed_out(read, caplog, name, delimiter):
-    text = 'context,question,answer\n"Go.,Who?,he\nAlone\nIt is 12",Size?,12\n'
-    read(name, text.replace(",", delimiter))
-    assert "row 2: quote marks join 3 lines" in caplog.text
+@pytest.mark.parametrize(
+    "context",
+    [
+        "Go, he said, now.\nThey went.",
+        "It cost 1,200, or 1,300.\nIt sank.",
+        "“Go,” I said, “now,”\nand went.",
+        "a,b,c\n1,2,3",
+    ],
+)
+@pytest.mark.parametrize("order", [[0, 1, 2], [1, 0, 2], [1, 2, 0]])
+def test_prose_with_commas_is_no_row(read, context, order):
+    row = [context, "q", "a"]
+    assert as_rows(read("a.csv", table([[x[i] for i in order] for x in (HEADER, row)]))) == [row]
 
 
 @pytest.mark.parametrize("order", [[0, 1, 2], [1, 0, 2], [1, 2, 0]])
@@ -232,10 +265,25 @@ def test_a_quoted_tsv_cell_can_hold_indented_code(read, order):
     assert as_rows(read("a.tsv", text)) == [row]
 
 
-def test_doubtful_cells_are_pointed_out(read, caplog):
-    read("a.csv", table([HEADER, ["c" * 32767, "q", "a"], ["c", "q", ""]]))
-    assert "row 2: the context fills an Excel cell" in caplog.text
-    assert "1 of 2 rows" in caplog.text
+def test_a_context_that_excel_has_cut_is_refused(read, caplog):
+    rows = [HEADER, ["c" * 32766 + " ", "q", "a"], ["c", "q", ""]]
+    with pytest.raises(ValueError, match="row 2: the context has 32,767 characters"):
+        read("a.csv", table(rows))
+    assert len(read("a.csv", table([*rows, ["c" * 40000, "q", "a"]]))) == 3
+    assert "1 of 3 rows" in caplog.text
+
+
+def test_records_in_a_cell_are_passages_or_a_document_or_refused(read):
+    def context(cell):
+        return read("a.csv", table([HEADER, [cell, "q", "a"]]))[0].context
+
+    passages = [{"title": "T", "text": "One."}, {"text": "Two."}]
+    assert context(str(passages)) == context(json.dumps(passages)) == "T\nOne.\n\nTwo."
+    document = json.dumps([{"name": "Ann", "role": "cook"}])
+    assert context(document) == document
+    for cell in (json.dumps([{"text": "One.", "likes": 3}]), str(np.array(passages))):
+        with pytest.raises(ValueError, match=r"row 2: .* or else a document\. Export JSONL"):
+            context(cell)
 
 
 def test_plain_text_is_one_unlabelled_context(read):

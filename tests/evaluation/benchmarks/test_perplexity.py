@@ -129,11 +129,13 @@ def test_a_table_of_one_column_has_no_delimiter(tmp_path, tokenizer):
 
 def test_short_texts_are_pointed_out_and_can_be_joined(tokenizer, caplog):
     lines = ["a", "", None, "Two.", "Three."]
-    for options, count in (({}, 1024), ({"streamed_chunk_size": 8}, 8)):
-        caplog.clear()
-        assert [x.id for x in of(*lines, **options).samples(tokenizer)] == ["4-1", "5-1"]
-        assert "1 of 3 texts of the DataFrame are too short" in caplog.text
-        assert f"at most {count} tokens" in caplog.text and "join_texts" in caplog.text
+    caplog.set_level("INFO")
+    assert [x.id for x in of(*lines).samples(tokenizer)] == ["4-1", "5-1"]
+    assert "1 of 3 texts of the DataFrame are too short" in caplog.text
+    assert "at most 1024 tokens" in caplog.text and "join_texts" in caplog.text
+    with pytest.raises(ValueError, match=r"before any press runs.*join_texts"):
+        of(*lines, streamed_chunk_size=8).samples(tokenizer)
+    assert len(of(*lines, "A much longer line.", streamed_chunk_size=8).samples(tokenizer)) == 3
     [joined] = of(*lines, join_texts=True).samples(tokenizer)
     assert joined.context + joined.continuation == "a\n\nTwo.\n\nThree."
 

@@ -197,3 +197,11 @@ def test_published_data_runs_though_the_limit_draws_one_of_its_few_odd_rows(swee
     seed = next(x for x in range(200) if drawn(samples, 1, x) == [samples[0]])
     found = sweep("longbench", f"benchmark.path={path}", "limit=1", f"seed={seed}")
     assert list(found.sample_id) == ["lcc-0"]
+
+
+def test_choices_with_nothing_to_compress_are_refused(sweep, jsonl):
+    row = {"question": "Which port?", "choices": OPTIONS, "answer": "B"}
+    path = f"benchmark.path={jsonl('rows.jsonl', [row])}"
+    with pytest.raises(SweepError, match=r"no press could change its score.*query_aware=true"):
+        sweep("file", path)
+    assert sweep("file", path, "query_aware=true").context_tokens.item() > len(row["question"])

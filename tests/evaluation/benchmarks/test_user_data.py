@@ -166,13 +166,13 @@ def test_passages_give_their_titles_and_texts_and_nothing_else(read, jsonl, pass
     assert sample.context == "T\nOne. Two.\n\nThree."
 
 
-def test_passages_that_cannot_be_read_are_pointed_out(read, tmp_path, caplog):
+def test_passages_that_cannot_be_read_are_refused(read, tmp_path):
     frame = pd.DataFrame({"context": [[{"title": "T", "body": "b"}]], "question": "q"})
     with pytest.raises(ValueError, match=r"row 1 .*the fields title, body, but its text must be"):
         read(frame)
     frame.to_csv(tmp_path / "a.csv")
-    read(tmp_path / "a.csv")
-    assert "row 2: the context looks like a list of records" in caplog.text
+    with pytest.raises(ValueError, match=r"row 2: .*the fields title, body"):
+        read(tmp_path / "a.csv")
 
 
 def test_sampled_answers_add_to_one_another(read, jsonl, tokenizer):
