@@ -9,6 +9,7 @@ from kvcomp.cache.measure import held_bytes
 from kvcomp.cache.row_table import Row
 from kvcomp.cache.segment import on_device
 from kvcomp.cache.stack import SegmentStack
+from kvcomp.engine.change import CHANGED, Change
 from kvcomp.engine.likelihood import Likelihood
 from kvcomp.engine.reach import Reach
 from kvcomp.errors import Failure
@@ -37,6 +38,7 @@ class Context:
     likelihood: Likelihood | None = None  # of each token but the first, if the plan asked for it
     # With a likelihood: what the cache held as each chunk attended, before the press ran.
     bytes_by_chunk: tuple[int, ...] = ()
+    change: Change = CHANGED  # by its presses, and not by `bits`. It is not saved.
 
     @property
     def length(self) -> int:

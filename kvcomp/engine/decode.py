@@ -17,6 +17,7 @@ from torch import Tensor
 from kvcomp.cache.recent import Lookback
 from kvcomp.cache.row_table import TAIL_LIMIT, RowTable
 from kvcomp.cache.stack import SegmentStack
+from kvcomp.engine.change import UNCHANGED, Change
 from kvcomp.engine.compression import Compression, Occasion
 from kvcomp.engine.context import Context
 from kvcomp.engine.forward import Company, Feed, ForwardCall, company, keeps_company, places_of
@@ -43,6 +44,7 @@ class _Stored(NamedTuple):
     stacks: tuple[SegmentStack, ...]
     press_rope_offset: int
     was_pressed: bool
+    change: Change
 
 
 class RunningRequest:
@@ -84,9 +86,11 @@ class RunningRequest:
         self._calls, self._seen_when_pressed = 0, self.row.seen  # as `Progress` counts them
         self._logits: list[Tensor] = []
         self._scored = 0
+        self._changes = deque([UNCHANGED])  # before each unread step, and before the next one
         # These count only the steps that have been read.
         self._likelihoods: list[Likelihood] = []
         self._steps = self._summed_bytes = self.peak_bytes = self.cache_bytes = 0
+        self._change = UNCHANGED
 
     def company(self) -> Company:
         return company(self._parts, self.row.seen, len(self.feed.ids), self.press)
@@ -116,8 +120,9 @@ class RunningRequest:
         """Under a decoding press, the answer's entries are stored in `bits` too."""
         [result], bits = compression.results, None if self.press is None else self.context.bits
         shared = self.row.stacks[:1] if result.press is None else ()
-        stacks = (*shared, compression.stack_of(result).copied_out(bits))
-        return _Stored(stacks, result.press_rope_offset, result.press is not None)
+        stack = compression.stack_of(result)
+        stacks, change = (*shared, stack.copied_out(bits)), compression.change_by(result, stack)
+        return _Stored(stacks, result.press_rope_offset, result.press is not None, change)
 
     @property
     def scored_ids(self) -> Sequence[int]:
@@ -147,8 +152,10 @@ class RunningRequest:
             held += row.lookback.nbytes
             self._calls += 1
             row.lookback = lookback or Lookback()
+        self._changes.append(self._changes[-1])
         if stored is not None:
-            row.stacks, row.press_rope_offset, was_pressed = stored
+            row.stacks, row.press_rope_offset, was_pressed, change = stored
+            self._changes[-1] |= change
             row.tail_length = 0
             self._stored_bytes = sum(x.own_bytes for x in row.stacks) + self.context.state_bytes
             if was_pressed:
@@ -167,7 +174,7 @@ class RunningRequest:
     # Reading a step.
 
     def count_step(self, cache_bytes: int) -> None:
-        self.cache_bytes = cache_bytes
+        self.cache_bytes, self._change = cache_bytes, self._changes.popleft()
         self._steps += 1
         self._summed_bytes += cache_bytes
         if cache_bytes > self.peak_bytes:
@@ -186,7 +193,7 @@ class RunningRequest:
             streamer.put(torch.tensor([token]))
 
     def answer(self, stop_reason: StopReason) -> Answer:
-        request, measured = self.request, dict[str, Any]()
+        request, measured = self.request, dict[str, Any](change=self._change)
         if self.chooser is not None:
             ids = self.chooser.ids[: -1 if stop_reason == "end_token" else None]
         elif request.continuation is not None:

@@ -8,6 +8,7 @@ import torch
 
 from kvcomp.cache.row_table import Row
 from kvcomp.cache.stack import SegmentStack
+from kvcomp.engine.change import UNCHANGED
 from kvcomp.engine.compression import Compression, Occasion
 from kvcomp.engine.context import Context, PlannedContext, outcome_of
 from kvcomp.engine.forward import Feed, ForwardCall, company, places_of
@@ -91,10 +92,12 @@ class _PrefillRow:
     def __init__(self, runtime: Runtime, plans: list[PlannedContext]) -> None:
         self._runtime, self.plans, first = runtime, plans, plans[0]
         self._row, self._prompt, self._bits = Row(), first.prompt, [plan.bits for plan in plans]
+        self._change = UNCHANGED  # by the earlier turns and chunks
         if first.past is not None:
             past = outcome_of(first.past)
             assert isinstance(past, Context)
             self._row, self._bits = past.on_devices_of(runtime.parts).new_row(), [past.bits]
+            self._change = past.change
             said = past.prompt.tokens + first.prompt.tokens
             self._prompt = replace(
                 past.prompt, tokens=said, pending=first.prompt.pending, frame=first.prompt.frame
@@ -162,17 +165,19 @@ class _PrefillRow:
         so_far = self.outcomes[0]
         if isinstance(so_far, Context):  # the next chunk, if there is one, goes on from it
             self._row = replace(so_far.new_row(), seen=self._row.seen + self._fed)
+            self._change = so_far.change
 
     def _context(self, index: int, stack: SegmentStack) -> Context:
         press, bits, tokens = self.plans[index].press, self._bits[index], self._prompt.tokens
         decoding_press = press if press is not None and press.decodes else None
         is_scored = self._scores and self._is_last_chunk  # joining at each chunk would be quadratic
+        result = self.compression.results[index]
         return Context(
             replace(self._prompt, tokens=Tokens(tokens.ids, tokens.spans)),  # no pixels are held
             self._as_stored(stack, self.plans[index], bits),
             self._row.recurrent_states,
             self._row.model_rope_offset,
-            self.compression.results[index].press_rope_offset,
+            result.press_rope_offset,
             self._runtime.model_identity,
             bits,
             None if decoding_press is None else type(decoding_press).__name__,
@@ -180,6 +185,7 @@ class _PrefillRow:
             self.compression.reachable,
             Likelihood.joined(self.likelihoods) if is_scored else None,
             tuple(self._bytes_by_chunk) if is_scored else (),
+            change=self._change | self.compression.change_by(result, stack),
         )
 
     @property

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from kvcomp.engine.change import UNCHANGED, Change
 from kvcomp.engine.context import Context, PlannedContext
 from kvcomp.engine.likelihood import Likelihood
 from kvcomp.engine.sampling import Decoding, StopReason
@@ -57,3 +58,4 @@ class Answer:
     mean_cache_bytes: float
     logits: Tensor | None = None  # [len(given_answer) + 1, vocabulary]: for each, and after them
     likelihood: Likelihood | None = None  # of the request's continuation
+    change: Change = UNCHANGED  # by its press while decoding, to entries that a later step read
