@@ -12,7 +12,6 @@ from torch import Tensor
 
 from kvcomp import ContextView, LayerView, SizedPress, check_count
 from presses._maths import solve_positive_definite
-from presses.fitting.offsets import as_constant_offset
 from presses.kvzip import Repetition, repetitions
 
 _LARGEST_BIAS = 3
@@ -99,9 +98,9 @@ class _Draft:
             self._values[heads].scatter_(1, lines, values.to(self._values))
 
     def result(self) -> LayerView:
-        values = as_constant_offset(self._values, self._layer.values)
-        bias = as_constant_offset(self._bias, self._layer.bias)
-        return self._layer.edit(values=values, bias=bias).keep(self._keep_mask)
+        with torch.no_grad():  # the fit has no gradient, so a backward pass through it is refused
+            edited = self._layer.edit(values=self._values, bias=self._bias)
+        return edited.keep(self._keep_mask)
 
 
 class _Targets(NamedTuple):

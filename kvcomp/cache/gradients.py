@@ -7,7 +7,6 @@ graph of the encoded vectors. Adding the link to the decoded vectors joins the t
 """
 
 import copy
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -17,6 +16,7 @@ from torch import Tensor
 
 from kvcomp.cache.codecs.base import Codec, Encoded
 from kvcomp.cache.codecs.half import HalfCodec
+from kvcomp.errors import UnsupportedError
 
 LINK = ".link"  # a segment's columns `keys.link` and `values.link` are `[N, D]`
 Holder = TypeVar("Holder")
@@ -53,16 +53,37 @@ def differentiable(codec: Codec, encoded: Encoded, vectors: Tensor, positions: T
             return encoded
         with torch.autocast(vectors.device.type, enabled=False):
             return codec.encode(vectors, positions)
-    if any(map(is_tracked, (encoded.codes, encoded.scales, *encoded.tables.values()))):
-        warnings.warn(
-            f"{type(codec).__name__} rounds, so the gradient passes straight through it to the "
-            "keys or values, and the tensors that the codec itself holds get none. Detach those, "
-            "or apply them with layer.edit(...) before you encode.",
-            stacklevel=1,
-        )
-    scales = None if encoded.scales is None else encoded.scales.detach()
-    tables = {name: table.detach() for name, table in encoded.tables.items()}
-    return Encoded(encoded.codes.detach(), scales, tables)
+    reason = (
+        f"{type(codec).__name__} rounds, so the gradient passes straight through it to the keys or "
+        "values, and a tensor that the codec itself holds would get none. Detach that tensor, or "
+        "apply it with layer.edit(...) before you encode."
+    )
+
+    def constant(part: Tensor) -> Tensor:
+        """As the vectors were detached, any graph leads to the codec's own tensors."""
+        if is_tracked(part):
+            return refusing_backward(part.detach(), [part], reason)
+        return part.detach()
+
+    scales = None if encoded.scales is None else constant(encoded.scales)
+    tables = {name: constant(table) for name, table in encoded.tables.items()}
+    return Encoded(constant(encoded.codes), scales, tables)
+
+
+def refusing_backward(output: Tensor, sources: Iterable[Tensor], reason: str) -> Tensor:
+    """A copy of `output` that raises if the gradient of any of its `sources` is asked for."""
+    return _Refusal.apply(reason, output, *sources)
+
+
+class _Refusal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, reason: str, output: Tensor, *sources: Tensor) -> Tensor:
+        ctx.reason = reason
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> None:
+        raise UnsupportedError(ctx.reason)
 
 
 def link_to(vectors: Tensor) -> Tensor:

@@ -12,12 +12,11 @@ from kvcomp.cache.row_table import Row
 from kvcomp.engine.attended import stacked_rule, view_of
 from kvcomp.engine.compression import Choice, Compression, PressResult, note_edits
 from kvcomp.engine.memory import usable_bytes
-from kvcomp.engine.press_call import PressCalls, Task, check_unwritten
+from kvcomp.engine.press_call import PressCalls, Task
 from kvcomp.engine.replay import PlannedReplay, ReplayLog, replay, shared_calls
 from kvcomp.errors import UnsupportedError
 from kvcomp.model.caches import RecurrentStates
 from kvcomp.press.context_view import ContextView, Observer
-from kvcomp.press.entries import write_counts
 from kvcomp.press.gradients import with_gradients_if_possible
 from kvcomp.press.layer_inputs import LayerInputs
 from kvcomp.press.layer_view import LayerView
@@ -66,17 +65,15 @@ class _Finishing:
         return list(planned.values())
 
     def run(self) -> None:
-        row, memo, whole = self._row, Memo(), cache(self._whole_view)
-        shared = {x.layers[0]: [*x.segment.columns.values()] for x in row.whole_stack.layers.slabs}
-        versions = {index: write_counts(tensors) for index, tensors in shared.items()}
+        row, memo, shared = self._row, Memo(), self._calls.shared_tensors(self._results)
+        whole = cache(lambda layers: shared.watch_entries(self._whole_view(layers)))
         for result in self._results:
             if result.failure is None:
-                with self._calls.running(Task([row], [result]), result.press, -1):
+                with self._calls.running(task := Task([row], [result]), result.press, -1):
                     shares = row.is_shared and self._sees_the_row(result)
                     self._finish(result, whole, memo if shares else None)
+                self._calls.check_unwritten(task, shared)
         self._log.clear()
-        for index, tensors in shared.items():
-            check_unwritten(tensors, versions[index], index)
 
     def _sees_the_row(self, result: PressResult) -> bool:
         """Replays depend on the cache, so among several presses only those that keep all share."""
@@ -93,7 +90,11 @@ class _Finishing:
             method(context := self._context(result, whole, memo))
             return context
 
-        context = with_gradients_if_possible(press, finished)
+        def views(context: ContextView) -> tuple[list[LayerView], list[Any]]:
+            given = [layer for layer, _ in context._as_given.values()]
+            return given, list(vars(context).get("layers", {}).values())
+
+        context = with_gradients_if_possible(press, finished, views)
         if context._next_position_id is not None:
             following = row.seen + row.row.model_rope_offset
             result.press_rope_offset = context._next_position_id - following

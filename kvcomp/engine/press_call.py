@@ -5,24 +5,26 @@ how many entries each head has kept. Both are put off, and read for many layers 
 """
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from kvcomp.cache.coding import Coding
 from kvcomp.cache.dense import Kept
+from kvcomp.cache.layers import CODECS_BY_HEAD, Slab
 from kvcomp.engine.compression import Choice, Compression, PressResult, read_lengths
+from kvcomp.engine.isolation import SharedTensors, SharedWriteError, keeping_no_state, own_code_in
 from kvcomp.engine.memory import bulk_bytes
 from kvcomp.errors import Failure
 from kvcomp.model.latent import naming_the_press
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
 from kvcomp.press.checks import Check, Checks, Verdicts
-from kvcomp.press.entries import write_counts
 from kvcomp.press.layer_view import LayerView
 
 
@@ -34,9 +36,41 @@ class Task(NamedTuple):
 
     def fail(self, error: Exception) -> None:
         """With several rows there is no telling which is at fault, so the scheduler splits them."""
+        if isinstance(error, SharedWriteError):  # the other presses have read what it wrote
+            raise error
         if len(self.rows) > 1 or not self.rows[0].isolates or self.results[0].press is None:
             raise error
         self.results[0].fail(Failure.of(error))
+
+
+class SharedTables:
+    """Holds a table once, and so counts it once, that a codec gives to many layers of one row.
+
+    A codebook is such a table. It goes by the numbers, as a codec may make its tensor anew. That
+    takes a wait for the device, which codecs whose tables belong to their entries are spared.
+    """
+
+    def __init__(self) -> None:
+        self._latest: dict[tuple[Any, ...], dict[str, Tensor]] = {}  # for each side
+
+    def in_use_by(self, slabs: Sequence[Slab]) -> list[Slab]:
+        """The slabs, with the known tables in place of their equals."""
+        return [
+            Slab(layers, replace(x, codings={k: self._of(k, own) for k, own in x.codings.items()}))
+            for layers, x in slabs
+        ]
+
+    def _of(self, side: str, coding: Coding) -> Coding:
+        codec = coding.codec
+        if codec is None or type(codec) in CODECS_BY_HEAD or codec._joins_tables:
+            return coding
+        tables = dict(coding.tables)
+        for name, table in coding.tables.items():
+            latest = self._latest.setdefault((name, table.shape, table.dtype, table.device), {})
+            if not table.requires_grad:  # equal numbers may have different graphs
+                equal = (x for x in latest.values() if x is table or x.equal(table))
+                tables[name] = latest[side] = next(equal, table)
+        return replace(coding, tables=tables)
 
 
 class PressCalls:
@@ -49,6 +83,8 @@ class PressCalls:
         self._unpacked: dict[Kept, Sequence[PressResult]] = {}
         self._unpacked_bytes = 0
         self._flags: dict[tuple[int, str], bool] = {}
+        self._own_code: dict[int, list[Press]] = {}
+        self._tables: dict[PressResult, SharedTables] = {}
 
     def declares(self, press: Press | None, flag: str) -> bool:
         """Keeping everything, as None does, can be done in any way."""
@@ -56,11 +92,31 @@ class PressCalls:
             self._flags[id(press), flag] = press._declares(flag)
         return press is None or self._flags[id(press), flag]
 
+    def own_code_in(self, press: Press | None) -> list[Press]:
+        if id(press) not in self._own_code:
+            self._own_code[id(press)] = own_code_in(press)
+        return self._own_code[id(press)]
+
+    def shared_tensors(self, results: Iterable[PressResult]) -> SharedTensors:
+        """For what the presses of these results are shown."""
+        return SharedTensors(by_content=any(self.own_code_in(x.press) for x in results))
+
+    def check_unwritten(self, task: Task, shared: SharedTensors) -> None:
+        """After the task's press has run, also if it has failed."""
+        press, rows = task.results[0].press, (task.rows[0].facts.key,)
+        for faults, message in shared.faults(press, by_content=bool(self.own_code_in(press))):
+            if not faults.is_cpu:
+                self._checks.append((Check(faults, rows, (0,), message, SharedWriteError), task))
+            elif faults:
+                raise SharedWriteError(message)
+
     @contextmanager
     def running(self, task: Task, press: Press | None, layer: int) -> Iterator[None]:
         first = task.rows[0]
+        has_company = first.is_shared or len(self.rows) > 1
         try:
             with (
+                keeping_no_state(self.own_code_in(press) if has_company else ()),
                 _seeded(None if press is None else first.occasion.seed, first.seen, layer),
                 naming_the_press(type(press).__name__),
                 self.checks.putting_off() as checks,
@@ -88,7 +144,7 @@ class PressCalls:
         lengths_are_known = packing.keep_mask is None or packing.known_lengths is not None
         # An edited view may hold the press's own tensors, which it is free to write to again.
         if lengths_are_known or source.keys.is_cpu or packing.is_coded or kept._edited:
-            _pack(packing, task.results)
+            self._pack(packing, task.results)
             return
         self._unpacked[packing] = task.results
         self._unpacked_bytes += source.keys.nbytes + source.values.nbytes
@@ -101,7 +157,14 @@ class PressCalls:
         results = (result for row in self.rows if row.is_shared for result in row.results)
         read_lengths([*unpacked, *(x for result in results for x in result.choices.values())])
         for packing in list(unpacked):
-            _pack(packing, unpacked.pop(packing))
+            self._pack(packing, unpacked.pop(packing))
+
+    def _pack(self, packing: Kept, results: Sequence[PressResult]) -> None:
+        for result, slabs in zip(results, packing.packed(), strict=True):
+            if result.failure is None:
+                if packing.is_coded:
+                    slabs = self._tables.setdefault(result, SharedTables()).in_use_by(slabs)
+                result.stored[packing.layers] = slabs
 
     def settle(self) -> None:
         """Read the checks that were put off, and `pack`. A check fails only its own row."""
@@ -116,21 +179,6 @@ class PressCalls:
         """Of the checks that were put off, which are now the caller's to read."""
         checks, self._checks = self._checks, []
         return Verdicts([check for check, _ in checks])
-
-
-def check_unwritten(shared: list[Tensor], versions: list[int], layer: int) -> None:
-    """`versions` are the tensors' `write_counts` from before the presses ran."""
-    if write_counts(shared) != versions:
-        raise RuntimeError(
-            f"A press wrote to a tensor of layer {layer} in place, and other presses share it. "
-            "Work on a copy, or return layer.edit(...)."
-        )
-
-
-def _pack(packing: Kept, results: Sequence[PressResult]) -> None:
-    for result, slabs in zip(results, packing.packed(), strict=True):
-        if result.failure is None:
-            result.stored[packing.layers] = slabs
 
 
 def _warn_if_widened(row: Compression, layer: int) -> None:

@@ -11,8 +11,6 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import TypeVar
 
-from torch import Tensor
-
 from kvcomp.attention.rule import AttentionRule
 from kvcomp.cache.layers import Form
 from kvcomp.cache.segment import Segment, concatenated, position_type
@@ -25,13 +23,13 @@ from kvcomp.engine.attended import (
 )
 from kvcomp.engine.compression import Compression, PressResult, note_edits
 from kvcomp.engine.finishing import finish_rows
+from kvcomp.engine.isolation import SharedTensors
 from kvcomp.engine.memory import held_back_bytes
-from kvcomp.engine.press_call import PressCalls, Task, check_unwritten
+from kvcomp.engine.press_call import PressCalls, Task
 from kvcomp.model.caches import RecurrentStates
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
 from kvcomp.press.checks import Verdicts
-from kvcomp.press.entries import write_counts
 from kvcomp.press.gradients import with_gradients_if_possible
 from kvcomp.press.layer_inputs import LayerInputs, RecentTokens
 from kvcomp.press.layer_view import LayerView
@@ -172,10 +170,9 @@ class PressRunner:
     def _press(self, layers: Sequence[AttendedLayer], tasks: Tasks, again: bool = False) -> None:
         rows, asked = list(tasks), layers[0].presses
         view, is_shared = self._view(layers, rows, again), rows[0].is_shared
-        watched = [view.keys, view.values, view.positions] if is_shared else []
-        versions = write_counts(watched)
+        shared = self._calls.shared_tensors(tasks[rows[0]] if is_shared else ())
         if is_shared:
-            recent = _watching(view._inputs.recent, watched, versions)
+            recent = _watching(shared.watch_entries(view), shared)
             view = replace(view, _inputs=replace(view._inputs, known_recent=recent, memo=Memo()))
         for results in zip(*tasks.values(), strict=True):
             press, task = results[0].press, Task(rows, results)
@@ -188,7 +185,7 @@ class PressRunner:
                         note_edits(results, kept, view)
                     whole = view if is_shared and press is not None else None
                     self._calls.store(task, kept, whole, view._inputs.layers)
-        check_unwritten(watched, versions, view.index)
+                self._calls.check_unwritten(task, shared)
 
     def _view(
         self, layers: Sequence[AttendedLayer], rows: list[Compression], again: bool
@@ -228,7 +225,9 @@ def _can_stack(layer: AttendedLayer) -> bool:
 
 def _pressed(press: Press, view: LayerView, row: Compression) -> LayerView:
     method = press.compress if row.occasion.prefills else press.while_decoding
-    kept = with_gradients_if_possible(press, lambda: method(replace(view, notes=dict(view.notes))))
+    kept = with_gradients_if_possible(
+        press, lambda: method(replace(view, notes=dict(view.notes))), lambda x: ([view], [x])
+    )
     if not isinstance(kept, LayerView) or len(kept._source.keys) != len(view.keys):
         raise TypeError(
             f"{type(press).__name__}.{method.__name__}, in layer {view.index}, must give a "
@@ -238,17 +237,13 @@ def _pressed(press: Press, view: LayerView, row: Compression) -> LayerView:
     return kept
 
 
-def _watching(recent: RecentTokens, watched: list[Tensor], versions: list[int]) -> RecentTokens:
-    """Its tensors join the `watched` as they are gathered, with their counts of writes."""
-
-    def noted(tensor: Tensor) -> Tensor:
-        if not any(tensor is known for known in watched):
-            watched.append(tensor)
-            versions.extend(write_counts([tensor]))
-        return tensor
-
+def _watching(view: LayerView, shared: SharedTensors) -> RecentTokens:
+    """The view's recent tokens, whose tensors are watched once a press has them gathered."""
+    recent = view._inputs.recent
     return RecentTokens(
-        recent.count, lambda: noted(recent.queries()), lambda: noted(recent.hidden_states())
+        recent.count,
+        lambda: shared.watch("queries", view.index, recent.queries()),
+        lambda: shared.watch("hidden_states", view.index, recent.hidden_states()),
     )
 
 

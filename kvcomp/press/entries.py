@@ -17,7 +17,7 @@ from kvcomp.cache.transfer import marked, upload
 from kvcomp.errors import UnsupportedError
 from kvcomp.model.latent import LatentEditError
 from kvcomp.press.checks import Check
-from kvcomp.press.gradients import in_calls_mode
+from kvcomp.press.gradients import in_calls_mode, stored_by
 from kvcomp.press.layer_inputs import LayerInputs
 from kvcomp.press.selection import CopiedOnUse, Selection
 
@@ -308,10 +308,10 @@ class Entries:
             self._check(~new.isfinite(), message)
         return replace(
             self,
-            keys=self.keys if keys is None else keys.to(self.keys),
-            values=self.values if values is None else values.to(self.values),
+            keys=self.keys if keys is None else stored_by(self, keys.to(self.keys)),
+            values=self.values if values is None else stored_by(self, values.to(self.values)),
             notes=dict(self.notes),
-            _bias=self._bias if bias is None else bias,
+            _bias=self._bias if bias is None else stored_by(self, bias),
             _channels=self._channels if keys is None else None,
             _unedited=self._unedited if bias is None else None,
         )
@@ -362,12 +362,15 @@ class Entries:
         self._check(counts != counts[:1], message)
         return replace(self.edit(keys=self.keys * mask[:, None]), _channels=mask)
 
-    @in_calls_mode
     def extend(self: View, keys: Tensor, values: Tensor) -> View:
         """Return the view with `M` entries of the press's own added to each head.
 
         Their `keys` and `values` are `[H, M, D]`. They are listed at the last token's position.
         """
+        return self._extended(stored_by(self, keys), stored_by(self, values))
+
+    @in_calls_mode
+    def _extended(self: View, keys: Tensor, values: Tensor) -> View:
         added, room = self.positions.new_full(keys.shape[:2], self.seen - 1), (0, keys.shape[1])
         return replace(
             self,

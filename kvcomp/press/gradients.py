@@ -2,25 +2,29 @@
 
 A press runs with gradients on if the model's call does. It may turn them off for the part in which
 it only chooses. Whatever then handles the entries themselves turns them on again, so that a choice
-made under `torch.no_grad()` does not cut what is kept from the graph.
+made under `torch.no_grad()` does not cut what is kept from the graph. What a press
+*computes* and stores with gradients off has no graph, so a backward pass that needs it is refused.
 """
 
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from functools import wraps
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
-from kvcomp.cache.gradients import gradients_on
+from kvcomp.cache.gradients import gradients_on, refusing_backward
+from kvcomp.errors import UnsupportedError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Result = TypeVar("Result")
 
 # What torch says of `numpy()`, `out=`, `deepcopy` and some writes in place, if there is a graph.
 _AUTOGRAD_REFUSAL = re.compile("requires grad|graph leaves|modified inplace")
+_running: ContextVar[Any] = ContextVar("kvcomp_running_press", default=None)
 
 
 def in_present_mode(function: Function) -> Function:
@@ -57,20 +61,67 @@ def _tensors_in(value: Any, visited: set[int]) -> Iterator[Tensor]:
             yield from _tensors_in(part, visited)
 
 
-def with_gradients_if_possible(press: Any, step: Callable[[], Result]) -> Result:
-    """Run a step of a press. If autograd refuses its code, run it again without, and say so."""
+def stored_by(view: Any, tensor: Tensor) -> Tensor:
+    """A tensor that a press is about to store. If it was made with the call's gradients turned off,
+    there is no telling what it depends on, so it refuses the gradient of all that it might.
+    """
+    if torch.is_grad_enabled() or not view._inputs.has_gradients:
+        return tensor
+    # A slice that is taken without gradients still says that it requires them.
+    if tensor.grad_fn is not None or (tensor.requires_grad and tensor._base is None):
+        return tensor
+    press = _running.get()
+    own = [] if press is None else [vars(part) for part in press.walk()]
+    candidates = [view.keys, view.values, view._bias, view.notes, view._inputs.parts.decoder, own]
+    if not (sources := [x for x in _tensors_in(candidates, set()) if x.requires_grad]):
+        return tensor
+    reason = (
+        f"This gradient would be incomplete: {type(press).__name__} stores numbers in layer "
+        f"{view.index} that it computed without gradients, as a fit or NumPy code does. Compute "
+        "them in torch with gradients on. Or treat the context as a constant, by feeding it under "
+        "torch.no_grad()."
+    )
+    with gradients_on():
+        return refusing_backward(tensor.detach(), sources, reason)
+
+
+def with_gradients_if_possible(
+    press: Any,
+    step: Callable[[], Result],
+    views: Callable[[Result], tuple[Sequence[Any], Sequence[Any]]],
+) -> Result:
+    """Run a step of a press. If autograd refuses its code, run it again without, and say so.
+
+    `views` gives the views that the step was shown, and those that it has left.
+    """
+    before = _running.set(press)
     try:
-        return step()
-    except RuntimeError as error:
-        if not (torch.is_grad_enabled() and _AUTOGRAD_REFUSAL.search(str(error))):
-            raise
-        cause = str(error)
-    with torch.no_grad():
-        result = step()
+        try:
+            return step()
+        except RuntimeError as error:
+            if not (torch.is_grad_enabled() and _AUTOGRAD_REFUSAL.search(str(error))):
+                raise
+            cause = f"{type(press).__name__} cannot run with gradients on ({error})"
+        with torch.no_grad():
+            result = step()
+            _mark_lost_graphs(*views(result), cause)
+    finally:
+        _running.reset(before)
     warnings.warn(
-        f"{type(press).__name__} cannot run with gradients on, so it ran without. They still flow "
-        "through the entries that it keeps unchanged, but not through its edits, bias or notes. "
-        f"If you are not training, call the model under torch.no_grad(). The cause: {cause}",
+        f"{cause}, so it ran again without. If you are not training, save that time: call the "
+        "model under torch.no_grad().",
         stacklevel=1,
     )
     return result
+
+
+def _mark_lost_graphs(shown: Sequence[Any], left: Sequence[Any], cause: str) -> None:
+    """`edit` and `extend` see to their own tensors. That leaves notes, and writes in place."""
+    if any(view._edited for view in shown):  # the first attempt may have written too
+        raise UnsupportedError(
+            f"{cause}, and it cannot run again without, as it writes to the keys or values in "
+            "place. Return layer.edit(...), or call the model under torch.no_grad()."
+        )
+    for view in (x._source for x in left if hasattr(x, "_source")):
+        floats = {name: x for name, x in view.notes.items() if x.is_floating_point()}
+        view.notes.update({name: stored_by(view, note) for name, note in floats.items()})

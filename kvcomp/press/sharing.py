@@ -1,7 +1,6 @@
 """Computing a score once for all the cells of a sweep that differ only in their size."""
 
 import copy
-import warnings
 from collections.abc import Callable
 from functools import wraps
 from pathlib import PurePath
@@ -43,7 +42,7 @@ def shared(method: Callable[[Any, Any], Result]) -> Callable[[Any, Any], Result]
         checks = view._inputs.checks if isinstance(view, Entries) else view._checks
         put_off = [] if checks.put_off is None else checks.put_off
         for known, result, its_checks in memo.results:
-            if len(known) == len(key) and all(map(_same, known, key)):
+            if len(known) == len(key) and all(map(same_value, known, key)):
                 put_off += its_checks
                 return _copied(result, view)
         earlier_checks = len(put_off)
@@ -61,7 +60,7 @@ def shared(method: Callable[[Any, Any], Result]) -> Callable[[Any, Any], Result]
 
 def same_settings(a: Any, b: Any) -> bool:
     """Whether two presses differ in nothing but their size."""
-    return _same(list(_settings(a).items()), list(_settings(b).items()))
+    return same_value(list(_settings(a).items()), list(_settings(b).items()))
 
 
 def _settings(press: Any) -> dict[str, Any]:
@@ -72,12 +71,6 @@ def _carry_over(twin: Any, press: Any, before: dict[str, Any]) -> bool:
     """Give the press what a method has assigned to its twin, and say whether there was any."""
     assigned = {k: x for k, x in _settings(twin).items() if k not in before or before[k] is not x}
     for name, value in assigned.items():
-        if before.get(name) is not None:  # unlike weights that are loaded on first use
-            warnings.warn(
-                f"{type(press).__name__} keeps changing self.{name}, but one press serves many "
-                "contexts in turn, so one of them may read another's. Use layer.notes instead.",
-                stacklevel=1,
-            )
         setattr(press, name, value)
     return bool(assigned)
 
@@ -102,11 +95,11 @@ def _copied(result: Result, view: Any) -> Result:
     return copy.deepcopy(result, {id(x): x for x in behind})
 
 
-def _same(a: Any, b: Any) -> bool:
+def same_value(a: Any, b: Any) -> bool:
     if a is b or type(a) is not type(b):
         return a is b
     if isinstance(a, list | tuple):
-        return len(a) == len(b) and all(map(_same, a, b))
+        return len(a) == len(b) and all(map(same_value, a, b))
     return isinstance(a, str | int | float | PurePath) and a == b
 
 

@@ -10,7 +10,6 @@ from torch import Tensor
 from kvcomp import HalfCodec, LayerView, RotatedCodec
 from presses._maths import head_tiles
 from presses.fitting.least_squares import fitted
-from presses.fitting.offsets import as_constant_offset
 from presses.fitting.references import References
 
 
@@ -53,10 +52,10 @@ class Draft:
             bias[heads].scatter_add_(1, slots, added_bias)
             values[heads].scatter_(1, slots[..., None].expand_as(own), own)
         values, bias = values[:, :-1], bias[:, :-1].half()
-        if self._fits:
-            values = as_constant_offset(values, layer.values)
-            bias = as_constant_offset(bias, layer.bias)
-        layer = layer.edit(values=values, bias=bias)
+        # A fit has no gradient. Storing it without one has a backward pass through it refused.
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self._fits):
+            values, bias = (x.detach() if self._fits else x for x in (values, bias))
+            layer = layer.edit(values=values, bias=bias)
         return _coded(layer.keep(self._keep_mask), "values", self._value_bits)
 
 

@@ -12,8 +12,6 @@ from tests.presses.learned import published
 from tests.support.runs import CACHE, generate
 from tests.support.tiny import random_ids, tiny_model
 
-pytestmark = pytest.mark.filterwarnings("ignore:This gradient passes through entries")
-
 SNAP, OBSERVED = p.SnapKVPress(0.5, window_size=4), p.ObservedAttentionPress(0.5)
 TRAINING_FREE = [
     p.AdaKVPress(p.ExpectedAttentionPress(0.5)),
@@ -75,7 +73,11 @@ def check_same_as_without_gradients(model, press, recwarn):
     assert evictions == expected_evictions
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
     assert segment_bytes(cache) == segment_bytes(expected_cache)
-    assert gradient(logits, model.parameters()).isfinite().all()
+    if isinstance(press, p.AttentionMatchingPress | p.FitPress | p.CondensePress):
+        with pytest.raises(NotImplementedError, match="would be incomplete"):
+            gradient(logits, model.parameters())
+    else:
+        assert gradient(logits, model.parameters()).isfinite().all()
     assert not [x for x in recwarn if "cannot run with gradients" in str(x.message)]
 
 

@@ -237,9 +237,73 @@ def test_a_gradient_passes_straight_through_a_caches_bits(monkeypatch):
     [p.AttentionMatchingPress(0.5), p.FitPress(headwise(), key_bits=4, questions=False)],
     ids=["matching", "fit"],
 )
-def test_a_fit_is_a_constant_offset_and_a_backward_pass_says_so(press):
-    with pytest.warns(UserWarning, match="treats the fitted change as a constant"):
-        check_change_is_a_constant(press)
+def test_a_backward_pass_through_a_fit_is_refused(press):
+    check_only_the_head_has_a_gradient(press, "would be incomplete")
+
+
+def check_only_the_head_has_a_gradient(press, message):
+    model = tiny_model()
+    logits = run(model, press, calls=[CONTEXT, 7])[0]
+    with pytest.raises(kvcomp.UnsupportedError, match=message):
+        logits.sum().backward(retain_graph=True)
+    assert gradient(logits, [model.lm_head.weight]).norm() > 0
+
+
+def by_numpy(tensor):
+    return torch.from_numpy(0.5 * tensor.numpy())
+
+
+def noted_by_numpy(layer):
+    layer.notes["bias"] = by_numpy(layer.keys[..., 0])
+    return layer
+
+
+class BiasFromNotes(Step):
+    def finish(self, context):
+        context.layers.update({i: x.edit(bias=x.notes["bias"]) for i, x in context.layers.items()})
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot run with gradients")
+@pytest.mark.parametrize(
+    "press",
+    [
+        Step(lambda x: x.edit(values=by_numpy(x.values))),
+        Step(lambda x: x.edit(keys=by_numpy(x.keys)).encode(kvcomp.MinMaxCodec(4))),
+        Step(torch.no_grad()(lambda x: x.edit(bias=x.keys[..., 0]))),
+        Step(torch.inference_mode()(lambda x: x.extend(x.keys[:, :2] / 2, x.values[:, :2] / 2))),
+        BiasFromNotes(noted_by_numpy),
+    ],
+    ids=["numpy", "coded", "no_grad", "extend", "note"],
+)
+def test_what_a_press_computes_without_gradients_refuses_a_backward_pass(press):
+    check_only_the_head_has_a_gradient(press, "would be incomplete: (Step|BiasFromNotes) stores")
+
+
+def test_a_parameter_of_a_press_that_edits_without_gradients_is_not_left_out():
+    press = Step(torch.no_grad()(lambda x: x.edit(bias=x.keys @ press.weight)))
+    press.weight = parameter(16)
+    logits = run(tiny_model().requires_grad_(False), press)[0]
+    with pytest.raises(kvcomp.UnsupportedError, match="would be incomplete"):
+        gradient(logits, [press.weight])
+
+
+def test_a_press_that_writes_in_place_is_not_run_twice():
+    def step(layer):
+        with torch.no_grad():
+            layer.values.mul_(2)
+        return layer.keep(by_numpy(layer.keys)[..., 0] > 0)
+
+    with pytest.raises(kvcomp.UnsupportedError, match="writes to the keys or values in place"):
+        run(tiny_model(), Step(step))
+
+
+def test_a_fitted_context_that_is_fed_without_gradients_is_a_constant():
+    model, cache = tiny_model(), transformers.DynamicCache()
+    with p.AttentionMatchingPress(0.5)(model, tokenizer=TOKENIZER):
+        with torch.no_grad():
+            model(IDS[:, :CONTEXT], **{CACHE: cache})
+        logits = model(IDS[:, CONTEXT:], **{CACHE: cache}).logits[0]
+    assert gradient(logits, model.model.parameters()).norm() > 0
 
 
 @dataclass(frozen=True)
@@ -260,10 +324,12 @@ def test_a_codec_that_does_not_round_has_its_true_gradient():
     check(model, press, lambda _, keys, values: (keys, values @ basis @ basis.T, 0), parameters)
 
 
-def test_a_parameter_inside_a_codec_that_rounds_gets_a_warning():
-    codec = kvcomp.RotatedCodec(4, balance=parameter(2, 16).exp())
-    with pytest.warns(UserWarning, match="the tensors that the codec itself holds get none"):
-        run(tiny_model(), Step(lambda layer: layer.encode(codec)))
+def test_a_parameter_inside_a_codec_that_rounds_is_refused_its_gradient():
+    weight = parameter(2, 16)
+    press = Step(lambda layer: layer.encode(kvcomp.RotatedCodec(4, balance=weight.exp())))
+    with pytest.raises(kvcomp.UnsupportedError, match="the codec itself holds would get none"):
+        gradient(run(tiny_model(), press)[0], [weight])
+    check_change_is_a_constant(press)  # the model's own gradient does not need that part
 
 
 def test_a_context_from_the_pipeline_is_a_constant_and_later_tokens_are_not():

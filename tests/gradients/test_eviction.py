@@ -150,6 +150,17 @@ def test_a_deep_copy_of_the_cache_keeps_the_graph_and_goes_its_own_way():
     assert_equal_gradients(*(gradient(x, model.parameters()) for x in (logits, expected)))
 
 
+def test_a_cache_that_a_call_without_gradients_has_cut_refuses_a_backward_pass():
+    model = tiny_model()
+    cache = run(model, headwise())[2]
+    ask(model, cache, IDS[:, :3])
+    with kvcomp.attach(model):
+        logits = model(IDS[:, :3], **{CACHE: cache}).logits[0]
+    assert torch.autograd.grad(logits.sum(), model.lm_head.weight, retain_graph=True)[0].any()
+    with pytest.raises(kvcomp.UnsupportedError, match=r"would be incomplete.*deepcopy"):
+        gradient(logits, model.parameters())
+
+
 def test_a_failed_call_leaves_recurrent_states_their_graph():
     model = tiny_model("qwen3_5_text")
     cache = transformers.DynamicCache(config=model.config)

@@ -309,3 +309,36 @@ def test_bits_need_no_other_package(pipe, monkeypatch):
     for name in [x for x in sys.modules if x.startswith("hqq")] + ["hqq"]:
         monkeypatch.setitem(sys.modules, name, None)
     assert pipe.compress(TEXT, bits=4).cache_bytes < pipe.compress(TEXT).cache_bytes / 3
+
+
+CODEBOOK = torch.randn(256, 16, generator=torch.Generator().manual_seed(0))
+
+
+@dataclass(frozen=True)
+class NearestCodec(kvcomp.Codec):
+    """It makes its table anew at each call."""
+
+    scale: float = 1.0
+
+    def encode(self, vectors, positions):
+        codebook = self.scale * CODEBOOK
+        codes = torch.cdist(vectors, codebook[None]).argmin(2).byte()
+        return kvcomp.Encoded(codes, tables={"codebook": codebook})
+
+    def decode(self, encoded, positions, size):
+        return encoded.tables["codebook"][encoded.codes.long()]
+
+
+@pytest.mark.parametrize("scales, tables", [((1, 1, 1), 1), ((1, 1, 2), 2), ((1, 2, 3), 3)])
+def test_a_table_that_layers_and_sides_share_is_held_and_counted_once(tmp_path, scales, tables):
+    pipe = tiny_pipeline()
+    press = Doing(lambda x: x.encode(*[NearestCodec(scales[x.index])] * 2))
+    context = pipe.compress("x" * 94, press=press)
+    codes, position, offsets = 2, 2, 3 * 4
+    expected = 3 * (2 * 100 * (codes + position) + offsets) + tables * CODEBOOK.nbytes
+    context.save(tmp_path / "context")
+    loaded = kvcomp.CompressedContext.load(tmp_path / "context")
+    assert context.cache_bytes == loaded.cache_bytes == expected
+    assert (tmp_path / "context").stat().st_size < expected + CODEBOOK.nbytes
+    for cache in (loaded.to_cache(pipe.model), compress(pipe.model, press, random_ids(1, 100))):
+        assert expected <= kvcomp.cache_bytes(cache) < expected + 64

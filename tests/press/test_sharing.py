@@ -1,14 +1,20 @@
 """A press stores beside other cells what it stores alone, whatever it or they do on the way."""
 
 import copy
+import ctypes
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 
 import kvcomp
-from presses import ComposedPress, ExpectedAttentionPress
+from kvcomp.engine.request import Request
+from presses import ComposedPress, DecodingPress, ExpectedAttentionPress, KnormPress, KVzipPress
 from tests.support.engine import Bench
+from tests.support.pretend import PretendCuda
+from tests.support.runs import compress
+from tests.support.tiny import random_ids, tiny_model
 
 CONTEXT = "The quick brown fox jumps over the lazy dog, twice, and then goes home."
 
@@ -106,8 +112,127 @@ def test_a_press_cannot_write_to_the_models_weights(model):
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
-def test_a_press_that_keeps_changing_itself_is_warned_of(model):
+def test_a_press_that_keeps_changing_itself_is_refused(model):
     bench, presses = Bench(model), [None, Remembering(0.5)]
     bench.compress(CONTEXT, presses)
-    with pytest.warns(UserWarning, match="keeps changing self.first"):
+    with pytest.raises(ValueError, match=r"Remembering keeps changing self\.first"):
         bench.compress(CONTEXT, presses)
+
+
+def test_rows_of_a_batch_cannot_read_each_others_state(model):
+    compress(model, Remembering(0.5), random_ids(1, 20))
+    with pytest.raises(ValueError, match=r"Remembering keeps changing self\.first"):
+        compress(model, Remembering(0.5), random_ids(2, 20))
+
+
+def by_address(tensor):
+    ctypes.memset(tensor.data_ptr(), 0, 8)
+
+
+UNCOUNTED_WRITES = {
+    "numpy": lambda x: np.negative(x.numpy(), out=x.numpy()),
+    "data": lambda x: x.data[-1, ..., 1:3].copy_(x[-1, ..., 1:3].flip(-1)),
+    "dlpack": lambda x: torch.from_dlpack(x).select(-1, 0).select(0, 0).add_(1),
+    "kernel": by_address,
+}
+
+
+class Scribbling(kvcomp.ScorerPress):
+    def __init__(self, name, write):
+        super().__init__(0.5)
+        self.name, self.write = name, write
+
+    def score(self, layer):
+        if layer.index == 1:
+            self.write(getattr(layer, self.name))
+        return layer.values[..., 0]
+
+
+class ScribblingLater(Scribbling):
+    def compress(self, layer):
+        return layer
+
+    def finish(self, context):
+        self.score(context.layers[1])
+
+
+@pytest.mark.parametrize(
+    "kind, name, way",
+    [
+        *((Scribbling, "keys", way) for way in UNCOUNTED_WRITES),
+        *((Scribbling, x, "data") for x in ("values", "positions", "queries", "hidden_states")),
+        *((ScribblingLater, x, "numpy") for x in ("values", "positions")),
+    ],
+)
+def test_a_write_that_torch_does_not_count_is_named(model, kind, name, way):
+    press = ComposedPress([kind(name, UNCOUNTED_WRITES[way])])
+    with pytest.raises(RuntimeError, match=rf"Press wrote to layer\.{name} in layer 1"):
+        Bench(model).compress(CONTEXT, [press, KnormPress(0.5)])
+
+
+def test_a_sweep_parts_a_press_that_writes_from_the_others(model, fallbacks):
+    """The second write undoes the first, after the press between them has read it."""
+    negating = Scribbling("values", UNCOUNTED_WRITES["numpy"])
+    presses = [negating, Scribbling("values", len), negating.resized(0.25)]
+    bench = Bench(model, keep_going=True)
+    for press, context in zip(presses, bench.compress(CONTEXT, presses), strict=True):
+        [alone] = bench.compress(CONTEXT, [press])
+        assert context.kept_fraction < 1
+        for name in ("positions", "values"):
+            ours, own = (x.stack.segments(1)[0].columns[name] for x in (context, alone))
+            assert ours.equal(own)
+    assert "Scribbling wrote to layer.values" in fallbacks[0]
+
+
+def test_a_gpu_finds_such_a_write_with_no_wait_for_each_layer():
+    waits = []
+    with PretendCuda() as cuda:
+        cuda.read_by_reference()
+        for layers in (2, 5):
+            bench = Bench(tiny_model(attention="sdpa", num_hidden_layers=layers).to("cuda"))
+            bench.compress(CONTEXT, [Channel(0.5), KnormPress(0.5)])
+            with cuda.counting() as counts:
+                bench.compress(CONTEXT, [Channel(0.5), KnormPress(0.5)])
+            waits.append(counts.waits.total())
+        with pytest.raises(RuntimeError, match=r"Scribbling wrote to layer\.keys in layer 1"):
+            bench.compress(CONTEXT, [Scribbling("keys", UNCOUNTED_WRITES["data"]), KnormPress(0.5)])
+    assert waits[0] == waits[1]
+
+
+class Meddling(KnormPress):
+    when = "prepare"
+
+    def meddle(self, model, now):
+        if now == self.when:
+            model.model.layers[2].mlp.up_proj.weight.data[3, 5] += 1
+
+    def prepare(self, model):
+        self.meddle(model, "prepare")
+
+    def score(self, layer):
+        self.meddle(layer.model, "decoding" if layer.new_tokens < layer.seen else "prefill")
+        return super().score(layer)
+
+
+@pytest.mark.parametrize("when", ["prepare", "prefill", "decoding"])
+def test_a_write_to_the_model_ends_a_sweep_before_any_answer(model, when):
+    weights, press = copy.deepcopy(model.state_dict()), Meddling(0.5)
+    press.when = when
+    press = DecodingPress(press.resized(), 1, 8) if when == "decoding" else press
+    bench = Bench(model, keep_going=True)
+    asked = bench.question("Who?"), bench.decoding(3)
+    requests = [Request(plan, *asked) for plan in bench.plans(CONTEXT, [None, press])]
+    message = r"Meddling wrote to the model's model\.layers\.2\.mlp\.up_proj\.weight"
+    with pytest.raises(RuntimeError, match=message):
+        next(iter(bench.engine.generate(requests)))
+    with pytest.raises(RuntimeError, match=message):  # as would the sweep's next job
+        Bench(model, keep_going=True).compress(CONTEXT, [None])
+    model.load_state_dict(weights)
+    assert Bench(model, keep_going=True).compress(CONTEXT, [None])
+
+
+def test_built_in_presses_have_nothing_read_again(model, monkeypatch):
+    monkeypatch.setattr("kvcomp.engine.isolation._checksum", lambda _: 1 / 0)
+    presses = [ExpectedAttentionPress(0.5), ComposedPress([KnormPress(0.5), KVzipPress(0.5)])]
+    contexts = Bench(model, keep_going=True).compress(CONTEXT, presses)
+    assert all(context.kept_fraction < 0.6 for context in contexts)

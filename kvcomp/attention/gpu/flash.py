@@ -14,10 +14,10 @@ from torch import Tensor
 
 from kvcomp.attention.gpu import samples, triton_launch
 from kvcomp.attention.gpu.gather_storage import plain_storage
-from kvcomp.attention.gradients import refusing_backward
 from kvcomp.attention.interface import AttentionInput, Layout
 from kvcomp.attention.merge import Partial, with_segments
 from kvcomp.attention.rule import AttentionRule
+from kvcomp.cache.gradients import refusing_backward
 from kvcomp.cache.segment import Segment
 from kvcomp.errors import UnsupportedError
 

@@ -38,6 +38,7 @@ class BasePress(Press):
 
     prefill_only = True
     lookback = 0  # not `Press`'s property, so that a subclass may assign to the name
+    _has_row_copies = True  # so it may keep state on itself: see `row_state.py`
 
     def __init_subclass__(cls) -> None:
         """A class is refused only when it is built, so that the rest of its file stays usable."""
@@ -214,7 +215,7 @@ def _scores(press: Any, layer: LayerView) -> Tensor:
 
 @shared
 def _scores_and_assignments(press: Any, layer: LayerView) -> tuple[Tensor, dict[str, Any]]:
-    """`score` runs on a copy, as `shared` warns of a press that assigns to itself."""
+    """`score` runs on a copy, so that a score can be reused although it assigns to the press."""
     name, working, before = type(press).__name__, copy.copy(press), attributes(press)
     where, state = f"{name}.score, in layer {layer.index},", state_of(working)
     with arguments_for(name, layer) as arguments:

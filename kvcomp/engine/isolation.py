@@ -1,0 +1,168 @@
+"""Keeping one press from changing what another cell, or another context, gets.
+
+torch counts the writes that it makes itself, and looking at that count is free. A write through
+NumPy, `.data`, DLPack or a kernel shows only in the numbers. Those are read again after a press
+that is not built in, and compared on the device, so that the host need not wait.
+"""
+
+import inspect
+import weakref
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from kvcomp.model.weights import stored_tensors
+from kvcomp.press.base import Press, attributes
+from kvcomp.press.entries import write_counts
+from kvcomp.press.layer_view import LayerView
+from kvcomp.press.sharing import same_value
+
+
+class SharedWriteError(RuntimeError):
+    """It fails the whole call. A sweep then makes the call again, until the press is alone."""
+
+
+def own_code_in(press: Press | None) -> list[Press]:
+    """The parts of a press that run code which is not kvcomp's, and so was not tested here."""
+    return [
+        part
+        for part in (() if press is None else press.walk())
+        if type(part).__module__.partition(".")[0] != "presses"
+        or any(inspect.isfunction(getattr(type(part), name, None)) for name in vars(part))
+    ]
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    """Whole numbers `[N]` that change with the tensor. On a GPU they take no wait."""
+    tensor = tensor.detach()
+    if tensor.is_cpu:
+        flat = tensor.reshape(-1)
+        if flat.stride() != (1,):
+            flat = flat.clone(memory_format=torch.contiguous_format)
+        number = zlib.crc32(flat.view(torch.uint8).numpy().data) if flat.numel() else 0
+        return torch.tensor([number], device="cpu")
+    if tensor.element_size() == 1:  # torch cannot sum 8-bit floats
+        tensor = tensor.view(torch.uint8)
+    dtype = torch.float32 if tensor.is_floating_point() else torch.int32
+    lines = torch.atleast_2d(tensor)  # sums along both axes also show a change of order
+    sums = [lines.sum(axis, dtype=dtype).flatten() for axis in (-1, -2)]
+    return torch.cat(sums).view(torch.int32)  # as bits, in which a NaN equals itself
+
+
+class _Watched(NamedTuple):
+    what: str
+    tensor: Tensor
+    writes: list[int]
+    checksum: Tensor | None
+
+
+class SharedTensors:
+    """Those that several presses are shown in turn."""
+
+    def __init__(self, by_content: bool) -> None:
+        self._by_content = by_content
+        self._watched: dict[int, _Watched] = {}
+
+    def watch(self, name: str, layer: int, tensor: Tensor) -> Tensor:
+        """Call this before a press can reach the tensor."""
+        if id(tensor) not in self._watched:
+            checksum = _checksum(tensor) if self._by_content else None
+            what = f"layer.{name} in layer {layer}"
+            self._watched[id(tensor)] = _Watched(what, tensor, write_counts([tensor]), checksum)
+        return tensor
+
+    def watch_entries(self, view: LayerView) -> LayerView:
+        for name in ("keys", "values", "positions"):
+            self.watch(name, view.index, getattr(view, name))
+        return view
+
+    def faults(self, press: Press | None, by_content: bool) -> Iterator[tuple[Tensor, str]]:
+        """After a press: a count `[1]` that must be 0 for each tensor, and the error if it is not.
+
+        A write that torch has counted is raised at once.
+        """
+        for what, tensor, writes, checksum in self._watched.values():
+            message = (
+                f"{type(press).__name__} wrote to {what} in place, and other presses share it. "
+                "Work on a copy, or return layer.edit(...)."
+            )
+            if write_counts([tensor]) != writes:
+                raise SharedWriteError(message)
+            if by_content and checksum is not None:
+                yield (_checksum(tensor) != checksum).sum()[None], message
+
+
+_ASSIGNED: dict[int, set[str]] = {}  # by the id of a press: what runs have assigned to it
+
+
+@contextmanager
+def keeping_no_state(presses: Sequence[Press]) -> Iterator[None]:
+    """A run may assign to an attribute once, as to load weights or to move them to the device."""
+    before = [(x, attributes(x)) for x in presses if not getattr(x, "_has_row_copies", False)]
+    yield
+    for press, old in before:
+        for name, value in attributes(press).items():
+            if name in old and same_value(old[name], value):
+                continue
+            if id(press) not in _ASSIGNED:
+                weakref.finalize(press, _ASSIGNED.pop, id(press))
+            if name in (assigned := _ASSIGNED.setdefault(id(press), set())):
+                raise ValueError(
+                    f"{type(press).__name__} keeps changing self.{name}, but one press serves many "
+                    "contexts in turn, so one of them would read another's. Put it into "
+                    "layer.notes, or run one context at a time with one press."
+                )
+            assigned.add(name)
+
+
+# A model that was written to serves no further sweep, until it has its weights back.
+_SPOILED = weakref.WeakKeyDictionary[nn.Module, tuple[dict[str, Tensor], str]]()
+
+
+class WeightsWatch:
+    """A press that writes to the model changes every later answer, and that cannot be undone."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._checksums: dict[str, Tensor] | None = None
+        self._suspects: set[str] = set()  # the presses that may have run since the last check
+        if model in _SPOILED:
+            self._checksums, name = _SPOILED.pop(model)
+            self._suspects.add(name)
+            self.check()
+
+    def expect(self, press: Press | None) -> None:
+        """Call this before any of the press's code runs."""
+        if own := own_code_in(press):
+            self._checksums = self._checksums or self._read()
+            self._suspects.update(type(part).__name__ for part in own)
+
+    def check(self) -> None:
+        """It takes one wait for the device, and none if only built-in presses have run."""
+        if not (self._suspects and self._checksums):
+            return
+        then, now = self._checksums, self._read()
+        device = next(iter(then.values())).device
+        before, after = (torch.cat([x.to(device) for x in own.values()]) for own in (then, now))
+        if not before.equal(after):
+            same = {x for x in then.keys() & now.keys() if then[x].equal(now[x])}
+            name = next(x for x in then | now if x not in same)
+            suspects = " or ".join(sorted(self._suspects))
+            _SPOILED[self._model] = then, suspects
+            raise RuntimeError(
+                f"{suspects} wrote to the model's {name.partition(' ')[0]}, which changes the "
+                "answers of every cell. Work on a copy of the weight, and load the model again."
+            )
+        self._suspects.clear()
+
+    def _read(self) -> dict[str, Tensor]:
+        return {
+            f"{name} {number}": _checksum(tensor)
+            for name, weight in self._model.named_parameters()
+            for number, tensor in enumerate(stored_tensors(weight))
+            if not tensor.is_meta
+        }
