@@ -32,6 +32,7 @@ class AttentionMatchingPress(SizedPress):
 
     chunk_size: int = 4096
     prefill_only = True
+    differs_from_paper = "no pursuit or head budgets"
     edits = True
 
     def __post_init__(self) -> None:

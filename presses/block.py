@@ -24,6 +24,7 @@ class BlockPress(ScorerWrapper):
 
     block_size: int = 128
     prefill_only = True
+    differs_from_paper = "dense prefill"
     in_bulk = True
     _calls_rank = True
 

@@ -32,6 +32,7 @@ class CAKEPress(SizedPress):
     tau2: float = 1.0
     gamma: float = 200.0
     cascading: bool = False
+    differs_from_paper = "prefill only"
 
     def __init__(
         self,

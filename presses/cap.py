@@ -27,6 +27,7 @@ class CapPress(ScorerPress):
     n_sink: int = 4
     epsilon: float = 1e-6
     in_bulk = True
+    differs_from_paper = "cosine weights"
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,6 +1,5 @@
 """CriticalKV (arXiv 2502.03805)."""
 
-import warnings
 from typing import Any
 
 from torch import Tensor
@@ -52,12 +51,8 @@ class CriticalKVPress(InnerSize, ScorerPress):
 
 
 def second_stage(layer: LayerView, attention: Tensor, epsilon: float) -> Tensor:
-    if (attention < 0).any():
-        warnings.warn(
-            "CriticalKV assumes scores like attention, but its inner press gives negative ones: "
-            "there, a larger effect on the output lowers the score.",
-            stacklevel=1,
-        )
+    """Negative scores are raised first, or a larger effect on the output would lower them."""
+    attention = attention - attention.nan_to_num(neginf=0).amin(1, keepdim=True).clamp(max=0)
     return (attention + epsilon) * projected_norms(layer, order=1).mean(1)
 
 
@@ -66,8 +61,4 @@ def check_stages(outer: Any) -> None:
     check_range("epsilon", outer.epsilon, 0)
     check_range("first_stage_ratio", outer.first_stage_ratio, 0, 1)
     if getattr(outer.press, "use_vnorm", False):
-        warnings.warn(
-            f"{type(outer).__name__} weighs by value norms, so an inner press with use_vnorm=True "
-            "counts them twice.",
-            stacklevel=3,
-        )
+        outer.differs_from_paper = "value norms twice"

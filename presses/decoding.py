@@ -4,7 +4,7 @@ import copy
 from dataclasses import dataclass
 from typing import Any
 
-from kvcomp import ContextView, LayerView, Press, Progress, ScorerPress, check_count
+from kvcomp import ContextView, LayerView, Press, Progress, ScorerPress, SizedPress, check_count
 from presses._lookback import needed_lookback
 from presses._sizes import OtherwiseSized
 from presses._wrappers import check_layerwise, check_repeatable, check_scorer, own_steps, replaces
@@ -12,15 +12,7 @@ from presses._wrappers import check_layerwise, check_repeatable, check_scorer, o
 
 @dataclass
 class DecodingPress(OtherwiseSized):
-    """Leave the prefill alone. Then, every `compression_interval` calls, keep `target_size` a head.
-
-    `base_press` sees the queries of the current call and of `hidden_states_buffer_size` tokens
-    before it. Of those, only the ones that a built-in press reads are stored. Its own ratio is
-    not used. If it is a `KeyRerotationPress`, the position ids stay below `target_size` plus what
-    is fed between two evictions, so the text can go on without end.
-
-    Args:
-    Leave the prefill alone, and evict back to a target size at intervals while decoding.
+    """Leave the prefill alone, and evict back to a target size at intervals while decoding.
 
     If `base_press` is a [`KeyRerotationPress`][presses.KeyRerotationPress], the position ids stay
     below `target_size` plus what is fed between two evictions, so the text can go on without end.
@@ -77,6 +69,13 @@ class DecodingPress(OtherwiseSized):
     @property
     def decodes(self) -> bool:
         return True
+
+    @property
+    def differs_from_paper(self) -> str:  # type: ignore[override]
+        """A scorer such as PyramidKV loses its budgets here, and must not pass for itself."""
+        base = self.base_press
+        has_budgets = isinstance(base, ScorerPress) and replaces(base, "quota", SizedPress)
+        return "equal layers" if has_budgets else ""
 
     @property
     def lookback(self) -> int | None:

@@ -79,6 +79,10 @@ class DuoAttentionPress(OtherwiseSized):
     def decodes(self) -> bool:
         return self.sliding
 
+    @property
+    def differs_from_paper(self) -> str:  # type: ignore[override]
+        return "" if self.sliding else "prefill only"
+
     def prepare(self, model: Any) -> None:
         if self.on_the_fly_scoring:
             scores_on_the_fly(model, self.texts)

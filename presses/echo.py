@@ -28,6 +28,7 @@ class EchoPress(KVzipPress):
 
     kvzip_plus_normalization: bool = field(default=False, init=False, repr=False)
     in_bulk = True
+    differs_from_paper = "fixed instruction length"
 
     @torch.no_grad()  # it only chooses
     def compress(self, layer: LayerView) -> LayerView:

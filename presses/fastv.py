@@ -24,6 +24,7 @@ class FastVPress(SizedPress):
     compression_ratio: float = 0.5
     prune_layer: int = 2
     prefill_only = needs_question = True
+    differs_from_paper = "cache only"
 
     def __post_init__(self) -> None:
         super().__post_init__()

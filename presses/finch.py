@@ -28,6 +28,7 @@ class FinchPress(SizedPress):
     rerotate_keys: bool = True
     question_length: int | None = field(default=None, kw_only=True)
     prefill_only = needs_question = True
+    differs_from_paper = "dense prefill"
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -38,6 +38,14 @@ class H2OPress(SizedPress):
         return True
 
     @property
+    def differs_from_paper(self) -> str:  # type: ignore[override]
+        differences = {
+            "growing budget": self.budget is None,
+            f"evicts every {self.compression_interval} tokens": self.compression_interval > 1,
+        }
+        return ", ".join(words for words, holds in differences.items() if holds)
+
+    @property
     def lookback(self) -> None:
         return None  # every query since the last eviction, so that each counts once
 

@@ -1,6 +1,5 @@
 """PyramidKV (arXiv 2406.02069)."""
 
-import warnings
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -17,7 +16,9 @@ class PyramidKVPress(SnapKVPress):
     The other arguments are those of [`SnapKVPress`][presses.SnapKVPress].
 
     Args:
-        beta: The last layer keeps `1 / beta` of the mean budget.
+        beta: The last layer keeps `1 / beta` of the mean budget. If that is less than the window,
+            it keeps the window, and `1 / beta` of the rest of the mean budget. A budget within
+            the window is treated so with half of it in the window's place.
     """
 
     beta: float = 20
@@ -35,13 +36,11 @@ class PyramidKVPress(SnapKVPress):
         if super().quota(layer) == tokens:
             return tokens
         mean = Fraction(self.budget or tokens * (1 - decimal(self.compression_ratio)))
-        high = min(2 * mean - mean / decimal(self.beta), Fraction(tokens - self.window_size))
-        low = 2 * mean - high
-        if not high >= low >= self.window_size:
-            warnings.warn(
-                f"PyramidKVPress gives every layer the same budget: no pyramid with "
-                f"beta={self.beta} leaves room for window_size={self.window_size} at this size.",
-                stacklevel=1,
-            )
-            return max(1, round(mean))
-        return round(high - layer.index * (high - low) / max(1, layer.num_layers - 1))
+        window, beta = self.window_size, decimal(self.beta)
+        high = min(2 * mean - mean / beta, Fraction(tokens - window))
+        if not mean <= high <= 2 * mean - window:
+            # As in the authors' code, every layer has the window, and the rest makes the pyramid.
+            common = window if mean > window else mean / 2
+            high = min(2 * mean - common - (mean - common) / beta, Fraction(tokens))
+        depth = Fraction(layer.index, max(1, layer.num_layers - 1))
+        return max(1, round(high - 2 * depth * (high - mean)))

@@ -16,7 +16,7 @@ from tests.support.engine import Bench
 from tests.support.pretend import PretendCuda
 from tests.support.tiny import tiny_model
 
-pytestmark = pytest.mark.filterwarnings("ignore:CriticalKV assumes", "ignore:Keys that")
+pytestmark = pytest.mark.filterwarnings("ignore:Keys that")
 
 CONFIGS = {x.stem: x for x in sorted((Path(__file__).parents[2] / "configs/press").glob("*.yaml"))}
 del CONFIGS["none"]

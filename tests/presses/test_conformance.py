@@ -7,9 +7,7 @@ import kvcomp
 import presses as p
 from tests.support.tiny import tiny_model, tiny_tokenizer
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:CriticalKV assumes", "ignore:.*use_vnorm", "ignore:Keys that"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:Keys that")
 
 SCORERS = [
     p.RandomPress(0.5, seed=0),

@@ -21,7 +21,7 @@ def live_tensors():
     return sum(issubclass(type(x), torch.Tensor) for x in gc.get_objects())
 
 
-@pytest.mark.filterwarnings("ignore:CriticalKV assumes", "ignore:Keys that")
+@pytest.mark.filterwarnings("ignore:Keys that")
 @pytest.mark.parametrize("case", ONE_OF_EACH.values(), ids=name)
 def test_no_tensor_waits_for_the_garbage_collector(model, case):
     [press], tokenizer = case, tiny_tokenizer()

@@ -12,8 +12,6 @@ from tests.presses.learned import published
 from tests.support.runs import feed
 from tests.support.tiny import random_ids
 
-pytestmark = pytest.mark.filterwarnings("ignore:CriticalKV assumes", "ignore:PyramidKVPress gives")
-
 BUFFER = 9
 IDS = random_ids(1, 50)
 SNAP = p.SnapKVPress(window_size=4)

@@ -39,8 +39,21 @@ def test_pyramid_budgets_are_the_published_examples():
         ]
 
     assert counts(0.5) == [3994, 2697, 1399, 102]
-    with pytest.warns(UserWarning, match="same budget"):
-        assert counts(0.75) == [1024] * 4
+    # The authors' code has 64 + (1872, 1264, 656, 48) for a mean of 1024.
+    assert counts(0.75) == [1936, 1328, 720, 112]
+
+
+@pytest.mark.parametrize("budget", [8, 64, 96, 128, 250, 290])
+def test_a_pyramid_is_never_flat_and_has_its_mean(budget):
+    model = tiny_model(attention="sdpa", num_hidden_layers=3)
+    cache = compress(model, p.PyramidKVPress(budget=budget), random_ids(1, 300))
+    first, middle, last = (len(x[0]) for x in kept_sets(model, cache).values())
+    assert first > middle == budget > last and abs(first + last - 2 * budget) <= 1
+
+
+def test_a_pyramid_that_loses_its_budgets_in_a_wrapper_says_so():
+    assert p.DecodingPress(p.PyramidKVPress()).differs_from_paper == "equal layers"
+    assert not p.DecodingPress(p.SnapKVPress()).differs_from_paper
 
 
 def leverage(model, sketch, interior):
@@ -110,11 +123,18 @@ def test_rkv(model):
             assert kept[index][head] == [*best(scores, 16), 56, 57, 58, 59]
 
 
-def test_criticalkv_warns_of_scores_that_it_misreads(model):
-    with pytest.warns(UserWarning, match="negative"):
-        compress(model, p.CriticalKVPress(p.KnormPress(0.5)), IDS)
-    with pytest.warns(UserWarning, match="twice"):
-        p.CriticalAdaKVPress(p.ExpectedAttentionPress(0.5))
+def test_criticalkv_raises_negative_scores_before_it_weighs_them(model):
+    class Raised(p.KnormPress):
+        def score(self, layer):
+            norms = layer.keys.norm(dim=-1)
+            return norms.amax(1, keepdim=True) - norms
+
+    signed, raised = (
+        kept_sets(model, compress(model, p.CriticalKVPress(scorer(0.5)), IDS))
+        for scorer in (p.KnormPress, Raised)
+    )
+    assert signed == raised
+    assert "twice" in p.CriticalAdaKVPress(p.ExpectedAttentionPress(0.5)).differs_from_paper
 
 
 def test_dropkv_is_how_far_the_outputs_move_without_an_entry(model):

@@ -26,7 +26,6 @@ def held(model, press):
     return sum(map(len, heads)) / len(heads)
 
 
-@pytest.mark.filterwarnings("ignore:CriticalKV assumes", "ignore:PyramidKVPress gives")
 @pytest.mark.parametrize("size, value", [("compression_ratio", 0.85), ("budget", 12)])
 @pytest.mark.parametrize("case", ONE_OF_EACH.values(), ids=name)
 def test_an_assigned_size_is_used_or_refused(model, case, size, value):
