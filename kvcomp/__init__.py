@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import wrapt as _wrapt
 
 if TYPE_CHECKING:
+    from kvcomp.cache.aging import AnswerRounding as AnswerRounding
     from kvcomp.cache.codecs.base import Codec as Codec
     from kvcomp.cache.codecs.base import Encoded as Encoded
     from kvcomp.cache.codecs.half import HalfCodec as HalfCodec
@@ -57,6 +58,7 @@ if TYPE_CHECKING:
     from kvcomp.text_files import read_text as read_text
 
 _HOMES = {
+    "AnswerRounding": "cache.aging",
     "Benchmark": "evaluation.benchmark",
     "Codec": "cache.codecs.base",
     "CompressedContext": "integrations.pipeline.compressed_context",

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvcomp import Codec, Encoded, LayerView, check_count
+from kvcomp import AnswerRounding, Codec, Encoded, HalfCodec, LayerView, check_count
 from presses._sizes import OtherwiseSized
 
 
@@ -27,6 +27,7 @@ class KIVIPress(OtherwiseSized):
     group_size: int = 32
     residual_length: int = 128
     edits = True
+    differs_from_paper = "longer residual"
     _skips_encoded = True
     _sized_by = "its bits"
 
@@ -36,15 +37,19 @@ class KIVIPress(OtherwiseSized):
         check_count("group_size", self.group_size, least=1)
         check_count("residual_length", self.residual_length)
 
-    def compress(self, layer: LayerView) -> LayerView:
-        old = layer.positions < layer.seen - self.residual_length
-        waiting = old & layer.reachable & ~layer.encoded
-        in_whole_groups = waiting.sum(1, keepdim=True) // self.group_size * self.group_size
-        return layer.encode(
-            keys=KIVIKeyCodec(self.bits, self.group_size),
-            values=KIVIValueCodec(self.bits, self.group_size),
-            where=waiting & (waiting.cumsum(1) <= in_whole_groups),
+    @property
+    def answer_rounding(self) -> AnswerRounding:
+        return AnswerRounding(
+            KIVIKeyCodec(self.bits, self.group_size),
+            KIVIValueCodec(self.bits, self.group_size),
+            recent=self.residual_length,
+            group_size=self.group_size,
         )
+
+    def compress(self, layer: LayerView) -> LayerView:
+        rounding = self.answer_rounding
+        due = rounding.due(layer.positions, layer.reachable & ~layer.encoded, layer.seen)
+        return layer.encode(rounding.keys, rounding.values, where=due)
 
 
 # Saved contexts hold the names and fields of these two, and mean what their `decode` does.
@@ -82,6 +87,8 @@ class KIVIKeyCodec(Codec):
         self, parts: Sequence[tuple[Mapping[str, Tensor], Tensor]]
     ) -> Mapping[str, Tensor] | None:
         """All the groups in one list, unless an entry would then be taken for another group's."""
+        if len({tables["ends"].dtype for tables, _ in parts}) > 1:
+            return None
         starts, order = torch.cat([tables["starts"] for tables, _ in parts]).sort()
         misplaced, first = [], 0
         for tables, positions in parts:
@@ -127,8 +134,7 @@ def _group_numbers(starts: Tensor, positions: Tensor) -> Tensor:
 
 def _ends(low: Tensor, high: Tensor) -> Tensor:
     """`[..., 2]` in 16 bits, which is exact for a model in half precision."""
-    ends = torch.stack([low, high], dim=-1)
-    return ends if ends.element_size() == 2 else ends.half()
+    return HalfCodec().encode(torch.stack([low, high], dim=-1), torch.empty(0)).codes
 
 
 def _grid(ends: Tensor, bits: int) -> tuple[Tensor, Tensor]:

@@ -21,6 +21,9 @@ class TriAttentionPress(ScorerPress):
     At a frequency of RoPE where queries stray from their mean, a key's magnitude counts too. The
     press needs `weights` from [`calibrate`][presses.calibrate], and downloads none.
 
+    While decoding, it evicts only what the model has written, as long as the budget has room for
+    the prompt beside the protected tokens.
+
     Args:
         window_size: The number of last tokens that are protected.
         n_sink: The number of first tokens that are protected.
@@ -59,7 +62,10 @@ class TriAttentionPress(ScorerPress):
         return scores.amax(1)
 
     def protected(self, layer: LayerView) -> Tensor:
-        return layer.edges(first=self.n_sink, last=self.window_size)
+        edges = layer.edges(first=self.n_sink, last=self.window_size)
+        written = layer.written
+        in_prompt = ~written & written.any(1, keepdim=True)  # with no answer, only scores decide
+        return torch.where(edges > 0, edges + 1, in_prompt.long())
 
 
 class Frequencies(NamedTuple):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvcomp import LayerView, RotatedCodec
+from kvcomp import AnswerRounding, LayerView, RotatedCodec
 from presses._sizes import OtherwiseSized
 
 
@@ -19,6 +19,7 @@ class TurboQuantPress(OtherwiseSized):
     bits: int = 4
     edits = True
     in_bulk = True
+    differs_from_paper = "MSE only, answers in blocks"
     _skips_encoded = True
     _sized_by = "its bits"
 
@@ -26,6 +27,14 @@ class TurboQuantPress(OtherwiseSized):
         if type(self.bits) is not int or not 2 <= self.bits <= 8:
             raise ValueError(f"bits must be a whole number from 2 to 8; got {self.bits!r}.")
 
+    @property
+    def answer_rounding(self) -> AnswerRounding:
+        return AnswerRounding(self._codec, self._codec)
+
+    @property
+    def _codec(self) -> RotatedCodec:
+        return RotatedCodec(self.bits, center=False, unbiased=False)
+
     def compress(self, layer: LayerView) -> LayerView:
-        codec = RotatedCodec(self.bits, center=False, unbiased=False)
+        codec = self._codec
         return layer.encode(keys=codec, values=codec, where=layer.reachable & ~layer.encoded)

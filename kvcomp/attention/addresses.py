@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from kvcomp.cache.codecs.half import HalfCodec
-from kvcomp.cache.codecs.min_max import MinMaxCodec, group_size
+from kvcomp.cache.codecs.min_max import BalancedMinMaxCodec, MinMaxCodec, group_size
 from kvcomp.cache.codecs.rotated import RotatedCodec
 from kvcomp.cache.layers import Slab
 from kvcomp.cache.segment import SIDES, Segment
@@ -128,16 +128,16 @@ def _side(segment: Segment, side: str, firsts: _Firsts) -> dict[SideField, Any] 
     # A subclass may decode in another way, so only these very classes are read in place.
     if coding is None or type(codec) is HalfCodec:
         fields[SideField.FLOAT_TYPE] = FLOAT_TYPES.index(data.dtype)
-    elif type(codec) is MinMaxCodec and scales is not None:
+    elif (type(codec) is MinMaxCodec or type(codec) is BalancedMinMaxCodec) and scales is not None:
         fields[SideField.FORMAT], fields[SideField.BITS] = Format.MIN_MAX, codec.bits
         fields[SideField.FLOAT_TYPE] = FLOAT_TYPES.index(scales.dtype)
         fields[SideField.GROUP_SIZE] = group_size(coding.size)
     elif type(codec) is RotatedCodec:
         fields[SideField.FORMAT], fields[SideField.BITS] = Format.ROTATED, codec.bits
-        for name, table in coding.tables.items():
-            fields[SideField[name.upper()]] = _addresses(table, firsts.heads)
     else:
         return None
+    for name, table in () if coding is None else coding.tables.items():
+        fields[SideField[name.upper()]] = _addresses(table, firsts.heads)
     if scales is not None:
         fields[SideField.SCALES] = _addresses(scales, firsts.entries)
     fields[SideField.LINE_BYTES] = data.shape[1] * data.element_size()

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from kvcomp.cache.codecs.base import Codec
-from kvcomp.cache.codecs.min_max import codec_for_bits
+from kvcomp.cache.codecs.min_max import BalancedMinMaxCodec, codec_for_bits
 from kvcomp.cache.coding import Coding, encode
 from kvcomp.cache.gradients import is_tracked, link_to, rounds
 from kvcomp.errors import UnsupportedError
+
+_CODECS_OF_BITS = codec_for_bits(4), codec_for_bits(8)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +57,8 @@ class Codes:
         """
         had_code = torch.zeros_like(table_numbers, dtype=torch.bool)
         for table in self.tables:
-            if table.coding.codec not in (codec_for_bits(4), codec_for_bits(8)):
+            codec = table.coding.codec
+            if not isinstance(codec, BalancedMinMaxCodec) and codec not in _CODECS_OF_BITS:
                 had_code |= table.lines >= 0
         return had_code & (table_numbers < 0)
 

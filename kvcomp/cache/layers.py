@@ -13,12 +13,13 @@ import numpy as np
 from torch import Tensor
 
 from kvcomp.cache.codecs.half import HalfCodec
-from kvcomp.cache.codecs.min_max import MinMaxCodec
+from kvcomp.cache.codecs.min_max import BalancedMinMaxCodec, MinMaxCodec
 from kvcomp.cache.codecs.rotated import RotatedCodec
 from kvcomp.cache.gradients import gradients_on
 from kvcomp.cache.segment import Segment, Segments, concatenated, joined, storage_key
 
-CODECS_BY_HEAD = (HalfCodec, MinMaxCodec, RotatedCodec)  # each table has a line for each head
+# Each of their tables has a line for each head.
+CODECS_BY_HEAD = (HalfCodec, MinMaxCodec, BalancedMinMaxCodec, RotatedCodec)
 
 
 class Slab(NamedTuple):

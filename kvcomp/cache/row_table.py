@@ -36,6 +36,7 @@ class Row:
     recurrent_states: RecurrentStates = field(default_factory=dict)
     tail_length: int = 0  # its newest tokens, which lie in the table's tails
     lookback: Lookback = field(default_factory=Lookback)
+    prompt_length: int | None = None  # the tokens before its answer; None while it has no answer
     slot: int = -1  # its place in the table, while it has one
 
     @property

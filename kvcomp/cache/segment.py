@@ -170,6 +170,15 @@ class Segment:
         columns = {name: column.index_select(0, entries) for name, column in self.columns.items()}
         return Segment.of(columns, lengths, self.codings, self.layer_count)
 
+    def piece(self, number: int, count: int) -> "Segment":
+        """A copy of one of `count` runs of entries, into which each head is cut evenly."""
+        lengths = np.array(self.lengths)
+        starts, stops = lengths * number // count, lengths * (number + 1) // count
+        firsts, indptr = lengths.cumsum() - lengths + starts, np.cumsum((0, *(stops - starts)))
+        device = self.keys.device
+        entries = _runs(upload(firsts, device), upload(indptr, device), int(indptr[-1]))
+        return self.take(entries, (stops - starts).tolist())
+
     def with_notes(self, notes: Mapping[str, Tensor]) -> "Segment":
         return replace(self, columns=self.columns | {_NOTE + k: x for k, x in notes.items()})
 
@@ -191,26 +200,28 @@ class Segment:
     def narrowed(self, channels: Tensor) -> "Segment":
         """With only the key channels that `[H, D]` marks, equally many in each head."""
         coding = Coding(int(channels[0].sum()), self.dtype, channels=channels)
-        keys = self.keys[self._per_entry(channels)].view(len(self.keys), coding.size)
+        keys = self.keys[self.per_entry(channels)].view(len(self.keys), coding.size)
         return self.with_codes("keys", coding, keys)
 
-    def encoded(self, codec: Codec) -> "Segment":
-        """With each side that no codec has rounded yet in the codes of this one.
+    def is_encoded(self, side: str) -> bool:
+        return side in self.codings and self.codings[side].codec is not None
+
+    def encoded(self, side: str, codec: Codec, stored: Tensor | None = None) -> "Segment":
+        """With a side in the codes of a codec, or with the codes of `stored` `[N, D]` in its place.
 
         The codec must take each entry alone, so that all heads can pass for one.
         """
-        segment = self
-        for side in SIDES:
-            old = self.codings.get(side)
-            if old is None or old.codec is None:
-                vectors, positions = self.columns[side][None], self.positions[None]
-                coding, encoded = encode(codec, vectors, positions)
-                scales = None if encoded.scales is None else encoded.scales[0]
-                coding = replace(coding, channels=None if old is None else old.channels)
-                segment = segment.with_codes(side, coding, encoded.codes[0], scales)
-                if is_tracked(vectors):
-                    segment = segment.linked(side, self.plain().columns[side])
-        return segment
+        vectors, old = self.columns[side] if stored is None else stored, self.codings.get(side)
+        coding, encoded = encode(codec, vectors[None], self.positions[None])
+        scales = None if encoded.scales is None else encoded.scales[0]
+        coding = replace(coding, channels=None if old is None else old.channels)
+        segment = self.with_codes(side, coding, encoded.codes[0], scales)
+        if not is_tracked(vectors):
+            return segment
+        plain = self.columns[side]
+        if old is not None:  # narrowed keys
+            plain = self.unpad(self._decoded(side, self.pad([plain])[0], self._padded_positions()))
+        return segment.linked(side, plain)
 
     def with_16_bit_bias(self) -> "Segment":
         if self.bias is None or self.bias.element_size() == 2:
@@ -286,7 +297,7 @@ class Segment:
         slots = bounds[1:, None] + back
         return slots.flatten().clamp(min=0), slots < bounds[:-1, None]
 
-    def _per_entry(self, by_head: Tensor) -> Tensor:
+    def per_entry(self, by_head: Tensor) -> Tensor:
         lengths = self.indptr.diff().flatten()
         return by_head.repeat_interleave(lengths, dim=0, output_size=len(self.keys))
 
@@ -325,7 +336,10 @@ def on_device(segments: Segments, device: torch.device) -> Segments:
 
 def storage_key(segment: Segment) -> Hashable:
     """Entries of the same heads can lie in one segment if this is equal for theirs."""
-    return *(likeness(segment.codings.get(side)) for side in SIDES), frozenset(segment.columns)
+    codings = (likeness(segment.codings.get(side)) for side in SIDES)
+    # Numbers that were too large for float16 lie apart, or all would be widened to float32.
+    types = ((k, k.startswith(SIDES) and x.dtype) for k, x in segment.columns.items())
+    return *codings, frozenset(types)
 
 
 def joined(segments: Sequence[Segment]) -> Segments:
@@ -350,7 +364,7 @@ def _interleaved(segments: list[Segment]) -> list[Segment]:
             codings[side] = replace(coding, tables=tables)
     columns = {name: torch.cat([x.columns[name] for x in segments]) for name in first.columns}
     heads = torch.arange(first.heads, device=first.keys.device)
-    owners = torch.cat([x._per_entry(heads) for x in segments])
+    owners = torch.cat([x.per_entry(heads) for x in segments])
     order = (owners * 2**31 + columns["positions"]).argsort(stable=True)
     lengths = [sum(own) for own in zip(*(x.lengths for x in segments), strict=True)]
     return [replace(first, columns=columns, codings=codings).take(order, lengths)]

@@ -1,8 +1,7 @@
 """A stack: the segments of each attention layer. It is the unit that rows refer to."""
 
 import copy
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -10,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvcomp.cache.bits import in_bits
 from kvcomp.cache.codecs.half import HalfCodec
 from kvcomp.cache.codecs.min_max import MinMaxCodec, codec_for_bits
 from kvcomp.cache.layers import Form, Layers, Slab
 from kvcomp.cache.measure import held_bytes
-from kvcomp.cache.segment import Segment, Segments
+from kvcomp.cache.segment import SIDES, Segment, Segments
 
 
 class SegmentStack:
@@ -60,35 +60,29 @@ class SegmentStack:
         """As they are stored, so that one may have the heads of many layers. No mask is applied."""
         return (slab.segment for slab in self.layers.slabs)
 
-    def copied_out(self, bits: int | None = None) -> "SegmentStack":
-        """With no mask, so that it keeps no other entries alive, and in `bits` if given."""
+    def copied_out(
+        self, bits: int | None = None, earlier: Sequence["SegmentStack"] = ()
+    ) -> "SegmentStack":
+        """With no mask, so that it keeps no other entries alive, and in `bits` if given.
+
+        `earlier` has the other stacks that the same row reads.
+        """
         if bits is not None:
-            return self._encoded(codec_for_bits(bits))
+            before = [slab for stack in earlier for slab in stack.layers.slabs]
+            return SegmentStack(in_bits(list(self._kept_slabs()), codec_for_bits(bits), before))
         return self if self.keep_masks is None else SegmentStack(Layers(self._kept_slabs()))
 
     def in_16_bits(self, bits: int | None = None) -> "SegmentStack":
         """As `copied_out`, but a float32 model's vectors, ends and bias take 2 bytes each."""
-        slabs = self._encoded(HalfCodec() if bits is None else MinMaxCodec(bits)).layers.slabs
-        return SegmentStack(Layers(Slab(layers, x.with_16_bit_bias()) for layers, x in slabs))
+        if bits is None:
+            layers = Layers(Slab(x.layers, _halved(x.segment)) for x in self._kept_slabs()).joined()
+        else:
+            layers = in_bits(list(self._kept_slabs()), MinMaxCodec(bits))
+        return SegmentStack(Layers(Slab(own, x.with_16_bit_bias()) for own, x in layers.slabs))
 
     def _kept_slabs(self) -> Iterator[Slab]:
         for slab in self.layers.slabs:
             yield slab if self.keep_masks is None else Slab(slab.layers, *self.stacked(slab.layers))
-
-    def _encoded(self, codec: HalfCodec | MinMaxCodec) -> "SegmentStack":
-        if isinstance(codec, MinMaxCodec):
-            self._warn_of_other_codecs(codec)
-        slabs = (Slab(layers, segment.encoded(codec)) for layers, segment in self._kept_slabs())
-        return SegmentStack(Layers(slabs).joined())
-
-    def _warn_of_other_codecs(self, own: MinMaxCodec) -> None:
-        codecs = (x.codec for segment in self.all_segments() for x in segment.codings.values())
-        if other := next((x for x in codecs if x not in (None, own)), None):
-            warnings.warn(
-                f"bits={own.bits} applies only to the entries that the press left as they were. "
-                f"Those that it encoded by {other} stay so, as no entry is rounded twice.",
-                stacklevel=1,
-            )
 
     @cached_property
     def slab_of(self) -> dict[int, Slab]:
@@ -143,6 +137,12 @@ class SegmentStack:
             layer: self.layers[layer][0].select(mask).lengths
             for layer, mask in (self.keep_masks or {}).items()
         }
+
+
+def _halved(segment: Segment) -> Segment:
+    for side in SIDES:
+        segment = segment if segment.is_encoded(side) else segment.encoded(side, HalfCodec())
+    return segment
 
 
 def _sent_as_copy(stack: SegmentStack) -> tuple[type, tuple[Any, ...]]:

@@ -157,7 +157,10 @@ class Compression:
     @property
     def facts(self) -> RowFacts:
         """A row with images learns its offset only once the call has begun."""
-        return RowFacts(id(self.row), self.seen, self.row.rope_offset, self.occasion.tokens)
+        row = self.row
+        return RowFacts(
+            id(row), self.seen, row.rope_offset, self.occasion.tokens, row.prompt_length
+        )
 
     @cached_property
     def tasks(self) -> list[PressResult]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from kvcomp.cache.aging import NO_ROUNDING, AnswerRounding, reaches_into
 from kvcomp.cache.measure import held_bytes
 from kvcomp.cache.row_table import Row
 from kvcomp.cache.segment import on_device
@@ -39,6 +40,7 @@ class Context:
     # With a likelihood: what the cache held as each chunk attended, before the press ran.
     bytes_by_chunk: tuple[int, ...] = ()
     change: Change = CHANGED  # by its presses, and not by `bits`. It is not saved.
+    answer_rounding: AnswerRounding = NO_ROUNDING
 
     @property
     def length(self) -> int:
@@ -67,6 +69,11 @@ class Context:
     @cached_property
     def state_bytes(self) -> int:
         return held_bytes(x for states in self.recurrent_states.values() for x in states.values())
+
+    @cached_property
+    def is_rounded_later(self) -> bool:
+        """Whether its newest entries are rounded as an answer grows, in the row's own copy."""
+        return reaches_into(self.answer_rounding, self.stack, self.length)
 
     def new_row(self) -> Row:
         return Row(

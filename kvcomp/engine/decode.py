@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kvcomp.cache.aging import aged, interval_of
 from kvcomp.cache.recent import Lookback
 from kvcomp.cache.row_table import TAIL_LIMIT, RowTable
 from kvcomp.cache.stack import SegmentStack
-from kvcomp.engine.change import UNCHANGED, Change
+from kvcomp.engine.change import CHANGED, UNCHANGED, Change
 from kvcomp.engine.compression import Compression, Occasion
 from kvcomp.engine.context import Context
 from kvcomp.engine.forward import Company, Feed, ForwardCall, company, keeps_company, places_of
@@ -45,6 +46,7 @@ class _Stored(NamedTuple):
     press_rope_offset: int
     was_pressed: bool
     change: Change
+    was_rounded: bool
 
 
 class RunningRequest:
@@ -64,7 +66,10 @@ class RunningRequest:
         runtime.prepare(press)
         self._lookback = 0 if press is None else press.lookback
         self.row, self.streamed = context.new_row(), streamed
+        self._interval = interval_of(context.answer_rounding, context.bits)
+        self.tail_limit, self._seen_when_rounded = self._interval or TAIL_LIMIT, self.row.seen
         ids = question.plain_ids().tolist()
+        self.row.prompt_length = self.row.seen + len(ids)
         self.chooser, self._given = None, deque(request.forced_ids or ())
         self.wanted_logits = 1
         if request.forced_ids is None:
@@ -73,10 +78,11 @@ class RunningRequest:
                 request.decoding, context.prompt.tokens, question, request.seed, parts.input_device
             )
         else:
-            # A decoding press must see the calls that decoding would make.
-            self._given_at_once = FORCED_AT_ONCE if press is None else 1
+            # A decoding press must see the calls that decoding would make, and entries must be
+            # rounded after the same tokens.
+            self._given_at_once = (self._interval or FORCED_AT_ONCE) if press is None else 1
             if press is None:
-                ids += (given := self._take_given())
+                ids += (given := self._take_given(len(ids) if self._interval else 0))
                 self.wanted_logits += len(given)
             self.steps_left = 1 + -(-len(self._given) // self._given_at_once)
         self.feed = Feed(self.row, ids, question, len(ids) <= TAIL_LIMIT, self._lookback)
@@ -111,18 +117,31 @@ class RunningRequest:
         self.feed.lookback = 0 if is_due and self._lookback is None else self._lookback
         if is_due:
             return Compression(row, count, [press], Occasion(seed=self.request.seed))
-        if goes_on and row.tail_length + count >= TAIL_LIMIT:
-            # A full tail joins the row's own segment. The first one stays shared.
-            return Compression(replace(row, stacks=row.stacks[1:]), count, [None], Occasion())
+        if goes_on and (row.tail_length + count >= TAIL_LIMIT or self._is_rounded_at(seen)):
+            # The tail joins the row's own segment. The first one stays shared, if it can.
+            is_shared = row.stacks[0] is self.context.stack and not self.context.is_rounded_later
+            own = row.stacks[1:] if is_shared or not self._interval else row.stacks
+            compression = Compression(replace(row, stacks=own), count, [None], Occasion())
+            if len(own) == 1 and self._parts.window is None:  # a window would drop some of them
+                compression.leave_encoded_alone()
+            return compression
         return None
 
+    def _is_rounded_at(self, seen: int) -> bool:
+        return self._interval is not None and seen - self._seen_when_rounded >= self._interval
+
     def stored_by(self, compression: Compression) -> _Stored:
-        """Under a decoding press, the answer's entries are stored in `bits` too."""
-        [result], bits = compression.results, None if self.press is None else self.context.bits
-        shared = self.row.stacks[:1] if result.press is None else ()
-        stack = compression.stack_of(result)
-        stacks, change = (*shared, stack.copied_out(bits)), compression.change_by(result, stack)
-        return _Stored(stacks, result.press_rope_offset, result.press is not None, change)
+        """The answer's entries are rounded at intervals, and in `bits` whenever the press runs."""
+        [result], context = compression.results, self.context
+        shared = self.row.stacks[: len(self.row.stacks) - len(compression.past)]
+        stack, was_pressed = compression.stack_of(result), result.press is not None
+        change, is_due = compression.change_by(result, stack), self._is_rounded_at(compression.seen)
+        if is_due and (rounded := aged(stack, context.answer_rounding, compression.seen)):
+            stack, change = rounded, CHANGED
+        if in_bits := context.bits is not None and (is_due or was_pressed):
+            stack = stack.copied_out(context.bits, shared)
+        offset = result.press_rope_offset
+        return _Stored((*shared, stack), offset, was_pressed, change, is_due or in_bits)
 
     @property
     def scored_ids(self) -> Sequence[int]:
@@ -154,12 +173,14 @@ class RunningRequest:
             row.lookback = lookback or Lookback()
         self._changes.append(self._changes[-1])
         if stored is not None:
-            row.stacks, row.press_rope_offset, was_pressed, change = stored
+            row.stacks, row.press_rope_offset, was_pressed, change, was_rounded = stored
             self._changes[-1] |= change
             row.tail_length = 0
             self._stored_bytes = sum(x.own_bytes for x in row.stacks) + self.context.state_bytes
             if was_pressed:
                 self._calls, self._seen_when_pressed = 0, row.seen
+            if was_rounded:
+                self._seen_when_rounded = row.seen
         return held
 
     def feed_given(self, logits: list[Tensor]) -> None:
@@ -168,8 +189,10 @@ class RunningRequest:
         self.feed.into_tail = self.row.tail_length + len(ids) <= TAIL_LIMIT
         self.wanted_logits = len(ids)
 
-    def _take_given(self) -> list[int]:
-        return [self._given.popleft() for _ in range(min(self._given_at_once, len(self._given)))]
+    def _take_given(self, beside: int = 0) -> list[int]:
+        """For a call that feeds so many other tokens `beside` them."""
+        count = min(self._given_at_once - beside, len(self._given))
+        return [self._given.popleft() for _ in range(count)]
 
     # Reading a step.
 
@@ -293,7 +316,7 @@ def step(
     compressions = {
         x: compression
         for x in running
-        if (x.press is not None or x.row.tail_length + len(x.feed.ids) >= TAIL_LIMIT)
+        if (x.press is not None or x.row.tail_length + len(x.feed.ids) >= x.tail_limit)
         and (compression := x.plan_compression()) is not None
     }
     press, graph = running[0].press, None

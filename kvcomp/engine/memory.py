@@ -71,7 +71,8 @@ class MemoryPlan:
             return tail + whole
         press = request.decoding_press or context.decoding_press
         if press is None:
-            return tail + whole + context.state_bytes
+            copied = context.cache_bytes if context.is_rounded_later else context.state_bytes
+            return tail + whole + copied
         # It makes a copy of what it keeps, and keeps far less than a long answer.
         guess = context.cache_bytes + (asked + _FIRST_GUESS_TOKENS) * self._bytes_per_token
         return tail + max(min(context.cache_bytes + whole, guess), self._peaks.get(id(press), 0))

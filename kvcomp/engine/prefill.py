@@ -6,9 +6,10 @@ from itertools import zip_longest
 
 import torch
 
+from kvcomp.cache.aging import NO_ROUNDING, aged
 from kvcomp.cache.row_table import Row
 from kvcomp.cache.stack import SegmentStack
-from kvcomp.engine.change import UNCHANGED
+from kvcomp.engine.change import CHANGED, UNCHANGED
 from kvcomp.engine.compression import Compression, Occasion
 from kvcomp.engine.context import Context, PlannedContext, outcome_of
 from kvcomp.engine.forward import Feed, ForwardCall, company, places_of
@@ -21,6 +22,7 @@ from kvcomp.errors import Failure
 from kvcomp.model.caches import RecurrentStates
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Span, Tokens
+from kvcomp.press.base import rounding_after
 
 
 def row_key(plan: PlannedContext) -> Hashable:
@@ -93,11 +95,13 @@ class _PrefillRow:
         self._runtime, self.plans, first = runtime, plans, plans[0]
         self._row, self._prompt, self._bits = Row(), first.prompt, [plan.bits for plan in plans]
         self._change = UNCHANGED  # by the earlier turns and chunks
+        self._past_rounding = NO_ROUNDING
         if first.past is not None:
             past = outcome_of(first.past)
             assert isinstance(past, Context)
             self._row, self._bits = past.on_devices_of(runtime.parts).new_row(), [past.bits]
             self._change = past.change
+            self._past_rounding = past.answer_rounding
             said = past.prompt.tokens + first.prompt.tokens
             self._prompt = replace(
                 past.prompt, tokens=said, pending=first.prompt.pending, frame=first.prompt.frame
@@ -166,12 +170,19 @@ class _PrefillRow:
         if isinstance(so_far, Context):  # the next chunk, if there is one, goes on from it
             self._row = replace(so_far.new_row(), seen=self._row.seen + self._fed)
             self._change = so_far.change
+            self._past_rounding = so_far.answer_rounding
 
     def _context(self, index: int, stack: SegmentStack) -> Context:
         press, bits, tokens = self.plans[index].press, self._bits[index], self._prompt.tokens
         decoding_press = press if press is not None and press.decodes else None
         is_scored = self._scores and self._is_last_chunk  # joining at each chunk would be quadratic
         result = self.compression.results[index]
+        seen, rounding = self._row.seen + self._fed, self._past_rounding
+        change = self._change | self.compression.change_by(result, stack)
+        if press is not None and self._occasion.prefills:
+            rounding = rounding_after(press, stack, seen, bits)
+        elif self._occasion.ends_turn and (rounded := aged(stack, rounding, seen)):
+            stack, change = rounded, CHANGED  # what was said is rounded as in an answer
         return Context(
             replace(self._prompt, tokens=Tokens(tokens.ids, tokens.spans)),  # no pixels are held
             self._as_stored(stack, self.plans[index], bits),
@@ -185,7 +196,8 @@ class _PrefillRow:
             self.compression.reachable,
             Likelihood.joined(self.likelihoods) if is_scored else None,
             tuple(self._bytes_by_chunk) if is_scored else (),
-            change=self._change | self.compression.change_by(result, stack),
+            change=change,
+            answer_rounding=rounding,
         )
 
     @property

@@ -1,7 +1,6 @@
 """The base of every press."""
 
 import inspect
-import warnings
 from collections import UserString
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager
@@ -12,6 +11,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from kvcomp.cache.aging import NO_ROUNDING, AnswerRounding, rounding_like
+from kvcomp.cache.stack import SegmentStack
 from kvcomp.errors import UnsupportedError
 from kvcomp.press.context_view import ContextView
 from kvcomp.press.layer_view import LayerView
@@ -107,6 +108,14 @@ class Press:
         CAKE uses it to shrink the earlier layers while the prefill goes on.
         """
         return False
+
+    @property
+    def answer_rounding(self) -> AnswerRounding | None:
+        """Return how the entries of a long answer are to be rounded, if the press rounds.
+
+        By default they get the codecs that store most of the context's entries, if any do.
+        """
+        return None
 
     def prepare(self, model: Any) -> None:
         """Check the model before a run, and raise an error if the press cannot work on it.
@@ -290,10 +299,9 @@ def prepare_press(press: Press, model: Any) -> None:
         )
     sets_decodes = "decodes" in attributes(press) or type(press).decodes is not Press.decodes
     if type(press).while_decoding is not Press.while_decoding and not sets_decodes:
-        warnings.warn(
-            f"{type(press).__name__} defines while_decoding, which will never run. Set "
-            "`decodes = True` on its class.",
-            stacklevel=1,
+        raise UnsupportedError(
+            f"{type(press).__name__} defines while_decoding, which would never run. Set "
+            "`decodes = True` on its class."
         )
     for inner in press.walk():
         if inner is not press and inner._has_own_hook:
@@ -304,6 +312,17 @@ def prepare_press(press: Press, model: Any) -> None:
     for part in press.walk():
         part._check_inside(press)
         part.prepare(model)
+
+
+def rounding_after(
+    press: Press, stack: SegmentStack, seen: int, bits: int | None
+) -> AnswerRounding:
+    """For what follows the `stack` that the press has made of `seen` tokens."""
+    for part in press.walk():  # where several round, the first leaves the others nothing
+        if (declared := part.answer_rounding) is not None:
+            return declared
+    # A decoding press sees the answer's entries, and can encode them itself.
+    return NO_ROUNDING if press.decodes else rounding_like(stack, seen, bits)
 
 
 def check_repeatable(press: Press | None, option: str) -> None:

@@ -27,6 +27,7 @@ class RowFacts(NamedTuple):
     seen: int  # its tokens so far
     rope_offset: int  # the next position id, less `seen`
     tokens: Tokens | None = None  # all of them, where they are known
+    prompt_length: int | None = None  # as in `Row`
 
 
 @dataclass(frozen=True, eq=False)

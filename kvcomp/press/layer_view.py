@@ -143,6 +143,16 @@ class LayerView(Entries):
         spans = self._at_positions([tokens.spans for tokens in self._inputs.tokens_by_row])
         return (spans == Span[name.upper()]) & (self.positions >= 0)
 
+    @property
+    def written(self) -> Tensor:
+        """A mask `[H, T]` of the entries of the answer that is being written, if there is one.
+
+        In your own model calls, that is all since the last call that fed more than one token.
+        """
+        starts = [x.seen if x.prompt_length is None else x.prompt_length for x in self._inputs.rows]
+        by_row = self.positions.reshape(len(starts), -1)
+        return (by_row >= upload(starts, by_row.device)[:, None]).view(self.positions.shape)
+
     def _at_positions(self, by_row: list[Tensor]) -> Tensor:
         """`[H, T]`, from a number for each token of each row."""
         table = upload(torch.stack([own[: self.seen] for own in by_row]), self.positions.device)

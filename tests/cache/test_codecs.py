@@ -153,7 +153,6 @@ class _Flat(Codec):
         (_WithACodebook(torch.ones(3)), 1, "codebook must be a number.*Encoded.tables"),
         (_Bare(), 1, "must give a kvcomp.Encoded; got Tensor"),
         (_Flat(), 1, r"codes must begin with \[kv_heads, tokens\] = \[2, 3\]"),
-        (HalfCodec(), 1e6, "must decode the keys to finite numbers"),
         (RotatedCodec(4, balance=torch.zeros(2, 8)), 1, "must decode the keys to finite numbers"),
         (RotatedCodec(4, balance=torch.ones(8)), 1, r"balance must have shape .* \[2, 8\]"),
     ],

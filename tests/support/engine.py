@@ -1,6 +1,6 @@
 """Short ways to send text to the engine."""
 
-from kvcomp.cache import row_table
+from kvcomp.cache import aging, row_table
 from kvcomp.engine import decode
 from kvcomp.engine.context import PlannedContext
 from kvcomp.engine.engine import Engine
@@ -56,7 +56,7 @@ class Bench:
 
 
 def limit_tails(monkeypatch, limit):
-    for module in (row_table, decode):
+    for module in (row_table, aging, decode):
         monkeypatch.setattr(module, "TAIL_LIMIT", limit)
 
 

@@ -96,8 +96,8 @@ def _attend(call: Any, plan: Any, piece: Any, head: int, space: int, partials: i
         return
 
     oldest, newest = _read_queries(call, plan, piece, head, space)
-    if not is_tail and segment.keys.format == ROTATED:
-        _rotate_queries(plan, segment.keys, head, space, piece.queries)
+    if not is_tail and _is_transformed(segment.keys):
+        _transform_queries(plan, segment.keys, head, space, piece.queries)
     fill_zeros(space + plan.at.bias, 4 * TILE)
     for first in range(start, stop, TILE):
         count = min(TILE, stop - first)
@@ -108,8 +108,8 @@ def _attend(call: Any, plan: Any, piece: Any, head: int, space: int, partials: i
         source = positions + first * step
         if _read_positions(space + plan.at.positions, source, step, count, oldest, newest):
             _attend_tile(call, plan, piece, segment, reader.row, head, first, stop, space, partials)
-    if not is_tail and segment.values.format == ROTATED:
-        _rotate_back(plan, segment.values, head, space, partials, piece.queries)
+    if not is_tail and _is_transformed(segment.values):
+        _transform_back(plan, segment.values, head, space, partials, piece.queries)
 
 
 @compiled
@@ -304,11 +304,16 @@ def _weigh(
     v.store(sums, total)
 
 
-# Rotated entries. The rotation, the balance and the mean are applied to queries and outputs.
+# A codec's rotation, balance and mean are applied to queries and outputs, and not to entries.
 
 
 @compiled
-def _rotate_queries(plan: Any, side: Any, head: int, space: int, count: int) -> None:
+def _is_transformed(side: Any) -> bool:
+    return side.format == ROTATED or side.mean != 0
+
+
+@compiled
+def _transform_queries(plan: Any, side: Any, head: int, space: int, count: int) -> None:
     key, queries = plan.key, space + plan.at.queries
     mean, balance = _mean_and_balance(plan, key, side, head, space)
     for index in range(count):
@@ -317,14 +322,16 @@ def _rotate_queries(plan: Any, side: Any, head: int, space: int, count: int) -> 
             shift = shift + v.load(query + place) * v.load(mean + place)
             v.store(query + place, v.load(query + place) / v.load(balance + place))
         asker_at(space + plan.at.askers + index * _ASKER).shift = v.total(shift)
-    _rotate(queries, key.stride, count, key, space + plan.at.lines)
+    if side.format == ROTATED:
+        _rotate(queries, key.stride, count, key, space + plan.at.lines)
 
 
 @compiled
-def _rotate_back(plan: Any, side: Any, head: int, space: int, partials: int, count: int) -> None:
+def _transform_back(plan: Any, side: Any, head: int, space: int, partials: int, count: int) -> None:
     value = plan.value
     mean, balance = _mean_and_balance(plan, value, side, head, space)
-    _rotate(partials, plan.slot_size, count, value, space + plan.at.lines)
+    if side.format == ROTATED:
+        _rotate(partials, plan.slot_size, count, value, space + plan.at.lines)
     for partial in range(partials, partials + count * plan.slot_size, plan.slot_size):
         weight = v.total(v.load(partial + value.stride))
         for place in range(0, value.stride, _VECTOR):

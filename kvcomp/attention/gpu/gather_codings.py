@@ -14,7 +14,8 @@ queries, a coded block has two: the numbers of its even and of its odd channels,
 out of the words. Gains and centres are then applied to the logits and the weights. A large tile has
 about as many logits as the block has numbers, so there the block is multiplied out into one piece.
 
-Rotated entries stay rotated. The queries are turned before the walk, and the output after it.
+Entries stay rotated, balanced and without their head's mean. Those are applied to the queries
+before the walk, and to the output after it.
 """
 
 # mypy: disallow-untyped-defs=False, disable-error-code="assignment"
@@ -97,25 +98,28 @@ def prepare_queries(
     lines, live, side, head, rotation,
     CODING: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, UPCAST: tl.constexpr,
 ):  # fmt: skip
-    """For each block: the queries' pieces `[QUERIES, channels]`, and a sum `[QUERIES]`.
+    """For each block, the queries' pieces `[QUERIES, channels]` and the sums of their channels.
 
-    For `MIN_MAX` that is the sum of their channels, and for `ROTATED` their product with the mean.
+    Then comes their product with the head's mean, `[QUERIES]`.
     """
     BLOCK: tl.constexpr = _block_width(CODING, SIZE, WIDTH)
-    blocks, sums = (), ()
+    blocks, sums, shift = (), (), tl.zeros([live.shape[0]], tl.float32)
     for first in tl.static_range(0, SIZE, BLOCK):
         if format_of(CODING) == ROTATED:
-            block, own_sum = _turned(lines, live, side, head, rotation, first, SIZE, BLOCK, UPCAST)
+            block, shift = _turned(lines, live, side, head, rotation, first, SIZE, BLOCK, UPCAST)
         else:
             block = load_lines(lines + first, live, SIZE - first, BLOCK)
-            own_sum = tl.sum(block.to(tl.float32), 1)
+            if format_of(CODING) == MIN_MAX:  # its balance is a power of two, so this is exact
+                channel, wide = first + tl.arange(0, BLOCK), block.to(tl.float32)
+                shift += tl.sum(wide * _of_head(side + MEAN, head, channel, 0.0, SIZE), 1)
+                block = (wide / _of_head(side + BALANCE, head, channel, 1.0, SIZE)).to(block.dtype)
         if _in_halves(CODING, live.shape[0]):
             even, odd = tl.split(tl.reshape(block, [live.shape[0], BLOCK // 2, 2]))
             blocks += ((even, odd),)
         else:
             blocks += ((block,),)
-        sums += (own_sum,)
-    return blocks, sums
+        sums += (tl.sum(block.to(tl.float32), 1),)
+    return blocks, sums, shift
 
 
 @triton.jit
@@ -215,7 +219,7 @@ def _multiplied_out(numbers, gains, centres):
 @triton.jit
 def products(queries, entries, CODING: tl.constexpr, UPCAST: tl.constexpr):
     """`[QUERIES, STEP]`, from what `prepare_queries` and `load_entries` return."""
-    blocks, sums = queries
+    blocks, sums, shift = queries
     numbers, gains, centres = entries
     zero = tl.zeros([sums[0].shape[0], numbers[0][0].shape[0]], tl.float32)
     result = zero
@@ -226,10 +230,10 @@ def products(queries, entries, CODING: tl.constexpr, UPCAST: tl.constexpr):
         if len(centres) > 0:
             own = result + own * gains[i][None, :] + sums[i][:, None] * centres[i][None, :]
         result = own
-    if format_of(CODING) == ROTATED:  # its blocks have one gain, and one mean
-        if len(gains) > 0:
-            result *= gains[0][None, :]
-        result += sums[0][:, None]
+    if format_of(CODING) == ROTATED and len(gains) > 0:  # its blocks have one gain
+        result *= gains[0][None, :]
+    if format_of(CODING) != FLOAT:
+        result += shift[:, None]
     return result
 
 
@@ -398,4 +402,9 @@ def store_output(
             store_lines(lines, turned, live, first, SIZE)
     else:
         for i in tl.static_range(len(blocks)):
-            store_lines(lines, blocks[i], live, i * BLOCK, SIZE)
+            block = blocks[i]
+            if format_of(CODING) == MIN_MAX:
+                channel = i * BLOCK + tl.arange(0, BLOCK)
+                block /= _of_head(side + BALANCE, head, channel, 1.0, SIZE)
+                block += _of_head(side + MEAN, head, channel, 0.0, SIZE)
+            store_lines(lines, block, live, i * BLOCK, SIZE)

@@ -6,6 +6,7 @@ and 1 if a keep mask applies. So 12412400 is 4-bit min-max with ends in bfloat16
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from kvcomp.attention.addresses import FLOAT_TYPES, Field, Format, SideField
 from kvcomp.cache.codecs.base import Codec
-from kvcomp.cache.codecs.min_max import MinMaxCodec
+from kvcomp.cache.codecs.min_max import BalancedMinMaxCodec
 from kvcomp.cache.codecs.rotated import RotatedCodec
 from kvcomp.cache.coding import encode
 from kvcomp.cache.segment import SIDES, Segment
@@ -113,6 +114,10 @@ def random_stack(
         if (codec := _codec(coding, balance=(normal(vectors.shape[2]) / 4).exp())) is not None:
             stored_as, encoded = encode(codec, vectors, positions)
             assert encoded.scales is not None
+            if format_of(coding) == Format.MIN_MAX:
+                mean, octaves = normal(2, vectors.shape[2]).bfloat16().unbind(1)
+                tables = {"mean": mean.contiguous(), "balance": (octaves / 2).round().exp2()}
+                stored_as = replace(stored_as, tables=tables)
             codes, scales = encoded.codes.flatten(0, 1), encoded.scales.flatten(0, 1)
             segment = segment.with_codes(side, stored_as, codes, scales)
     segment = segment.select(normal(tokens).flatten() > -1.5)
@@ -122,7 +127,7 @@ def random_stack(
 
 def _codec(coding: int, balance: Tensor) -> Codec | None:
     if format_of(coding) == Format.MIN_MAX:
-        return MinMaxCodec(bits_of(coding), exact_ends=True)
+        return BalancedMinMaxCodec(bits_of(coding), exact_ends=True)
     if format_of(coding) == Format.ROTATED:
         return RotatedCodec(bits_of(coding), balance=balance)
     return None

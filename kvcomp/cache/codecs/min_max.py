@@ -51,6 +51,21 @@ class MinMaxCodec(Codec):
         return low, (high - low) / (2**self.bits - 1)
 
 
+@dataclass(frozen=True)
+class BalancedMinMaxCodec(MinMaxCodec):
+    """The codes of `(vector - mean) * balance`, with those two as tables `[H, D]` in bfloat16.
+
+    `encode` is given vectors that are balanced already. `cache/bits.py` chooses the tables, and
+    numbers each new choice as a `run`.
+    """
+
+    run: int = field(default=1, kw_only=True)
+
+    def decode(self, encoded: Encoded, positions: Tensor, size: int) -> Tensor:
+        balanced = super().decode(encoded, positions, size)
+        return balanced / encoded.tables["balance"][:, None] + encoded.tables["mean"][:, None]
+
+
 def group_size(size: int) -> int:
     """The channels that share two ends."""
     return size if size % _GROUP else _GROUP

@@ -22,12 +22,12 @@ from kvcomp.engine.press_runner import PressRunner
 from kvcomp.engine.storing_call import StoringCall
 from kvcomp.errors import UnsupportedError
 from kvcomp.integrations.adapter.no_effect import check_same_press, settings_of
-from kvcomp.integrations.adapter.state import PADDING, CacheState
+from kvcomp.integrations.adapter.state import PADDING, CacheRow, CacheState
 from kvcomp.model import caches
 from kvcomp.model.chat_template import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Tokens
-from kvcomp.press.base import Press, Progress
+from kvcomp.press.base import Press, Progress, rounding_after
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,10 +91,8 @@ class CacheCall(StoringCall):
             Progress(row.calls + (new > 0), row.tokens + new, new, seen)
             for row, new, seen in counts
         ]
-        self._due = [x.new > 0 and (first or press.due(x)) for x in self._progress]
-        # All tails become segments together. In fewer bits that rounds them, which must not
-        # wait for another row.
-        self.folds = first or any(self._due) or bool(state.bits)
+        self.due = [x.new > 0 and (first or press.due(x)) for x in self._progress]
+        self.folds = first or any(self.due)  # all tails become segments together
         self._occasions = [Occasion(first, template=settings.template)] * len(ids)
         if first:
             visual = self.parts.visual_ids
@@ -110,7 +108,7 @@ class CacheCall(StoringCall):
         """Made at the first layer, as the call's position ids are known only by then."""
         state = self.state
         offsets = torch.stack([state.model_rope_offsets, state.press_rope_offsets], 1).tolist()
-        rows = zip(state.rows, self._progress, offsets, self._due, self._occasions, strict=True)
+        rows = zip(state.rows, self._progress, offsets, self.due, self._occasions, strict=True)
         return [
             Compression(
                 Row(
@@ -119,6 +117,7 @@ class CacheCall(StoringCall):
                     by_model,
                     by_press,
                     lookback=row.lookback,
+                    prompt_length=self._prompt_length(row, progress),
                 ),
                 progress.new,
                 [self.hooked_press if due else None],
@@ -204,14 +203,23 @@ class CacheCall(StoringCall):
             state.press_rope_offsets = state.counts.new_tensor(offsets)
         rows, record, start = [], InputRecord.of(self._inputs), 0
         for number, (row, progress) in enumerate(zip(state.rows, self._progress, strict=True)):
-            due, lookback = self._due[number], row.lookback
+            due, lookback = self.due[number], row.lookback
             own = range(start, start := start + self._remembered(number))
             if due and self._lookback is None:
                 lookback = Lookback()
             elif own:  # each row has a record of its own, as beams outlive each other
                 lookback = lookback.plus(record.select(own), range(len(own)), self._lookback)
             calls, tokens = (0, 0) if due else (progress.calls, progress.tokens)
-            rows.append(replace(row, lookback=lookback, calls=calls, tokens=tokens))
+            row = replace(row, lookback=lookback, calls=calls, tokens=tokens)
+            row = replace(row, prompt_length=self._prompt_length(row, progress))
+            if self.prefills and self.hooked_press is not None:
+                rounding = rounding_after(
+                    self.hooked_press, row.stacks[0], progress.seen, state.bits
+                )
+                row = replace(row, answer_rounding=rounding)
+            if self.prefills or (due and state.bits):
+                row = replace(row, seen_when_rounded=progress.seen)
+            rows.append(row)
         state.set_rows(rows)
         if self.prefills and self.hooked_press is not None:
             state.pressed_by = settings_of(self.hooked_press)
@@ -225,6 +233,9 @@ class CacheCall(StoringCall):
         """Put the layers that are done into the cache. Attention goes on with `_reads`."""
         pairs = zip(self.state.rows, self._compressions, strict=True)
         self.state.set_rows([row.with_layers(x.stack_of(x.results[0]).layers) for row, x in pairs])
+
+    def _prompt_length(self, row: CacheRow, progress: Progress) -> int:
+        return progress.seen if self.prefills or progress.new > 1 else row.prompt_length
 
     def _remembered(self, row: int) -> int:
         return self._new[row] if self._lookback is None else min(self._new[row], self._lookback)

@@ -1,6 +1,7 @@
 """Whole-cache operations: making a stock cache ragged, and undoing a failed call."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -9,8 +10,10 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from kvcomp.cache.aging import aged, interval_of
 from kvcomp.cache.codecs.min_max import check_bits
-from kvcomp.cache.segment import Segment, Segments
+from kvcomp.cache.layers import Layers, Slab
+from kvcomp.cache.segment import Segment, Segments, narrow_positions
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.context import Context
 from kvcomp.errors import UnsupportedError
@@ -90,10 +93,48 @@ def repair(cache: Any, parts: ModelParts, seen: int, real: Tensor | None) -> Cac
     return state
 
 
-def seal(cache: Any, state: CacheState) -> None:
-    """End a compression: every layer has moved its tail into the rows' segments."""
+def round_aged_entries(cache: Any, state: CacheState) -> None:
+    """Before a call, so that the caller could still crop what the last one fed.
+
+    All tails become segments together, but each row is rounded at its own intervals.
+    """
+    if not state.start or state.rounding_interval is None:
+        return
+    totals = state.totals().tolist()
+    due = [
+        seen - row.seen_when_rounded >= (interval_of(row.answer_rounding, state.bits) or math.inf)
+        for row, seen in zip(state.rows, totals, strict=True)
+    ]
+    if not any(due):
+        return
+    layers, rows = ragged_layers(cache), []
+    for number, (row, positions) in enumerate(zip(state.rows, state.positions(), strict=True)):
+        columns, seen = (positions >= 0).nonzero()[:, 0], totals[number]
+        positions, slabs = narrow_positions(positions[columns], seen), [*row.stacks[0].layers.slabs]
+        for index, layer in layers.items():
+            if layer.tail is not None and len(columns):
+                keys, values = (x[number][:, columns.to(x.device)] for x in layer.tail)
+                own = positions.to(keys.device).expand(len(keys), -1)
+                slabs.append(Slab((index,), Segment.pack(keys, values, own)))
+        stack = SegmentStack(Layers(slabs).joined())
+        if due[number]:
+            stack = aged(stack, row.answer_rounding, seen) or stack
+            row = replace(row, seen_when_rounded=seen)
+        rows.append(replace(row, stacks=(stack,)))
+    for layer in layers.values():
+        layer.tail = None
+    state.set_rows(rows)
+    seal(cache, state, due)
+
+
+def seal(cache: Any, state: CacheState, in_bits: Sequence[bool]) -> None:
+    """End a compression: every layer has moved its tail into the rows' segments.
+
+    `in_bits` says of each row whether its entries are now stored in the cache's `bits`.
+    """
     state.fold()
-    stacks = [row.stacks[0].copied_out(state.bits) for row in state.rows]
+    pairs = zip(state.rows, in_bits, strict=True)
+    stacks = [row.stacks[0].copied_out(state.bits if rounds else None) for row, rounds in pairs]
     if state.capacity is not None:  # a compiler cannot follow how a layer is cut out of a slab
         stacks = [SegmentStack(dict(stack.layers)) for stack in stacks]
     state.set_rows([replace(x, stacks=(own,)) for x, own in zip(state.rows, stacks, strict=True)])
@@ -112,9 +153,15 @@ def cache_of(context: Context, parts: ModelParts, cache: Any = None) -> Any:
     state.model_rope_offsets += context.model_rope_offset
     state.press_rope_offsets += context.press_rope_offset
     state.digests = digest_of(context.prompt.tokens.ids).to(device)
-    state.set_rows([CacheRow((context.stack,))])
+    row = CacheRow(
+        (context.stack,),
+        prompt_length=context.length,
+        answer_rounding=context.answer_rounding,
+        seen_when_rounded=context.length,
+    )
+    state.set_rows([row])
     caches.load_states(cache, [context.recurrent_states], context.length)
-    seal(cache, state)
+    seal(cache, state, [True])
     return cache
 
 

@@ -27,6 +27,7 @@ def begin(
             state is not None
             and state.cursor is not None
             and not (settings.press and settings.press.decodes)
+            and not state.may_round
         ):
             return cache, _begin_compiled(parts, settings, depth, cache, state, kwargs)
     return _begin_checked(parts, settings, depth, cache, kwargs)
@@ -84,6 +85,7 @@ def _begin_checked(
         ids = _without_padding(parts, state, ids, mask)
         input_checks.check_continuation(parts, state, ids, kwargs)
         input_checks.check_limit(parts, state, ids, kwargs.get("position_ids"))
+        convert.round_aged_entries(cache, state)
         call = state.call = CacheCall(parts, settings.backend, depth, cache, state, ids)
         if settings.press is not None:
             if past == 0:
@@ -201,7 +203,7 @@ def _finish_checked(call: CacheCall) -> None:
         if call.compresses:
             call.finish_press()
         if call.folds:
-            convert.seal(call.cache, call.state)
+            convert.seal(call.cache, call.state, [call.prefills or x for x in call.due])
     except BaseException:
         call.abandon()
         raise

@@ -160,7 +160,7 @@ class RaggedLayer(PassThroughLayer):
         if not 0 <= -tokens_to_remove <= self.state.used:
             raise ValueError(
                 f"crop({tokens_to_remove}): pass minus the number of tokens to remove, at most the "
-                f"{self.state.used} that were fed after compression."
+                f"{self.state.used} that were fed since the cache was last compressed or rounded."
             )
         self.state.crop(-tokens_to_remove)
 

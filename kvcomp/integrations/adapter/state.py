@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvcomp.cache.aging import NO_ROUNDING, AnswerRounding, interval_of
 from kvcomp.cache.layers import Layers
 from kvcomp.cache.reads import Reads
 from kvcomp.cache.recent import Lookback
@@ -26,6 +27,9 @@ class CacheRow:
     lookback: Lookback = field(default_factory=Lookback)
     calls: int = 0  # since the press last ran on it
     tokens: int = 0  # fed by those calls
+    prompt_length: int = 0  # its tokens up to the last call that fed several
+    answer_rounding: AnswerRounding = NO_ROUNDING
+    seen_when_rounded: int = 0
 
     def with_layers(self, layers: Layers) -> "CacheRow":
         old = self.stacks[0].layers if self.stacks else Layers()
@@ -59,6 +63,18 @@ class CacheState:
 
     def set_rows(self, rows: Sequence[CacheRow]) -> None:
         self.rows, self.reads = tuple(rows), Reads([row.stacks for row in rows])
+
+    @property
+    def rounding_interval(self) -> int | None:
+        """The fewest tokens between two roundings of a row. None if nothing rounds any."""
+        intervals = [interval_of(row.answer_rounding, self.bits) for row in self.rows]
+        return min([x for x in intervals if x is not None], default=None)
+
+    @property
+    def may_round(self) -> bool:
+        """Whether a static tail has room for more tokens than a row's entries stay unrounded."""
+        interval = self.rounding_interval
+        return interval is not None and self.ids.shape[1] > interval
 
     @property
     def used(self) -> int:

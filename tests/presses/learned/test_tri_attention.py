@@ -6,8 +6,10 @@ from safetensors.numpy import load_file
 
 import kvcomp
 import presses
+from kvcomp.engine.request import Request
 from tests.presses.learned.stock import insides
-from tests.support.runs import compress
+from tests.support.engine import Bench
+from tests.support.runs import compress, kept_sets
 from tests.support.stock import Reading
 from tests.support.tiny import random_ids, tiny_model, tiny_pipeline, tiny_tokenizer
 
@@ -57,3 +59,31 @@ def test_without_a_calibration_it_says_how_to_make_one(model, files):
         compress(model, presses.TriAttentionPress(0.5), IDS)
     with pytest.raises(ValueError, match="only files from `kvcomp-calibrate tri_attention`"):
         presses.TriAttentionPress(weights=files["qfilter"])
+
+
+def test_only_written_tokens_are_evicted_while_decoding(model, pipe, tmp_path):
+    scorer = presses.calibrate(
+        presses.TriAttentionPress(window_size=4), pipe, TEXTS, tmp_path / "w"
+    )
+    press = presses.DecodingPress(scorer, compression_interval=8, target_size=48)
+    cache = compress(model, press, IDS[:, :30])
+    with press(model):  # the question belongs to the prompt too
+        model.generate(IDS, past_key_values=cache, max_new_tokens=50, min_new_tokens=50)
+    for heads in kept_sets(model, cache).values():
+        assert all(head[:40] == list(range(40)) and len(head) < 60 for head in heads)
+
+
+def test_rows_of_a_batch_each_know_where_their_answer_begins(pipe):
+    class Watching(presses.KnormPress):
+        in_bulk = True
+
+        def score(self, layer):
+            starts.update(layer.positions.where(layer.written, 999).amin(1).tolist())
+            return super().score(layer)
+
+    starts = set()
+    bench = Bench(pipe.model)
+    [context] = bench.compress("abc", [presses.DecodingPress(Watching(), 3, 8)])
+    questions = [bench.question(x) for x in ("Who?", "And why?")]
+    bench.run(Request(context, x, bench.decoding(6, min_new_tokens=6)) for x in questions)
+    assert starts - {999} == {context.length + len(x) for x in questions}
