@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from string import ascii_uppercase
 from typing import Any
 
@@ -29,9 +30,9 @@ class Choices:
         if answer_format == "letter":
             labelled = dict(zip(map(_bare, self.labels), self.texts, strict=False))
             return labelled.get(_bare(answer))
-        if not re.fullmatch(r"[0-9]{1,9}(\.0+)?", answer):
+        if not re.fullmatch("[0-9]{1,9}", _folded(answer)):
             return None
-        index = int(float(answer)) - (answer_format == "index_from_1")
+        index = int(_folded(answer)) - (answer_format == "index_from_1")
         return self.texts[index] if 0 <= index < len(self.texts) else None
 
 
@@ -119,8 +120,8 @@ def _readings(
 
 def _folded(text: str) -> str:
     """One spelling for "Two" and "two", and for "2" and the "2.0" that pandas may make of it."""
-    is_decimal = re.fullmatch(r"-?[0-9]+\.[0-9]+", text)
-    return text.rstrip("0").removesuffix(".") if is_decimal else text.casefold()
+    is_decimal = re.fullmatch(r"-?[0-9]+(\.[0-9]+|(\.[0-9]+)?[eE][-+][0-9]{2})", text)
+    return field_values.as_text(Decimal(text)) if is_decimal else text.casefold()
 
 
 def _bare(label: str) -> str:

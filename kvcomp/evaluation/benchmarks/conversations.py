@@ -32,7 +32,7 @@ def as_messages(value: list[Any]) -> list[Message]:
         given = [_from_sharegpt(item) for item in _joined_sessions(value)]
         messages = [
             {name: message[name] for name in _MESSAGE_FIELDS if name in message}
-            | {"content": _content(message, number)}
+            | {"role": _role(message), "content": _content(message, number)}
             for number, message in enumerate(checked_messages(given, "The conversation"))
         ]
         _check_json(messages)
@@ -71,6 +71,12 @@ def _from_sharegpt(item: Any) -> Any:
     return {**item, "role": _SHAREGPT_ROLES[item["from"]], **said}
 
 
+def _role(message: Message) -> str:
+    """Templates know "user", and not "User"."""
+    role = field_values.label(message["role"].strip())
+    return role if role in _SHAREGPT_ROLES.values() else str(message["role"])
+
+
 def _content(message: Message, number: int) -> Any:
     """Text. What a tool has returned as data stays so, for the template to print."""
     content = message["content"]
@@ -80,7 +86,7 @@ def _content(message: Message, number: int) -> Any:
         return content
     if not isinstance(content, list | Mapping):
         return field_values.as_text(content)
-    if message["role"] in ("system", "user", "assistant"):
+    if _role(message) in ("system", "user", "assistant"):
         raise ValueError(f"Message {number} must hold only text; got {brief(content)}.")
     return content
 

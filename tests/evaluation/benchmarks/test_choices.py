@@ -19,7 +19,7 @@ def rights(samples):
     return [x.references for x in samples]
 
 
-@pytest.mark.parametrize("answer", ["south", " South", "B", "b", "(B)", 1, "1", 1.0, ["B"]])
+@pytest.mark.parametrize("answer", ["south", " South", "B", "b", "(B)", 1, "1E+00", 1.0, ["B"]])
 @pytest.mark.parametrize(
     "choices",
     [

@@ -31,6 +31,7 @@ def prompt_of(sample):
     [
         {"context": [SYSTEM, USER, REPLY]},
         {"context": [USER, REPLY], "system_prompt": "Be brief."},
+        {"context": [SYSTEM, USER | {"role": "User"}, REPLY]},
         {"context": [[SYSTEM, USER | {"has_answer": True}], [REPLY | {"tool_calls": None}]]},
         {"context": [SYSTEM, USER, REPLY | {"content": [{"type": "text", "text": "Noted."}]}]},
         {"context": [SYSTEM, USER, REPLY, USER | {"content": "Which?"}], "question": None},
