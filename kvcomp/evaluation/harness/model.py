@@ -22,6 +22,7 @@ from kvcomp.engine.request import Answer
 from kvcomp.errors import UnsupportedError
 from kvcomp.evaluation.harness import refusals, stream
 from kvcomp.evaluation.harness.contexts import ContextTokens, PromptSplitter
+from kvcomp.evaluation.harness.effect import Effect
 from kvcomp.evaluation.harness.generation import Generation
 from kvcomp.evaluation.harness.request_errors import checking_request, naming_documents
 from kvcomp.evaluation.harness.response_cache import use_own_table
@@ -117,6 +118,7 @@ class KVCompLM(HFLM):
         self, requests: Sequence[Instance], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
         """The harness tokenises the requests, and hands them to `_loglikelihood_tokens`."""
+        self._scoring = Effect(self._settings, "loglikelihood", requests, self.cache_hook)
         with naming_documents(requests):
             return super().loglikelihood(requests, disable_tqdm)
 
@@ -141,15 +143,19 @@ class KVCompLM(HFLM):
             with checking_request(number):
                 items.append(self._continuation_item(number, request, splitter))
         splitter.warn_of_truncation()
-        if count := sum(not item.context.is_compressed for item in items):
-            self._warn_of_no_effect(f"{count} requests have no context to compress")
+        effect = self._scoring
+        effect.check_reach(
+            ((item, 1, item.context.is_compressed) for item in items),
+            "Most requests have no context for a press to compress. Give the task a prompt or "
+            "--num_fewshot, or make it a loglikelihood_rolling task.",
+        )
         choices = stream.most_choices([context for (context, _), _, _ in requests])
         results = [(0.0, False)] * len(requests)
-        for index, answer in self._answers("loglikelihood", items, disable_tqdm, choices):
+        for index, answer in self._answers(effect, items, disable_tqdm, choices):
             texts, _, continuation = requests[index]
             likelihood = _of_last_tokens(answer, len(continuation))
             results[index] = likelihood.total, all(likelihood.is_greedy)
-            self.cache_hook.add_partial("loglikelihood", texts, results[index])
+            effect.store(texts, results[index])
             del answer  # it holds a context
         return results
 
@@ -181,30 +187,32 @@ class KVCompLM(HFLM):
                 items.append(Item(number, window))
                 counts.append(len(scored))
         chunk = self._settings.rolling_chunk_size
-        if count := sum(len(item.context) <= chunk for item in items):
-            self._warn_of_no_effect(
-                f"{count} of {len(items)} windows fit into one chunk of rolling_chunk_size={chunk}"
-            )
+        effect = Effect(self._settings, "loglikelihood_rolling", requests, self.cache_hook)
+        effect.check_reach(
+            ((x, count, len(x.context) > chunk) for x, count in zip(items, counts, strict=True)),
+            f"Most tokens are in texts that fit into one chunk of rolling_chunk_size={chunk}, and "
+            "would be scored before any press runs. Lower it.",
+        )
         totals: list[list[float]] = [[] for _ in requests]
         window_counts = Counter(item.number for item in items)
         with naming_documents(requests):
-            for index, answer in self._answers("loglikelihood_rolling", items, disable_tqdm):
+            for index, answer in self._answers(effect, items, disable_tqdm):
                 number = items[index].number
                 totals[number].append(_of_last_tokens(answer, counts[index]).total)
                 if len(totals[number]) == window_counts[number]:
-                    arguments, total = requests[number].args, math.fsum(totals[number])
-                    self.cache_hook.add_partial("loglikelihood_rolling", arguments, total)
+                    effect.store(requests[number].args, math.fsum(totals[number]))
                 del answer
         return list(map(math.fsum, totals))
 
     def generate_until(self, requests: Sequence[Instance], disable_tqdm: bool = False) -> list[str]:
         results = [""] * len(requests)
+        effect = Effect(self._settings, "generate_until", requests, self.cache_hook)
         with naming_documents(requests):
             items, generations = self._generation_items(requests, disable_tqdm)
-            for index, answer in self._answers("generate_until", items, disable_tqdm):
+            for index, answer in self._answers(effect, items, disable_tqdm):
                 text = results[index] = generations[index].text(answer.ids)
                 if items[index].seed is None:  # a sampled answer is not to be used again
-                    self.cache_hook.add_partial("generate_until", requests[index].args, text)
+                    effect.store(requests[index].args, text)
                 del answer
         return results
 
@@ -241,35 +249,22 @@ class KVCompLM(HFLM):
         return self.tok_batch_encode([text], truncation=self.truncation)[0][0].tolist()
 
     def _answers(
-        self, kind: str, items: Sequence[Item], disable_tqdm: bool, rows_per_prompt: int = 1
+        self, effect: Effect, items: Sequence[Item], disable_tqdm: bool, rows_per_prompt: int = 1
     ) -> Iterator[tuple[int, Answer]]:
         """Each call has an engine of its own, as the weights may be trained between calls."""
         self._check_model()
         # With `keep_going`, the engine finds out which request of a batch is at fault.
         engine = Engine(self._parts, keep_going=True, cuda_graphs=self._cuda_graphs)
         max_rows = None if self._most_prompts is None else self._most_prompts * rows_per_prompt
+        kind = effect.kind
         with tqdm(total=len(items), desc=f"Running {kind} requests", disable=disable_tqdm) as bar:
             for ended in stream.answers(engine, self._settings, items, max_rows, self._sizes[kind]):
                 bar.update()
+                effect.note(items[ended[0]], ended[1])
                 yield ended
                 del ended
-        self._warn_if_all_was_kept(kind)
-
-    def _warn_of_no_effect(self, reason: str) -> None:
-        if self._settings.press is not None or self._settings.spec.bits is not None:
-            log.warning(f"{reason}, so their scores are those of the uncompressed model.")
-
-    def _warn_if_all_was_kept(self, kind: str) -> None:
-        press, sizes = self._settings.press, self._sizes[kind]
-        if press is None or not 0 < sizes.kept_tokens == sizes.context_tokens:
-            return
-        if kind == "generate_until" and press.decodes:  # it acts on the answers
-            return
-        if not press.having("edits") or sizes.is_as_uncompressed(self._parts.root.dtype.itemsize):
-            log.warning(
-                f"{type(press).__name__} has removed nothing from any context. It may act only on "
-                "longer contexts or while decoding, or question_pattern may match too early."
-            )
+        effect.check_shown()
+        self._sizes[kind].changed.update(effect.changed)
 
     # What the harness records.
 

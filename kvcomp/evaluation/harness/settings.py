@@ -10,6 +10,7 @@ from kvcomp.evaluation.options import check_positive
 from kvcomp.evaluation.sweep.one_press import configured_press
 from kvcomp.evaluation.sweep.plan import PressSpec
 from kvcomp.press.base import Press, check_repeatable
+from kvcomp.press.scorer import SizedPress
 
 
 def is_press_option(name: str) -> bool:
@@ -43,6 +44,13 @@ class Settings:
         """Whether the question is compressed with its context, so that the press sees it."""
         needs_question = self.press is not None and self.press.having("needs_question") is not None
         return self.question_pattern is None or needs_question
+
+    @property
+    def compresses(self) -> bool:
+        """A ratio of 0 is a way to ask for the uncompressed model."""
+        press, spec = self.press, self.spec
+        is_idle = isinstance(press, SizedPress) and not (press.compression_ratio or press.budget)
+        return spec.bits is not None or not (press is None or spec.ratio == 0 or is_idle)
 
     def describe(self) -> dict[str, Any]:
         """For the results file."""

@@ -1,6 +1,7 @@
 """What the caches of a run have really held."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import Any
 
 from kvcomp.engine.request import Answer
@@ -17,6 +18,7 @@ class CacheSizes:
     cache_bytes: int = 0
     uncompressed_16_bit_bytes: int = 0
     peak_cache_bytes: int = 0  # the most of any request, with its question and its answer
+    changed: Counter[str] = field(default_factory=Counter)  # requests, by task
 
     def add(self, answer: Answer, is_first_on_context: bool) -> None:
         self.requests += 1
@@ -29,10 +31,6 @@ class CacheSizes:
             self.cache_bytes += context.cache_bytes
             self.uncompressed_16_bit_bytes += context.uncompressed_16_bit_bytes
 
-    def is_as_uncompressed(self, bytes_per_value: int) -> bool:
-        """Whether the contexts take no fewer bytes than their plain keys and values would."""
-        return 2 * self.cache_bytes >= bytes_per_value * self.uncompressed_16_bit_bytes
-
     def describe(self) -> dict[str, Any]:
         """For the results file, under the names of a sweep's columns."""
         return {
@@ -43,4 +41,5 @@ class CacheSizes:
             "cache_bytes": self.cache_bytes / self.contexts,
             "measured_byte_fraction": self.cache_bytes / self.uncompressed_16_bit_bytes,
             "peak_cache_bytes": self.peak_cache_bytes,
+            "changed_requests": dict(self.changed),
         }

@@ -190,7 +190,8 @@ class NeedsLongContexts(KnormPress):
 @pytest.mark.parametrize("task", ["letters", "text", "writing"])
 def test_a_press_that_fails_names_the_document_of_the_batch(evaluate, model, fallbacks, task):
     """The stories of documents 2 and 3 are the shorter ones."""
-    lm = ours(model, press=NeedsLongContexts(0.5, shortest=len(STORY)), question_pattern="\nQ")
+    press = NeedsLongContexts(0.01, shortest=len(STORY) - 1)
+    lm = ours(model, press=press, question_pattern="\nQ", rolling_chunk_size=len(STORY) - 1)
     with pytest.raises(ValueError, match=f"^Task {task}, doc_id 2: .* is too short") as raised:
         evaluate(lm, [task])
     assert "in compress" in str(raised.value.__cause__)
@@ -229,7 +230,7 @@ def test_the_response_cache_serves_only_the_same_settings(evaluate, model, tmp_p
 def test_an_interrupted_run_goes_on_from_the_response_cache(evaluate, model, tmp_path, task):
     def run(**options):
         fed.clear()
-        lm = ours(model, press=KnormPress(0.5), batch_size=1)
+        lm = ours(model, press=KnormPress(0.5), batch_size=1, rolling_chunk_size=32)
         return responses(evaluate(lm, [task], **options), task), len(fed)
 
     def interrupt(*_):

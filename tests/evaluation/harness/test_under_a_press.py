@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import pytest
 import torch
+from lm_eval.api.model import CachingLM
 
 import kvcomp
 from kvcomp.model.calls import CACHE_KEYWORD
@@ -165,36 +166,41 @@ def test_a_press_replays_a_chat_as_a_chat_and_plain_text_as_text(model):
 
 
 @pytest.mark.parametrize(
-    "arguments, kind, request_, warning",
+    "arguments, kind, request_, cause",
     [
-        (STREAMING, "loglikelihood", ("", STORY), "1 requests have no context"),
-        (STREAMING, "loglikelihood_rolling", (STORY,), "1 of 1 windows fit into one chunk"),
-        ({"press": "decoding_keydiff"}, "loglikelihood", (PROMPT, "A"), "removed nothing"),
-        ({"press": "decoding_keydiff"}, "loglikelihood_rolling", (STORY * 4,), "removed nothing"),
-        ({"press": "cam_streaming_llm"}, "loglikelihood", (PROMPT, "A"), "removed nothing"),
+        (STREAMING, "loglikelihood", ("", STORY), "no context for a press"),
+        (STREAMING, "loglikelihood_rolling", (STORY,), "fit into one chunk"),
+        ({"bits": 4}, "loglikelihood_rolling", (STORY,), "fit into one chunk"),
+        ({"press": "decoding_keydiff"}, "loglikelihood", (PROMPT, "A"), "changed nothing"),
+        ({"press": "decoding_keydiff"}, "generate_until", SHORT_ANSWER, "changed nothing"),
+        ({"press": "cam_streaming_llm"}, "loglikelihood", (PROMPT, "A"), "changed nothing"),
         (STREAMING | {"question_pattern": "The"}, "generate_until", SHORT_ANSWER, "too early"),
+        ({"press": "decoding_keydiff"}, "loglikelihood_rolling", (STORY * 4,), "changed nothing"),
     ],
 )
-def test_a_score_that_the_press_cannot_reach_is_warned_of(
-    model, caplog, arguments, kind, request_, warning
+def test_a_score_that_the_press_cannot_reach_is_refused_and_not_stored(
+    model, tmp_path, arguments, kind, request_, cause
 ):
-    plain = ask(ours(model), kind, request_)
-    assert "kvcomp.evaluation" not in caplog.text
-    assert ask(ours(model, **arguments), kind, request_) == plain
-    assert warning in caplog.text
+    lm = CachingLM(ours(model, **arguments), str(tmp_path / "responses"))
+    with pytest.raises(kvcomp.UnsupportedError, match=cause):
+        ask(lm, kind, request_)
+    assert len(lm.dbdict) == 0
 
 
 @pytest.mark.parametrize(
-    "press, kind, request_",
-    [
-        ("think", "loglikelihood", (PROMPT, "A")),
-        ("decoding_keydiff", "generate_until", SHORT_ANSWER),
-    ],
+    "arguments, changed",
+    [({"press": "think"}, 1), ({"bits": 8}, 1), ({"press": "snapkv", "ratio": 0}, 0)],
 )
-def test_a_press_that_keeps_every_token_by_design_is_not_warned_of(
-    model, caplog, press, kind, request_
-):
-    lm = ours(model, press=press)
-    ask(lm, kind, request_)
-    assert lm.get_model_info()["kvcomp"]["measured"][kind]["kept_fraction"] == 1
-    assert "removed nothing" not in caplog.text
+def test_a_press_that_keeps_every_token_by_design_is_not_refused(model, arguments, changed):
+    lm = ours(model, **arguments)
+    scores(lm, (PROMPT, "A"))
+    measured = lm.get_model_info()["kvcomp"]["measured"]["loglikelihood"]
+    assert (measured["kept_fraction"], measured["changed_requests"]) == (1, {"None": changed})
+
+
+def test_a_few_requests_out_of_reach_are_scored_also_when_a_run_is_resumed(model, tmp_path):
+    pairs, cache = [(PROMPT, "A"), (PROMPT, "B"), ("", "A")], str(tmp_path / "responses")
+    expected = scores(ours(model, **STREAMING), *pairs)
+    scores(CachingLM(ours(model, **STREAMING), cache), *pairs[:2])
+    resumed = scores(CachingLM(ours(model, **STREAMING), cache), *pairs)
+    assert resumed == [within_tolerance(score, 1) for score in expected]
