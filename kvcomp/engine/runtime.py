@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from kvcomp.model.identity import identify
+from kvcomp.model.identity import Identity, identify
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.training import evaluating, modules_in_training
 from kvcomp.press.base import Press, prepare_press
@@ -33,7 +33,7 @@ class Runtime:
     _prepared: dict[int, Press] = field(default_factory=dict)
 
     @cached_property
-    def model_identity(self) -> dict[str, Any]:
+    def model_identity(self) -> Identity:
         return identify(self.parts)
 
     @cached_property

@@ -1,69 +1,157 @@
-"""Telling whether a compressed context belongs to a model."""
+"""Telling whether a compressed context belongs to a model, as docs/formats.md gives it."""
 
 import hashlib
-import warnings
-from collections.abc import Iterable
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
-from kvcomp.model.adapters import layers_in_force, virtual_tokens
+from kvcomp import keys
+from kvcomp.model.adapters import (
+    adds_virtual_tokens,
+    layers_in_force,
+    peft_wrappers,
+    virtual_tokens,
+)
 from kvcomp.model.config import rope_settings
 from kvcomp.model.parts import ModelParts
-from kvcomp.model.weights import stored_tensors
 
 _SAMPLES = 64  # values read from each weight
 _ROPE_KEYS = ("rope_type", "rope_theta", "factor")
 _WEIGHT_KEYS = ("weights", "added_weights")
 _VIRTUAL = "virtual tokens"
+_THIS_PROCESS = uuid.uuid4().hex  # a lock that a hook holds does not part a context from its model
+# These change no key and no value.
+_NOT_COMPARED = {"libraries", "attribute padding_idx", "attribute loss_type"}
+_NOT_COMPARED |= {f"config {x}_token_id" for x in ("bos", "eos", "pad")}
+_NOT_COMPARED |= {"config output_attentions", "config output_hidden_states", "config return_dict"}
 
 
-def identify(parts: ModelParts) -> dict[str, Any]:
+def weights_key(parts: ModelParts) -> str:
+    """Every weight is read anew, and whole."""
+    return _keys(parts, _THIS_PROCESS, reread=True)["weights"]
+
+
+def edits_key(parts: ModelParts, tokenizer: Any, unreadable: str | None = None) -> str:
+    """Of all else that shapes a loaded model's answers. Running the model may change it."""
+    found = _keys(parts, unreadable, reread=False) | {"weights": ""}
+    others = [tokenizer, parts.root.generation_config, parts.attention_name]
+    return keys.digest([found, keys.of_object(others, unreadable), _adapters_in_force(parts)])
+
+
+def _keys(parts: ModelParts, unreadable: str | None, reread: bool) -> dict[str, str]:
+    found = keys.of_model(parts.root, unreadable, reread)
+    for wrapper in filter(adds_virtual_tokens, peft_wrappers(parts)):
+        encoder = keys.of_model(wrapper.prompt_encoder, unreadable, reread)
+        found["weights"] = keys.digest([found["weights"], encoder["weights"]])
+    return found
+
+
+class Identity(Mapping[str, Any]):
     """What shapes a model's keys and values, as JSON. The name is for messages only.
 
-    Weights are sampled. Fused experts are left out, as their layout varies between versions.
+    It is worked out when it is first read, so a call that is given no compressed context, and
+    returns none, does not pay for it.
     """
-    config = parts.decoder.config
-    named = parts.decoder.named_parameters()
-    weights = {name: x for name, x in named if x.ndim <= 2 and "experts" not in name}
-    return {
-        "name": parts.root.name_or_path or type(parts.root).__name__,
-        "architecture": config.model_type,
-        "layers": parts.num_layers,
-        "dtype": str(parts.root.dtype),
-        "window": parts.window,
-        "rope": [[rope.get(key) for key in _ROPE_KEYS] for rope in rope_settings(config)],
-        "weights": _digests(weights),
-        "added_weights": _digests(_added_weights(parts, weights.values())),
-        "adapters": _adapters_in_force(parts),
-    }
+
+    def __init__(self, parts: ModelParts) -> None:
+        self._parts = parts
+
+    def __getitem__(self, name: str) -> Any:
+        return (self._sampled if name in _WEIGHT_KEYS else self._facts)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self._facts, *_WEIGHT_KEYS])
+
+    def __len__(self) -> int:
+        return len(self._facts) + len(_WEIGHT_KEYS)
+
+    @cached_property
+    def _facts(self) -> dict[str, Any]:
+        parts, config = self._parts, self._parts.decoder.config
+        found = _keys(parts, _THIS_PROCESS, reread=False)
+        return {
+            "name": parts.root.name_or_path or type(parts.root).__name__,
+            "architecture": config.model_type,
+            "layers": parts.num_layers,
+            "dtype": str(parts.root.dtype),
+            "window": parts.window,
+            "rope": [[rope.get(key) for key in _ROPE_KEYS] for rope in rope_settings(config)],
+            "adapters": _adapters_in_force(parts),
+            "transformers": transformers.__version__,
+            "digests": {name: x for name, x in found.items() if name not in _NOT_COMPARED},
+        }
+
+    @cached_property
+    def _sampled(self) -> dict[str, Any]:
+        """All that releases up to 0.6.0 store of the weights, and compare."""
+        named = self._parts.decoder.named_parameters()
+        weights = {name: x for name, x in named if x.ndim <= 2 and "experts" not in name}
+        added = _added_weights(self._parts, weights.values())
+        return {"weights": _digests(weights), "added_weights": _digests(added)}
+
+    def not_covered_by(self, saved: Mapping[str, Any]) -> str | None:
+        """A part of the model of which an older file, with its samples alone, records nothing."""
+        if "code" in self["digests"]:
+            return "hooks or other code of yours"
+        if self["adapters"] != saved.get("adapters", []) or (
+            "adapters" not in saved and any(".base_layer." in x for x in self["weights"])
+        ):
+            return "adapters"
+        if "added_weights" not in saved and self["added_weights"]:
+            return "adapted or quantised weights"
+        if any("experts" in name for name, _ in self._parts.decoder.named_parameters()):
+            return "experts"
+        if None in (*saved["weights"].values(), *self["weights"].values()):
+            return "offloaded weights"
+        return None
 
 
-def check_same_model(saved: dict[str, Any], current: dict[str, Any]) -> None:
-    differences = [
-        f"{key} {saved[key]}, not {current[key]}"
-        for key in ("architecture", "layers", "dtype", "window", "rope")
-        if saved[key] != current[key]
-    ]
-    # Older files have no `added_weights`. The oldest have no `adapters`, and no virtual tokens.
-    if any(_differ(saved[key], current[key]) for key in _WEIGHT_KEYS if key in saved):
-        differences.append("other weights")
-    adapters = saved.get("adapters", [x for x in current["adapters"] if _VIRTUAL not in x])
-    if adapters != current["adapters"]:
-        then, now = (", ".join(x) or "none" for x in (adapters, current["adapters"]))
-        differences.append(f"active adapters {then}, not {now}")
-    if differences:
+def identify(parts: ModelParts) -> Identity:
+    return Identity(parts)
+
+
+def check_same_model(saved: Mapping[str, Any], current: Identity) -> None:
+    if (difference := next(_differences(saved, current), None)) is not None:
         raise ValueError(
             f"This context was compressed by another model ({saved['name']}, with "
-            f"{differences[0]}). Compress it again with {current['name']}."
+            f"{difference}). Compress it again with {current['name']}."
         )
-    if "adapters" not in saved and any(".base_layer." in name for name in current["weights"]):
-        warnings.warn(
-            "This context's file does not say which of the model's adapters was active. If it was "
-            "another than now, the answers are wrong: compress it again.",
-            stacklevel=1,
+    if "digests" not in saved and (part := current.not_covered_by(saved)):
+        raise ValueError(
+            f"This context's file is from an earlier release, which did not record a model's "
+            f"{part}, so it may be from another model. Compress it again with {current['name']}."
         )
+
+
+def _differences(saved: Mapping[str, Any], current: Identity) -> Iterator[str]:
+    for key in ("architecture", "layers", "dtype", "window", "rope"):
+        if saved[key] != current[key]:
+            yield f"{key} {saved[key]}, not {current[key]}"
+    if saved.get("adapters", current["adapters"]) != current["adapters"]:
+        then, now = (", ".join(x["adapters"]) or "none" for x in (saved, current))
+        yield f"active adapters {then}, not {now}"
+    if "digests" not in saved:
+        if any(_differ(saved[key], current[key]) for key in _WEIGHT_KEYS if key in saved):
+            yield "other weights"
+        return
+    theirs, ours = saved["digests"], current["digests"]
+    if theirs["weights"] != ours["weights"]:
+        yield "other weights"
+    if theirs.get("code") != ours.get("code"):
+        yield "other hooks or code, or other values that those read"
+    # Libraries add some attributes as they run, and each version has its own classes and options.
+    same_version = saved["transformers"] == current["transformers"]
+    if same_version and theirs["classes"] != ours["classes"]:
+        yield "other modules"
+    for name in sorted((theirs.keys() | ours.keys()) - {"classes"}):
+        counts = (name in theirs and name in ours) or (same_version and name.startswith("config"))
+        if counts and theirs.get(name) != ours.get(name):
+            yield f"another value of the {name}"
 
 
 def _adapters_in_force(parts: ModelParts) -> list[str]:
@@ -97,7 +185,7 @@ def _added_weights(parts: ModelParts, known: Iterable[Tensor]) -> dict[str, Tens
 
 
 def _differ(theirs: dict[str, str | None], ours: dict[str, str | None]) -> bool:
-    """An offloaded weight has no digest, and matches any."""
+    """An offloaded weight has no sample."""
     return theirs.keys() != ours.keys() or any(len({theirs[x], ours[x]} - {None}) > 1 for x in ours)
 
 
@@ -113,6 +201,6 @@ def _digests(weights: dict[str, Tensor]) -> dict[str, str | None]:
 
 
 def _sample(weight: Tensor) -> Tensor:
-    flat = [x.reshape(-1) for x in stored_tensors(weight)]
+    flat = [x.reshape(-1) for x in keys.stored_tensors(weight)]
     samples = [x[:: len(x) // _SAMPLES + 1].float() for x in flat]
     return samples[0] if len(samples) == 1 else torch.cat([x.to(weight.device) for x in samples])

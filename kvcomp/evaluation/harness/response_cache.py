@@ -9,17 +9,19 @@ from typing import Any
 
 from lm_eval.models.huggingface import HFLM
 
+from kvcomp import keys
 from kvcomp.evaluation.harness.settings import Settings
-from kvcomp.evaluation.sweep.code_keys import kvcomp_code
-from kvcomp.evaluation.sweep.identity import digest
-from kvcomp.evaluation.sweep.one_press import press_key
-from kvcomp.model.identity import identify
+from kvcomp.evaluation.sweep.identity import NO_EFFECT
+from kvcomp.model.identity import edits_key, weights_key
 from kvcomp.model.parts import ModelParts
 
 _HFLM_SETTINGS = (
     "add_bos_token",
+    "max_gen_toks",
     "max_length",
+    "mixed_precision_dtype",
     "prefix_token_id",
+    "softmax_dtype",
     "think_end_token",
     "tokenizer_name",
     "truncation",
@@ -35,13 +37,13 @@ def use_own_table(responses: Any, lm: HFLM, settings: Settings) -> None:
 
 def _key(lm: HFLM, settings: Settings) -> str:
     parts = ModelParts.of(lm.model)
-    return digest(
+    return keys.digest(
         [
-            settings.describe() | {"press_config": settings.press and press_key(settings.press)},
-            identify(parts),
-            parts.root.generation_config.to_json_string(),
-            {name: getattr(lm, name) for name in _HFLM_SETTINGS},
-            kvcomp_code(),
-            [version(name) for name in ("kvcomp", "lm-eval", "transformers")],
+            settings.describe() | {"press_config": keys.of_press(settings.press)},
+            weights_key(parts),
+            edits_key(parts, lm.tokenizer),
+            {name: str(getattr(lm, name, None)) for name in _HFLM_SETTINGS},
+            keys.of_kvcomp(*NO_EFFECT),
+            [version(name).partition("+")[0] for name in ("lm-eval", "torch", "transformers")],
         ]
     )

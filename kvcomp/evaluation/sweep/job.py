@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from tqdm import tqdm
@@ -13,7 +13,8 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from kvcomp.engine.reach import closes_gaps
 from kvcomp.errors import Failure
-from kvcomp.evaluation.benchmark import Sample, name_of
+from kvcomp.evaluation.benchmark import Benchmark, Sample, name_of
+from kvcomp.evaluation.results.store import Record
 from kvcomp.evaluation.sweep import identity
 from kvcomp.evaluation.sweep.answers import Answerer
 from kvcomp.evaluation.sweep.build import build_benchmark, build_press, importing_from
@@ -21,7 +22,7 @@ from kvcomp.evaluation.sweep.cost import CostMeter
 from kvcomp.evaluation.sweep.errors import explain, is_bad_input
 from kvcomp.evaluation.sweep.job_store import JobStore, Untimed
 from kvcomp.evaluation.sweep.memory import peak_memory
-from kvcomp.evaluation.sweep.model import model_of
+from kvcomp.evaluation.sweep.model import Model, model_of
 from kvcomp.evaluation.sweep.plan import Job, Outcome
 from kvcomp.evaluation.sweep.samples import draw_samples
 from kvcomp.evaluation.sweep.scoring import Scorer
@@ -51,24 +52,30 @@ def run_job(job: Job) -> Outcome:
 def _run(job: Job) -> Outcome:
     setting = job.setting
     benchmark, model = build_benchmark(setting.benchmark), model_of(setting.model, job.workers)
-    name, scorer = name_of(benchmark), Scorer(benchmark, setting)
-    described = identity.describe_setting(job, model.describe(), benchmark, scorer)
+    scorer = Scorer(benchmark, setting)
+    with identity.cells_of(job, model.describe(), benchmark, scorer) as cells:
+        return _fill(job, cells, model, benchmark, scorer)
+
+
+def _fill(
+    job: Job, cells: list[Record], model: Model, benchmark: Benchmark, scorer: Scorer
+) -> Outcome:
+    setting, name = job.setting, name_of(benchmark)
     presses = cache(lambda: list(map(build_press, job.presses)))
 
-    def draw(limit: int | None) -> list[Sample]:
+    def draw(limit: int | None, any_press: bool = False) -> list[Sample]:
         """What a benchmark refuses as too long is left to each cell, if one may reach that far."""
         try:
             return draw_samples(benchmark, setting, model.tokenizer, model.max_length, limit)
         except ValueError:
-            if model.max_length is None or not any(map(closes_gaps, presses())):
+            if model.max_length is None or not (any_press or any(map(closes_gaps, presses()))):
                 raise
         return draw_samples(benchmark, setting, model.tokenizer, None, limit)
 
     samples = draw(setting.limit)
     scorer.check(samples)
-    cells = [identity.describe_cell(described, name, press) for press in job.presses]
     store = JobStore(job, cells, samples, scorer, model.device)
-    store.drop_stale(draw)
+    store.drop_stale(partial(draw, any_press=True))  # the folder may hold other presses
 
     contexts = by_prefill(samples, setting.query_aware)[job.shard :: setting.shards]
     own = [sample for context in contexts for sample in context]

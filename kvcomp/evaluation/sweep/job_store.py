@@ -2,7 +2,8 @@
 
 import logging
 import platform
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,17 +14,31 @@ import torch
 from kvcomp.errors import Failure
 from kvcomp.evaluation.benchmark import Sample
 from kvcomp.evaluation.results import store
+from kvcomp.evaluation.results.labels import flatten
+from kvcomp.evaluation.results.load import STORED_TYPES
 from kvcomp.evaluation.sweep import identity
 from kvcomp.evaluation.sweep.byte_axis.resize import FoundSize
 from kvcomp.evaluation.sweep.passage import passage_of
 from kvcomp.evaluation.sweep.plan import Job, Outcome
-from kvcomp.evaluation.sweep.reasons import log_reasons
-from kvcomp.evaluation.sweep.reused_answers import stored_answers
 from kvcomp.evaluation.sweep.scoring import Scorer
-from kvcomp.evaluation.sweep.stale_samples import still_given
 from kvcomp.evaluation.sweep.work import Result, Work, context_id
 
 log = logging.getLogger(__name__)
+
+# The parts of a cell's key that change while the command stays the same.
+_CAUSES = {
+    "code": "kvcomp's code",
+    "versions.torch": "the version of torch",
+    "versions.transformers": "the version of transformers",
+    "benchmark_version": "the benchmark's version",
+    "model.fingerprint": "the model's weights or files",
+    "model_edits": "the model's code, hooks or settings",
+    "metric_fingerprint": "the metric",
+    "benchmark_fingerprint": "the data or the benchmark's code",
+    "model.dtype": "the model's dtype",
+    "fingerprint": "the press's code or files",
+}
+_NOT_KEYED = {"versions.kvcomp"}
 
 
 class Untimed(NamedTuple):
@@ -53,12 +68,12 @@ class JobStore:
         self._writer = store.Writer(Path(job.out), _environment(device))
         self.outcome = Outcome(cells[0]["cell"])
 
-        log_reasons(cells, self._stored.cells)
+        _log_reasons(cells, self._stored.cells)
         self._writer.write("cell", [x for x in cells if x["cell"] not in self._stored.cells])
         listing: dict[str, Any] = {
             "setting": cells[0]["setting"],
             "digests": self._digests,
-            "complete": job.setting.limit is None,
+            "complete": False,  # even with no limit, a benchmark may give more under a high one
         }
         if self._stored.note_samples(**listing):
             self._writer.write("samples", [listing])
@@ -67,7 +82,23 @@ class JobStore:
         """Unlist the stored questions that `draw`, which takes a limit, no longer gives."""
         setting = self._cells[0]["setting"]
         stored = self._stored.samples[setting]
-        if (kept := still_given(stored, self._digests, draw)) != stored:
+        given = dict(self._digests)
+        # A higher limit only adds samples, so unchanged data is confirmed without preparing it all.
+        for limit in (len(stored), None):
+            if stored.keys() <= given.keys():
+                break
+            try:
+                given = {x.id: identity.sample_digest(x) for x in draw(limit)} | given
+            except Exception as error:  # on samples that this job was not asked for
+                if limit is None:
+                    log.warning(f"The stored questions beyond the limit are not checked. {error}")
+                    given = stored | given
+        kept = {name: digest for name, digest in stored.items() if given.get(name) == digest}
+        if len(kept) < len(stored):
+            log.warning(
+                f"{len(stored) - len(kept)} stored questions are no longer in the data as they "
+                "were. Their rows stay on disk, and are left out of the results."
+            )
             self._writer.write("samples", [{"setting": setting, "digests": kept, "complete": True}])
 
     def add_passages(self, samples: Sequence[Sample]) -> None:
@@ -86,7 +117,7 @@ class JobStore:
         # The job's own cells may be large, and are read only if they hold such a row.
         complete = {cell["cell"] for cell in self._cells} - unscored
         sources = {key: cell for key, cell in self._stored.cells.items() if key not in complete}
-        found = stored_answers(Path(self._job.out), self._cells, sources, lacking)
+        found = _stored_answers(Path(self._job.out), self._cells, sources, lacking)
         for (press, digest), answer in found.items():
             result = Result(lacking[press, digest], press, answer)
             self.add(result)
@@ -210,3 +241,60 @@ class JobStore:
 def _environment(device: torch.device) -> dict[str, str]:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)
     return {"python": platform.python_version(), "torch": str(torch.__version__), "device": name}
+
+
+def _stored_answers(
+    folder: Path,
+    cells: Sequence[store.Record],
+    stored: Mapping[str, store.Record],
+    lacking: Collection[tuple[int, str]],
+) -> dict[tuple[int, str], dict[str, Any]]:
+    """By a cell's index and a sample's digest, as `lacking` is: a row's columns but its score.
+
+    The metric and the data are part of a cell's key, so that scores by two metrics never mix. But
+    they change no answer, so correcting either should cost no time on a GPU.
+    """
+    own = {cell["answers"]: index for index, cell in enumerate(cells)}
+    siblings = {key: own[x["answers"]] for key, x in stored.items() if x.get("answers") in own}
+    if not (siblings and lacking):
+        return {}
+    columns = {name: kind for name, kind in STORED_TYPES.items() if name != "score"}
+    found: dict[tuple[int, str], dict[str, Any]] = {}
+    for batch in store.read(folder, columns, siblings).rows.to_batches():
+        for row in batch.to_pylist():
+            key = siblings[row["cell"]], row["digest"]
+            answer = {name: row[name] for name in columns if row[name] is not None}
+            if key in lacking and len(answer) > len(found.get(key, ())):  # the one with the most
+                found[key] = answer
+    return found
+
+
+def _log_reasons(cells: Sequence[Mapping[str, Any]], stored: Mapping[str, Any]) -> None:
+    """Why a job's `cells` are computed again, though the folder seems to hold them already."""
+    earlier = [_facts(cell) for cell in reversed(list(stored.values()))]
+    counts: Counter[str] = Counter()
+    for facts in (_facts(cell) for cell in cells if cell["cell"] not in stored):
+        changes = (_changes(facts, old) for old in earlier if old["name"] == facts["name"])
+        explained = [changed for changed in changes if changed and changed <= _CAUSES.keys()]
+        if explained:
+            fewest = min(explained, key=len)
+            counts[", ".join(text for key, text in _CAUSES.items() if key in fewest)] += 1
+    for causes, count in counts.items():
+        log.warning(
+            f"{count} cells are computed again, as this has changed since their rows were stored: "
+            f"{causes}. The old rows stay, under another `setting` or `press_options`."
+        )
+
+
+def _facts(cell: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "code": None,  # which early releases did not record
+        **flatten(cell["config"]),
+        "name": [cell.get(x) for x in ("press", "ratio", "budget", "byte_fraction", "bits")],
+        "fingerprint": cell["options"].get("fingerprint"),
+    }
+
+
+def _changes(new: Mapping[str, Any], old: Mapping[str, Any]) -> set[str]:
+    """An option that only one of them has may have come with a release, and is passed over."""
+    return {key for key in (new.keys() & old.keys()) - _NOT_KEYED if new[key] != old[key]}

@@ -39,7 +39,7 @@ def launch_sweep(
         _check_presses(jobs)
     workers = _workers(master.hydra.launcher, len(jobs))
     jobs = [replace(job, workers=workers) for job in jobs]
-    from kvcomp.evaluation.sweep.own_keys import with_own_keys  # late, as it imports torch
+    from kvcomp.evaluation.sweep.identity import with_own_keys  # late, as it imports torch
 
     with with_own_keys(jobs) as jobs:
         outcomes = _launch(launcher, jobs, Path(master.hydra.sweep.dir).absolute())

@@ -1,4 +1,4 @@
-"""One press outside a sweep: built from its config as a sweep builds it, and keyed likewise."""
+"""One press outside a sweep: built from its config as a sweep builds it."""
 
 import json
 import os
@@ -17,13 +17,10 @@ from omegaconf import OmegaConf
 
 from kvcomp.evaluation.sweep import overrides
 from kvcomp.evaluation.sweep.build import build_press, importing_from
-from kvcomp.evaluation.sweep.code_keys import press_code
 from kvcomp.evaluation.sweep.compose import plan_jobs
 from kvcomp.evaluation.sweep.errors import SweepError, explain
-from kvcomp.evaluation.sweep.identity import _named_files, digest
-from kvcomp.evaluation.sweep.live_code import described
 from kvcomp.evaluation.sweep.plan import PressSpec
-from kvcomp.press.base import Press, attributes
+from kvcomp.press.base import Press
 
 _FROM_FILE = "in_the_yaml_file"  # the name of a config that lies in no config folder
 
@@ -44,17 +41,6 @@ def configured_press(
         return press, replace(spec, name=file.stem)
     except Exception as error:
         raise ValueError(explain(error).replace(_FROM_FILE, name)) from error
-
-
-def press_key(press: Press) -> str:
-    """A digest of the press's settings, of its code, and of the files that its settings name."""
-    parts = list(press.walk())
-    texts = [
-        {name: os.fspath(x) for name, x in attributes(part).items() if isinstance(x, str | Path)}
-        for part in parts
-    ]
-    files = list(map(_named_files, texts))
-    return digest([described(press, ()), press_code(map(type, parts)), files])
 
 
 def _built(

@@ -76,7 +76,8 @@ class Job:
     shard: int = 0
     workers: int = 1  # the sweep's jobs that run at once on this machine
     timed_batch_sizes: list[int] = field(default_factory=list)  # for tokens per second
-    own_keys: dict[str, str] = field(default_factory=dict)  # of the user's model, data and metric
+    own_keys: dict[str, str] = field(default_factory=dict)  # of the user's model and data
+    sweep_id: str = ""  # in the keys of what cannot be compared, so that only its jobs share those
     stands_in_for_kvpress: bool = False  # as the process that planned the job does
 
     def save(self, path: Path) -> None:

@@ -12,7 +12,7 @@ import hydra
 from hydra.core.config_store import ConfigStore
 
 from kvcomp.evaluation.results.labels import QUANTIZED
-from kvcomp.evaluation.sweep.live_code import described
+from kvcomp.keys import of_object
 from kvcomp.press.base import Press, check_is_press
 
 _SIZES = ("compression_ratio", "budget")
@@ -100,7 +100,7 @@ def _press_config(press: Press, place: str) -> dict[str, Any]:
     target, rebuilt = _target(kind), vars(kind(**arguments))
     for name, value in vars(press).items():
         twin = rebuilt.get(name, ...)
-        if twin is not value and described(twin, ()) != described(value, ()):
+        if twin is not value and of_object(twin) != of_object(value):
             raise TypeError(
                 f"A sweep builds {kind.__name__} anew from its arguments, which would not give "
                 f"back its attribute {name!r}. Make that an argument, or load it from a path."

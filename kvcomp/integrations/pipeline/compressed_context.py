@@ -1,17 +1,25 @@
 """A context that was compressed once, to be asked many times."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 from transformers import Cache
 
+from kvcomp import keys
 from kvcomp.engine import context_file
 from kvcomp.engine.context import Context
 from kvcomp.integrations.adapter.convert import cache_of
+from kvcomp.integrations.kvpress.row_state import copied
 from kvcomp.model.identity import check_same_model, identify
 from kvcomp.model.parts import ModelParts
+from kvcomp.press.base import Press
+
+# By a press's id and key. Contexts share one copy, so that their rows can be pressed together.
+_copies: "WeakValueDictionary[tuple[int, str], Press]" = WeakValueDictionary()
 
 
 class CompressedContext:
@@ -21,7 +29,8 @@ class CompressedContext:
     """
 
     def __init__(self, context: Context) -> None:
-        self._context = context
+        press = as_it_is_now(context.decoding_press)
+        self._context = replace(context, model=dict(context.model), decoding_press=press)
 
     @property
     def num_tokens(self) -> int:
@@ -85,6 +94,14 @@ class CompressedContext:
             f"CompressedContext({self.num_tokens} tokens, {self.kept_fraction:.1%} kept, "
             f"{self.cache_bytes / 1e6:.1f} MB)"
         )
+
+
+def as_it_is_now(press: Press | None) -> Press | None:
+    """A copy that no later assignment to the press, or to one inside it, reaches."""
+    if press is None:
+        return None
+    key = id(press), keys.of_object(press, unreadable="the same")
+    return _copies.get(key) or _copies.setdefault(key, copied(press))
 
 
 def check_compressed(context: object) -> None:

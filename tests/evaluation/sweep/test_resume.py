@@ -9,9 +9,12 @@ from datetime import datetime
 import pytest
 from transformers.utils import chat_template_utils
 
+import kvcomp
+from kvcomp import keys
 from kvcomp.engine.engine import Engine
+from kvcomp.evaluation.sweep import identity
 from kvcomp.evaluation.sweep.model import Model
-from tests.evaluation.command import USER
+from tests.evaluation.command import USER, samples
 from tests.support.tiny import tiny_model, tiny_tokenizer
 
 
@@ -152,3 +155,34 @@ def test_unpacking_a_file_computes_nothing_again_but_editing_it_does(command, co
 
     assert run("rows.jsonl.gz", "Ann.") == run("rows.jsonl", "Ann.") == (1, [10])
     assert run("rows.jsonl", "Annabel.") == (2, [14])
+
+
+def test_a_folder_says_why_cells_were_computed_again(command, monkeypatch):
+    words, real = ("press=knorm", "limit=1"), identity.version
+    command(*words)
+    monkeypatch.setattr(identity, "version", lambda x: "99" if x == "kvcomp" else real(x))
+    assert len(command(*words)) == 2
+
+    monkeypatch.setattr(keys, "of_kvcomp", lambda *exempt: "another engine")
+    results = command(*words)
+    assert "2 cells are computed again" in command.stderr
+    assert "stored: kvcomp's code." in command.stderr
+    assert results["setting"].str.startswith("code=").sum() == 4
+
+
+class Counted(kvcomp.Benchmark):
+    """It makes up as many samples as the limit asks for, and two by default."""
+
+    most = 9
+
+    def samples(self, limit):
+        if (limit or 2) > self.most:
+            raise ConnectionError("the rest of the data is away")
+        return [kvcomp.Sample(**x) for x in samples(contexts=limit or 2, questions=1)]
+
+
+def test_rows_stay_if_fewer_are_asked_for_or_the_rest_cannot_be_checked(command, monkeypatch):
+    words = "press=none", f"benchmark={__name__}.Counted"
+    assert len(command(*words, "limit=3")) == len(command(*words)) == 3
+    monkeypatch.setattr(Counted, "most", 1)
+    assert len(command(*words, "limit=1")) == 3

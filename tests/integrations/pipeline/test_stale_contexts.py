@@ -1,0 +1,104 @@
+"""A compressed context answers as it did, or is refused, whatever is changed after it was made."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import kvcomp
+from kvcomp import CompressedContext, keys
+from presses import DecodingPress, KeyDiffPress, PrefillDecodingPress
+from tests.support.tiny import tiny_model, tiny_pipeline
+
+TEXT = "The ferry leaves at 7:40 from pier 3. Tickets are sold on board."
+
+
+def likelihood(pipe, context):
+    return pipe.log_likelihood(context, ["pier three"], question=" Which?")[0]
+
+
+def mlp(model):
+    return model.model.layers[0].mlp
+
+
+CHANGES = {
+    "one value": (lambda m: mlp(m).up_proj.weight[101, 7].add_(1), "other weights"),
+    "a row by data": (lambda m: mlp(m).up_proj.weight.data[333].zero_(), "other weights"),
+    "a column by data": (lambda m: mlp(m).up_proj.weight.data[:, 9].zero_(), "other weights"),
+    "a hook": (lambda m: mlp(m).register_forward_hook(lambda _, x, y: y + 1), "other hooks"),
+    "a forward": (lambda m: setattr(mlp(m), "forward", lambda x: x), "other hooks or code"),
+    "a module": (lambda m: setattr(mlp(m), "act_fn", torch.nn.Tanh()), "other modules"),
+    "a scale": (lambda m: setattr(m.model.layers[0].self_attn, "scaling", 1), "attribute scaling"),
+    "the config": (lambda m: setattr(m.config, "new_option", 1), "config new_option"),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_changed_model_refuses_a_context_in_memory_and_its_file(name, tmp_path):
+    pipe, (change, message) = tiny_pipeline(tiny_model(intermediate_size=512)), CHANGES[name]
+    chat = pipe.chat(TEXT)
+    chat.context.save(tmp_path / "saved")
+    with torch.no_grad():
+        change(pipe.model)
+    with pytest.raises(ValueError, match=message):
+        chat.ask("Which?")
+    with pytest.raises(ValueError, match=message):
+        CompressedContext.load(tmp_path / "saved").to_cache(pipe.model)
+
+
+def test_a_context_belongs_to_the_vector_that_steered_it(pipe):
+    vector = torch.ones(64)
+    mlp(pipe.model).register_forward_hook(lambda _, x, y: y + vector)
+    context = pipe.compress(TEXT)
+    assert likelihood(pipe, context) == pytest.approx(likelihood(pipe, TEXT), abs=1e-4)
+    vector.data[5] = 2
+    with pytest.raises(ValueError, match="other values that those read"):
+        likelihood(pipe, context)
+
+
+def test_watching_a_model_or_attaching_to_it_changes_nothing(pipe):
+    context, seen = pipe.compress(TEXT), []
+    expected = likelihood(pipe, context)
+    mlp(pipe.model).register_forward_hook(lambda _, x, y: seen.append(y))
+    assert likelihood(pipe, context) == likelihood(pipe, context) == expected and seen
+    with kvcomp.attach(pipe.model):
+        assert context.to_cache(pipe.model).get_seq_length() == context.num_tokens
+
+
+def test_the_weights_are_read_whole_once_and_not_at_all_for_plain_text(pipe, monkeypatch):
+    read, checksums = [], keys._checksums
+    monkeypatch.setattr(keys, "_checksums", lambda x: read.append(x.data_ptr()) or checksums(x))
+    likelihood(pipe, TEXT)
+    assert not read
+    for _ in range(2):
+        likelihood(pipe, pipe.compress(TEXT))
+    assert all(read.count(x.data_ptr()) == 1 for x in pipe.model.parameters())
+
+
+def as_from_an_earlier_release(context):
+    model = {k: x for k, x in context._context.model.items() if k != "digests"}
+    return CompressedContext(replace(context._context, model=model))
+
+
+def test_an_older_file_is_refused_where_its_samples_tell_nothing(pipe):
+    context = as_from_an_earlier_release(pipe.compress(TEXT))
+    assert likelihood(pipe, context) == pytest.approx(likelihood(pipe, TEXT), abs=1e-4)
+    with pytest.raises(ValueError, match="other weights"):
+        likelihood(tiny_pipeline(tiny_model(seed=1)), context)
+    mlp(pipe.model).register_forward_hook(lambda _, x, y: y + 1)
+    with pytest.raises(ValueError, match="did not record a model's hooks"):
+        likelihood(pipe, context)
+    experts = tiny_pipeline(tiny_model("mixtral"))
+    with pytest.raises(ValueError, match="did not record a model's experts"):
+        likelihood(experts, as_from_an_earlier_release(experts.compress(TEXT)))
+
+
+def test_a_context_keeps_the_size_of_a_press_inside_its_press(pipe):
+    inner = DecodingPress(KeyDiffPress(), compression_interval=2, target_size=12)
+    press = PrefillDecodingPress(KeyDiffPress(0.2), inner)
+    small, twin = pipe.compress([TEXT, TEXT], press=press)
+    before = likelihood(pipe, small)
+    inner.budget = 60
+    large = pipe.compress(TEXT, press=press)
+    assert likelihood(pipe, small) == before != likelihood(pipe, large)
+    assert small._context.decoding_press is twin._context.decoding_press, "rows are pressed as one"
