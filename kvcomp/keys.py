@@ -603,7 +603,8 @@ def _patches(kind: type) -> dict[str, Any]:
 _IN_EVERY_MODULE = frozenset(vars(nn.Module()))
 # Attributes that say where a model came from, or that running it sets.
 _NO_SETTINGS = {"name_or_path", "hf_device_map", "warnings_issued", "gradient_checkpointing"}
-_NO_SETTINGS |= {"rope_deltas", "generate", "prepare_inputs_for_generation", "_hf_hook"}
+_NO_SETTINGS |= {"rope_deltas", "generate", "prepare_inputs_for_generation"}
+_NO_SETTINGS |= {"_hf_hook", "to", "cuda"}  # accelerate's
 _NO_SETTINGS |= {"_name_or_path", "transformers_version", "architectures", "dtype", "use_cache"}
 _ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters")
 

@@ -48,7 +48,8 @@ METRICS = {
     "partial helper": "def f(): return VALUE\ng = functools.partial(f)\nmetric = lambda: g()",
     "bound helper": "class A:\n def f(self): return VALUE\ng = A().f\nmetric = lambda: g()",
     "decorated": "@torch.no_grad()\ndef metric(): return VALUE",
-    "slots": "class A:\n __slots__ = 'x',\n def __call__(s): return s.x\nmetric = A(); metric.x = VALUE",
+    "slots": "class A:\n __slots__ = 'x',\n def __call__(s): return s.x\n"
+    "metric = A(); metric.x = VALUE",
     "factory": "metric = library.make(lambda: VALUE)",
     "wrapper": "metric = library.Wrap(lambda: VALUE)",
     "default": "x = VALUE\ndef metric(y=x): return y",
