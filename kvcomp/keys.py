@@ -9,6 +9,7 @@ which by default equals no other.
 """
 
 import ast
+import copy
 import copyreg
 import dis
 import hashlib
@@ -446,13 +447,13 @@ class _Walk:
     def model(self, model: nn.Module) -> dict[str, str]:
         modules = dict(model.named_modules())
         self._seen |= {id(x): (x, f"module {name}") for name, x in modules.items()}
-        state = model.state_dict(keep_vars=True)
-        present = {k: x for k, x in state.items() if isinstance(x, Tensor) and not x.is_meta}
+        state = {(path, k): x for path, own in modules.items() for k, x in _weights(own).items()}
+        present = {name: x for name, x in state.items() if not x.is_meta}
         read = zip(present, _tensor_digests(list(present.values()), self._reread), strict=True)
         weights = dict(read)
         self._seen |= {id(x): (x, digest([weights[name]])) for name, x in present.items()}
         for name in state.keys() - present.keys():
-            weights[name] = self._offloaded(modules, name, state[name])
+            weights[name] = self._offloaded(modules, *name)
 
         kinds = list(dict.fromkeys(map(type, modules.values())))
         code = _code_in(modules, kinds)
@@ -461,7 +462,7 @@ class _Walk:
         }
         if all(name.endswith("hook") and _only_observes(x) for name, x in code.items()):
             code = {}
-        found = {"weights": digest(weights)}
+        found = {"weights": digest(sorted(weights.items()))}
         code_key = self.key(sorted(code.items()))
 
         settings, mentioned = defaultdict(list), []
@@ -486,16 +487,18 @@ class _Walk:
             value = value.bfloat16()  # it is computed, and its last bits differ between machines
         return repr(value) if type(value) in _SCALARS else self.key(value)
 
-    def _offloaded(self, modules: dict[str, nn.Module], name: str, value: Any) -> str:
-        """accelerate holds such a weight in the hook of a module around it."""
-        for path in (name.rsplit(".", x)[0] for x in range(1, name.count(".") + 1)):
-            held = getattr(getattr(modules.get(path), "_hf_hook", None), "weights_map", None)
-            if held is not None:
-                known = _known.setdefault(modules[path], {})
-                if self._reread or name not in known:
-                    [known[name]] = _read([held[name.removeprefix(f"{path}.")]], _checksums)
-                return known[name]
-        return self.key(value)
+    def _offloaded(self, modules: dict[str, nn.Module], path: str, name: str) -> str:
+        """accelerate holds such a weight in the hook of its module, or of one around that."""
+        while (held := getattr(vars(modules[path]).get("_hf_hook"), "weights_map", None)) is None:
+            if not path:
+                _warn_of_unreadable("weight", "it is on the meta device")
+                return self._unreadable
+            path, _, inner = path.rpartition(".")
+            name = f"{inner}.{name}"
+        known = _known.setdefault(modules[path], {})
+        if self._reread or name not in known:
+            [known[name]] = _read([held[name]], _checksums)
+        return known[name]
 
 
 @cache
@@ -609,6 +612,22 @@ _NO_SETTINGS |= {"_name_or_path", "transformers_version", "architectures", "dtyp
 _ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters")
 
 
+def _weights(module: nn.Module) -> dict[str, Tensor]:
+    """Not from its `state_dict`, which a quantiser may convert its weights for, or refuse."""
+    held = module._parameters | module._buffers
+    found = {k: x for k, x in held.items() if k not in module._non_persistent_buffers_set}
+    weight: Any = found.get("weight")
+    # bitsandbytes holds its scales apart. On a CPU, the first call packs and rounds them anew.
+    if (state := getattr(weight, "quant_state", None)) is not None:
+        if getattr(state, "packing_format_for_cpu", False):
+            weight = copy.deepcopy(module).state_dict(keep_vars=True)["weight"]
+        scales = weight.quant_state.absmax
+        found |= {"weight": weight, "scales": scales if state.nested else scales.bfloat16()}
+    elif hasattr(weight, "SCB"):
+        found["scales"] = module.state.SCB if weight.SCB is None else weight.SCB  # type: ignore[union-attr]
+    return {name: x for name, x in found.items() if x is not None}
+
+
 def _code_in(modules: dict[str, nn.Module], kinds: list[type]) -> dict[str, Any]:
     """The hooks, and whatever has been put in the place of the model's own code."""
     configs = (vars(x).get("config") for x in modules.values())
@@ -660,7 +679,7 @@ def _defined_in(module: str) -> set[str]:
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
-    """All that its `state_dict` leaves out, but for what running it sets."""
+    """All that it holds beside its weights and modules, but for what running it sets."""
     own = vars(module)
     found = {name: own[name] for name in sorted(own.keys() - _IN_EVERY_MODULE - _NO_SETTINGS)}
     found |= {
@@ -679,7 +698,8 @@ def _is_setting(module: nn.Module, name: str, value: Any) -> bool:
     """Such as a scale. A quantiser's layers also hold what they found out about the machine."""
     if name.startswith("_") and name not in _ADAPTER_SWITCHES:
         return False
-    if isinstance(value, Tensor | np.ndarray) or inspect.isroutine(value):
+    inside = value.values() if isinstance(value, dict) else [value]
+    if any(isinstance(x, Tensor | np.ndarray) for x in inside) or inspect.isroutine(value):
         return True
     package = type(module).__module__.partition(".")[0]
     is_known = package in ("torch", "transformers", "peft") or not _is_library(package)

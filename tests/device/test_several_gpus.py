@@ -3,10 +3,9 @@
 import pytest
 import torch
 
-from kvcomp import KVPressPipeline, ScorerPress
-from kvcomp.engine import runtime
+from kvcomp import KVPressPipeline, ScorerPress, keys
 from kvcomp.engine.request import Request
-from presses import AdaKVPress, KeyDiffPress, KnormPress
+from presses import AdaKVPress, KeyDiffPress
 from tests.support.engine import Bench
 from tests.support.pretend import PretendCuda
 from tests.support.tiny import tiny_model, tiny_tokenizer
@@ -33,20 +32,13 @@ def test_the_models_gpu_is_the_current_one_while_it_runs(cuda):
     assert seen == {1} and torch.cuda.current_device() == 0
 
 
-def test_the_weights_are_sampled_once_for_all_prefills(cuda, monkeypatch):
-    bench = Bench(tiny_model(attention="sdpa").to("cuda"))
-    waits, identify = [], runtime.identify
-
-    def counted(parts):
-        with cuda.counting() as counts:
-            identity = identify(parts)
-        waits.append(counts.waits.total())
-        return identity
-
-    monkeypatch.setattr(runtime, "identify", counted)
-    for text in ("One text.", "Another.", "And a third."):
-        bench.compress(text, [KnormPress(0.5)])
-    assert waits == [1]
+def test_weights_are_keyed_on_their_device_as_on_the_host(cuda):
+    model = tiny_model(attention="sdpa")
+    expected = keys.of_model(model)["weights"]
+    model.to("cuda")
+    with cuda.counting() as counts:
+        assert keys.of_model(model)["weights"] == expected
+    assert counts.waits.total() < 10 < len(list(model.parameters()))
 
 
 def test_a_sweeps_cells_share_one_cache_and_its_contexts_wait_for_room():

@@ -36,7 +36,8 @@ _LENGTH = 8  # of a key that results show
 
 
 def sample_digest(sample: Sample) -> str:
-    return digest(asdict(sample))
+    """A sample that lost no token is the same, whether or not it was held to the model's limit."""
+    return digest(asdict(replace(sample, details={"truncated_tokens": 0, **sample.details})))
 
 
 def files_digest(paths: Iterable[Path], sampled: bool = False) -> str:

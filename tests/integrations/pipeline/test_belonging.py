@@ -29,7 +29,7 @@ def reloaded(context, folder):
 
 def as_first_released(context):
     inner = context._context
-    model = {key: value for key, value in inner.model.items() if key != "adapters"}
+    model = {key: value for key, value in inner.model.items() if key not in ("adapters", "digests")}
     prompt = replace(inner.prompt, opening=None)
     return kvcomp.CompressedContext(replace(inner, model=model, prompt=prompt))
 
@@ -53,7 +53,7 @@ def test_another_adapter_refuses_a_context(tuned, tmp_path):
     for use in (lambda: chat.ask("Who?"), lambda: context.to_cache(tuned)):
         with pytest.raises(ValueError, match="not second"):
             use()
-    with pytest.warns(UserWarning, match="which of the model's adapters"):
+    with pytest.raises(ValueError, match="did not record a model's adapters"):
         pipe(as_first_released(context))
     tuned.set_adapter("default")
     assert pipe(context) == pipe(TEXT)
