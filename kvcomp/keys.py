@@ -333,10 +333,10 @@ class _Walk:
         if hasattr(kind, "to_diff_dict"):  # a config
             return self.key(_settings_of(item))
         reduce = copyreg.dispatch_table.get(kind)
-        parts = reduce(item) if reduce else item.__reduce_ex__(4)
+        parts: Any = reduce(item) if reduce else item.__reduce_ex__(4)
         if isinstance(parts, str):  # the name of a global, such as a function written in C
             return parts, _version(str(getattr(item, "__module__", None)))
-        make, arguments, state, *contents = (*parts, None)
+        make, arguments, state, *contents = [*parts, None]
         if isinstance(state, dict):
             state = (
                 state | getattr(item, "__dict__", {}) if self._is_own(kind.__module__) else state
@@ -452,8 +452,7 @@ class _Walk:
         read = zip(present, _tensor_digests(list(present.values()), self._reread), strict=True)
         weights = dict(read)
         self._seen |= {id(x): (x, digest([weights[name]])) for name, x in present.items()}
-        for name in state.keys() - present.keys():
-            weights[name] = self._offloaded(modules, *name)
+        weights |= {x: self._offloaded(modules, *x) for x in state.keys() - present.keys()}
 
         kinds = list(dict.fromkeys(map(type, modules.values())))
         code = _code_in(modules, kinds)
@@ -612,19 +611,19 @@ _NO_SETTINGS |= {"_name_or_path", "transformers_version", "architectures", "dtyp
 _ADAPTER_SWITCHES = ("_active_adapter", "_disable_adapters")
 
 
-def _weights(module: nn.Module) -> dict[str, Tensor]:
+def _weights(module: Any) -> dict[str, Tensor]:
     """Not from its `state_dict`, which a quantiser may convert its weights for, or refuse."""
     held = module._parameters | module._buffers
     found = {k: x for k, x in held.items() if k not in module._non_persistent_buffers_set}
     weight: Any = found.get("weight")
     # bitsandbytes holds its scales apart. On a CPU, the first call packs and rounds them anew.
     if (state := getattr(weight, "quant_state", None)) is not None:
+        scales = state.absmax
         if getattr(state, "packing_format_for_cpu", False):
-            weight = copy.deepcopy(module).state_dict(keep_vars=True)["weight"]
-        scales = weight.quant_state.absmax
+            weight, scales = copy.deepcopy(module).state_dict()["weight"], scales.T.flatten()
         found |= {"weight": weight, "scales": scales if state.nested else scales.bfloat16()}
     elif hasattr(weight, "SCB"):
-        found["scales"] = module.state.SCB if weight.SCB is None else weight.SCB  # type: ignore[union-attr]
+        found["scales"] = module.state.SCB if weight.SCB is None else weight.SCB
     return {name: x for name, x in found.items() if x is not None}
 
 

@@ -30,7 +30,7 @@ class Context:
     recurrent_states: RecurrentStates
     model_rope_offset: int  # as in `Row`
     press_rope_offset: int
-    model: dict[str, Any]  # see `identify`
+    model: Mapping[str, Any]  # an `Identity`
     bits: int | None = None  # that its entries are stored in
     decoding_press_name: str | None = None  # of a press that goes on evicting while decoding
     decoding_press: Press | None = None  # that press, unless this was loaded from a file

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from kvcomp.model.weights import stored_tensors
+from kvcomp.keys import stored_tensors
 from kvcomp.press.base import Press, attributes
 from kvcomp.press.entries import write_counts
 from kvcomp.press.layer_view import LayerView

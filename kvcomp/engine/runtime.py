@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from kvcomp.model.identity import Identity, identify
+from kvcomp.model.identity import Identity
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.training import evaluating, modules_in_training
 from kvcomp.press.base import Press, prepare_press
@@ -33,8 +33,8 @@ class Runtime:
     _prepared: dict[int, Press] = field(default_factory=dict)
 
     @cached_property
-    def model_identity(self) -> Identity:
-        return identify(self.parts)
+    def model_identity(self) -> Any:
+        return Identity(self.parts)
 
     @cached_property
     def training_modules(self) -> list[nn.Module]:

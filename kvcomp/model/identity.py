@@ -82,6 +82,7 @@ class Identity(Mapping[str, Any]):
             "window": parts.window,
             "rope": [[rope.get(key) for key in _ROPE_KEYS] for rope in rope_settings(config)],
             "adapters": _adapters_in_force(parts),
+            "experts": any("experts" in name for name, _ in parts.decoder.named_parameters()),
             "transformers": transformers.__version__,
             "digests": {name: x for name, x in found.items() if name not in _NOT_COMPARED},
         }
@@ -94,41 +95,21 @@ class Identity(Mapping[str, Any]):
         added = _added_weights(self._parts, weights.values())
         return {"weights": _digests(weights), "added_weights": _digests(added)}
 
-    def not_covered_by(self, saved: Mapping[str, Any]) -> str | None:
-        """A part of the model of which an older file, with its samples alone, records nothing."""
-        if "code" in self["digests"]:
-            return "hooks or other code of yours"
-        if self["adapters"] != saved.get("adapters", []) or (
-            "adapters" not in saved and any(".base_layer." in x for x in self["weights"])
-        ):
-            return "adapters"
-        if "added_weights" not in saved and self["added_weights"]:
-            return "adapted or quantised weights"
-        if any("experts" in name for name, _ in self._parts.decoder.named_parameters()):
-            return "experts"
-        if None in (*saved["weights"].values(), *self["weights"].values()):
-            return "offloaded weights"
-        return None
 
-
-def identify(parts: ModelParts) -> Identity:
-    return Identity(parts)
-
-
-def check_same_model(saved: Mapping[str, Any], current: Identity) -> None:
+def check_same_model(saved: Mapping[str, Any], current: Mapping[str, Any]) -> None:
     if (difference := next(_differences(saved, current), None)) is not None:
         raise ValueError(
             f"This context was compressed by another model ({saved['name']}, with "
             f"{difference}). Compress it again with {current['name']}."
         )
-    if "digests" not in saved and (part := current.not_covered_by(saved)):
+    if "digests" not in saved and (part := _not_recorded(saved, current)):
         raise ValueError(
             f"This context's file is from an earlier release, which did not record a model's "
             f"{part}, so it may be from another model. Compress it again with {current['name']}."
         )
 
 
-def _differences(saved: Mapping[str, Any], current: Identity) -> Iterator[str]:
+def _differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> Iterator[str]:
     for key in ("architecture", "layers", "dtype", "window", "rope"):
         if saved[key] != current[key]:
             yield f"{key} {saved[key]}, not {current[key]}"
@@ -152,6 +133,19 @@ def _differences(saved: Mapping[str, Any], current: Identity) -> Iterator[str]:
         counts = (name in theirs and name in ours) or (same_version and name.startswith("config"))
         if counts and theirs.get(name) != ours.get(name):
             yield f"another value of the {name}"
+
+
+def _not_recorded(saved: Mapping[str, Any], current: Mapping[str, Any]) -> str | None:
+    """A part of the model of which an older file, with its samples alone, says nothing."""
+    has_adapters = current["adapters"] or any(".base_layer." in x for x in current["weights"])
+    parts = {
+        "hooks or other code of yours": "code" in current["digests"],
+        "adapters": has_adapters and "adapters" not in saved,
+        "adapted or quantised weights": current["added_weights"] and "added_weights" not in saved,
+        "experts": current["experts"],
+        "offloaded weights": None in (*saved["weights"].values(), *current["weights"].values()),
+    }
+    return next((name for name, is_missing in parts.items() if is_missing), None)
 
 
 def _adapters_in_force(parts: ModelParts) -> list[str]:

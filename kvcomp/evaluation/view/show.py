@@ -11,7 +11,7 @@ from kvcomp.evaluation.view.picture import pictures
 from kvcomp.evaluation.view.shaded_text import KEY, shaded_text
 from kvcomp.integrations.pipeline.compressed_context import CompressedContext, check_compressed
 from kvcomp.integrations.pipeline.pipeline import KVPressPipeline
-from kvcomp.model.identity import check_same_model, identify
+from kvcomp.model.identity import Identity, check_same_model
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokenizer import in_standard_form
 from kvcomp.prompt.images import is_image
@@ -67,7 +67,7 @@ def show_kept(
     parts, columns = ModelParts.of(pipe.model), []
     for name, context in named.items():
         check_compressed(context)
-        check_same_model(context._context.model, identify(parts))
+        check_same_model(context._context.model, Identity(parts))
         tokens, (counts, heads) = context._context.prompt.tokens, _counts(context, layer, head)
         shares = counts / heads
         column = _COLUMN.format(

@@ -14,7 +14,7 @@ from kvcomp.engine import context_file
 from kvcomp.engine.context import Context
 from kvcomp.integrations.adapter.convert import cache_of
 from kvcomp.integrations.kvpress.row_state import copied
-from kvcomp.model.identity import check_same_model, identify
+from kvcomp.model.identity import Identity, check_same_model
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
 
@@ -77,7 +77,7 @@ class CompressedContext:
         The cache shares this context's entries, so they are not copied.
         """
         parts = ModelParts.of(model)
-        check_same_model(self._context.model, identify(parts))
+        check_same_model(self._context.model, Identity(parts))
         return cache_of(self._context, parts)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -191,10 +191,10 @@ def test_rows_stay_if_fewer_are_asked_for_or_the_rest_cannot_be_checked(command,
 def test_a_stream_keeps_its_rows_when_a_press_that_cannot_reach_them_is_added(command):
     folder = shutil.copytree(command.model, "short")
     tiny_model(max_position_embeddings=128).save_pretrained(folder)
-    rows = [{"context": "a" * n, "question": "?", "max_new_tokens": 1} for n in (20, 30, 200)]
+    rows = [{"context": "a" * n, "question": "?", "answer": "a"} for n in (20, 30, 200)]
     (command.folder / "data.json").write_text(json.dumps(rows))
     words = "model.name=short", "benchmark=file", "benchmark.path=data.json", "budget=32"
-    words += ("prefill_chunk_size=32",)
+    words += "prefill_chunk_size=32", "benchmark.max_new_tokens=1"
     before = command(*words, "press=rerotated_streaming_llm").query("press != 'none'")
     after = command(*words, "press=keydiff", "limit=1").query("press == 'rerotated_streaming_llm'")
     assert len(before) == len(after) == 3
