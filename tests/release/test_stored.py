@@ -66,7 +66,12 @@ def test_a_calibration_keeps_the_same_tokens(pipe, release, name, record):
 
 @each_release
 def test_a_results_folder_gives_the_same_rows_and_statistics(release, results):
-    assert_holds(stored.observe_results(results), recorded(release, "stored")["results"])
+    """Intervals are no part of a folder. Their coverage is tested by simulation."""
+    expected = recorded(release, "stored")["results"]
+    for name in ("summary", "fidelity_by_task", "comparison"):
+        for row in expected[name]:
+            del row["low"], row["high"]
+    assert_holds(stored.observe_results(results), expected)
 
 
 @each_release

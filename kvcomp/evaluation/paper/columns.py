@@ -37,6 +37,7 @@ def choose_columns(
             metric,
             sign=-1 if metric.column in lower else metric.sign,
             digits=metric.digits if digits is None else digits,
+            significant=metric.significant if digits is None else 0,
         )
 
     tasks = list(results.loc[results[main.column].notna(), "task"].unique())

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 import pandas as pd
 
 from kvcomp.evaluation.results import names
+from kvcomp.evaluation.results.comparison import OWN_PROMPTS, Comparison, with_remarks
 from kvcomp.evaluation.results.labels import BASELINE, fraction_text
 from kvcomp.evaluation.results.load import CELL_COLUMNS, SETTING_COLUMNS
 from kvcomp.evaluation.results.sizes import held_sizes, size_keys
@@ -12,20 +13,29 @@ from kvcomp.evaluation.results.sizes import held_sizes, size_keys
 SIZE = "Size"
 
 
-def choose_rows(results: pd.DataFrame, presses: str | Iterable[str] | None) -> pd.DataFrame:
-    """The cells of these presses in the table's order, each with the number of its `group`."""
+def choose_cells(results: pd.DataFrame, presses: str | Iterable[str] | None) -> pd.DataFrame:
+    """The cells of these presses, each with its press's `place` among them."""
     cells = names.named(results[CELL_COLUMNS].drop_duplicates())
-    cells["place"] = 0
-    if presses is not None:
-        chosen = names.checked_names("presses", presses, names.all_aliases(cells))
-        if not chosen:
-            raise ValueError("presses must name at least one press; got none.")
-        cells = cells[names.is_called(cells, chosen)]
-        aliases = [names.closest_alias(cell, chosen) for cell in cells.to_dict("records")]
-        cells = cells.assign(place=[chosen.index(str(alias)) for alias in aliases])
-    # A size is measured against the baseline's, even where the baseline has no row.
-    measured = results[results["press"].isin([BASELINE, *cells["press"]])]
-    cells = cells.merge(held_sizes(measured), on=CELL_COLUMNS)
+    if presses is None:
+        return cells.assign(place=0)
+    chosen = names.checked_names("presses", presses, names.all_aliases(cells))
+    if not chosen:
+        raise ValueError("presses must name at least one press; got none.")
+    cells = cells[names.is_called(cells, chosen)]
+    aliases = [names.closest_alias(cell, chosen) for cell in cells.to_dict("records")]
+    return cells.assign(place=[chosen.index(str(alias)) for alias in aliases])
+
+
+def ordered_rows(cells: pd.DataFrame, results: pd.DataFrame, compared: Comparison) -> pd.DataFrame:
+    """The cells in the table's order, each with the number of its `group`, and its remarks.
+
+    A size is measured against the baseline's in the `results`, even where that has no row.
+    """
+    baseline = results[results["press"] == BASELINE]
+    pressed = compared.rows[compared.rows["press"] != BASELINE].merge(cells[CELL_COLUMNS])
+    sizes = held_sizes(pd.concat([baseline, pressed], ignore_index=True))
+    for part in (sizes, compared.cells):
+        cells = cells.merge(part, on=CELL_COLUMNS, how="left")
     keys = size_keys(cells)
     size = list(keys.columns)
     keys = keys.assign(place=cells["place"]).sort_values([*size, "place"], kind="stable")
@@ -34,20 +44,28 @@ def choose_rows(results: pd.DataFrame, presses: str | Iterable[str] | None) -> p
 
 
 def row_headings(rows: pd.DataFrame, labels: Mapping[str, str]) -> pd.MultiIndex:
-    """The size and the method, after whichever of model, benchmark and setting differ."""
+    """The size and the method, after whichever of model, benchmark and setting differ.
+
+    A benchmark is also named if its prompts are not the official ones.
+    """
+    has_own = rows["notes"].str.contains(OWN_PROMPTS)
     headings = {
-        column.capitalize(): [labels.get(name, name) for name in rows[column]]
+        column.capitalize(): [
+            with_remarks(labels.get(name, name), OWN_PROMPTS * (own and column == "benchmark"))
+            for name, own in zip(rows[column], has_own, strict=True)
+        ]
         for column in SETTING_COLUMNS
-        if rows[column].nunique() > 1
+        if rows[column].nunique() > 1 or (column == "benchmark" and has_own.any())
     }
     sizes = {number: _size(group) for number, group in rows.groupby("group")}
     headings[SIZE] = [sizes[number] for number in rows["group"]]
-    headings["Method"] = [_method(cell, labels) for cell in rows.to_dict("records")]
+    headings["Method"] = methods = [_method(cell, labels) for cell in rows.to_dict("records")]
     index = pd.MultiIndex.from_frame(pd.DataFrame(headings))
     if index.has_duplicates:
         twice = ", ".join(index[index.duplicated()][0])
         raise ValueError(f"labels must tell the rows apart, and two are called: {twice}.")
-    return index
+    headings["Method"] = list(map(with_remarks, methods, rows["remarks"]))
+    return pd.MultiIndex.from_frame(pd.DataFrame(headings))
 
 
 def _size(group: pd.DataFrame) -> str:
@@ -61,6 +79,8 @@ def _size(group: pd.DataFrame) -> str:
     has_request = bool(parts)
     if cell["bits"] > 0:
         parts = [*(part for part in parts if part != "ratio 0"), f"{cell['bits']:.0f} bits"]
+    if pd.isna(cell["compared_bytes"]):
+        return ", ".join(parts) or "not measured"
     if not (has_request and group["usual_size"].all()):
         parts.append(f"holds {group['compared_bytes'].max() / 1e6:.4g} MB")
     return ", ".join(parts)

@@ -7,10 +7,11 @@ import pandas as pd
 
 from kvcomp.evaluation.paper import writers
 from kvcomp.evaluation.paper.columns import choose_columns
-from kvcomp.evaluation.paper.rows import choose_rows, row_headings
-from kvcomp.evaluation.paper.values import values_of, warn_of_gaps
+from kvcomp.evaluation.paper.rows import choose_cells, ordered_rows, row_headings
+from kvcomp.evaluation.paper.values import PARTS, notes_on_questions, values_of, warn_of_untested
 from kvcomp.evaluation.results import names
 from kvcomp.evaluation.results.batches import with_whole_batches
+from kvcomp.evaluation.results.comparison import on_same_questions
 from kvcomp.evaluation.results.labels import BASELINE
 from kvcomp.evaluation.results.load import (
     CELL_COLUMNS,
@@ -18,7 +19,7 @@ from kvcomp.evaluation.results.load import (
     load_results,
     with_byte_columns,
 )
-from kvcomp.evaluation.results.statistics import check_columns
+from kvcomp.evaluation.results.statistics import check_columns, check_confidence
 from kvcomp.evaluation.results.units import metric_of
 
 _FORMATS = ("latex", "markdown", "dataframe")
@@ -40,8 +41,8 @@ def paper_table(
 ) -> str | pd.DataFrame:
     """Make a table with a row for each press at each size, and a column for each task.
 
-    The best value of each size is bold. A dagger marks a value whose paired difference from the
-    press `against` has an interval that excludes 0.
+    The values of a column are of the same questions. The best of each size is bold. A dagger marks
+    a value whose paired difference from the press `against` has an interval that excludes 0.
 
     Args:
         results: Rows of [`load_results`][kvcomp.load_results], or a results folder.
@@ -60,13 +61,17 @@ def paper_table(
         raise ValueError(f"format must be one of {', '.join(_FORMATS)}; got {format!r}.")
     if digits is not None and (type(digits) is not int or not 0 <= digits <= 12):
         raise ValueError(f"digits must be a whole number from 0 to 12; got {digits!r}.")
+    check_confidence(confidence)
     results = _loaded(results)
     cells = names.named(results[CELL_COLUMNS].drop_duplicates())
     _check_against(against, cells)
     main = metric_of(results, metric)
     tasks = list(results["task"].unique())
     shown, results = choose_columns(results, main, columns, digits, lower_is_better)
-    rows = choose_rows(results, presses)
+    chosen = choose_cells(results, presses)
+    others = cells[names.is_called(cells, [] if against is None else [against])]
+    in_table = results.merge(pd.concat([chosen, others])[CELL_COLUMNS].drop_duplicates())
+    rows = ordered_rows(chosen, results, on_same_questions(in_table, by=["task"]))
     settings = cells[SETTING_COLUMNS].to_numpy().ravel()
     known = [*names.all_aliases(cells), *tasks, *(x.name for x in shown), *filter(None, settings)]
     labels = names.checked_labels(labels, known)
@@ -75,22 +80,25 @@ def paper_table(
     if len(set(headings)) < len(headings):
         raise ValueError(f"labels must give each column its own heading; got {headings}.")
     index = row_headings(rows, labels)
-    values = values_of(results, rows, shown, against, confidence)
-    warn_of_gaps(results, rows, shown, values, against)
+    values = values_of(in_table, rows, shown, against, confidence)
+    if against is not None:
+        warn_of_untested(rows, shown, values, against, confidence)
     table = pd.concat(dict(zip(headings, values, strict=True)), axis="columns").set_axis(index)
-    table = table.swaplevel(axis="columns")[["value", "best", "differs"]]
+    table = table.swaplevel(axis="columns")[PARTS]
     if format == "dataframe":
         return table
 
     note = "The best of each size is bold."
     if any(column.metric.column == main.column for column in shown):
         note = f"{main.label}. {note}"
-    if against is not None:
+    if against is not None and not all(column.metric.is_size for column in shown):
         other = labels.get(against, "the uncompressed model" if against == BASELINE else against)
         interval = f"{100 * confidence:g}% interval of the paired difference from {other}"
         note += f" A dagger means that the {interval} excludes 0."
+        note += " Sizes get none." * any(column.metric.is_size for column in shown)
     write = writers.as_latex if format == "latex" else writers.as_markdown
-    return write(table, [column.metric.digits for column in shown], note)
+    footnotes = notes_on_questions(index, headings, values)
+    return write(table, [column.metric for column in shown], note, footnotes)
 
 
 def _loaded(results: pd.DataFrame | str | os.PathLike[str]) -> pd.DataFrame:

@@ -1,16 +1,20 @@
 """The numbers of a paper's table, which of them are the best, and which differ from another's."""
 
 import warnings
+from functools import cache
 
 import pandas as pd
 
 from kvcomp.evaluation.paper.columns import Column
 from kvcomp.evaluation.results import names
+from kvcomp.evaluation.results.comparison import on_same_questions
+from kvcomp.evaluation.results.intervals import least_contexts
 from kvcomp.evaluation.results.labels import BASELINE
 from kvcomp.evaluation.results.load import CELL_COLUMNS, SETTING_COLUMNS
-from kvcomp.evaluation.results.statistics import compare, summarize
+from kvcomp.evaluation.results.statistics import means, paired_differences
 
 _OF_A_PRESS = [name for name in CELL_COLUMNS if name not in SETTING_COLUMNS]
+PARTS = ["value", "best", "differs", "questions"]
 
 
 def values_of(
@@ -20,69 +24,72 @@ def values_of(
     against: str | None,
     confidence: float,
 ) -> list[pd.DataFrame]:
-    """For each column, each row's `value`, whether it is the `best`, and whether it `differs`."""
+    """For each column, the `PARTS` of each row, and how many questions its setting was `asked`."""
+
+    @cache
+    def compared(metric: str, by_task: bool) -> pd.DataFrame:
+        return on_same_questions(results, metric, by=["task"] * by_task).rows
+
     found = []
     for column in columns:
-        metric = column.metric
-        own = _results_of(column, results)
-        means = summarize(own, metric.column, confidence=confidence)
-        value = metric.scale * _for_rows(rows, means, "mean").astype(float)
-        differs = _differs(own, rows, metric.column, against, confidence)
+        metric, task = column.metric, column.task
+        own, every = compared(metric.column, task is not None), results.dropna(subset=metric.column)
+        if task is not None:
+            own, every = own[own["task"] == task], every[every["task"] == task]
+        estimates = means(own, metric.column, confidence=confidence)
+        value = metric.scale * _for_rows(rows, estimates, "mean").astype(float)
         # Values that print the same are equally good, and a value alone has beaten nothing.
-        merit = metric.sign * value.map(f"{{:.{metric.digits}f}}".format).astype(float)
+        merit = metric.sign * value.map(metric.text).astype(float)
         peers = merit.groupby(rows["group"])
-        best = (merit == peers.transform("max")) & (peers.transform("count") > 1)
-        found.append(pd.DataFrame({"value": value, "best": best, "differs": differs}))
+        asked = every.groupby(SETTING_COLUMNS, as_index=False)["sample_id"].nunique()
+        other = None if metric.is_size else against
+        parts = {
+            "value": value,
+            "best": (merit == peers.transform("max")) & (peers.transform("count") > 1),
+            "differs": _differs(own, rows, metric.column, other, confidence),
+            "questions": _for_rows(rows, estimates, "questions").fillna(0).astype(int),
+            "asked": rows[SETTING_COLUMNS].merge(asked, how="left")["sample_id"],
+        }
+        found.append(pd.DataFrame(parts))
     return found
 
 
-def warn_of_gaps(
-    results: pd.DataFrame,
+def notes_on_questions(
+    index: pd.MultiIndex, headings: list[str], values: list[pd.DataFrame]
+) -> list[str]:
+    """A sentence for each setting in which a column is of fewer questions than were asked."""
+    counts: dict[str, dict[str, None]] = {}
+    for heading, column in zip(headings, values, strict=True):
+        for place, used, asked in zip(index, column["questions"], column["asked"], strict=True):
+            if 0 < used < asked:
+                own = counts.setdefault(" ".join(place[:-2]).strip(), {})
+                own[f"{used} of {asked:.0f} for {heading}"] = None
+    return [
+        f"{f'{setting}: all' if setting else 'All'} rows are of the same questions, "
+        f"which are {', '.join(own)}."
+        for setting, own in counts.items()
+    ]
+
+
+def warn_of_untested(
     rows: pd.DataFrame,
     columns: list[Column],
     values: list[pd.DataFrame],
-    against: str | None,
+    against: str,
+    confidence: float,
 ) -> None:
-    """A printed table does not show that a mean is of fewer questions, or could not be tested."""
-    metrics = {column.metric.column for column in columns}
-    lacks_some = pd.concat([_lacks_questions(results, rows, x) for x in metrics], axis="columns")
-    unfinished = rows.loc[lacks_some.any(axis="columns"), "label"]
-    if len(unfinished):
+    """A printed table does not tell a value without a mark from one that could not be tested."""
+    untested = pd.Series(False, index=rows.index)
+    for column, own in zip(columns, values, strict=True):
+        if not column.metric.is_size:
+            untested |= own["value"].notna() & own["differs"].isna()
+    if len(lacking := rows.loc[untested & ~names.is_called(rows, [BASELINE, against])]):
         warnings.warn(
-            f"These cells have not answered every question: {', '.join(unfinished)}. Their values "
-            "are over the answers that there are, and an average that lacks a task is left out.",
+            f"These cells have values that cannot be marked: {', '.join(lacking['label'])}. A mark "
+            f"needs answers of {against} at the same size, on {least_contexts(confidence)} "
+            "contexts or more.",
             stacklevel=3,
         )
-    if against is not None:
-        untested = pd.concat([x["value"].notna() & x["differs"].isna() for x in values], axis=1)
-        lacking = rows.loc[untested.any(axis=1) & ~names.is_called(rows, [BASELINE, against])]
-        if len(lacking):
-            warnings.warn(
-                f"These cells have values that cannot be marked: {', '.join(lacking['label'])}. "
-                f"A mark needs answers of {against} at the same size, on two contexts or more.",
-                stacklevel=3,
-            )
-
-
-def _lacks_questions(results: pd.DataFrame, rows: pd.DataFrame, metric: str) -> pd.Series:
-    """Whether each row has the metric for only some of its setting's questions."""
-    measured = results.dropna(subset=metric)
-    answered = measured.groupby(CELL_COLUMNS, dropna=False).size().rename("count").reset_index()
-    asked = measured.groupby(SETTING_COLUMNS)["sample_id"].nunique().rename("asked").reset_index()
-    counts = answered.merge(asked)
-    return _for_rows(rows, counts, "count") < _for_rows(rows, counts, "asked")
-
-
-def _results_of(column: Column, results: pd.DataFrame) -> pd.DataFrame:
-    """A cell that lacks one of its setting's tasks has no average: it would not compare."""
-    results = results.dropna(subset=column.metric.column)
-    if column.task is not None:
-        return results[results["task"] == column.task]
-    of_cell, of_setting = (
-        results.groupby(keys, dropna=False)["task"].transform("nunique")
-        for keys in (CELL_COLUMNS, SETTING_COLUMNS)
-    )
-    return results[of_cell == of_setting]
 
 
 def _differs(
@@ -98,15 +105,16 @@ def _differs(
     if against is None or not (is_other := names.is_called(cells, [against])).any():
         return untested
     others = cells.loc[is_other, CELL_COLUMNS]
-    pairs = compare(results, metric, against=others["press"].iloc[0], confidence=confidence)
+    pairs = paired_differences(results, metric, others["press"].iloc[0], confidence=confidence)
     pairs = pairs.merge(others.rename(columns={x: f"{x}_against" for x in _OF_A_PRESS}))
     if pairs.empty:
         return untested
     pairs["same_bits"] = pairs["bits"].fillna(0) == pairs["bits_against"].fillna(0)
     has_same_bits = pairs.groupby(CELL_COLUMNS, dropna=False)["same_bits"].transform("any")
-    pairs = pairs[pairs["same_bits"] | ~has_same_bits].dropna(subset="low")
-    # Rounded, as differences that cancel may leave a last digit.
-    pairs = pairs.assign(differs=(pairs["low"].round(12) > 0) | (pairs["high"].round(12) < 0))
+    pairs = pairs[pairs["same_bits"] | ~has_same_bits]
+    is_tested = pairs["low"].notna() | (pairs["difference"] == 0)
+    pairs = pairs[is_tested & (pairs["contexts"] >= least_contexts(confidence))]
+    pairs = pairs.assign(differs=(pairs["low"] > 0) | (pairs["high"] < 0))
     verdicts = pairs.groupby(CELL_COLUMNS, dropna=False, as_index=False)["differs"].all()
     differs = _for_rows(rows, verdicts, "differs").astype("boolean")
     return differs.mask(names.is_called(rows, [against]))

@@ -6,25 +6,28 @@ import pandas as pd
 
 from kvcomp.evaluation.paper.rows import SIZE
 from kvcomp.evaluation.results import markup
+from kvcomp.evaluation.results.units import Metric
 
 
-def as_latex(table: pd.DataFrame, digits: list[int], note: str) -> str:
-    """The note is a comment, for the author to put into a caption."""
+def as_latex(table: pd.DataFrame, metrics: list[Metric], note: str, footnotes: list[str]) -> str:
+    """The note is a comment, for the author to put into a caption. Footnotes are printed."""
     headings = _row_headings(table, markup.latex_text)
     rules = ["\\midrule\n" if opens else "" for opens in _opens_group(table)[1:]]
     headings.iloc[:, 0] = ["", *rules] + headings.iloc[:, 0]
     # The dagger takes no room, so that the digits of a column stay aligned.
-    numbers = _numbers(table, digits, r"\textbf{{{}}}", r"\rlap{$^\dagger$}", missing="--")
+    numbers = _numbers(table, metrics, r"\textbf{{{}}}", r"\rlap{$^\dagger$}", missing="--")
     cells = pd.concat([headings, numbers.rename(columns=markup.latex_text)], axis="columns")
     written = markup.latex_table(cells, _flush_left(table), "small")
-    return f"% {markup.one_line(note)}\n{written}\n"
+    below = "".join(rf"\par{{\footnotesize {markup.latex_text(x)}\par}}" + "\n" for x in footnotes)
+    return f"% {markup.one_line(note)}\n{written}\n{below}"
 
 
-def as_markdown(table: pd.DataFrame, digits: list[int], note: str) -> str:
+def as_markdown(table: pd.DataFrame, metrics: list[Metric], note: str, footnotes: list[str]) -> str:
     headings = _row_headings(table, markup.markdown_text)
-    numbers = _numbers(table, digits, "**{}**", "†", missing="–")
+    numbers = _numbers(table, metrics, "**{}**", "†", missing="–")
     cells = pd.concat([headings, numbers.rename(columns=markup.markdown_text)], axis="columns")
-    return f"{markup.markdown_table(cells, _flush_left(table))}\n\n{markup.markdown_text(note)}\n"
+    below = markup.markdown_text(" ".join([note, *footnotes]))
+    return f"{markup.markdown_table(cells, _flush_left(table))}\n\n{below}\n"
 
 
 def _row_headings(table: pd.DataFrame, escape: Callable[[str], str]) -> pd.DataFrame:
@@ -45,17 +48,17 @@ def _flush_left(table: pd.DataFrame) -> list[bool]:
 
 
 def _numbers(
-    table: pd.DataFrame, digits: list[int], bold: str, mark: str, missing: str
+    table: pd.DataFrame, metrics: list[Metric], bold: str, mark: str, missing: str
 ) -> pd.DataFrame:
-    def text(value: float, is_best: bool, differs: bool, places: int) -> str:
+    def text(value: float, is_best: bool, differs: bool, metric: Metric) -> str:
         if pd.isna(value):
             return missing
-        number = f"{value:.{places}f}"
+        number = metric.text(value)
         return (bold.format(number) if is_best else number) + (mark if differs else "")
 
     columns = {}
-    for heading, places in zip(table["value"].columns, digits, strict=True):
+    for heading, metric in zip(table["value"].columns, metrics, strict=True):
         values, best, differs = (table[part, heading] for part in ("value", "best", "differs"))
         cells = zip(values, best, differs.fillna(False), strict=True)
-        columns[heading] = [text(*cell, places) for cell in cells]
+        columns[heading] = [text(*cell, metric) for cell in cells]
     return pd.DataFrame(columns)

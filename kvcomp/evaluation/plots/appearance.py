@@ -16,6 +16,7 @@ from matplotlib.lines import Line2D
 from kvcomp.evaluation.plots import style
 from kvcomp.evaluation.plots.style import Look
 from kvcomp.evaluation.results import names
+from kvcomp.evaluation.results.comparison import SEPARATOR, joined, with_remarks
 from kvcomp.evaluation.results.labels import BASELINE
 from kvcomp.evaluation.results.load import CELL_COLUMNS, with_byte_columns
 
@@ -27,6 +28,7 @@ Highlight = str | Iterable[str] | None
 _COLORS = [x for x in mpl.color_sequences["tab10"] if len(set(x)) > 1]  # grey is for the others
 _SPARE_COLORS = ["navy", "darkgreen", "gold", "magenta", "black", "lime", "maroon", "lightskyblue"]
 _MOST_COLORED = len(_COLORS)  # in one panel: as many as the eye can tell apart
+_MOST_LEFT_OUT = 3  # that a legend names
 _SIMILAR = 0.2  # a distance in RGB, below that of any two of `_COLORS`
 _NORMAL: Look = {"markersize": 4.5, "linewidth": 1.4}
 _HIGHLIGHTED: Look = {"markersize": 6, "linewidth": 2.6, "zorder": 3}
@@ -38,15 +40,18 @@ _DRAWN: WeakKeyDictionary[Line2D, tuple[str, Look | None]] = WeakKeyDictionary()
 
 
 class Appearance:
-    """A plot's `colors`, `labels` and `highlight`, checked against its rows."""
+    """A plot's `colors`, `labels` and `highlight`, checked against its rows, and its remarks."""
 
     def __init__(
         self,
         results: pd.DataFrame,
+        compared: pd.DataFrame,
         colors: Colors = None,
         labels: Labels = None,
         highlight: Highlight = None,
     ) -> None:
+        """`compared` has the cells of a `Comparison`."""
+        self._compared = names.named(compared)
         cells = names.named(with_byte_columns(results)[CELL_COLUMNS].drop_duplicates())
         known = names.all_aliases(cells)
         tasks = map(str, results["task"].unique()) if "task" in results else ()
@@ -67,14 +72,43 @@ class Appearance:
         self._chosen: dict[str, Look] = {}
 
     def name(self, cell: names.Cell) -> str:
-        return names.display_name(cell, self.labels)
+        """Of its press at all sizes. A remark that holds at only some of them says at which."""
+        cells = self._compared
+        own = cells[(cells["variant"] == cell["variant"]) & ~cells["is_left_out"]]
+        sizes: dict[str, list[str]] = {}
+        for size, remarks in zip(own["size"], own["remarks"], strict=True):
+            for remark in filter(None, remarks.split(SEPARATOR)):
+                sizes.setdefault(remark, []).append(size)
+        texts = (x if len(at) == len(own) else f"{x} at {', '.join(at)}" for x, at in sizes.items())
+        return with_remarks(names.display_name(cell, self.labels), joined(texts))
+
+    def cell_name(self, cell: names.Cell) -> str:
+        """Of one cell, with its size."""
+        remarks = self._compared.loc[self._compared["label"] == cell["label"], "remarks"]
+        name = f"{names.display_name(cell, self.labels)} {cell['size']}".strip()
+        return with_remarks(name, joined(remarks))
+
+    @property
+    def setting_notes(self) -> str:
+        return joined(self._compared["notes"])
+
+    def notes(self) -> list[style.LegendEntry]:
+        """The last lines of a legend: what holds for all cells, and which are left out."""
+        left_out = self._compared[self._compared["is_left_out"]].to_dict("records")
+        texts = [f"left out: {self.cell_name(cell)}" for cell in left_out[:_MOST_LEFT_OUT]]
+        if more := len(left_out[_MOST_LEFT_OUT:]):
+            texts.append(f"and {more} more")
+        texts = [*filter(None, self.setting_notes.split(SEPARATOR)), *texts]
+        return [style.LegendEntry(text, Line2D([], [], linestyle="")) for text in texts]
 
     def is_highlighted(self, variant: str) -> bool:
         return variant in self._highlighted
 
     @property
     def baseline_name(self) -> str:
-        return self.labels[BASELINE]
+        return self.name(
+            {"press": BASELINE, "press_options": ""} | dict.fromkeys(("name", "variant"), BASELINE)
+        )
 
     @property
     def baseline_look(self) -> Look:

@@ -10,6 +10,7 @@ from kvcomp.evaluation.plots import data, style
 from kvcomp.evaluation.plots.appearance import Appearance, Colors, Highlight, Labels
 from kvcomp.evaluation.plots.lines import draw_lines
 from kvcomp.evaluation.results.batches import batch_columns, with_whole_batches
+from kvcomp.evaluation.results.comparison import Comparison, on_same_questions
 from kvcomp.evaluation.results.load import CELL_COLUMNS, with_byte_columns
 from kvcomp.evaluation.results.names import named
 from kvcomp.evaluation.results.units import described, metric_of
@@ -45,14 +46,14 @@ def plot_cost(
     if x not in _AXES:
         raise ValueError(f"x must be one of {', '.join(_AXES)}; got {x!r}.")
     if x == "batch_size":
-        points, xlabel = _by_batch_size(with_byte_columns(results), metric)
+        compared, points, xlabel = _by_batch_size(with_byte_columns(results), metric)
         shown = described(metric)
     else:
         results = data.across_lengths(results)
         data.check_one_setting(results)
         shown = metric_of(results, metric)
-        points, xlabel = _by_length(results, shown.column), "Context (tokens)"
-    appearance = Appearance(results, colors, labels, highlight)
+        (compared, points), xlabel = _by_length(results, shown.column), "Context (tokens)"
+    appearance = Appearance(results, compared.cells, colors, labels, highlight)
     points = named(points.assign(y=points["y"] * shown.scale))
     baseline, pressed = data.split(points.sort_values("x"))
 
@@ -76,18 +77,20 @@ def plot_cost(
         ax.set_xticks(batch_sizes, [str(size) for size in batch_sizes])
     else:
         ax.set_xlim(0, 1.04 * points["x"].max())
-    return style.add_legend(style.finish(ax), legend, grow=is_new)
+    return style.add_legend(style.finish(ax), legend + appearance.notes(), grow=is_new)
 
 
-def _by_length(results: pd.DataFrame, metric: str) -> pd.DataFrame:
+def _by_length(results: pd.DataFrame, metric: str) -> tuple[Comparison, pd.DataFrame]:
     """Each cell's points `x` and `y`. Those at one `place` can be compared."""
     rows = results.dropna(subset=metric)
-    rows = rows.assign(x=rows["context_tokens"], y=rows[metric])
-    cells = rows.groupby([*CELL_COLUMNS, _lengths(rows["x"])], dropna=False, sort=False)
-    return cells[["x", "y"]].mean().reset_index()
+    tokens = rows["context_tokens"]
+    rows = rows.assign(x=tokens, y=rows[metric], place=_lengths(tokens))
+    compared = on_same_questions(rows, within=["place"])
+    cells = compared.rows.groupby([*CELL_COLUMNS, "place"], dropna=False, sort=False)
+    return compared, cells[["x", "y"]].mean().reset_index()
 
 
-def _by_batch_size(results: pd.DataFrame, metric: str) -> tuple[pd.DataFrame, str]:
+def _by_batch_size(results: pd.DataFrame, metric: str) -> tuple[Comparison, pd.DataFrame, str]:
     """The same, with the axis's label."""
     data.check_one_setting(results)
     if metric not in _BATCH_METRICS:
@@ -98,7 +101,8 @@ def _by_batch_size(results: pd.DataFrame, metric: str) -> tuple[pd.DataFrame, st
             "x='batch_size' needs tokens per second at a batch size that fitted all of a cell's "
             "contexts, and these results have none. They need cost=true with batch sizes."
         )
-    columns, rows = batch_columns(results), _measured_in_batches(results)
+    compared = on_same_questions(_measured_in_batches(results))
+    columns, rows = batch_columns(results), compared.rows
     parts = []
     for batch_size, column in columns.items():
         y = rows[column] if metric == "tokens_per_second" else batch_size / rows[column]
@@ -106,7 +110,7 @@ def _by_batch_size(results: pd.DataFrame, metric: str) -> tuple[pd.DataFrame, st
         parts.append(cells.mean().reset_index().assign(x=batch_size, place=batch_size))
     lengths = dict.fromkeys(f"{x:,.0f}" for x in rows["context_tokens"].agg(["min", "max"]))
     xlabel = f"Batch size (contexts of {' to '.join(lengths)} tokens)"
-    return pd.concat(parts, ignore_index=True).dropna(subset="y"), xlabel
+    return compared, pd.concat(parts, ignore_index=True).dropna(subset="y"), xlabel
 
 
 def has_batch_sizes(results: pd.DataFrame) -> bool:
@@ -123,4 +127,4 @@ def _lengths(tokens: pd.Series) -> pd.Series:
     shortest, near = 0, {}
     for length in sorted(tokens.unique()):
         shortest = near[length] = length if length > _SAME_LENGTH * shortest else shortest
-    return tokens.map(near).rename("place")
+    return tokens.map(near)

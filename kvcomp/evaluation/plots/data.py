@@ -10,7 +10,7 @@ from kvcomp.evaluation.results.load import (
     with_byte_columns,
 )
 from kvcomp.evaluation.results.names import named
-from kvcomp.evaluation.results.statistics import check_columns, summarize
+from kvcomp.evaluation.results.statistics import check_columns, means
 from kvcomp.evaluation.results.units import Metric
 
 PEAK_MARK = " (peak)"
@@ -18,7 +18,7 @@ _LENGTH_OPTIONS = r"benchmark\.(lengths|depths)=\S+ ?"
 
 
 def check_one_setting(results: pd.DataFrame) -> None:
-    check_columns(with_byte_columns(results), *CELL_COLUMNS)
+    check_columns(with_byte_columns(results), *CELL_COLUMNS, "task", "sample_id", "context_id")
     settings = results[SETTING_COLUMNS].drop_duplicates().to_numpy()
     if len(settings) == 0:
         raise ValueError("There are no rows to plot.")
@@ -39,8 +39,8 @@ def across_lengths(results: pd.DataFrame) -> pd.DataFrame:
 
 
 def estimates(results: pd.DataFrame, metric: Metric, *by: str) -> pd.DataFrame:
-    """`summarize`, in the metric's unit, with each cell's `name` and `size`."""
-    table = summarize(results, metric.column, by=by)
+    """The means of a comparison's rows, in the metric's unit, with each `name` and `size`."""
+    table = means(results, metric.column, by)
     table[["mean", "low", "high"]] *= metric.scale
     return named(table)
 
@@ -72,5 +72,5 @@ def best_first(
 ) -> list[str]:
     """Presses, by their mean lead over the cells of each size, as some may lack the harder ones."""
     lead = cells[column] - cells.groupby(among)[column].transform("mean")
-    means = (sign * lead).groupby(cells[key], sort=False).mean().round(12)
-    return list(means.sort_values(ascending=False, kind="stable").index)
+    leads = (sign * lead).groupby(cells[key], sort=False).mean().round(12)
+    return list(leads.sort_values(ascending=False, kind="stable").index)

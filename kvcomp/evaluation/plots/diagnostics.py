@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from kvcomp.evaluation.plots import data, style
 from kvcomp.evaluation.plots.appearance import Appearance, Labels
 from kvcomp.evaluation.plots.maps import add_colorbar, draw_map
+from kvcomp.evaluation.results.comparison import on_same_questions
 from kvcomp.evaluation.results.load import CELL_COLUMNS, with_byte_columns
 from kvcomp.evaluation.results.names import named
 from kvcomp.evaluation.results.units import described, has_values
@@ -71,14 +72,16 @@ class _Maps:
                 "These results have no evicted_attention_by_head and attention_error_by_head "
                 "of a press. A sweep records them with diagnostics=true."
             )
-        appearance = Appearance(results, labels=labels)
         columns = [f"{metric.column}_by_head" for metric in _METRICS]
         rows = data.split(with_byte_columns(results))[1].dropna(subset=columns)
+        compared = on_same_questions(rows)
+        appearance = Appearance(results, compared.cells, labels=labels)
+        self.notes = [entry.text for entry in appearance.notes()]
         self.cells: list[_Cell] = []
-        for _, own in rows.groupby(CELL_COLUMNS, dropna=False, sort=False):
+        for _, own in compared.rows.groupby(CELL_COLUMNS, dropna=False, sort=False):
             [cell] = named(own[:1]).to_dict("records")
             means = [x.scale * _mean_map(own, f"{x.column}_by_head") for x in _METRICS]
-            self.cells.append((f"{appearance.name(cell)} {cell['size']}".strip(), means))
+            self.cells.append((appearance.cell_name(cell), means))
         self.scales = [_scale(kind) for kind in zip(*(x for _, x in self.cells), strict=True)]
 
     def panels(self, figure: Figure, rows: int, width: float) -> list[Axes]:
@@ -96,7 +99,8 @@ class _Maps:
                 image = draw_map(ax, means[kind], heads, layers, scale)
                 style.set_title(ax, name)
                 ax.set_ylabel("KV head" if kind == 0 else "")
-            column[-1].set_xlabel("Layer")
+            notes = [style.plain(note, 60) for note in self.notes if kind == 0]
+            column[-1].set_xlabel("\n".join(["Layer", *notes]))
             add_colorbar(image, column, metric.label, below=True)
         return axes
 

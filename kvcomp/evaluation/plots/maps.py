@@ -12,6 +12,7 @@ from matplotlib.image import AxesImage
 
 from kvcomp.evaluation.plots import data, style
 from kvcomp.evaluation.plots.appearance import Appearance, Labels
+from kvcomp.evaluation.results.comparison import Comparison, on_same_questions
 from kvcomp.evaluation.results.load import CELL_COLUMNS
 from kvcomp.evaluation.results.names import named
 
@@ -49,14 +50,17 @@ def plot_needle(
         )
     if not has_needles(results):
         raise ValueError("The map needs each row's depth and length, which benchmark=needle gives.")
+    appearance = Appearance(results, on_same_questions(results, "score").cells, labels=labels)
+    return _draw_needle(style.axes_or_new(ax, width, (5.5, 4)), results, appearance, colorbar)
+
+
+def _draw_needle(ax: Axes, results: pd.DataFrame, appearance: Appearance, colorbar: bool) -> Axes:
     places = [results["details"].str[name].rename(name) for name in ("depth", "length")]
     means = 100 * results["score"].groupby(places).mean().unstack()
-    [cell] = cells.to_dict("records")
-    name = Appearance(results, labels=labels).name(cell)
-    ax = style.axes_or_new(ax, width, (5.5, 4))
+    [cell] = named(results[:1]).to_dict("records")
     depths = [f"{100 * depth:.3g}%" for depth in means.index]
     image = draw_map(ax, means.to_numpy(float), depths, list(means.columns), Normalize(0, 100))
-    style.set_title(ax, name, cell["size"])
+    style.set_title(ax, appearance.name(cell), cell["size"], appearance.setting_notes)
     ax.set(xlabel="Length (tokens)", ylabel="Needle's depth")
     if colorbar:
         add_colorbar(image, [ax], "Score (%)")
@@ -67,11 +71,12 @@ def has_needles(results: pd.DataFrame) -> bool:
     return all({"depth", "length"} <= (details or {}).keys() for details in results["details"])
 
 
-def needles_figure(cells: Sequence[pd.DataFrame], across: int) -> Figure:
+def needles_figure(compared: Comparison, cells: Sequence[pd.DataFrame], across: int) -> Figure:
     figure = Figure()
     axes = style.grid(figure, len(cells), across, (2.9, 2.6))
     for ax, rows in zip(axes, cells, strict=True):
-        plot_needle(rows, ax, colorbar=False)
+        own = compared.cells.merge(rows[CELL_COLUMNS][:1])
+        _draw_needle(ax, rows, Appearance(rows, own), colorbar=False)
     figure.colorbar(axes[0].images[0], ax=axes[:across], label="Score (%)", fraction=0.03)
     return figure
 
@@ -116,7 +121,8 @@ def draw_map(
         for (row, column), value in np.ndenumerate(percents):
             if not np.isnan(value):
                 color = "black" if scale(value) > 0.55 else "white"
-                ax.text(column, row, f"{value:.0f}", ha="center", va="center", c=color, size=size)
+                text = "<1" if 0 < value < 1 else f"{value:.0f}"
+                ax.text(column, row, text, ha="center", va="center", c=color, size=size)
     return image
 
 

@@ -29,7 +29,7 @@ def figure(table: pd.DataFrame) -> Figure:
 
 
 def _draw(ax: Axes, cells: pd.DataFrame) -> None:
-    metric, appearance = described(default_column(cells)), Appearance(cells)
+    metric, appearance = described(default_column(cells)), Appearance(cells, cells)
     cells = cells.assign(y=metric.scale * cells[metric.column]).dropna(subset="y")
     by_bytes = cells["bits"].notna().any() and cells["cache_fraction"].notna().all()
     placed_by_peak = cells["at_peak"] & (cells["ratio"].isna() | by_bytes)
@@ -64,4 +64,4 @@ def _draw(ax: Axes, cells: pd.DataFrame) -> None:
         ax.set(xlabel=xlabel, xlim=(min([0, *x.dropna()]) - 0.02, 1))
     ax.set_ylabel(ylabel)
     style.metric_axis(ax, "y", metric, cells["y"])
-    style.add_legend(style.finish(ax), legend)
+    style.add_legend(style.finish(ax), legend + appearance.notes())

@@ -10,7 +10,8 @@ from matplotlib.lines import Line2D
 
 from kvcomp.evaluation.plots import data, style
 from kvcomp.evaluation.plots.appearance import Appearance, Colors, Highlight, Labels
-from kvcomp.evaluation.results.load import CELL_COLUMNS
+from kvcomp.evaluation.results.comparison import on_same_questions
+from kvcomp.evaluation.results.load import CELL_COLUMNS, with_byte_columns
 from kvcomp.evaluation.results.sizes import held_sizes
 from kvcomp.evaluation.results.units import metric_of
 
@@ -93,9 +94,10 @@ class _Rows:
     ) -> None:
         data.check_one_setting(results)
         self.metric = metric_of(results, metric)
-        self.appearance = Appearance(results, colors, labels, highlight)
-        self.results = results.dropna(subset=self.metric.column)
-        self.held = held_sizes(results)
+        compared = on_same_questions(with_byte_columns(results), self.metric.column)
+        self.appearance = Appearance(results, compared.cells, colors, labels, highlight)
+        self.results = compared.rows
+        self.held = held_sizes(self.results)
         self.overall = self.estimates()
         baseline, pressed = data.split(self.overall)
         self.has_baseline = bool(len(baseline))
@@ -202,4 +204,5 @@ class _Rows:
     def legend(self) -> list[style.LegendEntry]:
         line = Line2D([], [], **self.appearance.baseline_look)
         baseline = [style.LegendEntry(self.appearance.baseline_name, line)]
-        return (baseline if self.has_baseline else []) + style.size_legend(self.sizes)
+        sizes = style.size_legend(self.sizes)
+        return (baseline if self.has_baseline else []) + sizes + self.appearance.notes()

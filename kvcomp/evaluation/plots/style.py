@@ -25,7 +25,8 @@ Look = dict[str, Any]
 OTHERS_LOOK: Look = {"color": "0.8", "marker": ".", "linewidth": 0.7, "zorder": 1}
 MARKERS = "osD^vPX<>"
 DASHES = ["-", ":", "-.", "--"]
-_LONGEST_NAME = 120
+_LONGEST_NAME = 240  # with its remarks
+_MOST_REACH = 3  # of an axis, as a multiple of the largest value on it
 _LOG_RANGE = 10  # the factor between values from which an axis may be logarithmic
 
 # A panel of fewer inches has small type, and its legend goes below it.
@@ -156,6 +157,14 @@ def metric_axis(ax: Axes, side: str, metric: Metric, values: Collection[float]) 
         ax.set(**{f"{side}lim": metric.limits})
     elif metric.may_be_logarithmic and len(values) and max(values) > _LOG_RANGE * min(values):
         ax.set(**{f"{side}scale": "log"})
+    if not metric.limits and len(values):
+        # With few contexts, an interval may be so long that the points could not be told apart.
+        low, high = getattr(ax, f"get_{side}lim")()
+        reach = _MOST_REACH * max(map(abs, values))
+        if reach and (low < -reach or high > reach):
+            is_log = getattr(ax, f"get_{side}scale")() == "log"
+            floor = min(values) / _MOST_REACH if is_log else min(0, *values) - reach / 20
+            ax.set(**{f"{side}lim": (max(low, floor), min(high, reach))})
 
 
 def byte_fraction_axis(ax: Axes, shares: Collection[float]) -> None:

@@ -9,9 +9,10 @@ from kvcomp.evaluation.plots import data, style
 from kvcomp.evaluation.plots.appearance import Appearance, Colors, Highlight, Labels
 from kvcomp.evaluation.plots.lines import draw_lines
 from kvcomp.evaluation.plots.style import LegendEntry
+from kvcomp.evaluation.results.comparison import on_same_questions
 from kvcomp.evaluation.results.load import CELL_COLUMNS
 from kvcomp.evaluation.results.sizes import with_compared_sizes
-from kvcomp.evaluation.results.statistics import summarize
+from kvcomp.evaluation.results.statistics import means
 from kvcomp.evaluation.results.units import Metric, metric_of
 
 _SAME_BYTES = 0.002  # a share; presses at one ratio differ this much by rounding their quotas
@@ -48,8 +49,8 @@ def plot_tradeoff(
     """
     data.check_one_setting(results)
     shown = metric_of(results, metric)
-    appearance = Appearance(results, colors, labels, highlight)
-    rows = with_compared_sizes(results).dropna(subset=shown.column)
+    compared = on_same_questions(with_compared_sizes(results), shown.column)
+    rows, appearance = compared.rows, Appearance(results, compared.cells, colors, labels, highlight)
     on_byte_axis = data.has_byte_axis(rows)
     points = _points(rows, shown, on_byte_axis)
     baseline, pressed = data.split(points)
@@ -76,7 +77,7 @@ def plot_tradeoff(
         ax.set(xlabel=xlabel, xlim=(0, 1.04 * points["x"].max()))
     ax.set(ylabel=style.with_intervals(ax, shown.label))
     style.metric_axis(ax, "y", shown, points["y"])
-    return style.add_legend(style.finish(ax), legend, grow=is_new)
+    return style.add_legend(style.finish(ax), legend + appearance.notes(), grow=is_new)
 
 
 def _points(rows: pd.DataFrame, shown: Metric, on_byte_axis: bool) -> pd.DataFrame:
@@ -87,7 +88,7 @@ def _points(rows: pd.DataFrame, shown: Metric, on_byte_axis: bool) -> pd.DataFra
         peaks = baseline.assign(at_peak=True, compared_bytes=baseline["peak_cache_bytes"])
         rows = pd.concat([pressed if pressed["at_peak"].all() else rows, peaks])
     column, unit = ("measured_byte_fraction", 1) if on_byte_axis else ("compared_bytes", 1e6)
-    sizes = summarize(rows, column, by="at_peak")
+    sizes = means(rows, column, ["at_peak"])
     points = points.merge(sizes[[*CELL_COLUMNS, "at_peak"]].assign(x=sizes["mean"] / unit))
     return data.with_peaks_marked(points, points["at_peak"])
 

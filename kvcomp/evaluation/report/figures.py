@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from kvcomp.evaluation.plots import data, diagnostics, maps, ranking
 from kvcomp.evaluation.plots.cost import has_batch_sizes, plot_cost
 from kvcomp.evaluation.plots.tradeoff import plot_tradeoff
+from kvcomp.evaluation.results.comparison import on_same_questions
 from kvcomp.evaluation.results.labels import BASELINE
 from kvcomp.evaluation.results.load import COST_COLUMNS
 from kvcomp.evaluation.results.units import default_column, has_values
@@ -48,6 +49,8 @@ def _quality(rows: pd.DataFrame) -> Captioned:
 
 def _needles(rows: pd.DataFrame) -> Captioned:
     """Where every press has the same few sizes, each has a row."""
+    compared = on_same_questions(rows, "score")
+    rows = compared.rows
     baseline, pressed = data.split(rows)
     sizes = set(pressed.groupby(["press", "press_options"])["cell_id"].nunique())
     across = min(sizes) if sizes in ({3}, {4}, {5}) else None
@@ -55,7 +58,7 @@ def _needles(rows: pd.DataFrame) -> Captioned:
     for part in (baseline, pressed) if across else (rows,):
         cells, step = [x for _, x in part.groupby("cell_id", sort=False)], _MAP_ROWS * (across or 4)
         for start in range(0, len(cells), step):
-            yield caption, maps.needles_figure(cells[start : start + step], across or 4)
+            yield caption, maps.needles_figure(compared, cells[start : start + step], across or 4)
 
 
 def of_costs(rows: pd.DataFrame) -> Captioned:

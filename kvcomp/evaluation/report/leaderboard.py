@@ -7,13 +7,13 @@ from kvcomp.evaluation.results.sizes import size_keys
 from kvcomp.evaluation.results.summary import summary
 
 
-def leaderboard(results: pd.DataFrame) -> pd.DataFrame:
+def leaderboard(results: pd.DataFrame, note: str = "") -> pd.DataFrame:
     """The `summary`, with each cell's `rank` in its `group`.
 
     A group holds the cells of one size. Scores decide, and equal ones share a rank. In a setting
     without scores perplexity decides, and without that, KL divergence.
     """
-    table = summary(results)
+    table = summary(results, note)
     keys = size_keys(table)
     size = list(keys.columns)
     merit = -table["kl_divergence"]
@@ -26,6 +26,6 @@ def leaderboard(results: pd.DataFrame) -> pd.DataFrame:
     rank = keys.groupby(size, dropna=False)["demerit"].rank(method="min")
     table.insert(len(SETTING_COLUMNS), "rank", rank.where(keys["pressed"]).astype("Int64"))
     keys = keys.sort_values(list(keys.columns))
-    opens_group = keys["pressed"] & ~keys.duplicated(size)
-    group = opens_group.groupby(keys["setting"]).cumsum().where(keys["pressed"])
+    competes = keys["pressed"] & ~table["is_left_out"][keys.index]
+    group = (competes & ~keys.duplicated(size)).groupby(keys["setting"]).cumsum().where(competes)
     return table.loc[keys.index].assign(group=group.astype("Int64"))

@@ -11,10 +11,11 @@ import pandas as pd
 from kvcomp.evaluation.plots import data, style
 from kvcomp.evaluation.report import figures
 from kvcomp.evaluation.results import store, table
+from kvcomp.evaluation.results.comparison import with_remarks
 from kvcomp.evaluation.results.labels import BASELINE
 from kvcomp.evaluation.results.load import SETTING_COLUMNS
 from kvcomp.evaluation.results.names import named
-from kvcomp.evaluation.results.units import has_values
+from kvcomp.evaluation.results.units import has_values, number_text
 
 
 def as_html(
@@ -26,12 +27,14 @@ def as_html(
     most_questions: int,
 ) -> str:
     settings, losses = [], dict(iter(lost.groupby(SETTING_COLUMNS)))
-    blocks = table.blocks(board)
-    for (key, rows), (name, cells) in zip(_by_setting(results), blocks, strict=True):
+    boards = dict(iter(_by_setting(board)))
+    for key, rows in _by_setting(results):
+        (name, cells), *further = table.blocks(boards[key])
         own = losses.get(key, lost[:0])
         setting = {
             "name": name,
             "cells": cells,
+            "further": further,
             "questions": rows["sample_id"].nunique(),
             "contexts": rows["context_id"].nunique(),
             "unfinished": _unfinished(stored, rows),
@@ -56,6 +59,7 @@ def as_html(
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.filters["number"] = number_text
     return environment.get_template("report.html").render(
         title=title, settings=settings, costs=costs, text_columns=table.TEXT_COLUMNS
     )
@@ -93,6 +97,7 @@ def _questions(stored: store.Stored, lost: pd.DataFrame, most: int) -> Iterator[
     """Those that most cells lost come first. Cells that gave one answer are listed together."""
     chosen = lost["sample_id"].value_counts(sort=False).nlargest(most).index
     lost = named(lost[lost["sample_id"].isin(chosen)])
+    lost = lost.assign(label=list(map(with_remarks, lost["label"], lost["remarks"])))
     by_question = dict(iter(lost.groupby("sample_id")))
     for sample_id in chosen:
         rows = by_question[sample_id]

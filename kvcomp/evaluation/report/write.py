@@ -3,10 +3,13 @@
 import os
 from pathlib import Path
 
+import pandas as pd
+
 from kvcomp.evaluation.report.leaderboard import leaderboard
 from kvcomp.evaluation.report.lost import lost_answers
 from kvcomp.evaluation.report.page import as_html
 from kvcomp.evaluation.results import spreadsheet, table
+from kvcomp.evaluation.results.comparison import further_comparisons
 from kvcomp.evaluation.results.load import as_frame, read_folder
 from kvcomp.files import write_files
 from kvcomp.press.budget import check_count
@@ -28,10 +31,12 @@ def write_report(path: str | os.PathLike[str], *, questions: int = 100) -> Path:
             f"{folder} holds no answer yet. The sweep's logs are in its `logs` folder."
         )
     board, lost = leaderboard(results), lost_answers(results)
+    further = [leaderboard(*x) for x in further_comparisons(results)]
+    boards = pd.concat([board, *further], ignore_index=True)
     texts = {
-        "report.html": as_html(folder.name, stored, results, board, lost, questions),
-        "leaderboard.md": table.as_markdown(board),
-        "leaderboard.tex": table.as_latex(board),
+        "report.html": as_html(folder.name, stored, results, boards, lost, questions),
+        "leaderboard.md": table.as_markdown(boards),
+        "leaderboard.tex": table.as_latex(boards),
     }
     files = {name: text.encode(errors="replace") for name, text in texts.items()}
     files["leaderboard.csv"] = spreadsheet.as_csv(board)

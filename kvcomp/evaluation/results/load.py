@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 
 from kvcomp.evaluation.results import store
-from kvcomp.evaluation.results.labels import BASELINE, differences
+from kvcomp.evaluation.results.labels import BASELINE, QUANTIZED, differences
 
 # Together, these name a cell.
 SETTING_COLUMNS = ["model", "benchmark", "setting"]
@@ -21,7 +21,7 @@ CELL_COLUMNS = [*SETTING_COLUMNS, "press", "press_options", *SIZE_COLUMNS, "bits
 COST_COLUMNS = ["first_token_seconds", "seconds_per_token", "peak_memory_bytes"]
 BATCH_THROUGHPUT = "tokens_per_second_batch_"  # and the batch size: a column for each one measured
 
-_SAMPLE_COLUMNS = ["task", "sample_id", "question", "references", "details"]
+_SAMPLE_COLUMNS = ["task", "sample_id", "question", "references", "details", "own_prompts"]
 _ROW_TYPES = {
     "context_id": pa.large_string(),
     "prediction": pa.large_string(),
@@ -40,6 +40,8 @@ _ROW_TYPES = {
     "measured_byte_fraction": pa.float64(),
     "found_budget": pa.float64(),
     "found_ratio": pa.float64(),
+    "ended_in_reasoning": pa.bool_(),
+    "differs_from_paper": pa.large_string(),
 }
 # A frame has these only if some row does. The texts among them hold JSON lists.
 _OPTIONAL_TYPES = {
@@ -54,12 +56,12 @@ _OPTIONAL_TYPES = {
     "attention_error_by_head": pa.large_string(),
 }
 # What a row stores beside its keys and the fields of its sample.
-STORED_TYPES = _ROW_TYPES | _OPTIONAL_TYPES
+STORED_TYPES = _ROW_TYPES | _OPTIONAL_TYPES | {"press_changed_nothing": pa.bool_()}
 _COLUMNS = [
     *CELL_COLUMNS,
     *("task", "sample_id", "context_id", "question", "prediction", "references", "details"),
     *(name for name in _ROW_TYPES if name not in ("context_id", "prediction", "reply")),
-    *COST_COLUMNS,
+    *("no_effect", "own_prompts", *COST_COLUMNS),
     *("seed", "query_aware", "cell_id", "config", "reply"),
 ]
 _OF_A_CELL = [*CELL_COLUMNS, "seed", "query_aware", "cell_id", "config"]
@@ -100,7 +102,7 @@ def read_folder(folder: Path) -> store.Stored:
 def as_frame(stored: store.Stored) -> pd.DataFrame:
     cell_ids, cell = store.codes(stored.rows["cell"])
     digests, sample = store.codes(stored.rows["digest"])
-    samples = [stored.first_rows[digest] for digest in digests]
+    samples = [_with_wording(stored.first_rows[digest]) for digest in digests]
     shown = np.flatnonzero(_is_current(stored))
     used, cell = np.unique(cell[shown], return_inverse=True)
     cells = list(_describe({cell_ids[x]: stored.cells[cell_ids[x]] for x in used}).values())
@@ -111,7 +113,8 @@ def as_frame(stored: store.Stored) -> pd.DataFrame:
     order = np.lexsort((sample_ranks[sample[shown]], cell_ranks[cell]))
     shown, cell = shown[order], cell[order]
     optional = [x for x in _OPTIONAL_TYPES if stored.rows[x].null_count < len(stored.rows)]
-    rows = stored.rows.select(["cell", "digest", *_ROW_TYPES, *optional]).take(shown)
+    rows = stored.rows.select(["cell", "digest", "press_changed_nothing", *_ROW_TYPES, *optional])
+    rows = rows.take(shown)
 
     columns = dict(rows.select(list(_ROW_TYPES)).to_pandas(types_mapper=_NULLABLE.get).items())
     if rows["reply"].null_count == len(rows):  # the texts are then held once
@@ -121,9 +124,46 @@ def as_frame(stored: store.Stored) -> pd.DataFrame:
     columns |= _repeated(cells, _OF_A_CELL, cell)
     columns |= _repeated(samples, _SAMPLE_COLUMNS, sample[shown])
     columns |= _costs(stored.costs, rows)
+    columns["ended_in_reasoning"] = columns["ended_in_reasoning"].fillna(False).astype(bool)
+    columns["differs_from_paper"] = columns["differs_from_paper"].fillna("")
+    columns["no_effect"] = _no_effect(pd.DataFrame(columns, copy=False), rows)
     columns = {name: columns[name] for name in _COLUMNS} | _optional(rows, optional)
     columns |= _throughputs(stored, rows, columns["seconds_per_token"])
     return pd.DataFrame(columns, copy=False).astype(_DTYPES)
+
+
+def _with_wording(sample: store.Record) -> store.Record:
+    details = sample.get("details")
+    return sample | {
+        "own_prompts": isinstance(details, dict) and details.get("wording") == "kvcomp"
+    }
+
+
+def _no_effect(frame: pd.DataFrame, rows: pa.Table) -> pd.Series:
+    """In words, that a row's press did nothing; and otherwise an empty text."""
+    changed_nothing = rows["press_changed_nothing"].to_pandas(types_mapper=_NULLABLE.get)
+    words = pd.Series("", index=frame.index)
+    is_unknown = changed_nothing.isna() & ~frame["press"].isin([BASELINE, QUANTIZED])
+    if is_unknown.any():
+        words = words.mask(is_unknown & _saved_no_bytes(frame), "saved no bytes")
+    idle = changed_nothing.fillna(False).astype(bool)
+    words = words.mask(idle, "changed nothing")
+    return words.mask(idle & frame["bits"].notna(), "did nothing beyond bits")
+
+
+def _saved_no_bytes(frame: pd.DataFrame) -> pd.Series:
+    """All that can be said of an earlier release's row, whose press may have edited entries."""
+    while_decoding = ["peak_cache_bytes", "mean_cache_bytes"]
+    own = frame[["kept_fraction", "cache_bytes", "generated_tokens", *while_decoding]].astype(float)
+    questions = [frame[name] for name in (*SETTING_COLUMNS, "sample_id")]
+    whole = own.where(frame["press"] == BASELINE, axis="index").groupby(questions).transform("max")
+    holds_all = own >= whole
+    # A float32 model's context takes half the bytes in a sweep over byte fractions.
+    in_16_bits = frame["byte_fraction"].notna() & (frame["measured_byte_fraction"] >= 1)
+    after_context = holds_all["kept_fraction"] & (holds_all["cache_bytes"] | in_16_bits)
+    is_as_long = own["generated_tokens"].fillna(0) == whole["generated_tokens"].fillna(0)
+    to_the_end = is_as_long & holds_all[while_decoding].all(axis="columns")
+    return after_context & (to_the_end | ~frame["evicts_while_decoding"].isin([True]))
 
 
 def _optional(rows: pa.Table, names: list[str]) -> dict[str, pd.Series]:

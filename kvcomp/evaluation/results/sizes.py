@@ -89,9 +89,12 @@ def size_classes(cells: pd.DataFrame) -> pd.Series:
 
     A class holds the cells with up to 10% more bytes than its smallest. A press may free less than
     it was asked to: one that evicts while decoding frees nothing in a short answer. No cell
-    holds more than its byte fraction, so those that have one are all in class 0.
+    holds more than its byte fraction, so those that have one are all in class 0. A cell that is
+    left out of the comparison has no size, and is in class -1.
     """
     classes, others = pd.Series(0, index=cells.index), cells[cells["byte_fraction"].isna()]
+    classes = classes.mask(cells["compared_bytes"].isna(), -1)
+    others = others.dropna(subset="compared_bytes")
     for _, peers in others.groupby([*SETTING_COLUMNS, *REQUESTED_SIZE], dropna=False):
         has_baseline = peers["cache_fraction"].notna().all()
         sizes = peers["cache_fraction" if has_baseline else "compared_bytes"].sort_values()

@@ -1,29 +1,38 @@
-"""Means and paired differences, with bootstrap intervals that resample contexts.
-
-Questions on one context share a compressed cache, so they tend to fail together. Resampling
-them one by one would give intervals that are too narrow.
-"""
+"""Means and paired differences on the same questions, with intervals."""
 
 import math
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Real
 
 import numpy as np
 import pandas as pd
 
+from kvcomp.evaluation.results.comparison import Comparison, joined, on_same_questions
+from kvcomp.evaluation.results.intervals import (
+    Contexts,
+    Limits,
+    Questions,
+    intervals,
+    least_contexts,
+)
 from kvcomp.evaluation.results.labels import BASELINE, QUANTIZED
 from kvcomp.evaluation.results.load import (
+    BATCH_THROUGHPUT,
     CELL_COLUMNS,
+    COST_COLUMNS,
     SETTING_COLUMNS,
     SIZE_COLUMNS,
+    STORED_TYPES,
     with_byte_columns,
 )
+from kvcomp.evaluation.results.names import named
 
-_RESAMPLES = 2000
-_AT_ONCE = 250  # resamples; bounds the memory
-_ESTIMATE = ["low", "high", "questions", "contexts"]
 _PRESS = [name for name in CELL_COLUMNS if name not in SETTING_COLUMNS]
+_SHARES = ("score", "normalized_accuracy", "top1_agreement", "evicted_attention", "kept_fraction")
+_MOST_CONFIDENCE = 0.9999  # beyond which the tails would take too many draws
+_MOST_NATS = 700  # whose exponential is still a float
 
 
 @dataclass(frozen=True)
@@ -48,7 +57,10 @@ def summarize(
     by: str | Sequence[str] = (),
     confidence: float = 0.95,
 ) -> pd.DataFrame:
-    """Return each cell's mean of a metric, with a bootstrap interval.
+    """Return each cell's mean of a metric, with an interval.
+
+    All cells of a setting are averaged over the same questions. One that lacks too many of them has
+    no mean.
 
     Every task weighs the same. Perplexity, loss and bits per byte are the exception: they are those
     of all the cell's text together, so a longer text weighs more.
@@ -60,11 +72,14 @@ def summarize(
         confidence: The confidence of the interval.
 
     Returns:
-        A row for each cell. It has the `mean`, the interval from `low` to `high`, and the numbers
-            of `questions` and `contexts`.
+        A row for each cell. It has the `mean`, the interval from `low` to `high`, the numbers of
+            `questions` and `contexts`, and any `remarks`.
     """
-    rows, extra = _prepared(results, metric, by, confidence)
-    return _estimates(rows, [*CELL_COLUMNS, *extra], "mean", confidence, _pooled(results, metric))
+    results, extra = _checked(results, metric, by, confidence)
+    comparison = on_same_questions(results, metric, by=extra)
+    _warn_of_gaps(comparison)
+    found = means(results, metric, extra, confidence, comparison.used)
+    return found.assign(remarks=_remarks(found, comparison))
 
 
 def compare(
@@ -75,7 +90,9 @@ def compare(
     by: str | Sequence[str] = (),
     confidence: float = 0.95,
 ) -> pd.DataFrame:
-    """Return each cell's paired difference from one press, on the questions that both answered.
+    """Return each cell's paired difference from one press, with an interval.
+
+    All differences of a setting are of the same questions, as the means of `summarize` are.
 
     Cells are paired at the same ratio, budget or byte fraction, whatever their bits. A press with
     none of these, such as the baseline, is paired with every cell.
@@ -91,19 +108,80 @@ def compare(
         A row for each pair of cells. Its `difference` is this cell minus the other, with an
             interval from `low` to `high`. The other cell's columns end in `_against`.
     """
-    rows, extra = _prepared(results, metric, by, confidence)
+    results, extra = _checked(results, metric, by, confidence)
     if against not in set(results["press"]):
         names = ", ".join(sorted(set(results["press"])))
         raise ValueError(f"The results have no press {against!r}. Their presses: {names}.")
-    keys = [*SETTING_COLUMNS, "sample_id"]
-    theirs = rows.loc[rows["press"] == against, [*keys, *_PRESS, "_value", "_weight"]]
+    comparison = on_same_questions(results, metric, by=extra, against=against)
+    _warn_of_gaps(comparison)
+    found = paired_differences(results, metric, against, extra, confidence, comparison.used)
+    others = found.assign(**{name: found[f"{name}_against"] for name in _PRESS})
+    return found.assign(
+        remarks=_remarks(found, comparison), remarks_against=_remarks(others, comparison)
+    )
+
+
+def means(
+    results: pd.DataFrame,
+    metric: str,
+    by: Sequence[str] = (),
+    confidence: float = 0.95,
+    used: np.ndarray | None = None,
+) -> pd.DataFrame:
+    """As `summarize`, of rows that are on the same questions, or that `used` marks as such."""
+    rows, keys = _prepared(results, metric, by, used), [*CELL_COLUMNS, *by]
+    pooled = _pooled(results, metric)
+    found = _estimates(rows, keys, confidence, _limits(results, metric), pooled is None)
+    if pooled:
+        with np.errstate(over="ignore"):
+            found[["mean", "low", "high"]] = pooled.from_rate(found[["mean", "low", "high"]].values)
+    return found
+
+
+def paired_differences(
+    results: pd.DataFrame,
+    metric: str,
+    against: str,
+    by: Sequence[str] = (),
+    confidence: float = 0.95,
+    used: np.ndarray | None = None,
+) -> pd.DataFrame:
+    """As `compare`, of such rows."""
+    rows, keys = _prepared(results, metric, by, used), [*SETTING_COLUMNS, "sample_id"]
+    theirs = rows.loc[rows["press"] == against, [*keys, *_PRESS, "_value"]]
     pairs = rows.merge(theirs, on=keys, suffixes=("", "_against"))
     sizeless = _same(pairs, SIZE_COLUMNS) | (against in (BASELINE, QUANTIZED))
     for side in ("", "_against"):
         sizeless |= pairs[[name + side for name in SIZE_COLUMNS]].isna().all(axis="columns")
     pairs = pairs[sizeless & ~_same(pairs, _PRESS)]
-    keys = [*CELL_COLUMNS, *(f"{name}_against" for name in _PRESS), *extra]
-    return _estimates(pairs, keys, "difference", confidence, _pooled(results, metric))
+    keys = [*CELL_COLUMNS, *(f"{name}_against" for name in _PRESS), *by]
+    pooled, (least, most) = _pooled(results, metric), _limits(results, metric)
+    gaps = pairs.assign(_value=pairs["_value"] - pairs["_value_against"])
+    found = _estimates(gaps, keys, confidence, (least - most, most - least), pooled is None)
+    few = found["contexts"] < least_contexts(confidence)
+    found["low"] = found["low"].mask(few & (found["low"] > 0), 0)
+    found["high"] = found["high"].mask(few & (found["high"] < 0), 0)
+    if pooled:
+        theirs = pairs.assign(_value=pairs["_value_against"].where(pairs["_value"].notna()))
+        bases = _estimates(theirs, keys, confidence, (least, most), by_task=False)
+        found = _in_pooled_unit(found, bases, pooled)
+    return found.rename(columns={"mean": "difference"})
+
+
+def _in_pooled_unit(gaps: pd.DataFrame, bases: pd.DataFrame, pooled: _Pooled) -> pd.DataFrame:
+    """From differences of nats, and the nats that they start from, whose interval counts too."""
+
+    def difference(gap: str, base: str) -> np.ndarray:
+        start, step = bases[base].fillna(bases["mean"]).to_numpy(), gaps[gap].to_numpy()
+        start = start.clip(max=_MOST_NATS)
+        with np.errstate(over="ignore"):
+            return pooled.from_rate(start + step) - pooled.from_rate(start)
+
+    return gaps.assign(
+        mean=difference("mean", "mean"),
+        low=np.minimum(difference("low", "low"), difference("low", "high")),
+        high=np.maximum(difference("high", "low"), difference("high", "high")),
+    )
 
 
 def is_pooled(results: pd.DataFrame, metric: str) -> bool:
@@ -137,25 +215,71 @@ def check_columns(results: pd.DataFrame, *names: str) -> None:
             raise ValueError(f"The results have no column {name!r}. Their columns: {columns}.")
 
 
-def _prepared(
+def check_confidence(confidence: float) -> None:
+    if not (isinstance(confidence, Real) and 0 < confidence <= _MOST_CONFIDENCE):
+        raise ValueError(
+            f"confidence must be between 0 and 1, such as 0.95, and at most {_MOST_CONFIDENCE}; "
+            f"got {confidence!r}."
+        )
+
+
+def _checked(
     results: pd.DataFrame, metric: str, by: str | Sequence[str], confidence: float
 ) -> tuple[pd.DataFrame, list[str]]:
-    """The rows that have the metric, and the columns to split on.
-
-    A mean is the total of the rows' `_value` over the total of their `_weight`.
-    """
+    """The rows, and the columns to split on."""
     results = with_byte_columns(results)
     extra = [x for x in ([by] if isinstance(by, str) else by) if x not in CELL_COLUMNS]
     check_metric(results, metric)
     check_columns(results, *extra, *CELL_COLUMNS, "task", "sample_id", "context_id")
-    if not (isinstance(confidence, Real) and 0 < confidence < 1):
-        raise ValueError(f"confidence must be between 0 and 1, such as 0.95; got {confidence!r}.")
-    needed = dict.fromkeys([*CELL_COLUMNS, *extra, "task", "sample_id", "context_id"])
+    check_confidence(confidence)
+    return results, extra
+
+
+def _warn_of_gaps(comparison: Comparison) -> None:
+    cells = comparison.cells
+    if comparison.used.sum() < cells["answered"].sum():
+        most = cells.groupby(SETTING_COLUMNS, dropna=False)["answered"].transform("max")
+        short = ", ".join(named(cells[cells["answered"] < most])["label"].unique())
+        warnings.warn(
+            "Some answers are left out, so that cells are compared on the same questions"
+            f"{f'. These cells lack some: {short}' * bool(short)}. See the column `remarks`.",
+            stacklevel=3,
+        )
+
+
+def _remarks(estimates: pd.DataFrame, comparison: Comparison) -> list[str]:
+    cells = comparison.cells.astype(dict.fromkeys([*SIZE_COLUMNS, "bits"], float))
+    own = estimates[CELL_COLUMNS].merge(cells, how="left") if len(estimates) else cells[:0]
+    return [joined(texts) for texts in zip(own["remarks"], own["notes"], strict=True)]
+
+
+def _prepared(
+    results: pd.DataFrame, metric: str, by: Sequence[str], used: np.ndarray | None
+) -> pd.DataFrame:
+    """The rows that have the metric. Those that are not `used` have no `_value`.
+
+    A mean is the total of the rows' `_value` over the total of their `_weight`.
+    """
+    needed = dict.fromkeys([*CELL_COLUMNS, *by, "task", "sample_id", "context_id"])
     rows = results[list(needed)].assign(_value=results[metric].astype(float), _weight=1.0)
     if pooled := _pooled(results, metric):
-        nats = -results["log_likelihood"].where(results[metric].notna())
-        rows = rows.assign(_value=nats, _weight=results[pooled.length])
-    return rows.dropna(subset="_value"), extra
+        rows = rows.assign(_value=-results["log_likelihood"], _weight=results[pooled.length])
+    if used is not None:
+        rows = rows.assign(_value=rows["_value"].where(used))
+    return rows[results[metric].notna().to_numpy()]
+
+
+def _limits(results: pd.DataFrame, metric: str) -> Limits:
+    """The least and the most that a row could have; for a pooled metric, in nats."""
+    values, name = results[metric].dropna().astype(float), str(metric)
+    is_ours = name in (*STORED_TYPES, *COST_COLUMNS) or name.startswith(BATCH_THROUGHPUT)
+    if _pooled(results, metric):
+        return 0, math.inf
+    if (name in _SHARES and values.between(0, 1).all()) or (
+        name != "kl_divergence" and values.isin([0, 1]).all()
+    ):
+        return 0, 1
+    return 0 if is_ours and (values >= 0).all() else -math.inf, math.inf
 
 
 def _same(pairs: pd.DataFrame, columns: Sequence[str]) -> pd.Series:
@@ -167,69 +291,38 @@ def _same(pairs: pd.DataFrame, columns: Sequence[str]) -> pd.Series:
 
 
 def _estimates(
-    rows: pd.DataFrame, keys: list[str], name: str, confidence: float, pooled: _Pooled | None
+    rows: pd.DataFrame, keys: list[str], confidence: float, limits: Limits, by_task: bool
 ) -> pd.DataFrame:
-    """For each group of rows, its mean; or for pairs of rows, the difference of the two sides."""
-    sides = ["", "_against"] if "_value_against" in rows else [""]
-    if len(sides) == 2 and not pooled:  # the mean of the differences is the same, and rounds less
-        rows, sides = rows.assign(_value=rows["_value"] - rows["_value_against"]), [""]
+    """For each group of rows, the mean of `_value`, which the group may lack."""
+    grouped = rows.groupby(keys, dropna=False, sort=False, observed=True)
+    each = _groups(rows, grouped.ngroup(), by_task)
+    groups = {number: x for number, x in enumerate(each) if len(x.values)}
+    contexts = [Contexts.of(group, limits) for group in groups.values()]
+    ends = intervals(contexts, confidence)
+    numbers = pd.DataFrame(
+        {
+            "mean": [x.mean for x in contexts],
+            "low": ends[:, 0],
+            "high": ends[:, 1],
+            "questions": [len(group.values) for group in groups.values()],
+            "contexts": [len(x.shares) for x in contexts],
+        },
+        index=list(groups),
+        dtype=float,
+    ).reindex(range(grouped.ngroups))
+    counts = ["questions", "contexts"]
+    numbers[counts] = numbers[counts].fillna(0).astype(int)
+    named_by = grouped.head(1)[keys].astype(dict.fromkeys([*SIZE_COLUMNS, "bits"], float))
+    return pd.concat([named_by.reset_index(drop=True), numbers], axis="columns")
 
-    def estimate(draws: np.ndarray, totals: np.ndarray) -> np.ndarray:
-        means = [_mean(draws, totals[:, side]) for side in range(len(sides))]
-        values = [pooled.from_rate(mean) for mean in means] if pooled else means
-        return values[0] if len(values) == 1 else values[0] - values[1]
 
-    groups = rows.groupby(keys, dropna=False, sort=False, observed=True)
-    totals = [(key, len(group), _totals(group, sides, not pooled)) for key, group in groups]
-    intervals = _intervals([total for _, _, total in totals], estimate, confidence)
-    found = [
-        [*key, estimate(np.ones((1, len(total))), total)[0], *interval, questions, len(total)]
-        for (key, questions, total), interval in zip(totals, intervals, strict=True)
-    ]
-    floats = dict.fromkeys([*SIZE_COLUMNS, "bits", name, "low", "high"], float)
-    return pd.DataFrame(found, columns=[*keys, name, *_ESTIMATE]).astype(floats)
-
-
-def _totals(rows: pd.DataFrame, sides: list[str], by_task: bool) -> np.ndarray:
-    """`[contexts, sides, 2, tasks]`: the sum of the values, and that of their weights."""
+def _groups(rows: pd.DataFrame, numbers: pd.Series, by_task: bool) -> Iterator[Questions]:
+    """For each group in turn, its rows that have a value."""
+    values, weights = (rows[name].to_numpy(float) for name in ("_value", "_weight"))
     contexts, tasks = (
         pd.factorize(rows[name], sort=True, use_na_sentinel=False)[0]
         for name in ("context_id", "task")
     )
-    if not by_task:
-        tasks = np.zeros_like(tasks)
-    totals = np.zeros((contexts.max() + 1, len(sides), 2, tasks.max() + 1))
-    for side, suffix in enumerate(sides):
-        np.add.at(totals, (contexts, side, 0, tasks), rows[f"_value{suffix}"].to_numpy())
-        np.add.at(totals, (contexts, side, 1, tasks), rows[f"_weight{suffix}"].to_numpy())
-    return totals
-
-
-def _mean(draws: np.ndarray, totals: np.ndarray) -> np.ndarray:
-    """The mean of one side's task means, for each row of `[resamples, contexts]`."""
-    sums, weights = np.hsplit(draws @ totals.reshape(len(totals), -1), 2)
-    with np.errstate(invalid="ignore"):  # a resample may miss a task
-        return np.nanmean(sums / weights, axis=1)
-
-
-def _intervals(
-    totals: Sequence[np.ndarray],
-    estimate: Callable[[np.ndarray, np.ndarray], np.ndarray],
-    confidence: float,
-) -> np.ndarray:
-    """`[groups, 2]`. Drawing is the slow part, so groups of one size share their resamples."""
-    intervals = np.full((len(totals), 2), np.nan)
-    for size in {len(total) for total in totals} - {1}:
-        members = [index for index, total in enumerate(totals) if len(total) == size]
-        random = np.random.default_rng(0)
-        batches = (_resample(random, size) for _ in range(_RESAMPLES // _AT_ONCE))
-        values = np.hstack([[estimate(draws, totals[i]) for i in members] for draws in batches])
-        ends = [(1 - confidence) / 2, (1 + confidence) / 2]
-        intervals[members] = np.quantile(values, ends, axis=1).T
-    return intervals
-
-
-def _resample(random: np.random.Generator, size: int) -> np.ndarray:
-    """`[resamples, contexts]`: how often each context is drawn."""
-    drawn = random.integers(size, size=(_AT_ONCE, size)) + size * np.arange(_AT_ONCE)[:, None]
-    return np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape).astype(float)
+    for _, places in sorted(numbers.groupby(numbers.to_numpy()).indices.items()):
+        own = places[~np.isnan(values[places])]
+        yield Questions(values[own], weights[own], contexts[own], tasks[own] * by_task)

@@ -7,8 +7,10 @@ import pandas as pd
 
 from kvcomp.evaluation.results import markup
 from kvcomp.evaluation.results.batches import batch_columns
+from kvcomp.evaluation.results.comparison import with_remarks
 from kvcomp.evaluation.results.labels import fraction_text
 from kvcomp.evaluation.results.load import SETTING_COLUMNS
+from kvcomp.evaluation.results.units import number_text
 
 TEXT_COLUMNS = ("press", "options")  # users' text, which is escaped and set flush left
 _NAMING_COLUMNS = (*TEXT_COLUMNS, "ratio", "budget", "byte fraction", "bits")
@@ -18,13 +20,13 @@ _LETTER_POINTS = 4.4
 
 
 def blocks(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
-    """Each setting's name, and its cells as text. Empty columns are left out.
+    """Each setting's name with its notes, and its cells as text. Empty columns are left out.
 
     With bit widths the ratio no longer tells the size, so cells of equal bytes are put together.
     With byte fractions, all cells show their share of a 16-bit cache, and not of the baseline's.
     If any cell is measured at its peak, a column says of each cell when it was measured.
     """
-    for setting, cells in table.groupby(SETTING_COLUMNS, sort=False):
+    for (*setting, notes), cells in table.groupby([*SETTING_COLUMNS, "notes"], sort=False):
         has_bits, has_peaks = cells["bits"].notna().any(), cells["at_peak"].any()
         has_targets = cells["byte_fraction"].notna().any()
         if has_targets and "rank" not in cells:
@@ -40,7 +42,12 @@ def blocks(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
             shown = shown.drop(columns="measured")
         if not (has_peaks or (has_bits and not has_targets)):  # another column says the same
             shown = shown.drop(columns="cache %")
-        yield "  ".join(setting).strip(), shown.loc[:, (shown != "").any()]
+        if not (cells["answered"] > cells["questions"]).any():
+            shown = shown.drop(columns="answered")
+        if not (cells["ended_in_reasoning"] > 0).any():
+            shown = shown.drop(columns="ended in reasoning %")
+        name = with_remarks("  ".join(map(str, setting)).strip(), str(notes))
+        yield name, shown.loc[:, (shown != "").any()]
 
 
 def as_text(table: pd.DataFrame) -> str:
@@ -95,45 +102,49 @@ def _measured_text(share: float) -> str:
 
 
 def _shown(cell: dict[Any, Any], batches: dict[int, str]) -> dict[str, str]:
-    def number(name: str, spec: str, scale: float = 1) -> str:
-        return "" if pd.isna(cell.get(name)) else format(cell[name] * scale, spec)
+    def number(name: str, digits: int, scale: float = 1, **style: Any) -> str:
+        return "" if pd.isna(cell.get(name)) else number_text(cell[name] * scale, digits, **style)
 
-    def interval(name: str, spec: str, scale: float = 100) -> str:
-        mean, low, high = (number(name + end, spec, scale) for end in ("", "_low", "_high"))
+    def interval(name: str, digits: int, scale: float = 100, sign: str = "") -> str:
+        ends = ("", "_low", "_high")
+        mean, low, high = (number(name + end, digits, scale, sign=sign) for end in ends)
         return f"{mean} [{low}, {high}]" if low else mean
 
     def share(name: str, as_text: Callable[[float], str]) -> str:
         return "" if pd.isna(cell[name]) else as_text(cell[name])
 
-    speeds = {f"tokens/s, batch {size}": number(name, ".1f") for size, name in batches.items()}
+    moment = "at peak" if cell["at_peak"] else "after context"
+    speeds = {f"tokens/s, batch {size}": number(name, 1) for size, name in batches.items()}
     return {
-        "group": number("group", ".0f"),
-        "rank": number("rank", ".0f"),
-        "press": cell["press"],
+        "group": number("group", 0),
+        "rank": number("rank", 0),
+        "press": with_remarks(cell["press"], cell["remarks"]),
         "options": cell["press_options"],
-        "ratio": number("ratio", "g"),
-        "budget": number("budget", ".0f"),
+        "ratio": share("ratio", "{:g}".format),
+        "budget": number("budget", 0),
         "byte fraction": share("byte_fraction", fraction_text),
         "measured": share("measured_byte_fraction", _measured_text),
-        "bits": number("bits", ".0f"),
-        "questions": number("questions", "d"),
-        "score % [95%]": interval("score", ".1f"),
-        "vs none [95%]": interval("difference", "+.1f"),
-        "normalized % [95%]": interval("normalized_accuracy", ".1f"),
-        "perplexity [95%]": interval("perplexity", ".2f", 1),
-        "perplexity vs none [95%]": interval("perplexity_difference", "+.2f", 1),
-        "bits/byte": number("bits_per_byte", ".3f"),
-        "KL": number("kl_divergence", ".4f"),
-        "top-1 %": number("top1_agreement", ".1f", 100),
-        "evicted attention %": number("evicted_attention", ".1f", 100),
-        "attention error %": number("attention_error", ".1f", 100),
-        "kept %": number("kept_fraction", ".1f", 100),
-        "cache MB": number("compared_bytes", ".2f", 1e-6),
-        "cache %": number("cache_fraction", ".1f", 100),
-        "cache measured": "at peak" if cell["at_peak"] else "after context",
-        "first token ms": number("first_token_seconds", ".0f", 1e3),
-        "ms/token": number("seconds_per_token", ".1f", 1e3),
-        "tokens/s": "" if any(speeds.values()) else number("tokens_per_second", ".1f"),
+        "bits": number("bits", 0),
+        "questions": number("questions", 0),
+        "answered": number("answered", 0),
+        "score % [95%]": interval("score", 1),
+        "vs none [95%]": interval("difference", 1, sign="+"),
+        "normalized % [95%]": interval("normalized_accuracy", 1),
+        "perplexity [95%]": interval("perplexity", 2, 1),
+        "perplexity vs none [95%]": interval("perplexity_difference", 2, 1, sign="+"),
+        "ended in reasoning %": number("ended_in_reasoning", 1, 100),
+        "bits/byte": number("bits_per_byte", 3),
+        "KL": number("kl_divergence", 4, significant=2),
+        "top-1 %": number("top1_agreement", 1, 100),
+        "evicted attention %": number("evicted_attention", 1, 100),
+        "attention error %": number("attention_error", 1, 100),
+        "kept %": number("kept_fraction", 1, 100),
+        "cache MB": number("compared_bytes", 2, 1e-6),
+        "cache %": number("cache_fraction", 1, 100),
+        "cache measured": "" if cell["is_left_out"] else moment,
+        "first token ms": number("first_token_seconds", 0, 1e3),
+        "ms/token": number("seconds_per_token", 1, 1e3),
+        "tokens/s": "" if any(speeds.values()) else number("tokens_per_second", 1),
         **speeds,
-        "peak MB": number("peak_memory_bytes", ".1f", 1e-6),
+        "peak MB": number("peak_memory_bytes", 1, 1e-6),
     }

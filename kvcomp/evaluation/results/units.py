@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from kvcomp.evaluation.results.load import BATCH_THROUGHPUT
+from kvcomp.evaluation.results.load import BATCH_THROUGHPUT, SIZE_COLUMNS
 from kvcomp.evaluation.results.statistics import check_metric
 
 
@@ -17,6 +17,15 @@ class Metric:
     digits: int = 3  # after the point, in a table
     limits: tuple[float, float] | None = None  # of a plot's axis
     may_be_logarithmic: bool = False  # that axis, where a few values would flatten the rest
+    significant: int = 0  # the least digits to show of a small value
+
+    @property
+    def is_size(self) -> bool:
+        """A size follows from what was asked for, so there is nothing in it to test."""
+        return self.column in _SIZES
+
+    def text(self, value: float) -> str:
+        return number_text(value, self.digits, self.significant)
 
 
 _PERCENT = (-3, 103)
@@ -24,7 +33,7 @@ _KNOWN = [
     Metric("score", "Score (%)", 100, digits=1, limits=_PERCENT),
     Metric("normalized_accuracy", "Normalized accuracy (%)", 100, digits=1, limits=_PERCENT),
     Metric("top1_agreement", "Top-1 agreement (%)", 100, digits=1, limits=_PERCENT),
-    Metric("kl_divergence", "KL divergence (nats)", sign=-1),
+    Metric("kl_divergence", "KL divergence (nats)", sign=-1, significant=2),
     Metric("perplexity", "Perplexity", sign=-1, digits=2, may_be_logarithmic=True),
     Metric("loss", "Loss (nats per token)", sign=-1),
     Metric("bits_per_byte", "Bits per byte", sign=-1),
@@ -41,6 +50,22 @@ _KNOWN = [
     Metric("measured_byte_fraction", "Share of a 16-bit cache", sign=-1),
 ]
 _DEFAULTS = ("score", "perplexity", "top1_agreement")
+_SIZES = (
+    *("cache_bytes", "peak_cache_bytes", "mean_cache_bytes", "peak_memory_bytes", "kept_fraction"),
+    *("measured_byte_fraction", "found_budget", "found_ratio", "context_tokens", "bits"),
+    *("scored_tokens", "scored_bytes", *SIZE_COLUMNS),
+)
+_LARGEST_IN_FULL = 1e9
+
+
+def number_text(value: float, digits: int, significant: int = 0, sign: str = "") -> str:
+    """With `digits` after the point, or with more where those would make a small value 0."""
+    text = f"{value:{sign}.{digits}f}"
+    if abs(value) >= _LARGEST_IN_FULL:
+        return f"{value:{sign}.3g}"
+    if value and len(text.replace(".", "").lstrip("+-0")) < max(significant, 1):
+        return f"{value:{sign}#.{max(significant, 2)}g}"
+    return text
 
 
 def has_values(rows: pd.DataFrame, column: str) -> bool:

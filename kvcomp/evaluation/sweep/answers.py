@@ -23,7 +23,7 @@ from kvcomp.evaluation.sweep.identity import digest
 from kvcomp.evaluation.sweep.likelihoods import choice_columns, likeliest, perplexity_columns
 from kvcomp.evaluation.sweep.plan import PressSpec, Setting
 from kvcomp.evaluation.sweep.prompts import Asking, SamplePrompts, Tokenised, tokenised
-from kvcomp.evaluation.sweep.question import Question, diagnosis_columns
+from kvcomp.evaluation.sweep.question import Question, diagnosis_columns, press_columns
 from kvcomp.evaluation.sweep.work import BASELINE, Result, Work
 from kvcomp.integrations.pipeline.pipeline import KVPressPipeline
 from kvcomp.model.chat_template import ChatTemplate
@@ -249,6 +249,7 @@ class Answerer:
             results = [Result(work.sample, press, None, answers)]
         elif press in work.presses and isinstance(answers, list):
             columns = self._columns(question, answers) | question.sizings[press].columns()
+            columns |= press_columns(question.sizings[press].press, answers)
             if question.sizings[press].falls_short:
                 self._fallen_short.add(press)
             results = question.add_result(Result(work.sample, press, columns))

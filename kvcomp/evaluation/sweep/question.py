@@ -10,10 +10,12 @@ from kvcomp.engine.context import Context, PlannedContext
 from kvcomp.engine.diagnostics import Diagnosis
 from kvcomp.engine.request import Answer
 from kvcomp.errors import Failure
+from kvcomp.evaluation.results.comparison import joined
 from kvcomp.evaluation.sweep.byte_axis.sizing import Sizing
 from kvcomp.evaluation.sweep.prompts import Asking
 from kvcomp.evaluation.sweep.work import Result, Work
 from kvcomp.model.tokens import Tokens
+from kvcomp.press.base import Press
 
 Measured = dict[str, Any] | Failure  # some columns of a row, or why it lacks them
 
@@ -72,6 +74,17 @@ class Question:
             return [replace(result, failure=failure)]
         columns = [x for own in measures if isinstance(own, dict) for x in own.items()]
         return [replace(result, measures=dict(columns))]
+
+
+def press_columns(press: Press | None, answers: list[Answer]) -> dict[str, Any]:
+    """What tables must say beside the name of the press that gave these answers."""
+    if press is None:
+        return {}
+    changes = [answers[0].context.change, *(answer.change for answer in answers)]
+    columns: dict[str, Any] = {"press_changed_nothing": not any(x.happened for x in changes)}
+    if remarks := joined(part.differs_from_paper for part in press.walk()):
+        columns["differs_from_paper"] = remarks
+    return columns
 
 
 def diagnosis_columns(diagnosis: Diagnosis) -> dict[str, Any]:

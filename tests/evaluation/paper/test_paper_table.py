@@ -16,23 +16,29 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def rows(qa, code, kl_divergence=0.0):
-    scores = [("qa", x) for x in qa] + [("code", x) for x in code]
-    return [{"task": task, "score": x, "kl_divergence": kl_divergence} for task, x in scores]
+    """Each value on 20 contexts. They vary a little around it, by as much as the press is off."""
+    values = [("qa", x) for x in qa] + [("code", x) for x in code]
+    wobbles = [kl_divergence * (i - 9.5) / 1000 for i in range(20)]
+    return [
+        {"task": task, "score": x + wobble * (0 < x < 1), "kl_divergence": kl_divergence + wobble}
+        for task, x in values
+        for wobble in wobbles
+    ]
 
 
 # `steady` is a little below the baseline on every question, which only a paired interval can show.
-# `erratic` is further from it on average, but on both sides.
+# `erratic` is further from it on average, but far on both sides.
 CELLS = {
     ("none", 0.0): rows([0.9, 0.1, 0.5, 0.5], [0.4, 0.6]),
     ("steady", 0.5): rows([0.88, 0.08, 0.48, 0.48], [0.38, 0.58], 0.3),
-    ("erratic", 0.5): rows([0, 0.9, 0, 0.7], [1, 0.4], 0.1),
+    ("erratic", 0.5): rows([0, 0.9, 0, 0.9], [1, 0.1], 0.1),
     ("steady", 0.75): rows([0, 0, 0.4, 0.4], [0.1, 0.1], 0.5),
     ("erratic", 0.75): rows([0, 0, 0.4, 0.4], [0.2, 0.2], 0.9),
 }
 TABLE = [
     ["Size", "Method", "qa", "code", "Average"],
     ["full", "Uncompressed", "50.0", "50.0", "50.0"],
-    ["ratio 0.5", "erratic", "40.0", "**70.0**", "**55.0**"],
+    ["ratio 0.5", "erratic", "45.0", "**55.0**", "**50.0**"],
     ["", "steady", "**48.0**†", "48.0†", "48.0†"],
     ["ratio 0.75", "erratic", "**20.0**†", "**20.0**†", "**20.0**†"],
     ["", "steady", "**20.0**†", "10.0†", "15.0†"],
@@ -88,7 +94,7 @@ def test_columns_rows_and_names_are_chosen(results):
     assert table_of(results, columns=columns, presses=["steady", "erratic"], labels=labels)[:3] == [
         ["Size", "Method", "KL", "code", "Mean"],
         ["ratio 0.5", "Ours", "0.300†", "48.0†", "48.0†"],
-        ["", "erratic", "**0.100**†", "**70.0**", "**70.0**"],
+        ["", "erratic", "**0.100**†", "**55.0**", "**55.0**"],
     ]
 
 
@@ -102,9 +108,9 @@ def test_marks_can_be_against_another_press_of_the_same_size(results):
 def test_a_column_of_ones_own_may_be_better_when_lower(results):
     own = results.assign(errors=1 - results["score"])
     options = {"metric": "errors", "columns": "qa", "against": None, "digits": 2}
-    assert [row[2] for row in table_of(own, **options)[2:4]] == ["**0.60**", "0.52"]
+    assert [row[2] for row in table_of(own, **options)[2:4]] == ["**0.55**", "0.52"]
     lower = table_of(own, lower_is_better="errors", **options)
-    assert [row[2] for row in lower[2:4]] == ["0.60", "**0.52**"]
+    assert [row[2] for row in lower[2:4]] == ["0.55", "**0.52**"]
 
 
 def test_perplexity_is_of_all_tokens_and_the_lowest_is_bold(tmp_path):
@@ -154,8 +160,9 @@ def test_bits_byte_fractions_and_models_make_groups(tmp_path):
 
 def test_an_unfinished_cell_is_named_and_has_no_average(results):
     unfinished = results.query("not (press == 'steady' and ratio == 0.5 and task == 'code')")
-    with pytest.warns(UserWarning, match=r"every question: steady ratio=0\.5\."):
-        assert table_of(unfinished)[3] == ["", "steady", "**48.0**†", "–", "–"]
+    table = table_of(unfinished)
+    assert table[3] == ["", "steady (answered only 80 of 120 questions)", "**48.0**†", "–", "–"]
+    assert table[4:] == TABLE[4:]
 
 
 def test_a_task_without_the_metric_is_named(results):

@@ -24,7 +24,7 @@ def diagnostics(tmp_path):
     cells = {
         ("none", 0.0): [diagnosed("u", 0)],
         ("a", 0.5): [diagnosed("u", 0.1), diagnosed("u", 0.3), diagnosed("v", 0.6)],
-        ("b", 0.5): [diagnosed("u", 0.8)],
+        ("b", 0.5): [diagnosed(task, 0.8) for task in "uuv"],
     }
     return results_of(tmp_path, cells)
 

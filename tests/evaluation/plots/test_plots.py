@@ -44,7 +44,9 @@ def test_the_tradeoff_has_measured_bytes_intervals_and_the_front(results, ax):
     assert lines["$odd^$"] == [[1, 50], [2, 25]]
     assert lines["Pareto front"] == [[1, 50], [2, 100], [4, 100]]
     bars = [x.tolist() for bars in ax.collections for x in bars.get_segments()]
-    assert [[1, 0], [1, 100]] in bars, "2 of 4: each end is drawn 1 time in 16"
+    assert any(np.allclose(x, [[1, 6.8], [1, 93.2]], atol=1) for x in bars), (
+        "Clopper-Pearson, 2 of 4"
+    )
     FigureCanvasAgg(ax.figure).draw()  # a name is not read as a formula
 
 

@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 from matplotlib.figure import Figure
@@ -34,8 +35,8 @@ def results(tmp_path_factory):
 def test_every_token_weighs_the_same(results):
     means = kvcomp.summarize(results, "perplexity")
     assert list(means["mean"]) == pytest.approx([2, 8, 3, 64])
-    # One resample in four draws the same text twice, so each text is an end of the interval.
-    assert list(means.loc[2, ["low", "high"]]) == pytest.approx([1, 81])
+    nats = kvcomp.summarize(results, "loss").loc[2, ["low", "high"]]
+    assert list(means.loc[2, ["low", "high"]]) == pytest.approx(list(map(math.exp, nats)))
     assert kvcomp.summarize(results, "loss")["mean"][1] == pytest.approx(math.log(8))
     assert kvcomp.summarize(results, "bits_per_byte")["mean"][1] == pytest.approx(3 / 2)
     by_task = kvcomp.summarize(results.query("press == 'a'"), "perplexity", by="task")
@@ -44,14 +45,16 @@ def test_every_token_weighs_the_same(results):
 
 def test_a_difference_is_between_two_such_perplexities_on_the_same_texts(results):
     differences = kvcomp.compare(results, "perplexity").set_index("press")
-    assert list(differences.loc["b", ["difference", "low", "high"]]) == pytest.approx([1, 0, 65])
-    unfinished = results.query("not (press == 'b' and task == 'long')")
-    assert kvcomp.compare(unfinished, "perplexity")["difference"][1] == pytest.approx(81 - 16)
+    assert differences.loc["b", "difference"] == pytest.approx(1)
+    assert differences.loc["b", "low"] < 0 and differences.loc["b", "high"] > 65
+    unfinished = results.query("press == 'none' or (press == 'b' and task == 'short')")
+    with pytest.warns(UserWarning, match="lack some: b"):
+        assert kvcomp.compare(unfinished, "perplexity")["difference"][0] == pytest.approx(81 - 16)
 
 
 def test_the_lowest_perplexity_leads_the_table(results):
     lines = [" ".join(line.split()) for line in table.as_text(leaderboard(results)).splitlines()]
-    assert lines[3].startswith("1 1 b 0.5 2 3.00 [1.00, 81.00] +1.00 [+0.00, +65.00]")
+    assert re.match(r"1 1 b 0.5 2 3.00 \[.*\] \+1.00 \[-", lines[3])
 
 
 def test_plots_show_perplexity_where_there_is_no_score(results):

@@ -23,10 +23,10 @@ def row(score, peak_mb, evicts=False, tokens=10, stop="end_token"):
     return {"score": score, **dict(zip(NEW, values, strict=True))}
 
 
-# After the context, each cell holds 4 MB less its ratio. `rolling` has yet to answer question 2.
+# After the context, each cell holds 4 MB less its ratio.
 CELLS = {
-    ("none", 0.0): [row(1, 10), row(1, 20), row(1, 60)],
-    ("once", 0.75): [row(0.75, 7), row(0.75, 17), row(0.75, 57, stop="stop_string")],
+    ("none", 0.0): [row(1, 10), row(1, 20)],
+    ("once", 0.75): [row(0.75, 7), row(0.75, 17, stop="stop_string")],
     ("rolling", None): [row(0.5, 5, True, 30, "max_new_tokens"), row(0.5, 6, True, 20)],
 }
 
@@ -46,8 +46,8 @@ def test_the_summary_compares_like_with_like(results):
     assert [cell["at_peak"] for cell in cells] == ["False", "False", "True"]
     for name, expected in {
         "cache_bytes": [4e6, 1e6, 4e6],
-        "peak_cache_bytes": [30e6, 27e6, 5.5e6],
-        "mean_cache_bytes": [22.5e6, 20.25e6, 4.125e6],
+        "peak_cache_bytes": [15e6, 12e6, 5.5e6],
+        "mean_cache_bytes": [11.25e6, 9e6, 4.125e6],
         "compared_bytes": [4e6, 1e6, 5.5e6],
         "cache_fraction": [1, 0.25, (5 / 10 + 6 / 20) / 2],
         "measured_ratio": [0, 0.75, 0.6],
@@ -79,14 +79,15 @@ def test_old_rows_load_with_missing_values(tmp_path):
     assert drawn(ax)["a"] == [[2, 50]]
 
 
-def test_an_old_row_is_left_out_of_its_cells_peak(tmp_path):
+def test_a_peak_of_some_questions_does_not_stand_beside_those_of_all(tmp_path):
     rolling = [1, row(1, 5, True, stop="max_new_tokens")]
     cell = summary(results_of(tmp_path, CELLS | {("rolling", None): rolling})).iloc[-1]
-    assert cell[["compared_bytes", "cache_fraction", "cut_off_fraction"]].tolist() == [5e6, 0.25, 1]
+    assert cell[["compared_bytes", "cache_fraction", "cut_off_fraction"]].isna().all()
+    assert cell["score"] == 1 and "compared_bytes" in cell["notes"]
 
 
 def test_a_peak_is_never_compared_with_the_baselines_context(tmp_path):
-    results = results_of(tmp_path, CELLS | {("none", 0.0): [1, 1, 1]})
+    results = results_of(tmp_path, CELLS | {("none", 0.0): [1, 1]})
     cells = summary(results)
     assert pd.isna(cells["cache_fraction"].iloc[-1])
     assert "left out" in overview.figure(cells).axes[0].get_xlabel()
@@ -96,13 +97,13 @@ def test_a_peak_is_never_compared_with_the_baselines_context(tmp_path):
 
 
 def test_the_overview_places_a_cell_by_its_peak(results, tmp_path):
-    write_cell(tmp_path, "asked", 0.25, [row(1, 1, True)])
+    write_cell(tmp_path, "asked", 0.25, [row(1, 1, True), row(1, 2, True)])
     [ax] = overview.figure(summary(kvcomp.load_results(tmp_path))).axes
     assert drawn(ax)["rolling (peak)"] == [pytest.approx([0.6, 50], abs=0.02)]
     assert drawn(ax)["asked"] == [pytest.approx([0.25, 100], abs=0.02)]
     assert "(peak)" in ax.get_xlabel()
 
-    write_cell(tmp_path, "quantized", 0.0, [row(1, 5)], bits=4)  # so the axis is of bytes
+    write_cell(tmp_path, "quantized", 0.0, [row(1, 5)] * 2, bits=4)  # so the axis is of bytes
     [ax] = overview.figure(summary(kvcomp.load_results(tmp_path))).axes
     assert drawn(ax)["asked (peak)"] == [pytest.approx([0.9, 100])]
 
@@ -111,9 +112,9 @@ def test_the_tradeoff_has_a_front_and_a_baseline_for_each_moment(results):
     ax = kvcomp.plot_tradeoff(results, Figure().add_subplot())
     lines = drawn(ax)
     assert (lines["once"], lines["uncompressed"]) == ([[1, 75]], [[4, 100]])
-    assert (lines["rolling (peak)"], lines["uncompressed (peak)"]) == ([[5.5, 50]], [[30, 100]])
+    assert (lines["rolling (peak)"], lines["uncompressed (peak)"]) == ([[5.5, 50]], [[15, 100]])
     assert lines["Pareto front"] == [[1, 75], [4, 100], [4, 100]]
-    assert lines["Pareto front (peak)"] == [[5.5, 50], [30, 100], [30, 100]]
+    assert lines["Pareto front (peak)"] == [[5.5, 50], [15, 100], [15, 100]]
     assert "where marked (peak)" in ax.get_xlabel()
 
     ax = kvcomp.plot_tradeoff(results.query("press != 'once'"), Figure().add_subplot())

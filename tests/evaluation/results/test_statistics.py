@@ -19,11 +19,12 @@ def cell(scores, press="knorm", ratio=0.5, per_context=1, **columns):
 SCORES = np.random.default_rng(1).normal(0.5, 0.1, 400)
 
 
-@pytest.mark.parametrize(("confidence", "z"), [(0.95, 1.960), (0.5, 0.674)])
-def test_an_interval_agrees_with_the_normal_one(confidence, z):
-    [row] = kvcomp.summarize(cell(SCORES), confidence=confidence).itertuples()
-    assert row.mean == pytest.approx(SCORES.mean())
-    assert (row.high - row.low) / 2 == pytest.approx(z * SCORES.std() / 20, rel=0.08)
+@pytest.mark.parametrize(("confidence", "z"), [(0.95, 1.960), (0.8, 1.282)])
+def test_with_many_contexts_an_interval_agrees_with_the_normal_one(confidence, z):
+    scores = np.random.default_rng(1).normal(0.5, 0.1, 4900)
+    [row] = kvcomp.summarize(cell(scores), confidence=confidence).itertuples()
+    assert row.mean == pytest.approx(scores.mean())
+    assert (row.high - row.low) / 2 == pytest.approx(z * scores.std() / 70, rel=0.08)
     assert row.low < row.mean < row.high
 
 
@@ -54,8 +55,10 @@ def test_the_order_of_rows_changes_nothing():
 
 def test_differences_are_paired_on_the_questions_that_both_answered():
     results = pd.concat([cell(SCORES, "none", 0.0), cell(SCORES[:50] - 0.01)])
-    [row] = kvcomp.compare(results).itertuples()
-    assert [row.low, row.difference, row.high] == pytest.approx([-0.01] * 3)
+    with pytest.warns(UserWarning, match="same questions"):
+        [row] = kvcomp.compare(results).itertuples()
+    assert row.difference == pytest.approx(-0.01)
+    assert row.remarks == "on 50 of 400 questions"
     assert (row.press, row.press_against, row.questions) == ("knorm", "none", 50)
 
 

@@ -35,8 +35,8 @@ def summary(write, tmp_path):
 
 def test_the_table_shows_scores_and_differences(summary):
     lines = [" ".join(line.split()) for line in table.as_text(summary).splitlines()]
-    expected = "snapkv window_size=16 0.75 2 40.0 [40.0, 40.0] -60.0 [-60.0, -60.0] 25.0 0.00"
-    assert expected in lines
+    expected = r"snapkv window_size=16 0.75 2 40.0 \[.*\] -60.0 \[.*\] 25.0 8.0e-06"
+    assert any(re.fullmatch(expected, line) for line in lines)
     assert len(lines) == 2 + 5
 
 

@@ -1,0 +1,189 @@
+"""The rows on which cells are compared, and the remarks that must stand beside their numbers.
+
+Every table and plot begins here. So none shows two means of different questions, or a name that
+claims more than was run.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from kvcomp.evaluation.results.labels import BASELINE
+from kvcomp.evaluation.results.load import CELL_COLUMNS, SETTING_COLUMNS
+from kvcomp.evaluation.results.names import named
+
+OWN_PROMPTS = "prompts worded by kvcomp"
+SEPARATOR = "; "  # between remarks
+_LEAST_SHARE = 0.9  # of its questions, that a comparison keeps for the sake of further cells
+
+
+@dataclass(frozen=True)
+class Comparison:
+    rows: pd.DataFrame  # those that are compared
+    used: np.ndarray  # which of the given rows these are
+    # A line for each cell that has the metric, with the questions that it has `answered`, whether
+    # it `is_left_out`, the `remarks` on it, and the `notes` on all the cells of its setting.
+    cells: pd.DataFrame
+
+
+class Answers:
+    """Which cell has answered which question. Each setting is compared by itself, as is each
+    group of the columns `within`.
+    """
+
+    def __init__(self, results: pd.DataFrame, within: Sequence[str] = ()) -> None:
+        self.setting, self.cell = _codes(results, SETTING_COLUMNS), _codes(results, CELL_COLUMNS)
+        self.question = _codes(results, [*SETTING_COLUMNS, *within, "sample_id"])
+        self._task = _codes(results, ["task"])
+        self._is_press = (results["press"] != BASELINE).to_numpy(bool)
+        self._groups = _places(_codes(results, [*SETTING_COLUMNS, *within]))
+
+    def shared(self, has: np.ndarray, parts: np.ndarray | None = None) -> np.ndarray:
+        """Of the rows that `has` marks, those to compare.
+
+        A cell that lacks too many questions is left out, but for those of the `parts`, such as
+        tasks, in which it lacks none.
+        """
+        used = np.zeros(len(has), bool)
+        for places in self._groups:
+            if len(places := places[has[places]]):
+                used[places] = self._shared(places, None if parts is None else parts[places])
+        return used
+
+    def counts(self, rows: np.ndarray) -> np.ndarray:
+        """For each setting, how many questions these rows have."""
+        settings = np.full(self.question.max(initial=0) + 1, -1)
+        settings[self.question[rows]] = self.setting[rows]
+        return np.bincount(settings[settings >= 0], minlength=self.setting.max(initial=0) + 1)
+
+    def _shared(self, places: np.ndarray, parts: np.ndarray | None) -> np.ndarray:
+        cell, question = (pd.factorize(x[places])[0] for x in (self.cell, self.question))
+        answered = np.zeros((cell.max() + 1, question.max() + 1), bool)
+        answered[cell, question] = True
+        if answered.all():
+            return np.ones(len(places), bool)
+        is_press, tasks = np.zeros(len(answered), bool), np.zeros(answered.shape[1], int)
+        is_press[cell], tasks[question] = self._is_press[places], self._task[places]
+        is_kept, common = _common_questions(answered, is_press, tasks)
+        used = is_kept[cell] & common[question]
+        for own in [] if parts is None or is_kept.all() else _places(parts):
+            wanted = np.zeros_like(common)
+            wanted[question[own[used[own]]]] = True
+            is_whole = answered[:, wanted].sum(1) == wanted.sum()
+            used[own] |= is_whole[cell[own]] & wanted[question[own]]
+        return used
+
+
+def _common_questions(
+    answered: np.ndarray, is_press: np.ndarray, tasks: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """From `[cells, questions]`: the cells to compare, and the questions that they all have.
+
+    The press with most answers sets the questions. The other cells join it, the fullest first, as
+    long as nine in ten of those are left, and some of each task.
+    """
+    common = answered[np.argmax(answered.sum(1) * is_press)]
+    least, task_count = _LEAST_SHARE * common.sum(), len(set(tasks[common]))
+    is_kept = np.zeros(len(answered), bool)
+    for cell in np.argsort(-(answered & common).sum(1), kind="stable"):
+        left = common & answered[cell]
+        if left.sum() >= least and len(np.unique(tasks[left])) == task_count:
+            is_kept[cell], common = True, left
+    return is_kept, common
+
+
+def on_same_questions(
+    results: pd.DataFrame,
+    metric: str | None = None,
+    *,
+    by: Sequence[str] = (),
+    within: Sequence[str] = (),
+    against: str | None = None,
+) -> Comparison:
+    """Of the rows that have the metric; if a press is given to compare `against`, on its questions.
+
+    A cell that is left out is still compared in those groups of `by` in which it lacks nothing.
+    """
+    answers = Answers(results, within)
+    has = np.ones(len(results), bool) if metric is None else results[metric].notna().to_numpy()
+    offered = has
+    if against is not None:
+        theirs = answers.question[has & (results["press"] == against).to_numpy(bool)]
+        offered = has & np.isin(answers.question, theirs)
+    overall = answers.shared(offered)
+    used = answers.shared(offered, _codes(results, by)) if by else overall
+
+    numbers, first = np.unique(answers.cell, return_index=True)
+    answered, compared = (
+        np.bincount(answers.cell[x], minlength=len(numbers)) for x in (has, overall)
+    )
+    asked, shared = (answers.counts(x)[answers.setting[first]] for x in (has, overall))
+    is_left_out = compared == 0
+    described = overall | (has & is_left_out[answers.cell])
+    of_presses = _remarks_on_presses(results, answers.cell, described)
+    own_prompts = set(answers.setting[has & _flags(results, "own_prompts")])
+    remarks, notes = [], []
+    for cell, setting in zip(numbers, answers.setting[first], strict=True):
+        lacks = f"answered only {answered[cell]} of {asked[cell]} questions"
+        is_short = compared[cell] < shared[cell] and answered[cell] < asked[cell]
+        remarks.append(joined([*of_presses.get(cell, ()), lacks * bool(is_short)]))
+        fewer = f"on {shared[cell]} of {asked[cell]} questions" * bool(shared[cell] < asked[cell])
+        notes.append(joined([OWN_PROMPTS * (setting in own_prompts), fewer]))
+    cells = results[CELL_COLUMNS].iloc[first]
+    cells = cells.assign(answered=answered, is_left_out=is_left_out, remarks=remarks, notes=notes)
+    rows = results if used.all() else results[used]
+    return Comparison(rows, used, cells[answered > 0].reset_index(drop=True))
+
+
+def further_comparisons(results: pd.DataFrame) -> Iterator[tuple[pd.DataFrame, str]]:
+    """For the cells that are left out: all rows of their questions, with a note that says so."""
+    answers, everything = Answers(results), np.ones(len(results), bool)
+    waiting = ~np.isin(answers.cell, answers.cell[answers.shared(everything)])
+    while waiting.any():
+        own = answers.cell == np.bincount(answers.cell[waiting]).argmax()
+        asked = np.isin(answers.question, answers.question[own])
+        joining = np.isin(answers.cell, answers.cell[answers.shared(asked)])
+        label = named(results[own][:1])["label"].iloc[0]
+        yield results[asked & joining], f"only the questions that {label} answered"
+        waiting &= ~(own | joining)
+
+
+def joined(remarks: Iterable[str]) -> str:
+    return SEPARATOR.join(dict.fromkeys(filter(None, remarks)))
+
+
+def with_remarks(name: str, remarks: str) -> str:
+    return f"{name} ({remarks})" if remarks else name
+
+
+def _remarks_on_presses(
+    results: pd.DataFrame, cells: np.ndarray, described: np.ndarray
+) -> dict[int, list[str]]:
+    """By cell. What holds for only some of its questions says for how many."""
+    found: dict[int, list[str]] = {}
+    totals = np.bincount(cells[described])
+    for column in ("differs_from_paper", "no_effect"):
+        if column not in results:
+            continue
+        has_text = described & (results[column].notna() & (results[column] != "")).to_numpy(bool)
+        texts = pd.DataFrame({"cell": cells[has_text], "text": results[column][has_text].array})
+        for cell, text, count in texts.groupby(["cell", "text"]).size().reset_index().to_numpy():
+            on_some = f" on {count} of {totals[cell]} questions" * bool(count < totals[cell])
+            found.setdefault(cell, []).append(text + on_some)
+    return found
+
+
+def _flags(results: pd.DataFrame, column: str) -> np.ndarray:
+    return results.reindex(columns=[column])[column].isin([True]).to_numpy()
+
+
+def _codes(results: pd.DataFrame, columns: Sequence[str]) -> np.ndarray:
+    groups = results.groupby(list(columns), dropna=False, sort=False, observed=True)
+    return groups.ngroup().to_numpy()
+
+
+def _places(codes: np.ndarray) -> list[np.ndarray]:
+    order = np.argsort(codes, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)

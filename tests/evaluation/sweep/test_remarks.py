@@ -1,0 +1,43 @@
+"""A sweep stores what its tables must say of a press."""
+
+from dataclasses import dataclass
+
+import kvcomp
+import presses
+
+
+@dataclass
+class Simplified(presses.KnormPress):
+    @property
+    def differs_from_paper(self):
+        return "no head budgets"
+
+
+def test_a_sweep_stores_its_presses_remarks(command, capsys):
+    """The two contexts have about 100 tokens, and the second has 7 more than the first."""
+    length = command("press=none", out="plain")["context_tokens"].min()
+    own = {
+        "inner": presses.ComposedPress([Simplified(0.5)]),
+        "roomy": presses.KnormPress(budget=int(length)),
+        "never_due": presses.DecodingPress(presses.KnormPress(), 500, 50),
+        "due": presses.DecodingPress(presses.KnormPress(), 1, 50),
+    }
+    words = [x for x in command.arguments(f"press={','.join(own)}") if not x.startswith("out=")]
+    results = kvcomp.run_sweep(*words, presses=own, out=command.folder / "out")
+    assert dict(kvcomp.summarize(results)[["press", "remarks"]].to_numpy()) == {
+        "none": "",
+        "inner": "no head budgets",
+        "roomy": "changed nothing on 2 of 4 questions",
+        "never_due": "changed nothing",
+        "due": "",
+    }
+    assert "inner (no head budgets)" in capsys.readouterr().out
+
+
+def test_a_cell_in_fewer_bits_says_that_its_press_was_idle(command):
+    results = command("press=knorm,none", "budget=500", "bits=4")
+    assert dict(results[["press", "no_effect"]].to_numpy()) == {
+        "none": "",
+        "quantized": "",
+        "knorm": "did nothing beyond bits",
+    }
