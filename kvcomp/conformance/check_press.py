@@ -3,7 +3,7 @@
 import copy
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,9 +11,18 @@ from transformers import DynamicCache
 
 from kvcomp.cache.dense import DenseLayer
 from kvcomp.cache.measure import held_bytes
+from kvcomp.cache.segment import SIDES
 from kvcomp.conformance import company, stock
 from kvcomp.conformance.tiny import tiny_llama, tiny_tokenizer
-from kvcomp.conformance.trial import Require, Trial, close
+from kvcomp.conformance.trial import (
+    Outputs,
+    Require,
+    Trial,
+    difference,
+    first,
+    gap,
+    stored_difference,
+)
 from kvcomp.integrations.adapter.convert import ragged_layers
 from kvcomp.integrations.adapter.inspection import cache_bytes, tensors_in
 from kvcomp.model.calls import CACHE_KEYWORD
@@ -34,8 +43,8 @@ def check_press(
     kept_fraction: tuple[float, float] | None = None,
     edits: bool = False,
 ) -> None:
-    """Raise an AssertionError that names the first rule that `press` breaks, or else print what
-    was checked.
+    """Raise an AssertionError that names the first rule that `press` breaks, in which layer and by
+    how much. If it breaks none, print what was checked.
 
     It runs on 120 random tokens and 12 more, by default on a small random Llama of 3 layers with
     2 KV heads of size 16; your own `model` must be in float32. So give the press windows that
@@ -58,40 +67,43 @@ def check_press(
         4, vocabulary, (_CONTEXT + sum(_CALLS),), generator=torch.Generator().manual_seed(0)
     )
     ids = ids.to(parts.input_device)
-    fresh, found = copy.deepcopy(press), _state(parts, ids)
+    fresh, found = copy.deepcopy(press), _ModelState.of(parts, ids)
 
-    def require(holds: Any, rule: str) -> None:
-        if not holds:
-            raise AssertionError(f"{type(press).__name__} breaks a rule: {rule}.")
+    def require(rule: str, finding: str | None) -> None:
+        if finding is not None:
+            finding = finding[0].upper() + finding[1:]
+            raise AssertionError(f"{type(press).__name__} breaks a rule: {rule}. {finding}.")
 
     def trial(own: Press = press) -> Trial:
         return Trial(parts, own, tokenizer)
 
     in_bulk = _check_bulk(trial(), ids, require)
-    first = trial().prefill([ids[:_CONTEXT]])
-    size = _check_size(first, ids[:_CONTEXT], kept_fraction, edits, require)
-    stored = first.stored()
-    logits = _check_exactness(first, ids, edits, require)
+    run = trial().prefill([ids[:_CONTEXT]])
+    size = _check_size(run, ids[:_CONTEXT], kept_fraction, edits, require)
+    stored = run.stored()
+    outputs = _check_exactness(run, ids, edits, require)
     on_short_contexts = _check_short_contexts(trial(), ids, require)
 
-    def go_on(run: Trial, rows: int = 1) -> Tensor:
-        return torch.cat([run.feed(call, rows) for call in ids[_CONTEXT:].split(_CALLS)], dim=1)
+    def go_on(own: Trial, rows: int = 1) -> Outputs:
+        return Outputs.joined([own.feed(call, rows) for call in ids[_CONTEXT:].split(_CALLS)], 1)
 
     for own in (press, fresh):
-        again = go_on(trial(own).prefill([ids[:_CONTEXT]]))[0]
-        require(torch.equal(again, logits), "a used press must equal a fresh one (is it seeded?)")
+        again = go_on(trial(own).prefill([ids[:_CONTEXT]]))
+        require("a used press must equal a fresh one (is it seeded?)", again.difference(outputs, 0))
 
-    def batch_equals_alone(shift: int) -> bool:
+    def batch_difference(shift: int) -> str | None:
         rows = [ids.roll(shift)[-_SHORTER:], ids.roll(shift)[:_CONTEXT]]
-        alone = torch.cat([go_on(trial().prefill([row])) for row in rows])
-        return close(go_on(trial().prefill(rows), rows=2), alone)
+        alone = Outputs.joined([go_on(trial().prefill([row])) for row in rows], 0)
+        return go_on(trial().prefill(rows), rows=2).difference(alone)
 
     # A batch changes the last bits of the model's keys, and now and then a code with them. So a
     # press that rounds gets other contexts too: one that mixes up rows fails on them all.
-    shifts = range(_BATCHES_IF_ROUNDING if any(map(_is_rounded, stored.values())) else 1)
-    require(any(map(batch_equals_alone, shifts)), "a row in a batch must equal that row alone")
+    for shift in range(_BATCHES_IF_ROUNDING if any(map(_is_rounded, stored.values())) else 1):
+        if (in_batch := batch_difference(shift)) is None:
+            break
+    require("a row in a batch must equal that row alone", in_batch)
     in_company = company.check(trial(), ids[:_CONTEXT], stored, require)
-    require(_state(parts, ids) == found, "the model must be left as it was found")
+    require("the model must be left as it was found", _ModelState.of(parts, ids).difference(found))
     checked = [
         size,
         "Attention reads what is stored" + ("." if edits else ", and evicting equals masking."),
@@ -119,27 +131,28 @@ def _check_bulk(trial: Trial, ids: Tensor, require: Require) -> list[str]:
             "has its own forward_hook, or holds a press that does not set in_bulk."
         ]
 
-    def stored(own: Press, contexts: Tensor) -> list[DenseLayer]:
+    def stored(own: Press, contexts: Tensor) -> list[tuple[int, DenseLayer]]:
         """Every row of every layer, after the prefill and after the later calls."""
-        run, found = replace(trial, press=own).prefill(list(contexts)), list[DenseLayer]()
+        run, found = replace(trial, press=own).prefill(list(contexts)), []
         for calls in ((), ids[_CONTEXT:].split(_CALLS) if press.decodes else ()):
             for call in calls:
                 run.feed(call, len(contexts))
-            layers = ragged_layers(run.cache).values()
-            found += [layer.row(row) for layer in layers for row in range(len(contexts))]
+            layers = ragged_layers(run.cache).items()
+            found += [(i, x.row(row)) for i, x in layers for row in range(len(contexts))]
         return found
 
     # Stacking changes the last bits of a product, and now and then a code with them.
     for shift in range(_BATCHES_IF_ROUNDING):
         contexts = torch.stack([ids.roll(shift)[:_CONTEXT], ids.roll(shift).flip(0)[:_CONTEXT]])
         singly = stored(one_layer_at_a_time(press), contexts)
-        agrees = all(map(company.same, singly, stored(press, contexts)))
-        if agrees or not any(map(_is_rounded, singly)):
+        pairs = zip(singly, stored(press, contexts), strict=True)
+        finding = first(stored_difference(i, a, b) for (i, a), (_, b) in pairs)
+        if finding is None or not any(_is_rounded(layer) for _, layer in singly):
             break
     require(
-        agrees,
         "it sets in_bulk, so among other layers and rows it must store what it stores of each by "
         "itself (does it mix heads, read layer.index, or draw random numbers?)",
+        finding,
     )
     return ["In bulk it stores what it stores of one layer at a time."]
 
@@ -156,32 +169,46 @@ def _check_size(
 ) -> str:
     full: Any = DynamicCache(config=trial.parts.decoder.config)
     trial.parts.root(ids[None], **{CACHE_KEYWORD: full})
-    heads = [head for layer in trial.held().values() for head in layer]
-    share = sum(map(len, heads)) / (len(heads) * len(ids))
+    kept = {index: sum(map(len, heads)) for index, heads in trial.held().items()}
+    slots = {index: len(heads) * len(ids) for index, heads in trial.held().items()}
+    share = sum(kept.values()) / sum(slots.values())
     low, high = bounds or _promised(trial.press, len(ids))
     low = 0 if trial.parts.window and bounds is None else low  # windows free more
+    shares = ", ".join(f"{kept[i] / slots[i]:.3f} in layer {i}" for i in kept)
     require(
-        low <= share <= high,
         f"it must keep {low:.3f} to {high:.3f} of the entries, not {share:.3f}",
+        None if low <= share <= high else f"it keeps {shares}",
     )
 
-    room = 0
+    room, held = dict[int, int](), dict[int, int]()
     for index, layer in ragged_layers(trial.cache).items():
         stored, whole = layer.row(0), full.layers[index]
         keys, values, positions = stored.keys, stored.values, stored.positions
-        require(stored.bias is None or edits, "it must not give entries a bias, unless edits=True")
         present = positions >= 0
-        room += int(present.sum()) * (keys.shape[2] + values.shape[2]) * keys.element_size()
-        slots = (positions - len(ids) + whole.keys.shape[2]).clamp(min=0)[..., None]
-        for ours, theirs in zip(
-            layer.converted(keys, values), (whole.keys[0], whole.values[0]), strict=True
-        ):
-            same = close(ours[present], theirs.take_along_dim(slots, dim=1)[present])
-            require(same or edits, "it must not change keys or values, unless edits=True")
+        room[index] = int(present.sum()) * (keys.shape[2] + values.shape[2]) * keys.element_size()
+        held[index] = sum(x.nbytes for segment in layer.segments(0) for x in segment.tensors())
+        if edits:
+            continue
+        if (bias := stored.bias) is not None:
+            finding = f"in layer {index}, it gives up to {gap(bias, torch.zeros_like(bias)):.3g}"
+            require("it must not give entries a bias, unless edits=True", finding)
+        places = (positions - len(ids) + whole.keys.shape[2]).clamp(min=0)[..., None]
+        sides = zip(SIDES, (keys, values), layer.converted(whole.keys, whole.values), strict=True)
+        for side, ours, theirs in sides:
+            theirs = theirs[0].take_along_dim(places, dim=1)
+            finding = difference(f"in layer {index}, the {side}", ours[present], theirs[present])
+            require("it must not change keys or values, unless edits=True", finding)
     others = held_bytes(
         tensors_in([x for i, x in enumerate(trial.cache.layers) if i not in trial.parts.layers])
     )
-    require(cache_bytes(trial.cache) - others <= 1.15 * room + 256, "evicted bytes must be freed")
+    total, allowed = cache_bytes(trial.cache) - others, int(1.15 * sum(room.values())) + 256
+    if total > allowed:
+        worst = max(room, key=lambda index: held[index] - room[index])
+        require(
+            "evicted bytes must be freed",
+            f"the cache holds {total} bytes, where {allowed} are allowed. In layer {worst}, it "
+            f"holds {held[worst]} for keys and values of {room[worst]}",
+        )
     promise = "no share was promised" if (low, high) == (0, 1) else f"{low:.3f} to {high:.3f}"
     return f"It keeps {share:.3f} of the entries ({promise}), and frees the rest."
 
@@ -191,13 +218,17 @@ def _check_short_contexts(trial: Trial, ids: Tensor, require: Require) -> str:
     outcome = "work"
     for length in (1, 2, 5):
         try:
-            logits = trial.prefill([ids[:length]]).feed(ids[-3:])
+            outputs = trial.prefill([ids[:length]]).feed(ids[-3:])
         except ValueError as error:
             if "byte_fraction" not in str(error):
                 raise
             outcome = "work or are refused for their byte_fraction"
             continue
-        require(logits.isfinite().all(), f"a context of {length} tokens must give finite logits")
+        places = {f"of attention's outputs in layer {i}": x for i, x in outputs.attended.items()}
+        for place, numbers in (places | {"logits": outputs.logits}).items():
+            if count := int((~numbers.isfinite()).sum()):
+                rule = f"a context of {length} tokens must give finite logits"
+                require(rule, f"{count} {place} are NaN or infinite")
     return f"Contexts of 1, 2 and 5 tokens {outcome}"
 
 
@@ -225,25 +256,42 @@ def _promised(press: Any, tokens: int) -> tuple[float, float]:
     return share - 1.01 / tokens, share + 1.01 / tokens
 
 
-def _check_exactness(trial: Trial, ids: Tensor, edits: bool, require: Require) -> Tensor:
-    evictions, logits, seen = [], [], _CONTEXT
+def _check_exactness(trial: Trial, ids: Tensor, edits: bool, require: Require) -> Outputs:
+    evictions, calls, seen = [], [], _CONTEXT
     for call in ids[_CONTEXT:].split(_CALLS):
         evictions.append((seen, trial.held()))
-        expected = stock.logits_over_stored(trial.parts, trial.cache, call)
-        logits.append(trial.feed(call)[0])
-        require(close(logits[-1], expected), "attention must read what is stored, and only that")
+        expected = stock.outputs_over_stored(trial.parts, trial.cache, call)
+        calls.append(trial.feed(call))
+        require("attention must read what is stored, and only that", calls[-1].difference(expected))
         seen += len(call)
+    outputs = Outputs.joined(calls, 1)
     if not edits:
-        expected = stock.masked_logits(trial.parts, ids, evictions)[_CONTEXT:]
-        require(close(torch.cat(logits), expected), "evicting must equal masking")
-    return torch.cat(logits)
+        expected = stock.masked_outputs(trial.parts, ids, evictions).after(_CONTEXT)
+        require("evicting must equal masking", outputs.difference(expected))
+    return outputs
 
 
-def _state(parts: ModelParts, ids: Tensor) -> Any:
-    logits = parts.root(ids[None, :8], use_cache=False).logits.tolist()
-    modules = [
-        (name, len(m._forward_hooks), len(m._forward_pre_hooks), sorted(vars(m)), m.training)
-        for name, m in parts.root.named_modules()
-    ]
-    weights = [(p.requires_grad, p.grad is None) for p in parts.root.parameters()]
-    return logits, modules, weights, parts.attention_name
+class _ModelState(NamedTuple):
+    outputs: Outputs
+    facts: dict[str, Any]  # by what they are of, which names the layer
+
+    @classmethod
+    def of(cls, parts: ModelParts, ids: Tensor) -> "_ModelState":
+        outputs = Outputs.of_call(parts, ids[None, :8], use_cache=False)
+        facts: dict[str, Any] = {"the attention implementation": parts.attention_name}
+        for name, module in parts.root.named_modules(prefix="model"):
+            facts[f"the number of hooks on {name}"] = len(module._forward_hooks)
+            facts[f"the number of pre-hooks on {name}"] = len(module._forward_pre_hooks)
+            facts[f"{name}.training"] = module.training
+            facts |= {f"the attribute {name}.{x}": "set" for x in vars(module)}
+        for name, weight in parts.root.named_parameters(prefix="model"):
+            facts[f"{name}.requires_grad"] = weight.requires_grad
+            facts[f"{name}.grad"] = "missing" if weight.grad is None else "set"
+        return cls(outputs, facts)
+
+    def difference(self, before: "_ModelState") -> str | None:
+        for what in before.facts | self.facts:
+            then, now = (x.facts.get(what, "missing") for x in (before, self))
+            if then != now:
+                return f"{what} was {then}, and is now {now}"
+        return self.outputs.difference(before.outputs, allowed=0)

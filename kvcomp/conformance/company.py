@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvcomp.cache.dense import DenseLayer, unpack
-from kvcomp.conformance.trial import Require, Trial, close
+from kvcomp.conformance.trial import Require, Trial, first, gap, stored_difference
 from kvcomp.engine.context import Context
 from kvcomp.engine.engine import Engine
 from kvcomp.errors import UnsupportedError
@@ -25,7 +25,7 @@ class _Witness(Press):
 
     def __init__(self) -> None:
         self.views: list[LayerView] = []
-        self._given: list[tuple[str, Tensor, Tensor]] = []
+        self._given: list[tuple[int, str, Tensor, Tensor]] = []
 
     def compress(self, layer: LayerView) -> LayerView:
         self.views.append(layer)
@@ -36,11 +36,17 @@ class _Witness(Press):
         for layer in context.layers.values():
             self._remember(layer, _SHARED[:3])
 
-    def overwritten(self) -> str | None:
-        return next((name for name, now, then in self._given if not now.equal(then)), None)
+    def check_unwritten(self, require: Require) -> None:
+        for index, name, now, then in self._given:
+            size = gap(now, then)
+            require(
+                f"it must not write to layer.{name}, which other cells share",
+                f"in layer {index}, it changes them by up to {size:.3g}" if size else None,
+            )
 
     def _remember(self, layer: LayerView, names: tuple[str, ...]) -> None:
-        self._given += [(x, getattr(layer, x), getattr(layer, x).clone()) for x in names]
+        tensors = {name: getattr(layer, name) for name in names}
+        self._given += [(layer.index, name, x, x.clone()) for name, x in tensors.items()]
 
 
 def check(trial: Trial, ids: Tensor, alone: dict[int, DenseLayer], require: Require) -> list[str]:
@@ -49,24 +55,29 @@ def check(trial: Trial, ids: Tensor, alone: dict[int, DenseLayer], require: Requ
     unsized = _unsized(press)
     template = None if trial.tokenizer is None else ChatTemplate(trial.tokenizer)
     try:  # the press's second cell reuses what its first has shared
-        whole, first, second, *resized = Engine(trial.parts).compress(
+        whole, one, other, *resized = Engine(trial.parts).compress(
             Prompt(trial.tokens(ids)), [witness, press, press, *unsized], template=template
         )
     finally:  # the engine has an error of its own for some such writes
-        name = witness.overwritten()
-        require(name is None, f"it must not write to layer.{name}, which other cells share")
-    for cell in (first, second):
-        agrees = all(same(stored, _stored(cell, index)) for index, stored in alone.items())
-        require(agrees, "in a sweep it must store what it stores alone")
+        witness.check_unwritten(require)
+    for cell in (one, other):
+        found = first(stored_difference(i, x, _stored(cell, i)) for i, x in alone.items())
+        require("in a sweep it must store what it stores alone", found)
     if press._has_own_hook:
         return [
             "In a sweep it stores what it stores alone, from a prefill of its own.",
             "Not checked inside wrappers, which refuse a press with its own forward_hook.",
         ]
     checked = ["In a sweep it stores what it stores alone, and leaves the other cells as they are."]
-    if resized and first.stack.entries < whole.stack.entries:
-        grows = resized[0].stack.entries > first.stack.entries
-        require(grows, "it must follow the size that `resized` gives it (did it keep the old one?)")
+    if resized and one.stack.entries < whole.stack.entries:
+        counts = ", ".join(
+            f"{_entries(resized[0], i)} of {_entries(whole, i)} in layer {i}" for i in alone
+        )
+        grows = resized[0].stack.entries > one.stack.entries
+        require(
+            "it must follow the size that `resized` gives it (did it keep the old one?)",
+            None if grows else f"resized to remove nothing, it keeps {counts}",
+        )
         checked.append("It follows another size, as sweeps and wrappers set it.")
     if press.decodes or press._finishes:
         when = "while decoding" if press.decodes else "after the whole prefill"
@@ -92,9 +103,9 @@ def _check_wrapped(press: Press, views: list[LayerView], require: Require) -> It
             for view in views:
                 one, other = (_pressed(press, x, place, require) for x in variants(view))
                 require(
-                    same(one, other),
                     f"inside a wrapper, {place}, it must read only the entries that it is given "
                     "(slots at position -1 are empty)",
+                    stored_difference(view.index, one, other),
                 )
         except UnsupportedError as error:
             yield f"Inside a wrapper, {place}, it refuses to run: {error}"
@@ -121,7 +132,10 @@ def _with_other_filling(view: LayerView) -> list[LayerView]:
 def _pressed(press: Press, view: LayerView, place: str, require: Require) -> DenseLayer:
     kept = press.compress(replace(view, notes={}))
     known = (kept.positions < 0) | kept.mask_of(view) | (kept.positions == view.seen - 1)
-    require(known.all(), f"inside a wrapper, {place}, it must not bring back evicted entries")
+    require(
+        f"inside a wrapper, {place}, it must not bring back evicted entries",
+        None if known.all() else f"in layer {view.index}, it brings back {int((~known).sum())}",
+    )
     return DenseLayer(kept.keys, kept.values, kept.positions, kept._bias)
 
 
@@ -129,9 +143,5 @@ def _stored(context: Context, index: int) -> DenseLayer:
     return unpack(context.stack.segments(index))
 
 
-def same(a: DenseLayer, b: DenseLayer) -> bool:
-    if not a.positions.equal(b.positions) or (a.bias is None) != (b.bias is None):
-        return False
-    pairs = [(a.keys, b.keys), (a.values, b.values), (a.bias, b.bias)]
-    present = a.positions >= 0
-    return all(close(x[present], y[present]) for x, y in pairs if x is not None and y is not None)
+def _entries(context: Context, index: int) -> int:
+    return sum(len(segment.keys) for segment in context.stack.segments(index))

@@ -10,12 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicLayer
 
+from kvcomp.conformance.trial import Held, Outputs
 from kvcomp.integrations.adapter.convert import ragged_layers, state_of
 from kvcomp.model import caches
 from kvcomp.model.calls import CACHE_KEYWORD
 from kvcomp.model.parts import ModelParts
-
-Held = dict[int, list[list[int]]]  # [layer][kv_head] -> positions
 
 
 class _AfterEviction(DynamicLayer):
@@ -29,7 +28,9 @@ class _AfterEviction(DynamicLayer):
         return self._seen
 
 
-def masked_logits(parts: ModelParts, ids: Tensor, evictions: Sequence[tuple[int, Held]]) -> Tensor:
+def masked_outputs(
+    parts: ModelParts, ids: Tensor, evictions: Sequence[tuple[int, Held]]
+) -> Outputs:
     """One pass over `ids`, with no cache. After each `length`, only what was `held` is seen."""
 
     def mask(index: int, stock: Tensor) -> Tensor:
@@ -42,7 +43,7 @@ def masked_logits(parts: ModelParts, ids: Tensor, evictions: Sequence[tuple[int,
     return _run(parts, mask, input_ids=ids[None], use_cache=False)
 
 
-def logits_over_stored(parts: ModelParts, cache: Any, ids: Tensor) -> Tensor:
+def outputs_over_stored(parts: ModelParts, cache: Any, ids: Tensor) -> Outputs:
     """One call on a stock cache that holds a copy of what a one-row ragged cache holds."""
     state, stock, held = state_of(cache), copy.copy(cache), {}
     assert state is not None
@@ -73,7 +74,7 @@ def logits_over_stored(parts: ModelParts, cache: Any, ids: Tensor) -> Tensor:
     )
 
 
-def _run(parts: ModelParts, mask: Callable[[int, Tensor], Tensor], **inputs: Any) -> Tensor:
+def _run(parts: ModelParts, mask: Callable[[int, Tensor], Tensor], **inputs: Any) -> Outputs:
     heads = parts.decoder.config.num_attention_heads
 
     def replace_mask(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -85,4 +86,4 @@ def _run(parts: ModelParts, mask: Callable[[int, Tensor], Tensor], **inputs: Any
         undo.enter_context(parts.attention_named("eager"))
         for module in parts.attention_modules:
             undo.enter_context(module.register_forward_pre_hook(replace_mask, with_kwargs=True))
-        return parts.root(**inputs).logits[0]
+        return Outputs.of_call(parts, **inputs)

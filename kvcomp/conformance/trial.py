@@ -1,6 +1,10 @@
-"""One run of a press on a batch: a prefill, a question and some decode steps."""
+"""One run of a press on a batch: a prefill, a question and some decode steps.
 
-from collections.abc import Callable, Sequence
+Also how two runs differ: in which layer, and by how much.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +14,6 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
 from kvcomp.cache.dense import DenseLayer
-from kvcomp.conformance.stock import Held
 from kvcomp.integrations.adapter.attachment import attached
 from kvcomp.integrations.adapter.convert import ragged_layers
 from kvcomp.integrations.adapter.inspection import kept_positions
@@ -20,12 +23,86 @@ from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Span, Tokens
 from kvcomp.press.base import Press
 
-Require = Callable[[Any, str], None]  # what must hold, and the rule that says so
+Held = dict[int, list[list[int]]]  # [layer][kv_head] -> positions
 _TOLERANCE = 1e-4
+# A rule, and where and by how much it is broken. That is None if the rule holds.
+Require = Callable[[str, str | None], None]
 
 
-def close(a: Tensor, b: Tensor) -> bool:
-    return torch.allclose(a, b, atol=_TOLERANCE, rtol=0)
+def gap(a: Tensor, b: Tensor) -> float:
+    """The largest difference between their numbers. A NaN is infinitely far from anything."""
+    if not a.numel():
+        return 0.0
+    apart = (a.double() - b.double()).abs().nan_to_num(torch.inf, torch.inf)
+    return apart.masked_fill(a == b, 0).max().item()
+
+
+def difference(what: str, a: Tensor, b: Tensor) -> str | None:
+    if (size := gap(a, b)) <= _TOLERANCE:
+        return None
+    return f"{what} differ by up to {size:.3g}, where {_TOLERANCE:g} is allowed"
+
+
+def first(findings: Iterable[str | None]) -> str | None:
+    return next(filter(None, findings), None)
+
+
+def stored_difference(index: int, a: DenseLayer, b: DenseLayer) -> str | None:
+    """Between what two runs have stored of one layer."""
+    where = f"in layer {index},"
+    if not a.positions.equal(b.positions):
+        heads = zip(a.positions.tolist(), b.positions.tolist(), strict=True)
+        apart = sum(len((set(x) ^ set(y)) - {-1}) for x, y in heads)
+        ours, theirs = (int((x.positions >= 0).sum()) for x in (a, b))
+        return f"{where} of {ours} and {theirs} entries, {apart} are kept by only one of the two"
+    if (a.bias is None) != (b.bias is None):
+        return f"{where} only one of the two has a bias"
+    pairs = {"keys": (a.keys, b.keys), "values": (a.values, b.values), "biases": (a.bias, b.bias)}
+    present = a.positions >= 0
+    return first(
+        difference(f"{where} the {name}", x[present], y[present])
+        for name, (x, y) in pairs.items()
+        if x is not None and y is not None
+    )
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """Tensors `[rows, tokens, ...]`. The logits are judged, and the layers say where it began."""
+
+    logits: Tensor
+    attended: dict[int, Tensor]  # by layer: its attention module's output
+
+    @classmethod
+    def of_call(cls, parts: ModelParts, *args: Any, **kwargs: Any) -> "Outputs":
+        attended = {}
+
+        def note(module: Any, args: Any, output: Any) -> None:
+            attended[module.layer_idx] = output if isinstance(output, Tensor) else output[0]
+
+        with ExitStack() as undo:
+            for module in parts.attention_modules:
+                undo.enter_context(module.register_forward_hook(note))
+            return cls(parts.root(*args, **kwargs).logits, attended)
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Outputs"], axis: int) -> "Outputs":
+        attended = {i: torch.cat([x.attended[i] for x in pieces], axis) for i in pieces[0].attended}
+        return cls(torch.cat([x.logits for x in pieces], axis), attended)
+
+    def after(self, tokens: int) -> "Outputs":
+        attended = {index: x[:, tokens:] for index, x in self.attended.items()}
+        return Outputs(self.logits[:, tokens:], attended)
+
+    def difference(self, other: "Outputs", allowed: float = _TOLERANCE) -> str | None:
+        if (size := gap(self.logits, other.logits)) <= allowed:
+            return None
+        gaps = {index: gap(x, other.attended[index]) for index, x in self.attended.items()}
+        index = next((i for i, x in gaps.items() if x > allowed), max(gaps, key=lambda i: gaps[i]))
+        return (
+            f"in layer {index}, attention's outputs differ by up to {gaps[index]:.3g}, and the "
+            f"logits then by up to {size:.3g}, where {allowed:g} is allowed"
+        )
 
 
 @dataclass
@@ -44,9 +121,9 @@ class Trial:
             self.parts.root(ids.clamp(min=0), **inputs)
         return self
 
-    def feed(self, ids: Tensor, rows: int = 1) -> Tensor:
+    def feed(self, ids: Tensor, rows: int = 1) -> Outputs:
         with self.press(self.parts.root):
-            return self.parts.root(ids.expand(rows, -1), **{CACHE_KEYWORD: self.cache}).logits
+            return Outputs.of_call(self.parts, ids.expand(rows, -1), **{CACHE_KEYWORD: self.cache})
 
     def held(self) -> Held:
         return {index: kept_positions(self.cache, index)[0] for index in self.parts.layers}

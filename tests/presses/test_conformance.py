@@ -1,5 +1,7 @@
 """Every training-free press, alone and in each sensible pairing. Learned ones: see learned/."""
 
+import re
+
 import pytest
 import torch
 
@@ -319,7 +321,44 @@ class Averaging(kvcomp.SizedPress):
     ],
 )
 def test_the_check_catches_faults(press, rule):
-    with pytest.raises(AssertionError, match=rule):
+    with pytest.raises(AssertionError, match=rule) as caught:
+        kvcomp.check_press(press)
+    assert re.search(r"[Ii]n layer \d|model\.meddled was missing", str(caught.value))
+
+
+class InLayerOne(p.KnormPress):
+    def __init__(self, step, edits=False):
+        super().__init__(0.5)
+        self.step, self.edits = step, edits
+
+    def compress(self, layer):
+        return super().compress(self.step(layer) if layer.index == 1 else layer)
+
+
+def adding_a_bias(layer):
+    if layer._inputs.memo is not None:  # so that only the last of the checks can notice
+        layer.model.model.layers[2].self_attn.o_proj.bias = torch.nn.Parameter(torch.ones(64))
+    return layer
+
+
+@pytest.mark.parametrize(
+    "press, finding",
+    [
+        (
+            InLayerOne(lambda x: x.edit(values=x.values + 0.25)),
+            r"1, the values differ .* 0\.25",
+        ),
+        (InLayerOne(lambda x: x.edit(bias=x.bias - 3)), "In layer 1, it gives up to 3"),
+        (InLayerOne(lambda x: x.keep(x.positions < 30)), r"0\.500 in layer 0, 0\.250 in layer 1"),
+        (
+            InLayerOne(lambda x: x.edit(bias=torch.rand(x.positions.shape)), edits=True),
+            r"seeded\?\)\. In layer 1, attention's outputs differ by up to \d",
+        ),
+        (InLayerOne(adding_a_bias), r"layers\.2\.self_attn\.o_proj\.bias\.requires_grad was"),
+    ],
+)
+def test_the_check_says_in_which_layer_and_by_how_much(press, finding):
+    with pytest.raises(AssertionError, match=finding):
         kvcomp.check_press(press)
 
 
