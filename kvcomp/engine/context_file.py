@@ -2,19 +2,22 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from types import NoneType
+from typing import Any, get_args, get_type_hints
 
 import torch
 from torch import Tensor
 
 from kvcomp.cache.codecs.base import describe, described
+from kvcomp.cache.codecs.min_max import check_bits
 from kvcomp.cache.coding import Coding
-from kvcomp.cache.consistency import is_consistent
+from kvcomp.cache.consistency import check_layer, form, require
 from kvcomp.cache.segment import Segment
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.context import Context
+from kvcomp.engine.context_file_fit import LoadedContext
 from kvcomp.engine.context_file_v1 import upgraded
-from kvcomp.model.tokens import Tokens
+from kvcomp.model.tokens import EMBEDDED, Span, Tokens
 from kvcomp.prompt.builder import Prompt
 from kvcomp.prompt.question_frame import QuestionFrame
 from kvcomp.tensor_files import read_any_version, write_tensors
@@ -23,6 +26,20 @@ _FORMAT = "kvcomp context"
 _VERSION = 2
 # A release that knows no chat messages would ask its questions wrongly, so it must refuse those.
 _VERSION_WITH_FRAME = 3
+_HEADER_TYPES = {  # a key that may be None may also be missing, as it is in older files
+    "model": (dict,),
+    "shift": (int,),
+    "move": (int,),
+    "use_chat_template": (bool,),
+    "enable_thinking": (bool,),
+    "opening": (str, NoneType),
+    "between_turns": (str, NoneType),
+    "decoding_press": (str, NoneType),
+    "segments": (dict,),
+    "aliases": (dict,),
+    "pending": (str,),
+    "truncated": (int,),
+}
 
 
 def write(context: Context, path: Path) -> None:
@@ -76,24 +93,68 @@ def _codings_of(segment: Segment) -> dict[str, Any]:
 
 def read(path: Path) -> Context:
     version, tensors, header = read_any_version(path, _FORMAT, [1, _VERSION, _VERSION_WITH_FRAME])
-    if version == 1:
-        tensors, header = upgraded(tensors, header)
+    try:
+        if version == 1:
+            tensors, header = upgraded(tensors, header)
+        _check_header(header, version)
+        return _context(tensors, header)
+    except ValueError as error:
+        raise ValueError(f"{path} cannot be used: {str(error).rstrip('.')}.") from error
+    except (LookupError, TypeError, AttributeError, RuntimeError) as error:
+        raise ValueError(
+            f"{path} cannot be used: its header does not describe its tensors ({error!r})."
+        ) from error
+
+
+def _check_header(header: dict[str, Any], version: int) -> None:
+    def check_types(values: dict[str, Any], kinds: dict[str, Any]) -> None:
+        for key, own in kinds.items():
+            require(type(values.get(key)) in own, f"its header's `{key}` is {values.get(key)!r}")
+
+    check_types(header, _HEADER_TYPES)
+    check_bits(header["bits"])
+    has_frame = "question_frame" in header
+    fault = f"its header has {'a' if has_frame else 'no'} `question_frame`, in version {version}"
+    require(has_frame == (version == _VERSION_WITH_FRAME), fault)
+    if has_frame:
+        hints = get_type_hints(QuestionFrame)
+        given = hints.keys() & header["question_frame"].keys()
+        check_types(header["question_frame"], {x: get_args(hints[x]) or [hints[x]] for x in given})
+
+
+def _tokens(ids: Tensor, spans: Tensor, shift: int, move: int) -> Tokens:
+    is_list = ids.dtype in (torch.int32, torch.int64) and ids.ndim == 1 and len(ids) > 0
+    require(is_list and ids.min() >= EMBEDDED, f"`ids`, which is {form(ids)}, holds no token ids")
+    fits = spans.dtype == torch.uint8 and spans.shape == ids.shape and spans.max() <= max(Span)
+    require(fits, f"`spans`, which is {form(spans)}, does not give a span for each of the `ids`")
+    require(not shift or (spans == Span.IMAGE).any(), f"`shift` is {shift}, and it has no image")
+    next_id = len(ids) + shift + move
+    require(0 <= next_id < 2**31, f"`shift` and `move` put the next token at position {next_id}")
+    return Tokens(ids.long(), spans)
+
+
+def _context(tensors: dict[str, Tensor], header: dict[str, Any]) -> Context:
     tensors |= {alias: tensors[name] for alias, name in header["aliases"].items()}
-    tokens = Tokens(tensors.pop("ids").long(), tensors.pop("spans"))
+    tokens = _tokens(tensors.pop("ids"), tensors.pop("spans"), header["shift"], header["move"])
     dtype = getattr(torch, header["model"]["dtype"].removeprefix("torch."))
-    layers = {
-        int(index): tuple(
-            _segment(_take(tensors, f"kept.{index}.{number}."), codings, dtype)
-            for number, codings in enumerate(segments)
-        )
-        for index, segments in header["segments"].items()
-    }
-    if not all(map(is_consistent, layers.values())):
-        raise ValueError(f"{path} is damaged: its tensors' shapes do not agree with each other.")
+    layers = {}
+    for index, segments in header["segments"].items():
+        try:
+            layers[int(index)] = layer = tuple(
+                _segment(_take(tensors, f"kept.{index}.{number}."), codings, dtype)
+                for number, codings in enumerate(segments)
+            )
+            check_layer(layer, len(tokens), dtype)
+        except KeyError as error:
+            raise ValueError(f"in layer {index}, {error} is missing") from error
+        except ValueError as error:
+            raise ValueError(f"in layer {index}, {error}") from error
     states: dict[int, dict[str, Tensor]] = {}
     for key, state in _take(tensors, "state.").items():
         index, name = key.split(".", 1)
+        require(state.isfinite().all(), f"`state.{key}` is not finite")
         states.setdefault(int(index), {})[name] = state
+    require(not tensors, f"its header does not describe `{min(tensors, default='')}`")
     prompt = Prompt(
         tokens,
         header["pending"],
@@ -104,7 +165,7 @@ def read(path: Path) -> Context:
         header.get("between_turns"),
         QuestionFrame(**header["question_frame"]) if "question_frame" in header else None,
     )
-    return Context(
+    return LoadedContext(
         prompt,
         SegmentStack(dict(sorted(layers.items()))),
         recurrent_states=states,
@@ -127,8 +188,10 @@ def _segment(tensors: dict[str, Tensor], sides: dict[str, Any], dtype: torch.dty
         )
         for side, own in sides.items()
     }
-    lengths = tensors.pop("lengths").tolist()
-    return Segment.of(tensors, lengths, codings)
+    lengths = tensors.pop("lengths")
+    is_list = lengths.dtype in (torch.int32, torch.int64) and lengths.ndim == 1 and len(lengths) > 0
+    require(is_list, f"`lengths` is {form(lengths)}")
+    return Segment.of(tensors, lengths.tolist(), codings)
 
 
 def _take(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:

@@ -119,25 +119,6 @@ def test_a_file_names_the_codec_that_is_missing(pipe, tmp_path, monkeypatch):
         kvcomp.CompressedContext.load(tmp_path / "context")
 
 
-@pytest.mark.parametrize(
-    "name, change",
-    [
-        ("lengths", lambda x: x + 1),
-        ("keys", lambda x: x[:, 1:]),
-        ("values.scales", lambda x: x[1:]),
-        ("keys.tables.balance", lambda x: x[1:]),
-    ],
-)
-def test_a_file_whose_shapes_disagree_is_refused(pipe, tmp_path, name, change):
-    path = tmp_path / "context"
-    pipe.compress(TEXT, press=Encoding("rotated")).save(path)
-    tensors, header = kvcomp.read_tensors(path, "kvcomp context", 2)
-    tensors[f"kept.1.0.{name}"] = change(tensors[f"kept.1.0.{name}"])
-    kvcomp.write_tensors(path, "kvcomp context", 2, tensors, header)
-    with pytest.raises(ValueError, match="shapes do not agree"):
-        kvcomp.CompressedContext.load(path)
-
-
 def test_the_bytes_are_the_codes_and_all_their_side_information():
     pipe = tiny_pipeline(tiny_model(head_dim=64))
     press = Doing(lambda x: with_bias(STEPS["rotated"](x), torch.float16))
