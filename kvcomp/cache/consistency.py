@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvcomp.cache.codecs.min_max import BalancedMinMaxCodec
+from kvcomp.cache.codecs.rotated import RotatedCodec
 from kvcomp.cache.coding import Coding
 from kvcomp.cache.layers import CODECS_BY_HEAD
 from kvcomp.cache.segment import SIDES, Segment, Segments
@@ -115,14 +117,18 @@ def _check_as_if_encoded_now(segment: Segment, side: str, coding: Coding) -> Non
             require(found.shape[1:] == line.shape and found.dtype in kinds, fault)
             _check_finite(name, found)
     tables = dict(sample.tables)
-    if "balance" in coding.tables and hasattr(coding.codec, "balance"):  # only `encode` is given it
-        tables.setdefault("balance", vectors[:, 0].bfloat16())
-        require(coding.tables["balance"].all(), f"`{side}.tables.balance` holds a 0")
+    by_channel = vectors[:, 0].bfloat16()  # `encode` makes no such table of its own accord
+    if isinstance(coding.codec, BalancedMinMaxCodec):
+        tables |= {"mean": by_channel, "balance": by_channel}
+    elif isinstance(coding.codec, RotatedCodec) and "balance" in coding.tables:
+        tables["balance"] = by_channel
     for name in sorted(tables.keys() | coding.tables.keys()):
         found, wanted = form(coding.tables.get(name)), form(tables.get(name))
         fault = f"`{side}.tables.{name}` is {found}, and is {wanted} under {coding.codec}"
         require(found == wanted, fault)
         _check_finite(f"{side}.tables.{name}", coding.tables[name])
+    if "balance" in tables:
+        require(coding.tables["balance"].all(), f"`{side}.tables.balance` holds a 0")
 
 
 def _check_whole_numbers(segment: Segment, side: str, coding: Coding) -> None:

@@ -1,8 +1,8 @@
 """A segment: entries that are packed head after head, and never written again."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -321,17 +321,25 @@ def narrow_positions(positions: Tensor, seen: int) -> Tensor:
 
 
 def on_device(segments: Segments, device: torch.device) -> Segments:
-    """What they share with each other stays shared."""
-    move = cache(lambda tensor: tensor.to(device))
-    return tuple(
-        Segment(
+    return on_devices({0: segments}, lambda _: device)[0]
+
+
+def on_devices(
+    layers: Mapping[int, Segments], device_of: Callable[[int], torch.device]
+) -> dict[int, Segments]:
+    """Each layer on its own device. What segments share there stays shared."""
+    moved = cache(lambda device, tensor: tensor.to(device))
+
+    def of(segment: Segment, device: torch.device) -> Segment:
+        move = partial(moved, device)
+        return Segment(
             {name: move(column) for name, column in segment.columns.items()},
             move(segment.indptr),
             segment.lengths,
             {side: coding.moved(move) for side, coding in segment.codings.items()},
         )
-        for segment in segments
-    )
+
+    return {i: tuple(of(x, device_of(i)) for x in own) for i, own in layers.items()}
 
 
 def storage_key(segment: Segment) -> Hashable:

@@ -8,7 +8,8 @@ from typing import Any, get_args, get_type_hints
 import torch
 from torch import Tensor
 
-from kvcomp.cache.codecs.base import describe, described
+from kvcomp.cache import aging
+from kvcomp.cache.codecs.base import Codec, describe, described
 from kvcomp.cache.codecs.min_max import check_bits
 from kvcomp.cache.coding import Coding
 from kvcomp.cache.consistency import check_layer, form, require
@@ -64,6 +65,7 @@ def write(context: Context, path: Path) -> None:
         "between_turns": prompt.between_turns,
         "decoding_press": context.decoding_press_name,
         "bits": context.bits,
+        "answer_rounding": aging.as_json(context.answer_rounding),
         "segments": {i: [_codings_of(x) for x in segments] for i, segments in layers.items()},
         "aliases": aliases,
         "pending": prompt.pending,
@@ -154,6 +156,7 @@ def _context(tensors: dict[str, Tensor], header: dict[str, Any]) -> Context:
         index, name = key.split(".", 1)
         require(state.isfinite().all(), f"`state.{key}` is not finite")
         states.setdefault(int(index), {})[name] = state
+    require(layers, "it has no layer")
     require(not tensors, f"its header does not describe `{min(tensors, default='')}`")
     prompt = Prompt(
         tokens,
@@ -165,9 +168,17 @@ def _context(tensors: dict[str, Tensor], header: dict[str, Any]) -> Context:
         header.get("between_turns"),
         QuestionFrame(**header["question_frame"]) if "question_frame" in header else None,
     )
+    stack, rounding = SegmentStack(dict(sorted(layers.items()))), aging.NO_ROUNDING
+    if "answer_rounding" in header:
+        rounding = aging.from_json(header["answer_rounding"])
+        has_codecs = all(isinstance(x, Codec | None) for x in (rounding.keys, rounding.values))
+        require(has_codecs, "its header's `answer_rounding` does not describe codecs")
+    elif not header["decoding_press"]:
+        rounding = aging.rounding_like(stack, len(tokens), header["bits"])
     return LoadedContext(
         prompt,
-        SegmentStack(dict(sorted(layers.items()))),
+        stack,
+        answer_rounding=rounding,
         recurrent_states=states,
         model_rope_offset=header["shift"],
         press_rope_offset=header["move"],
