@@ -115,6 +115,6 @@ def check_attended(parts: ModelParts, expected: Collection[int], attended: Colle
         if index not in attended:
             raise UnsupportedError(
                 f"Layer {index} ({type(parts.layers[index].module).__name__}) did not run kvcomp's "
-                "attention on the cache. Gradient checkpointing, or a model that skips or replaces "
-                "its layers, can cause this."
+                "attention on the cache. A `forward` that attends by itself, gradient "
+                "checkpointing, or a model that skips its layers can cause this."
             )

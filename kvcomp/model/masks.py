@@ -14,9 +14,13 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
 from kvcomp.errors import UnsupportedError
+from kvcomp.model.stock_attention import ATTENTION_NAME as ATTENTION_NAME
+from kvcomp.model.stock_attention import check_mask_rule
 
-ATTENTION_NAME = "kvcomp"
-_OWN_MASKS = "A model that builds its own masks is not supported."
+_OWN_MASKS = (
+    "A model that builds its own masks, or that attends by itself, is not supported. An attention "
+    "`forward` must pass its mask on to transformers' attention interface."
+)
 
 
 class MaskSpec:
@@ -46,6 +50,10 @@ class MaskSpec:
             return self
         moved = {"q_offset": self._request["q_offset"] + kept.start, "q_length": len(kept)}
         return MaskSpec(self._request | moved)
+
+    @classmethod
+    def __torch_function__(cls, *arguments: Any, **options: Any) -> Any:
+        raise UnsupportedError(_OWN_MASKS)
 
     @property
     def dtype(self) -> Any:
@@ -116,4 +124,6 @@ def register(attention: Callable[..., Any]) -> None:
 
 def _describe(**request: Any) -> MaskSpec:
     given = request.get("attention_mask")
+    if not torch.compiler.is_compiling():
+        check_mask_rule(request.get("mask_function"))
     return given if isinstance(given, MaskSpec) else MaskSpec(request)

@@ -1,6 +1,5 @@
 """Finding the parts of a model that kvcomp hooks, without naming any architecture."""
 
-import inspect
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +15,10 @@ from kvcomp.model import config as configs
 from kvcomp.model.calls import attention_named, parameter_names
 from kvcomp.model.latent import latent_sizes
 from kvcomp.model.rope import Rope
+from kvcomp.model.stock_attention import check_attention_is_stock, forwards_that_attend
 from kvcomp.model.temperature import Temperature
+
+_ATTENDING = ("full_attention", "sliding_attention", "chunked_attention")
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,12 +104,19 @@ class ModelParts:
         if not found:
             raise UnsupportedError(
                 f"{name} has no layer that calls transformers' attention interface, "
-                "which is where kvcomp applies its masks."
+                "which is where kvcomp applies its masks. A `forward` that was replaced by one "
+                "that attends by itself cannot read a compressed cache."
             )
         if len(attention) < len(found) or not all(getattr(m, "is_causal", True) for m in found):
             raise UnsupportedError(f"{name} has cross-attention or non-causal attention layers.")
         if len(attention) < text_config.num_hidden_layers and not configs.layer_types(text_config):
             raise UnsupportedError(f"{name} has layers that neither attend nor declare a type.")
+        for index in sorted(set(range(text_config.num_hidden_layers)) - attention.keys()):
+            if configs.layer_type(text_config, index) in _ATTENDING:
+                raise UnsupportedError(
+                    f"Layer {index} of {name} does not call transformers' attention interface, so "
+                    "it cannot read a compressed cache. Has its attention been replaced?"
+                )
         if any(
             hasattr(m, "create_position_ids_from_input_ids") for m in root.get_decoder().modules()
         ):
@@ -123,6 +132,7 @@ class ModelParts:
             for module in root.modules()
             if isinstance(module, PreTrainedModel) and any(m is found[0] for m in module.modules())
         ]
+        check_attention_is_stock(stack[-1], found)
         slot_read_by = _slots_read(name, text_config, attention)
         readers: dict[int, dict[int, Any]] = {i: {} for i in attention if i not in slot_read_by}
         for reader, slot in slot_read_by.items():
@@ -226,9 +236,6 @@ def last_block(parts: ModelParts) -> nn.Module:
 
 
 def _uses_attention_interface(module: Any) -> bool:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return (
-        isinstance(getattr(module, "layer_idx", None), int)
-        and code is not None
-        and "ALL_ATTENTION_FUNCTIONS" in code.co_names
-    )
+    """Each call checks that it really does."""
+    is_layer = isinstance(getattr(module, "layer_idx", None), int)
+    return is_layer and bool(forwards_that_attend(module))
