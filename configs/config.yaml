@@ -35,6 +35,7 @@ model:
   cuda_graphs: true  # on a GPU, replay decode steps from CUDA graphs; no part of a row's key
   use_chat_template: true  # false overrides a benchmark that uses it
   enable_thinking: false
+  chat_template_kwargs: {}  # the chat template's own variables, such as reasoning_effort
   kwargs: {}  # for from_pretrained
 
 hydra:

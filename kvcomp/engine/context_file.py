@@ -35,6 +35,7 @@ _HEADER_TYPES = {  # a key that may be None may also be missing, as it is in old
     "enable_thinking": (bool,),
     "opening": (str, NoneType),
     "between_turns": (str, NoneType),
+    "chat_template_kwargs": (dict, NoneType),
     "decoding_press": (str, NoneType),
     "segments": (dict,),
     "aliases": (dict,),
@@ -71,6 +72,8 @@ def write(context: Context, path: Path) -> None:
         "pending": prompt.pending,
         "truncated": prompt.truncated,
     }
+    if prompt.variables:
+        header["chat_template_kwargs"] = dict(prompt.variables)
     if prompt.frame is not None:
         header["question_frame"] = asdict(prompt.frame)
     version = _VERSION if prompt.frame is None else _VERSION_WITH_FRAME
@@ -167,6 +170,7 @@ def _context(tensors: dict[str, Tensor], header: dict[str, Any]) -> Context:
         header.get("opening"),
         header.get("between_turns"),
         QuestionFrame(**header["question_frame"]) if "question_frame" in header else None,
+        header.get("chat_template_kwargs") or {},
     )
     stack, rounding = SegmentStack(dict(sorted(layers.items()))), aging.NO_ROUNDING
     if "answer_rounding" in header:

@@ -8,40 +8,49 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import StopStringCriteria
 
 from kvcomp.cache.transfer import Download, upload
+from kvcomp.engine.stop_strings import StopStrings, StopWatcher
 from kvcomp.errors import UnsupportedError
 from kvcomp.model import calls, generation
+from kvcomp.model.chat_template import ChatTemplate
 from kvcomp.model.generation import StockRules
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Tokens
 
 StopReason = Literal["end_token", "max_new_tokens", "stop_string", "stopping_criteria"]
-_NO_TOKEN = 2**31  # to `StopStringCriteria`, an id beyond the vocabulary matches no text
 
 
 class Decoding:
     """How answers are written. Requests that share one object have their tokens chosen together.
 
     `options` are the stock `generate`'s: `do_sample`, `temperature`, `stop_strings` and so on.
-    As there, a stop string may begin in the prompt, unless `stops_only_in_answer` is set.
+    As there, the checkpoint's generation config fills in the rest: see `only_as_given`.
+    `StopStrings` says what `stops_only_in_answer` and `reasoning_end` do.
     """
 
     stops_only_in_answer = False
 
     def __init__(
-        self, parts: ModelParts, tokenizer: Any, max_new_tokens: int, options: Mapping[str, Any]
+        self,
+        parts: ModelParts,
+        tokenizer: Any,
+        max_new_tokens: int,
+        options: Mapping[str, Any],
+        processor: Any = None,
+        reasoning_end: str | None = None,
     ) -> None:
         self._parts, self.max_new_tokens = parts, max_new_tokens
-        self._settings = generation.settings_for(parts.root, tokenizer, options)
+        template = ChatTemplate(tokenizer, processor)
+        self._settings = generation.settings_for(parts.root, template, options)
         self._settings["max_new_tokens"] = max(1, max_new_tokens)
         if (mode := generation.needs_stock_loop(parts.root, self._settings)) is not None:
             raise UnsupportedError(f"The engine chooses one token at a time, so not by {mode}.")
         self.samples: bool = self._settings["do_sample"]
         self.end_tokens = frozenset(self._settings.get("eos_token_id") or ())
         strings = calls.generation_option(parts.root, self._settings, "stop_strings")
-        self.stop_strings = StopStringCriteria(tokenizer, strings) if strings else None
+        how = self.stops_only_in_answer, reasoning_end
+        self.stop_strings = StopStrings(template.tokenizer, strings, *how) if strings else None
         self.rules = self.rules_for(upload([[0]], parts.input_device))
         self.reads_history = self.rules.read_history
         self.is_plain_greedy = not (self.samples or self.reads_history or self.rules.processors)
@@ -66,18 +75,14 @@ class TokenChooser:
         self._random = random.Random(seed or 0)
         # For the next token. A step that fails does not use it up.
         self.draw = self._random.random()
-        self.rules, self._history, self.last_ids = decoding.rules, None, list[int]()
-        if decoding.reads_history or decoding.stop_strings is not None:
+        self.rules, self._history, stops = decoding.rules, None, decoding.stop_strings
+        self.watcher = None if stops is None else StopWatcher(stops, context, question)
+        if decoding.reads_history:
             prompt = (context + question).plain_ids()
             self._prompt_length = len(prompt)
-            if decoding.stop_strings is not None:
-                self.last_ids = [_NO_TOKEN] * decoding.stop_strings.maximum_token_len
-                if not decoding.stops_only_in_answer:
-                    self.last_ids = (self.last_ids + prompt.tolist())[-len(self.last_ids) :]
-            if decoding.reads_history:
-                room = prompt.new_zeros(decoding.max_new_tokens)
-                self._history = upload(torch.cat([prompt, room])[None], device)
-                self.rules = decoding.rules_for(self.history())
+            room = prompt.new_zeros(decoding.max_new_tokens)
+            self._history = upload(torch.cat([prompt, room])[None], device)
+            self.rules = decoding.rules_for(self.history())
 
     def history(self, candidate: Tensor | None = None) -> Tensor:
         """`[1, tokens]` on the device: the prompt, the answer so far, and any `candidate`."""
@@ -139,13 +144,6 @@ class ChosenTokens:
         stops: dict[int, StopReason] = {row: "stopping_criteria" for row, halt in halts if halt}
         ends: dict[TokenChooser, StopReason | ValueError] = {}
         for decoding, rows in self._groups.items():
-            if decoding.stop_strings is not None:  # on the host, in one call for all rows
-                texts = [[*choosers[row].last_ids, max(0, tokens[row])] for row in rows]
-                matched = decoding.stop_strings(torch.tensor(texts, device="cpu"), None).tolist()
-                for row, text, matches in zip(rows, texts, matched, strict=True):
-                    choosers[row].last_ids = text[1:]
-                    if matches:
-                        stops[row] = "stop_string"
             for row in rows:
                 chooser, token = choosers[row], tokens[row]
                 if token < 0:
@@ -157,6 +155,8 @@ class ChosenTokens:
                 chooser.ids.append(token)
                 if token in decoding.end_tokens:
                     ends[chooser] = "end_token"
+                elif chooser.watcher is not None and chooser.watcher.ends_at(token):
+                    ends[chooser] = "stop_string"
                 elif row in stops or len(chooser.ids) >= decoding.max_new_tokens:
                     ends[chooser] = stops.get(row, "max_new_tokens")
         return ends

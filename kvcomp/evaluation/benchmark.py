@@ -33,10 +33,12 @@ class Sample:
         question: It follows the context with nothing between them, so it usually begins with a line
             break.
         references: The right answers, as JSON values. The list is empty if there is no label.
-        answer_prefix: The first words of the answer, after which the model goes on.
+        answer_prefix: The first words of the answer, after which the model goes on. They follow
+            any reasoning that the chat template opens, which is then empty.
         max_new_tokens: The most tokens that the model may write.
         use_chat_template: If false, the text is fed as it is.
-        generation: Arguments of `generate`, such as `stop_strings` or `do_sample`.
+        generation: Arguments of `generate`, such as `stop_strings` or `do_sample`. The checkpoint's
+            generation config adds only its end tokens to them.
         history: The earlier turns on this context, as `(question, answer)` pairs.
         details: JSON values that are stored with the result, for the metric and for plots.
         messages: Chat messages that precede the user's message with the context, and are compressed

@@ -7,7 +7,6 @@ the start of each prompt. Any other kind needs the wrapper's own `forward`, and 
 Nothing here imports peft, which is optional.
 """
 
-import warnings
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from typing import Any
@@ -68,11 +67,10 @@ def check_runs_in_engine(configs: Iterable[Any]) -> None:
                     'p-tuning and CPT, with task_type="CAUSAL_LM".'
                 )
         elif kind not in _IN_LAYERS:
-            warnings.warn(
-                f"kvcomp has not been tested with this peft adapter ({name}). It runs the adapted "
-                "layers, and not the wrapper: check that with no press the answers equal those of "
-                "the model's own `generate`.",
-                stacklevel=1,
+            raise UnsupportedError(
+                f"kvcomp does not know this peft adapter ({name}). It would run the adapted layers "
+                "without the wrapper, which may give other answers. Merge the adapter with "
+                "merge_and_unload(), or call the wrapper's `generate` under `with press(model)`."
             )
 
 

@@ -7,12 +7,14 @@ so that text can neither be trimmed by the template nor be taken for a part of i
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
 from kvcomp.errors import UnsupportedError
+from kvcomp.model.reasoning import TAG, Reasoning
 from kvcomp.model.tokenizer import in_standard_form
 
 MARKER = "kvcompmarker{}x"
@@ -26,6 +28,31 @@ _FIXED_CLOCK = (
     "{% set result.text = result.text.replace(directive, value) %}"
     "{% endfor %}{{ result.text.replace('%%', '%') }}{% endmacro %}\n"
 )
+# `apply_chat_template` takes these for itself, or kvcomp sets them.
+_NO_VARIABLES = {
+    "add_generation_prompt", "chat_template", "continue_final_message", "conversation",
+    "max_length", "messages", "padding", "return_dict", "return_tensors", "tokenize", "tools",
+    "truncation",
+}  # fmt: skip
+
+
+def template_variables(given: Any, thinking: bool | None) -> tuple[Any, bool | None]:
+    """`chat_template_kwargs` as JSON values, and `enable_thinking`, which may stand among them."""
+    if given is None:
+        return None, thinking
+    if not isinstance(given, Mapping):
+        raise TypeError(f"chat_template_kwargs must be a mapping; got {given!r:.60}.")
+    try:
+        variables = json.loads(json.dumps(dict(given)))
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"chat_template_kwargs must hold JSON values. {error}") from None
+    for name in sorted(variables.keys() & _NO_VARIABLES):
+        raise ValueError(f"chat_template_kwargs cannot set {name!r}, as kvcomp does.")
+    if (own := variables.pop("enable_thinking", None)) is None:
+        return variables, thinking
+    if thinking not in (None, own):
+        raise ValueError(f"enable_thinking is {thinking}, but {own} in chat_template_kwargs.")
+    return variables, own
 
 
 @dataclass(frozen=True)
@@ -35,6 +62,8 @@ class ChatTemplate:
     enable_thinking: bool = False
     wanted: bool = True  # if not, text is fed as it is
     now: datetime | None = None  # what a template that prints the date sees; None is the clock
+    # The template's own, such as `reasoning_effort`. None: as a compressed context was built.
+    variables: Mapping[str, Any] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tokenizer", in_standard_form(self.tokenizer))
@@ -49,7 +78,7 @@ class ChatTemplate:
     def between_turns(self) -> str:
         """What surrounds an answer in a conversation, likewise."""
         fixed = replace(self, now=_FIXED_DAY)
-        return fixed.before_answer() + fixed.after_answer()
+        return fixed.before_reply() + fixed.after_answer()
 
     @property
     def prints_date(self) -> bool:
@@ -60,6 +89,48 @@ class ChatTemplate:
         """Whether `enable_thinking` means anything to it."""
         return self.exists and "enable_thinking" in self._source
 
+    def check_variables(self) -> None:
+        """A mistyped name would leave the template's default in force."""
+        sources = self._source + self._source_with_tools if self.exists else ""
+        for name in (self.variables or ()) if self.wanted else ():
+            if not re.search(rf"\b{re.escape(name)}\b", sources):
+                raise ValueError(
+                    f"chat_template_kwargs sets {name!r}, but the model has no chat template that "
+                    "reads such a variable."
+                )
+
+    @cached_property
+    def start_ids(self) -> list[int]:
+        """What the tokenizer puts before any plain text, such as GLM-4's two tokens."""
+        encoded = self.tokenizer("a", return_special_tokens_mask=True)
+        return list(encoded["input_ids"][: encoded["special_tokens_mask"].index(0)])
+
+    @cached_property
+    def end_of_turn(self) -> int | None:
+        """The token after the assistant's last word, or else the one that opens the next turn."""
+        if not self.exists:
+            return None
+        turns = [
+            {"role": role, "content": self.content([MARKER.format(i)])}
+            for i, role in enumerate(("user", "assistant", "user"))
+        ]
+        for count in (2, 3):  # gpt-oss ends its last turn with another token than earlier ones
+            with suppress(Exception):  # a template may raise anything on turns that it dislikes
+                after = self.render(turns[:count], opens_answer=False).split(MARKER.format(1))[1]
+                ids = self.tokenizer.encode(MARKERS.split(after)[0], add_special_tokens=False)
+                if (token := next(filter(self._is_mark, ids), None)) is not None:
+                    return int(token)
+        return None
+
+    def _is_mark(self, token: int) -> bool:
+        text = self.tokenizer.decode([token]).strip()
+        is_special = text and not self.tokenizer.decode([token], skip_special_tokens=True)
+        return bool(is_special or TAG.fullmatch(text)) and token != self.tokenizer.unk_token_id
+
+    @cached_property
+    def reasoning(self) -> Reasoning:
+        return Reasoning(self.tokenizer)
+
     def around_context(self, is_image: Sequence[bool]) -> list[str | int]:
         """A user turn up to the end of its context: template text, and the index of each text.
 
@@ -68,14 +139,18 @@ class ChatTemplate:
         if not self.exists:
             placeholder = self.processor.image_token if any(is_image) else ""
             pieces = [placeholder if image else index for index, image in enumerate(is_image)]
-            starts = self.tokenizer.encode("")[:1] == [self.tokenizer.bos_token_id]
-            return [self.tokenizer.bos_token if starts else "", *pieces]
+            return ["".join(self.tokenizer.convert_ids_to_tokens(self.start_ids)), *pieces]
         parts = [None if image else MARKER.format(i) for i, image in enumerate(is_image)]
         pieces = MARKERS.split(self._render([parts], markers=is_image.count(False)))[:-1]
         return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)]
 
     def before_answer(self) -> str:
-        """What ends the user's turn and opens the assistant's."""
+        """What ends the user's turn and opens the assistant's answer, with no reasoning open."""
+        text = self.before_reply()
+        return text + self.reasoning.closing_after(text) if self.exists else text
+
+    def before_reply(self) -> str:
+        """What ends the user's turn and opens the assistant's, and perhaps its reasoning."""
         if not self.exists:
             return "\n" if self.wanted else ""
         return MARKERS.split(self._render([[MARKER.format(0)]], markers=1))[-1]
@@ -121,6 +196,7 @@ class ChatTemplate:
         source = self._source_with_tools if tools else self._source
         if "enable_thinking" in source:  # a processor warns about a variable that is not used
             options["enable_thinking"] = self.enable_thinking
+        options |= {name: x for name, x in (self.variables or {}).items() if name in source}
         if self.now is not None and "strftime_now" in source:
             options["chat_template"] = _with_fixed_clock(source, self.now)
         return self._owner.apply_chat_template(

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers.generation import GenerationMode
 
 from kvcomp.model import calls
+from kvcomp.model.chat_template import ChatTemplate
 
 # These read nothing but a row's own logits, so one call serves rows of any length.
 _HISTORY_FREE = (
@@ -38,6 +39,13 @@ _OTHER_MODES = (
     "token_healing",
     "use_mtp",
 )
+_NO_RULE_OF_DECODING = {
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
+    "max_length",
+    "transformers_version",
+}
 
 
 @dataclass(frozen=True)
@@ -74,7 +82,31 @@ class StockRules:
         return bool(self.criteria) or any(type(x) not in _HISTORY_FREE for x in self.processors)
 
 
-def settings_for(model: Any, tokenizer: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+def end_tokens(model: Any, template: ChatTemplate) -> list[int]:
+    """A tuned model's generation config often names only the end token of its base."""
+    saved = model.generation_config.eos_token_id
+    ends = [] if saved is None else torch.as_tensor(saved).flatten().tolist()
+    ends += [template.tokenizer.eos_token_id, template.end_of_turn]
+    return [token for token in dict.fromkeys(ends) if token is not None]
+
+
+def only_as_given(model: Any, template: ChatTemplate, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options, with all else switched off that `generate` would take from the checkpoint or
+    from its own defaults. End tokens are added to the model's, unless the list is empty.
+    """
+    defaults = model.generation_config._get_default_generation_params()
+    saved = calls.generation_option_names() - _NO_RULE_OF_DECODING
+    settings = {
+        x: defaults.get(x) for x in saved if getattr(model.generation_config, x, None) is not None
+    }
+    settings |= {"top_k": None, **options}
+    if (given := options.get("eos_token_id")) not in (None, []):
+        own = torch.as_tensor(given).flatten().tolist()
+        settings["eos_token_id"] = [*own, *end_tokens(model, template)]
+    return settings
+
+
+def settings_for(model: Any, template: ChatTemplate, options: Mapping[str, Any]) -> dict[str, Any]:
     """Arguments for `generate`: plain greedy decoding, unless the options ask for more."""
     settings = dict(options)
     config = settings.pop("generation_config", None)
@@ -90,9 +122,12 @@ def settings_for(model: Any, tokenizer: Any, options: Mapping[str, Any]) -> dict
         settings.setdefault("repetition_penalty", 1.0)
     if settings.setdefault("num_return_sequences", sequences_per_question(model, settings)) == 1:
         settings.setdefault("num_beams", 1)
-    ends = calls.generation_option(model, settings, "eos_token_id")
-    ends = tokenizer.eos_token_id if ends is None else ends
-    if ends is not None and (ends := torch.as_tensor(ends).flatten().tolist()):
+    ends = options.get("eos_token_id")
+    if ends is None:  # those of a `generation_config` may be the checkpoint's, and as incomplete
+        given = settings.get("eos_token_id")
+        ends = [] if given is None else torch.as_tensor(given).flatten().tolist()
+        ends += [token for token in end_tokens(model, template) if token not in ends]
+    if ends := torch.as_tensor(ends).flatten().tolist():
         settings |= {"eos_token_id": ends, "pad_token_id": ends[0]}
     return settings | {"cache_implementation": None, "return_dict_in_generate": False}
 

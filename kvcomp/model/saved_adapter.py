@@ -12,6 +12,8 @@ from typing import Any
 import transformers
 from transformers.utils import find_adapter_config_file, is_peft_available
 
+from kvcomp.model.chat_template import ChatTemplate
+
 _HUB_OPTIONS = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "proxies")
 # peft saves the whole table with an adapter whose training added tokens.
 _VOCABULARY_TABLE = re.compile(
@@ -64,14 +66,44 @@ class SavedAdapter:
 
     def own_tokenizer(self, trust_remote_code: bool = False) -> Any:
         """The one saved with the adapter, or None. It may have new tokens or another template."""
-        file = transformers.utils.cached_file(
-            self.name, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False,
-            **self.hub_options,
-        )  # fmt: skip
-        if file is None:
+        if self._file("tokenizer_config.json") is None:
             return None
         return transformers.AutoTokenizer.from_pretrained(
             self.name, trust_remote_code=trust_remote_code, **self.hub_options
+        )
+
+    @property
+    def has_processor(self) -> bool:
+        return any(map(self._file, ("processor_config.json", "preprocessor_config.json")))
+
+    def check_is_prompted_as_trained(
+        self, tokenizer: Any, processor: Any = None, base: str | None = None
+    ) -> None:
+        """Refuse the base's tokenizer or processor, where the adapter was saved with another."""
+        file = self._file("chat_template.jinja")
+        saved = None if file is None else Path(file).read_text(encoding="utf-8")
+        if getattr(tokenizer, "name_or_path", None) == (base or self.base):
+            own = self.own_tokenizer()
+            if own is not None and _traits(own) != _traits(tokenizer):
+                raise self._prompted_otherwise(f"Pass tokenizer={self.name!r}.")
+            if own is None and saved not in (None, tokenizer.chat_template):
+                raise self._prompted_otherwise("Save the whole tokenizer in the adapter's folder.")
+        # Where a processor has a chat template, that is the one in use.
+        inner = getattr(processor, "tokenizer", None)
+        rules = getattr(inner, "name_or_path", None) == self.base and processor.chat_template
+        if rules and saved not in (None, rules, processor.tokenizer.chat_template):
+            way = f"Save the processor in its folder, and pass processor={self.name!r}."
+            raise self._prompted_otherwise(way)
+
+    def _prompted_otherwise(self, way: str) -> ValueError:
+        return ValueError(
+            f"The adapter in {self.name} was saved with other tokens or another chat template "
+            f"than its base, whose tokenizer would be used. {way}"
+        )
+
+    def _file(self, name: str) -> str | None:
+        return transformers.utils.cached_file(
+            self.name, name, _raise_exceptions_for_missing_entries=False, **self.hub_options
         )
 
     def base_config(self, trust_remote_code: bool | None) -> Any:
@@ -132,3 +164,9 @@ class SavedAdapter:
     def mismatch(self, detail: str) -> LookupError:
         """After a `ValueError`, `transformers.pipeline` would load it again, without this check."""
         return LookupError(f"The adapter in {self.name} does not fit {self.base}. {detail}")
+
+
+def _traits(tokenizer: Any) -> tuple[Any, ...]:
+    template = ChatTemplate(tokenizer)
+    standard = template.tokenizer
+    return standard.get_vocab(), standard.chat_template, standard.eos_token, template.start_ids

@@ -69,6 +69,11 @@ class Tokens:
         text = self.ids[~embedded & (self.spans != Span.IMAGE)]
         return self.ids.masked_fill(embedded, text[0] if len(text) else 0)
 
+    def after_users_text(self) -> list[int]:
+        """The ids at the end that are the template's or the answer's. A reply goes on from them."""
+        is_own = (self.spans == Span.TEMPLATE) | (self.spans == Span.ANSWER)
+        return self.ids[len(self) - int(is_own.flip(0).cumprod(0).sum()) :].tolist()
+
     def cut(self, start: int, stop: int) -> "Tokens":
         """The tokens in a range, with their embeddings. Images are the caller's to divide."""
         embeddings = self.embeddings

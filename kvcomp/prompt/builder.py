@@ -1,8 +1,7 @@
 """Turning a context or a question, given as segments, into tokens inside the chat template."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -41,6 +40,7 @@ class Prompt:
     opening: str | None = None
     between_turns: str | None = None
     frame: QuestionFrame | None = None  # after chat messages; it then takes the place of `pending`
+    variables: Mapping[str, Any] = field(default_factory=dict)  # of the chat template
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,10 @@ class PromptBuilder:
             thinking=self.template.enable_thinking,
             opening=self.template.opening,
         )
+        if self.template.variables and self.template.exists:
+            # By these texts, a release that knows no variables refuses the saved context.
+            between_turns = self.template.between_turns if prompt.frame is None else None
+            prompt = replace(prompt, variables=self.template.variables, between_turns=between_turns)
         if max_length is not None:
             prompt = _truncated(prompt, max_length)
         if self._virtual_tokens is None:
@@ -137,7 +141,10 @@ class PromptBuilder:
 
         pieces: list[_Piece] = []
         remaining = iter(pictures)
-        for item in self.template.around_context([images.is_image(group) for group in groups]):
+        around = self.template.around_context([images.is_image(group) for group in groups])
+        # Start tokens are not spelled, as a text may be tokenised otherwise after a special token.
+        start = Tokens.of([] if self.template.exists else self.template.start_ids, Span.TEMPLATE)
+        for item in around if self.template.exists else around[1:]:
             if isinstance(item, int):
                 pieces += self._pieces(groups[item], Span.TEXT)
             else:
@@ -146,7 +153,8 @@ class PromptBuilder:
                 )
         if next(remaining, None) is not None:
             raise UnsupportedError("The chat template left out an image of the context.")
-        return self._prompt(pieces, at_start=True)
+        prompt = self._prompt(pieces, at_start=True)
+        return replace(prompt, tokens=start + prompt.tokens)
 
     def following(
         self, prompt: Prompt, templated: bool | None, thinking: bool | None
@@ -156,16 +164,30 @@ class PromptBuilder:
             raise ValueError(
                 f"This context was compressed with use_chat_template={prompt.templated}."
             )
-        template = replace(self.template, wanted=prompt.templated, enable_thinking=prompt.thinking)
-        self._check_same_template(prompt, template)
-        if thinking is not None and thinking != prompt.thinking:
-            as_built, template = template, replace(template, enable_thinking=thinking)
-            if template.opening != as_built.opening or prompt.frame is not None:
-                raise ValueError(
-                    f"This context was compressed with enable_thinking={prompt.thinking}, which "
-                    "the chat template may write before the context. Compress it again."
-                )
+        template = as_built = self.template_of(prompt)
+        self._check_same_template(prompt, as_built)
+        variables = self.template.variables if as_built.exists else None
+        for name, own, asked, option in (
+            ("enable_thinking", prompt.thinking, thinking, "enable_thinking"),
+            ("variables", prompt.variables, variables, "chat_template_kwargs"),
+        ):
+            if asked is not None and asked != own:
+                template = replace(template, **{name: asked})  # type: ignore[arg-type]
+                if template.opening != as_built.opening or prompt.frame is not None:
+                    raise ValueError(
+                        f"This context was compressed with {option}={own}, which the chat "
+                        "template may write before the context. Compress it again."
+                    )
         return replace(self, template=template)
+
+    def template_of(self, prompt: Prompt) -> ChatTemplate:
+        """With the settings that the prompt was built with."""
+        return replace(
+            self.template,
+            wanted=prompt.templated,
+            enable_thinking=prompt.thinking,
+            variables=prompt.variables,
+        )
 
     def _check_same_template(self, prompt: Prompt, template: ChatTemplate) -> None:
         for name in ("opening", "between_turns"):
@@ -180,23 +202,29 @@ class PromptBuilder:
             # The last token may have merged with the context's first word.
             ids = self.encoder.encode(pieces, True, self.escape).ids[:-1][: len(prompt.tokens)]
             if not torch.equal(ids, prompt.tokens.ids[: len(ids)].cpu()):
-                warnings.warn(
-                    "This context does not begin as the chat template does, so it seems to have "
-                    "been compressed under another. Compress it again.",
-                    stacklevel=1,
+                raise ValueError(
+                    "This context does not begin as the chat template does, so it was compressed "
+                    "under another. Compress it again, or put that template back."
                 )
 
     def question(
         self, question: Any, answer_prefix: str, after: Prompt, name: str, continuation: str = ""
     ) -> Tokens:
-        """The rest of the user's turn, the assistant's header and the answer's first words."""
+        """The rest of the user's turn, the assistant's header and the answer's first words.
+
+        If any of the answer is given, reasoning that the template has opened is closed before it.
+        """
         segments = self._segments(question, name)
         if any(map(images.is_image, segments)):
             raise UnsupportedError(f"{name} holds an image. Put images in the context.")
         if after.frame is None:
-            opening, closing = after.pending, self.template.before_answer()
+            opening, closing = after.pending, self.template.before_reply()
         else:
             opening, segments, closing = after.frame.around(segments, name)
+        if (given := answer_prefix + continuation) and self.template.exists:
+            end = self.template.reasoning.closing_after(closing if segments else opening + closing)
+            if not self.template.reasoning.is_written_in(given):
+                closing += end
         pieces = [
             (opening, Span.TEMPLATE),
             *self._pieces(segments, Span.QUESTION),

@@ -134,7 +134,7 @@ class RenderedChat:
         except ValueError:
             if last_role == "user" or not awaits_answer:
                 raise
-            before, rest = "", [self._template.before_answer()]
+            before, rest = "", [self._template.before_reply()]
         if len(rest) != 1 or MARKERS.search(rest[0]):
             raise UnsupportedError(
                 "The chat template drops, repeats or moves the last message, so a question cannot "

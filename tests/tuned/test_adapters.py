@@ -85,10 +85,10 @@ def test_every_method_of_peft_that_lies_in_the_layers_is_known():
         check_runs_in_engine([peft.PeftConfig(task_type="CAUSAL_LM", peft_type=kind)])
 
 
-def test_a_method_that_is_not_known_warns():
+def test_a_method_that_is_not_known_is_refused():
     config = config_of("LORA")
     config.peft_type = "NEXT_YEARS"
-    with pytest.warns(UserWarning, match="not been tested"):
+    with pytest.raises(kvcomp.UnsupportedError, match="does not know"):
         check_runs_in_engine([config])
 
 
@@ -274,8 +274,16 @@ def test_an_adapter_that_added_tokens_loads_and_its_tokenizer_is_asked_for(model
     model = tuned_model("LORA", base)
     model.save_pretrained(tmp_path, save_embedding_layers=True)
     tokenizer.save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="Pass tokenizer="):
-        assert likelihood(load(tmp_path)) == close(own_likelihood(model))
+    with pytest.raises(ValueError, match="Pass tokenizer="):
+        load(tmp_path)
+    assert likelihood(load(tmp_path, tokenizer=str(tmp_path))) == close(own_likelihood(model))
+
+
+def test_an_adapter_that_was_saved_with_only_a_template_is_refused(model_folder, tmp_path):
+    saved("LORA", model_folder, tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    with pytest.raises(ValueError, match="Save the whole tokenizer"):
+        load(tmp_path)
 
 
 def test_an_adapter_that_lacks_weights_is_refused(model_folder, tmp_path):

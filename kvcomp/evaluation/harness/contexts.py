@@ -5,9 +5,8 @@ import re
 import zlib
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any
 
 from torch import Tensor
 
@@ -75,9 +74,9 @@ class PromptSplitter:
     """For the prompts of one call. `encode` is how the harness has tokenised them."""
 
     def __init__(
-        self, settings: Settings, tokenizer: Any, encode: Callable[[str], list[int]]
+        self, settings: Settings, template: ChatTemplate, encode: Callable[[str], list[int]]
     ) -> None:
-        self._settings, self._tokenizer = settings, tokenizer
+        self._settings, self._chat = settings, template
         self._encode = lru_cache(maxsize=64)(encode)  # neighbours tend to share their context
         self._truncated = 0
 
@@ -119,10 +118,10 @@ class PromptSplitter:
         press = self._settings.press
         if press is None or not press._finishes:
             return None
-        chat, plain = self._templates
-        turn_end = chat.before_answer().split()[:1]  # such as <|im_end|>
-        return chat if turn_end and turn_end[0] in text else plain
+        is_chat = self._turn_end is not None and self._turn_end in text
+        return self._chat if is_chat else replace(self._chat, wanted=False)
 
     @cached_property
-    def _templates(self) -> tuple[ChatTemplate, ChatTemplate]:
-        return ChatTemplate(self._tokenizer), ChatTemplate(self._tokenizer, wanted=False)
+    def _turn_end(self) -> str | None:
+        """Such as <|im_end|>."""
+        return next(iter(self._chat.before_reply().split()), None)

@@ -12,7 +12,9 @@ from lm_eval.models.utils import (
 
 from kvcomp.engine.sampling import Decoding
 from kvcomp.errors import UnsupportedError
+from kvcomp.evaluation.sweep.final_answer import ReplyReader
 from kvcomp.model.parts import ModelParts
+from kvcomp.model.reasoning import Marks
 from kvcomp.model.tokenizer import in_standard_form
 
 # The engine ignores these in a model's own generation config, and `HFLM` follows them.
@@ -24,10 +26,21 @@ class _HarnessDecoding(Decoding):
 
 
 class Generation:
-    """For the requests that have the same `gen_kwargs`, which mean what they do to `HFLM`."""
+    """For the requests that have the same `gen_kwargs`, which mean what they do to `HFLM`.
 
-    def __init__(self, lm: HFLM, parts: ModelParts, gen_kwargs: Mapping[str, Any]) -> None:
-        self._lm, self._parts = lm, parts
+    `opened` has the marks of the reasoning that their prompts end within, if they do.
+    """
+
+    def __init__(
+        self, lm: HFLM, parts: ModelParts, gen_kwargs: Mapping[str, Any], opened: Marks | None
+    ) -> None:
+        self._lm, self._parts, self._opened = lm, parts, opened
+        self._tokenizer = in_standard_form(lm.tokenizer)
+        self._reader = ReplyReader(self._tokenizer)
+        think_end = lm.think_end_token  # text, a token's id or None
+        if isinstance(think_end, int):
+            think_end = self._tokenizer.decode([think_end])
+        self._reasoning_end = think_end or (opened[1] if opened else None)
         options = dict(normalize_gen_kwargs(dict(gen_kwargs), lm.max_gen_toks))
         stops = handle_stop_sequences(options.pop("until"), eos=lm.tokenizer.eos_token)
         self._stops = [stop for stop in stops if stop]
@@ -59,13 +72,19 @@ class Generation:
                 f"{prompt_length} tokens. Give max_gen_toks in its place."
             )
         if count not in self._decodings:
-            tokenizer = in_standard_form(self._lm.tokenizer)
-            self._decodings[count] = _HarnessDecoding(self._parts, tokenizer, count, self._options)
+            self._decodings[count] = _HarnessDecoding(
+                self._parts, self._tokenizer, count, self._options, None, self._reasoning_end
+            )
         return self._decodings[count]
 
     def text(self, ids: Sequence[int]) -> str:
         """What follows any reasoning, up to the first stop string."""
-        think_end = self._lm.think_end_token  # text, a token's id or None
+        think_end = self._lm.think_end_token
+        if think_end is None and (
+            self._opened or self._reader.reasoning.opened_by(self._tokenizer.decode(ids))
+        ):
+            prompt_end = self._opened[0] if self._opened else ""
+            return self._reader.read(ids, prompt_end, self._stops).final_answer
         if not isinstance(think_end, int):
             return postprocess_generated_text(self._lm.tok_decode(ids), self._stops, think_end)
         start = max((place + 1 for place, x in enumerate(ids) if x == think_end), default=0)

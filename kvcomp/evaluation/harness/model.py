@@ -29,6 +29,7 @@ from kvcomp.evaluation.harness.response_cache import use_own_table
 from kvcomp.evaluation.harness.settings import Settings, chosen_press, is_press_option
 from kvcomp.evaluation.harness.sizes import CacheSizes
 from kvcomp.evaluation.harness.stream import Item
+from kvcomp.evaluation.harness.template import HarnessTemplate
 from kvcomp.evaluation.options import check_positive
 from kvcomp.model import adapters
 from kvcomp.model.config import check_supported, position_limit
@@ -67,6 +68,7 @@ class KVCompLM(HFLM):
         cuda_graphs: bool = True,
         batch_size: int | str = "auto",
         max_batch_size: int | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
         **arguments: Any,
     ) -> None:
         sizes = {"ratio": ratio, "budget": budget, "bits": bits}
@@ -74,6 +76,10 @@ class KVCompLM(HFLM):
         options |= {name: arguments.pop(name) for name in list(arguments) if is_press_option(name)}
         if isinstance(pretrained, os.PathLike):
             pretrained = os.fspath(pretrained)
+        if chat_template_kwargs is not None:  # the harness has another name for them
+            arguments["chat_template_args"] = chat_template_kwargs | (
+                arguments.get("chat_template_args") or {}
+            )
         own_names = list(inspect.signature(KVCompLM).parameters)
         refusals.check_arguments(pretrained, arguments, own_names)
         if not isinstance(cuda_graphs, bool):
@@ -90,8 +96,10 @@ class KVCompLM(HFLM):
 
         with refusals.explaining_unknown(arguments, own_names):
             super().__init__(pretrained, batch_size=batch_size, **arguments)
-        self._parts = ModelParts.of(self.model)
         self._check_model()
+        self._template = HarnessTemplate(self)
+        if arguments.get("peft"):
+            refusals.check_adapters_tokenizer(self.tokenizer, arguments)
         if self._settings.press is not None:
             prepare_press(self._settings.press, self._parts.root)
         if self._most_prompts == 1 and self._parts.input_device.type == "cuda":
@@ -99,6 +107,7 @@ class KVCompLM(HFLM):
 
     def _check_model(self) -> None:
         """Unless `max_length` was given, it leaves room for an adapter's virtual tokens."""
+        self._parts = ModelParts.of(self.model)  # its attention may have been replaced since
         configs = adapters.active_configs(self._parts)
         adapters.check_runs_in_engine(configs)
         virtual = sum(map(adapters.virtual_token_count, configs))
@@ -127,6 +136,7 @@ class KVCompLM(HFLM):
 
         `HFLM` leaves such a token out. We do as it does where that loses only white space.
         """
+        context = self._template.up_to_answer(context)
         ids, scored = super()._encode_pair(context, continuation)
         if scored and self.tok_decode(scored, False).strip() == continuation.strip():
             return ids, scored
@@ -137,7 +147,7 @@ class KVCompLM(HFLM):
     def _loglikelihood_tokens(
         self, requests: Sequence[_EncodedPair], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
-        splitter = PromptSplitter(self._settings, self.tokenizer, self.tok_encode)
+        splitter = PromptSplitter(self._settings, self._template.chat, self.tok_encode)
         items = []
         for number, request in enumerate(requests):
             with checking_request(number):
@@ -219,14 +229,15 @@ class KVCompLM(HFLM):
     def _generation_items(
         self, requests: Sequence[Instance], disable_tqdm: bool
     ) -> tuple[list[Item], list[Generation]]:
-        splitter = PromptSplitter(self._settings, self.tokenizer, self._encode_prompt)
+        splitter = PromptSplitter(self._settings, self._template.chat, self._encode_prompt)
         by_arguments: dict[str, Generation] = {}
         items, generations = [], []
         for number, request in enumerate(_tokenising(requests, disable_tqdm)):
             text, gen_kwargs = request.args
             with checking_request(number):
-                if (key := repr(gen_kwargs)) not in by_arguments:
-                    by_arguments[key] = Generation(self, self._parts, gen_kwargs)
+                opened = self._template.reasoning_opened_in(text)
+                if (key := repr((gen_kwargs, opened))) not in by_arguments:
+                    by_arguments[key] = Generation(self, self._parts, gen_kwargs, opened)
                 generations.append(by_arguments[key])
                 items.append(self._generation_item(number, text, by_arguments[key], splitter))
         splitter.warn_of_truncation()

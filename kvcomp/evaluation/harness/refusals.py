@@ -79,6 +79,14 @@ def check_max_length(parts: ModelParts, max_length: int, virtual_tokens: int) ->
         )
 
 
+def check_adapters_tokenizer(tokenizer: Any, arguments: Mapping[str, Any]) -> None:
+    """Unless it is given another, `HFLM` loads that of the base."""
+    if arguments.get("tokenizer") is None:
+        adapter = SavedAdapter.find(str(arguments["peft"]), {"revision": arguments.get("revision")})
+        assert adapter is not None
+        adapter.check_is_prompted_as_trained(tokenizer, base=tokenizer.name_or_path)
+
+
 def _check_saved(pretrained: str, arguments: Mapping[str, Any]) -> None:
     """Before any weights are read."""
     own = SavedAdapter.find(pretrained, {}) if os.path.isdir(pretrained) else None

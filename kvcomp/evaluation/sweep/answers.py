@@ -27,6 +27,7 @@ from kvcomp.evaluation.sweep.question import Question, diagnosis_columns, press_
 from kvcomp.evaluation.sweep.work import BASELINE, Result, Work
 from kvcomp.integrations.pipeline.pipeline import KVPressPipeline
 from kvcomp.model.chat_template import ChatTemplate
+from kvcomp.model.generation import only_as_given
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Span
 from kvcomp.press.base import Press, check_repeatable
@@ -90,13 +91,13 @@ class Answerer:
         if self._unfinished:
             log.warning(
                 f"{self._unfinished} replies ended after some reasoning and before any answer, and "
-                "are graded as empty. Raise benchmark.max_new_tokens, or drop a stop string that "
-                "the reasoning, or the line break after it, holds."
+                "are graded as empty: see the column `ended_in_reasoning`. Raise "
+                "benchmark.max_new_tokens."
             )
         if self._marked:
             log.warning(
                 f"{self._marked} replies hold special tokens within their text: see the column "
-                "`reply`. If those set off reasoning, it has been graded as part of the answer."
+                "`reply`. Marks of reasoning can be named in the tokenizer's response_template."
             )
         if self._past_baseline:
             log.warning(
@@ -229,8 +230,11 @@ class Answerer:
     def _decoding(self, sample: Sample) -> Decoding:
         key = digest([sample.max_new_tokens, dict(sample.generation)])
         if key not in self._decodings:
+            tokenizer, processor = self._encoder.tokenizer, self._processor
+            template = ChatTemplate(tokenizer, processor)
+            options = only_as_given(self._parts.root, template, sample.generation)
             self._decodings[key] = Decoding(
-                self._parts, self._encoder.tokenizer, sample.max_new_tokens, sample.generation
+                self._parts, tokenizer, sample.max_new_tokens, options, processor
             )
         return self._decodings[key]
 
@@ -322,9 +326,12 @@ class Answerer:
         sample, context = question.work.sample, answers[0].context
         likelihoods = [x.likelihood for x in answers if x.likelihood is not None]
         if context.likelihood is not None:
-            virtual = int((context.prompt.tokens.spans == Span.EMBEDDING).sum())
+            spans = context.prompt.tokens.spans
+            virtual = int((spans == Span.EMBEDDING).sum())
+            start_tokens = int((spans[virtual:] == Span.TEMPLATE).cumprod(0).sum())
             scored_bytes = self._streamed_bytes(sample, context, virtual)
-            columns = perplexity_columns(context.likelihood, scored_bytes, skipped=virtual)
+            skipped = virtual + max(start_tokens - 1, 0)  # the first token has no score
+            columns = perplexity_columns(context.likelihood, scored_bytes, skipped)
         elif sample.continuation is not None:
             columns = perplexity_columns(likelihoods[0], len(sample.continuation.encode()))
         elif sample.choices:
@@ -348,13 +355,14 @@ class Answerer:
 
     def _reply_columns(self, sample: Sample, asking: Asking, answer: Answer) -> dict[str, Any]:
         stops = self._decoding(sample).stop_strings
-        stop_strings = () if stops is None else stops.stop_strings
+        stop_strings = () if stops is None else stops.strings
         reply = self._reader.read(answer.ids, asking.prompt_end, stop_strings)
         self._unfinished += reply.ended_in_reasoning
         self._marked += reply.has_unknown_marks
         return {
             "prediction": reply.final_answer,
             **({} if reply.whole == reply.final_answer else {"reply": reply.whole}),
+            **({"ended_in_reasoning": True} if reply.ended_in_reasoning else {}),
             "generated_tokens": len(answer.ids),
             "stop_reason": answer.stop_reason,
         }

@@ -61,6 +61,9 @@ class CostMeter:
     ) -> dict[str, float | None]:
         """Every cell writes equally many tokens, wherever its answer would have ended."""
         clock, tokens = Clock(self._accelerators), max(sample.max_new_tokens, 1)
+        framing = prompt_arguments(sample, self._setting)
+        if framing["use_chat_template"]:
+            framing["chat_template_kwargs"] = self._setting.model.get("chat_template_kwargs")
         start = clock.now()
         self._pipe(
             prompt_context(sample),
@@ -72,10 +75,11 @@ class CostMeter:
             _in_16_bits=spec.in_16_bits,
             query_aware=self._setting.query_aware,
             prefill_chunk_size=self._setting.prefill_chunk_size,
-            min_new_tokens=tokens,
+            eos_token_id=[],
+            _only_as_given=True,
             max_new_tokens=tokens,
             streamer=clock,
-            **prompt_arguments(sample, self._setting),
+            **framing,
         )
         first, *later = clock.arrivals
         return {

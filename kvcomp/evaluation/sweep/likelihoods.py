@@ -32,7 +32,7 @@ def perplexity_columns(
 ) -> dict[str, Any]:
     """Sums, and not means, so that rows of any lengths add up to a corpus's perplexity.
 
-    The first `skipped` scores are left out: those that an adapter's virtual tokens have added.
+    The first `skipped` scores are left out: those that virtual tokens and start tokens have added.
     """
     likelihood = Likelihood(likelihood.log_probabilities[skipped:], likelihood.is_greedy[skipped:])
     return {

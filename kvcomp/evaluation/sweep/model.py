@@ -16,6 +16,7 @@ from kvcomp.evaluation.sweep.given import given
 from kvcomp.evaluation.sweep.identity import digest, files_digest
 from kvcomp.integrations.pipeline.pipeline import TASK, KVPressPipeline
 from kvcomp.model.adapters import active_configs, check_runs_in_engine, virtual_token_count
+from kvcomp.model.chat_template import template_variables
 from kvcomp.model.config import position_limit
 from kvcomp.model.saved_adapter import SavedAdapter
 
@@ -28,6 +29,10 @@ _loaded: dict[str, KVPressPipeline] = {}
 
 
 def model_of(config: dict[str, Any], workers: int) -> "Model":
+    try:
+        template_variables(config.get("chat_template_kwargs"), None)
+    except (TypeError, ValueError) as error:
+        raise SweepError(f"model.{error}") from None
     return Model(config, workers) if given().model is None else _GivenModel(config)
 
 
@@ -56,6 +61,7 @@ class Model:
         check_runs_in_engine(adapter_configs)
         self._virtual_tokens = sum(map(virtual_token_count, adapter_configs))
         self._is_adapter = adapter is not None and not adapter.holds_its_base
+        self._own_processor = self._name if adapter and adapter.has_processor else None
         if adapter is not None and self._is_adapter:
             self._read_adapter(adapter)
             return
@@ -93,6 +99,8 @@ class Model:
     def describe(self) -> dict[str, Any]:
         """What results depend on. Where and how it runs is left out, so that any run can resume."""
         config = {key: value for key, value in self._config.items() if key not in _NOT_KEYED}
+        if not config.get("chat_template_kwargs"):
+            config.pop("chat_template_kwargs", None)
         return config | {"dtype": self._dtype, "fingerprint": self._fingerprint}
 
     def pipeline(self) -> KVPressPipeline:
@@ -117,6 +125,7 @@ class Model:
             # Left to itself, `pipeline` would look for the base at the adapter's revision.
             config=self._architecture if self._is_adapter else None,
             tokenizer=self.tokenizer,
+            processor=self._own_processor,
             dtype=getattr(torch, self._dtype),
             model_kwargs=kwargs,
             **({"device_map": device_map} if device_map else {"device": self.device}),

@@ -74,7 +74,9 @@ class SamplePrompts:
             framing["enable_thinking"],
             framing["use_chat_template"],
             now=PROMPT_DATE,
+            variables=setting.model.get("chat_template_kwargs"),
         )
+        self.template.check_variables()
         if self.template.enable_thinking and not self.template.can_think:
             warnings.warn(
                 "model.enable_thinking has no effect without a chat template that has this switch.",
@@ -105,7 +107,7 @@ class SamplePrompts:
         return prompt, rest.cut(0, int((rest.spans == Span.QUESTION).sum()))
 
     def asking(self, sample: Sample) -> Asking:
-        end = self.template.before_answer() + sample.answer_prefix
+        self._check_leaves_room_to_reason(sample)
         if sample.streamed_chunk_size is not None:
             if len(self.context.tokens) < 2:
                 raise ValueError("A streamed text needs two tokens: the first is not scored.")
@@ -113,10 +115,25 @@ class SamplePrompts:
         if sample.continuation is not None:
             return self._scoring(sample, [sample.continuation])
         if sample.choices:
-            follows_template = self.template.before_answer() and not sample.answer_prefix
+            end = self.template.before_answer() + sample.answer_prefix
+            follows_template = end and not sample.answer_prefix
             before = "" if follows_template else (self.text[-1:] + sample.question + end)[-1:]
             return self._scoring(sample, [_spaced(before, x) for x in sample.choices])
-        return Asking(self.context, self.question(sample), end)
+        question = self.question(sample)
+        end = self._builder.encoder.tokenizer.decode(question.after_users_text())
+        return Asking(self.context, question, end)
+
+    def _check_leaves_room_to_reason(self, sample: Sample) -> None:
+        """Or the rows of a model that never reasoned would be labelled as those of one that did."""
+        template, prefix = self.template, sample.answer_prefix
+        if not (template.enable_thinking and template.can_think):
+            return
+        if sample.choices or (prefix and not template.reasoning.is_written_in(prefix)):
+            given = "choices are scored" if sample.choices else f"the answer begins with {prefix!r}"
+            raise ValueError(
+                f"model.enable_thinking is on, but {given}, which leaves no place for reasoning. "
+                "Turn it off, or ask questions that have no answer prefix and no choices."
+            )
 
     def question(self, sample: Sample) -> Tokens:
         return self._asking(sample.question, sample.answer_prefix, is_first=not sample.history)

@@ -13,6 +13,7 @@ from kvcomp.evaluation.benchmarks.selection import drawn
 from kvcomp.evaluation.sweep.errors import SweepError
 from kvcomp.evaluation.sweep.plan import Setting
 from kvcomp.evaluation.sweep.sample_checks import check_sample, check_suits
+from kvcomp.model.chat_template import ChatTemplate
 from kvcomp.prompt.messages import tool_schemas, with_system_prompt
 from kvcomp.text_files import read_text
 
@@ -27,8 +28,10 @@ def draw_samples(
     limit: int | None,
 ) -> list[Sample]:
     tools, system_prompt = read_tools(setting), setting.system_prompt
-    if system_prompt is not None or tools:
-        added = _tokens_added(tokenizer, system_prompt, tools)
+    variables = setting.model.get("chat_template_kwargs") or {}
+    ChatTemplate(tokenizer, variables=variables).check_variables()
+    if system_prompt is not None or tools or variables:
+        added = _tokens_added(tokenizer, system_prompt, tools, variables)
         max_length = None if max_length is None else max_length - added
     values = tokenizer, max_length, limit, setting.seed, setting.query_aware
     wanted = wanted_arguments(benchmark)
@@ -119,14 +122,19 @@ def _framed(sample: Sample, system_prompt: str | None, tools: list[dict[str, Any
     return replace(sample, messages=messages, tools=tools or sample.tools)
 
 
-def _tokens_added(tokenizer: Any, system_prompt: str | None, tools: Sequence[Any]) -> int:
+def _tokens_added(
+    tokenizer: Any, system_prompt: str | None, tools: Sequence[Any], variables: Mapping[str, Any]
+) -> int:
     """To every prompt. A benchmark that cuts its contexts to the model's limit leaves this room."""
     if not tokenizer.chat_template:
         raise SweepError("system_prompt and tools need a chat template, and this model has none.")
 
-    def length(messages: Sequence[Any], tools: Sequence[Any]) -> int:
-        text = tokenizer.apply_chat_template(messages, tools=tools or None, tokenize=False)
+    def length(messages: Sequence[Any], tools: Sequence[Any], **own: Any) -> int:
+        text = tokenizer.apply_chat_template(
+            messages, tools=tools or None, add_generation_prompt=True, tokenize=False, **own
+        )
         return len(tokenizer.encode(text, add_special_tokens=False))
 
     plain = [{"role": "user", "content": "."}]
-    return max(0, length(with_system_prompt(plain, system_prompt, ""), tools) - length(plain, ()))
+    framed = length(with_system_prompt(plain, system_prompt, ""), tools, **variables)
+    return max(0, framed - length(plain, ()))

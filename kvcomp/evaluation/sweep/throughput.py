@@ -21,6 +21,7 @@ from kvcomp.evaluation.sweep.plan import PressSpec, Setting
 from kvcomp.evaluation.sweep.prompts import SamplePrompts
 from kvcomp.evaluation.sweep.work import first_question
 from kvcomp.model.config import position_limit
+from kvcomp.model.generation import only_as_given
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Tokens
 from kvcomp.press.base import Press
@@ -51,7 +52,8 @@ class ThroughputMeter:
             tokens = min(tokens, limit - self._context.reach.next_id - 1)
         if tokens < 4:
             raise ValueError("The context leaves no room for the four tokens that a timing needs.")
-        self._decoding = Decoding(parts, pipe.tokenizer, tokens, {"eos_token_id": []})
+        endless = only_as_given(parts.root, prompts.template, {"eos_token_id": []})
+        self._decoding = Decoding(parts, pipe.tokenizer, tokens, endless)
 
     def _with_question(
         self, prompts: SamplePrompts, press: Press | None, question: Tokens

@@ -20,10 +20,22 @@ _MODEL_KEYS = (
     "cuda_graphs",
     "use_chat_template",
     "enable_thinking",
+    "chat_template_kwargs",
     "kwargs",
 )
 # `from_pretrained` takes these without a word, and a sweep then overrides them.
-_DECODING_KEYS = ("do_sample", "temperature", "num_beams", "max_new_tokens")
+_DECODING_KEYS = (
+    "do_sample",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "no_repeat_ngram_size",
+    "stop_strings",
+    "num_beams",
+    "max_new_tokens",
+)
 MAX_SHARDS = 1_000
 
 
@@ -102,6 +114,12 @@ def _check_model(model: dict[str, Any]) -> None:
         raise SweepError(unknown("dtype", str(model["dtype"]), DTYPES))
     for key in ("use_chat_template", "enable_thinking"):
         _check_switch(f"model.{key}", model[key])
+    if not isinstance(variables := model.get("chat_template_kwargs", {}), dict):
+        raise SweepError(f"Write +model.chat_template_kwargs.KEY=VALUE; got {variables!r}.")
+    if "enable_thinking" in variables:
+        raise SweepError("Set model.enable_thinking, and not that key of chat_template_kwargs.")
+    if variables and not model["use_chat_template"]:
+        raise SweepError("model.chat_template_kwargs needs model.use_chat_template=true.")
 
 
 def _check_switch(name: str, value: Any) -> None:

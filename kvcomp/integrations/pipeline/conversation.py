@@ -94,8 +94,7 @@ class Conversation:
         )
         press = options.press if self._recompress else decoding
         context = run.engine.extend(past, turn, press, self._recompress, builder.template)
-        as_built = replace(builder.template, enable_thinking=past.prompt.thinking)
-        said = replace(context.prompt, between_turns=as_built.between_turns)
+        said = replace(context.prompt, between_turns=builder.template_of(past.prompt).between_turns)
         answer = builder.encoder.decode(ids)
         self._context = CompressedContext(replace(context, prompt=said))
         return answer

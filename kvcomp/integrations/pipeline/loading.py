@@ -1,7 +1,6 @@
 """Loading the pipeline's model by name, where that name may be an adapter's."""
 
 import logging
-import warnings
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,7 +9,6 @@ from transformers import AutoModelForCausalLM
 
 from kvcomp.model.adapters import kind_of
 from kvcomp.model.saved_adapter import SavedAdapter
-from kvcomp.model.tokenizer import in_standard_form
 
 log = logging.getLogger(__name__)
 
@@ -73,19 +71,7 @@ def _needs_peft(adapter: SavedAdapter, base_config: Any) -> bool:
     )
 
 
-def warn_of_unread_tokenizer(model: Any, tokenizer: Any) -> None:
+def check_adapters_tokenizer(model: Any, tokenizer: Any, processor: Any) -> None:
     """`transformers.pipeline` loads the base's tokenizer, even if the adapter brings its own."""
-    adapter = _ADAPTERS.pop(model, None)
-    if adapter is None or getattr(tokenizer, "name_or_path", None) != adapter.base:
-        return
-    own, used = adapter.own_tokenizer(), in_standard_form(tokenizer)
-    if own is not None and _traits(own) != _traits(used):
-        warnings.warn(
-            f"The adapter in {adapter.name} was saved with other tokens or another chat template "
-            f"than its base, whose tokenizer is in use. Pass tokenizer={adapter.name!r}.",
-            stacklevel=1,
-        )
-
-
-def _traits(tokenizer: Any) -> tuple[Any, ...]:
-    return len(tokenizer), tokenizer.chat_template, tokenizer.eos_token
+    if (adapter := _ADAPTERS.pop(model, None)) is not None:
+        adapter.check_is_prompted_as_trained(tokenizer, processor)

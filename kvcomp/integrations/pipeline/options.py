@@ -8,7 +8,7 @@ from kvcomp.attention.backends import check_backend
 from kvcomp.cache.codecs.min_max import check_bits
 from kvcomp.errors import did_you_mean
 from kvcomp.model import calls
-from kvcomp.model.chat_template import ChatTemplate
+from kvcomp.model.chat_template import ChatTemplate, template_variables
 from kvcomp.model.generation import sequences_per_question
 from kvcomp.press.base import Press, check_is_press, check_repeatable
 from kvcomp.press.budget import check_count
@@ -61,6 +61,7 @@ COMPRESSION_ARGUMENTS = {
     "bits",
     "prefill_chunk_size",
     "enable_thinking",
+    "chat_template_kwargs",
     "use_chat_template",
     "split_special_tokens",
     "backend",
@@ -89,6 +90,7 @@ class Options:
     query_aware: bool = False
     enable_thinking: bool | None = None  # None: off, or as a compressed context was built
     use_chat_template: bool | None = None  # None: on, or likewise
+    chat_template_kwargs: Any = None  # None: no variables, or likewise
     split_special_tokens: bool = True
     backend: str | None = None
     cuda_graphs: bool = True
@@ -96,6 +98,7 @@ class Options:
     system_prompt: str | None = None
     tools: Any = None
     _in_16_bits: bool = False  # as in `PlannedContext`, for a sweep that times its cells
+    _only_as_given: bool = False  # the checkpoint has no say in the decoding, as in that sweep
     generation: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -122,6 +125,9 @@ class Options:
             check_text(self.system_prompt, "system_prompt")
         if self.tools is not None:
             object.__setattr__(self, "tools", tool_schemas(self.tools))
+        variables, thinking = template_variables(self.chat_template_kwargs, self.enable_thinking)
+        object.__setattr__(self, "chat_template_kwargs", variables)
+        object.__setattr__(self, "enable_thinking", thinking)
         if calls.given_option(self.generation, "token_healing"):
             raise ValueError("token_healing rewrites the prompt, which is compressed by then.")
         check_is_press(self.press)
@@ -153,6 +159,8 @@ class Options:
             unused |= {x: "without num_beams" for x in _FOR_BEAMS if x in settings}
         if self.enable_thinking and not template.can_think:
             unused["enable_thinking"] = "without a chat template that has this switch"
+        if self.chat_template_kwargs and self.use_chat_template is False:
+            unused["chat_template_kwargs"] = "with use_chat_template=False"
         if self.use_chat_template and not template.exists:
             unused["use_chat_template"] = "as the tokenizer has no chat template"
         for name, reason in unused.items():

@@ -1,7 +1,6 @@
 """`KVPressPipeline`: the way in through `transformers.pipeline`."""
 
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +19,7 @@ from kvcomp.integrations.pipeline.items import (
     read_context,
 )
 from kvcomp.integrations.pipeline.likelihood import log_likelihoods
-from kvcomp.integrations.pipeline.loading import loading_adapters, warn_of_unread_tokenizer
+from kvcomp.integrations.pipeline.loading import check_adapters_tokenizer, loading_adapters
 from kvcomp.integrations.pipeline.options import (
     COMPRESSION_ARGUMENTS,
     LIKELIHOOD_ARGUMENTS,
@@ -57,7 +56,7 @@ class KVPressPipeline(Pipeline):
         super().__init__(*args, **kwargs)
         self._checked_parts()
         self._encoder = TextEncoder(self.tokenizer)
-        warn_of_unread_tokenizer(self.model, self.tokenizer)
+        check_adapters_tokenizer(self.model, self.tokenizer, self.processor)
 
     def __call__(self, context: Any, *, batch_size: int | None = None, **arguments: Any) -> Any:  # type: ignore[override]
         """Answer questions on a context, or on each of many contexts.
@@ -117,6 +116,9 @@ class KVPressPipeline(Pipeline):
         defaults = dict(self._forward_params)
         if arguments.keys() & {"question", "questions"}:
             defaults |= {"question": None, "questions": None}
+        own = arguments.get("chat_template_kwargs")
+        if isinstance(own, Mapping) and "enable_thinking" in own:
+            defaults.pop("enable_thinking", None)
         return Options.parse(defaults | arguments)
 
     def _run(self, options: Options) -> Run:
@@ -125,7 +127,9 @@ class KVPressPipeline(Pipeline):
             self.processor,
             bool(options.enable_thinking),
             options.use_chat_template is not False,
+            variables=options.chat_template_kwargs,
         )
+        template.check_variables()
         options.warn_of_unused(self.model, template)
         if self._encoder.tokenizer is not template.tokenizer:  # `pipe.tokenizer` was assigned
             self._encoder = TextEncoder(self.tokenizer)
@@ -225,10 +229,9 @@ def _bits_to_store(options: Options, context: Any) -> int | None:
     if options.bits not in (None, bits):
         raise ValueError(f"bits={options.bits} would not be used: `cache` stores {bits} bits.")
     if isinstance(context, CompressedContext) and context._context.bits != bits:
-        warnings.warn(
-            f"This context is compressed already, so the answers do not read the {bits}-bit "
-            "entries of `cache`. Pass `bits` to pipe.compress.",
-            stacklevel=1,
+        raise ValueError(
+            f"This context is compressed already, so the answers would not read the {bits}-bit "
+            "entries of `cache`. Pass `bits` to pipe.compress."
         )
     return bits
 

@@ -43,8 +43,11 @@ class Run:
             check_no_press_is_on(parts)
             backend = options.backend or backend_in_force(parts)
             self.engine = Engine(parts, backend, cuda_graphs=options.cuda_graphs)
-        self._sequences = options.sequences(parts.root)
         self._generation = {k: x for k, x in options.generation.items() if k != "streamer"}
+        if options._only_as_given:
+            given = self._generation
+            self._generation = generation.only_as_given(parts.root, builder.template, given)
+        self._sequences = generation.sequences_per_question(parts.root, self._generation)
         self._has_callers_own = any(self._generation.get(name) for name in _CALLERS_OWN)
 
     def rows_of(self, item: Item) -> int:
@@ -54,18 +57,18 @@ class Run:
         self, items: Iterable[Item], batch_size: int | None, keep_contexts: bool = False
     ) -> Iterator[Answered]:
         """`batch_size` counts items. Contexts are freed once answered, unless they are kept."""
-        if batch_size is None and self._has_callers_own:  # it may follow one sequence at a time
+        if self._has_callers_own:  # it may keep a state, and follow one sequence at a time
+            if batch_size not in (None, 1):
+                warnings.warn(
+                    "`batch_size` has no effect with a logits_processor or stopping_criteria of "
+                    "your own: contexts are answered one after another.",
+                    stacklevel=1,
+                )
             batch_size = 1
         if batch_size == 1:
             for item in items:
                 yield from self._together([item], None, keep_contexts)
             return
-        if self._has_callers_own:
-            warnings.warn(
-                f"With batch_size={batch_size}, your logits_processor or stopping_criteria is "
-                "called for each context in turn, so it must keep no state between calls.",
-                stacklevel=1,
-            )
         max_rows = None
         if batch_size is not None:
             stream = iter(items)  # whose first item stands for the others
@@ -96,7 +99,7 @@ class Run:
             elif asked:
                 with self.lock:
                     answered.completions[number : number + len(asked)] = stock_generate.answer(
-                        self.builder.parts, self.builder.encoder.tokenizer, answer.context, asked,
+                        self.builder.parts, self.builder.template, answer.context, asked,
                         self.options,
                     )  # fmt: skip
             answered.context = answer.context if keep_contexts else None
@@ -159,8 +162,9 @@ class Run:
 
     @cached_property
     def _stock_mode(self) -> str | None:
-        model, tokenizer = self.builder.parts.root, self.builder.encoder.tokenizer
-        settings = generation.settings_for(model, tokenizer, self._generation)
+        model = self.builder.parts.root
+        with self.lock:
+            settings = generation.settings_for(model, self.builder.template, self._generation)
         return generation.needs_stock_loop(model, settings)
 
     @cached_property
@@ -168,4 +172,5 @@ class Run:
         builder, count = self.builder, self.options.max_new_tokens
         with self.lock:
             options = self._generation if count else {}
-            return Decoding(builder.parts, builder.encoder.tokenizer, count, options)
+            tokenizer, processor = builder.template.tokenizer, builder.template.processor
+            return Decoding(builder.parts, tokenizer, count, options, processor)

@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import StaticCache
+from transformers import StaticCache, StoppingCriteria, StoppingCriteriaList
 
 from kvcomp.engine.context import Context
+from kvcomp.engine.stop_strings import StopStrings, StopWatcher
 from kvcomp.integrations.adapter.attachment import attached
 from kvcomp.integrations.adapter.convert import cache_of, state_of
 from kvcomp.integrations.pipeline.items import decoding_press
 from kvcomp.integrations.pipeline.options import Options
 from kvcomp.model import caches, calls, generation
+from kvcomp.model.chat_template import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import EMBEDDED, Tokens
 from kvcomp.model.training import evaluating, modules_in_training
@@ -27,7 +29,7 @@ Completions = list[list[int]]  # one question's return sequences
 
 def answer(
     parts: ModelParts,
-    tokenizer: Any,
+    template: ChatTemplate,
     context: Context,
     questions: Sequence[Tokens],
     options: Options,
@@ -37,26 +39,28 @@ def answer(
         completions
         for start in range(0, len(questions), size)
         for completions in _generate(
-            parts, tokenizer, context, questions[start : start + size], options
+            parts, template, context, questions[start : start + size], options
         )
     ]
 
 
 def _generate(
     parts: ModelParts,
-    tokenizer: Any,
+    template: ChatTemplate,
     context: Context,
     questions: Sequence[Tokens],
     options: Options,
 ) -> list[Completions]:
     model, past = parts.root, context.prompt.tokens
-    settings = generation.settings_for(model, tokenizer, options.generation)
+    settings = generation.settings_for(model, template, options.generation)
     settings |= {"max_new_tokens": options.max_new_tokens, "use_cache": True}
     settings["disable_compile"] = "compile_config" not in settings  # each call has its own shapes
     if "streamer" in settings:
         settings["streamer"] = _CompletionOnly(settings["streamer"])
-    if settings.get("stop_strings"):
-        settings["tokenizer"] = tokenizer
+    if strings := calls.generation_option(model, settings, "stop_strings"):
+        at_stop = _AtStopString(StopStrings(template.tokenizer, strings), past, questions)
+        criteria = StoppingCriteriaList([*(settings.get("stopping_criteria") or ()), at_stop])
+        settings |= {"stop_strings": None, "stopping_criteria": criteria}
     capacity = None if options.cache is None else caches.capacity(options.cache, parts.window)
     empty = None if capacity is None else StaticCache(parts.decoder.config, capacity)
     cache = cache_of(context, parts, empty)
@@ -105,6 +109,22 @@ def _embeddings_fed(parts: ModelParts, rows: Sequence[Tokens]) -> Iterator[None]
 
     with parts.root.get_input_embeddings().register_forward_hook(substitute) as handle:
         yield
+
+
+class _AtStopString(StoppingCriteria):
+    """It reads each reply from its start, as beams change their places and drafts are undone."""
+
+    def __init__(self, stops: StopStrings, context: Tokens, questions: Sequence[Tokens]) -> None:
+        self._stops, self._context, self._questions = stops, context, questions
+        self._prompt_length = len(context) + max(map(len, questions))
+
+    def __call__(self, input_ids: Tensor, scores: Any, **_: Any) -> Any:
+        replies = input_ids[:, self._prompt_length :].tolist()
+        rows_each, ended = len(replies) // len(self._questions), []
+        for row, reply in enumerate(replies):
+            watcher = StopWatcher(self._stops, self._context, self._questions[row // rows_each])
+            ended.append(any(map(watcher.ends_at, reply)))
+        return torch.tensor(ended, device=input_ids.device)
 
 
 class _CompletionOnly:

@@ -81,7 +81,7 @@ def test_a_context_that_records_no_template_is_judged_by_its_first_tokens():
     pipe = with_template(TEMPLATE)
     context = as_first_released(pipe.compress(TEXT))
     assert pipe(context) == pipe(TEXT)
-    with pytest.warns(UserWarning, match="does not begin as the chat template"):
+    with pytest.raises(ValueError, match="does not begin as the chat template"):
         with_template("Be brief." + TEMPLATE)(context)
 
 
