@@ -1,22 +1,9 @@
 """Reading a model's weights, which a quantiser or an adapter may have made into anything."""
 
-from collections.abc import Iterator
-from typing import Any
-
 import torch
-from torch import Tensor, nn
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch import nn
 
 from kvcomp.model.parts import ModelParts
-
-
-def stored_tensors(weight: Any) -> Iterator[Tensor]:
-    """The weight itself, or the codes and scales inside one that torchao or quanto has made."""
-    if is_traceable_wrapper_subclass(weight):
-        for name in weight.__tensor_flatten__()[0]:
-            yield from stored_tensors(getattr(weight, name))
-    else:
-        yield weight.detach().as_subclass(Tensor)
 
 
 def embedding_format(parts: ModelParts) -> tuple[int, torch.dtype]:

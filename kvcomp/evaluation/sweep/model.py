@@ -13,8 +13,8 @@ from kvcomp.errors import UnsupportedError
 from kvcomp.evaluation.sweep.devices import choose_device, choose_dtype, memory_to_map
 from kvcomp.evaluation.sweep.errors import SweepError
 from kvcomp.evaluation.sweep.given import given
-from kvcomp.evaluation.sweep.identity import digest, files_digest
 from kvcomp.integrations.pipeline.pipeline import TASK, KVPressPipeline
+from kvcomp.keys import digest, of_files
 from kvcomp.model.adapters import active_configs, check_runs_in_engine, virtual_token_count
 from kvcomp.model.chat_template import template_variables
 from kvcomp.model.config import position_limit
@@ -139,7 +139,8 @@ def _fingerprint_of(
     """The commit of a hub repository that has this `file`, or a digest of a folder's files."""
     if os.path.isdir(name):
         folders = {Path(name), Path(name, subfolder or "")}
-        return files_digest((x for folder in folders for x in folder.iterdir()), sampled=True)
+        files = (x for folder in folders for x in folder.iterdir())
+        return of_files(x for x in files if not x.name.startswith((".", "optimizer.")))
     path = transformers.utils.cached_file(name, file, revision=revision, subfolder=subfolder or "")
     return Path(str(path)).parents[len(Path(subfolder or "").parts)].name
 

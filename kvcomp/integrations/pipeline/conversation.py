@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from kvcomp.engine.reach import check_reach
-from kvcomp.integrations.pipeline.compressed_context import CompressedContext
+from kvcomp.integrations.pipeline.compressed_context import CompressedContext, as_it_is_now
 from kvcomp.integrations.pipeline.items import FOR_THE_CONTEXT, decoding_press, is_one_context
 from kvcomp.integrations.pipeline.options import COMPRESSION_ARGUMENTS
 from kvcomp.model.tokens import Span, Tokens
@@ -50,7 +50,7 @@ class Conversation:
         else:
             own = {name: arguments[name] for name in arguments.keys() & COMPRESSION_ARGUMENTS}
             context = pipe.compress(context, **own)
-        return cls(pipe, context, recompress, arguments)
+        return cls(pipe, context, recompress, arguments | {"press": as_it_is_now(press)})
 
     @property
     def context(self) -> CompressedContext:
