@@ -196,7 +196,7 @@ class _PrefillRow:
             self.compression.reachable,
             Likelihood.joined(self.likelihoods) if is_scored else None,
             tuple(self._bytes_by_chunk) if is_scored else (),
-            change=change,
+            change=self._change if is_scored else change,  # no scored token follows the last chunk
             answer_rounding=rounding,
         )
 

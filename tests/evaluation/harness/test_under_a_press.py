@@ -175,6 +175,12 @@ def test_a_press_replays_a_chat_as_a_chat_and_plain_text_as_text(model):
         ({"press": "decoding_keydiff"}, "generate_until", SHORT_ANSWER, "changed nothing"),
         ({"press": "cam_streaming_llm"}, "loglikelihood", (PROMPT, "A"), "changed nothing"),
         (STREAMING | {"question_pattern": "The"}, "generate_until", SHORT_ANSWER, "too early"),
+        (  # it evicts only after the last chunk, which no token reads
+            {"press": "streaming_llm", "budget": 70, "rolling_chunk_size": 64},
+            "loglikelihood_rolling",
+            (STORY,),
+            "changed nothing",
+        ),
         ({"press": "decoding_keydiff"}, "loglikelihood_rolling", (STORY * 4,), "changed nothing"),
     ],
 )
