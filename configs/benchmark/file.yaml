@@ -12,7 +12,7 @@ columns:  # the file's names, where they differ from these; false ignores a colu
   system_prompt: null  # beside contexts of plain text, these two are read only if named here
   tools: null
 encoding: null  # UTF-8 or UTF-16; name any other, such as cp1252
-quotes: null  # in a CSV or TSV, they enclose cells (true) or are plain text (false); null refuses doubt
+quotes: true  # false: in a CSV or TSV, a quote mark is plain text; always: no row is doubted
 sheet: null  # of an xlsx file in which several sheets hold rows
 question: null  # for rows that have none
 tasks: null  # all

@@ -8,5 +8,5 @@ continuation_tokens: null  # 256; these are scored after the compressed context
 streamed_chunk_size: null  # score the context itself, and run the press after each such chunk
 join_texts: false  # true reads all rows or documents as one text
 encoding: null  # UTF-8 or UTF-16; name any other, such as cp1252
-quotes: null  # in a CSV or TSV, they enclose cells (true) or are plain text (false); null refuses doubt
+quotes: true  # false: in a CSV or TSV, a quote mark is plain text; always: no row is doubted
 sheet: null  # of an xlsx file in which several sheets hold rows

@@ -77,20 +77,20 @@ def record_rows(path: Path, encoding: str | None = None) -> Iterator[DataRow]:
 def table_rows(
     path: Path,
     encoding: str | None,
-    quotes: bool | None,
+    quotes: bool | str,
     recognised: Callable[[list[str]], int],
     wanted: str,
 ) -> Iterator[DataRow]:
     """The header is the row, under any delimiter, in which most names are `recognised`.
 
-    With `quotes=None`, quote marks enclose cells, and a row in which that is doubtful is refused.
+    A row in which quote marks may be plain text is refused, unless `quotes` is "always".
     """
     text = read_text(path, encoding)
     check_no_nul(path, text)
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
 
     lines = re.findall(".*\n|.+", text)
-    quoting: Any = csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
 
     def reader(delimiter: str, strict: bool) -> Any:
         return csv.reader(
@@ -127,7 +127,7 @@ def table_rows(
         if number == 1 - position:
             header = _names(fields)
         elif header and any(map(str.strip, fields)) and _names(fields) != header:
-            if quotes is None and delimiter in "".join(fields):
+            if quotes is True and delimiter in "".join(fields):
                 own = lines[line - 1 : rows.line_num]
                 _check_quotes(place, own, fields, len(header), delimiter, escapes_quotes)
             yield _table_row(place, header, fields, delimiter)
@@ -168,7 +168,7 @@ def _check_quotes(
         joined = f"{len(plain)} lines that look like rows" if len(plain) > 1 else "several cells"
         raise ValueError(
             f"{place}: quote marks join {joined}. {_PLAIN} If they do enclose one cell, set "
-            "benchmark.quotes=true."
+            "benchmark.quotes=always."
         )
 
 

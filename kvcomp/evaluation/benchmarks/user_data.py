@@ -27,7 +27,7 @@ class UserData:
 
     path: Any  # a file, a folder, a pattern, a `datasets.Dataset` or a DataFrame
     encoding: str | None = None
-    quotes: bool | None = None  # whether they enclose cells; None: yes, but doubt is refused
+    quotes: bool | str = True  # False: they are plain text; "always": no row is doubted
     sheet: str | None = None  # of an xlsx file in which several sheets hold rows
 
     @property
@@ -44,8 +44,10 @@ class UserData:
 
         With `any_suffix`, a file that is no table is a document, whatever it is called.
         """
-        if not isinstance(self.quotes, bool | None):
-            raise ValueError(f"benchmark.quotes must be true or false; got {self.quotes!r}.")
+        if not (isinstance(self.quotes, bool) or self.quotes == "always"):
+            raise ValueError(
+                f"benchmark.quotes must be true or false, or else always; got {self.quotes!r}."
+            )
         if self.sheet is not None and not self._source.lower().endswith(".xlsx"):
             raise ValueError(f"benchmark.sheet is for xlsx files, and {self._source} is not one.")
         if not self._is_on_disk:

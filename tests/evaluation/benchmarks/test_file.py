@@ -236,11 +236,11 @@ def test_stray_quotes_in_a_plain_tsv_swallow_nothing(read, rows):
 )
 def test_stray_quotes_are_refused_with_the_option_for_each_reading(read, rows, delimiter):
     text = "".join(delimiter.join(row) + "\n" for row in [HEADER, *rows])
-    with pytest.raises(ValueError, match=r"row 2: quote marks join .*quotes=false.*quotes=true"):
+    with pytest.raises(ValueError, match=r"row 2: quote marks join .*quotes=false.*=always"):
         read("a.csv", text)
     plain = read("a.csv", text, quotes=False, question="q")
     assert [x.context for x in plain] == [row[0] for row in rows]
-    assert len(read("a.csv", text, quotes=True)) == 1
+    assert len(read("a.csv", text, quotes="always")) == 1
 
 
 @pytest.mark.parametrize(
