@@ -8,7 +8,7 @@ from typing import Any
 from kvcomp.cache.aging import NO_ROUNDING, AnswerRounding, reaches_into
 from kvcomp.cache.measure import held_bytes
 from kvcomp.cache.row_table import Row
-from kvcomp.cache.segment import on_device
+from kvcomp.cache.segment import on_devices
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.change import CHANGED, Change
 from kvcomp.engine.likelihood import Likelihood
@@ -89,7 +89,7 @@ class Context:
         if all(x.segment.keys.device == parts.device(i) for i, x in self.stack.slab_of.items()):
             return self
         stack = self.stack
-        segments = {i: on_device(stack.segments(i), parts.device(i)) for i in stack.layers}
+        segments = on_devices({i: stack.segments(i) for i in stack.layers}, parts.device)
         states = {
             index: {name: state.to(parts.device(index)) for name, state in own.items()}
             for index, own in self.recurrent_states.items()

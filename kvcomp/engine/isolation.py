@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from kvcomp.keys import stored_tensors
+from kvcomp import keys
 from kvcomp.press.base import Press, attributes
 from kvcomp.press.entries import write_counts
 from kvcomp.press.layer_view import LayerView
@@ -45,8 +45,6 @@ def _checksum(tensor: Tensor) -> Tensor:
             flat = flat.clone(memory_format=torch.contiguous_format)
         number = zlib.crc32(flat.view(torch.uint8).numpy().data) if flat.numel() else 0
         return torch.tensor([number], device="cpu")
-    if tensor.element_size() == 1:  # torch cannot sum 8-bit floats
-        tensor = tensor.view(torch.uint8)
     dtype = torch.float32 if tensor.is_floating_point() else torch.int32
     lines = torch.atleast_2d(tensor)  # sums along both axes also show a change of order
     sums = [lines.sum(axis, dtype=dtype).flatten() for axis in (-1, -2)]
@@ -119,50 +117,38 @@ def keeping_no_state(presses: Sequence[Press]) -> Iterator[None]:
             assigned.add(name)
 
 
-# A model that was written to serves no further sweep, until it has its weights back.
-_SPOILED = weakref.WeakKeyDictionary[nn.Module, tuple[dict[str, Tensor], str]]()
+# A model that a press has changed serves no further sweep, until it is as it was.
+_SPOILED = weakref.WeakKeyDictionary[nn.Module, tuple[dict[str, str], set[str]]]()
 
 
-class WeightsWatch:
-    """A press that writes to the model changes every later answer, and that cannot be undone."""
+class ModelWatch:
+    """A press that changes the model changes every later answer, and that cannot be undone."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._checksums: dict[str, Tensor] | None = None
-        self._suspects: set[str] = set()  # the presses that may have run since the last check
-        if model in _SPOILED:
-            self._checksums, name = _SPOILED.pop(model)
-            self._suspects.add(name)
-            self.check()
+        # The model's keys, and the presses that may have run since those were last compared.
+        self._keys, self._suspects = _SPOILED.pop(model, ({}, set()))
+        self.check()
 
     def expect(self, press: Press | None) -> None:
         """Call this before any of the press's code runs."""
         if own := own_code_in(press):
-            self._checksums = self._checksums or self._read()
+            self._keys = self._keys or keys.of_model(self._model, unreadable="")
             self._suspects.update(type(part).__name__ for part in own)
 
     def check(self) -> None:
-        """It takes one wait for the device, and none if only built-in presses have run."""
-        if not (self._suspects and self._checksums):
+        """It reads every weight, and does nothing if only built-in presses have run."""
+        if not self._suspects:
             return
-        then, now = self._checksums, self._read()
-        device = next(iter(then.values())).device
-        before, after = (torch.cat([x.to(device) for x in own.values()]) for own in (then, now))
-        if not before.equal(after):
-            same = {x for x in then.keys() & now.keys() if then[x].equal(now[x])}
-            name = next(x for x in then | now if x not in same)
-            suspects = " or ".join(sorted(self._suspects))
-            _SPOILED[self._model] = then, suspects
+        then, now = self._keys, keys.of_model(self._model, unreadable="")
+        # The model's own hooks may read what changes, and libraries add attributes as they run.
+        changed = [x for x in then if x in now and x != "code" and then[x] != now[x]]
+        if "code" in now and "code" not in then:
+            changed.append("hooks or code")
+        if changed:
+            _SPOILED[self._model] = then, set(self._suspects)
             raise RuntimeError(
-                f"{suspects} wrote to the model's {name.partition(' ')[0]}, which changes the "
-                "answers of every cell. Work on a copy of the weight, and load the model again."
+                f"{' or '.join(sorted(self._suspects))} changed the model's {changed[0]}, and so "
+                "the answers of every cell. Have it work on a copy, and load the model again."
             )
         self._suspects.clear()
-
-    def _read(self) -> dict[str, Tensor]:
-        return {
-            f"{name} {number}": _checksum(tensor)
-            for name, weight in self._model.named_parameters()
-            for number, tensor in enumerate(stored_tensors(weight))
-            if not tensor.is_meta
-        }

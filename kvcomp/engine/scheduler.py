@@ -23,7 +23,7 @@ from kvcomp.cache.row_table import RowTable
 from kvcomp.engine import decode, prefill
 from kvcomp.engine.context import Context, PlannedContext, outcome_of
 from kvcomp.engine.decode import LaunchedStep, RunningRequest
-from kvcomp.engine.isolation import WeightsWatch
+from kvcomp.engine.isolation import ModelWatch
 from kvcomp.engine.memory import MemoryPlan
 from kvcomp.engine.next_prefill import next_prefill
 from kvcomp.engine.queue import RequestQueue
@@ -54,7 +54,7 @@ class Scheduler:
         self._placed = WeakKeyDictionary[Context, Context | None]()
         self._streamed = WeakKeyDictionary[Request, int]()
         # Only a sweep has other cells, which a write to the model would change.
-        self._weights = WeightsWatch(runtime.parts.root) if runtime.keep_going else None
+        self._watch = ModelWatch(runtime.parts.root) if runtime.keep_going else None
 
     def __iter__(self) -> Iterator[tuple[Request, Answer | Failure]]:
         while self._running or self._queue.first() is not None:
@@ -67,25 +67,25 @@ class Scheduler:
                         raise
                     self._step()
             except Exception:
-                self._check_weights()
+                self._check_model()
                 yield from self._ended  # an error loses no answer that has ended
                 raise
-            self._check_weights()
+            self._check_model()
             while self._ended:  # no hook is on the model while the caller has its turn
                 yield self._ended.popleft()
         if self._queue.stream_error is not None:
             raise self._queue.stream_error
 
-    def _watch_weights(self, *presses: Press | None) -> None:
-        if self._weights is not None:
+    def _watch_model(self, *presses: Press | None) -> None:
+        if self._watch is not None:
             for press in presses:
-                self._weights.expect(press)
+                self._watch.expect(press)
 
-    def _check_weights(self) -> None:
+    def _check_model(self) -> None:
         """Before any answer is given out."""
-        if self._weights is not None and self._ended:
-            self._weights.check()
-            self._watch_weights(*{id(x.press): x.press for x in self._running}.values())
+        if self._watch is not None and self._ended:
+            self._watch.check()
+            self._watch_model(*{id(x.press): x.press for x in self._running}.values())
 
     def ask_next(self, requests: Sequence[Request]) -> None:
         """Put requests that follow from an answer ahead of those that wait."""
@@ -137,7 +137,7 @@ class Scheduler:
                 placed = context.on_devices_of(self._runtime.parts)
                 self._placed[context] = None if placed is context else placed
             context, streamed = self._placed[context] or context, self._streamed.get(request, 0)
-            self._watch_weights(request.decoding_press or context.decoding_press)
+            self._watch_model(request.decoding_press or context.decoding_press)
             running = RunningRequest(self._runtime, request, context, streamed)
             self._table.add(running.row)
             self._running[running] = size
@@ -156,7 +156,7 @@ class Scheduler:
             past = None if plan.past is None else outcome_of(plan.past)
             plan.outcome = past if isinstance(past, Failure) else None
             with self._failing_alone(partial(setattr, plan, "outcome")):
-                self._watch_weights(plan.press)
+                self._watch_model(plan.press)
                 self._runtime.prepare(plan.press)
         if not (plans := [plan for plan in plans if plan.outcome is None]):
             return

@@ -14,6 +14,7 @@ from kvcomp import MinMaxCodec, RotatedCodec
 from kvcomp.attention import merge
 from kvcomp.cache.codecs import base
 from kvcomp.cache.dense import unpack
+from kvcomp.cache.segment import on_devices
 from kvcomp.engine.request import Request
 from tests.support.coding import STEPS, ByChannelCodec, Encoding, mixed, with_bias
 from tests.support.engine import Bench, limit_tails
@@ -320,6 +321,9 @@ def test_a_table_that_layers_and_sides_share_is_held_and_counted_once(tmp_path, 
     context.save(tmp_path / "context")
     loaded = kvcomp.CompressedContext.load(tmp_path / "context")
     assert context.cache_bytes == loaded.cache_bytes == expected
+    moved = on_devices(loaded._context.stack.layers, lambda _: torch.device("meta"))
+    codings = [x for [segment] in moved.values() for x in segment.codings.values()]
+    assert len({id(x.tables["codebook"]) for x in codings}) == tables
     assert (tmp_path / "context").stat().st_size < expected + CODEBOOK.nbytes
     for cache in (loaded.to_cache(pipe.model), compress(pipe.model, press, random_ids(1, 100))):
         assert expected <= kvcomp.cache_bytes(cache) < expected + 64

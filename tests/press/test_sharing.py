@@ -222,7 +222,7 @@ def test_a_write_to_the_model_ends_a_sweep_before_any_answer(model, when):
     bench = Bench(model, keep_going=True)
     asked = bench.question("Who?"), bench.decoding(3)
     requests = [Request(plan, *asked) for plan in bench.plans(CONTEXT, [None, press])]
-    message = r"Meddling wrote to the model's model\.layers\.2\.mlp\.up_proj\.weight"
+    message = "Meddling changed the model's weights"
     with pytest.raises(RuntimeError, match=message):
         next(iter(bench.engine.generate(requests)))
     with pytest.raises(RuntimeError, match=message):  # as would the sweep's next job
@@ -231,8 +231,23 @@ def test_a_write_to_the_model_ends_a_sweep_before_any_answer(model, when):
     assert Bench(model, keep_going=True).compress(CONTEXT, [None])
 
 
+@pytest.mark.parametrize(
+    "change, what",
+    [
+        (lambda module: module.register_forward_hook(lambda _, __, x: (2 * x[0], x[1])), "hooks"),
+        (lambda module: setattr(module, "scaling", 1.0), "attribute scaling"),
+    ],
+)
+def test_so_does_a_hook_or_a_setting_that_a_press_leaves_on_the_model(model, change, what):
+    press = KnormPress(0.5)
+    press.prepare = lambda own: change(own.model.layers[1].self_attn)
+    with pytest.raises(RuntimeError, match=f"KnormPress changed the model's {what}"):
+        Bench(model, keep_going=True).compress(CONTEXT, [None, press])
+
+
 def test_built_in_presses_have_nothing_read_again(model, monkeypatch):
     monkeypatch.setattr("kvcomp.engine.isolation._checksum", lambda _: 1 / 0)
+    monkeypatch.setattr("kvcomp.engine.isolation.keys", None)
     presses = [ExpectedAttentionPress(0.5), ComposedPress([KnormPress(0.5), KVzipPress(0.5)])]
     contexts = Bench(model, keep_going=True).compress(CONTEXT, presses)
     assert all(context.kept_fraction < 0.6 for context in contexts)
