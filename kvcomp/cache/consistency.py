@@ -123,9 +123,9 @@ def _check_as_if_encoded_now(segment: Segment, side: str, coding: Coding) -> Non
     elif isinstance(coding.codec, RotatedCodec) and "balance" in coding.tables:
         tables["balance"] = by_channel
     for name in sorted(tables.keys() | coding.tables.keys()):
-        found, wanted = form(coding.tables.get(name)), form(tables.get(name))
-        fault = f"`{side}.tables.{name}` is {found}, and is {wanted} under {coding.codec}"
-        require(found == wanted, fault)
+        given, wanted = form(coding.tables.get(name)), form(tables.get(name))
+        fault = f"`{side}.tables.{name}` is {given}, and is {wanted} under {coding.codec}"
+        require(given == wanted, fault)
         _check_finite(f"{side}.tables.{name}", coding.tables[name])
     if "balance" in tables:
         require(coding.tables["balance"].all(), f"`{side}.tables.balance` holds a 0")

@@ -190,8 +190,8 @@ def _check_size(
         if edits:
             continue
         if (bias := stored.bias) is not None:
-            finding = f"in layer {index}, it gives up to {gap(bias, torch.zeros_like(bias)):.3g}"
-            require("it must not give entries a bias, unless edits=True", finding)
+            given = f"in layer {index}, it gives up to {gap(bias, torch.zeros_like(bias)):.3g}"
+            require("it must not give entries a bias, unless edits=True", given)
         places = (positions - len(ids) + whole.keys.shape[2]).clamp(min=0)[..., None]
         sides = zip(SIDES, (keys, values), layer.converted(whole.keys, whole.values), strict=True)
         for side, ours, theirs in sides:

@@ -93,7 +93,7 @@ class Withheld(Tensor):
         self._scores, self._readable, self._press_name = scores, readable, press_name
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<{list(self.shape)} scores that {self._press_name} has not touched>"
 
     @classmethod
