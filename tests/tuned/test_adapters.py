@@ -1,6 +1,7 @@
 """Each of peft's methods is honoured, or refused by name."""
 
 import copy
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -10,6 +11,7 @@ from safetensors.torch import load_file
 
 import kvcomp
 from kvcomp.model.adapters import check_runs_in_engine
+from kvcomp.model.saved_adapter import SavedAdapter
 from presses import KnormPress, KVzipPress, QFilterPress, calibrate
 from tests.support.reference import assert_equal_logits, reference_logits
 from tests.support.runs import CACHE, compress, headwise, kept_sets, left_pad, model_state
@@ -284,6 +286,16 @@ def test_an_adapter_that_was_saved_with_only_a_template_is_refused(model_folder,
     (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}")
     with pytest.raises(ValueError, match="Save the whole tokenizer"):
         load(tmp_path)
+
+
+def test_the_template_of_the_bases_processor_does_not_replace_an_adapters(model_folder, tmp_path):
+    saved("LORA", model_folder, tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("the adapter's")
+    adapter = SavedAdapter.find(str(tmp_path), {})
+    inner = SimpleNamespace(name_or_path=adapter.base, chat_template=None)
+    processor = SimpleNamespace(tokenizer=inner, chat_template="the base's")
+    with pytest.raises(ValueError, match="pass processor="):
+        adapter.check_is_prompted_as_trained(None, processor)
 
 
 def test_an_adapter_that_lacks_weights_is_refused(model_folder, tmp_path):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from tokenizers import processors
+from transformers import AttentionInterface
 
 from kvcomp.engine.sampling import Decoding
 from kvcomp.model.chat_template import ChatTemplate
@@ -109,3 +110,11 @@ def test_a_streamed_text_scores_its_own_tokens_and_no_start_token(command):
     scores = model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[1:]
     assert row.scored_tokens == len(text)
     assert row.log_likelihood == pytest.approx(scores.sum().item(), abs=1e-3)
+
+
+def test_attention_of_the_users_own_gets_no_rows_of_stock_attention(command, monkeypatch):
+    command.use(samples(1, 1))
+    command("press=none")
+    monkeypatch.setitem(AttentionInterface._global_mapping, "sdpa", lambda *_, **__: None)
+    assert command.run("press=none") and "attention function" in command.stderr
+    assert len(command.records("row")) == 1

@@ -60,3 +60,16 @@ def test_a_tokenizer_that_is_assigned_later_is_used(pipe):
     pipe.tokenizer.add_tokens(["gate"])
     pipe.model.resize_token_embeddings(len(pipe.tokenizer), mean_resizing=False)
     assert pipe.compress(TEXT).num_tokens == before - 3
+
+
+def test_a_processor_of_ones_own_follows_one_sequence_whatever_the_batch_size(pipe):
+    firsts = []
+
+    def note(ids, scores):
+        firsts.append(pipe.tokenizer.decode(ids[0]).partition("user\n")[2][0])
+        return scores
+
+    options = {"logits_processor": [note], "max_new_tokens": 2, "eos_token_id": []}
+    with pytest.warns(UserWarning, match="`batch_size` has no effect"):
+        pipe(["a", "b"], batch_size=2, **options)
+    assert firsts == list("aabb")
