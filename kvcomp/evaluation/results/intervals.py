@@ -16,7 +16,8 @@ import numpy as np
 
 _LEAST_DRAWS, _DRAWS_IN_A_TAIL = 10_000, 20
 _AT_ONCE = 250  # draws, and groups; bounds the memory
-_MARGIN = 3  # standard deviations; with 2, intervals of log-normal values hold too seldom
+_MARGIN = 3  # standard deviations; this and the next are set by experiments/interval_coverage.py
+_MOST_TAIL_FACTOR = 2.5
 _DIGITS = 12  # values that agree in these are equal but for rounding
 
 Limits = tuple[float, float]
@@ -78,7 +79,16 @@ class Contexts:
             return self.limits
         seen = self.mean + self.residuals / self.shares
         margin = _MARGIN * seen.std(ddof=1) * (1 - confidence) ** (-1 / (self.distinct - 1))
-        return max(seen.min() - margin, self.limits[0]), min(seen.max() + margin, self.limits[1])
+        low = seen.min() - margin * _tail_factor(-seen, self.limits[0])
+        high = seen.max() + margin * _tail_factor(seen, self.limits[1])
+        return max(low, self.limits[0]), min(high, self.limits[1])
+
+
+def _tail_factor(values: np.ndarray, limit: float) -> float:
+    """Skewed values of one sign, as KL's are, owe much of their mean to rare large ones."""
+    if math.isfinite(limit) or values.min() < 0:
+        return 1
+    return min((values.max() / values.mean()) ** 2, _MOST_TAIL_FACTOR)
 
 
 def intervals(groups: Sequence[Contexts], confidence: float) -> np.ndarray:

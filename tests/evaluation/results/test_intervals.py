@@ -14,9 +14,26 @@ TRIALS = 150
 LEAST = 0.95 - 2 * math.sqrt(0.95 * 0.05 / TRIALS)
 
 
-@pytest.mark.parametrize("name", [name for name in SCENARIOS if "1.5" not in name])
+@pytest.mark.parametrize("name", SCENARIOS)
 def test_coverage(name):
     assert min(coverage(SCENARIOS[name], contexts, TRIALS) for contexts in (2, 4, 15)) >= LEAST
+
+
+@pytest.mark.parametrize("contexts", [2, 15])
+def test_coverage_of_perplexities_of_unequal_texts(contexts):
+    random, count = np.random.default_rng(0), TRIALS * contexts
+    tokens, loss = random.integers(10, 1000, count), random.gamma(25, 0.1, count)
+    texts = {"setting": np.arange(count) // contexts, "scored_tokens": tokens}
+    losses = {"none": loss, "knorm": loss + random.exponential(0.2, count)}
+    results = pd.concat(
+        cell(x, press, **texts, log_likelihood=-x * tokens, perplexity=np.exp(x))
+        for press, x in losses.items()
+    )
+    for found, truth in [
+        (kvcomp.summarize(results, "perplexity")[:TRIALS], math.exp(2.5)),
+        (kvcomp.compare(results, "perplexity"), math.exp(2.7) - math.exp(2.5)),
+    ]:
+        assert ((found["low"] <= truth) & (truth <= found["high"])).mean() >= LEAST
 
 
 def test_a_real_difference_is_found():
