@@ -65,8 +65,7 @@ def notes_on_questions(
                 own = counts.setdefault(" ".join(place[:-2]).strip(), {})
                 own[f"{used} of {asked:.0f} for {heading}"] = None
     return [
-        f"{f'{setting}: all' if setting else 'All'} rows are of the same questions, "
-        f"which are {', '.join(own)}."
+        f"All rows{f' of {setting}' * bool(setting)} are on the same questions: {', '.join(own)}."
         for setting, own in counts.items()
     ]
 

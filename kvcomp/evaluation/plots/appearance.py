@@ -98,7 +98,7 @@ class Appearance:
         texts = [f"left out: {self.cell_name(cell)}" for cell in left_out[:_MOST_LEFT_OUT]]
         if more := len(left_out[_MOST_LEFT_OUT:]):
             texts.append(f"and {more} more")
-        texts = [*filter(None, self.setting_notes.split(SEPARATOR)), *texts]
+        texts[:0] = [f"all: {note}" for note in self.setting_notes.split(SEPARATOR) if note]
         return [style.LegendEntry(text, Line2D([], [], linestyle="")) for text in texts]
 
     def is_highlighted(self, variant: str) -> bool:

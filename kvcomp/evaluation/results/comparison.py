@@ -6,11 +6,12 @@ claims more than was run.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from kvcomp.evaluation.results.labels import BASELINE
+from kvcomp.evaluation.results.labels import BASELINE, flatten
 from kvcomp.evaluation.results.load import CELL_COLUMNS, SETTING_COLUMNS
 from kvcomp.evaluation.results.names import named
 
@@ -172,7 +173,20 @@ def _remarks_on_presses(
         for cell, text, count in texts.groupby(["cell", "text"]).size().reset_index().to_numpy():
             on_some = f" on {count} of {totals[cell]} questions" * bool(count < totals[cell])
             found.setdefault(cell, []).append(text + on_some)
+    if {"config", "evicts_while_decoding"} <= set(results):
+        is_old = np.flatnonzero(described & results["evicts_while_decoding"].isna().to_numpy())
+        for cell, place in zip(*np.unique(cells[is_old], return_index=True), strict=True):
+            if _decodes(results["config"].iloc[is_old[place]]):
+                found.setdefault(cell, []).append("size measured after the answer")
     return found
+
+
+def _decodes(config: Any) -> bool:
+    """Of a press of kvcomp 0.1.0, which did not store that, and measured such a press later."""
+    return any(
+        key.endswith(".compression_interval") or (key.endswith(".decoding") and value is True)
+        for key, value in flatten(config).items()
+    )
 
 
 def _flags(results: pd.DataFrame, column: str) -> np.ndarray:

@@ -19,13 +19,13 @@ from kvcomp.evaluation.sweep.byte_axis.probe import Prober
 from kvcomp.evaluation.sweep.byte_axis.sizing import Sizing
 from kvcomp.evaluation.sweep.fidelity import fidelity
 from kvcomp.evaluation.sweep.final_answer import ReplyReader
-from kvcomp.evaluation.sweep.identity import digest
 from kvcomp.evaluation.sweep.likelihoods import choice_columns, likeliest, perplexity_columns
 from kvcomp.evaluation.sweep.plan import PressSpec, Setting
 from kvcomp.evaluation.sweep.prompts import Asking, SamplePrompts, Tokenised, tokenised
 from kvcomp.evaluation.sweep.question import Question, diagnosis_columns, press_columns
 from kvcomp.evaluation.sweep.work import BASELINE, Result, Work
 from kvcomp.integrations.pipeline.pipeline import KVPressPipeline
+from kvcomp.keys import digest
 from kvcomp.model.chat_template import ChatTemplate
 from kvcomp.model.generation import only_as_given
 from kvcomp.model.parts import ModelParts

@@ -7,8 +7,8 @@ from typing import Any
 
 from kvcomp.errors import Failure
 from kvcomp.evaluation.benchmark import Sample
-from kvcomp.evaluation.sweep.identity import digest
 from kvcomp.evaluation.sweep.plan import Setting
+from kvcomp.keys import digest
 
 BASELINE = 0  # its index among a job's presses
 

@@ -11,6 +11,7 @@ from kvcomp.evaluation.results import table
 from kvcomp.evaluation.results.summary import summary
 from kvcomp.evaluation.results.units import number_text
 from tests.evaluation.made_up import results_of, write_cell
+from tests.release.releases import RELEASES
 
 pytestmark = pytest.mark.filterwarnings("ignore:Some answers are left out")
 
@@ -178,6 +179,12 @@ def test_old_rows_say_what_their_sizes_tell(tmp_path):
                byte_fraction=1)  # fmt: skip
     results = results_of(tmp_path, cells).query("no_effect == 'saved no bytes'")
     assert sorted(results["press"]) == ["idle", "idle_16", "idle_decoding"]
+
+
+def test_a_decoding_press_of_the_first_release_says_when_it_was_measured():
+    results = kvcomp.load_results(RELEASES[0] / "sweep" / "results")
+    found = kvcomp.summarize(results).query("remarks != ''")[["press", "remarks"]]
+    assert found.to_numpy().tolist() == [["decoding_keydiff", "size measured after the answer"]]
 
 
 def test_sizes_get_no_dagger_and_a_small_kl_is_not_zero(tmp_path):
