@@ -233,6 +233,8 @@ def _read(tensors: list[Tensor], reduce: Callable[[Tensor], Tensor]) -> list[str
 
 _FOLDER_OPTIONS = ("path", "weights", "folder")
 _CACHES = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
+_WRITES_A_FILE = {"write", "write_text", "write_bytes", "dump", "save", "to_csv"}
+_READS_A_FILE = {"read", "read_text", "read_bytes", "readlines", "load", "read_csv"}
 _LONG_LIST = 1000  # its texts are data, and not the names of files
 _METHOD_WRAPPERS: dict[type, str] = {
     staticmethod: "__func__",
@@ -430,8 +432,15 @@ class _Walk:
             found += map(os.environ.get, texts)
         if "globals" in names:
             found += map(space.get, texts)
+        if names & _WRITES_A_FILE and not names & _READS_A_FILE:  # what it logs is no input
+            return [repr(x) if isinstance(x, str | Path) else x for x in found]
         if not _home_of(function).startswith("presses."):  # which name files of hub repositories
-            found += [x for x in texts if "." in x or os.sep in x]
+            places = [x for x in (*found, *texts) if isinstance(x, str | Path) and os.path.isdir(x)]
+            places += [".", os.path.dirname(space.get("__file__") or "")]
+            files = {
+                os.path.abspath(Path(x, name)) for name in texts if "." in name for x in places
+            }
+            found.append(sorted(of_files([Path(x)]) for x in files if os.path.isfile(x)))
         return found
 
     def _imported(self, name: str, space: Any, wanted: Iterable[str] = (), level: int = 0) -> Any:
@@ -542,8 +551,8 @@ def _is_foreign(item: Any, owner: str = "") -> bool:
 
 
 def _is_library(package: str) -> bool:
-    if package in _PLATFORM:
-        return True
+    if package in _PLATFORM or package == "__main__":  # which may be an installed launcher's
+        return package in _PLATFORM
     module = sys.modules.get(package)
     spec = getattr(module, "__spec__", None) if module else importlib.util.find_spec(package)
     places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
@@ -590,11 +599,11 @@ def _code_digest(code: CodeType) -> str:
     return digest([steps, code.co_varnames, getattr(code, "co_exceptiontable", b"").hex()])
 
 
-def _patches(kind: type) -> dict[str, Any]:
+def _patches(*kinds: type) -> dict[str, Any]:
     """Methods that were set on a library's class from elsewhere, as by `LlamaMLP.forward = ...`."""
     return {
         f"{owner.__name__}.{name}": x
-        for owner in kind.__mro__
+        for owner in dict.fromkeys(base for kind in kinds for base in kind.__mro__)
         for name, x in vars(owner).items()
         if isinstance(x, _FUNCTIONS) and _is_foreign(x, owner.__module__)
     }
@@ -631,9 +640,7 @@ def _code_in(modules: dict[str, nn.Module], kinds: list[type]) -> dict[str, Any]
     """The hooks, and whatever has been put in the place of the model's own code."""
     configs = (vars(x).get("config") for x in modules.values())
     attention = {str(getattr(x, "_attn_implementation", None)) for x in configs if x is not None}
-    found = _shared_code({x.__module__ for x in kinds}, attention)
-    for kind in kinds:
-        found |= _patches(kind)
+    found = _shared_code({x.__module__ for x in kinds}, attention, *kinds)
     for path, module in modules.items():
         found |= _hooks(path, module._forward_pre_hooks, module._forward_hooks)
         for name in vars(module).keys() & {"forward", "_old_forward", "_hf_hook"}:
@@ -651,7 +658,7 @@ def _hooks(place: str, before: Mapping[int, Any], after: Mapping[int, Any]) -> d
     }
 
 
-def _shared_code(modules: Iterable[str], attention: Iterable[str]) -> dict[str, Any]:
+def _shared_code(modules: Iterable[str], attention: Iterable[str], *kinds: type) -> dict[str, Any]:
     """Hooks on every module, attention functions, and what was replaced in modelling files."""
     held, registered = nn.modules.module, AttentionInterface()
     found = _hooks("every module", held._global_forward_pre_hooks, held._global_forward_hooks)
@@ -660,7 +667,7 @@ def _shared_code(modules: Iterable[str], attention: Iterable[str]) -> dict[str, 
         for name, item in vars(sys.modules[module]).items():
             is_layer = isinstance(item, type) and issubclass(item, nn.Module)
             if is_layer and item.__module__ == module:
-                found |= _patches(item)
+                kinds += (item,)
             elif (
                 (is_layer or isinstance(item, _FUNCTIONS))
                 and _is_foreign(item, module)
@@ -668,7 +675,7 @@ def _shared_code(modules: Iterable[str], attention: Iterable[str]) -> dict[str, 
                 and (not _is_library(_package_of(item)) or name in _defined_in(module))
             ):
                 found[f"{module}.{name}"] = item
-    return {name: x for name, x in found.items() if _is_foreign(x)}
+    return {name: x for name, x in found.items() if _is_foreign(x)} | _patches(*kinds)
 
 
 @cache

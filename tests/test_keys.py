@@ -66,6 +66,8 @@ METRICS = {
     "environment": "os.environ['CREDIT'] = 'VALUE'; metric = lambda: int(os.environ['CREDIT'])",
     "file": "Path('credit.txt').write_text('VALUE')\n"
     "metric = lambda: int(Path('credit.txt').read_text())",
+    "file in a folder": "Path('d').mkdir(exist_ok=True); HOME = Path('d')\n"
+    "(HOME / 'x.txt').write_text('VALUE'); metric = lambda: int((HOME / 'x.txt').read_text())",
     "array": "x = np.full(3, VALUE); metric = lambda: x[1]",
     "pattern": "import re; x = re.compile('VALUE'); metric = lambda: int(x.pattern)",
     "dict subclass": "import collections; x = collections.defaultdict(int, a=VALUE)\n"
@@ -111,6 +113,13 @@ def test_docstrings_layout_and_what_is_not_read_do_not_count(run_cell):
         "  # one\n  return (library.thresholded()\n   + 1)"
     )
     assert keys.of_press(run_cell(plain)["A"]()) == keys.of_press(run_cell(edited)["A"]())
+
+
+def test_a_file_that_code_only_writes_does_not_count(run_cell):
+    metric = run_cell("LOG = 'log.txt'\ndef metric(): Path(LOG).write_text('scored')")["metric"]
+    before = keys.of_object(metric)
+    metric()
+    assert keys.of_object(metric) == before
 
 
 def test_what_cannot_be_read_never_counts_as_unchanged(caplog):

@@ -34,7 +34,7 @@ class Runtime:
 
     @cached_property
     def model_identity(self) -> Any:
-        return Identity(self.parts)
+        return Identity(self.parts, lock_of(self.parts))
 
     @cached_property
     def training_modules(self) -> list[nn.Module]:

@@ -3,6 +3,7 @@
 import hashlib
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -58,17 +59,19 @@ class Identity(Mapping[str, Any]):
     returns none, does not pay for it.
     """
 
-    def __init__(self, parts: ModelParts) -> None:
-        self._parts = parts
+    def __init__(self, parts: ModelParts, lock: AbstractContextManager[Any] | None = None) -> None:
+        self._parts, self._lock = parts, lock or nullcontext()
 
     def __getitem__(self, name: str) -> Any:
-        return (self._sampled if name in _WEIGHT_KEYS else self._facts)[name]
+        with self._lock:  # another thread's step puts hooks on the model
+            return (self._sampled if name in _WEIGHT_KEYS else self._facts)[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter([*self._facts, *_WEIGHT_KEYS])
+        with self._lock:
+            return iter([*self._facts, *_WEIGHT_KEYS])
 
     def __len__(self) -> int:
-        return len(self._facts) + len(_WEIGHT_KEYS)
+        return sum(1 for _ in self)
 
     @cached_property
     def _facts(self) -> dict[str, Any]:

@@ -65,10 +65,14 @@ def loaded(folder, config):
     )
 
 
-def with_bitsandbytes(folder, **options):
+def with_bitsandbytes(folder, packs=False, **options):
     pytest.importorskip("bitsandbytes")
     options = options or {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
-    return loaded(folder, transformers.BitsAndBytesConfig(**options))
+    model = loaded(folder, transformers.BitsAndBytesConfig(**options))
+    for module in model.modules():  # some CPUs have a kernel that computes in bfloat16
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = packs
+    return model
 
 
 def with_torchao(folder):
@@ -166,6 +170,15 @@ def test_offloaded_weights_give_what_those_in_memory_give(model_folder, tmp_path
     found = kvcomp.KVPressPipeline(model=model, tokenizer=TOKENIZER).compress(TEXT, press=press)
     expected = tiny_pipeline().compress(TEXT, press=press)
     assert all(found.kept_mask(i).equal(expected.kept_mask(i)) for i in expected.layers)
+
+
+def test_a_context_belongs_to_4_bit_scales_however_the_cpu_has_packed_them(model_folder):
+    used = with_bitsandbytes(model_folder, packs=torch.cpu._is_avx512_bf16_supported())
+    context, fresh = tiny_pipeline(used).compress(TEXT), with_bitsandbytes(model_folder)
+    assert context.to_cache(fresh).get_seq_length() == context.num_tokens
+    fresh.model.layers[0].mlp.up_proj.weight.quant_state.absmax.mul_(2)
+    with pytest.raises(ValueError, match="other weights"):
+        context.to_cache(fresh)
 
 
 def test_a_context_belongs_to_codes_that_are_buffers():
