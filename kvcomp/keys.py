@@ -468,7 +468,7 @@ class _Walk:
         code |= {
             f"class {i}": x for i, x in enumerate(x for x in kinds if self._is_own(x.__module__))
         }
-        if all(name.endswith("hook") and _only_observes(x) for name, x in code.items()):
+        if all(name.endswith("hook") and _only_watches(x) for name, x in code.items()):
             code = {}
         found = {"weights": digest(sorted(weights.items()))}
         code_key = self.key(sorted(code.items()))
@@ -725,75 +725,75 @@ def _settings_of(config: Any) -> dict[str, Any]:
     return json.loads(json.dumps(config.to_dict(), default=of_object), object_hook=kept)
 
 
+# Hooks that only watch.
+
 _LOADS_ONE = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_CONST")
-_RECORDS = ("append", "extend", "add", "update")
-_READS = ("get", "items", "layer_idx", "logits", "last_hidden_state")
-_HARMLESS = (
-    len,
-    tuple,
-    list,
-    int,
-    float,
-    str,
-    isinstance,
-    print,
-    type,
-    min,
-    max,
-    sum,
-    torch,
-    Tensor,
-)
+_WRITES = ("INPLACE", "STORE_ATTR", "STORE_SLICE", "STORE_GLOBAL", "DELETE", "IMPORT")
+_SIZES = ("shape", "size", "numel", "ndim", "dtype", "device", "layer_idx")
+_READS = (*_SIZES, "append", "get", "items", "logits", "last_hidden_state")
+_HARMLESS = (len, tuple, list, int, float, str, isinstance, print, type, min, max, torch, Tensor)
 
 
-def _only_observes(hook: Any) -> bool:
-    """Whether a hook plainly does no more than note what it sees in a list, a dict or a set.
+def _only_watches(hook: Any) -> bool:
+    """Whether a hook plainly changes nothing: it counts or times calls, or notes what it sees.
 
-    Such a hook changes no result, and what it reads changes with every call.
+    What such a hook reads changes with every call, so a key that held it would never match.
     """
     [function, *wrapped] = _layers_of(hook)
-    if wrapped or not inspect.isfunction(function):
+    if wrapped or not inspect.isfunction(function) or function.__code__.co_cellvars:
         return False
     code, variables = function.__code__, inspect.getclosurevars(function)
-    values = variables.builtins | variables.globals | variables.nonlocals  # type: ignore[operator]
-    values |= getattr(getattr(hook, "__self__", None), "__dict__", {})
+    steps, owner = _instructions(code), getattr(hook, "__self__", None)
+    held = {k: x for k, x in getattr(owner, "__dict__", {}).items() if k in code.co_names}
+    values = {**held, **variables.builtins, **variables.globals, **variables.nonlocals}
     notes = {name for name, x in values.items() if isinstance(x, list | dict | set)}
-    steps = _instructions(code)
+    arguments = list(inspect.signature(function).parameters)[owner is not None :]
 
     def loads_notes(at: int) -> bool:
-        return steps[at].opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR") and (
-            steps[at].argval in notes
-        )
+        return steps[at].argval in notes and not steps[at].opname.endswith(("FAST", "CONST"))
 
-    def is_harmless(at: int, step: dis.Instruction) -> bool:
-        name, before = step.argval, steps[at - 1]
-        if step.opname == "LOAD_GLOBAL" or (step.opname == "LOAD_DEREF" and name in values):
-            value = values.get(name)
+    def returns_nothing(at: int, step: dis.Instruction) -> bool:
+        if step.opname != "RETURN_VALUE":
+            return step.opname != "RETURN_CONST" or step.argval is None
+        first = next(i for i, x in enumerate(steps) if x.opname.startswith("LOAD"))
+        is_one_call = code.co_name == "<lambda>" and not any("JUMP" in x.opname for x in steps)
+        if is_one_call and "CALL" in steps[at - 1].opname and loads_notes(first):
+            return steps[first + 1].argval in ("append", "extend", "add", "update")
+        is_none = steps[at - 1].opname == "LOAD_CONST" and steps[at - 1].argval is None
+        return is_none and not step.is_jump_target
+
+    def takes_only_sizes(at: int, step: dis.Instruction) -> bool:
+        loaded = step.argval if isinstance(step.argval, tuple) else [step.argval]
+        if "LOAD_FAST" not in step.opname or not any(x in arguments for x in loaded):
+            return True
+        use = next(x for x in steps[at + 1 :] if x.opname not in ("LOAD_CONST", "BINARY_SUBSCR"))
+        return use.opname in _LOADS_ATTRIBUTE and use.argval in _SIZES
+
+    def writes_only_notes(at: int, step: dis.Instruction) -> bool:
+        name, value = step.argval, values.get(str(step.argval))
+        if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
             is_error = isinstance(value, type) and issubclass(value, BaseException)
             is_value = name in notes or isinstance(value, _SCALARS)
             return is_value or is_error or any(value is x for x in _HARMLESS)
         if step.opname in _LOADS_ATTRIBUTE:
             is_pure = name in _READS or (hasattr(Tensor, name) and not name.endswith("_"))
-            return is_pure or name in notes or name == "append" or loads_notes(at - 1)
+            return is_pure or name in notes or loads_notes(at - 1)
         if step.opname == "STORE_SUBSCR":
-            index = at - 1 - (before.opname == "LOAD_ATTR")
+            index = at - 1 - (steps[at - 1].opname == "LOAD_ATTR")
             return steps[index].opname in _LOADS_ONE and loads_notes(index - 1)
-        if step.opname == "RETURN_VALUE" and code.co_name == "<lambda>":
-            first = next(i for i, x in enumerate(steps) if x.opname.startswith("LOAD"))
-            is_one_call = "CALL" in before.opname and not any("JUMP" in x.opname for x in steps)
-            if is_one_call and loads_notes(first) and steps[first + 1].argval in _RECORDS:
-                return True
-        if step.opname == "RETURN_VALUE":
-            return (before.opname, before.argval, step.is_jump_target) == (
-                "LOAD_CONST",
-                None,
-                False,
-            )
-        if step.opname == "RETURN_CONST":
-            return name is None
         in_place = step.opname == "BINARY_OP" and step.argrepr.endswith("=")
-        writes = ("INPLACE", "STORE_ATTR", "STORE_SLICE", "STORE_GLOBAL", "DELETE", "IMPORT")
-        return not (in_place or step.opname.startswith(writes))
+        return not (in_place or step.opname.startswith(_WRITES))
 
-    is_simple = len(list(_nested(code))) == 1 and "'out'" not in repr(code.co_consts)
-    return is_simple and all(is_harmless(at, step) for at, step in enumerate(steps))
+    def always(check: Callable[[int, dis.Instruction], bool]) -> bool:
+        return all(check(at, step) for at, step in enumerate(steps))
+
+    reaches_model = any(
+        isinstance(x, nn.Module | Tensor) or hasattr(x, "model") or hasattr(x, "to_diff_dict")
+        for x in values.values()
+    )
+    only_counts = always(takes_only_sizes) and not reaches_model
+    has_inner_code = len(list(_nested(code))) > 1
+    only_notes = (
+        always(writes_only_notes) and not has_inner_code and "'out'" not in repr(code.co_consts)
+    )
+    return always(returns_nothing) and (only_counts or only_notes)

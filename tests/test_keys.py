@@ -281,6 +281,8 @@ HOOKS = {
     "lambda m, x, y: named.update({m.layer_idx: y})": False,
     "def hook(m, x, y): named[m.layer_idx] = y[0].clone()": False,
     "def hook(m, x, y):\n if len(seen) > 3: raise KeyError": False,
+    "def hook(m, x, y):\n global n; n = os.times(), x[0].shape": False,
+    "def hook(m, x, y): gain.mul_(2)": True,
     "lambda m, x, y: seen.append(y) or torch.abs(y)": True,
     "lambda m, x, y: y.add(1)": True,
     "lambda m, x, y: seen.append(y.mul_(2))": True,
@@ -297,8 +299,10 @@ HOOKS = {
 
 
 @pytest.mark.parametrize("source", HOOKS)
-def test_a_hook_counts_unless_it_only_observes(run_cell, source):
-    cell = run_cell("seen, named = [], {}\n" + source.replace("lambda", "hook = lambda"))
+def test_a_hook_counts_unless_it_only_watches(run_cell, source):
+    cell = run_cell(
+        "seen, named, gain = [], {}, torch.ones(1)\n" + source.replace("lambda", "hook = lambda")
+    )
     (layer := torch.nn.Linear(1, 1)).register_forward_hook(cell["hook"])
     assert ("code" in keys.of_model(layer)) == HOOKS[source]
 

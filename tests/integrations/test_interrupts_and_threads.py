@@ -20,8 +20,12 @@ WHOLE = torch.cat([IDS, QUESTION], 1)
 def in_call(model, number, action):
     """Run `action` halfway through the model's call of that number."""
     calls = count(1)
-    layer = model.model.layers[1].mlp
-    return layer.register_forward_hook(lambda *_: action() if next(calls) == number else None)
+
+    def hook(*_):
+        if next(calls) == number:
+            action()
+
+    return model.model.layers[1].mlp.register_forward_hook(hook)
 
 
 @contextmanager
