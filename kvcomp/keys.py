@@ -787,13 +787,28 @@ def _only_watches(hook: Any) -> bool:
     def always(check: Callable[[int, dis.Instruction], bool]) -> bool:
         return all(check(at, step) for at, step in enumerate(steps))
 
-    reaches_model = any(
-        isinstance(x, nn.Module | Tensor) or hasattr(x, "model") or hasattr(x, "to_diff_dict")
-        for x in values.values()
-    )
-    only_counts = always(takes_only_sizes) and not reaches_model
+    only_counts = always(takes_only_sizes) and not _reaches_a_model(values, {})
     has_inner_code = len(list(_nested(code))) > 1
     only_notes = (
         always(writes_only_notes) and not has_inner_code and "'out'" not in repr(code.co_consts)
     )
     return always(returns_nothing) and (only_counts or only_notes)
+
+
+def _reaches_a_model(item: Any, seen: dict[int, Any]) -> bool:
+    if isinstance(item, nn.Module | Tensor) or hasattr(item, "to_diff_dict"):
+        return True
+    if id(item) in seen or isinstance(item, _SCALARS):
+        return False
+    seen[id(item)] = item
+    if isinstance(item, dict | list | tuple | set):
+        inside = list(item.values() if isinstance(item, dict) else item)
+    elif inspect.isfunction(item):
+        inside = [*inspect.getclosurevars(item)[:2], item.__defaults__]
+    elif inspect.ismodule(item) and _is_library(item.__name__.partition(".")[0]):
+        inside = []
+    else:
+        inside = [
+            getattr(item, x, None) for x in ("__dict__", "__self__", "__func__", "func", "args")
+        ]
+    return any(_reaches_a_model(x, seen) for x in inside)

@@ -282,6 +282,7 @@ HOOKS = {
     "def hook(m, x, y): named[m.layer_idx] = y[0].clone()": False,
     "def hook(m, x, y):\n if len(seen) > 3: raise KeyError": False,
     "def hook(m, x, y):\n global n; n = os.times(), x[0].shape": False,
+    "def turn_up(): gain.mul_(2)\ndef hook(m, x, y): turn_up()": True,
     "def hook(m, x, y): gain.mul_(2)": True,
     "lambda m, x, y: seen.append(y) or torch.abs(y)": True,
     "lambda m, x, y: y.add(1)": True,
