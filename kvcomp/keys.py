@@ -335,10 +335,10 @@ class _Walk:
         if hasattr(kind, "to_diff_dict"):  # a config
             return self.key(_settings_of(item))
         reduce = copyreg.dispatch_table.get(kind)
-        parts: Any = reduce(item) if reduce else item.__reduce_ex__(4)
+        parts = reduce(item) if reduce else item.__reduce_ex__(4)
         if isinstance(parts, str):  # the name of a global, such as a function written in C
             return parts, _version(str(getattr(item, "__module__", None)))
-        make, arguments, state, *contents = [*parts, None]
+        make, arguments, state, items, pairs = (*parts, None, None, None)[:5]
         if isinstance(state, dict):
             state = (
                 state | getattr(item, "__dict__", {}) if self._is_own(kind.__module__) else state
@@ -348,8 +348,7 @@ class _Walk:
                 for name, x in state.items()
                 if not isinstance(getattr(kind, str(name), None), cached_property)
             }
-        listed = [list(x) for x in contents if isinstance(x, Iterator)]
-        return self._keys(kind, make, arguments, state, listed)
+        return self._keys(kind, make, arguments, state, list(items or ()), list(pairs or ()))
 
     def _rows(self, rows: Iterable[Any]) -> str:
         found = xxhash.xxh3_128()

@@ -1,12 +1,11 @@
 """What a sweep's cells and samples are stored under: all that could change their rows."""
 
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 from kvcomp import keys
@@ -38,11 +37,6 @@ _LENGTH = 8  # of a key that results show
 def sample_digest(sample: Sample) -> str:
     """A sample that lost no token is the same, whether or not it was held to the model's limit."""
     return digest(asdict(replace(sample, details={"truncated_tokens": 0, **sample.details})))
-
-
-def files_digest(paths: Iterable[Path], sampled: bool = False) -> str:
-    """Of a checkpoint's files, but for those that only resume its training."""
-    return keys.of_files(x for x in paths if not x.name.startswith((".", "optimizer.")))
 
 
 @contextmanager

@@ -102,3 +102,12 @@ def test_a_context_keeps_the_size_of_a_press_inside_its_press(pipe):
     large = pipe.compress(TEXT, press=press)
     assert likelihood(pipe, small) == before != likelihood(pipe, large)
     assert small._context.decoding_press is twin._context.decoding_press, "rows are pressed as one"
+
+
+def test_a_chat_keeps_the_size_of_its_press(pipe):
+    press = KeyDiffPress(budget=20)
+    chats = [pipe.chat(TEXT, press=x, recompress=True) for x in (press, KeyDiffPress(budget=20))]
+    press.budget = 50
+    for chat in chats:
+        chat.ask("Which?", max_new_tokens=2)
+    assert chats[0].context.cache_bytes == chats[1].context.cache_bytes
