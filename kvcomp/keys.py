@@ -224,7 +224,7 @@ def _read(tensors: list[Tensor], reduce: Callable[[Tensor], Tensor]) -> list[str
     for reduced in by_device.values():
         on_host = torch.cat([x for _, x in reduced]).cpu().numpy()
         for found, x in reduced:
-            found.update(on_host[: len(x)])
+            found.update(on_host[: len(x)].data)
             on_host = on_host[len(x) :]
     return [found.hexdigest() for found in hashes]
 
