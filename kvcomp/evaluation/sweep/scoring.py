@@ -3,12 +3,12 @@
 import inspect
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from kvcomp.evaluation.benchmark import Benchmark, Sample, name_of
 from kvcomp.evaluation.benchmarks.built_in import BuiltIn
 from kvcomp.evaluation.benchmarks.published import Published
+from kvcomp.evaluation.metrics import score_row
 from kvcomp.evaluation.metrics.registry import BENCHMARKS, find_metric
 from kvcomp.evaluation.sweep.build import imported
 from kvcomp.evaluation.sweep.errors import SweepError, explain
@@ -109,14 +109,16 @@ def _can_be_right(benchmark: Benchmark, sample: Sample) -> bool:
     metric = find_metric(rules, sample.task, sample.details.get("metric"))
     if metric.right_answer is None:
         return True
-    texts = list(map(str, sample.references))
-    if not all(map(str.strip, texts)) and benchmark.score("", sample) == 1:
-        return False
+    references, texts = sample.references, list(map(str, sample.references))
     if {"rouge", "rouge_score"} & set(metric.needs):  # whose time is quadratic in the length
-        texts = [text[:_ROUGE_CHARACTERS] for text in texts]
-        sample = replace(sample, references=texts)
-    answers = map(metric.right_answer.format, [*texts, ", ".join(texts)])
-    return any(benchmark.score(answer, sample) > 0.999 for answer in answers)
+        references = texts = [text[:_ROUGE_CHARACTERS] for text in texts]
+
+    def is_right(answer: str) -> bool:
+        return (score_row(rules, sample.task, answer, references, sample.details) or 0) > 0.999
+
+    if not all(map(str.strip, texts)) and is_right(""):
+        return False
+    return any(is_right(metric.right_answer.format(x)) for x in [*texts, ", ".join(texts)])
 
 
 def takes_sample(metric: Any) -> bool:
