@@ -38,7 +38,7 @@ class Sample:
         max_new_tokens: The most tokens that the model may write.
         use_chat_template: If false, the text is fed as it is.
         generation: Arguments of `generate`, such as `stop_strings` or `do_sample`. The checkpoint's
-            generation config adds only its end tokens to them.
+            generation config adds only its end tokens, unless `eos_token_id` is given.
         history: The earlier turns on this context, as `(question, answer)` pairs.
         details: JSON values that are stored with the result, for the metric and for plots.
         messages: Chat messages that precede the user's message with the context, and are compressed

@@ -90,20 +90,16 @@ def end_tokens(model: Any, template: ChatTemplate) -> list[int]:
     return [token for token in dict.fromkeys(ends) if token is not None]
 
 
-def only_as_given(model: Any, template: ChatTemplate, options: Mapping[str, Any]) -> dict[str, Any]:
+def only_as_given(model: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     """The options, with all else switched off that `generate` would take from the checkpoint or
-    from its own defaults. End tokens are added to the model's, unless the list is empty.
+    from its own defaults. Only the end tokens stay the model's, unless the options name some.
     """
     defaults = model.generation_config._get_default_generation_params()
     saved = calls.generation_option_names() - _NO_RULE_OF_DECODING
     settings = {
         x: defaults.get(x) for x in saved if getattr(model.generation_config, x, None) is not None
     }
-    settings |= {"top_k": None, **options}
-    if (given := options.get("eos_token_id")) not in (None, []):
-        own = torch.as_tensor(given).flatten().tolist()
-        settings["eos_token_id"] = [*own, *end_tokens(model, template)]
-    return settings
+    return settings | {"top_k": None, **options}
 
 
 def settings_for(model: Any, template: ChatTemplate, options: Mapping[str, Any]) -> dict[str, Any]:

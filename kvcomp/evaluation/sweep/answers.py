@@ -231,8 +231,7 @@ class Answerer:
         key = digest([sample.max_new_tokens, dict(sample.generation)])
         if key not in self._decodings:
             tokenizer, processor = self._encoder.tokenizer, self._processor
-            template = ChatTemplate(tokenizer, processor)
-            options = only_as_given(self._parts.root, template, sample.generation)
+            options = only_as_given(self._parts.root, sample.generation)
             self._decodings[key] = Decoding(
                 self._parts, tokenizer, sample.max_new_tokens, options, processor
             )

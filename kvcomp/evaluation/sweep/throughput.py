@@ -52,7 +52,7 @@ class ThroughputMeter:
             tokens = min(tokens, limit - self._context.reach.next_id - 1)
         if tokens < 4:
             raise ValueError("The context leaves no room for the four tokens that a timing needs.")
-        endless = only_as_given(parts.root, prompts.template, {"eos_token_id": []})
+        endless = only_as_given(parts.root, {"eos_token_id": []})
         self._decoding = Decoding(parts, pipe.tokenizer, tokens, endless)
 
     def _with_question(

@@ -45,8 +45,7 @@ class Run:
             self.engine = Engine(parts, backend, cuda_graphs=options.cuda_graphs)
         self._generation = {k: x for k, x in options.generation.items() if k != "streamer"}
         if options._only_as_given:
-            given = self._generation
-            self._generation = generation.only_as_given(parts.root, builder.template, given)
+            self._generation = generation.only_as_given(parts.root, self._generation)
         self._sequences = generation.sequences_per_question(parts.root, self._generation)
         self._has_callers_own = any(self._generation.get(name) for name in _CALLERS_OWN)
 

@@ -6,7 +6,6 @@ from tokenizers import processors
 from transformers import AttentionInterface
 
 from kvcomp.engine.sampling import Decoding
-from kvcomp.model.chat_template import ChatTemplate
 from kvcomp.model.generation import only_as_given
 from kvcomp.model.parts import ModelParts
 from tests.evaluation.command import samples
@@ -48,12 +47,11 @@ SAVED = {
 )
 def test_only_the_end_tokens_are_the_checkpoints(model, checkpoint, options, rules):
     vars(model.generation_config).update(checkpoint)
-    given = only_as_given(model, ChatTemplate(tokenizer := tiny_tokenizer()), options)
-    decoding = Decoding(ModelParts.of(model), tokenizer, 5, given)
+    decoding = Decoding(ModelParts.of(model), tiny_tokenizer(), 5, only_as_given(model, options))
     found = [type(x).__name__.removesuffix("LogitsWarper") for x in decoding.rules.processors]
     assert found == rules and decoding.samples == ("do_sample" in options)
     assert not decoding.rules.criteria and decoding.stop_strings is None
-    ends = {2, checkpoint.get("eos_token_id", 2), *options.get("eos_token_id", ())}
+    ends = set(options.get("eos_token_id", [2, checkpoint.get("eos_token_id", 2)]))
     assert decoding.end_tokens == ends
 
 
