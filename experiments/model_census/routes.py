@@ -59,7 +59,7 @@ def one_row(model: Any, block: Block) -> Iterator[Logits]:
     for piece in (text.context, text.question, *text.answer):
         with block(piece == text.context):
             logits.append(_call(model, cache, torch.tensor([ids_of(piece)])))
-    yield Logits(text, 0, torch.cat(logits, 1)[0])
+    yield Logits(text, len(ids_of(text.context)) - 1, _from_the_contexts_end(logits)[0])
 
 
 def padded_batch(model: Any, block: Block) -> Iterator[Logits]:
@@ -71,8 +71,8 @@ def padded_batch(model: Any, block: Block) -> Iterator[Logits]:
         with block(start == 0):
             mask = real[:, :stop].long()
             logits.append(_call(model, cache, ids[:, start:stop], attention_mask=mask))
-    for text, tokens, own in zip(texts, real, torch.cat(logits, 1), strict=True):
-        yield Logits(text, 0, own[tokens])
+    for text, tokens, own in zip(texts, real, _from_the_contexts_end(logits), strict=True):
+        yield Logits(text, int(tokens.sum()) - len(own), own)
 
 
 def stock_generate(model: Any, block: Block) -> Iterator[Logits]:
@@ -139,6 +139,11 @@ class Dictation:
 
 def _call(model: Any, cache: Any, ids: Tensor, **inputs: Any) -> Tensor:
     return model(ids, **{_CACHE: cache}, **inputs).logits
+
+
+def _from_the_contexts_end(calls: Sequence[Tensor]) -> Tensor:
+    """Of the call that is compressed, only the last token's logits can be read."""
+    return torch.cat([calls[0][:, -1:], *calls[1:]], 1)
 
 
 def _left_padded(texts: Sequence[str]) -> Tensor:
