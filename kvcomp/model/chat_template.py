@@ -1,7 +1,7 @@
 """The text that a chat template puts around a message.
 
 For a context of plain text, a template is rendered around markers, and not around the user's text,
-so that text can neither be trimmed by the template nor be taken for a part of it.
+so that text cannot be taken for a part of the template. Text that it would change goes as a message.
 """
 
 import json
@@ -143,6 +143,23 @@ class ChatTemplate:
         parts = [None if image else MARKER.format(i) for i, image in enumerate(is_image)]
         pieces = MARKERS.split(self._render([parts], markers=is_image.count(False)))[:-1]
         return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)]
+
+    @cached_property
+    def trimming(self) -> tuple[bool, bool]:
+        """Whether it drops the white space that a user's message starts with, and ends with."""
+        marker = MARKER.format(0)
+        text = self._render([[f"\t{marker}\t"]], markers=1)
+        return f"\t{marker}" not in text, f"{marker}\t" not in text
+
+    def rewrites(self, text: str) -> bool:
+        """Whether a user's message with this text would not show it as it is."""
+        if not self.exists:
+            return False
+        before, _, after = MARKERS.split(self._render([[MARKER.format(0)]], markers=1))
+        return (
+            self.render([{"role": "user", "content": self.content([text])}])
+            != before + text + after
+        )
 
     def before_answer(self) -> str:
         """What ends the user's turn and opens the assistant's answer, with no reasoning open."""

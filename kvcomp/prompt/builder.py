@@ -19,7 +19,7 @@ from kvcomp.model.weights import embedding_format
 from kvcomp.prompt import images
 from kvcomp.prompt.encoder import TextEncoder
 from kvcomp.prompt.messages import Message, checked_messages, is_messages, with_system_prompt
-from kvcomp.prompt.question_frame import QuestionFrame
+from kvcomp.prompt.question_frame import QuestionFrame, trimmed
 from kvcomp.prompt.rendered_chat import RenderedChat, ToolData
 
 _Piece = tuple[str, Span] | Tokens
@@ -62,7 +62,7 @@ class PromptBuilder:
         if is_messages(context):
             messages = with_system_prompt(checked_messages(context, name), system_prompt, name)
             prompt = self._from_messages(messages, tools, name)
-        elif system_prompt is not None or tools:
+        elif system_prompt is not None or tools or self._is_rewritten(context):
             said = {"role": "user", "content": self._segments(context, name)}
             prompt = self._from_messages(
                 with_system_prompt([said], system_prompt, name), tools, name
@@ -86,6 +86,12 @@ class PromptBuilder:
         if self._virtual_tokens is None:
             return prompt
         return replace(prompt, tokens=Tokens.of_embeddings(self._virtual_tokens) + prompt.tokens)
+
+    def _is_rewritten(self, context: Any) -> bool:
+        """Llama 3's template, for one, trims the white space around a message."""
+        segments = context if isinstance(context, list | tuple) else [context]
+        text = "".join(x if isinstance(x, str) else "x" for x in segments)
+        return self.template.rewrites(text)
 
     @cached_property
     def _virtual_tokens(self) -> Tensor | None:
@@ -219,6 +225,10 @@ class PromptBuilder:
             raise UnsupportedError(f"{name} holds an image. Put images in the context.")
         if after.frame is None:
             opening, closing = after.pending, self.template.before_reply()
+            if self.template.exists:
+                trims_start, trims_end = self.template.trimming
+                opens_message = bool(after.tokens.spans[-1] == Span.TEMPLATE)
+                segments = trimmed(segments, trims_start and opens_message, trims_end)
         else:
             opening, segments, closing = after.frame.around(segments, name)
         if (given := answer_prefix + continuation) and self.template.exists:

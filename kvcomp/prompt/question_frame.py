@@ -18,11 +18,7 @@ class QuestionFrame:
 
     def around(self, segments: list[Any], name: str) -> tuple[str, list[Any], str]:
         """What precedes the question, the question as the template would show it, and the rest."""
-        segments = list(segments)
-        if self.trims_start and segments and isinstance(segments[0], str):
-            segments[0] = segments[0].lstrip()
-        if self.trims_end and segments and isinstance(segments[-1], str):
-            segments[-1] = segments[-1].rstrip()
+        segments = trimmed(segments, self.trims_start, self.trims_end)
         if all(isinstance(segment, str) and not segment for segment in segments):
             return self.unasked, [], ""
         if self.before is None:
@@ -35,3 +31,12 @@ class QuestionFrame:
     def opening_a_turn(self, before: str) -> "QuestionFrame":
         """For a question that is a whole message, after an answer in a conversation."""
         return replace(self, before=before, unasked=before + self.after, trims_start=self.trims_end)
+
+
+def trimmed(segments: list[Any], start: bool, end: bool) -> list[Any]:
+    segments = list(segments)
+    if start and segments and isinstance(segments[0], str):
+        segments[0] = segments[0].lstrip()
+    if end and segments and isinstance(segments[-1], str):
+        segments[-1] = segments[-1].rstrip()
+    return segments

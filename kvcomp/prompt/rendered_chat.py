@@ -146,12 +146,14 @@ class RenderedChat:
             said = shared_start(unasked, self._render(self._messages, self._tools, False))
             if len(shared) < len(said):
                 end = self._stable_length(said, [unasked])
-                return said[:end], QuestionFrame(None, rest[0], unasked[end:], *self._trimming())
+                return said[:end], QuestionFrame(
+                    None, rest[0], unasked[end:], *self._template.trimming
+                )
         endings = [unasked, *(before + opening for opening in _USUAL_OPENINGS)]
         end = self._stable_length(shared, endings)
         if MARKERS.search(before[end:] + unasked[end:]):
             raise UnsupportedError("The chat template writes the context anew for each question.")
-        trims_start, trims_end = self._trimming()
+        trims_start, trims_end = self._template.trimming
         opens_message = last_role != "user" or not _has_text(self._messages[-1])
         trims = trims_start and opens_message, trims_end
         return shared[:end], QuestionFrame(before[end:], rest[0], unasked[end:], *trims)
@@ -161,10 +163,6 @@ class RenderedChat:
         if messages[-1]["role"] in ("system", "developer", "assistant"):
             messages = [*messages, {"role": "user", "content": [""]}]
         return self._render(messages, None)
-
-    def _trimming(self) -> tuple[bool, bool]:
-        text = self._render([{"role": "user", "content": [f"\t{_QUESTION}\t"]}], None)
-        return f"\t{_QUESTION}" not in text, f"{_QUESTION}\t" not in text
 
     def _stable_length(self, text: str, wholes: Sequence[str]) -> int:
         """The characters of `text` whose tokens are the same in all `wholes`, which begin with it.

@@ -24,13 +24,15 @@ TRAPS = ["#", "<|im_end|>", "<|im_", "end|>", "\n", " ", "{{ x }}", "é漢", "kv
 texts = st.lists(st.sampled_from(TRAPS), max_size=5).map("".join)
 
 
+@pytest.mark.parametrize("change", ["", "| trim"])
 @given(texts, texts, texts)
-def test_text_reaches_the_model_whole_and_as_text(context, question, prefix):
+def test_text_reaches_the_model_as_its_template_shows_it(change, context, question, prefix):
     pipe = tiny_pipeline(
-        tokenizer=tiny_tokenizer(TEMPLATE.replace("m.content", "m.content | trim"))
+        tokenizer=tiny_tokenizer(TEMPLATE.replace("m.content", f"m.content {change}"))
     )
     ids = fed_ids(pipe, context, question=question, answer_prefix=prefix)
-    expected = f"<|im_start|>user\n{context}{question}<|im_end|>\n<|im_start|>assistant\n{prefix}"
+    said = (context + question).strip() if change else context + question
+    expected = f"<|im_start|>user\n{said}<|im_end|>\n<|im_start|>assistant\n{prefix}"
     assert pipe.tokenizer.decode(ids) == expected
     assert ids.count(END) == 1
 
