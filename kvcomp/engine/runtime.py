@@ -33,7 +33,7 @@ class Runtime:
     _prepared: dict[int, Press] = field(default_factory=dict)
 
     @cached_property
-    def model_identity(self) -> Any:
+    def model_identity(self) -> Identity:
         return Identity(self.parts, lock_of(self.parts))
 
     @cached_property

@@ -11,7 +11,6 @@ from importlib.metadata import version
 from typing import Any
 
 from lm_eval.api.instance import Instance
-from lm_eval.api.model import CacheHook
 from lm_eval.models.huggingface import HFLM
 from lm_eval.utils import get_rolling_token_windows
 from tqdm import tqdm
@@ -279,10 +278,12 @@ class KVCompLM(HFLM):
 
     # What the harness records.
 
-    def set_cache_hook(self, cache_hook: CacheHook) -> None:
-        if cache_hook.dbdict is not None:
-            use_own_table(cache_hook.dbdict, self, self._settings)
-        super().set_cache_hook(cache_hook)
+    def __getattribute__(self, name: str) -> Any:
+        """`CachingLM` looks a method up before it reads its file. The model may have changed."""
+        is_request = name in ("loglikelihood", "loglikelihood_rolling", "generate_until")
+        if is_request and self.cache_hook.dbdict is not None:
+            use_own_table(self.cache_hook.dbdict, self, self._settings)
+        return super().__getattribute__(name)
 
     def get_model_info(self) -> dict[str, Any]:
         """The harness merges this into the `config` of its results."""

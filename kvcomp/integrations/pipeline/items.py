@@ -100,7 +100,7 @@ def read_context(
     item: Any,
     builder: PromptBuilder,
     options: Options,
-    model_identity: dict[str, Any],
+    model_identity: Mapping[str, Any],
     asking: bool,
     number: int | None,
 ) -> GivenContext:

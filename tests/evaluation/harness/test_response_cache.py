@@ -31,8 +31,7 @@ def test_a_change_is_answered_anew(model, tmp_path, monkeypatch, name):
     def harness():
         return KVCompLM(model, tokenizer=tiny_tokenizer(), press=AgePress(0.5))
 
-    file = str(tmp_path / "responses")
-    before = CachingLM(harness(), file).loglikelihood(REQUESTS)
+    kept = CachingLM(harness(), str(tmp_path / "responses"))
+    before = kept.loglikelihood(REQUESTS)
     CHANGES[name](model, monkeypatch)
-    cached = CachingLM(harness(), file).loglikelihood(REQUESTS)
-    assert cached == harness().loglikelihood(REQUESTS) != before
+    assert kept.loglikelihood(REQUESTS) == harness().loglikelihood(REQUESTS) != before
