@@ -16,6 +16,16 @@ from presses._weights import Shape, Weights
 
 _SPAN, _CHAPTERS, _MOST_TOKENS = 500, 50, 2048
 _KNOWN: "weakref.WeakKeyDictionary[Any, dict[Any, Weights]]" = weakref.WeakKeyDictionary()
+_WEIGHT_SUMS: "weakref.WeakKeyDictionary[Any, list[float]]" = weakref.WeakKeyDictionary()
+
+
+def forget_if_changed(model: Any) -> None:
+    """Drop the scores of a model whose weights have been tuned since they were measured."""
+    sums = [x.detach().sum(dtype=torch.float32) for x in model.parameters() if not x.is_meta]
+    found = torch.stack([x.to(sums[0].device) for x in sums]).tolist()
+    if _WEIGHT_SUMS.get(model) != found:
+        _KNOWN.pop(model, None)
+        _WEIGHT_SUMS[model] = found
 
 
 def scores_on_the_fly(model: Any, texts: Sequence[str] | None) -> Weights:

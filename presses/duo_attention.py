@@ -12,7 +12,7 @@ import torch
 from kvcomp import LayerView, Progress, check_count
 from presses._checks import check_range
 from presses._downloads import from_url, model_name
-from presses._duo_heuristic import scores_on_the_fly
+from presses._duo_heuristic import forget_if_changed, scores_on_the_fly
 from presses._maths import beside, decimal
 from presses._sizes import OtherwiseSized
 from presses._weights import Method, Shape, Weights, WeightsPath, read_json
@@ -85,6 +85,7 @@ class DuoAttentionPress(OtherwiseSized):
 
     def prepare(self, model: Any) -> None:
         if self.on_the_fly_scoring:
+            forget_if_changed(model)
             scores_on_the_fly(model, self.texts)
         else:
             DUO_ATTENTION.check(self, model)

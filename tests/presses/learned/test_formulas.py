@@ -182,6 +182,15 @@ def test_duo_attention_on_the_fly(model_folder):
         assert [i for i, size in enumerate(sizes) if size == 3] == best(-scores.flatten(), count)
 
 
+def test_duo_attention_measures_a_tuned_model_again(model_folder):
+    press = presses.DuoAttentionPress(0.5, True, sink_size=1, recent_size=2, texts=["One text."])
+    used, fresh = (AutoModelForCausalLM.from_pretrained(model_folder) for _ in range(2))
+    before = kept_by(used, press)
+    for block in (*used.model.layers, *fresh.model.layers):
+        block.self_attn.q_proj.weight.data.neg_()
+    assert kept_by(used, press) == kept_by(fresh, press) != before
+
+
 @pytest.mark.parametrize(("options", "scale"), [({}, 2), ({"use_rslora": True}, 8 / math.sqrt(4))])
 @torch.no_grad()
 def test_restorekv(tmp_path, options, scale):
