@@ -265,8 +265,9 @@ class Attachment:
         cache = calls.find_cache(args, kwargs)
         try:
             call, is_decoder = _call_on(cache), depth == len(self._names) - 1
-            if call is not None and call.undo is not None and is_decoder and output is not None:
-                forward.check_graph(call, output)
+            has_lost_graph = call is not None and call.state.lost_graph and torch.is_grad_enabled()
+            if has_lost_graph and is_decoder and output is not None:
+                forward.refuse_backward(output)
             if call is not None and call.depth == depth:
                 self._close(call, failed=output is None)
                 if call.prefills and output is not None:

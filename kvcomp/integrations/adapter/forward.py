@@ -213,7 +213,7 @@ def _finish_checked(call: CacheCall) -> None:
 
 
 @uncompiled
-def check_graph(call: CacheCall, decoder_output: Any) -> None:
+def refuse_backward(decoder_output: Any) -> None:
     """A call without gradients cuts whatever it copies from the graph, and only that."""
 
     def refuse(gradient: Tensor) -> None:
@@ -223,5 +223,5 @@ def check_graph(call: CacheCall, decoder_output: Any) -> None:
             "cache. To treat the context as a constant, feed it under torch.no_grad() too."
         )
 
-    if call.state.lost_graph and decoder_output[0].requires_grad:
+    if decoder_output[0].requires_grad:
         decoder_output[0].register_hook(refuse)
