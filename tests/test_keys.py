@@ -123,7 +123,7 @@ def test_a_file_that_code_only_writes_does_not_count(run_cell):
 
 
 def test_what_cannot_be_read_never_counts_as_unchanged(caplog):
-    keys._warn_of_unreadable.cache_clear()
+    keys.objects._warn_of_unreadable.cache_clear()
     held = {"lock": threading.Lock(), "log": logging.getLogger("any")}
     assert keys.of_object(held) != keys.of_object(held)
     assert keys.of_object(held, "one sweep") == keys.of_object(held, "one sweep")

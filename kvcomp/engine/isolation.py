@@ -7,12 +7,10 @@ that is not built in, and compared on the device, so that the host need not wait
 
 import inspect
 import weakref
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from kvcomp import keys
@@ -36,21 +34,6 @@ def own_code_in(press: Press | None) -> list[Press]:
     ]
 
 
-def _checksum(tensor: Tensor) -> Tensor:
-    """Whole numbers `[N]` that change with the tensor. On a GPU they take no wait."""
-    tensor = tensor.detach()
-    if tensor.is_cpu:
-        flat = tensor.reshape(-1)
-        if flat.stride() != (1,):
-            flat = flat.clone(memory_format=torch.contiguous_format)
-        number = zlib.crc32(flat.view(torch.uint8).numpy().data) if flat.numel() else 0
-        return torch.tensor([number], device="cpu")
-    dtype = torch.float32 if tensor.is_floating_point() else torch.int32
-    lines = torch.atleast_2d(tensor)  # sums along both axes also show a change of order
-    sums = [lines.sum(axis, dtype=dtype).flatten() for axis in (-1, -2)]
-    return torch.cat(sums).view(torch.int32)  # as bits, in which a NaN equals itself
-
-
 class _Watched(NamedTuple):
     what: str
     tensor: Tensor
@@ -68,7 +51,7 @@ class SharedTensors:
     def watch(self, name: str, layer: int, tensor: Tensor) -> Tensor:
         """Call this before a press can reach the tensor."""
         if id(tensor) not in self._watched:
-            checksum = _checksum(tensor) if self._by_content else None
+            checksum = keys.checksums(tensor) if self._by_content else None
             what = f"layer.{name} in layer {layer}"
             self._watched[id(tensor)] = _Watched(what, tensor, write_counts([tensor]), checksum)
         return tensor
@@ -91,7 +74,7 @@ class SharedTensors:
             if write_counts([tensor]) != writes:
                 raise SharedWriteError(message)
             if by_content and checksum is not None:
-                yield (_checksum(tensor) != checksum).sum()[None], message
+                yield (keys.checksums(tensor) != checksum).sum()[None], message
 
 
 _ASSIGNED: dict[int, set[str]] = {}  # by the id of a press: what runs have assigned to it

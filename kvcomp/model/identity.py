@@ -33,21 +33,20 @@ _NOT_COMPARED |= {"config output_attentions", "config output_hidden_states", "co
 
 
 def weights_key(parts: ModelParts) -> str:
-    """Every weight is read anew, and whole."""
-    return _keys(parts, _THIS_PROCESS, reread=True)["weights"]
+    return _keys(parts, _THIS_PROCESS)["weights"]
 
 
 def edits_key(parts: ModelParts, tokenizer: Any, unreadable: str | None = None) -> str:
     """Of all else that shapes a loaded model's answers. Running the model may change it."""
-    found = _keys(parts, unreadable, reread=False) | {"weights": ""}
+    found = _keys(parts, unreadable) | {"weights": ""}
     others = [tokenizer, parts.root.generation_config, parts.attention_name]
     return keys.digest([found, keys.of_object(others, unreadable), _adapters_in_force(parts)])
 
 
-def _keys(parts: ModelParts, unreadable: str | None, reread: bool) -> dict[str, str]:
-    found = keys.of_model(parts.root, unreadable, reread)
+def _keys(parts: ModelParts, unreadable: str | None) -> dict[str, str]:
+    found = keys.of_model(parts.root, unreadable)
     for wrapper in filter(adds_virtual_tokens, peft_wrappers(parts)):
-        encoder = keys.of_model(wrapper.prompt_encoder, unreadable, reread)
+        encoder = keys.of_model(wrapper.prompt_encoder, unreadable)
         found["weights"] = keys.digest([found["weights"], encoder["weights"]])
     return found
 
@@ -55,8 +54,8 @@ def _keys(parts: ModelParts, unreadable: str | None, reread: bool) -> dict[str, 
 class Identity(Mapping[str, Any]):
     """What shapes a model's keys and values, as JSON. The name is for messages only.
 
-    It is worked out when it is first read, so a call that is given no compressed context, and
-    returns none, does not pay for it.
+    Working it out reads every weight. So that is done when it is first needed, and a call that is
+    given no compressed context, and returns none, does not pay for it.
     """
 
     def __init__(self, parts: ModelParts, lock: AbstractContextManager[Any] | None = None) -> None:
@@ -76,7 +75,7 @@ class Identity(Mapping[str, Any]):
     @cached_property
     def _facts(self) -> dict[str, Any]:
         parts, config = self._parts, self._parts.decoder.config
-        found = _keys(parts, _THIS_PROCESS, reread=False)
+        found = _keys(parts, _THIS_PROCESS)
         return {
             "name": parts.root.name_or_path or type(parts.root).__name__,
             "architecture": config.model_type,

@@ -41,11 +41,10 @@ def sample_digest(sample: Sample) -> str:
 
 @contextmanager
 def with_own_keys(jobs: Sequence[Job]) -> Iterator[list[Job]]:
-    """The model and the data given to `run_sweep` are read once. Run the jobs in the block."""
+    """The model and the data given to `run_sweep` are keyed here. Run the jobs in the block."""
     objects, sweep_id, found = given(), uuid.uuid4().hex, {}
     with ExitStack() as in_use:
         if (model := objects.model) is not None:
-            # `model.fingerprint` has read the weights a moment ago.
             edits = partial(edits_key, model.parts, model.tokenizer, sweep_id)
             found["model_edits"] = in_use.enter_context(keys.in_use(edits))[:_LENGTH]
         if objects.data is not None:

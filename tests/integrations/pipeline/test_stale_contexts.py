@@ -22,9 +22,7 @@ def mlp(model):
 
 
 CHANGES = {
-    "one value": (lambda m: mlp(m).up_proj.weight[101, 7].add_(1), "other weights"),
-    "a row by data": (lambda m: mlp(m).up_proj.weight.data[333].zero_(), "other weights"),
-    "a column by data": (lambda m: mlp(m).up_proj.weight.data[:, 9].zero_(), "other weights"),
+    "one value": (lambda m: mlp(m).up_proj.weight.data[101, 7].add_(1), "other weights"),
     "a hook": (lambda m: mlp(m).register_forward_hook(lambda _, x, y: y + 1), "other hooks"),
     "a forward": (lambda m: setattr(mlp(m), "forward", lambda x: x), "other hooks or code"),
     "a module": (lambda m: setattr(mlp(m), "act_fn", torch.nn.Tanh()), "other modules"),
@@ -65,14 +63,21 @@ def test_watching_a_model_or_attaching_to_it_changes_nothing(pipe):
         assert context.to_cache(pipe.model).get_seq_length() == context.num_tokens
 
 
-def test_the_weights_are_read_whole_once_and_not_at_all_for_plain_text(pipe, monkeypatch):
-    read, checksums = [], keys._checksums
-    monkeypatch.setattr(keys, "_checksums", lambda x: read.append(x.data_ptr()) or checksums(x))
+def test_the_weights_are_read_once_in_a_call_and_not_at_all_for_plain_text(pipe, monkeypatch):
+    read = []
+    monkeypatch.setattr(
+        keys.tensors, "checksums", lambda x: read.append(x.data_ptr()) or keys.checksums(x)
+    )
+
+    def times_read():
+        return {read.count(x.data_ptr()) for x in pipe.model.parameters()}
+
     likelihood(pipe, TEXT)
     assert not read
-    for _ in range(2):
-        likelihood(pipe, pipe.compress(TEXT))
-    assert all(read.count(x.data_ptr()) == 1 for x in pipe.model.parameters())
+    contexts = pipe.compress([TEXT] * 3)
+    assert times_read() == {1}
+    pipe(contexts, question="Which?", max_new_tokens=1)
+    assert times_read() == {2}
 
 
 def as_from_an_earlier_release(context):

@@ -1,0 +1,104 @@
+"""Telling a hook that only watches a model from one that may change what it computes."""
+
+import dis
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kvcomp.keys.code import (
+    LOADS_ATTRIBUTE,
+    SCALARS,
+    instructions,
+    is_library,
+    layers_of,
+    nested,
+)
+
+_LOADS_ONE = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_CONST")
+_WRITES = ("INPLACE", "STORE_ATTR", "STORE_SLICE", "STORE_GLOBAL", "DELETE", "IMPORT")
+_SIZES = ("shape", "size", "numel", "ndim", "dtype", "device", "layer_idx")
+_READS = (*_SIZES, "append", "get", "items", "logits", "last_hidden_state")
+_HARMLESS = (len, tuple, list, int, float, str, isinstance, print, type, min, max, torch, Tensor)
+
+
+def only_watches(hook: Any) -> bool:
+    """Whether a hook plainly changes nothing: it counts or times calls, or notes what it sees.
+
+    What such a hook reads changes with every call, so a key that held it would never match.
+    """
+    [function, *wrapped] = layers_of(hook)
+    if wrapped or not inspect.isfunction(function) or function.__code__.co_cellvars:
+        return False
+    code, variables = function.__code__, inspect.getclosurevars(function)
+    steps, owner = instructions(code), getattr(hook, "__self__", None)
+    held = {k: x for k, x in getattr(owner, "__dict__", {}).items() if k in code.co_names}
+    values = {**held, **variables.builtins, **variables.globals, **variables.nonlocals}
+    notes = {name for name, x in values.items() if isinstance(x, list | dict | set)}
+    arguments = list(inspect.signature(function).parameters)[owner is not None :]
+
+    def loads_notes(at: int) -> bool:
+        return steps[at].argval in notes and not steps[at].opname.endswith(("FAST", "CONST"))
+
+    def returns_nothing(at: int, step: dis.Instruction) -> bool:
+        if step.opname != "RETURN_VALUE":
+            return step.opname != "RETURN_CONST" or step.argval is None
+        first = next(i for i, x in enumerate(steps) if x.opname.startswith("LOAD"))
+        is_one_call = code.co_name == "<lambda>" and not any("JUMP" in x.opname for x in steps)
+        if is_one_call and "CALL" in steps[at - 1].opname and loads_notes(first):
+            return steps[first + 1].argval in ("append", "extend", "add", "update")
+        is_none = steps[at - 1].opname == "LOAD_CONST" and steps[at - 1].argval is None
+        return is_none and not step.is_jump_target
+
+    def takes_only_sizes(at: int, step: dis.Instruction) -> bool:
+        loaded = step.argval if isinstance(step.argval, tuple) else [step.argval]
+        if "LOAD_FAST" not in step.opname or not any(x in arguments for x in loaded):
+            return True
+        use = next(x for x in steps[at + 1 :] if x.opname not in ("LOAD_CONST", "BINARY_SUBSCR"))
+        return use.opname in LOADS_ATTRIBUTE and use.argval in _SIZES
+
+    def writes_only_notes(at: int, step: dis.Instruction) -> bool:
+        name, value = step.argval, values.get(str(step.argval))
+        if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
+            is_error = isinstance(value, type) and issubclass(value, BaseException)
+            is_value = name in notes or isinstance(value, SCALARS)
+            return is_value or is_error or any(value is x for x in _HARMLESS)
+        if step.opname in LOADS_ATTRIBUTE:
+            is_pure = name in _READS or (hasattr(Tensor, name) and not name.endswith("_"))
+            return is_pure or name in notes or loads_notes(at - 1)
+        if step.opname == "STORE_SUBSCR":
+            index = at - 1 - (steps[at - 1].opname == "LOAD_ATTR")
+            return steps[index].opname in _LOADS_ONE and loads_notes(index - 1)
+        in_place = step.opname == "BINARY_OP" and step.argrepr.endswith("=")
+        return not (in_place or step.opname.startswith(_WRITES))
+
+    def always(check: Callable[[int, dis.Instruction], bool]) -> bool:
+        return all(check(at, step) for at, step in enumerate(steps))
+
+    only_counts = always(takes_only_sizes) and not _reaches_a_model(values, {})
+    has_inner_code = len(list(nested(code))) > 1
+    only_notes = (
+        always(writes_only_notes) and not has_inner_code and "'out'" not in repr(code.co_consts)
+    )
+    return always(returns_nothing) and (only_counts or only_notes)
+
+
+def _reaches_a_model(item: Any, seen: dict[int, Any]) -> bool:
+    if isinstance(item, nn.Module | Tensor) or hasattr(item, "to_diff_dict"):
+        return True
+    if id(item) in seen or isinstance(item, SCALARS):
+        return False
+    seen[id(item)] = item
+    if isinstance(item, dict | list | tuple | set):
+        inside = list(item.values() if isinstance(item, dict) else item)
+    elif inspect.isfunction(item):
+        inside = [*inspect.getclosurevars(item)[:2], item.__defaults__]
+    elif inspect.ismodule(item) and is_library(item.__name__.partition(".")[0]):
+        inside = []
+    else:
+        inside = [
+            getattr(item, x, None) for x in ("__dict__", "__self__", "__func__", "func", "args")
+        ]
+    return any(_reaches_a_model(x, seen) for x in inside)
