@@ -80,8 +80,12 @@ class KIVIKeyCodec(Codec):
         return Encoded(codes, tables={"starts": starts, "ends": ends})
 
     def decode(self, encoded: Encoded, positions: Tensor, size: int) -> Tensor:
-        groups = _group_numbers(encoded.tables["starts"], positions)
-        return _restored(encoded.codes, encoded.tables["ends"][groups], self.bits)
+        starts, ends = encoded.tables["starts"], encoded.tables["ends"]
+        if ends.shape != (len(starts), size, 2):  # as in a file that was edited
+            raise ValueError(
+                f"KIVI has {len(starts)} groups, but ends of shape {list(ends.shape)}."
+            )
+        return _restored(encoded.codes, ends[_group_numbers(starts, positions)], self.bits)
 
     def _joined_tables(
         self, parts: Sequence[tuple[Mapping[str, Tensor], Tensor]]

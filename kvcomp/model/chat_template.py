@@ -1,7 +1,7 @@
 """The text that a chat template puts around a message.
 
 For a context of plain text, a template is rendered around markers, and not around the user's text,
-so that text cannot be taken for a part of the template. Text that it would change goes as a message.
+so that text cannot be taken for a part of it. Text that it would change is rendered as a message.
 """
 
 import json
@@ -156,10 +156,8 @@ class ChatTemplate:
         if not self.exists:
             return False
         before, _, after = MARKERS.split(self._render([[MARKER.format(0)]], markers=1))
-        return (
-            self.render([{"role": "user", "content": self.content([text])}])
-            != before + text + after
-        )
+        shown = self.render([{"role": "user", "content": self.content([text])}])
+        return shown != before + text + after
 
     def before_answer(self) -> str:
         """What ends the user's turn and opens the assistant's answer, with no reasoning open."""

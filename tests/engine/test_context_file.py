@@ -64,7 +64,7 @@ def edits_of(name, x):
     if ".notes." not in name and x.is_floating_point() and x.numel():
         found["nan"] = with_first(x, torch.nan)
     # Only a user's codec knows how long its tables must be.
-    if x.numel() and not name.endswith((".starts", ".ends", ".steps")):
+    if x.numel() and not name.endswith(".steps"):
         found |= {"shorter": x[1:], "narrower": x[..., 1:], "longer": torch.cat([x, x[:1]])}
     if name.endswith("positions") and len(x) > 3:
         found |= {"reversed": x.flip(0), "late": x + 1000, "negative": with_first(x, -1)}
