@@ -51,6 +51,11 @@ def check_attention_options(module: Any, options: Mapping[str, Any]) -> None:
     """Refuse the arguments of an attention call that no back end here applies."""
     if options.get("dropout"):
         raise UnsupportedError("Attention dropout is on. Call `model.eval()` first.")
+    if options.get("is_causal") is False:
+        raise UnsupportedError(
+            f"{type(module).__name__} passes is_causal=False to its attention. kvcomp compresses "
+            "causal attention only."
+        )
     for name in _INEXACT_KEYWORDS:
         if options.get(name) is not None:
             raise UnsupportedError(

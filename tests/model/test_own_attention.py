@@ -167,3 +167,13 @@ def test_a_stock_model_is_not_run_to_be_checked():
     shapes = shapes_fed(model := tiny_model())
     tiny_pipeline(model)
     assert not shapes
+
+
+def not_causal(self, hidden_states, **options):
+    return STOCK_FORWARD(self, hidden_states, **options, is_causal=False)
+
+
+def test_a_forward_that_attends_both_ways_is_refused():
+    pipe = tiny_pipeline()
+    as_patch(pipe.model.model.layers[1].self_attn, not_causal)
+    assert_refused(pipe, "is_causal=False")
