@@ -32,7 +32,7 @@ class Prompt:
     """Tokens that stop where a question may follow."""
 
     tokens: Tokens
-    pending: str = ""  # spaces that the template ended in: they join the next word's token
+    pending: str = ""  # what follows them, such as spaces, and is tokenised with the next word
     truncated: int = 0
     templated: bool = True  # how it was built, which its questions follow
     thinking: bool = False
@@ -67,6 +67,8 @@ class PromptBuilder:
             prompt = self._from_messages(
                 with_system_prompt([said], system_prompt, name), tools, name
             )
+            if system_prompt is None and not tools:
+                prompt = self._as_plain_text(prompt)
         else:
             prompt = self._from_segments(context, name)
         if not len(prompt.tokens):
@@ -92,6 +94,16 @@ class PromptBuilder:
         segments = context if isinstance(context, list | tuple) else [context]
         text = "".join(x if isinstance(x, str) else "x" for x in segments)
         return self.template.rewrites(text)
+
+    def _as_plain_text(self, prompt: Prompt) -> Prompt:
+        """A frame would tie its questions to the template's settings, as it does for messages."""
+        frame, closing = prompt.frame, self.template.before_reply()
+        assert frame is not None
+        end = frame.before or ""
+        is_plain = (frame.after, frame.unasked) == (closing, end.rstrip() + closing)
+        if is_plain and frame.trims_end and _ends_in_users_text(prompt):
+            return Prompt(prompt.tokens, pending=end)
+        return prompt
 
     @cached_property
     def _virtual_tokens(self) -> Tensor | None:
@@ -227,8 +239,10 @@ class PromptBuilder:
             opening, closing = after.pending, self.template.before_reply()
             if self.template.exists:
                 trims_start, trims_end = self.template.trimming
-                opens_message = bool(after.tokens.spans[-1] == Span.TEMPLATE)
-                segments = trimmed(segments, trims_start and opens_message, trims_end)
+                goes_on = _ends_in_users_text(after)
+                segments = trimmed(segments, trims_start and not goes_on, trims_end)
+                if trims_end and goes_on and all(isinstance(x, str) and not x for x in segments):
+                    opening = opening.rstrip()
         else:
             opening, segments, closing = after.frame.around(segments, name)
         if (given := answer_prefix + continuation) and self.template.exists:
@@ -329,6 +343,10 @@ def with_question(prompt: Prompt, question: Tokens) -> tuple[Prompt, Tokens]:
     if frame is not None and count:
         frame = replace(frame, before="", unasked=frame.after, trims_start=False)
     return replace(prompt, tokens=prompt.tokens + seen, pending="", frame=frame), rest
+
+
+def _ends_in_users_text(prompt: Prompt) -> bool:
+    return bool((prompt.tokens.spans[-1:] != Span.TEMPLATE).any())
 
 
 def _segment_of(part: Any) -> Any:

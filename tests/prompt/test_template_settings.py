@@ -166,3 +166,15 @@ def test_an_answer_ends_with_its_turn_whatever_the_end_tokens_are(options):
     pipe = tiny_pipeline(model, tokenizer, max_new_tokens=3)
     assert pipe("a", **options)["answer"] == "Calais"
     assert pipe("a", eos_token_id=0, **options)["answer"] == "Calais Dover"
+
+
+def test_a_context_that_the_template_trims_is_still_plain_text():
+    template = LATE.replace("m.content", "m.content | trim")
+    pipe = with_template(template)
+    context, cue = pipe.compress(" Pier 3.\n"), {"chat_template_kwargs": {"cue": "+"}}
+    for question, fed in (("Which?", "\nWhich?<|im_end|>"), ("", "<|im_end|>")):
+        text = fed_text(pipe, context, question=question, **cue)
+        assert text.startswith(fed)
+        assert rendered(pipe, f" Pier 3.\n{question}", cue="+").endswith(text)
+    with pytest.raises(ValueError, match="`system_prompt` would not be used"):
+        with_template(template, system_prompt="Be brief.")(context, question="Which?")
