@@ -12,6 +12,8 @@ from kvcomp.evaluation.metrics.overlap import english_f1, f1
 # Scripts that are written without spaces: Thai and Lao, Myanmar, Khmer, kana and Han.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 _NUMBER = re.compile(r"((?:(?<![\w.)%-])-)?[0-9]+(?:[.,][0-9]+)*(?:e[+-][0-9]{2}\b)?)")
+# Within a formula, one number with any words and units beside it.
+_AMONG_WORDS = re.compile(r"[^\d\\^-]*(-?[0-9]+(?:[.,][0-9]+)*)(?:[^\d\\^]+(?:\^[23])?)?")
 _GROUPING_SPACE = re.compile(r"(?<=[0-9])[\u00a0\u2009\u202f](?=[0-9]{3}\b)")
 _ARTICLES = {"a", "an", "the"}
 
@@ -65,6 +67,15 @@ def _contains(prediction: str, reference: str) -> float:
     return float(expected in given)
 
 
+def _formula(text: str) -> str:
+    """One spelling for what TeX prints alike. As words, 1/2 would equal 2/1, and x+y equal x-y."""
+    text = re.sub(r"\\[dt]frac", r"\\frac", text).replace("{,}", ",")
+    text = re.sub(r"\\(?:text|math)[a-z]*\s*\{([^{}]*)\}", r"\1", text)
+    text = re.sub(r"\\left|\\right|\^\s*\{?\\circ\}?|\\[,;:! $%]|[\s$%~]", "", text)
+    text = re.sub(r"^[A-Za-z]=", "", text)
+    return re.sub(r"\{(\w)\}", r"\1", text).casefold().removesuffix(".")
+
+
 def _on_results(pair: Callable[[str, str], float]) -> Metric:
     """Where the reference is a worked solution, only its result and the prediction's count."""
 
@@ -72,11 +83,12 @@ def _on_results(pair: Callable[[str, str], float]) -> Metric:
         if not (expected := worked_result(reference)):
             return pair(prediction, reference)
         given = worked_result(prediction, may_go_on=True)
-        if not _NUMBER.fullmatch(expected):
-            return pair(given or prediction, expected)
-        numbers = _NUMBER.findall(given or prediction)
-        result = numbers if given else numbers[-1:]  # a marked 1/2 is not 2
-        return float(list(map(_number, result)) == [_number(expected)])
+        if not _NUMBER.fullmatch(formula := _formula(expected)):
+            return float(_formula(given) == formula) if given else pair(prediction, expected)
+        if not given:
+            return float(list(map(_number, _NUMBER.findall(prediction)[-1:])) == [_number(formula)])
+        found = _AMONG_WORDS.fullmatch(_formula(given))
+        return float(found is not None and _number(found[1]) == _number(formula))
 
     return best(score)
 

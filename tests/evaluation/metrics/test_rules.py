@@ -63,6 +63,26 @@ CASES = [
     ("file/any/contains", "It is 18, in 3 rows.", ["3*6=18\n#### 18\nThe answer is: 18"], 1),
     ("file/any/exact_match", r"Thus \boxed{x+1}.", [r"We expand, and get $\boxed{x + 1}$."], 1),
     ("file/any", r"\boxed{\frac{1}{2}}", [r"It is \boxed{2}"], 0),
+    *[
+        ("file/any", rf"\boxed{{{given}}}", [rf"So it is \boxed{{{expected}}}."], score)
+        for given, expected, score in [
+            ("70{,}000", "70000", 1),
+            (r"\$70\,000", r"70,\!000", 1),
+            (r"\left( 1, \dfrac{1}{2} \right)", r"(1,\frac12)", 1),
+            ("even", r"\text{Even}", 1),
+            (r"x = \frac{1}{2}", r"\frac{1}{2}", 1),
+            (r"\frac{2}{1}", r"\frac{1}{2}", 0),
+            (r"-\frac{1}{2}", r"\frac{1}{2}", 0),
+            (r"\frac{1}{23}", r"\frac{12}{3}", 0),
+            ("x-y", "x+y", 0),
+            (r"\sqrt{2}", "2", 0),
+            (r"2\pi", "2", 0),
+            ("2^3", "2", 0),
+            (r"\text{Area: } 25 \text{ cm}^2", "25", 1),
+            (r"\text{It is } -5", "5", 0),
+            (r"18 \text{ eggs}", "18", 1),
+        ]
+    ],
     ("file/any", "Notes 4", ["#### 4 Notes"], 1),
     ("math500/math500", r"\boxed{2} so \boxed{\dfrac{2}{4}}", [r"\frac{1}{2}"], 1),
     ("math500/math500", r"\boxed{\{2, 1\}} and \boxed{3", [r"\{1,2\}"], 1),
