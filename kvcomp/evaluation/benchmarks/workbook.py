@@ -101,13 +101,21 @@ def _text(cell: Any, written: Any) -> str | Unreadable:
     if value is None or isinstance(value, str):
         text = re.sub("_x00([01][0-9A-F])_", lambda code: chr(int(code[1], 16)), value or "")
         return re.sub("\r\n?", "\n", text)
-    if isinstance(value, datetime.time) and re.fullmatch("hh?:mm(;@)?", shown_as):
-        return f"{value.hour:0{shown_as.count('h')}}:{value.minute:02}"
-    if isinstance(value, datetime.timedelta):
-        return Unreadable(f"holds the duration {value}. Format the cell as text, and type it again")
+    codes = re.sub(r'"[^"]*"|\\.|\[[^]]*\]', "", shown_as).lower()  # without its plain text
+    if isinstance(value, datetime.time) and re.fullmatch("hh?:mm(:ss)? ?(am/pm)?(;@)?", codes):
+        hour, half = value.hour, ""
+        if "am/pm" in codes:
+            hour, half = hour % 12 or 12, " AM" if hour < 12 else " PM"
+        seconds = f":{value.second:02}" * ("s" in codes)
+        return f"{hour:0{codes.count('h')}}:{value.minute:02}{seconds}{half}"
+    is_partial_date = isinstance(value, datetime.date) and not {"d", "y"} <= set(codes)
+    if isinstance(value, datetime.timedelta) or is_partial_date or "?/" in codes:
+        return Unreadable(
+            f"holds {value}, but shows it as {shown_as}. Format the cell as text, and type it again"
+        )
     if isinstance(value, bool) or not isinstance(value, int | float):
         return field_values.as_text(value)
     number = Decimal(f"{value:.15g}" if isinstance(value, float) else value)  # Excel's precision
-    if shown_as.endswith("%"):
-        return f"{field_values.as_text(number * 100)}%"
+    if "%" in shown_as:
+        return f"{field_values.as_text(number * 100 if '%' in codes else number)}%"
     return field_values.as_text(number).zfill(len(shown_as) if set(shown_as) == {"0"} else 0)
