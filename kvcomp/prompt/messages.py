@@ -16,7 +16,9 @@ def is_messages(context: Any) -> bool:
     )
 
 
-def checked_messages(messages: Sequence[Any], name: str) -> list[Message]:
+def checked_messages(
+    messages: Sequence[Any], name: str, may_be_from_arrow: bool = True
+) -> list[Message]:
     """Copies, without their fields of None. Within a call's arguments or a result, None stays."""
     checked = []
     for number, message in enumerate(messages):
@@ -33,7 +35,7 @@ def checked_messages(messages: Sequence[Any], name: str) -> list[Message]:
         checked.append(own | {"content": message.get("content")} | calls)
     if any("function_call" in message for message in checked):  # OpenAI's older form
         checked = [x | {"role": "tool"} if x["role"] == "function" else x for x in checked]
-    if _went_through_arrow(messages, checked):
+    if may_be_from_arrow and _went_through_arrow(messages, checked):
         return [x | without_nulls({"tool_calls": x.get("tool_calls")}) for x in checked]
     return checked
 
@@ -79,9 +81,21 @@ def _went_through_arrow(given: Sequence[Mapping[str, Any]], checked: list[Messag
     lists = [x["tool_calls"] for x in given if x["tool_calls"]]
     if not all(isinstance(x, list) and isinstance(x[0], Mapping) for x in lists):
         return False  # JSON text has only its author's nulls
-    calls = [call for message in checked for call in message.get("tool_calls", ())]
-    arguments = [function_of(call).get("arguments") for call in calls]
-    return len({frozenset(x) for x in arguments if isinstance(x, Mapping)}) == 1
+    return len(set(map(frozenset, _arguments(checked)))) == 1
+
+
+def has_padded_arguments(messages: Sequence[Mapping[str, Any]]) -> bool:
+    """Of all messages of a log: whether each call may have the others' arguments, as nulls."""
+    arguments = _arguments(messages)
+    nulls = {name for x in arguments for name, value in x.items() if value is None}
+    given = {name for x in arguments for name in _filled(x)}
+    return len(set(map(frozenset, arguments))) == 1 and not (nulls and nulls.isdisjoint(given))
+
+
+def _arguments(messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    calls = (call for message in messages for call in message.get("tool_calls", ()))
+    arguments = (function_of(call).get("arguments") for call in calls)
+    return [x for x in arguments if isinstance(x, Mapping)]
 
 
 def with_system_prompt(

@@ -25,17 +25,19 @@ def with_printable_calls(
         return messages
     numbers = count()
     probe = _changed(messages, lambda call: _marked(call, _mark(next(numbers))))
-    probe = [x | {"content": x["content"] and template.content(["."])} for x in probe]
+    probe = [x | {"content": _stand_in(template, x["content"])} for x in probe]
     marks, has_rendered = list(map(_mark, range(next(numbers)))), False
-    for shape, form in product((_as_given, _nested), (_as_given, _with_dict, _with_text)):
-        tried = _changed(_changed(probe, shape), form)
+    shapes, forms = (_as_given, _nested), (_as_given, _with_dict, _with_text)
+    # Some templates need a text beside a call, where a log has none.
+    for silence, shape, form in product((None, ""), shapes, forms):
+        tried = _changed(_changed(_with_silence(probe, silence), shape), form)
         try:
             text = template.render(tried, list(tools), False)
         except (TemplateError, TypeError):
             continue
         calls = (call for message in tried for call in message.get("tool_calls", ()))
         if all(_is_printed(call, mark, text) for call, mark in zip(calls, marks, strict=True)):
-            return _changed(_changed(messages, shape), form)
+            return _changed(_changed(_with_silence(messages, silence), shape), form)
         has_rendered = True
     if has_rendered:
         raise ValueError(
@@ -43,6 +45,17 @@ def with_printable_calls(
             "place for them, or write them into the messages' text."
         )
     return messages  # whoever renders them gets the template's own error
+
+
+def _stand_in(template: ChatTemplate, content: Any) -> Any:
+    """Some templates print a message's calls only if it has no text."""
+    parts = content if isinstance(content, list) else [content]
+    is_empty = all(isinstance(part, str) and not part for part in parts)
+    return None if content is None else template.content(["" if is_empty else "."])
+
+
+def _with_silence(messages: Sequence[Message], silence: str | None) -> list[Message]:
+    return [x | {"content": silence} if x["content"] is None else x for x in messages]
 
 
 def _changed(messages: Sequence[Message], change: _Change) -> list[Message]:

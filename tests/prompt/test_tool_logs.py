@@ -157,3 +157,34 @@ def test_an_items_own_system_prompt_is_compressed_with_it(pipe):
     assert text_of(pipe, own) == text_of(pipe, pipe.compress("Pier 3.", system_prompt="Be brief."))
     with pytest.raises(ValueError, match="compressed already, so `tools`"):
         pipe([{"context": own, "tools": tools()}])
+
+
+@pytest.mark.parametrize(
+    "calls", [[{"berth": None}], [{"berth": None}, {"berth": 4, "deck": None}]]
+)
+def test_a_log_whose_messages_all_have_every_field_keeps_its_nulls(pipe, tmp_path, calls):
+    """As a program writes it that has one class for all messages."""
+    logs = [[{"tool_calls": None} | message for message in history(x)] for x in calls]
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"context": x}) for x in logs))
+    samples = File(path=tmp_path / "a.jsonl", question="q").samples(pipe.tokenizer)
+    assert [x.messages for x in samples] == list(map(history, calls))
+
+
+@pytest.mark.parametrize("silence", [{}, {"content": None}, {"content": ""}])
+@pytest.mark.parametrize(
+    "said",
+    [
+        "{{ m.content }}CALLS",
+        "{{ '' + m.content }}CALLS",
+        "{% if m.content %}{{ m.content }}{% else %}CALLS{% endif %}",
+    ],
+)
+def test_a_call_without_words_is_printed_without_any(pipe, said, silence):
+    log = history({"berth": 4})
+    expected = pipe.tokenizer.apply_chat_template(log, tokenize=False)
+    log[1] = {"role": "assistant", "tool_calls": log[1]["tool_calls"], **silence}
+    said = said.replace("CALLS", f"{{% for c in m.tool_calls %}}{CALL}{{% endfor %}}")
+    pipe.tokenizer.chat_template = (
+        f"{{% for m in messages %}}<|im_start|>{{{{ m.role }}}}\n{said}<|im_end|>{{% endfor %}}"
+    )
+    assert text_of(pipe, pipe.compress(log)).startswith(expected)

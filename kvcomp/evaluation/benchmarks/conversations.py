@@ -11,7 +11,7 @@ from kvcomp.prompt.messages import Message, checked_messages, tool_schemas
 # What chat templates read. Data sets add others, such as a time or the mark of the evidence.
 _MESSAGE_FIELDS = (
     *("role", "content", "name", "tool_calls", "tool_call_id"),
-    *("reasoning_content", "thinking"),
+    *("reasoning_content", "reasoning", "thinking", "tool_plan"),
 )
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"} | {
     "function_call": "assistant",
@@ -26,14 +26,15 @@ def is_conversation(value: Any) -> bool:
     )
 
 
-def as_messages(value: list[Any]) -> list[Message]:
+def as_messages(value: list[Any], may_be_from_arrow: bool) -> list[Message]:
     """From `role` and `content`, or ShareGPT's `from` and `value`; in one list or in sessions."""
     try:
         given = [_from_sharegpt(item) for item in _joined_sessions(value)]
+        checked = checked_messages(given, "The conversation", may_be_from_arrow)
         messages = [
             {name: message[name] for name in _MESSAGE_FIELDS if name in message}
             | {"role": _role(message), "content": _content(message, number)}
-            for number, message in enumerate(checked_messages(given, "The conversation"))
+            for number, message in enumerate(checked)
         ]
         _check_json(messages)
     except (ValueError, TypeError) as error:

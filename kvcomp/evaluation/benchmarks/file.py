@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from kvcomp.evaluation.benchmark import Sample
@@ -13,20 +13,24 @@ from kvcomp.evaluation.benchmarks import choices, conversations, field_values, s
 from kvcomp.evaluation.benchmarks.built_in import BuiltIn
 from kvcomp.evaluation.benchmarks.columns import Columns, Reader, key
 from kvcomp.evaluation.benchmarks.data_row import DataRow
+from kvcomp.evaluation.benchmarks.length import Meter
 from kvcomp.evaluation.benchmarks.sampling import Sampling
 from kvcomp.evaluation.benchmarks.selection import drawn
 from kvcomp.evaluation.benchmarks.truncation import Rule, cut_end, cut_middle, fitted_to
 from kvcomp.evaluation.benchmarks.unnamed_columns import LATER_FIELDS, unmeant_fields
 from kvcomp.evaluation.benchmarks.user_data import UserData
 from kvcomp.evaluation.options import check_choice, check_positive, chosen_tasks, listed
-from kvcomp.prompt.messages import Message, with_system_prompt
+from kvcomp.prompt.messages import Message, has_padded_arguments, with_system_prompt
 
 _log = logging.getLogger(__name__)
 
+_NEW_TOKENS = 50
+_ODD_SHARE = 0.01  # of the rows, whose answers may be longer
 
-def _as_context(value: Any) -> str | list[Message]:
+
+def _as_context(value: Any, may_be_from_arrow: bool = False) -> str | list[Message]:
     if conversations.is_conversation(value):
-        return conversations.as_messages(value)
+        return conversations.as_messages(value, may_be_from_arrow)
     return field_values.as_context(value)
 
 
@@ -55,7 +59,7 @@ class File(UserData, Sampling, BuiltIn):
     tasks: str | Sequence[str] | None = None
     metric: str = "f1"
     answer_format: str | None = None  # how an answer names a choice; text: it is as typed
-    max_new_tokens: int = 50  # for rows that have none
+    max_new_tokens: int | None = None  # for rows that have none. None is 50, if that is enough
     use_chat_template: bool = True
     truncation: str | None = None  # middle or end; None refuses a context that is too long
     max_prompt_tokens: int | None = None
@@ -65,8 +69,7 @@ class File(UserData, Sampling, BuiltIn):
     def check(self) -> None:
         self._check_metric(["file"], self.metric)
         self._check_sampling()
-        check_positive("benchmark.max_new_tokens", self.max_new_tokens)
-        for name in ("max_prompt_tokens", "section_words"):
+        for name in ("max_new_tokens", "max_prompt_tokens", "section_words"):
             check_positive(f"benchmark.{name}", getattr(self, name), optional=True)
         if self.truncation is not None:
             check_choice("truncation", self.truncation, _RULES)
@@ -111,12 +114,26 @@ class File(UserData, Sampling, BuiltIn):
     ) -> list[Sample]:
         """`limit` counts questions, whatever the repeats."""
         self._warn_of_gaps()
+        if self.max_new_tokens is None:
+            self._check_answers_fit(Meter(tokenizer))
         chosen, limits = drawn(self._all, limit, seed), (max_length, self.max_prompt_tokens)
         rule = _RULES.get(self.truncation or "", "Set benchmark.truncation to middle or end.")
         samples = fitted_to(tokenizer, chosen, self._all, query_aware, *limits, rule)
         if not self.temperature:
             return samples
         return [run for x in samples for run in ([x] if x.choices else self._repeated(x))]
+
+    def _check_answers_fit(self, meter: Meter) -> None:
+        """Or a reply that is right, such as a worked solution, would be cut off and lose marks."""
+        rows = [x for x in self._all if x.references and x.max_new_tokens == _NEW_TOKENS]
+        long = [x for x in rows if min(len(text.encode()) for text in x.references) > _NEW_TOKENS]
+        lengths = [min(map(meter.count, x.references)) for x in long]
+        if (count := sum(x > _NEW_TOKENS for x in lengths)) > _ODD_SHARE * len(rows):
+            raise ValueError(
+                f"{count} of {len(rows)} answers of {self._source} take up to {max(lengths)} "
+                f"tokens, and a reply would be cut off after {_NEW_TOKENS}. Set "
+                "benchmark.max_new_tokens."
+            )
 
     def _warn_of_gaps(self) -> None:
         rows = f"of {len(self._all)} rows of {self._source}"
@@ -139,9 +156,18 @@ class File(UserData, Sampling, BuiltIn):
     def _columns(self) -> Columns:
         return Columns(_READERS, self.columns)
 
-    def _meant_columns(self, rows: list[DataRow]) -> Columns:
+    def _values(self, rows: list[DataRow]) -> list[dict[str, Any]]:
         ignored = dict.fromkeys(unmeant_fields(self._columns, rows), False)
-        return Columns(_READERS, {**(self.columns or {}), **ignored})
+
+        def read(readers: Mapping[str, Reader]) -> list[dict[str, Any]]:
+            columns = Columns(readers, {**(self.columns or {}), **ignored})
+            return [columns.values(row, self.answer_format == "text") for row in rows]
+
+        values = read(_READERS)
+        chats = (x["context"] for x in values if isinstance(x.get("context"), list))
+        if has_padded_arguments([message for chat in chats for message in chat]):
+            return read(_READERS | {"context": partial(_as_context, may_be_from_arrow=True)})
+        return values
 
     @cached_property
     def _all(self) -> list[Sample]:
@@ -152,8 +178,7 @@ class File(UserData, Sampling, BuiltIn):
             return []
         self._present = list(dict.fromkeys(name for row in rows for name in row.fields))
         self._columns.check_present(self._present, self._source)
-        columns = self._meant_columns(rows)
-        values = [columns.values(row, self.answer_format == "text") for row in rows]
+        values = self._values(rows)
         self._check_lost_choices(rows, values)
         self._resolve_choices(rows, values)
         samples = list(map(self._sample, rows, values))
@@ -210,7 +235,7 @@ class File(UserData, Sampling, BuiltIn):
             question=question,
             references=values.get("answer", []),
             answer_prefix=values.get("answer_prefix", ""),
-            max_new_tokens=values.get("max_new_tokens", self.max_new_tokens),
+            max_new_tokens=values.get("max_new_tokens", self.max_new_tokens or _NEW_TOKENS),
             use_chat_template=self.use_chat_template,
             details={"metric": self.metric},
             tools=values.get("tools") or (),

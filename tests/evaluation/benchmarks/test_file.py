@@ -316,7 +316,8 @@ def test_squad_as_published_and_as_the_hub_stores_it(read):
 
 def test_real_question_sets(shared, tokenizer):
     def samples(name, **options):
-        return File(path=str(shared / "data/qa" / name), **options).samples(tokenizer)
+        path = str(shared / "data/qa" / name)  # with this tokenizer, a character is a token
+        return File(path=path, max_new_tokens=200, **options).samples(tokenizer)
 
     squad = samples("squad_dev_sample.json", whole_articles=True)
     assert (len(squad), len({sample.context for sample in squad})) == (1914, 10)

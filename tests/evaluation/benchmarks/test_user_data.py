@@ -221,6 +221,10 @@ def test_a_merged_cell_is_in_each_of_its_rows(read, workbook):
     ("value", "shown_as", "typed"),
     [
         (0.125, "0.0%", "12.5%"),
+        (0.125, "0.0%_)", "12.5%"),
+        (12, r"0\%", "12%"),
+        (datetime.time(19, 40), "h:mm AM/PM", "7:40 PM"),
+        (datetime.time(7, 40, 5), "h:mm:ss", "7:40:05"),
         (7, "000", "007"),
         (0.1 + 0.7, "General", "0.8"),
         (datetime.time(7, 40), "h:mm", "7:40"),
@@ -233,6 +237,30 @@ def test_a_typed_cell_is_the_text_that_was_meant(read, workbook, value, shown_as
         [HEADER, ["c", "q", value]], lambda x: setattr(x["C2"], "number_format", shown_as)
     )
     assert read(path)[0].references == [typed]
+
+
+@pytest.mark.parametrize(
+    ("value", "shown_as"),
+    [(datetime.date(2024, 3, 4), "d-mmm"), (datetime.date(1969, 7, 1), "mmm-yy"), (0.75, "# ?/?")],
+)
+def test_a_cell_that_excel_has_reinterpreted_is_refused(read, workbook, value, shown_as):
+    """These are what it makes of 3/4, of July 1969 and of 0 3/4."""
+    path = workbook(
+        [HEADER, ["c", "q", value]], lambda x: setattr(x["C2"], "number_format", shown_as)
+    )
+    with pytest.raises(ValueError, match=r"row 2: 'answer' .*Format the cell as text"):
+        read(path)
+
+
+def test_answers_too_long_for_the_default_budget_are_refused(tokenizer):
+    solution = "It has 3 rows of 6 seats. " * 9 + "#### 18"
+    rows = pd.DataFrame({"context": "c", "question": "q", "answer": [[solution], ["18"]]})
+    needed = len(tokenizer.encode(solution, add_special_tokens=False))
+    with pytest.raises(ValueError, match=rf"1 of 2 .* {needed} tokens.*benchmark\.max_new_tokens"):
+        File(path=rows).samples(tokenizer, limit=1)
+    assert File(path=rows, max_new_tokens=50).samples(tokenizer)[0].max_new_tokens == 50
+    rows.loc[0, "answer"].append("18")
+    assert File(path=rows).samples(tokenizer)[0].max_new_tokens == 50
 
 
 @pytest.mark.parametrize(
