@@ -308,8 +308,10 @@ class Entries:
             self._check(~new.isfinite(), message)
         return replace(
             self,
-            keys=self.keys if keys is None else stored_by(self, keys.to(self.keys)),
-            values=self.values if values is None else stored_by(self, values.to(self.values)),
+            keys=self.keys if keys is None else stored_by(self, keys.to(self.keys), self.keys),
+            values=self.values
+            if values is None
+            else stored_by(self, values.to(self.values), self.values),
             notes=dict(self.notes),
             _bias=self._bias if bias is None else stored_by(self, bias),
             _channels=self._channels if keys is None else None,

@@ -61,11 +61,13 @@ def _tensors_in(value: Any, visited: set[int]) -> Iterator[Tensor]:
             yield from _tensors_in(part, visited)
 
 
-def stored_by(view: Any, tensor: Tensor) -> Tensor:
+def stored_by(view: Any, tensor: Tensor, replaced: Tensor | None = None) -> Tensor:
     """A tensor that a press is about to store. If it was made with the call's gradients turned off,
     there is no telling what it depends on, so it refuses the gradient of all that it might.
+    So does one that has no graph, where the keys or values that it has `replaced` had one.
     """
-    if torch.is_grad_enabled() or not view._inputs.has_gradients:
+    is_cut = replaced is not None and replaced.requires_grad and not tensor.requires_grad
+    if (torch.is_grad_enabled() and not is_cut) or not view._inputs.has_gradients:
         return tensor
     # A slice that is taken without gradients still says that it requires them.
     if tensor.grad_fn is not None or (tensor.requires_grad and tensor._base is None):

@@ -272,8 +272,10 @@ class BiasFromNotes(Step):
         Step(torch.no_grad()(lambda x: x.edit(bias=x.keys[..., 0]))),
         Step(torch.inference_mode()(lambda x: x.extend(x.keys[:, :2] / 2, x.values[:, :2] / 2))),
         BiasFromNotes(noted_by_numpy),
+        Step(lambda x: x.edit(values=by_numpy(x.values.detach()))),
+        Step(lambda x: x.edit(keys=torch.no_grad()(torch.tanh)(x.keys))),
     ],
-    ids=["numpy", "coded", "no_grad", "extend", "note"],
+    ids=["numpy", "coded", "no_grad", "extend", "note", "detached numpy", "helper"],
 )
 def test_what_a_press_computes_without_gradients_refuses_a_backward_pass(press):
     check_only_the_head_has_a_gradient(press, "would be incomplete: (Step|BiasFromNotes) stores")
