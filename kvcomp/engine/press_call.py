@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from kvcomp.engine.compression import Choice, Compression, PressResult, read_len
 from kvcomp.engine.isolation import SharedTensors, SharedWriteError, keeping_no_state, own_code_in
 from kvcomp.engine.memory import bulk_bytes
 from kvcomp.errors import Failure
+from kvcomp.keys import of_tensors
 from kvcomp.model.latent import naming_the_press
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
@@ -51,25 +52,24 @@ class SharedTables:
     """
 
     def __init__(self) -> None:
-        self._latest: dict[tuple[Any, ...], dict[str, Tensor]] = {}  # for each side
+        self._known: dict[tuple[str, torch.device], Tensor] = {}
 
     def in_use_by(self, slabs: Sequence[Slab]) -> list[Slab]:
         """The slabs, with the known tables in place of their equals."""
         return [
-            Slab(layers, replace(x, codings={k: self._of(k, own) for k, own in x.codings.items()}))
+            Slab(layers, replace(x, codings={k: self._of(own) for k, own in x.codings.items()}))
             for layers, x in slabs
         ]
 
-    def _of(self, side: str, coding: Coding) -> Coding:
+    def _of(self, coding: Coding) -> Coding:
         codec = coding.codec
         if codec is None or type(codec) in CODECS_BY_HEAD or codec._joins_tables:
             return coding
+        # Equal numbers may have different graphs.
+        plain = {name: x for name, x in coding.tables.items() if not x.requires_grad}
         tables = dict(coding.tables)
-        for name, table in coding.tables.items():
-            latest = self._latest.setdefault((name, table.shape, table.dtype, table.device), {})
-            if not table.requires_grad:  # equal numbers may have different graphs
-                equal = (x for x in latest.values() if x is table or x.equal(table))
-                tables[name] = latest[side] = next(equal, table)
+        for (name, table), key in zip(plain.items(), of_tensors([*plain.values()]), strict=True):
+            tables[name] = self._known.setdefault((key, table.device), table)
         return replace(coding, tables=tables)
 
 

@@ -11,7 +11,7 @@ which by default equals no other.
 from kvcomp.keys.files import digest, of_files, of_kvcomp
 from kvcomp.keys.models import patches_of_transformers
 from kvcomp.keys.objects import in_use, of_model, of_object, of_press
-from kvcomp.keys.tensors import checksums, stored_tensors
+from kvcomp.keys.tensors import checksums, of_tensors, stored_tensors
 
 __all__ = [
     "checksums",
@@ -22,6 +22,7 @@ __all__ = [
     "of_model",
     "of_object",
     "of_press",
+    "of_tensors",
     "patches_of_transformers",
     "stored_tensors",
 ]

@@ -311,7 +311,7 @@ class NearestCodec(kvcomp.Codec):
         return encoded.tables["codebook"][encoded.codes.long()]
 
 
-@pytest.mark.parametrize("scales, tables", [((1, 1, 1), 1), ((1, 1, 2), 2), ((1, 2, 3), 3)])
+@pytest.mark.parametrize("scales, tables", [((1, 1, 1), 1), ((1, 2, 1), 2), ((1, 2, 3), 3)])
 def test_a_table_that_layers_and_sides_share_is_held_and_counted_once(tmp_path, scales, tables):
     pipe = tiny_pipeline()
     press = Doing(lambda x: x.encode(*[NearestCodec(scales[x.index])] * 2))
