@@ -77,8 +77,13 @@ def check_press(
     def trial(own: Press = press) -> Trial:
         return Trial(parts, own, tokenizer)
 
+    def check_model() -> None:
+        now = _ModelState.of(parts, ids)
+        require("the model must be left as it was found", now.difference(found))
+
     in_bulk = _check_bulk(trial(), ids, require)
     run = trial().prefill([ids[:_CONTEXT]])
+    check_model()  # or another rule would get the blame
     size = _check_size(run, ids[:_CONTEXT], kept_fraction, edits, require)
     stored = run.stored()
     outputs = _check_exactness(run, ids, edits, require)
@@ -103,7 +108,7 @@ def check_press(
             break
     require("a row in a batch must equal that row alone", in_batch)
     in_company = company.check(trial(), ids[:_CONTEXT], stored, require)
-    require("the model must be left as it was found", _ModelState.of(parts, ids).difference(found))
+    check_model()
     checked = [
         size,
         "Attention reads what is stored" + ("." if edits else ", and evicting equals masking."),
@@ -186,7 +191,7 @@ def _check_size(
         keys, values, positions = stored.keys, stored.values, stored.positions
         present = positions >= 0
         room[index] = int(present.sum()) * (keys.shape[2] + values.shape[2]) * keys.element_size()
-        held[index] = sum(x.nbytes for segment in layer.segments(0) for x in segment.tensors())
+        held[index] = sum(x.nbytes for x in {x for y in layer.segments(0) for x in y.tensors()})
         if edits:
             continue
         if (bias := stored.bias) is not None:

@@ -251,6 +251,11 @@ class Meddling(p.KnormPress):
         model.meddled = True
 
 
+class Tuning(p.KnormPress):
+    def prepare(self, model):
+        model.model.layers[1].self_attn.o_proj.weight.data[3] += 1
+
+
 class Hoarding(p.KnormPress):
     def compress(self, layer):
         layer.notes.update({str(i): torch.zeros(layer.positions.shape) for i in range(9)})
@@ -312,6 +317,7 @@ class Averaging(kvcomp.SizedPress):
         (Nosy(), "a row in a batch must equal that row alone"),
         (Doubling(0.5), "must not change keys or values"),
         (Meddling(0.5), "left as it was found"),
+        (Tuning(0.5), "left as it was found. In layer 1"),
         (Hoarding(0.5), "bytes must be freed"),
         (Scribbling(0.5), "must not write to layer.queries"),
         (ScribblingLater(0.5), "must not write to layer.values"),
