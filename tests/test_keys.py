@@ -52,6 +52,9 @@ METRICS = {
     "metric = A(); metric.x = VALUE",
     "factory": "metric = library.make(lambda: VALUE)",
     "wrapper": "metric = library.Wrap(lambda: VALUE)",
+    "named wrapper": "metric = functools.wraps(len)(library.Wrap(lambda: VALUE))",
+    "file beside a log": "np.savetxt('x.txt', [VALUE])\n"
+    "def metric(): Path('log').write_text(''); return np.loadtxt('x.txt')",
     "default": "x = VALUE\ndef metric(y=x): return y",
     "function attribute": "def metric(): return metric.x\nmetric.x = VALUE",
     "constant": "library.THRESHOLD = VALUE; metric = library.thresholded",
@@ -120,6 +123,29 @@ def test_a_file_that_code_only_writes_does_not_count(run_cell):
     before = keys.of_object(metric)
     metric()
     assert keys.of_object(metric) == before
+
+
+def test_a_file_that_is_replaced_while_code_runs_is_an_edit_and_a_filled_cache_is_none(run_cell):
+    Path("gates.pt").write_text("first")
+    metric = run_cell("seen = []\ndef f(): seen.append(Path('gates.pt').read_text())")["f"]
+    found = []
+    for content in ("first", "second", "second"):
+        with keys.in_use(lambda: keys.of_object(metric)) as key:
+            metric()
+            Path("gates.pt").write_text(content)
+        found.append(key)
+    assert found[0] == found[1] != found[2]
+
+
+def test_a_triton_kernel_is_keyed_by_its_function(run_cell):
+    """This stand-in has what triton's `JITFunction` has: the function, and a lock."""
+
+    def key(value):
+        kernel = type("JITFunction", (), {"__module__": "triton.runtime.jit"})()
+        kernel.fn, kernel.lock = run_cell(f"def f(): return {value}")["f"], threading.RLock()
+        return keys.of_object([kernel])
+
+    assert key(0) == key(0) != key(1)
 
 
 def test_what_cannot_be_read_never_counts_as_unchanged(caplog):
@@ -241,6 +267,7 @@ EDITS = {
     "tensor": lambda m, _: setattr(m.model.norm, "direction", torch.ones(3)),
     "array": lambda m, _: setattr(m.model.norm, "direction", np.ones(3)),
     "buffer": lambda m, _: m.model.rotary_emb.inv_freq.mul_(1.1),
+    "rounded buffer": lambda m, _: m.model.rotary_emb.bfloat16(),
     "config": lambda m, _: setattr(m.config, "final_logit_softcapping", 3.0),
     "generation": lambda m, _: setattr(m.generation_config, "repetition_penalty", 2.0),
     "one value": lambda m, _: m.lm_head.weight.data[200, 3].add_(1e-6),

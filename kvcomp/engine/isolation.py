@@ -116,18 +116,15 @@ class ModelWatch:
     def expect(self, press: Press | None) -> None:
         """Call this before any of the press's code runs."""
         if own := own_code_in(press):
-            self._keys = self._keys or keys.of_model(self._model, unreadable="")
+            self._keys = self._keys or self._read()
             self._suspects.update(type(part).__name__ for part in own)
 
     def check(self) -> None:
         """It reads every weight, and does nothing if only built-in presses have run."""
         if not self._suspects:
             return
-        then, now = self._keys, keys.of_model(self._model, unreadable="")
-        # The model's own hooks may read what changes, and libraries add attributes as they run.
-        changed = [x for x in then if x in now and x != "code" and then[x] != now[x]]
-        if "code" in now and "code" not in then:
-            changed.append("hooks or code")
+        then, now = self._keys, self._read()
+        changed = [x for x in then if x in now and then[x] != now[x]]  # libraries add attributes
         if changed:
             _SPOILED[self._model] = then, set(self._suspects)
             raise RuntimeError(
@@ -135,3 +132,13 @@ class ModelWatch:
                 "the answers of every cell. Have it work on a copy, and load the model again."
             )
         self._suspects.clear()
+
+    def _read(self) -> dict[str, str]:
+        """Hooks are only counted, as those that the model came with may read what changes."""
+        found, count = keys.of_model(self._model, unreadable=""), 0
+        if found.pop("code", None):
+            count = 1 + sum(
+                len(x._forward_hooks) + len(x._forward_pre_hooks) + ("forward" in vars(x))
+                for x in self._model.modules()
+            )
+        return found | {"hooks or code": str(count)}

@@ -17,6 +17,7 @@ from kvcomp.keys.code import (
     SCALARS,
     is_foreign,
     is_library,
+    layers_of,
     package_of,
     patches_of,
 )
@@ -44,9 +45,12 @@ def weights_of(module: Any) -> dict[str, Tensor]:
     # bitsandbytes holds its scales apart. On a CPU, the first call packs and rounds them anew.
     if (state := getattr(weight, "quant_state", None)) is not None:
         scales = state.absmax
+        if state.nested:
+            functions = sys.modules["bitsandbytes.functional"]
+            scales = functions.dequantize_blockwise(scales, state.state2) + state.offset
         if getattr(state, "packing_format_for_cpu", False):
             weight, scales = copy.deepcopy(module).state_dict()["weight"], scales.T.flatten()
-        found |= {"weight": weight, "scales": scales if state.nested else scales.bfloat16()}
+        found |= {"weight": weight, "scales": scales.bfloat16()}
     elif hasattr(weight, "SCB"):
         found["scales"] = module.state.SCB if weight.SCB is None else weight.SCB
     return {name: x for name, x in found.items() if x is not None}
@@ -60,9 +64,18 @@ def code_in(modules: dict[str, nn.Module], kinds: list[type]) -> dict[str, Any]:
     for path, module in modules.items():
         found |= _hooks(path, module._forward_pre_hooks, module._forward_hooks)
         for name in vars(module).keys() & {"forward", "_old_forward", "_hf_hook"}:
-            if is_foreign(vars(module)[name], type(module).__module__):
+            if _replaces(vars(module)[name], module):
                 found[f"{path} {name} of its own"] = vars(module)[name]
     return found
+
+
+def _replaces(forward: Any, module: nn.Module) -> bool:
+    """Unless the platform only wraps the module's own `forward`, as to compile or to offload it."""
+    if is_foreign(forward, type(module).__module__):
+        return True
+    is_own = layers_of(forward)[-1] is layers_of(type(module).forward)[-1]
+    is_own &= getattr(forward, "__self__", module) is module
+    return callable(forward) and not is_own and package_of(forward) not in ("kvcomp", "accelerate")
 
 
 def _hooks(place: str, before: Mapping[int, Any], after: Mapping[int, Any]) -> dict[str, Any]:
@@ -87,6 +100,7 @@ def _shared_code(modules: Iterable[str], attention: Iterable[str], *kinds: type)
             elif (
                 (is_layer or isinstance(item, FUNCTIONS))
                 and is_foreign(item, module)
+                and not name.startswith("__")  # as what torch.compile leaves there
                 # The file itself imports kernels, on the machines that have them.
                 and (not is_library(package_of(item)) or name in _defined_in(module))
             ):
@@ -109,6 +123,8 @@ def attributes_of(module: nn.Module) -> dict[str, Any]:
     }
     if "_old_forward" in own:  # accelerate has wrapped it
         del found["forward"], found["_old_forward"]
+    elif "forward" in own and package_of(own["forward"]) == "kvcomp":  # in a press's block
+        del found["forward"]
     if "original_max_seq_len" in own:  # some kinds of RoPE follow the length of the last call
         follows = any(x in str(own.get("rope_type")) for x in ("dynamic", "longrope"))
         changing = ("inv_freq", "max_seq_len_cached") if follows else ()

@@ -6,6 +6,7 @@ import inspect
 import json
 import logging
 import os
+import re
 import uuid
 import weakref
 from collections import defaultdict
@@ -45,7 +46,7 @@ log = logging.getLogger(__name__)
 _FOLDER_OPTIONS = ("path", "weights", "folder")
 _CACHES = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
 _WRITES_A_FILE = {"write", "write_text", "write_bytes", "dump", "save", "to_csv"}
-_READS_A_FILE = {"read", "read_text", "read_bytes", "readlines", "load", "read_csv"}
+_READS_A_FILE = re.compile("read|load|from_?file|safe_open")
 _LONG_LIST = 1000  # its texts are data, and not the names of files
 _METHOD_WRAPPERS: dict[type, str] = {
     staticmethod: "__func__",
@@ -57,12 +58,12 @@ _METHOD_WRAPPERS: dict[type, str] = {
 
 def of_object(item: Any, unreadable: str | None = None) -> str:
     """Of any value, such as a metric or a table, and of the files that it names."""
-    return _Walk(unreadable, roots=[item]).key(item)
+    return _Walk(unreadable, roots=[item]).whole_key(item)
 
 
 def of_press(*parts: Any, unreadable: str | None = None) -> str:
     """Of a press, or of the classes and options that make one, and of the folders that it names."""
-    return _Walk(unreadable, roots=parts, reads_folders=True).key(parts)
+    return _Walk(unreadable, roots=parts, reads_folders=True).whole_key(parts)
 
 
 def of_model(model: nn.Module, unreadable: str | None = None) -> dict[str, str]:
@@ -76,13 +77,17 @@ _key_before_use: dict[str, str] = {}
 
 @contextmanager
 def in_use(key_now: Callable[[], str]) -> Iterator[str]:
-    """An object's key. What the block does to the object, such as filling a cache, is no edit."""
+    """An object's key. What the block does to the object, such as filling a cache, is no edit.
+
+    A change to a file is one, as another process may have made it.
+    """
     found = key_now()
     key = _key_before_use.get(found, found)
     try:
         yield key
     finally:
-        _key_before_use[key_now()] = key
+        if (after := key_now()).partition("-")[2] == found.partition("-")[2]:
+            _key_before_use[after] = key
 
 
 class _Walk:
@@ -100,10 +105,19 @@ class _Walk:
         self._seen: dict[int, tuple[Any, str]] = {}
         self._read: set[str] = set()  # the names of the attributes that the user's code may read
         self._written: set[str] = set()
+        self._files: set[str] = set()
+
+    def whole_key(self, item: Any) -> str:
+        """Its key, and after a hyphen that of its files alone."""
+        return f"{self.key(item)}-{digest(sorted(self._files))}"
+
+    def _of_files(self, paths: Iterable[Path]) -> str:
+        self._files.add(found := of_files(paths))
+        return found
 
     def key(self, item: Any) -> str:
         if isinstance(item, str | Path) and os.path.isfile(file := os.path.expanduser(item)):
-            return digest([str(item), of_files([Path(file)])])
+            return digest([str(item), self._of_files([Path(file)])])
         if type(item) in SCALARS:
             return repr(item)
         if id(item) not in self._seen:
@@ -149,8 +163,10 @@ class _Walk:
             return self.key(getattr(item, _METHOD_WRAPPERS[kind]))
         if isinstance(item, partial):
             return self._keys(item.func, item.args, item.keywords)
-        if "__wrapped__" in getattr(item, "__dict__", ()):  # as by functools.cache
-            return self._keys(kind, item.__wrapped__)
+        if "__wrapped__" in getattr(item, "__dict__", ()) and not self._is_own(kind.__module__):
+            return self._keys(kind, item.__wrapped__)  # as by functools.cache
+        if kind.__module__.startswith("triton.") and hasattr(item, "fn"):  # it holds locks
+            return self._keys(kind, item.fn)
         if isinstance(item, _CACHES) or inspect.ismemberdescriptor(item):
             return kind.__name__
         if isinstance(item, weakref.ref):
@@ -207,7 +223,7 @@ class _Walk:
 
     def _folders(self, options: Mapping[Any, Any]) -> list[str]:
         return [
-            of_files(x for x in Path(folder).rglob("*") if not x.name.startswith("."))
+            self._of_files(x for x in Path(folder).rglob("*") if not x.name.startswith("."))
             for option, value in options.items()
             if isinstance(option, str) and option.endswith(_FOLDER_OPTIONS)
             for name in (value if isinstance(value, list | tuple) else [value])
@@ -268,7 +284,8 @@ class _Walk:
             found += map(os.environ.get, texts)
         if "globals" in names:
             found += map(space.get, texts)
-        if names & _WRITES_A_FILE and not names & _READS_A_FILE:  # what it logs is no input
+        if names & _WRITES_A_FILE and not any(map(_READS_A_FILE.search, names)):
+            # What it logs is no input.
             return [repr(x) if isinstance(x, str | Path) else x for x in found]
         if not home_of(function).startswith("presses."):  # which name files of hub repositories
             places = [x for x in (*found, *texts) if isinstance(x, str | Path) and os.path.isdir(x)]
@@ -276,7 +293,7 @@ class _Walk:
             files = {
                 os.path.abspath(Path(x, name)) for name in texts if "." in name for x in places
             }
-            found.append(sorted(of_files([Path(x)]) for x in files if os.path.isfile(x)))
+            found.append(sorted(self._of_files([Path(x)]) for x in files if os.path.isfile(x)))
         return found
 
     def _imported(self, name: str, space: Any, wanted: Iterable[str] = (), level: int = 0) -> Any:
@@ -314,20 +331,22 @@ class _Walk:
                 if code and name in self._read:
                     mentioned.append([path, name, self._setting(name, value)])
                 elif name not in self._written and is_setting(module, name, value):
-                    settings[name].append([path, self._setting(name, value)])
+                    place = f"attribute {name} of {type(module).__name__}"
+                    settings[place].append([path, self._setting(name, value)])
         if code:
             found["code"] = digest([code_key, mentioned])
         found["classes"] = digest({path: type(x).__name__ for path, x in modules.items()})
         found["libraries"] = digest(sorted({version_of(x.__module__) for x in kinds}))
-        found |= {f"attribute {name}": digest(x) for name, x in settings.items()}
+        found |= {name: digest(x) for name, x in settings.items()}
         config = getattr(model, "config", None)
         if config is not None and hasattr(config, "to_diff_dict"):
-            found |= {f"config {name}": digest(x) for name, x in _settings_of(config).items()}
+            found |= _by_option("config ", _settings_of(config))
         return found
 
     def _setting(self, name: str, value: Any) -> str:
         if name.endswith("inv_freq") and isinstance(value, Tensor):
-            value = value.bfloat16()  # it is computed, and its last bits differ between machines
+            # It is computed, so its last bits differ between machines. `model.to` may round it.
+            value = value.bfloat16(), str(value.dtype)
         return repr(value) if type(value) in SCALARS else self.key(value)
 
     def _offloaded(self, modules: dict[str, nn.Module], path: str, name: str) -> str:
@@ -354,3 +373,14 @@ def _settings_of(config: Any) -> dict[str, Any]:
         return {name: x for name, x in settings.items() if name not in NO_SETTINGS}
 
     return json.loads(json.dumps(config.to_dict(), default=of_object), object_hook=kept)
+
+
+def _by_option(prefix: str, settings: dict[str, Any]) -> dict[str, str]:
+    """A digest for each, also inside a nested config, which a new version may add options to."""
+    found = {}
+    for name, value in settings.items():
+        if isinstance(value, dict) and name.endswith("_config"):
+            found |= _by_option(f"{prefix}{name}.", value)
+        else:
+            found[prefix + name] = digest(value)
+    return found

@@ -1,6 +1,7 @@
 """Telling whether a compressed context belongs to a model, as docs/formats.md gives it."""
 
 import hashlib
+import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -27,9 +28,10 @@ _WEIGHT_KEYS = ("weights", "added_weights")
 _VIRTUAL = "virtual tokens"
 _THIS_PROCESS = uuid.uuid4().hex  # a lock that a hook holds does not part a context from its model
 # These change no key and no value.
-_NOT_COMPARED = {"libraries", "attribute padding_idx", "attribute loss_type"}
-_NOT_COMPARED |= {f"config {x}_token_id" for x in ("bos", "eos", "pad")}
-_NOT_COMPARED |= {"config output_attentions", "config output_hidden_states", "config return_dict"}
+_NOT_COMPARED = re.compile(
+    r"\b(libraries|padding_idx|loss_type|(bos|eos|pad)_token_id|output_attentions"
+    r"|output_hidden_states|return_dict)\b"
+)
 
 
 def weights_key(parts: ModelParts) -> str:
@@ -86,7 +88,7 @@ class Identity(Mapping[str, Any]):
             "adapters": _adapters_in_force(parts),
             "experts": any("experts" in name for name, _ in parts.decoder.named_parameters()),
             "transformers": transformers.__version__,
-            "digests": {name: x for name, x in found.items() if name not in _NOT_COMPARED},
+            "digests": {name: x for name, x in found.items() if not _NOT_COMPARED.search(name)},
         }
 
     @cached_property

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -238,7 +239,12 @@ def test_a_write_to_the_model_ends_a_sweep_before_any_answer(model, when):
         (lambda module: setattr(module, "scaling", 1.0), "attribute scaling"),
     ],
 )
-def test_so_does_a_hook_or_a_setting_that_a_press_leaves_on_the_model(model, change, what):
+@pytest.mark.parametrize("has_own_hook", [False, True])
+def test_so_does_a_hook_or_a_setting_that_a_press_leaves(model, change, what, has_own_hook):
+    if has_own_hook:
+        calls = itertools.count()
+        model.model.norm.register_forward_hook(lambda _, __, x: x + 0 * next(calls))
+        assert Bench(model, keep_going=True).compress(CONTEXT, [None, Channel(0.5)])
     press = KnormPress(0.5)
     press.prepare = lambda own: change(own.model.layers[1].self_attn)
     with pytest.raises(RuntimeError, match=f"KnormPress changed the model's {what}"):

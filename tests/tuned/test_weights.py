@@ -172,9 +172,11 @@ def test_offloaded_weights_give_what_those_in_memory_give(model_folder, tmp_path
     assert all(found.kept_mask(i).equal(expected.kept_mask(i)) for i in expected.layers)
 
 
-def test_a_context_belongs_to_4_bit_scales_however_the_cpu_has_packed_them(model_folder):
-    used = with_bitsandbytes(model_folder, packs=torch.cpu._is_avx512_bf16_supported())
-    context, fresh = tiny_pipeline(used).compress(TEXT), with_bitsandbytes(model_folder)
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_context_belongs_to_4_bit_scales_however_the_cpu_has_packed_them(model_folder, nested):
+    options = {"load_in_4bit": True, "bnb_4bit_use_double_quant": nested}
+    used = with_bitsandbytes(model_folder, torch.cpu._is_avx512_bf16_supported(), **options)
+    context, fresh = tiny_pipeline(used).compress(TEXT), with_bitsandbytes(model_folder, **options)
     assert context.to_cache(fresh).get_seq_length() == context.num_tokens
     fresh.model.layers[0].mlp.up_proj.weight.quant_state.absmax.mul_(2)
     with pytest.raises(ValueError, match="other weights"):

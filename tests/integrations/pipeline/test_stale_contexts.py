@@ -4,9 +4,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+from transformers.models.llama import modeling_llama
 
 import kvcomp
 from kvcomp import CompressedContext, keys
+from kvcomp.model.identity import Identity, check_same_model
+from kvcomp.model.parts import ModelParts
 from presses import DecodingPress, KeyDiffPress, PrefillDecodingPress
 from tests.support.tiny import tiny_model, tiny_pipeline
 
@@ -25,6 +28,11 @@ CHANGES = {
     "one value": (lambda m: mlp(m).up_proj.weight.data[101, 7].add_(1), "other weights"),
     "a hook": (lambda m: mlp(m).register_forward_hook(lambda _, x, y: y + 1), "other hooks"),
     "a forward": (lambda m: setattr(mlp(m), "forward", lambda x: x), "other hooks or code"),
+    "torch's forward": (lambda m: setattr(mlp(m).act_fn, "forward", torch.tanh), "or code"),
+    "another's forward": (
+        lambda m: setattr(mlp(m), "forward", m.model.layers[1].mlp.forward),
+        "or code",
+    ),
     "a module": (lambda m: setattr(mlp(m), "act_fn", torch.nn.Tanh()), "other modules"),
     "a scale": (lambda m: setattr(m.model.layers[0].self_attn, "scaling", 1), "attribute scaling"),
     "the config": (lambda m: setattr(m.config, "new_option", 1), "config new_option"),
@@ -61,6 +69,28 @@ def test_watching_a_model_or_attaching_to_it_changes_nothing(pipe):
     assert likelihood(pipe, context) == likelihood(pipe, context) == expected and seen
     with kvcomp.attach(pipe.model):
         assert context.to_cache(pipe.model).get_seq_length() == context.num_tokens
+
+
+def test_a_press_on_the_model_or_a_compiler_is_no_part_of_it(pipe, monkeypatch):
+    context, expected = pipe.compress(TEXT), keys.of_model(pipe.model)
+    with DecodingPress(KeyDiffPress(), 2, 12)(pipe.model):
+        assert keys.of_model(pipe.model) == expected
+        pipe.model(torch.tensor([[5]]), cache=context.to_cache(pipe.model))
+    monkeypatch.setattr(modeling_llama, "__compiled_fn_1", lambda: None, raising=False)
+    pipe.model.forward = torch.compile(pipe.model.forward)
+    assert context.to_cache(pipe.model).get_seq_length() == context.num_tokens
+
+
+def test_what_another_version_adds_to_a_model_does_not_count(pipe):
+    model = pipe.model
+    model.config.vision_config = {"patch_size": 14, "pad_token_id": 0}
+    saved = dict(Identity(ModelParts.of(model))) | {"transformers": "an earlier one"}
+    model.config.vision_config |= {"new_option": True, "pad_token_id": 1}
+    model.model.norm.hidden_size = 64  # as the MLPs have
+    check_same_model(saved, Identity(ModelParts.of(model)))
+    model.config.vision_config["patch_size"] = 16
+    with pytest.raises(ValueError, match=r"config vision_config\.patch_size"):
+        check_same_model(saved, Identity(ModelParts.of(model)))
 
 
 def test_the_weights_are_read_once_in_a_call_and_not_at_all_for_plain_text(pipe, monkeypatch):
