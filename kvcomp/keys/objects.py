@@ -377,7 +377,7 @@ def _settings_of(config: Any) -> dict[str, Any]:
 
 def _by_option(prefix: str, settings: dict[str, Any]) -> dict[str, str]:
     """A digest for each, also inside a nested config, which a new version may add options to."""
-    found = {}
+    found: dict[str, str] = {}
     for name, value in settings.items():
         if isinstance(value, dict) and name.endswith("_config"):
             found |= _by_option(f"{prefix}{name}.", value)
