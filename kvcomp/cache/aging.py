@@ -1,7 +1,7 @@
 """Rounding the entries of questions and answers as they age, as a press rounded the context's."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
 
@@ -92,13 +92,19 @@ def reaches_into(rounding: AnswerRounding, stack: SegmentStack, seen: int) -> bo
     return bool(rounding) and rounding.start < seen and _waiting(stack.all_segments()) > 0
 
 
-def aged(stack: SegmentStack, rounding: AnswerRounding, seen: int) -> SegmentStack | None:
-    """With the entries rounded that are due after `seen` tokens, or None if none are."""
+def aged(
+    stack: SegmentStack, rounding: AnswerRounding, seen: int, earlier: Sequence[SegmentStack] = ()
+) -> SegmentStack | None:
+    """With the entries rounded that are due after `seen` tokens, or None if none are.
+
+    `earlier` has the other stacks that the same row reads.
+    """
     if not rounding:
         return None
     codecs = [x for x in (rounding.keys, rounding.values) if x is not None]
     _check_whole(codecs)
-    by_head, slabs = all(type(x) in CODECS_BY_HEAD for x in codecs), list[Slab]()
+    balanced, slabs = _balanced_codecs(rounding, [*earlier, stack]), list[Slab]()
+    by_head = not balanced and all(type(x) in CODECS_BY_HEAD for x in codecs)
     for slab in (stack := stack.copied_out()).layers.slabs:
         if not _waiting([slab.segment]):
             slabs.append(slab)
@@ -106,7 +112,8 @@ def aged(stack: SegmentStack, rounding: AnswerRounding, seen: int) -> SegmentSta
             slabs += _aged_slab(slab, rounding, seen)
         else:  # the codec's tables are for one layer
             for layer, [segment] in Layers([slab]).items():
-                slabs += _aged_slab(Slab((layer,), segment), rounding, seen)
+                own = replace(rounding, **balanced.get(layer, {}))
+                slabs += _aged_slab(Slab((layer,), segment), own, seen)
     if _waiting(x.segment for x in slabs) == _waiting(stack.all_segments()):
         return None
     return SegmentStack(Layers(slabs).joined())
@@ -115,6 +122,31 @@ def aged(stack: SegmentStack, rounding: AnswerRounding, seen: int) -> SegmentSta
 def _waiting(segments: Iterable[Segment]) -> int:
     """The number of entries that no codec has rounded."""
     return sum(len(x.keys) for x in segments if not any(map(x.is_encoded, SIDES)))
+
+
+def _balanced_codecs(
+    rounding: AnswerRounding, stacks: Sequence[SegmentStack]
+) -> dict[int, dict[str, Any]]:
+    """By layer and side: a rotated codec with its own balance, or else that of the row's entries.
+
+    The balance of narrowed keys does not fit new ones, which have all channels.
+    """
+    found: dict[int, dict[str, Any]] = {}
+    for side in SIDES:
+        if type(codec := getattr(rounding, side)) is not RotatedCodec:
+            continue
+        for slab in (slab for stack in stacks for slab in stack.layers.slabs):
+            coding = slab.segment.codings.get(side)
+            if codec.balance is not None:
+                balances = [codec.balance] * len(slab.layers)
+            elif coding and coding.codec == codec and coding.channels is None:
+                table = coding.tables.get("balance")
+                balances = [] if table is None else list(table.split(slab.heads))
+            else:
+                continue
+            for layer, balance in zip(slab.layers, balances, strict=False):
+                found.setdefault(layer, {})[side] = replace(codec, balance=balance)
+    return found
 
 
 def _check_whole(codecs: list[Codec]) -> None:

@@ -136,7 +136,7 @@ class RunningRequest:
         shared = self.row.stacks[: len(self.row.stacks) - len(compression.past)]
         stack, was_pressed = compression.stack_of(result), result.press is not None
         change, is_due = compression.change_by(result, stack), self._is_rounded_at(compression.seen)
-        if is_due and (rounded := aged(stack, context.answer_rounding, compression.seen)):
+        if is_due and (rounded := aged(stack, context.answer_rounding, compression.seen, shared)):
             stack, change = rounded, CHANGED
         if in_bits := context.bits is not None and (is_due or was_pressed):
             stack = stack.copied_out(context.bits, shared)

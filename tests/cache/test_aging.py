@@ -192,3 +192,38 @@ def test_a_press_can_leave_answers_alone():
     [context], question = bench.compress(CONTEXT, [ContextOnly()]), bench.question("Who?")
     [answer] = bench.run([Request(context, question, bench.decoding(100, min_new_tokens=100))])
     assert answer.peak_cache_bytes - context.cache_bytes > 100 * context.stack.bytes_per_token
+
+
+class Balances(kvcomp.Press):
+    """With other factors in each layer and head."""
+
+    edits = True
+
+    def compress(self, layer):
+        balance = 1 / layer.keys.square().mean(1).sqrt()
+        return layer.encode(kvcomp.RotatedCodec(4, balance=balance, unbiased=False))
+
+
+def test_an_answer_gets_the_balance_of_its_layer():
+    model, ids = tiny_model(), random_ids(1, 80)
+    cache = compress(model, Balances(), ids[:, :40])
+    for piece in ids[:, 40:].split(INTERVAL, dim=1):
+        ask(model, cache, piece)
+    for layer in cache.layers:
+        context, answer = (x.codings["keys"] for x in layer.segments(0))
+        assert torch.equal(answer.tables["balance"], context.tables["balance"])
+        assert not answer.codec.unbiased
+
+
+@pytest.mark.parametrize("press", [p.TurboQuantPress(3), Balances()])
+def test_a_rotated_answer_is_the_same_after_saving_and_in_own_calls(press, tmp_path):
+    bench = Bench(model := tiny_model())
+    [context], question = bench.compress(CONTEXT, [press]), bench.question("Who?")
+    kvcomp.CompressedContext(context).save(tmp_path / "context")
+    loaded = kvcomp.CompressedContext.load(tmp_path / "context")._context
+    cache = compress(model, press, context.prompt.tokens.ids[None])
+    calls = [question.ids[None], *torch.tensor([ANSWER[:30]]).split(1, dim=1)]
+    expected = torch.stack([ask(model, cache, x)[0, -1] for x in calls])
+    requests = (Request(x, question, given_answer=ANSWER[:30]) for x in (context, loaded))
+    for answer in bench.run(requests):
+        assert_equal_logits(answer.logits, expected)

@@ -51,7 +51,7 @@ class RotatedCodec(Codec):
     bits: int
     center: bool = field(default=True, kw_only=True)
     balance: Tensor | None = field(default=None, kw_only=True, compare=False, repr=False)
-    unbiased: bool = field(default=True, kw_only=True, compare=False, repr=False)
+    unbiased: bool = field(default=True, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         check_code_width(self, self.bits)
