@@ -11,7 +11,7 @@ from kvcomp.evaluation.paper.rows import choose_cells, ordered_rows, row_heading
 from kvcomp.evaluation.paper.values import PARTS, notes_on_questions, values_of, warn_of_untested
 from kvcomp.evaluation.results import names
 from kvcomp.evaluation.results.batches import with_whole_batches
-from kvcomp.evaluation.results.comparison import on_same_questions
+from kvcomp.evaluation.results.comparison import check_one_row_each, on_same_questions
 from kvcomp.evaluation.results.labels import BASELINE
 from kvcomp.evaluation.results.load import (
     CELL_COLUMNS,
@@ -63,6 +63,7 @@ def paper_table(
         raise ValueError(f"digits must be a whole number from 0 to 12; got {digits!r}.")
     check_confidence(confidence)
     results = _loaded(results)
+    check_one_row_each(results)
     cells = names.named(results[CELL_COLUMNS].drop_duplicates())
     _check_against(against, cells)
     main = metric_of(results, metric)

@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 
 from kvcomp.evaluation.plots import data, style
 from kvcomp.evaluation.plots.appearance import Appearance, Colors, Highlight, Labels
-from kvcomp.evaluation.results.comparison import on_same_questions
+from kvcomp.evaluation.results.comparison import check_one_row_each, on_same_questions
 from kvcomp.evaluation.results.load import CELL_COLUMNS, with_byte_columns
 from kvcomp.evaluation.results.sizes import held_sizes
 from kvcomp.evaluation.results.units import metric_of
@@ -93,6 +93,7 @@ class _Rows:
         highlight: Highlight = None,
     ) -> None:
         data.check_one_setting(results)
+        check_one_row_each(results)
         self.metric = metric_of(results, metric)
         compared = on_same_questions(with_byte_columns(results), self.metric.column)
         self.appearance = Appearance(results, compared.cells, colors, labels, highlight)

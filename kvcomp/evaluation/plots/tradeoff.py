@@ -9,7 +9,7 @@ from kvcomp.evaluation.plots import data, style
 from kvcomp.evaluation.plots.appearance import Appearance, Colors, Highlight, Labels
 from kvcomp.evaluation.plots.lines import draw_lines
 from kvcomp.evaluation.plots.style import LegendEntry
-from kvcomp.evaluation.results.comparison import on_same_questions
+from kvcomp.evaluation.results.comparison import check_one_row_each, on_same_questions
 from kvcomp.evaluation.results.load import CELL_COLUMNS
 from kvcomp.evaluation.results.sizes import with_compared_sizes
 from kvcomp.evaluation.results.statistics import means
@@ -48,6 +48,7 @@ def plot_tradeoff(
         width: The width of the new figure, in inches.
     """
     data.check_one_setting(results)
+    check_one_row_each(results)
     shown = metric_of(results, metric)
     compared = on_same_questions(with_compared_sizes(results), shown.column)
     rows, appearance = compared.rows, Appearance(results, compared.cells, colors, labels, highlight)

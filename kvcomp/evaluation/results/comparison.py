@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from kvcomp.evaluation.results.labels import BASELINE, flatten
-from kvcomp.evaluation.results.load import CELL_COLUMNS, SETTING_COLUMNS
+from kvcomp.evaluation.results.load import CELL_COLUMNS, SETTING_COLUMNS, with_byte_columns
 from kvcomp.evaluation.results.names import named
 
 OWN_PROMPTS = "prompts worded by kvcomp"
@@ -136,6 +136,18 @@ def on_same_questions(
     cells = cells.assign(answered=answered, is_left_out=is_left_out, remarks=remarks, notes=notes)
     rows = results if used.all() else results[used]
     return Comparison(rows, used, cells[answered > 0].reset_index(drop=True))
+
+
+def check_one_row_each(results: pd.DataFrame) -> None:
+    """Names tell cells apart only within a folder. So rows of two folders may look alike."""
+    if (twice := with_byte_columns(results).duplicated([*CELL_COLUMNS, "sample_id"])).any():
+        row = results[twice.to_numpy()].iloc[0]
+        raise ValueError(
+            f"The press {row['press']} has several rows for the question {row['sample_id']} in "
+            "one setting, so different runs would pass for one. To join folders, copy their "
+            "records/*.jsonl into one, and load that. To pool settings, such as seeds, give their "
+            "rows different values of sample_id."
+        )
 
 
 def further_comparisons(results: pd.DataFrame) -> Iterator[tuple[pd.DataFrame, str]]:

@@ -9,7 +9,12 @@ from numbers import Real
 import numpy as np
 import pandas as pd
 
-from kvcomp.evaluation.results.comparison import Comparison, joined, on_same_questions
+from kvcomp.evaluation.results.comparison import (
+    Comparison,
+    check_one_row_each,
+    joined,
+    on_same_questions,
+)
 from kvcomp.evaluation.results.intervals import (
     Contexts,
     Limits,
@@ -231,6 +236,7 @@ def _checked(
     extra = [x for x in ([by] if isinstance(by, str) else by) if x not in CELL_COLUMNS]
     check_metric(results, metric)
     check_columns(results, *extra, *CELL_COLUMNS, "task", "sample_id", "context_id")
+    check_one_row_each(results)
     check_confidence(confidence)
     return results, extra
 

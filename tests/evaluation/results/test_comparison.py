@@ -211,3 +211,13 @@ def test_replies_that_ended_in_their_reasoning_are_counted(tmp_path):
     cells = {("none", 0.0): [1, 1], ("a", 0.5): [1, {"score": 0, "ended_in_reasoning": True}]}
     [(_, shown)] = table.blocks(summary(results_of(tmp_path, cells)))
     assert shown["ended in reasoning %"].tolist() == ["0.0", "50.0"]
+
+
+@pytest.mark.parametrize("show", [kvcomp.summarize, kvcomp.compare, kvcomp.paper_table, *PLOTS])
+def test_runs_of_two_folders_do_not_pass_for_one_setting(tmp_path, show):
+    frames = [
+        results_of(tmp_path / press, {("none", 0.0): SCORES, (press, 0.5): SCORES}, setting=setting)
+        for press, setting in (("a", {"length": 4}), ("b", {"length": 64}))
+    ]
+    with pytest.raises(ValueError, match="several rows for the question 0.*records"):
+        show(pd.concat(frames))
