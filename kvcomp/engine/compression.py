@@ -5,7 +5,7 @@ any number of presses. With several, the whole layer is stored once, and a press
 is held as a mask over it.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -169,13 +169,17 @@ class Compression:
             return self.results
         return [self.whole, *(x for x in self.results if x.press is not None)]
 
-    def leave_encoded_alone(self) -> None:
-        """Keep the slabs that a codec stores out of the press's sight, and as they are."""
+    def leave_encoded_alone(self, windowed: Set[int] = frozenset()) -> None:
+        """Keep the slabs that a codec stores out of the press's sight, and as they are.
+
+        Those of `windowed` layers are shown all the same, as the window must drop old entries.
+        """
         [stack], shown = self.past, list[Slab]()
         for slab in stack.copied_out().layers.slabs:
             codings = [slab.segment.codings.get(side) for side in SIDES]
             is_encoded = all(x is not None and x.codec is not None for x in codings)
-            (self._left_alone if is_encoded else shown).append(slab)
+            is_left = is_encoded and windowed.isdisjoint(slab.layers)
+            (self._left_alone if is_left else shown).append(slab)
         self.past = (SegmentStack(Layers(shown)),)
 
     @property

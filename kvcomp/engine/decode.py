@@ -122,10 +122,14 @@ class RunningRequest:
             is_shared = row.stacks[0] is self.context.stack and not self.context.is_rounded_later
             own = row.stacks[1:] if is_shared or not self._interval else row.stacks
             compression = Compression(replace(row, stacks=own), count, [None], Occasion())
-            if len(own) == 1 and self._parts.window is None:  # a window would drop some of them
-                compression.leave_encoded_alone()
+            if len(own) == 1:
+                compression.leave_encoded_alone(self._windowed_layers())
             return compression
         return None
+
+    def _windowed_layers(self) -> set[int]:
+        layers = {} if self._parts.window is None else self._parts.layers
+        return {index for index, x in layers.items() if x.layer_type != "full_attention"}
 
     def _is_rounded_at(self, seen: int) -> bool:
         return self._interval is not None and seen - self._seen_when_rounded >= self._interval

@@ -6,6 +6,8 @@ from transformers import DynamicCache, QuantizedCache, StaticCache
 
 import kvcomp
 import presses as p
+from kvcomp.cache.dense import unpack
+from kvcomp.engine import attended
 from kvcomp.engine.request import Request
 from tests.support.engine import Bench, limit_tails
 from tests.support.reference import assert_equal_logits
@@ -227,3 +229,17 @@ def test_a_rotated_answer_is_the_same_after_saving_and_in_own_calls(press, tmp_p
     requests = (Request(x, question, given_answer=ANSWER[:30]) for x in (context, loaded))
     for answer in bench.run(requests):
         assert_equal_logits(answer.logits, expected)
+
+
+def test_beside_sliding_layers_a_rounded_answer_is_not_decoded_again(monkeypatch):
+    bench, segments = Bench(model := tiny_model("gemma3_text")), []
+    press = p.TurboQuantPress(8)
+    [context], question = bench.compress(CONTEXT, [press]), bench.question("Who?")
+    monkeypatch.setattr(attended, "unpack", lambda x, y: segments.append(len(x)) or unpack(x, y))
+    [answer] = bench.run([Request(context, question, given_answer=2 * ANSWER)])
+    assert max(segments) == 1  # the one that the window reaches
+
+    cache = compress(model, press, context.prompt.tokens.ids[None])
+    ids = torch.tensor([question.ids.tolist() + 2 * ANSWER])
+    expected = torch.cat([ask(model, cache, x)[0] for x in ids.split(INTERVAL, dim=1)])
+    assert (answer.logits[-100:] - expected[-100:]).abs().mean() < 1e-3
