@@ -219,5 +219,5 @@ def test_runs_of_two_folders_do_not_pass_for_one_setting(tmp_path, show):
         results_of(tmp_path / press, {("none", 0.0): SCORES, (press, 0.5): SCORES}, setting=setting)
         for press, setting in (("a", {"length": 4}), ("b", {"length": 64}))
     ]
-    with pytest.raises(ValueError, match="several rows for the question 0.*records"):
+    with pytest.raises(ValueError, match=r"several rows for the question 0.*records"):
         show(pd.concat(frames))
