@@ -18,7 +18,7 @@ question: null  # for rows that have none
 tasks: null  # all
 metric: f1  # or exact_match, contains, squad_f1
 answer_format: null  # text, or with choices letter, index or index_from_1; null takes the one that fits
-max_new_tokens: null  # for rows that have none: 50, and a file of longer answers is refused
+max_new_tokens: 50  # for rows that have none
 temperature: 0.0  # greedy
 top_p: 0.95
 top_k: null  # no limit

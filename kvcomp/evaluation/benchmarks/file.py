@@ -59,7 +59,7 @@ class File(UserData, Sampling, BuiltIn):
     tasks: str | Sequence[str] | None = None
     metric: str = "f1"
     answer_format: str | None = None  # how an answer names a choice; text: it is as typed
-    max_new_tokens: int | None = None  # for rows that have none. None is 50, if that is enough
+    max_new_tokens: int = _NEW_TOKENS  # for rows that have none
     use_chat_template: bool = True
     truncation: str | None = None  # middle or end; None refuses a context that is too long
     max_prompt_tokens: int | None = None
@@ -69,7 +69,8 @@ class File(UserData, Sampling, BuiltIn):
     def check(self) -> None:
         self._check_metric(["file"], self.metric)
         self._check_sampling()
-        for name in ("max_new_tokens", "max_prompt_tokens", "section_words"):
+        check_positive("benchmark.max_new_tokens", self.max_new_tokens)
+        for name in ("max_prompt_tokens", "section_words"):
             check_positive(f"benchmark.{name}", getattr(self, name), optional=True)
         if self.truncation is not None:
             check_choice("truncation", self.truncation, _RULES)
@@ -114,7 +115,7 @@ class File(UserData, Sampling, BuiltIn):
     ) -> list[Sample]:
         """`limit` counts questions, whatever the repeats."""
         self._warn_of_gaps()
-        if self.max_new_tokens is None:
+        if self.max_new_tokens == _NEW_TOKENS:  # any other budget is the user's own choice
             self._check_answers_fit(Meter(tokenizer))
         chosen, limits = drawn(self._all, limit, seed), (max_length, self.max_prompt_tokens)
         rule = _RULES.get(self.truncation or "", "Set benchmark.truncation to middle or end.")
@@ -131,7 +132,7 @@ class File(UserData, Sampling, BuiltIn):
         if (count := sum(x > _NEW_TOKENS for x in lengths)) > _ODD_SHARE * len(rows):
             raise ValueError(
                 f"{count} of {len(rows)} answers of {self._source} take up to {max(lengths)} "
-                f"tokens, and a reply would be cut off after {_NEW_TOKENS}. Set "
+                f"tokens, and a reply would be cut off after {_NEW_TOKENS}. Raise "
                 "benchmark.max_new_tokens."
             )
 
@@ -235,7 +236,7 @@ class File(UserData, Sampling, BuiltIn):
             question=question,
             references=values.get("answer", []),
             answer_prefix=values.get("answer_prefix", ""),
-            max_new_tokens=values.get("max_new_tokens", self.max_new_tokens or _NEW_TOKENS),
+            max_new_tokens=values.get("max_new_tokens", self.max_new_tokens),
             use_chat_template=self.use_chat_template,
             details={"metric": self.metric},
             tools=values.get("tools") or (),

@@ -258,7 +258,7 @@ def test_answers_too_long_for_the_default_budget_are_refused(tokenizer):
     needed = len(tokenizer.encode(solution, add_special_tokens=False))
     with pytest.raises(ValueError, match=rf"1 of 2 .* {needed} tokens.*benchmark\.max_new_tokens"):
         File(path=rows).samples(tokenizer, limit=1)
-    assert File(path=rows, max_new_tokens=50).samples(tokenizer)[0].max_new_tokens == 50
+    assert File(path=rows, max_new_tokens=8).samples(tokenizer)[0].max_new_tokens == 8
     rows.loc[0, "answer"].append("18")
     assert File(path=rows).samples(tokenizer)[0].max_new_tokens == 50
 
