@@ -35,6 +35,7 @@ _ROW_TYPES = {
     "peak_cache_bytes": pa.float64(),
     "mean_cache_bytes": pa.float64(),
     "evicts_while_decoding": pa.bool_(),
+    "rounds_long_answer": pa.bool_(),
     "generated_tokens": pa.float64(),
     "stop_reason": pa.large_string(),
     "measured_byte_fraction": pa.float64(),
@@ -70,6 +71,7 @@ _NULLABLE = {pa.bool_(): pd.BooleanDtype()}
 _DTYPES: dict[str, Any] = {
     **dict.fromkeys([*SIZE_COLUMNS, "bits"], float),
     "evicts_while_decoding": "boolean",
+    "rounds_long_answer": "boolean",
     "stop_reason": "string",
 }
 

@@ -20,7 +20,8 @@ def with_compared_sizes(results: pd.DataFrame) -> pd.DataFrame:
     """The rows, each with its size and the baseline's at the same moment.
 
     That moment is the answer's peak for a cell that evicts while decoding, since it may have
-    evicted nothing when the context ends. For every other cell it is the context's end.
+    evicted nothing when the context ends. So it is for one that rounds, if most of its answers are
+    longer than their contexts. For every other cell it is the context's end.
 
     Adds these columns, which are NaN where a row, or the baseline's, lacks the measurement:
 
@@ -32,10 +33,11 @@ def with_compared_sizes(results: pd.DataFrame) -> pd.DataFrame:
     """
     results = with_byte_columns(results)
     # A frame that was saved from older results may lack these columns.
-    sizes = results.reindex(columns=["evicts_while_decoding", "peak_cache_bytes", "kept_fraction"])
-    evicts = sizes["evicts_while_decoding"].astype("boolean").fillna(False).astype(bool)
-    cells = [results[name] for name in CELL_COLUMNS]
-    at_peak = evicts.groupby(cells, dropna=False).transform("any")
+    flags = ["evicts_while_decoding", "rounds_long_answer"]
+    sizes = results.reindex(columns=[*flags, "peak_cache_bytes", "kept_fraction"])
+    marked = sizes[flags].astype("boolean").fillna(False).astype(float)
+    shares = marked.groupby([results[x] for x in CELL_COLUMNS], dropna=False).transform("mean")
+    at_peak = (shares["evicts_while_decoding"] > 0) | (shares["rounds_long_answer"] > 0.5)
 
     def of_baseline(column: pd.Series) -> pd.Series:
         questions = [results[name] for name in (*SETTING_COLUMNS, "sample_id")]

@@ -7,6 +7,7 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from kvcomp.cache.row_table import TAIL_LIMIT
 from kvcomp.engine.context import Context, PlannedContext
 from kvcomp.engine.diagnostics import diagnose
 from kvcomp.engine.engine import Engine
@@ -344,6 +345,8 @@ class Answerer:
             "peak_cache_bytes": max(x.peak_cache_bytes for x in answers),
             "mean_cache_bytes": fmean(x.mean_cache_bytes for x in answers),
             "evicts_while_decoding": context.decoding_press is not None,
+            "rounds_long_answer": bool(context.bits or context.answer_rounding)
+            and max(len(x.ids) for x in answers) > max(context.length, TAIL_LIMIT),
         }
 
     def _streamed_bytes(self, sample: Sample, context: Context, virtual: int) -> int:

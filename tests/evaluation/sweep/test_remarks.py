@@ -2,8 +2,13 @@
 
 from dataclasses import dataclass
 
+import pandas as pd
+import torch
+
 import kvcomp
 import presses
+from kvcomp.evaluation.results.sizes import with_compared_sizes
+from tests.support.tiny import tiny_model, tiny_tokenizer
 
 
 @dataclass
@@ -41,3 +46,18 @@ def test_a_cell_in_fewer_bits_says_that_its_press_was_idle(command):
         "quantized": "",
         "knorm": "did nothing beyond bits",
     }
+
+
+def test_a_cell_that_rounds_long_answers_is_measured_at_its_peak(tmp_path):
+    model = tiny_model(head_dim=32, num_hidden_layers=1)
+    letter = torch.tensor([70])  # which it then writes for ever
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, letter, 99))
+    data = pd.DataFrame({"context": ["Add up."], "question": "Go.", "answer": "3"})
+    results = kvcomp.run_sweep(
+        "press=kivi,knorm", "benchmark.max_new_tokens=420",
+        model=model, tokenizer=tiny_tokenizer(), data=data, out=tmp_path,
+    )  # fmt: skip
+    sizes = with_compared_sizes(results).set_index("press")
+    assert dict(sizes["at_peak"]) == {"none": False, "kivi": True, "knorm": False}
+    assert sizes.loc["kivi", "cache_bytes"] == sizes.loc["none", "cache_bytes"]
+    assert sizes.loc["kivi", "cache_fraction"] < 0.8
