@@ -68,6 +68,7 @@ def test_a_static_cache_reads_them_too(model, step):
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 @pytest.mark.parametrize("steps", [["bias", "mixed", "rotated"], list(STEPS)])
 def test_cells_of_every_coding_share_a_prefill_and_a_batch(family, steps, monkeypatch, small_tiles):
+    monkeypatch.setattr(Encoding, "answer_rounding", kvcomp.AnswerRounding())  # as the reference
     limit_tails(monkeypatch, 4)
     model = tiny_model(family)
     model.config._attn_implementation = "sdpa"
