@@ -81,3 +81,11 @@ def test_what_cannot_be_exact_is_refused_by_name(model):
     hybrid = tiny_model("qwen3_5_text")
     cache = compress(hybrid, press, IDS[:, :8])
     refused(hybrid, kvcomp.attach(hybrid), cache, IDS, "recurrent layers")
+
+
+def test_guessing_is_refused_only_where_the_answer_would_be_rounded(model):
+    first, second = (compress(model, p.KIVIPress(8, 8, 32), IDS[:, :40]) for _ in range(2))
+    with kvcomp.attach(model):
+        with pytest.raises(kvcomp.UnsupportedError, match="rounded every 32 tokens"):
+            generate(model, first, IDS, 30, **LOOKUP)
+        assert generate(model, first, IDS, 29, **LOOKUP).equal(generate(model, second, IDS, 29))

@@ -8,12 +8,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import Tensor
+
 from kvcomp.integrations.adapter import convert
 from kvcomp.model import calls
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
 
 _OPTIONS = ("assistant_model", "prompt_lookup_num_tokens")
+_LENGTHS = ("max_new_tokens", "max_length")
+_DEFAULT_NEW_TOKENS = 20  # transformers' own
 
 
 def option_in_use(model: Any, kwargs: dict[str, Any]) -> str | None:
@@ -23,23 +27,31 @@ def option_in_use(model: Any, kwargs: dict[str, Any]) -> str | None:
 
 
 def why_inexact(
-    parts: ModelParts, press: Press | None, cache: Any, kwargs: dict[str, Any], is_whole: bool
+    parts: ModelParts, press: Press | None, cache: Any, kwargs: dict[str, Any], ids: Tensor | None
 ) -> str | None:
-    """The input `is_whole` if it is ids, and begins with the tokens that the cache has seen."""
+    """`ids` is the input, if that is ids and begins with the tokens that the cache has seen."""
     if press is not None and press.decodes:
         return (
             f"{type(press).__name__} evicts while decoding, which rejecting a draft token cannot "
             "undo"
         )
-    if convert.state_of(cache) is None:
+    if (state := convert.state_of(cache)) is None:
         return (
             "draft tokens would be compressed with the prompt. Compress the context in a call of "
             "its own, and pass that cache"
         )
     if parts.recurrent:
         return "this model's recurrent layers would keep a trace of rejected draft tokens"
-    if not is_whole:
+    if ids is None:
         return "a draft is made from the whole sequence's ids, so pass those, and no embeddings"
+    if (interval := state.rounding_interval) is not None:
+        new, longest = (calls.generation_option(parts.root, kwargs, x) for x in _LENGTHS)
+        end = longest if longest and not new else ids.shape[1] + (new or _DEFAULT_NEW_TOKENS)
+        if end - 1 - min(row.seen_when_rounded for row in state.rows) > interval:
+            return (
+                f"this cache is rounded every {interval} tokens, which guesses would overshoot. "
+                "Lower max_new_tokens"
+            )
     if (draft := kwargs.get("assistant_model")) is not None:
         if "shared_kv_states" in calls.parameter_names(draft.forward):
             return f"{type(draft).__name__} reads the model's own keys, which differ by head here"

@@ -81,7 +81,7 @@ def _settle_options(
     if not closes_gaps_while_decoding(press):  # which takes each chunk as a later call
         refused["prefill_chunk_size"] = "only its first chunk would be compressed"
     if name := assisted.option_in_use(model, kwargs):
-        if reason := assisted.why_inexact(parts, press, cache, kwargs, _is_whole(kwargs)):
+        if reason := assisted.why_inexact(parts, press, cache, kwargs, _whole_ids(kwargs)):
             refused[name] = reason
         elif (state := convert.state_of(cache)) is not None:
             state.evicts_while_decoding = False  # a press that did so is no longer on the model
@@ -112,12 +112,12 @@ def _ids(kwargs: dict[str, Any]) -> Tensor | None:
     return kwargs.get("input_ids") if kwargs.get("inputs") is None else kwargs["inputs"]
 
 
-def _is_whole(kwargs: dict[str, Any]) -> bool:
-    """After `_line_up`: whether the input is ids, and those of the cached tokens too."""
+def _whole_ids(kwargs: dict[str, Any]) -> Tensor | None:
+    """After `_line_up`: the input, if it is ids, and those of the cached tokens too."""
     ids, mask = _ids(kwargs), kwargs.get("attention_mask")
     if ids is None or kwargs.get("inputs_embeds") is not None:
-        return False
-    return mask is None or mask.shape[1] == ids.shape[1]
+        return None
+    return ids if mask is None or mask.shape[1] == ids.shape[1] else None
 
 
 def _line_up(parts: ModelParts, cache: Any, kwargs: dict[str, Any]) -> None:
