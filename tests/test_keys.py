@@ -309,6 +309,18 @@ HOOKS = {
     "def hook(m, x, y): named[m.layer_idx] = y[0].clone()": False,
     "def hook(m, x, y):\n if len(seen) > 3: raise KeyError": False,
     "def hook(m, x, y):\n global n; n = os.times(), x[0].shape": False,
+    "lambda m, x, y: seen.extend(x[0][0].tolist())": False,
+    "lambda m, x, y: seen.append(tokenizer.decode(x[0][0]))": False,
+    "lambda m, x, y: named.setdefault(m.layer_idx, []).append(y)": False,
+    "def hook(m, x, y): seen.append([round(np.abs(z.numpy()).max(), 2) @ gain for z in y])": False,
+    "def hook(m, x, y):\n global last; last = torch.nn.functional.softmax(y, -1)": False,
+    "class A:\n def __call__(self, m, x, y): self.last = y.cpu()\nhook = A()": False,
+    "class A:\n def __call__(self, m, x, y): m.last = y\nhook = A()": True,
+    "class A:\n def add(s, y): y += 1\n def __call__(s, m, x, y): s.add(y)\nhook = A()": True,
+    "def hook(m, x, y): [z.mul_(2) for z in y]": True,
+    "def hook(m, x, y): [library.thresholded(z) for z in y]": True,
+    "def hook(m, x, y): torch.nn.functional.relu(y, inplace=True)": True,
+    "def hook(m, x, y): y.numpy().fill(0)": True,
     "def turn_up(): gain.mul_(2)\ndef hook(m, x, y): turn_up()": True,
     "def hook(m, x, y): gain.mul_(2)": True,
     "lambda m, x, y: seen.append(y) or torch.abs(y)": True,
@@ -331,6 +343,7 @@ def test_a_hook_counts_unless_it_only_watches(run_cell, source):
     cell = run_cell(
         "seen, named, gain = [], {}, torch.ones(1)\n" + source.replace("lambda", "hook = lambda")
     )
+    cell["tokenizer"] = tiny_tokenizer()
     (layer := torch.nn.Linear(1, 1)).register_forward_hook(cell["hook"])
     assert ("code" in keys.of_model(layer)) == HOOKS[source]
 

@@ -18,6 +18,7 @@ from kvcomp.engine.attended import AttendedLayer
 from kvcomp.engine.context import Context
 from kvcomp.engine.forward import Feed, ForwardCall
 from kvcomp.engine.runtime import lock_of
+from kvcomp.keys import unwatched
 from kvcomp.model.caches import RecurrentStates
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.training import evaluating, modules_in_training
@@ -58,6 +59,7 @@ def _observed(parts: ModelParts) -> _Stores:
     layers: list[AttendedLayer] = []
     with (
         lock_of(parts),
+        unwatched(parts.root),
         evaluating(modules_in_training(parts.root)),
         torch.autocast(parts.input_device.type, enabled=False),
     ):

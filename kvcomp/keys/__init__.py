@@ -12,6 +12,7 @@ from kvcomp.keys.files import digest, of_files, of_kvcomp
 from kvcomp.keys.models import patches_of_transformers
 from kvcomp.keys.objects import in_use, of_model, of_object, of_press
 from kvcomp.keys.tensors import checksums, of_tensors, stored_tensors
+from kvcomp.keys.watchers import unwatched
 
 __all__ = [
     "checksums",
@@ -25,4 +26,5 @@ __all__ = [
     "of_tensors",
     "patches_of_transformers",
     "stored_tensors",
+    "unwatched",
 ]

@@ -1,10 +1,14 @@
 """Telling a hook that only watches a model from one that may change what it computes."""
 
+import builtins
 import dis
 import inspect
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,16 +16,40 @@ from kvcomp.keys.code import (
     LOADS_ATTRIBUTE,
     SCALARS,
     instructions,
+    is_foreign,
     is_library,
     layers_of,
     nested,
 )
 
 _LOADS_ONE = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_CONST")
-_WRITES = ("INPLACE", "STORE_ATTR", "STORE_SLICE", "STORE_GLOBAL", "DELETE", "IMPORT")
+_WRITES = ("INPLACE", "STORE_SLICE", "DELETE", "IMPORT")
 _SIZES = ("shape", "size", "numel", "ndim", "dtype", "device", "layer_idx")
-_READS = (*_SIZES, "append", "get", "items", "logits", "last_hidden_state")
-_HARMLESS = (len, tuple, list, int, float, str, isinstance, print, type, min, max, torch, Tensor)
+# Attributes and functions that change none of what they are given.
+_READS = {name for x in (Tensor, nn.functional, np, np.ndarray, str, time) for name in dir(x)}
+_READS -= {"fill", "fill_diagonal", "put", "put_along_axis", "putmask", "place", "copyto"}
+_READS |= {*_SIZES, "append", "extend", "get", "items", "keys", "logits", "last_hidden_state"}
+_READS |= {"nn", "functional", "linalg", "cat", "tensor", "no_grad", "synchronize"}
+_READS |= {"tokenizer", "decode", "batch_decode", "convert_ids_to_tokens"}
+_HARMLESS: tuple[Any, ...] = (len, tuple, list, dict, int, float, bool, str, isinstance, type)
+_HARMLESS += (print, min, max, sum, round, sorted, range, zip, enumerate)
+_HARMLESS += (torch, Tensor, nn.functional, np, time)
+
+
+@contextmanager
+def unwatched(model: nn.Module) -> Iterator[None]:
+    """For a call that the user has not asked for, and whose hooks should not take note of it."""
+    tables = [x for own in model.modules() for x in (own._forward_pre_hooks, own._forward_hooks)]
+    hooks = [(table, key, x) for table in tables for key, x in table.items() if is_foreign(x)]
+    if not all(only_watches(x) for *_, x in hooks):  # one may need another's notes
+        hooks = []
+    try:
+        for table, key, _ in hooks:
+            table[key] = lambda *_: None
+        yield
+    finally:
+        for table, key, hook in hooks:
+            table[key] = hook
 
 
 def only_watches(hook: Any) -> bool:
@@ -29,13 +57,18 @@ def only_watches(hook: Any) -> bool:
 
     What such a hook reads changes with every call, so a key that held it would never match.
     """
+    if inspect.isfunction(call := inspect.getattr_static(type(hook), "__call__", None)):
+        hook = call.__get__(hook)
     [function, *wrapped] = layers_of(hook)
-    if wrapped or not inspect.isfunction(function) or function.__code__.co_cellvars:
+    if wrapped or not inspect.isfunction(function):
         return False
     code, variables = function.__code__, inspect.getclosurevars(function)
-    steps, owner = instructions(code), getattr(hook, "__self__", None)
+    steps = [x for inner in nested(code) for x in instructions(inner)]
+    owner = getattr(hook, "__self__", None)
     held = {k: x for k, x in getattr(owner, "__dict__", {}).items() if k in code.co_names}
-    values = {**held, **variables.builtins, **variables.globals, **variables.nonlocals}
+    space = vars(builtins) | function.__globals__
+    values = held | {x.argval: space.get(x.argval) for x in steps if x.opname == "LOAD_GLOBAL"}
+    values |= variables.nonlocals
     notes = {name for name, x in values.items() if isinstance(x, list | dict | set)}
     arguments = list(inspect.signature(function).parameters)[owner is not None :]
 
@@ -43,12 +76,16 @@ def only_watches(hook: Any) -> bool:
         return steps[at].argval in notes and not steps[at].opname.endswith(("FAST", "CONST"))
 
     def returns_nothing(at: int, step: dis.Instruction) -> bool:
+        if at >= len(instructions(code)):  # as in a comprehension
+            return True
         if step.opname != "RETURN_VALUE":
             return step.opname != "RETURN_CONST" or step.argval is None
         first = next(i for i, x in enumerate(steps) if x.opname.startswith("LOAD"))
         is_one_call = code.co_name == "<lambda>" and not any("JUMP" in x.opname for x in steps)
         if is_one_call and "CALL" in steps[at - 1].opname and loads_notes(first):
-            return steps[first + 1].argval in ("append", "extend", "add", "update")
+            names = (x.argval for x in steps if x.opname in LOADS_ATTRIBUTE)
+            method = next((x for x in names if x not in (*_SIZES, "setdefault")), None)
+            return method in ("append", "extend") or steps[first + 1].argval in ("add", "update")
         is_none = steps[at - 1].opname == "LOAD_CONST" and steps[at - 1].argval is None
         return is_none and not step.is_jump_target
 
@@ -63,11 +100,15 @@ def only_watches(hook: Any) -> bool:
         name, value = step.argval, values.get(str(step.argval))
         if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
             is_error = isinstance(value, type) and issubclass(value, BaseException)
-            is_value = name in notes or isinstance(value, SCALARS)
+            is_value = name in notes or isinstance(value, (*SCALARS, Tensor))
+            is_value |= any(hasattr(type(value), x) for x in ("get_vocab", "_sanitize_parameters"))
             return is_value or is_error or any(value is x for x in _HARMLESS)
         if step.opname in LOADS_ATTRIBUTE:
-            is_pure = name in _READS or (hasattr(Tensor, name) and not name.endswith("_"))
+            is_pure = name in _READS and not name.endswith("_") and not hasattr(type(owner), name)
             return is_pure or name in notes or loads_notes(at - 1)
+        if step.opname == "STORE_ATTR":
+            is_apart = owner is not None and not isinstance(owner, nn.Module)
+            return is_apart and steps[at - 1].argval == code.co_varnames[0]
         if step.opname == "STORE_SUBSCR":
             index = at - 1 - (steps[at - 1].opname == "LOAD_ATTR")
             return steps[index].opname in _LOADS_ONE and loads_notes(index - 1)
@@ -77,11 +118,12 @@ def only_watches(hook: Any) -> bool:
     def always(check: Callable[[int, dis.Instruction], bool]) -> bool:
         return all(check(at, step) for at, step in enumerate(steps))
 
-    only_counts = always(takes_only_sizes) and not _reaches_a_model(values, {})
-    has_inner_code = len(list(nested(code))) > 1
-    only_notes = (
-        always(writes_only_notes) and not has_inner_code and "'out'" not in repr(code.co_consts)
+    only_counts = (
+        not code.co_cellvars and always(takes_only_sizes) and not _reaches_a_model(values, {})
     )
+    constants = repr([x.co_consts for x in nested(code)])
+    has_output = "'out'" in constants or "'inplace'" in constants
+    only_notes = always(writes_only_notes) and not has_output
     return always(returns_nothing) and (only_counts or only_notes)
 
 
