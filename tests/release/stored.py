@@ -33,6 +33,16 @@ class _EveryCoding(kvcomp.Press):
         return layer.edit(bias=(layer.positions % 5 / 4).half())
 
 
+class _WithOutliers(kvcomp.Press):
+    """Under `bits`, the stored codes then have a mean and a balance."""
+
+    edits = True
+
+    def compress(self, layer):
+        is_first = torch.arange(16) == 0
+        return layer.edit(layer.keys + 200 * is_first, layer.values * (1 + 255 * is_first))
+
+
 CONTEXTS = {
     "plain": {"press": _HEADWISE},
     "narrow_4_bits": {
@@ -41,6 +51,7 @@ CONTEXTS = {
     },
     "every_coding": {"press": _EveryCoding()},
     "system_prompt": {"press": _HEADWISE, "system_prompt": "Be brief."},
+    "balanced_4_bits": {"press": _WithOutliers(), "bits": 4},
 }
 CALIBRATIONS = {
     "qfilter": lambda **x: presses.QFilterPress(0.5, **x),
