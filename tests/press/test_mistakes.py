@@ -63,7 +63,7 @@ def test_while_decoding_without_the_flag(model):
         def while_decoding(self, layer):
             return layer
 
-    with pytest.raises(kvcomp.UnsupportedError, match="would never run. Set `decodes = True`"):
+    with pytest.raises(kvcomp.UnsupportedError, match=r"would never run\. Set `decodes = True`"):
         compress(model, Forgetful(lambda layer: layer), IDS)
 
 

@@ -25,11 +25,12 @@ CHANGES = {
     "split_special_tokens": (False, {}),
     "system_prompt": ("Be brief.", {}),
     "tools": ([{"name": "tide"}], {}),
+    "chat_template_kwargs": ({"effort": "high"}, {}),
 }
 
 
 def thinking_pipeline(**defaults):
-    template = "{% if tools %}{{ tools | tojson }}{% endif %}" + TEMPLATE
+    template = "{% if tools %}{{ tools | tojson }}{% endif %}{{ effort }}" + TEMPLATE
     template += "{% if add_generation_prompt and enable_thinking %}Hm.{% endif %}"
     return tiny_pipeline(tokenizer=tiny_tokenizer(template), **defaults)
 
