@@ -83,9 +83,16 @@ class StockRules:
 
 
 def end_tokens(model: Any, template: ChatTemplate) -> list[int]:
-    """A tuned model's generation config often names only the end token of its base."""
+    """A tuned model's generation config often names only the end token of its base.
+
+    One that names only ids beyond the vocabulary asks, in the usual way, that no answer end early.
+    """
     saved = model.generation_config.eos_token_id
     ends = [] if saved is None else torch.as_tensor(saved).flatten().tolist()
+    if ends and min(ends) >= max(
+        len(template.tokenizer), model.config.get_text_config().vocab_size
+    ):
+        return ends
     ends += [template.tokenizer.eos_token_id, template.end_of_turn]
     return [token for token in dict.fromkeys(ends) if token is not None]
 

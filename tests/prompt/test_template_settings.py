@@ -166,6 +166,11 @@ def test_an_answer_ends_with_its_turn_whatever_the_end_tokens_are(options):
     pipe = tiny_pipeline(model, tokenizer, max_new_tokens=3)
     assert pipe("a", **options)["answer"] == "Calais"
     assert pipe("a", eos_token_id=0, **options)["answer"] == "Calais Dover"
+    model.generation_config.eos_token_id = 10**6
+    assert (
+        tiny_pipeline(model, tokenizer, max_new_tokens=3)("a", **options)["answer"]
+        == "Calais Dover"
+    )
 
 
 def test_a_context_that_the_template_trims_is_still_plain_text():
