@@ -35,6 +35,8 @@ def with_printable_calls(
             text = template.render(tried, list(tools), False)
         except (TemplateError, TypeError):
             continue
+        if silence is None and "None" in text and _spells_silence(template, tried, tools, text):
+            continue
         calls = (call for message in tried for call in message.get("tool_calls", ()))
         if all(_is_printed(call, mark, text) for call, mark in zip(calls, marks, strict=True)):
             return _changed(_changed(_with_silence(messages, silence), shape), form)
@@ -52,6 +54,17 @@ def _stand_in(template: ChatTemplate, content: Any) -> Any:
     parts = content if isinstance(content, list) else [content]
     is_empty = all(isinstance(part, str) and not part for part in parts)
     return None if content is None else template.content(["" if is_empty else "."])
+
+
+def _spells_silence(
+    template: ChatTemplate, messages: Sequence[Message], tools: Sequence[Any], text: str
+) -> bool:
+    """Whether a missing text shows in `text` as the word None, as under transformers 5.17."""
+    try:
+        with_empty_texts = template.render(_with_silence(messages, ""), list(tools), False)
+    except (TemplateError, TypeError):
+        return False
+    return text.count("None") > with_empty_texts.count("None")
 
 
 def _with_silence(messages: Sequence[Message], silence: str | None) -> list[Message]:
