@@ -7,6 +7,7 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
 
@@ -28,11 +29,12 @@ from kvcomp.evaluation.harness.response_cache import use_own_table
 from kvcomp.evaluation.harness.settings import Settings, chosen_press, is_press_option
 from kvcomp.evaluation.harness.sizes import CacheSizes
 from kvcomp.evaluation.harness.stream import Item
-from kvcomp.evaluation.harness.template import HarnessTemplate
 from kvcomp.evaluation.options import check_positive
 from kvcomp.model import adapters
+from kvcomp.model.chat_template import MARKER, ChatTemplate
 from kvcomp.model.config import check_supported, position_limit
 from kvcomp.model.parts import ModelParts
+from kvcomp.model.reasoning import Marks
 from kvcomp.press.base import Press, check_repeatable, prepare_press
 from kvcomp.prompt.shared_start import shared_start
 
@@ -96,7 +98,7 @@ class KVCompLM(HFLM):
         with refusals.explaining_unknown(arguments, own_names):
             super().__init__(pretrained, batch_size=batch_size, **arguments)
         self._check_model()
-        self._template = HarnessTemplate(self)
+        self._template = _HarnessTemplate(self)
         if arguments.get("peft"):
             refusals.check_adapters_tokenizer(self.tokenizer, arguments)
         if self._settings.press is not None:
@@ -312,3 +314,30 @@ def _of_last_tokens(answer: Answer, count: int) -> Likelihood:
     whole = answer.likelihood or answer.context.likelihood
     assert whole is not None
     return Likelihood(whole.log_probabilities[-count:], whole.is_greedy[-count:])
+
+
+class _HarnessTemplate:
+    """What kvcomp must know of the chat template that the harness has put its prompts in."""
+
+    def __init__(self, lm: Any) -> None:
+        variables = dict(lm.chat_template_args)
+        thinking = variables.pop("enable_thinking", None)
+        self.chat = ChatTemplate(lm.tokenizer, None, bool(thinking), variables=variables)
+        self.chat.check_variables()
+        self._before_reply = ""
+        if self.chat.exists:
+            with suppress(Exception):  # then the harness cannot have used the template either
+                asked = lm.apply_chat_template([{"role": "user", "content": MARKER.format(0)}])
+                self._before_reply = asked.partition(MARKER.format(0))[2]
+        self._opened = self.chat.reasoning.left_open(self._before_reply)
+        self._closing = self.chat.reasoning.closing_after(self._before_reply)
+
+    def reasoning_opened_in(self, prompt: str) -> Marks | None:
+        return self._opened if self._awaits_reply(prompt) else None
+
+    def up_to_answer(self, prompt: str) -> str:
+        """For a prompt that is followed by text to score, which is no reasoning."""
+        return prompt + self._closing if self._awaits_reply(prompt) else prompt
+
+    def _awaits_reply(self, prompt: str) -> bool:
+        return bool(self._before_reply) and prompt.endswith(self._before_reply)
