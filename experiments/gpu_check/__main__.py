@@ -20,8 +20,8 @@ import torch
 
 from experiments.gpu_check import gpu_tests
 from experiments.race import figures, installs, setup
-from experiments.race.events import Event
-from experiments.race.track import SUITES, Suite, Track
+from experiments.race.runner import Track
+from experiments.race.workloads import SUITES, Event, Suite
 
 # The seconds that a part may take. Together they allow more than the whole has, so that one slow
 # part can use what the others leave. Those with a target run first, so they are the last to be cut.

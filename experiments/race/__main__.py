@@ -6,9 +6,9 @@ import tempfile
 from pathlib import Path
 
 from experiments.race import figures, installs, setup
-from experiments.race.events import Event
 from experiments.race.job import SIDES
-from experiments.race.track import SUITES, Track
+from experiments.race.runner import Track
+from experiments.race.workloads import SUITES, Event
 
 
 def parse_arguments() -> tuple[argparse.Namespace, dict[str, Event]]:

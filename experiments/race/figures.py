@@ -2,9 +2,8 @@
 
 import statistics
 
-from experiments.race.events import Event, Target
-from experiments.race.job import Measures
-from experiments.race.referee import Outcome
+from experiments.race.job import Measures, Outcome
+from experiments.race.workloads import Event, Target
 
 Lanes = dict[str, list[Measures]]
 

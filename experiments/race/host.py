@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from experiments.race.job import Job
-from experiments.race.side import Side
-from experiments.race.tally import Tally
+from experiments.race.side import Side, Tally
 from experiments.race.turns import take_turn
 
 

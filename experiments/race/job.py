@@ -1,6 +1,6 @@
 """What the referee tells a side. Both travel as JSON."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 SIDES = ("kvcomp", "earlier", "kvpress", "stock")
@@ -47,3 +47,11 @@ class Job:
     rounds: int
     warm_up: bool  # whether untimed work of the event's own kind comes first
     split_peer: bool  # whether kvpress's calls in a sweep are dealt out over the rounds
+
+
+@dataclass
+class Outcome:
+    """Of one event. A lane is a side, or a variant of one, such as "kvcomp 4-bit"."""
+
+    lanes: dict[str, list[Measures]] = field(default_factory=dict)  # round by round
+    problems: list[str] = field(default_factory=list)

@@ -15,8 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from experiments.race.job import FIRST_CALL_CHARACTERS, Job, Measures
 from experiments.race.meters import measured
-from experiments.race.side import Side
-from experiments.race.tally import Tally
+from experiments.race.side import Side, Tally
 from experiments.race.turns import take_turn
 
 

@@ -10,10 +10,10 @@ import torch
 
 from experiments.gpu_check import gpu_tests
 from experiments.race import figures
-from experiments.race.events import Target, cpu_events
 from experiments.race.job import Entry, Job
 from experiments.race.meters import OperationCounter
-from experiments.race.referee import Referee
+from experiments.race.runner import Referee
+from experiments.race.workloads import Target, cpu_events
 
 
 def seconds(*values):

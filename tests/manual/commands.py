@@ -9,7 +9,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from unittest import mock
 
-from experiments.race.events import cpu_events, gpu_events, scaling_events
+from experiments.race.workloads import cpu_events, gpu_events, scaling_events
 
 ROOT = Path(__file__).resolve().parents[2]
 SCRIPTS = entry_points(group="console_scripts")

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from experiments.gpu_check import gpu_tests
-from experiments.race.events import gpu_events
+from experiments.race.workloads import gpu_events
 from tests.manual.commands import ROOT
 
 pytestmark = pytest.mark.manual

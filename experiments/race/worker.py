@@ -9,11 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from experiments.race import host, turns
-from experiments.race.answer import answer, batch
 from experiments.race.installs import check_imported_from
 from experiments.race.job import OUR_SIDES, Entry, Job
-from experiments.race.operations import operations
-from experiments.race.prefill import prefill
+from experiments.race.pipeline import answer, batch, operations, prefill
 from experiments.race.side import Side
 from experiments.race.sweep import sweep
 

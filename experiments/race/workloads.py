@@ -1,5 +1,6 @@
 """What is raced. A suite's `contexts` replaces the number in its sweeps of many contexts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -249,3 +250,24 @@ def cpu_rehearsal_events(contexts: int | None = None) -> dict[str, Event]:
 def gpu_rehearsal_events(contexts: int | None = None) -> dict[str, Event]:
     """The GPU's events, at a size for a CPU."""
     return gpu_events(contexts or 3, 1 / 64)
+
+
+@dataclass(frozen=True)
+class Suite:
+    events: Callable[[int | None], dict[str, Event]]
+    model: str
+    device: str
+    dtype: str
+    # One process for all of a side's events, each with a warm-up. Otherwise each event gets a fresh
+    # one, as on a CPU the memory that earlier work freed would change its figures.
+    one_process: bool = False
+
+
+SUITES = {
+    "cpu": Suite(cpu_events, "smollm", "cpu", "float32"),
+    "scaling": Suite(scaling_events, "smollm", "cpu", "float32"),
+    "host": Suite(host_events, "thin", "cpu", "float32", one_process=True),
+    "gpu": Suite(gpu_events, "llama_8b", "cuda", "bfloat16", one_process=True),
+    "cpu-rehearsal": Suite(cpu_rehearsal_events, "tiny", "cpu", "float32"),
+    "gpu-rehearsal": Suite(gpu_rehearsal_events, "tiny", "cpu", "bfloat16", one_process=True),
+}

@@ -1,4 +1,4 @@
-"""Starting the sides' processes, and giving them their turns. `turns` is the other end."""
+"""Starts a process for each side, and has them take turns at each workload. See `worker`."""
 
 import json
 import math
@@ -9,22 +9,20 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
+import transformers
+
+from experiments.race import figures, installs, setup
 from experiments.race.installs import ROOT
-from experiments.race.job import OUR_SIDES, Entry, Job, Measures
+from experiments.race.job import OUR_SIDES, Entry, Job, Measures, Outcome
+from experiments.race.workloads import Event, Suite
+
+# ---- Starting the sides' processes, and giving them their turns. `turns` is the other end.
 
 _SECONDS_TO_FINISH = 10  # that a side gets to leave an event, even if its time is up
-
-
-@dataclass
-class Outcome:
-    """Of one event. A lane is a side, or a variant of one, such as "kvcomp 4-bit"."""
-
-    lanes: dict[str, list[Measures]] = field(default_factory=dict)  # round by round
-    problems: list[str] = field(default_factory=list)
 
 
 class SideError(Exception):
@@ -39,7 +37,7 @@ class SideProcess:
         self._log = Path(entry.folder) / "side.log"
         with self._log.open("w") as log:
             self._process: Any = subprocess.Popen(
-                [python, "-m", "experiments.race.contestant", json.dumps(asdict(entry))],
+                [python, "-m", "experiments.race.worker", json.dumps(asdict(entry))],
                 cwd=entry.folder,
                 env=os.environ | {"PYTHONPATH": path},
                 stdin=subprocess.PIPE,
@@ -135,3 +133,65 @@ class Referee:
                 reason = str(error).rpartition("\n")[2]
                 outcome.problems.append(f"{side} failed, and is left out: {reason}")
         return replies
+
+
+# ---- The suites, and the track that their events run on: the sides' folders and the model.
+
+
+class Track:
+    """The sides' processes start when an event first needs them, and end with the `with` block."""
+
+    def __init__(
+        self,
+        suite: Suite,
+        pythons: dict[str, Path],
+        scratch: Path,
+        against: str | None = None,
+        split_peer: bool = False,
+    ) -> None:
+        """`pythons` has the sides that take part. `against` is the kvcomp of the side `earlier`."""
+        self._suite, self._sides, self._split_peer = suite, list(pythons), split_peer
+        for side in pythons:
+            (scratch / side).mkdir()
+        if "kvcomp" in pythons:
+            installs.install(installs.ROOT, scratch / "kvcomp")
+        if "earlier" in pythons and against:
+            installs.install_earlier(against, scratch / "earlier")
+        folder = setup.model_folder(suite.model, scratch / "model")
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        model = (str(folder), suite.model != "smollm", suite.device, suite.dtype)
+        self.referee = Referee(
+            {side: (pythons[side], Entry(side, str(scratch / side), *model)) for side in pythons}
+        )
+
+    def __enter__(self) -> "Track":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.referee.stop()
+
+    def run(self, title: str, event: Event, rounds: int, seconds: float = math.inf) -> Outcome:
+        """Each round is printed as it ends, so that a run that is cut off still tells something."""
+
+        def print_round(number: int, lanes: dict[str, Measures]) -> None:
+            alone = {lane: [measures] for lane, measures in lanes.items()}
+            print(
+                f"{title:18}   round {number}, {figures.summary(alone, event.shown[0])}", flush=True
+            )
+
+        sides = [side for side in self._sides if side in event.sides]
+        outcome = self.referee.race(self._job(event, rounds), sides, print_round, seconds)
+        if not self._suite.one_process:
+            self.referee.stop()
+        return outcome
+
+    def _job(self, event: Event, rounds: int) -> Job:
+        shared = {x.name: getattr(event, x.name) for x in fields(Job) if hasattr(event, x.name)}
+        lengths = enumerate(event.context_tokens)
+        return Job(
+            **shared,
+            contexts=[setup.context_of(self._tokenizer, tokens, seed) for seed, tokens in lengths],
+            rounds=rounds + event.extra_rounds,
+            warm_up=self._suite.one_process,
+            split_peer=self._split_peer,
+        )
