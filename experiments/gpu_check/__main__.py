@@ -20,14 +20,14 @@ import torch
 
 from experiments.gpu_check import gpu_tests
 from experiments.race import figures, installs, setup
-from experiments.race.runner import Track
-from experiments.race.workloads import SUITES, Event, Suite
+from experiments.race.runner import Runner
+from experiments.race.workloads import SUITES, Suite, Workload
 
 # The seconds that a part may take. Together they allow more than the whole has, so that one slow
 # part can use what the others leave. Those with a target run first, so they are the last to be cut.
 _SECONDS_IN_ALL = 540
 _SECONDS_FOR_TESTS = 170
-_SECONDS_FOR_AN_EVENT = 130
+_SECONDS_FOR_A_WORKLOAD = 130
 _ROUNDS = 3
 _PACKAGES = ("torch", "triton", "transformers", "flash-attn", "numba")
 
@@ -54,22 +54,24 @@ class Check:
         taking_part = {side: python for side, python in pythons.items() if python}
         with (
             tempfile.TemporaryDirectory() as scratch,
-            Track(self._suite, taking_part, Path(scratch), split_peer=True) as track,
+            Runner(self._suite, taking_part, Path(scratch), split_peer=True) as runner,
         ):
-            for title, event in self._suite.events(None).items():
-                yield title, self._race(track, title, event)
+            for title, workload in self._suite.workloads(None).items():
+                yield title, self._race(runner, title, workload)
 
-    def _race(self, track: Track, title: str, event: Event) -> list[str]:
-        seconds = min(_SECONDS_FOR_AN_EVENT * self._scale, self._deadline - time.monotonic())
+    def _race(self, runner: Runner, title: str, workload: Workload) -> list[str]:
+        seconds = min(_SECONDS_FOR_A_WORKLOAD * self._scale, self._deadline - time.monotonic())
         if seconds <= 0:
             self.went_wrong = True
             return ["NOT RUN: the parts before it used up the time."]
-        event = replace(event, extra_rounds=0)
-        if event.target and self._peer:  # 80 GB do not hold three models and two 128k caches
-            event = replace(event, sides=tuple(side for side in event.sides if side != "stock"))
-        outcome = track.run(title, event, _ROUNDS, seconds)
+        workload = replace(workload, extra_rounds=0)
+        if workload.target and self._peer:  # 80 GB do not hold three models and two 128k caches
+            workload = replace(
+                workload, sides=tuple(side for side in workload.sides if side != "stock")
+            )
+        outcome = runner.run(title, workload, _ROUNDS, seconds)
         self.went_wrong |= bool(outcome.problems)
-        return figures.lines(event, outcome)
+        return figures.lines(workload, outcome)
 
 
 def machine_rows(suite: Suite, peer: Path | None, peer_folder: Path) -> list[Row]:

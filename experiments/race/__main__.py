@@ -1,4 +1,4 @@
-"""Race kvcomp against kvpress and the stock model: `python -m experiments.race [event ...]`."""
+"""Race kvcomp against kvpress and the stock model: `python -m experiments.race [workload ...]`."""
 
 import argparse
 import sys
@@ -7,14 +7,14 @@ from pathlib import Path
 
 from experiments.race import figures, installs, setup
 from experiments.race.job import SIDES
-from experiments.race.runner import Track
-from experiments.race.workloads import SUITES, Event
+from experiments.race.runner import Runner
+from experiments.race.workloads import SUITES, Workload
 
 
-def parse_arguments() -> tuple[argparse.Namespace, dict[str, Event]]:
-    """The options, with `sides` narrowed to those that have work, and the chosen events."""
+def parse_arguments() -> tuple[argparse.Namespace, dict[str, Workload]]:
+    """The options, with `sides` narrowed to those that have work, and the chosen workloads."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("events", nargs="*", help="by default, all of the suite")
+    parser.add_argument("workloads", nargs="*", help="by default, all of the suite")
     parser.add_argument("--suite", choices=SUITES, default="cpu")
     parser.add_argument("--rounds", type=positive, default=3)
     parser.add_argument(
@@ -35,10 +35,10 @@ def parse_arguments() -> tuple[argparse.Namespace, dict[str, Event]]:
     )
     args = parser.parse_intermixed_args()
 
-    known = SUITES[args.suite].events(args.contexts)
-    if unknown := set(args.events) - known.keys():
-        parser.error(f"no event {min(unknown)}; there are {', '.join(known)}")
-    chosen = {title: known[title] for title in args.events or known}
+    known = SUITES[args.suite].workloads(args.contexts)
+    if unknown := set(args.workloads) - known.keys():
+        parser.error(f"no workload {min(unknown)}; there are {', '.join(known)}")
+    chosen = {title: known[title] for title in args.workloads or known}
 
     wanted = set(args.sides.split(",") if args.sides else SIDES)
     if unknown := wanted - set(SIDES):
@@ -49,9 +49,9 @@ def parse_arguments() -> tuple[argparse.Namespace, dict[str, Event]]:
         wanted.discard("earlier")
     if args.no_peer:
         wanted.discard("kvpress")
-    wanted &= {side for event in chosen.values() for side in event.sides}
+    wanted &= {side for workload in chosen.values() for side in workload.sides}
     if not wanted:
-        parser.error("none of these sides takes part in these events")
+        parser.error("none of these sides takes part in these workloads")
     args.sides = [side for side in SIDES if side in wanted]
     return args, chosen
 
@@ -62,8 +62,8 @@ def positive(text: str) -> int:
     return number
 
 
-def race(args: argparse.Namespace, chosen: dict[str, Event], scratch: Path) -> bool:
-    """Print each event's figures as it ends. Returns whether our sides finished all of theirs."""
+def race(args: argparse.Namespace, chosen: dict[str, Workload], scratch: Path) -> bool:
+    """Print each workload's figures as it ends. Returns whether our sides finished all of theirs."""
     pythons = dict.fromkeys(args.sides, Path(sys.executable))
     if "kvpress" in pythons:
         if peer := setup.peer_python(args.peer.resolve(), install=args.suite == "cpu"):
@@ -72,14 +72,14 @@ def race(args: argparse.Namespace, chosen: dict[str, Event], scratch: Path) -> b
             print(f"kvpress is left out: it is not installed in {args.peer}.")
             del pythons["kvpress"]
     try:
-        track = Track(SUITES[args.suite], pythons, scratch, args.against, args.split_peer)
+        runner = Runner(SUITES[args.suite], pythons, scratch, args.against, args.split_peer)
     except installs.SourceError as error:
         sys.exit(f"--against: {error}.")
-    with track:
-        for title, event in chosen.items():
-            for line in figures.lines(event, track.run(title, event, args.rounds)):
+    with runner:
+        for title, workload in chosen.items():
+            for line in figures.lines(workload, runner.run(title, workload, args.rounds)):
                 print(f"{title:18} {line}", flush=True)
-    return not track.referee.ours_failed
+    return not runner.workers.ours_failed
 
 
 def main() -> None:

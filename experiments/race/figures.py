@@ -1,9 +1,9 @@
-"""An event's rounds as text: medians, ranges, ratios, and whether its target is met."""
+"""A workload's rounds as text: medians, ranges, ratios, and whether its target is met."""
 
 import statistics
 
 from experiments.race.job import Measures, Outcome
-from experiments.race.workloads import Event, Target
+from experiments.race.workloads import Target, Workload
 
 Lanes = dict[str, list[Measures]]
 
@@ -19,10 +19,10 @@ _UNITS = {
 }
 
 
-def lines(event: Event, outcome: Outcome) -> list[str]:
-    found = [summary(outcome.lanes, measure) for measure in event.shown if outcome.lanes]
-    if event.target is not None:
-        found.append(verdict(event.target, outcome.lanes, event.shown[0]))
+def lines(workload: Workload, outcome: Outcome) -> list[str]:
+    found = [summary(outcome.lanes, measure) for measure in workload.shown if outcome.lanes]
+    if workload.target is not None:
+        found.append(verdict(workload.target, outcome.lanes, workload.shown[0]))
     return found + outcome.problems
 
 

@@ -1,4 +1,4 @@
-"""Host events: the time that a GPU would wait for Python, measured without one.
+"""Host workloads: the time that a GPU would wait for Python, measured without one.
 
 The model is so thin that arithmetic is nearly free, so what remains is the host's work. It runs on
 one thread, and the clock is the process's own, which stands still while other processes run.

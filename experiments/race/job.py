@@ -1,15 +1,15 @@
-"""What the referee tells a side. Both travel as JSON."""
+"""What the runner tells a side. Both travel as JSON."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 SIDES = ("kvcomp", "earlier", "kvpress", "stock")
 OUR_SIDES = SIDES[:2]  # kvcomp as it is, and as it was
-NO_PRESS = "no press"  # the variant of a side that a batch event compares it with
+NO_PRESS = "no press"  # the variant of a side that a batch workload compares it with
 
 Measures = dict[str, float]  # of one round, such as {"seconds": 1.5}
 
-# Of a context, for a first call that imports and compiles what an event needs: about 200 tokens.
+# Of a context, for a first call that imports and compiles what a workload needs: about 200 tokens.
 FIRST_CALL_CHARACTERS = 1200
 
 
@@ -27,7 +27,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Job:
-    """One event, with its texts written out. `Event` explains the fields that it shares."""
+    """One workload, with its texts written out. `Workload` explains the fields that it shares."""
 
     kind: str
     contexts: list[str]
@@ -45,13 +45,13 @@ class Job:
     peer_runs_baseline: bool
     overrides: list[str]
     rounds: int
-    warm_up: bool  # whether untimed work of the event's own kind comes first
+    warm_up: bool  # whether untimed work of the workload's own kind comes first
     split_peer: bool  # whether kvpress's calls in a sweep are dealt out over the rounds
 
 
 @dataclass
 class Outcome:
-    """Of one event. A lane is a side, or a variant of one, such as "kvcomp 4-bit"."""
+    """Of one workload. A lane is a side, or a variant of one, such as "kvcomp 4-bit"."""
 
     lanes: dict[str, list[Measures]] = field(default_factory=dict)  # round by round
     problems: list[str] = field(default_factory=list)

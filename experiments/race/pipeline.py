@@ -1,7 +1,7 @@
-"""Events of the pipeline's answers.
+"""Workloads of the pipeline's answers.
 
-An answer event has one prefill, which is not timed, and then the questions at each turn. A batch
-event answers on many contexts in one call, which is timed with its prefills.
+An answer workload has one prefill, which is not timed, and then the questions at each turn. A batch
+workload answers on many contexts in one call, which is timed with its prefills.
 """
 
 import itertools
@@ -202,7 +202,7 @@ def _mlps_in_pieces(model: Any) -> Iterator[None]:
             del mlp.forward
 
 
-# ---- Prefill events: reading and compressing a context, with no question.
+# ---- Prefill workloads: reading and compressing a context, with no question.
 
 _WARM_UP_CHUNKS = 3
 
@@ -232,7 +232,7 @@ def _read(side: Side, job: Job, context: str) -> None:
         side.pipe.compress(contexts, press=side.press_of(job), batch_size=job.rows, **job.options)
 
 
-# ---- Operations events: how many of torch's operations a decode step takes, with a row per context.
+# ---- Operations workloads: how many of torch's operations a decode step takes, with a row per context.
 #
 # On a GPU each is a launch, and on a CPU a pass through Python. A kernel that is called outside
 # torch, as ours on a CPU is, does not count.

@@ -18,18 +18,18 @@ import transformers
 from experiments.race import figures, installs, setup
 from experiments.race.installs import ROOT
 from experiments.race.job import OUR_SIDES, Entry, Job, Measures, Outcome
-from experiments.race.workloads import Event, Suite
+from experiments.race.workloads import Suite, Workload
 
 # ---- Starting the sides' processes, and giving them their turns. `turns` is the other end.
 
-_SECONDS_TO_FINISH = 10  # that a side gets to leave an event, even if its time is up
+_SECONDS_TO_FINISH = 10  # that a side gets to leave a workload, even if its time is up
 
 
 class SideError(Exception):
     """A side's process has ended, or ran out of time. The last line of the message says why."""
 
 
-class SideProcess:
+class Worker:
     def __init__(self, python: Path, entry: Entry) -> None:
         """It works in its own folder, which `-m` puts first on the path. This does not wait."""
         inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
@@ -52,7 +52,7 @@ class SideProcess:
             print(json.dumps(order), file=self._process.stdin, flush=True)
         seconds = None if deadline == math.inf else max(0, deadline - time.monotonic())
         if not select.select([self._process.stdout], [], [], seconds)[0]:
-            raise SideError("It overran the event's time budget.")
+            raise SideError("It overran the workload's time budget.")
         if reply := self._process.stdout.readline():
             return json.loads(reply)
         status = self._process.wait()
@@ -64,13 +64,13 @@ class SideProcess:
         self._process.communicate()
 
 
-class Referee:
+class Workers:
     def __init__(self, entries: dict[str, tuple[Path, Entry]]) -> None:
         self._entries = entries  # with the Python of each
-        self._running: dict[str, SideProcess] = {}
+        self._running: dict[str, Worker] = {}
         self.ours_failed = False
 
-    def race(
+    def run(
         self,
         job: Job,
         sides: list[str],
@@ -79,7 +79,7 @@ class Referee:
     ) -> Outcome:
         """Each side sets up alone. Then they take turns, so that noise hits all alike.
 
-        After `seconds` the event ends, with the rounds that it has.
+        After `seconds` the workload ends, with the rounds that it has.
         """
         outcome, deadline = Outcome(), time.monotonic() + seconds
         self._start(sides, deadline, outcome)
@@ -107,7 +107,7 @@ class Referee:
         """Those that are not running load their models at the same time."""
         starting = [side for side in sides if side not in self._running]
         for side in starting:
-            self._running[side] = SideProcess(*self._entries[side])
+            self._running[side] = Worker(*self._entries[side])
         loaded = self._ask_each(starting, "load", deadline, outcome)
         for side in starting:
             if side in self._running and side not in loaded:
@@ -116,12 +116,12 @@ class Referee:
     def _ask_each(
         self, sides: Iterable[str], order: Any, deadline: float, outcome: Outcome
     ) -> dict[str, Any]:
-        """One after the other. A side that fails is out, until the next event starts it again."""
+        """One after the other. A side that fails is out, until the next workload starts it again."""
         replies = {}
         for side in [side for side in sides if side in self._running]:
             if time.monotonic() >= deadline:
                 if not outcome.problems:
-                    outcome.problems.append("The event overran its time budget.")
+                    outcome.problems.append("The workload overran its time budget.")
                 break
             try:
                 replies[side] = self._running[side].ask(order, deadline)
@@ -135,11 +135,11 @@ class Referee:
         return replies
 
 
-# ---- The suites, and the track that their events run on: the sides' folders and the model.
+# ---- The suites, and the runner that their workloads run on: the sides' folders and the model.
 
 
-class Track:
-    """The sides' processes start when an event first needs them, and end with the `with` block."""
+class Runner:
+    """The sides' processes start when a workload first needs them, and end with the `with` block."""
 
     def __init__(
         self,
@@ -160,38 +160,43 @@ class Track:
         folder = setup.model_folder(suite.model, scratch / "model")
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         model = (str(folder), suite.model != "smollm", suite.device, suite.dtype)
-        self.referee = Referee(
+        self.workers = Workers(
             {side: (pythons[side], Entry(side, str(scratch / side), *model)) for side in pythons}
         )
 
-    def __enter__(self) -> "Track":
+    def __enter__(self) -> "Runner":
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.referee.stop()
+        self.workers.stop()
 
-    def run(self, title: str, event: Event, rounds: int, seconds: float = math.inf) -> Outcome:
+    def run(
+        self, title: str, workload: Workload, rounds: int, seconds: float = math.inf
+    ) -> Outcome:
         """Each round is printed as it ends, so that a run that is cut off still tells something."""
 
         def print_round(number: int, lanes: dict[str, Measures]) -> None:
             alone = {lane: [measures] for lane, measures in lanes.items()}
             print(
-                f"{title:18}   round {number}, {figures.summary(alone, event.shown[0])}", flush=True
+                f"{title:18}   round {number}, {figures.summary(alone, workload.shown[0])}",
+                flush=True,
             )
 
-        sides = [side for side in self._sides if side in event.sides]
-        outcome = self.referee.race(self._job(event, rounds), sides, print_round, seconds)
+        sides = [side for side in self._sides if side in workload.sides]
+        outcome = self.workers.run(self._job(workload, rounds), sides, print_round, seconds)
         if not self._suite.one_process:
-            self.referee.stop()
+            self.workers.stop()
         return outcome
 
-    def _job(self, event: Event, rounds: int) -> Job:
-        shared = {x.name: getattr(event, x.name) for x in fields(Job) if hasattr(event, x.name)}
-        lengths = enumerate(event.context_tokens)
+    def _job(self, workload: Workload, rounds: int) -> Job:
+        shared = {
+            x.name: getattr(workload, x.name) for x in fields(Job) if hasattr(workload, x.name)
+        }
+        lengths = enumerate(workload.context_tokens)
         return Job(
             **shared,
             contexts=[setup.context_of(self._tokenizer, tokens, seed) for seed, tokens in lengths],
-            rounds=rounds + event.extra_rounds,
+            rounds=rounds + workload.extra_rounds,
             warm_up=self._suite.one_process,
             split_peer=self._split_peer,
         )

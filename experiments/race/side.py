@@ -39,7 +39,7 @@ class Side:
         return getattr(self._presses, f"{_CLASSES[name]}Press")(**options)
 
     def press_of(self, job: Job) -> Any:
-        """For an event that has one press, of one size."""
+        """For a workload that has one press, of one size."""
         ratio = {"compression_ratio": job.ratios[0]} if job.ratios else {}
         return self.press(job.presses[0], **ratio, **job.press_options)
 

@@ -1,4 +1,4 @@
-"""Sweep events: every press at every ratio, on every context."""
+"""Sweep workloads: every press at every ratio, on every context."""
 
 import importlib.metadata
 import json

@@ -1,6 +1,6 @@
-"""A side's end of the talk with the referee: a line of JSON each way.
+"""A side's end of the talk with the runner: a line of JSON each way.
 
-The orders are "load", and then for each event its job, a "round" for each round, and "finish".
+The orders are "load", and then for each workload its job, a "round" for each round, and "finish".
 """
 
 import gc
@@ -14,12 +14,12 @@ import torch
 from experiments.race.job import Measures
 
 # Replies get the real output to themselves. Whatever else is printed goes to the log.
-_REFEREE = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+_RUNNER = os.fdopen(os.dup(sys.stdout.fileno()), "w")
 os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
 
-class EventOver(BaseException):
-    """Unwinds an event from wherever it waits for a turn, which may be inside a library's call."""
+class WorkloadOver(BaseException):
+    """Unwinds a workload from wherever it waits for a turn, which may be inside a library's call."""
 
 
 def next_order() -> Any:
@@ -33,11 +33,11 @@ def reply(result: dict[str, Measures] | None = None) -> None:
     if torch.cuda.is_initialized():
         gc.collect()
         torch.cuda.empty_cache()
-    print(json.dumps(result), file=_REFEREE, flush=True)
+    print(json.dumps(result), file=_RUNNER, flush=True)
 
 
 def take_turn(result: Measures | None = None, variants: dict[str, Measures] | None = None) -> None:
     """Report a round, or readiness, and wait until the others have had theirs."""
     reply(None if result is None else {"": result, **(variants or {})})
     if next_order() == "finish":
-        raise EventOver
+        raise WorkloadOver

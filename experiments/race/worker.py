@@ -1,6 +1,6 @@
 """One side of the race, in a process of its own. It runs in kvpress's environment too.
 
-It loads its model once, and then runs the events that the referee sends.
+It loads its model once, and then runs the workloads that the runner sends.
 """
 
 import json
@@ -38,7 +38,7 @@ def serve(entry: Entry) -> None:
 
 
 def _run(side: Side, job: Job) -> None:
-    with suppress(turns.EventOver):
+    with suppress(turns.WorkloadOver):
         _KINDS[job.kind](Side(side.entry, job.layers) if job.layers else side, job)
 
 

@@ -47,8 +47,8 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Event:
-    kind: str  # a key of `_KINDS`, in `contestant`
+class Workload:
+    kind: str  # a key of `_KINDS`, in `worker`
     context_tokens: list[int]  # of each context, the chat template's included
     presses: list[str]
     ratios: list[float]  # none, for a press that has its size in its config or its options
@@ -62,35 +62,37 @@ class Event:
     rows: int = 1  # for each context: in a prefill, and in the stock side's batch of a sweep
     options: dict[str, Any] = field(default_factory=dict)  # for our pipeline
     overrides: list[str] = field(default_factory=list)  # for the command, never the earlier one
-    # Further options, by name. In an answer event our sides also run each, in every round.
+    # Further options, by name. In an answer workload our sides also run each, in every round.
     variants: dict[str, dict[str, Any]] = field(default_factory=dict)
-    stock_reads_context: bool = True  # in an answer event; if not, it gets the question alone
+    stock_reads_context: bool = True  # in an answer workload; if not, it gets the question alone
     peer_runs_baseline: bool = False  # in a sweep; our command always does
     target: Target | None = None  # on the first measure that is shown
 
 
 def _decode(
     tokens: int, press: str, ratio: float, sides: tuple[str, ...] = SIDES, **own: Any
-) -> Event:
-    return Event("answer", [tokens], [press], [ratio], ("step",), sides, extra_rounds=4, **own)
+) -> Workload:
+    return Workload("answer", [tokens], [press], [ratio], ("step",), sides, extra_rounds=4, **own)
 
 
-def _alone(kind: str, tokens: list[int], ratios: list[float], **own: Any) -> Event:
-    return Event(kind, tokens, ["ada_snapkv"], ratios, _TIME_AND_MEMORY, OUR_SIDES, **own)
+def _alone(kind: str, tokens: list[int], ratios: list[float], **own: Any) -> Workload:
+    return Workload(kind, tokens, ["ada_snapkv"], ratios, _TIME_AND_MEMORY, OUR_SIDES, **own)
 
 
-def _decoding_sweep(contexts: int, sides: tuple[str, ...], target: Target | None = None) -> Event:
+def _decoding_sweep(
+    contexts: int, sides: tuple[str, ...], target: Target | None = None
+) -> Workload:
     """R-KV and the baseline, so two rows for each context."""
     own: dict[str, Any] = {"new_tokens": _DECODED_TOKENS, "rows": 2, "peer_runs_baseline": True}
     lengths = _unequal(_DECODING_CONTEXT_TOKENS, contexts)
-    return Event("sweep", lengths, ["rkv"], [], sides=sides, target=target, **own)
+    return Workload("sweep", lengths, ["rkv"], [], sides=sides, target=target, **own)
 
 
 def _beside_no_press(
     contexts: int, press: str, options: dict[str, Any], new_tokens: int, at_most: float
-) -> Event:
+) -> Workload:
     """On the contexts of the decoding sweeps."""
-    return Event(
+    return Workload(
         "batch",
         _unequal(_DECODING_CONTEXT_TOKENS, contexts),
         [press],
@@ -102,8 +104,8 @@ def _beside_no_press(
     )
 
 
-def _added_by(kind: str, shown: str, press: str, **options: Any) -> Event:
-    return Event(kind, [40] * 8, [press], [], (shown,), OUR_SIDES, press_options=options)
+def _added_by(kind: str, shown: str, press: str, **options: Any) -> Workload:
+    return Workload(kind, [40] * 8, [press], [], (shown,), OUR_SIDES, press_options=options)
 
 
 def _faster_than_peer(times: float) -> Target:
@@ -115,13 +117,13 @@ def _unequal(tokens: int, count: int) -> list[int]:
     return [tokens - 16 + 13 * index % 32 for index in range(count)]
 
 
-def cpu_events(contexts: int | None = None, scale: float = 1) -> dict[str, Event]:
+def cpu_workloads(contexts: int | None = None, scale: float = 1) -> dict[str, Workload]:
     """Those with a target come first, and of them the quick ones."""
     short, long = int(4096 * scale), int(7900 * scale)
     four = ["knorm", "keydiff", "snapkv", "ada_snapkv"]
     near_stock = Target("kvcomp", "stock", 1.15)
     return {
-        "operations": Event(
+        "operations": Workload(
             "operations",
             [128] * 8,
             ["ada_snapkv"],
@@ -152,27 +154,27 @@ def cpu_events(contexts: int | None = None, scale: float = 1) -> dict[str, Event
         "h2o": _beside_no_press(
             contexts or 16, "h2o", {"budget": RKV["budget"]}, _DECODED_TOKENS, at_most=1.5
         ),
-        "sweep": Event(
+        "sweep": Workload(
             "sweep", [short], four, _RATIOS, _TIME_AND_MEMORY, target=_faster_than_peer(12)
         ),
         "decoding_sweep_64": _decoding_sweep(contexts or 64, _US_AND_PEER, _faster_than_peer(8)),
         "decode_ada_0.9": _decode(long, "ada_snapkv", 0.9),
         "decode_ada_0.5": _decode(long, "ada_snapkv", 0.5, _NO_STOCK),
         "decode_knorm_0.9": _decode(long, "knorm", 0.9, _NO_STOCK),
-        "prefill": Event("prefill", [short], ["snapkv"], [0.5], sides=_NO_PEER, extra_rounds=2),
-        "questions": Event(
+        "prefill": Workload("prefill", [short], ["snapkv"], [0.5], sides=_NO_PEER, extra_rounds=2),
+        "questions": Workload(
             "answer", [short], ["snapkv"], [0.5], sides=_NO_STOCK, questions=_SIXTEEN
         ),
-        "kvzip": Event("sweep", [short // 2], ["kvzip"], _RATIOS, sides=_NO_STOCK),
+        "kvzip": Workload("sweep", [short // 2], ["kvzip"], _RATIOS, sides=_NO_STOCK),
     }
 
 
-def host_events(contexts: int | None = None) -> dict[str, Event]:
+def host_workloads(contexts: int | None = None) -> dict[str, Workload]:
     """The host's own time, which no GPU shortens. `contexts` is the rows of the large step."""
     to_a_context = partial(_added_by, "added_to_context", "added to a context")
     to_a_step = partial(_added_by, "added_to_step", "added to a step")
     return {
-        "step_256": Event(
+        "step_256": Workload(
             "outside_model",
             [40] * (contexts or 256),
             [],
@@ -192,7 +194,7 @@ def host_events(contexts: int | None = None) -> dict[str, Event]:
     }
 
 
-def scaling_events(contexts: int | None = None) -> dict[str, Event]:
+def scaling_workloads(contexts: int | None = None) -> dict[str, Workload]:
     """Pairs in which one thing grows tenfold."""
     chunked = {"press_options": {"budget": 256}, "options": {"prefill_chunk_size": 256}}
     few, capped = contexts or 8, {"new_tokens": 16, "overrides": ["batch_size=8"]}
@@ -210,7 +212,7 @@ def scaling_events(contexts: int | None = None) -> dict[str, Event]:
     }
 
 
-def gpu_events(contexts: int | None = None, scale: float = 1) -> dict[str, Event]:
+def gpu_workloads(contexts: int | None = None, scale: float = 1) -> dict[str, Workload]:
     """Those with a target come first. All leave the back end to the default."""
     swept = max(int(4096 * scale), 128)  # longer than SnapKV's window
     short, long = int(32_768 * scale), int(130_048 * scale)
@@ -220,10 +222,10 @@ def gpu_events(contexts: int | None = None, scale: float = 1) -> dict[str, Event
     chunked = {"prefill_chunk_size": int(4096 * scale)}
     return {
         "decode_128k": _decode(long, "ada_snapkv", 0.9, target=_faster_than_peer(3)),
-        "sweep_4k": Event(
+        "sweep_4k": Workload(
             "sweep", [swept] * (contexts or 8), three, [0.5, 0.9], target=_faster_than_peer(15)
         ),
-        "nine_cells_4k": Event(  # at this pace, RULER's 6,500 contexts take 30 minutes
+        "nine_cells_4k": Workload(  # at this pace, RULER's 6,500 contexts take 30 minutes
             "sweep",
             _unequal(swept, contexts or 32),
             ["snapkv", "ada_snapkv", "kvzip"],
@@ -242,32 +244,32 @@ def gpu_events(contexts: int | None = None, scale: float = 1) -> dict[str, Event
     }
 
 
-def cpu_rehearsal_events(contexts: int | None = None) -> dict[str, Event]:
-    """The CPU's events, at a size that only shows that they run."""
-    return cpu_events(contexts or 3, 1 / 16)
+def cpu_rehearsal_workloads(contexts: int | None = None) -> dict[str, Workload]:
+    """The CPU's workloads, at a size that only shows that they run."""
+    return cpu_workloads(contexts or 3, 1 / 16)
 
 
-def gpu_rehearsal_events(contexts: int | None = None) -> dict[str, Event]:
-    """The GPU's events, at a size for a CPU."""
-    return gpu_events(contexts or 3, 1 / 64)
+def gpu_rehearsal_workloads(contexts: int | None = None) -> dict[str, Workload]:
+    """The GPU's workloads, at a size for a CPU."""
+    return gpu_workloads(contexts or 3, 1 / 64)
 
 
 @dataclass(frozen=True)
 class Suite:
-    events: Callable[[int | None], dict[str, Event]]
+    workloads: Callable[[int | None], dict[str, Workload]]
     model: str
     device: str
     dtype: str
-    # One process for all of a side's events, each with a warm-up. Otherwise each event gets a fresh
+    # One process for all of a side's workloads, each with a warm-up. Otherwise each workload gets a fresh
     # one, as on a CPU the memory that earlier work freed would change its figures.
     one_process: bool = False
 
 
 SUITES = {
-    "cpu": Suite(cpu_events, "smollm", "cpu", "float32"),
-    "scaling": Suite(scaling_events, "smollm", "cpu", "float32"),
-    "host": Suite(host_events, "thin", "cpu", "float32", one_process=True),
-    "gpu": Suite(gpu_events, "llama_8b", "cuda", "bfloat16", one_process=True),
-    "cpu-rehearsal": Suite(cpu_rehearsal_events, "tiny", "cpu", "float32"),
-    "gpu-rehearsal": Suite(gpu_rehearsal_events, "tiny", "cpu", "bfloat16", one_process=True),
+    "cpu": Suite(cpu_workloads, "smollm", "cpu", "float32"),
+    "scaling": Suite(scaling_workloads, "smollm", "cpu", "float32"),
+    "host": Suite(host_workloads, "thin", "cpu", "float32", one_process=True),
+    "gpu": Suite(gpu_workloads, "llama_8b", "cuda", "bfloat16", one_process=True),
+    "cpu-rehearsal": Suite(cpu_rehearsal_workloads, "tiny", "cpu", "float32"),
+    "gpu-rehearsal": Suite(gpu_rehearsal_workloads, "tiny", "cpu", "bfloat16", one_process=True),
 }

@@ -1,4 +1,4 @@
-"""The race's own sums and rules. `tests/manual` rehearses its events."""
+"""The race's own sums and rules. `tests/manual` rehearses its workloads."""
 
 import sys
 import time
@@ -12,8 +12,8 @@ from experiments.gpu_check import gpu_tests
 from experiments.race import figures
 from experiments.race.job import Entry, Job
 from experiments.race.meters import OperationCounter
-from experiments.race.runner import Referee
-from experiments.race.workloads import Target, cpu_events
+from experiments.race.runner import Workers
+from experiments.race.workloads import Target, cpu_workloads
 
 
 def seconds(*values):
@@ -68,16 +68,20 @@ def test_a_side_that_fails_or_hangs_loses_no_round_that_has_ended(tmp_path):
     for side in ("kvcomp", "fails in 2", "hangs in 3"):
         (tmp_path / side).mkdir()
         entries[side] = script, Entry(side, str(tmp_path / side), "", True, "cpu", "float32")
-    event = vars(cpu_events()["sweep"]) | {"contexts": [], "warm_up": False, "split_peer": False}
-    job = Job(**{name: event.get(name, 4) for name in Job.__annotations__})  # of 4 rounds
-    referee, printed = Referee(entries), []
+    workload = vars(cpu_workloads()["sweep"]) | {
+        "contexts": [],
+        "warm_up": False,
+        "split_peer": False,
+    }
+    job = Job(**{name: workload.get(name, 4) for name in Job.__annotations__})  # of 4 rounds
+    workers, printed = Workers(entries), []
     try:
         start = time.monotonic()
-        outcome = referee.race(job, list(entries), lambda n, _: printed.append(n), seconds=3)
+        outcome = workers.run(job, list(entries), lambda n, _: printed.append(n), seconds=3)
         assert time.monotonic() - start < 30
-        again = referee.race(job, ["kvcomp"], lambda *_: None)
+        again = workers.run(job, ["kvcomp"], lambda *_: None)
     finally:
-        referee.stop()
+        workers.stop()
     assert [outcome.lanes[side] for side in entries] == [
         seconds(1, 2, 3),
         seconds(1),
@@ -86,7 +90,7 @@ def test_a_side_that_fails_or_hangs_loses_no_round_that_has_ended(tmp_path):
     assert outcome.lanes["kvcomp 4-bit"] == seconds(9, 9, 9) and printed == [1, 2, 3]
     assert outcome.problems == [
         "fails in 2 failed, and is left out: Out of memory.",
-        "hangs in 3 failed, and is left out: It overran the event's time budget.",
+        "hangs in 3 failed, and is left out: It overran the workload's time budget.",
     ]
     assert again.lanes["kvcomp"] == seconds(1, 2, 3, 4) and not again.problems
 

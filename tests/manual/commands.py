@@ -9,7 +9,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from unittest import mock
 
-from experiments.race.workloads import cpu_events, gpu_events, scaling_events
+from experiments.race.workloads import cpu_workloads, gpu_workloads, scaling_workloads
 
 ROOT = Path(__file__).resolve().parents[2]
 SCRIPTS = entry_points(group="console_scripts")
@@ -59,15 +59,17 @@ def _study_step(module, words, model):
 
 
 def _rehearse(words):
-    """The race's options, on the tiny model's events. The checkout may have no history."""
+    """The race's options, on the tiny model's workloads. The checkout may have no history."""
     if "--against" in words:
         words[words.index("--against") + 1] = str(ROOT)
-    named = cpu_events() | scaling_events() | gpu_events()
+    named = cpu_workloads() | scaling_workloads() | gpu_workloads()
     options = [word for word in words if word not in named]
-    events = ["chunked_32k"] if "scaling" in words else ["decode_32k", "sweep_4k", "decoding_sweep"]
+    workloads = (
+        ["chunked_32k"] if "scaling" in words else ["decode_32k", "sweep_4k", "decoding_sweep"]
+    )
     race = [sys.executable, "-m", "experiments.race"]
-    output = _output([*race, *options, *_REHEARSAL, *events], ROOT)
-    assert "failed" not in output and all(event in output for event in events), output
+    output = _output([*race, *options, *_REHEARSAL, *workloads], ROOT)
+    assert "failed" not in output and all(workload in output for workload in workloads), output
 
 
 def _small(words):

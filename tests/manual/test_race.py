@@ -1,4 +1,4 @@
-"""`make gpu-check` and the race's events run to their end, on a tiny model."""
+"""`make gpu-check` and the race's workloads run to their end, on a tiny model."""
 
 import os
 import re
@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from experiments.gpu_check import gpu_tests
-from experiments.race.workloads import gpu_events
+from experiments.race.workloads import gpu_workloads
 from tests.manual.commands import ROOT
 
 pytestmark = pytest.mark.manual
@@ -35,7 +35,7 @@ def test_the_gpu_check_runs_to_its_table(tmp_path):
     assert status == 0, parts
     assert re.match(r"\d+ passed", parts["gpu tests"])
     assert "-m experiments.race.setup" in parts["kvpress"]
-    for title in gpu_events():
+    for title in gpu_workloads():
         assert re.search(r"kvcomp [\d.]+ \(", parts[title]), parts
     assert "kvcomp 4-bit" in parts["decode_4bit_32k"]
     assert "kvcomp no graphs" in parts["no_graphs_32k"]
@@ -47,7 +47,7 @@ def test_the_gpu_check_runs_to_its_table(tmp_path):
 def test_the_gpu_check_prints_its_table_when_time_runs_out(tmp_path):
     status, parts = rehearse("--rehearse", f"--peer={tmp_path}", "--time-scale=0.003")
     assert status != 0 and "overran" in parts["gpu tests"]
-    assert all(re.search("overran|NOT RUN", parts[title]) for title in gpu_events()), parts
+    assert all(re.search("overran|NOT RUN", parts[title]) for title in gpu_workloads()), parts
 
 
 def test_the_gpu_check_misses_no_gpu_test():
@@ -56,18 +56,18 @@ def test_the_gpu_check_misses_no_gpu_test():
     assert marked and marked <= set(gpu_tests.files())
 
 
-def test_the_events_with_a_target_on_the_cpu_give_a_ratio():
-    events = ["operations", "decode_vs_empty", "decode_4bit", "decoding_sweep", "h2o"]
+def test_the_workloads_with_a_target_on_the_cpu_give_a_ratio():
+    workloads = ["operations", "decode_vs_empty", "decode_4bit", "decoding_sweep", "h2o"]
     options = ["--suite", "cpu-rehearsal", "--no-peer", "--rounds", "1"]
-    done = run(sys.executable, "-m", "experiments.race", *options, *events)
+    done = run(sys.executable, "-m", "experiments.race", *options, *workloads)
     assert done.returncode == 0, done.stderr
-    assert re.findall(r"^(\w+) +target: .* = [\d.]+x", done.stdout, re.MULTILINE) == events
+    assert re.findall(r"^(\w+) +target: .* = [\d.]+x", done.stdout, re.MULTILINE) == workloads
 
 
-def test_each_kind_of_host_event_compares_two_versions():
-    events = ["step_256", "snapkv", "h2o"]
+def test_each_kind_of_host_workload_compares_two_versions():
+    workloads = ["step_256", "snapkv", "h2o"]
     options = ["--suite", "host", "--against", ROOT, "--contexts", "8", "--rounds", "1"]
-    done = run(sys.executable, "-m", "experiments.race", *options, *events)
+    done = run(sys.executable, "-m", "experiments.race", *options, *workloads)
     assert done.returncode == 0, done.stderr
     compared = r"^(\w+) +ms .*: kvcomp -?[\d.]+.*, earlier -?[\d.]+"
-    assert re.findall(compared, done.stdout, re.MULTILINE) == events
+    assert re.findall(compared, done.stdout, re.MULTILINE) == workloads
