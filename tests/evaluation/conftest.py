@@ -27,7 +27,7 @@ def drawing_command(tmp_path, model_folder, capsys, monkeypatch):
 @pytest.fixture
 def command(drawing_command, monkeypatch):
     """The same without the plot, which takes longer than a tiny sweep."""
-    monkeypatch.setattr(overview, "as_png", lambda table: b"")
+    monkeypatch.setattr(overview, "overview_png", lambda table: b"")
     return drawing_command
 
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 _FORMAT_OF_SUFFIX = {".tex": "latex", ".md": "markdown"}
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def table_command(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
         with warnings.catch_warnings(record=True) as caught:

@@ -14,21 +14,21 @@ from kvcomp.evaluation.results.units import default_column, described
 _DODGE = 0.04  # the ratio that the presses' points spread over, so that equal scores all show
 
 
-def as_png(table: pd.DataFrame) -> bytes:
-    return style.as_png(figure(table))
+def overview_png(table: pd.DataFrame) -> bytes:
+    return style.as_png(overview_figure(table))
 
 
-def figure(table: pd.DataFrame) -> Figure:
+def overview_figure(table: pd.DataFrame) -> Figure:
     """From a `summary`: a panel for each setting, and a line for each press."""
     panels, drawn = named(table).groupby(SETTING_COLUMNS, sort=False), Figure()
     axes = style.grid(drawn, len(panels), 2, (8, 4.5))
     for ax, (setting, cells) in zip(axes, panels, strict=True):
         ax.set_title(style.plain("  ".join(setting), 64), fontsize=10)
-        _draw(ax, cells)
+        _draw_overview(ax, cells)
     return drawn
 
 
-def _draw(ax: Axes, cells: pd.DataFrame) -> None:
+def _draw_overview(ax: Axes, cells: pd.DataFrame) -> None:
     metric, appearance = described(default_column(cells)), Appearance(cells, cells)
     cells = cells.assign(y=metric.scale * cells[metric.column]).dropna(subset="y")
     by_bytes = cells["bits"].notna().any() and cells["cache_fraction"].notna().all()

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def report_command(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="kvcomp-report",
         description="Write report.html, lost.csv and leaderboard.csv, .md and .tex into a folder.",

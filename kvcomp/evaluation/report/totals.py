@@ -36,7 +36,7 @@ def sum_up(folder: Path) -> pd.DataFrame:
         return results
     cells = summary(results)
     predictions = spreadsheet.as_csv(results.drop(columns="config"))
-    contents = predictions, spreadsheet.as_csv(cells), overview.as_png(cells)
+    contents = predictions, spreadsheet.as_csv(cells), overview.overview_png(cells)
     write_files(folder, dict(zip(_FILES, contents, strict=True)))
     ids = results.drop_duplicates("cell_id")[[*CELL_COLUMNS, "cell_id"]]
     cells = pd.concat([cells, *(summary(*x) for x in further_comparisons(results))])

@@ -110,7 +110,7 @@ def model_that_replies(replies, otherwise):
 
 @pytest.fixture
 def sweep(tmp_path, monkeypatch):
-    monkeypatch.setattr(overview, "as_png", lambda table: b"")
+    monkeypatch.setattr(overview, "overview_png", lambda table: b"")
 
     def run(name, *words, replies=(), otherwise="Nobody knows"):
         words = [f"benchmark={name}", "press=none", "fidelity=false", *words]

@@ -149,7 +149,7 @@ def test_with_forty_presses_no_names_overlap(tmp_path):
         for name, ratio in [("none", 0.0), *itertools.product(names, (0.5, 0.9))]
     }
     results = results_of(tmp_path, cells)
-    drawings = [overview.figure(summary(results)), *(x for _, x in figures.of_setting(results))]
+    drawings = [overview.overview_figure(summary(results)), *(x for _, x in figures.of_setting(results))]
     assert len(drawings) == 4
     for figure in drawings:
         FigureCanvasAgg(figure).draw()

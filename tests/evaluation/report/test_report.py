@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 import kvcomp
 from kvcomp.evaluation.benchmark import Sample
 from kvcomp.evaluation.report import figures
-from kvcomp.evaluation.report.cli import main
+from kvcomp.evaluation.report.cli import report_command
 from kvcomp.evaluation.sweep.passage import passage_of
 from tests.evaluation.latex import needs_latex, typeset
 from tests.evaluation.made_up import results_of, write_cell
@@ -37,7 +37,7 @@ def test_cells_are_ranked_within_their_size(tmp_path, capsys):
     results_of(tmp_path, cells | {("a", 0.9): [1], ("b", 0.9): [0]})
     unlabelled = {(x, 0.5): [{"score": None, "kl_divergence": y}] for x, y in [("a", 2), ("b", 1)]}
     results_of(tmp_path, unlabelled, benchmark="unlabelled")
-    assert main([str(tmp_path)]) == 0
+    assert report_command([str(tmp_path)]) == 0
     assert capsys.readouterr().out.strip() == str(tmp_path / "report.html")
     ranks = [f"{x['press']}{x['rank']}" for x in rows_of(tmp_path / "leaderboard.csv")]
     assert ranks == ["none", "b1", "c1", "a3", "a1", "b2", "b1", "a2"]
@@ -134,12 +134,12 @@ def test_a_long_and_wide_leaderboard_fits_its_pages(tmp_path, monkeypatch):
 
 
 def test_a_folder_without_answers_is_refused_and_left_alone(tmp_path, capsys):
-    assert main([str(tmp_path / "absent")]) == 1
+    assert report_command([str(tmp_path / "absent")]) == 1
     assert "no results in" in capsys.readouterr().err
     write_cell(tmp_path, "none", 0.0, [])
-    assert main([str(tmp_path)]) == 1
+    assert report_command([str(tmp_path)]) == 1
     assert "no answer yet" in capsys.readouterr().err
-    assert main([str(tmp_path), "--questions", "-1"]) == 1
+    assert report_command([str(tmp_path), "--questions", "-1"]) == 1
     assert [path.name for path in tmp_path.iterdir()] == ["records"]
 
 

@@ -45,7 +45,7 @@ def test_a_byte_fraction_is_one_group_of_the_leaderboard(results):
 
 def test_plots_place_cells_by_their_measured_share(results):
     tradeoff = kvcomp.plot_tradeoff(results, Figure().add_subplot())
-    for ax in (overview.figure(summary(results)).axes[0], tradeoff):
+    for ax in (overview.overview_figure(summary(results)).axes[0], tradeoff):
         lines = {line.get_label(): list(line.get_xdata()) for line in ax.lines}
         assert (lines["b"], lines["kivi"], ax.get_xscale()) == ([0.031, 0.1], [0.2], "log")
     assert lines["Pareto front"][:3] == [0.031, 0.124, 2.0]

@@ -24,7 +24,7 @@ PLOTS = [kvcomp.plot_tradeoff, kvcomp.plot_ranking]
 @pytest.fixture(autouse=True)
 def no_images(monkeypatch):
     monkeypatch.setattr(figures, "of_setting", lambda rows: iter(()))
-    monkeypatch.setattr(overview, "as_png", lambda table: b"")
+    monkeypatch.setattr(overview, "overview_png", lambda table: b"")
 
 
 def words(ax):
@@ -45,7 +45,7 @@ def everything_shown(folder, **options):
         "compare": kvcomp.compare(results).to_csv(),
         "latex, without its comment": latex.split("\n", 1)[1],
         "markdown": kvcomp.paper_table(results, format="markdown", against=None, **options),
-        "overview": words(overview.figure(summary(results)).axes[0]),
+        "overview": words(overview.overview_figure(summary(results)).axes[0]),
     }
     for plot in PLOTS:
         shown[plot.__name__] = words(plot(results, Figure().add_subplot(), **options))

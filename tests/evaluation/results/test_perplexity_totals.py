@@ -61,7 +61,7 @@ def test_plots_show_perplexity_where_there_is_no_score(results):
     ranking = kvcomp.plot_ranking(results, Figure().add_subplot())
     assert [x.get_text() for x in ranking.get_yticklabels()] == ["b", "a", "c"]
     tradeoff = kvcomp.plot_tradeoff(results, Figure().add_subplot())
-    for ax in (tradeoff, *overview.figure(summary(results)).axes):
+    for ax in (tradeoff, *overview.overview_figure(summary(results)).axes):
         lines = {line.get_label(): line.get_ydata()[0] for line in ax.lines}
         assert [lines[name] for name in "abc"] == pytest.approx([8, 3, 64])
         assert ax.get_yscale() == "log"

@@ -90,7 +90,7 @@ def test_a_peak_is_never_compared_with_the_baselines_context(tmp_path):
     results = results_of(tmp_path, CELLS | {("none", 0.0): [1, 1]})
     cells = summary(results)
     assert pd.isna(cells["cache_fraction"].iloc[-1])
-    assert "left out" in overview.figure(cells).axes[0].get_xlabel()
+    assert "left out" in overview.overview_figure(cells).axes[0].get_xlabel()
     lines = drawn(kvcomp.plot_tradeoff(results, Figure().add_subplot()))
     assert lines["rolling (peak)"] == [[5.5, 50]]
     assert "uncompressed (peak)" not in lines
@@ -98,13 +98,13 @@ def test_a_peak_is_never_compared_with_the_baselines_context(tmp_path):
 
 def test_the_overview_places_a_cell_by_its_peak(results, tmp_path):
     write_cell(tmp_path, "asked", 0.25, [row(1, 1, True), row(1, 2, True)])
-    [ax] = overview.figure(summary(kvcomp.load_results(tmp_path))).axes
+    [ax] = overview.overview_figure(summary(kvcomp.load_results(tmp_path))).axes
     assert drawn(ax)["rolling (peak)"] == [pytest.approx([0.6, 50], abs=0.02)]
     assert drawn(ax)["asked"] == [pytest.approx([0.25, 100], abs=0.02)]
     assert "(peak)" in ax.get_xlabel()
 
     write_cell(tmp_path, "quantized", 0.0, [row(1, 5)] * 2, bits=4)  # so the axis is of bytes
-    [ax] = overview.figure(summary(kvcomp.load_results(tmp_path))).axes
+    [ax] = overview.overview_figure(summary(kvcomp.load_results(tmp_path))).axes
     assert drawn(ax)["asked (peak)"] == [pytest.approx([0.9, 100])]
 
 

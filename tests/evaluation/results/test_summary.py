@@ -41,7 +41,7 @@ def test_the_table_shows_scores_and_differences(summary):
 
 
 def test_the_plot_has_a_line_for_each_press_and_option(summary):
-    [axes] = overview.figure(summary).axes
+    [axes] = overview.overview_figure(summary).axes
     lines = {line.get_label(): line for line in axes.lines}
     assert {name: list(line.get_ydata()) for name, line in lines.items()} == {
         "uncompressed": [100, 100],
@@ -51,4 +51,4 @@ def test_the_plot_has_a_line_for_each_press_and_option(summary):
     }
     assert lines["snapkv window_size=16"].get_xdata() == pytest.approx([0.25, 0.75], abs=0.02)
     assert lines["$fixed^$"].get_xdata() == pytest.approx([0.75], abs=0.02), "the measured ratio"
-    assert overview.as_png(summary).startswith(b"\x89PNG"), "a name is not read as a formula"
+    assert overview.overview_png(summary).startswith(b"\x89PNG"), "a name is not read as a formula"
