@@ -21,19 +21,19 @@ if TYPE_CHECKING:
     from kvcomp.evaluation.api import run_sweep as run_sweep
     from kvcomp.evaluation.benchmark import Benchmark as Benchmark
     from kvcomp.evaluation.benchmark import Sample as Sample
-    from kvcomp.evaluation.paper.table import paper_table as paper_table
-    from kvcomp.evaluation.plots.cost import plot_cost as plot_cost
-    from kvcomp.evaluation.plots.diagnostics import plot_diagnostics as plot_diagnostics
-    from kvcomp.evaluation.plots.maps import plot_kept as plot_kept
-    from kvcomp.evaluation.plots.maps import plot_needle as plot_needle
-    from kvcomp.evaluation.plots.ranking import plot_ranking as plot_ranking
-    from kvcomp.evaluation.plots.ranking import plot_tasks as plot_tasks
-    from kvcomp.evaluation.plots.tradeoff import plot_tradeoff as plot_tradeoff
-    from kvcomp.evaluation.report.write import write_report as write_report
     from kvcomp.evaluation.results.load import load_results as load_results
+    from kvcomp.evaluation.results.paper import paper_table as paper_table
+    from kvcomp.evaluation.results.plots.lines import plot_cost as plot_cost
+    from kvcomp.evaluation.results.plots.lines import plot_tradeoff as plot_tradeoff
+    from kvcomp.evaluation.results.plots.maps import plot_diagnostics as plot_diagnostics
+    from kvcomp.evaluation.results.plots.maps import plot_kept as plot_kept
+    from kvcomp.evaluation.results.plots.maps import plot_needle as plot_needle
+    from kvcomp.evaluation.results.plots.ranking import plot_ranking as plot_ranking
+    from kvcomp.evaluation.results.plots.ranking import plot_tasks as plot_tasks
+    from kvcomp.evaluation.results.report import write_report as write_report
+    from kvcomp.evaluation.results.show_kept import show_kept as show_kept
     from kvcomp.evaluation.results.statistics import compare as compare
     from kvcomp.evaluation.results.statistics import summarize as summarize
-    from kvcomp.evaluation.view.show import show_kept as show_kept
     from kvcomp.integrations.adapter.attachment import attach as attach
     from kvcomp.integrations.adapter.inspection import cache_bytes as cache_bytes
     from kvcomp.integrations.adapter.inspection import kept_positions as kept_positions

@@ -209,7 +209,7 @@ def test_one_byte_anywhere_in_a_large_file_counts(tmp_path):
 
 
 def test_of_kvcomp_only_the_code_behind_a_row_counts(tmp_path, monkeypatch):
-    counts = {"engine/decode": True, "a_new/kernel": True, "evaluation/plots/style": False}
+    counts = {"engine/decode": True, "a_new/kernel": True, "evaluation/results/plots/style": False}
     monkeypatch.setattr(kvcomp, "_IMPORTED_AT", float("inf"))
     key = functools.partial(keys.of_kvcomp.__wrapped__, *NO_EFFECT, home=tmp_path)
     for name, matters in counts.items():

@@ -85,7 +85,7 @@ def _percent(scored: list[tuple[Prediction, float]]) -> float:
 def _score_folder(path: Path, benchmark: str | None, task: str | None, metric: str | None) -> str:
     from kvcomp.evaluation.results.load import load_results
     from kvcomp.evaluation.results.summary import summary
-    from kvcomp.evaluation.results.table import as_text
+    from kvcomp.evaluation.results.tables import as_text
 
     results = load_results(path)
     for column, value in (("benchmark", benchmark), ("task", task)):

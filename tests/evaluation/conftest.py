@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from kvcomp.engine import prefill
-from kvcomp.evaluation.plots import overview
+from kvcomp.evaluation.results.plots import lines as overview
 from tests.evaluation.command import Command
 
 

@@ -1,1 +1,1 @@
-"""Storing, loading and summarising results. Nothing here imports torch."""
+"""Results: their store, statistics, tables, plots and report. No answer depends on this package."""

@@ -12,52 +12,19 @@ import pandas as pd
 import pyarrow as pa
 
 from kvcomp.evaluation.results import store
-from kvcomp.evaluation.results.labels import BASELINE, QUANTIZED, differences
-
-# Together, these name a cell.
-SETTING_COLUMNS = ["model", "benchmark", "setting"]
-SIZE_COLUMNS = ["ratio", "budget", "byte_fraction"]  # what a press was asked to keep
-CELL_COLUMNS = [*SETTING_COLUMNS, "press", "press_options", *SIZE_COLUMNS, "bits"]
-COST_COLUMNS = ["first_token_seconds", "seconds_per_token", "peak_memory_bytes"]
-BATCH_THROUGHPUT = "tokens_per_second_batch_"  # and the batch size: a column for each one measured
+from kvcomp.evaluation.results.columns import (
+    _OPTIONAL_TYPES,
+    _ROW_TYPES,
+    BATCH_THROUGHPUT,
+    CELL_COLUMNS,
+    COST_COLUMNS,
+    SETTING_COLUMNS,
+    SIZE_COLUMNS,
+    STORED_TYPES,
+)
+from kvcomp.evaluation.results.names import BASELINE, QUANTIZED, differences
 
 _SAMPLE_COLUMNS = ["task", "sample_id", "question", "references", "details", "own_prompts"]
-_ROW_TYPES = {
-    "context_id": pa.large_string(),
-    "prediction": pa.large_string(),
-    "reply": pa.large_string(),
-    "score": pa.float64(),
-    "kl_divergence": pa.float64(),
-    "top1_agreement": pa.float64(),
-    "context_tokens": pa.int64(),
-    "kept_fraction": pa.float64(),
-    "cache_bytes": pa.int64(),
-    "peak_cache_bytes": pa.float64(),
-    "mean_cache_bytes": pa.float64(),
-    "evicts_while_decoding": pa.bool_(),
-    "rounds_long_answer": pa.bool_(),
-    "generated_tokens": pa.float64(),
-    "stop_reason": pa.large_string(),
-    "measured_byte_fraction": pa.float64(),
-    "found_budget": pa.float64(),
-    "found_ratio": pa.float64(),
-    "ended_in_reasoning": pa.bool_(),
-    "differs_from_paper": pa.large_string(),
-}
-# A frame has these only if some row does. The texts among them hold JSON lists.
-_OPTIONAL_TYPES = {
-    "normalized_accuracy": pa.float64(),
-    "choice_log_likelihoods": pa.large_string(),
-    "log_likelihood": pa.float64(),
-    "scored_tokens": pa.float64(),
-    "scored_bytes": pa.float64(),
-    "evicted_attention": pa.float64(),
-    "attention_error": pa.float64(),
-    "evicted_attention_by_head": pa.large_string(),
-    "attention_error_by_head": pa.large_string(),
-}
-# What a row stores beside its keys and the fields of its sample.
-STORED_TYPES = _ROW_TYPES | _OPTIONAL_TYPES | {"press_changed_nothing": pa.bool_()}
 _COLUMNS = [
     *CELL_COLUMNS,
     *("task", "sample_id", "context_id", "question", "prediction", "references", "details"),

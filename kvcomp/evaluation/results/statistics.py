@@ -9,6 +9,16 @@ from numbers import Real
 import numpy as np
 import pandas as pd
 
+from kvcomp.evaluation.results.columns import (
+    BATCH_THROUGHPUT,
+    CELL_COLUMNS,
+    COST_COLUMNS,
+    SETTING_COLUMNS,
+    SIZE_COLUMNS,
+    STORED_TYPES,
+    check_columns,
+    check_metric,
+)
 from kvcomp.evaluation.results.comparison import (
     Comparison,
     check_one_row_each,
@@ -22,17 +32,8 @@ from kvcomp.evaluation.results.intervals import (
     intervals,
     least_contexts,
 )
-from kvcomp.evaluation.results.labels import BASELINE, QUANTIZED
-from kvcomp.evaluation.results.load import (
-    BATCH_THROUGHPUT,
-    CELL_COLUMNS,
-    COST_COLUMNS,
-    SETTING_COLUMNS,
-    SIZE_COLUMNS,
-    STORED_TYPES,
-    with_byte_columns,
-)
-from kvcomp.evaluation.results.names import named
+from kvcomp.evaluation.results.load import with_byte_columns
+from kvcomp.evaluation.results.names import BASELINE, QUANTIZED, named
 
 _PRESS = [name for name in CELL_COLUMNS if name not in SETTING_COLUMNS]
 _SHARES = ("score", "normalized_accuracy", "top1_agreement", "evicted_attention", "kept_fraction")
@@ -198,26 +199,6 @@ def _pooled(results: pd.DataFrame, metric: str) -> _Pooled | None:
     """Without the likelihoods, a column of such a name is the user's own, and is averaged."""
     pooled = _POOLED.get(metric)
     return pooled if pooled and {"log_likelihood", pooled.length} <= set(results) else None
-
-
-def check_metric(results: pd.DataFrame, metric: str) -> None:
-    if isinstance(metric, list | set | dict):
-        raise TypeError(f"metric must be the name of one column; got {metric!r}.")
-    if metric not in results:
-        columns = ", ".join(map(str, results.select_dtypes("number").columns))
-        raise ValueError(
-            f"The results have no column {metric!r} to take as the metric. "
-            f"Their columns of numbers: {columns}."
-        )
-    if not pd.api.types.is_numeric_dtype(results[metric]):
-        raise ValueError(f"The metric must be a column of numbers, and {metric!r} is not.")
-
-
-def check_columns(results: pd.DataFrame, *names: str) -> None:
-    for name in names:
-        if name not in results:
-            columns = ", ".join(map(str, results.columns))
-            raise ValueError(f"The results have no column {name!r}. Their columns: {columns}.")
 
 
 def check_confidence(confidence: float) -> None:

@@ -14,7 +14,7 @@ from hydra.errors import ConfigCompositionException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue
 
-from kvcomp.evaluation.results.labels import BASELINE, QUANTIZED, flatten
+from kvcomp.evaluation.results.names import BASELINE, QUANTIZED, flatten
 from kvcomp.evaluation.sweep import grid, overrides, validation
 from kvcomp.evaluation.sweep.build import importing_from
 from kvcomp.evaluation.sweep.byte_axis.specs import of_own_size, with_byte_fraction

@@ -11,7 +11,7 @@ from typing import Any
 from kvcomp import keys
 from kvcomp.evaluation.benchmark import Benchmark, Sample, name_of
 from kvcomp.evaluation.benchmarks.user_data import UserData
-from kvcomp.evaluation.results.labels import flatten
+from kvcomp.evaluation.results.names import flatten
 from kvcomp.evaluation.results.store import Record
 from kvcomp.evaluation.sweep.build import targets
 from kvcomp.evaluation.sweep.given import given
@@ -24,7 +24,7 @@ from kvcomp.text_files import uncompressed_name
 # kvcomp's packages that change no answer and no score. Benchmarks are keyed by their samples.
 NO_EFFECT = (
     "conformance",
-    *(f"evaluation/{x}" for x in ("benchmarks", "paper", "plots", "report", "results", "view")),
+    *(f"evaluation/{x}" for x in ("benchmarks", "results")),
 )
 # Options that decide only which rows and columns are computed, and where. Any other one counts.
 _CHANGE_NO_ROW = {"limit", "shards", "batch_size", "memory_limit_gb"}

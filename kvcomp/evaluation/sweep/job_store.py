@@ -14,8 +14,8 @@ import torch
 from kvcomp.errors import Failure
 from kvcomp.evaluation.benchmark import Sample
 from kvcomp.evaluation.results import store
-from kvcomp.evaluation.results.labels import flatten
-from kvcomp.evaluation.results.load import STORED_TYPES
+from kvcomp.evaluation.results.columns import STORED_TYPES
+from kvcomp.evaluation.results.names import flatten
 from kvcomp.evaluation.sweep import identity
 from kvcomp.evaluation.sweep.byte_axis.resize import FoundSize
 from kvcomp.evaluation.sweep.passage import passage_of

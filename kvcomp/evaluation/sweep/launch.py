@@ -96,9 +96,9 @@ def _launch(launcher: Launcher, jobs: Sequence[Job], logs: Path) -> list[Outcome
 
 def _sum_up(out: Path, baselines: set[str]) -> None:
     """The files cover the whole folder, and the printed table the settings that were run."""
-    from kvcomp.evaluation.report.totals import sum_up
-    from kvcomp.evaluation.results import table
-    from kvcomp.evaluation.results.load import SETTING_COLUMNS
+    from kvcomp.evaluation.results import tables as table
+    from kvcomp.evaluation.results.columns import SETTING_COLUMNS
+    from kvcomp.evaluation.results.summary import sum_up
 
     cells = sum_up(out)
     if cells.empty:

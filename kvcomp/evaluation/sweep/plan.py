@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kvcomp.evaluation.results.labels import fraction_text
+from kvcomp.evaluation.results.names import fraction_text
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 import hydra
 from hydra.core.config_store import ConfigStore
 
-from kvcomp.evaluation.results.labels import QUANTIZED
+from kvcomp.evaluation.results.names import QUANTIZED
 from kvcomp.keys import of_object
 from kvcomp.press.base import Press, check_is_press
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from kvcomp.evaluation.results.labels import flatten
+from kvcomp.evaluation.results.names import flatten
 from kvcomp.evaluation.sweep.errors import SweepError, unknown
 from kvcomp.evaluation.sweep.plan import Setting
 

@@ -11,7 +11,7 @@ from kvcomp.evaluation.benchmarks.needle import Needle
 from kvcomp.evaluation.benchmarks.selection import drawn
 from kvcomp.evaluation.benchmarks.synthetic import Synthetic
 from kvcomp.evaluation.metrics.registry import BENCHMARKS
-from kvcomp.evaluation.plots import overview
+from kvcomp.evaluation.results.plots import lines as overview
 from kvcomp.evaluation.sweep.errors import SweepError
 from tests.support.tiny import tiny_model, tiny_tokenizer
 

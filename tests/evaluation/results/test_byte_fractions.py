@@ -4,10 +4,9 @@ import pytest
 from matplotlib.figure import Figure
 
 import kvcomp
-from kvcomp.evaluation.plots import overview
-from kvcomp.evaluation.report.leaderboard import leaderboard
-from kvcomp.evaluation.results import table
-from kvcomp.evaluation.results.summary import summary
+from kvcomp.evaluation.results import tables as table
+from kvcomp.evaluation.results.plots import lines as overview
+from kvcomp.evaluation.results.summary import leaderboard, summary
 from tests.evaluation.made_up import write_cell
 
 # The press, its byte fraction and its bits; its score and its measured share.

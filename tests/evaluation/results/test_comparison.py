@@ -5,11 +5,12 @@ import pytest
 from matplotlib.figure import Figure
 
 import kvcomp
-from kvcomp.evaluation.plots import overview
-from kvcomp.evaluation.report import figures, totals
-from kvcomp.evaluation.results import table
+from kvcomp.evaluation.results import report as figures
+from kvcomp.evaluation.results import summary as totals
+from kvcomp.evaluation.results import tables as table
+from kvcomp.evaluation.results.columns import number_text
+from kvcomp.evaluation.results.plots import lines as overview
 from kvcomp.evaluation.results.summary import summary
-from kvcomp.evaluation.results.units import number_text
 from tests.evaluation.made_up import results_of, write_cell
 from tests.release.releases import RELEASES
 

@@ -8,9 +8,10 @@ import pytest
 from matplotlib.figure import Figure
 
 import kvcomp
-from kvcomp.evaluation.plots import overview
-from kvcomp.evaluation.report import figures
-from kvcomp.evaluation.results import spreadsheet, table
+from kvcomp.evaluation.results import report as figures
+from kvcomp.evaluation.results import tables as spreadsheet
+from kvcomp.evaluation.results import tables as table
+from kvcomp.evaluation.results.plots import lines as overview
 from kvcomp.evaluation.results.summary import summary
 from tests.evaluation.made_up import results_of, write_cell
 

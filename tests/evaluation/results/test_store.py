@@ -7,8 +7,9 @@ import pyarrow as pa
 import pytest
 
 import kvcomp
-from kvcomp.evaluation.results import json_lines, store
-from kvcomp.evaluation.results.labels import differences
+from kvcomp.evaluation.results import store
+from kvcomp.evaluation.results import store as json_lines
+from kvcomp.evaluation.results.names import differences
 from tests.evaluation.made_up import write_cell
 
 

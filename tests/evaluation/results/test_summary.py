@@ -5,8 +5,9 @@ import re
 import pytest
 
 import kvcomp
-from kvcomp.evaluation.plots import overview
-from kvcomp.evaluation.results import spreadsheet, table
+from kvcomp.evaluation.results import tables as spreadsheet
+from kvcomp.evaluation.results import tables as table
+from kvcomp.evaluation.results.plots import lines as overview
 from kvcomp.evaluation.results.summary import summary as summary_of
 
 

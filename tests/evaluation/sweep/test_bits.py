@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 import kvcomp
-from kvcomp.evaluation.plots import overview
+from kvcomp.evaluation.results.plots import lines as overview
 from kvcomp.evaluation.results.summary import summary
 from kvcomp.evaluation.sweep.model import Model
 from kvcomp.integrations.pipeline.pipeline import TASK
@@ -32,7 +32,10 @@ def test_bit_widths_share_a_prefill_and_give_what_the_pipeline_gives(command, co
     shares = results["cache_bytes"] / results["cache_bytes"][0]
     lines = [x.split() for x in command.stdout.splitlines() if "keydiff" in x or "quantized" in x]
     assert [x[-1] for x in lines] == [f"{100 * x:.1f}" for x in sorted(shares[1:], reverse=True)]
-    drawn = {x.get_label(): x.get_xdata() for x in overview.overview_figure(summary(results)).axes[0].lines}
+    drawn = {
+        x.get_label(): x.get_xdata()
+        for x in overview.overview_figure(summary(results)).axes[0].lines
+    }
     assert drawn["keydiff bits=4"] == pytest.approx([1 - shares[3]])
 
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvcomp.evaluation.results.load import COST_COLUMNS
+from kvcomp.evaluation.results.columns import COST_COLUMNS
 from kvcomp.evaluation.sweep import clock, cost
 from kvcomp.evaluation.sweep.model import Model
 

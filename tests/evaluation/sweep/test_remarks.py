@@ -7,7 +7,7 @@ import torch
 
 import kvcomp
 import presses
-from kvcomp.evaluation.results.sizes import with_compared_sizes
+from kvcomp.evaluation.results.comparison import with_compared_sizes
 from tests.support.tiny import tiny_model, tiny_tokenizer
 
 

@@ -37,7 +37,7 @@ def undisturbed(command, monkeypatch, first_run):
 def start(command, *overrides):
     """The command in a process of its own, forked from one that has done the slow imports."""
     processes = multiprocessing.get_context("forkserver")
-    slow = ["kvcomp.evaluation.sweep.job", "kvcomp.evaluation.plots.overview"]
+    slow = ["kvcomp.evaluation.sweep.job", "kvcomp.evaluation.results.plots.lines"]
     processes.set_forkserver_preload([*slow, "transformers.models.llama.modeling_llama"])
     process = processes.Process(target=main, args=[command.arguments(*overrides)])
     process.start()

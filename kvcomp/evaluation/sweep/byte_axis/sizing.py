@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kvcomp.engine.context import Context
 from kvcomp.errors import Failure
-from kvcomp.evaluation.results.labels import fraction_text
+from kvcomp.evaluation.results.names import fraction_text
 from kvcomp.evaluation.sweep.byte_axis.byte_model import ByteModel
 from kvcomp.evaluation.sweep.byte_axis.resize import FoundSize, resized
 from kvcomp.evaluation.sweep.plan import PressSpec

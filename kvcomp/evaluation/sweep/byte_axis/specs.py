@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from kvcomp.evaluation.results.labels import flatten
+from kvcomp.evaluation.results.names import flatten
 from kvcomp.evaluation.sweep.build import build_press
 from kvcomp.evaluation.sweep.errors import SweepError
 from kvcomp.evaluation.sweep.plan import PressSpec

@@ -17,8 +17,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 from matplotlib.transforms import ScaledTranslation
 
-from kvcomp.evaluation.results.labels import fraction_text
-from kvcomp.evaluation.results.units import Metric
+from kvcomp.evaluation.results.columns import Metric
+from kvcomp.evaluation.results.names import fraction_text
 
 Look = dict[str, Any]
 

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 
 import kvcomp
 from kvcomp.evaluation.benchmark import Sample
-from kvcomp.evaluation.report import figures
-from kvcomp.evaluation.report.cli import report_command
+from kvcomp.evaluation.results import report as figures
+from kvcomp.evaluation.results.commands import report_command
 from kvcomp.evaluation.sweep.passage import passage_of
 from tests.evaluation.latex import needs_latex, typeset
 from tests.evaluation.made_up import results_of, write_cell

@@ -1,5 +1,5 @@
-from kvcomp.evaluation.report import totals
-from kvcomp.evaluation.results.table import as_text
+from kvcomp.evaluation.results import summary as totals
+from kvcomp.evaluation.results.tables import as_text
 from tests.evaluation.made_up import write_cell
 
 

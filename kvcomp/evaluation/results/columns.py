@@ -1,11 +1,55 @@
-"""How tables and plots show a column of numbers: its name, its unit, and which way is better."""
+"""The columns of results: how each is stored, averaged and shown."""
 
 from dataclasses import dataclass
 
 import pandas as pd
+import pyarrow as pa
 
-from kvcomp.evaluation.results.load import BATCH_THROUGHPUT, SIZE_COLUMNS
-from kvcomp.evaluation.results.statistics import check_metric
+# Together, these name a cell.
+SETTING_COLUMNS = ["model", "benchmark", "setting"]
+SIZE_COLUMNS = ["ratio", "budget", "byte_fraction"]  # what a press was asked to keep
+CELL_COLUMNS = [*SETTING_COLUMNS, "press", "press_options", *SIZE_COLUMNS, "bits"]
+COST_COLUMNS = ["first_token_seconds", "seconds_per_token", "peak_memory_bytes"]
+BATCH_THROUGHPUT = "tokens_per_second_batch_"  # and the batch size: a column for each one measured
+_ROW_TYPES = {
+    "context_id": pa.large_string(),
+    "prediction": pa.large_string(),
+    "reply": pa.large_string(),
+    "score": pa.float64(),
+    "kl_divergence": pa.float64(),
+    "top1_agreement": pa.float64(),
+    "context_tokens": pa.int64(),
+    "kept_fraction": pa.float64(),
+    "cache_bytes": pa.int64(),
+    "peak_cache_bytes": pa.float64(),
+    "mean_cache_bytes": pa.float64(),
+    "evicts_while_decoding": pa.bool_(),
+    "rounds_long_answer": pa.bool_(),
+    "generated_tokens": pa.float64(),
+    "stop_reason": pa.large_string(),
+    "measured_byte_fraction": pa.float64(),
+    "found_budget": pa.float64(),
+    "found_ratio": pa.float64(),
+    "ended_in_reasoning": pa.bool_(),
+    "differs_from_paper": pa.large_string(),
+}
+# A frame has these only if some row does. The texts among them hold JSON lists.
+_OPTIONAL_TYPES = {
+    "normalized_accuracy": pa.float64(),
+    "choice_log_likelihoods": pa.large_string(),
+    "log_likelihood": pa.float64(),
+    "scored_tokens": pa.float64(),
+    "scored_bytes": pa.float64(),
+    "evicted_attention": pa.float64(),
+    "attention_error": pa.float64(),
+    "evicted_attention_by_head": pa.large_string(),
+    "attention_error_by_head": pa.large_string(),
+}
+# What a row stores beside its keys and the fields of its sample.
+STORED_TYPES = _ROW_TYPES | _OPTIONAL_TYPES | {"press_changed_nothing": pa.bool_()}
+
+
+# ---- How tables and plots show a column of numbers: its name, its unit, and which way is better.
 
 
 @dataclass(frozen=True)
@@ -95,3 +139,46 @@ def metric_of(results: pd.DataFrame, column: str | None) -> Metric:
             "fidelity needs fidelity=true, and times and peak memory need cost=true."
         )
     return described(column)
+
+
+# ---- The columns that hold the tokens per second at each batch size.
+
+
+def batch_columns(results: pd.DataFrame) -> dict[int, str]:
+    """Their names by the batch size, from the smallest."""
+    names = [name for name in results.columns if str(name).startswith(BATCH_THROUGHPUT)]
+    sizes = {name: name.removeprefix(BATCH_THROUGHPUT) for name in names}
+    return dict(sorted((int(size), name) for name, size in sizes.items() if size.isdecimal()))
+
+
+def with_whole_batches(results: pd.DataFrame) -> pd.DataFrame:
+    """The rows, in which a cell keeps a batch size only if it fitted all its measured contexts.
+
+    A large batch may fit only with the short contexts, and a mean over those would flatter it.
+    """
+    speeds = results[list(batch_columns(results).values())]
+    if speeds.empty:
+        return results
+    lacking = speeds.isna().mul(speeds.notna().any(axis="columns"), axis="index")
+    cells = lacking.groupby([results[name] for name in CELL_COLUMNS], dropna=False)
+    return results.assign(**speeds.mask(cells.transform("any")))
+
+
+def check_metric(results: pd.DataFrame, metric: str) -> None:
+    if isinstance(metric, list | set | dict):
+        raise TypeError(f"metric must be the name of one column; got {metric!r}.")
+    if metric not in results:
+        columns = ", ".join(map(str, results.select_dtypes("number").columns))
+        raise ValueError(
+            f"The results have no column {metric!r} to take as the metric. "
+            f"Their columns of numbers: {columns}."
+        )
+    if not pd.api.types.is_numeric_dtype(results[metric]):
+        raise ValueError(f"The metric must be a column of numbers, and {metric!r} is not.")
+
+
+def check_columns(results: pd.DataFrame, *names: str) -> None:
+    for name in names:
+        if name not in results:
+            columns = ", ".join(map(str, results.columns))
+            raise ValueError(f"The results have no column {name!r}. Their columns: {columns}.")

@@ -8,12 +8,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from kvcomp.evaluation.plots import data, style
-from kvcomp.evaluation.plots.appearance import Appearance, Colors, Highlight, Labels
-from kvcomp.evaluation.results.comparison import check_one_row_each, on_same_questions
-from kvcomp.evaluation.results.load import CELL_COLUMNS, with_byte_columns
-from kvcomp.evaluation.results.sizes import held_sizes
-from kvcomp.evaluation.results.units import metric_of
+from kvcomp.evaluation.results.columns import CELL_COLUMNS, metric_of
+from kvcomp.evaluation.results.comparison import check_one_row_each, held_sizes, on_same_questions
+from kvcomp.evaluation.results.load import with_byte_columns
+from kvcomp.evaluation.results.plots import series as data
+from kvcomp.evaluation.results.plots import style
+from kvcomp.evaluation.results.plots.series import Appearance, Colors, Highlight, Labels
 
 _TASKS_ACROSS = 4
 _TASK_INCHES, _LEAST_TASK_INCHES = 2.4, 1

@@ -1,4 +1,4 @@
-"""The `kvcomp-table` command."""
+"""The commands `kvcomp-report` and `kvcomp-table`."""
 
 import argparse
 import sys
@@ -9,6 +9,35 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import pandas as pd
+
+# ---- The `kvcomp-report` command.
+
+
+def report_command(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="kvcomp-report",
+        description="Write report.html, lost.csv and leaderboard.csv, .md and .tex into a folder.",
+    )
+    parser.add_argument("folder", help="what a sweep had as `out`")
+    parser.add_argument(
+        "--questions",
+        type=int,
+        default=100,
+        help="the lost questions to show for each setting (default: 100); lost.csv has them all",
+    )
+    args = parser.parse_args(argv)
+
+    from kvcomp.evaluation.results.report import write_report  # slow, and --help has no need of it
+
+    try:
+        print(write_report(args.folder, questions=args.questions))
+    except (OSError, ValueError) as error:
+        print(f"kvcomp-report: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+# ---- The `kvcomp-table` command.
 
 _FORMAT_OF_SUFFIX = {".tex": "latex", ".md": "markdown"}
 
@@ -71,9 +100,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def _table(args: argparse.Namespace) -> str:
     # These are slow to import, and --help has no need of them.
-    from kvcomp.evaluation.paper.table import paper_table
-    from kvcomp.evaluation.results.labels import BASELINE
     from kvcomp.evaluation.results.load import load_results
+    from kvcomp.evaluation.results.names import BASELINE
+    from kvcomp.evaluation.results.paper import paper_table
 
     results = load_results(args.folder)
     against = BASELINE if args.against is None else args.against

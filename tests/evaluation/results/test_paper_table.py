@@ -8,7 +8,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import kvcomp
-from kvcomp.evaluation.paper.cli import table_command
+from kvcomp.evaluation.results.commands import table_command
 from tests.evaluation.latex import needs_latex, typeset
 from tests.evaluation.made_up import results_of, write_cell
 
@@ -231,7 +231,9 @@ def test_what_cannot_be_done_is_refused(results, options, message):
 def test_the_command_writes_the_format_of_its_file(folder, tmp_path):
     out = tmp_path / "new" / "table.md"
     words = ["--columns", "code", "--label", "steady", "Ours", "--query", "ratio < 0.7"]
-    assert table_command([str(folder), *words, "--presses", "steady", "none", "--out", str(out)]) == 0
+    assert (
+        table_command([str(folder), *words, "--presses", "steady", "none", "--out", str(out)]) == 0
+    )
     assert cells_of(out.read_text())[1:] == [
         ["full", "Uncompressed", "50.0"],
         ["ratio 0.5", "Ours", "48.0†"],
@@ -239,7 +241,7 @@ def test_the_command_writes_the_format_of_its_file(folder, tmp_path):
 
 
 def test_the_command_prints_latex_without_torch(folder, results):
-    code = "import sys; from kvcomp.evaluation.paper.cli import table_command; table_command(sys.argv[1:])"
+    code = "import sys; from kvcomp.evaluation.results.commands import table_command; table_command(sys.argv[1:])"
     command = [sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules", folder]
     printed = subprocess.check_output([*command, "--no-marks"], text=True)
     assert printed == kvcomp.paper_table(results, against=None)

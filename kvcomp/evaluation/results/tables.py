@@ -1,16 +1,17 @@
-"""A `summary` as people read it: in a terminal, in Markdown and in LaTeX."""
+"""Tables as text, Markdown, LaTeX and CSV."""
 
+import json
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import pandas as pd
 
-from kvcomp.evaluation.results import markup
-from kvcomp.evaluation.results.batches import batch_columns
+from kvcomp.evaluation.results.columns import SETTING_COLUMNS, batch_columns, number_text
 from kvcomp.evaluation.results.comparison import with_remarks
-from kvcomp.evaluation.results.labels import fraction_text
-from kvcomp.evaluation.results.load import SETTING_COLUMNS
-from kvcomp.evaluation.results.units import number_text
+from kvcomp.evaluation.results.names import fraction_text
+
+# ---- A `summary` as people read it: in a terminal, in Markdown and in LaTeX.
 
 TEXT_COLUMNS = ("press", "options")  # users' text, which is escaped and set flush left
 _NAMING_COLUMNS = (*TEXT_COLUMNS, "ratio", "budget", "byte fraction", "bits")
@@ -57,9 +58,9 @@ def as_text(table: pd.DataFrame) -> str:
 def as_markdown(table: pd.DataFrame) -> str:
     sections = []
     for name, cells in blocks(table):
-        texts = {x: cells[x].map(markup.markdown_text) for x in TEXT_COLUMNS if x in cells}
-        written = markup.markdown_table(cells.assign(**texts), _flush_left(cells))
-        sections.append(f"## {markup.markdown_text(name)}\n\n{written}\n")
+        texts = {x: cells[x].map(markdown_text) for x in TEXT_COLUMNS if x in cells}
+        written = markdown_table(cells.assign(**texts), _flush_left(cells))
+        sections.append(f"## {markdown_text(name)}\n\n{written}\n")
     return "\n".join(sections)
 
 
@@ -67,12 +68,12 @@ def as_latex(table: pd.DataFrame) -> str:
     """Each setting's name and its table, in as many parts as it takes for each to fit a page."""
     paragraphs = []
     for name, cells in blocks(table):
-        paragraphs.append(rf"{{\raggedright\noindent {markup.latex_text(name)}\par}}\nopagebreak")
+        paragraphs.append(rf"{{\raggedright\noindent {latex_text(name)}\par}}\nopagebreak")
         for columns in _page_wide(cells):
-            escaped = cells[columns].map(markup.latex_text).rename(columns=markup.latex_text)
+            escaped = cells[columns].map(latex_text).rename(columns=latex_text)
             for start in range(0, len(cells), _PAGE_ROWS):
                 part = escaped.iloc[start : start + _PAGE_ROWS]
-                written = markup.latex_table(part, _flush_left(part), "footnotesize")
+                written = latex_table(part, _flush_left(part), "footnotesize")
                 paragraphs.append(written + r"\par\medskip")
     return "\n".join([*paragraphs, ""])
 
@@ -86,7 +87,7 @@ def _page_wide(cells: pd.DataFrame) -> list[list[str]]:
 
     def points(columns: list[str]) -> float:
         letters = sum(max(map(len, [column, *cells[column]])) for column in columns)
-        return _LETTER_POINTS * letters + markup.LATEX_COLUMN_GAP * len(columns)
+        return _LETTER_POINTS * letters + LATEX_COLUMN_GAP * len(columns)
 
     naming = [column for column in cells.columns if column in _NAMING_COLUMNS]
     parts: list[list[str]] = []
@@ -148,3 +149,93 @@ def _shown(cell: dict[Any, Any], batches: dict[int, str]) -> dict[str, str]:
         **speeds,
         "peak MB": number("peak_memory_bytes", 1, 1e-6),
     }
+
+
+# ---- Tables of text as Markdown and LaTeX. pandas writes them; we keep users' text from being code.
+
+_BLANKS = re.compile(r"[\s\x00-\x1f\x7f]+")
+# A dot or a colon may start a link. Parentheses are harmless, and if escaped may open a formula.
+_MARKDOWN = re.compile(r"""[!"#$&'*/:;<>?@\[-`{-~]|\.(?=[^\W\d])""")
+# pandas' own escaping stops at the tilde. LaTeX would misprint the rest, or read it as options.
+_LATEX = {x: f"\\{x}" for x in "#$%&_{}"} | {
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"\textasciitilde{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
+    **{x: f"{{{x}}}" for x in "[]*"},
+}
+LATEX_COLUMN_GAP = 8  # points
+
+
+def one_line(text: str) -> str:
+    return _BLANKS.sub(" ", text)
+
+
+def markdown_text(text: str) -> str:
+    return _MARKDOWN.sub(r"\\\g<0>", one_line(text))
+
+
+def latex_text(text: str) -> str:
+    escaped = one_line(text).translate(str.maketrans(_LATEX))
+    return re.sub("-(?=-)", "-{}", escaped)  # two hyphens would become a dash
+
+
+def markdown_table(cells: pd.DataFrame, flush_left: list[bool]) -> str:
+    """`cells` and their headings are Markdown already."""
+    sides = ["left" if left else "right" for left in flush_left]
+    return cells.to_markdown(index=False, disable_numparse=True, colalign=sides)
+
+
+def latex_table(cells: pd.DataFrame, flush_left: list[bool], font_size: str) -> str:
+    """A `tabular` that shrinks if it is wider than the line. `cells` are LaTeX already.
+
+    It needs the package booktabs. In a document without graphicx it compiles, but cannot shrink.
+    """
+    sides = "".join("l" if left else "r" for left in flush_left)
+    # A user's own settings of these would escape the cells twice, or put a float inside the box.
+    with pd.option_context("styler.format.escape", None, "styler.latex.environment", None):
+        tabular = cells.style.hide(axis="index").to_latex(column_format=sides, hrules=True)
+    lines = [
+        rf"{{\{font_size}\setlength{{\tabcolsep}}{{{LATEX_COLUMN_GAP // 2}pt}}%",
+        r"\providecommand{\resizebox}[3]{#3}% load graphicx to have a wide table shrink",
+        r"\noindent\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        tabular.strip() + "}}",
+    ]
+    return "\n".join(lines)
+
+
+# ---- CSV files that are safe to open in a spreadsheet.
+
+# A spreadsheet may split a line at a semicolon, a tab or a line break, even within quotes.
+_FORMULA = re.compile(r"(^|[;\t\r\n])(?=[ \"]*[=+\-@])")
+_NEEDS_QUOTES = re.compile(r'[,"\r\n]')
+
+
+def as_csv(table: pd.DataFrame) -> bytes:
+    """UTF-8 with a byte-order mark, in which no text is a formula to a spreadsheet."""
+    columns = [[_field(name), *_fields(column)] for name, column in table.items()]
+    lines = "\r\n".join([*map(",".join, zip(*columns, strict=True)), ""])
+    return lines.encode("utf-8-sig", errors="replace")
+
+
+def _fields(column: pd.Series) -> list[str]:
+    """Most texts recur in every cell, so each distinct one is converted once."""
+    values = column.tolist()
+    if pd.api.types.is_numeric_dtype(column):
+        gaps = column.isna().tolist()
+        return ["" if gap else str(value) for value, gap in zip(values, gaps, strict=True)]
+    keys = list(map(repr, values)) if column.dtype == object else values  # a list has no hash
+    fields = {key: _field(value) for key, value in dict(zip(keys, values, strict=True)).items()}
+    return [fields[key] for key in keys]
+
+
+def _field(value: Any) -> str:
+    if isinstance(value, list | dict):
+        value = json.dumps(value, ensure_ascii=False)
+    if not isinstance(value, str):
+        return "" if pd.isna(value) else str(value)
+    text = _FORMULA.sub(r"\1'", value).replace("\0", "\N{REPLACEMENT CHARACTER}")
+    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text

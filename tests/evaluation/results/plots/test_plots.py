@@ -8,8 +8,8 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 import kvcomp
-from kvcomp.evaluation.plots import overview
-from kvcomp.evaluation.report import figures
+from kvcomp.evaluation.results import report as figures
+from kvcomp.evaluation.results.plots import lines as overview
 from kvcomp.evaluation.results.summary import summary
 from presses import AdaKVPress, KnormPress
 from tests.evaluation.made_up import results_of, write_cell
@@ -149,7 +149,10 @@ def test_with_forty_presses_no_names_overlap(tmp_path):
         for name, ratio in [("none", 0.0), *itertools.product(names, (0.5, 0.9))]
     }
     results = results_of(tmp_path, cells)
-    drawings = [overview.overview_figure(summary(results)), *(x for _, x in figures.of_setting(results))]
+    drawings = [
+        overview.overview_figure(summary(results)),
+        *(x for _, x in figures.of_setting(results)),
+    ]
     assert len(drawings) == 4
     for figure in drawings:
         FigureCanvasAgg(figure).draw()

@@ -5,8 +5,9 @@ import pytest
 from matplotlib.figure import Figure
 
 import kvcomp
-from kvcomp.evaluation.report import figures
-from kvcomp.evaluation.results import store, table
+from kvcomp.evaluation.results import report as figures
+from kvcomp.evaluation.results import store
+from kvcomp.evaluation.results import tables as table
 from kvcomp.evaluation.results.summary import summary
 from tests.evaluation.made_up import results_of, write_cell
 

@@ -1,1 +1,0 @@
-"""`kvcomp-report`: a results folder as one HTML page, and as tables."""

@@ -1,1 +1,0 @@
-"""A compressed context as HTML, for a notebook."""
