@@ -123,7 +123,7 @@ class RenderedChat:
 
     # Where the context ends.
 
-    def _split(self) -> tuple[str, QuestionFrame]:
+    def _split(self) -> "tuple[str, QuestionFrame]":
         last_role = self._messages[-1]["role"]
         awaits_answer = last_role not in ("system", "developer", "assistant")
         unasked = self._render(self._messages, self._tools) if awaits_answer else self._asking("")

@@ -20,15 +20,20 @@ from kvcomp.engine.engine import Engine
 from kvcomp.engine.likelihood import Likelihood
 from kvcomp.engine.request import Answer
 from kvcomp.errors import UnsupportedError
-from kvcomp.evaluation.harness import refusals, stream
 from kvcomp.evaluation.harness.contexts import ContextTokens, PromptSplitter
 from kvcomp.evaluation.harness.effect import Effect
 from kvcomp.evaluation.harness.generation import Generation
+from kvcomp.evaluation.harness.refusals import (
+    check_adapters_tokenizer,
+    check_arguments,
+    check_max_length,
+    explaining_unknown,
+)
 from kvcomp.evaluation.harness.request_errors import checking_request, naming_documents
 from kvcomp.evaluation.harness.response_cache import use_own_table
 from kvcomp.evaluation.harness.settings import Settings, chosen_press, is_press_option
 from kvcomp.evaluation.harness.sizes import CacheSizes
-from kvcomp.evaluation.harness.stream import Item
+from kvcomp.evaluation.harness.stream import Item, answers, most_choices
 from kvcomp.evaluation.options import check_positive
 from kvcomp.model import adapters
 from kvcomp.model.chat_template import MARKER, ChatTemplate
@@ -82,7 +87,7 @@ class KVCompLM(HFLM):
                 arguments.get("chat_template_args") or {}
             )
         own_names = list(inspect.signature(KVCompLM).parameters)
-        refusals.check_arguments(pretrained, arguments, own_names)
+        check_arguments(pretrained, arguments, own_names)
         if not isinstance(cuda_graphs, bool):
             raise ValueError(f"cuda_graphs must be true or false; got {cuda_graphs!r}.")
         self._cuda_graphs = cuda_graphs
@@ -95,12 +100,12 @@ class KVCompLM(HFLM):
         )
         self._sizes: dict[str, CacheSizes] = defaultdict(CacheSizes)  # by kind of request
 
-        with refusals.explaining_unknown(arguments, own_names):
+        with explaining_unknown(arguments, own_names):
             super().__init__(pretrained, batch_size=batch_size, **arguments)
         self._check_model()
         self._template = _HarnessTemplate(self)
         if arguments.get("peft"):
-            refusals.check_adapters_tokenizer(self.tokenizer, arguments)
+            check_adapters_tokenizer(self.tokenizer, arguments)
         if self._settings.press is not None:
             prepare_press(self._settings.press, self._parts.root)
         if self._most_prompts == 1 and self._parts.input_device.type == "cuda":
@@ -115,7 +120,7 @@ class KVCompLM(HFLM):
         limit = position_limit(self._parts.decoder.config)
         if virtual and limit is not None and not self._max_length:  # type: ignore[has-type]
             self._max_length = min(self.max_length, limit - virtual)
-        refusals.check_max_length(self._parts, self.max_length, virtual)
+        check_max_length(self._parts, self.max_length, virtual)
 
     def _get_backend(self, config: Any, *args: Any, **kwargs: Any) -> None:
         """`HFLM` calls this once it has the model's config, and before it loads the weights."""
@@ -160,7 +165,7 @@ class KVCompLM(HFLM):
             "Most requests have no context for a press to compress. Give the task a prompt or "
             "--num_fewshot, or make it a loglikelihood_rolling task.",
         )
-        choices = stream.most_choices([context for (context, _), _, _ in requests])
+        choices = most_choices([context for (context, _), _, _ in requests])
         results = [(0.0, False)] * len(requests)
         for index, answer in self._answers(effect, items, disable_tqdm, choices):
             texts, _, continuation = requests[index]
@@ -270,7 +275,7 @@ class KVCompLM(HFLM):
         max_rows = None if self._most_prompts is None else self._most_prompts * rows_per_prompt
         kind = effect.kind
         with tqdm(total=len(items), desc=f"Running {kind} requests", disable=disable_tqdm) as bar:
-            for ended in stream.answers(engine, self._settings, items, max_rows, self._sizes[kind]):
+            for ended in answers(engine, self._settings, items, max_rows, self._sizes[kind]):
                 bar.update()
                 effect.note(items[ended[0]], ended[1])
                 yield ended

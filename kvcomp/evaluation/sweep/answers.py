@@ -22,9 +22,9 @@ from kvcomp.evaluation.sweep.fidelity import fidelity
 from kvcomp.evaluation.sweep.final_answer import ReplyReader
 from kvcomp.evaluation.sweep.likelihoods import choice_columns, likeliest, perplexity_columns
 from kvcomp.evaluation.sweep.plan import PressSpec, Setting
-from kvcomp.evaluation.sweep.prompts import Asking, SamplePrompts, Tokenised, tokenised
+from kvcomp.evaluation.sweep.prompts import SamplePrompts, Tokenised, TokenizedSample, tokenised
 from kvcomp.evaluation.sweep.question import Question, diagnosis_columns, press_columns
-from kvcomp.evaluation.sweep.work import BASELINE, Result, Work
+from kvcomp.evaluation.sweep.work import BASELINE, PendingSample, Result
 from kvcomp.integrations.pipeline.pipeline import KVPressPipeline
 from kvcomp.keys import digest
 from kvcomp.model.chat_template import ChatTemplate
@@ -66,7 +66,7 @@ class Answerer:
         )
         self._prober = Prober(self._engine, self._prompts, presses, specs)
 
-    def run(self, pending: Sequence[Sequence[Work]]) -> Generator[Result, None, None]:
+    def run(self, pending: Sequence[Sequence[PendingSample]]) -> Generator[Result, None, None]:
         """`pending` has the questions of each context. Results come as they end, in any order."""
         contexts = tokenised(pending, self._parts, self._encoder, self._processor, self._setting)
         with closing(contexts):
@@ -153,7 +153,7 @@ class Answerer:
             yield from requests
 
     def _too_long(
-        self, item: Work, asking: Asking, contexts: dict[int, PlannedContext]
+        self, item: PendingSample, asking: TokenizedSample, contexts: dict[int, PlannedContext]
     ) -> dict[int, Failure]:
         """By press. It is checked before the prefill, which such a question should not cost."""
         found = {}
@@ -355,7 +355,9 @@ class Answerer:
         unscored = self._encoder.decode(first.ids.tolist()) if first.spans[0] == Span.TEXT else ""
         return max(1, len(sample.context.encode()) - len(unscored.encode()))
 
-    def _reply_columns(self, sample: Sample, asking: Asking, answer: Answer) -> dict[str, Any]:
+    def _reply_columns(
+        self, sample: Sample, asking: TokenizedSample, answer: Answer
+    ) -> dict[str, Any]:
         stops = self._decoding(sample).stop_strings
         stop_strings = () if stops is None else stops.strings
         reply = self._reader.read(answer.ids, asking.prompt_end, stop_strings)

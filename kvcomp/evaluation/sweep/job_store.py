@@ -21,7 +21,7 @@ from kvcomp.evaluation.sweep.byte_axis.resize import FoundSize
 from kvcomp.evaluation.sweep.passage import passage_of
 from kvcomp.evaluation.sweep.plan import Job, Outcome
 from kvcomp.evaluation.sweep.scoring import Scorer
-from kvcomp.evaluation.sweep.work import Result, Work, context_id
+from kvcomp.evaluation.sweep.work import PendingSample, Result, context_id
 
 log = logging.getLogger(__name__)
 
@@ -118,15 +118,15 @@ class JobStore:
         complete = {cell["cell"] for cell in self._cells} - unscored
         sources = {key: cell for key, cell in self._stored.cells.items() if key not in complete}
         found = _stored_answers(Path(self._job.out), self._cells, sources, lacking)
-        for (press, digest), answer in found.items():
-            result = Result(lacking[press, digest], press, answer)
+        for (press, key), answer in found.items():
+            result = Result(lacking[press, key], press, answer)
             self.add(result)
             has = {*answer, "score"}  # a metric that has just failed is not tried twice in a run
             self._done.rows[self._key(press, result.sample)] = frozenset(has)
         if found:
             log.info(f"{len(found)} stored answers were scored again, and not generated again.")
 
-    def pending(self, samples: Sequence[Sample]) -> list[Work]:
+    def pending(self, samples: Sequence[Sample]) -> list[PendingSample]:
         setting, work = self._job.setting, []
         for sample in samples:
             has_no_measure = not (sample.references or sample.measures_perplexity)
@@ -141,7 +141,7 @@ class JobStore:
             if presses:  # a new row replaces the old one, so it must have all that the old one has
                 needed = needed.union(*(rows[press] or () for press in presses))
                 asked = "kl_divergence" in needed, "attention_error" in needed
-                work.append(Work(sample, presses, *asked))
+                work.append(PendingSample(sample, presses, *asked))
         return work
 
     def untimed(self, samples: Sequence[Sample]) -> list[Untimed]:

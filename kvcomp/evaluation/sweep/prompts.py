@@ -13,7 +13,12 @@ from typing import Any, NamedTuple
 from kvcomp.errors import Failure
 from kvcomp.evaluation.benchmark import PROMPT_DATE, Sample
 from kvcomp.evaluation.sweep.plan import Setting
-from kvcomp.evaluation.sweep.work import Work, prompt_arguments, prompt_context, seen_question
+from kvcomp.evaluation.sweep.work import (
+    PendingSample,
+    prompt_arguments,
+    prompt_context,
+    seen_question,
+)
 from kvcomp.model.adapters import adds_virtual_tokens, peft_wrappers
 from kvcomp.model.chat_template import ChatTemplate
 from kvcomp.model.parts import ModelParts
@@ -34,7 +39,7 @@ _CONTEXTS_AHEAD = 32  # the engine reads several at once. 32 of 128k tokens take
 
 
 @dataclass(frozen=True, eq=False)
-class Asking:
+class TokenizedSample:
     """How one sample is put to the model. A streamed text has only the prompt."""
 
     prompt: Prompt  # what is compressed. Samples that share a prefill have the same object
@@ -106,12 +111,12 @@ class SamplePrompts:
         prompt, rest = with_question(prompt, asked)
         return prompt, rest.cut(0, int((rest.spans == Span.QUESTION).sum()))
 
-    def asking(self, sample: Sample) -> Asking:
+    def asking(self, sample: Sample) -> TokenizedSample:
         self._check_leaves_room_to_reason(sample)
         if sample.streamed_chunk_size is not None:
             if len(self.context.tokens) < 2:
                 raise ValueError("A streamed text needs two tokens: the first is not scored.")
-            return Asking(self.context)
+            return TokenizedSample(self.context)
         if sample.continuation is not None:
             return self._scoring(sample, [sample.continuation])
         if sample.choices:
@@ -121,7 +126,7 @@ class SamplePrompts:
             return self._scoring(sample, [_spaced(before, x) for x in sample.choices])
         question = self.question(sample)
         end = self._builder.encoder.tokenizer.decode(question.after_users_text())
-        return Asking(self.context, question, end)
+        return TokenizedSample(self.context, question, end)
 
     def _check_leaves_room_to_reason(self, sample: Sample) -> None:
         """Or the rows of a model that never reasoned would be labelled as those of one that did."""
@@ -138,7 +143,7 @@ class SamplePrompts:
     def question(self, sample: Sample) -> Tokens:
         return self._asking(sample.question, sample.answer_prefix, is_first=not sample.history)
 
-    def _scoring(self, sample: Sample, texts: list[str]) -> Asking:
+    def _scoring(self, sample: Sample, texts: list[str]) -> TokenizedSample:
         question = sample.question, sample.answer_prefix
         if sample.history:
             prompt = self.context
@@ -155,7 +160,7 @@ class SamplePrompts:
         elif self._seen is not None:
             prompt, own = with_question_seen(prompt, own)
         prompt, own = with_last_token_held_back(prompt, own)
-        return Asking(self._shared(prompt), continuations=tuple(own))
+        return TokenizedSample(self._shared(prompt), continuations=tuple(own))
 
     def _shared(self, prompt: Prompt) -> Prompt:
         """The same object for the same tokens, so that their samples share a prefill."""
@@ -186,13 +191,13 @@ class SamplePrompts:
 class Tokenised(NamedTuple):
     """A pending question. Nothing in it needs the tokenizer that made it."""
 
-    work: Work
-    asking: Asking | Failure
+    work: PendingSample
+    asking: TokenizedSample | Failure
     turns: list[Prompt]  # one for each of its sample's earlier turns
 
 
 def tokenised(
-    pending: Sequence[Sequence[Work]],
+    pending: Sequence[Sequence[PendingSample]],
     parts: ModelParts,
     encoder: TextEncoder,
     processor: Any,
@@ -204,7 +209,7 @@ def tokenised(
     """
     own_encoder = _for_another_thread(encoder, parts) if len(pending) > 1 else None
 
-    def tokenise(work: Sequence[Work]) -> tuple[ChatTemplate, list[Tokenised]]:
+    def tokenise(work: Sequence[PendingSample]) -> tuple[ChatTemplate, list[Tokenised]]:
         prompts = SamplePrompts(parts, own_encoder or encoder, processor, work[0].sample, setting)
         # Presses encode text through the template, on the caller's thread.
         return replace(prompts.template, tokenizer=encoder.tokenizer), _questions(prompts, work)
@@ -239,7 +244,7 @@ def _for_another_thread(encoder: TextEncoder, parts: ModelParts) -> TextEncoder 
         return None
 
 
-def _questions(prompts: SamplePrompts, work: Sequence[Work]) -> list[Tokenised]:
+def _questions(prompts: SamplePrompts, work: Sequence[PendingSample]) -> list[Tokenised]:
     """Earlier turns come first, as later ones go on from them."""
     turn, found = cache(prompts.turn), []
     for item in sorted(work, key=lambda item: len(item.sample.history)):

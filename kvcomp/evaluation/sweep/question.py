@@ -12,8 +12,8 @@ from kvcomp.engine.request import Answer
 from kvcomp.errors import Failure
 from kvcomp.evaluation.results.comparison import joined
 from kvcomp.evaluation.sweep.byte_axis.sizing import Sizing
-from kvcomp.evaluation.sweep.prompts import Asking
-from kvcomp.evaluation.sweep.work import Result, Work
+from kvcomp.evaluation.sweep.prompts import TokenizedSample
+from kvcomp.evaluation.sweep.work import PendingSample, Result
 from kvcomp.model.tokens import Tokens
 from kvcomp.press.base import Press
 
@@ -26,8 +26,8 @@ class Question:
     cell gives its own. Each of these is asked for when the one before has come.
     """
 
-    work: Work
-    asking: Asking
+    work: PendingSample
+    asking: TokenizedSample
     contexts: dict[int, PlannedContext]  # by press, of those that are asked
     sizings: dict[int, Sizing]  # of the context that the press compressed, before any later turn
     results: dict[int, Result] = field(default_factory=dict)  # of the cells that have answered

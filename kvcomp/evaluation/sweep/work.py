@@ -14,7 +14,7 @@ BASELINE = 0  # its index among a job's presses
 
 
 @dataclass(frozen=True)
-class Work:
+class PendingSample:
     """A question, and the indices of the presses that have yet to answer it."""
 
     sample: Sample
