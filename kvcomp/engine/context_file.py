@@ -20,7 +20,7 @@ from kvcomp.engine.context_file_fit import LoadedContext
 from kvcomp.engine.context_file_v1 import upgraded
 from kvcomp.model.tokens import EMBEDDED, Span, Tokens
 from kvcomp.prompt.builder import Prompt
-from kvcomp.prompt.question_frame import QuestionFrame
+from kvcomp.prompt.chat import QuestionFrame
 from kvcomp.tensor_files import read_any_version, write_tensors
 
 _FORMAT = "kvcomp context"

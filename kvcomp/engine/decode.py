@@ -32,7 +32,7 @@ from kvcomp.engine.sampling import ChosenTokens, StopReason, TokenChooser
 from kvcomp.engine.step_graphs import StepGraphs
 from kvcomp.press.base import Progress
 from kvcomp.press.checks import Verdicts
-from kvcomp.prompt.builder import check_question
+from kvcomp.prompt.questions import check_question
 
 # Of a given answer, in one step, which bounds its logits. No less than a tail holds, as tokens that
 # do not fit into the tail must find it empty.

@@ -8,10 +8,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from kvcomp.evaluation.final_answer import holds_reasoning
 from kvcomp.evaluation.metrics.registry import BENCHMARKS, check_metrics
 from kvcomp.evaluation.options import check_choice
 from kvcomp.evaluation.predictions import Prediction, read_predictions, task_name
-from kvcomp.evaluation.sweep.final_answer import holds_reasoning
 
 _GROUPS = ("bucket", "difficulty", "subtask", "turn")
 

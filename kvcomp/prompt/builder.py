@@ -17,10 +17,9 @@ from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Span, Tokens
 from kvcomp.model.weights import embedding_format
 from kvcomp.prompt import images
+from kvcomp.prompt.chat import QuestionFrame, RenderedChat, ToolData, trimmed
 from kvcomp.prompt.encoder import TextEncoder
 from kvcomp.prompt.messages import Message, checked_messages, is_messages, with_system_prompt
-from kvcomp.prompt.question_frame import QuestionFrame, trimmed
-from kvcomp.prompt.rendered_chat import RenderedChat, ToolData
 
 _Piece = tuple[str, Span] | Tokens
 
@@ -330,21 +329,6 @@ class PromptBuilder:
         return Tokens.of(known[:1], Span.TEMPLATE)
 
 
-def with_question(prompt: Prompt, question: Tokens) -> tuple[Prompt, Tokens]:
-    """Move the user's part of a question into the context, for a press to see.
-
-    At least one token stays behind, as the answer starts from its logits.
-    """
-    own = (question.spans == Span.QUESTION) | (question.spans == Span.EMBEDDING)
-    count = min(int(own.nonzero().max()) + 1 if own.any() else 0, max(0, len(question) - 1))
-    seen = question.cut(0, count)
-    seen.spans[own[:count]] = Span.QUESTION
-    rest, frame = question.cut(count, len(question)), prompt.frame
-    if frame is not None and count:
-        frame = replace(frame, before="", unasked=frame.after, trims_start=False)
-    return replace(prompt, tokens=prompt.tokens + seen, pending="", frame=frame), rest
-
-
 def _ends_in_users_text(prompt: Prompt) -> bool:
     return bool((prompt.tokens.spans[-1:] != Span.TEMPLATE).any())
 
@@ -358,11 +342,6 @@ def _segment_of(part: Any) -> Any:
 def _is_given(kind: str, value: Any) -> bool:
     """An image's address is not: kvcomp fetches nothing, and it must not be taken for text."""
     return images.is_image(value) if kind == "image" else value is not None
-
-
-def check_question(question: Tokens, name: str) -> None:
-    if not len(question):
-        raise ValueError(f"{name} has no tokens, and no template adds any. Give a question.")
 
 
 def check_text(text: Any, name: str) -> None:

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -94,3 +94,14 @@ class TextEncoder:
             x for x in self._special_ids.values() if not (x.rstrip or x.single_word or x.normalized)
         )
         return next((token.content for token in plain), "")
+
+
+# ---- What several texts, or lists of tokens, begin with.
+
+Run = TypeVar("Run", str, list[int])
+
+
+def shared_start(*runs: Run) -> Run:
+    first, last = min(runs), max(runs)  # all that sort between these begin as they do
+    differences = (i for i, (x, y) in enumerate(zip(first, last, strict=False)) if x != y)
+    return first[: next(differences, len(first))]

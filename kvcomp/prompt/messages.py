@@ -1,10 +1,15 @@
-"""Chat messages and tools as a user gives them, checked and brought into one form."""
+"""Chat messages and tools as users and logs give them, checked and brought into one form."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import count, product
 from typing import Any
 
-from kvcomp.prompt.arrow_nulls import without_nulls
+from jinja2 import TemplateError
+
+from kvcomp.model.chat_template import ChatTemplate
+
+# ---- Chat messages and tools as a user gives them, checked and brought into one form.
 
 Message = dict[str, Any]
 
@@ -135,3 +140,159 @@ def _has_null_property(value: Any) -> bool:
     if isinstance(properties, Mapping) and any(x is None for x in properties.values()):
         return True
     return any(map(_has_null_property, value.values()))
+
+
+# ---- Telling the nulls that Arrow has added to a log from those that its author wrote.
+#
+# Parquet and `datasets` give each record the fields of all the others, as nulls. A field of JSON
+# text, or of the type `datasets.Json`, keeps exactly what was written.
+
+_PRINTED_WHOLE = {"arguments", "parameters"}  # a template prints every null in these
+
+
+def without_nulls(value: Any) -> Any:
+    """At every depth. A null in a list is always its author's."""
+    if isinstance(value, Mapping):
+        return {name: without_nulls(item) for name, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
+def remove_added_nulls(values: Iterable[Any], kind: Any, path: tuple[str, ...] = ()) -> None:
+    """In place, from all the values of one column, whose Arrow type is `kind`."""
+    from pyarrow import types
+
+    if types.is_list(kind) or types.is_large_list(kind):
+        items = [item for value in values if isinstance(value, list) for item in value]
+        remove_added_nulls(items, kind.value_type, path)
+    elif types.is_struct(kind):
+        records = [value for value in values if isinstance(value, dict)]
+        # A field that never has a value exists only because some record was written with its null.
+        is_printed = "content" in path and "text" not in kind.names  # a tool's result
+        is_printed |= not _PRINTED_WHOLE.isdisjoint(path)
+        written = [field.name for field in kind if is_printed and types.is_null(field.type)]
+        for record in records:
+            for name in [x for x, value in record.items() if value is None and x not in written]:
+                if written:
+                    raise ValueError(
+                        f"has {'.'.join([*path, written[0]])} as a null in some records, and "
+                        "Arrow has not kept in which. Give the data as JSONL, or store that "
+                        "column as JSON text or as datasets.Json"
+                    )
+                del record[name]
+        for field in kind:
+            remove_added_nulls(
+                (x.get(field.name) for x in records), field.type, (*path, field.name)
+            )
+
+
+# ---- Tool calls as logs hold them, in the form that a chat template prints rightly.
+#
+# OpenAI's logs hold a call's arguments as JSON text. Most templates want a dict, and would quote that
+# text once more. A few want the text. No template says which, so each form is tried on it.
+
+_Change = Callable[[Mapping[str, Any]], Mapping[str, Any]]
+
+
+def with_printable_calls(
+    template: ChatTemplate, messages: Sequence[Message], tools: Sequence[Any], name: str
+) -> Sequence[Message]:
+    """The messages as they are, if the template prints their calls so."""
+    if not any(message.get("tool_calls") for message in messages):
+        return messages
+    numbers = count()
+    probe = _changed(messages, lambda call: _marked(call, _mark(next(numbers))))
+    probe = [x | {"content": _stand_in(template, x["content"])} for x in probe]
+    marks, has_rendered = list(map(_mark, range(next(numbers)))), False
+    shapes, forms = (_as_given, _nested), (_as_given, _with_dict, _with_text)
+    # Some templates need a text beside a call, where a log has none.
+    for silence, shape, form in product((None, ""), shapes, forms):
+        tried = _changed(_changed(_with_silence(probe, silence), shape), form)
+        try:
+            text = template.render(tried, list(tools), False)
+        except (TemplateError, TypeError):
+            continue
+        if silence is None and "None" in text and _spells_silence(template, tried, tools, text):
+            continue
+        calls = (call for message in tried for call in message.get("tool_calls", ()))
+        if all(_is_printed(call, mark, text) for call, mark in zip(calls, marks, strict=True)):
+            return _changed(_changed(_with_silence(messages, silence), shape), form)
+        has_rendered = True
+    if has_rendered:
+        raise ValueError(
+            f"{name}: the chat template would leave out tool calls. Use a template that has a "
+            "place for them, or write them into the messages' text."
+        )
+    return messages  # whoever renders them gets the template's own error
+
+
+def _stand_in(template: ChatTemplate, content: Any) -> Any:
+    """Some templates print a message's calls only if it has no text."""
+    parts = content if isinstance(content, list) else [content]
+    is_empty = all(isinstance(part, str) and not part for part in parts)
+    return None if content is None else template.content(["" if is_empty else "."])
+
+
+def _spells_silence(
+    template: ChatTemplate, messages: Sequence[Message], tools: Sequence[Any], text: str
+) -> bool:
+    """Whether a missing text shows in `text` as the word None, as under transformers 5.17."""
+    try:
+        with_empty_texts = template.render(_with_silence(messages, ""), list(tools), False)
+    except (TemplateError, TypeError):
+        return False
+    return text.count("None") > with_empty_texts.count("None")
+
+
+def _with_silence(messages: Sequence[Message], silence: str | None) -> list[Message]:
+    return [x | {"content": silence} if x["content"] is None else x for x in messages]
+
+
+def _changed(messages: Sequence[Message], change: _Change) -> list[Message]:
+    return [
+        x | {"tool_calls": list(map(change, x["tool_calls"]))} if x.get("tool_calls") else x
+        for x in messages
+    ]
+
+
+def _updated(call: Mapping[str, Any], **fields: Any) -> Mapping[str, Any]:
+    function = {**function_of(call), **fields}
+    return function if function_of(call) is call else {**call, "function": function}
+
+
+def _mark(number: int) -> str:
+    return f"probe{number}call"
+
+
+def _marked(call: Mapping[str, Any], mark: str) -> Mapping[str, Any]:
+    is_text = isinstance(function_of(call).get("arguments"), str)
+    return _updated(call, name=mark, arguments=json.dumps({mark: 1}) if is_text else {mark: 1})
+
+
+def _is_printed(call: Mapping[str, Any], mark: str, text: str) -> bool:
+    arguments = function_of(call)["arguments"]
+    return (arguments if isinstance(arguments, str) else mark) in text
+
+
+def _as_given(call: Mapping[str, Any]) -> Mapping[str, Any]:
+    return call
+
+
+def _nested(call: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Some logs have a call's name and arguments at its top."""
+    if function_of(call) is not call:
+        return call
+    outer = {key: call[key] for key in ("id", "type") if key in call}
+    inner = {key: value for key, value in call.items() if key not in outer}
+    return {"type": "function", **outer, "function": inner}
+
+
+def _with_dict(call: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Text that is no JSON is what the logged model wrote, and stays."""
+    return _updated(call, arguments=from_json(function_of(call).get("arguments") or {}))
+
+
+def _with_text(call: Mapping[str, Any]) -> Mapping[str, Any]:
+    arguments = function_of(call).get("arguments", {})
+    if isinstance(arguments, str):
+        return call
+    return _updated(call, arguments=json.dumps(arguments, ensure_ascii=False))

@@ -10,7 +10,7 @@ import pandas as pd
 
 from kvcomp.evaluation.benchmarks.data_row import DataRow, named_cells
 from kvcomp.evaluation.benchmarks.formats import without_added_nulls
-from kvcomp.prompt.arrow_nulls import without_nulls
+from kvcomp.prompt.messages import without_nulls
 
 
 def object_rows(table: Any, name: str) -> Iterator[DataRow]:

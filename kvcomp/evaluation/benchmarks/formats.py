@@ -11,8 +11,7 @@ from typing import Any
 
 from kvcomp.evaluation.benchmarks.data_row import DataRow, brief, named_cells
 from kvcomp.evaluation.benchmarks.field_values import Unreadable
-from kvcomp.prompt.arrow_nulls import remove_added_nulls
-from kvcomp.prompt.messages import from_json
+from kvcomp.prompt.messages import from_json, remove_added_nulls
 from kvcomp.text_files import read_records, read_text
 
 _PLAIN = "If quote marks are plain text in this file, set benchmark.quotes=false."

@@ -12,8 +12,7 @@ from kvcomp.evaluation.benchmark import PROMPT_DATE, Sample
 from kvcomp.model.chat_template import ChatTemplate
 from kvcomp.model.text_limit import check_characters
 from kvcomp.model.tokenizer import in_standard_form
-from kvcomp.prompt.messages import checked_messages
-from kvcomp.prompt.tool_calls import with_printable_calls
+from kvcomp.prompt.messages import checked_messages, with_printable_calls
 
 _SEAMS = 4  # pieces are counted apart, and may take a token more each once joined
 

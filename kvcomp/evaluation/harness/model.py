@@ -19,29 +19,39 @@ from tqdm import tqdm
 from kvcomp.engine.engine import Engine
 from kvcomp.engine.likelihood import Likelihood
 from kvcomp.engine.request import Answer
-from kvcomp.errors import UnsupportedError
-from kvcomp.evaluation.harness.contexts import ContextTokens, PromptSplitter
-from kvcomp.evaluation.harness.effect import Effect
-from kvcomp.evaluation.harness.generation import Generation
-from kvcomp.evaluation.harness.refusals import (
+from kvcomp.errors import Failure, UnsupportedError
+from kvcomp.evaluation.harness.arguments import (
+    Settings,
     check_adapters_tokenizer,
     check_arguments,
     check_max_length,
+    chosen_press,
     explaining_unknown,
+    is_press_option,
 )
-from kvcomp.evaluation.harness.request_errors import checking_request, naming_documents
-from kvcomp.evaluation.harness.response_cache import use_own_table
-from kvcomp.evaluation.harness.settings import Settings, chosen_press, is_press_option
-from kvcomp.evaluation.harness.sizes import CacheSizes
-from kvcomp.evaluation.harness.stream import Item, answers, most_choices
+from kvcomp.evaluation.harness.requests import (
+    ContextTokens,
+    Generation,
+    Item,
+    PromptSplitter,
+    RequestError,
+    _requests,
+    checking_request,
+    most_choices,
+    naming_documents,
+)
+from kvcomp.evaluation.harness.responses import CacheSizes, Effect, use_own_table
 from kvcomp.evaluation.options import check_positive
 from kvcomp.model import adapters
+from kvcomp.model.adapters import virtual_tokens
 from kvcomp.model.chat_template import MARKER, ChatTemplate
 from kvcomp.model.config import check_supported, position_limit
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.reasoning import Marks
 from kvcomp.press.base import Press, check_repeatable, prepare_press
-from kvcomp.prompt.shared_start import shared_start
+from kvcomp.prompt.encoder import shared_start
+
+# ---- `KVCompLM`: the model that lm-evaluation-harness knows as `kvcomp`.
 
 log = logging.getLogger(__name__)
 
@@ -346,3 +356,22 @@ class _HarnessTemplate:
 
     def _awaits_reply(self, prompt: str) -> bool:
         return bool(self._before_reply) and prompt.endswith(self._before_reply)
+
+
+def answers(
+    engine: Engine,
+    settings: Settings,
+    items: Sequence[Item],
+    max_rows: int | None,
+    sizes: CacheSizes,
+) -> Iterator[tuple[int, Answer]]:
+    """Each item's index with its answer, as they end. `sizes` gains what each has held."""
+    requests = _requests(settings, items, virtual_tokens(engine.runtime.parts))
+    for request, answer in engine.generate(requests, max_rows):
+        index, is_first_on_context = request.tag
+        if isinstance(answer, Failure):
+            cause = RuntimeError(answer.traceback)
+            raise RequestError(items[index].number, answer.message) from cause
+        sizes.add(answer, is_first_on_context)
+        yield index, answer
+        del request, answer  # they hold a context

@@ -1,11 +1,13 @@
-"""A job's pending questions as one stream of requests to the engine, and its answers as results."""
+"""A job's pending samples as one stream of requests to the engine, and its answers as results."""
 
 import logging
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from kvcomp.cache.row_table import TAIL_LIMIT
 from kvcomp.engine.context import Context, PlannedContext
@@ -16,24 +18,91 @@ from kvcomp.engine.request import Answer, Request
 from kvcomp.engine.sampling import Decoding
 from kvcomp.errors import Failure
 from kvcomp.evaluation.benchmark import Sample
-from kvcomp.evaluation.sweep.byte_axis.probe import Prober
-from kvcomp.evaluation.sweep.byte_axis.sizing import Sizing
-from kvcomp.evaluation.sweep.fidelity import fidelity
-from kvcomp.evaluation.sweep.final_answer import ReplyReader
-from kvcomp.evaluation.sweep.likelihoods import choice_columns, likeliest, perplexity_columns
+from kvcomp.evaluation.final_answer import ReplyReader
+from kvcomp.evaluation.sweep.byte_fraction import Prober, Sizing
+from kvcomp.evaluation.sweep.job_store import BASELINE, PendingSample, Result
+from kvcomp.evaluation.sweep.measures import (
+    choice_columns,
+    diagnosis_columns,
+    fidelity,
+    likeliest,
+    perplexity_columns,
+    press_columns,
+)
 from kvcomp.evaluation.sweep.plan import PressSpec, Setting
 from kvcomp.evaluation.sweep.prompts import SamplePrompts, Tokenised, TokenizedSample, tokenised
-from kvcomp.evaluation.sweep.question import Question, diagnosis_columns, press_columns
-from kvcomp.evaluation.sweep.work import BASELINE, PendingSample, Result
 from kvcomp.integrations.pipeline.pipeline import KVPressPipeline
 from kvcomp.keys import digest
 from kvcomp.model.chat_template import ChatTemplate
 from kvcomp.model.generation import only_as_given
 from kvcomp.model.parts import ModelParts
-from kvcomp.model.tokens import Span
+from kvcomp.model.tokens import Span, Tokens
 from kvcomp.press.base import Press, check_repeatable
 from kvcomp.prompt.builder import Prompt
 from kvcomp.prompt.encoder import TextEncoder
+
+# ---- One question while its cells answer it: what has come back, and the results that it makes.
+
+Measured = dict[str, Any] | Failure  # some columns of a row, or why it lacks them
+
+
+@dataclass(eq=False)
+class Question:
+    """For fidelity, the baseline answers, then gives its logits along that answer, and then every
+    cell gives its own. Each of these is asked for when the one before has come.
+    """
+
+    work: PendingSample
+    asking: TokenizedSample
+    contexts: dict[int, PlannedContext]  # by press, of those that are asked
+    sizings: dict[int, Sizing]  # of the context that the press compressed, before any later turn
+    results: dict[int, Result] = field(default_factory=dict)  # of the cells that have answered
+    # By press, and then by the number of the choice: a cell's answer is all of these.
+    parts: dict[int, dict[int, Answer | Failure]] = field(default_factory=dict)
+    # For diagnostics, by press: the context that it answered on, or its failure.
+    answered_on: dict[int, Context | Failure] = field(default_factory=dict)
+    # For fidelity: what precedes the baseline's answer, and the baseline's logits along it.
+    lead: Tokens | None = None
+    baseline_logits: Tensor | None = None
+    _measures: dict[int, dict[str, Measured]] = field(default_factory=dict)  # by press and name
+
+    def add_part(
+        self, press: int, number: int, answer: Answer | Failure
+    ) -> list[Answer] | Failure | None:
+        """The cell's answers in their order, or its first failure; None until all have come."""
+        own = self.parts.setdefault(press, {})
+        own[number] = answer
+        if len(own) < max(1, len(self.asking.continuations)):
+            return None
+        in_order = [x for _, x in sorted(self.parts.pop(press).items())]
+        failure = next((x for x in in_order if isinstance(x, Failure)), None)
+        return failure or [x for x in in_order if isinstance(x, Answer)]
+
+    def add_result(self, result: Result) -> list[Result]:
+        self.results[result.press] = result
+        return [result, *self._with_measures(result.press)]
+
+    def add_measure(self, name: str, press: int, measured: Measured) -> list[Result]:
+        self._measures.setdefault(press, {})[name] = measured
+        return self._with_measures(press)
+
+    def fail_measure(self, name: str, failure: Failure) -> list[Result]:
+        """In every cell, as when the baseline has failed."""
+        return [x for press in self.work.presses for x in self.add_measure(name, press, failure)]
+
+    def _with_measures(self, press: int) -> list[Result]:
+        """The cell's result again, once its answer and all that is measured on it are known."""
+        result, measures = self.results.get(press), self._measures.get(press, {}).values()
+        wanted = self.work.fidelity + self.work.diagnostics
+        if result is None or not wanted or len(measures) < wanted:
+            return []
+        if failure := next((x for x in measures if isinstance(x, Failure)), None):
+            return [replace(result, failure=failure)]
+        columns = [x for own in measures if isinstance(own, dict) for x in own.items()]
+        return [replace(result, measures=dict(columns))]
+
+
+# ---- A job's pending questions as one stream of requests to the engine, and its answers as results.
 
 log = logging.getLogger(__name__)
 

@@ -1,9 +1,10 @@
-"""A job's dealings with the store: what is still to do, and what has been done."""
+"""What a job's folder holds already, what is pending, and the records of what has been done."""
 
 import logging
 import platform
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,10 +19,66 @@ from kvcomp.evaluation.results.columns import STORED_TYPES
 from kvcomp.evaluation.results.names import flatten
 from kvcomp.evaluation.sweep import identity
 from kvcomp.evaluation.sweep.byte_axis.resize import FoundSize
-from kvcomp.evaluation.sweep.passage import passage_of
 from kvcomp.evaluation.sweep.plan import Job, Outcome
 from kvcomp.evaluation.sweep.scoring import Scorer
-from kvcomp.evaluation.sweep.work import PendingSample, Result, context_id
+from kvcomp.keys import digest
+
+BASELINE = 0  # its index among a job's presses
+
+
+@dataclass(frozen=True)
+class PendingSample:
+    """A question, and the indices of the presses that have yet to answer it."""
+
+    sample: Sample
+    presses: tuple[int, ...]
+    fidelity: bool
+    diagnostics: bool
+
+    @property
+    def needed(self) -> tuple[int, ...]:
+        """Fidelity and diagnostics compare a cell with the baseline."""
+        compares = self.fidelity or self.diagnostics
+        return tuple(sorted({BASELINE, *self.presses})) if compares else self.presses
+
+
+@dataclass
+class Result:
+    """An answer is reported when it ends, and again with its fidelity and its diagnostics."""
+
+    sample: Sample
+    press: int
+    answer: dict[str, Any] | None  # the columns of its row: the prediction, and what was measured
+    failure: Failure | None = None  # with an answer, it was one of those that failed
+    measures: dict[str, Any] = field(default_factory=dict)  # their columns
+
+
+def context_id(sample: Sample) -> str:
+    """Questions with a blank context, such as maths problems, have nothing in common."""
+    said = [x for x in sample.messages if x["role"] != "system"]  # which many samples may share
+    if said:
+        return digest([sample.context, said])
+    return digest([sample.context, "" if sample.context.strip() else first_question(sample)])
+
+
+def seen_question(sample: Sample, query_aware: bool) -> str | None:
+    return first_question(sample) if query_aware else None
+
+
+def by_prefill(samples: Sequence[Sample], query_aware: bool) -> list[list[Sample]]:
+    """The samples, in groups that share a prefill."""
+    groups = defaultdict(list)
+    for x in samples:
+        framing = x.use_chat_template, digest([x.messages, x.tools]), x.streamed_chunk_size
+        groups[context_id(x), framing, seen_question(x, query_aware)].append(x)
+    return list(groups.values())
+
+
+def first_question(sample: Sample) -> str:
+    return sample.history[0][0] if sample.history else sample.question
+
+
+# ---- A job's dealings with the store: what is still to do, and what has been done.
 
 log = logging.getLogger(__name__)
 
@@ -298,3 +355,19 @@ def _facts(cell: Mapping[str, Any]) -> dict[str, Any]:
 def _changes(new: Mapping[str, Any], old: Mapping[str, Any]) -> set[str]:
     """An option that only one of them has may have come with a release, and is passed over."""
     return {key for key in (new.keys() & old.keys()) - _NOT_KEYED if new[key] != old[key]}
+
+
+# ---- The part of a context that is stored with a question, for the report to show.
+
+_CHARACTERS = 2000
+
+
+def passage_of(sample: Sample) -> str:
+    """The text around the first reference that the context holds, or else its opening."""
+    said = [f"{x['role']}: {x['content']}" for x in sample.messages if x.get("content")]
+    context = "\n\n".join(filter(None, [*said, sample.context]))
+    places = (context.find(x) for x in sample.references if isinstance(x, str))
+    middle = next((place for place in places if place >= 0), 0)
+    start = max(0, min(middle - _CHARACTERS // 2, len(context) - _CHARACTERS))
+    stop = start + _CHARACTERS
+    return f"{'… ' * (start > 0)}{context[start:stop]}{' …' * (stop < len(context))}"

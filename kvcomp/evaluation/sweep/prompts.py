@@ -12,26 +12,25 @@ from typing import Any, NamedTuple
 
 from kvcomp.errors import Failure
 from kvcomp.evaluation.benchmark import PROMPT_DATE, Sample
+from kvcomp.evaluation.sweep.job_store import PendingSample, seen_question
 from kvcomp.evaluation.sweep.plan import Setting
-from kvcomp.evaluation.sweep.work import (
-    PendingSample,
-    prompt_arguments,
-    prompt_context,
-    seen_question,
-)
 from kvcomp.model.adapters import adds_virtual_tokens, peft_wrappers
 from kvcomp.model.chat_template import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Span, Tokens
-from kvcomp.prompt.builder import Prompt, PromptBuilder, check_question, with_question
-from kvcomp.prompt.continuations import (
+from kvcomp.prompt.builder import Prompt, PromptBuilder
+from kvcomp.prompt.encoder import TextEncoder
+from kvcomp.prompt.questions import (
     Continuation,
+    check_question,
     split_off_continuation,
     with_last_space_pending,
     with_last_token_held_back,
+    with_question,
     with_question_seen,
 )
-from kvcomp.prompt.encoder import TextEncoder
+
+# ---- The tokens of a benchmark's contexts, of their questions and of their earlier turns.
 
 log = logging.getLogger(__name__)
 
@@ -261,3 +260,24 @@ def _spaced(before: str, choice: str) -> str:
     """A choice follows "Answer:" after a space, and a chat template's own token directly."""
     is_apart = not before or before.isspace() or choice[0].isspace()
     return choice if is_apart else f" {choice}"
+
+
+# ---- The questions that a job has yet to ask, and which of them share a prefill.
+
+
+def prompt_context(sample: Sample) -> Any:
+    """As the pipeline takes it: a text, or chat messages."""
+    if not sample.messages:
+        return sample.context
+    last = [{"role": "user", "content": sample.context}] if sample.context else []
+    return [*sample.messages, *last]
+
+
+def prompt_arguments(sample: Sample, setting: Setting) -> dict[str, Any]:
+    """The pipeline's arguments that every call about this sample takes."""
+    return {
+        "use_chat_template": sample.use_chat_template and setting.model["use_chat_template"],
+        "enable_thinking": setting.model["enable_thinking"],
+        "backend": setting.model["backend"],
+        "cuda_graphs": setting.cuda_graphs,
+    }

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from kvcomp.engine.reach import check_reach
 from kvcomp.integrations.pipeline.compressed_context import CompressedContext, as_it_is_now
-from kvcomp.integrations.pipeline.items import FOR_THE_CONTEXT, decoding_press, is_one_context
+from kvcomp.integrations.pipeline.inputs import FOR_THE_CONTEXT, decoding_press, is_one_context
 from kvcomp.integrations.pipeline.options import COMPRESSION_ARGUMENTS
 from kvcomp.model.tokens import Span, Tokens
 from kvcomp.press.base import check_repeatable

@@ -1,12 +1,13 @@
-"""One call of the pipeline: its items go to the engine as requests, and come back in order."""
+"""One call of the pipeline: its inputs go to the engine as requests, and come back in order."""
 
 import logging
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice
+from typing import Any
 
 from kvcomp.engine.context import Context, PlannedContext
 from kvcomp.engine.engine import Engine
@@ -15,12 +16,25 @@ from kvcomp.engine.runtime import lock_of
 from kvcomp.engine.sampling import Decoding
 from kvcomp.integrations.adapter.attachment import backend_in_force, check_no_press_is_on
 from kvcomp.integrations.pipeline import stock_generate
-from kvcomp.integrations.pipeline.items import Item, decoding_press
+from kvcomp.integrations.pipeline.inputs import (
+    GivenContext,
+    Item,
+    _tokenised,
+    check_nothing_to_compress,
+    decoding_press,
+    read_context,
+)
 from kvcomp.integrations.pipeline.options import Options
 from kvcomp.integrations.pipeline.stock_generate import Completions
 from kvcomp.model import generation
 from kvcomp.model.tokens import Tokens
-from kvcomp.prompt.builder import PromptBuilder, with_question
+from kvcomp.prompt.builder import PromptBuilder
+from kvcomp.prompt.questions import (
+    Continuation,
+    with_question,
+)
+
+# ---- One call of the pipeline: its items go to the engine as requests, and come back in order.
 
 log = logging.getLogger(__name__)
 
@@ -173,3 +187,48 @@ class Run:
             options = self._generation if count else {}
             tokenizer, processor = builder.template.tokenizer, builder.template.processor
             return Decoding(builder.parts, tokenizer, count, options, processor)
+
+
+# ---- One call of `pipe.log_likelihood`: each continuation goes to the engine as a request.
+
+
+def log_likelihoods(
+    run: Run,
+    items: Iterable[tuple[int | None, Any]],
+    continuations: Sequence[str] | None,
+    arguments: dict[str, Any],
+    batch_size: int | None,
+) -> list[list[float]]:
+    """`[context][continuation]`. Every item is checked before the first is run."""
+    prepared, identity = [], run.engine.runtime.model_identity
+    for number, item in items:
+        own = item.get("continuations") if isinstance(item, Mapping) else None
+        with run.lock:  # a tokenizer serves one thread at a time
+            given = read_context(item, run.builder, run.options, identity, True, number)
+            prepared.append(_tokenised(given, continuations if own is None else own))
+        if given.context is not None:
+            check_nothing_to_compress(arguments)
+
+    found = [[0.0] * len(own) for _, own in prepared]
+    max_rows = None if batch_size is None else batch_size * max([1, *map(len, found)])
+    for request, answer in run.engine.generate(_requests(prepared), max_rows):
+        assert isinstance(answer, Answer) and answer.likelihood is not None
+        context, continuation = request.tag
+        found[context][continuation] = answer.likelihood.total
+        del request, answer  # they hold a context
+    return found
+
+
+def _requests(prepared: Sequence[tuple[GivenContext, list[Continuation]]]) -> Iterator[Request]:
+    for number, (given, continuations) in enumerate(prepared):
+        options = given.options
+        how = options.press, options.bits, options.prefill_chunk_size, given.builder.template
+        context = given.context or PlannedContext(given.prompt, *how)
+        for index, continuation in enumerate(continuations):
+            yield Request(
+                context,
+                continuation.lead,
+                continuation=continuation.ids,
+                decoding_press=decoding_press(given.context, options),
+                tag=(number, index),
+            )

@@ -11,7 +11,7 @@ import kvcomp
 from kvcomp.evaluation.benchmark import Sample
 from kvcomp.evaluation.results import report as figures
 from kvcomp.evaluation.results.commands import report_command
-from kvcomp.evaluation.sweep.passage import passage_of
+from kvcomp.evaluation.sweep.job_store import passage_of
 from tests.evaluation.latex import needs_latex, typeset
 from tests.evaluation.made_up import results_of, write_cell
 

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from kvcomp.evaluation.results.columns import COST_COLUMNS
-from kvcomp.evaluation.sweep import clock, cost
+from kvcomp.evaluation.sweep import cost
+from kvcomp.evaluation.sweep import cost as clock
 from kvcomp.evaluation.sweep.model import Model
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kvcomp.evaluation.sweep.final_answer import ReplyReader
+from kvcomp.evaluation.final_answer import ReplyReader
 from tests.support.tiny import tiny_model, tiny_tokenizer
 
 HARMONY = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>"]

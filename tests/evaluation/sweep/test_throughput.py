@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from kvcomp.engine import decode
-from kvcomp.evaluation.sweep.clock import Clock
+from kvcomp.evaluation.sweep.cost import Clock
 from tests.evaluation.command import samples
 from tests.support.pretend import PretendCuda
 

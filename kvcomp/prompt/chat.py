@@ -7,6 +7,7 @@ text spells. So every special token in the rendered text is the template's own.
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -17,11 +18,8 @@ from kvcomp.errors import UnsupportedError
 from kvcomp.model.chat_template import MARKER, MARKERS, ChatTemplate
 from kvcomp.model.tokens import Span
 from kvcomp.prompt import images
-from kvcomp.prompt.encoder import TextEncoder
-from kvcomp.prompt.messages import Message
-from kvcomp.prompt.question_frame import QuestionFrame
-from kvcomp.prompt.shared_start import shared_start
-from kvcomp.prompt.tool_calls import with_printable_calls
+from kvcomp.prompt.encoder import TextEncoder, shared_start
+from kvcomp.prompt.messages import Message, with_printable_calls
 
 _QUESTION = MARKER.format(0)
 _USUAL_OPENINGS = (" A", "\nA", "\n\nA")  # of a question
@@ -249,3 +247,42 @@ def _joined(parts: Sequence[str | None]) -> list[str | None]:
         own = list(run)
         joined += own if is_image else ["".join(filter(None, own))]
     return joined
+
+
+# ---- The template's text around a question that follows chat messages.
+
+
+@dataclass(frozen=True)
+class QuestionFrame:
+    """It is worked out once, with the context, as it may depend on any of the messages."""
+
+    before: str | None  # None if the template would rewrite the context, were a question to follow
+    after: str  # up to where the answer starts
+    unasked: str  # all that follows the context where there is no question
+    trims_start: bool  # whether the template drops the white space that a question starts with
+    trims_end: bool
+
+    def around(self, segments: list[Any], name: str) -> tuple[str, list[Any], str]:
+        """What precedes the question, the question as the template would show it, and the rest."""
+        segments = trimmed(segments, self.trims_start, self.trims_end)
+        if all(isinstance(segment, str) and not segment for segment in segments):
+            return self.unasked, [], ""
+        if self.before is None:
+            raise UnsupportedError(
+                f"{name} cannot follow the tool's result: the chat template would refuse it, or "
+                "rewrite earlier messages. Leave it empty, or end the context with a user message."
+            )
+        return self.before, segments, self.after
+
+    def opening_a_turn(self, before: str) -> "QuestionFrame":
+        """For a question that is a whole message, after an answer in a conversation."""
+        return replace(self, before=before, unasked=before + self.after, trims_start=self.trims_end)
+
+
+def trimmed(segments: list[Any], start: bool, end: bool) -> list[Any]:
+    segments = list(segments)
+    if start and segments and isinstance(segments[0], str):
+        segments[0] = segments[0].lstrip()
+    if end and segments and isinstance(segments[-1], str):
+        segments[-1] = segments[-1].rstrip()
+    return segments

@@ -1,4 +1,4 @@
-"""An item of the pipeline's input: one context with its questions, tokenised and checked."""
+"""The pipeline's inputs: each a context with its questions, tokenised and checked."""
 
 import sys
 import warnings
@@ -16,9 +16,18 @@ from kvcomp.model.identity import check_same_model
 from kvcomp.model.tokens import Tokens
 from kvcomp.press.base import Press
 from kvcomp.prompt import images
-from kvcomp.prompt.arrow_nulls import remove_added_nulls
-from kvcomp.prompt.builder import Prompt, PromptBuilder, check_question
-from kvcomp.prompt.messages import is_messages
+from kvcomp.prompt.builder import Prompt, PromptBuilder, check_text
+from kvcomp.prompt.messages import is_messages, remove_added_nulls
+from kvcomp.prompt.questions import (
+    Continuation,
+    check_question,
+    split_off_continuation,
+    with_last_space_pending,
+    with_last_token_held_back,
+    with_question_seen,
+)
+
+# ---- An item of the pipeline's input: one context with its questions, tokenised and checked.
 
 FOR_THE_CONTEXT = ("max_context_length", "prefill_chunk_size", "bits", "system_prompt", "tools")
 _FRAMING = ("system_prompt", "tools")
@@ -182,3 +191,38 @@ def _warn_of_unused_keys(item: Mapping[str, Any], options: Options) -> None:
                 f"An item's own `{key}` has no effect. Pass it to the pipeline, for all items.",
                 stacklevel=1,
             )
+
+
+def _tokenised(given: GivenContext, texts: Any) -> tuple[GivenContext, list[Continuation]]:
+    prompt, options = given.prompt, given.options
+    if options.questions is not None:
+        raise ValueError("Continuations follow one question. Give `question`, not `questions`.")
+    if isinstance(texts, str | Mapping | set) or not hasattr(texts, "__len__"):
+        raise TypeError(
+            f"continuations must be a list of texts, such as [' yes', ' no']; got {texts!r:.60}."
+        )
+    question, continuations = "" if options.question is None else options.question, []
+    if given.context is None and isinstance(question, str) and not question + options.answer_prefix:
+        prompt = with_last_space_pending(prompt, given.builder.encoder)
+    for index, text in enumerate(texts):
+        check_text(text, name := f"Continuation {index} of {given.name.lower()}")
+        tokens = given.builder.question(
+            question, options.answer_prefix, prompt, "The question", text
+        )
+        own = split_off_continuation(tokens, name)
+        replace(given, prompt=prompt).check_fits(
+            len(own.lead), len(own.ids) - 1
+        )  # all but the last
+        continuations.append(own)
+
+    if given.context is not None:
+        if not all(len(x.lead) for x in continuations):
+            raise ValueError(
+                f"{given.name} is compressed already, and no token lies between it and a "
+                "continuation. Give the end of the text as `question`, or pass the text itself."
+            )
+    elif continuations:
+        if options.sees_question:
+            prompt, continuations = with_question_seen(prompt, continuations)
+        prompt, continuations = with_last_token_held_back(prompt, continuations)
+    return replace(given, prompt=prompt), continuations

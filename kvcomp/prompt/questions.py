@@ -1,4 +1,4 @@
-"""Continuations to score on one context, each with the tokens that lead up to it."""
+"""From the text of a question, or of continuations to score, to the tokens that follow a context."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,9 +6,12 @@ from dataclasses import dataclass, replace
 import torch
 
 from kvcomp.model.tokens import Span, Tokens
-from kvcomp.prompt.builder import Prompt, with_question
-from kvcomp.prompt.encoder import TextEncoder
-from kvcomp.prompt.shared_start import shared_start
+from kvcomp.prompt.builder import (
+    Prompt,
+)
+from kvcomp.prompt.encoder import TextEncoder, shared_start
+
+# ---- Continuations to score on one context, each with the tokens that lead up to it.
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,3 +75,23 @@ def with_last_token_held_back(
         )
     held, kept = tokens.cut(end, end + 1), replace(tokens.cut(0, end), images=tokens.images)
     return replace(prompt, tokens=kept), [replace(x, lead=held + x.lead) for x in continuations]
+
+
+def with_question(prompt: Prompt, question: Tokens) -> tuple[Prompt, Tokens]:
+    """Move the user's part of a question into the context, for a press to see.
+
+    At least one token stays behind, as the answer starts from its logits.
+    """
+    own = (question.spans == Span.QUESTION) | (question.spans == Span.EMBEDDING)
+    count = min(int(own.nonzero().max()) + 1 if own.any() else 0, max(0, len(question) - 1))
+    seen = question.cut(0, count)
+    seen.spans[own[:count]] = Span.QUESTION
+    rest, frame = question.cut(count, len(question)), prompt.frame
+    if frame is not None and count:
+        frame = replace(frame, before="", unasked=frame.after, trims_start=False)
+    return replace(prompt, tokens=prompt.tokens + seen, pending="", frame=frame), rest
+
+
+def check_question(question: Tokens, name: str) -> None:
+    if not len(question):
+        raise ValueError(f"{name} has no tokens, and no template adds any. Give a question.")

@@ -1,0 +1,254 @@
+"""Finding, for each context, the size at which a press stores a given share of the bytes."""
+
+import math
+import random
+import warnings
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+from kvcomp.cache.segment import position_type
+from kvcomp.engine.context import Context, PlannedContext
+from kvcomp.engine.engine import Engine
+from kvcomp.engine.request import Answer, Request
+from kvcomp.errors import Failure
+from kvcomp.evaluation.benchmark import Sample
+from kvcomp.evaluation.results.names import fraction_text
+from kvcomp.evaluation.sweep.byte_axis.resize import FoundSize, resized
+from kvcomp.evaluation.sweep.plan import PressSpec
+from kvcomp.evaluation.sweep.prompts import SamplePrompts
+from kvcomp.model.parts import ModelParts
+from kvcomp.press.base import Press
+
+# ---- The bytes that a press will store, for any budget and context, from two contexts that it made.
+#
+# They are a fixed part, plus a part for each kept entry.
+
+
+@dataclass(frozen=True)
+class _Layer:
+    heads: int
+    entry_bytes: int  # of a key and a value in 16 bits
+    reach: int | None  # the most tokens that its window holds
+    chunk_size: int | None  # if it holds only the chunk that the next token lies in
+
+    def reachable(self, tokens: int) -> int:
+        """In all heads together."""
+        if self.chunk_size is not None:
+            return self.heads * (tokens % self.chunk_size)
+        return self.heads * min(tokens, tokens if self.reach is None else self.reach)
+
+
+@dataclass(frozen=True)
+class ByteModel:
+    layers: tuple[_Layer, ...]
+    fixed_bytes: Fraction
+    slope: Fraction  # the bytes that are stored for each byte that the kept entries take in 16 bits
+    position_bytes: int  # that the slope includes for each entry
+    pools_layers: bool  # what a sliding layer cannot use of the budget goes to the other layers
+
+    @classmethod
+    def of(cls, small: Context, large: Context, budget: int, parts: ModelParts) -> "ByteModel":
+        """From one prompt at two sizes. The larger had a `budget` that is beyond any window."""
+        entries, kept = large.stack.entries, _kept_bytes(large)
+        if kept <= _kept_bytes(small) or large.stack.own_bytes <= small.stack.own_bytes:
+            raise ValueError(
+                "The press stores no fewer bytes of a text when it is given a smaller size, so "
+                "byte_fraction cannot size it."
+            )
+        slope = Fraction(large.stack.own_bytes - small.stack.own_bytes, kept - _kept_bytes(small))
+        layers = []
+        for index, reach in large.reachable.items():
+            segment, slides = large.stack.layers[index][0], reach < large.length
+            entry_bytes, chunk_size = 2 * sum(segment.sizes), parts.layers[index].chunk_size
+            layers.append(_Layer(segment.heads, entry_bytes, reach if slides else None, chunk_size))
+        fixed, positions = large.stack.own_bytes - slope * kept, position_type(large.length)
+        by_layer = cls(tuple(layers), fixed, slope, positions.itemsize, pools_layers=False)
+        return min(
+            (by_layer, replace(by_layer, pools_layers=True)),
+            key=lambda model: abs(model._kept(large.length, budget)[0] - entries),
+        )
+
+    def fraction(self, tokens: int, budget: int) -> float:
+        """The byte fraction of a context of so many tokens, at this budget."""
+        entries, kept = self._kept(tokens, budget)
+        wider_positions = entries * (position_type(tokens).itemsize - self.position_bytes)
+        stored = self.fixed_bytes + self.slope * kept + wider_positions
+        return float(stored / self._kept(tokens, tokens)[1])
+
+    def budget(self, tokens: int, byte_fraction: float) -> int:
+        """The largest that stays within the byte fraction; 0 if there is none."""
+        budgets = range(1, tokens + 1)
+        return bisect_right(budgets, byte_fraction, key=lambda x: self.fraction(tokens, x))
+
+    def _kept(self, tokens: int, budget: int) -> tuple[int, Fraction]:
+        """The entries that a budget keeps, and their bytes in 16 bits."""
+        offered = tokens if self.pools_layers else min(tokens, budget)
+        entries = sum(layer.reachable(offered) for layer in self.layers)
+        size = sum(layer.reachable(offered) * layer.entry_bytes for layer in self.layers)
+        kept = min(entries, budget * sum(layer.heads for layer in self.layers))
+        return kept, Fraction(size * kept, entries)
+
+
+def _kept_bytes(context: Context) -> int:
+    """What its entries would take in 16 bits."""
+    stack = context.stack
+    return sum(2 * sum(x.sizes) * len(x.keys) for i in stack.layers for x in stack.segments(i))
+
+
+# ---- Learning each press's `ByteModel` from one prefill of a made-up text.
+#
+# The text is no part of the benchmark, so a row does not depend on which others a job computes.
+
+_TOKENS = 256  # beyond a sliding window, if the contexts are
+_SENTENCE = "Shelf {} holds {} books, of which {} are on loan. "
+
+
+class Prober:
+    def __init__(
+        self,
+        engine: Engine,
+        prompts_of: Callable[[Sample], SamplePrompts],
+        presses: Sequence[Press | None],
+        specs: Sequence[PressSpec],
+    ) -> None:
+        self._engine, self._prompts_of = engine, prompts_of
+        self._specs = specs
+        # One that has been probed takes its original's place, with whatever it loaded on first use.
+        self.presses = list(presses)
+        self._window = engine.runtime.parts.window
+        self._models: dict[tuple[int, str], ByteModel | Failure] = {}
+
+    def models(self, cells: Iterable[int], tokens: int) -> dict[int, ByteModel | Failure]:
+        """For a context of so many tokens. Cells that differ only in their target share one."""
+        length = _TOKENS + (self._window if self._window and tokens >= self._window else 0)
+        specs = {cell: self._specs[cell] for cell in cells}
+        keys = {cell: (length, repr([x.config, x.bits])) for cell, x in specs.items()}
+        if unknown := {key: cell for cell, key in keys.items() if key not in self._models}:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # they would be of a size that nobody asked for
+                found = self._probe(list(unknown.values()), self._prompts(length))
+            self._models.update(zip(unknown, found, strict=True))
+        return {cell: self._models[key] for cell, key in keys.items()}
+
+    def _probe(self, cells: list[int], prompts: SamplePrompts) -> list[ByteModel | Failure]:
+        large = len(prompts.context.tokens) - _TOKENS // 2
+        small = max(1, min(large, self._window or large) // 2)
+        pairs = [[self._planned(cell, prompts, x) for x in (small, large)] for cell in cells]
+        for cell, (plan, _) in zip(cells, pairs, strict=True):
+            for twin, spec in enumerate(self._specs):
+                if spec.size_options and spec.config == self._specs[cell].config:
+                    self.presses[twin] = plan.press
+        requests = [Request(plan) for pair in pairs for plan in pair]
+        answers = {request.context: x for request, x in self._engine.generate(requests)}
+        parts = self._engine.runtime.parts
+        return [_model(answers[first], answers[second], large, parts) for first, second in pairs]
+
+    def _planned(self, cell: int, prompts: SamplePrompts, budget: int) -> PlannedContext:
+        press, spec, prompt = self.presses[cell], self._specs[cell], prompts.context
+        assert press is not None
+        press = resized(press, spec.size_options, FoundSize.of(budget, len(prompt.tokens)))
+        return PlannedContext(
+            prompt, press, spec.bits, template=prompts.template, seed=0, in_16_bits=True
+        )
+
+    def _prompts(self, length: int) -> SamplePrompts:
+        """Of at least this many tokens, and not many more."""
+        draws, text, sentences = random.Random(0), "", 1
+        while True:
+            for _ in range(sentences):
+                text += _SENTENCE.format(*draws.sample(range(1000), 3))
+            prompts = self._prompts_of(Sample("probe", "probe", text, "How many?", ()))
+            if (missing := length - len(prompts.context.tokens)) <= 0:
+                return prompts
+            sentences = 1 + missing // len(_SENTENCE)
+
+
+def _model(
+    small: Answer | Failure, large: Answer | Failure, budget: int, parts: ModelParts
+) -> ByteModel | Failure:
+    if isinstance(small, Failure):
+        return small
+    if isinstance(large, Failure):
+        return large
+    try:
+        return ByteModel.of(small.context, large.context, budget, parts)
+    except ValueError as error:
+        return Failure.of(error)
+
+
+# ---- One cell on one context: the size that its press gets, and whether that met the target.
+
+_STEP_GROWTH = 4  # from one correction of a budget to the next
+# A context falls short if it leaves both this share of its bytes unused, and room for these tokens.
+_SHORT_SHARE, _SHORT_TOKENS = 0.1, 2
+
+
+@dataclass(eq=False)
+class Sizing:
+    """A cell with no `byte_fraction` is only measured."""
+
+    spec: PressSpec
+    tokens: int
+    press: Press | None
+    model: ByteModel | None = None  # of a press that kvcomp sizes
+    size: FoundSize | None = None
+    measured: float | None = None
+    falls_short: bool = False
+    _step: int = 0
+
+    def find_size(self, model: ByteModel | Failure) -> Failure | None:
+        """Size the press, or say why that cannot be done."""
+        assert self.spec.byte_fraction is not None
+        if isinstance(model, Failure):
+            return model
+        budget = model.budget(self.tokens, self.spec.byte_fraction)
+        if budget < 1:
+            cause = "one entry for each head, with its side information, takes more"
+            return Failure.of(self._out_of_reach(cause, model.fraction(self.tokens, 1)))
+        self.model = model
+        self._resize(budget)
+        return None
+
+    def review(self, context: Context) -> Press | None:
+        """Measure what the press made. If it is too large, give a smaller press, or raise."""
+        self.measured = measured = context.stack.own_bytes / context.uncompressed_16_bit_bytes
+        if (target := self.spec.byte_fraction) is None:
+            return None
+        if measured <= target:
+            unused = target - measured
+            self.falls_short = unused > max(_SHORT_SHARE * target, _SHORT_TOKENS / self.tokens)
+            return None
+        if self.model is None or self.size is None:
+            raise ValueError(
+                f"The press sizes itself, and stored {measured:.4g} of the bytes of a context of "
+                f"{self.tokens} tokens, which is more than byte_fraction={fraction_text(target)}."
+            )
+        if self.size.budget == 1:
+            raise self._out_of_reach("the press keeps more even at its smallest size", measured)
+        excess = measured - self.model.fraction(self.tokens, self.size.budget)
+        over = self.size.budget - self.model.budget(self.tokens, target - excess)
+        self._step = max(1, over, _STEP_GROWTH * self._step)
+        self._resize(max(1, self.size.budget - self._step))
+        return self.press
+
+    def columns(self) -> dict[str, float | None]:
+        columns = {"measured_byte_fraction": self.measured}
+        if self.size is not None:
+            columns |= {"found_budget": self.size.budget, "found_ratio": self.size.ratio}
+        return columns
+
+    def _resize(self, budget: int) -> None:
+        assert self.press is not None
+        self.size = FoundSize.of(budget, self.tokens)
+        self.press = resized(self.press, self.spec.size_options, self.size)
+
+    def _out_of_reach(self, cause: str, smallest: float) -> ValueError:
+        assert self.spec.byte_fraction is not None
+        digits = 2 - math.floor(math.log10(smallest))
+        return ValueError(
+            f"byte_fraction={fraction_text(self.spec.byte_fraction)} is out of reach on a context "
+            f"of {self.tokens} tokens: {cause}. The smallest that works there is "
+            f"{math.ceil(smallest * 10**digits) / 10**digits:g}."
+        )
