@@ -28,7 +28,7 @@ from kvcomp.press.layer_view import LayerView
 
 
 @dataclass(frozen=True, eq=False)
-class Occasion:
+class Phase:
     """What kind of call the presses run in."""
 
     prefills: bool = False  # if so, `compress` and `finish` run; else their twins for decoding
@@ -135,14 +135,14 @@ class Compression:
         row: Row,
         new: int,
         presses: Sequence[Press | None],
-        occasion: Occasion,
+        phase: Phase,
         keep_going: bool = False,
     ) -> None:
         """The `row` is as it was before the call, which feeds it `new` tokens.
 
         With `keep_going`, an error in one of several presses is that press's `failure`.
         """
-        self.row, self.new, self.seen, self.occasion = row, new, row.seen + new, occasion
+        self.row, self.new, self.seen, self.phase = row, new, row.seen + new, phase
         self.results = [
             PressResult(x, row.press_rope_offset, is_whole=not row.seen) for x in presses
         ]
@@ -158,9 +158,7 @@ class Compression:
     def facts(self) -> RowFacts:
         """A row with images learns its offset only once the call has begun."""
         row = self.row
-        return RowFacts(
-            id(row), self.seen, row.rope_offset, self.occasion.tokens, row.prompt_length
-        )
+        return RowFacts(id(row), self.seen, row.rope_offset, self.phase.tokens, row.prompt_length)
 
     @cached_property
     def tasks(self) -> list[PressResult]:

@@ -12,7 +12,7 @@ from kvcomp.cache.segment import on_devices
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.change import CHANGED, Change
 from kvcomp.engine.likelihood import Likelihood
-from kvcomp.engine.reach import Reach
+from kvcomp.engine.reach import PositionSpan
 from kvcomp.errors import Failure
 from kvcomp.model.caches import RecurrentStates
 from kvcomp.model.chat_template import ChatTemplate
@@ -48,8 +48,8 @@ class Context:
         return len(self.prompt.tokens)
 
     @property
-    def reach(self) -> Reach:
-        return Reach.of_row(self.new_row())
+    def position_span(self) -> PositionSpan:
+        return PositionSpan.of_row(self.new_row())
 
     @property
     def kept_fraction(self) -> float:
@@ -128,7 +128,7 @@ class PlannedContext:
     may_share: bool = field(default=True, init=False)  # until sharing a prefill has failed
     has_shared: bool = field(default=False, init=False)
     length: int = field(init=False)
-    reach: Reach = field(init=False)  # as far as the press's size foretells it
+    position_span: PositionSpan = field(init=False)  # as far as the press's size foretells it
     is_turn: bool = field(init=False)  # `past` is let go once the turn is compressed
 
     def __post_init__(self) -> None:
@@ -138,9 +138,13 @@ class PlannedContext:
             self.press = None
         count, press = len(self.prompt.tokens), self.press
         if self.past is None:
-            self.reach = Reach().after_prompt(count, press, self.chunk_size, self.scores_tokens)
+            self.position_span = PositionSpan().after_prompt(
+                count, press, self.chunk_size, self.scores_tokens
+            )
         else:
-            self.reach = self.past.reach.after_turn(count, press, decoding=not self.recompress)
+            self.position_span = self.past.position_span.after_turn(
+                count, press, decoding=not self.recompress
+            )
 
     @property
     def is_fed_as_it_fits(self) -> bool:

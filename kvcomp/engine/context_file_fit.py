@@ -16,7 +16,7 @@ from kvcomp.cache.row_table import Row
 from kvcomp.cache.segment import SIDES, Segment
 from kvcomp.engine.attended import AttendedLayer
 from kvcomp.engine.context import Context
-from kvcomp.engine.forward import Feed, ForwardCall
+from kvcomp.engine.forward import ForwardCall, RowInput
 from kvcomp.engine.runtime import lock_of
 from kvcomp.keys import unwatched
 from kvcomp.model.caches import RecurrentStates
@@ -63,7 +63,7 @@ def _observed(parts: ModelParts) -> _Stores:
         evaluating(modules_in_training(parts.root)),
         torch.autocast(parts.input_device.type, enabled=False),
     ):
-        call = ForwardCall(parts, "eager", [Feed(Row(), [0, 0])], on_layer=layers.append)
+        call = ForwardCall(parts, "eager", [RowInput(Row(), [0, 0])], on_layer=layers.append)
         call.fill_cache(None)
     entries = {layer.index: layer.entries for layer in layers if layer.entries is not None}
     states = call.recurrent_states(0)

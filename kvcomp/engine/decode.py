@@ -19,13 +19,20 @@ from kvcomp.cache.recent import Lookback
 from kvcomp.cache.row_table import TAIL_LIMIT, RowTable
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.change import CHANGED, UNCHANGED, Change
-from kvcomp.engine.compression import Compression, Occasion
+from kvcomp.engine.compression import Compression, Phase
 from kvcomp.engine.context import Context
-from kvcomp.engine.forward import Company, Feed, ForwardCall, company, keeps_company, places_of
+from kvcomp.engine.forward import (
+    BatchKey,
+    ForwardCall,
+    RowInput,
+    batch_key,
+    has_constant_batch_key,
+    places_of,
+)
 from kvcomp.engine.likelihood import Likelihood, MeasuredLikelihoods
 from kvcomp.engine.press_runner import PressRunner
-from kvcomp.engine.reach import check_next_call, check_reach, closes_gaps_while_decoding
-from kvcomp.engine.recorded_step import ReplayedCall
+from kvcomp.engine.reach import check_next_call, check_position_span, closes_gaps_while_decoding
+from kvcomp.engine.recorded_step import GraphCall
 from kvcomp.engine.request import Answer, Request
 from kvcomp.engine.runtime import Runtime
 from kvcomp.engine.sampling import ChosenTokens, StopReason, TokenChooser
@@ -61,7 +68,9 @@ class RunningRequest:
         self._parts, self.request, self.context = parts, request, context
         self.press = press = request.decoding_press or context.decoding_press
         self.steps_left = request.most_new_tokens  # to launch, at most
-        check_reach(parts, "The context", context.reach, len(question), self.steps_left, press)
+        check_position_span(
+            parts, "The context", context.position_span, len(question), self.steps_left, press
+        )
         self._closes_gaps = closes_gaps_while_decoding(press)
         runtime.prepare(press)
         self._lookback = 0 if press is None else press.lookback
@@ -85,8 +94,8 @@ class RunningRequest:
                 ids += (given := self._take_given(len(ids) if self._interval else 0))
                 self.wanted_logits += len(given)
             self.steps_left = 1 + -(-len(self._given) // self._given_at_once)
-        self.feed = Feed(self.row, ids, question, len(ids) <= TAIL_LIMIT, self._lookback)
-        self.lasting_company = self.company() if keeps_company(parts, press) else None
+        self.feed = RowInput(self.row, ids, question, len(ids) <= TAIL_LIMIT, self._lookback)
+        self.constant_batch_key = self.batch_key() if has_constant_batch_key(parts, press) else None
         self._token_bytes = context.stack.bytes_per_token
         self._stored_bytes = context.cache_bytes  # of all but its tail and its lookback
         self._calls, self._seen_when_pressed = 0, self.row.seen  # as `Progress` counts them
@@ -98,8 +107,8 @@ class RunningRequest:
         self._steps = self._summed_bytes = self.peak_bytes = self.cache_bytes = 0
         self._change = UNCHANGED
 
-    def company(self) -> Company:
-        return company(self._parts, self.row.seen, len(self.feed.ids), self.press)
+    def batch_key(self) -> BatchKey:
+        return batch_key(self._parts, self.row.seen, len(self.feed.ids), self.press)
 
     # Planning a step. It may fail and be planned again, so the row does not change.
 
@@ -116,12 +125,12 @@ class RunningRequest:
         )
         self.feed.lookback = 0 if is_due and self._lookback is None else self._lookback
         if is_due:
-            return Compression(row, count, [press], Occasion(seed=self.request.seed))
+            return Compression(row, count, [press], Phase(seed=self.request.seed))
         if goes_on and (row.tail_length + count >= TAIL_LIMIT or self._is_rounded_at(seen)):
             # The tail joins the row's own segment. The first one stays shared, if it can.
             is_shared = row.stacks[0] is self.context.stack and not self.context.is_rounded_later
             own = row.stacks[1:] if is_shared or not self._interval else row.stacks
-            compression = Compression(replace(row, stacks=own), count, [None], Occasion())
+            compression = Compression(replace(row, stacks=own), count, [None], Phase())
             if len(own) == 1:
                 compression.leave_encoded_alone(self._windowed_layers())
             return compression
@@ -315,7 +324,7 @@ class LaunchedStep:
 def step(
     runtime: Runtime, table: RowTable, graphs: StepGraphs, running: Sequence[RunningRequest]
 ) -> LaunchedStep:
-    """One forward call for requests of one `company`. If it raises, none of them has advanced."""
+    """One forward call for requests of one `batch_key`. If it raises, none of them has advanced."""
     # Schedule.
     compressions = {
         x: compression
@@ -341,7 +350,7 @@ def step(
     call = (
         ForwardCall(runtime.parts, runtime.backend, feeds, table, press, on_layer)
         if graph is None
-        else ReplayedCall(graph, feeds, table, on_layer)
+        else GraphCall(graph, feeds, table, on_layer)
     )
     logits = call.logits([x.wanted_logits for x in running])
     verdicts = Verdicts([]) if runner is None else runner.finish_step()

@@ -16,7 +16,7 @@ from kvcomp.attention.interface import AttentionInput
 from kvcomp.attention.scores import ScoreInput, over_queries
 from kvcomp.cache.dense import unpack
 from kvcomp.engine.context import Context
-from kvcomp.engine.forward import Feed, ForwardCall
+from kvcomp.engine.forward import ForwardCall, RowInput
 from kvcomp.engine.hooks import NewEntries
 from kvcomp.engine.runtime import Runtime
 from kvcomp.model.latent import joined_keys
@@ -56,7 +56,7 @@ class _ComparingCall(ForwardCall):
         ids = question.plain_ids().tolist()
         states = contexts[0].recurrent_states  # after a chunked prefill, a press has changed them
         feeds = [
-            Feed(replace(x.new_row(), recurrent_states=states), ids, question) for x in contexts
+            RowInput(replace(x.new_row(), recurrent_states=states), ids, question) for x in contexts
         ]
         super().__init__(runtime.parts, runtime.backend, feeds)
         self._whole, *self._compressed = contexts

@@ -52,7 +52,7 @@ class _Finishing:
 
     def planned_replays(self) -> list[PlannedReplay]:
         planned: dict[tuple[int, ...], PlannedReplay] = {}
-        if not self._row.occasion.prefills:
+        if not self._row.phase.prefills:
             return []
         whole = cache(self._whole_view)
         for result in self._results:
@@ -84,7 +84,7 @@ class _Finishing:
     ) -> None:
         press, row = result.press, self._row
         assert press is not None
-        method = press.finish if row.occasion.prefills else press.finish_decoding
+        method = press.finish if row.phase.prefills else press.finish_decoding
 
         def finished() -> ContextView:
             method(context := self._context(result, whole, memo))
@@ -129,7 +129,7 @@ class _Finishing:
             return view_of(self._inputs(layers), segments, is_whole=result.is_whole)
 
         def run_replay(inputs: Tensor, observe: Observer, objective: Any) -> dict[int, Tensor]:
-            if not row.occasion.prefills:
+            if not row.phase.prefills:
                 raise UnsupportedError(
                     "A context can be replayed in a prefill, not while decoding."
                 )
@@ -149,8 +149,8 @@ class _Finishing:
         return ContextView(
             calls.parts,
             groups,
-            row.occasion.tokens,
-            row.occasion.template,
+            row.phase.tokens,
+            row.phase.template,
             views,
             run_replay,
             calls.checks,
@@ -167,7 +167,7 @@ class _Finishing:
             (row.facts,),
             stacked_rule([row.rules[layer] for layer in layers], rows=1),
             row.new,
-            ends_turn=row.occasion.ends_turn,
+            ends_turn=row.phase.ends_turn,
             checks=calls.checks,
             has_gradients=calls.has_gradients,
         )

@@ -38,7 +38,7 @@ OnLayer = Callable[[AttendedLayer], None]
 
 
 @dataclass(eq=False, slots=True)
-class Feed:
+class RowInput:
     """One row's part in a call."""
 
     row: Row
@@ -48,7 +48,7 @@ class Feed:
     lookback: int | None = 0  # how many tokens' queries the row remembers; None is all
 
 
-def places_of(feeds: Sequence[Feed]) -> list[Place]:
+def places_of(feeds: Sequence[RowInput]) -> list[Place]:
     """Where each lies in a call of these feeds."""
     places, start = [], 0
     for feed in feeds:
@@ -64,10 +64,10 @@ class LookbackPlan:
     Rows that look back equally far share a record, so that they let go of it together.
     """
 
-    def __init__(self, feeds: Sequence[Feed], starts: Sequence[int]) -> None:
-        """Feed `i` has the call's tokens from `starts[i]` up to `starts[i + 1]`."""
+    def __init__(self, feeds: Sequence[RowInput], starts: Sequence[int]) -> None:
+        """Row `i` has the call's tokens from `starts[i]` up to `starts[i + 1]`."""
         self.tokens: dict[int | None, list[int]] = {}  # by how far the rows look back
-        self._ranges: dict[Feed, range] = {}
+        self._ranges: dict[RowInput, range] = {}
         for feed, stop in zip(feeds, starts[1:], strict=True):
             if feed.lookback != 0:
                 count = min(len(feed.ids), feed.lookback or len(feed.ids))
@@ -83,7 +83,7 @@ class LookbackPlan:
         }
 
 
-class Company(NamedTuple):
+class BatchKey(NamedTuple):
     """Rows may share a call only if this is equal for them. For most models it always is."""
 
     hooked_press: int | None  # a press with its own `forward_hook` sees the whole batch
@@ -92,10 +92,10 @@ class Company(NamedTuple):
     past_rope_switch: bool
 
 
-def company(parts: ModelParts, seen: int, count: int, press: Press | None) -> Company:
+def batch_key(parts: ModelParts, seen: int, count: int, press: Press | None) -> BatchKey:
     hooked = press is not None and press._has_own_hook
     end_to_end = parts.takes_position_ids and not (hooked or parts.recurrent)
-    return Company(
+    return BatchKey(
         id(press) if hooked else None,
         None if end_to_end else count,
         None if end_to_end else min(seen, 1) if parts.takes_position_ids else seen,
@@ -103,9 +103,9 @@ def company(parts: ModelParts, seen: int, count: int, press: Press | None) -> Co
     )
 
 
-def keeps_company(parts: ModelParts, press: Press | None) -> bool:
-    """Whether a row's `company` is the same at every step."""
-    return parts.rope_switch is None and company(parts, 0, 1, press).tokens is None
+def has_constant_batch_key(parts: ModelParts, press: Press | None) -> bool:
+    """Whether a row's `batch_key` is the same at every step."""
+    return parts.rope_switch is None and batch_key(parts, 0, 1, press).tokens is None
 
 
 class _Attended(NamedTuple):
@@ -120,7 +120,7 @@ class ForwardCall(StoringCall):
         self,
         parts: ModelParts,
         backend: str,
-        feeds: Sequence[Feed],
+        feeds: Sequence[RowInput],
         table: RowTable | None = None,
         press: Press | None = None,
         on_layer: OnLayer | None = None,

@@ -52,7 +52,8 @@ class MemoryPlan:
         """
         copies = sum(map(self._makes_copy, plans))
         whole = (
-            max(x.length if x.is_turn else x.reach.needed for x in plans) * self._bytes_per_token
+            max(x.length if x.is_turn else x.position_span.needed for x in plans)
+            * self._bytes_per_token
         )
         return whole if len(plans) == 1 else whole * (1 + copies)
 

@@ -29,12 +29,12 @@ def next_prefill(
     `can_wait` are still running.
     """
     candidates = _candidates(memory, waiting)
-    call_key = prefill.call_key(parts, candidates[0].first)
+    first_key = prefill.call_key(parts, candidates[0].first)
     chosen: list[PlannedContext] = []
     tokens = 0
     for candidate in candidates:
         plan = candidate.first
-        if prefill.call_key(parts, plan) != call_key:
+        if prefill.call_key(parts, plan) != first_key:
             continue
         tokens += _tokens_in_a_call(plan)
         held += memory.prefill_bytes(candidate.plans)

@@ -10,9 +10,9 @@ from kvcomp.cache.aging import NO_ROUNDING, aged
 from kvcomp.cache.row_table import Row
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.change import CHANGED, UNCHANGED
-from kvcomp.engine.compression import Compression, Occasion
+from kvcomp.engine.compression import Compression, Phase
 from kvcomp.engine.context import Context, PlannedContext, outcome_of
-from kvcomp.engine.forward import Feed, ForwardCall, company, places_of
+from kvcomp.engine.forward import ForwardCall, RowInput, batch_key, places_of
 from kvcomp.engine.likelihood import Likelihood, likelihoods
 from kvcomp.engine.memory import bytes_per_token
 from kvcomp.engine.press_runner import PressRunner
@@ -44,8 +44,8 @@ def call_key(parts: ModelParts, plan: PlannedContext) -> Hashable:
     if plan.prompt.tokens.images or not plan.may_share:
         return row_key(plan)
     count = len(plan.prompt.tokens)
-    own = company(parts, plan.length - count, count, plan.press)
-    # Rows that go chunk by chunk must be in company at every chunk.
+    own = batch_key(parts, plan.length - count, count, plan.press)
+    # Rows that go chunk by chunk must have one batch key at every chunk.
     if parts.rope_switch or own.tokens is not None:
         if plan.is_fed_as_it_fits:
             return row_key(plan)
@@ -106,7 +106,7 @@ class _PrefillRow:
             self._prompt = replace(
                 past.prompt, tokens=said, pending=first.prompt.pending, frame=first.prompt.frame
             )
-        self._occasion = Occasion(
+        self._phase = Phase(
             prefills=first.past is None or first.recompress,
             ends_turn=first.past is not None,
             tokens=self._prompt.tokens,
@@ -137,17 +137,17 @@ class _PrefillRow:
             return None if room is None else max(room, 1)
         return self.plans[0].chunk_size
 
-    def feed(self, chunk: Tokens) -> Feed:
+    def feed(self, chunk: Tokens) -> RowInput:
         runtime, self._fed = self._runtime, len(chunk)
         presses = [plan.press for plan in self.plans]
         if self._row.seen and (self._row.press_rope_offset or closes_gaps(presses[0])):
             check_next_call(runtime.parts, self._row, len(chunk))
         if self._scores and self._row.seen and presses[0] and presses[0].decodes:
-            self._occasion = replace(self._occasion, prefills=False, ends_turn=True)
+            self._phase = replace(self._phase, prefills=False, ends_turn=True)
         self.compression = Compression(
-            self._row, len(chunk), presses, self._occasion, runtime.keep_going
+            self._row, len(chunk), presses, self._phase, runtime.keep_going
         )
-        return Feed(self._row, chunk.plain_ids().tolist(), chunk)
+        return RowInput(self._row, chunk.plain_ids().tolist(), chunk)
 
     @property
     def predicted_ids(self) -> list[int]:
@@ -179,9 +179,9 @@ class _PrefillRow:
         result = self.compression.results[index]
         seen, rounding = self._row.seen + self._fed, self._past_rounding
         change = self._change | self.compression.change_by(result, stack)
-        if press is not None and self._occasion.prefills:
+        if press is not None and self._phase.prefills:
             rounding = rounding_after(press, stack, seen, bits)
-        elif self._occasion.ends_turn and (rounded := aged(stack, rounding, seen)):
+        elif self._phase.ends_turn and (rounded := aged(stack, rounding, seen)):
             stack, change = rounded, CHANGED  # what was said is rounded as in an answer
         return Context(
             replace(self._prompt, tokens=Tokens(tokens.ids, tokens.spans)),  # no pixels are held

@@ -113,11 +113,11 @@ class PressCalls:
     @contextmanager
     def running(self, task: Task, press: Press | None, layer: int) -> Iterator[None]:
         first = task.rows[0]
-        has_company = first.is_shared or len(self.rows) > 1
+        serves_others = first.is_shared or len(self.rows) > 1
         try:
             with (
-                keeping_no_state(self.own_code_in(press) if has_company else ()),
-                _seeded(None if press is None else first.occasion.seed, first.seen, layer),
+                keeping_no_state(self.own_code_in(press) if serves_others else ()),
+                _seeded(None if press is None else first.phase.seed, first.seen, layer),
                 naming_the_press(type(press).__name__),
                 self.checks.putting_off() as checks,
             ):

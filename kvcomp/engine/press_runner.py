@@ -60,7 +60,7 @@ class PressRunner:
             skips = press and row.past and self._calls.declares(press, "_skips_encoded")
             if skips and parts.window is None:  # a window would have to drop some of them
                 row.leave_encoded_alone()
-            if row.occasion.prefills and (own := [x for x in row.results if cascades(id(x.press))]):
+            if row.phase.prefills and (own := [x for x in row.results if cascades(id(x.press))]):
                 self._cascading[row] = own
             for task in row.tasks:
                 in_bulk = row not in self._cascading and self._calls.declares(task.press, "in_bulk")
@@ -102,7 +102,7 @@ class PressRunner:
         self._press_held()
         finishing: Tasks = {}
         for row in self._places:
-            flag = "_finishes" if row.occasion.prefills else "_finishes_decoding"
+            flag = "_finishes" if row.phase.prefills else "_finishes_decoding"
             if own := [x for x in row.results if x.press and getattr(x.press, flag)]:
                 finishing[row] = own
         if finishing:
@@ -141,13 +141,13 @@ class PressRunner:
         presses, place = [task.press for task in self._in_bulk[row]], self._places[row]
         any_length = (
             self._parts.window is None
-            and not row.occasion.prefills
+            and not row.phase.prefills
             and all(self._calls.declares(press, "_takes_any_length") for press in presses)
         )
         return (
             tuple((id(x.press), x.failure is None) for x in self._in_bulk[row]),
             position_type(row.seen) if any_length else (row.seen, row.row.rope_offset),
-            (row.is_shared, row.occasion.prefills, row.occasion.ends_turn),
+            (row.is_shared, row.phase.prefills, row.phase.ends_turn),
             (row.new, place.tail_length, place.slot is None),
             tuple(len(tokens) for _, tokens in row.row.lookback.ranges),
         )
@@ -198,7 +198,7 @@ class PressRunner:
             tuple(row.facts for row in rows),
             stacked_rule([layer.rule for layer in layers], len(rows)),
             first.new,
-            ends_turn=first.occasion.ends_turn,
+            ends_turn=first.phase.ends_turn,
             checks=self._calls.checks,
         )
         places, lookbacks = [self._places[x] for x in rows], [x.row.lookback for x in rows]
@@ -224,7 +224,7 @@ def _can_stack(layer: AttendedLayer) -> bool:
 
 
 def _pressed(press: Press, view: LayerView, row: Compression) -> LayerView:
-    method = press.compress if row.occasion.prefills else press.while_decoding
+    method = press.compress if row.phase.prefills else press.while_decoding
     kept = with_gradients_if_possible(
         press, lambda: method(replace(view, notes=dict(view.notes))), lambda x: ([view], [x])
     )

@@ -16,59 +16,59 @@ from kvcomp.press.base import Press, Progress
 
 
 @dataclass(frozen=True)
-class Reach:
+class PositionSpan:
     seen: int = 0  # tokens, evicted ones included
     next_id: int = 0  # the position id of the next token
     needed: int = 0  # the most positions that any call so far has taken
 
     @classmethod
-    def of_row(cls, row: Row) -> "Reach":
+    def of_row(cls, row: Row) -> "PositionSpan":
         """Entries that a press adds, as RestoreKV does, are not held against the user's input."""
         next_id = row.seen + min(row.press_rope_offset, 0)
         return cls(row.seen, next_id, next_id)
 
     def after_prompt(
         self, tokens: int, press: Press | None, chunk_size: int | None, scored: bool = False
-    ) -> "Reach":
+    ) -> "PositionSpan":
         """Where a prompt is `scored`, a decoding press runs after each chunk but the first."""
         if not closes_gaps(press):
             return self._fed(tokens)
         assert press is not None
-        reach, size = self, chunk_size or max(tokens, 1)
+        span, size = self, chunk_size or max(tokens, 1)
         for start in range(0, tokens, size):
             decoding = scored and start > 0 and press.decodes
-            reach = reach._fed(min(size, tokens - start))._pressed(press, decoding)
-        return reach
+            span = span._fed(min(size, tokens - start))._pressed(press, decoding)
+        return span
 
-    def after_turn(self, tokens: int, press: Press | None, decoding: bool) -> "Reach":
+    def after_turn(self, tokens: int, press: Press | None, decoding: bool) -> "PositionSpan":
         """Under a press that closes gaps, a turn is fed in pieces that fit."""
         if press is None or press._positions_in_use(self.seen, decoding) is None:
             return self._fed(tokens)
-        reach = self._fed(tokens)._pressed(press, decoding)
-        return replace(reach, needed=max(self.needed, reach.next_id))
+        span = self._fed(tokens)._pressed(press, decoding)
+        return replace(span, needed=max(self.needed, span.next_id))
 
-    def after_answer(self, question: int, answer: int, press: Press | None) -> "Reach":
+    def after_answer(self, question: int, answer: int, press: Press | None) -> "PositionSpan":
         """The question is one call, and each token of the answer another."""
-        reach = self._fed(question)
+        span = self._fed(question)
         if press is None or not closes_gaps_while_decoding(press):
-            return reach._fed(answer)
-        wait = _calls_until_due(press, Progress(1, question, question, reach.seen), answer)
+            return span._fed(answer)
+        wait = _calls_until_due(press, Progress(1, question, question, span.seen), answer)
         if wait >= answer:
-            return reach._fed(answer)
-        reach, left = reach._fed(wait)._pressed(press, decoding=True), answer - wait
-        period = 1 + _calls_until_due(press, Progress(1, 1, 1, reach.seen + 1), left)
+            return span._fed(answer)
+        span, left = span._fed(wait)._pressed(press, decoding=True), answer - wait
+        period = 1 + _calls_until_due(press, Progress(1, 1, 1, span.seen + 1), left)
         rounds, rest = divmod(left, period)
         if rounds:  # what a press keeps does not shrink, so the last rounds go furthest
             skipped = (rounds - 1) * period
-            reach = replace(reach._fed(skipped)._pressed(press, True), needed=reach.needed)
-            reach = reach._fed(period)._pressed(press, decoding=True)
-        return reach._fed(rest)
+            span = replace(span._fed(skipped)._pressed(press, True), needed=span.needed)
+            span = span._fed(period)._pressed(press, decoding=True)
+        return span._fed(rest)
 
-    def _fed(self, tokens: int) -> "Reach":
+    def _fed(self, tokens: int) -> "PositionSpan":
         next_id = self.next_id + tokens
-        return Reach(self.seen + tokens, next_id, max(self.needed, next_id))
+        return PositionSpan(self.seen + tokens, next_id, max(self.needed, next_id))
 
-    def _pressed(self, press: Press, decoding: bool) -> "Reach":
+    def _pressed(self, press: Press, decoding: bool) -> "PositionSpan":
         in_use = press._positions_in_use(self.seen, decoding)
         return self if in_use is None else replace(self, next_id=min(self.next_id, in_use))
 
@@ -92,8 +92,13 @@ def _calls_until_due(press: Press, first: Progress, most: int) -> int:
     return most
 
 
-def check_reach(
-    parts: ModelParts, name: str, context: Reach, question: int, answer: int, press: Press | None
+def check_position_span(
+    parts: ModelParts,
+    name: str,
+    context: PositionSpan,
+    question: int,
+    answer: int,
+    press: Press | None,
 ) -> None:
     """Refuse a request that is sure to pass the model's limit. `press` acts while decoding."""
     limit = position_limit(parts.decoder.config)
@@ -105,13 +110,13 @@ def check_reach(
 def room_for(parts: ModelParts, row: Row) -> int | None:
     """How many tokens the row's next call may feed; None if the model states no limit."""
     limit = position_limit(parts.decoder.config)
-    return None if limit is None else limit - Reach.of_row(row).next_id
+    return None if limit is None else limit - PositionSpan.of_row(row).next_id
 
 
 def check_next_call(parts: ModelParts, row: Row, count: int) -> None:
-    """For a row whose press closes gaps. For any other, `check_reach` has told all there is."""
+    """For a row whose press closes gaps. For any other, `check_position_span` has told all there is."""
     if (room := room_for(parts, row)) is not None and count > room:
-        next_id = Reach.of_row(row).next_id
+        next_id = PositionSpan.of_row(row).next_id
         raise ValueError(
             f"After {row.seen} tokens, what the press has kept takes {next_id} positions in its "
             f"longest head. {count} more tokens would make that {next_id + count}, but the model's "

@@ -31,7 +31,7 @@ from kvcomp.cache.transfer import upload
 from kvcomp.engine.attended import AttendedLayer
 from kvcomp.engine.blocks import counting_from, last_tokens
 from kvcomp.engine.cuda_graph import Graph, NotRecordableError, RefusingWaits
-from kvcomp.engine.forward import Feed, LookbackPlan, OnLayer
+from kvcomp.engine.forward import LookbackPlan, OnLayer, RowInput
 from kvcomp.engine.hooks import NewEntries, attention_hooked
 from kvcomp.engine.runtime import Runtime
 from kvcomp.engine.storing_call import StoringCall
@@ -63,7 +63,7 @@ class RecordedStep:
     def __init__(
         self,
         runtime: Runtime,
-        feeds: Collection[Feed],
+        feeds: Collection[RowInput],
         table: RowTable,
         tails: Tails,
         size: GraphSize,
@@ -118,7 +118,7 @@ class RecordedStep:
         if norm.isfinite() and not error <= _AGREEMENT * norm:
             raise NotRecordableError("a replay gives other logits than the model does")
 
-    def point_at(self, feeds: Collection[Feed], table: RowTable, remembers: bool) -> bool:
+    def point_at(self, feeds: Collection[RowInput], table: RowTable, remembers: bool) -> bool:
         """Before each replay. False if these feeds need other launches than those recorded."""
         if remembers and not self.remembers:
             return False
@@ -128,13 +128,13 @@ class RecordedStep:
             table.compact()
         return all(map(FixedReads.update, self._fixed, self._reads(feeds, table)))
 
-    def replay(self, feeds: Collection[Feed], table: RowTable) -> np.ndarray:
+    def replay(self, feeds: Collection[RowInput], table: RowTable) -> np.ndarray:
         """Returns where the `outputs` have each of the feeds' tokens."""
         places = self._fill(feeds, table)
         self._graph.replay()
         return places
 
-    def _reads(self, feeds: Collection[Feed], table: RowTable) -> list[Reads]:
+    def _reads(self, feeds: Collection[RowInput], table: RowTable) -> list[Reads]:
         """Of the slots, and of any leading tokens."""
         reads = [table.reads(table.slots)]
         if self.size.leading:
@@ -142,7 +142,7 @@ class RecordedStep:
             reads.append(Reads([x.row.stacks for x in leading for _ in x.ids[1:]]))
         return reads
 
-    def _fill(self, feeds: Collection[Feed], table: RowTable) -> np.ndarray:
+    def _fill(self, feeds: Collection[RowInput], table: RowTable) -> np.ndarray:
         """Each token's id, RoPE position id, position, slot, and column in its tail."""
         rows, size = [feed.row for feed in feeds], self.size
         counts, slots = np.array([len(x.ids) for x in feeds]), np.array([x.slot for x in rows])
@@ -168,11 +168,15 @@ class RecordedStep:
         return places
 
 
-class ReplayedCall:
+class GraphCall:
     """A step uses it as it uses a `ForwardCall`. The graph has been pointed at the feeds."""
 
     def __init__(
-        self, graph: RecordedStep, feeds: Sequence[Feed], table: RowTable, on_layer: OnLayer | None
+        self,
+        graph: RecordedStep,
+        feeds: Sequence[RowInput],
+        table: RowTable,
+        on_layer: OnLayer | None,
     ) -> None:
         self._graph, self._feeds, self._table, self._on_layer = graph, feeds, table, on_layer
         self._starts = [0, *accumulate([len(feed.ids) for feed in feeds])]

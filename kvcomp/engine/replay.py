@@ -14,7 +14,7 @@ from kvcomp.cache.recent import TokenInputs
 from kvcomp.cache.row_table import Row
 from kvcomp.cache.transfer import upload
 from kvcomp.engine.attended import AttendedLayer, Place, attended_view
-from kvcomp.engine.forward import Feed, ForwardCall, OnLayer, company, places_of
+from kvcomp.engine.forward import ForwardCall, OnLayer, RowInput, batch_key, places_of
 from kvcomp.engine.memory import tokens_of_shared_replays
 from kvcomp.model import caches
 from kvcomp.model.config import position_limit
@@ -102,16 +102,16 @@ def shared_calls(
 
 
 def _can_share(parts: ModelParts, replays: list[PlannedReplay]) -> bool:
-    companies = {company(parts, x.row.seen, len(x.ids), None) for x in replays}
+    batch_keys = {batch_key(parts, x.row.seen, len(x.ids), None) for x in replays}
     fit = sum(len(x.ids) for x in replays) <= tokens_of_shared_replays(parts)
-    return len(companies) == 1 and fit and not parts.recurrent
+    return len(batch_keys) == 1 and fit and not parts.recurrent
 
 
 @torch.no_grad()
 def _run_together(parts: ModelParts, backend: str, replays: list[PlannedReplay]) -> None:
     if len(replays) < 2:
         return
-    feeds, layers = [Feed(x.row, x.ids.tolist()) for x in replays], list[AttendedLayer]()
+    feeds, layers = [RowInput(x.row, x.ids.tolist()) for x in replays], list[AttendedLayer]()
     ForwardCall(parts, backend, feeds, on_layer=layers.append).run(parts.decoder)
     for planned, place in zip(replays, places_of(feeds), strict=True):
         planned.log.add(planned.ids, layers, place)
@@ -207,7 +207,7 @@ def _run(
         else:  # as ids, which some models look up again in every layer
             undo.enter_context(embed.register_forward_hook(lambda _, __, x: differentiable(x)))
         ids = [EMBEDDED] * len(inputs) if given else inputs.tolist()
-        call = ForwardCall(parts, backend, [Feed(row, ids)], on_layer=on_layer)
+        call = ForwardCall(parts, backend, [RowInput(row, ids)], on_layer=on_layer)
         for layer in filter(caches.is_recurrent, call.cache.layers):
             caches.freeze(layer)
         call.run(parts.decoder, **given)

@@ -190,13 +190,13 @@ class Scheduler:
     # Stepping.
 
     def _step(self) -> None:
-        companies = defaultdict[Hashable, list[RunningRequest]](list)
+        batch_keys = defaultdict[Hashable, list[RunningRequest]](list)
         for running in self._running:
             if running.steps_left:
-                companies[running.lasting_company or running.company()].append(running)
-        if not companies:
+                batch_keys[running.constant_batch_key or running.batch_key()].append(running)
+        if not batch_keys:
             self._read_step()
-        for members in companies.values():
+        for members in batch_keys.values():
             self._attempt(partial(decode.step, self._runtime, self._table, self._graphs), members)
 
         if self._has_outgrown and not self._memory.fits(self._held_bytes()):

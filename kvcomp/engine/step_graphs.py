@@ -14,7 +14,7 @@ from torch import nn
 from kvcomp.attention.gpu.gather_plan import is_readable
 from kvcomp.cache.row_table import TAIL_LIMIT, RowTable
 from kvcomp.engine.cuda_graph import NotRecordableError
-from kvcomp.engine.forward import Feed
+from kvcomp.engine.forward import RowInput
 from kvcomp.engine.recorded_step import GraphSize, RecordedStep
 from kvcomp.engine.runtime import Runtime
 
@@ -46,7 +46,7 @@ class StepGraphs:
             and runtime.backend not in ("eager", "sdpa")
         )
 
-    def ready_for(self, steps_left: Mapping[Feed, int], remembers: bool) -> RecordedStep | None:
+    def ready_for(self, steps_left: Mapping[RowInput, int], remembers: bool) -> RecordedStep | None:
         """A graph that is pointed at these feeds, each of whose rows has at most so many steps.
 
         It must keep queries and hidden states if a row `remembers` them. Rows may change slots.
@@ -78,7 +78,7 @@ class StepGraphs:
         self._record(feeds, size, room, remembers)
         return self._steps.get(size)
 
-    def _size_for(self, feeds: Collection[Feed]) -> GraphSize | None:
+    def _size_for(self, feeds: Collection[RowInput]) -> GraphSize | None:
         """None if no graph can serve the step."""
         table, leading = self._table, 0
         if len(feeds) < len(table) or not table.has_all_layers(self._runtime.parts.layers):
@@ -96,12 +96,14 @@ class StepGraphs:
         return GraphSize(slots, next(x for x in _LEADING_TOKENS if x >= leading))
 
     def _first_to_serve(
-        self, sizes: list[GraphSize], feeds: Collection[Feed], remembers: bool
+        self, sizes: list[GraphSize], feeds: Collection[RowInput], remembers: bool
     ) -> RecordedStep | None:
         graphs = (self._steps[size] for size in sizes)
         return next((x for x in graphs if x.point_at(feeds, self._table, remembers)), None)
 
-    def _record(self, feeds: Collection[Feed], size: GraphSize, room: int, remembers: bool) -> None:
+    def _record(
+        self, feeds: Collection[RowInput], size: GraphSize, room: int, remembers: bool
+    ) -> None:
         self._since_recording, table = 0, self._table
         for own in list(self._steps):
             if own.leading == size.leading and (own.leading or own.slots == size.slots):

@@ -7,7 +7,7 @@ import torch
 
 import kvcomp
 import presses as p
-from kvcomp.engine.reach import Reach
+from kvcomp.engine.reach import PositionSpan
 from kvcomp.press.base import Progress
 from tests.streams.dense import DenseStream
 from tests.support.engine import shapes_fed
@@ -153,6 +153,8 @@ def test_the_forecast_equals_counting_call_by_call(interval, by_ratio):
             needed = max(needed, next_id)
             if press.due(Progress(calls, tokens, new, seen)):
                 next_id, calls, tokens = min(next_id, press.target(seen)), 0, 0
-        forecast = Reach(context, context, context).after_answer(question, answer, press).needed
+        forecast = (
+            PositionSpan(context, context, context).after_answer(question, answer, press).needed
+        )
         # Under a ratio a round may come early, while the target is still one token.
         assert forecast == needed or (by_ratio and context == 2 and forecast <= needed + interval)

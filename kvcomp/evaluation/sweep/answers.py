@@ -13,7 +13,7 @@ from kvcomp.cache.row_table import TAIL_LIMIT
 from kvcomp.engine.context import Context, PlannedContext
 from kvcomp.engine.diagnostics import diagnose
 from kvcomp.engine.engine import Engine
-from kvcomp.engine.reach import check_reach, closes_gaps
+from kvcomp.engine.reach import check_position_span, closes_gaps
 from kvcomp.engine.request import Answer, Request
 from kvcomp.engine.sampling import Decoding
 from kvcomp.errors import Failure
@@ -230,7 +230,9 @@ class Answerer:
             plan = contexts[press]
             try:
                 for lengths in sorted(asking.lengths(item.sample), key=sum, reverse=True):
-                    check_reach(self._parts, "The context", plan.reach, *lengths, plan.press)
+                    check_position_span(
+                        self._parts, "The context", plan.position_span, *lengths, plan.press
+                    )
             except ValueError as error:
                 found[press] = Failure.of(error)
         if BASELINE in found and (item.fidelity or item.diagnostics):

@@ -84,7 +84,7 @@ class ThroughputMeter:
 
         tokens = max(sample.max_new_tokens, _LEAST_TOKENS)
         if (limit := position_limit(parts.decoder.config)) is not None:
-            tokens = min(tokens, limit - self._context.reach.next_id - 1)
+            tokens = min(tokens, limit - self._context.position_span.next_id - 1)
         if tokens < 4:
             raise ValueError("The context leaves no room for the four tokens that a timing needs.")
         endless = only_as_given(parts.root, {"eos_token_id": []})

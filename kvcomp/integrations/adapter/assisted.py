@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from kvcomp.integrations.adapter import convert
+from kvcomp.integrations.adapter.convert import state_of
 from kvcomp.model import calls
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
@@ -35,7 +35,7 @@ def why_inexact(
             f"{type(press).__name__} evicts while decoding, which rejecting a draft token cannot "
             "undo"
         )
-    if (state := convert.state_of(cache)) is None:
+    if (state := state_of(cache)) is None:
         return (
             "draft tokens would be compressed with the prompt. Compress the context in a call of "
             "its own, and pass that cache"

@@ -16,7 +16,7 @@ from kvcomp.cache.row_table import Row
 from kvcomp.cache.transfer import upload
 from kvcomp.engine.attended import AttendedLayer, Place
 from kvcomp.engine.blocks import by_token
-from kvcomp.engine.compression import Compression, Occasion
+from kvcomp.engine.compression import Compression, Phase
 from kvcomp.engine.hooks import NewEntries
 from kvcomp.engine.press_runner import PressRunner
 from kvcomp.engine.storing_call import StoringCall
@@ -93,13 +93,13 @@ class CacheCall(StoringCall):
         ]
         self.due = [x.new > 0 and (first or press.due(x)) for x in self._progress]
         self.folds = first or any(self.due)  # all tails become segments together
-        self._occasions = [Occasion(first, template=settings.template)] * len(ids)
+        self._phases = [Phase(first, template=settings.template)] * len(ids)
         if first:
             visual = self.parts.visual_ids
             prompts = settings.prompts or [
                 Tokens.of_model_input(x[x != PADDING], visual) for x in ids
             ]
-            self._occasions = [replace(self._occasions[0], tokens=tokens) for tokens in prompts]
+            self._phases = [replace(self._phases[0], tokens=tokens) for tokens in prompts]
         self._lookback = 0 if first else press.lookback
         self._inputs: dict[int, TokenInputs] = {}  # by layer, of the tokens that rows remember
 
@@ -108,7 +108,7 @@ class CacheCall(StoringCall):
         """Made at the first layer, as the call's position ids are known only by then."""
         state = self.state
         offsets = torch.stack([state.model_rope_offsets, state.press_rope_offsets], 1).tolist()
-        rows = zip(state.rows, self._progress, offsets, self.due, self._occasions, strict=True)
+        rows = zip(state.rows, self._progress, offsets, self.due, self._phases, strict=True)
         return [
             Compression(
                 Row(
@@ -121,9 +121,9 @@ class CacheCall(StoringCall):
                 ),
                 progress.new,
                 [self.hooked_press if due else None],
-                occasion,
+                phase,
             )
-            for row, progress, (by_model, by_press), due, occasion in rows
+            for row, progress, (by_model, by_press), due, phase in rows
         ]
 
     @cached_property

@@ -10,6 +10,7 @@ from kvcomp.engine.hooks import uncompiled
 from kvcomp.errors import UnsupportedError
 from kvcomp.integrations.adapter import convert, input_checks, no_effect
 from kvcomp.integrations.adapter.call import BlockSettings, CacheCall
+from kvcomp.integrations.adapter.convert import state_of
 from kvcomp.integrations.adapter.inspection import tensors_in
 from kvcomp.integrations.adapter.state import PADDING, CacheState
 from kvcomp.model import caches, calls, limits, masks, recurrent_gradients
@@ -22,7 +23,7 @@ def begin(
 ) -> tuple[Any, CacheCall | None]:
     """Open a call on the cache, unless the cache is plain and stays so."""
     if torch.compiler.is_compiling() or _is_capturing():
-        state = convert.state_of(cache)
+        state = state_of(cache)
         if (
             state is not None
             and state.cursor is not None
@@ -110,7 +111,7 @@ def _ready_state(
     position_ids: Tensor | None,
 ) -> CacheState | None:
     """The cache's state, making the cache ragged if a press or hand-cropping calls for it."""
-    if (state := convert.state_of(cache)) is not None:
+    if (state := state_of(cache)) is not None:
         return state
     seen = convert.stock_length(cache, parts)
     if seen == 0:

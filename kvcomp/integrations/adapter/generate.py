@@ -16,6 +16,7 @@ from kvcomp.engine.reach import closes_gaps_while_decoding
 from kvcomp.errors import UnsupportedError
 from kvcomp.integrations.adapter import assisted, convert, no_effect
 from kvcomp.integrations.adapter.call import BlockSettings
+from kvcomp.integrations.adapter.convert import state_of
 from kvcomp.integrations.adapter.state import CacheState
 from kvcomp.model import calls
 from kvcomp.model.parts import ModelParts
@@ -60,7 +61,7 @@ def guard_generate(
 
 
 def _is_ours(settings: BlockSettings, cache: Any) -> bool:
-    return settings.press is not None or convert.state_of(cache) is not None
+    return settings.press is not None or state_of(cache) is not None
 
 
 def refuse_after_block(press: Press, streamer: Any) -> NoReturn:
@@ -83,7 +84,7 @@ def _settle_options(
     if name := assisted.option_in_use(model, kwargs):
         if reason := assisted.why_inexact(parts, press, cache, kwargs, _whole_ids(kwargs)):
             refused[name] = reason
-        elif (state := convert.state_of(cache)) is not None:
+        elif (state := state_of(cache)) is not None:
             state.evicts_while_decoding = False  # a press that did so is no longer on the model
     for name, reason in refused.items():
         if calls.generation_option(model, kwargs, name) not in (None, False):
@@ -128,7 +129,7 @@ def _line_up(parts: ModelParts, cache: Any, kwargs: dict[str, Any]) -> None:
     if given is None:
         return
     rows, length = given.shape[:2]
-    state = convert.state_of(cache) or _repair(parts, cache, length, mask)
+    state = state_of(cache) or _repair(parts, cache, length, mask)
     seen = convert.stock_length(cache, parts)
     if seen == 0:
         return

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from kvcomp.engine.reach import check_reach
+from kvcomp.engine.reach import check_position_span
 from kvcomp.integrations.pipeline.compressed_context import CompressedContext, as_it_is_now
 from kvcomp.integrations.pipeline.inputs import FOR_THE_CONTEXT, decoding_press, is_one_context
 from kvcomp.integrations.pipeline.options import COMPRESSION_ARGUMENTS
@@ -84,7 +84,7 @@ class Conversation:
             closing = builder.next_turn(past.prompt)
         sizes = item.longest_question, options.max_new_tokens + len(closing.tokens)
         decoding = decoding_press(past, options)
-        check_reach(builder.parts, "The conversation", past.reach, *sizes, decoding)
+        check_position_span(builder.parts, "The conversation", past.position_span, *sizes, decoding)
         [answered] = run.answer([item], batch_size=None)
         [[ids]] = answered.completions
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from kvcomp.engine.context import Context
-from kvcomp.engine.reach import Reach, check_reach, closes_gaps
+from kvcomp.engine.reach import PositionSpan, check_position_span, closes_gaps
 from kvcomp.integrations.pipeline.compressed_context import CompressedContext
 from kvcomp.integrations.pipeline.options import Options
 from kvcomp.model.identity import check_same_model
@@ -96,13 +96,16 @@ class GivenContext:
         options, tokens = self.options, len(self.prompt.tokens)
         press, chunk_size = options.press, options.prefill_chunk_size
         if self.context is not None:
-            reach = self.context.reach
+            span = self.context.position_span
         elif options.sees_question and question and closes_gaps(press):
-            reach, question = Reach().after_prompt(tokens + question - 1, press, chunk_size), 1
+            span, question = (
+                PositionSpan().after_prompt(tokens + question - 1, press, chunk_size),
+                1,
+            )
         else:
-            reach = Reach().after_prompt(tokens, press, chunk_size)
+            span = PositionSpan().after_prompt(tokens, press, chunk_size)
         decoding = decoding_press(self.context, options)
-        check_reach(self.builder.parts, self.name, reach, question, answer, decoding)
+        check_position_span(self.builder.parts, self.name, span, question, answer, decoding)
 
 
 def read_context(
