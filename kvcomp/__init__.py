@@ -35,8 +35,8 @@ if TYPE_CHECKING:
     from kvcomp.evaluation.results.statistics import compare as compare
     from kvcomp.evaluation.results.statistics import summarize as summarize
     from kvcomp.integrations.adapter.attachment import attach as attach
-    from kvcomp.integrations.adapter.inspection import cache_bytes as cache_bytes
-    from kvcomp.integrations.adapter.inspection import kept_positions as kept_positions
+    from kvcomp.integrations.adapter.cache import cache_bytes as cache_bytes
+    from kvcomp.integrations.adapter.cache import kept_positions as kept_positions
     from kvcomp.integrations.kvpress.modules import stand_in_for_kvpress as stand_in_for_kvpress
     from kvcomp.integrations.pipeline.compressed_context import (
         CompressedContext as CompressedContext,

@@ -23,8 +23,7 @@ from kvcomp.conformance.trial import (
     gap,
     stored_difference,
 )
-from kvcomp.integrations.adapter.convert import ragged_layers
-from kvcomp.integrations.adapter.inspection import cache_bytes, tensors_in
+from kvcomp.integrations.adapter.cache import cache_bytes, ragged_layers, tensors_in
 from kvcomp.model.calls import CACHE_KEYWORD
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press, Progress, check_is_press

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import DynamicLayer
 
 from kvcomp.conformance.trial import Held, Outputs
-from kvcomp.integrations.adapter.convert import ragged_layers, state_of
+from kvcomp.integrations.adapter.cache import ragged_layers, state_of
 from kvcomp.model import caches
 from kvcomp.model.calls import CACHE_KEYWORD
 from kvcomp.model.parts import ModelParts

@@ -15,9 +15,7 @@ from transformers import DynamicCache
 
 from kvcomp.cache.dense import DenseLayer
 from kvcomp.integrations.adapter.attachment import attached
-from kvcomp.integrations.adapter.convert import ragged_layers
-from kvcomp.integrations.adapter.inspection import kept_positions
-from kvcomp.integrations.adapter.state import PADDING
+from kvcomp.integrations.adapter.cache import PADDING, kept_positions, ragged_layers
 from kvcomp.model.calls import CACHE_KEYWORD
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Span, Tokens

@@ -5,20 +5,49 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from torch import Tensor
+
 from kvcomp.cache.aging import NO_ROUNDING, AnswerRounding, reaches_into
 from kvcomp.cache.measure import held_bytes
 from kvcomp.cache.row_table import Row
 from kvcomp.cache.segment import on_devices
 from kvcomp.cache.stack import SegmentStack
-from kvcomp.engine.change import CHANGED, Change
-from kvcomp.engine.likelihood import Likelihood
-from kvcomp.engine.reach import PositionSpan
+from kvcomp.engine.position_span import PositionSpan
+from kvcomp.engine.sampling import Likelihood
 from kvcomp.errors import Failure
 from kvcomp.model.caches import RecurrentStates
 from kvcomp.model.chat_template import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
 from kvcomp.prompt.builder import Prompt
+
+# ---- Whether a press has changed a row's cache at all, which the cache's size cannot tell.
+#
+# A press may edit entries and save no byte. It may also return edited entries that equal the old
+# ones. Only the device knows that, and it is not asked until someone wants the answer.
+
+
+@dataclass(frozen=True, eq=False)
+class Change:
+    is_certain: bool = False
+    # Otherwise there was one if `flags[row]` is true for any of these pairs.
+    flags: tuple[tuple[Tensor, int], ...] = ()
+
+    def __or__(self, other: "Change") -> "Change":
+        if self.is_certain or other.is_certain:
+            return CHANGED
+        return Change(flags=self.flags + other.flags) if other.flags else self
+
+    @cached_property
+    def happened(self) -> bool:
+        """It may wait for the device."""
+        return self.is_certain or any(bool(flags[row]) for flags, row in self.flags)
+
+
+CHANGED, UNCHANGED = Change(True), Change()
+
+
+# ---- A compressed context, and the plan for one that the engine has yet to compress.
 
 
 @dataclass(frozen=True, eq=False)

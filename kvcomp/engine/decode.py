@@ -18,9 +18,9 @@ from kvcomp.cache.aging import aged, interval_of
 from kvcomp.cache.recent import Lookback
 from kvcomp.cache.row_table import TAIL_LIMIT, RowTable
 from kvcomp.cache.stack import SegmentStack
-from kvcomp.engine.change import CHANGED, UNCHANGED, Change
 from kvcomp.engine.compression import Compression, Phase
-from kvcomp.engine.context import Context
+from kvcomp.engine.context import CHANGED, UNCHANGED, Change, Context
+from kvcomp.engine.cuda_graphs import StepGraphs
 from kvcomp.engine.forward import (
     BatchKey,
     ForwardCall,
@@ -29,14 +29,22 @@ from kvcomp.engine.forward import (
     has_constant_batch_key,
     places_of,
 )
-from kvcomp.engine.likelihood import Likelihood, MeasuredLikelihoods
+from kvcomp.engine.position_span import (
+    check_next_call,
+    check_position_span,
+    closes_gaps_while_decoding,
+)
 from kvcomp.engine.press_runner import PressRunner
-from kvcomp.engine.reach import check_next_call, check_position_span, closes_gaps_while_decoding
 from kvcomp.engine.recorded_step import GraphCall
 from kvcomp.engine.request import Answer, Request
 from kvcomp.engine.runtime import Runtime
-from kvcomp.engine.sampling import ChosenTokens, StopReason, TokenChooser
-from kvcomp.engine.step_graphs import StepGraphs
+from kvcomp.engine.sampling import (
+    ChosenTokens,
+    Likelihood,
+    MeasuredLikelihoods,
+    StopReason,
+    TokenChooser,
+)
 from kvcomp.press.base import Progress
 from kvcomp.press.checks import Verdicts
 from kvcomp.prompt.questions import check_question

@@ -1,7 +1,7 @@
 """Compressing planned contexts, as many as can share one forward call."""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 
 import torch
@@ -9,20 +9,21 @@ import torch
 from kvcomp.cache.aging import NO_ROUNDING, aged
 from kvcomp.cache.row_table import Row
 from kvcomp.cache.stack import SegmentStack
-from kvcomp.engine.change import CHANGED, UNCHANGED
 from kvcomp.engine.compression import Compression, Phase
-from kvcomp.engine.context import Context, PlannedContext, outcome_of
+from kvcomp.engine.context import CHANGED, UNCHANGED, Context, PlannedContext, outcome_of
 from kvcomp.engine.forward import ForwardCall, RowInput, batch_key, places_of
-from kvcomp.engine.likelihood import Likelihood, likelihoods
-from kvcomp.engine.memory import bytes_per_token
+from kvcomp.engine.memory import MemoryPlan, bytes_per_token
+from kvcomp.engine.position_span import check_next_call, closes_gaps, room_for
 from kvcomp.engine.press_runner import PressRunner
-from kvcomp.engine.reach import check_next_call, closes_gaps, room_for
+from kvcomp.engine.request import Request
 from kvcomp.engine.runtime import Runtime
+from kvcomp.engine.sampling import Likelihood, likelihoods
 from kvcomp.errors import Failure
 from kvcomp.model.caches import RecurrentStates
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Span, Tokens
 from kvcomp.press.base import rounding_after
+from kvcomp.prompt.builder import Prompt
 
 
 def row_key(plan: PlannedContext) -> Hashable:
@@ -212,3 +213,78 @@ class _PrefillRow:
         if plan.in_16_bits and is_wide and (self._is_last_chunk or bits is not None):
             return stack.in_16_bits(bits)
         return stack if bits is None else stack.copied_out(bits)
+
+
+# ---- The scheduler's rule for which waiting contexts to compress in one call.
+
+
+@dataclass
+class _Candidate:
+    """One row of a prefill."""
+
+    first: PlannedContext
+    plans: dict[PlannedContext, None] = field(default_factory=dict)  # all that share the row
+    row_bytes: int = 0  # that their requests will need
+
+
+def next_prefill(
+    parts: ModelParts, memory: MemoryPlan, waiting: Iterable[Request], held: int, can_wait: bool
+) -> list[PlannedContext]:
+    """The context that the first request needs, and later ones for as long as they fit.
+
+    `held` bytes are taken. If even the first does not fit, there are none while rows that
+    `can_wait` are still running.
+    """
+    candidates = _candidates(memory, waiting)
+    first_key = call_key(parts, candidates[0].first)
+    chosen: list[PlannedContext] = []
+    tokens = 0
+    for candidate in candidates:
+        plan = candidate.first
+        if call_key(parts, plan) != first_key:
+            continue
+        tokens += _tokens_in_a_call(plan)
+        held += memory.prefill_bytes(candidate.plans)
+        if (chosen or can_wait) and not memory.fits(held, tokens, tokens * plan.scores_tokens):
+            break
+        if chosen and tokens > memory.max_tokens:
+            break
+        chosen += candidate.plans
+        held += candidate.row_bytes
+    return chosen
+
+
+def _tokens_in_a_call(plan: PlannedContext) -> int:
+    return min(len(plan.prompt.tokens), plan.chunk_size or plan.length)
+
+
+def _candidates(memory: MemoryPlan, waiting: Iterable[Request]) -> list[_Candidate]:
+    """Look a whole batch ahead, so that one prefill serves many rows as they come free.
+
+    The last prompt is followed to its last request, so that all its presses share the prefill.
+    """
+    found: dict[Hashable, _Candidate] = {}
+    prompts: set[Prompt] = set()
+    tokens = 0
+    for number, request in enumerate(waiting):
+        plan = _first_uncompressed(request.context)
+        if plan is None or plan.prompt not in prompts:
+            if number >= memory.max_rows or tokens > memory.max_tokens:
+                break
+            if plan is None:
+                continue
+            prompts.add(plan.prompt)
+            tokens += _tokens_in_a_call(plan)
+        candidate = found.setdefault(row_key(plan), _Candidate(plan))
+        candidate.plans[plan] = None
+        candidate.row_bytes += memory.row_bytes(request)
+    return list(found.values())
+
+
+def _first_uncompressed(context: Context | PlannedContext) -> PlannedContext | None:
+    """The plan itself, or the earliest of its pasts that is still to be compressed."""
+    earliest = None
+    past: Context | PlannedContext | None = context
+    while isinstance(past, PlannedContext) and past.outcome is None:
+        earliest, past = past, past.past
+    return earliest

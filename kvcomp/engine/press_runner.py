@@ -14,18 +14,17 @@ from typing import TypeVar
 from kvcomp.attention.rule import AttentionRule
 from kvcomp.cache.layers import Form
 from kvcomp.cache.segment import Segment, concatenated, position_type
-from kvcomp.engine.attended import (
+from kvcomp.engine.compression import Compression, PressCalls, PressResult, Task, note_edits
+from kvcomp.engine.finishing import finish_rows
+from kvcomp.engine.isolation import SharedTensors
+from kvcomp.engine.layer_views import (
     AttendedLayer,
     Place,
     attended_view,
     stacked_rule,
     with_earlier_queries_moved,
 )
-from kvcomp.engine.compression import Compression, PressResult, note_edits
-from kvcomp.engine.finishing import finish_rows
-from kvcomp.engine.isolation import SharedTensors
 from kvcomp.engine.memory import held_back_bytes
-from kvcomp.engine.press_call import PressCalls, Task
 from kvcomp.model.caches import RecurrentStates
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press

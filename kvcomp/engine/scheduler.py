@@ -22,14 +22,13 @@ import torch
 from kvcomp.cache.row_table import RowTable
 from kvcomp.engine import decode, prefill
 from kvcomp.engine.context import Context, PlannedContext, outcome_of
+from kvcomp.engine.cuda_graphs import StepGraphs
 from kvcomp.engine.decode import LaunchedStep, RunningRequest
 from kvcomp.engine.isolation import ModelWatch
 from kvcomp.engine.memory import MemoryPlan
-from kvcomp.engine.next_prefill import next_prefill
-from kvcomp.engine.queue import RequestQueue
-from kvcomp.engine.request import Answer, Request
+from kvcomp.engine.prefill import next_prefill
+from kvcomp.engine.request import Answer, Request, RequestQueue
 from kvcomp.engine.runtime import Runtime
-from kvcomp.engine.step_graphs import StepGraphs
 from kvcomp.errors import Failure
 from kvcomp.press.base import Press
 

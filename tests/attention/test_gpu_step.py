@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import StaticCache
 
 import kvcomp
-from kvcomp.integrations.adapter import forward
+from kvcomp.integrations.adapter import call as forward
 from tests.support import flash_stand_in
 from tests.support.runs import ask, compress, feed, headwise
 from tests.support.tiny import random_ids, tiny_model

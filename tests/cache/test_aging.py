@@ -7,7 +7,7 @@ from transformers import DynamicCache, QuantizedCache, StaticCache
 import kvcomp
 import presses as p
 from kvcomp.cache.dense import unpack
-from kvcomp.engine import attended
+from kvcomp.engine import layer_views as attended
 from kvcomp.engine.request import Request
 from tests.support.engine import Bench, limit_tails
 from tests.support.reference import assert_equal_logits

@@ -8,8 +8,9 @@ import torch
 
 import presses as p
 from kvcomp.attention.gpu import gather_plan
-from kvcomp.engine import decode, step_graphs
-from kvcomp.engine.cuda_graph import Graph
+from kvcomp.engine import cuda_graphs as step_graphs
+from kvcomp.engine import decode
+from kvcomp.engine.recorded_step import Graph
 from kvcomp.engine.request import Request
 from tests.support.coding import Encoding
 from tests.support.engine import Bench

@@ -6,7 +6,7 @@ import transformers
 
 import kvcomp
 import presses as p
-from kvcomp.integrations.adapter.inspection import tensors_in
+from kvcomp.integrations.adapter.cache import tensors_in
 from tests.gradients.support import IDS, TOKENIZER, Step, gradient, largest_saved, run
 from tests.presses.learned import published
 from tests.support.runs import CACHE, generate

@@ -8,7 +8,7 @@ import transformers
 
 import kvcomp
 import presses as p
-from kvcomp.integrations.adapter.convert import ragged_layers
+from kvcomp.integrations.adapter.cache import ragged_layers
 from tests.gradients.support import (
     CONTEXT,
     IDS,

@@ -7,7 +7,7 @@ import torch
 
 import kvcomp
 import presses as p
-from kvcomp.engine.reach import PositionSpan
+from kvcomp.engine.position_span import PositionSpan
 from kvcomp.press.base import Progress
 from tests.streams.dense import DenseStream
 from tests.support.engine import shapes_fed

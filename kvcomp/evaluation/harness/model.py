@@ -17,8 +17,8 @@ from lm_eval.utils import get_rolling_token_windows
 from tqdm import tqdm
 
 from kvcomp.engine.engine import Engine
-from kvcomp.engine.likelihood import Likelihood
 from kvcomp.engine.request import Answer
+from kvcomp.engine.sampling import Likelihood
 from kvcomp.errors import Failure, UnsupportedError
 from kvcomp.evaluation.harness.arguments import (
     Settings,

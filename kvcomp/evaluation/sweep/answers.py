@@ -13,7 +13,7 @@ from kvcomp.cache.row_table import TAIL_LIMIT
 from kvcomp.engine.context import Context, PlannedContext
 from kvcomp.engine.diagnostics import diagnose
 from kvcomp.engine.engine import Engine
-from kvcomp.engine.reach import check_position_span, closes_gaps
+from kvcomp.engine.position_span import check_position_span, closes_gaps
 from kvcomp.engine.request import Answer, Request
 from kvcomp.engine.sampling import Decoding
 from kvcomp.errors import Failure

@@ -11,7 +11,7 @@ from typing import Any
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from kvcomp.engine.reach import closes_gaps
+from kvcomp.engine.position_span import closes_gaps
 from kvcomp.errors import Failure
 from kvcomp.evaluation.benchmark import Benchmark, Sample, name_of
 from kvcomp.evaluation.results.store import Record

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from kvcomp.engine.diagnostics import Diagnosis
-from kvcomp.engine.likelihood import Likelihood
 from kvcomp.engine.request import Answer
+from kvcomp.engine.sampling import Likelihood
 from kvcomp.evaluation.benchmark import Sample
 from kvcomp.evaluation.results.comparison import joined
 from kvcomp.press.base import Press

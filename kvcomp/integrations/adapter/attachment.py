@@ -1,5 +1,7 @@
 """Putting kvcomp's hooks on a model, and taking them off again."""
 
+import logging
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -13,11 +15,13 @@ from torch import nn
 from kvcomp.attention.backends import backend_for, check_backend
 from kvcomp.engine.hooks import HookedCall, attention_hooked, uncompiled
 from kvcomp.engine.runtime import lock_of
-from kvcomp.integrations.adapter import forward, no_effect, peft_guard
+from kvcomp.integrations.adapter import call as forward
+from kvcomp.integrations.adapter import checks as no_effect
+from kvcomp.integrations.adapter import checks as peft_guard
+from kvcomp.integrations.adapter.cache import state_of
 from kvcomp.integrations.adapter.call import BlockSettings, CacheCall
-from kvcomp.integrations.adapter.convert import restored_on_failure, state_of
+from kvcomp.integrations.adapter.convert import restored_on_failure
 from kvcomp.integrations.adapter.generate import guard_generate, refuse_after_block
-from kvcomp.integrations.adapter.threads import GENERATE, CallingThreads
 from kvcomp.model import adapters, calls
 from kvcomp.model.caches import PassThroughCache
 from kvcomp.model.chat_template import ChatTemplate
@@ -304,3 +308,43 @@ class Attachment:
 def _call_on(cache: Any) -> CacheCall | None:
     state = state_of(cache)
     return None if state is None else state.call
+
+
+# ---- Keeping a block's hooks on the model until other threads' calls have ended.
+
+log = logging.getLogger(__name__)
+
+GENERATE = -1  # as a depth: it lies outside every forward call
+
+
+class CallingThreads:
+    """The threads that are inside a call of one model."""
+
+    def __init__(self, lock: threading.RLock) -> None:
+        self._changed = threading.Condition(lock)
+        self._depths: dict[threading.Thread, int] = {}  # of each one's outermost call
+
+    def enter(self, depth: int) -> None:
+        thread = threading.current_thread()
+        with self._changed:
+            self._depths[thread] = min(depth, self._depths.get(thread, depth))
+
+    def leave(self, depth: int) -> None:
+        thread = threading.current_thread()
+        with self._changed:
+            if self._depths.get(thread) == depth:
+                del self._depths[thread]
+                self._changed.notify_all()
+
+    def wait_for_others(self) -> None:
+        with self._changed:
+            if others := self._others():
+                log.warning(
+                    f"A `with` block is ending while {others[0].name} is still calling the model. "
+                    "It waits for that call. Join the thread inside the block."
+                )
+            while self._others():
+                self._changed.wait(timeout=1)  # a thread that is killed tells nobody
+
+    def _others(self) -> list[threading.Thread]:
+        return [x for x in self._depths if x is not threading.current_thread() and x.is_alive()]

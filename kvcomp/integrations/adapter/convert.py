@@ -17,22 +17,16 @@ from kvcomp.cache.segment import Segment, Segments, narrow_positions
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.context import Context
 from kvcomp.errors import UnsupportedError
-from kvcomp.integrations.adapter.layer import RaggedLayer
-from kvcomp.integrations.adapter.state import CacheRow, CacheState, digest_of
+from kvcomp.integrations.adapter.cache import (
+    CacheRow,
+    CacheState,
+    RaggedLayer,
+    digest_of,
+    ragged_layers,
+    state_of,
+)
 from kvcomp.model import caches
 from kvcomp.model.parts import ModelParts
-
-
-def state_of(cache: Any) -> CacheState | None:
-    """The cache's state; None for a stock cache, or no cache."""
-    for layer in getattr(cache, "layers", ()):
-        if isinstance(layer, RaggedLayer):
-            return layer.state
-    return None
-
-
-def ragged_layers(cache: Any) -> dict[int, RaggedLayer]:
-    return {i: layer for i, layer in enumerate(cache.layers) if isinstance(layer, RaggedLayer)}
 
 
 def stock_length(cache: Any, parts: ModelParts) -> int:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from kvcomp.engine.reach import check_position_span
+from kvcomp.engine.position_span import check_position_span
 from kvcomp.integrations.pipeline.compressed_context import CompressedContext, as_it_is_now
 from kvcomp.integrations.pipeline.inputs import FOR_THE_CONTEXT, decoding_press, is_one_context
 from kvcomp.integrations.pipeline.options import COMPRESSION_ARGUMENTS

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from kvcomp.engine.context import Context
-from kvcomp.engine.reach import PositionSpan, check_position_span, closes_gaps
+from kvcomp.engine.position_span import PositionSpan, check_position_span, closes_gaps
 from kvcomp.integrations.pipeline.compressed_context import CompressedContext
 from kvcomp.integrations.pipeline.options import Options
 from kvcomp.model.identity import check_same_model

@@ -13,7 +13,8 @@ from transformers import StaticCache, StoppingCriteria, StoppingCriteriaList
 from kvcomp.engine.context import Context
 from kvcomp.engine.stop_strings import StopStrings, StopWatcher
 from kvcomp.integrations.adapter.attachment import attached
-from kvcomp.integrations.adapter.convert import cache_of, state_of
+from kvcomp.integrations.adapter.cache import state_of
+from kvcomp.integrations.adapter.convert import cache_of
 from kvcomp.integrations.pipeline.inputs import decoding_press
 from kvcomp.integrations.pipeline.options import Options
 from kvcomp.model import caches, calls, generation

@@ -5,7 +5,7 @@ import re
 from pandas.testing import assert_frame_equal
 
 from kvcomp.attention.gpu import triton_launch
-from kvcomp.engine import step_graphs
+from kvcomp.engine import cuda_graphs as step_graphs
 from tests.evaluation.command import samples
 from tests.support.pretend import PretendCuda
 

@@ -16,7 +16,7 @@ from kvcomp.attention.gpu import fused_scores, gather, triton_launch
 from kvcomp.attention.gpu.fixed import FixedReads
 from kvcomp.cache.codecs import rotated
 from kvcomp.cache.reads import Reads
-from kvcomp.engine import cuda_graph
+from kvcomp.engine import recorded_step as cuda_graph
 from tests.support import flash_stand_in
 from tests.support.pretend import graph
 from tests.support.pretend.counts import Counts, Tally

@@ -13,9 +13,8 @@ from torch import nn
 
 from kvcomp.attention.gpu.gather_plan import is_readable
 from kvcomp.cache.row_table import TAIL_LIMIT, RowTable
-from kvcomp.engine.cuda_graph import NotRecordableError
 from kvcomp.engine.forward import RowInput
-from kvcomp.engine.recorded_step import GraphSize, RecordedStep
+from kvcomp.engine.recorded_step import GraphSize, NotRecordableError, RecordedStep
 from kvcomp.engine.runtime import Runtime
 
 log = logging.getLogger(__name__)
