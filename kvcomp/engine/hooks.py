@@ -21,11 +21,11 @@ from kvcomp.attention.rule import AttentionRule
 from kvcomp.cache.gradients import gradients_on
 from kvcomp.cache.reads import NO_READS
 from kvcomp.errors import UnsupportedError
-from kvcomp.model import calls, masks
+from kvcomp.model import calls
 from kvcomp.model.config import chunk_size
 from kvcomp.model.latent import LatentMaps
 from kvcomp.model.limits import check_attended
-from kvcomp.model.masks import MaskSpec
+from kvcomp.model.masks import ATTENTION_NAME, MaskSpec, register_attention
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import LAYER_CALL_KEYWORD, Press
 
@@ -126,10 +126,10 @@ _routed: ContextVar[HookedCall | None] = ContextVar("kvcomp_routed_call", defaul
 @contextmanager
 def attention_routed(parts: ModelParts, call: HookedCall) -> Iterator[None]:
     """Send this thread's attention to a `call` that does not compress, with no hooks."""
-    masks.register(_attention_function)
+    register_attention(_attention_function)
     before = _routed.set(call)
     try:
-        with parts.attention_named(masks.ATTENTION_NAME):
+        with parts.attention_named(ATTENTION_NAME):
             yield
     finally:
         _routed.reset(before)
@@ -152,9 +152,9 @@ def attention_hooked(
             return None
         return _run_presses(parts, module, args, kwargs, output)
 
-    masks.register(_attention_function)
+    register_attention(_attention_function)
     with ExitStack() as undo:
-        undo.enter_context(parts.attention_named(masks.ATTENTION_NAME))
+        undo.enter_context(parts.attention_named(ATTENTION_NAME))
         for module in parts.attention_modules:
             undo.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
         for layer in parts.layers.values():

@@ -15,7 +15,8 @@ from torch import Tensor
 from kvcomp.cache.transfer import Download, upload
 from kvcomp.engine.stop_strings import StopStrings, StopWatcher
 from kvcomp.errors import UnsupportedError
-from kvcomp.model import calls, generation
+from kvcomp.model import generation
+from kvcomp.model.calls import generation_option
 from kvcomp.model.chat_template import ChatTemplate
 from kvcomp.model.generation import StockRules
 from kvcomp.model.parts import ModelParts
@@ -51,7 +52,7 @@ class Decoding:
             raise UnsupportedError(f"The engine chooses one token at a time, so not by {mode}.")
         self.samples: bool = self._settings["do_sample"]
         self.end_tokens = frozenset(self._settings.get("eos_token_id") or ())
-        strings = calls.generation_option(parts.root, self._settings, "stop_strings")
+        strings = generation_option(parts.root, self._settings, "stop_strings")
         how = self.stops_only_in_answer, reasoning_end
         self.stop_strings = StopStrings(template.tokenizer, strings, *how) if strings else None
         self.rules = self.rules_for(upload([[0]], parts.input_device))

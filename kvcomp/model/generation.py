@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor
 from transformers.generation import GenerationMode
 
-from kvcomp.model import calls
+from kvcomp.model.calls import generation_option, generation_option_names, given_option
 from kvcomp.model.chat_template import ChatTemplate
 
 # These read nothing but a row's own logits, so one call serves rows of any length.
@@ -102,7 +102,7 @@ def only_as_given(model: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     from its own defaults. Only the end tokens stay the model's, unless the options name some.
     """
     defaults = model.generation_config._get_default_generation_params()
-    saved = calls.generation_option_names() - _NO_RULE_OF_DECODING
+    saved = generation_option_names() - _NO_RULE_OF_DECODING
     settings = {
         x: defaults.get(x) for x in saved if getattr(model.generation_config, x, None) is not None
     }
@@ -114,7 +114,7 @@ def settings_for(model: Any, template: ChatTemplate, options: Mapping[str, Any])
     settings = dict(options)
     config = settings.pop("generation_config", None)
     if config is not None:
-        named = {name: getattr(config, name) for name in calls.generation_option_names()}
+        named = {name: getattr(config, name) for name in generation_option_names()}
         settings = {k: copy.copy(v) for k, v in named.items() if v is not None} | settings
         settings.pop("max_length", None)
         settings.pop("transformers_version", None)
@@ -137,17 +137,17 @@ def settings_for(model: Any, template: ChatTemplate, options: Mapping[str, Any])
 
 def sequences_per_question(model: Any, options: Mapping[str, Any]) -> int:
     """A count that the model was saved with holds only where the answers can differ."""
-    if (asked := calls.given_option(options, "num_return_sequences")) is not None:
+    if (asked := given_option(options, "num_return_sequences")) is not None:
         return asked
-    beams = calls.generation_option(model, options, "num_beams") or 1
-    differ = beams > 1 or calls.given_option(options, "do_sample")
+    beams = generation_option(model, options, "num_beams") or 1
+    differ = beams > 1 or given_option(options, "do_sample")
     return (differ and model.generation_config.num_return_sequences) or 1
 
 
 def needs_stock_loop(model: Any, settings: Mapping[str, Any]) -> str | None:
     """The mode or argument, if any, that is more than choosing one token after another."""
     config = copy.copy(model.generation_config)
-    for name in calls.generation_option_names() & settings.keys():
+    for name in generation_option_names() & settings.keys():
         setattr(config, name, settings[name])
     mode = config.get_generation_mode(settings.get("assistant_model"))
     if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):

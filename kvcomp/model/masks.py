@@ -14,7 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
 from kvcomp.errors import UnsupportedError
-from kvcomp.model.stock_attention import ATTENTION_NAME as ATTENTION_NAME
+from kvcomp.model.stock_attention import ATTENTION_NAME
 from kvcomp.model.stock_attention import check_mask_rule
 
 _OWN_MASKS = (
@@ -116,7 +116,7 @@ def padding_of(mask: Any) -> Tensor | None:
     return None if mask is None else mask.bool()
 
 
-def register(attention: Callable[..., Any]) -> None:
+def register_attention(attention: Callable[..., Any]) -> None:
     """Make the name known. No model uses it outside `attach`."""
     AttentionInterface.register(ATTENTION_NAME, attention)
     AttentionMaskInterface.register(ATTENTION_NAME, _describe)

@@ -9,7 +9,7 @@ from torch import Tensor
 from kvcomp.model.caches import is_recurrent
 
 
-def begin_call(cache: Any) -> None:
+def guard_recurrent_states(cache: Any) -> None:
     """Keep a forward call from writing to a state that a backward pass needs."""
     for layer in filter(is_recurrent, cache.layers):
         if torch.is_grad_enabled():
@@ -21,7 +21,7 @@ def begin_call(cache: Any) -> None:
                     states[index] = state.clone()
 
 
-def end_call(cache: Any) -> None:
+def release_recurrent_states(cache: Any) -> None:
     for layer in filter(is_recurrent, cache.layers):
         vars(layer).pop("update_recurrent_state", None)
 

@@ -7,8 +7,8 @@ from decimal import Decimal
 from string import ascii_uppercase
 from typing import Any
 
-from kvcomp.evaluation.benchmarks import field_values
 from kvcomp.evaluation.benchmarks.data_row import DataRow, brief
+from kvcomp.evaluation.benchmarks.field_values import as_text, is_blank, written_list
 
 ANSWER_FORMATS = ("text", "letter", "index", "index_from_1")
 _TURN_OFF = "To have the model write its answers instead, set benchmark.columns.choices=false"
@@ -39,7 +39,7 @@ class Choices:
 def as_choices(value: Any) -> Choices:
     """A list, `{"text": [...], "label": [...]}`, a record for each, or `{"A": ..., "B": ...}`."""
     if isinstance(value, str):
-        value = field_values.written_list(value)
+        value = written_list(value)
     labels: list[Any] | None = None
     if isinstance(value, Mapping) and isinstance(value.get("text"), list):
         value, labels = value["text"], value.get("label")
@@ -53,12 +53,12 @@ def as_choices(value: Any) -> Choices:
         value = [x["text"] for x in value]
     if len(value) == 1:
         raise ValueError(f"has only one choice, {brief(value[0])}. {_TURN_OFF}")
-    if any(map(field_values.is_blank, value)):
+    if any(map(is_blank, value)):
         raise ValueError(f"has an empty choice: {brief(value)}")
-    texts = [field_values.as_text(text).strip() for text in value]
+    texts = [as_text(text).strip() for text in value]
     if not labels:
         return Choices(texts, list(ascii_uppercase[: len(texts)]))
-    labels = [field_values.as_text(label) for label in labels]
+    labels = [as_text(label) for label in labels]
     if not len(texts) == len(labels) == len(set(map(_bare, labels))):
         raise ValueError(f"needs a different label for each choice; got {brief(labels)}")
     return Choices(texts, labels)
@@ -121,7 +121,7 @@ def _readings(
 def _folded(text: str) -> str:
     """One spelling for "Two" and "two", and for "2" and the "2.0" that pandas may make of it."""
     is_decimal = re.fullmatch(r"-?[0-9]+(\.[0-9]+|(\.[0-9]+)?[eE][-+][0-9]{2})", text)
-    return field_values.as_text(Decimal(text)) if is_decimal else text.casefold()
+    return as_text(Decimal(text)) if is_decimal else text.casefold()
 
 
 def _bare(label: str) -> str:

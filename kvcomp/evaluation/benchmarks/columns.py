@@ -4,8 +4,13 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from kvcomp.evaluation.benchmarks import field_values
 from kvcomp.evaluation.benchmarks.data_row import DataRow
+from kvcomp.evaluation.benchmarks.field_values import (
+    check_unambiguous,
+    is_blank,
+    printed_context,
+    with_plain_number,
+)
 from kvcomp.evaluation.options import check_choice
 
 Reader = Callable[[Any], Any]
@@ -86,10 +91,10 @@ class Columns:
         is_text = isinstance(value, str)
         try:
             if is_text and field == "answer" and row.delimiter and not as_typed:
-                field_values.check_unambiguous(value, row.delimiter)
-                value = field_values.with_plain_number(value)
+                check_unambiguous(value, row.delimiter)
+                value = with_plain_number(value)
             if is_text and field == "context" and (row.delimiter or key(name) in _CHAT_COLUMNS):
-                value = field_values.printed_context(value)
+                value = printed_context(value)
             return self._readers[field](value)
         except (ValueError, TypeError) as error:
             raise row.error(f"{name!r} {error}") from None
@@ -99,7 +104,7 @@ class Columns:
         cells = [
             (name, self._fields[key(name)], value)
             for name, value in row.fields.items()
-            if key(name) in self._fields and not field_values.is_blank(value)
+            if key(name) in self._fields and not is_blank(value)
         ]
         names = self._mapped.get("choices", [])
         if len(names) < 2:

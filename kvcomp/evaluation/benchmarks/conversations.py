@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from kvcomp.evaluation.benchmarks import field_values
 from kvcomp.evaluation.benchmarks.data_row import brief
+from kvcomp.evaluation.benchmarks.field_values import Unreadable, as_text, label, written_list
 from kvcomp.prompt.messages import Message, checked_messages, tool_schemas
 
 # What chat templates read. Data sets add others, such as a time or the mark of the evidence.
@@ -44,10 +44,10 @@ def as_messages(value: list[Any], may_be_from_arrow: bool) -> list[Message]:
 
 def as_tools(value: Any) -> list[dict[str, Any]]:
     """A list of JSON schemas. Many data sets store the list, or each schema, as JSON text."""
-    if isinstance(value, field_values.Unreadable):
+    if isinstance(value, Unreadable):
         raise ValueError(value.cause)
     try:
-        tools = tool_schemas(field_values.written_list(value) if isinstance(value, str) else value)
+        tools = tool_schemas(written_list(value) if isinstance(value, str) else value)
     except TypeError:
         raise ValueError(
             f"must be a list of JSON schemas; got {brief(value)}. "
@@ -74,7 +74,7 @@ def _from_sharegpt(item: Any) -> Any:
 
 def _role(message: Message) -> str:
     """Templates know "user", and not "User"."""
-    role = field_values.label(message["role"].strip())
+    role = label(message["role"].strip())
     return role if role in _SHAREGPT_ROLES.values() else str(message["role"])
 
 
@@ -86,7 +86,7 @@ def _content(message: Message, number: int) -> Any:
     if content is None or isinstance(content, str):
         return content
     if not isinstance(content, list | Mapping):
-        return field_values.as_text(content)
+        return as_text(content)
     if _role(message) in ("system", "user", "assistant"):
         raise ValueError(f"Message {number} must hold only text; got {brief(content)}.")
     return content

@@ -9,13 +9,24 @@ from functools import cached_property, partial
 from typing import Any
 
 from kvcomp.evaluation.benchmark import Sample
-from kvcomp.evaluation.benchmarks import choices, conversations, field_values, squad
+from kvcomp.evaluation.benchmarks import choices
 from kvcomp.evaluation.benchmarks.built_in import BuiltIn
 from kvcomp.evaluation.benchmarks.columns import Columns, Reader, key
+from kvcomp.evaluation.benchmarks.conversations import as_messages, as_tools, is_conversation
 from kvcomp.evaluation.benchmarks.data_row import DataRow
+from kvcomp.evaluation.benchmarks.field_values import (
+    as_answers,
+    as_context,
+    as_count,
+    as_text,
+    as_trimmed_text,
+    is_blank,
+    label,
+)
 from kvcomp.evaluation.benchmarks.length import Meter
 from kvcomp.evaluation.benchmarks.sampling import Sampling
 from kvcomp.evaluation.benchmarks.selection import drawn
+from kvcomp.evaluation.benchmarks.squad import article_questions, is_article
 from kvcomp.evaluation.benchmarks.truncation import Rule, cut_end, cut_middle, fitted_to
 from kvcomp.evaluation.benchmarks.unnamed_columns import LATER_FIELDS, unmeant_fields
 from kvcomp.evaluation.benchmarks.user_data import UserData
@@ -29,22 +40,22 @@ _ODD_SHARE = 0.01  # of the rows, whose answers may be longer
 
 
 def _as_context(value: Any, may_be_from_arrow: bool = False) -> str | list[Message]:
-    if conversations.is_conversation(value):
-        return conversations.as_messages(value, may_be_from_arrow)
-    return field_values.as_context(value)
+    if is_conversation(value):
+        return as_messages(value, may_be_from_arrow)
+    return as_context(value)
 
 
 _READERS: dict[str, Reader] = {
     "context": _as_context,
-    "question": field_values.as_trimmed_text,
-    "answer": field_values.as_answers,
-    "answer_prefix": field_values.as_text,
-    "task": field_values.as_trimmed_text,
-    "max_new_tokens": field_values.as_count,
-    "id": field_values.as_trimmed_text,
+    "question": as_trimmed_text,
+    "answer": as_answers,
+    "answer_prefix": as_text,
+    "task": as_trimmed_text,
+    "max_new_tokens": as_count,
+    "id": as_trimmed_text,
     "choices": choices.as_choices,
-    "system_prompt": field_values.as_trimmed_text,
-    "tools": conversations.as_tools,
+    "system_prompt": as_trimmed_text,
+    "tools": as_tools,
 }
 _RULES: dict[str, Rule] = {"middle": cut_middle, "end": cut_end}
 
@@ -174,7 +185,7 @@ class File(UserData, Sampling, BuiltIn):
     def _all(self) -> list[Sample]:
         found = self._read(self._columns, any_suffix=self.question is not None)
         rows = [row for item in found for row in self._unpacked(item)]
-        rows = [row for row in rows if not all(map(field_values.is_blank, row.fields.values()))]
+        rows = [row for row in rows if not all(map(is_blank, row.fields.values()))]
         if not rows:
             return []
         self._present = list(dict.fromkeys(name for row in rows for name in row.fields))
@@ -187,9 +198,7 @@ class File(UserData, Sampling, BuiltIn):
             samples = [replace(x, id=str(number)) for number, x in enumerate(samples, 1)]
         # A label typed in two ways is one task, or it would weigh twice in the mean.
         labels: dict[str, str] = {}
-        samples = [
-            replace(x, task=labels.setdefault(field_values.label(x.task), x.task)) for x in samples
-        ]
+        samples = [replace(x, task=labels.setdefault(label(x.task), x.task)) for x in samples]
         asked = None if self.tasks is None else list(map(str, listed(self.tasks)))
         tasks = chosen_tasks(self.name, asked, labels.values())
         return [sample for sample in samples if sample.task in tasks]
@@ -200,9 +209,9 @@ class File(UserData, Sampling, BuiltIn):
         if isinstance(row.fields.get("data"), list) and not self._columns.recognised(names):
             for item in row.rows("data"):
                 yield from self._unpacked(item)
-        elif squad.is_article(row) and "question" not in map(key, names):
+        elif is_article(row) and "question" not in map(key, names):
             words = math.inf if self.whole_articles else self.section_words or 0
-            yield from squad.questions(row, words)
+            yield from article_questions(row, words)
         else:
             yield row
 
@@ -276,7 +285,7 @@ class File(UserData, Sampling, BuiltIn):
         return context if messages == said else messages, question
 
     def _missing(self, row: DataRow, field: str) -> ValueError:
-        filled = [name for name, x in row.fields.items() if not field_values.is_blank(x)]
+        filled = [name for name, x in row.fields.items() if not is_blank(x)]
         others = ", or give benchmark.question. To ask none, set benchmark.columns.question=false"
         return row.error(
             f"the {field} is missing. The row has: {', '.join(filled)}. Fill it in, or name its "

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvcomp.evaluation.benchmark import Sample
-from kvcomp.evaluation.benchmarks import prose
 from kvcomp.evaluation.benchmarks.built_in import BuiltIn
 from kvcomp.evaluation.benchmarks.length import Meter, check_lengths
+from kvcomp.evaluation.benchmarks.prose import Supply, sentences
 from kvcomp.evaluation.benchmarks.selection import evenly
 from kvcomp.evaluation.options import check_positive, listed, positive_list
 
@@ -55,7 +55,7 @@ class Needle(BuiltIn):
 def _sample(meter: Meter, seed: int, length: int, depth: float, run: int) -> Sample:
     name = f"{length}-{depth}-{run}"
     number = str(random.Random(f"{seed}/{name}/number").randrange(10**6, 10**7))
-    haystack = prose.Supply(prose.sentences, f"{seed}/{name}")
+    haystack = Supply(sentences, f"{seed}/{name}")
 
     def build(size: int) -> Sample:
         text = haystack.first(size)

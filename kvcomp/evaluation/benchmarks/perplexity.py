@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from kvcomp.evaluation.benchmark import Benchmark, Sample
-from kvcomp.evaluation.benchmarks import field_values
 from kvcomp.evaluation.benchmarks.columns import Columns, Reader
+from kvcomp.evaluation.benchmarks.field_values import as_text, as_trimmed_text
 from kvcomp.evaluation.benchmarks.length import Meter
 from kvcomp.evaluation.benchmarks.selection import drawn
 from kvcomp.evaluation.benchmarks.text_windows import Windows
@@ -17,7 +17,7 @@ from kvcomp.evaluation.options import check_positive
 
 _log = logging.getLogger(__name__)
 
-_READERS: dict[str, Reader] = {"text": field_values.as_text, "id": field_values.as_trimmed_text}
+_READERS: dict[str, Reader] = {"text": as_text, "id": as_trimmed_text}
 _CONTEXT_TOKENS, _CONTINUATION_TOKENS = 2048, 256
 _EMPTY = Sample("", "perplexity", "", "", (), max_new_tokens=0, use_chat_template=False)
 

@@ -9,11 +9,17 @@ from functools import cached_property
 from typing import Any
 
 from kvcomp.evaluation.benchmark import Sample
-from kvcomp.evaluation.benchmarks import sources
 from kvcomp.evaluation.benchmarks.built_in import BuiltIn
 from kvcomp.evaluation.benchmarks.data_row import DataRow
 from kvcomp.evaluation.benchmarks.formats import record_rows
 from kvcomp.evaluation.benchmarks.selection import drawn
+from kvcomp.evaluation.benchmarks.sources import (
+    UnloadableConfig,
+    dataset_rows,
+    local_path,
+    task_file,
+    task_in_name,
+)
 from kvcomp.evaluation.benchmarks.truncation import Rule, cut_middle, fitted_to
 from kvcomp.evaluation.metrics.registry import BENCHMARKS, find_metric
 from kvcomp.evaluation.options import check_choice, check_positive, chosen_tasks
@@ -37,12 +43,12 @@ class Published(BuiltIn):
 
     def _load(self, tasks: list[str]) -> Iterator[tuple[str | None, DataRow]]:
         """Rows through `datasets`, with their task unless they name it themselves."""
-        failed: dict[str, sources.UnloadableConfig] = {}
+        failed: dict[str, UnloadableConfig] = {}
         for task in tasks:
             try:
                 for row in self._dataset(self._data_names(task)[0]):
                     yield task, row
-            except sources.UnloadableConfig as error:
+            except UnloadableConfig as error:
                 failed[task] = error
         if failed:
             first, loaded = next(iter(failed.values())), [x for x in tasks if x not in failed]
@@ -135,9 +141,9 @@ class Published(BuiltIn):
                 yield aliases[task], row
 
     def _read(self, aliases: Mapping[str, str]) -> Iterator[tuple[str | None, DataRow]]:
-        local = sources.local_path(str(self.path))
+        local = local_path(str(self.path))
         if local is not None and local.is_file():
-            named = sources.task_in_name(local, list(aliases))
+            named = task_in_name(local, list(aliases))
             task = self._tasks[0] if len(self._tasks) == 1 else named
             for row in record_rows(local):
                 own = row.fields.get("dataset") or row.fields.get("task")
@@ -146,7 +152,7 @@ class Published(BuiltIn):
         files = {}
         if local is not None:
             tasks = BENCHMARKS[self.name]
-            files = {x: sources.task_file(local, [*self._data_names(x), x]) for x in tasks}
+            files = {x: task_file(local, [*self._data_names(x), x]) for x in tasks}
         if not any(files.values()):
             yield from self._load(self._tasks)
             return
@@ -155,8 +161,8 @@ class Published(BuiltIn):
                 yield from ((task, row) for row in record_rows(file))
 
     def _dataset(self, config: str | None, split: str = "test") -> Iterator[DataRow]:
-        path = str(sources.local_path(str(self.path)) or self.path)
-        return sources.dataset_rows(path, name=config, split=split, revision=self.revision)
+        path = str(local_path(str(self.path)) or self.path)
+        return dataset_rows(path, name=config, split=split, revision=self.revision)
 
 
 def is_prepared(row: DataRow) -> bool:

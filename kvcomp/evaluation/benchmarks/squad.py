@@ -10,7 +10,7 @@ def is_article(row: DataRow) -> bool:
     return all(isinstance(x, Mapping) and "context" in x for x in paragraphs[:1])
 
 
-def questions(article: DataRow, words: float) -> Iterator[DataRow]:
+def article_questions(article: DataRow, words: float) -> Iterator[DataRow]:
     """A question's context is its paragraph, and its neighbours as far as they fit in `words`."""
     for section in _sections(article.rows("paragraphs"), words):
         context = "\n\n".join(paragraph.text("context").strip() for paragraph in section)

@@ -7,9 +7,10 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from kvcomp.evaluation.benchmarks import conversations, field_values
 from kvcomp.evaluation.benchmarks.columns import Columns
+from kvcomp.evaluation.benchmarks.conversations import is_conversation
 from kvcomp.evaluation.benchmarks.data_row import DataRow
+from kvcomp.evaluation.benchmarks.field_values import Unreadable, written_list
 
 _log = logging.getLogger(__name__)
 
@@ -39,18 +40,18 @@ def unmeant_fields(columns: Columns, rows: Sequence[DataRow]) -> Iterator[str]:
 
 def _may_be_choices(value: Any) -> bool:
     """Not their number, nor the replies that OpenAI's logs keep under that name."""
-    value = field_values.written_list(value) if isinstance(value, str) else value
+    value = written_list(value) if isinstance(value, str) else value
     if isinstance(value, list):
         return not any(isinstance(x, Mapping) and "message" in x for x in value)
     return not isinstance(value, int | float)
 
 
 def _may_be_tools(value: Any) -> bool:
-    return "{" in str(value) or isinstance(value, field_values.Unreadable)
+    return "{" in str(value) or isinstance(value, Unreadable)
 
 
 _MAY_BE = {"choices": _may_be_choices, "system_prompt": bool, "tools": _may_be_tools}
 
 
 def _has_conversation(columns: Columns, rows: Sequence[DataRow]) -> bool:
-    return any(conversations.is_conversation(columns.value(row, "context")) for row in rows)
+    return any(is_conversation(columns.value(row, "context")) for row in rows)

@@ -7,9 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvcomp.evaluation.benchmarks import formats
 from kvcomp.evaluation.benchmarks.columns import Columns
 from kvcomp.evaluation.benchmarks.data_row import DataRow
+from kvcomp.evaluation.benchmarks.formats import (
+    check_no_nul,
+    json_rows,
+    parquet_rows_as_written,
+    table_rows,
+)
 from kvcomp.text_files import COMPRESSIONS, content_suffix, read_text
 
 _DELIMITED, _JSON = (".csv", ".tsv"), (".jsonl", ".ndjson", ".json")
@@ -71,14 +76,12 @@ class UserData:
     ) -> Iterator[DataRow]:
         suffix = content_suffix(path)
         if suffix in _JSON:
-            return formats.json_rows(path, self.encoding)
+            return json_rows(path, self.encoding)
         if suffix in _DELIMITED:
-            rows = formats.table_rows(
-                path, self.encoding, self.quotes, columns.recognised, columns.wanted
-            )
+            rows = table_rows(path, self.encoding, self.quotes, columns.recognised, columns.wanted)
             return _uncut(list(rows), columns)
         if path.suffix.lower() == ".parquet":
-            return iter(formats.parquet_rows_as_written(path))
+            return iter(parquet_rows_as_written(path))
         if path.suffix.lower() == ".xlsx":
             from kvcomp.evaluation.benchmarks.workbook import workbook_rows
 
@@ -133,5 +136,5 @@ def _files(path: Path) -> dict[str, Path]:
 def _document(path: Path, encoding: str | None) -> str:
     text = read_text(path, encoding)
     if content_suffix(path) not in _DOCUMENTS:
-        formats.check_no_nul(path, text)
+        check_no_nul(path, text)
     return text

@@ -14,10 +14,9 @@ from typing import Any
 
 import openpyxl
 
-from kvcomp.evaluation.benchmarks import field_values
 from kvcomp.evaluation.benchmarks.columns import Columns
 from kvcomp.evaluation.benchmarks.data_row import DataRow, brief, named_cells
-from kvcomp.evaluation.benchmarks.field_values import Unreadable, is_blank
+from kvcomp.evaluation.benchmarks.field_values import Unreadable, as_text, is_blank
 from kvcomp.evaluation.benchmarks.formats import TITLE_ROWS
 from kvcomp.evaluation.options import check_choice
 
@@ -46,7 +45,7 @@ def workbook_rows(path: Path, sheet: str | None, columns: Columns) -> Iterator[D
             f"Several sheets of {path} hold rows: {', '.join(headers)}. Set benchmark.sheet."
         )
     [(name, index)] = headers.items()
-    header = _names(tables[name][index])
+    header = _header_names(tables[name][index])
     width = max(place for place, column in enumerate(header, 1) if column)
     for number, cells in enumerate(tables[name][index + 1 :], index + 2):
         place = f"{path}, sheet {name!r}, row {number}"
@@ -55,7 +54,7 @@ def workbook_rows(path: Path, sheet: str | None, columns: Columns) -> Iterator[D
                 f"{place}: {brief(beyond[0])} is beyond the header's {width} columns. "
                 "Name its column."
             )
-        if _names(cells) != header and not all(map(is_blank, cells)):
+        if _header_names(cells) != header and not all(map(is_blank, cells)):
             yield DataRow(place, named_cells(header, cells), delimiter="\t")
 
 
@@ -69,11 +68,11 @@ def _load(path: Path, data_only: bool) -> Any:
 
 
 def _header_index(table: list[_Cells], columns: Columns) -> int | None:
-    counts = [columns.recognised(_names(cells)) for cells in table[:TITLE_ROWS]]
+    counts = [columns.recognised(_header_names(cells)) for cells in table[:TITLE_ROWS]]
     return counts.index(max(counts)) if any(counts) else None
 
 
-def _names(cells: _Cells) -> list[str]:
+def _header_names(cells: _Cells) -> list[str]:
     return [cell.strip() if isinstance(cell, str) else "" for cell in cells]
 
 
@@ -114,8 +113,8 @@ def _text(cell: Any, written: Any) -> str | Unreadable:
             f"holds {value}, but shows it as {shown_as}. Format the cell as text, and type it again"
         )
     if isinstance(value, bool) or not isinstance(value, int | float):
-        return field_values.as_text(value)
+        return as_text(value)
     number = Decimal(f"{value:.15g}" if isinstance(value, float) else value)  # Excel's precision
     if "%" in shown_as:
-        return f"{field_values.as_text(number * 100 if '%' in codes else number)}%"
-    return field_values.as_text(number).zfill(len(shown_as) if set(shown_as) == {"0"} else 0)
+        return f"{as_text(number * 100 if '%' in codes else number)}%"
+    return as_text(number).zfill(len(shown_as) if set(shown_as) == {"0"} else 0)

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from kvcomp.evaluation.benchmark import Sample
-from kvcomp.evaluation.benchmarks import sources
 from kvcomp.evaluation.benchmarks.data_row import DataRow
 from kvcomp.evaluation.benchmarks.published import Published, is_prepared, prepared
+from kvcomp.evaluation.benchmarks.sources import archived_rows, hub_file, local_path
 from kvcomp.evaluation.benchmarks.truncation import Rule, cut_end
 
 _NEW_TOKENS = {
@@ -34,14 +34,12 @@ class ZeroScrolls(Published):
 
     def _load(self, tasks: list[str]) -> Iterator[tuple[str | None, DataRow]]:
         """`datasets` refuses this repository's script, so its archives are read directly."""
-        local = sources.local_path(str(self.path))
+        local = local_path(str(self.path))
         for task in tasks:
             name = f"{task}.zip"
-            archive = local / name if local else sources.hub_file(self.path, name, self.revision)
+            archive = local / name if local else hub_file(self.path, name, self.revision)
             if archive.is_file():
-                yield from (
-                    (task, row) for row in sources.archived_rows(archive, "validation.jsonl")
-                )
+                yield from ((task, row) for row in archived_rows(archive, "validation.jsonl"))
 
     def _rows(self) -> Iterator[tuple[str, DataRow]]:
         """Rows with one id are one question with several references."""

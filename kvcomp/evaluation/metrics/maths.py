@@ -15,7 +15,7 @@ _NUMBER_WITH_UNIT = re.compile(
 )
 
 
-def _last_boxed(text: str) -> str | None:
+def last_boxed(text: str) -> str | None:
     """The contents of the last box that is closed."""
     opened: list[int | None] = []  # where each open brace's contents start, if it is a box
     last = None
@@ -31,7 +31,7 @@ def worked_result(solution: str, may_go_on: bool = False) -> str | None:
     """The result that a worked solution marks: after GSM8K's ####, or in MATH's last box."""
     end = r" *(?:\n|$)" if may_go_on else r"\s*(?:The answer .*)?$"  # or it may be a heading
     marked = re.search(_AFTER_HASHES + end, solution)
-    return marked[1] if marked else _last_boxed(solution)
+    return marked[1] if marked else last_boxed(solution)
 
 
 def _plain_number(text: str) -> Decimal | None:
@@ -46,13 +46,13 @@ def _plain_number(text: str) -> Decimal | None:
 def _integer(prediction: str, reference: str) -> float:
     if (expected := _plain_number(reference)) is None:
         raise ValueError(f"the reference {reference!r:.60} is not a number")
-    return float(_plain_number(_last_boxed(prediction) or "") == expected)
+    return float(_plain_number(last_boxed(prediction) or "") == expected)
 
 
 def _equivalent(prediction: str, reference: str) -> float:
     from math_verify import LatexExtractionConfig, parse, verify
 
-    boxed = _last_boxed(prediction)
+    boxed = last_boxed(prediction)
     if boxed is None:
         return 0.0
     # MATH's own script drops a per cent sign, which many of its references leave out.

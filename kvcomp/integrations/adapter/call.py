@@ -26,9 +26,11 @@ from kvcomp.integrations.adapter import checks as no_effect
 from kvcomp.integrations.adapter import convert
 from kvcomp.integrations.adapter.cache import PADDING, CacheRow, CacheState, state_of, tensors_in
 from kvcomp.integrations.adapter.checks import check_same_press, settings_of
-from kvcomp.model import caches, calls, limits, masks, recurrent_gradients
+from kvcomp.model import caches, calls, limits
 from kvcomp.model.chat_template import ChatTemplate
+from kvcomp.model.masks import padding_of
 from kvcomp.model.parts import ModelParts
+from kvcomp.model.recurrent_gradients import guard_recurrent_states, release_recurrent_states
 from kvcomp.model.tokens import EMBEDDED, Tokens
 from kvcomp.press.base import Press, Progress, rounding_after
 
@@ -285,7 +287,7 @@ def _begin_compiled(
 ) -> CacheCall:
     """The same call for a compiler or a CUDA graph: it reads no tensor, so it checks less."""
     assert state.cursor is not None
-    ids, mask = _new_ids(kwargs), masks.padding_of(kwargs.get("attention_mask"))
+    ids, mask = _new_ids(kwargs), padding_of(kwargs.get("attention_mask"))
     count, past = ids.shape[1], state.start + state.cursor
     torch._assert_async(
         state.cursor + count <= state.ids.shape[1],
@@ -310,7 +312,7 @@ def _begin_checked(
         if settings.press is None:
             return None, None
         cache = DynamicCache(config=parts.decoder.config)
-    ids, mask = _new_ids(kwargs), masks.padding_of(kwargs.get("attention_mask"))
+    ids, mask = _new_ids(kwargs), padding_of(kwargs.get("attention_mask"))
     caches.all_layers(cache, parts.num_layers)
     undo = convert.checkpoint(cache)
     try:
@@ -334,7 +336,7 @@ def _begin_checked(
         raise
     call.undo = undo
     state.lost_graph |= state.has_graph and not torch.is_grad_enabled()
-    recurrent_gradients.begin_call(cache)
+    guard_recurrent_states(cache)
     kwargs["use_cache"] = True
     return cache, call
 
@@ -432,7 +434,7 @@ def finish(call: CacheCall) -> None:
 
 @uncompiled
 def _finish_checked(call: CacheCall) -> None:
-    recurrent_gradients.end_call(call.cache)
+    release_recurrent_states(call.cache)
     try:
         limits.check_attended(call.parts, call.parts.layers, call.attended)
         if call.prefills:

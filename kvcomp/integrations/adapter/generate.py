@@ -19,6 +19,7 @@ from kvcomp.integrations.adapter import convert
 from kvcomp.integrations.adapter.cache import CacheState, state_of
 from kvcomp.integrations.adapter.call import BlockSettings
 from kvcomp.model import calls
+from kvcomp.model.calls import generation_option, given_option
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
 
@@ -87,14 +88,14 @@ def _settle_options(
         elif (state := state_of(cache)) is not None:
             state.evicts_while_decoding = False  # a press that did so is no longer on the model
     for name, reason in refused.items():
-        if calls.generation_option(model, kwargs, name) not in (None, False):
+        if generation_option(model, kwargs, name) not in (None, False):
             source = "" if name in kwargs else f" The generation_config sets it: pass {name}=None."
             raise UnsupportedError(
                 f"generate({name}=...) does not work with a press: {reason}.{source}"
             )
     if kwargs.get("use_cache") is False:
         raise ValueError("generate(use_cache=False) leaves no cache to compress or to go on from.")
-    if calls.generation_option(model, kwargs, "use_cache") is False:  # as training leaves it
+    if generation_option(model, kwargs, "use_cache") is False:  # as training leaves it
         kwargs["use_cache"] = True
     if cache is not None and model.generation_config.cache_implementation is not None:
         kwargs.setdefault("cache_implementation", None)
@@ -104,8 +105,8 @@ def _settle_options(
 
 
 def _most_new_tokens(model: Any, kwargs: dict[str, Any]) -> int | None:
-    count, ids = calls.generation_option(model, kwargs, "max_new_tokens"), _ids(kwargs)
-    total = calls.given_option(kwargs, "max_length")
+    count, ids = generation_option(model, kwargs, "max_new_tokens"), _ids(kwargs)
+    total = given_option(kwargs, "max_length")
     return total - ids.shape[1] if count is None and total and ids is not None else count
 
 
@@ -196,7 +197,7 @@ _DEFAULT_NEW_TOKENS = 20  # transformers' own
 
 def option_in_use(model: Any, kwargs: dict[str, Any]) -> str | None:
     """The option, if any, that makes this call of `generate` guess tokens ahead."""
-    used = (x for x in _OPTIONS if calls.generation_option(model, kwargs, x) is not None)
+    used = (x for x in _OPTIONS if generation_option(model, kwargs, x) is not None)
     return next(used, None)
 
 
@@ -219,7 +220,7 @@ def why_inexact(
     if ids is None:
         return "a draft is made from the whole sequence's ids, so pass those, and no embeddings"
     if (interval := state.rounding_interval) is not None:
-        new, longest = (calls.generation_option(parts.root, kwargs, x) for x in _LENGTHS)
+        new, longest = (generation_option(parts.root, kwargs, x) for x in _LENGTHS)
         end = longest if longest and not new else ids.shape[1] + (new or _DEFAULT_NEW_TOKENS)
         if end - 1 - min(row.seen_when_rounded for row in state.rows) > interval:
             return (

@@ -7,7 +7,7 @@ from typing import Any
 from kvcomp.attention.backends import check_backend
 from kvcomp.cache.codecs.min_max import check_bits
 from kvcomp.errors import did_you_mean
-from kvcomp.model import calls
+from kvcomp.model.calls import generation_option_names, given_option
 from kvcomp.model.chat_template import ChatTemplate, template_variables
 from kvcomp.model.generation import sequences_per_question
 from kvcomp.press.base import Press, check_is_press, check_repeatable
@@ -105,7 +105,7 @@ class Options:
     def parse(cls, arguments: dict[str, Any]) -> "Options":
         arguments = without_harmless(arguments)
         own = {item.name for item in fields(cls)} - {"generation"}
-        passed_on = {x for x in calls.generation_option_names() if not x.startswith(_NOT_PASSED_ON)}
+        passed_on = {x for x in generation_option_names() if not x.startswith(_NOT_PASSED_ON)}
         check_names(arguments, own | passed_on | _GENERATE_ARGUMENTS, "The pipeline")
         given = {name: value for name, value in arguments.items() if value is not None}
         if (length := getattr(given.get("generation_config"), "max_new_tokens", None)) is not None:
@@ -128,7 +128,7 @@ class Options:
         variables, thinking = template_variables(self.chat_template_kwargs, self.enable_thinking)
         object.__setattr__(self, "chat_template_kwargs", variables)
         object.__setattr__(self, "enable_thinking", thinking)
-        if calls.given_option(self.generation, "token_healing"):
+        if given_option(self.generation, "token_healing"):
             raise ValueError("token_healing rewrites the prompt, which is compressed by then.")
         check_is_press(self.press)
         check_backend(self.backend)
@@ -152,10 +152,10 @@ class Options:
 
     def warn_of_unused(self, model: Any, template: ChatTemplate) -> None:
         settings, unused = self.generation, dict[str, str]()
-        samples = calls.given_option(settings, "do_sample")
+        samples = given_option(settings, "do_sample")
         if samples is None and settings.get("temperature") != 0:  # which stands for greedy
             unused |= {x: "without do_sample=True" for x in _FOR_SAMPLING if x in settings}
-        if (calls.given_option(settings, "num_beams") or 1) == 1 and self.sequences(model) == 1:
+        if (given_option(settings, "num_beams") or 1) == 1 and self.sequences(model) == 1:
             unused |= {x: "without num_beams" for x in _FOR_BEAMS if x in settings}
         if self.enable_thinking and not template.can_think:
             unused["enable_thinking"] = "without a chat template that has this switch"

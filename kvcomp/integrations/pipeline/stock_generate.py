@@ -18,6 +18,7 @@ from kvcomp.integrations.adapter.convert import cache_of
 from kvcomp.integrations.pipeline.inputs import decoding_press
 from kvcomp.integrations.pipeline.options import Options
 from kvcomp.model import caches, calls, generation
+from kvcomp.model.calls import generation_option
 from kvcomp.model.chat_template import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import EMBEDDED, Tokens
@@ -58,7 +59,7 @@ def _generate(
     settings["disable_compile"] = "compile_config" not in settings  # each call has its own shapes
     if "streamer" in settings:
         settings["streamer"] = _CompletionOnly(settings["streamer"])
-    if strings := calls.generation_option(model, settings, "stop_strings"):
+    if strings := generation_option(model, settings, "stop_strings"):
         at_stop = _AtStopString(StopStrings(template.tokenizer, strings), past, questions)
         criteria = StoppingCriteriaList([*(settings.get("stopping_criteria") or ()), at_stop])
         settings |= {"stop_strings": None, "stopping_criteria": criteria}
