@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from kvcomp.conformance.check_press import check_press as check_press
     from kvcomp.errors import UnsupportedError as UnsupportedError
     from kvcomp.evaluation.api import run_sweep as run_sweep
-    from kvcomp.evaluation.benchmark import Benchmark as Benchmark
-    from kvcomp.evaluation.benchmark import Sample as Sample
+    from kvcomp.evaluation.benchmarks.base import Benchmark as Benchmark
+    from kvcomp.evaluation.benchmarks.base import Sample as Sample
     from kvcomp.evaluation.results.load import load_results as load_results
     from kvcomp.evaluation.results.paper import paper_table as paper_table
     from kvcomp.evaluation.results.plots.lines import plot_cost as plot_cost
@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     from kvcomp.evaluation.results.show_kept import show_kept as show_kept
     from kvcomp.evaluation.results.statistics import compare as compare
     from kvcomp.evaluation.results.statistics import summarize as summarize
+    from kvcomp.files import read_records as read_records
+    from kvcomp.files import read_text as read_text
     from kvcomp.integrations.adapter.attachment import attach as attach
     from kvcomp.integrations.adapter.cache import cache_bytes as cache_bytes
     from kvcomp.integrations.adapter.cache import kept_positions as kept_positions
@@ -54,12 +56,10 @@ if TYPE_CHECKING:
     from kvcomp.press.sharing import shared as shared
     from kvcomp.tensor_files import read_tensors as read_tensors
     from kvcomp.tensor_files import write_tensors as write_tensors
-    from kvcomp.text_files import read_records as read_records
-    from kvcomp.text_files import read_text as read_text
 
 _HOMES = {
     "AnswerRounding": "cache.aging",
-    "Benchmark": "evaluation.benchmark",
+    "Benchmark": "evaluation.benchmarks.base",
     "Codec": "cache.codecs.base",
     "CompressedContext": "integrations.pipeline.compressed_context",
     "ContextView": "press.context_view",
@@ -72,7 +72,7 @@ _HOMES = {
     "Press": "press.base",
     "Progress": "press.base",
     "RotatedCodec": "cache.codecs.rotated",
-    "Sample": "evaluation.benchmark",
+    "Sample": "evaluation.benchmarks.base",
     "ScorerPress": "press.scorer",
     "SizedPress": "press.scorer",
     "UnsupportedError": "errors",
@@ -92,9 +92,9 @@ _HOMES = {
     "plot_ranking": "evaluation.plots.ranking",
     "plot_tasks": "evaluation.plots.ranking",
     "plot_tradeoff": "evaluation.plots.tradeoff",
-    "read_records": "text_files",
+    "read_records": "files",
     "read_tensors": "tensor_files",
-    "read_text": "text_files",
+    "read_text": "files",
     "run_sweep": "evaluation.api",
     "shared": "press.sharing",
     "show_kept": "evaluation.view.show",

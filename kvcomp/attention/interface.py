@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvcomp.attention.rule import AttentionRule
 from kvcomp.cache.reads import Reads
-from kvcomp.model.latent import joined_keys
+from kvcomp.model.projections import joined_keys
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""Attention over latents, by the ordinary kernels. `kvcomp/model/latent.py` has the arithmetic."""
+"""Attention over latents, by the ordinary kernels. `model/projections.py` has the arithmetic."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvcomp.attention.interface import AttentionInput
-from kvcomp.model.latent import LatentMaps
+from kvcomp.model.projections import LatentMaps
 
 Kernel = Callable[[AttentionInput], Tensor]
 

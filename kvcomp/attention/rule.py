@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvcomp.model.latent import LatentMaps
+from kvcomp.model.projections import LatentMaps
 
 # The most logits, or mask entries, to hold at once. A GPU needs more to be worth its launches.
 _TILE_ELEMENTS = {"cpu": 2**24, "other": 2**26}

@@ -11,7 +11,7 @@ from kvcomp.conformance.trial import Require, Trial, first, gap, stored_differen
 from kvcomp.engine.context import Context
 from kvcomp.engine.engine import Engine
 from kvcomp.errors import UnsupportedError
-from kvcomp.model.chat_template import ChatTemplate
+from kvcomp.model.chat import ChatTemplate
 from kvcomp.press.base import Press
 from kvcomp.press.context_view import ContextView
 from kvcomp.press.layer_view import LayerView

@@ -27,9 +27,9 @@ from kvcomp.engine.isolation import SharedTensors, SharedWriteError, keeping_no_
 from kvcomp.engine.memory import bulk_bytes
 from kvcomp.errors import Failure
 from kvcomp.keys import of_tensors
-from kvcomp.model.chat_template import ChatTemplate
-from kvcomp.model.latent import naming_the_press
+from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.parts import ModelParts
+from kvcomp.model.projections import naming_the_press
 from kvcomp.model.tokens import Tokens
 from kvcomp.press.base import Press
 from kvcomp.press.checks import Check, Checks, Verdicts

@@ -16,7 +16,7 @@ from kvcomp.engine.position_span import PositionSpan
 from kvcomp.engine.sampling import Likelihood
 from kvcomp.errors import Failure
 from kvcomp.model.caches import RecurrentStates
-from kvcomp.model.chat_template import ChatTemplate
+from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
 from kvcomp.prompt.builder import Prompt

@@ -24,9 +24,9 @@ from kvcomp.engine.layer_views import AttendedLayer
 from kvcomp.engine.runtime import lock_of
 from kvcomp.keys import unwatched
 from kvcomp.model.caches import RecurrentStates
+from kvcomp.model.calls import evaluating, modules_in_training
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import EMBEDDED, Span, Tokens
-from kvcomp.model.training import evaluating, modules_in_training
 from kvcomp.prompt.builder import Prompt
 from kvcomp.prompt.chat import QuestionFrame
 from kvcomp.tensor_files import read_any_version, write_tensors

@@ -19,7 +19,7 @@ from kvcomp.engine.context import Context
 from kvcomp.engine.forward import ForwardCall, RowInput
 from kvcomp.engine.hooks import NewEntries
 from kvcomp.engine.runtime import Runtime
-from kvcomp.model.latent import joined_keys
+from kvcomp.model.projections import joined_keys
 from kvcomp.model.tokens import Tokens
 
 _TOKENS_AT_ONCE = 8192  # of all the rows of a call

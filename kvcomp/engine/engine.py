@@ -9,7 +9,7 @@ from kvcomp.engine.request import Request
 from kvcomp.engine.runtime import Runtime
 from kvcomp.engine.scheduler import Scheduler
 from kvcomp.errors import Failure
-from kvcomp.model.chat_template import ChatTemplate
+from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
 from kvcomp.prompt.builder import Prompt

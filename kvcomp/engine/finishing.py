@@ -23,9 +23,8 @@ from kvcomp.errors import UnsupportedError
 from kvcomp.model import caches
 from kvcomp.model.caches import RecurrentStates
 from kvcomp.model.config import position_limit
-from kvcomp.model.parts import ModelParts, last_block
+from kvcomp.model.parts import ModelParts, embedding_format, last_block
 from kvcomp.model.tokens import EMBEDDED
-from kvcomp.model.weights import embedding_format
 from kvcomp.press.context_view import ContextView, Observer
 from kvcomp.press.gradients import with_gradients_if_possible
 from kvcomp.press.layer_inputs import LayerInputs, RowFacts

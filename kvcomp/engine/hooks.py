@@ -22,11 +22,11 @@ from kvcomp.cache.gradients import gradients_on
 from kvcomp.cache.reads import NO_READS
 from kvcomp.errors import UnsupportedError
 from kvcomp.model import calls
+from kvcomp.model.attention_interface import ATTENTION_NAME, MaskSpec, register_attention
 from kvcomp.model.config import chunk_size
-from kvcomp.model.latent import LatentMaps
 from kvcomp.model.limits import check_attended
-from kvcomp.model.masks import ATTENTION_NAME, MaskSpec, register_attention
 from kvcomp.model.parts import ModelParts
+from kvcomp.model.projections import LatentMaps
 from kvcomp.press.base import LAYER_CALL_KEYWORD, Press
 
 uncompiled = torch.compiler.disable(

@@ -15,7 +15,7 @@ from kvcomp.cache.dense import Piece, unpack
 from kvcomp.cache.recent import Lookback, TokenInputs
 from kvcomp.cache.segment import Segment
 from kvcomp.cache.transfer import upload
-from kvcomp.model.latent import joined_keys
+from kvcomp.model.projections import joined_keys
 from kvcomp.press.base import Press
 from kvcomp.press.gradients import in_present_mode
 from kvcomp.press.layer_inputs import LayerInputs, RecentTokens

@@ -11,9 +11,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from kvcomp.model.calls import evaluating, modules_in_training
 from kvcomp.model.identity import Identity
 from kvcomp.model.parts import ModelParts
-from kvcomp.model.training import evaluating, modules_in_training
 from kvcomp.press.base import Press, prepare_press
 
 _LOCKS: "WeakKeyDictionary[Any, threading.RLock]" = WeakKeyDictionary()

@@ -16,9 +16,8 @@ from kvcomp.cache.transfer import Download, upload
 from kvcomp.engine.stop_strings import StopStrings, StopWatcher
 from kvcomp.errors import UnsupportedError
 from kvcomp.model import generation
-from kvcomp.model.calls import generation_option
-from kvcomp.model.chat_template import ChatTemplate
-from kvcomp.model.generation import StockRules
+from kvcomp.model.chat import ChatTemplate
+from kvcomp.model.generation import StockRules, generation_option
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Tokens
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kvcomp.model.reasoning import ANSWER_MARKS, Reasoning
+from kvcomp.model.chat import ANSWER_MARKS, Reasoning
 from kvcomp.model.tokens import Tokens
 
 _PART_OF_A_CHARACTER = "\ufffd"

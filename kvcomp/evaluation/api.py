@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from kvcomp.evaluation import cli
-from kvcomp.evaluation.benchmark import Benchmark
+from kvcomp.evaluation.benchmarks.base import Benchmark
 from kvcomp.evaluation.results.load import load_results
 from kvcomp.evaluation.sweep import overrides
 from kvcomp.evaluation.sweep.errors import SweepError, explain

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvcomp.model.reasoning import ANSWER_MARKS, KNOWN_MARKS, Reasoning
+from kvcomp.model.chat import ANSWER_MARKS, KNOWN_MARKS, Reasoning
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
-from transformers import Cache, GenerationConfig, LlamaModel
+from torch import Tensor, nn
+from transformers import Cache, LlamaModel
 
 from kvcomp.errors import UnsupportedError
 
@@ -68,23 +68,6 @@ def attention_input(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
     return kwargs["hidden_states"] if "hidden_states" in kwargs else args[0]
 
 
-def generation_option(model: Any, kwargs: Mapping[str, Any], name: str) -> Any:
-    """The value that `model.generate(**kwargs)` will use for an option, if any is set."""
-    value = given_option(kwargs, name)
-    if value is not None or name in kwargs:
-        return value
-    return getattr(model.generation_config, name, None)
-
-
-def given_option(kwargs: Mapping[str, Any], name: str) -> Any:
-    """The caller's own value for an option of `generate`, if any."""
-    return kwargs[name] if name in kwargs else getattr(kwargs.get("generation_config"), name, None)
-
-
-def generation_option_names() -> set[str]:
-    return {name for name in vars(GenerationConfig()) if not name.startswith("_")}
-
-
 @contextmanager
 def attention_named(modules: Iterable[Any], name: str) -> Iterator[None]:
     """Route the modules, and any that share their configs, to a registered attention function."""
@@ -134,3 +117,31 @@ def shadowed(owner: Any, name: str, method: Callable[..., Any]) -> Iterator[None
             del vars(owner)[name]
         else:
             vars(owner)[name] = own
+
+
+# ---- What training leaves switched on in a model.
+
+
+def modules_in_training(model: nn.Module) -> list[nn.Module]:
+    """An adapter that was added to a loaded model is among them, though the model is not."""
+    return [module for module in model.modules() if module.training]
+
+
+@contextmanager
+def evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Turn the modules' dropout and gradient checkpointing off for a while."""
+    try:
+        for module in modules:
+            module.training = False
+        yield
+    finally:
+        for module in modules:
+            module.training = True
+
+
+def check_no_checkpointing(model: nn.Module) -> None:
+    if any(getattr(x, "gradient_checkpointing", False) for x in modules_in_training(model)):
+        raise UnsupportedError(
+            "Gradient checkpointing makes the layers drop the cache, as the backward pass would "
+            "write it again. Turn checkpointing off, or call `model.eval()`: gradients still flow."
+        )

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from transformers import GenerationConfig
 from transformers.generation import GenerationMode
 
-from kvcomp.model.calls import generation_option, generation_option_names, given_option
-from kvcomp.model.chat_template import ChatTemplate
+from kvcomp.model.chat import ChatTemplate
 
 # These read nothing but a row's own logits, so one call serves rows of any length.
 _HISTORY_FREE = (
@@ -153,3 +153,20 @@ def needs_stock_loop(model: Any, settings: Mapping[str, Any]) -> str | None:
     if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
         return mode.value.replace("_", " ")
     return next((name for name in _NEED_THE_STOCK_LOOP if settings.get(name)), None)
+
+
+def generation_option(model: Any, kwargs: Mapping[str, Any], name: str) -> Any:
+    """The value that `model.generate(**kwargs)` will use for an option, if any is set."""
+    value = given_option(kwargs, name)
+    if value is not None or name in kwargs:
+        return value
+    return getattr(model.generation_config, name, None)
+
+
+def given_option(kwargs: Mapping[str, Any], name: str) -> Any:
+    """The caller's own value for an option of `generate`, if any."""
+    return kwargs[name] if name in kwargs else getattr(kwargs.get("generation_config"), name, None)
+
+
+def generation_option_names() -> set[str]:
+    return {name for name in vars(GenerationConfig()) if not name.startswith("_")}

@@ -12,11 +12,10 @@ from transformers import PreTrainedModel
 
 from kvcomp.errors import UnsupportedError
 from kvcomp.model import config as configs
+from kvcomp.model.attention_interface import check_attention_is_stock, forwards_that_attend
 from kvcomp.model.calls import attention_named, parameter_names
-from kvcomp.model.latent import latent_sizes
-from kvcomp.model.rope import Rope
-from kvcomp.model.stock_attention import check_attention_is_stock, forwards_that_attend
-from kvcomp.model.temperature import Temperature
+from kvcomp.model.projections import latent_sizes
+from kvcomp.model.rope import Rope, Temperature
 
 _ATTENDING = ("full_attention", "sliding_attention", "chunked_attention")
 
@@ -239,3 +238,21 @@ def _uses_attention_interface(module: Any) -> bool:
     """Each call checks that it really does."""
     is_layer = isinstance(getattr(module, "layer_idx", None), int)
     return is_layer and bool(forwards_that_attend(module))
+
+
+# ---- Reading a model's weights, which a quantiser or an adapter may have made into anything.
+
+
+def embedding_format(parts: ModelParts) -> tuple[int, torch.dtype]:
+    """The width and the dtype of a token's embedding.
+
+    A quantised table's weight has others, and an adapted table may build a copy when it is read.
+    """
+    table = parts.root.get_input_embeddings()
+    weight = table._parameters.get("weight")
+    is_plain = isinstance(table, nn.Embedding) and type(weight) is nn.Parameter
+    if is_plain and weight.is_floating_point() and weight.element_size() > 1:
+        return weight.shape[1], weight.dtype
+    with torch.no_grad():  # `forward`, as a hook on the table may be waiting for the real input
+        one = table.forward(torch.zeros(1, 1, dtype=torch.long, device=parts.input_device))
+    return one.shape[-1], one.dtype

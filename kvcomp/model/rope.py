@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -13,8 +14,7 @@ from transformers import AttentionInterface
 from kvcomp.errors import UnsupportedError
 from kvcomp.model.calls import CACHE_KEYWORD, attention_named, parameter_names
 from kvcomp.model.config import rope_settings
-from kvcomp.model.latent import LatentMaps, joined_keys, latent_sizes
-from kvcomp.model.temperature import Temperature
+from kvcomp.model.projections import LatentMaps, joined_keys, latent_sizes
 
 _PROBE_NAME = "kvcomp_probe"
 
@@ -198,3 +198,30 @@ def _by_neighbours(vectors: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     real, imaginary = vectors[..., 0:width:2], vectors[..., 1:width:2]
     turned = torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], dim=-1)
     return torch.cat([turned.flatten(-2), vectors[..., width:]], dim=-1)
+
+
+# ---- A factor on a layer's queries that grows with their position, as in Llama 4's NoPE layers.
+#
+# The model takes the position from the length of its cache and the token's place in the call. That
+# is wrong for a row that is padded, or that shares its call with others, so kvcomp corrects it.
+
+
+@dataclass(frozen=True)
+class Temperature:
+    step: int  # the factor rises once in so many positions
+    strength: float
+
+    @classmethod
+    def of(cls, module: Any) -> "Temperature | None":
+        if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+            return cls(module.floor_scale, module.attn_scale)
+        return None
+
+    def corrected(self, queries: Tensor, cache_length: Any, positions: Tensor) -> Tensor:
+        """Queries `[B, H, G, Q, D]` with the factors of their true `positions` `[B, Q]`."""
+        assumed = cache_length + torch.arange(queries.shape[3], device=positions.device)
+        ratios = (self._factors(positions) / self._factors(assumed)).to(queries.device)
+        return (queries * ratios[:, None, None, :, None]).to(queries.dtype)
+
+    def _factors(self, positions: Tensor) -> Tensor:
+        return 1 + self.strength * ((positions + 1) // self.step).float().log1p()

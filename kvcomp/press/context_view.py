@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from kvcomp.errors import UnsupportedError
-from kvcomp.model.chat_template import ChatTemplate
+from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Span, Tokens
 from kvcomp.press.checks import Checks

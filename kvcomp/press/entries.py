@@ -15,7 +15,7 @@ from kvcomp.cache.codes import NO_CODES, Codes
 from kvcomp.cache.layers import CODECS_BY_HEAD
 from kvcomp.cache.transfer import marked, upload
 from kvcomp.errors import UnsupportedError
-from kvcomp.model.latent import LatentEditError
+from kvcomp.model.projections import LatentEditError
 from kvcomp.press.checks import Check
 from kvcomp.press.gradients import in_calls_mode, stored_by
 from kvcomp.press.layer_inputs import LayerInputs

@@ -11,11 +11,10 @@ from torch import Tensor
 
 from kvcomp.errors import UnsupportedError
 from kvcomp.model.adapters import virtual_tokens
-from kvcomp.model.chat_template import ChatTemplate
+from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.limits import check_embeddings
-from kvcomp.model.parts import ModelParts
+from kvcomp.model.parts import ModelParts, embedding_format
 from kvcomp.model.tokens import Span, Tokens
-from kvcomp.model.weights import embedding_format
 from kvcomp.prompt import images
 from kvcomp.prompt.chat import QuestionFrame, RenderedChat, ToolData, trimmed
 from kvcomp.prompt.encoder import TextEncoder

@@ -15,7 +15,7 @@ from jinja2 import TemplateError
 from torch import Tensor
 
 from kvcomp.errors import UnsupportedError
-from kvcomp.model.chat_template import MARKER, MARKERS, ChatTemplate
+from kvcomp.model.chat import MARKER, MARKERS, ChatTemplate
 from kvcomp.model.tokens import Span
 from kvcomp.prompt import images
 from kvcomp.prompt.encoder import TextEncoder, shared_start

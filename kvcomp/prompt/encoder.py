@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from kvcomp.errors import UnsupportedError
-from kvcomp.model.text_limit import check_characters
-from kvcomp.model.tokenizer import in_standard_form
+from kvcomp.model.chat import check_characters, in_standard_form
 from kvcomp.model.tokens import Span, Tokens
 
 _Token = tuple[int, int, int]  # its id, and its first and last-plus-one character

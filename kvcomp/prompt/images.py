@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from kvcomp.model.calls import TOKEN_TYPE_KEYWORDS
-from kvcomp.model.image_patches import Patches, patches_of
 from kvcomp.model.parts import ModelParts
-from kvcomp.model.tokens import Span, Tokens
+from kvcomp.model.tokens import Patches, Span, Tokens, patches_of
 
 
 def is_image(segment: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from kvcomp.model.chat_template import ChatTemplate
+from kvcomp.model.chat import ChatTemplate
 
 # ---- Chat messages and tools as a user gives them, checked and brought into one form.
 

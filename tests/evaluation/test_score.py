@@ -8,7 +8,7 @@ import pytest
 
 import kvcomp
 from kvcomp.evaluation import cli
-from kvcomp.evaluation.metrics import score_row
+from kvcomp.evaluation.benchmarks.registry import score_row
 from kvcomp.evaluation.score import main
 
 TREC = [

@@ -9,7 +9,7 @@ import torch
 import kvcomp
 import presses
 from kvcomp.engine.engine import Engine
-from kvcomp.model.chat_template import ChatTemplate
+from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Span, Tokens
 from kvcomp.prompt.builder import Prompt

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import kvcomp
-from kvcomp.evaluation.benchmarks.length import Meter
+from kvcomp.evaluation.benchmarks.lengths import Meter
 from presses import KVzipPress
 from tests.support.tiny import tiny_model, tiny_pipeline
 

@@ -7,8 +7,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 import kvcomp
-from kvcomp.model.chat_template import ChatTemplate
-from kvcomp.model.reasoning import Reasoning
+from kvcomp.model.chat import ChatTemplate, Reasoning
 from tests.prompt.test_prompt import fed_ids
 from tests.support.scripted import OPENS_REASONING, scripted
 from tests.support.tiny import TEMPLATE, tiny_pipeline, tiny_tokenizer

@@ -6,7 +6,7 @@ from kvcomp.engine.context import PlannedContext
 from kvcomp.engine.engine import Engine
 from kvcomp.engine.request import Request
 from kvcomp.engine.sampling import Decoding
-from kvcomp.model.chat_template import ChatTemplate
+from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.prompt.builder import PromptBuilder
 from kvcomp.prompt.encoder import TextEncoder

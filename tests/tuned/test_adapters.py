@@ -10,8 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 import kvcomp
-from kvcomp.model.adapters import check_runs_in_engine
-from kvcomp.model.saved_adapter import SavedAdapter
+from kvcomp.model.adapters import SavedAdapter, check_runs_in_engine
 from presses import KnormPress, KVzipPress, QFilterPress, calibrate
 from tests.support.reference import assert_equal_logits, reference_logits
 from tests.support.runs import CACHE, compress, headwise, kept_sets, left_pad, model_state

@@ -8,28 +8,26 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-from kvcomp.evaluation.benchmark import Sample
-from kvcomp.evaluation.benchmarks import choices
-from kvcomp.evaluation.benchmarks.built_in import BuiltIn
-from kvcomp.evaluation.benchmarks.columns import Columns, Reader, key
-from kvcomp.evaluation.benchmarks.conversations import as_messages, as_tools, is_conversation
-from kvcomp.evaluation.benchmarks.data_row import DataRow
-from kvcomp.evaluation.benchmarks.field_values import (
+from kvcomp.evaluation.benchmarks.base import Sample, drawn
+from kvcomp.evaluation.benchmarks.built_in import BuiltIn, Sampling
+from kvcomp.evaluation.benchmarks.lengths import Meter, Rule, cut_end, cut_middle, fitted_to
+from kvcomp.evaluation.benchmarks.unnamed_columns import LATER_FIELDS, unmeant_fields
+from kvcomp.evaluation.data import choices
+from kvcomp.evaluation.data.columns import Columns, Reader, key
+from kvcomp.evaluation.data.rows import DataRow
+from kvcomp.evaluation.data.user_data import UserData
+from kvcomp.evaluation.data.values import (
     as_answers,
     as_context,
     as_count,
+    as_messages,
     as_text,
+    as_tools,
     as_trimmed_text,
     is_blank,
+    is_conversation,
     label,
 )
-from kvcomp.evaluation.benchmarks.length import Meter
-from kvcomp.evaluation.benchmarks.sampling import Sampling
-from kvcomp.evaluation.benchmarks.selection import drawn
-from kvcomp.evaluation.benchmarks.squad import article_questions, is_article
-from kvcomp.evaluation.benchmarks.truncation import Rule, cut_end, cut_middle, fitted_to
-from kvcomp.evaluation.benchmarks.unnamed_columns import LATER_FIELDS, unmeant_fields
-from kvcomp.evaluation.benchmarks.user_data import UserData
 from kvcomp.evaluation.options import check_choice, check_positive, chosen_tasks, listed
 from kvcomp.prompt.messages import Message, has_padded_arguments, with_system_prompt
 
@@ -291,3 +289,32 @@ class File(UserData, Sampling, BuiltIn):
             f"the {field} is missing. The row has: {', '.join(filled)}. Fill it in, or name its "
             f"column as benchmark.columns.{field}{others * (field == 'question')}"
         )
+
+
+# ---- The questions of an article in SQuAD's layout.
+
+
+def is_article(row: DataRow) -> bool:
+    paragraphs = row.values("paragraphs") if "paragraphs" in row else [None]
+    return all(isinstance(x, Mapping) and "context" in x for x in paragraphs[:1])
+
+
+def article_questions(article: DataRow, words: float) -> Iterator[DataRow]:
+    """A question's context is its paragraph, and its neighbours as far as they fit in `words`."""
+    for section in _sections(article.rows("paragraphs"), words):
+        context = "\n\n".join(paragraph.text("context").strip() for paragraph in section)
+        for item in (item for paragraph in section for item in paragraph.rows("qas")):
+            yield DataRow(item.place, {**article.pick("title"), **item.fields, "context": context})
+
+
+def _sections(paragraphs: list[DataRow], words: float) -> Iterator[list[DataRow]]:
+    section: list[DataRow] = []
+    used = 0
+    for paragraph in paragraphs:
+        own = len(paragraph.text("context").split())
+        if section and used + own > words:
+            yield section
+            section, used = [], 0
+        section.append(paragraph)
+        used += own
+    yield section

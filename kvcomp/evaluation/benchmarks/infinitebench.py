@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from kvcomp.evaluation.benchmark import Sample
-from kvcomp.evaluation.benchmarks.data_row import DataRow
-from kvcomp.evaluation.benchmarks.prompt_templates import OPTIONS, Templated
+from kvcomp.evaluation.benchmarks.base import Sample
+from kvcomp.evaluation.benchmarks.published import OPTIONS, Templated
+from kvcomp.evaluation.data.rows import DataRow
 
 _VALUE = "{context}\n\n{input}\nReply with the value alone."
 _CHOICE = "{context}\n\n{input}\n" + OPTIONS + "\nReply with the letter and a full stop."

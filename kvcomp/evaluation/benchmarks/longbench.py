@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kvcomp.evaluation.benchmark import Sample
-from kvcomp.evaluation.benchmarks.data_row import DataRow
-from kvcomp.evaluation.benchmarks.prompt_templates import Templated
+from kvcomp.evaluation.benchmarks.base import Sample
+from kvcomp.evaluation.benchmarks.published import Templated
+from kvcomp.evaluation.data.rows import DataRow
 from kvcomp.evaluation.metrics.longbench import length_bucket
 
 _ANSWER = "Source text:\n{context}\n\nUsing that text, reply in a few words at most.\n{input}"

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from kvcomp.evaluation.benchmark import Sample
-from kvcomp.evaluation.benchmarks.data_row import DataRow
-from kvcomp.evaluation.benchmarks.prompt_templates import Templated
-from kvcomp.evaluation.metrics.loogle import entities, literal
+from kvcomp.evaluation.benchmarks.base import Sample
+from kvcomp.evaluation.benchmarks.published import Templated
+from kvcomp.evaluation.data.rows import DataRow
+from kvcomp.evaluation.data.values import literal
+from kvcomp.evaluation.metrics.loogle import entities
 
 _ANSWER = "Source text:\n{context}\n\nA question about that text: {question}\nIts answer:"
 _SUMMARY = "longdep_summarization"

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kvcomp.evaluation.benchmark import Sample
-from kvcomp.evaluation.benchmarks.data_row import DataRow
-from kvcomp.evaluation.benchmarks.length import Meter
-from kvcomp.evaluation.benchmarks.prompt_templates import Templated
-from kvcomp.evaluation.benchmarks.sampling import Sampling
-from kvcomp.evaluation.metrics.maths import worked_result
+from kvcomp.evaluation.benchmarks.base import Sample
+from kvcomp.evaluation.benchmarks.built_in import Sampling
+from kvcomp.evaluation.benchmarks.lengths import Meter
+from kvcomp.evaluation.benchmarks.metrics import worked_result
+from kvcomp.evaluation.benchmarks.published import Templated
+from kvcomp.evaluation.data.rows import DataRow
 
 _PROMPT = "{problem}\n\nWork this out in steps, then write the result inside \\boxed{{}}."
 

@@ -1,28 +1,25 @@
 """What the published benchmarks share: where rows come from, and truncation."""
 
+import json
 import logging
+import re
+import zipfile
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from string import Formatter
+from typing import Any, ClassVar
 
-from kvcomp.evaluation.benchmark import Sample
+from kvcomp.evaluation.benchmarks.base import Sample, drawn
 from kvcomp.evaluation.benchmarks.built_in import BuiltIn
-from kvcomp.evaluation.benchmarks.data_row import DataRow
-from kvcomp.evaluation.benchmarks.formats import record_rows
-from kvcomp.evaluation.benchmarks.selection import drawn
-from kvcomp.evaluation.benchmarks.sources import (
-    UnloadableConfig,
-    dataset_rows,
-    local_path,
-    task_file,
-    task_in_name,
-)
-from kvcomp.evaluation.benchmarks.truncation import Rule, cut_middle, fitted_to
-from kvcomp.evaluation.metrics.registry import BENCHMARKS, find_metric
+from kvcomp.evaluation.benchmarks.lengths import Rule, cut_middle, fitted_to
+from kvcomp.evaluation.benchmarks.registry import BENCHMARKS, find_metric
+from kvcomp.evaluation.data.rows import DataRow, json_rows, record_rows
 from kvcomp.evaluation.options import check_choice, check_positive, chosen_tasks
+from kvcomp.files import read_text
 
 _log = logging.getLogger(__name__)
 
@@ -180,3 +177,158 @@ def prepared(task: str, row: DataRow) -> Sample:
         references=[],
         details={"wording": "data"},
     )
+
+
+# ---- Prompt templates, for the benchmarks whose data has no prompts.
+#
+# A value that goes into a template is never read as a template itself.
+
+_DOLLAR_FIELDS = {
+    "$DOC$": "{context}",
+    "$Q$": "{question}",
+    **{f"$C_{letter}$": f"{{OPTION_{letter}}}" for letter in "ABCD"},
+}
+OPTIONS = "A. {OPTION_A}\nB. {OPTION_B}\nC. {OPTION_C}\nD. {OPTION_D}"
+
+
+@dataclass(kw_only=True)
+class Templated(Published):
+    """A published benchmark whose raw rows carry no prompt, so each task has a template."""
+
+    _OWN_PROMPTS: ClassVar[Mapping[str, str]]
+    _DOCUMENT_FIELDS: ClassVar[tuple[str, ...]] = ("context",)
+
+    prompts: str | None = None  # a file of templates; None: kvcomp's own wording
+
+    @cached_property
+    def _templates(self) -> Mapping[str, str]:
+        if self.prompts is None:
+            return self._OWN_PROMPTS
+        return _read_prompts(Path(self.prompts).expanduser(), self._tasks)
+
+    def _from_template(self, task: str, row: DataRow, **fields: str) -> Sample:
+        """A sample with its prompt, and as yet no references."""
+        names = [x for x in [task, *self._data_names(task)] if x in self._templates]
+        if not names:
+            raise ValueError(f"{self.prompts} has no prompt for {task}.")
+        try:
+            prompt = _fill(self._templates[names[0]], fields, self._DOCUMENT_FIELDS)
+        except ValueError as error:
+            raise row.error(str(error)) from None
+        source = "kvcomp" if self.prompts is None else "prompts"
+        return Sample("", task, *prompt, references=[], details={"wording": source})
+
+    def _prepared(self, task: str, row: DataRow) -> Sample | None:
+        if self.prompts is not None and is_prepared(row):
+            raise row.error("the row carries its own prompt, so benchmark.prompts cannot apply")
+        return prepared(task, row) if is_prepared(row) else None
+
+
+def _read_prompts(path: Path, tasks: list[str]) -> dict[str, str]:
+    """A JSON object of templates by task, or a text file with one template for all."""
+    if not path.is_file():
+        raise FileNotFoundError(f"benchmark.prompts: there is no file at {path.absolute()}.")
+    text = read_text(path)
+    if path.suffix.lower() != ".json":
+        if "$DOC$" in text:  # as LongBench-v2 writes its fields
+            text = text.replace("{", "{{").replace("}", "}}")
+            for theirs, ours in _DOLLAR_FIELDS.items():
+                text = text.replace(theirs, ours)
+        return dict.fromkeys(tasks, text)
+    try:
+        prompts = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+    if not isinstance(prompts, dict) or not all(isinstance(x, str) for x in prompts.values()):
+        raise ValueError(f"{path} must be one JSON object that gives each task a template.")
+    return prompts
+
+
+def _fill(template: str, fields: Mapping[str, str], documents: tuple[str, ...]) -> tuple[str, str]:
+    """The prompt up to the end of the document, which is one of `documents`; and the rest."""
+    try:
+        parts = list(Formatter().parse(template))
+    except ValueError as error:
+        raise ValueError(f"the prompt is malformed ({error}). Write a brace twice") from None
+    pieces, end = [], None
+    for text, name, _, _ in parts:
+        if name is not None and name not in fields:
+            known = ", ".join(f"{{{field}}}" for field in fields)
+            raise ValueError(f"the prompt has the field {{{name}}}, and the row gives {known}")
+        pieces += [text, "" if name is None else fields[name]]
+        if name in documents:
+            end = len(pieces)
+    if end is None:
+        raise ValueError(f"the prompt has no {{{documents[0]}}}")
+    return "".join(pieces[:end]), "".join(pieces[end:])
+
+
+# ---- Finding a published benchmark's rows: in a file, in a folder, or through `datasets`.
+
+_SUFFIXES = (".jsonl", ".json", ".parquet")
+_OFFLINE = "To work from downloaded files, set benchmark.path to their folder."
+
+
+class UnloadableConfig(ValueError):
+    """`datasets` refused a config or a split, which the data set's others may not share."""
+
+
+def local_path(path: str) -> Path | None:
+    """None if the path can only be a data set's name on the hub."""
+    local = Path(path).expanduser()
+    if local.exists():
+        return local
+    if path.startswith(("/", ".", "~")) or path.count("/") != 1 or path.endswith(_SUFFIXES):
+        raise FileNotFoundError(f"benchmark.path: there is nothing at {local.absolute()}.")
+    return None
+
+
+def task_file(folder: Path, names: Sequence[str]) -> Path | None:
+    """Where the official downloads and generators put a task's rows."""
+    stems = (stem for name in names for stem in (name, f"{name}/validation"))
+    files = (folder / f"{stem}{suffix}" for stem in stems for suffix in _SUFFIXES)
+    return next(filter(Path.is_file, files), None)
+
+
+def task_in_name(path: Path, tasks: Sequence[str]) -> str | None:
+    for name in (path.stem, path.absolute().parent.name):
+        if named := [x for x in tasks if re.search(rf"(?<![a-z0-9]){x}(?![a-z0-9])", name)]:
+            return max(named, key=len)
+    return None
+
+
+def dataset_rows(source: str, **arguments: Any) -> Iterator[DataRow]:
+    import datasets
+
+    label = " ".join(filter(None, [source, arguments.get("name")]))
+    try:
+        rows = datasets.load_dataset(path=source, **arguments)
+    except Exception as error:  # its errors share no base class
+        kind = UnloadableConfig if isinstance(error, ValueError) else ValueError
+        raise kind(f"Could not load {label} through `datasets`: {error}\n{_OFFLINE}") from error
+    for number, fields in enumerate(rows, 1):
+        yield DataRow(f"{label}, row {number}", fields)
+
+
+def hub_file(source: str, name: str, revision: str | None) -> Path:
+    import huggingface_hub
+
+    try:
+        found = huggingface_hub.hf_hub_download(
+            source, name, repo_type="dataset", revision=revision
+        )
+    except Exception as error:  # its errors share no base class
+        raise ValueError(f"Could not download {name} of {source}: {error}\n{_OFFLINE}") from error
+    return Path(found)
+
+
+def archived_rows(path: Path, name: str) -> Iterator[DataRow]:
+    """The rows of the JSONL file of that name, anywhere in a zip archive."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            member = next((x for x in archive.namelist() if x.rpartition("/")[2] == name), None)
+            if member is None:
+                raise ValueError(f"{path} holds no {name}.")
+            yield from json_rows(zipfile.Path(archive, member))
+    except zipfile.BadZipFile as error:
+        raise ValueError(f"{path} is not a readable zip archive: {error}") from None

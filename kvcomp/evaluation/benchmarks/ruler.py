@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from kvcomp.evaluation.benchmark import Sample
-from kvcomp.evaluation.benchmarks.data_row import DataRow
+from kvcomp.evaluation.benchmarks.base import Sample
 from kvcomp.evaluation.benchmarks.published import Published, is_prepared, prepared
+from kvcomp.evaluation.data.rows import DataRow
 
 _NEW_TOKENS = {"niah": 128, "vt": 30, "cwe": 120, "fwe": 50, "qa": 32}
 _OPENINGS = {"niah": r"What (?:is|are all) the special", "qa": r"Answer the question based"}

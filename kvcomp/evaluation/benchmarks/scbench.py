@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kvcomp.evaluation.benchmark import Sample
-from kvcomp.evaluation.benchmarks.data_row import DataRow
+from kvcomp.evaluation.benchmarks.base import Sample
 from kvcomp.evaluation.benchmarks.infinitebench import choice_labels, option_fields, question_fields
-from kvcomp.evaluation.benchmarks.prompt_templates import OPTIONS, Templated
+from kvcomp.evaluation.benchmarks.published import OPTIONS, Templated
+from kvcomp.evaluation.data.rows import DataRow
 from kvcomp.evaluation.metrics.repoqa import FUNCTION_NODES
 from kvcomp.evaluation.options import check_choice
 

@@ -7,10 +7,9 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from kvcomp.evaluation.benchmarks.columns import Columns
-from kvcomp.evaluation.benchmarks.conversations import is_conversation
-from kvcomp.evaluation.benchmarks.data_row import DataRow
-from kvcomp.evaluation.benchmarks.field_values import Unreadable, written_list
+from kvcomp.evaluation.data.columns import Columns
+from kvcomp.evaluation.data.rows import DataRow, Unreadable
+from kvcomp.evaluation.data.values import is_conversation, written_list
 
 _log = logging.getLogger(__name__)
 

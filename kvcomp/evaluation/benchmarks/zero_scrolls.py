@@ -3,11 +3,17 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from kvcomp.evaluation.benchmark import Sample
-from kvcomp.evaluation.benchmarks.data_row import DataRow
-from kvcomp.evaluation.benchmarks.published import Published, is_prepared, prepared
-from kvcomp.evaluation.benchmarks.sources import archived_rows, hub_file, local_path
-from kvcomp.evaluation.benchmarks.truncation import Rule, cut_end
+from kvcomp.evaluation.benchmarks.base import Sample
+from kvcomp.evaluation.benchmarks.lengths import Rule, cut_end
+from kvcomp.evaluation.benchmarks.published import (
+    Published,
+    archived_rows,
+    hub_file,
+    is_prepared,
+    local_path,
+    prepared,
+)
+from kvcomp.evaluation.data.rows import DataRow
 
 _NEW_TOKENS = {
     "gov_report": 1024,

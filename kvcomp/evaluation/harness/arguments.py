@@ -15,10 +15,9 @@ from kvcomp.errors import UnsupportedError, did_you_mean
 from kvcomp.evaluation.options import check_positive
 from kvcomp.evaluation.sweep.one_press import configured_press
 from kvcomp.evaluation.sweep.plan import PressSpec
-from kvcomp.model.adapters import active_configs, check_runs_in_engine
+from kvcomp.model.adapters import SavedAdapter, active_configs, check_runs_in_engine
 from kvcomp.model.config import position_limit
 from kvcomp.model.parts import ModelParts
-from kvcomp.model.saved_adapter import SavedAdapter
 from kvcomp.press.base import Press, check_repeatable
 from kvcomp.press.scorer import SizedPress
 

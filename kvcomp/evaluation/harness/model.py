@@ -44,10 +44,9 @@ from kvcomp.evaluation.harness.responses import CacheSizes, Effect, use_own_tabl
 from kvcomp.evaluation.options import check_positive
 from kvcomp.model import adapters
 from kvcomp.model.adapters import virtual_tokens
-from kvcomp.model.chat_template import MARKER, ChatTemplate
+from kvcomp.model.chat import MARKER, ChatTemplate, Marks
 from kvcomp.model.config import check_supported, position_limit
 from kvcomp.model.parts import ModelParts
-from kvcomp.model.reasoning import Marks
 from kvcomp.press.base import Press, check_repeatable, prepare_press
 from kvcomp.prompt.encoder import shared_start
 

@@ -26,10 +26,8 @@ from kvcomp.engine.sampling import Decoding
 from kvcomp.errors import UnsupportedError
 from kvcomp.evaluation.final_answer import ReplyReader
 from kvcomp.evaluation.harness.arguments import Settings
-from kvcomp.model.chat_template import ChatTemplate
+from kvcomp.model.chat import ChatTemplate, Marks, in_standard_form
 from kvcomp.model.parts import ModelParts
-from kvcomp.model.reasoning import Marks
-from kvcomp.model.tokenizer import in_standard_form
 from kvcomp.model.tokens import Span, Tokens
 from kvcomp.prompt.builder import Prompt
 from kvcomp.prompt.encoder import shared_start

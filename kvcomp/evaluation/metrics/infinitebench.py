@@ -6,9 +6,12 @@ from decimal import Decimal, InvalidOperation
 from itertools import takewhile
 from typing import Any
 
-from kvcomp.evaluation.metrics.metric import Details, Metric, Tasks, best
-from kvcomp.evaluation.metrics.overlap import (
+from kvcomp.evaluation.benchmarks.metrics import (
     DIGITS,
+    Details,
+    Metric,
+    Tasks,
+    best,
     blanked,
     chinese_characters,
     english_f1,

@@ -8,8 +8,17 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from kvcomp.evaluation.metrics.metric import Details, Metric, Tasks, best, detail
-from kvcomp.evaluation.metrics.overlap import chinese_characters, distinct_rouge, english_f1, f1
+from kvcomp.evaluation.benchmarks.metrics import (
+    Details,
+    Metric,
+    Tasks,
+    best,
+    chinese_characters,
+    detail,
+    distinct_rouge,
+    english_f1,
+    f1,
+)
 
 
 @cache

@@ -1,27 +1,13 @@
 """LooGLE's metrics. Its scripts execute a cloze answer; here it is only parsed."""
 
-import ast
-import json
 import re
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from kvcomp.evaluation.metrics.metric import Details, Metric, Tasks, best
-from kvcomp.evaluation.metrics.overlap import distinct_rouge
-
-
-def literal(text: str) -> Any:
-    """The value of a JSON or Python literal; None if the text is neither."""
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # about a stray backslash
-                return parse(text.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    return None
+from kvcomp.evaluation.benchmarks.metrics import Details, Metric, Tasks, best, distinct_rouge
+from kvcomp.evaluation.data.values import literal
 
 
 def entities(reference: Any) -> dict[str, Any]:

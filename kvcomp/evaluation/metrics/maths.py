@@ -4,34 +4,18 @@ import re
 import threading
 from decimal import Decimal
 
-from kvcomp.evaluation.metrics.metric import Tasks, best
+from kvcomp.evaluation.benchmarks.metrics import (
+    Tasks,
+    best,
+    last_boxed,
+)
 
 _SECONDS = 5  # for one expression: a model can write a tower of powers
-_AFTER_HASHES = r"(?<!#)#### *\$?(-?[0-9][0-9,]*(?:\.[0-9]+)?)\.?"
 _NUMBER_WITH_UNIT = re.compile(
     r"""\(?\s*(-?\ *[0-9]+(?:\.[0-9]*)?)\s*\)?\s*
     (?: \^\s*\\circ | \\degree | ° | \\?% | [A-Za-z]{2}[A-Za-z\s]*(?:\^\s*[23])? )? \s*\.?""",
     re.VERBOSE,
 )
-
-
-def last_boxed(text: str) -> str | None:
-    """The contents of the last box that is closed."""
-    opened: list[int | None] = []  # where each open brace's contents start, if it is a box
-    last = None
-    for token in re.finditer(r"(\\(?:boxed|fbox)\s*\{)|\\.|[{}]", text):
-        if token[1] or token[0] == "{":
-            opened.append(token.end() if token[1] else None)
-        elif token[0] == "}" and opened and (start := opened.pop()) is not None:
-            last = text[start : token.start()]
-    return last
-
-
-def worked_result(solution: str, may_go_on: bool = False) -> str | None:
-    """The result that a worked solution marks: after GSM8K's ####, or in MATH's last box."""
-    end = r" *(?:\n|$)" if may_go_on else r"\s*(?:The answer .*)?$"  # or it may be a heading
-    marked = re.search(_AFTER_HASHES + end, solution)
-    return marked[1] if marked else last_boxed(solution)
 
 
 def _plain_number(text: str) -> Decimal | None:

@@ -6,7 +6,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from kvcomp.evaluation.metrics.metric import Details, Metric, detail
+from kvcomp.evaluation.benchmarks.metrics import Details, Metric, detail
 
 FUNCTION_NODES = {
     "cpp": "function_definition",

@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from kvcomp.evaluation.metrics.metric import Details, Metric, Tasks, best
-from kvcomp.evaluation.metrics.overlap import contains, share_found
+from kvcomp.evaluation.benchmarks.metrics import Details, Metric, Tasks, best, contains, share_found
 
 
 def _cleaned(prediction: str) -> str:

@@ -3,9 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
+from kvcomp.evaluation.benchmarks.metrics import (
+    Details,
+    Metric,
+    Tasks,
+    best,
+    contains,
+    detail,
+    share_found,
+)
 from kvcomp.evaluation.metrics import infinitebench, repoqa
-from kvcomp.evaluation.metrics.metric import Details, Metric, Tasks, best, detail
-from kvcomp.evaluation.metrics.overlap import contains, share_found
 
 
 def _variables(prediction: str, references: Sequence[Any], details: Details) -> float:

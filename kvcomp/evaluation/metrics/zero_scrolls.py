@@ -6,8 +6,16 @@ from collections.abc import Sequence
 from itertools import combinations
 from typing import Any
 
-from kvcomp.evaluation.metrics.metric import Details, Metric, Tasks, best
-from kvcomp.evaluation.metrics.overlap import DIGITS, english_words, f1, rouge_f
+from kvcomp.evaluation.benchmarks.metrics import (
+    DIGITS,
+    Details,
+    Metric,
+    Tasks,
+    best,
+    english_words,
+    f1,
+    rouge_f,
+)
 
 
 def _rouge(prediction: str, references: Sequence[Any], details: Details) -> float:

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from kvcomp.integrations.pipeline.compressed_context import CompressedContext, check_compressed
 from kvcomp.integrations.pipeline.pipeline import KVPressPipeline
+from kvcomp.model.chat import in_standard_form
 from kvcomp.model.identity import Identity, check_same_model
 from kvcomp.model.parts import ModelParts
-from kvcomp.model.tokenizer import in_standard_form
 from kvcomp.model.tokens import Span, Tokens
 from kvcomp.prompt.images import check_processor, is_image, patches_in
 

@@ -17,7 +17,7 @@ from kvcomp.engine.position_span import check_position_span, closes_gaps
 from kvcomp.engine.request import Answer, Request
 from kvcomp.engine.sampling import Decoding
 from kvcomp.errors import Failure
-from kvcomp.evaluation.benchmark import Sample
+from kvcomp.evaluation.benchmarks.base import Sample
 from kvcomp.evaluation.final_answer import ReplyReader
 from kvcomp.evaluation.sweep.byte_fraction import Prober, Sizing
 from kvcomp.evaluation.sweep.job_store import BASELINE, PendingSample, Result
@@ -33,7 +33,7 @@ from kvcomp.evaluation.sweep.plan import PressSpec, Setting
 from kvcomp.evaluation.sweep.prompts import SamplePrompts, Tokenised, TokenizedSample, tokenised
 from kvcomp.integrations.pipeline.pipeline import KVPressPipeline
 from kvcomp.keys import digest
-from kvcomp.model.chat_template import ChatTemplate
+from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.generation import only_as_given
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Span, Tokens

@@ -10,7 +10,7 @@ from urllib.parse import quote
 import hydra
 
 import kvcomp
-from kvcomp.evaluation.benchmark import Benchmark
+from kvcomp.evaluation.benchmarks.base import Benchmark
 from kvcomp.evaluation.sweep.errors import SweepError, explain, unknown
 from kvcomp.evaluation.sweep.given import DATA_PATH, given
 from kvcomp.evaluation.sweep.plan import PressSpec

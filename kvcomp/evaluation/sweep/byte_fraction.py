@@ -13,7 +13,7 @@ from kvcomp.engine.context import Context, PlannedContext
 from kvcomp.engine.engine import Engine
 from kvcomp.engine.request import Answer, Request
 from kvcomp.errors import Failure
-from kvcomp.evaluation.benchmark import Sample
+from kvcomp.evaluation.benchmarks.base import Sample
 from kvcomp.evaluation.results.names import fraction_text
 from kvcomp.evaluation.sweep.byte_axis.resize import FoundSize, resized
 from kvcomp.evaluation.sweep.plan import PressSpec

@@ -14,7 +14,7 @@ from kvcomp.engine.context import Context, PlannedContext
 from kvcomp.engine.engine import Engine
 from kvcomp.engine.request import Answer, Request
 from kvcomp.engine.sampling import Decoding
-from kvcomp.evaluation.benchmark import Sample
+from kvcomp.evaluation.benchmarks.base import Sample
 from kvcomp.evaluation.sweep.byte_axis.resize import FoundSize, resized
 from kvcomp.evaluation.sweep.job_store import first_question
 from kvcomp.evaluation.sweep.memory import peak_memory, peak_tensor_bytes

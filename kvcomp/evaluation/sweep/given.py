@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from kvcomp.evaluation.benchmark import Benchmark
+from kvcomp.evaluation.benchmarks.base import Benchmark
 
 if TYPE_CHECKING:
     from kvcomp.evaluation.sweep.loaded_model import LoadedModel

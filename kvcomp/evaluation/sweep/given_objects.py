@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from kvcomp.evaluation.benchmark import Benchmark
+from kvcomp.evaluation.benchmarks.base import Benchmark
 from kvcomp.evaluation.sweep import overrides
 from kvcomp.evaluation.sweep.given import DATA_PATH, Given
 from kvcomp.evaluation.sweep.loaded_model import LoadedModel

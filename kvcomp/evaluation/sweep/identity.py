@@ -9,17 +9,17 @@ from importlib.metadata import version
 from typing import Any
 
 from kvcomp import keys
-from kvcomp.evaluation.benchmark import Benchmark, Sample, name_of
-from kvcomp.evaluation.benchmarks.user_data import UserData
+from kvcomp.evaluation.benchmarks.base import Benchmark, Sample, name_of
+from kvcomp.evaluation.data.user_data import UserData
 from kvcomp.evaluation.results.names import flatten
 from kvcomp.evaluation.results.store import Record
 from kvcomp.evaluation.sweep.build import targets
 from kvcomp.evaluation.sweep.given import given
 from kvcomp.evaluation.sweep.plan import Job, PressSpec, Setting
 from kvcomp.evaluation.sweep.scoring import Scorer
+from kvcomp.files import uncompressed_name
 from kvcomp.keys import digest
 from kvcomp.model.identity import edits_key
-from kvcomp.text_files import uncompressed_name
 
 # kvcomp's packages that change no answer and no score. Benchmarks are keyed by their samples.
 NO_EFFECT = (

@@ -13,7 +13,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from kvcomp.engine.position_span import closes_gaps
 from kvcomp.errors import Failure
-from kvcomp.evaluation.benchmark import Benchmark, Sample, name_of
+from kvcomp.evaluation.benchmarks.base import Benchmark, Sample, name_of
 from kvcomp.evaluation.results.store import Record
 from kvcomp.evaluation.sweep import identity
 from kvcomp.evaluation.sweep.answers import Answerer

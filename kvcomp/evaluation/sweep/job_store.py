@@ -13,7 +13,7 @@ import pyarrow as pa
 import torch
 
 from kvcomp.errors import Failure
-from kvcomp.evaluation.benchmark import Sample
+from kvcomp.evaluation.benchmarks.base import Sample
 from kvcomp.evaluation.results import store
 from kvcomp.evaluation.results.columns import STORED_TYPES
 from kvcomp.evaluation.results.names import flatten

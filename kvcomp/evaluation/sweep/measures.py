@@ -11,7 +11,7 @@ from torch import Tensor
 from kvcomp.engine.diagnostics import Diagnosis
 from kvcomp.engine.request import Answer
 from kvcomp.engine.sampling import Likelihood
-from kvcomp.evaluation.benchmark import Sample
+from kvcomp.evaluation.benchmarks.base import Sample
 from kvcomp.evaluation.results.comparison import joined
 from kvcomp.press.base import Press
 

@@ -15,10 +15,14 @@ from kvcomp.evaluation.sweep.errors import SweepError
 from kvcomp.evaluation.sweep.given import given
 from kvcomp.integrations.pipeline.pipeline import TASK, KVPressPipeline
 from kvcomp.keys import digest, of_files
-from kvcomp.model.adapters import active_configs, check_runs_in_engine, virtual_token_count
-from kvcomp.model.chat_template import template_variables
+from kvcomp.model.adapters import (
+    SavedAdapter,
+    active_configs,
+    check_runs_in_engine,
+    virtual_token_count,
+)
+from kvcomp.model.chat import template_variables
 from kvcomp.model.config import position_limit
-from kvcomp.model.saved_adapter import SavedAdapter
 
 _AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 _NOT_KEYED = ("device", "cuda_graphs")

@@ -11,11 +11,11 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from kvcomp.errors import Failure
-from kvcomp.evaluation.benchmark import PROMPT_DATE, Sample
+from kvcomp.evaluation.benchmarks.base import PROMPT_DATE, Sample
 from kvcomp.evaluation.sweep.job_store import PendingSample, seen_question
 from kvcomp.evaluation.sweep.plan import Setting
 from kvcomp.model.adapters import adds_virtual_tokens, peft_wrappers
-from kvcomp.model.chat_template import ChatTemplate
+from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Span, Tokens
 from kvcomp.prompt.builder import Prompt, PromptBuilder

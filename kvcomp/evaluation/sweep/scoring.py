@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from kvcomp.evaluation.benchmark import Benchmark, Sample, name_of
+from kvcomp.evaluation.benchmarks.base import Benchmark, Sample, name_of
 from kvcomp.evaluation.benchmarks.built_in import BuiltIn
 from kvcomp.evaluation.benchmarks.published import Published
-from kvcomp.evaluation.metrics import score_row
-from kvcomp.evaluation.metrics.registry import BENCHMARKS, find_metric
+from kvcomp.evaluation.benchmarks.registry import BENCHMARKS, find_metric, score_row
 from kvcomp.evaluation.sweep.build import imported
 from kvcomp.evaluation.sweep.errors import SweepError, explain
 from kvcomp.evaluation.sweep.given import given

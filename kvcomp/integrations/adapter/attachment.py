@@ -24,10 +24,10 @@ from kvcomp.integrations.adapter.convert import restored_on_failure
 from kvcomp.integrations.adapter.generate import guard_generate, refuse_after_block
 from kvcomp.model import adapters, calls
 from kvcomp.model.caches import PassThroughCache
-from kvcomp.model.chat_template import ChatTemplate
+from kvcomp.model.calls import check_no_checkpointing
+from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Tokens
-from kvcomp.model.training import check_no_checkpointing
 from kvcomp.press.base import Press, prepare_press
 
 _ATTACHED: dict[nn.Module, "Attachment"] = {}  # by decoder, while a block is open

@@ -27,10 +27,10 @@ from kvcomp.integrations.adapter import convert
 from kvcomp.integrations.adapter.cache import PADDING, CacheRow, CacheState, state_of, tensors_in
 from kvcomp.integrations.adapter.checks import check_same_press, settings_of
 from kvcomp.model import caches, calls, limits
-from kvcomp.model.chat_template import ChatTemplate
-from kvcomp.model.masks import padding_of
+from kvcomp.model.attention_interface import padding_of
+from kvcomp.model.caches import guard_recurrent_states, release_recurrent_states
+from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.parts import ModelParts
-from kvcomp.model.recurrent_gradients import guard_recurrent_states, release_recurrent_states
 from kvcomp.model.tokens import EMBEDDED, Tokens
 from kvcomp.press.base import Press, Progress, rounding_after
 

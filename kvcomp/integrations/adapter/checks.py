@@ -18,8 +18,7 @@ from kvcomp.model import adapters, calls
 from kvcomp.model.caches import PassThroughCache
 from kvcomp.model.config import position_limit
 from kvcomp.model.limits import check_embeddings, check_rope_switch, check_scan_continues
-from kvcomp.model.parts import ModelParts
-from kvcomp.model.weights import embedding_format
+from kvcomp.model.parts import ModelParts, embedding_format
 from kvcomp.press.base import Press, attributes
 
 

@@ -19,7 +19,7 @@ from kvcomp.integrations.adapter import convert
 from kvcomp.integrations.adapter.cache import CacheState, state_of
 from kvcomp.integrations.adapter.call import BlockSettings
 from kvcomp.model import calls
-from kvcomp.model.calls import generation_option, given_option
+from kvcomp.model.generation import generation_option, given_option
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
 

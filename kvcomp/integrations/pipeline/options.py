@@ -7,9 +7,8 @@ from typing import Any
 from kvcomp.attention.backends import check_backend
 from kvcomp.cache.codecs.min_max import check_bits
 from kvcomp.errors import did_you_mean
-from kvcomp.model.calls import generation_option_names, given_option
-from kvcomp.model.chat_template import ChatTemplate, template_variables
-from kvcomp.model.generation import sequences_per_question
+from kvcomp.model.chat import ChatTemplate, template_variables
+from kvcomp.model.generation import generation_option_names, given_option, sequences_per_question
 from kvcomp.press.base import Press, check_is_press, check_repeatable
 from kvcomp.press.budget import check_count
 from kvcomp.prompt.builder import check_text

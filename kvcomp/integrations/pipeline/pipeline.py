@@ -30,10 +30,9 @@ from kvcomp.integrations.pipeline.options import (
 )
 from kvcomp.integrations.pipeline.run import Answered, Run, log_likelihoods
 from kvcomp.model import adapters, caches
-from kvcomp.model.adapters import kind_of
-from kvcomp.model.chat_template import ChatTemplate
+from kvcomp.model.adapters import SavedAdapter, kind_of
+from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.parts import ModelParts
-from kvcomp.model.saved_adapter import SavedAdapter
 from kvcomp.press.budget import check_count
 from kvcomp.prompt.builder import PromptBuilder
 from kvcomp.prompt.encoder import TextEncoder

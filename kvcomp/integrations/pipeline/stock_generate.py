@@ -18,11 +18,11 @@ from kvcomp.integrations.adapter.convert import cache_of
 from kvcomp.integrations.pipeline.inputs import decoding_press
 from kvcomp.integrations.pipeline.options import Options
 from kvcomp.model import caches, calls, generation
-from kvcomp.model.calls import generation_option
-from kvcomp.model.chat_template import ChatTemplate
+from kvcomp.model.calls import evaluating, modules_in_training
+from kvcomp.model.chat import ChatTemplate
+from kvcomp.model.generation import generation_option
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import EMBEDDED, Tokens
-from kvcomp.model.training import evaluating, modules_in_training
 
 _QUESTIONS_AT_ONCE = 32
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from kvcomp.evaluation.benchmarks.file import File
-from kvcomp.evaluation.benchmarks.length import Meter
+from kvcomp.evaluation.benchmarks.lengths import Meter
 from tests.support.tiny import TEMPLATE, tiny_model, tiny_pipeline, tiny_tokenizer
 
 SYSTEM = {"role": "system", "content": "Be brief."}

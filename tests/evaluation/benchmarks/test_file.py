@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from kvcomp.evaluation.benchmarks.file import File
-from kvcomp.evaluation.metrics import score_row
+from kvcomp.evaluation.benchmarks.registry import score_row
 
 HEADER = ["context", "question", "answer"]
 ROWS = [

@@ -6,9 +6,8 @@ from collections import Counter
 import pytest
 
 from kvcomp.evaluation.benchmarks.needle import Needle
-from kvcomp.evaluation.benchmarks.synthetic import Synthetic
-from kvcomp.evaluation.benchmarks.synthetic_tasks import TASKS
-from kvcomp.evaluation.metrics import score_row
+from kvcomp.evaluation.benchmarks.registry import score_row
+from kvcomp.evaluation.benchmarks.synthetic import TASKS, Synthetic
 
 EXTRA = "anyascii jieba math_verify nltk rapidfuzz rouge rouge_score tree_sitter"
 

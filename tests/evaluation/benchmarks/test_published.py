@@ -11,15 +11,15 @@ import pandas as pd
 import pytest
 from omegaconf import OmegaConf
 
+from kvcomp.evaluation.benchmarks import metrics as metric
 from kvcomp.evaluation.benchmarks.infinitebench import InfiniteBench
 from kvcomp.evaluation.benchmarks.longbench import LongBench, LongBenchE, LongBenchV2
 from kvcomp.evaluation.benchmarks.loogle import Loogle
 from kvcomp.evaluation.benchmarks.maths import Aime25, Math500
+from kvcomp.evaluation.benchmarks.registry import BENCHMARKS, score_row
 from kvcomp.evaluation.benchmarks.ruler import Ruler
 from kvcomp.evaluation.benchmarks.scbench import SCBench
 from kvcomp.evaluation.benchmarks.zero_scrolls import ZeroScrolls
-from kvcomp.evaluation.metrics import metric, score_row
-from kvcomp.evaluation.metrics.registry import BENCHMARKS
 
 COPY = {"context": "C ", "question": "Q? ", "answer_prefix": "A:", "max_new_tokens": 999}
 RAW = {"context": "a {input}\nb\n", "input": "{context}?", "answers": ["x"], "length": 4000}

@@ -8,8 +8,8 @@ import pytest
 from kvcomp.evaluation.benchmarks.longbench import LongBench, LongBenchV2
 from kvcomp.evaluation.benchmarks.loogle import Loogle
 from kvcomp.evaluation.benchmarks.maths import Aime25, Math500
+from kvcomp.evaluation.benchmarks.registry import score_row
 from kvcomp.evaluation.benchmarks.ruler import Ruler
-from kvcomp.evaluation.metrics import score_row
 
 
 @pytest.fixture

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import kvcomp
+from kvcomp.evaluation.benchmarks.base import drawn
 from kvcomp.evaluation.benchmarks.longbench import LongBench
 from kvcomp.evaluation.benchmarks.needle import Needle
-from kvcomp.evaluation.benchmarks.selection import drawn
+from kvcomp.evaluation.benchmarks.registry import BENCHMARKS
 from kvcomp.evaluation.benchmarks.synthetic import Synthetic
-from kvcomp.evaluation.metrics.registry import BENCHMARKS
 from kvcomp.evaluation.results.plots import lines as overview
 from kvcomp.evaluation.sweep.errors import SweepError
 from tests.support.tiny import tiny_model, tiny_tokenizer

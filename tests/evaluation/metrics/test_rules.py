@@ -5,8 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvcomp.evaluation.metrics import score_row
-from kvcomp.evaluation.metrics.registry import BENCHMARKS, check_metrics
+from kvcomp.evaluation.benchmarks.registry import BENCHMARKS, check_metrics, score_row
 
 CLOZE = {"<mask-0>": "Ann Lee", "<mask-1>": "Rome"}
 CASES = [

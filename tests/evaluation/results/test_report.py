@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 from matplotlib.figure import Figure
 
 import kvcomp
-from kvcomp.evaluation.benchmark import Sample
+from kvcomp.evaluation.benchmarks.base import Sample
 from kvcomp.evaluation.results import report as figures
 from kvcomp.evaluation.results.commands import report_command
 from kvcomp.evaluation.sweep.job_store import passage_of

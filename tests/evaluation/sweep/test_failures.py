@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kvcomp.engine import decode, prefill
-from kvcomp.evaluation import benchmark
+from kvcomp.evaluation.benchmarks import base as benchmark
 from kvcomp.evaluation.sweep import answers
 from kvcomp.evaluation.sweep.measures import fidelity
 from kvcomp.evaluation.sweep.memory import peak_memory

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import kvcomp
-from kvcomp.evaluation.benchmark import Benchmark, Sample
+from kvcomp.evaluation.benchmarks.base import Benchmark, Sample
 
 
 @dataclass

@@ -9,7 +9,7 @@ import torch
 from transformers.utils import chat_template_utils
 
 import kvcomp
-from kvcomp.model.chat_template import ChatTemplate
+from kvcomp.model.chat import ChatTemplate
 from tests.support.tiny import TEMPLATE, tiny_model, tiny_pipeline, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:kvcomp")

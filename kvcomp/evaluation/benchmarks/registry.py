@@ -1,9 +1,11 @@
 """Which metric scores which task."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
+from kvcomp.evaluation.benchmarks import metrics as general
+from kvcomp.evaluation.benchmarks.metrics import Metric, Tasks
 from kvcomp.evaluation.metrics import (
-    general,
     infinitebench,
     longbench,
     loogle,
@@ -12,7 +14,6 @@ from kvcomp.evaluation.metrics import (
     scbench,
     zero_scrolls,
 )
-from kvcomp.evaluation.metrics.metric import Metric, Tasks
 from kvcomp.evaluation.options import check_choice
 
 BENCHMARKS: Mapping[str, Tasks] = {
@@ -51,3 +52,24 @@ def find_metric(benchmark: str, task: str, name: str | None) -> Metric:
 def check_metrics(benchmark: str, tasks: Iterable[str], name: str | None) -> None:
     for task in tasks:
         find_metric(benchmark, task, name).check(f"{benchmark} {task}")
+
+
+def score_row(
+    benchmark_name: str,
+    task: str,
+    prediction: str,
+    references: Sequence[Any],
+    details: Mapping[str, Any],
+) -> float | None:
+    """The benchmark's own score, from 0 to 1; None if the row has no label.
+
+    `details["metric"]` names the metric, where a task has several. A row with a
+    `details["wording"]` is a reply to a sweep's prompt, and any other gets the official rule.
+    """
+    metric = find_metric(benchmark_name, task, details.get("metric"))
+    references = [references] if isinstance(references, str) else list(references)
+    if not references:
+        return None
+    score = metric.score_reply if metric.score_reply and "wording" in details else metric.score
+    prefix = details.get("answer_prefix", "") if metric.reads_prefix else ""
+    return float(score(prefix + prediction, references, details))

@@ -7,8 +7,8 @@ from decimal import Decimal
 from string import ascii_uppercase
 from typing import Any
 
-from kvcomp.evaluation.benchmarks.data_row import DataRow, brief
-from kvcomp.evaluation.benchmarks.field_values import as_text, is_blank, written_list
+from kvcomp.evaluation.data.rows import DataRow, brief
+from kvcomp.evaluation.data.values import as_text, is_blank, written_list
 
 ANSWER_FORMATS = ("text", "letter", "index", "index_from_1")
 _TURN_OFF = "To have the model write its answers instead, set benchmark.columns.choices=false"

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from kvcomp.evaluation.benchmarks.data_row import DataRow
-from kvcomp.evaluation.benchmarks.field_values import (
+from kvcomp.evaluation.data.rows import DataRow
+from kvcomp.evaluation.data.values import (
     check_unambiguous,
     is_blank,
     printed_context,

@@ -7,15 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvcomp.evaluation.benchmarks.columns import Columns
-from kvcomp.evaluation.benchmarks.data_row import DataRow
-from kvcomp.evaluation.benchmarks.formats import (
-    check_no_nul,
-    json_rows,
-    parquet_rows_as_written,
-    table_rows,
-)
-from kvcomp.text_files import COMPRESSIONS, content_suffix, read_text
+from kvcomp.evaluation.data.columns import Columns
+from kvcomp.evaluation.data.rows import DataRow, json_rows, parquet_rows_as_written
+from kvcomp.evaluation.data.tables import check_no_nul, table_rows
+from kvcomp.files import COMPRESSIONS, content_suffix, read_text
 
 _DELIMITED, _JSON = (".csv", ".tsv"), (".jsonl", ".ndjson", ".json")
 _BINARY_TABLES = (".parquet", ".xlsx")
@@ -56,7 +51,7 @@ class UserData:
         if self.sheet is not None and not self._source.lower().endswith(".xlsx"):
             raise ValueError(f"benchmark.sheet is for xlsx files, and {self._source} is not one.")
         if not self._is_on_disk:
-            from kvcomp.evaluation.benchmarks.datasets_and_frames import object_rows
+            from kvcomp.evaluation.data.rows import object_rows
 
             yield from object_rows(self.path, self._source)
             return
@@ -64,7 +59,7 @@ class UserData:
         if path.is_file():
             yield from self._file_rows(path, columns, any_suffix)
         elif any((path / name).is_file() for name in _SAVE_TO_DISK_FILES):
-            from kvcomp.evaluation.benchmarks.datasets_and_frames import saved_rows
+            from kvcomp.evaluation.data.rows import saved_rows
 
             yield from saved_rows(path)
         else:
@@ -83,7 +78,7 @@ class UserData:
         if path.suffix.lower() == ".parquet":
             return iter(parquet_rows_as_written(path))
         if path.suffix.lower() == ".xlsx":
-            from kvcomp.evaluation.benchmarks.workbook import workbook_rows
+            from kvcomp.evaluation.data.tables import workbook_rows
 
             return _uncut(list(workbook_rows(path, self.sheet, columns)), columns)
         if suffix in _DOCUMENTS or (any_suffix and suffix not in _NEVER_TEXT + _BINARY_TABLES):

@@ -1,14 +1,16 @@
 """What a benchmark gives the runner."""
 
+import hashlib
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, ClassVar
+from itertools import chain, zip_longest
+from typing import Any, ClassVar, TypeVar
 
-from kvcomp.evaluation.metrics import score_row
-from kvcomp.evaluation.metrics.registry import BENCHMARKS
+from kvcomp.evaluation.benchmarks.registry import BENCHMARKS, score_row
+from kvcomp.evaluation.options import check_positive
 
 # What a chat template that prints the date sees, so that a prompt is the same on every day.
 PROMPT_DATE = datetime(2025, 1, 15, 12)
@@ -165,3 +167,31 @@ class Benchmark(ABC):
 def name_of(benchmark: Benchmark | type[Benchmark]) -> str:
     kind = benchmark if isinstance(benchmark, type) else type(benchmark)
     return str(getattr(benchmark, "name", kind.__name__))
+
+
+# ---- Which samples a `limit` keeps.
+
+T = TypeVar("T")
+
+
+def evenly(items: Sequence[T], limit: int | None, group: Callable[[T], Hashable]) -> list[T]:
+    """One item from each group in turn, so that a higher limit only adds items."""
+    if limit is None:
+        return list(items)
+    check_positive("limit", limit)
+    groups: dict[Hashable, list[int]] = {}
+    for index, item in enumerate(items):
+        groups.setdefault(group(item), []).append(index)
+    turns = [i for i in chain.from_iterable(zip_longest(*groups.values())) if i is not None]
+    return [items[index] for index in turns[:limit]]
+
+
+def drawn(samples: Sequence[Sample], limit: int | None, seed: int) -> list[Sample]:
+    """A seeded draw from each task, in the data's order: files are often sorted by difficulty."""
+    ranks = {task: rank for rank, task in enumerate(dict.fromkeys(x.task for x in samples))}
+
+    def lot(sample: Sample) -> tuple[int, bytes]:
+        return ranks[sample.task], hashlib.sha256(f"{seed}/{sample.id}".encode()).digest()
+
+    kept = {x.id for x in evenly(sorted(samples, key=lot), limit, lambda sample: sample.task)}
+    return [sample for sample in samples if sample.id in kept]
