@@ -1,4 +1,4 @@
-"""Race kvcomp against kvpress and the stock model: `python -m experiments.race [workload ...]`."""
+"""Time kvcomp, kvpress and the stock model: `python -m experiments.race [workload ...]`."""
 
 import argparse
 import sys
@@ -63,7 +63,7 @@ def positive(text: str) -> int:
 
 
 def race(args: argparse.Namespace, chosen: dict[str, Workload], scratch: Path) -> bool:
-    """Print each workload's figures as it ends. Returns whether our sides finished all of theirs."""
+    """Print each workload's figures as it ends. Returns whether our sides finished them all."""
     pythons = dict.fromkeys(args.sides, Path(sys.executable))
     if "kvpress" in pythons:
         if peer := setup.peer_python(args.peer.resolve(), install=args.suite == "cpu"):

@@ -1,8 +1,4 @@
-"""Workloads of the pipeline's answers.
-
-An answer workload has one prefill, which is not timed, and then the questions at each turn. A batch
-workload answers on many contexts in one call, which is timed with its prefills.
-"""
+"""The workloads that call the pipeline: answers, a batch, a prefill, and a step's operations."""
 
 import itertools
 import statistics
@@ -21,16 +17,19 @@ from experiments.race.side import Side, Tally
 from experiments.race.turns import take_turn
 
 _MLP_TOKENS = 8192
+_WARM_UP_CHUNKS = 3
+_FIRST_TOKENS, _STEPS = 3, 4  # of the answers whose operations are counted
 _ONLY_TO_COMPRESS = ("bits", "prefill_chunk_size")
 _ONLY_TO_ASK = ("cuda_graphs",)
 
 
 def answer(side: Side, job: Job) -> None:
+    """One prefill, which is not timed, and then the questions in each round."""
     {"kvpress": _peer_answers, "stock": _stock_answers}.get(side.name, _our_answers)(side, job)
 
 
 def batch(side: Side, job: Job) -> None:
-    """With the press, and then with none. Both write as many tokens."""
+    """Many contexts in one call, timed with their prefills: with the press, and then with none."""
 
     def run(job: Job, press: Any) -> Measures:
         [question], rows = job.questions, len(job.contexts)
@@ -202,12 +201,8 @@ def _mlps_in_pieces(model: Any) -> Iterator[None]:
             del mlp.forward
 
 
-# ---- Prefill workloads: reading and compressing a context, with no question.
-
-_WARM_UP_CHUNKS = 3
-
-
 def prefill(side: Side, job: Job) -> None:
+    """Read and compress a context, with no question."""
     [context], [tokens] = job.contexts, job.context_tokens
     characters = FIRST_CALL_CHARACTERS
     if job.warm_up:
@@ -232,16 +227,12 @@ def _read(side: Side, job: Job, context: str) -> None:
         side.pipe.compress(contexts, press=side.press_of(job), batch_size=job.rows, **job.options)
 
 
-# ---- Operations workloads: how many of torch's operations a decode step takes, with a row per context.
-#
-# On a GPU each is a launch, and on a CPU a pass through Python. A kernel that is called outside
-# torch, as ours on a CPU is, does not count.
-
-_FIRST_TOKENS, _STEPS = 3, 4
-
-
 def operations(side: Side, job: Job) -> None:
-    """A step's count is what more new tokens add. All of it is shared out over the layers."""
+    """How many of torch's operations a decode step takes in each layer, with a row per context.
+
+    On a GPU each is a launch, and on a CPU a pass through Python. A kernel that is called outside
+    torch, as ours on a CPU is, does not count. A step's count is what more new tokens add.
+    """
     write, rows = _writer(side, job), len(job.contexts)
 
     def count(new_tokens: int) -> int:

@@ -20,8 +20,6 @@ from experiments.race.installs import ROOT
 from experiments.race.job import OUR_SIDES, Entry, Job, Measures, Outcome
 from experiments.race.workloads import Suite, Workload
 
-# ---- Starting the sides' processes, and giving them their turns. `turns` is the other end.
-
 _SECONDS_TO_FINISH = 10  # that a side gets to leave a workload, even if its time is up
 
 
@@ -116,7 +114,7 @@ class Workers:
     def _ask_each(
         self, sides: Iterable[str], order: Any, deadline: float, outcome: Outcome
     ) -> dict[str, Any]:
-        """One after the other. A side that fails is out, until the next workload starts it again."""
+        """One after the other. A side that fails is out until the next workload restarts it."""
         replies = {}
         for side in [side for side in sides if side in self._running]:
             if time.monotonic() >= deadline:
@@ -135,11 +133,8 @@ class Workers:
         return replies
 
 
-# ---- The suites, and the runner that their workloads run on: the sides' folders and the model.
-
-
 class Runner:
-    """The sides' processes start when a workload first needs them, and end with the `with` block."""
+    """Runs a suite's workloads. A side's process starts when needed, and ends with the block."""
 
     def __init__(
         self,

@@ -11,8 +11,6 @@ from torch import Tensor
 from experiments.race.job import Entry, Job
 from experiments.race.workloads import QUESTION, RKV
 
-# ---- What a side works with: its model, its pipeline and its presses.
-
 _TASK = "kv-press-text-generation"
 _CLASSES = {x.lower(): x for x in ("Knorm", "KeyDiff", "SnapKV", "KVzip", "Condense", "RKV", "H2O")}
 
@@ -82,15 +80,13 @@ def _load_model(entry: Entry, layers: int | None) -> Any:
     return model.eval()
 
 
-# ---- Counting what a model reads and writes, to check that every side does the same work.
-#
-# The counts come from shapes alone, so they never wait for the device, and they do not depend on
-# whether rows are padded, batched or packed into one. A replayed CUDA graph calls no hook, so
-# our sides' steps are counted from their answers wherever a GPU may run them.
-
-
 class Tally:
-    """Hooks on the model, for the length of a `with` block."""
+    """Counts what a model reads and writes in a `with` block, to check that sides work alike.
+
+    The counts come from shapes alone, so they never wait for the device, and they do not depend on
+    whether rows are padded, batched or packed into one. A replayed CUDA graph calls no hook, so
+    our sides' steps are counted from their answers wherever a GPU may run them.
+    """
 
     def __init__(self, side: Side) -> None:
         self._side, self._model = side.name, side.model

@@ -99,9 +99,8 @@ def _command(side: Side, job: Job) -> Measures:
     answers = kvcomp.load_results(out)
     stored, expected = Counter(answers["context_tokens"]), Counter(job.context_tokens * cells)
     assert stored == expected, f"Its answers by context length are {stored}, not {expected}."
-    if "generated_tokens" in answers:  # which release 0.1.0 does not store
-        written = set(answers["generated_tokens"])
-        assert written == {job.new_tokens}, f"It wrote {written} tokens, not {job.new_tokens}."
+    written = set(answers["generated_tokens"])
+    assert written == {job.new_tokens}, f"It wrote {written} tokens, not {job.new_tokens}."
     return result | {"for a context": result["seconds"] / len(job.contexts)}
 
 
@@ -128,8 +127,7 @@ def _timed_command(side: Side, job: Job) -> tuple[Measures, Path]:
     ]
     if job.ratios:
         words.append(f"ratio={','.join(map(str, job.ratios))}")
-    if side.name != "earlier":
-        words += job.overrides
+    words += job.overrides
     with measured() as result:
         status = main(["-m", *words])
     assert status == 0, f"The command ended with status {status}."

@@ -19,7 +19,7 @@ os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
 
 class WorkloadOver(BaseException):
-    """Unwinds a workload from wherever it waits for a turn, which may be inside a library's call."""
+    """Unwinds a workload from wherever it waits for a turn, even inside a library's call."""
 
 
 def next_order() -> Any:

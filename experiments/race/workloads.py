@@ -1,4 +1,4 @@
-"""What is raced. A suite's `contexts` replaces the number in its sweeps of many contexts."""
+"""What is timed. A suite's `contexts` replaces the number in its sweeps of many contexts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -61,7 +61,7 @@ class Workload:
     new_tokens: int = 32
     rows: int = 1  # for each context: in a prefill, and in the stock side's batch of a sweep
     options: dict[str, Any] = field(default_factory=dict)  # for our pipeline
-    overrides: list[str] = field(default_factory=list)  # for the command, never the earlier one
+    overrides: list[str] = field(default_factory=list)  # for the command
     # Further options, by name. In an answer workload our sides also run each, in every round.
     variants: dict[str, dict[str, Any]] = field(default_factory=dict)
     stock_reads_context: bool = True  # in an answer workload; if not, it gets the question alone
@@ -260,7 +260,7 @@ class Suite:
     model: str
     device: str
     dtype: str
-    # One process for all of a side's workloads, each with a warm-up. Otherwise each workload gets a fresh
+    # One process for all of a side's workloads, each with a warm-up. Otherwise each gets a fresh
     # one, as on a CPU the memory that earlier work freed would change its figures.
     one_process: bool = False
 
