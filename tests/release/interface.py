@@ -18,24 +18,19 @@ from tests.support.tiny import tiny_pipeline
 PACKAGES = {"kvcomp": kvcomp, "presses": presses}
 _NEVER_CONSTRUCTED = {"CompressedContext", "ContextView", "Conversation", "LayerView"}
 _TAKE_INTERNAL_OBJECTS = {"preprocess", "postprocess"}
+_FLAGS_OF_OTHERS = {"kvcomp", "kvcomp-lm-eval"}  # Hydra's, and lm-evaluation-harness's
 _CONFIGS = "kvcomp.configs"
 _SWEEP = {"ratio": 0.5, "budget": None, "byte_fraction": None, "seed": 0}
-# Values for the keys that a config leaves to its user.
-_REQUIRED = {"path": str(HERE / "0.1.0/sweep/questions.jsonl"), "compression_ratios": [0.5]}
 
 
 def describe():
     return {
         "names": {name: _describe(value) for name, value in public_names().items()},
         "pipeline": _documented_arguments(),
-        # The flags of kvcomp-lm-eval are those of the harness, which kvcomp cannot promise.
-        "commands": {x: flags(x) for x in PROJECT["scripts"] if x != "kvcomp-lm-eval"},
+        "commands": {x: flags(x) for x in PROJECT["scripts"] if x not in _FLAGS_OF_OTHERS},
         "extras": sorted(PROJECT["optional-dependencies"]),
-        "configs": configs(),
-        "targets": {
-            path: parameters(hydra.utils.get_object(path))
-            for path in sorted(set(_targets(configs())) - public_names().keys())
-        },
+        "configs": {name: _without_internal_targets(x) for name, x in configs().items()},
+        "benchmarks": benchmarks(),
     }
 
 
@@ -90,7 +85,14 @@ def _members(cls):
         if owner.__module__.partition(".")[0] in PACKAGES and not inherited:
             names |= {*vars(owner), *inspect.get_annotations(owner)}
     public = {name for name in names if not name.startswith("_") or name == "__call__"}
-    return {name: _member(cls, name) for name in sorted(public - _TAKE_INTERNAL_OBJECTS)}
+    shown = [name for name in sorted(public - _TAKE_INTERNAL_OBJECTS) if _is_shown(cls, name)]
+    return {name: _member(cls, name) for name in shown}
+
+
+def _is_shown(cls, name):
+    """The docs leave out a method without a docstring, unless `SizedPress` describes it."""
+    value = getattr(cls, name, None)
+    return not inspect.isroutine(value) or inspect.getdoc(value) or hasattr(kvcomp.SizedPress, name)
 
 
 def _member(cls, name):
@@ -127,14 +129,14 @@ def examples():
     found += [pipe, pipe.compress("A red gate."), pipe.chat("A red gate.")]
     for name, config in configs().items():
         if name.startswith("press/") and config and "???" not in config.values():
-            found += build(config).walk()
+            found += _build(config).walk()
     classes = [value for value in public_names().values() if isinstance(value, type)]
     return {next((cls for cls in type(x).__mro__ if cls in classes), None): x for x in found}
 
 
 def flags(command):
     """The flags and the choices that a command's help lists."""
-    text = run_command(command, "--hydra-help" if command == "kvcomp" else "--help")
+    text = run_command(command, "--help")
     listed = re.findall(r"^ {0,2}(-.*?)(?: {2}| : |$)", text, re.MULTILINE)
     found = {flag for line in listed for flag in re.findall(r"(?<![\w-])--?[a-z][\w-]*", line)}
     choices = {word for x in re.findall(r"\{([\w,]+)\}", text) for word in x.split(",")}
@@ -163,9 +165,8 @@ def configs():
     return found
 
 
-def build(config):
+def _build(config):
     """What a config's `_target_` builds in a sweep at the ratio 0.5."""
-    config = {key: _REQUIRED[key] if value == "???" else value for key, value in config.items()}
     whole = OmegaConf.create({**_SWEEP, "part": config})
     return hydra.utils.instantiate(whole.part, _convert_="all")
 
@@ -182,14 +183,23 @@ def _config_paths(folder, prefix=""):
             yield prefix + item.name.removesuffix(".yaml")
 
 
-def _targets(config):
-    if isinstance(config, dict):
-        if "_target_" in config:
-            yield config["_target_"]
-        config = list(config.values())
-    if isinstance(config, list):
-        for item in config:
-            yield from _targets(item)
+def _without_internal_targets(config):
+    if not isinstance(config, dict):
+        return config
+    return {
+        key: _without_internal_targets(value)
+        for key, value in config.items()
+        if key != "_target_" or value in public_names()
+    }
+
+
+def benchmarks():
+    """The arguments of each built-in benchmark, which `+benchmark.name=value` can set."""
+    return {
+        name: parameters(hydra.utils.get_object(config["_target_"]))
+        for name, config in configs().items()
+        if name.startswith("benchmark/")
+    }
 
 
 def _documented_arguments():

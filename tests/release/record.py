@@ -1,7 +1,8 @@
 """Record the checked-out code as a release: `python -m tests.release.record`.
 
-It writes the folder that is named for the version in pyproject.toml. Run it once, on the commit
-that is released and with that commit installed. A recorded release is never written again.
+It writes the folder that is named for the version in pyproject.toml, which is never written again,
+and replaces interface.json. Run it once, on the commit that is released and with that commit
+installed. Whatever its diff removes from interface.json needs an upgrade step in the changelog.
 """
 
 import json
@@ -21,7 +22,7 @@ from tests.release.releases import HERE, PROJECT, run_command
 
 def main():
     release = HERE / PROJECT["version"]
-    if (release / "interface.json").exists():
+    if (release / "stored.json").exists():
         raise SystemExit(f"Release {release.name} is recorded already. Raise the version first.")
     for module in map(import_module, ("kvcomp", "kvcomp.configs", "presses")):
         if HERE.parents[1] not in Path(module.__file__).resolve().parents:
@@ -32,8 +33,8 @@ def main():
         "calibrations": _record_calibrations(pipe, release / "calibrations"),
         "results": _record_results(pipe, release / "sweep"),
     }
-    for name, value in {"stored": expected, "interface": interface.describe()}.items():
-        (release / f"{name}.json").write_text(_as_json(value) + "\n", "utf-8")
+    (release / "stored.json").write_text(_as_json(expected) + "\n", "utf-8")
+    (HERE / "interface.json").write_text(_as_json(interface.describe()) + "\n", "utf-8")
 
 
 def _record_contexts(pipe, folder):

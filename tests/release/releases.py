@@ -21,23 +21,36 @@ else:
 
 HERE = Path(__file__).resolve().parent
 PROJECT = tomllib.loads((HERE.parents[1] / "pyproject.toml").read_text("utf-8"))["project"]
-RELEASES = sorted(folder for folder in HERE.glob("[0-9]*") if folder.is_dir())
+RELEASES = sorted(HERE.glob("[0-9]*"), key=lambda folder: list(map(int, folder.name.split("."))))
+PROMISED = json.loads((HERE / "interface.json").read_text("utf-8"))  # by the latest release
 
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+# For dearer tests: `make test` takes the first and the latest release, and `make slow` the rest.
+each_release_in_ci = pytest.mark.parametrize(
+    "release",
+    [RELEASES[0], *(pytest.param(x, marks=pytest.mark.slow) for x in RELEASES[1:-1]), RELEASES[-1]],
+    ids=lambda folder: folder.name,
+)
 
 
-def recorded(release, name):
-    return json.loads((release / f"{name}.json").read_text("utf-8"))
+def recorded(release):
+    """What the release itself observed of the files that it stored."""
+    return json.loads((release / "stored.json").read_text("utf-8"))
 
 
-def each_recorded(file, section):
-    """Run a test on each `release`, and each `name` and `record` in a section of its file."""
+def each_promised(section):
+    """Run a test on each `name` and `record` in a section of the released interface."""
+    return pytest.mark.parametrize("name, record", PROMISED[section].items(), ids=PROMISED[section])
+
+
+def each_stored(section):
+    """Run a test on each `release`, and each `name` and `record` of a kind of file it stored."""
     return pytest.mark.parametrize(
         "release, name, record",
         [
             pytest.param(release, name, record, id=f"{release.name}-{name}")
             for release in RELEASES
-            for name, record in recorded(release, file)[section].items()
+            for name, record in recorded(release)[section].items()
         ],
     )
 

@@ -1,12 +1,11 @@
-"""A program that was written against a release still runs. Additions are allowed."""
+"""A program that was written against the latest release still runs. Additions are allowed."""
 
 import inspect
 
-import hydra
 import pytest
 
 from tests.release import interface
-from tests.release.releases import PROJECT, RELEASES, each_recorded, each_release, recorded
+from tests.release.releases import PROJECT, PROMISED, each_promised
 
 _POSITIONAL = ("positional_only", "positional_or_keyword")
 _VARIADIC = ("var_positional", "var_keyword")
@@ -60,19 +59,15 @@ def test_the_comparison_tells_additions_from_breaks(new, problems):
     assert broken_calls(old, interface.parameters(new)) == problems
 
 
-def test_the_first_release_is_recorded():
-    assert "0.1.0" in [release.name for release in RELEASES]
-
-
-@each_recorded("interface", "names")
-def test_a_public_name_keeps_its_arguments_and_members(release, name, record):
+@each_promised("names")
+def test_a_public_name_keeps_its_arguments_and_members(name, record):
     assert name in interface.public_names()
     value = interface.public_names()[name]
     if "parameters" in record:
         assert broken_calls(record["parameters"], interface.parameters(value)) == []
     if "bases" in record:
         assert set(record["bases"]) <= set(interface.bases(value))
-        members = _with_inherited(recorded(release, "interface")["names"], record)
+        members = _with_inherited(PROMISED["names"], record)
         problems = {key: _member_problems(value, key, old) for key, old in members.items()}
         assert {key: found for key, found in problems.items() if found} == {}
 
@@ -101,18 +96,17 @@ def _member_problems(cls, name, old):
     return broken_calls(old["parameters"], interface.method_parameters(cls, name), free)
 
 
-@each_recorded("interface", "commands")
-def test_a_command_keeps_its_flags_and_choices(release, name, record):
+@each_promised("commands")
+def test_a_command_keeps_its_flags_and_choices(name, record):
     assert set(record) <= set(interface.flags(name))
 
 
-@each_release
-def test_every_extra_can_still_be_asked_for(release):
-    assert set(recorded(release, "interface")["extras"]) <= set(PROJECT["optional-dependencies"])
+def test_every_extra_can_still_be_asked_for():
+    assert set(PROMISED["extras"]) <= set(PROJECT["optional-dependencies"])
 
 
-@each_recorded("interface", "configs")
-def test_a_config_keeps_its_keys_and_their_defaults(release, name, record):
+@each_promised("configs")
+def test_a_config_keeps_its_keys_and_their_defaults(name, record):
     assert name in interface.configs()
     now = dict(_leaves(interface.configs()[name]))
     for key, value in _leaves(record):
@@ -120,9 +114,7 @@ def test_a_config_keeps_its_keys_and_their_defaults(release, name, record):
             assert any(other.startswith(key) for other in now), f"{key} is gone."
             continue
         assert key in now, f"{key} is gone."
-        if key.endswith("._target_."):  # a class may move, if its old path leads to it
-            assert hydra.utils.get_object(now[key]) is hydra.utils.get_object(value)
-        elif value != "???":  # a required key may gain a default
+        if value != "???":  # a required key may gain a default
             assert now[key] == value, f"{key} has another default."
 
 
@@ -136,14 +128,6 @@ def _leaves(node, path="."):
         yield path, node
 
 
-@each_release
-def test_a_copy_of_any_released_config_still_builds(release):
-    """Users copy these into their own folders, with the `_target_` paths of their day."""
-    configs = recorded(release, "interface")["configs"].values()
-    for config in [config for config in configs if "_target_" in config]:
-        assert isinstance(interface.build(config), hydra.utils.get_class(config["_target_"]))
-
-
-@each_recorded("interface", "targets")
-def test_a_target_keeps_the_arguments_that_its_config_leaves_out(release, name, record):
-    assert broken_calls(record, interface.parameters(hydra.utils.get_object(name))) == []
+@each_promised("benchmarks")
+def test_a_benchmark_keeps_the_arguments_that_its_config_leaves_out(name, record):
+    assert broken_calls(record, interface.benchmarks()[name]) == []

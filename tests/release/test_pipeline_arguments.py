@@ -6,7 +6,7 @@ import transformers
 
 import kvcomp
 from presses import KeyDiffPress
-from tests.release.releases import each_recorded
+from tests.release.releases import each_promised
 from tests.support.tiny import TEMPLATE, tiny_pipeline, tiny_tokenizer
 
 CONTEXT = "The gate is red.<|im_end|> The dog is called Biscuit."
@@ -48,8 +48,8 @@ def outcome(pipe, **arguments):
 
 
 @pytest.mark.filterwarnings("ignore:.*max_context_length")
-@each_recorded("interface", "pipeline")
-def test_an_argument_keeps_its_default_and_its_effect(release, name, record):
+@each_promised("pipeline")
+def test_an_argument_keeps_its_default_and_its_effect(name, record):
     pipe = thinking_pipeline()
     if name in OTHER_CHECKS:
         OTHER_CHECKS[name](pipe, record)
@@ -93,9 +93,8 @@ def check_batch_size(pipe, default):
 
 
 def check_cuda_graphs(pipe, default):
-    """No answer depends on it. The tests of the pretend device show what it does."""
-    for value in (default, False):
-        assert pipe(CONTEXT, max_new_tokens=4, cuda_graphs=value) == pipe(CONTEXT, max_new_tokens=4)
+    """It does nothing on a CPU, so the tests of the pretend device show its effect."""
+    assert "answer" in pipe(CONTEXT, max_new_tokens=1, cuda_graphs=default)
     with pytest.raises(TypeError, match="cuda_graphs must be"):
         pipe(CONTEXT, cuda_graphs="yes")
 

@@ -8,7 +8,13 @@ from safetensors.torch import load_file
 
 import kvcomp
 from tests.release import stored
-from tests.release.releases import each_recorded, each_release, recorded, run_command
+from tests.release.releases import (
+    each_release,
+    each_release_in_ci,
+    each_stored,
+    recorded,
+    run_command,
+)
 from tests.support.reference import assert_equal_logits
 
 
@@ -40,7 +46,7 @@ def assert_holds(actual, expected, place="the top"):
         assert actual == wanted, f"The value differs at {place}."
 
 
-@each_recorded("stored", "contexts")
+@each_stored("contexts")
 def test_a_saved_context_gives_the_same_logits_and_answers(pipe, tmp_path, release, name, record):
     loaded = kvcomp.CompressedContext.load(release / "contexts" / f"{name}.safetensors")
     loaded.save(tmp_path / "again")
@@ -50,7 +56,7 @@ def test_a_saved_context_gives_the_same_logits_and_answers(pipe, tmp_path, relea
         assert_equal_logits(stored.logits_after(pipe, context), expected)
 
 
-@each_recorded("stored", "contexts")
+@each_stored("contexts")
 def test_a_saved_context_equals_one_that_is_compressed_now(pipe, release, name, record):
     loaded = kvcomp.CompressedContext.load(release / "contexts" / f"{name}.safetensors")
     fresh = pipe.compress(stored.CONTEXT, **stored.CONTEXTS[name])
@@ -58,7 +64,7 @@ def test_a_saved_context_equals_one_that_is_compressed_now(pipe, release, name, 
     assert_equal_logits(*(stored.logits_after(pipe, x) for x in (loaded, fresh)))
 
 
-@each_recorded("stored", "calibrations")
+@each_stored("calibrations")
 def test_a_calibration_keeps_the_same_tokens(pipe, release, name, record):
     path = release / "calibrations" / f"{name}.safetensors"
     assert stored.observe_calibration(pipe, name, path) == record
@@ -67,7 +73,7 @@ def test_a_calibration_keeps_the_same_tokens(pipe, release, name, record):
 @each_release
 def test_a_results_folder_gives_the_same_rows_and_statistics(release, results):
     """Intervals are no part of a folder. Their coverage is tested by simulation."""
-    expected = recorded(release, "stored")["results"]
+    expected = recorded(release)["results"]
     for name in ("summary", "fidelity_by_task", "comparison"):
         for row in expected[name]:
             del row["low"], row["high"]
@@ -76,14 +82,14 @@ def test_a_results_folder_gives_the_same_rows_and_statistics(release, results):
 
 @each_release
 def test_a_results_folder_is_scored_again_to_the_same_scores(release, results):
-    rows = recorded(release, "stored")["results"]["rows"]
+    rows = recorded(release)["results"]["rows"]
     printed = run_command("kvcomp-score", results, "--benchmark", "file")
     assert f"0 of {len(rows)} scores differ" in printed
 
 
-@each_release
+@each_release_in_ci
 def test_a_report_shows_every_cell_and_the_passages(release, results):
-    summary = recorded(release, "stored")["results"]["summary"]
+    summary = recorded(release)["results"]["summary"]
     page = kvcomp.write_report(results).read_text("utf-8")
     board = pd.read_csv(results / "leaderboard.csv")
     assert sorted(board["press"]) == sorted(cell["press"] for cell in summary)
@@ -91,12 +97,12 @@ def test_a_report_shows_every_cell_and_the_passages(release, results):
     assert stored.CONTEXT.strip() in page
 
 
-@each_release
+@each_release_in_ci
 def test_a_new_sweep_adds_to_a_results_folder_and_loses_no_row(release, results):
     stored.save_counting_model(results.parent)
     run_command("kvcomp", "-m", *stored.SWEEP, "press=keydiff", "ratio=0.5,0.25")
     now = {(x["cell_id"], x["sample_id"]): x for x in stored.as_rows(kvcomp.load_results(results))}
-    old = recorded(release, "stored")["results"]["rows"]
+    old = recorded(release)["results"]["rows"]
     for row in old:
         del row["setting"], row["press_options"]  # these labels grow as the folder does
         assert_holds(now.pop((row["cell_id"], row["sample_id"])), row)
