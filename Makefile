@@ -11,10 +11,10 @@ demo: $(READY)
 	$(BIN)/kvcomp -m experiment=demo_condense
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not manual and not slow'
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not (slow or real or manual or triton)'
 
 slow: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m '(slow or real) and not manual'
 
 manual: $(READY)
 	$(BIN)/pytest --numprocesses 2 --maxschedchunk 1 tests/manual

@@ -1,4 +1,5 @@
 import logging
+from collections import defaultdict
 from pathlib import Path
 
 import hypothesis
@@ -10,12 +11,39 @@ from kvcomp.attention.cpu.launch import launcher
 from tests.support.tiny import tiny_model, tiny_pipeline, tiny_tokenizer
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+RUN_ELSEWHERE = ("gpu", "manual", "real", "skip", "slow", "triton")  # markers
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None
 )
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny models gain nothing from more, and tests run side by side
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    """`make test` tries each value of each parameter, and `make slow` the other combinations."""
+    by_function = defaultdict(list)
+    for item in items:
+        if hasattr(item, "callspec") and not any(map(item.get_closest_marker, RUN_ELSEWHERE)):
+            by_function[item.parent, item.originalname].append(item)
+    for cases in by_function.values():
+        left = {case: set(_values_of(case)) for case in cases}
+        untried = set().union(*left.values())
+        while untried:
+            untried -= left.pop(max(left, key=lambda case: len(left[case] & untried)))
+        for case in left:
+            case.add_marker("slow")
+
+
+def _values_of(case):
+    """One for each `parametrize` and each fixture with `params`. A row of a table is one value."""
+    values = {name: id(value) for name, value in case.callspec.params.items()}
+    for mark in case.iter_markers("parametrize"):
+        names = mark.args[0]
+        names = names.replace(",", " ").split() if isinstance(names, str) else names
+        yield tuple((name, values.pop(name)) for name in names)
+    yield from values.items()
 
 
 def pytest_runtest_setup(item):
