@@ -264,7 +264,7 @@ class Answerer:
     ) -> tuple[dict[int, PlannedContext], dict[int, Sizing]]:
         """A context whose byte fraction is known to be out of reach has failed already."""
         tokens, contexts, streamed = len(prompt.tokens), {}, sample.streamed_chunk_size
-        sized = [x for x in needed if self._specs[x].size_options and not self._refusal(x, sample)]
+        sized = [x for x in needed if self._specs[x].size_paths and not self._refusal(x, sample)]
         models = self._prober.models(sized, tokens)
         sizings = {x: Sizing(self._specs[x], tokens, self._prober.presses[x]) for x in needed}
         failures = {press: sizings[press].find_size(model) for press, model in models.items()}

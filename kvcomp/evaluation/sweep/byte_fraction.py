@@ -138,7 +138,7 @@ class Prober:
         pairs = [[self._planned(cell, prompts, x) for x in (small, large)] for cell in cells]
         for cell, (plan, _) in zip(cells, pairs, strict=True):
             for twin, spec in enumerate(self._specs):
-                if spec.size_options and spec.config == self._specs[cell].config:
+                if spec.size_paths and spec.config == self._specs[cell].config:
                     self.presses[twin] = plan.press
         requests = [Request(plan) for pair in pairs for plan in pair]
         answers = {request.context: x for request, x in self._engine.generate(requests)}
@@ -148,7 +148,7 @@ class Prober:
     def _planned(self, cell: int, prompts: SamplePrompts, budget: int) -> PlannedContext:
         press, spec, prompt = self.presses[cell], self._specs[cell], prompts.context
         assert press is not None
-        press = resized(press, spec.size_options, FoundSize.of(budget, len(prompt.tokens)))
+        press = resized(press, spec.size_paths, FoundSize.of(budget, len(prompt.tokens)))
         return PlannedContext(
             prompt, press, spec.bits, template=prompts.template, seed=0, in_16_bits=True
         )
@@ -242,7 +242,7 @@ class Sizing:
     def _resize(self, budget: int) -> None:
         assert self.press is not None
         self.size = FoundSize.of(budget, self.tokens)
-        self.press = resized(self.press, self.spec.size_options, self.size)
+        self.press = resized(self.press, self.spec.size_paths, self.size)
 
     def _out_of_reach(self, cause: str, smallest: float) -> ValueError:
         assert self.spec.byte_fraction is not None

@@ -169,7 +169,7 @@ class CostMeter:
         return ThroughputMeter(self._pipe, press, self._specs[cell], self._setting, sample)
 
     def _sized(self, cell: int, size: FoundSize | None) -> Press | None:
-        press, options = self._presses[cell], self._specs[cell].size_options
+        press, options = self._presses[cell], self._specs[cell].size_paths
         if not options:
             return press
         assert press is not None and size is not None

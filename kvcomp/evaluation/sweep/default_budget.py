@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 
 log = logging.getLogger(__name__)
 
-_ARGUMENTS = {"budget": ("budget", "target_size"), "byte_fraction": ("byte_fraction",)}
+_DEFAULTED = {"budget": ("budget", "target_size"), "byte_fraction": ("byte_fraction",)}
 
 
 def follow_axis(axis: str, node: Any, given_keys: Sequence[str], path: str = "press") -> None:
@@ -21,7 +21,7 @@ def follow_axis(axis: str, node: Any, given_keys: Sequence[str], path: str = "pr
     for key in keys:
         if OmegaConf.is_missing(node, key) or OmegaConf.is_interpolation(node, key):
             continue
-        if key not in _ARGUMENTS[axis]:
+        if key not in _DEFAULTED[axis]:
             follow_axis(axis, node[key], given_keys, f"{path}.{key}")
         elif f"{path}.{key}" not in given_keys and _is_default(node, key):
             node[key] = f"${{{axis}}}"

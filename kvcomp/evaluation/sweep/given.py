@@ -19,7 +19,7 @@ DATA_PATH = "in-memory"
 
 
 @dataclass(frozen=True, eq=False)
-class Given:
+class SweepObjects:
     model: "LoadedModel | None" = None
     data: Any = None
     benchmark: Benchmark | None = None
@@ -31,16 +31,16 @@ class Given:
         return [name for name in objects if getattr(self, name) is not None]
 
 
-_NOTHING = Given()
+_NOTHING = SweepObjects()
 _current = ContextVar("kvcomp_given", default=_NOTHING)
 
 
-def given() -> Given:
+def given() -> SweepObjects:
     return _current.get()
 
 
 @contextmanager
-def giving(objects: Given) -> Iterator[None]:
+def giving(objects: SweepObjects) -> Iterator[None]:
     before = _current.set(objects)
     try:
         yield

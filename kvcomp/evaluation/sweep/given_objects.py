@@ -10,14 +10,14 @@ import pandas as pd
 
 from kvcomp.evaluation.benchmarks.base import Benchmark
 from kvcomp.evaluation.sweep import overrides
-from kvcomp.evaluation.sweep.given import DATA_PATH, Given
+from kvcomp.evaluation.sweep.given import DATA_PATH, SweepObjects
 from kvcomp.evaluation.sweep.loaded_model import LoadedModel
 from kvcomp.evaluation.sweep.scoring import takes_sample
 
 
 def take_objects(
     words: Sequence[str], model: Any, tokenizer: Any, data: Any, metric: Any, benchmark: Any
-) -> tuple[Given, list[str]]:
+) -> tuple[SweepObjects, list[str]]:
     """The objects, and the overrides that stand for them. The model is last, as it is slow."""
     keys = [word.partition("=")[0].lstrip("+~") for word in words]
     added, loaded = [], None
@@ -46,7 +46,7 @@ def take_objects(
         added.append(f"model.name={overrides.literal(loaded.name)}")
     elif tokenizer is not None:
         raise ValueError("tokenizer= belongs to a loaded model. Give that too, as model=.")
-    return Given(loaded, data, benchmark, metric), added
+    return SweepObjects(loaded, data, benchmark, metric), added
 
 
 def _refuse(argument: str, keys: Sequence[str]) -> None:

@@ -215,7 +215,7 @@ class JobStore:
 
     def found_sizes(self, rows: Sequence[Untimed]) -> dict[tuple[int, str], FoundSize]:
         """By press and sample id: the size with which each of these rows met its byte fraction."""
-        sized = ((press, x) for press, x, *_ in rows if self._job.presses[press].size_options)
+        sized = ((press, x) for press, x, *_ in rows if self._job.presses[press].size_paths)
         if not (wanted := {self._key(press, x): (press, x.id) for press, x in sized}):
             return {}
         columns = {"found_budget": pa.float64(), "found_ratio": pa.float64()}

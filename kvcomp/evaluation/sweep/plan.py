@@ -20,7 +20,7 @@ class PressSpec:
     bits: int | None = None
     byte_fraction: float | None = None
     # The options that kvcomp sets for each context, to meet the byte fraction.
-    size_options: list[str] = field(default_factory=list)
+    size_paths: list[str] = field(default_factory=list)
     in_16_bits: bool = False  # a float32 model's context is stored as one in half precision is
 
     def __str__(self) -> str:

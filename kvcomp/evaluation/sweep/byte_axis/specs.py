@@ -26,7 +26,7 @@ def with_byte_fraction(
     if target is None:
         return spec
     if options := _size_options(spec, bound):
-        sized = replace(spec, ratio=None, budget=None, size_options=options)
+        sized = replace(spec, ratio=None, budget=None, size_paths=options)
         return replace(sized, byte_fraction=target, in_16_bits=True)
     return of_own_size(spec)
 
@@ -46,10 +46,10 @@ def check_press(spec: PressSpec, press: "Press") -> None:
             "byte_fraction is of the context. Run it with `ratio` or `budget`, in another command."
         )
     try:
-        resized(press, spec.size_options, FoundSize.of(budget=128, tokens=256))
+        resized(press, spec.size_paths, FoundSize.of(budget=128, tokens=256))
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise SweepError(
-            f"byte_fraction cannot set {', '.join(spec.size_options)} of the press {spec.name}. A "
+            f"byte_fraction cannot set {', '.join(spec.size_paths)} of the press {spec.name}. A "
             "press needs `resized`, and a wrapper must hold it under its argument's name. "
             f"{type(error).__name__}: {error}"
         ) from error
