@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from kvcomp.cache.codecs.rotated import RotatedCodec as RotatedCodec
     from kvcomp.conformance.check_press import check_press as check_press
     from kvcomp.errors import UnsupportedError as UnsupportedError
-    from kvcomp.evaluation.api import run_sweep as run_sweep
     from kvcomp.evaluation.benchmarks.base import Benchmark as Benchmark
     from kvcomp.evaluation.benchmarks.base import Sample as Sample
+    from kvcomp.evaluation.launch.api import run_sweep as run_sweep
     from kvcomp.evaluation.results.load import load_results as load_results
     from kvcomp.evaluation.results.paper import paper_table as paper_table
     from kvcomp.evaluation.results.plots.lines import plot_cost as plot_cost
@@ -95,7 +95,7 @@ _HOMES = {
     "read_records": "files",
     "read_tensors": "tensor_files",
     "read_text": "files",
-    "run_sweep": "evaluation.api",
+    "run_sweep": "evaluation.launch.api",
     "shared": "press.sharing",
     "show_kept": "evaluation.view.show",
     "stand_in_for_kvpress": "integrations.kvpress.modules",

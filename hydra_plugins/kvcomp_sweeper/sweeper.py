@@ -23,7 +23,7 @@ class KVCompSweeper(Sweeper):
         )
 
     def sweep(self, arguments: list[str]) -> None:
-        from kvcomp.evaluation.sweep.launch import launch_sweep
+        from kvcomp.evaluation.launch.run import launch_sweep
 
         assert self.hydra_context and self.config and self.launcher, "setup() comes first"
         params = [f"{key}={values}" for key, values in self.params.items()]

@@ -11,10 +11,10 @@ from hydra._internal.utils import get_args_parser
 from hydra.core.utils import env_override
 from omegaconf import DictConfig
 
-from kvcomp.evaluation.sweep import overrides
+from kvcomp.evaluation.launch import overrides
 from kvcomp.evaluation.sweep.benchmark_paths import benchmarks_by_import_path
 from kvcomp.evaluation.sweep.errors import explain
-from kvcomp.evaluation.sweep.plan import Job, Outcome
+from kvcomp.evaluation.sweep.spec import Job, Outcome
 
 _MODE_FLAGS = {"-m", "--multirun", "-r", "--run"}
 _QUERIES = ("help", "hydra_help", "cfg", "info", "shell_completion")

@@ -29,8 +29,8 @@ from kvcomp.evaluation.sweep.measures import (
     perplexity_columns,
     press_columns,
 )
-from kvcomp.evaluation.sweep.plan import PressSpec, Setting
 from kvcomp.evaluation.sweep.prompts import SamplePrompts, Tokenised, TokenizedSample, tokenised
+from kvcomp.evaluation.sweep.spec import PressSpec, Setting
 from kvcomp.integrations.pipeline.pipeline import KVPressPipeline
 from kvcomp.keys import digest
 from kvcomp.model.chat import ChatTemplate

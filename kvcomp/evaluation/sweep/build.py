@@ -1,10 +1,12 @@
 """Building the presses and benchmarks that configs name."""
 
+import copy
 import inspect
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 from urllib.parse import quote
 
 import hydra
@@ -13,10 +15,8 @@ import kvcomp
 from kvcomp.evaluation.benchmarks.base import Benchmark
 from kvcomp.evaluation.sweep.errors import SweepError, explain, unknown
 from kvcomp.evaluation.sweep.given import DATA_PATH, given
-from kvcomp.evaluation.sweep.plan import PressSpec
-
-if TYPE_CHECKING:
-    from kvcomp import Press
+from kvcomp.evaluation.sweep.spec import PressSpec
+from kvcomp.press.base import Press
 
 
 @contextmanager
@@ -121,3 +121,42 @@ def _check_arguments(target: Any, node: dict[str, Any]) -> None:
         for key in node:
             if key not in parameters and not key.startswith("_"):
                 raise SweepError(unknown(f"{target.__name__} option", key, parameters))
+
+
+# ---- Setting the size of a press that is built, wherever its config follows `budget` or `ratio`.
+
+_MARGIN = 1e-6  # of a token, so that a press which rounds down still comes to the budget
+
+
+@dataclass(frozen=True)
+class FoundSize:
+    """One size for one context, in both of the forms that a press may take."""
+
+    budget: int
+    ratio: float
+
+    @classmethod
+    def of(cls, budget: int, tokens: int) -> "FoundSize":
+        return cls(budget, max(0.0, 1 - (budget + _MARGIN) / tokens))
+
+
+def resized(press: Press, options: Sequence[str], size: FoundSize) -> Press:
+    """A copy with these options set, such as `presses.0.budget`. All else stays shared."""
+    for option in options:
+        press = _with_size(press, option.split("."), size)
+    return press
+
+
+def _with_size(holder: Any, path: list[str], size: FoundSize) -> Any:
+    name, *rest = path
+    if not rest:
+        return holder.resized(**{name: size.budget if name == "budget" else size.ratio})
+    if isinstance(holder, dict):
+        return holder | {name: _with_size(holder[name], rest, size)}
+    if isinstance(holder, list | tuple):
+        items = list(holder)
+        items[int(name)] = _with_size(items[int(name)], rest, size)
+        return type(holder)(items)
+    twin = copy.copy(holder)
+    setattr(twin, name, _with_size(getattr(holder, name), rest, size))
+    return twin

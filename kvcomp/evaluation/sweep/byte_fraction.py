@@ -15,9 +15,9 @@ from kvcomp.engine.request import Answer, Request
 from kvcomp.errors import Failure
 from kvcomp.evaluation.benchmarks.base import Sample
 from kvcomp.evaluation.results.names import fraction_text
-from kvcomp.evaluation.sweep.byte_axis.resize import FoundSize, resized
-from kvcomp.evaluation.sweep.plan import PressSpec
+from kvcomp.evaluation.sweep.build import FoundSize, resized
 from kvcomp.evaluation.sweep.prompts import SamplePrompts
+from kvcomp.evaluation.sweep.spec import PressSpec
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
 

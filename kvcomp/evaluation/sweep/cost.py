@@ -15,12 +15,12 @@ from kvcomp.engine.engine import Engine
 from kvcomp.engine.request import Answer, Request
 from kvcomp.engine.sampling import Decoding
 from kvcomp.evaluation.benchmarks.base import Sample
-from kvcomp.evaluation.sweep.byte_axis.resize import FoundSize, resized
+from kvcomp.evaluation.sweep.build import FoundSize, resized
 from kvcomp.evaluation.sweep.job_store import first_question
 from kvcomp.evaluation.sweep.memory import peak_memory, peak_tensor_bytes
 from kvcomp.evaluation.sweep.model import free_memory
-from kvcomp.evaluation.sweep.plan import PressSpec, Setting
 from kvcomp.evaluation.sweep.prompts import SamplePrompts, prompt_arguments, prompt_context
+from kvcomp.evaluation.sweep.spec import PressSpec, Setting
 from kvcomp.integrations.pipeline.pipeline import KVPressPipeline
 from kvcomp.model.config import position_limit
 from kvcomp.model.generation import only_as_given

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from kvcomp.evaluation.benchmarks.base import Benchmark
 
 if TYPE_CHECKING:
-    from kvcomp.evaluation.sweep.loaded_model import LoadedModel
+    from kvcomp.evaluation.sweep.model import LoadedModel
 
 # Stands in the config for the caller's table, which takes its place when the benchmark is built.
 DATA_PATH = "in-memory"

@@ -15,8 +15,8 @@ from kvcomp.evaluation.results.names import flatten
 from kvcomp.evaluation.results.store import Record
 from kvcomp.evaluation.sweep.build import targets
 from kvcomp.evaluation.sweep.given import given
-from kvcomp.evaluation.sweep.plan import Job, PressSpec, Setting
 from kvcomp.evaluation.sweep.scoring import Scorer
+from kvcomp.evaluation.sweep.spec import Job, PressSpec, Setting
 from kvcomp.files import uncompressed_name
 from kvcomp.keys import digest
 from kvcomp.model.identity import edits_key

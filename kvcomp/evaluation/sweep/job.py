@@ -23,10 +23,10 @@ from kvcomp.evaluation.sweep.errors import explain, is_bad_input
 from kvcomp.evaluation.sweep.job_store import JobStore, Untimed, by_prefill
 from kvcomp.evaluation.sweep.memory import peak_memory
 from kvcomp.evaluation.sweep.model import Model, model_of
-from kvcomp.evaluation.sweep.plan import Job, Outcome
 from kvcomp.evaluation.sweep.samples import draw_samples
 from kvcomp.evaluation.sweep.scoring import Scorer
 from kvcomp.evaluation.sweep.signals import Interrupted, handlers_interrupt
+from kvcomp.evaluation.sweep.spec import Job, Outcome
 from kvcomp.integrations.kvpress.modules import stand_in_for_kvpress
 
 log = logging.getLogger(__name__)

@@ -18,9 +18,9 @@ from kvcomp.evaluation.results import store
 from kvcomp.evaluation.results.columns import STORED_TYPES
 from kvcomp.evaluation.results.names import flatten
 from kvcomp.evaluation.sweep import identity
-from kvcomp.evaluation.sweep.byte_axis.resize import FoundSize
-from kvcomp.evaluation.sweep.plan import Job, Outcome
+from kvcomp.evaluation.sweep.build import FoundSize
 from kvcomp.evaluation.sweep.scoring import Scorer
+from kvcomp.evaluation.sweep.spec import Job, Outcome
 from kvcomp.keys import digest
 
 BASELINE = 0  # its index among a job's presses

@@ -1,16 +1,22 @@
 """A job's model: what can be known without its weights, and the weights when they are needed."""
 
+import functools
 import gc
+import getpass
+import itertools
 import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import transformers
+from filelock import BaseFileLock, FileLock, Timeout
+from torch import nn
 
 from kvcomp.attention.backends import check_backend
 from kvcomp.errors import UnsupportedError
-from kvcomp.evaluation.sweep.devices import choose_device, choose_dtype, memory_to_map
 from kvcomp.evaluation.sweep.errors import SweepError
 from kvcomp.evaluation.sweep.given import given
 from kvcomp.integrations.pipeline.pipeline import TASK, KVPressPipeline
@@ -23,6 +29,8 @@ from kvcomp.model.adapters import (
 )
 from kvcomp.model.chat import template_variables
 from kvcomp.model.config import position_limit
+from kvcomp.model.identity import weights_key
+from kvcomp.model.parts import ModelParts
 
 _AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 _NOT_KEYED = ("device", "cuda_graphs")
@@ -183,3 +191,129 @@ def unload(now: bool = False) -> None:
 def free_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
+
+
+# ---- A model that the caller of `run_sweep` has loaded, and may have changed in any way.
+
+
+class LoadedModel:
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        """`model` may be a pipeline. It is neither moved nor changed."""
+        processor = None
+        if isinstance(model, transformers.Pipeline):
+            _check_has_no_defaults(model)
+            tokenizer = model.tokenizer if tokenizer is None else tokenizer
+            model, processor = model.model, model.processor
+        if not isinstance(model, nn.Module):
+            hint = ' For a name or a folder, give "model.name=...".' * isinstance(model, str)
+            raise TypeError(
+                f"model must be a loaded model or a pipeline; got {type(model).__name__}.{hint}"
+            )
+        self.parts = parts = ModelParts.of(model)
+        self.name = parts.root.name_or_path or type(parts.root).__name__
+        self.tokenizer = _tokenizer_of(parts.root) if tokenizer is None else tokenizer
+        if not hasattr(self.tokenizer, "get_vocab"):
+            raise TypeError(f"tokenizer must be a tokenizer; got {type(self.tokenizer).__name__}.")
+        is_spread = getattr(model, "hf_device_map", None) is not None
+        self.pipeline = KVPressPipeline(
+            model,
+            tokenizer=self.tokenizer,
+            processor=processor,
+            device=None if is_spread else parts.input_device,
+        )
+        self.fingerprint = weights_key(parts)
+
+
+def _tokenizer_of(model: Any) -> Any:
+    if not model.name_or_path:
+        raise ValueError(
+            "This model was not loaded by a name, so give its tokenizer as tokenizer=."
+        )
+    try:
+        return transformers.AutoTokenizer.from_pretrained(model.name_or_path)
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"No tokenizer was found at {model.name_or_path}, so give it as tokenizer=. {error}"
+        ) from error
+
+
+def _check_has_no_defaults(pipeline: Any) -> None:
+    if isinstance(pipeline, KVPressPipeline) and pipeline._forward_params:
+        raise ValueError(
+            f"This pipeline was made with {', '.join(pipeline._forward_params)}, which a sweep "
+            "would not use. Give model=pipe.model and tokenizer=pipe.tokenizer, and set the rest "
+            "as the sweep's options."
+        )
+
+
+# ---- Choosing a device and a dtype, with one GPU for each worker on a machine.
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        return (
+            torch.device("cuda", _own_gpu(0)[0])
+            if torch.cuda.is_available()
+            else torch.device("cpu")
+        )
+    try:
+        device = torch.device(name)
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise SweepError(f"model.device={name} cannot be used here: {error}") from None
+    return device
+
+
+def choose_dtype(name: str, device: torch.device) -> str:
+    if name != "auto":
+        return name
+    if device.type != "cuda":
+        return "float32"
+    return "bfloat16" if torch.cuda.get_device_capability(device)[0] >= 8 else "float16"
+
+
+def memory_to_map(name: str, device: torch.device, workers: int) -> dict[int | str, int] | None:
+    """`max_memory` for an automatic `device_map`, which would otherwise take every visible GPU."""
+    if name == "auto" and device.type == "cuda" and workers > 1:
+        share = max(1, torch.cuda.device_count() // workers)
+        gpus = [_own_gpu(number)[0] for number in range(share)]
+    elif name != "auto" and device.type == "cuda" and device.index is not None:
+        gpus = [device.index]
+    elif name == "cpu":
+        gpus = []
+    else:
+        return None
+    free: dict[int | str, int] = {gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in gpus}
+    return free | {"cpu": psutil.virtual_memory().available // workers}
+
+
+def claim(gpus: list[str], folder: Path) -> tuple[int, BaseFileLock]:
+    """The index of a GPU with the fewest claims, and the lock that holds this one.
+
+    The system frees a lock when its process ends, however that happens.
+    """
+    folder.mkdir(exist_ok=True)
+    for turn in itertools.count():
+        for index, gpu in enumerate(gpus):
+            lock = FileLock(folder / f"{gpu}-{turn}.lock", blocking=False, thread_local=False)
+            try:
+                lock.acquire()
+            except Timeout:
+                continue
+            return index, lock
+    raise AssertionError("unreachable")
+
+
+@functools.cache  # for the life of the process
+def _own_gpu(number: int) -> tuple[int, BaseFileLock]:
+    """This process's first claim, its second, and so on."""
+    # By UUID, as an index means another GPU under another CUDA_VISIBLE_DEVICES.
+    gpus = [str(torch.cuda.get_device_properties(i).uuid) for i in range(torch.cuda.device_count())]
+    return claim(gpus, Path(tempfile.gettempdir()) / f"kvcomp-gpus-{_user()}")
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return "unnamed"

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from kvcomp.errors import Failure
 from kvcomp.evaluation.benchmarks.base import PROMPT_DATE, Sample
 from kvcomp.evaluation.sweep.job_store import PendingSample, seen_question
-from kvcomp.evaluation.sweep.plan import Setting
+from kvcomp.evaluation.sweep.spec import Setting
 from kvcomp.model.adapters import adds_virtual_tokens, peft_wrappers
 from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.parts import ModelParts

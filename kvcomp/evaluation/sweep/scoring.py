@@ -12,7 +12,7 @@ from kvcomp.evaluation.benchmarks.registry import BENCHMARKS, find_metric, score
 from kvcomp.evaluation.sweep.build import imported
 from kvcomp.evaluation.sweep.errors import SweepError, explain
 from kvcomp.evaluation.sweep.given import given
-from kvcomp.evaluation.sweep.plan import Setting
+from kvcomp.evaluation.sweep.spec import Setting
 
 # The share of a task's rows in which no answer may get full marks. The official rule for
 # LongBench's code tasks skips lines with a comment, and about 2% of their references have one.

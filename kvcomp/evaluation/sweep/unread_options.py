@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from kvcomp.evaluation.results.names import flatten
 from kvcomp.evaluation.sweep.errors import SweepError, unknown
-from kvcomp.evaluation.sweep.plan import Setting
+from kvcomp.evaluation.sweep.spec import Setting
 
 # What lies under `press`, `benchmark` and `model` is checked by the code that takes it.
 _SIZES = ("ratio", "budget", "byte_fraction", "bits")

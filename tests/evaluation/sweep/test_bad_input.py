@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from kvcomp.evaluation.sweep import compose
+from kvcomp.evaluation.launch import plan as compose
 from kvcomp.evaluation.sweep.model import Model
 
 

@@ -11,8 +11,9 @@ import kvcomp
 import presses
 from kvcomp.cache import segment
 from kvcomp.engine.scheduler import Scheduler
+from kvcomp.evaluation.launch import run as launch
 from kvcomp.evaluation.sweep import byte_fraction as byte_model
-from kvcomp.evaluation.sweep import cost, launch
+from kvcomp.evaluation.sweep import cost
 from kvcomp.evaluation.sweep.model import Model
 from tests.evaluation.command import samples
 from tests.support.tiny import random_ids, tiny_model, tiny_pipeline, tiny_tokenizer

@@ -3,7 +3,7 @@
 import pytest
 from omegaconf import OmegaConf
 
-from kvcomp.evaluation.sweep import overrides
+from kvcomp.evaluation.launch import overrides
 
 
 def values(word):

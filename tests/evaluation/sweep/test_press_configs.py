@@ -3,9 +3,9 @@
 from pathlib import Path
 
 import kvcomp
-from kvcomp.evaluation.sweep import launch
+from kvcomp.evaluation.launch import run as launch
 from kvcomp.evaluation.sweep.build import build_press
-from kvcomp.evaluation.sweep.plan import Outcome
+from kvcomp.evaluation.sweep.spec import Outcome
 
 CONFIGS = Path(__file__).parents[3] / "configs" / "press"
 

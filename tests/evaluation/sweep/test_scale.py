@@ -11,9 +11,9 @@ import transformers
 from pandas.testing import assert_frame_equal
 
 from kvcomp.evaluation.cli import main
-from kvcomp.evaluation.sweep import devices
-from kvcomp.evaluation.sweep.devices import claim
-from kvcomp.evaluation.sweep.plan import Job
+from kvcomp.evaluation.sweep import model as devices
+from kvcomp.evaluation.sweep.model import claim
+from kvcomp.evaluation.sweep.spec import Job
 from tests.evaluation.command import samples
 from tests.support.pretend import PretendCuda
 

@@ -14,11 +14,11 @@ from hydra.errors import ConfigCompositionException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue
 
+from kvcomp.evaluation.launch import grid, overrides
+from kvcomp.evaluation.launch.sizes import follow_axis, of_own_size, with_byte_fraction
 from kvcomp.evaluation.results.names import BASELINE, QUANTIZED, flatten
-from kvcomp.evaluation.sweep import grid, overrides, validation
+from kvcomp.evaluation.sweep import options as validation
 from kvcomp.evaluation.sweep.build import importing_from
-from kvcomp.evaluation.sweep.byte_axis.specs import of_own_size, with_byte_fraction
-from kvcomp.evaluation.sweep.default_budget import follow_axis
 from kvcomp.evaluation.sweep.errors import (
     SweepError,
     explain,
@@ -26,7 +26,7 @@ from kvcomp.evaluation.sweep.errors import (
     refused_key,
     unknown_option,
 )
-from kvcomp.evaluation.sweep.plan import Job, PressSpec, Setting
+from kvcomp.evaluation.sweep.spec import Job, PressSpec, Setting
 from kvcomp.evaluation.sweep.unread_options import check_all_read, users_own_options
 from kvcomp.integrations.kvpress.modules import is_standing_in, stand_in_for_kvpress
 

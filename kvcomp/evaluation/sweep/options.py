@@ -7,7 +7,7 @@ from typing import Any
 
 from kvcomp.evaluation.options import check_positive
 from kvcomp.evaluation.sweep.errors import SweepError, unknown
-from kvcomp.evaluation.sweep.plan import Setting
+from kvcomp.evaluation.sweep.spec import Setting
 from kvcomp.press.budget import check_count, check_ratio
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")

@@ -10,16 +10,16 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.plugins.launcher import Launcher
 from omegaconf import DictConfig
 
+from kvcomp.evaluation.launch.overrides import literal
+from kvcomp.evaluation.launch.plan import plan_jobs
+from kvcomp.evaluation.launch.sizes import check_press
 from kvcomp.evaluation.results import store
 from kvcomp.evaluation.sweep.build import build_benchmark, build_press, importing_from
-from kvcomp.evaluation.sweep.byte_axis.specs import check_press
-from kvcomp.evaluation.sweep.compose import plan_jobs
 from kvcomp.evaluation.sweep.errors import SweepError
 from kvcomp.evaluation.sweep.given import given
-from kvcomp.evaluation.sweep.overrides import literal
-from kvcomp.evaluation.sweep.plan import Job, Outcome
 from kvcomp.evaluation.sweep.samples import read_tools, wanted_arguments
 from kvcomp.evaluation.sweep.scoring import Scorer
+from kvcomp.evaluation.sweep.spec import Job, Outcome
 
 log = logging.getLogger(__name__)
 

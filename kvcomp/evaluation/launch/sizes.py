@@ -1,18 +1,24 @@
 """What `byte_fraction` means for each kind of press, settled before any model loads."""
 
 import copy
+import inspect
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import hydra
+from omegaconf import DictConfig, OmegaConf
+
 from kvcomp.evaluation.results.names import flatten
 from kvcomp.evaluation.sweep.build import build_press
 from kvcomp.evaluation.sweep.errors import SweepError
-from kvcomp.evaluation.sweep.plan import PressSpec
-from kvcomp.evaluation.sweep.validation import parse_byte_fraction
+from kvcomp.evaluation.sweep.options import parse_byte_fraction
+from kvcomp.evaluation.sweep.spec import PressSpec
 
 if TYPE_CHECKING:
     from kvcomp import Press
+
 
 _ARGUMENTS = {"ratio": "compression_ratio", "budget": "budget"}
 
@@ -38,7 +44,10 @@ def of_own_size(spec: PressSpec) -> PressSpec:
 
 def check_press(spec: PressSpec, press: "Press") -> None:
     """Refuse a press that the axis can neither size nor compare."""
-    from kvcomp.evaluation.sweep.byte_axis.resize import FoundSize, resized  # it imports torch
+    from kvcomp.evaluation.sweep.build import (
+        FoundSize,  # it imports torch
+        resized,  # it imports torch
+    )
 
     if spec.in_16_bits and press.having("decodes"):
         raise SweepError(
@@ -103,3 +112,37 @@ def _own_fractions(spec: PressSpec) -> list[float | None]:
     assert press is not None
     parts = (part for part in press.walk() if hasattr(part, "byte_fraction"))
     return [x.byte_fraction or getattr(type(x), "byte_fraction", None) for x in parts]
+
+
+# ---- Letting `budget=` or `byte_fraction=` reach a press that has one by default.
+
+log = logging.getLogger(__name__)
+
+_DEFAULTED = {"budget": ("budget", "target_size"), "byte_fraction": ("byte_fraction",)}
+
+
+def follow_axis(axis: str, node: Any, given_keys: Sequence[str], path: str = "press") -> None:
+    """Bind to the sweep's axis each such size in a press's config that is still at its default."""
+    if not OmegaConf.is_config(node):
+        return
+    keys: Sequence[Any] = list(node) if isinstance(node, DictConfig) else range(len(node))
+    for key in keys:
+        if OmegaConf.is_missing(node, key) or OmegaConf.is_interpolation(node, key):
+            continue
+        if key not in _DEFAULTED[axis]:
+            follow_axis(axis, node[key], given_keys, f"{path}.{key}")
+        elif f"{path}.{key}" not in given_keys and _is_default(node, key):
+            node[key] = f"${{{axis}}}"
+
+
+def _is_default(node: DictConfig, key: str) -> bool:
+    if node[key] is None:  # no budget at all, but a press's own choice of a byte fraction
+        return key == "byte_fraction"
+    if "_target_" not in node:
+        return False
+    try:
+        parameters = inspect.signature(hydra.utils.get_object(node._target_)).parameters
+    except (ImportError, ValueError) as error:  # building the press explains it
+        log.debug(f"{node._target_} has no signature to read: {error}")
+        return False
+    return key in parameters and parameters[key].default == node[key]

@@ -15,11 +15,11 @@ from hydra.core.config_store import ConfigStore
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from kvcomp.evaluation.sweep import overrides
+from kvcomp.evaluation.launch import overrides
+from kvcomp.evaluation.launch.plan import plan_jobs
 from kvcomp.evaluation.sweep.build import build_press, importing_from
-from kvcomp.evaluation.sweep.compose import plan_jobs
 from kvcomp.evaluation.sweep.errors import SweepError, explain
-from kvcomp.evaluation.sweep.plan import PressSpec
+from kvcomp.evaluation.sweep.spec import PressSpec
 from kvcomp.press.base import Press
 
 _FROM_FILE = "in_the_yaml_file"  # the name of a config that lies in no config folder

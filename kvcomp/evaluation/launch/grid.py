@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from hydra.core.config_loader import ConfigLoader
 
-from kvcomp.evaluation.sweep import overrides, validation
+from kvcomp.evaluation.launch import overrides
+from kvcomp.evaluation.sweep import options as validation
 from kvcomp.evaluation.sweep.errors import SweepError, unknown_config
 
 log = logging.getLogger(__name__)
