@@ -7,12 +7,13 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from kvcomp.attention import latent, masked, tiled
+from kvcomp.attention import masked, tiled
 from kvcomp.attention.cpu import gather as cpu_gather
 from kvcomp.attention.cpu import sdpa as cpu_sdpa
 from kvcomp.attention.gpu import flash, gather, triton_launch
 from kvcomp.attention.interface import AttentionInput
-from kvcomp.cache.reads import Reads
+from kvcomp.attention.latent import _over_latents
+from kvcomp.cache.reads import AttentionPlan
 from kvcomp.cache.row_table import TAIL_LIMIT
 
 BACKENDS = ("eager", "sdpa", "flash_attention_2")
@@ -37,7 +38,7 @@ def backend_for(attn_implementation: str) -> str:
 def attend(inputs: AttentionInput, backend: str) -> Tensor:
     """`[B, H, G, Q, D]`. What a kernel cannot compute exactly goes to the next that can."""
     if inputs.rule.latent is not None:
-        return latent.attend(inputs, inputs.rule.latent, partial(_attend, backend=backend))
+        return _over_latents(inputs, inputs.rule.latent, partial(_attend, backend=backend))
     return _attend(inputs, backend)
 
 
@@ -45,8 +46,8 @@ def _attend(inputs: AttentionInput, backend: str) -> Tensor:
     kernel = gpu_kernel(inputs, backend)
     if inputs.fixed is not None and kernel is not gather:
         inputs.fixed.recordable = False
-        idle = [()] * (len(inputs.queries) - len(inputs.reads.stacks))
-        inputs = replace(inputs, reads=Reads([*inputs.reads.stacks, *idle]), fixed=None)
+        idle = [()] * (len(inputs.queries) - len(inputs.plan.stacks))
+        inputs = replace(inputs, plan=AttentionPlan([*inputs.plan.stacks, *idle]), fixed=None)
     if kernel is not None:
         return kernel.attend(inputs)
     if backend == "eager":
@@ -93,7 +94,7 @@ def _suits_gpu_kernels(inputs: AttentionInput) -> bool:
 
 def _is_best_for_flash(inputs: AttentionInput) -> bool:
     """It takes a call for each segment, decodes none in place, and copies padded tails."""
-    reads, layout = inputs.reads, inputs.layout
+    reads, layout = inputs.plan, inputs.layout
     if reads.coded or inputs.fixed is not None:  # a graph would keep this context's addresses
         return False
     if not inputs.has_segments or layout.static or inputs.queries.shape[3] > _MANY_QUERIES:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvcomp.attention.rule import AttentionRule
-from kvcomp.cache.reads import Reads
+from kvcomp.cache.reads import AttentionPlan
 from kvcomp.model.projections import joined_keys
 
 
@@ -32,11 +32,11 @@ class Layout:
 
 
 class Recordable(Protocol):
-    """What kernels use of a `FixedReads`, from `gpu/fixed.py`."""
+    """What kernels use of a `GraphPlan`, from `gpu/fixed.py`."""
 
     recordable: bool
 
-    def plan(self, reads: Reads, shape: Any) -> Any: ...
+    def plan(self, reads: AttentionPlan, shape: Any) -> Any: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,19 +51,19 @@ class AttentionInput:
     tail_values: Tensor
     layout: Layout
     rule: AttentionRule
-    reads: Reads
+    plan: AttentionPlan
     layer: int  # which segment of each stack is read
     future_mask: Tensor | None = None  # [B, Q, Q] later tokens that are visible; first call only
     fixed: Recordable | None = None  # if the step is to be recorded as a CUDA graph
 
     @property
     def has_segments(self) -> bool:
-        return bool(self.reads.by_depth)
+        return bool(self.plan.by_depth)
 
     def tensors(self) -> list[Tensor]:
         """All that the output is computed from, the stored entries and their bias included."""
         tensors = [self.queries, self.tail_keys, self.tail_values]
-        for read in (read for reads in self.reads.by_depth for read in reads):
+        for read in (read for reads in self.plan.by_depth for read in reads):
             tensors += [x for own in read.segments(self.layer) for x in own.tensors(links=True)]
         return tensors if self.rule.sinks is None else [*tensors, self.rule.sinks]
 

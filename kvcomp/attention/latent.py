@@ -9,10 +9,10 @@ from torch import Tensor
 from kvcomp.attention.interface import AttentionInput
 from kvcomp.model.projections import LatentMaps
 
-Kernel = Callable[[AttentionInput], Tensor]
+_Attend = Callable[[AttentionInput], Tensor]
 
 
-def attend(inputs: AttentionInput, maps: LatentMaps, kernel: Kernel) -> Tensor:
+def _over_latents(inputs: AttentionInput, maps: LatentMaps, kernel: _Attend) -> Tensor:
     """`[B, 1, G, Q, D]` from the model's own queries, over RoPE keys and latents."""
     # Absorbed queries are several times as long, which only a first prefill has no reason to pay.
     if not inputs.has_segments and inputs.queries.shape[3] == inputs.tail_keys.shape[2] > 1:
@@ -20,7 +20,7 @@ def attend(inputs: AttentionInput, maps: LatentMaps, kernel: Kernel) -> Tensor:
     return maps.head_outputs(kernel(replace(inputs, queries=maps.absorbed(inputs.queries))))
 
 
-def _over_expanded(inputs: AttentionInput, maps: LatentMaps, kernel: Kernel) -> Tensor:
+def _over_expanded(inputs: AttentionInput, maps: LatentMaps, kernel: _Attend) -> Tensor:
     keys, values = maps.expanded(inputs.tail_keys, inputs.tail_values)
     size, sinks = values.shape[3], inputs.rule.sinks
     by_head = replace(

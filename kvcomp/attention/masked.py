@@ -22,14 +22,14 @@ _NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBac
 def attend(inputs: AttentionInput, fused: bool) -> Tensor:
     """Through SDPA if `fused` and the rule allows it, else by eager products."""
     # SDPA takes a bias only in the dtype of the queries, which in half precision would round it.
-    rounds_bias = inputs.reads.biased and inputs.queries.dtype != torch.float32
+    rounds_bias = inputs.plan.biased and inputs.queries.dtype != torch.float32
     fused = fused and inputs.rule.softcap is None and inputs.rule.sinks is None and not rounds_bias
     if not inputs.has_segments:
         return _over_tails(inputs, fused)
-    if len(inputs.reads.by_rows) == 1:
-        return _over_shared_segments(inputs, inputs.reads.by_rows[0][1], fused)
+    if len(inputs.plan.by_rows) == 1:
+        return _over_shared_segments(inputs, inputs.plan.by_rows[0][1], fused)
     output = inputs.queries.new_empty(*inputs.queries.shape[:4], inputs.tail_values.shape[3])
-    for rows, reads in inputs.reads.by_rows:
+    for rows, reads in inputs.plan.by_rows:
         output[rows] = _over_shared_segments(_only(inputs, rows), reads, fused)
     return output
 

@@ -26,7 +26,7 @@ def with_segments(inputs: AttentionInput, tail: Partial, kernel: SegmentKernel) 
     The `kernel` is called once for a plain segment, and for each decoded tile of any other.
     """
     parts = [tail]
-    for reads in inputs.reads.by_depth:
+    for reads in inputs.plan.by_depth:
         found = [
             (read, together(_over_read(inputs, read, kernel)))
             for read in reads
@@ -35,10 +35,10 @@ def with_segments(inputs: AttentionInput, tail: Partial, kernel: SegmentKernel) 
         if len(found) == 1 and len(found[0][0].rows) == len(inputs.queries):
             parts.append(found[0][1])
         elif found:
-            output, log_sum = torch.zeros_like(tail[0]), torch.full_like(tail[1], -torch.inf)
-            for read, (own_output, own_log_sum) in found:
-                output[read.index], log_sum[read.index] = own_output.to(output.dtype), own_log_sum
-            parts.append((output, log_sum))
+            output, lse = torch.zeros_like(tail[0]), torch.full_like(tail[1], -torch.inf)
+            for read, (own_output, own_lse) in found:
+                output[read.index], lse[read.index] = own_output.to(output.dtype), own_lse
+            parts.append((output, lse))
     return merged(parts, inputs.rule.sinks)
 
 
@@ -62,13 +62,13 @@ def decoded_tile_size(segment: Segment) -> int:
 
 def together(parts: Iterable[Partial], so_far: Partial | None = None) -> Partial:
     """Attention over the keys of all the parts, of which only one is held at a time."""
-    for output, log_sum in parts:
+    for output, lse in parts:
         if so_far is not None:
-            total = torch.logaddexp(so_far[1], log_sum)
+            total = torch.logaddexp(so_far[1], lse)
             finite = total.clamp(min=torch.finfo(total.dtype).min)
-            output = so_far[0] * (so_far[1] - finite).exp() + output * (log_sum - finite).exp()
-            log_sum = total
-        so_far = output, log_sum
+            output = so_far[0] * (so_far[1] - finite).exp() + output * (lse - finite).exp()
+            lse = total
+        so_far = output, lse
     assert so_far is not None
     return so_far
 
@@ -77,7 +77,7 @@ def merged(parts: list[Partial], sinks: Tensor | None) -> Tensor:
     """What one softmax over all the keys, and the sink logits `[H, G]`, would give."""
     if len(parts) == 1 and sinks is None:
         return parts[0][0]
-    sums = [log_sum for _, log_sum in parts]
+    sums = [lse for _, lse in parts]
     if sinks is not None:
         sums.append(sinks[..., None, None].to(sums[0].dtype).expand_as(sums[0]))
     shares = torch.stack(sums).clamp(min=torch.finfo(sums[0].dtype).min).softmax(0)

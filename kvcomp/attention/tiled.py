@@ -19,19 +19,19 @@ _LEAST_TILE = 16
 def handles(inputs: AttentionInput) -> bool:
     """Other segments are left to the reference, which is faster where SDPA serves it."""
     return (
-        (inputs.reads.coded or inputs.reads.biased)
+        (inputs.plan.coded or inputs.plan.biased)
         and not torch.compiler.is_compiling()
         and not inputs.needs_gradient
     )
 
 
 def attend(inputs: AttentionInput) -> Tensor:
-    output, log_sum = together(_over_tails(inputs))
-    for reads in inputs.reads.by_depth:
+    output, lse = together(_over_tails(inputs))
+    for reads in inputs.plan.by_depth:
         for read in reads:
-            so_far = output[read.index], log_sum[read.index]
-            output[read.index], log_sum[read.index] = together(_over_tiles(inputs, read), so_far)
-    return merged([(output, log_sum)], inputs.rule.sinks).to(inputs.queries.dtype)
+            so_far = output[read.index], lse[read.index]
+            output[read.index], lse[read.index] = together(_over_tiles(inputs, read), so_far)
+    return merged([(output, lse)], inputs.rule.sinks).to(inputs.queries.dtype)
 
 
 def _over_tails(inputs: AttentionInput) -> Iterator[Partial]:
@@ -41,14 +41,14 @@ def _over_tails(inputs: AttentionInput) -> Iterator[Partial]:
         tile = slice(start, start + size)
         visible = inputs.rule.visible(layout.query_positions, layout.tail_positions[:, tile])
         keys, values = (x[:, :, tile].flatten(0, 1) for x in (inputs.tail_keys, inputs.tail_values))
-        output, log_sum = _over_tile(
+        output, lse = _over_tile(
             inputs.queries.flatten(0, 1),
             inputs.whole_keys(keys, values),
             values,
             torch.where(visible, 0.0, -torch.inf).repeat_interleave(heads, dim=0),
             inputs.rule,
         )
-        yield output.unflatten(0, (rows, heads)), log_sum.unflatten(0, (rows, heads))
+        yield output.unflatten(0, (rows, heads)), lse.unflatten(0, (rows, heads))
 
 
 def _over_tiles(inputs: AttentionInput, read: Read) -> Iterator[Partial]:
@@ -69,8 +69,8 @@ def _over_tiles(inputs: AttentionInput, read: Read) -> Iterator[Partial]:
                 visible &= kept.repeat_interleave(count, dim=1)
             bias = 0.0 if tile.bias is None else tile.pad([tile.bias])[0][:, None]
             added = torch.where(visible, bias, -torch.inf)
-            output, log_sum = _over_tile(queries, keys, values, added, inputs.rule)
-            yield unfold_rows(output, rows), unfold_rows(log_sum, rows)
+            output, lse = _over_tile(queries, keys, values, added, inputs.rule)
+            yield unfold_rows(output, rows), unfold_rows(lse, rows)
 
 
 def _over_tile(
@@ -78,10 +78,10 @@ def _over_tile(
 ) -> Partial:
     """`added` `[H, Q, T]` is the bias of what a query sees, and -inf for the rest."""
     logits = rule.logits(queries, keys) + added[:, None]
-    log_sum = logits.logsumexp(-1, keepdim=True)
-    weights = (logits - log_sum.clamp(min=torch.finfo(log_sum.dtype).min)).exp()
+    lse = logits.logsumexp(-1, keepdim=True)
+    weights = (logits - lse.clamp(min=torch.finfo(lse.dtype).min)).exp()
     output = weights.flatten(1, 2) @ values.to(weights.dtype)
-    return output.unflatten(1, queries.shape[1:3]), log_sum
+    return output.unflatten(1, queries.shape[1:3]), lse
 
 
 def _tile_size(queries: Tensor) -> int:

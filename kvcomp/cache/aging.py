@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvcomp.cache.codecs.base import Codec, describe, described
+from kvcomp.cache.codecs.base import Codec, codec_as_json, codec_from_json
 from kvcomp.cache.codecs.half import HalfCodec
 from kvcomp.cache.codecs.min_max import MinMaxCodec
 from kvcomp.cache.codecs.rotated import RotatedCodec
@@ -184,9 +184,11 @@ def _raise_if_any(faults: Tensor, message: str) -> None:
 
 
 def as_json(rounding: AnswerRounding) -> dict[str, Any]:
-    return {k: describe(x) if isinstance(x, Codec) else x for k, x in vars(rounding).items()}
+    return {k: codec_as_json(x) if isinstance(x, Codec) else x for k, x in vars(rounding).items()}
 
 
 def from_json(saved: dict[str, Any]) -> AnswerRounding:
-    own: dict[str, Any] = {k: described(x) if isinstance(x, dict) else x for k, x in saved.items()}
+    own: dict[str, Any] = {
+        k: codec_from_json(x) if isinstance(x, dict) else x for k, x in saved.items()
+    }
     return AnswerRounding(**own)

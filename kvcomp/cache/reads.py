@@ -38,7 +38,7 @@ class Read:
         return torch.stack([everything if mask is None else mask for mask in masks])
 
 
-class Reads:
+class AttentionPlan:
     """`stacks[row]` lists what a row reads, the oldest first."""
 
     def __init__(self, stacks: Sequence[tuple[SegmentStack, ...]]) -> None:
@@ -80,4 +80,4 @@ def index_of(rows: list[int]) -> slice | list[int]:
     return slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] + 1 == len(rows) else rows
 
 
-NO_READS = Reads([])
+EMPTY_PLAN = AttentionPlan([])

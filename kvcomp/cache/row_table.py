@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvcomp.cache.reads import NO_READS, Reads
+from kvcomp.cache.reads import EMPTY_PLAN, AttentionPlan
 from kvcomp.cache.recent import Lookback
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.cache.transfer import upload
@@ -59,7 +59,7 @@ class RowTable:
         self._tails: Tails = {}
         self._fixed = False  # if so, the buffers do not shrink
         self._stale: set[int] = set()  # slots that may still hold entries of a row that has left
-        self._reads = NO_READS
+        self._attention_plan = EMPTY_PLAN
 
     def __len__(self) -> int:
         return len(self.slots) - self.slots.count(None)
@@ -75,7 +75,7 @@ class RowTable:
         for row in leaving:
             if row.slot >= 0:
                 self._stale.add(row.slot)
-                self.slots[row.slot], row.slot, self._reads = None, -1, NO_READS
+                self.slots[row.slot], row.slot, self._attention_plan = None, -1, EMPTY_PLAN
         while self.slots and self.slots[-1] is None:
             self.slots.pop()
         if not self._fixed:
@@ -129,12 +129,12 @@ class RowTable:
             tail[slots, :, columns] = zero(tail.dtype, tail.device)
         self._stale.clear()
 
-    def reads(self, rows: Sequence[Row | None]) -> Reads:
+    def attention_plan(self, rows: Sequence[Row | None]) -> AttentionPlan:
         """The same object from one step to the next, until a row or its stacks change."""
         stacks = [() if row is None else row.stacks for row in rows]
-        if stacks != self._reads.stacks:
-            self._reads = Reads(stacks)
-        return self._reads
+        if stacks != self._attention_plan.stacks:
+            self._attention_plan = AttentionPlan(stacks)
+        return self._attention_plan
 
     def upload_ids(self, ids: Sequence[int] | np.ndarray, device: torch.device) -> Tensor:
         """A negative id stands for `newest_ids[id]`, which the host has not read yet."""

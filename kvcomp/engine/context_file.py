@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kvcomp.cache import aging
-from kvcomp.cache.codecs.base import Codec, describe, described
+from kvcomp.cache.codecs.base import Codec, codec_as_json, codec_from_json
 from kvcomp.cache.codecs.min_max import check_bits
 from kvcomp.cache.coding import Coding
 from kvcomp.cache.consistency import check_layer, form, require
@@ -99,7 +99,7 @@ def _tensors_of(segment: Segment) -> dict[str, Tensor]:
 
 def _codings_of(segment: Segment) -> dict[str, Any]:
     return {
-        side: {"size": x.size, "codec": None if x.codec is None else describe(x.codec)}
+        side: {"size": x.size, "codec": None if x.codec is None else codec_as_json(x.codec)}
         for side, x in segment.codings.items()
     }
 
@@ -205,7 +205,7 @@ def _segment(tensors: dict[str, Tensor], sides: dict[str, Any], dtype: torch.dty
         side: Coding(
             own["size"],
             dtype,
-            None if own["codec"] is None else described(own["codec"]),
+            None if own["codec"] is None else codec_from_json(own["codec"]),
             _take(tensors, f"{side}.tables."),
             tensors.pop(f"{side}.channels", None),
         )

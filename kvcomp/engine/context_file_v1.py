@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvcomp.cache.codecs import bit_planes
-from kvcomp.cache.codecs.base import Encoded, describe
+from kvcomp.cache.codecs.base import Encoded, codec_as_json
+from kvcomp.cache.codecs.bit_planes import pack_bits
 from kvcomp.cache.codecs.min_max import MinMaxCodec, codec_for_bits
 from kvcomp.cache.segment import SIDES, narrow_positions
 
@@ -41,8 +41,8 @@ def upgraded(
                 codec = PaddedMinMaxCodec(bits, exact_ends=True)
             else:
                 codes = codes[:, :size]
-            new[place + name], new[f"{place}{name}.scales"] = bit_planes.pack(codes, bits), ends
-            own[name] = {"size": size, "codec": describe(codec)}
+            new[place + name], new[f"{place}{name}.scales"] = pack_bits(codes, bits), ends
+            own[name] = {"size": size, "codec": codec_as_json(codec)}
         elif name == "channels":
             new[place + "keys.channels"] = tensor
             own.setdefault("keys", {"size": int(tensor[0].sum()), "codec": None})

@@ -69,7 +69,7 @@ class StepGraphs:
         uses = self._steps_with_leading if size.leading else max(steps_left.values())
         if min(self._since_recording, uses) < _STEPS_PER_RECORDING:
             return self._first_to_serve(larger, feeds, remembers)
-        if not is_readable(self._table.reads(self._table.slots)):  # later rows may be
+        if not is_readable(self._table.attention_plan(self._table.slots)):  # later rows may be
             _warn_once("no kernel reads narrowed keys or a press's own codec in place")
             return None
         longest = max(x.row.tail_length + len(x.ids) + n - 1 for x, n in steps_left.items())

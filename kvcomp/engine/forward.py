@@ -20,7 +20,7 @@ from torch import Tensor
 from kvcomp.attention.backends import attend
 from kvcomp.attention.interface import AttentionInput, Layout
 from kvcomp.attention.rule import AttentionRule
-from kvcomp.cache.reads import Reads
+from kvcomp.cache.reads import AttentionPlan
 from kvcomp.cache.recent import InputRecord, Lookback, TokenInputs
 from kvcomp.cache.row_table import Row, RowTable
 from kvcomp.cache.transfer import upload
@@ -268,7 +268,7 @@ class ForwardCall(StoringCall):
                 *block.tails(keys, values, tails),
                 block.layout.to(keys.device),
                 new.rule,
-                block.reads,
+                block.attention_plan,
                 new.layer,
                 future_mask,
             )
@@ -371,7 +371,9 @@ class Block:
         self._tokens, self._shape = slice(start, start + sum(counts)), (len(rows), max(counts))
         # As in most steps. Tensors then pass as they are, since even a view costs the host time.
         self.is_whole_call = self._shape == call_shape
-        self.reads = Reads([rows[0].stacks]) if table is None else table.reads(rows)
+        self.attention_plan = (
+            AttentionPlan([rows[0].stacks]) if table is None else table.attention_plan(rows)
+        )
         new = np.array(counts)
         held, seen = new + [row.tail_length for row in rows], new + [row.seen for row in rows]
         self._tail_length, is_even = int(held.max()), min(counts) == self._shape[1]

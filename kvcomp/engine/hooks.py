@@ -19,7 +19,7 @@ from kvcomp.attention.backends import attend
 from kvcomp.attention.interface import AttentionInput, Layout
 from kvcomp.attention.rule import AttentionRule
 from kvcomp.cache.gradients import gradients_on
-from kvcomp.cache.reads import NO_READS
+from kvcomp.cache.reads import EMPTY_PLAN
 from kvcomp.errors import UnsupportedError
 from kvcomp.model import calls
 from kvcomp.model.attention_interface import ATTENTION_NAME, MaskSpec, register_attention
@@ -94,7 +94,7 @@ class HookedCall:
             slots = slots.masked_fill(~real, -1).to(keys.device)
         layout = Layout(slots[:, first_query:], slots[:, first_key:], end, padded)
         inputs = AttentionInput(
-            queries, keys, values, layout, new.rule, NO_READS, new.layer, new.future_mask()
+            queries, keys, values, layout, new.rule, EMPTY_PLAN, new.layer, new.future_mask()
         )
         return attend(inputs, self.backend).movedim(3, 1), None
 

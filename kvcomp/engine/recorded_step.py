@@ -6,7 +6,7 @@ of the rows that feed several, such as a question. Those rows' tails were empty,
 attends to its row's segments, and to the leading tokens of that row up to itself.
 
 Everything that differs from step to step lies in tensors that keep their addresses: the inputs
-here, the table's tails, and the tables in which `FixedReads` says what each token reads. Spare
+here, the table's tails, and the tables in which `GraphPlan` says what each token reads. Spare
 tokens read nothing.
 """
 
@@ -27,10 +27,10 @@ from torch import Tag, Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvcomp.attention.backends import attend
-from kvcomp.attention.gpu.fixed import FixedReads
+from kvcomp.attention.gpu.fixed import GraphPlan
 from kvcomp.attention.interface import AttentionInput, Layout
 from kvcomp.attention.rule import AttentionRule
-from kvcomp.cache.reads import Reads
+from kvcomp.cache.reads import AttentionPlan
 from kvcomp.cache.recent import InputRecord, Lookback, TokenInputs
 from kvcomp.cache.row_table import Row, RowTable, Tails
 from kvcomp.cache.transfer import upload
@@ -84,9 +84,9 @@ class RecordedStep:
         self._device = runtime.parts.input_device
         self._inputs = torch.empty(5, sum(size), dtype=torch.long, device=self._device)
         reads, self._graph = self._reads(feeds, table), Graph(self._device)
-        self._fixed = [FixedReads(reads[0], size.slots)]
+        self._fixed = [GraphPlan(reads[0], size.slots)]
         if size.leading:
-            self._fixed.append(FixedReads(reads[1], size.leading, likely=reads[0]))
+            self._fixed.append(GraphPlan(reads[1], size.leading, likely=reads[0]))
         real = upload(self._fill(feeds, table), self._device)
 
         def run(cache_length: int) -> _Outputs:
@@ -129,7 +129,7 @@ class RecordedStep:
             return False
         if len(table.slots) > self.size.slots:
             table.compact()
-        return all(map(FixedReads.update, self._fixed, self._reads(feeds, table)))
+        return all(map(GraphPlan.update, self._fixed, self._reads(feeds, table)))
 
     def replay(self, feeds: Collection[RowInput], table: RowTable) -> np.ndarray:
         """Returns where the `outputs` have each of the feeds' tokens."""
@@ -137,12 +137,12 @@ class RecordedStep:
         self._graph.replay()
         return places
 
-    def _reads(self, feeds: Collection[RowInput], table: RowTable) -> list[Reads]:
+    def _reads(self, feeds: Collection[RowInput], table: RowTable) -> list[AttentionPlan]:
         """Of the slots, and of any leading tokens."""
-        reads = [table.reads(table.slots)]
+        reads = [table.attention_plan(table.slots)]
         if self.size.leading:
             leading = sorted((x for x in feeds if len(x.ids) > 1), key=lambda x: x.row.slot)
-            reads.append(Reads([x.row.stacks for x in leading for _ in x.ids[1:]]))
+            reads.append(AttentionPlan([x.row.stacks for x in leading for _ in x.ids[1:]]))
         return reads
 
     def _fill(self, feeds: Collection[RowInput], table: RowTable) -> np.ndarray:
@@ -213,8 +213,8 @@ class _FixedCall(StoringCall):
         self,
         runtime: Runtime,
         inputs: Tensor,
-        reads: list[Reads],
-        fixed: list[FixedReads],
+        reads: list[AttentionPlan],
+        fixed: list[GraphPlan],
         tails: Tails,
         remembers: bool,
     ) -> None:

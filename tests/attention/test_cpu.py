@@ -14,7 +14,7 @@ from experiments.race.meters import OperationCounter
 from kvcomp.attention import backends, masked, tiled
 from kvcomp.attention.cpu import gather as cpu_gather
 from kvcomp.attention.cpu import sdpa as cpu_sdpa
-from kvcomp.cache.reads import Reads
+from kvcomp.cache.reads import AttentionPlan
 from kvcomp.engine.request import Request
 from tests.support.engine import Bench
 from tests.support.ragged import LAYERS, PAST, Maker, worst_error
@@ -208,7 +208,7 @@ def test_a_copy_reads_its_own_entries():
     make = Maker(5, torch.float32, (64, 64))
     stack = make.masked(make.stack(500), 0.5)
     inputs = make.inputs([(stack,)])
-    expected, twin = attended(inputs), replace(inputs, reads=copy.deepcopy(inputs.reads))
+    expected, twin = attended(inputs), replace(inputs, plan=copy.deepcopy(inputs.plan))
     stack.layers[inputs.layer][0].values.add_(1)
     assert torch.equal(attended(twin), expected)
 
@@ -222,7 +222,7 @@ def test_sending_a_stack_to_another_process_moves_nothing_that_the_kernel_reads(
     segments = [x for own in stacks for stack in own for x in stack.all_segments()]
     assert not any(tensor.is_shared() for x in segments for tensor in x.tensors())
     assert torch.equal(attended(inputs), expected)
-    torch.testing.assert_close(attended(replace(inputs, reads=Reads(sent))), expected)
+    torch.testing.assert_close(attended(replace(inputs, plan=AttentionPlan(sent))), expected)
 
 
 def test_a_forward_mode_derivative_is_left_to_the_reference():
@@ -256,7 +256,7 @@ def test_which_kernel_runs(monkeypatch):
         (replace(step, queries=step.queries.clone().requires_grad_()), backends.FASTEST, "masked"),
         (replace(step, rule=learning), backends.FASTEST, "masked"),
         (replace(step, layout=replace(step.layout, static=True)), backends.FASTEST, "masked"),
-        (replace(step, reads=Reads([()])), backends.FASTEST, "masked"),
+        (replace(step, plan=AttentionPlan([()])), backends.FASTEST, "masked"),
     ]:
         assert backends.attend(inputs, backend) == expected
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from kvcomp.attention.gpu import gather, gather_plan, triton_launch
-from kvcomp.attention.gpu.fixed import FixedReads
-from kvcomp.cache.reads import Reads
+from kvcomp.attention.gpu.fixed import GraphPlan
+from kvcomp.cache.reads import AttentionPlan
 from kvcomp.cache.stack import SegmentStack
 from tests.support.ragged import LAYERS, Maker, worst_error
 from tests.support.triton_kernels import DEVICES, INTERPRETED
@@ -149,7 +149,7 @@ def as_slices(stack, lines):
 def test_a_segment_may_be_a_slice_of_a_larger_buffer(device, dtype, sizes, lines):
     make = Maker(lines, dtype, sizes, device=device)
     inputs = make.inputs([(as_slices(make.stack(50, *MIXED, bias=F16), lines),)])
-    assert gather_plan.is_readable(inputs.reads)
+    assert gather_plan.is_readable(inputs.plan)
     check(inputs)
 
 
@@ -174,7 +174,9 @@ def test_a_column_is_read_only_if_aligned_like_its_lines(coding, size, column, m
     for offset in range(0, 33, stored.element_size()):
         columns = segment.columns | {column: placed_after(stored, offset // stored.element_size())}
         stack = SegmentStack({0: (replace(segment, columns=columns),)})
-        assert gather_plan.is_readable(Reads([(stack,)])) == (offset % multiple_of == 0), offset
+        assert gather_plan.is_readable(AttentionPlan([(stack,)])) == (offset % multiple_of == 0), (
+            offset
+        )
 
 
 @cases("dtype, bias", [(F16, F32)], interpreted=[(F32, BF16), (BF16, F16)])
@@ -214,15 +216,15 @@ def test_recorded_launches_follow_each_update(device, monkeypatch):
     monkeypatch.setattr(gather_plan, "PROGRAMS", 32)  # the interpreter is slow even at spare ones
     plain, coded = make.stack(300), make.stack(20, *MIXED[:2])
     first = make.inputs([(coded,), (make.masked(plain, 0.5),)], rows=3, window=1500)
-    first = replace(first, fixed=FixedReads(first.reads, rows=3))
+    first = replace(first, fixed=GraphPlan(first.plan, rows=3))
     monkeypatch.setattr(triton_launch, "launch", lambda *x, **y: launches.append((x, y)))
     output = gather.attend(first)
     assert len(launches) == 2
 
     other = make.stack(30, MIXED[1])
-    for stacks in (first.reads.stacks, [(plain,), (plain, other), (other,)], [(other,)], [(), ()]):
+    for stacks in (first.plan.stacks, [(plain,), (plain, other), (other,)], [(other,)], [(), ()]):
         step = make.inputs(stacks, rows=3, window=1500)
-        assert first.fixed.update(step.reads)
+        assert first.fixed.update(step.plan)
         for name in ("queries", "tail_keys", "tail_values"):
             getattr(first, name).copy_(getattr(step, name))
         for name in ("query_positions", "tail_positions"):

@@ -101,7 +101,7 @@ def test_tiles_have_the_gradient_of_float64(peaks, monkeypatch):
     torch.testing.assert_close(actual, expected)
 
 
-@pytest.mark.filterwarnings("ignore:divide by zero")  # the log-sum of no keys is -inf
+@pytest.mark.filterwarnings("ignore:divide by zero")  # the LSE of no keys is -inf
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     "seed, count, length, group, size",

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from kvcomp import Codec, Encoded, HalfCodec, MinMaxCodec, RotatedCodec
-from kvcomp.cache.codecs import bit_planes, rotated
+from kvcomp.cache.codecs import rotated
+from kvcomp.cache.codecs.bit_planes import pack_bits, unpack_bits
 from kvcomp.cache.codes import NO_CODES
 
 CPU = torch.device("cpu")
@@ -32,15 +33,15 @@ def round_trip(codec, vectors, positions=None):
 @pytest.mark.parametrize("size", [1, 13, 64])
 def test_codes_come_back_from_their_bytes(bits, size):
     codes = torch.randint(2**bits, (7, size), generator=torch.Generator().manual_seed(0)).byte()
-    lines = bit_planes.pack(codes, bits)
-    assert bit_planes.unpack(lines, bits, size).equal(codes)
+    lines = pack_bits(codes, bits)
+    assert unpack_bits(lines, bits, size).equal(codes)
     assert size % 8 or lines.shape[1] == size * bits // 8
 
 
 def test_the_bytes_lie_as_the_format_says():
     codes = torch.tensor([1, 2, 3, 4, 5, 6, 7, 0], dtype=torch.uint8)
     low_bits_of_even_channels, of_odd_channels, high_bits = 0b11_01_11_01, 0b00_10_00_10, 0b01111000
-    assert bit_planes.pack(codes, 3).tolist() == [
+    assert pack_bits(codes, 3).tolist() == [
         low_bits_of_even_channels,
         of_odd_channels,
         high_bits,

@@ -62,7 +62,7 @@ def second_time(cuda, work):
 def test_the_score_kernel_runs_in_half_precision_unless_the_backend_says(cuda, options, launches):
     bench = on_gpu(**options)
     counts = second_time(cuda, lambda: bench.compress(TEXT, [SNAP]))
-    assert counts.launches["query_log_sums"] == counts.launches["key_scores"] == launches
+    assert counts.launches["query_lse"] == counts.launches["key_scores"] == launches
     assert not [site for site in counts.waits if "scores.py" in site]
 
 
@@ -132,7 +132,7 @@ def test_products_on_tensor_cores_are_not_rounded_to_half_precision(gpu, order):
     torch.testing.assert_close(*compared[0], rtol=1e-5, atol=0)
 
 
-@pytest.mark.filterwarnings("ignore:divide by zero")  # the log-sum of no keys is -inf
+@pytest.mark.filterwarnings("ignore:divide by zero")  # the LSE of no keys is -inf
 @pytest.mark.parametrize(
     "gpu",
     [

@@ -12,8 +12,8 @@ from kvcomp.attention import backends
 from kvcomp.attention.addresses import Field, SideField
 from kvcomp.attention.backends import FASTEST, gpu_kernel
 from kvcomp.attention.gpu import flash, gather, gather_plan, triton_launch
-from kvcomp.attention.gpu.fixed import FixedReads
-from kvcomp.cache.reads import Reads
+from kvcomp.attention.gpu.fixed import GraphPlan
+from kvcomp.cache.reads import AttentionPlan
 from kvcomp.cache.stack import SegmentStack
 from tests.support.pretend import PretendCuda
 from tests.support.ragged import Maker, worst_error
@@ -98,9 +98,9 @@ def test_a_flash_attention_that_disagrees_is_an_error(cuda, monkeypatch, wrong):
     kernel = flash._kernel
 
     def broken(queries, keys, values, offsets, *args, **kwargs):
-        output, log_sum = kernel(queries, keys, values, offsets, *args, **kwargs)
+        output, lse = kernel(queries, keys, values, offsets, *args, **kwargs)
         call = "tails" if offsets is None else "segments" if keys.shape[1] == 1 else "padded tails"
-        return output, log_sum + (call == wrong)
+        return output, lse + (call == wrong)
 
     monkeypatch.setattr(flash, "_kernel", broken)
     with pytest.raises(RuntimeError, match=r'FlashAttention-2.*backend="sdpa"'):
@@ -152,7 +152,7 @@ def test_sdpa_runs_no_kernel_of_ours_and_not_cudnn(cuda, monkeypatch):
 
 def recorded(make, stacks, rows, backend=FASTEST):
     inputs = make.inputs(stacks, rows=rows)
-    fixed = FixedReads(inputs.reads, rows)
+    fixed = GraphPlan(inputs.plan, rows)
     output = backends.attend(replace(inputs, fixed=fixed), backend)
     assert output.isfinite().all() and worst_error(inputs, output) < 2e-3
     return fixed
@@ -164,7 +164,7 @@ def test_a_recorded_step_serves_other_contexts_with_no_wait(cuda):
     deep = [(make.stack(1500, CODED), make.stack(9), make.stack(9)) for _ in range(16)]
     for stacks in (own(make, 16), shared * 8, deep, [()]):
         with cuda.counting() as counts:
-            assert fixed.update(Reads(stacks))
+            assert fixed.update(AttentionPlan(stacks))
         assert not counts.waits
 
 
@@ -182,17 +182,17 @@ def test_what_needs_other_launches_is_refused_and_changes_nothing(cuda):
         [shared[0] * 200],
         [()] * 17,
     ):
-        assert not fixed.update(Reads(stacks))
-    assert torch.equal(plan.pieces, before) and fixed.update(Reads(own(make, 2)))
+        assert not fixed.update(AttentionPlan(stacks))
+    assert torch.equal(plan.pieces, before) and fixed.update(AttentionPlan(own(make, 2)))
 
 
 def test_a_step_that_cannot_be_recorded_is_still_right(cuda):
     make = maker()
     assert recorded(make, own(make, 2), rows=4).recordable
     assert not recorded(make, own(make, 2), rows=4, backend="sdpa").recordable
-    assert not FixedReads(Reads([(narrowed(make),)]), rows=1).recordable
+    assert not GraphPlan(AttentionPlan([(narrowed(make),)]), rows=1).recordable
     with pytest.raises(ValueError, match="2 rows do not fit"):
-        FixedReads(Reads([(), ()]), rows=1)
+        GraphPlan(AttentionPlan([(), ()]), rows=1)
 
 
 def test_no_table_keeps_a_context_alive(cuda):
@@ -209,7 +209,7 @@ SHAPE_8B = gather_plan.Shape(1, 8, 4, 64, torch.float16, torch.device("cpu"))
 
 
 def test_a_deep_copy_reads_its_own_entries():
-    reads = Reads([(Maker(0, torch.float16, (16, 16), heads=8).stack(9),)])
+    reads = AttentionPlan([(Maker(0, torch.float16, (16, 16), heads=8).stack(9),)])
     for own_reads in (reads, copy.deepcopy(reads)):
         address = gather_plan.plan_for(own_reads, SHAPE_8B).segments[
             0, 0, Field.KEYS + SideField.DATA
@@ -220,7 +220,7 @@ def test_a_deep_copy_reads_its_own_entries():
 def test_a_mixture_of_storages_that_is_compiled_serves_its_parts_but_not_plain_entries():
     make = Maker(0, torch.float16, (16, 16), heads=8)
     mixed, part, plain = (
-        gather_plan.plan_for(Reads([(make.stack(9, *codings),)]), SHAPE_8B).storages
+        gather_plan.plan_for(AttentionPlan([(make.stack(9, *codings),)]), SHAPE_8B).storages
         for codings in ([CODED, ("min_max8", "min_max8")], [CODED], [])
     )
     assert mixed == part and len(mixed) == 3 and len(plain) == 1

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kvcomp.cache.codecs.base import Encoded, described
+from kvcomp.cache.codecs.base import Encoded, codec_from_json
 from kvcomp.engine.context_file_v1 import upgraded
 
 
@@ -20,6 +20,6 @@ def test_every_size_decodes_to_what_version_1_read(bits, size, groups):
     lines = torch.cat([packed, torch.cat([scale, zero], 2).flatten(1).view(torch.uint8)], 1)
 
     tensors, header = upgraded({"kept.0.keys": lines}, {"bits": bits, "sizes": {"0": [size, 16]}})
-    codec = described(header["segments"]["0"][0]["keys"]["codec"])
+    codec = codec_from_json(header["segments"]["0"][0]["keys"]["codec"])
     encoded = Encoded(tensors["kept.0.0.keys"][None], tensors["kept.0.0.keys.scales"][None])
     torch.testing.assert_close(codec.decode(encoded, torch.arange(5)[None], size)[0], expected)

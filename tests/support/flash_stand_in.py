@@ -40,14 +40,14 @@ def attention(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, window, softcap=
         assert (cu_q.diff() == 1).all() and cu_q[-1] == len(q), "it assumes one query in every row"
 
     # What lies beyond the last offset is never written.
-    output, log_sum = torch.full_like(q, torch.nan), torch.full((q.shape[1], len(q)), torch.nan)
+    output, lse = torch.full_like(q, torch.nan), torch.full((q.shape[1], len(q)), torch.nan)
     for (q0, q1), (k0, k1) in zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist()), strict=True):
-        output[q0:q1], log_sum[:, q0:q1] = _sequence(q[q0:q1], k[k0:k1], v[k0:k1], *rule)
-    return output, log_sum
+        output[q0:q1], lse[:, q0:q1] = _sequence(q[q0:q1], k[k0:k1], v[k0:k1], *rule)
+    return output, lse
 
 
 def _sequence(q, k, v, scale, causal, window, softcap):
-    """The output `[Q, heads, D]` and the log-sum `[heads, Q]`."""
+    """The output `[Q, heads, D]` and the LSE `[heads, Q]`."""
     grouped = q.float().unflatten(1, (k.shape[1], -1))
     logits = torch.einsum("qhgd,thd->hgqt", grouped, k.float()) * scale
     logits = torch.tanh(logits / softcap) * softcap if softcap else logits
@@ -57,10 +57,10 @@ def _sequence(q, k, v, scale, causal, window, softcap):
         logits = logits.masked_fill(age < 0, -torch.inf)
     if window[0] >= 0:
         logits = logits.masked_fill(age > window[0], -torch.inf)
-    log_sum = logits.logsumexp(-1)
-    log_sum = log_sum.masked_fill(log_sum == -torch.inf, torch.inf)  # for a query with no keys
-    output = torch.einsum("hgqt,thd->qhgd", (logits - log_sum[..., None]).exp(), v.float())
-    return output.flatten(1, 2).to(q.dtype).contiguous(), log_sum.flatten(0, 1)
+    lse = logits.logsumexp(-1)
+    lse = lse.masked_fill(lse == -torch.inf, torch.inf)  # for a query with no keys
+    output = torch.einsum("hgqt,thd->qhgd", (logits - lse[..., None]).exp(), v.float())
+    return output.flatten(1, 2).to(q.dtype).contiguous(), lse.flatten(0, 1)
 
 
 @contextlib.contextmanager

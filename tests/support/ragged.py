@@ -7,7 +7,7 @@ from kvcomp.attention.rule import AttentionRule
 from kvcomp.cache.codecs.min_max import MinMaxCodec
 from kvcomp.cache.codecs.rotated import RotatedCodec, levels, rotation
 from kvcomp.cache.coding import encode
-from kvcomp.cache.reads import Reads
+from kvcomp.cache.reads import AttentionPlan
 from kvcomp.cache.segment import SIDES, Segment, on_device
 from kvcomp.cache.stack import SegmentStack
 
@@ -98,7 +98,7 @@ class Maker:
             *(normal(rows, self.heads, room + 5, size)[:, :, :room] for size in self.sizes),
             Layout(asking.to(self.device), held.to(self.device), PAST + room, padded),
             AttentionRule(2 * size**-0.5, self.group, sinks=sinks, **rule),
-            Reads(stacks),
+            AttentionPlan(stacks),
             LAYERS[-1],
         )
 
@@ -106,7 +106,7 @@ class Maker:
 def worst_error(inputs, output):
     """The largest distance from float64 in any row and head, as a share of its norm."""
     errors = []
-    for row in range(len(inputs.reads.stacks)):
+    for row in range(len(inputs.plan.stacks)):
         real = inputs.layout.query_positions[row].cpu() >= 0
         for head in range(output.shape[1]):
             expected = _by_hand(inputs, row, head)
@@ -119,7 +119,7 @@ def _by_hand(inputs, row, head):
     rule, positions = inputs.rule, inputs.layout.tail_positions[row].cpu()
     tails = (x[row, head].cpu().double() for x in (inputs.tail_keys, inputs.tail_values))
     parts = [[x[positions >= 0] for x in (*tails, positions, torch.zeros(len(positions)))]]
-    for stack in inputs.reads.stacks[row]:
+    for stack in inputs.plan.stacks[row]:
         for segment in on_device(stack.layers[inputs.layer], torch.device("cpu")):
             own = torch.arange(*segment.indptr[head : head + 2].tolist())
             if stack.keep_masks is not None:

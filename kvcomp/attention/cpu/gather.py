@@ -14,7 +14,7 @@ from torch.autograd.forward_ad import unpack_dual
 from kvcomp.attention.addresses import FLOAT_TYPES
 from kvcomp.attention.cpu import records
 from kvcomp.attention.cpu.launch import launcher
-from kvcomp.attention.cpu.plan import Plan, Shape, plan_for
+from kvcomp.attention.cpu.plan import CallTables, Shape, plan_for
 from kvcomp.attention.interface import AttentionInput
 
 BEST_UP_TO_QUERIES = 64  # in each row; with more, SDPA's kernel is about as fast or faster
@@ -77,12 +77,12 @@ def _needs_derivative(inputs: AttentionInput) -> bool:
     )
 
 
-def _plan(inputs: AttentionInput) -> Plan | None:
+def _plan(inputs: AttentionInput) -> CallTables | None:
     _, _, tail_length, value_channels = inputs.tail_values.shape
     tail_size = max(records.TILE, 1 << (tail_length - 1).bit_length())
     channels = inputs.tail_keys.shape[3], value_channels
     sizes = (*inputs.queries.shape, *channels, tail_size, torch.get_num_threads())
-    return plan_for(inputs.reads, Shape._make(sizes))
+    return plan_for(inputs.plan, Shape._make(sizes))
 
 
 def _with_byte_strides(tensor: Tensor) -> tuple[Tensor, list[int]]:

@@ -16,7 +16,7 @@ from kvcomp.attention.addresses import address_table
 from kvcomp.attention.cpu import records
 from kvcomp.attention.cpu.records import MOST_QUERIES, QUERY_BLOCK, SHORTEST_SPLIT, TAIL, TILE
 from kvcomp.cache.codecs.rotated import levels, rotation
-from kvcomp.cache.reads import Reads
+from kvcomp.cache.reads import AttentionPlan
 from kvcomp.cache.stack import SegmentStack
 
 _PIECES_PER_THREAD = 8  # threads finish within about one piece of each other
@@ -39,7 +39,7 @@ class Shape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class CallTables:
     address: int  # of its record
     workspace_size: int  # in float32 numbers
     threads: int
@@ -48,10 +48,10 @@ class Plan:
 
 
 class _Range(NamedTuple):
-    """A segment or a tail, with the neighbouring readers that read it."""
+    """A segment or a tail, with the neighbouring sharers that read it."""
 
-    first_reader: int
-    readers: int
+    first_sharer: int
+    sharers: int
     segment: int
     entries: int  # of its longest head
 
@@ -59,7 +59,7 @@ class _Range(NamedTuple):
 class _Piece(NamedTuple):
     """`records.PIECE`, but for its slot."""
 
-    first_reader: int
+    first_sharer: int
     first_query: int
     queries: int
     segment: int
@@ -67,12 +67,12 @@ class _Piece(NamedTuple):
     splits: int
 
 
-# A plan does not refer to its `Reads`, so it goes when they do. They keep the segments alive.
-_plans: WeakKeyDictionary[Reads, dict[Shape, Plan | None]] = WeakKeyDictionary()
+# A plan does not refer to its `AttentionPlan`, so it goes when they do. They keep the segments alive.
+_plans: WeakKeyDictionary[AttentionPlan, dict[Shape, CallTables | None]] = WeakKeyDictionary()
 _layer_shapes: WeakKeyDictionary[SegmentStack, dict[Any, set[int]]] = WeakKeyDictionary()
 
 
-def plan_for(reads: Reads, shape: Shape) -> Plan | None:
+def plan_for(reads: AttentionPlan, shape: Shape) -> CallTables | None:
     """None if some segment has no address table."""
     plans = _plans.get(reads) or _plans.setdefault(reads, {})
     if shape not in plans:
@@ -80,34 +80,34 @@ def plan_for(reads: Reads, shape: Shape) -> Plan | None:
     return plans[shape]
 
 
-def _build(reads: Reads, shape: Shape) -> Plan | None:
+def _build(reads: AttentionPlan, shape: Shape) -> CallTables | None:
     stacks: dict[SegmentStack, Any] = {x: address_table(x) for own in reads.stacks for x in own}
     if any(table is None for table in stacks.values()):
         return None
     tables = {x: np.from_dlpack(table).view(records.SEGMENT) for x, table in stacks.items()}
-    readers = [(row, 0, 0) for row in range(shape.rows)]
+    sharers = [(row, 0, 0) for row in range(shape.rows)]
     ranges = [_Range(row, 1, TAIL, shape.tail_size) for row in range(shape.rows)]
     rotated_bits: set[int] = set()
     for read in (read for own in reads.by_depth for read in own):
         table = tables[read.stacks[0]]  # [layers, segments, 1]
         for segment, entries in enumerate(table["longest_head"].max(axis=(0, 2)).tolist()):
-            ranges.append(_Range(len(readers), len(read.rows), segment, entries))
+            ranges.append(_Range(len(sharers), len(read.rows), segment, entries))
         for row, stack in zip(read.rows, read.stacks, strict=True):
-            readers.append((row, tables[stack].ctypes.data, table.strides[0]))
+            sharers.append((row, tables[stack].ctypes.data, table.strides[0]))
         for side in (table["keys"], table["values"]):
             rotated_bits.update(side["bits"][side["format"] == records.ROTATED].tolist())
 
     record = np.zeros((), records.PLAN)
     pieces, record["slots"] = _with_slots(_pieces(ranges, shape))
-    arrays = [np.array(readers, np.int64), np.array(pieces, np.int64)]
-    record["readers"], record["pieces"] = (x.ctypes.data for x in arrays)
+    arrays = [np.array(sharers, np.int64), np.array(pieces, np.int64)]
+    record["sharers"], record["pieces"] = (x.ctypes.data for x in arrays)
     record["piece_count"] = len(pieces)
     workspace_bytes = _lay_out(record, shape)
     if rotated_bits:
         record["levels"] = _levels(frozenset(rotated_bits)).ctypes.data
         record["key"]["rotation"] = _rotations(shape.key_channels)[0].ctypes.data
         record["value"]["rotation"] = _rotations(shape.value_channels)[1].ctypes.data
-    return Plan(
+    return CallTables(
         record.ctypes.data,
         workspace_bytes // 4,
         shape.threads,
@@ -136,16 +136,16 @@ def _served_layers(stacks: list[SegmentStack], shape: Shape) -> dict[int, int]:
 def _pieces(ranges: list[_Range], shape: Shape) -> dict[_Piece, int]:
     """Those of one head, with the work in each. A range is split by its share of all the work."""
     per_row = shape.group * shape.tokens
-    all_work = sum(_ceil(x.readers * per_row, QUERY_BLOCK) * x.entries for x in ranges)
+    all_work = sum(_ceil(x.sharers * per_row, QUERY_BLOCK) * x.entries for x in ranges)
     wanted = 1 if shape.threads == 1 else _ceil(_PIECES_PER_THREAD * shape.threads, shape.heads)
     pieces = {}
-    for first_reader, readers, segment, entries in ranges:
-        for first in range(0, readers * per_row, MOST_QUERIES):
-            queries = min(MOST_QUERIES, readers * per_row - first)
+    for first_sharer, sharers, segment, entries in ranges:
+        for first in range(0, sharers * per_row, MOST_QUERIES):
+            queries = min(MOST_QUERIES, sharers * per_row - first)
             work = _ceil(queries, QUERY_BLOCK) * entries
             splits = min(_ceil(work * wanted, all_work), _ceil(entries, SHORTEST_SPLIT))
             for split in range(splits):
-                pieces[_Piece(first_reader, first, queries, segment, split, splits)] = (
+                pieces[_Piece(first_sharer, first, queries, segment, split, splits)] = (
                     work // splits
                 )
     return pieces

@@ -30,11 +30,11 @@ _SIDE = _record(" ".join(x.name.lower() for x in SideField))
 _FIELDS = " ".join(x.name.lower() for x in Field if x < Field.KEYS)
 SEGMENT = _record(_FIELDS, keys=_SIDE, values=_SIDE)
 
-# One row in one of its reads. The first readers stand for the rows' tails, and have no table.
-READER = _record("row table layer_stride")
-# Some queries of neighbouring readers, and one of `splits` ranges of a segment or a tail. They
-# are counted by reader, then token, then query head. Their results go to `slot` and onwards.
-PIECE = _record("first_reader first_query queries segment split splits slot")
+# One row in one of its reads. The first sharers stand for the rows' tails, and have no table.
+SHARER = _record("row table layer_stride")
+# Some queries of neighbouring sharers, and one of `splits` ranges of a segment or a tail. They
+# are counted by sharer, then token, then query head. Their results go to `slot` and onwards.
+PIECE = _record("first_sharer first_query queries segment split splits slot")
 # Of keys or of values. A line of float32 numbers takes `stride` bytes, in the workspace and in
 # the matrix that rotates queries, or turns outputs back.
 WIDTH = _record("channels stride rotation")
@@ -47,7 +47,7 @@ ASKER = _record("oldest newest keep_mask", shift=np.float64)
 
 # What stays the same for all layers and steps in which no row changes.
 PLAN = _record(
-    "rows heads group tokens query_channels readers pieces piece_count slots slot_size "
+    "rows heads group tokens query_channels sharers pieces piece_count slots slot_size "
     "levels thread_size partials_at",
     key=WIDTH,
     value=WIDTH,

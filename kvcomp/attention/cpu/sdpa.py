@@ -27,7 +27,7 @@ def handles(inputs: AttentionInput) -> bool:
         and not inputs.absorbed
         and inputs.queries.device.type == "cpu"
         and inputs.rule.softcap is None
-        and not inputs.reads.biased
+        and not inputs.plan.biased
         and not (inputs.windowed or inputs.layout.static)
         and inputs.tail_keys.shape[-1] == inputs.tail_values.shape[-1]
         and not inputs.needs_gradient  # the sum has no gradient
@@ -45,7 +45,7 @@ def _over_tail(inputs: AttentionInput) -> Partial:
     if layout.padded or not (causal or count == 1):
         hidden = ~inputs.rule.visible(layout.query_positions, layout.tail_positions)[:, None]
         bias = queries.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-    output, log_sum = _kernel(
+    output, lse = _kernel(
         queries.squeeze(3) if count == 1 else queries.flatten(1, 2),  # a group reads its keys once
         inputs.tail_keys,
         inputs.tail_values,
@@ -53,7 +53,7 @@ def _over_tail(inputs: AttentionInput) -> Partial:
         attn_mask=bias,
         scale=inputs.rule.scale,
     )
-    return output.reshape(queries.shape), log_sum.reshape(*queries.shape[:4], 1)
+    return output.reshape(queries.shape), lse.reshape(*queries.shape[:4], 1)
 
 
 def _over_segment(
@@ -65,11 +65,11 @@ def _over_segment(
     folded = fold_rows(queries).reshape(heads, 1, -1, size)
     if segment.is_even:
         keys, values = (x.view(heads, 1, -1, size) for x in (segment.keys, segment.values))
-        output, log_sum = _kernel(folded, keys, values, scale=rule.scale)
+        output, lse = _kernel(folded, keys, values, scale=rule.scale)
     else:
-        output, log_sum = _over_each_head(folded, segment, rule.scale)
-    output, log_sum = output.reshape(heads, group, -1, size), log_sum.reshape(heads, group, -1, 1)
-    return unfold_rows(output, rows), unfold_rows(log_sum, rows)
+        output, lse = _over_each_head(folded, segment, rule.scale)
+    output, lse = output.reshape(heads, group, -1, size), lse.reshape(heads, group, -1, 1)
+    return unfold_rows(output, rows), unfold_rows(lse, rows)
 
 
 def _over_each_head(queries: Tensor, segment: Segment, scale: float) -> Partial:
@@ -80,8 +80,8 @@ def _over_each_head(queries: Tensor, segment: Segment, scale: float) -> Partial:
             results.append(_kernel(own, own_keys, own_values, scale=scale))
         else:  # the kernel would kill the process
             results.append((torch.zeros_like(own), torch.full(own.shape[:3], -torch.inf)))
-    outputs, log_sums = zip(*results, strict=True)
-    return torch.cat(outputs), torch.cat(log_sums)
+    outputs, lses = zip(*results, strict=True)
+    return torch.cat(outputs), torch.cat(lses)
 
 
 def _under_masks(queries: Tensor, segment: Segment, keep_masks: Tensor, scale: float) -> Partial:
@@ -94,7 +94,7 @@ def _under_masks(queries: Tensor, segment: Segment, keep_masks: Tensor, scale: f
     kept = keep_masks.view(torch.uint8).view(rows, heads, 1, -1).transpose(0, 1)
     # [H, rows, 1, T] of 0 and -inf. Unlike `where`, these operations are vectorised.
     bias = kept.to(queries.dtype).reciprocal_().neg_().add_(1)
-    output, log_sum = _kernel(queries.flatten(2, 3), keys, values, attn_mask=bias, scale=scale)
-    output, log_sum = (x.reshape(*queries.shape[:4], -1) for x in (output, log_sum))
+    output, lse = _kernel(queries.flatten(2, 3), keys, values, attn_mask=bias, scale=scale)
+    output, lse = (x.reshape(*queries.shape[:4], -1) for x in (output, lse))
     blind = kept.amax(-1)[..., None, None] == 0  # the kernel reports a sum of 0 for these
-    return output.transpose(0, 1), log_sum.masked_fill(blind, -torch.inf).transpose(0, 1)
+    return output.transpose(0, 1), lse.masked_fill(blind, -torch.inf).transpose(0, 1)

@@ -3,10 +3,10 @@
 from weakref import ref
 
 from kvcomp.attention.gpu.gather_plan import Plan, Shape, is_readable, share_out
-from kvcomp.cache.reads import Reads
+from kvcomp.cache.reads import AttentionPlan
 
 
-class FixedReads:
+class GraphPlan:
     """Reads whose tables stay at the same addresses, so that a CUDA graph can be replayed on them.
 
     Give it to a step of `rows` rows as `AttentionInput.fixed`. The rows beyond those of `reads`
@@ -14,7 +14,9 @@ class FixedReads:
     each replay, call `update`. It keeps no context alive.
     """
 
-    def __init__(self, reads: Reads, rows: int, likely: Reads | None = None) -> None:
+    def __init__(
+        self, reads: AttentionPlan, rows: int, likely: AttentionPlan | None = None
+    ) -> None:
         """The kernel is also compiled for the storages in `likely`, which later reads may have."""
         if len(reads.stacks) > rows:
             raise ValueError(f"{len(reads.stacks)} rows do not fit into a step of {rows}.")
@@ -22,7 +24,7 @@ class FixedReads:
         self._reads, self._likely = ref(reads), None if likely is None else ref(likely)
         self._plans: dict[Shape, Plan] = {}
 
-    def plan(self, reads: Reads, shape: Shape) -> Plan | None:
+    def plan(self, reads: AttentionPlan, shape: Shape) -> Plan | None:
         """Made when the step first runs, as layers may differ in their heads and devices."""
         if shape not in self._plans and is_readable(reads):
             later = set[int]()
@@ -31,7 +33,7 @@ class FixedReads:
             self._plans[shape] = Plan(share_out(reads, shape), shape, True, later)
         return self._plans.get(shape)
 
-    def update(self, reads: Reads) -> bool:
+    def update(self, reads: AttentionPlan) -> bool:
         """Point the recorded launches at `reads`, with no wait.
 
         If they cannot serve those, nothing changes and the answer is False. Record again then.

@@ -33,7 +33,7 @@ def handles(inputs: AttentionInput) -> bool:
     size = inputs.tail_keys.shape[-1]
     return (
         inputs.future_mask is None
-        and not (inputs.reads.masked or inputs.reads.biased)
+        and not (inputs.plan.masked or inputs.plan.biased)
         and not (inputs.windowed and (inputs.has_segments or inputs.layout.padded))
         and not (inputs.absorbed or (inputs.windowed and inputs.rule.chunked))
         and (inputs.rule.softcap is None or flash_attn() is not None)
@@ -79,7 +79,7 @@ def _passes_first_use(inputs: AttentionInput) -> bool:
     def ours_and_expected() -> tuple[Tensor, Tensor]:
         storages = [] if inputs.windowed else [plain_storage(queries.dtype)]
         pairs = [
-            samples.ours_and_expected(attend, inputs, storages, count, padded, readers=2)
+            samples.ours_and_expected(attend, inputs, storages, count, padded, sharers=2)
             for count in (1, 2)
             for padded in ([False] if inputs.windowed else [False, True])
         ]
@@ -100,7 +100,7 @@ def _over_segment(queries: Tensor, segment: Segment, _: Any, rule: AttentionRule
     by_head = queries.transpose(0, 1)  # [H, rows, G, Q, D]
     folded = by_head.flatten(1, 3)
     count = folded.shape[1]
-    output, log_sum = _kernel(
+    output, lse = _kernel(
         folded.expand(-1, max(2, count), -1).contiguous(),
         segment.keys[:, None],
         segment.values[:, None],
@@ -109,10 +109,10 @@ def _over_segment(queries: Tensor, segment: Segment, _: Any, rule: AttentionRule
         rule,
         causal=False,
     )
-    output, log_sum = (
-        x[:, :count].unflatten(1, by_head.shape[1:4]).transpose(0, 1) for x in (output, log_sum)
+    output, lse = (
+        x[:, :count].unflatten(1, by_head.shape[1:4]).transpose(0, 1) for x in (output, lse)
     )
-    return output, log_sum
+    return output, lse
 
 
 def _over_tails(inputs: AttentionInput) -> Partial:
@@ -140,9 +140,9 @@ def _over_padded_tails(inputs: AttentionInput) -> Partial:
     if count == 1:
         return _heads_first((packed[0][:, None], packed[1][:, None]), inputs)
     padding = (inputs.layout.query_positions < 0)[:, :, None, None]
-    output, log_sum = (x.new_empty(*queries.shape[:2], *x.shape[1:]) for x in packed)
-    output[asking], log_sum[asking] = packed
-    unpacked = output.masked_fill_(padding, 0), log_sum.masked_fill_(padding, -torch.inf)
+    output, lse = (x.new_empty(*queries.shape[:2], *x.shape[1:]) for x in packed)
+    output[asking], lse[asking] = packed
+    unpacked = output.masked_fill_(padding, 0), lse.masked_fill_(padding, -torch.inf)
     return _heads_first(unpacked, inputs)
 
 
@@ -173,8 +173,8 @@ def _tokens_first(inputs: AttentionInput) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _heads_first(partial: Partial, inputs: AttentionInput) -> Partial:
-    output, log_sum = (x.transpose(1, 2).unflatten(1, inputs.queries.shape[1:3]) for x in partial)
-    return output, log_sum
+    output, lse = (x.transpose(1, 2).unflatten(1, inputs.queries.shape[1:3]) for x in partial)
+    return output, lse
 
 
 def _kernel(
@@ -186,7 +186,7 @@ def _kernel(
     rule: AttentionRule,
     causal: bool,
 ) -> Partial:
-    """The output `[..., heads, D]` and its log-sum `[..., heads, 1]`.
+    """The output `[..., heads, D]` and its LSE `[..., heads, 1]`.
 
     Tensors are `[tokens, heads, D]` with `offsets`, and `[B, tokens, heads, D]` without.
     """
@@ -196,7 +196,7 @@ def _kernel(
     traced = torch.compiler.is_compiling() and rule.softcap is None
     if not traced and (package := flash_attn()) is not None:
         kernel = package.flash_attn_varlen_func if offsets else package.flash_attn_func
-        output, log_sum, _ = kernel(
+        output, lse, _ = kernel(
             *tensors, *(offsets + longest if offsets else ()), softmax_scale=rule.scale,
             causal=causal, window_size=window or (-1, -1), softcap=rule.softcap or 0.0,
             return_attn_probs=True,
@@ -205,7 +205,7 @@ def _kernel(
         left, right = window or (None, None)
         try:
             # Private, but unlike `varlen_attn` its arguments are the same from torch 2.11 on.
-            output, log_sum, *_ = torch.ops.aten._flash_attention_forward(
+            output, lse, *_ = torch.ops.aten._flash_attention_forward(
                 *tensors, *(offsets or (None, None)), *longest, 0.0, causal, False,
                 scale=rule.scale, window_size_left=left, window_size_right=right,
             )  # fmt: skip
@@ -215,4 +215,4 @@ def _kernel(
                 'Pass backend="sdpa".'
             ) from None
     # For a query with no keys, the kernel reports +inf.
-    return output, log_sum.masked_fill(log_sum == torch.inf, -torch.inf).mT[..., None]
+    return output, lse.masked_fill(lse == torch.inf, -torch.inf).mT[..., None]

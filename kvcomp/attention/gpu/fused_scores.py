@@ -1,7 +1,7 @@
 """Each entry's attention, summed over the queries or at its peak, in two GPU launches.
 
-No logits are stored. The first launch finds each query's log-sum. The second works the logits out
-again, turns them into weights with those log-sums, and reduces them for each key.
+No logits are stored. The first launch finds each query's LSE. The second works the logits out
+again, turns them into weights with those LSEs, and reduces them for each key.
 """
 
 from typing import Any
@@ -86,19 +86,19 @@ def over_queries(inputs: ScoreInput, query_weights: Tensor | None, peaks: bool) 
     tiles = _ceil(count * group, long_tile)
     split_size = max(_SHORTEST_SPLIT, length * tiles * heads // _PROGRAMS)
     splits = _ceil(length, split_size)
-    log_sums = queries.new_empty(splits, heads, group, count, dtype=torch.float32)
+    lses = queries.new_empty(splits, heads, group, count, dtype=torch.float32)
     triton_launch.launch(
-        f"{_KERNELS}.query_log_sums", (tiles, heads, splits),
-        *tensors, _flat(rule.sinks), log_sums, split_size,
+        f"{_KERNELS}.query_lse", (tiles, heads, splits),
+        *tensors, _flat(rule.sinks), lses, split_size,
         QUERIES=long_tile, KEYS=short_tile, **shared,
     )  # fmt: skip
     if splits > 1:
-        log_sums = log_sums.logsumexp(0)
+        lses = lses.logsumexp(0)
 
     result = queries.new_empty(heads, group, length, dtype=torch.float32)
     triton_launch.launch(
         f"{_KERNELS}.key_scores", (_ceil(length, long_tile) * group, heads),
-        *tensors, log_sums, _flat(query_weights), result,
+        *tensors, lses, _flat(query_weights), result,
         QUERIES=16 if count == 1 else short_tile, KEYS=long_tile, PEAKS=peaks, **shared,
     )  # fmt: skip
     return result

@@ -46,7 +46,7 @@ def handles(inputs: AttentionInput) -> bool:
         or inputs.future_mask is not None
         or inputs.needs_gradient
         or _widest(inputs) > (_LARGEST_PREFILL_SIZE if is_prefill else _LARGEST_SIZE)
-        # Only a `FixedReads` keeps its tables for as long as a graph may be replayed.
+        # Only a `GraphPlan` keeps its tables for as long as a graph may be replayed.
         or (inputs.fixed is None and triton_launch.is_capturing(inputs.queries.device))
     ):
         return False
@@ -73,8 +73,8 @@ def _plan(inputs: AttentionInput, tokens: slice) -> Plan | None:
     per_row, large_tile = group * (tokens.stop - tokens.start), _large_tile(inputs)
     shape = Shape(rows, heads, per_row, large_tile, queries.dtype, queries.device)
     if inputs.fixed is None:
-        return plan_for(inputs.reads, shape)
-    return inputs.fixed.plan(inputs.reads, shape)
+        return plan_for(inputs.plan, shape)
+    return inputs.fixed.plan(inputs.plan, shape)
 
 
 def _launch(inputs: AttentionInput, tokens: slice, plan: Plan) -> Tensor:
@@ -95,13 +95,13 @@ def _launch(inputs: AttentionInput, tokens: slice, plan: Plan) -> Tensor:
 
     parts = (rows * tail_splits + plan.parts, count, heads * group)
     partials = queries.new_empty(*parts, size, dtype=torch.float32)
-    log_sums = queries.new_empty(parts, dtype=torch.float32)
+    lses = queries.new_empty(parts, dtype=torch.float32)
     output = queries.new_empty(rows, count, heads, group, size)
     triton_launch.launch(
         f"{_KERNELS}.read_pieces", (tail_tiles * tail_splits + plan.piece_count, heads),
         queries.contiguous(), positions.contiguous(),
-        keys, values, layout.tail_positions.contiguous(), partials, log_sums,
-        plan.pieces, plan.readers, plan.segments, plan.keep_masks,
+        keys, values, layout.tail_positions.contiguous(), partials, lses,
+        plan.pieces, plan.sharers, plan.segments, plan.keep_masks,
         *_rotated_tables(keys.shape[3], size, queries.dtype, queries.device),
         *keys.stride()[:3], *values.stride()[:3],
         plan.layers.get(inputs.layer, 0), len(plan.layers), rows, count, length, lead, tail_splits,
@@ -110,7 +110,7 @@ def _launch(inputs: AttentionInput, tokens: slice, plan: Plan) -> Tensor:
     )  # fmt: skip
     triton_launch.launch(
         f"{_KERNELS}.merge_parts", (rows * count * heads * group,),
-        output, partials, log_sums, plan.part_indptr,
+        output, partials, lses, plan.part_indptr,
         None if rule.sinks is None else rule.sinks.contiguous(), rows, count, tail_splits,
         QUERY_HEADS=heads * group, SIZE=size, WIDTH=_width(size), PARTS=32,
     )  # fmt: skip
@@ -205,12 +205,12 @@ def _rotated_tables(
 
 def _passes_first_use(inputs: AttentionInput, plan: Plan) -> bool:
     """The sample has every storage of the variant, and enough queries to get the same tiles."""
-    count, readers = 1, 1
+    count, sharers = 1, 1
     if plan.tile_size > SMALL_TILE:
-        count, readers = SMALL_TILE // inputs.queries.shape[2] + 1, 2
+        count, sharers = SMALL_TILE // inputs.queries.shape[2] + 1, 2
     return triton_launch.passes_first_use(
         "Triton read",
         (inputs.queries.dtype, inputs.rule.sinks is None, *_constants(inputs, plan).values()),
         inputs.queries.device,
-        lambda: samples.ours_and_expected(attend, inputs, plan.storages, count, readers=readers),
+        lambda: samples.ours_and_expected(attend, inputs, plan.storages, count, sharers=sharers),
     )

@@ -39,7 +39,7 @@ from kvcomp.attention.gpu.gather_plan import PieceField
 ENTRIES, INDPTR, KEYS, VALUES, BIAS = constants(Field, "ENTRIES INDPTR KEYS VALUES BIAS")
 POSITIONS, POSITION_BYTES = constants(Field, "POSITIONS POSITION_BYTES")
 STORAGE, FIELDS = tl.constexpr(int(FIELD_COUNT)), tl.constexpr(int(FIELD_COUNT) + 1)
-FIRST_READER, READERS, FIRST_QUERY = constants(PieceField, "FIRST_READER READERS FIRST_QUERY")
+FIRST_SHARER, SHARERS, FIRST_QUERY = constants(PieceField, "FIRST_SHARER SHARERS FIRST_QUERY")
 SEGMENT, SPLIT, SPLITS, PART = constants(PieceField, "SEGMENT SPLIT SPLITS PART")
 PIECE_FIELDS = tl.constexpr(len(PieceField))
 SHORTEST_SPLIT = tl.constexpr(gather_plan.SHORTEST_SPLIT)
@@ -60,8 +60,8 @@ is_masked = triton.constexpr_function(gather_storage.is_masked)
     do_not_specialize_on_alignment=["query_positions", "tail_positions"],
 )  # fmt: skip
 def read_pieces(
-    queries, query_positions, tail_keys, tail_values, tail_positions, partials, log_sums,
-    pieces, readers, segments, keep_masks, levels, key_rotation, value_rotation,
+    queries, query_positions, tail_keys, tail_values, tail_positions, partials, lses,
+    pieces, sharers, segments, keep_masks, levels, key_rotation, value_rotation,
     key_row, key_head, key_token, value_row, value_head, value_token,
     layer, layers, rows, count, tail_length, tail_lead, tail_splits, scale, softcap, window,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
@@ -82,7 +82,7 @@ def read_pieces(
     if program < tail_programs:
         tail_part = program // tail_tiles
         _over_tail(
-            queries, query_positions, tail_positions, partials, log_sums,
+            queries, query_positions, tail_positions, partials, lses,
             tail_keys + (tail_part // tail_splits).to(tl.int64) * key_row
             + head.to(tl.int64) * key_head,
             tail_values + (tail_part // tail_splits).to(tl.int64) * value_row
@@ -92,13 +92,13 @@ def read_pieces(
             HEADS, GROUP, KEY_SIZE, VALUE_SIZE, KEY_WIDTH, VALUE_WIDTH, QUERIES, STEP,
             WINDOWED, CHUNKED, CAPPED, ABSORBED, UPCAST,
         )  # fmt: skip
-    elif tl.load(pieces + (program - tail_programs) * PIECE_FIELDS + READERS) > 0:  # else spare
+    elif tl.load(pieces + (program - tail_programs) * PIECE_FIELDS + SHARERS) > 0:  # else spare
         piece = pieces + (program - tail_programs) * PIECE_FIELDS
         number = tl.load(piece + FIRST_QUERY) + tl.arange(0, QUERIES)
-        live = number < tl.load(piece + READERS) * per_row
-        reader = tl.load(piece + FIRST_READER) + number // per_row
-        row = tl.load(readers + 2 * reader, live, 0)
-        part = rows * tail_splits + tl.load(readers + 2 * reader + 1, live, 0)
+        live = number < tl.load(piece + SHARERS) * per_row
+        sharer = tl.load(piece + FIRST_SHARER) + number // per_row
+        row = tl.load(sharers + 2 * sharer, live, 0)
+        part = rows * tail_splits + tl.load(sharers + 2 * sharer + 1, live, 0)
         place = _place(part + tl.load(piece + PART), number % per_row, head, count, HEADS, GROUP)
 
         segment = segments + (tl.load(piece + SEGMENT) * layers + layer) * FIELDS
@@ -113,23 +113,23 @@ def read_pieces(
             for i in tl.static_range(len(STORAGES)):
                 if storage == STORAGES[i]:
                     _over_segment(
-                        queries, query_positions, partials, log_sums, segment,
-                        keep_masks + reader * layers + layer, levels, key_rotation, value_rotation,
+                        queries, query_positions, partials, lses, segment,
+                        keep_masks + sharer * layers + layer, levels, key_rotation, value_rotation,
                         row, number % per_row, live, place, head, start, stop,
                         count, scale, softcap, window,
                         HEADS, GROUP, KEY_SIZE, VALUE_SIZE, KEY_WIDTH, VALUE_WIDTH, QUERIES,
                         SEGMENT_STEPS[i], WINDOWED, CHUNKED, CAPPED, ABSORBED, UPCAST, STORAGES[i],
                     )  # fmt: skip
         else:
-            tl.store(log_sums + place, HIDDEN, live)
+            tl.store(lses + place, HIDDEN, live)
 
 
 @triton.jit(do_not_specialize=["rows", "count", "tail_splits"])
 def merge_parts(
-    output, partials, log_sums, part_indptr, sinks, rows, count, tail_splits,
+    output, partials, lses, part_indptr, sinks, rows, count, tail_splits,
     QUERY_HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
-    """One query's output. Each of its parts counts as a key, whose logit is the part's log-sum."""
+    """One query's output. Each of its parts counts as a key, whose logit is the part's LSE."""
     slot = tl.program_id(0).to(tl.int64)
     per_row = count * QUERY_HEADS
     row = slot // per_row
@@ -144,11 +144,11 @@ def merge_parts(
         of_tail = row * tail_splits + own
         part = tl.where(own < tail_splits, of_tail, (rows - 1) * tail_splits + first_part + own)
         place = part * per_row + slot % per_row
-        log_sum = tl.load(log_sums + place, own < parts, HIDDEN)
-        written = (log_sum != HIDDEN)[:, None] & (channel < SIZE)[None, :]
+        lse = tl.load(lses + place, own < parts, HIDDEN)
+        written = (lse != HIDDEN)[:, None] & (channel < SIZE)[None, :]
         partial = tl.load(partials + place[:, None] * SIZE + channel[None, :], written, 0)
-        new_top = tl.maximum(top, tl.max(log_sum, 0))
-        fading, weights = tl.exp(top - new_top), tl.exp(log_sum - new_top)
+        new_top = tl.maximum(top, tl.max(lse, 0))
+        fading, weights = tl.exp(top - new_top), tl.exp(lse - new_top)
         weighted = weighted * fading + tl.sum(partial * weights[:, None], 0)
         top, total = new_top, total * fading + tl.sum(weights, 0)
     if sinks is not None:
@@ -159,7 +159,7 @@ def merge_parts(
 
 @triton.jit
 def _over_tail(
-    queries, query_positions, tail_positions, partials, log_sums, keys, values,
+    queries, query_positions, tail_positions, partials, lses, keys, values,
     key_token, value_token, part, first_query, head, count,
     length, lead, splits, scale, softcap, window,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
@@ -210,13 +210,13 @@ def _over_tail(
         weighted = dot(weights.to(value.dtype), value, weighted * fading[:, None], UPCAST)
 
     place = _place(part, number, head, count, HEADS, GROUP)
-    total = _finish(log_sums + place, live, top, total)
+    total = _finish(lses + place, live, top, total)
     store_lines(partials + place * VALUE_SIZE, weighted / total[:, None], live, 0, VALUE_SIZE)
 
 
 @triton.jit
 def _over_segment(
-    queries, query_positions, partials, log_sums, segment, mask_addresses,
+    queries, query_positions, partials, lses, segment, mask_addresses,
     levels, key_rotation, value_rotation, row, number, live, place, head, start, stop,
     count, scale, softcap, window,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
@@ -282,7 +282,7 @@ def _over_segment(
         top, total, fading, weights = _weigh(logits, visible, top, total)
         weighted = add_values(weighted, fading, weights, value, UPCAST)
 
-    total = _finish(log_sums + place, live, top, total)
+    total = _finish(lses + place, live, top, total)
     store_output(
         partials + place * VALUE_SIZE, live, weighted, total, segment + VALUES, head,
         value_rotation, VALUE_CODING, VALUE_SIZE, UPCAST,
@@ -317,10 +317,10 @@ def _weigh(logits, visible, top, total):
 
 
 @triton.jit
-def _finish(log_sums, live, top, total):
-    """Store the log-sums, and return a total that is safe to divide by."""
+def _finish(lses, live, top, total):
+    """Store the LSEs, and return a total that is safe to divide by."""
     safe_total = tl.maximum(total, 1e-30)
-    tl.store(log_sums, tl.where(total == 0, HIDDEN, top / LOG2_E + tl.log(safe_total)), live)
+    tl.store(lses, tl.where(total == 0, HIDDEN, top / LOG2_E + tl.log(safe_total)), live)
     return safe_total
 
 

@@ -1,7 +1,7 @@
 """The tables that share out the Triton read kernel's work. One plan serves all layers and steps.
 
-- A *reader* is one row in one of its reads. The readers of a read are neighbours.
-- A *tile* is up to `tile_size` queries of those readers, for one KV head.
+- A *sharer* is one row in one of its reads. The sharers of a read are neighbours.
+- A *tile* is up to `tile_size` queries of those sharers, for one KV head.
 - A *piece* is one program's work, once for each head: a tile, over one split of one segment.
 - A *part* is one row's result for one split. The parts of a row are neighbours.
 """
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from kvcomp.attention.addresses import FIELD_COUNT, Field, address_table
 from kvcomp.attention.gpu.gather_storage import is_aligned, plain_storage, storages
-from kvcomp.cache.reads import Reads
+from kvcomp.cache.reads import AttentionPlan
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.cache.transfer import upload
 
@@ -29,17 +29,17 @@ SMALL_TILE = 16  # queries; the least that tensor cores take
 
 _variants: list[tuple[int, ...]] = []  # the sets of storages that plans have asked the kernel for
 _tables: "WeakKeyDictionary[SegmentStack, _StackTable | None]" = WeakKeyDictionary()
-_plans: "WeakKeyDictionary[Reads, dict[Shape, Plan | None]]" = WeakKeyDictionary()
+_plans: "WeakKeyDictionary[AttentionPlan, dict[Shape, Plan | None]]" = WeakKeyDictionary()
 
 
 class PieceField(IntEnum):
-    FIRST_READER = 0
-    READERS = 1
-    FIRST_QUERY = 2  # of the tile, among the queries of all these readers
+    FIRST_SHARER = 0
+    SHARERS = 1
+    FIRST_QUERY = 2  # of the tile, among the queries of all these sharers
     SEGMENT = 3
     SPLIT = 4
     SPLITS = 5
-    PART = 6  # counted from each reader's first
+    PART = 6  # counted from each sharer's first
 
 
 class Shape(NamedTuple):
@@ -77,17 +77,17 @@ class Work:
     """A plan's tables, on the host."""
 
     pieces: np.ndarray  # [pieces, len(PieceField)]
-    readers: np.ndarray  # [readers, 2]: the row, and its first part in this read
+    sharers: np.ndarray  # [sharers, 2]: the row, and its first part in this read
     part_indptr: np.ndarray  # [rows + 1]
     segments: np.ndarray  # [segments, layers, FIELD_COUNT + 1]: addresses, then storage
-    keep_masks: np.ndarray  # [readers, layers]: addresses, or 0
+    keep_masks: np.ndarray  # [sharers, layers]: addresses, or 0
     layers: list[int]
     tile_size: int
     storages: set[int]  # of the segments that have entries
 
 
 class Plan:
-    """The tables on the device. Spare pieces have no readers, and their programs end at once."""
+    """The tables on the device. Spare pieces have no sharers, and their programs end at once."""
 
     def __init__(
         self, work: Work, shape: Shape, spare: bool = False, later_storages: Iterable[int] = ()
@@ -96,11 +96,11 @@ class Plan:
         self.layers = {layer: place for place, layer in enumerate(work.layers)}
         self.storages = _variant(work.storages.union(later_storages), shape.dtype)
         pieces, self.parts = len(work.pieces), int(work.part_indptr[-1])
-        segments, readers = len(work.segments), len(work.readers)
+        segments, sharers = len(work.segments), len(work.sharers)
         if spare:
             pieces = segments = PROGRAMS // shape.heads + 2 * max(shape.rows, segments)
             pieces = max(pieces, len(work.pieces))
-            self.parts = readers = pieces * min(shape.rows, ceil(self.tile_size, shape.per_row))
+            self.parts = sharers = pieces * min(shape.rows, ceil(self.tile_size, shape.per_row))
 
         def table(*sizes: int, dtype: torch.dtype) -> Tensor:
             return torch.empty(*sizes, dtype=dtype, device=shape.device)
@@ -108,10 +108,10 @@ class Plan:
         self.piece_count = pieces
         # Never empty, so that each has an address.
         self.pieces = table(pieces + 1, len(PieceField), dtype=torch.int32)
-        self.readers = table(readers + 1, 2, dtype=torch.int32)
+        self.sharers = table(sharers + 1, 2, dtype=torch.int32)
         self.part_indptr = table(shape.rows + 1, dtype=torch.int32)
         self.segments = table(segments + 1, len(work.layers), FIELD_COUNT + 1, dtype=torch.int64)
-        self.keep_masks = table(readers + 1, len(work.layers), dtype=torch.int64)
+        self.keep_masks = table(sharers + 1, len(work.layers), dtype=torch.int64)
         self.write(work)
 
     def has_room_for(self, work: Work) -> bool:
@@ -123,7 +123,7 @@ class Plan:
             and len(work.pieces) <= self.piece_count
             and work.part_indptr[-1] <= self.parts
             and len(work.segments) < len(self.segments)
-            and len(work.readers) < len(self.readers)
+            and len(work.sharers) < len(self.sharers)
         )
 
     @torch.inference_mode()
@@ -132,7 +132,7 @@ class Plan:
         pieces = np.pad(work.pieces, ((0, len(self.pieces) - len(work.pieces)), (0, 0)))
         for table, lines in (
             (self.pieces, pieces),
-            (self.readers, work.readers),
+            (self.sharers, work.sharers),
             (self.part_indptr, work.part_indptr),
             (self.segments, work.segments),
             (self.keep_masks, work.keep_masks),
@@ -141,7 +141,7 @@ class Plan:
                 table[: len(lines)].copy_(upload(lines, table.device, table.dtype))
 
 
-def plan_for(reads: Reads, shape: Shape) -> Plan | None:
+def plan_for(reads: AttentionPlan, shape: Shape) -> Plan | None:
     """A plan for as long as `reads` lives. None if the kernel cannot read some segment."""
     plans = _plans.setdefault(reads, {})
     if shape not in plans:
@@ -149,7 +149,7 @@ def plan_for(reads: Reads, shape: Shape) -> Plan | None:
     return plans[shape]
 
 
-def is_readable(reads: Reads) -> bool:
+def is_readable(reads: AttentionPlan) -> bool:
     return all(_table(stack) is not None for own in set(reads.stacks) for stack in own)
 
 
@@ -167,7 +167,7 @@ def _table(stack: SegmentStack) -> _StackTable | None:
     return _tables[stack]
 
 
-def share_out(reads: Reads, shape: Shape, least_tile_size: int = SMALL_TILE) -> Work:
+def share_out(reads: AttentionPlan, shape: Shape, least_tile_size: int = SMALL_TILE) -> Work:
     """The work on reads that are readable, in pieces of about equal size."""
     every = [read for own in reads.by_depth for read in own]
     tables = [[x for stack in read.stacks if (x := _table(stack))] for read in every]
@@ -178,7 +178,7 @@ def share_out(reads: Reads, shape: Shape, least_tile_size: int = SMALL_TILE) -> 
     split_size = max(SHORTEST_SPLIT, ceil(entries * shape.heads, PROGRAMS))
 
     pieces: list[tuple[int, ...]] = []
-    readers: list[tuple[int, int]] = []
+    sharers: list[tuple[int, int]] = []
     segments: list[np.ndarray] = []
     segment, used = 0, set[int]()
     parts = [0] * shape.rows  # of each row, so far
@@ -191,13 +191,13 @@ def share_out(reads: Reads, shape: Shape, least_tile_size: int = SMALL_TILE) -> 
             splits = ceil(longest, split_size)
             # The tiles of a split run side by side, so they share its entries in the GPU's cache.
             pieces += [
-                (len(readers), len(read.rows), first, segment, split, splits, part + split)
+                (len(sharers), len(read.rows), first, segment, split, splits, part + split)
                 for split in range(splits)
                 for first in own_tiles
             ]
             segment, part = segment + 1, part + splits
         for row in read.rows:
-            readers.append((row, parts[row]))
+            sharers.append((row, parts[row]))
             parts[row] += part
 
     part_indptr, layers = (
@@ -207,7 +207,7 @@ def share_out(reads: Reads, shape: Shape, least_tile_size: int = SMALL_TILE) -> 
     masks = [table.keep_masks for own in tables for table in own]
     return Work(
         np.array(pieces, np.int32).reshape(len(pieces), len(PieceField)),
-        np.array([(row, part_indptr[row] + part) for row, part in readers], np.int32),
+        np.array([(row, part_indptr[row] + part) for row, part in sharers], np.int32),
         np.array(part_indptr, np.int32),
         np.concatenate(segments) if segments else np.zeros((0, 0, FIELD_COUNT + 1), np.int64),
         np.array(masks, np.int64),

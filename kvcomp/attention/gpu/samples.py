@@ -12,7 +12,7 @@ from torch import Tensor
 from kvcomp.attention import tiled
 from kvcomp.attention.gpu.gather_storage import random_stack
 from kvcomp.attention.interface import AttentionInput, Layout
-from kvcomp.cache.reads import Reads
+from kvcomp.cache.reads import AttentionPlan
 from kvcomp.cache.segment import on_device
 from kvcomp.cache.stack import SegmentStack
 
@@ -25,21 +25,21 @@ def ours_and_expected(
     storages: Sequence[int],
     count: int,
     padded: bool = False,
-    readers: int = 1,
+    sharers: int = 1,
 ) -> tuple[Tensor, Tensor]:
     """The real queries' outputs `[queries, H, G, D]`, on the CPU.
 
-    Heads, dtypes and kind of rule are as in `like`. Each storage has `readers` rows of `count`
+    Heads, dtypes and kind of rule are as in `like`. Each storage has `sharers` rows of `count`
     queries. With no storage, there are as many rows that have only a tail.
     """
-    sample = _sample(like, storages, count, padded, readers)
+    sample = _sample(like, storages, count, padded, sharers)
     ours, expected = attend(_moved(sample, like.queries.device)).cpu(), tiled.attend(sample)
     real = sample.layout.query_positions >= 0
     return ours.movedim(3, 1)[real], expected.movedim(3, 1)[real]
 
 
 def _sample(
-    like: AttentionInput, storages: Sequence[int], count: int, padded: bool, readers: int
+    like: AttentionInput, storages: Sequence[int], count: int, padded: bool, sharers: int
 ) -> AttentionInput:
     generator, (_, heads, group, _, size) = torch.Generator().manual_seed(0), like.queries.shape
     sizes = like.tail_keys.shape[3], like.tail_values.shape[3]
@@ -49,7 +49,7 @@ def _sample(
 
     stacks: list[tuple[SegmentStack, ...]]
     stacks = [(random_stack(x, heads, _TOKENS, sizes, generator),) for x in storages]
-    stacks = readers * (stacks or [()])
+    stacks = sharers * (stacks or [()])
     positions = torch.arange(_TOKENS, 2 * _TOKENS, device="cpu").repeat(len(stacks), 1)
     if padded:
         positions[0, -1], positions[-1, : _TOKENS // 2] = -1, -1
@@ -68,7 +68,7 @@ def _sample(
     keys, values = (normal(len(stacks), heads, _TOKENS, x) for x in sizes)
     layout = Layout(positions[:, -count:], positions, 2 * _TOKENS + 1, padded)
     queries = normal(len(stacks), heads, group, count, size)
-    return AttentionInput(queries, keys, values, layout, rule, Reads(stacks), layer=0)
+    return AttentionInput(queries, keys, values, layout, rule, AttentionPlan(stacks), layer=0)
 
 
 def _moved(sample: AttentionInput, device: torch.device) -> AttentionInput:
@@ -77,7 +77,7 @@ def _moved(sample: AttentionInput, device: torch.device) -> AttentionInput:
             {0: on_device(stack.layers[0], device)},
             None if stack.keep_masks is None else {0: stack.keep_masks[0].to(device)},
         )
-        for own in sample.reads.stacks
+        for own in sample.plan.stacks
         for stack in own
     }
     sinks = None if sample.rule.sinks is None else sample.rule.sinks.to(device)
@@ -87,6 +87,6 @@ def _moved(sample: AttentionInput, device: torch.device) -> AttentionInput:
         sample.tail_values.to(device),
         sample.layout.to(device),
         replace(sample.rule, sinks=sinks),
-        Reads([tuple(moved[stack] for stack in own) for own in sample.reads.stacks]),
+        AttentionPlan([tuple(moved[stack] for stack in own) for own in sample.plan.stacks]),
         layer=0,
     )

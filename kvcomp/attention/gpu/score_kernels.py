@@ -52,14 +52,14 @@ def _first_slot_from(position, positions, low, high):
 
 
 @triton.jit(do_not_specialize=[*_SIZES, "split_size"])
-def query_log_sums(
-    queries, keys, positions, bias, sinks, log_sums, split_size,
+def query_lse(
+    queries, keys, positions, bias, sinks, lses, split_size,
     query_head_stride, query_group_stride, query_stride, key_head_stride, key_stride,
     position_head_stride, count, length, first_position, scale, softcap, window,
     GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, UPCAST: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, CHUNKED: tl.constexpr,
 ):  # fmt: skip
-    """`log_sums` `[splits, H, G, Q]`, for a tile of one KV head's queries and a split of keys."""
+    """`lses` `[splits, H, G, Q]`, for a tile of one KV head's queries and a split of keys."""
     head, split = tl.program_id(1).to(tl.int64), tl.program_id(2)
     number = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
     live = number < count * GROUP
@@ -99,18 +99,18 @@ def query_log_sums(
         new_top = tl.maximum(top, sink)
         top, total = new_top, total * tl.exp(top - new_top) + tl.exp(sink - new_top)
     place = (split * tl.num_programs(1) * GROUP + query_head) * count + token
-    tl.store(log_sums + place, top + tl.log(total), live)
+    tl.store(lses + place, top + tl.log(total), live)
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def key_scores(
-    queries, keys, positions, bias, log_sums, query_weights, result,
+    queries, keys, positions, bias, lses, query_weights, result,
     query_head_stride, query_group_stride, query_stride, key_head_stride, key_stride,
     position_head_stride, count, length, first_position, scale, softcap, window,
     GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, UPCAST: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, CHUNKED: tl.constexpr, PEAKS: tl.constexpr,
 ):  # fmt: skip
-    """`result` `[H, G, T]`, for a tile of keys and one query head, from `log_sums` `[H, G, Q]`."""
+    """`result` `[H, G, T]`, for a tile of keys and one query head, from `lses` `[H, G, Q]`."""
     # The programs of one tile of keys are neighbours, so that they find it in the GPU's cache.
     tile, member = tl.program_id(0) // GROUP, (tl.program_id(0) % GROUP).to(tl.int64)
     head = tl.program_id(1).to(tl.int64)
@@ -122,7 +122,7 @@ def key_scores(
     if bias is not None:
         own_bias = tl.load(bias + head * length + slot, inside, 0)
     queries += head * query_head_stride + member * query_group_stride
-    log_sums += (head * GROUP + member) * count
+    lses += (head * GROUP + member) * count
 
     # Only the queries that see some key of the tile are read.
     start = tl.maximum(tl.min(tl.where(held >= 0, held - first_position, count)), 0)
@@ -135,12 +135,12 @@ def key_scores(
         token = first + tl.arange(0, QUERIES)
         live = token < stop
         query = _vectors(queries + token.to(tl.int64) * query_stride, live, SIZE, WIDTH, UPCAST)
-        log_sum = tl.load(log_sums + token, live, float("-inf"))[None, :]
+        lse = tl.load(lses + token, live, float("-inf"))[None, :]
         logits = _logits(key, query, scale, softcap)
         if bias is not None:
             logits += own_bias[:, None]
         visible = _visible(first_position + token[None, :], held[:, None], window, CHUNKED)
-        weights = tl.where(visible & (log_sum > float("-inf")), tl.exp(logits - log_sum), 0)
+        weights = tl.where(visible & (lse > float("-inf")), tl.exp(logits - lse), 0)
         if query_weights is not None:
             weights *= tl.load(query_weights + token, live, 0)[None, :]
         if PEAKS:

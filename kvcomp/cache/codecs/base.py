@@ -94,13 +94,13 @@ def settings_of(codec: Codec) -> dict[str, Any]:
     return settings
 
 
-def describe(codec: Codec) -> dict[str, Any]:
+def codec_as_json(codec: Codec) -> dict[str, Any]:
     """As JSON."""
     return {"name": _name(type(codec)), "settings": settings_of(codec)}
 
 
-def described(description: Mapping[str, Any]) -> Codec:
-    """The inverse of `describe`. It imports nothing, so a file cannot make code run."""
+def codec_from_json(description: Mapping[str, Any]) -> Codec:
+    """The inverse of `codec_as_json`. It imports nothing, so a file cannot make code run."""
     if description["name"] not in _DEFINED:
         raise ValueError(
             f"These entries were encoded by {description['name']}, which is not defined. "

@@ -30,7 +30,7 @@ def planes(bits: int, size: int) -> list[Plane]:
     return found
 
 
-def pack(codes: Tensor, bits: int) -> Tensor:
+def pack_bits(codes: Tensor, bits: int) -> Tensor:
     """`[..., bytes]` from `[..., size]`, both uint8."""
     lines = []
     for plane in planes(bits, codes.shape[-1]):
@@ -41,8 +41,8 @@ def pack(codes: Tensor, bits: int) -> Tensor:
     return torch.cat(lines, dim=-1)
 
 
-def unpack(lines: Tensor, bits: int, size: int) -> Tensor:
-    """The inverse of `pack`."""
+def unpack_bits(lines: Tensor, bits: int, size: int) -> Tensor:
+    """The inverse of `pack_bits`."""
     codes = lines.new_zeros(*lines.shape[:-1], size)
     for plane in planes(bits, size):
         own = lines[..., None, plane.first_byte : plane.first_byte + plane.byte_count]

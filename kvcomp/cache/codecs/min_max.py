@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvcomp.cache.codecs import bit_planes
 from kvcomp.cache.codecs.base import Codec, Encoded, check_code_width
+from kvcomp.cache.codecs.bit_planes import pack_bits, unpack_bits
 from kvcomp.cache.codecs.half import in_16_bits
 
 _GROUP = 64
@@ -38,12 +38,12 @@ class MinMaxCodec(Codec):
         low, step = self._grid(ends)
         steps = (groups - low) / step.clamp(min=torch.finfo(step.dtype).tiny)
         codes = steps.round_().clamp_(0, 2**self.bits - 1).to(torch.uint8)
-        return Encoded(bit_planes.pack(codes.flatten(-2), self.bits), ends)
+        return Encoded(pack_bits(codes.flatten(-2), self.bits), ends)
 
     def decode(self, encoded: Encoded, positions: Tensor, size: int) -> Tensor:
         assert encoded.scales is not None
         low, step = self._grid(encoded.scales)
-        codes = bit_planes.unpack(encoded.codes, self.bits, size)
+        codes = unpack_bits(encoded.codes, self.bits, size)
         return (low + codes.unflatten(-1, (-1, group_size(size))) * step).flatten(-2)
 
     def _grid(self, ends: Tensor) -> tuple[Tensor, Tensor]:

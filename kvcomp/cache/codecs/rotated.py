@@ -20,8 +20,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvcomp.cache.codecs import bit_planes
 from kvcomp.cache.codecs.base import Codec, Encoded, check_code_width
+from kvcomp.cache.codecs.bit_planes import pack_bits, unpack_bits
 from kvcomp.cache.transfer import upload
 
 _GAIN_OCTAVES = 16  # a gain further below its head's largest is as good as zero
@@ -81,14 +81,14 @@ class RotatedCodec(Codec):
             agreement = (table[codes] * unit).sum(-1).clamp(min=_LEAST_GAIN)
             gains = gains * unit.square().sum(-1) / agreement
         scales, tables["gain_range"] = _logarithms(gains, positions >= 0)
-        return Encoded(bit_planes.pack(codes.to(torch.uint8), self.bits), scales, tables)
+        return Encoded(pack_bits(codes.to(torch.uint8), self.bits), scales, tables)
 
     def decode(self, encoded: Encoded, positions: Tensor, size: int) -> Tensor:
         assert encoded.scales is not None
         tables, device = encoded.tables, encoded.codes.device
         lowest, step = tables["gain_range"].split(1, dim=1)
         gains = torch.exp2(lowest + encoded.scales * step)
-        rotated = levels(self.bits, device)[bit_planes.unpack(encoded.codes, self.bits, size).int()]
+        rotated = levels(self.bits, device)[unpack_bits(encoded.codes, self.bits, size).int()]
         vectors = (rotated * gains[..., None]) @ rotation(size, device).T
         if "balance" in tables:
             vectors = vectors / tables["balance"][:, None]

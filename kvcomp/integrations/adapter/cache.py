@@ -13,7 +13,7 @@ from kvcomp.cache.dense import DenseLayer, unpack
 from kvcomp.cache.gradients import deep_copy
 from kvcomp.cache.layers import Layers
 from kvcomp.cache.measure import held_bytes
-from kvcomp.cache.reads import Reads
+from kvcomp.cache.reads import AttentionPlan
 from kvcomp.cache.recent import Lookback
 from kvcomp.cache.segment import SIDES, Segments
 from kvcomp.cache.stack import SegmentStack
@@ -72,7 +72,7 @@ class CacheState:
         self.set_rows([CacheRow()] * len(counts))
 
     def set_rows(self, rows: Sequence[CacheRow]) -> None:
-        self.rows, self.reads = tuple(rows), Reads([row.stacks for row in rows])
+        self.rows, self.attention_plan = tuple(rows), AttentionPlan([row.stacks for row in rows])
 
     @property
     def rounding_interval(self) -> int | None:

@@ -72,7 +72,7 @@ class CacheCall(StoringCall):
             padded=static or bool((positions < 0).any()),
             static=static,
         )
-        self._reads = state.reads
+        self._attention_plan = state.attention_plan
         self.undo: Callable[[], None] | None = None  # a compiled step cannot be undone
         self.own_positions = False  # the position ids are kvcomp's, not the caller's
         self.prefills = self.folds = False
@@ -163,7 +163,14 @@ class CacheCall(StoringCall):
             keys, values = keys.masked_fill(padding, 0), values.masked_fill(padding, 0)
         keys, values = layer.append(keys, values, self._slots.to(keys.device))
         inputs = AttentionInput(
-            queries, keys, values, layout, new.rule, self._reads, new.layer, new.future_mask()
+            queries,
+            keys,
+            values,
+            layout,
+            new.rule,
+            self._attention_plan,
+            new.layer,
+            new.future_mask(),
         )
         if layer.cropped_by_hand and inputs.windowed:
             raise UnsupportedError(

@@ -13,9 +13,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from kvcomp.attention import scores, tiled
 from kvcomp.attention.gpu import fused_scores, gather, triton_launch
-from kvcomp.attention.gpu.fixed import FixedReads
+from kvcomp.attention.gpu.fixed import GraphPlan
 from kvcomp.cache.codecs import rotated
-from kvcomp.cache.reads import Reads
+from kvcomp.cache.reads import AttentionPlan
 from kvcomp.engine import recorded_step as cuda_graph
 from tests.support import flash_stand_in
 from tests.support.pretend import graph
@@ -121,8 +121,8 @@ class PretendCuda:
         self._undo.enter_context(mock.patch.object(module, name, computed))
 
     def read_by_reference(self):
-        """Stand in for the read kernel. In a graph it follows `FixedReads`, as the kernel does."""
-        latest, update = WeakKeyDictionary(), FixedReads.update
+        """Stand in for the read kernel. In a graph it follows `GraphPlan`, as the kernel does."""
+        latest, update = WeakKeyDictionary(), GraphPlan.update
 
         def noting_update(fixed, reads):
             if updated := update(fixed, reads):
@@ -131,16 +131,16 @@ class PretendCuda:
 
         def reference(inputs):
             if inputs.fixed is not None:
-                stacks = latest.get(inputs.fixed, inputs.reads).stacks
+                stacks = latest.get(inputs.fixed, inputs.plan).stacks
                 idle = [()] * (len(inputs.queries) - len(stacks))
-                inputs = replace(inputs, reads=Reads([*stacks, *idle]), fixed=None)
+                inputs = replace(inputs, plan=AttentionPlan([*stacks, *idle]), fixed=None)
             unused = (inputs.layout.tail_positions < 0)[:, None, :, None]  # the kernel loads none
             keys, values = (
                 x.masked_fill(unused, 0) for x in (inputs.tail_keys, inputs.tail_values)
             )
             return tiled.attend(replace(inputs, tail_keys=keys, tail_values=values))
 
-        self._undo.enter_context(mock.patch.object(FixedReads, "update", noting_update))
+        self._undo.enter_context(mock.patch.object(GraphPlan, "update", noting_update))
         self.computed_by(gather, "attend", reference)
 
     def launch(self, name, compute, grid, *args, **kwargs):
