@@ -11,11 +11,11 @@ import wrapt as _wrapt
 
 if TYPE_CHECKING:
     from kvcomp.cache.aging import AnswerRounding as AnswerRounding
-    from kvcomp.cache.codecs.base import Codec as Codec
-    from kvcomp.cache.codecs.base import Encoded as Encoded
-    from kvcomp.cache.codecs.half import HalfCodec as HalfCodec
-    from kvcomp.cache.codecs.min_max import MinMaxCodec as MinMaxCodec
-    from kvcomp.cache.codecs.rotated import RotatedCodec as RotatedCodec
+    from kvcomp.cache.codecs import Codec as Codec
+    from kvcomp.cache.codecs import Encoded as Encoded
+    from kvcomp.cache.codecs import HalfCodec as HalfCodec
+    from kvcomp.cache.codecs import MinMaxCodec as MinMaxCodec
+    from kvcomp.cache.codecs import RotatedCodec as RotatedCodec
     from kvcomp.conformance.check_press import check_press as check_press
     from kvcomp.errors import UnsupportedError as UnsupportedError
     from kvcomp.evaluation.benchmarks.base import Benchmark as Benchmark

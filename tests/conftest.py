@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from kvcomp.attention.cpu.launch import launcher
+from kvcomp.attention.cpu.ragged import launcher
 from tests.support.tiny import tiny_model, tiny_pipeline, tiny_tokenizer
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"

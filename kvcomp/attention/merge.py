@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor
 
-from kvcomp.attention.interface import AttentionInput
-from kvcomp.attention.rule import AttentionRule
-from kvcomp.cache.reads import Read
+from kvcomp.attention.inputs import AttentionInput, AttentionRule
+from kvcomp.attention.plan import Read
 from kvcomp.cache.segment import Segment
 
 # An output [B, H, G, Q, D], and the log of its softmax's sum [B, H, G, Q, 1]: -inf for no keys.

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from kvcomp.attention.rule import AttentionRule
+from kvcomp.attention.inputs import AttentionRule
 
 _CPU_TILE_ELEMENTS = 2**21  # stays in the processor's cache from one pass to the next
 _GPU_TILE_ELEMENTS = 2**26  # each pass then takes far longer than the host needs to launch it

@@ -8,10 +8,15 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from kvcomp.attention.interface import AttentionInput, fold_rows, unfold_rows
+from kvcomp.attention.inputs import (
+    AttentionInput,
+    AttentionRule,
+    fold_rows,
+    tile_elements,
+    unfold_rows,
+)
 from kvcomp.attention.merge import Partial, decoded_tile_size, merged, together
-from kvcomp.attention.rule import AttentionRule, tile_elements
-from kvcomp.cache.reads import Read
+from kvcomp.attention.plan import Read
 
 _LEAST_TILE = 16
 

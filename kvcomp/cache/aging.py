@@ -8,15 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvcomp.cache.codecs.base import Codec, codec_as_json, codec_from_json
-from kvcomp.cache.codecs.half import HalfCodec
-from kvcomp.cache.codecs.min_max import MinMaxCodec
-from kvcomp.cache.codecs.rotated import RotatedCodec
-from kvcomp.cache.codes import Codes
+from kvcomp.cache.codecs import (
+    CODECS_BY_HEAD,
+    Codec,
+    HalfCodec,
+    MinMaxCodec,
+    RotatedCodec,
+    codec_as_json,
+    codec_from_json,
+)
+from kvcomp.cache.coding import Codes
 from kvcomp.cache.dense import Kept, unpack
-from kvcomp.cache.layers import CODECS_BY_HEAD, Layers, Slab
-from kvcomp.cache.row_table import TAIL_LIMIT
-from kvcomp.cache.segment import SIDES, Segment
+from kvcomp.cache.layers import Layers, Slab
+from kvcomp.cache.segment import SIDES, TAIL_LIMIT, Segment
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.errors import UnsupportedError
 

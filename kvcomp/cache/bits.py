@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvcomp.cache.codecs.min_max import BalancedMinMaxCodec, MinMaxCodec
+from kvcomp.cache.codecs import BalancedMinMaxCodec, MinMaxCodec
 from kvcomp.cache.layers import Layers, Slab
 from kvcomp.cache.segment import SIDES, Segment
 from kvcomp.cache.transfer import upload

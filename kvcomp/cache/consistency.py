@@ -10,10 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvcomp.cache.codecs.min_max import BalancedMinMaxCodec
-from kvcomp.cache.codecs.rotated import RotatedCodec
+from kvcomp.cache.codecs import CODECS_BY_HEAD, BalancedMinMaxCodec, RotatedCodec
 from kvcomp.cache.coding import Coding
-from kvcomp.cache.layers import CODECS_BY_HEAD
 from kvcomp.cache.segment import SIDES, Segment, Segments
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)  # a kernel reads any of these

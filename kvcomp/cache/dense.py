@@ -11,11 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvcomp.cache.codes import NO_CODES, Codes, CodeTable
+from kvcomp.cache.coding import NO_CODES, Codes, CodeTable
 from kvcomp.cache.gradients import is_tracked
 from kvcomp.cache.layers import Slab
-from kvcomp.cache.measure import held_bytes
-from kvcomp.cache.segment import SIDES, Segment, joined, narrow_positions
+from kvcomp.cache.segment import SIDES, Segment, held_bytes, joined, narrow_positions
 from kvcomp.cache.transfer import upload
 
 Piece = tuple[Tensor, Tensor, Tensor]  # keys and values [H, T, D], and positions [H, T]

@@ -7,15 +7,15 @@ graph of the encoded vectors. Adding the link to the decoded vectors joins the t
 """
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from kvcomp.cache.codecs.base import Codec, Encoded
-from kvcomp.cache.codecs.half import HalfCodec
+from kvcomp.cache.codecs import Codec, Encoded, HalfCodec
 from kvcomp.errors import UnsupportedError
 
 LINK = ".link"  # a segment's columns `keys.link` and `values.link` are `[N, D]`
@@ -115,3 +115,13 @@ def deep_copy(holder: Holder, tensors: Iterable[Tensor], memo: dict[int, Any]) -
     twin = memo[id(holder)] = copy.copy(holder)
     vars(twin).update(copy.deepcopy(vars(holder), memo))
     return twin
+
+
+# ---- A backward pass for what is computed without an autograd graph.
+
+
+def recomputed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """`function(*arguments)`, which saves nothing for a backward pass, and runs again in one."""
+    if not torch.is_grad_enabled():
+        return function(*arguments)
+    return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)

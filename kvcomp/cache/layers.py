@@ -12,14 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from kvcomp.cache.codecs.half import HalfCodec
-from kvcomp.cache.codecs.min_max import BalancedMinMaxCodec, MinMaxCodec
-from kvcomp.cache.codecs.rotated import RotatedCodec
+from kvcomp.cache.codecs import (
+    CODECS_BY_HEAD,
+)
 from kvcomp.cache.gradients import gradients_on
 from kvcomp.cache.segment import Segment, Segments, concatenated, joined, storage_key
-
-# Each of their tables has a line for each head.
-CODECS_BY_HEAD = (HalfCodec, MinMaxCodec, BalancedMinMaxCodec, RotatedCodec)
 
 
 class Slab(NamedTuple):

@@ -1,6 +1,6 @@
 """A segment: entries that are packed head after head, and never written again."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvcomp.cache.codecs.base import Codec
-from kvcomp.cache.codecs.half import HalfCodec
+from kvcomp.cache.codecs import Codec, HalfCodec
 from kvcomp.cache.coding import Coding, encode, likeness
 from kvcomp.cache.gradients import LINK, is_tracked, link_to, rounds, with_small_links
 from kvcomp.cache.transfer import marked, upload
@@ -408,3 +407,17 @@ def _runs(firsts: Tensor, indptr: Tensor, total: int) -> Tensor:
     """Consecutive indices from each `firsts[h]` on, laid end to end as `indptr` says."""
     shifts = (firsts - indptr[:-1]).repeat_interleave(indptr.diff(), output_size=total)
     return shifts + torch.arange(total, device=firsts.device)
+
+
+# A tail that reaches this many tokens becomes a segment. So one long answer does not widen the
+# tails of all rows, and a row's entries are copied once in this many steps.
+TAIL_LIMIT = 256
+
+
+# ---- Bytes, read from the storage behind tensors.
+
+
+def held_bytes(tensors: Iterable[Tensor]) -> int:
+    """A slice counts as the whole buffer that it keeps alive, and a shared buffer counts once."""
+    stores = [tensor.untyped_storage() for tensor in tensors]
+    return sum({(store.device, store.data_ptr()): store.nbytes() for store in stores}.values())

@@ -10,11 +10,9 @@ import torch
 from torch import Tensor
 
 from kvcomp.cache.bits import in_bits
-from kvcomp.cache.codecs.half import HalfCodec
-from kvcomp.cache.codecs.min_max import MinMaxCodec, codec_for_bits
+from kvcomp.cache.codecs import HalfCodec, MinMaxCodec, codec_for_bits
 from kvcomp.cache.layers import Form, Layers, Slab
-from kvcomp.cache.measure import held_bytes
-from kvcomp.cache.segment import SIDES, Segment, Segments
+from kvcomp.cache.segment import SIDES, Segment, Segments, held_bytes
 
 
 class SegmentStack:

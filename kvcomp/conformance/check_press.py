@@ -10,8 +10,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from kvcomp.cache.dense import DenseLayer
-from kvcomp.cache.measure import held_bytes
-from kvcomp.cache.segment import SIDES
+from kvcomp.cache.segment import SIDES, held_bytes
 from kvcomp.conformance import company, stock
 from kvcomp.conformance.tiny import tiny_llama, tiny_tokenizer
 from kvcomp.conformance.trial import (

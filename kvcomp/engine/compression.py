@@ -15,16 +15,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvcomp.attention.rule import AttentionRule
+from kvcomp.attention.inputs import AttentionRule
+from kvcomp.cache.codecs import CODECS_BY_HEAD
 from kvcomp.cache.coding import Coding
 from kvcomp.cache.dense import Kept
-from kvcomp.cache.layers import CODECS_BY_HEAD, Layers, Slab
-from kvcomp.cache.row_table import Row
+from kvcomp.cache.layers import Layers, Slab
 from kvcomp.cache.segment import SIDES
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.context import CHANGED, UNCHANGED, Change
 from kvcomp.engine.isolation import SharedTensors, SharedWriteError, keeping_no_state, own_code_in
 from kvcomp.engine.memory import bulk_bytes
+from kvcomp.engine.rows import Row
 from kvcomp.errors import Failure
 from kvcomp.keys import of_tensors
 from kvcomp.model.chat import ChatTemplate

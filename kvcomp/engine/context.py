@@ -8,11 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from kvcomp.cache.aging import NO_ROUNDING, AnswerRounding, reaches_into
-from kvcomp.cache.measure import held_bytes
-from kvcomp.cache.row_table import Row
-from kvcomp.cache.segment import on_devices
+from kvcomp.cache.segment import held_bytes, on_devices
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.position_span import PositionSpan
+from kvcomp.engine.rows import Row
 from kvcomp.engine.sampling import Likelihood
 from kvcomp.errors import Failure
 from kvcomp.model.caches import RecurrentStates

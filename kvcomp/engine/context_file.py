@@ -10,17 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from kvcomp.cache import aging
-from kvcomp.cache.codecs.base import Codec, codec_as_json, codec_from_json
-from kvcomp.cache.codecs.min_max import check_bits
+from kvcomp.cache.codecs import Codec, check_bits, codec_as_json, codec_from_json
 from kvcomp.cache.coding import Coding
 from kvcomp.cache.consistency import check_layer, form, require
-from kvcomp.cache.row_table import Row
 from kvcomp.cache.segment import SIDES, Segment
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.context import Context
 from kvcomp.engine.context_file_v1 import upgraded
 from kvcomp.engine.forward import ForwardCall, RowInput
 from kvcomp.engine.layer_views import AttendedLayer
+from kvcomp.engine.rows import Row
 from kvcomp.engine.runtime import lock_of
 from kvcomp.keys import unwatched
 from kvcomp.model.caches import RecurrentStates

@@ -10,9 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvcomp.cache.codecs.base import Encoded, codec_as_json
-from kvcomp.cache.codecs.bit_planes import pack_bits
-from kvcomp.cache.codecs.min_max import MinMaxCodec, codec_for_bits
+from kvcomp.cache.codecs import Encoded, MinMaxCodec, codec_as_json, codec_for_bits, pack_bits
 from kvcomp.cache.segment import SIDES, narrow_positions
 
 

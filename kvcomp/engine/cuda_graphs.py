@@ -11,10 +11,11 @@ from functools import cache, cached_property
 import torch
 from torch import nn
 
-from kvcomp.attention.gpu.gather_plan import is_readable
-from kvcomp.cache.row_table import TAIL_LIMIT, RowTable
+from kvcomp.attention.gpu.tables import is_readable
+from kvcomp.cache.segment import TAIL_LIMIT
 from kvcomp.engine.forward import RowInput
 from kvcomp.engine.recorded_step import GraphSize, NotRecordableError, RecordedStep
+from kvcomp.engine.rows import RowTable
 from kvcomp.engine.runtime import Runtime
 
 log = logging.getLogger(__name__)

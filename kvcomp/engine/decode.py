@@ -15,8 +15,7 @@ import torch
 from torch import Tensor
 
 from kvcomp.cache.aging import aged, interval_of
-from kvcomp.cache.recent import Lookback
-from kvcomp.cache.row_table import TAIL_LIMIT, RowTable
+from kvcomp.cache.segment import TAIL_LIMIT
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.compression import Compression, Phase
 from kvcomp.engine.context import CHANGED, UNCHANGED, Change, Context
@@ -37,6 +36,7 @@ from kvcomp.engine.position_span import (
 from kvcomp.engine.press_runner import PressRunner
 from kvcomp.engine.recorded_step import GraphCall
 from kvcomp.engine.request import Answer, Request
+from kvcomp.engine.rows import Lookback, RowTable
 from kvcomp.engine.runtime import Runtime
 from kvcomp.engine.sampling import (
     ChosenTokens,

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvcomp.attention.interface import AttentionInput
+from kvcomp.attention.inputs import AttentionInput
 from kvcomp.attention.scores import ScoreInput, over_queries
 from kvcomp.cache.dense import unpack
 from kvcomp.engine.context import Context

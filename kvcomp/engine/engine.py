@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from kvcomp.attention.backends import backend_for
+from kvcomp.attention.backend import backend_for
 from kvcomp.engine.context import Context, PlannedContext
 from kvcomp.engine.memory import MemoryPlan
 from kvcomp.engine.request import Request

@@ -12,13 +12,12 @@ from torch import Tensor
 
 from kvcomp.cache.gradients import gradients_on
 from kvcomp.cache.layers import Layers, Slab
-from kvcomp.cache.recent import TokenInputs
-from kvcomp.cache.row_table import Row
 from kvcomp.cache.transfer import upload
 from kvcomp.engine.compression import Choice, Compression, PressCalls, PressResult, Task, note_edits
 from kvcomp.engine.forward import ForwardCall, OnLayer, RowInput, batch_key, places_of
 from kvcomp.engine.layer_views import AttendedLayer, Place, attended_view, stacked_rule, view_of
 from kvcomp.engine.memory import tokens_of_shared_replays, usable_bytes
+from kvcomp.engine.rows import Row, TokenInputs
 from kvcomp.errors import UnsupportedError
 from kvcomp.model import caches
 from kvcomp.model.caches import RecurrentStates

@@ -17,15 +17,13 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from kvcomp.attention.backends import attend
-from kvcomp.attention.interface import AttentionInput, Layout
-from kvcomp.attention.rule import AttentionRule
-from kvcomp.cache.reads import AttentionPlan
-from kvcomp.cache.recent import InputRecord, Lookback, TokenInputs
-from kvcomp.cache.row_table import Row, RowTable
+from kvcomp.attention.backend import attend
+from kvcomp.attention.inputs import AttentionInput, AttentionRule, Layout
+from kvcomp.attention.plan import AttentionPlan
 from kvcomp.cache.transfer import upload
 from kvcomp.engine.hooks import NewEntries, StoringCall, attention_hooked, attention_routed
 from kvcomp.engine.layer_views import AttendedLayer, Place
+from kvcomp.engine.rows import InputRecord, Lookback, Row, RowTable, TokenInputs
 from kvcomp.errors import UnsupportedError
 from kvcomp.model import caches, limits
 from kvcomp.model.calls import CACHE_KEYWORD, parameter_names

@@ -15,11 +15,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvcomp.attention.backends import attend
-from kvcomp.attention.interface import AttentionInput, Layout
-from kvcomp.attention.rule import AttentionRule
+from kvcomp.attention.backend import attend
+from kvcomp.attention.inputs import AttentionInput, AttentionRule, Layout
+from kvcomp.attention.plan import EMPTY_PLAN
 from kvcomp.cache.gradients import gradients_on
-from kvcomp.cache.reads import EMPTY_PLAN
 from kvcomp.errors import UnsupportedError
 from kvcomp.model import calls
 from kvcomp.model.attention_interface import ATTENTION_NAME, MaskSpec, register_attention

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvcomp.attention.rule import AttentionRule
+from kvcomp.attention.inputs import AttentionRule
 from kvcomp.cache.dense import Piece, unpack
-from kvcomp.cache.recent import Lookback, TokenInputs
 from kvcomp.cache.segment import Segment
 from kvcomp.cache.transfer import upload
+from kvcomp.engine.rows import Lookback, TokenInputs
 from kvcomp.model.projections import joined_keys
 from kvcomp.press.base import Press
 from kvcomp.press.gradients import in_present_mode

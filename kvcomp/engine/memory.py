@@ -7,7 +7,7 @@ from collections.abc import Collection
 import psutil
 import torch
 
-from kvcomp.cache.row_table import TAIL_LIMIT
+from kvcomp.cache.segment import TAIL_LIMIT
 from kvcomp.engine.context import Context, PlannedContext
 from kvcomp.engine.request import Request
 from kvcomp.model.parts import ModelParts

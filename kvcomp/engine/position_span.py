@@ -8,7 +8,7 @@ would pass the limit is refused instead, by `check_next_call`.
 
 from dataclasses import dataclass, replace
 
-from kvcomp.cache.row_table import Row
+from kvcomp.engine.rows import Row
 from kvcomp.model.config import position_limit
 from kvcomp.model.limits import check_length
 from kvcomp.model.parts import ModelParts

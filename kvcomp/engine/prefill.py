@@ -7,7 +7,6 @@ from itertools import zip_longest
 import torch
 
 from kvcomp.cache.aging import NO_ROUNDING, aged
-from kvcomp.cache.row_table import Row
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.compression import Compression, Phase
 from kvcomp.engine.context import CHANGED, UNCHANGED, Context, PlannedContext, outcome_of
@@ -16,6 +15,7 @@ from kvcomp.engine.memory import MemoryPlan, bytes_per_token
 from kvcomp.engine.position_span import check_next_call, closes_gaps, room_for
 from kvcomp.engine.press_runner import PressRunner
 from kvcomp.engine.request import Request
+from kvcomp.engine.rows import Row
 from kvcomp.engine.runtime import Runtime
 from kvcomp.engine.sampling import Likelihood, likelihoods
 from kvcomp.errors import Failure

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import TypeVar
 
-from kvcomp.attention.rule import AttentionRule
+from kvcomp.attention.inputs import AttentionRule
 from kvcomp.cache.layers import Form
 from kvcomp.cache.segment import Segment, concatenated, position_type
 from kvcomp.engine.compression import Compression, PressCalls, PressResult, Task, note_edits

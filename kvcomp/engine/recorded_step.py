@@ -26,17 +26,15 @@ import torch
 from torch import Tag, Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kvcomp.attention.backends import attend
-from kvcomp.attention.gpu.fixed import GraphPlan
-from kvcomp.attention.interface import AttentionInput, Layout
-from kvcomp.attention.rule import AttentionRule
-from kvcomp.cache.reads import AttentionPlan
-from kvcomp.cache.recent import InputRecord, Lookback, TokenInputs
-from kvcomp.cache.row_table import Row, RowTable, Tails
+from kvcomp.attention.backend import attend
+from kvcomp.attention.gpu.tables import GraphPlan
+from kvcomp.attention.inputs import AttentionInput, AttentionRule, Layout
+from kvcomp.attention.plan import AttentionPlan
 from kvcomp.cache.transfer import upload
 from kvcomp.engine.forward import LookbackPlan, OnLayer, RowInput, counting_from, last_tokens
 from kvcomp.engine.hooks import NewEntries, StoringCall, attention_hooked
 from kvcomp.engine.layer_views import AttendedLayer
+from kvcomp.engine.rows import InputRecord, Lookback, Row, RowTable, Tails, TokenInputs
 from kvcomp.engine.runtime import Runtime
 from kvcomp.model import caches
 from kvcomp.model.calls import CACHE_KEYWORD

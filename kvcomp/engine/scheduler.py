@@ -19,7 +19,6 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
-from kvcomp.cache.row_table import RowTable
 from kvcomp.engine import decode, prefill
 from kvcomp.engine.context import Context, PlannedContext, outcome_of
 from kvcomp.engine.cuda_graphs import StepGraphs
@@ -28,6 +27,7 @@ from kvcomp.engine.isolation import ModelWatch
 from kvcomp.engine.memory import MemoryPlan
 from kvcomp.engine.prefill import next_prefill
 from kvcomp.engine.request import Answer, Request, RequestQueue
+from kvcomp.engine.rows import RowTable
 from kvcomp.engine.runtime import Runtime
 from kvcomp.errors import Failure
 from kvcomp.press.base import Press

@@ -10,9 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvcomp.cache import dense
-from kvcomp.cache.codecs.base import Codec
-from kvcomp.cache.codes import NO_CODES, Codes
-from kvcomp.cache.layers import CODECS_BY_HEAD
+from kvcomp.cache.codecs import CODECS_BY_HEAD, Codec
+from kvcomp.cache.coding import NO_CODES, Codes
 from kvcomp.cache.transfer import marked, upload
 from kvcomp.errors import UnsupportedError
 from kvcomp.model.projections import LatentEditError

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvcomp.attention.rule import AttentionRule
+from kvcomp.attention.inputs import AttentionRule
 from kvcomp.cache.gradients import gradients_on
 from kvcomp.errors import UnsupportedError
 from kvcomp.model.parts import ModelParts

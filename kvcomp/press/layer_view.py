@@ -9,8 +9,8 @@ from torch import Tensor
 
 from kvcomp.attention import scores
 from kvcomp.attention.gpu import fused_scores
-from kvcomp.attention.gradients import recomputed
 from kvcomp.attention.scores import ScoreInput
+from kvcomp.cache.gradients import recomputed
 from kvcomp.cache.transfer import upload
 from kvcomp.errors import UnsupportedError
 from kvcomp.model.projections import output_projection

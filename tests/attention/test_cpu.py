@@ -11,10 +11,11 @@ import torch
 from torch.autograd import forward_ad
 
 from experiments.race.meters import OperationCounter
-from kvcomp.attention import backends, masked, tiled
-from kvcomp.attention.cpu import gather as cpu_gather
+from kvcomp.attention import backend as backends
+from kvcomp.attention import reference, tiled
+from kvcomp.attention.cpu import ragged as cpu_ragged
 from kvcomp.attention.cpu import sdpa as cpu_sdpa
-from kvcomp.cache.reads import AttentionPlan
+from kvcomp.attention.plan import AttentionPlan
 from kvcomp.engine.request import Request
 from tests.support.engine import Bench
 from tests.support.ragged import LAYERS, PAST, Maker, worst_error
@@ -45,8 +46,8 @@ def threads(request):
 
 
 def attended(inputs):
-    assert cpu_gather.handles(inputs)
-    return cpu_gather.attend(inputs)
+    assert cpu_ragged.handles(inputs)
+    return cpu_ragged.attend(inputs)
 
 
 def all_sorts_of_rows(make):
@@ -87,7 +88,7 @@ def test_absorbed_queries_equal_float64(sizes, count, threads):
     coded = make.stack(300, ("min_max4", "min_max8"), ("float16", "bfloat16"), bias=torch.float32)
     rows = [(coded,), (make.masked(make.stack(700), 0.5),), ()]
     inputs = make.inputs(rows, count, absorbed=True)
-    for output in (attended(inputs), tiled.attend(inputs), masked.attend(inputs, fused=True)):
+    for output in (attended(inputs), tiled.attend(inputs), reference.attend(inputs, fused=True)):
         assert worst_error(inputs, output) < 1e-4
 
 
@@ -151,7 +152,7 @@ def test_logits_far_beyond_what_exp_can_hold():
     make = Maker(3, torch.float32, (64, 64))
     inputs = make.inputs([(make.stack(600),)], 2, padded=False, sinks=True)
     inputs.queries.mul_(30)
-    torch.testing.assert_close(attended(inputs), masked.attend(inputs, False), atol=1e-4, rtol=0)
+    torch.testing.assert_close(attended(inputs), reference.attend(inputs, False), atol=1e-4, rtol=0)
 
 
 def test_a_step_allocates_nothing_that_grows_with_the_context(threads):
@@ -230,20 +231,20 @@ def test_a_forward_mode_derivative_is_left_to_the_reference():
     inputs = make.inputs([(make.stack(50),)])
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(inputs.queries, torch.ones_like(inputs.queries))
-        assert cpu_gather.handles(inputs) and not cpu_gather.handles(replace(inputs, queries=dual))
+        assert cpu_ragged.handles(inputs) and not cpu_ragged.handles(replace(inputs, queries=dual))
 
 
 @pytest.mark.parametrize("other", [{"heads": 1}, {"sizes": (8, 16)}, {"device": "meta"}])
 def test_segments_that_do_not_fit_the_queries_are_never_read(other):
     make = Maker(0, torch.float32, (16, 16))
     foreign = Maker(**{"seed": 0, "dtype": torch.float32, "sizes": (16, 16)} | other).stack(9)
-    assert not cpu_gather.handles(make.inputs([(make.stack(9),), (foreign,)]))
+    assert not cpu_ragged.handles(make.inputs([(make.stack(9),), (foreign,)]))
 
 
 def test_which_kernel_runs(monkeypatch):
-    for name, module in {"ours": cpu_gather, "sdpa": cpu_sdpa, "masked": masked}.items():
+    for name, module in {"ours": cpu_ragged, "sdpa": cpu_sdpa, "masked": reference}.items():
         monkeypatch.setattr(module, "attend", lambda *_, name=name, **__: name)
-    make, many = Maker(0, torch.float32, (16, 16)), cpu_gather.BEST_UP_TO_QUERIES + 1
+    make, many = Maker(0, torch.float32, (16, 16)), cpu_ragged.BEST_UP_TO_QUERIES + 1
     stacks = [(make.stack(50),)]
     step = make.inputs(stacks, sinks=True)
     learning = replace(step.rule, sinks=step.rule.sinks.clone().requires_grad_())
@@ -265,6 +266,6 @@ def test_a_compiler_never_sees_the_kernel():
     make = Maker(0, torch.float32, (16, 16))
     inputs = make.inputs([(make.stack(50),)])
     compiled = torch.compile(
-        lambda x: x + cpu_gather.handles(inputs), backend="eager", fullgraph=True
+        lambda x: x + cpu_ragged.handles(inputs), backend="eager", fullgraph=True
     )
-    assert cpu_gather.handles(inputs) and compiled(torch.zeros(())) == 0
+    assert cpu_ragged.handles(inputs) and compiled(torch.zeros(())) == 0

@@ -12,16 +12,15 @@ import torch
 from numba.core import caching
 
 import kvcomp
-from kvcomp.attention import backends
-from kvcomp.attention.cpu import gather as cpu_gather
+from kvcomp.attention import backend as backends
 from kvcomp.attention.cpu import kernel as cpu_kernel
-from kvcomp.attention.cpu import launch as cpu_launch
+from kvcomp.attention.cpu import ragged as cpu_ragged
 from tests.support.ragged import Maker, worst_error
 
 PROGRAM = """
 import os, sys, torch, kvcomp
 from kvcomp.attention import backends
-from kvcomp.attention.cpu import gather as cpu_gather
+from kvcomp.attention.cpu import gather as cpu_ragged
 from ragged import Maker, worst_error
 
 assert "numba" not in sys.modules and kvcomp.__file__.startswith(os.getcwd())
@@ -29,11 +28,11 @@ torch.set_num_threads(2)
 make = Maker(0, torch.float32, (80, 48))
 stack = make.stack(600, ("plain", "float16"), ("rotated3", "min_max5"), ("min_max4", "rotated8"))
 inputs = make.inputs([(stack,), (make.masked(make.stack(70), 0.5),)], 3, window=900, softcap=9.0)
-assert cpu_gather.handles(inputs) and worst_error(inputs, cpu_gather.attend(inputs)) < 1e-4
+assert cpu_ragged.handles(inputs) and worst_error(inputs, cpu_ragged.attend(inputs)) < 1e-4
 assert torch.get_num_threads() == 2
 if os.fork() == 0:
     torch.set_num_threads(1)  # as DataLoader does, since torch's own threads do not survive a fork
-    os._exit(0 if worst_error(inputs, cpu_gather.attend(inputs)) < 1e-4 else 1)
+    os._exit(0 if worst_error(inputs, cpu_ragged.attend(inputs)) < 1e-4 else 1)
 assert os.wait()[1] == 0
 """
 
@@ -67,20 +66,20 @@ def compile_stand_in(monkeypatch, tmp_path):
     monkeypatch.setattr(cpu_kernel, "_work", numba.njit(lambda thread, call: None))
 
     def compiled(*sources):
-        monkeypatch.setattr(cpu_launch, "_SOURCES", sources)
-        return cpu_launch._compiled.__wrapped__()
+        monkeypatch.setattr(cpu_ragged, "_SOURCES", sources)
+        return cpu_ragged._compiled.__wrapped__()
 
     return compiled
 
 
 def test_a_change_in_a_file_that_the_kernel_calls_compiles_it_again(compile_stand_in):
-    sources = ["arithmetic.py", "arithmetic.py", "decode.py"]
+    sources = ["vectors.py", "vectors.py", "codings.py"]
     assert [compile_stand_in(x).cache_hits for x in sources] == [0, 1, 0]
 
 
 def test_all_files_that_the_kernel_calls_are_watched():
-    watched = [name.removeprefix("../") for name in cpu_launch._SOURCES]
-    for name in cpu_launch._SOURCES[:-1]:  # the last only gives the records their fields
+    watched = [Path(name).name for name in cpu_ragged._SOURCES]
+    for name in cpu_ragged._SOURCES[:-1]:  # the last only gives the records their fields
         for value in vars(sys.modules["kvcomp.attention.cpu." + name.removesuffix(".py")]).values():
             module = getattr(value, "__module__", None) or getattr(value, "__name__", "")
             if module.startswith("kvcomp."):
@@ -89,14 +88,14 @@ def test_all_files_that_the_kernel_calls_are_watched():
 
 def test_with_nowhere_to_save_it_the_kernel_still_compiles(compile_stand_in, monkeypatch, caplog):
     monkeypatch.setattr(caching.CacheImpl, "_locator_classes", [])
-    assert compile_stand_in("arithmetic.py").address
+    assert compile_stand_in("vectors.py").address
     assert "NUMBA_CACHE_DIR" in caplog.text
 
 
 def test_without_numba_sdpa_runs_and_that_is_logged(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "numba", None)
-    monkeypatch.setattr(cpu_launch, "_compiled", cpu_launch._compiled.__wrapped__)
-    monkeypatch.setattr(cpu_gather, "launcher", cpu_launch.launcher.__wrapped__)
+    monkeypatch.setattr(cpu_ragged, "_compiled", cpu_ragged._compiled.__wrapped__)
+    monkeypatch.setattr(cpu_ragged, "launcher", cpu_ragged.launcher.__wrapped__)
     make = Maker(0, torch.float32, (16, 16))
     inputs = make.inputs([(make.stack(50),)])
     assert worst_error(inputs, backends.attend(inputs, backends.FASTEST)) < 1e-4

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvcomp
-from kvcomp.attention import masked
-from kvcomp.attention.cpu import gather as cpu_gather
+from kvcomp.attention import reference
+from kvcomp.attention.cpu import ragged as cpu_ragged
 from kvcomp.attention.cpu import sdpa as cpu_sdpa
 from presses import KnormPress, PerLayerCompressionPress, PyramidKVPress, SnapKVPress
 from tests.support.reference import assert_equal_logits, reference_logits
@@ -36,7 +36,7 @@ BUDGETS = {
 @pytest.fixture(params=["eager", "sdpa", "sdpa as off the CPU"])
 def backend(request, monkeypatch):
     if "CPU" in request.param:
-        monkeypatch.setattr(cpu_gather, "handles", lambda problem: False)
+        monkeypatch.setattr(cpu_ragged, "handles", lambda problem: False)
     return request.param.split()[0]
 
 
@@ -56,7 +56,7 @@ def test_any_keep_set_equals_the_reference(path, data):
     kept = dict(enumerate(data.draw(st.lists(heads, min_size=3, max_size=3))))
     model = tiny_model(attention=path.split()[-1])
     with ExitStack() as undo:
-        for kernel in {"fused sdpa": [cpu_gather], "padded sdpa": [cpu_gather, cpu_sdpa]}.get(
+        for kernel in {"fused sdpa": [cpu_ragged], "padded sdpa": [cpu_ragged, cpu_sdpa]}.get(
             path, []
         ):
             undo.enter_context(mock.patch.object(kernel, "handles", lambda _: False))
@@ -97,7 +97,7 @@ def test_five_tokens_together_or_one_by_one(backend):
 
 
 def test_tiles_of_queries_change_nothing(backend, monkeypatch):
-    monkeypatch.setattr(masked, "tile_elements", lambda _: 1)
+    monkeypatch.setattr(reference, "tile_elements", lambda _: 1)
     check_against_reference(tiny_model("mistral", backend), headwise(), random_ids(1, 90), 45)
 
 

@@ -9,7 +9,7 @@ import torch
 
 from kvcomp.attention import scores
 from kvcomp.attention.gpu import fused_scores
-from kvcomp.attention.rule import AttentionRule
+from kvcomp.attention.inputs import AttentionRule
 from kvcomp.attention.scores import ScoreInput
 from tests.support.triton_kernels import ARCHITECTURES, COMPILED, DEVICES, assert_fits, compiled
 

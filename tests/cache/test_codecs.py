@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from kvcomp import Codec, Encoded, HalfCodec, MinMaxCodec, RotatedCodec
-from kvcomp.cache.codecs import rotated
-from kvcomp.cache.codecs.bit_planes import pack_bits, unpack_bits
-from kvcomp.cache.codes import NO_CODES
+from kvcomp.cache import codecs
+from kvcomp.cache.codecs import pack_bits, unpack_bits
+from kvcomp.cache.coding import NO_CODES
 
 CPU = torch.device("cpu")
 each_width = pytest.mark.parametrize("bits", range(2, 9))
@@ -76,13 +76,13 @@ def test_vectors_of_zeros_stay_zero(codec):
 @pytest.mark.parametrize("bits, error", [(2, 0.1175), (3, 0.03455), (4, 0.009501), (5, 0.002505)])
 def test_the_levels_have_the_error_of_the_best_quantizer_for_a_gaussian(bits, error):
     grid = torch.linspace(-8, 8, 100_000, dtype=torch.float64)
-    distances = (grid[:, None] - rotated.levels(bits, CPU)).abs().amin(1)
+    distances = (grid[:, None] - codecs.levels(bits, CPU)).abs().amin(1)
     assert distances.square() @ (-(grid**2) / 2).softmax(0) == pytest.approx(error, rel=1e-3)
 
 
 @pytest.mark.parametrize("size", [1, 15, 128])
 def test_the_rotation_is_orthogonal_and_spreads_each_channel(size):
-    matrix = rotated.rotation(size, CPU)
+    matrix = codecs.rotation(size, CPU)
     torch.testing.assert_close(matrix @ matrix.T, torch.eye(size))
     assert matrix.abs().max() < 4.5 / size**0.5
 
@@ -94,7 +94,7 @@ def test_rotated_coding_follows_its_formula(bits):
 
     mean, factors = encoded.tables["mean"].double().numpy()[:, None], balance.double().numpy()
     np.testing.assert_allclose(mean[:, 0], vectors.mean(1), rtol=2**-8)
-    matrix, levels = rotated.rotation(24, CPU).double().numpy(), rotated.levels(bits, CPU).numpy()
+    matrix, levels = codecs.rotation(24, CPU).double().numpy(), codecs.levels(bits, CPU).numpy()
     y = (vectors.numpy() - mean) * factors[:, None] @ matrix
     unit = y / np.sqrt((y**2).mean(-1, keepdims=True))
     z = levels[np.abs(unit[..., None] - levels).argmin(-1)]

@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvcomp.cache.recent import InputRecord, Lookback, TokenInputs
+from kvcomp.engine.rows import InputRecord, Lookback, TokenInputs
 
 
 @given(st.lists(st.integers(-4, 6).filter(bool)), st.none() | st.integers(1, 8))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import presses as p
-from kvcomp.attention.gpu import gather_plan
+from kvcomp.attention.gpu import tables as gpu_tables
 from kvcomp.engine import cuda_graphs as step_graphs
 from kvcomp.engine import decode
 from kvcomp.engine.recorded_step import Graph
@@ -124,7 +124,7 @@ def test_the_kernel_itself_follows_new_rows_in_a_replay():
 
 @interpreted
 def test_the_kernel_itself_reads_for_questions_in_a_replay(records_at_once, monkeypatch):
-    monkeypatch.setattr(gather_plan, "PROGRAMS", 32)  # the interpreter is slow even at spare ones
+    monkeypatch.setattr(gpu_tables, "PROGRAMS", 32)  # the interpreter is slow even at spare ones
     with PretendCuda(triton="interpreter"):
         model = tiny_model(num_hidden_layers=1, attention="sdpa").to("cuda", torch.float16)
         assert_questions_join_within_graphs(model, [headwise(), None], [1, 3, 1, 1, 1])

@@ -8,12 +8,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kvcomp.attention import backends
-from kvcomp.attention.addresses import Field, SideField
-from kvcomp.attention.backends import FASTEST, gpu_kernel
-from kvcomp.attention.gpu import flash, gather, gather_plan, triton_launch
-from kvcomp.attention.gpu.fixed import GraphPlan
-from kvcomp.cache.reads import AttentionPlan
+from kvcomp.attention import backend as backends
+from kvcomp.attention.backend import FASTEST, gpu_kernel
+from kvcomp.attention.gpu import flash, triton_launch
+from kvcomp.attention.gpu import ragged as gpu_ragged
+from kvcomp.attention.gpu import tables as gpu_tables
+from kvcomp.attention.gpu.tables import GraphPlan
+from kvcomp.attention.plan import AttentionPlan
+from kvcomp.cache.addresses import Field, SideField
 from kvcomp.cache.stack import SegmentStack
 from tests.support.pretend import PretendCuda
 from tests.support.ragged import Maker, worst_error
@@ -23,7 +25,7 @@ CODED = ("min_max4", "rotated3")
 
 @pytest.fixture(autouse=True)
 def _nothing_from_another_test(monkeypatch):
-    monkeypatch.setattr(gather_plan, "_variants", [])
+    monkeypatch.setattr(gpu_tables, "_variants", [])
     triton_launch.warn_once.cache_clear()
 
 
@@ -55,19 +57,19 @@ ROUTES = {
     "a long tail": (flash, lambda m: m.inputs(own(m, 1), tail=900, padded=False)),
     "many queries": (flash, lambda m: m.inputs(own(m, 3), 300)),
     "a window that hides nothing": (flash, lambda m: m.inputs(own(m, 1), window=10**6)),
-    "three segments": (gather, lambda m: m.inputs([(m.stack(9), m.stack(9), m.stack(9))])),
-    "several contexts": (gather, lambda m: m.inputs(own(m, 2))),
-    "long padded tails": (gather, lambda m: m.inputs(own(m, 1) * 2, tail=900)),
-    "codes": (gather, lambda m: m.inputs([(m.stack(9, CODED),)], 300)),
-    "a bias": (gather, lambda m: m.inputs([(m.stack(9, bias=torch.float16),)])),
-    "a keep mask": (gather, lambda m: m.inputs([(m.masked(m.stack(9), 0.5),)])),
-    "a window by position": (gather, lambda m: m.inputs(own(m, 1), window=900)),
+    "three segments": (gpu_ragged, lambda m: m.inputs([(m.stack(9), m.stack(9), m.stack(9))])),
+    "several contexts": (gpu_ragged, lambda m: m.inputs(own(m, 2))),
+    "long padded tails": (gpu_ragged, lambda m: m.inputs(own(m, 1) * 2, tail=900)),
+    "codes": (gpu_ragged, lambda m: m.inputs([(m.stack(9, CODED),)], 300)),
+    "a bias": (gpu_ragged, lambda m: m.inputs([(m.stack(9, bias=torch.float16),)])),
+    "a keep mask": (gpu_ragged, lambda m: m.inputs([(m.masked(m.stack(9), 0.5),)])),
+    "a window by position": (gpu_ragged, lambda m: m.inputs(own(m, 1), window=900)),
     "a prefill in chunks": (
-        gather,
+        gpu_ragged,
         lambda m: m.inputs([()], 30, tail=0, padded=False, window=9, chunked=True),
     ),
-    "latents": (gather, lambda m: m.inputs(own(m, 1), absorbed=True)),
-    "a cap without flash-attn": (gather, lambda m: m.inputs([()], 30, tail=0, softcap=2.0)),
+    "latents": (gpu_ragged, lambda m: m.inputs(own(m, 1), absorbed=True)),
+    "a cap without flash-attn": (gpu_ragged, lambda m: m.inputs([()], 30, tail=0, softcap=2.0)),
     "narrowed keys": (flash, lambda m: m.inputs([(narrowed(m),)])),
     "narrowed keys in a window": (None, lambda m: m.inputs([(narrowed(m),)], window=900)),
 }
@@ -205,13 +207,13 @@ def test_no_table_keeps_a_context_alive(cuda):
     assert alive() is None and fixed.recordable
 
 
-SHAPE_8B = gather_plan.Shape(1, 8, 4, 64, torch.float16, torch.device("cpu"))
+SHAPE_8B = gpu_tables.Shape(1, 8, 4, 64, torch.float16, torch.device("cpu"))
 
 
 def test_a_deep_copy_reads_its_own_entries():
     reads = AttentionPlan([(Maker(0, torch.float16, (16, 16), heads=8).stack(9),)])
     for own_reads in (reads, copy.deepcopy(reads)):
-        address = gather_plan.plan_for(own_reads, SHAPE_8B).segments[
+        address = gpu_tables.plan_for(own_reads, SHAPE_8B).segments[
             0, 0, Field.KEYS + SideField.DATA
         ]
         assert address == own_reads.stacks[0][0].layers[1][0].keys.data_ptr()
@@ -220,7 +222,7 @@ def test_a_deep_copy_reads_its_own_entries():
 def test_a_mixture_of_storages_that_is_compiled_serves_its_parts_but_not_plain_entries():
     make = Maker(0, torch.float16, (16, 16), heads=8)
     mixed, part, plain = (
-        gather_plan.plan_for(AttentionPlan([(make.stack(9, *codings),)]), SHAPE_8B).storages
+        gpu_tables.plan_for(AttentionPlan([(make.stack(9, *codings),)]), SHAPE_8B).storages
         for codings in ([CODED, ("min_max8", "min_max8")], [CODED], [])
     )
     assert mixed == part and len(mixed) == 3 and len(plain) == 1

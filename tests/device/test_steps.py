@@ -15,10 +15,10 @@ from transformers import DynamicCache, LogitsProcessorList
 import kvcomp
 import presses as p
 from kvcomp.attention import tiled
-from kvcomp.attention.gpu import gather
-from kvcomp.cache.row_table import Row, RowTable
+from kvcomp.attention.gpu import ragged as gpu_ragged
 from kvcomp.engine import decode, prefill, scheduler
 from kvcomp.engine.request import Request
+from kvcomp.engine.rows import Row, RowTable
 from kvcomp.errors import Failure
 from tests.cache.test_quantization import rounded
 from tests.engine.test_mixes import Lottery
@@ -81,7 +81,7 @@ def reads_nothing(inputs):
 
 def test_nine_steps_in_ten_are_replayed_while_answers_come_and_go(steps):
     with PretendCuda() as cuda:
-        cuda.computed_by(gather, "attend", reads_nothing)
+        cuda.computed_by(gpu_ragged, "attend", reads_nothing)
         bench, chance = bench_on("cuda"), random.Random(0)
         contexts = [bench.compress(f"Text {number}", [None])[0] for number in range(8)]
         decodings = [bench.decoding(count, **ENDLESS) for count in range(8, 65)]
@@ -141,7 +141,7 @@ def test_evicting_adds_few_operations_and_waits_to_a_replayed_step(press):
         return counts.operations.total(), counts.waits.total()
 
     with PretendCuda() as cuda:
-        cuda.computed_by(gather, "attend", reads_nothing)
+        cuda.computed_by(gpu_ragged, "attend", reads_nothing)
         operations, waits = added_to_a_step(bench_on("cuda", layers=32, sizes=DEEP), press, count)
     assert 0 < operations <= 500 and waits <= 2
 

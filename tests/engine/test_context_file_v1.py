@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kvcomp.cache.codecs.base import Encoded, codec_from_json
+from kvcomp.cache.codecs import Encoded, codec_from_json
 from kvcomp.engine.context_file_v1 import upgraded
 
 

@@ -10,7 +10,7 @@ from transformers import LogitsProcessorList
 
 import kvcomp
 import presses as p
-from kvcomp.attention.cpu import gather as cpu_gather
+from kvcomp.attention.cpu import ragged as cpu_ragged
 from kvcomp.attention.cpu import sdpa as cpu_sdpa
 from kvcomp.engine.context import PlannedContext
 from kvcomp.engine.request import Request
@@ -137,7 +137,7 @@ def random_caps(chance):
 def test_every_row_equals_the_reference(family, path, seed, monkeypatch):
     chance, model = random.Random(seed), tiny_model(family, "eager" if path == "eager" else "sdpa")
     if path == "masked":
-        for kernel in (cpu_gather, cpu_sdpa):
+        for kernel in (cpu_ragged, cpu_sdpa):
             monkeypatch.setattr(kernel, "handles", lambda inputs: False)
     limit_tails(monkeypatch, [256, 24, 6][seed % 3])  # short tails become segments on the way
     bench = Bench(model)

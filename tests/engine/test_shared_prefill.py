@@ -5,7 +5,7 @@ import torch
 
 import kvcomp
 import presses as p
-from kvcomp.attention.cpu import gather as cpu_gather
+from kvcomp.attention.cpu import ragged as cpu_ragged
 from kvcomp.attention.cpu import sdpa as cpu_sdpa
 from kvcomp.engine.request import Request
 from tests.support.engine import Bench, shapes_fed
@@ -63,7 +63,7 @@ PRESSES = [
 )
 def test_each_cell_equals_running_it_alone(family, path, monkeypatch):
     if path == "padded":
-        for kernel in (cpu_gather, cpu_sdpa):
+        for kernel in (cpu_ragged, cpu_sdpa):
             monkeypatch.setattr(kernel, "handles", lambda inputs: False)
     pipe = tiny_pipeline(tiny_model(family, "eager" if path == "eager" else "sdpa"))
     presses = [x for x in PRESSES if family != "qwen3_5_text" or x is not PRESSES[2]]

@@ -7,7 +7,7 @@ from transformers import DynamicCache
 
 import kvcomp
 import presses as p
-from kvcomp.attention.cpu import gather as cpu_gather
+from kvcomp.attention.cpu import ragged as cpu_ragged
 from kvcomp.engine.request import Request
 from tests.support.engine import Bench
 from tests.support.reference import assert_equal_logits, reference_logits
@@ -49,8 +49,8 @@ def test_a_whole_context_takes_the_bytes_of_the_models_own_cache(family):
 
 @pytest.mark.parametrize("family", [*KINDS, "gemma3n_text", "deepseek_v2"])
 def test_the_cpu_kernel_equals_the_reference(family, monkeypatch):
-    calls, attend = [], cpu_gather.attend
-    monkeypatch.setattr(cpu_gather, "attend", lambda inputs: calls.append(1) or attend(inputs))
+    calls, attend = [], cpu_ragged.attend
+    monkeypatch.setattr(cpu_ragged, "attend", lambda inputs: calls.append(1) or attend(inputs))
     model = tiny_model(family, "sdpa")
     check_against_reference(model, headwise(), IDS, 40)
     assert len(calls) == 4 * model.config.num_hidden_layers

@@ -12,7 +12,7 @@ import kvcomp
 import presses as p
 from kvcomp import MinMaxCodec, RotatedCodec
 from kvcomp.attention import merge
-from kvcomp.cache.codecs import base
+from kvcomp.cache import codecs
 from kvcomp.cache.dense import unpack
 from kvcomp.cache.segment import on_devices
 from kvcomp.engine.request import Request
@@ -115,7 +115,7 @@ def test_a_saved_context_holds_the_same_entries_and_bytes(pipe, step, tmp_path):
 
 def test_a_file_names_the_codec_that_is_missing(pipe, tmp_path, monkeypatch):
     pipe.compress(TEXT, press=Encoding("own")).save(tmp_path / "context")
-    monkeypatch.delitem(base._DEFINED, "tests.support.coding.ByChannelCodec")
+    monkeypatch.delitem(codecs._DEFINED, "tests.support.coding.ByChannelCodec")
     type("ByChannelCodec", (kvcomp.Codec,), {"__module__": "tests.other"})  # must not be taken
     with pytest.raises(ValueError, match=r"coding\.ByChannelCodec, which is not defined"):
         kvcomp.CompressedContext.load(tmp_path / "context")

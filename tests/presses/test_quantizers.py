@@ -6,7 +6,7 @@ import torch
 
 import kvcomp
 import presses as p
-from kvcomp.cache.codecs.rotated import rotation
+from kvcomp.cache.codecs import rotation
 from presses.kivi import KIVIKeyCodec, KIVIValueCodec
 from tests.support.runs import compress, headwise
 from tests.support.stock import Reading

@@ -1,7 +1,7 @@
 """Short ways to send text to the engine."""
 
-from kvcomp.cache import aging, row_table
-from kvcomp.engine import decode
+from kvcomp.cache import aging
+from kvcomp.engine import decode, rows
 from kvcomp.engine.context import PlannedContext
 from kvcomp.engine.engine import Engine
 from kvcomp.engine.request import Request
@@ -56,7 +56,7 @@ class Bench:
 
 
 def limit_tails(monkeypatch, limit):
-    for module in (row_table, aging, decode):
+    for module in (rows, aging, decode):
         monkeypatch.setattr(module, "TAIL_LIMIT", limit)
 
 

@@ -2,12 +2,10 @@
 
 import torch
 
-from kvcomp.attention.interface import AttentionInput, Layout
-from kvcomp.attention.rule import AttentionRule
-from kvcomp.cache.codecs.min_max import MinMaxCodec
-from kvcomp.cache.codecs.rotated import RotatedCodec, levels, rotation
+from kvcomp.attention.inputs import AttentionInput, AttentionRule, Layout
+from kvcomp.attention.plan import AttentionPlan
+from kvcomp.cache.codecs import MinMaxCodec, RotatedCodec, levels, rotation
 from kvcomp.cache.coding import encode
-from kvcomp.cache.reads import AttentionPlan
 from kvcomp.cache.segment import SIDES, Segment, on_device
 from kvcomp.cache.stack import SegmentStack
 

@@ -16,8 +16,7 @@ import numpy as np
 
 from kvcomp.attention.cpu import records
 from kvcomp.attention.cpu import vectors as v
-from kvcomp.attention.cpu.arithmetic import add_product, exp, fill_zeros, tanh
-from kvcomp.attention.cpu.decode import read_coded_lines, read_float_lines, read_floats, size_of
+from kvcomp.attention.cpu.codings import read_coded_lines, read_float_lines, read_floats, size_of
 from kvcomp.attention.cpu.records import (
     BFLOAT16,
     FLOAT,
@@ -28,7 +27,7 @@ from kvcomp.attention.cpu.records import (
     TAIL,
     TILE,
 )
-from kvcomp.attention.cpu.vectors import LANES, STRIP, compiled
+from kvcomp.attention.cpu.vectors import LANES, STRIP, add_product, compiled, exp, fill_zeros, tanh
 
 call_at, plan_at, piece_at, sharer_at, segment_at, asker_at = map(
     v.viewer,

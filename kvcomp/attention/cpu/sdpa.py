@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvcomp.attention.interface import AttentionInput, fold_rows, unfold_rows
+from kvcomp.attention.inputs import AttentionInput, AttentionRule, fold_rows, unfold_rows
 from kvcomp.attention.merge import Partial, with_segments
-from kvcomp.attention.rule import AttentionRule
 from kvcomp.cache.segment import Segment
 
 

@@ -7,6 +7,7 @@ copies. A multiply may fuse with an add, but nothing assumes that numbers are fi
 An address is a plain integer, in bytes.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -329,3 +330,75 @@ def transpose_square(typing: Any, target: Any, stride: Any, source: Any, source_
             _store(builder, address, row)
 
     return types.void(*[types.int64] * 4), code
+
+
+# ---- The arithmetic of the CPU kernel, on float32 vectors. A NaN that goes in comes out.
+
+# Adding this leaves a number's nearest integer, plus the exponent's bias, in the lowest bits.
+_ROUNDER = 1.5 * 2**23 + 127
+_LOG_2_HIGH = 0.693359375  # few bits, so that multiples of it are exact
+_LOG_2_LOW = math.log(2) - _LOG_2_HIGH
+
+
+@compiled
+def exp(x: Any) -> Any:
+    """Within 3e-7 of the result, up to x = 88. It is 0 before subnormals, which are slow."""
+    rounded = x * (1 / math.log(2)) + _ROUNDER
+    halvings = _ROUNDER - rounded
+    rest = x + halvings * _LOG_2_HIGH + halvings * _LOG_2_LOW
+    series = rest * (1 / 720) + 1 / 120
+    series = (((series * rest + 1 / 24) * rest + 1 / 6) * rest + 0.5) * rest + 1
+    return where(x < -87, 0, (series * rest + 1) * from_bits(bits_of(rounded) << 23))
+
+
+@compiled
+def tanh(x: Any) -> Any:
+    size, square = where(x < 0, 0 - x, x), x * x
+    decay = exp(size * -2)
+    far = (1 - decay) / (1 + decay)
+    near = x * (1 + square * (square * (2 / 15) - 1 / 3))  # where `1 - decay` loses its digits
+    return where(size < 0.1, near, where(x < 0, 0 - far, far))
+
+
+@compiled
+def fill_zeros(target: int, size: int) -> None:
+    for place in range(target, target + size, 4 * LANES):
+        store(place, filled(0))
+
+
+@compiled
+def add_product(
+    target: int,
+    target_stride: int,
+    left: int,
+    left_stride: int,
+    right: int,
+    right_stride: int,
+    depth: int,
+    columns: int,
+    ahead: int,
+    ahead_end: int,
+) -> None:
+    """`target[4, columns] += left[4, depth] @ right[depth, columns]`, in whole strips of columns.
+
+    Meanwhile the bytes from `ahead` to `ahead_end` are fetched, at the pace that `right` is read.
+    """
+    for place in range(0, 4 * columns, 4 * STRIP):
+        own, line = target + place, right + place
+        first, second = load_strip(own), load_strip(own + target_stride)
+        third, fourth = load_strip(own + 2 * target_stride), load_strip(own + 3 * target_stride)
+        for factor in range(left, left + 4 * depth, 4):
+            if ahead < ahead_end:
+                for offset in range(0, 4 * STRIP, 64):
+                    prefetch(ahead + offset)
+                ahead += 4 * STRIP
+            strip = load_strip(line)
+            first = first + strip * float_at(factor)
+            second = second + strip * float_at(factor + left_stride)
+            third = third + strip * float_at(factor + 2 * left_stride)
+            fourth = fourth + strip * float_at(factor + 3 * left_stride)
+            line += right_stride
+        store(own, first)
+        store(own + target_stride, second)
+        store(own + 2 * target_stride, third)
+        store(own + 3 * target_stride, fourth)

@@ -13,10 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvcomp.attention.gpu import samples, triton_launch
-from kvcomp.attention.gpu.gather_storage import plain_storage
-from kvcomp.attention.interface import AttentionInput, Layout
+from kvcomp.attention.inputs import AttentionInput, AttentionRule, Layout
 from kvcomp.attention.merge import Partial, with_segments
-from kvcomp.attention.rule import AttentionRule
+from kvcomp.cache.addresses import plain_storage
 from kvcomp.cache.gradients import refusing_backward
 from kvcomp.cache.segment import Segment
 from kvcomp.errors import UnsupportedError

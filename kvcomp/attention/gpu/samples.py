@@ -10,10 +10,22 @@ import torch
 from torch import Tensor
 
 from kvcomp.attention import tiled
-from kvcomp.attention.gpu.gather_storage import random_stack
-from kvcomp.attention.interface import AttentionInput, Layout
-from kvcomp.cache.reads import AttentionPlan
-from kvcomp.cache.segment import on_device
+from kvcomp.attention.inputs import AttentionInput, Layout
+from kvcomp.attention.plan import AttentionPlan
+from kvcomp.cache.addresses import (
+    FLOAT_TYPES,
+    Format,
+    bias_type,
+    bits_of,
+    float_type,
+    format_of,
+    is_masked,
+    key_coding,
+    value_coding,
+)
+from kvcomp.cache.codecs import BalancedMinMaxCodec, Codec, RotatedCodec
+from kvcomp.cache.coding import encode
+from kvcomp.cache.segment import SIDES, Segment, on_device
 from kvcomp.cache.stack import SegmentStack
 
 _TOKENS = 330  # of a segment and of a tail: enough for the kernels to split them
@@ -90,3 +102,42 @@ def _moved(sample: AttentionInput, device: torch.device) -> AttentionInput:
         AttentionPlan([tuple(moved[stack] for stack in own) for own in sample.plan.stacks]),
         layer=0,
     )
+
+
+def random_stack(
+    storage: int, heads: int, tokens: int, sizes: tuple[int, int], generator: torch.Generator
+) -> SegmentStack:
+    """Layer 0 in this storage, on the CPU. Its heads have evicted different entries."""
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(heads, *shape, generator=generator, device="cpu")
+
+    codings = key_coding(storage), value_coding(storage)
+    keys, values = (
+        (normal(tokens, size) + normal(1, size)).to(FLOAT_TYPES[float_type(coding)])
+        for coding, size in zip(codings, sizes, strict=True)
+    )
+    positions = torch.arange(tokens, device="cpu").expand(heads, -1)
+    bias = normal(tokens).to(FLOAT_TYPES[bias_type(storage)]) if bias_type(storage) >= 0 else None
+    segment = Segment.pack(keys, values, positions, bias=bias)
+    for side, coding, vectors in zip(SIDES, codings, (keys, values), strict=True):
+        if (codec := _codec(coding, balance=(normal(vectors.shape[2]) / 4).exp())) is not None:
+            stored_as, encoded = encode(codec, vectors, positions)
+            assert encoded.scales is not None
+            if format_of(coding) == Format.MIN_MAX:
+                mean, octaves = normal(2, vectors.shape[2]).bfloat16().unbind(1)
+                tables = {"mean": mean.contiguous(), "balance": (octaves / 2).round().exp2()}
+                stored_as = replace(stored_as, tables=tables)
+            codes, scales = encoded.codes.flatten(0, 1), encoded.scales.flatten(0, 1)
+            segment = segment.with_codes(side, stored_as, codes, scales)
+    segment = segment.select(normal(tokens).flatten() > -1.5)
+    keep_mask = normal(tokens).flatten()[: len(segment.keys)] > 0
+    return SegmentStack({0: (segment,)}, {0: keep_mask} if is_masked(storage) else None)
+
+
+def _codec(coding: int, balance: Tensor) -> Codec | None:
+    if format_of(coding) == Format.MIN_MAX:
+        return BalancedMinMaxCodec(bits_of(coding), exact_ends=True)
+    if format_of(coding) == Format.ROTATED:
+        return RotatedCodec(bits_of(coding), balance=balance)
+    return None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from kvcomp.cache.row_table import TAIL_LIMIT
+from kvcomp.cache.segment import TAIL_LIMIT
 from kvcomp.engine.context import Context, PlannedContext
 from kvcomp.engine.diagnostics import diagnose
 from kvcomp.engine.engine import Engine

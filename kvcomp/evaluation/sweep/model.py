@@ -15,7 +15,7 @@ import transformers
 from filelock import BaseFileLock, FileLock, Timeout
 from torch import nn
 
-from kvcomp.attention.backends import check_backend
+from kvcomp.attention.backend import check_backend
 from kvcomp.errors import UnsupportedError
 from kvcomp.evaluation.sweep.errors import SweepError
 from kvcomp.evaluation.sweep.given import given

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from kvcomp.attention.backends import backend_for, check_backend
+from kvcomp.attention.backend import backend_for, check_backend
 from kvcomp.engine.hooks import HookedCall, attention_hooked, uncompiled
 from kvcomp.engine.runtime import lock_of
 from kvcomp.integrations.adapter import call as forward

@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from kvcomp.attention.plan import AttentionPlan
 from kvcomp.cache.aging import NO_ROUNDING, AnswerRounding, interval_of
 from kvcomp.cache.dense import DenseLayer, unpack
 from kvcomp.cache.gradients import deep_copy
 from kvcomp.cache.layers import Layers
-from kvcomp.cache.measure import held_bytes
-from kvcomp.cache.reads import AttentionPlan
-from kvcomp.cache.recent import Lookback
-from kvcomp.cache.segment import SIDES, Segments
+from kvcomp.cache.segment import SIDES, Segments, held_bytes
 from kvcomp.cache.stack import SegmentStack
+from kvcomp.engine.rows import Lookback
 from kvcomp.model import caches
 from kvcomp.model.caches import PassThroughLayer
 from kvcomp.model.parts import LayerSpec

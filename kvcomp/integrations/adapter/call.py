@@ -10,16 +10,15 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from kvcomp.attention.backends import attend
-from kvcomp.attention.interface import AttentionInput, Layout
-from kvcomp.cache.recent import InputRecord, Lookback, TokenInputs
-from kvcomp.cache.row_table import Row
+from kvcomp.attention.backend import attend
+from kvcomp.attention.inputs import AttentionInput, Layout
 from kvcomp.cache.transfer import upload
 from kvcomp.engine.compression import Compression, Phase
 from kvcomp.engine.forward import by_token
 from kvcomp.engine.hooks import NewEntries, StoringCall, uncompiled
 from kvcomp.engine.layer_views import AttendedLayer, Place
 from kvcomp.engine.press_runner import PressRunner
+from kvcomp.engine.rows import InputRecord, Lookback, Row, TokenInputs
 from kvcomp.errors import UnsupportedError
 from kvcomp.integrations.adapter import checks as input_checks
 from kvcomp.integrations.adapter import checks as no_effect

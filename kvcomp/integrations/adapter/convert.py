@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from kvcomp.cache.aging import aged, interval_of
-from kvcomp.cache.codecs.min_max import check_bits
+from kvcomp.cache.codecs import check_bits
 from kvcomp.cache.layers import Layers, Slab
 from kvcomp.cache.segment import Segment, Segments, narrow_positions
 from kvcomp.cache.stack import SegmentStack

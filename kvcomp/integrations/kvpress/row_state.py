@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from kvcomp.attention.rule import AttentionRule
+from kvcomp.attention.inputs import AttentionRule
 from kvcomp.integrations.kvpress.refusals import refusal
 from kvcomp.press.base import Press, attributes
 from kvcomp.press.entries import write_counts

@@ -4,8 +4,8 @@ import warnings
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from kvcomp.attention.backends import check_backend
-from kvcomp.cache.codecs.min_max import check_bits
+from kvcomp.attention.backend import check_backend
+from kvcomp.cache.codecs import check_bits
 from kvcomp.errors import did_you_mean
 from kvcomp.model.chat import ChatTemplate, template_variables
 from kvcomp.model.generation import generation_option_names, given_option, sequences_per_question

@@ -12,10 +12,11 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from kvcomp.attention import scores, tiled
-from kvcomp.attention.gpu import fused_scores, gather, triton_launch
-from kvcomp.attention.gpu.fixed import GraphPlan
-from kvcomp.cache.codecs import rotated
-from kvcomp.cache.reads import AttentionPlan
+from kvcomp.attention.gpu import fused_scores, triton_launch
+from kvcomp.attention.gpu import ragged as gpu_ragged
+from kvcomp.attention.gpu.tables import GraphPlan
+from kvcomp.attention.plan import AttentionPlan
+from kvcomp.cache import codecs
 from kvcomp.engine import recorded_step as cuda_graph
 from tests.support import flash_stand_in
 from tests.support.pretend import graph
@@ -57,7 +58,7 @@ class PretendCuda:
             undo.enter_context(mock.patch.multiple(triton_launch, load=load, _usable={}))
             streams = {"_taken_streams": set(), "_free_streams": defaultdict(list)}
             undo.enter_context(mock.patch.multiple(cuda_graph, **streams))
-            for by_device in (rotated._levels, rotated._rotation, gather._rotated_tables):
+            for by_device in (codecs._levels, codecs._rotation, gpu_ragged._rotated_tables):
                 by_device.cache_clear()  # or real and pretend tensors would meet
                 undo.callback(by_device.cache_clear)
             for module, stand_ins in self._runtime.items():
@@ -141,7 +142,7 @@ class PretendCuda:
             return tiled.attend(replace(inputs, tail_keys=keys, tail_values=values))
 
         self._undo.enter_context(mock.patch.object(GraphPlan, "update", noting_update))
-        self.computed_by(gather, "attend", reference)
+        self.computed_by(gpu_ragged, "attend", reference)
 
     def launch(self, name, compute, grid, *args, **kwargs):
         """Every Triton launch comes here. Triton launches on the current device."""

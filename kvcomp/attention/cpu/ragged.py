@@ -5,17 +5,24 @@ addresses, so this file makes sure of everything that lies behind them.
 """
 
 import ctypes
+import logging
 import struct
+import sys
+import threading
+import zlib
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from kvcomp.attention.addresses import FLOAT_TYPES
 from kvcomp.attention.cpu import records
-from kvcomp.attention.cpu.launch import launcher
-from kvcomp.attention.cpu.plan import CallTables, Shape, plan_for
-from kvcomp.attention.interface import AttentionInput
+from kvcomp.attention.cpu.records import CallTables, Shape, plan_for
+from kvcomp.attention.inputs import AttentionInput
+from kvcomp.cache.addresses import FLOAT_TYPES
 
 BEST_UP_TO_QUERIES = 64  # in each row; with more, SDPA's kernel is about as fast or faster
 _CALL = struct.Struct(f"{records.CALL.itemsize // 8 - 2}q2d")  # it ends with two floats
@@ -92,3 +99,76 @@ def _with_byte_strides(tensor: Tensor) -> tuple[Tensor, list[int]]:
         return _with_byte_strides(tensor.contiguous())
     size = tensor.itemsize
     return tensor, [stride * size for stride in strides]
+
+
+# ---- Compiling the CPU kernel, once for each machine, and running it on torch's threads.
+#
+# numba's own threads are never started. So there is no second pool to compete with torch's or to
+# break after a fork, and `torch.set_num_threads` holds for the kernel as for any operation.
+
+log = logging.getLogger(__name__)
+
+Launch = Callable[[int, Any], None]  # takes the number of threads, and the call's record
+_LOADING = threading.Lock()
+_SIGNATURE = "void(int64, int64, int64)"
+_SOURCES = ("kernel.py", "codings.py", "vectors.py", "records.py", "../../cache/addresses.py")
+
+
+@cache
+def launcher() -> Launch | None:
+    """None, with a warning, if the kernel cannot be had here."""
+    try:
+        with _LOADING:
+            parallel_for, kernel = _parallel_for(), _compiled()
+    except Exception as error:  # such as a numba that does not go with the installed NumPy
+        log.warning(f"kvcomp's CPU kernel cannot run here, so decoding is slower: {error!r}")
+        return None
+
+    def launch(threads: int, call: Any) -> None:
+        if parallel_for(0, threads, 1, kernel.address, call):  # ctypes releases the GIL
+            raise RuntimeError("torch could not run kvcomp's CPU kernel on its threads.")
+
+    return launch
+
+
+def _parallel_for() -> Any:
+    """`at::parallel_for`, from torch's stable C interface."""
+    library = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
+    function = library.torch_parallel_for
+    function.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_void_p]
+    function.restype = ctypes.c_int32
+    return function
+
+
+@cache
+def _compiled() -> Any:
+    import numba
+    from numba.core import event
+
+    from kvcomp.attention.cpu import kernel
+
+    class Announcer(event.Listener):
+        """numba compiles nothing if it finds the kernel in its cache."""
+
+        def on_start(self, _: Any) -> None:
+            _announce()
+
+        def on_end(self, _: Any) -> None:
+            pass
+
+    sources = [(Path(__file__).parent / name).read_bytes() for name in _SOURCES]
+    entry_point = kernel.entry_point(zlib.crc32(b"".join(sources)))
+    with event.install_listener("numba:compile", Announcer()):
+        try:
+            return numba.cfunc(_SIGNATURE, cache=True)(entry_point)
+        except (OSError, RuntimeError) as error:  # no folder can be written, or the disk is full
+            log.warning(
+                "kvcomp's CPU kernel cannot be saved, so every process compiles it. "
+                f"Set NUMBA_CACHE_DIR to a folder that you may write to. ({error})"
+            )
+            return numba.cfunc(_SIGNATURE)(entry_point)
+
+
+@cache
+def _announce() -> None:
+    log.warning("Compiling kvcomp's CPU kernel. This takes some seconds, once for each machine.")

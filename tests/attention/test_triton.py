@@ -5,9 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kvcomp.attention.gpu import gather, gather_plan, triton_launch
-from kvcomp.attention.gpu.fixed import GraphPlan
-from kvcomp.cache.reads import AttentionPlan
+from kvcomp.attention.gpu import ragged as gpu_ragged
+from kvcomp.attention.gpu import tables as gpu_tables
+from kvcomp.attention.gpu import triton_launch
+from kvcomp.attention.gpu.tables import GraphPlan
+from kvcomp.attention.plan import AttentionPlan
 from kvcomp.cache.stack import SegmentStack
 from tests.support.ragged import LAYERS, Maker, worst_error
 from tests.support.triton_kernels import DEVICES, INTERPRETED
@@ -18,7 +20,7 @@ MIXED = [("min_max4", "min_max8"), ("rotated3", "rotated2_bare"), ("plain", "pla
 
 @pytest.fixture(autouse=True)
 def _no_variant_of_another_test(monkeypatch):
-    monkeypatch.setattr(gather_plan, "_variants", [])
+    monkeypatch.setattr(gpu_tables, "_variants", [])
 
 
 def cases(names, everywhere, interpreted=()):
@@ -29,7 +31,7 @@ def cases(names, everywhere, interpreted=()):
 
 
 def check(inputs):
-    output, dtype = gather.attend(inputs), inputs.queries.dtype
+    output, dtype = gpu_ragged.attend(inputs), inputs.queries.dtype
     assert output.dtype == dtype and output.isfinite().all()
     # Decoded entries, turned queries and weights are each rounded to the dtype.
     assert worst_error(inputs, output) < (1e-4 if dtype == F32 else 3 * torch.finfo(dtype).eps)
@@ -149,7 +151,7 @@ def as_slices(stack, lines):
 def test_a_segment_may_be_a_slice_of_a_larger_buffer(device, dtype, sizes, lines):
     make = Maker(lines, dtype, sizes, device=device)
     inputs = make.inputs([(as_slices(make.stack(50, *MIXED, bias=F16), lines),)])
-    assert gather_plan.is_readable(inputs.plan)
+    assert gpu_tables.is_readable(inputs.plan)
     check(inputs)
 
 
@@ -174,7 +176,7 @@ def test_a_column_is_read_only_if_aligned_like_its_lines(coding, size, column, m
     for offset in range(0, 33, stored.element_size()):
         columns = segment.columns | {column: placed_after(stored, offset // stored.element_size())}
         stack = SegmentStack({0: (replace(segment, columns=columns),)})
-        assert gather_plan.is_readable(AttentionPlan([(stack,)])) == (offset % multiple_of == 0), (
+        assert gpu_tables.is_readable(AttentionPlan([(stack,)])) == (offset % multiple_of == 0), (
             offset
         )
 
@@ -188,7 +190,7 @@ def test_floats_need_not_be_in_the_dtype_of_the_queries(device, dtype, bias):
 
 @cases("padded, window", [(False, 300)], interpreted=[(False, None), (True, None), (True, 300)])
 def test_a_long_tail_is_split_and_many_queries_go_in_runs(device, padded, window, monkeypatch):
-    monkeypatch.setattr(gather, "_MOST_QUERIES", 25)
+    monkeypatch.setattr(gpu_ragged, "_MOST_QUERIES", 25)
     make = Maker(1, F32, (16, 16), heads=1, group=3, device=device)
     check(make.inputs([(make.stack(30),), ()], 30, tail=600, padded=padded, window=window))
 
@@ -213,12 +215,12 @@ def test_recorded_launches_follow_each_update(device, monkeypatch):
         triton_launch.launch,
         [],
     )
-    monkeypatch.setattr(gather_plan, "PROGRAMS", 32)  # the interpreter is slow even at spare ones
+    monkeypatch.setattr(gpu_tables, "PROGRAMS", 32)  # the interpreter is slow even at spare ones
     plain, coded = make.stack(300), make.stack(20, *MIXED[:2])
     first = make.inputs([(coded,), (make.masked(plain, 0.5),)], rows=3, window=1500)
     first = replace(first, fixed=GraphPlan(first.plan, rows=3))
     monkeypatch.setattr(triton_launch, "launch", lambda *x, **y: launches.append((x, y)))
-    output = gather.attend(first)
+    output = gpu_ragged.attend(first)
     assert len(launches) == 2
 
     other = make.stack(30, MIXED[1])
@@ -240,11 +242,11 @@ def test_the_first_use_passes_and_notices_a_wrong_table(device, dtype, count, mo
     codings = *MIXED, ("rotated5", "rotated6")  # only levels of over 4 bits are read from the table
     inputs = make.inputs([(make.stack(9, *codings, bias=F16),)], count, window=9, sinks=True)
     monkeypatch.setattr(triton_launch, "_usable", {})
-    assert gather.handles(inputs)
+    assert gpu_ragged.handles(inputs)
 
-    levels, *rotations = gather._rotated_tables(32, 32, dtype, inputs.queries.device)
-    monkeypatch.setattr(gather, "_rotated_tables", lambda *_: (levels.roll(1), *rotations))
-    assert gather.handles(inputs), "it is checked once"
+    levels, *rotations = gpu_ragged._rotated_tables(32, 32, dtype, inputs.queries.device)
+    monkeypatch.setattr(gpu_ragged, "_rotated_tables", lambda *_: (levels.roll(1), *rotations))
+    assert gpu_ragged.handles(inputs), "it is checked once"
     monkeypatch.setattr(triton_launch, "_usable", {})
     with pytest.raises(RuntimeError, match='backend="sdpa"'):
-        gather.handles(inputs)
+        gpu_ragged.handles(inputs)

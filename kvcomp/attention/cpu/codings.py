@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from kvcomp.attention.cpu import vectors as v
-from kvcomp.attention.cpu.arithmetic import exp
 from kvcomp.attention.cpu.records import BFLOAT16, FLOAT32, MIN_MAX, MOST_LEVELS
-from kvcomp.attention.cpu.vectors import LANES, compiled
+from kvcomp.attention.cpu.vectors import LANES, compiled, exp
 
 
 @compiled

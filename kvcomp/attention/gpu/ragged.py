@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvcomp.attention.addresses import Format
 from kvcomp.attention.gpu import samples, triton_launch
-from kvcomp.attention.gpu.gather_plan import (
+from kvcomp.attention.gpu.tables import (
     PROGRAMS,
     SHORTEST_SPLIT,
     SMALL_TILE,
@@ -21,18 +20,19 @@ from kvcomp.attention.gpu.gather_plan import (
     ceil,
     plan_for,
 )
-from kvcomp.attention.gpu.gather_storage import (
+from kvcomp.attention.inputs import AttentionInput
+from kvcomp.cache.addresses import (
     GROUP_SIZE,
+    Format,
     bits_of,
     format_of,
     is_masked,
     key_coding,
     value_coding,
 )
-from kvcomp.attention.interface import AttentionInput
-from kvcomp.cache.codecs.rotated import levels, rotation
+from kvcomp.cache.codecs import levels, rotation
 
-_KERNELS = "kvcomp.attention.gpu.gather_kernels"
+_KERNELS = "kvcomp.attention.gpu.kernel"
 _LARGEST_SIZE = 512
 _LARGEST_PREFILL_SIZE = 256  # beyond it, tiles are so small that SDPA suits a prefill better
 _MOST_QUERIES = 1024  # of each row in one pair of launches, as every part is held in float32

@@ -1,20 +1,24 @@
 """Choosing the kernel for a layer. A kernel is a module with `handles` and `attend`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from types import ModuleType
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from kvcomp.attention import masked, tiled
-from kvcomp.attention.cpu import gather as cpu_gather
+from kvcomp.attention import reference as masked
+from kvcomp.attention import tiled
+from kvcomp.attention.cpu import ragged as cpu_gather
 from kvcomp.attention.cpu import sdpa as cpu_sdpa
-from kvcomp.attention.gpu import flash, gather, triton_launch
-from kvcomp.attention.interface import AttentionInput
-from kvcomp.attention.latent import _over_latents
-from kvcomp.cache.reads import AttentionPlan
-from kvcomp.cache.row_table import TAIL_LIMIT
+from kvcomp.attention.gpu import flash, triton_launch
+from kvcomp.attention.gpu import ragged as gather
+from kvcomp.attention.inputs import AttentionInput
+from kvcomp.attention.plan import AttentionPlan
+from kvcomp.cache.segment import TAIL_LIMIT
+from kvcomp.model.projections import LatentMaps
 
 BACKENDS = ("eager", "sdpa", "flash_attention_2")
 FASTEST = "fastest"  # kvcomp's CPU and GPU kernels wherever they can run, and SDPA elsewhere
@@ -102,3 +106,30 @@ def _is_best_for_flash(inputs: AttentionInput) -> bool:
     if len(reads.by_rows) > 1 or (layout.padded and inputs.tail_keys.shape[2] > TAIL_LIMIT):
         return False
     return sum(len(read.segments(inputs.layer)) for read in reads.by_rows[0][1]) <= _FEW_CALLS
+
+
+# ---- Attention over latents, by the ordinary kernels. `model/projections.py` has the arithmetic.
+
+_Attend = Callable[[AttentionInput], Tensor]
+
+
+def _over_latents(inputs: AttentionInput, maps: LatentMaps, kernel: _Attend) -> Tensor:
+    """`[B, 1, G, Q, D]` from the model's own queries, over RoPE keys and latents."""
+    # Absorbed queries are several times as long, which only a first prefill has no reason to pay.
+    if not inputs.has_segments and inputs.queries.shape[3] == inputs.tail_keys.shape[2] > 1:
+        return _over_expanded(inputs, maps, kernel)
+    return maps.head_outputs(kernel(replace(inputs, queries=maps.absorbed(inputs.queries))))
+
+
+def _over_expanded(inputs: AttentionInput, maps: LatentMaps, kernel: _Attend) -> Tensor:
+    keys, values = maps.expanded(inputs.tail_keys, inputs.tail_values)
+    size, sinks = values.shape[3], inputs.rule.sinks
+    by_head = replace(
+        inputs,
+        queries=inputs.queries.transpose(1, 2),
+        tail_keys=keys,
+        # The fused kernels need values as long as the keys.
+        tail_values=F.pad(values, (0, max(0, keys.shape[3] - size))),
+        rule=replace(inputs.rule, group=1, sinks=None if sinks is None else sinks.T),
+    )
+    return kernel(by_head)[..., :size].transpose(1, 2)

@@ -25,17 +25,21 @@ before the walk, and to the output after it.
 import triton
 import triton.language as tl
 
-from kvcomp.attention.addresses import Format, SideField
-from kvcomp.attention.gpu import gather_plan, gather_storage
-from kvcomp.attention.gpu.gather_memory import (
+from kvcomp.attention.gpu import tables as gather_plan
+from kvcomp.attention.gpu.primitives import (
+    MOST_LEVEL_BITS,
+    centred,
     constants,
     dot,
     float_pointer,
+    insert_bits,
     load_lines,
+    looked_up,
     pointer,
     store_lines,
 )
-from kvcomp.attention.gpu.gather_words import MOST_LEVEL_BITS, centred, insert_bits, looked_up
+from kvcomp.cache import addresses as gather_storage
+from kvcomp.cache.addresses import Format, SideField
 
 FLOAT, MIN_MAX, ROTATED = constants(Format, "FLOAT MIN_MAX ROTATED")
 DATA, SCALES, GAIN_RANGE = constants(SideField, "DATA SCALES GAIN_RANGE")

@@ -11,9 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from kvcomp.attention.interface import AttentionInput, fold_rows, unfold_rows
-from kvcomp.attention.rule import AttentionRule, tile_elements
-from kvcomp.cache.reads import Read
+from kvcomp.attention.inputs import (
+    AttentionInput,
+    AttentionRule,
+    fold_rows,
+    tile_elements,
+    unfold_rows,
+)
+from kvcomp.attention.plan import Read
 from kvcomp.cache.segment import Segment
 
 _NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

@@ -15,9 +15,8 @@ import math
 import triton
 import triton.language as tl
 
-from kvcomp.attention.addresses import FIELD_COUNT, Field
-from kvcomp.attention.gpu import gather_plan, gather_storage
-from kvcomp.attention.gpu.gather_codings import (
+from kvcomp.attention.gpu import tables as gather_plan
+from kvcomp.attention.gpu.codings import (
     add_values,
     load_entries,
     locate,
@@ -26,7 +25,7 @@ from kvcomp.attention.gpu.gather_codings import (
     products,
     store_output,
 )
-from kvcomp.attention.gpu.gather_memory import (
+from kvcomp.attention.gpu.primitives import (
     constants,
     dot,
     float_pointer,
@@ -34,7 +33,9 @@ from kvcomp.attention.gpu.gather_memory import (
     pointer,
     store_lines,
 )
-from kvcomp.attention.gpu.gather_plan import PieceField
+from kvcomp.attention.gpu.tables import PieceField
+from kvcomp.cache import addresses as gather_storage
+from kvcomp.cache.addresses import FIELD_COUNT, Field
 
 ENTRIES, INDPTR, KEYS, VALUES, BIAS = constants(Field, "ENTRIES INDPTR KEYS VALUES BIAS")
 POSITIONS, POSITION_BYTES = constants(Field, "POSITIONS POSITION_BYTES")

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from kvcomp.cache.codecs.rotated import levels
+from kvcomp.cache.codecs import levels
 from tests.support.triton_kernels import DEVICES
 
 triton = pytest.importorskip("triton", reason="needs Triton; run `make triton`")
 tl = pytest.importorskip("triton.language")
-gather_words = pytest.importorskip("kvcomp.attention.gpu.gather_words")
-centred, looked_up = gather_words.centred, gather_words.looked_up
+primitives = pytest.importorskip("kvcomp.attention.gpu.primitives")
+centred, looked_up = primitives.centred, primitives.looked_up
 
 pytestmark = [
     pytest.mark.parametrize("device", DEVICES),

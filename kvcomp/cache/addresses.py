@@ -13,9 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvcomp.cache.codecs.half import HalfCodec
-from kvcomp.cache.codecs.min_max import BalancedMinMaxCodec, MinMaxCodec, group_size
-from kvcomp.cache.codecs.rotated import RotatedCodec
+from kvcomp.cache.codecs import (
+    BalancedMinMaxCodec,
+    HalfCodec,
+    MinMaxCodec,
+    RotatedCodec,
+    group_size,
+)
 from kvcomp.cache.layers import Slab
 from kvcomp.cache.segment import SIDES, Segment
 from kvcomp.cache.stack import SegmentStack
@@ -148,3 +152,83 @@ def _addresses(tensor: Tensor, lines: Any) -> Any:
     """Of a line of the tensor, or of an array of lines."""
     assert tensor.is_contiguous(), "A segment's tensors are packed."
     return tensor.data_ptr() + lines * math.prod(tensor.shape[1:]) * tensor.element_size()
+
+
+# ---- How a segment is stored, as one number. The Triton read kernel is compiled for a set of them.
+#
+# A *coding* is three digits: the `Format`, the index into `FLOAT_TYPES`, and the bits. A *storage*
+# is eight: the coding of the keys, that of the values, 1 + the float type of the bias or else 0,
+# and 1 if a keep mask applies. So 12412400 is 4-bit min-max with ends in bfloat16, on both sides.
+
+GROUP_SIZE = 64  # the channels that share two ends, if a min-max vector has several groups
+_WIDEST_LOAD = 16  # bytes
+_FLOAT_BYTES = np.array([dtype.itemsize for dtype in FLOAT_TYPES])
+
+
+def alignment(line_bytes: int) -> int:
+    """The kernel is promised that a column with such lines begins at a multiple of so many bytes.
+
+    That holds for any run of whole lines in a buffer that torch allocated.
+    """
+    return math.gcd(_WIDEST_LOAD, line_bytes)
+
+
+def is_aligned(lines: np.ndarray) -> bool:
+    """Whether the vectors, codes and ends of an address table all keep that promise."""
+    sides = lines[..., Field.KEYS :].reshape(-1, len(SideField))
+    ends = sides[sides[:, SideField.FORMAT] == Format.MIN_MAX]
+    groups = np.where(
+        ends[:, SideField.GROUP_SIZE] == GROUP_SIZE,
+        8 * ends[:, SideField.LINE_BYTES] // (GROUP_SIZE * ends[:, SideField.BITS]),
+        1,
+    )
+    columns = (
+        (sides[:, SideField.DATA], sides[:, SideField.LINE_BYTES]),
+        (ends[:, SideField.SCALES], 2 * groups * _FLOAT_BYTES[ends[:, SideField.FLOAT_TYPE]]),
+    )
+    return not any((start % np.gcd(_WIDEST_LOAD, line)).any() for start, line in columns)
+
+
+def storages(lines: np.ndarray, masked: np.ndarray) -> np.ndarray:
+    """Of each line of an address table."""
+    keys, values = (
+        100 * lines[..., side + SideField.FORMAT]
+        + 10 * lines[..., side + SideField.FLOAT_TYPE]
+        + lines[..., side + SideField.BITS]
+        for side in (Field.KEYS, Field.VALUES)
+    )
+    bias = (lines[..., Field.BIAS] != 0) * (1 + lines[..., Field.BIAS_FLOAT_TYPE])
+    return 100_000 * keys + 100 * values + 10 * bias + masked
+
+
+def plain_storage(dtype: torch.dtype) -> int:
+    return 1_001_000 * FLOAT_TYPES.index(dtype)
+
+
+def key_coding(storage: int) -> int:
+    return storage // 100_000
+
+
+def value_coding(storage: int) -> int:
+    return storage // 100 % 1000
+
+
+def bias_type(storage: int) -> int:
+    """An index into `FLOAT_TYPES`, or -1 if there is no bias."""
+    return storage // 10 % 10 - 1
+
+
+def is_masked(storage: int) -> bool:
+    return storage % 10 == 1
+
+
+def format_of(coding: int) -> int:
+    return coding // 100
+
+
+def float_type(coding: int) -> int:
+    return coding // 10 % 10
+
+
+def bits_of(coding: int) -> int:
+    return coding % 10
