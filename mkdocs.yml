@@ -4,7 +4,7 @@ site_name: kvcomp
 strict: true
 use_directory_urls: false  # so that the built pages open without a server
 exclude_docs: |
-  site_hooks.py
+  *.py
   __pycache__
 watch: [README.md, notebooks, kvcomp, presses]
 hooks: [docs/site_hooks.py]

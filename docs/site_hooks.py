@@ -2,6 +2,7 @@
 
 MkDocs knows only the files in `docs`. A notebook, folder or source file that a page links to
 becomes a page too. A link to something that does not exist is left for MkDocs to report.
+An entry of the API reference gives way to its whole docstring.
 """
 
 import json
@@ -11,9 +12,19 @@ from pathlib import Path
 
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files, InclusionLevel
+from refresh_api import ENTRY, NEVER_CONSTRUCTED
 
 ROOT = Path(__file__).resolve().parents[1]
 _LINK_TARGET = re.compile(r"\]\(([\w./-]+)[#)]")
+_OPTIONS: dict[str, dict[str, object]] = {
+    "kvcomp.KVPressPipeline": {"filters": ["!^_", "^__call__$", "!^(pre|post)process$"]},
+    "kvcomp.LayerView": {
+        "inherited_members": True,
+        "members_order": "alphabetical",
+        "show_bases": False,
+        "summary": True,
+    },
+}
 
 
 class _GeneratedPage(File):
@@ -31,6 +42,8 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     files.append(in_place("README.md"))
 
     unread = list(files.documentation_pages())
+    for page in [x for x in unread if x.src_uri.startswith("docs/api/")]:
+        page.content_string = ENTRY.sub(_whole_docstring, page.content_string)
     while unread:
         page = unread.pop()
         for target in _LINK_TARGET.findall(page.content_string):
@@ -43,6 +56,13 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
             files.append(linked)
             unread.append(linked)
     return files
+
+
+def _whole_docstring(entry: re.Match[str]) -> str:
+    """The line with which mkdocstrings shows a name."""
+    name = entry[1]
+    options = {"merge_init_into_class": name not in NEVER_CONSTRUCTED} | _OPTIONS.get(name, {})
+    return f"::: {name}\n    options: {json.dumps(options)}\n\n"
 
 
 def _as_markdown(path: Path) -> str:

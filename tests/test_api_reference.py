@@ -4,11 +4,11 @@ import inspect
 import re
 from pathlib import Path
 
-import griffe
 import pytest
 
 import kvcomp
 import presses
+from docs import refresh_api
 
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = {"kvcomp": kvcomp, "presses": presses}
@@ -20,13 +20,7 @@ NOT_SHOWN = {"kvcomp.KVPressPipeline.preprocess", "kvcomp.KVPressPipeline.postpr
 
 @pytest.fixture(scope="module")
 def source():
-    """The packages as the site's generator reads them, which is without importing them."""
-    loader = griffe.GriffeLoader(
-        search_paths=[ROOT], docstring_parser="google", allow_inspection=False
-    )
-    for name in PACKAGES:
-        loader.load(name, try_relative_path=False)
-    return loader.modules_collection
+    return refresh_api.load_source()
 
 
 def described_arguments(cls):
@@ -46,9 +40,14 @@ def undescribed_members(cls):
 
 
 def test_the_reference_shows_each_public_name_once():
-    pages = [page.read_text("utf-8") for page in (ROOT / "docs/api").glob("*.md")]
-    shown = re.findall(r"^::: (\S+)", "\n".join(pages), re.MULTILINE)
-    assert sorted(shown) == sorted(PUBLIC)
+    pages = [page.read_text("utf-8") for page in refresh_api.PAGES]
+    assert sorted(refresh_api.ENTRY.findall("\n".join(pages))) == sorted(PUBLIC)
+
+
+def test_the_pages_agree_with_the_docstrings(source):
+    for path in refresh_api.PAGES:
+        page = path.read_text("utf-8")
+        assert page == refresh_api.refreshed(page, source), "Run python docs/refresh_api.py."
 
 
 def test_each_public_name_has_a_docstring(source):
