@@ -31,10 +31,10 @@ def imports(folder):
 
 def test_the_engine_stands_alone():
     above = ("hydra.", "omegaconf.", "datasets.", "pandas.", "matplotlib.", "kvcomp.evaluation.")
-    fronts = (Path("kvcomp/__init__.py"), Path("kvcomp/__main__.py"))
+    command = Path("kvcomp/__main__.py")
     for path, name in imports("kvcomp"):
         assert name.partition(".")[0] != "presses", path
-        if "evaluation" not in path.parts and path not in fronts:
+        if "evaluation" not in path.parts and path != command:
             assert not f"{name}.".startswith(above), (path, name)
 
 
