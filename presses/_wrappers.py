@@ -71,7 +71,7 @@ class ScorerWrapper(Wrapper):
 
 def finishes(press: Press) -> bool:
     """Whether it has a step after the whole prefill."""
-    return press._finishes
+    return press.has_finish
 
 
 def replaces(press: Press, method: str, owner: type) -> bool:
@@ -82,10 +82,10 @@ def replaces(press: Press, method: str, owner: type) -> bool:
 def own_steps(scorer: ScorerPress) -> list[str]:
     """The methods in which a scorer does more than score.
 
-    A class sets `_plain_when_wrapped` if its own such methods only share out the budget, which is
+    A class sets `plain_when_wrapped` if its own such methods only share out the budget, which is
     a wrapper's job. That does not cover what a subclass puts in their place.
     """
-    owners = (x for x in type(scorer).__mro__ if vars(x).get("_plain_when_wrapped"))
+    owners = (x for x in type(scorer).__mro__ if vars(x).get("plain_when_wrapped"))
     plain = next(owners, ScorerPress)
     return [name for name in ("compress", "finish", "rank") if replaces(scorer, name, plain)]
 

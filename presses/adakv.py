@@ -22,7 +22,7 @@ class AdaKVPress(ScorerWrapper):
     alpha_safeguard: float = 0.2
     _queries_read = 0
     in_bulk = True
-    _takes_any_length = True
+    takes_any_length = True
     _calls_rank = True
 
     def __post_init__(self) -> None:

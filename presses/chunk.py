@@ -50,7 +50,7 @@ class ChunkPress(Wrapper):
         return layer.keep(keep)
 
     def _check_only_selected(self, chunk: LayerView, kept: LayerView) -> None:
-        if not kept._edited:  # the comparison below waits for a GPU several times
+        if not kept.is_edited:  # the comparison below waits for a GPU several times
             return
         chosen, present = chunk.mask_of(kept), kept.positions >= 0
         names = ("keys", "values", "bias", "encoded")

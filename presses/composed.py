@@ -40,7 +40,7 @@ class ComposedPress(OtherwiseSized):
         return 1 - math.prod(1 - getattr(x, "compression_ratio", 0) for x in self.presses)
 
     @property
-    def _finishes(self) -> bool:
+    def has_finish(self) -> bool:
         return replaces(self, "finish", ComposedPress) or finishes(self.presses[-1])
 
     def compress(self, layer: LayerView) -> LayerView:
@@ -66,13 +66,13 @@ class ComposedPress(OtherwiseSized):
             )
         self.presses[-1].finish(context)
 
-    def _positions_in_use(self, seen: int, decoding: bool) -> int | None:
+    def position_ids_in_use(self, seen: int, decoding: bool) -> int | None:
         *earlier, last = self.presses
-        if last._positions_in_use(seen, decoding) is None:
+        if last.position_ids_in_use(seen, decoding) is None:
             return None
         for press in earlier:
             seen = declared_size(press, seen)
-        return last._positions_in_use(seen, decoding)
+        return last.position_ids_in_use(seen, decoding)
 
 
 def declared_size(press: Press, tokens: int) -> int:

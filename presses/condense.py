@@ -65,7 +65,7 @@ class CondensePress(OtherwiseSized):
         for index in list(drafts):
             context.layers[index] = drafts.pop(index).result()
 
-    def _planned_replays(self, context: ContextView) -> list[Tensor]:
+    def planned_replays(self, context: ContextView) -> list[Tensor]:
         return replays(context, self.chunk_size, self.questions)
 
     def _target(self) -> float:

@@ -32,7 +32,7 @@ class DecodingPress(OtherwiseSized):
     hidden_states_buffer_size: int = 256
     _queries_read = 0  # by itself; see presses/_lookback.py
     in_bulk = True
-    _takes_any_length = True
+    takes_any_length = True
     _sized_by = "its budget, or use CompressionRatioDecodingPress"
 
     def __post_init__(self) -> None:
@@ -111,18 +111,18 @@ class DecodingPress(OtherwiseSized):
         self.base_press.finish_decoding(context)
 
     @property
-    def _finishes_decoding(self) -> bool:
+    def has_finish_decoding(self) -> bool:
         return replaces(self, "finish_decoding", DecodingPress) or self._base_finishes_decoding
 
     @property
     def _base_finishes_decoding(self) -> bool:
         base = self.base_press
-        return isinstance(base, Press) and base._finishes_decoding and not base.decodes
+        return isinstance(base, Press) and base.has_finish_decoding and not base.decodes
 
-    def _positions_in_use(self, seen: int, decoding: bool) -> int | None:
+    def position_ids_in_use(self, seen: int, decoding: bool) -> int | None:
         if not (decoding and self._base_finishes_decoding):
-            return super()._positions_in_use(seen, decoding)
-        return self.base_press.resized(budget=self.target(seen))._positions_in_use(seen, False)
+            return super().position_ids_in_use(seen, decoding)
+        return self.base_press.resized(budget=self.target(seen)).position_ids_in_use(seen, False)
 
 
 def per_token_scorers(press: Press) -> list[ScorerPress]:

@@ -24,7 +24,7 @@ class DropKVPress(ScorerPress):
     window_size: int = 32
     kernel_size: int = 7
     in_bulk = True
-    _takes_any_length = True
+    takes_any_length = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

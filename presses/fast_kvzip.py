@@ -42,7 +42,7 @@ class FastKVzipPress(ScorerPress):
     window_ratio: float = 0.02
     weights: WeightsPath = field(default=None, kw_only=True)
     per_token = True
-    _plain_when_wrapped = True
+    plain_when_wrapped = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -69,9 +69,9 @@ class FitPress(InnerSize, Press):
             drafts[index].keep(choices[index])
             context.layers[index] = drafts.pop(index).result()
 
-    def _planned_replays(self, context: ContextView) -> list[Tensor]:
+    def planned_replays(self, context: ContextView) -> list[Tensor]:
         own = replays(context, self.chunk_size, self.questions)
-        return [*self.press._planned_replays(context), *own]
+        return [*self.press.planned_replays(context), *own]
 
     def _choices(self, context: ContextView) -> dict[int, Tensor]:
         """`[H, T]` for each layer. The context's layers are left with all their entries."""

@@ -50,7 +50,7 @@ class H2OPress(SizedPress):
         return None  # every query since the last eviction, so that each counts once
 
     @property
-    def _takes_any_length(self) -> bool:  # type: ignore[override]
+    def takes_any_length(self) -> bool:  # type: ignore[override]
         return self.budget is not None
 
     def due(self, progress: Progress) -> bool:

@@ -30,7 +30,7 @@ class KeyRerotationPress(Wrapper):
         inner = self.press
         if not (isinstance(inner, Press) and inner.decodes):
             super().__post_init__()
-        elif finishes(inner) or inner._finishes_decoding:
+        elif finishes(inner) or inner.has_finish_decoding:
             raise TypeError(
                 f"{type(inner).__name__} has a step of its own over all layers, which "
                 "KeyRerotationPress would not run. Wrap only the parts that have none."
@@ -64,14 +64,14 @@ class KeyRerotationPress(Wrapper):
         return self.press.while_decoding(layer)
 
     def finish_decoding(self, context: ContextView) -> None:
-        if context._holds_encoded_keys:
+        if context.has_encoded_keys:
             raise UnsupportedError(
                 "KeyRerotationPress turns the keys after each eviction while decoding, and encoded "
                 "keys would be rounded again each time. Leave out `bits`, and any codec."
             )
         self.finish(context)
 
-    def _positions_in_use(self, seen: int, decoding: bool) -> int | None:
+    def position_ids_in_use(self, seen: int, decoding: bool) -> int | None:
         if decoding and not self.decodes:
             return None
         return _kept_by(self.press, seen, decoding)
@@ -93,7 +93,7 @@ def rerotate(context: ContextView) -> None:
     longest = max(layer.keys.shape[1] for layer in layers)
     if longest == next(iter(layers)).seen and all(map(_has_no_gap, layers)):
         return
-    if context._was_moved and not any(_POSITION_ID in layer.notes for layer in layers):
+    if context.was_moved and not any(_POSITION_ID in layer.notes for layer in layers):
         raise UnsupportedError(
             "An earlier press has moved this context's position ids in its own way, so there is "
             "no telling where RoPE has put its keys, and they cannot be re-rotated."

@@ -11,7 +11,7 @@ class KeyDiffPress(ScorerPress):
 
     _queries_read = 0
     in_bulk = True
-    _takes_any_length = True
+    takes_any_length = True
 
     def score(self, layer: LayerView) -> Tensor:
         keys = layer.keys.float()

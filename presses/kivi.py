@@ -28,7 +28,7 @@ class KIVIPress(OtherwiseSized):
     residual_length: int = 128
     edits = True
     differs_from_paper = "longer residual"
-    _skips_encoded = True
+    skips_encoded = True
     _sized_by = "its bits"
 
     def __post_init__(self) -> None:
@@ -87,7 +87,7 @@ class KIVIKeyCodec(Codec):
             )
         return _restored(encoded.codes, ends[_group_numbers(starts, positions)], self.bits)
 
-    def _joined_tables(
+    def joined_tables(
         self, parts: Sequence[tuple[Mapping[str, Tensor], Tensor]]
     ) -> Mapping[str, Tensor] | None:
         """All the groups in one list, unless an entry would then be taken for another group's."""

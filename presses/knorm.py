@@ -10,7 +10,7 @@ class KnormPress(ScorerPress):
 
     _queries_read = 0
     in_bulk = True
-    _takes_any_length = True
+    takes_any_length = True
 
     def score(self, layer: LayerView) -> Tensor:
         return -layer.keys.float().norm(dim=-1)

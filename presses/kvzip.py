@@ -106,7 +106,7 @@ class KVzipPress(SizedPress):
     def _replayed(self, context: ContextView) -> Iterator[Repetition]:
         return repetitions(context, self.chunk_size)
 
-    def _planned_replays(self, context: ContextView) -> list[Tensor]:
+    def planned_replays(self, context: ContextView) -> list[Tensor]:
         return [x.inputs for x in self._replayed(context)] if has_work(self, context) else []
 
     def score_chunk(

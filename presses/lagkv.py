@@ -25,7 +25,7 @@ class LagKVPress(ScorerPress):
     cross_scoring: bool = False
     _queries_read = 0
     in_bulk = True
-    _takes_any_length = True
+    takes_any_length = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -24,7 +24,7 @@ class PrefillDecodingPress(OtherwiseSized):
     decoding_press: Press | None = None
     _queries_read = 0
     in_bulk = True
-    _takes_any_length = True
+    takes_any_length = True
     _sized_by = "that of its prefilling_press or decoding_press"
 
     def __post_init__(self) -> None:
@@ -54,7 +54,7 @@ class PrefillDecodingPress(OtherwiseSized):
         return getattr(self.decoding_press, "_full_lookback", self.decoding_press.lookback)
 
     @property
-    def _finishes(self) -> bool:
+    def has_finish(self) -> bool:
         if replaces(self, "finish", PrefillDecodingPress):
             return True
         return self.prefilling_press is not None and finishes(self.prefilling_press)
@@ -68,8 +68,8 @@ class PrefillDecodingPress(OtherwiseSized):
         if self.prefilling_press is not None:
             self.prefilling_press.finish(context)
 
-    def _planned_replays(self, context: ContextView) -> Iterable[Tensor]:
-        return self.prefilling_press._planned_replays(context) if self.prefilling_press else ()
+    def planned_replays(self, context: ContextView) -> Iterable[Tensor]:
+        return self.prefilling_press.planned_replays(context) if self.prefilling_press else ()
 
     def due(self, progress: Progress) -> bool:
         return self.decoding_press is not None and self.decoding_press.due(progress)
@@ -82,12 +82,12 @@ class PrefillDecodingPress(OtherwiseSized):
             self.decoding_press.finish_decoding(context)
 
     @property
-    def _finishes_decoding(self) -> bool:
+    def has_finish_decoding(self) -> bool:
         if replaces(self, "finish_decoding", PrefillDecodingPress):
             return True
-        return self.decoding_press is not None and self.decoding_press._finishes_decoding
+        return self.decoding_press is not None and self.decoding_press.has_finish_decoding
 
-    def _positions_in_use(self, seen: int, decoding: bool) -> int | None:
+    def position_ids_in_use(self, seen: int, decoding: bool) -> int | None:
         acting = self.decoding_press if decoding else self.prefilling_press
-        in_use = None if acting is None else acting._positions_in_use(seen, decoding)
-        return super()._positions_in_use(seen, decoding) if in_use is None else in_use
+        in_use = None if acting is None else acting.position_ids_in_use(seen, decoding)
+        return super().position_ids_in_use(seen, decoding) if in_use is None else in_use

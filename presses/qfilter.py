@@ -18,7 +18,7 @@ class QFilterPress(ScorerPress):
     weights: WeightsPath = field(default=None, kw_only=True)
     _queries_read = 0
     in_bulk = True
-    _takes_any_length = True
+    takes_any_length = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

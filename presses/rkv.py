@@ -54,7 +54,7 @@ class RKVPress(ScorerPress):
         return self.window_size
 
     @property
-    def _takes_any_length(self) -> bool:  # type: ignore[override]
+    def takes_any_length(self) -> bool:  # type: ignore[override]
         return self.budget is not None
 
     def due(self, progress: Progress) -> bool:

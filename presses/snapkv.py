@@ -21,7 +21,7 @@ class SnapKVPress(ScorerPress):
     window_size: int = 64
     kernel_size: int = 5
     in_bulk = True
-    _takes_any_length = True
+    takes_any_length = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -11,7 +11,7 @@ class TOVAPress(ScorerPress):
 
     _queries_read = 1
     in_bulk = True
-    _takes_any_length = True
+    takes_any_length = True
 
     def score(self, layer: LayerView) -> Tensor:
         return mean_over_heads(attention_sum(layer, last=1), layer)

@@ -20,7 +20,7 @@ class TurboQuantPress(OtherwiseSized):
     edits = True
     in_bulk = True
     differs_from_paper = "MSE only, answers in blocks"
-    _skips_encoded = True
+    skips_encoded = True
     _sized_by = "its bits"
 
     def __post_init__(self) -> None:

@@ -74,9 +74,9 @@ class Codec:
 
     @property
     def _joins_tables(self) -> bool:
-        return "_joined_tables" in vars(type(self))  # a subclass may have other tables
+        return "joined_tables" in vars(type(self))  # a subclass may have other tables
 
-    def _joined_tables(
+    def joined_tables(
         self, parts: Sequence[tuple[Mapping[str, Tensor], Tensor]]
     ) -> Mapping[str, Tensor] | None:
         """Tables by which the entries of several calls of `encode` decode as by their own, or None.

@@ -366,7 +366,7 @@ def _interleaved(segments: list[Segment]) -> list[Segment]:
     for side, coding in first.codings.items():
         if coding.codec is not None and coding.codec._joins_tables:
             parts = [(x.codings[side].tables, x._padded_positions()) for x in segments]
-            if (tables := coding.codec._joined_tables(parts)) is None:
+            if (tables := coding.codec.joined_tables(parts)) is None:
                 return segments
             codings[side] = replace(coding, tables=tables)
     columns = {name: torch.cat([x.columns[name] for x in segments]) for name in first.columns}

@@ -11,7 +11,8 @@ from transformers import DynamicCache
 
 from kvcomp.cache.dense import DenseLayer
 from kvcomp.cache.segment import SIDES, held_bytes
-from kvcomp.conformance import company, stock
+from kvcomp.conformance.company import check_among_others
+from kvcomp.conformance.stock import masked_outputs, outputs_over_stored
 from kvcomp.conformance.tiny import tiny_llama, tiny_tokenizer
 from kvcomp.conformance.trial import (
     Outputs,
@@ -105,7 +106,7 @@ def check_press(
         if (in_batch := batch_difference(shift)) is None:
             break
     require("a row in a batch must equal that row alone", in_batch)
-    in_company = company.check(trial(), ids[:_CONTEXT], stored, require)
+    among_others = check_among_others(trial(), ids[:_CONTEXT], stored, require)
     check_model()
     checked = [
         size,
@@ -113,7 +114,7 @@ def check_press(
         f"{on_short_contexts}, and a row in a batch equals that row alone.",
         "A used press equals a fresh one, and the model is left as it was found.",
         *in_bulk,
-        *in_company,
+        *among_others,
     ]
     if press.decodes and not _is_ever_due(press):
         checked.append(
@@ -263,13 +264,13 @@ def _check_exactness(trial: Trial, ids: Tensor, edits: bool, require: Require) -
     evictions, calls, seen = [], [], _CONTEXT
     for call in ids[_CONTEXT:].split(_CALLS):
         evictions.append((seen, trial.held()))
-        expected = stock.outputs_over_stored(trial.parts, trial.cache, call)
+        expected = outputs_over_stored(trial.parts, trial.cache, call)
         calls.append(trial.feed(call))
         require("attention must read what is stored, and only that", calls[-1].difference(expected))
         seen += len(call)
     outputs = Outputs.joined(calls, 1)
     if not edits:
-        expected = stock.masked_outputs(trial.parts, ids, evictions).after(_CONTEXT)
+        expected = masked_outputs(trial.parts, ids, evictions).after(_CONTEXT)
         require("evicting must equal masking", outputs.difference(expected))
     return outputs
 

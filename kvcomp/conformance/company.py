@@ -49,7 +49,9 @@ class _Witness(Press):
         self._given += [(layer.index, name, x, x.clone()) for name, x in tensors.items()]
 
 
-def check(trial: Trial, ids: Tensor, alone: dict[int, DenseLayer], require: Require) -> list[str]:
+def check_among_others(
+    trial: Trial, ids: Tensor, alone: dict[int, DenseLayer], require: Require
+) -> list[str]:
     """`alone` is what the press stored of `ids` by itself. Gives a line for each check."""
     press, witness = trial.press, _Witness()
     unsized = _unsized(press)
@@ -79,7 +81,7 @@ def check(trial: Trial, ids: Tensor, alone: dict[int, DenseLayer], require: Requ
             None if grows else f"resized to remove nothing, it keeps {counts}",
         )
         checked.append("It follows another size, as sweeps and wrappers set it.")
-    if press.decodes or press._finishes:
+    if press.decodes or press.has_finish:
         when = "while decoding" if press.decodes else "after the whole prefill"
         return [*checked, f"Not checked inside wrappers that go layer by layer: it acts {when}."]
     return [*checked, *_check_wrapped(press, witness.views, require)]

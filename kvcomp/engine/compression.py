@@ -253,9 +253,9 @@ class Compression:
 
 def edits_by_row(kept: LayerView, shown: LayerView | None, rows: int) -> list[Change]:
     """What a press that returned `kept` did beside evicting. `shown` is the view that it got."""
-    if not kept._edited:
+    if not kept.is_edited:
         return [UNCHANGED] * rows
-    if shown is None or shown._edited or kept.keys.shape != shown.keys.shape:
+    if shown is None or shown.is_edited or kept.keys.shape != shown.keys.shape:
         return [CHANGED] * rows
     differs = (kept.keys != shown.keys).any(2) | (kept.values != shown.values).any(2)
     if kept._bias is not shown._bias:
@@ -375,7 +375,7 @@ class PressCalls:
         source = kept._source
         for result in task.results:
             result.is_whole &= kept is source and kept._is_whole
-        if whole is not None and not kept._edited:
+        if whole is not None and not kept.is_edited:
             for result, choice in zip(task.results, Choice.by_row(kept, whole), strict=True):
                 result.stored[layers] = choice
             return
@@ -384,7 +384,7 @@ class PressCalls:
         packing = replace(kept._kept(), layers=layers)  # a press may give one layer another's view
         lengths_are_known = packing.keep_mask is None or packing.known_lengths is not None
         # An edited view may hold the press's own tensors, which it is free to write to again.
-        if lengths_are_known or source.keys.is_cpu or packing.is_coded or kept._edited:
+        if lengths_are_known or source.keys.is_cpu or packing.is_coded or kept.is_edited:
             self._pack(packing, task.results)
             return
         self._unpacked[packing] = task.results

@@ -179,7 +179,7 @@ class PlannedContext:
         """A turn may be longer than the model's limit, if the press takes position ids back."""
         if not self.is_turn or self.press is None:
             return False
-        return self.press._positions_in_use(self.length, not self.recompress) is not None
+        return self.press.position_ids_in_use(self.length, not self.recompress) is not None
 
 
 def outcome_of(context: Context | PlannedContext) -> Context | Failure | None:

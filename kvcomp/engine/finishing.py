@@ -268,7 +268,7 @@ class _Finishing:
             press = result.press
             if press and self._sees_the_row(result) and self._calls.declares(press, "in_bulk"):
                 with self._calls.running(Task([self._row], [result]), press, -1):
-                    for ids in press._planned_replays(self._context(result, whole)):
+                    for ids in press.planned_replays(self._context(result, whole)):
                         own = PlannedReplay(self._replayed_row(result), ids, self._log)
                         planned.setdefault(tuple(ids.tolist()), own)
         return list(planned.values())

@@ -42,7 +42,7 @@ class PositionSpan:
 
     def after_turn(self, tokens: int, press: Press | None, decoding: bool) -> "PositionSpan":
         """Under a press that closes gaps, a turn is fed in pieces that fit."""
-        if press is None or press._positions_in_use(self.seen, decoding) is None:
+        if press is None or press.position_ids_in_use(self.seen, decoding) is None:
             return self._fed(tokens)
         span = self._fed(tokens)._pressed(press, decoding)
         return replace(span, needed=max(self.needed, span.next_id))
@@ -69,18 +69,18 @@ class PositionSpan:
         return PositionSpan(self.seen + tokens, next_id, max(self.needed, next_id))
 
     def _pressed(self, press: Press, decoding: bool) -> "PositionSpan":
-        in_use = press._positions_in_use(self.seen, decoding)
+        in_use = press.position_ids_in_use(self.seen, decoding)
         return self if in_use is None else replace(self, next_id=min(self.next_id, in_use))
 
 
 def closes_gaps(press: Press | None) -> bool:
     """Whether it takes position ids back, in a prefill or while decoding."""
-    in_prefill = press is not None and press._positions_in_use(1, decoding=False) is not None
+    in_prefill = press is not None and press.position_ids_in_use(1, decoding=False) is not None
     return in_prefill or closes_gaps_while_decoding(press)
 
 
 def closes_gaps_while_decoding(press: Press | None) -> bool:
-    return press is not None and press._positions_in_use(1, decoding=True) is not None
+    return press is not None and press.position_ids_in_use(1, decoding=True) is not None
 
 
 def _calls_until_due(press: Press, first: Progress, most: int) -> int:

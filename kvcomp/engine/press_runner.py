@@ -56,7 +56,7 @@ class PressRunner:
         cascades = cache(lambda key: key in presses and presses[key].having("cascades"))
         for row in places:
             row.rules, press = self._rules, row.results[0].press
-            skips = press and row.past and self._calls.declares(press, "_skips_encoded")
+            skips = press and row.past and self._calls.declares(press, "skips_encoded")
             if skips and parts.window is None:  # a window would have to drop some of them
                 row.leave_encoded_alone()
             if row.phase.prefills and (own := [x for x in row.results if cascades(id(x.press))]):
@@ -101,7 +101,7 @@ class PressRunner:
         self._press_held()
         finishing: Tasks = {}
         for row in self._places:
-            flag = "_finishes" if row.phase.prefills else "_finishes_decoding"
+            flag = "has_finish" if row.phase.prefills else "has_finish_decoding"
             if own := [x for x in row.results if x.press and getattr(x.press, flag)]:
                 finishing[row] = own
         if finishing:
@@ -141,7 +141,7 @@ class PressRunner:
         any_length = (
             self._parts.window is None
             and not row.phase.prefills
-            and all(self._calls.declares(press, "_takes_any_length") for press in presses)
+            and all(self._calls.declares(press, "takes_any_length") for press in presses)
         )
         return (
             tuple((id(x.press), x.failure is None) for x in self._in_bulk[row]),
@@ -212,7 +212,7 @@ class PressRunner:
         is_whole = not (again or any(row.row.seen for row in rows))
         view = attended_view(inputs, past, layers, places, lookbacks, is_whole, with_tail=not again)
         press = first.results[0].press
-        if first.row.press_rope_offset and press is not None and press._finishes_decoding:
+        if first.row.press_rope_offset and press is not None and press.has_finish_decoding:
             return with_earlier_queries_moved(view)
         return view
 

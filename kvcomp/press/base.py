@@ -78,9 +78,9 @@ class Press:
     # These two count only in a class that sets them itself. See `_declares`.
     # In bulk, rows that hold equally many entries may have seen more or fewer tokens. The press
     # then uses `seen` and `length` only as upper bounds, and no position id at all.
-    _takes_any_length = False
+    takes_any_length = False
     # The press reads and changes no entry that a codec stores, so it need not be shown those.
-    _skips_encoded = False
+    skips_encoded = False
 
     def __call__(
         self, model: nn.Module, backend: str | None = None, tokenizer: Any = None
@@ -200,7 +200,7 @@ class Press:
         """Whether this press and all inside it set the flag."""
         return all(part._sets(flag) and getattr(part, flag) for part in self.walk())
 
-    def _planned_replays(self, context: ContextView) -> Iterable[Tensor]:
+    def planned_replays(self, context: ContextView) -> Iterable[Tensor]:
         """The ids that `finish` will replay without gradients. In bulk, these can share a call."""
         return ()
 
@@ -209,33 +209,33 @@ class Press:
         return type(self).forward_hook is not Press.forward_hook
 
     @property
-    def _finishes(self) -> bool:
+    def has_finish(self) -> bool:
         """Whether it has work to do in `finish`."""
         return getattr(self.finish, "__func__", None) is not Press.finish
 
     @property
-    def _finishes_decoding(self) -> bool:
+    def has_finish_decoding(self) -> bool:
         """Whether it has work to do in `finish_decoding`."""
         return getattr(self.finish_decoding, "__func__", None) is not Press.finish_decoding
 
-    def _positions_in_use(self, seen: int, decoding: bool) -> int | None:
+    def position_ids_in_use(self, seen: int, decoding: bool) -> int | None:
         """For a press that closes gaps, the next position id after it has run on `seen` tokens.
 
         None if it leaves the position ids alone, in a prefill or while `decoding`. The figure
         serves to refuse input early, so a press that cannot tell gives too little, such as 0.
         """
-        return 0 if decoding and self.decodes and self._finishes_decoding else None
+        return 0 if decoding and self.decodes and self.has_finish_decoding else None
 
     def _check_inside(self, outermost: "Press") -> None:
         """Raise if this press cannot do all its work as a part of `outermost`."""
-        if self._finishes_decoding and outermost._finishes_decoding and not outermost._finishes:
+        if self.has_finish_decoding and outermost.has_finish_decoding and not outermost.has_finish:
             return  # a decoding press calls `finish_decoding` in place of `finish`
-        if self.decodes and self._finishes_decoding and not outermost._finishes_decoding:
+        if self.decodes and self.has_finish_decoding and not outermost.has_finish_decoding:
             raise UnsupportedError(
                 f"{type(self).__name__} acts on all layers after a decoding step, and would not do "
                 f"so inside {type(outermost).__name__}, which has no `finish_decoding` to call it."
             )
-        if self._finishes and not outermost._finishes:
+        if self.has_finish and not outermost.has_finish:
             raise UnsupportedError(
                 f"{type(self).__name__} acts after the whole prefill, and would not do so inside "
                 f"{type(outermost).__name__}, which has no `finish` that could call it."

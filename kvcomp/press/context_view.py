@@ -40,7 +40,7 @@ class ContextView:
         was_moved: bool = False,
     ) -> None:
         self._parts, self._known_tokens, self._given_template = parts, tokens, template
-        self._was_moved = was_moved  # whether a press has called `continue_at` on this row before
+        self.was_moved = was_moved  # whether a press has called `continue_at` on this row before
         self._views, self._replay, self._memo = views, replay, memo
         self._groups, self._checks = groups, checks  # a group is the layers of one view
         self._as_given: dict[int, tuple[LayerView, dict[str, Tensor]]] = {}
@@ -65,7 +65,7 @@ class ContextView:
         return self._known_tokens
 
     @property
-    def _holds_encoded_keys(self) -> bool:
+    def has_encoded_keys(self) -> bool:
         """Unlike `layer.encoded`, this is known without asking the device."""
         return any(layer._key_codes.tables for layer in self.layers.values())
 

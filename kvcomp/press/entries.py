@@ -225,7 +225,7 @@ class Entries:
     @in_calls_mode
     def _selected(self: View, mask: Tensor, lengths: tuple[int, ...] | None = None) -> View:
         self._check_notes()
-        if self._edited:  # the tensors may be a press's own, which it is free to write to again
+        if self.is_edited:  # the tensors may be a press's own, which it is free to write to again
             return self._copied(Selection(self, mask, lengths))
         source = replace(self, notes={name: note.clone() for name, note in self.notes.items()})
         view = object.__new__(type(self))
@@ -432,7 +432,7 @@ class Entries:
             _key_codes=self._key_codes.each_entry(change),
             _value_codes=self._value_codes.each_entry(change),
         )
-        return view if self._edited else view._marked_unedited()
+        return view if self.is_edited else view._marked_unedited()
 
     def _marked_unedited(self: View) -> View:
         return replace(
@@ -441,10 +441,10 @@ class Entries:
         )
 
     @property
-    def _edited(self) -> bool:
+    def is_edited(self) -> bool:
         """Whether entries were changed, be it by `edit` or `encode`, by `replace` or in place."""
         if self._selection is not None:
-            return self._source._edited
+            return self._source.is_edited
         known = self._unedited
         if known is None or known.keys is not self.keys or known.values is not self.values:
             return True
@@ -477,7 +477,7 @@ class Entries:
                 left_behind = self._inputs.rule.oldest_visible(self.seen)
                 lengths = (self.seen - left_behind,) * len(source.keys)
             keep_mask = source.reachable if keep_mask is None else keep_mask & source.reachable
-        if self._inputs.rule.latent is not None and source._edited:
+        if self._inputs.rule.latent is not None and source.is_edited:
             source._check_is_latent()
         layer = dense.DenseLayer(
             source._stored_keys, source.values, source.positions, source._bias, source.notes,

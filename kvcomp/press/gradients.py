@@ -119,7 +119,7 @@ def with_gradients_if_possible(
 
 def _mark_lost_graphs(shown: Sequence[Any], left: Sequence[Any], cause: str) -> None:
     """`edit` and `extend` see to their own tensors. That leaves notes, and writes in place."""
-    if any(view._edited for view in shown):  # the first attempt may have written too
+    if any(view.is_edited for view in shown):  # the first attempt may have written too
         raise UnsupportedError(
             f"{cause}, and it cannot run again without, as it writes to the keys or values in "
             "place. Return layer.edit(...), or call the model under torch.no_grad()."

@@ -56,7 +56,7 @@ class LayerInputs:
 
     @cached_property
     def seen(self) -> int:
-        """Of the longest row. They differ only for a press that `_takes_any_length`."""
+        """Of the longest row. They differ only for a press that `takes_any_length`."""
         return max(row.seen for row in self.rows)
 
     @property

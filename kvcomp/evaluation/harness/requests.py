@@ -166,7 +166,7 @@ class PromptSplitter:
     def _template_of(self, text: str) -> ChatTemplate | None:
         """A press that replays a context asks for it as a chat only if the prompt is a chat."""
         press = self._settings.press
-        if press is None or not press._finishes:
+        if press is None or not press.has_finish:
             return None
         is_chat = self._turn_end is not None and self._turn_end in text
         return self._chat if is_chat else replace(self._chat, wanted=False)

@@ -107,7 +107,7 @@ class ScorerPress(BasePress, scorer.ScorerPress):
 
     compression_ratio: float = 0.0
     budget: ClassVar[None] = None  # type: ignore[misc]
-    _plain_when_wrapped = True
+    plain_when_wrapped = True
     __setattr__ = object.__setattr__  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
