@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from kvcomp import LayerView
-from presses._checks import check_range
+from presses._arguments import check_range
 from presses._maths import decimal
 from presses._wrappers import ScorerWrapper
 

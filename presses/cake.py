@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvcomp import ContextView, LayerView, SizedPress, check_count, shared
-from presses._checks import check_range
+from presses._arguments import check_range
 from presses._maths import box
 
 _SCORE, _PREFERENCE = "cake score", "cake preference"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvcomp import LayerView, Progress, check_count
-from presses._checks import check_seed
+from presses._arguments import check_seed
 from presses._maths import attention_sum, beside, generator, marked_slots
 from presses._wrappers import best_first, by_token, check_scorer
 from presses.decoding import DecodingPress, with_token_scores

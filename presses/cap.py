@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvcomp import LayerView, ScorerPress, check_count
-from presses._checks import check_range
+from presses._arguments import check_range
 from presses.expected_attention import after_sinks, future_rotation, mean_query
 
 

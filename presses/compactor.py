@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvcomp import LayerView, ScorerPress, check_count
-from presses._checks import check_range
+from presses._arguments import check_range
 from presses.leverage import LeverageScorePress
 from presses.non_causal_attention import NonCausalAttnPress
 

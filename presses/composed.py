@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from kvcomp import ContextView, LayerView, Press, kept_count
+from presses._arguments import OtherwiseSized
 from presses._maths import entries_per_head
-from presses._sizes import OtherwiseSized
 from presses._wrappers import Wrapper, check_layerwise, finishes, replaces
 from presses.think import ThinKPress
 

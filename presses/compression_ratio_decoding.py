@@ -4,7 +4,7 @@ import copy
 from dataclasses import dataclass
 
 from kvcomp import Press, kept_count
-from presses._checks import check_range
+from presses._arguments import check_range
 from presses.decoding import DecodingPress
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from kvcomp import LayerView, ScorerPress
-from presses._checks import check_range
+from presses._arguments import check_range
 from presses._maths import decimal, projected_norms
 from presses._wrappers import InnerSize, check_scorer, has_own_quota
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvcomp import LayerView, ScorerPress, check_count
-from presses._checks import check_seed
+from presses._arguments import check_seed
 from presses._maths import beside, generator
 
 _TYPES = ("key", "value", "kv_avg", "kv_product")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from kvcomp import LayerView, Progress, ScorerPress, check_count
-from presses._sizes import OtherwiseSized
+from presses._arguments import OtherwiseSized
 from presses._wrappers import check_repeatable, check_scorer
 
 _SCORE = "dms score"

@@ -8,8 +8,16 @@ from typing import Any
 from torch import Tensor
 
 from kvcomp import LayerView, check_count
-from presses._downloads import from_hub, model_id
-from presses._weights import Method, Shape, Sizes, Weights, WeightsPath, read_safetensors
+from presses._weights import (
+    Method,
+    Shape,
+    Sizes,
+    Weights,
+    WeightsPath,
+    from_hub,
+    model_id,
+    read_safetensors,
+)
 from presses.expected_attention import ExpectedAttentionPress
 
 _NAMES = ("query_mean", "query_cov")

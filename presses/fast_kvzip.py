@@ -13,10 +13,9 @@ from torch import Tensor
 
 from kvcomp import ContextView, LayerView, ScorerPress, check_count
 from presses._across_layers import has_work, keep_best
-from presses._checks import check_range
-from presses._downloads import from_hub, model_name
+from presses._arguments import check_range
 from presses._maths import decimal
-from presses._weights import Method, Shape, Sizes, Weights, WeightsPath
+from presses._weights import Method, Shape, Sizes, Weights, WeightsPath, from_hub, model_name
 
 GATE_SIZE = ANCHORS = 16
 _LONG_CONTEXT = 32000

@@ -5,9 +5,8 @@ from dataclasses import KW_ONLY, dataclass
 from torch import Tensor
 
 from kvcomp import ContextView, LayerView, Press, check_count
+from presses._fitting import Draft, check_bits, chunks, fit_chunk, measure, replays
 from presses._wrappers import InnerSize, finishes
-from presses.fitting.draft import Draft, check_bits, fit_chunk
-from presses.fitting.references import chunks, measure, replays
 
 _CHOICE = "kept for the fit"
 

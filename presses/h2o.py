@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvcomp import LayerView, Progress, SizedPress, check_count, shared
-from presses._checks import check_range
+from presses._arguments import check_range
 from presses._maths import decimal
 
 _RECEIVED = "h2o attention"

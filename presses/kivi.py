@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvcomp import AnswerRounding, Codec, Encoded, HalfCodec, LayerView, check_count
-from presses._sizes import OtherwiseSized
+from presses._arguments import OtherwiseSized
 
 
 @dataclass

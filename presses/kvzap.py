@@ -10,8 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvcomp import LayerView, ScorerPress
-from presses._downloads import from_hub, model_name
-from presses._weights import Method, Shape, Sizes, Weights, WeightsPath, read_safetensors
+from presses._weights import (
+    Method,
+    Shape,
+    Sizes,
+    Weights,
+    WeightsPath,
+    from_hub,
+    model_name,
+    read_safetensors,
+)
 
 
 @dataclass

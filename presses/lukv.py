@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from kvcomp import LayerView, ScorerPress, SizedPress, check_count
-from presses._downloads import from_url, model_name
 from presses._maths import decimal
-from presses._weights import Method, Shape, Weights, WeightsPath
+from presses._weights import Method, Shape, Weights, WeightsPath, from_url, model_name
 from presses._wrappers import check_scorer
 from presses.expected_attention import ExpectedAttentionPress
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvcomp import LayerView
-from presses._checks import check_range
+from presses._arguments import check_range
 from presses._maths import marked_slots, tiles
 from presses._wrappers import Wrapper
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kvcomp import LayerView, Press
-from presses._sizes import OtherwiseSized
+from presses._arguments import OtherwiseSized
 from presses._wrappers import check_layerwise
 
 

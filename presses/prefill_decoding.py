@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from kvcomp import ContextView, LayerView, Press, Progress
-from presses._sizes import OtherwiseSized
+from presses._arguments import OtherwiseSized
 from presses._wrappers import finishes, replaces
 from presses.decoding import with_token_scores
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from kvcomp import LayerView
-from presses._checks import check_range
+from presses._arguments import check_range
 from presses._maths import decimal
 from presses.snapkv import SnapKVPress
 

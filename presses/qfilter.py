@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from kvcomp import LayerView, ScorerPress
-from presses._downloads import from_hub, model_name
-from presses._weights import Method, Weights, WeightsPath, read_safetensors
+from presses._weights import Method, Weights, WeightsPath, from_hub, model_name, read_safetensors
 
 
 @dataclass

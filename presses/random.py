@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvcomp import LayerView, ScorerPress
-from presses._checks import check_seed
+from presses._arguments import check_seed
 from presses._maths import beside, generator
 
 

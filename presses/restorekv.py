@@ -13,8 +13,16 @@ from torch import Tensor, nn
 
 from kvcomp import ContextView, LayerView, UnsupportedError
 from presses._across_layers import has_work, keep_best, total_quota
-from presses._downloads import from_hub, model_name
-from presses._weights import Method, Shape, Weights, WeightsPath, read_json, read_safetensors
+from presses._weights import (
+    Method,
+    Shape,
+    Weights,
+    WeightsPath,
+    from_hub,
+    model_name,
+    read_json,
+    read_safetensors,
+)
 from presses.kvzip import KVzipPress
 
 _EMBEDDINGS = "restore_embeddings"

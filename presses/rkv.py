@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvcomp import LayerView, Progress, ScorerPress, check_count
-from presses._checks import check_odd, check_range
+from presses._arguments import check_odd, check_range
 from presses._maths import head_tiles, tiles
 
 

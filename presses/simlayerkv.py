@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from kvcomp import LayerView, check_count
-from presses._checks import check_range
+from presses._arguments import OtherwiseSized, check_range
 from presses._maths import attention_sum
-from presses._sizes import OtherwiseSized
 
 
 @dataclass

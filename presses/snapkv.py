@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from kvcomp import LayerView, ScorerPress, check_count
-from presses._checks import check_odd
+from presses._arguments import check_odd
 from presses._maths import attention_sum, box
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kvcomp import AnswerRounding, LayerView, RotatedCodec
-from presses._sizes import OtherwiseSized
+from presses._arguments import OtherwiseSized
 
 
 @dataclass

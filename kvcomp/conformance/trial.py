@@ -3,19 +3,29 @@
 Also how two runs differ: in which layer, and by how much.
 """
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import DynamicCache
+from transformers import (
+    AutoModelForCausalLM,
+    DynamicCache,
+    DynamicLayer,
+    LlamaConfig,
+    PreTrainedTokenizerFast,
+)
 
 from kvcomp.cache.dense import DenseLayer
 from kvcomp.integrations.adapter.attachment import attached
-from kvcomp.integrations.adapter.cache import PADDING, kept_positions, ragged_layers
+from kvcomp.integrations.adapter.cache import PADDING, kept_positions, ragged_layers, state_of
+from kvcomp.model import caches
 from kvcomp.model.calls import CACHE_KEYWORD
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Span, Tokens
@@ -135,3 +145,123 @@ class Trial:
         if self.press.having("needs_question"):
             spans[len(ids) // 4 : -4], spans[-4:] = Span.IMAGE, Span.QUESTION
         return Tokens(ids.cpu(), spans)
+
+
+# ---- The logits that the stock model gives, under eager attention and masks made here.
+
+
+class _AfterEviction(DynamicLayer):
+    """It reports the next position as its length, which some layers go by."""
+
+    def __init__(self, seen: int) -> None:
+        super().__init__()
+        self._seen = seen
+
+    def get_seq_length(self) -> int:
+        return self._seen
+
+
+def masked_outputs(
+    parts: ModelParts, ids: Tensor, evictions: Sequence[tuple[int, Held]]
+) -> Outputs:
+    """One pass over `ids`, with no cache. After each `length`, only what was `held` is seen."""
+
+    def mask(index: int, stock: Tensor) -> Tensor:
+        heads = stock[0].repeat(len(evictions[0][1][index]), 1, 1)
+        for length, held in evictions:
+            for head, positions in zip(heads, held[index], strict=True):
+                head[length:, sorted(set(range(length)) - set(positions))] = -torch.inf
+        return heads
+
+    return _run(parts, mask, input_ids=ids[None], use_cache=False)
+
+
+def outputs_over_stored(parts: ModelParts, cache: Any, ids: Tensor) -> Outputs:
+    """One call on a stock cache that holds a copy of what a one-row ragged cache holds."""
+    state, stock, held = state_of(cache), copy.copy(cache), {}
+    assert state is not None
+    stock.layers = [caches.copy_of(layer) for layer in cache.layers]
+    for index, layer in ragged_layers(cache).items():
+        held[index] = layer.row(0)
+        stock.layers[index] = _AfterEviction(state.seen + int(state.press_rope_offsets))
+        sides = held[index].keys[None], held[index].values[None]
+        stock.layers[index].update(*layer.converted(*sides))
+    new = state.totals() + torch.arange(len(ids), device=ids.device)
+    types = getattr(parts.decoder.config, "layer_types", None)
+
+    def mask(index: int, _: Tensor) -> Tensor:
+        positions, bias = held[index].positions, held[index].bias
+        keys = torch.cat([positions, new.expand(len(positions), -1)], dim=1)[:, None]
+        slides = types is None or types[index] == "sliding_attention"
+        window = parts.window if slides else None
+        age = new[:, None] - keys
+        visible = (keys >= 0) & (age >= 0) & (age < (window or 2**62))
+        if (chunk_size := parts.layers[index].chunk_size) is not None:
+            visible &= keys // chunk_size == new[:, None] // chunk_size
+        added = 0.0 if bias is None else F.pad(bias.float(), (0, len(new)))[:, None]
+        return torch.where(visible, added, -torch.inf)
+
+    position_ids = (new + state.model_rope_offsets + state.press_rope_offsets)[None]
+    return _run(
+        parts, mask, input_ids=ids[None], position_ids=position_ids, **{CACHE_KEYWORD: stock}
+    )
+
+
+def _run(parts: ModelParts, mask: Callable[[int, Tensor], Tensor], **inputs: Any) -> Outputs:
+    heads = parts.decoder.config.num_attention_heads
+
+    def replace_mask(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        slot = parts.slot_read_by.get(module.layer_idx, module.layer_idx)
+        own = mask(slot, kwargs["attention_mask"])
+        return args, {**kwargs, "attention_mask": own.repeat_interleave(heads // len(own), 0)[None]}
+
+    with ExitStack() as undo:
+        undo.enter_context(parts.attention_named("eager"))
+        for module in parts.attention_modules:
+            undo.enter_context(module.register_forward_pre_hook(replace_mask, with_kwargs=True))
+        return Outputs.of_call(parts, **inputs)
+
+
+# ---- A small random model and a tokenizer for it. Nothing is downloaded.
+
+SPECIAL = ["<|pad|>", "<|im_start|>", "<|im_end|>", "<image>"]
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SIZES: dict[str, Any] = {
+    "vocab_size": 256 + len(SPECIAL),
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 8192,
+    "initializer_range": 0.2,  # with flat attention, a wrong mask would pass
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def tiny_llama() -> Any:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return AutoModelForCausalLM.from_config(LlamaConfig(**SIZES)).float().eval()
+
+
+def tiny_tokenizer(template: str | None = TEMPLATE) -> Any:
+    """One token per byte."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({text: i for i, text in enumerate(SPECIAL + alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(SPECIAL)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        pad_token="<|pad|>",
+        bos_token="<|im_start|>",
+        eos_token="<|im_end|>",
+        chat_template=template,
+    )

@@ -33,8 +33,7 @@ from kvcomp.model.parts import ModelParts
 from kvcomp.model.projections import naming_the_press
 from kvcomp.model.tokens import Tokens
 from kvcomp.press.base import Press
-from kvcomp.press.checks import Check, Checks, Verdicts
-from kvcomp.press.layer_inputs import RowFacts
+from kvcomp.press.layer_inputs import Check, Checks, RowFacts, Verdicts
 from kvcomp.press.layer_view import LayerView
 
 

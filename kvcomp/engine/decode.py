@@ -46,7 +46,7 @@ from kvcomp.engine.sampling import (
     TokenChooser,
 )
 from kvcomp.press.base import Progress
-from kvcomp.press.checks import Verdicts
+from kvcomp.press.layer_inputs import Verdicts
 from kvcomp.prompt.questions import check_question
 
 # Of a given answer, in one step, which bounds its logits. No less than a tail holds, as tokens that

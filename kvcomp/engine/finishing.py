@@ -26,9 +26,8 @@ from kvcomp.model.parts import ModelParts, embedding_format, last_block
 from kvcomp.model.tokens import EMBEDDED
 from kvcomp.press.context_view import ContextView, Observer
 from kvcomp.press.gradients import with_gradients_if_possible
-from kvcomp.press.layer_inputs import LayerInputs, RowFacts
+from kvcomp.press.layer_inputs import LayerInputs, Memo, RowFacts
 from kvcomp.press.layer_view import LayerView
-from kvcomp.press.memo import Memo
 
 # ---- The extra passes that a press may ask for, once the prefill is over.
 

@@ -28,11 +28,9 @@ from kvcomp.engine.memory import held_back_bytes
 from kvcomp.model.caches import RecurrentStates
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
-from kvcomp.press.checks import Verdicts
 from kvcomp.press.gradients import with_gradients_if_possible
-from kvcomp.press.layer_inputs import LayerInputs, RecentTokens
+from kvcomp.press.layer_inputs import LayerInputs, Memo, RecentTokens, Verdicts
 from kvcomp.press.layer_view import LayerView
-from kvcomp.press.memo import Memo
 
 _MOST_HEADS = 2**15  # in a view: a GPU launch has a program for each, along an axis of 65,535
 Item = TypeVar("Item")

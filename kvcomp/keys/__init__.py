@@ -8,11 +8,10 @@ by its name and version. What cannot be read, such as a lock, is keyed by the te
 which by default equals no other.
 """
 
-from kvcomp.keys.files import digest, of_files, of_kvcomp
+from kvcomp.keys.code import unwatched
+from kvcomp.keys.digests import checksums, digest, of_files, of_kvcomp, of_tensors, stored_tensors
 from kvcomp.keys.models import patches_of_transformers
 from kvcomp.keys.objects import in_use, of_model, of_object, of_press
-from kvcomp.keys.tensors import checksums, of_tensors, stored_tensors
-from kvcomp.keys.watchers import unwatched
 
 __all__ = [
     "checksums",

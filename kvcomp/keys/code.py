@@ -1,16 +1,23 @@
 """Whether code is the user's or a library's, and a digest of a function's instructions."""
 
+import builtins
 import dis
 import importlib.metadata
 import importlib.util
 import inspect
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from types import CodeType, FunctionType
 from typing import Any
 
-from kvcomp.keys.files import digest
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from kvcomp.keys.digests import digest
 
 # A result's key has their versions, or kvcomp's code. Their own hooks and patches come and go.
 PLATFORM = {"kvcomp", "torch", "transformers", "accelerate", "huggingface_hub", "kernels"}
@@ -104,3 +111,129 @@ def patches_of(*kinds: type) -> dict[str, Any]:
         for name, x in vars(owner).items()
         if isinstance(x, FUNCTIONS) and is_foreign(x, owner.__module__)
     }
+
+
+# ---- Telling a hook that only watches a model from one that may change what it computes.
+
+_LOADS_ONE = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_CONST")
+_WRITES = ("INPLACE", "STORE_SLICE", "DELETE", "IMPORT")
+_SIZES = ("shape", "size", "numel", "ndim", "dtype", "device", "layer_idx")
+# Attributes and functions that change none of what they are given.
+_READS = {name for x in (Tensor, nn.functional, np, np.ndarray, str, time) for name in dir(x)}
+_READS -= {"fill", "fill_diagonal", "put", "put_along_axis", "putmask", "place", "copyto"}
+_READS |= {*_SIZES, "append", "extend", "get", "items", "keys", "logits", "last_hidden_state"}
+_READS |= {"nn", "functional", "linalg", "cat", "tensor", "no_grad", "synchronize"}
+_READS |= {"tokenizer", "decode", "batch_decode", "convert_ids_to_tokens"}
+_HARMLESS: tuple[Any, ...] = (len, tuple, list, dict, int, float, bool, str, isinstance, type)
+_HARMLESS += (print, min, max, sum, round, sorted, range, zip, enumerate)
+_HARMLESS += (torch, Tensor, nn.functional, np, time)
+
+
+@contextmanager
+def unwatched(model: nn.Module) -> Iterator[None]:
+    """For a call that the user has not asked for, and whose hooks should not take note of it."""
+    tables = [x for own in model.modules() for x in (own._forward_pre_hooks, own._forward_hooks)]
+    hooks = [(table, key, x) for table in tables for key, x in table.items() if is_foreign(x)]
+    if not all(only_watches(x) for *_, x in hooks):  # one may need another's notes
+        hooks = []
+    try:
+        for table, key, _ in hooks:
+            table[key] = lambda *_: None
+        yield
+    finally:
+        for table, key, hook in hooks:
+            table[key] = hook
+
+
+def only_watches(hook: Any) -> bool:
+    """Whether a hook plainly changes nothing: it counts or times calls, or notes what it sees.
+
+    What such a hook reads changes with every call, so a key that held it would never match.
+    """
+    if inspect.isfunction(call := inspect.getattr_static(type(hook), "__call__", None)):
+        hook = call.__get__(hook)
+    [function, *wrapped] = layers_of(hook)
+    if wrapped or not inspect.isfunction(function):
+        return False
+    code, variables = function.__code__, inspect.getclosurevars(function)
+    steps = [x for inner in nested(code) for x in instructions(inner)]
+    owner = getattr(hook, "__self__", None)
+    held = {k: x for k, x in getattr(owner, "__dict__", {}).items() if k in code.co_names}
+    space = vars(builtins) | function.__globals__
+    values = held | {x.argval: space.get(x.argval) for x in steps if x.opname == "LOAD_GLOBAL"}
+    values |= variables.nonlocals
+    notes = {name for name, x in values.items() if isinstance(x, list | dict | set)}
+    arguments = list(inspect.signature(function).parameters)[owner is not None :]
+
+    def loads_notes(at: int) -> bool:
+        return steps[at].argval in notes and not steps[at].opname.endswith(("FAST", "CONST"))
+
+    def returns_nothing(at: int, step: dis.Instruction) -> bool:
+        if at >= len(instructions(code)):  # as in a comprehension
+            return True
+        if step.opname != "RETURN_VALUE":
+            return step.opname != "RETURN_CONST" or step.argval is None
+        first = next(i for i, x in enumerate(steps) if x.opname.startswith("LOAD"))
+        is_one_call = code.co_name == "<lambda>" and not any("JUMP" in x.opname for x in steps)
+        if is_one_call and "CALL" in steps[at - 1].opname and loads_notes(first):
+            names = (x.argval for x in steps if x.opname in LOADS_ATTRIBUTE)
+            method = next((x for x in names if x not in (*_SIZES, "setdefault")), None)
+            return method in ("append", "extend") or steps[first + 1].argval in ("add", "update")
+        is_none = steps[at - 1].opname == "LOAD_CONST" and steps[at - 1].argval is None
+        return is_none and not step.is_jump_target
+
+    def takes_only_sizes(at: int, step: dis.Instruction) -> bool:
+        loaded = step.argval if isinstance(step.argval, tuple) else [step.argval]
+        if "LOAD_FAST" not in step.opname or not any(x in arguments for x in loaded):
+            return True
+        use = next(x for x in steps[at + 1 :] if x.opname not in ("LOAD_CONST", "BINARY_SUBSCR"))
+        return use.opname in LOADS_ATTRIBUTE and use.argval in _SIZES
+
+    def writes_only_notes(at: int, step: dis.Instruction) -> bool:
+        name, value = step.argval, values.get(str(step.argval))
+        if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
+            is_error = isinstance(value, type) and issubclass(value, BaseException)
+            is_value = name in notes or isinstance(value, (*SCALARS, Tensor))
+            is_value |= any(hasattr(type(value), x) for x in ("get_vocab", "_sanitize_parameters"))
+            return is_value or is_error or any(value is x for x in _HARMLESS)
+        if step.opname in LOADS_ATTRIBUTE:
+            is_pure = name in _READS and not name.endswith("_") and not hasattr(type(owner), name)
+            return is_pure or name in notes or loads_notes(at - 1)
+        if step.opname == "STORE_ATTR":
+            is_apart = owner is not None and not isinstance(owner, nn.Module)
+            return is_apart and steps[at - 1].argval == code.co_varnames[0]
+        if step.opname == "STORE_SUBSCR":
+            index = at - 1 - (steps[at - 1].opname == "LOAD_ATTR")
+            return steps[index].opname in _LOADS_ONE and loads_notes(index - 1)
+        in_place = step.opname == "BINARY_OP" and step.argrepr.endswith("=")
+        return not (in_place or step.opname.startswith(_WRITES))
+
+    def always(check: Callable[[int, dis.Instruction], bool]) -> bool:
+        return all(check(at, step) for at, step in enumerate(steps))
+
+    only_counts = (
+        not code.co_cellvars and always(takes_only_sizes) and not _reaches_a_model(values, {})
+    )
+    constants = repr([x.co_consts for x in nested(code)])
+    has_output = "'out'" in constants or "'inplace'" in constants
+    only_notes = always(writes_only_notes) and not has_output
+    return always(returns_nothing) and (only_counts or only_notes)
+
+
+def _reaches_a_model(item: Any, seen: dict[int, Any]) -> bool:
+    if isinstance(item, nn.Module | Tensor) or hasattr(item, "to_diff_dict"):
+        return True
+    if id(item) in seen or isinstance(item, SCALARS):
+        return False
+    seen[id(item)] = item
+    if isinstance(item, dict | list | tuple | set):
+        inside = list(item.values() if isinstance(item, dict) else item)
+    elif inspect.isfunction(item):
+        inside = [*inspect.getclosurevars(item)[:2], item.__defaults__]
+    elif inspect.ismodule(item) and is_library(item.__name__.partition(".")[0]):
+        inside = []
+    else:
+        inside = [
+            getattr(item, x, None) for x in ("__dict__", "__self__", "__func__", "func", "args")
+        ]
+    return any(_reaches_a_model(x, seen) for x in inside)

@@ -32,14 +32,13 @@ from kvcomp.keys.code import (
     is_foreign,
     is_library,
     nested,
+    only_watches,
     package_of,
     patches_of,
     version_of,
 )
-from kvcomp.keys.files import digest, of_files
+from kvcomp.keys.digests import digest, of_files, of_tensors
 from kvcomp.keys.models import NO_SETTINGS, attributes_of, code_in, is_setting, weights_of
-from kvcomp.keys.tensors import of_tensors
-from kvcomp.keys.watchers import only_watches
 
 log = logging.getLogger(__name__)
 

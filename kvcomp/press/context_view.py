@@ -12,10 +12,9 @@ from kvcomp.errors import UnsupportedError
 from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Span, Tokens
-from kvcomp.press.checks import Checks
 from kvcomp.press.entries import ranks
+from kvcomp.press.layer_inputs import Checks, Memo
 from kvcomp.press.layer_view import LayerView
-from kvcomp.press.memo import Memo
 
 Observer = Callable[[LayerView], None]
 

@@ -1,9 +1,14 @@
-"""The entries that a press sees, and the ways to choose among them and change them."""
+"""What `keep` returns at first: a mask over a view, with no entry copied yet.
+
+Most views that `keep` returns are only stored. A sweep stores just the mask, and a single press
+packs the entries straight from the source. Copying would also wait for a GPU, to learn how long
+the heads are. So it happens only when a press reads the narrower view.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, replace
 from operator import itemgetter
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -15,10 +20,32 @@ from kvcomp.cache.coding import NO_CODES, Codes
 from kvcomp.cache.transfer import marked, upload
 from kvcomp.errors import UnsupportedError
 from kvcomp.model.projections import LatentEditError
-from kvcomp.press.checks import Check
 from kvcomp.press.gradients import in_calls_mode, stored_by
-from kvcomp.press.layer_inputs import LayerInputs
-from kvcomp.press.selection import CopiedOnUse, Selection
+from kvcomp.press.layer_inputs import Check, LayerInputs
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    source: Any  # the `Entries` that it selects from
+    mask: Tensor  # [H, T]; it marks no empty slot
+    lengths: tuple[int, ...] | None  # what it marks in each head, if the host knows
+
+
+class CopiedOnUse:
+    """Stands for a field that a view lacks for as long as it is only a `Selection`."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, view: Any, owner: type) -> Any:
+        if view is None:
+            return self
+        selection = view._selection
+        vars(view).update(vars(selection.source._copied(selection)), _selection=None)
+        return vars(view)[self._name]
+
+
+# ---- The entries that a press sees, and the ways to choose among them and change them.
 
 View = TypeVar("View", bound="Entries")
 _SAME_AFTER_KEEP = ("index", "length", "heads", "_inputs", "_rows", "_channels")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kvcomp.press.base import attributes
 from kvcomp.press.entries import Entries
-from kvcomp.press.memo import Memo
+from kvcomp.press.layer_inputs import Memo
 
 _SIZE = ("compression_ratio", "budget", "byte_fraction")
 Result = TypeVar("Result")

@@ -13,12 +13,16 @@ import transformers
 
 import kvcomp
 from presses._weights import Method, Weights
-from presses.calibration.head_budgets import fit_lukv
-from presses.calibration.job import Job
-from presses.calibration.predictors import fit_fast_kvzip, fit_kvzap
-from presses.calibration.queries import fit_qfilter, fit_query_statistics, fit_tri_attention
-from presses.calibration.retrieval_heads import fit_duo_attention
-from presses.calibration.samples import SHORTEST, checked_items, cut
+from presses.calibration.job import SHORTEST, Job, checked_items, cut
+from presses.calibration.methods import (
+    fit_duo_attention,
+    fit_fast_kvzip,
+    fit_kvzap,
+    fit_lukv,
+    fit_qfilter,
+    fit_query_statistics,
+    fit_tri_attention,
+)
 from presses.duo_attention import DUO_ATTENTION, DuoAttentionPress, window_of
 from presses.expected_attention_stats import QUERY_STATISTICS, ExpectedAttentionStatsPress
 from presses.fast_kvzip import FAST_KVZIP, FastKVzipPress

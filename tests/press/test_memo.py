@@ -1,6 +1,6 @@
 import torch
 
-from kvcomp.press.memo import Memo
+from kvcomp.press.layer_inputs import Memo
 
 
 def test_a_sort_is_reused_only_for_equal_keys_whoever_writes_to_them():

@@ -12,8 +12,8 @@ import presses as p
 from kvcomp.attention import scores
 from kvcomp.cache.dense import unpack
 from kvcomp.engine import finishing, memory
-from presses.fitting import references
-from presses.fitting.least_squares import fitted
+from presses import _fitting as references
+from presses._fitting import fitted
 from tests.presses.test_repeating import FIRST, GO_ON, LENGTH, REPEAT, TEXT, left_by, repeating
 from tests.support.engine import Bench, shapes_fed
 from tests.support.tiny import tiny_model, tiny_pipeline

@@ -4,9 +4,9 @@ import torch
 import transformers
 
 import kvcomp
-from kvcomp.conformance.tiny import SIZES, SPECIAL
-from kvcomp.conformance.tiny import TEMPLATE as TEMPLATE
-from kvcomp.conformance.tiny import tiny_tokenizer as tiny_tokenizer
+from kvcomp.conformance.trial import SIZES, SPECIAL
+from kvcomp.conformance.trial import TEMPLATE as TEMPLATE
+from kvcomp.conformance.trial import tiny_tokenizer as tiny_tokenizer
 
 VOCABULARY = SIZES["vocab_size"]
 _MIXED = ["sliding_attention", "full_attention", "sliding_attention"]

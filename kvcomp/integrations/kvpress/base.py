@@ -1,25 +1,17 @@
-"""`kvpress.BasePress` and `kvpress.ScorerPress`.
-
-kvpress and kvcomp both name their methods `score` and `compress`, with different arguments. On
-these classes, a call with a `LayerView` is kvcomp's, and is translated into a call of the method.
-Any other call, such as a press's own of `self.score(module, ...)`, reaches the method as it is.
-
-A subclass was written without knowing kvcomp's names, and may well have its own `rank`, `scores`
-or `budget`. So the translation is made of functions, which look up no such name on the press.
-"""
+"""Which classes the stand-in cannot run, and where their authors are sent."""
 
 import copy
+import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from kvcomp.integrations.kvpress.call import MASKED, arguments_for, initializing
+from kvcomp.integrations.kvpress.call import MASKED, arguments_for, initializing, refusal
 from kvcomp.integrations.kvpress.matching import stored_view
-from kvcomp.integrations.kvpress.refusals import redefined, refusal, why_unfit
 from kvcomp.integrations.kvpress.row_state import copied, press_of_row, state_of
 from kvcomp.model.parts import ModelParts
 from kvcomp.press import scorer
@@ -27,6 +19,52 @@ from kvcomp.press.base import Press, attributes
 from kvcomp.press.budget import check_ratio
 from kvcomp.press.layer_view import LayerView
 from kvcomp.press.sharing import shared
+
+_HOOKS = ("forward_hook", "__call__")
+# kvcomp calls or reads these on every press, and kvpress leaves the names free.
+_RESERVED = ("prepare", "finish", "walk", "having", "decodes", "cascades")
+
+
+def redefined(owner: Any, base: type, names: Iterable[str]) -> str | None:
+    """The first of these names that a class or an object does not have from `base`."""
+    static = inspect.getattr_static
+    return next((name for name in names if static(owner, name) is not static(base, name)), None)
+
+
+def why_unfit(cls: type, base: type) -> str | None:
+    """Why a subclass of the stand-in's `base` cannot run, if it cannot."""
+    if hook := redefined(cls, base, _HOOKS):
+        return (
+            f"{cls.__name__} has its own `{hook}`. Of a press that was written for kvpress, "
+            "kvcomp runs `score`, `compress` and `post_init_from_model`, and no hooks."
+        )
+    if name := redefined(cls, base, _RESERVED):
+        return f"{cls.__name__}.{name} has a name that means something else in kvcomp. Rename it."
+    if _moves_budget(cls):
+        return (
+            f"{cls.__name__} has a field `budget`, which kvcomp's scorers put right after "
+            "compression_ratio, so arguments would change places. Declare it first, or rename it."
+        )
+    return None
+
+
+def _moves_budget(cls: type) -> bool:
+    """A dataclass's field stays in the place that a base first gave to its name."""
+    own, inherited = list(inspect.get_annotations(cls)), getattr(cls, "__dataclass_fields__", {})
+    if "budget" not in own or "budget" not in inherited:
+        return False
+    earlier = [*own[: own.index("budget")], *(x for x in inherited if x != "budget")]
+    return any(name != "compression_ratio" for name in earlier)
+
+
+# ---- `kvpress.BasePress` and `kvpress.ScorerPress`.
+#
+# kvpress and kvcomp both name their methods `score` and `compress`, with different arguments. On
+# these classes, a call with a `LayerView` is kvcomp's, and is translated into a call of the method.
+# Any other call, such as a press's own of `self.score(module, ...)`, reaches the method as it is.
+#
+# A subclass was written without knowing kvcomp's names, and may well have its own `rank`, `scores`
+# or `budget`. So the translation is made of functions, which look up no such name on the press.
 
 # What kvcomp's wrappers call or read on a scorer.
 _FOR_WRAPPERS = ("budget", "quota", "rank", "scores", "priorities", "protected", "unpruned")

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from kvcomp.errors import UnsupportedError
-from kvcomp.integrations.kvpress.refusals import refusal
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Span
 from kvcomp.press.layer_view import LayerView
@@ -188,3 +187,7 @@ def _before_rope(module: nn.Module, hidden_states: Tensor) -> list[tuple[Tensor,
     # They may be any of the context's tokens, so nothing that depends on a position is applied.
     positions = hidden_states.new_zeros(hidden_states.shape[1], dtype=torch.long)
     return [rope.before_rope(row, positions) for row in hidden_states]
+
+
+def refusal(reason: str) -> UnsupportedError:
+    return UnsupportedError(f"{reason} See 'Port a press' in docs/from-kvpress.md.")

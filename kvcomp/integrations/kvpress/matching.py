@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvcomp.integrations.kvpress.refusals import refusal
+from kvcomp.integrations.kvpress.call import refusal
 from kvcomp.press.layer_view import LayerView
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by the bytes of a float

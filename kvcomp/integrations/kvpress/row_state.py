@@ -16,7 +16,7 @@ import numpy as np
 from torch import Tensor
 
 from kvcomp.attention.inputs import AttentionRule
-from kvcomp.integrations.kvpress.refusals import refusal
+from kvcomp.integrations.kvpress.call import refusal
 from kvcomp.press.base import Press, attributes
 from kvcomp.press.entries import write_counts
 from kvcomp.press.layer_view import LayerView

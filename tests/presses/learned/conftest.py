@@ -2,7 +2,7 @@ import huggingface_hub
 import pytest
 import torch
 
-from presses import _downloads
+from presses import _weights as _downloads
 from tests.presses.learned import published
 
 _LAYOUTS = (

@@ -10,8 +10,7 @@ from safetensors.torch import load_file
 
 import kvcomp
 import presses
-from presses.calibration.head_budgets import concave, removed_shares
-from presses.calibration.retrieval_heads import streaming_effects
+from presses.calibration.methods import concave, removed_shares, streaming_effects
 from tests.presses.learned.stock import insides
 from tests.support.reference import eager_twin
 from tests.support.runs import compress, model_state

@@ -10,8 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import kvcomp
 import presses
-from presses.calibration.cli import main
-from presses.calibration.files import files_in, read_items
+from presses.calibration.cli import files_in, main, read_items
 
 TEXT = "Grüße aus Köln,\nwhere the quick brown fox jumps over the lazy dog."
 

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from presses._downloads import model_id, model_name
+from presses._weights import model_id, model_name
 
 
 @pytest.mark.parametrize(
