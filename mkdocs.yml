@@ -30,18 +30,17 @@ nav:
       - Calibration: docs/calibration.md
   - Write a method:
       - Writing a press: docs/writing-a-press.md
-      - Fewer bits, and a bias: docs/codecs.md
+      - Fewer bits: docs/codecs.md
       - Training through the cache: docs/training.md
   - Compare methods:
       - Sweeps: docs/sweeps.md
       - Benchmarks: docs/benchmarks.md
       - Your data: docs/your-data.md
-      - Your model, metric or benchmark: docs/your-own.md
+      - Sweeps from Python: docs/your-own.md
       - lm-evaluation-harness: docs/lm-eval.md
       - Clusters: docs/clusters.md
   - Read the results:
       - Results: docs/results.md
-      - The report: docs/report.md
       - Plots: docs/plots.md
       - Tables for a paper: docs/paper.md
   - Measurements:
