@@ -33,6 +33,7 @@ def samples(contexts=2, questions=2, length=80, **fields):
 class Command:
     def __init__(self, folder, model, capsys):
         self.folder, self.model, self._capsys = folder, model, capsys
+        self.summarizes = False
         self.use(samples())
 
     def use(self, rows):

@@ -5,7 +5,8 @@ import sys
 import pytest
 
 from kvcomp.engine import prefill
-from kvcomp.evaluation.results.plots import lines as overview
+from kvcomp.evaluation.launch import run
+from kvcomp.evaluation.results.plots import lines
 from tests.evaluation.command import Command
 
 
@@ -26,8 +27,13 @@ def drawing_command(tmp_path, model_folder, capsys, monkeypatch):
 
 @pytest.fixture
 def command(drawing_command, monkeypatch):
-    """The same without the plot, which takes longer than a tiny sweep."""
-    monkeypatch.setattr(overview, "overview_png", lambda table: b"")
+    """Only plans and runs, as the summary and the plot take longer than a tiny sweep.
+
+    A test that reads the table sets `command.summarizes = True`.
+    """
+    summarize = run._summarize
+    monkeypatch.setattr(run, "_summarize", lambda *x: drawing_command.summarizes and summarize(*x))
+    monkeypatch.setattr(lines, "overview_png", lambda table: b"")
     return drawing_command
 
 

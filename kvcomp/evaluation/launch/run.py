@@ -44,7 +44,7 @@ def launch_sweep(
     with with_own_keys(jobs) as jobs:
         outcomes = _launch(launcher, jobs, Path(master.hydra.sweep.dir).absolute())
     if baselines := {outcome.baseline for outcome in outcomes if outcome.baseline}:
-        _sum_up(Path(jobs[0].out), baselines)
+        _summarize(Path(jobs[0].out), baselines)
     failures = dict.fromkeys(
         f"- {what}, on {job.setting.model['name']}: {error}"
         for job, outcome in zip(jobs, outcomes, strict=True)
@@ -94,7 +94,7 @@ def _launch(launcher: Launcher, jobs: Sequence[Job], logs: Path) -> list[Outcome
         unload()
 
 
-def _sum_up(out: Path, baselines: set[str]) -> None:
+def _summarize(out: Path, baselines: set[str]) -> None:
     """The files cover the whole folder, and the printed table the settings that were run."""
     from kvcomp.evaluation.results import tables as table
     from kvcomp.evaluation.results.columns import SETTING_COLUMNS

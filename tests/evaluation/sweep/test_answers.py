@@ -209,6 +209,7 @@ def test_model_kwargs_reach_the_config(command):
 @torch.no_grad()
 def test_text_without_labels_gets_fidelity(command):
     """The stock model, with the odd positions of the context masked, is the reference."""
+    command.summarizes = True
     command.use(samples(references=[]))
     model = tiny_model(attention="eager")
     for row, sample in rows(command, "press=halving"):

@@ -12,6 +12,7 @@ from presses import KeyDiffPress
 
 
 def test_bit_widths_share_a_prefill_and_give_what_the_pipeline_gives(command, compressed):
+    command.summarizes = True
     results = command("press=none,keydiff", "bits=null,8,4", "limit=1", "fidelity=true")
     assert [len(presses) for _, presses in compressed] == [6]
     assert list(zip(results["press"], results["bits"].fillna(0), strict=True)) == [

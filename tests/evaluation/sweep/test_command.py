@@ -45,6 +45,7 @@ def test_a_single_run_has_its_baseline_and_a_budget_needs_no_ratio(command):
 
 
 def test_options_tell_cells_apart_and_apply_to_the_presses_that_have_them(command):
+    command.summarizes = True
     results = command("press=snapkv,knorm,pyramidkv", "press.window_size=4,8", "press.beta=2")
     assert cells(results, "press_options") == {
         ("none", ""),

@@ -12,6 +12,7 @@ from kvcomp.evaluation.sweep.model import Model
 
 def test_times_are_those_of_a_model_with_a_known_speed(command, monkeypatch):
     """On this clock a token takes a second to read, and the model's first call an hour more."""
+    command.summarizes = True
     command("limit=1")  # the answers first, so that the timing starts on a cold model
     read, load = [], Model._load
 

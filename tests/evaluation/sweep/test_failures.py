@@ -14,6 +14,7 @@ from kvcomp.evaluation.sweep.memory import peak_memory
 
 
 def test_two_of_four_cells_raise(command, compressed, monkeypatch):
+    command.summarizes = True
     told, spy = [], prefill.compress
 
     def note_log(*arguments, **options):

@@ -91,6 +91,7 @@ def test_a_streamed_text_sees_earlier_chunks_as_the_press_has_left_them(command,
 
 
 def test_the_perplexity_benchmark_on_a_text_file(command, pipe):
+    command.summarizes = True
     text = " ".join(sample["context"] for sample in samples(3, 1))[:200]
     (command.folder / "book.txt").write_text(text)
     sizes = ["benchmark.context_tokens=80", "benchmark.continuation_tokens=20"]
