@@ -1,8 +1,11 @@
-"""What errors share."""
+"""What errors share, and how every command ends when it meets one."""
 
 import difflib
+import functools
+import os
+import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 _OUT_OF_MEMORY = (
@@ -12,10 +15,19 @@ _OUT_OF_MEMORY = (
     "can't allocate memory",
     "not enough memory",
 )
+# The switches that users of Hydra and of lm-evaluation-harness know. Each works for all commands.
+_SHOW_TRACEBACK = {"HYDRA_FULL_ERROR": "1", "LMEVAL_LOG_LEVEL": "DEBUG"}
 
 
 class UnsupportedError(NotImplementedError):
     """Raised when kvcomp refuses a model, a cache or an option that it cannot compute exactly."""
+
+
+class FailedWorkError(RuntimeError):
+    """Raised at the end of a run whose input was good, but some of whose work failed."""
+
+
+BAD_INPUT = (ValueError, TypeError, OSError, ImportError, UnsupportedError)
 
 
 @dataclass(frozen=True)
@@ -40,3 +52,36 @@ def did_you_mean(name: str, valid: Iterable[str]) -> str:
     """A sentence to add to a message, if a valid name is close."""
     close = difflib.get_close_matches(name, sorted(valid), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def as_command(
+    name: str, *, when_stopped: str = "Stopped."
+) -> Callable[[Callable[[list[str]], None]], Callable[..., int]]:
+    """Turn a function of a command line's words into an entry point that returns the exit status.
+
+    Bad input is printed as one message, and gives the status 2, as argparse's own errors do. Work
+    that ran and failed gives 1, and so does any other error, which keeps its traceback.
+
+    Args:
+        name: The command's name, with which its messages begin.
+        when_stopped: What to print after Ctrl-C, which gives the status 130.
+    """
+
+    def decorate(function: Callable[[list[str]], None]) -> Callable[..., int]:
+        @functools.wraps(function)
+        def main(words: Sequence[str] | None = None) -> int:
+            try:
+                function(list(sys.argv[1:] if words is None else words))
+            except KeyboardInterrupt:
+                print(f"\n{when_stopped}", file=sys.stderr)
+                return 130
+            except (*BAD_INPUT, FailedWorkError) as error:
+                if any(os.environ.get(key) == value for key, value in _SHOW_TRACEBACK.items()):
+                    raise
+                print(f"{name}: {error}", file=sys.stderr)
+                return 1 if isinstance(error, FailedWorkError) else 2
+            return 0
+
+        return main
+
+    return decorate
