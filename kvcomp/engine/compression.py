@@ -6,7 +6,7 @@ is held as a mask over it.
 """
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
@@ -116,6 +116,7 @@ class PressResult:
     is_whole: bool = False  # whether the row has so far lost and gained no entry
     edits: Change = UNCHANGED  # to the entries that it kept
     failure: Failure | None = None
+    on_finished: Callable[[], None] | None = None  # called once the press's `finish` has run
 
     def fail(self, failure: Failure) -> None:
         self.failure = self.failure or failure

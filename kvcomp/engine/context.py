@@ -150,6 +150,9 @@ class PlannedContext:
     scores_tokens: bool = False
     # One more token to score, which is not fed. So the prompt may take all the model's positions.
     next_token: int | None = None
+    # For showing progress. It is called once the host has done the press's work, which may be long
+    # before a shared call ends, and perhaps again later. It must not wait for the device.
+    on_compressed: Callable[[], None] | None = None
 
     # The engine's own.
     outcome: Context | Failure | None = field(default=None, init=False)

@@ -1,11 +1,16 @@
-"""Running `finish` or `finish_decoding`, in which a press sees all layers of one row."""
+"""Running `finish` or `finish_decoding`, in which a press sees all layers of one row.
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+In `finish` a press may have the model read more tokens after the context, with
+`ContextView.replay`. The short replays that presses have planned run first, those of several rows
+in one call, and wait in a log until the presses ask for them.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,12 +34,237 @@ from kvcomp.press.gradients import with_gradients_if_possible
 from kvcomp.press.layer_inputs import LayerInputs, Memo, RowFacts
 from kvcomp.press.layer_view import LayerView
 
-# ---- The extra passes that a press may ask for, once the prefill is over.
-
-Owner = TypeVar("Owner")
+_LOG_SHARE = 0.25  # of the memory that is free for caches
 
 
-class ReplayLog:
+def finish_rows(
+    calls: PressCalls,
+    results: Mapping[Compression, Sequence[PressResult]],
+    states: Mapping[Compression, RecurrentStates],
+) -> None:
+    """Run the presses of these results. The `states` are the rows' own, for their replays."""
+    waiting: list[_Finishing] = []
+    for compression, own in results.items():
+        row = _Finishing(calls, compression, own, states.get(compression, {}))
+        row.plan_replays()
+        if not (row.planned and _fit_one_call(calls.parts, [row])):
+            row.run()  # a long replay keeps the device busy by itself
+            continue
+        if not _fit_one_call(calls.parts, [*waiting, row]):
+            _run_waiting(calls, waiting)
+        waiting.append(row)
+    _run_waiting(calls, waiting)
+
+
+class _Finishing:
+    """The presses of one row."""
+
+    def __init__(
+        self,
+        calls: PressCalls,
+        row: Compression,
+        results: Sequence[PressResult],
+        states: RecurrentStates,
+    ) -> None:
+        self._calls, self._row, self._results, self._states = calls, row, results, states
+        self.planned: list[RowInput] = []
+        # Presses that merely score share their scores. One that fits needs each replay anew.
+        edits = len(results) > 1 and any(x.press and x.press.having("edits") for x in results)
+        self.log = _ReplayLog(int(_LOG_SHARE * usable_bytes(calls.parts)) if edits else 0)
+        self._memo, self._shared = Memo(), calls.shared_tensors(results)
+        self._whole_views: dict[tuple[int, ...], LayerView] = {}
+        # These are made once for each press, and let go when it has run.
+        self._contexts: dict[PressResult, ContextView] = {}
+        self._replayed_rows: dict[PressResult, Row] = {}
+
+    def plan_replays(self) -> None:
+        """Ask the presses that run in bulk what they will replay."""
+        calls, row = self._calls, self._row
+        planned: dict[tuple[int, ...], RowInput] = {}
+        for result in self._results if row.phase.prefills else ():
+            press = result.press
+            if not (press and self._sees_the_row(result) and calls.declares(press, "in_bulk")):
+                continue
+            with calls.running(Task([row], [result]), press, -1):
+                context = self._contexts[result] = self._context(result)
+                for ids in (tuple(x.tolist()) for x in press.planned_replays(context)):
+                    if ids not in planned and not _passes_limit(calls.parts, row.seen + len(ids)):
+                        planned[ids] = RowInput(self._replayed_row(result), list(ids))
+        self.planned = list(planned.values())
+
+    def run(self) -> None:
+        self.planned = []
+        for result in self._results:
+            if result.failure is None:
+                with self._calls.running(task := Task([self._row], [result]), result.press, -1):
+                    self._finish(result)
+                self._calls.check_unwritten(task, self._shared)
+        for held in (self.log, self._contexts, self._replayed_rows):  # also for a press that failed
+            held.clear()
+
+    def _sees_the_row(self, result: PressResult) -> bool:
+        """Replays depend on the cache, so among several presses only those that keep all share."""
+        return result.failure is None and (not self._row.is_shared or result.keeps_all)
+
+    def _finish(self, result: PressResult) -> None:
+        press, row = result.press, self._row
+        assert press is not None
+        method = press.finish if row.phase.prefills else press.finish_decoding
+
+        def finished() -> ContextView:
+            method(context := self._contexts.pop(result, None) or self._context(result))
+            return context
+
+        def views(context: ContextView) -> tuple[list[LayerView], list[Any]]:
+            given = [layer for layer, _ in context._as_given.values()]
+            return given, list(vars(context).get("layers", {}).values())
+
+        context = with_gradients_if_possible(press, finished, views)
+        self._replayed_rows.pop(result, None)
+        if context._next_position_id is not None:
+            following = row.seen + row.row.model_rope_offset
+            result.press_rope_offset = context._next_position_id - following
+        if "layers" in vars(context):  # if not, the press never looked at them
+            self._store(result, context.layers, f"{type(press).__name__}.{method.__name__}")
+        if context.complete and result.on_finished is not None:
+            result.on_finished()
+
+    def _store(self, result: PressResult, views: dict[int, LayerView], method: str) -> None:
+        result.stored = dict(_of_one_form(result))
+        for layers in list(result.stored):
+            kept = views.pop(layers[0], None)  # so that each is freed in turn
+            if not isinstance(kept, LayerView):
+                raise TypeError(
+                    f"{method} must leave a LayerView in context.layers[{layers[0]}]; "
+                    f"got {type(kept).__name__}."
+                )
+            kept._source._check_notes()
+            whole = self._whole_view(layers) if isinstance(result.stored[layers], Choice) else None
+            note_edits([result], kept, whole)
+            self._calls.store(Task([self._row], [result]), kept, whole, layers)
+
+    def _context(self, result: PressResult) -> ContextView:
+        calls, row = self._calls, self._row
+        stored, sees_the_row = dict(_of_one_form(result)), self._sees_the_row(result)
+        groups = sorted(stored)
+
+        def view(layers: tuple[int, ...]) -> LayerView:
+            if isinstance(own := stored.pop(layers), Choice):
+                return own.as_view(self._whole_view(layers))
+            segments = Layers(own).stacked(layers)
+            return view_of(self._inputs(layers), segments, is_whole=result.is_whole)
+
+        @gradients_on(calls.has_gradients)  # also for a press that has turned them off
+        def views() -> dict[int, LayerView]:
+            return {layers[0]: view(layers) for layers in groups}
+
+        def replay(inputs: Tensor, observe: Observer, objective: Any) -> dict[int, Tensor]:
+            if not row.phase.prefills:
+                raise UnsupportedError(
+                    "A context can be replayed in a prefill, not while decoding."
+                )
+            return _replay(
+                [self._inputs(layers) for layers in groups],
+                self._replayed_row(result),
+                result.is_whole,
+                inputs,
+                observe,
+                objective,
+                self.log if sees_the_row else _ReplayLog(0),
+            )
+
+        return ContextView(
+            calls.parts,
+            groups,
+            row.phase.tokens,
+            row.phase.template,
+            views,
+            replay,
+            calls.checks,
+            self._memo if row.is_shared and sees_the_row else None,
+            was_moved=row.row.press_rope_offset != 0,
+        )
+
+    def _inputs(self, layers: tuple[int, ...]) -> LayerInputs:
+        calls, row = self._calls, self._row
+        return LayerInputs(
+            calls.parts,
+            calls.backend,
+            layers,
+            (row.facts,),
+            stacked_rule([row.rules[layer] for layer in layers], rows=1),
+            row.new,
+            ends_turn=row.phase.ends_turn,
+            checks=calls.checks,
+            has_gradients=calls.has_gradients,
+        )
+
+    def _whole_view(self, layers: tuple[int, ...]) -> LayerView:
+        if layers not in self._whole_views:
+            segments = self._row.whole_stack.stacked(layers)
+            view = view_of(self._inputs(layers), segments, is_whole=True)
+            self._whole_views[layers] = self._shared.watch_entries(view)
+        return self._whole_views[layers]
+
+    def _replayed_row(self, result: PressResult) -> Row:
+        """It holds what the press kept in `compress`, as one stack."""
+        if result not in self._replayed_rows:
+            with gradients_on(self._calls.has_gradients):
+                stack = self._row.stack_of(result).copied_out()
+            before = self._row.row
+            self._replayed_rows[result] = Row(
+                (stack,),
+                self._row.seen,
+                before.model_rope_offset,
+                before.press_rope_offset,
+                self._states,
+            )
+        return self._replayed_rows[result]
+
+
+def _of_one_form(result: PressResult) -> Iterator[tuple[tuple[int, ...], list[Slab] | Choice]]:
+    """What a press has stored. Layers that it saw together are parted if they now differ."""
+    for layers, own in result.stored.items():
+        if isinstance(own, Choice) or _can_stay_together(layers, own):
+            yield layers, own
+        else:
+            yield from (((i,), list(Layers.of({i: x}).slabs)) for i, x in Layers(own).items())
+
+
+def _can_stay_together(layers: tuple[int, ...], slabs: list[Slab]) -> bool:
+    if len(layers) == 1:
+        return True
+    first, *others = set(Layers(slabs).forms.values())
+    return not others and (first.can_stack or all(slab.layers == layers for slab in slabs))
+
+
+def _fit_one_call(parts: ModelParts, rows: Sequence[_Finishing]) -> bool:
+    """Whether all the replays that these rows have planned can share a forward call."""
+    planned = [x for row in rows for x in row.planned]
+    keys = {batch_key(parts, x.row.seen, len(x.ids), None) for x in planned}
+    fit = sum(len(x.ids) for x in planned) <= tokens_of_shared_replays(parts)
+    return len(keys) == 1 and fit and not parts.recurrent
+
+
+def _run_waiting(calls: PressCalls, waiting: list[_Finishing]) -> None:
+    """Each row is taken off the list as it runs, so that its log is freed."""
+    _log_planned_replays(calls, waiting)
+    while waiting:
+        waiting.pop(0).run()
+
+
+@torch.no_grad()
+def _log_planned_replays(calls: PressCalls, rows: Sequence[_Finishing]) -> None:
+    logs = {planned: row.log for row in rows for planned in row.planned}
+    if len(logs) < 2:
+        return
+    parts, planned, layers = calls.parts, list(logs), list[AttendedLayer]()
+    ForwardCall(parts, calls.backend, planned, on_layer=layers.append).run(parts.decoder)
+    for (own, log), place in zip(logs.items(), places_of(planned), strict=True):
+        log.add(own.ids, layers, place)
+
+
+class _ReplayLog:
     """The replays over one context that have run already, for the presses that are yet to ask."""
 
     def __init__(self, room_bytes: int) -> None:
@@ -42,8 +272,8 @@ class ReplayLog:
         self._room = room_bytes
         self._replays: dict[tuple[int, ...], tuple[list[AttendedLayer], Place]] = {}
 
-    def add(self, ids: Tensor, layers: list[AttendedLayer], place: Place) -> None:
-        self._replays[tuple(ids.tolist())] = layers, place
+    def add(self, ids: Sequence[int], layers: list[AttendedLayer], place: Place) -> None:
+        self._replays[tuple(ids)] = layers, place
 
     def clear(self) -> None:
         self._replays.clear()
@@ -52,9 +282,9 @@ class ReplayLog:
     def is_in_use(self) -> bool:
         return self._room > 0 or bool(self._replays)
 
-    def replay(self, ids: Tensor, on_layer: OnLayer, run: Callable[[OnLayer], object]) -> None:
+    def replay(self, ids: list[int], on_layer: OnLayer, run: Callable[[OnLayer], object]) -> None:
         """Give `on_layer` each layer of the replay of `ids`: from the log, or else from `run`."""
-        if (known := self._replays.get(tuple(ids.tolist()))) is not None:
+        if (known := self._replays.get(tuple(ids))) is not None:
             own = slice(known[1].tokens[0], known[1].tokens[-1] + 1)
             for layer in known[0]:
                 on_layer(_changed(layer, itemgetter(own)))
@@ -78,52 +308,6 @@ def _changed(layer: AttendedLayer, change: Callable[[Tensor], Tensor]) -> Attend
     return replace(layer, new=TokenInputs(*new), entries=(keys, values))
 
 
-class PlannedReplay(NamedTuple):
-    row: Row
-    ids: Tensor
-    log: ReplayLog
-
-
-def shared_calls(
-    parts: ModelParts, backend: str, plans: Iterable[tuple[Owner, list[PlannedReplay]]]
-) -> Iterator[Owner]:
-    """Yield each owner, with its replays in their log if they were short enough to share a call.
-
-    A long replay keeps the device busy by itself, and is left to run when the press asks for it.
-    """
-    owners: list[Owner] = []
-    waiting: list[PlannedReplay] = []
-    for owner, own in plans:
-        own = [x for x in own if not _passes_limit(parts, x.row.seen + len(x.ids))]
-        if not (own and _can_share(parts, own)):
-            yield owner
-            continue
-        if not _can_share(parts, waiting + own):
-            _run_together(parts, backend, waiting)
-            yield from owners
-            owners, waiting = [], []
-        owners.append(owner)
-        waiting += own
-    _run_together(parts, backend, waiting)
-    yield from owners
-
-
-def _can_share(parts: ModelParts, replays: list[PlannedReplay]) -> bool:
-    batch_keys = {batch_key(parts, x.row.seen, len(x.ids), None) for x in replays}
-    fit = sum(len(x.ids) for x in replays) <= tokens_of_shared_replays(parts)
-    return len(batch_keys) == 1 and fit and not parts.recurrent
-
-
-@torch.no_grad()
-def _run_together(parts: ModelParts, backend: str, replays: list[PlannedReplay]) -> None:
-    if len(replays) < 2:
-        return
-    feeds, layers = [RowInput(x.row, x.ids.tolist()) for x in replays], list[AttendedLayer]()
-    ForwardCall(parts, backend, feeds, on_layer=layers.append).run(parts.decoder)
-    for planned, place in zip(replays, places_of(feeds), strict=True):
-        planned.log.add(planned.ids, layers, place)
-
-
 def _passes_limit(parts: ModelParts, seen: int) -> bool:
     limit = position_limit(parts.decoder.config)
     return (
@@ -131,14 +315,14 @@ def _passes_limit(parts: ModelParts, seen: int) -> bool:
     )
 
 
-def replay(
+def _replay(
     groups: Sequence[LayerInputs],
     row: Row,
     is_whole: bool,
     inputs: Tensor,
     observe: Observer,
     objective: Callable[[Tensor], Tensor] | None,
-    log: ReplayLog,
+    log: _ReplayLog,
 ) -> dict[int, Tensor]:
     """See `ContextView.replay`. The row holds the context as one stack.
 
@@ -172,12 +356,12 @@ def replay(
             observe(attended_view(known, past, layers, [place], is_whole=is_whole))
 
     if objective is not None or inputs.is_floating_point():
-        return _run(parts, backend, row, inputs, objective, on_layer)
-    log.replay(inputs, on_layer, partial(_run, parts, backend, row, inputs, None))
+        return _run_replay(parts, backend, row, inputs, objective, on_layer)
+    log.replay(inputs.tolist(), on_layer, partial(_run_replay, parts, backend, row, inputs, None))
     return {}
 
 
-def _run(
+def _run_replay(
     parts: ModelParts,
     backend: str,
     row: Row,
@@ -228,184 +412,8 @@ def _run(
     return {index: gradient[0] for index, gradient in zip(parts.layers, gradients, strict=True)}
 
 
-# ---- Running `finish` or `finish_decoding`, in which a press sees all layers of one row.
-
-_LOG_SHARE = 0.25  # of the memory that is free for caches
-
-
-def finish_rows(
-    calls: PressCalls,
-    results: Mapping[Compression, Sequence[PressResult]],
-    states: Mapping[Compression, RecurrentStates],
-) -> None:
-    """The replays that the presses plan are run first, for as many rows at a time as fit."""
-    rows = (_Finishing(calls, row, own, states.get(row, {})) for row, own in results.items())
-    for row in shared_calls(calls.parts, calls.backend, ((x, x.planned_replays()) for x in rows)):
-        row.run()
-
-
-class _Finishing:
-    def __init__(
-        self,
-        calls: PressCalls,
-        row: Compression,
-        results: Sequence[PressResult],
-        states: RecurrentStates,
-    ) -> None:
-        self._calls, self._row, self._results, self._states = calls, row, results, states
-        self._is_complete = len(row.rules) == len(calls.parts.layers)
-        # Presses that merely score share their scores. One that fits needs each replay anew.
-        edits = len(results) > 1 and any(x.press and x.press.having("edits") for x in results)
-        self._log = ReplayLog(int(_LOG_SHARE * usable_bytes(calls.parts)) if edits else 0)
-
-    def planned_replays(self) -> list[PlannedReplay]:
-        planned: dict[tuple[int, ...], PlannedReplay] = {}
-        if not self._row.phase.prefills:
-            return []
-        whole = cache(self._whole_view)
-        for result in self._results:
-            press = result.press
-            if press and self._sees_the_row(result) and self._calls.declares(press, "in_bulk"):
-                with self._calls.running(Task([self._row], [result]), press, -1):
-                    for ids in press.planned_replays(self._context(result, whole)):
-                        own = PlannedReplay(self._replayed_row(result), ids, self._log)
-                        planned.setdefault(tuple(ids.tolist()), own)
-        return list(planned.values())
-
-    def run(self) -> None:
-        row, memo, shared = self._row, Memo(), self._calls.shared_tensors(self._results)
-        whole = cache(lambda layers: shared.watch_entries(self._whole_view(layers)))
-        for result in self._results:
-            if result.failure is None:
-                with self._calls.running(task := Task([row], [result]), result.press, -1):
-                    shares = row.is_shared and self._sees_the_row(result)
-                    self._finish(result, whole, memo if shares else None)
-                self._calls.check_unwritten(task, shared)
-        self._log.clear()
-
-    def _sees_the_row(self, result: PressResult) -> bool:
-        """Replays depend on the cache, so among several presses only those that keep all share."""
-        return result.failure is None and (not self._row.is_shared or result.keeps_all)
-
-    def _finish(
-        self, result: PressResult, whole: Callable[[tuple[int, ...]], LayerView], memo: Memo | None
-    ) -> None:
-        press, row = result.press, self._row
-        assert press is not None
-        method = press.finish if row.phase.prefills else press.finish_decoding
-
-        def finished() -> ContextView:
-            method(context := self._context(result, whole, memo))
-            return context
-
-        def views(context: ContextView) -> tuple[list[LayerView], list[Any]]:
-            given = [layer for layer, _ in context._as_given.values()]
-            return given, list(vars(context).get("layers", {}).values())
-
-        context = with_gradients_if_possible(press, finished, views)
-        if context._next_position_id is not None:
-            following = row.seen + row.row.model_rope_offset
-            result.press_rope_offset = context._next_position_id - following
-        if "layers" not in vars(context):  # the press never looked at them
-            return
-        result.stored = dict(_of_one_form(result))
-        for layers in list(result.stored):
-            kept = context.layers.pop(layers[0], None)  # so that each is freed in turn
-            if not isinstance(kept, LayerView):
-                raise TypeError(
-                    f"{type(press).__name__}.{method.__name__} must leave a LayerView in "
-                    f"context.layers[{layers[0]}]; got {type(kept).__name__}."
-                )
-            kept._source._check_notes()
-            chosen_of = whole(layers) if isinstance(result.stored[layers], Choice) else None
-            note_edits([result], kept, chosen_of)
-            self._calls.store(Task([row], [result]), kept, chosen_of, layers)
-
-    def _context(
-        self,
-        result: PressResult,
-        whole: Callable[[tuple[int, ...]], LayerView],
-        memo: Memo | None = None,
-    ) -> ContextView:
-        calls, row = self._calls, self._row
-        stored = dict(_of_one_form(result))
-
-        def view(layers: tuple[int, ...]) -> LayerView:
-            if isinstance(own := stored.pop(layers), Choice):
-                return own.as_view(whole(layers))
-            segments = Layers(own).stacked(layers)
-            return view_of(self._inputs(layers), segments, is_whole=result.is_whole)
-
-        def run_replay(inputs: Tensor, observe: Observer, objective: Any) -> dict[int, Tensor]:
-            if not row.phase.prefills:
-                raise UnsupportedError(
-                    "A context can be replayed in a prefill, not while decoding."
-                )
-            if not self._is_complete:
-                raise UnsupportedError("A replay needs every layer. Wait until `context.complete`.")
-            log = self._log if self._sees_the_row(result) else ReplayLog(0)
-            return replay(
-                [self._inputs(layers) for layers in groups], self._replayed_row(result),
-                result.is_whole, inputs, observe, objective, log,
-            )  # fmt: skip
-
-        @gradients_on(calls.has_gradients)  # also for a press that has turned them off
-        def views() -> dict[int, LayerView]:
-            return {layers[0]: view(layers) for layers in groups}
-
-        groups = sorted(stored)
-        return ContextView(
-            calls.parts,
-            groups,
-            row.phase.tokens,
-            row.phase.template,
-            views,
-            run_replay,
-            calls.checks,
-            memo,
-            was_moved=row.row.press_rope_offset != 0,
-        )
-
-    def _inputs(self, layers: tuple[int, ...]) -> LayerInputs:
-        calls, row = self._calls, self._row
-        return LayerInputs(
-            calls.parts,
-            calls.backend,
-            layers,
-            (row.facts,),
-            stacked_rule([row.rules[layer] for layer in layers], rows=1),
-            row.new,
-            ends_turn=row.phase.ends_turn,
-            checks=calls.checks,
-            has_gradients=calls.has_gradients,
-        )
-
-    def _whole_view(self, layers: tuple[int, ...]) -> LayerView:
-        segments = self._row.whole_stack.stacked(layers)
-        return view_of(self._inputs(layers), segments, is_whole=True)
-
-    def _replayed_row(self, result: PressResult) -> Row:
-        before, stack = self._row.row, self._row.stack_of(result).copied_out()
-        return Row(
-            (stack,),
-            self._row.seen,
-            before.model_rope_offset,
-            before.press_rope_offset,
-            self._states,
-        )
-
-
-def _of_one_form(result: PressResult) -> Iterator[tuple[tuple[int, ...], list[Slab] | Choice]]:
-    """What a press has stored. Layers that it saw together are parted if they now differ."""
-    for layers, own in result.stored.items():
-        if isinstance(own, Choice) or _can_stay_together(layers, own):
-            yield layers, own
-        else:
-            yield from (((i,), list(Layers.of({i: x}).slabs)) for i, x in Layers(own).items())
-
-
-def _can_stay_together(layers: tuple[int, ...], slabs: list[Slab]) -> bool:
-    if len(layers) == 1:
-        return True
-    first, *others = set(Layers(slabs).forms.values())
-    return not others and (first.can_stack or all(slab.layers == layers for slab in slabs))
+def _passes_limit(parts: ModelParts, seen: int) -> bool:
+    limit = position_limit(parts.decoder.config)
+    return (
+        limit is not None and seen > limit and not any(x.rope.exists for x in parts.layers.values())
+    )

@@ -77,6 +77,9 @@ def compress(runtime: Runtime, plans: Sequence[PlannedContext]) -> list[Context 
         runner.finish(states)
         for row in fed:
             row.end_call(states[row.compression])
+    for plan in plans:
+        if plan.on_compressed is not None:
+            plan.on_compressed()
     outcomes = {plan: x for row in rows for plan, x in zip(row.plans, row.outcomes, strict=True)}
     return [outcomes[plan] for plan in plans]
 
@@ -148,6 +151,9 @@ class _PrefillRow:
         self.compression = Compression(
             self._row, len(chunk), presses, self._phase, runtime.keep_going
         )
+        if self._is_last_chunk:
+            for result, plan in zip(self.compression.results, self.plans, strict=True):
+                result.on_finished = plan.on_compressed
         return RowInput(self._row, chunk.plain_ids().tolist(), chunk)
 
     @property

@@ -85,7 +85,7 @@ def records_at_once(monkeypatch):
 
 def assert_questions_join_within_graphs(model, presses, lengths):
     with (
-        mock.patch.object(decode, "ReplayedCall", wraps=decode.ReplayedCall) as replays,
+        mock.patch.object(decode, "GraphCall", wraps=decode.GraphCall) as replays,
         mock.patch.object(decode, "step", wraps=decode.step) as steps,
     ):
         actual = logits_of(model, presses, lengths, cuda_graphs=True, max_rows=3)

@@ -216,3 +216,42 @@ def test_a_given_turn_equals_the_templates_history(pipe):
     )
     [along] = bench.run([Request(context, bench.question("And?"), given_answer=[])])
     torch.testing.assert_close(along.logits, pipe.model(ids).logits[0, -1:], atol=1e-4, rtol=0)
+
+
+def test_a_plan_tells_of_its_compression_before_the_shared_call_ends(model):
+    class Finishing(kvcomp.Press):
+        cascades = True
+
+        def compress(self, layer):
+            return layer
+
+        def finish(self, context):
+            events.append("finish" if context.complete else "cascade")
+
+    bench, events = Bench(model), []
+    plans = bench.plans("The ferry leaves.", [Finishing(), Finishing(), p.KnormPress(0.5)])
+    for number, plan in enumerate(plans):
+        plan.on_compressed = lambda number=number: events.append(number)
+    bench.run(map(Request, plans))
+    assert events[events.index("finish") - 1 :] == ["cascade", "finish", 0, "finish", 1, 0, 1, 2]
+    assert set(events[: events.index("finish")]) == {"cascade"}
+
+
+def test_finish_gets_the_views_that_its_replays_were_planned_on(model):
+    class Replaying(kvcomp.Press):
+        in_bulk = True
+
+        def compress(self, layer):
+            return layer
+
+        def planned_replays(self, context):
+            shown.append(context.layers[0])
+            return [context.token_ids[:3], context.token_ids[3:6]]
+
+        def finish(self, context):
+            shown.append(context.layers[0])
+            context.replay(context.token_ids[3:6], lambda layer: None)
+
+    bench, shown, shapes = Bench(model), [], shapes_fed(model)
+    bench.compress("The ferry leaves.", [Replaying()])
+    assert shown[0] is shown[1] and shapes[1:] == [(2, 3)]
