@@ -153,6 +153,8 @@ class ContextView:
         An `objective` maps the last block's output `[Q, width]` to a number; the result then holds
         its gradient `[Q, width]` for each layer's attention output.
         """
+        if not self.complete:
+            raise UnsupportedError("A replay needs every layer. Wait until `context.complete`.")
         return self._replay(inputs, observe, objective)
 
     @property
