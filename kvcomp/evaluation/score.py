@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from kvcomp.evaluation.benchmarks.published import task_in_name
-from kvcomp.evaluation.benchmarks.registry import BENCHMARKS, check_metrics, score_row
+from kvcomp.evaluation.benchmarks.registry import built_in_tasks, check_metrics, score_row
 from kvcomp.evaluation.data.rows import DataRow, record_rows
 from kvcomp.evaluation.final_answer import holds_reasoning
 from kvcomp.evaluation.metrics.longbench import length_bucket
@@ -55,7 +55,7 @@ def read_predictions(
     path: Path, benchmark: str, task: str | None, metric: str | None
 ) -> Iterator[Prediction]:
     rows = [question for row in record_rows(path) for question in _questions(row)]
-    valid = list(BENCHMARKS[benchmark])
+    valid = list(built_in_tasks()[benchmark])
     usual = task or (valid[0] if len(valid) == 1 else task_in_name(path, valid))
     functions: dict[str, list[str]] = defaultdict(list)  # RepoQA: the targets in each repository
     for row in rows:
@@ -120,7 +120,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "path", type=Path, help="a results folder, or a JSONL, JSON or Parquet file"
     )
-    parser.add_argument("--benchmark", help=f"one of: {', '.join(BENCHMARKS)}")
+    parser.add_argument("--benchmark", help=f"one of: {', '.join(built_in_tasks())}")
     parser.add_argument("--task", help="default: what the rows or the file's name say")
     parser.add_argument("--metric", help="where a task has several, e.g. indel for lcc")
     options = parser.parse_args(arguments)
@@ -137,11 +137,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _score_file(path: Path, benchmark: str | None, task: str | None, metric: str | None) -> str:
     if benchmark is None:
-        raise ValueError(f"A prediction file needs --benchmark: one of {', '.join(BENCHMARKS)}.")
+        raise ValueError(
+            f"A prediction file needs --benchmark: one of {', '.join(built_in_tasks())}."
+        )
     benchmark = "math500" if benchmark == "math" else benchmark
-    check_choice("benchmark", benchmark, BENCHMARKS)
+    check_choice("benchmark", benchmark, built_in_tasks())
     if task is not None and benchmark != "file":
-        check_choice(f"{benchmark} task", task_name(benchmark, task), BENCHMARKS[benchmark])
+        check_choice(f"{benchmark} task", task_name(benchmark, task), built_in_tasks()[benchmark])
     answers = list(read_predictions(path, benchmark, task and task_name(benchmark, task), metric))
     check_metrics(benchmark, {answer.task for answer in answers}, metric)
     if places := [answer.place for answer in answers if holds_reasoning(answer.prediction)]:
@@ -211,7 +213,7 @@ def _to_score_again(path: Path, row: Mapping[Any, Any], metric: str | None) -> P
         return None
     return Prediction(
         place=f"{path}, sample {row['sample_id']}",
-        benchmark=row["benchmark"] if row["benchmark"] in BENCHMARKS else "file",
+        benchmark=row["benchmark"] if row["benchmark"] in built_in_tasks() else "file",
         **{name: row[name] for name in ("task", "prediction", "references")},
         details={**row["details"], **({"metric": metric} if metric else {})},
     )

@@ -9,7 +9,7 @@ from datetime import datetime
 from itertools import chain, zip_longest
 from typing import Any, ClassVar, TypeVar
 
-from kvcomp.evaluation.benchmarks.registry import BENCHMARKS, score_row
+from kvcomp.evaluation.benchmarks.registry import built_in_tasks, score_row
 from kvcomp.evaluation.options import check_positive
 
 # What a chat template that prints the date sees, so that a prompt is the same on every day.
@@ -158,7 +158,7 @@ class Benchmark(ABC):
         """
         if sample.choices:
             return float(prediction in sample.references)
-        rules = self.name if name_of(self) in BENCHMARKS else "file"
+        rules = self.name if name_of(self) in built_in_tasks() else "file"
         score = score_row(rules, sample.task, prediction, sample.references, sample.details)
         assert score is not None, "only a sample with references is scored"
         return score

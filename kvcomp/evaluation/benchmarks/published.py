@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 from kvcomp.evaluation.benchmarks.base import Sample, drawn
 from kvcomp.evaluation.benchmarks.built_in import BuiltIn
 from kvcomp.evaluation.benchmarks.lengths import Rule, cut_middle, fitted_to
-from kvcomp.evaluation.benchmarks.registry import BENCHMARKS, find_metric
+from kvcomp.evaluation.benchmarks.registry import built_in_tasks, find_metric
 from kvcomp.evaluation.data.rows import DataRow, json_rows, record_rows
 from kvcomp.evaluation.options import check_choice, check_positive, chosen_tasks
 from kvcomp.files import read_text
@@ -87,7 +87,7 @@ class Published(BuiltIn):
 
     @cached_property
     def _tasks(self) -> list[str]:
-        return chosen_tasks(self.name, self.tasks, BENCHMARKS[self.name])
+        return chosen_tasks(self.name, self.tasks, built_in_tasks()[self.name])
 
     @cached_property
     def _all(self) -> list[Sample]:
@@ -127,7 +127,7 @@ class Published(BuiltIn):
         return samples
 
     def _rows(self) -> Iterator[tuple[str, DataRow]]:
-        valid = list(BENCHMARKS[self.name])
+        valid = list(built_in_tasks()[self.name])
         aliases = {name: task for task in valid for name in [task, *self._data_names(task)]}
         for task, row in self._read(aliases):
             if task is None and "task" not in row and "dataset" not in row:
@@ -148,7 +148,7 @@ class Published(BuiltIn):
             return
         files = {}
         if local is not None:
-            tasks = BENCHMARKS[self.name]
+            tasks = built_in_tasks()[self.name]
             files = {x: task_file(local, [*self._data_names(x), x]) for x in tasks}
         if not any(files.values()):
             yield from self._load(self._tasks)

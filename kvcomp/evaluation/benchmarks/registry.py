@@ -1,41 +1,48 @@
 """Which metric scores which task."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from kvcomp.evaluation.benchmarks import metrics as general
 from kvcomp.evaluation.benchmarks.metrics import Metric, Tasks
-from kvcomp.evaluation.metrics import (
-    infinitebench,
-    longbench,
-    loogle,
-    maths,
-    ruler,
-    scbench,
-    zero_scrolls,
-)
 from kvcomp.evaluation.options import check_choice
 
-BENCHMARKS: Mapping[str, Tasks] = {
-    "aime25": maths.AIME_TASKS,
-    "file": {"file": general.METRICS},  # and any other task that the file names
-    "infinitebench": infinitebench.TASKS,
-    "longbench": longbench.TASKS,
-    "longbench_e": longbench.E_TASKS,
-    "longbench_v2": longbench.V2_TASKS,
-    "loogle": loogle.TASKS,
-    "math500": maths.MATH_TASKS,
-    "needle": ruler.NEEDLE,
-    "ruler": ruler.TASKS,
-    "scbench": scbench.TASKS,
-    "synthetic": ruler.TASKS,
-    "zero_scrolls": zero_scrolls.TASKS,
-}
+
+@cache
+def built_in_tasks() -> Mapping[str, Tasks]:
+    from kvcomp.evaluation.metrics import (
+        infinitebench,
+        longbench,
+        loogle,
+        maths,
+        ruler,
+        scbench,
+        zero_scrolls,
+    )
+
+    return {
+        "aime25": maths.AIME_TASKS,
+        "file": {"file": general.METRICS},  # and any other task that the file names
+        "infinitebench": infinitebench.TASKS,
+        "longbench": longbench.TASKS,
+        "longbench_e": longbench.E_TASKS,
+        "longbench_v2": longbench.V2_TASKS,
+        "loogle": loogle.TASKS,
+        "math500": maths.MATH_TASKS,
+        "needle": ruler.NEEDLE,
+        "ruler": ruler.TASKS,
+        "scbench": scbench.TASKS,
+        "synthetic": ruler.TASKS,
+        "zero_scrolls": zero_scrolls.TASKS,
+    }
 
 
 def metric_names(benchmark: str) -> list[str]:
-    check_choice("benchmark", benchmark, BENCHMARKS)
-    return list(dict.fromkeys(x for metrics in BENCHMARKS[benchmark].values() for x in metrics))
+    check_choice("benchmark", benchmark, built_in_tasks())
+    return list(
+        dict.fromkeys(x for metrics in built_in_tasks()[benchmark].values() for x in metrics)
+    )
 
 
 def find_metric(benchmark: str, task: str, name: str | None) -> Metric:
@@ -44,8 +51,8 @@ def find_metric(benchmark: str, task: str, name: str | None) -> Metric:
     if name is not None:
         check_choice(f"{benchmark} metric", name, names)
     task = "file" if benchmark == "file" else task
-    check_choice(f"{benchmark} task", task, BENCHMARKS[benchmark])
-    metrics = BENCHMARKS[benchmark][task]
+    check_choice(f"{benchmark} task", task, built_in_tasks()[benchmark])
+    metrics = built_in_tasks()[benchmark][task]
     return metrics.get(name or "") or next(iter(metrics.values()))
 
 

@@ -67,4 +67,4 @@ def _score(prediction: str, references: Sequence[Any], details: Details) -> floa
     return float(closest in references and similarity(closest) >= _THRESHOLD)
 
 
-METRIC = Metric(_score, ("nltk", "tree_sitter", *(f"tree_sitter_{x}" for x in FUNCTION_NODES)))
+REPOQA = Metric(_score, ("nltk", "tree_sitter", *(f"tree_sitter_{x}" for x in FUNCTION_NODES)))

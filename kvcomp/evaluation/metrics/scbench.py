@@ -12,7 +12,8 @@ from kvcomp.evaluation.benchmarks.metrics import (
     detail,
     share_found,
 )
-from kvcomp.evaluation.metrics import infinitebench, repoqa
+from kvcomp.evaluation.metrics import infinitebench
+from kvcomp.evaluation.metrics.repoqa import REPOQA
 
 
 def _variables(prediction: str, references: Sequence[Any], details: Details) -> float:
@@ -43,7 +44,7 @@ TASKS: Tasks = {
     "many_shot": {"accuracy": best(contains)},
     "mf": infinitebench.TASKS["math_find"],
     "summary": _SUMMARY,
-    "repoqa": {"accuracy": repoqa.METRIC},
+    "repoqa": {"accuracy": REPOQA},
     "summary_with_needles": {"mixed": _mixed(summary=_SUMMARY["rouge_lsum"], passkey=_PASSKEY)},
-    "repoqa_and_kv": {"mixed": _mixed(repoqa=repoqa.METRIC, kv=_VERBATIM)},
+    "repoqa_and_kv": {"mixed": _mixed(repoqa=REPOQA, kv=_VERBATIM)},
 }

@@ -8,7 +8,7 @@ from typing import Any
 from kvcomp.evaluation.benchmarks.base import Benchmark, Sample, name_of
 from kvcomp.evaluation.benchmarks.built_in import BuiltIn
 from kvcomp.evaluation.benchmarks.published import Published
-from kvcomp.evaluation.benchmarks.registry import BENCHMARKS, find_metric, score_row
+from kvcomp.evaluation.benchmarks.registry import built_in_tasks, find_metric, score_row
 from kvcomp.evaluation.sweep.build import imported
 from kvcomp.evaluation.sweep.errors import SweepError, explain
 from kvcomp.evaluation.sweep.given import given
@@ -104,7 +104,7 @@ def _can_be_right(benchmark: Benchmark, sample: Sample) -> bool:
     """Whether a right answer gets full marks, and an empty one does not."""
     if sample.choices or not sample.references:
         return True
-    rules = name_of(benchmark) if name_of(benchmark) in BENCHMARKS else "file"
+    rules = name_of(benchmark) if name_of(benchmark) in built_in_tasks() else "file"
     metric = find_metric(rules, sample.task, sample.details.get("metric"))
     if metric.right_answer is None:
         return True

@@ -16,7 +16,7 @@ from kvcomp.evaluation.benchmarks.infinitebench import InfiniteBench
 from kvcomp.evaluation.benchmarks.longbench import LongBench, LongBenchE, LongBenchV2
 from kvcomp.evaluation.benchmarks.loogle import Loogle
 from kvcomp.evaluation.benchmarks.maths import Aime25, Math500
-from kvcomp.evaluation.benchmarks.registry import BENCHMARKS, score_row
+from kvcomp.evaluation.benchmarks.registry import built_in_tasks, score_row
 from kvcomp.evaluation.benchmarks.ruler import Ruler
 from kvcomp.evaluation.benchmarks.scbench import SCBench
 from kvcomp.evaluation.benchmarks.zero_scrolls import ZeroScrolls
@@ -36,7 +36,7 @@ def offline(monkeypatch, tmp_path):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
 
 
-@pytest.mark.parametrize("name", BENCHMARKS)
+@pytest.mark.parametrize("name", built_in_tasks())
 def test_a_config_builds_its_benchmark_with_the_class_defaults(name):
     config = OmegaConf.create(
         files("kvcomp.configs").joinpath(f"benchmark/{name}.yaml").read_text()
@@ -90,7 +90,7 @@ def test_the_hub_is_asked_for_a_pinned_revision_and_a_failure_names_the_way_out(
 
 
 def test_every_longbench_task_takes_raw_rows_under_its_template_rule(jsonl, tmp_path, tokenizer):
-    for task in BENCHMARKS["longbench"]:
+    for task in built_in_tasks()["longbench"]:
         jsonl(f"{task}.jsonl", [{**RAW, "all_classes": ["x"]}])
     samples = {x.task: x for x in LongBench(path=str(tmp_path)).samples(tokenizer)}
     assert len(samples) == 21

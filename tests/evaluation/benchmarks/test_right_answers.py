@@ -9,7 +9,7 @@ import kvcomp
 from kvcomp.evaluation.benchmarks.base import drawn
 from kvcomp.evaluation.benchmarks.longbench import LongBench
 from kvcomp.evaluation.benchmarks.needle import Needle
-from kvcomp.evaluation.benchmarks.registry import BENCHMARKS
+from kvcomp.evaluation.benchmarks.registry import built_in_tasks
 from kvcomp.evaluation.benchmarks.synthetic import Synthetic
 from kvcomp.evaluation.results.plots import lines as overview
 from kvcomp.evaluation.sweep.errors import SweepError
@@ -123,13 +123,13 @@ def sweep(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "row_of"),
     [
-        *((x, original_row) for x in BENCHMARKS if x not in ("needle", "synthetic")),
+        *((x, original_row) for x in built_in_tasks() if x not in ("needle", "synthetic")),
         *((x, prepared_row) for x in ("infinitebench", "longbench", "loogle", "aime25")),
     ],
 )
 def test_a_right_answer_gets_full_marks_and_a_wrong_one_none(sweep, jsonl, name, row_of):
     replies, rows = [], []
-    for index, task in enumerate(BENCHMARKS[name]):
+    for index, task in enumerate(built_in_tasks()[name]):
         references, reply = ANSWERS.get(task, ([PROSE], f" {PROSE}"))
         replies.append(reply)
         for context in (f"A text §{index}§ ends.\n", "Another text.\n"):
@@ -138,7 +138,7 @@ def test_a_right_answer_gets_full_marks_and_a_wrong_one_none(sweep, jsonl, name,
     found = sweep(name, f"benchmark.path={path}", "benchmark.max_new_tokens=3", replies=replies)
     is_right = found.prediction != "Nobody knows"
     assert dict(zip(found.task[is_right], found.score[is_right], strict=True)) == pytest.approx(
-        dict.fromkeys(BENCHMARKS[name], 1)
+        dict.fromkeys(built_in_tasks()[name], 1)
     )
     assert len(found) == 2 * is_right.sum() and found.score[~is_right].max() < 0.3
     is_own = row_of is original_row and name not in ("ruler", "zero_scrolls")
@@ -151,7 +151,7 @@ def test_generated_tasks_give_full_marks_to_a_right_answer(sweep, tokenizer, kin
     samples = kind(lengths=1000, repeats=1).samples(tokenizer)
     reply = " ".join(reference for sample in samples for reference in sample.references)
     found = sweep(kind.name, "benchmark.lengths=1000", "benchmark.repeats=1", otherwise=reply)
-    assert set(found.task) == set(BENCHMARKS[kind.name]) and set(found.score) == {1}
+    assert set(found.task) == set(built_in_tasks()[kind.name]) and set(found.score) == {1}
 
 
 @pytest.mark.parametrize(

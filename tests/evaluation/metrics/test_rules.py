@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvcomp.evaluation.benchmarks.registry import BENCHMARKS, check_metrics, score_row
+from kvcomp.evaluation.benchmarks.registry import built_in_tasks, check_metrics, score_row
 
 CLOZE = {"<mask-0>": "Ann Lee", "<mask-1>": "Rome"}
 CASES = [
@@ -170,7 +170,7 @@ def test_a_prediction_is_never_run(tmp_path):
     code = f"__import__('pathlib').Path({str(tmp_path / 'ran')!r}).touch()"
     details = {"all_classes": ["x"], "lang": "python", "functions": ["x y"]}
     references = {"shortdep_cloze": CLOZE, "quality": "A", "space_digest": "5%"}
-    for benchmark, tasks in BENCHMARKS.items():
+    for benchmark, tasks in built_in_tasks().items():
         for task in tasks:
             reference = references.get(
                 task, "Paragraph 987654321987" if "passage" in task else "987654321987"
