@@ -1,5 +1,6 @@
 """Reading users' text and JSON files, and writing files so that a crash leaves no half of one."""
 
+import ast
 import bz2
 import gzip
 import json
@@ -7,6 +8,7 @@ import lzma
 import os
 import re
 import uuid
+import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -137,3 +139,15 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
     for name, content in files.items():
         with replacing(folder / name) as scratch:
             scratch.write_bytes(content)
+
+
+def literal(text: str) -> Any:
+    """The value of a JSON or Python literal; None if the text is neither."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # about a stray backslash
+                return parse(text.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    return None

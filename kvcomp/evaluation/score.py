@@ -9,12 +9,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from kvcomp.evaluation.benchmarks.longbench import length_bucket
+from kvcomp.evaluation.benchmarks.loogle import entities
 from kvcomp.evaluation.benchmarks.published import task_in_name
 from kvcomp.evaluation.benchmarks.registry import built_in_tasks, check_metrics, score_row
 from kvcomp.evaluation.data.rows import DataRow, record_rows
 from kvcomp.evaluation.final_answer import holds_reasoning
-from kvcomp.evaluation.metrics.longbench import length_bucket
-from kvcomp.evaluation.metrics.loogle import entities
 from kvcomp.evaluation.options import check_choice
 
 # LongBench-v2's files hold the model's text as `response`, and a letter taken from it as `pred`.

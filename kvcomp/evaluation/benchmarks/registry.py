@@ -11,7 +11,7 @@ from kvcomp.evaluation.options import check_choice
 
 @cache
 def built_in_tasks() -> Mapping[str, Tasks]:
-    from kvcomp.evaluation.metrics import (
+    from kvcomp.evaluation.benchmarks import (
         infinitebench,
         longbench,
         loogle,

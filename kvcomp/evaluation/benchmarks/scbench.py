@@ -1,15 +1,26 @@
 """SCBench (arXiv 2412.10319): several questions on one context, in turns or apart."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from importlib import import_module
 from typing import Any
 
+from kvcomp.evaluation.benchmarks import infinitebench
 from kvcomp.evaluation.benchmarks.base import Sample
 from kvcomp.evaluation.benchmarks.infinitebench import choice_labels, option_fields, question_fields
+from kvcomp.evaluation.benchmarks.metrics import (
+    Details,
+    Metric,
+    Tasks,
+    best,
+    contains,
+    detail,
+    share_found,
+)
 from kvcomp.evaluation.benchmarks.published import OPTIONS, Templated
 from kvcomp.evaluation.data.rows import DataRow
-from kvcomp.evaluation.metrics.repoqa import FUNCTION_NODES
 from kvcomp.evaluation.options import check_choice
 
 _PLAIN = "{context}\n\n{input}"
@@ -116,3 +127,104 @@ def _subtask(task: str, turn: DataRow) -> str:
     subtask = turn.text("task").removeprefix("scbench_")
     check_choice(f"task in {turn.place}:", subtask, budget)
     return subtask
+
+
+# ---- RepoQA: is the function that the model quoted the one that was described?
+
+FUNCTION_NODES = {
+    "cpp": "function_definition",
+    "go": "function_declaration",
+    "java": "method_declaration",
+    "python": "function_definition",
+    "rust": "function_item",
+    "typescript": "function_declaration",
+}
+_FENCED = re.compile(r"^```\w*\s*\n(.*?)^```", re.DOTALL | re.MULTILINE)
+_THRESHOLD = 0.8
+
+
+@cache
+def _parser(language: str) -> Any:
+    from tree_sitter import Language, Parser
+
+    if language not in FUNCTION_NODES:
+        raise ValueError(f"the language {language!r} is not one of {', '.join(FUNCTION_NODES)}")
+    grammar = import_module(f"tree_sitter_{language}")
+    load = grammar.language_typescript if language == "typescript" else grammar.language
+    return Parser(Language(load()))
+
+
+def _functions(code: str, language: str) -> Iterator[str]:
+    waiting = [_parser(language).parse(code.encode(errors="replace")).root_node]
+    while waiting:
+        node = waiting.pop()
+        if node.type == FUNCTION_NODES[language] and (language != "cpp" or _is_free(node)):
+            yield node.text.decode(errors="replace")
+        waiting += reversed(node.children)
+
+
+def _is_free(function: Any) -> bool:
+    """In C++ only a function with a plain name counts, not `Class::method`."""
+    declarator = function.child_by_field_name("declarator")
+    if declarator is None or declarator.type != "function_declarator":
+        return False
+    return bool(declarator.child_by_field_name("declarator").type == "identifier")
+
+
+def _quoted(prediction: str, language: str) -> str:
+    blocks = _FENCED.findall(prediction.strip())
+    functions = (function for block in blocks for function in _functions(block, language))
+    return next(functions, blocks[0] if blocks else prediction)
+
+
+def _score(prediction: str, references: Sequence[Any], details: Details) -> float:
+    from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
+
+    words = _quoted(prediction, detail(details, "lang")).split()
+
+    def similarity(function: str) -> float:
+        smoothing = SmoothingFunction().method4
+        return float(sentence_bleu([function.split()], words, smoothing_function=smoothing))
+
+    closest = max(detail(details, "functions"), key=similarity)
+    return float(closest in references and similarity(closest) >= _THRESHOLD)
+
+
+REPOQA = Metric(_score, ("nltk", "tree_sitter", *(f"tree_sitter_{x}" for x in FUNCTION_NODES)))
+
+
+# ---- SCBench's metrics. In a mixed task, each turn is scored by its `subtask`.
+
+
+def _variables(prediction: str, references: Sequence[Any], details: Details) -> float:
+    return round(share_found(prediction, references), 2)
+
+
+def _mixed(**parts: Metric) -> Metric:
+    def score(prediction: str, references: Sequence[Any], details: Details) -> float:
+        subtask = detail(details, "subtask")
+        if subtask not in parts:
+            raise ValueError(f"the turn's task {subtask!r} is not one of {', '.join(parts)}")
+        return parts[subtask].score(prediction, references, details)
+
+    return Metric(score, tuple(module for part in parts.values() for module in part.needs))
+
+
+_VERBATIM = best(lambda prediction, reference: float(reference in prediction))
+_SUMMARY = infinitebench.TASKS["longbook_sum_eng"]
+_PASSKEY = infinitebench.TASKS["passkey"]["accuracy"]
+
+TASKS: Tasks = {
+    "kv": {"accuracy": _VERBATIM},
+    "prefix_suffix": {"accuracy": _VERBATIM},
+    "vt": {"accuracy": Metric(_variables)},
+    "qa_eng": {"accuracy": best(contains)},
+    "qa_chn": infinitebench.TASKS["longbook_qa_chn"],
+    "choice_eng": infinitebench.TASKS["longbook_choice_eng"],
+    "many_shot": {"accuracy": best(contains)},
+    "mf": infinitebench.TASKS["math_find"],
+    "summary": _SUMMARY,
+    "repoqa": {"accuracy": REPOQA},
+    "summary_with_needles": {"mixed": _mixed(summary=_SUMMARY["rouge_lsum"], passkey=_PASSKEY)},
+    "repoqa_and_kv": {"mixed": _mixed(repoqa=REPOQA, kv=_VERBATIM)},
+}

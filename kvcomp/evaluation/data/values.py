@@ -6,12 +6,12 @@ import json
 import math
 import re
 import unicodedata
-import warnings
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
 from kvcomp.evaluation.data.rows import Unreadable, brief
+from kvcomp.files import literal
 from kvcomp.prompt.messages import Message, checked_messages, tool_schemas
 
 _QUOTED = r"""(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
@@ -199,18 +199,6 @@ def as_count(value: Any) -> int:
 
 def label(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
-
-
-def literal(text: str) -> Any:
-    """The value of a JSON or Python literal; None if the text is neither."""
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # about a stray backslash
-                return parse(text.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    return None
 
 
 # ---- Chat messages and tools as data files hold them.

@@ -1,1 +1,0 @@
-"""The rules by which each published suite scores a prediction."""
