@@ -29,7 +29,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/deptry kvcomp presses hydra_plugins
+	$(BIN)/deptry kvcomp presses
 
 # The manual and the API reference, in site/. Any warning fails it.
 docs: $(READY)

@@ -5,6 +5,8 @@ defaults:
   - benchmark: needle
   - experiment: null
   - override hydra/sweeper: kvcomp
+  - override hydra/hydra_logging: none  # a job opens its own log file
+  - override hydra/job_logging: none
 
 out: results/default  # the results folder; running a command again resumes it
 ratio: null  # the share of tokens removed; null is 0.5, unless a budget or a byte_fraction is given
@@ -45,38 +47,3 @@ hydra:
   output_subdir: null
   sweep:
     dir: ${out}/logs/${now:%Y-%m-%d_%H-%M-%S_%f}
-  hydra_logging:
-    formatters:
-      simple:
-        format: "%(message)s"
-    handlers:
-      console:
-        stream: ext://sys.stderr
-    root:
-      level: WARNING
-    loggers:
-      kvcomp:
-        level: INFO
-      submitit:  # named, so that its messages are not shown twice
-        level: WARNING
-  job_logging:
-    formatters:
-      message:
-        format: "%(message)s"
-    handlers:
-      console:
-        formatter: message
-        stream: ext://sys.stderr
-      file:
-        encoding: utf-8
-    root:
-      level: WARNING
-    loggers:
-      kvcomp:
-        level: INFO
-  help:
-    app_name: kvcomp
-    header: |
-      Run KV-cache compression methods on a benchmark, beside the uncompressed model.
-
-        kvcomp -m press=keydiff,ada_snapkv ratio=0.5,0.75 benchmark=needle limit=20 out=results/first

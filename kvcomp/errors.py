@@ -4,6 +4,7 @@ import difflib
 import functools
 import os
 import sys
+import textwrap
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -52,6 +53,21 @@ def did_you_mean(name: str, valid: Iterable[str]) -> str:
     """A sentence to add to a message, if a valid name is close."""
     close = difflib.get_close_matches(name, sorted(valid), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def unknown(what: str, name: str, valid: Iterable[str]) -> str:
+    """The message for a mistyped name, with the valid ones."""
+    names = sorted(valid)
+    listed = textwrap.fill(
+        f"Valid names: {', '.join(names) or 'there are none'}.", 100, break_on_hyphens=False
+    )
+    return f"There is no {what} {name!r}.{did_you_mean(name, names)}\n{listed}"
+
+
+def explain(error: BaseException) -> str:
+    """An error's message, to quote in another. Its type is named unless the message is enough."""
+    is_enough = isinstance(error, ValueError | OSError | UnsupportedError)
+    return str(error) if is_enough else f"{type(error).__name__}: {error}"
 
 
 def as_command(

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import kvcomp
 from kvcomp.evaluation.cli import main
+from kvcomp.evaluation.launch.plan import plan
+from kvcomp.evaluation.sweep.model import Model
+from kvcomp.evaluation.sweep.options import ModelOptions
 
 USER = Path(__file__).parent / "user"
 
@@ -30,6 +33,12 @@ def samples(contexts=2, questions=2, length=80, **fields):
     ]
 
 
+def saved_model(folder, **kwargs):
+    """As a job has it, before any weights are read."""
+    options = {"name": str(folder), "revision": None, "device": "cpu", "dtype": "float32"}
+    return Model(ModelOptions.model_construct(**options, kwargs=kwargs, chat_template_kwargs={}))
+
+
 class Command:
     def __init__(self, folder, model, capsys):
         self.folder, self.model, self._capsys = folder, model, capsys
@@ -51,6 +60,10 @@ class Command:
             *([] if own else listed),
             *overrides,
         ]
+
+    def plan(self, *overrides):
+        """The jobs, of which none runs."""
+        return plan(self.arguments(*overrides)).jobs
 
     def run(self, *overrides, out="out"):
         """The exit code. What was printed is in `stdout` and `stderr`."""

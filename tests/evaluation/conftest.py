@@ -1,6 +1,4 @@
 import gc
-import logging
-import sys
 
 import pytest
 
@@ -12,17 +10,12 @@ from tests.evaluation.command import Command
 
 @pytest.fixture
 def drawing_command(tmp_path, model_folder, capsys, monkeypatch):
-    """The command, with what it changes in a process put back afterwards."""
+    """The whole command, in a folder of its own."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("HYDRA_FULL_ERROR", raising=False)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    root = logging.getLogger()
-    monkeypatch.setattr(root, "handlers", [])
     gc.freeze()  # or each command's collection would walk through all of torch
     yield Command(tmp_path, model_folder, capsys)
     gc.unfreeze()
-    for handler in root.handlers:
-        handler.close()
 
 
 @pytest.fixture

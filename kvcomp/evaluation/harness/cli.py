@@ -1,39 +1,30 @@
 """The `kvcomp-lm-eval` command: lm-evaluation-harness's own, with the model `kvcomp` added."""
 
-import logging
 import sys
-from collections.abc import Sequence
 from importlib.util import find_spec
 
-from kvcomp.evaluation.sweep.errors import explain, is_bad_input
+from kvcomp.errors import as_command
 
 _COMMAND = "kvcomp-lm-eval"
 _MODEL = "kvcomp.evaluation.harness.model:KVCompLM"
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+@as_command(_COMMAND)
+def main(words: list[str]) -> None:
     if find_spec("lm_eval") is None:
-        print(
-            f"{_COMMAND}: lm-evaluation-harness is not installed. In kvcomp's clone, install it "
-            "with: pip install '.[lm-eval]'",
-            file=sys.stderr,
+        raise ImportError(
+            "lm-evaluation-harness is not installed. In kvcomp's clone, install it with: "
+            "pip install '.[lm-eval]'"
         )
-        return 1
     from lm_eval.__main__ import cli_evaluate
 
     _register_model()
     original = sys.argv
     try:
-        sys.argv = [_COMMAND, *(original[1:] if argv is None else argv)]
+        sys.argv = [_COMMAND, *words]  # the harness reads no other
         cli_evaluate()
-    except Exception as error:
-        if not is_bad_input(error) or logging.getLogger("lm_eval").isEnabledFor(logging.DEBUG):
-            raise
-        print(f"{_COMMAND}: {explain(error)}", file=sys.stderr)
-        return 1
     finally:
         sys.argv = original
-    return 0
 
 
 def _register_model() -> None:

@@ -1,25 +1,22 @@
-"""`run_sweep`: the `kvcomp` command as a function, for notebooks."""
+"""`run_sweep`: a sweep from Python, and the checks of the objects that it may be given."""
 
 import inspect
-import logging
 import os
-import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
-from kvcomp.evaluation import cli
 from kvcomp.evaluation.benchmarks.base import Benchmark
 from kvcomp.evaluation.launch import overrides
-from kvcomp.evaluation.launch.press_objects import registered
+from kvcomp.evaluation.launch.plan import plan
+from kvcomp.evaluation.launch.press_objects import config_of
+from kvcomp.evaluation.launch.run import logging_to_console, run
 from kvcomp.evaluation.results.load import load_results
-from kvcomp.evaluation.sweep.errors import SweepError, explain
-from kvcomp.evaluation.sweep.given import DATA_PATH, SweepObjects, giving
 from kvcomp.evaluation.sweep.model import LoadedModel
 from kvcomp.evaluation.sweep.scoring import takes_sample
+from kvcomp.evaluation.sweep.spec import SweepObjects
 from kvcomp.press.base import Press
 
 
@@ -54,52 +51,27 @@ def run_sweep(
             raise TypeError(f'Arguments are text, such as "ratio=0.5,0.75"; got {word!r}.')
         if word.startswith("out="):
             raise ValueError("Give the results folder as the keyword out=.")
-    objects, added = take_objects(arguments, model, tokenizer, data, metric, benchmark)
-    with registered(presses or {}), giving(objects), _logging_restored():
-        try:
-            cli.run([*arguments, *added, f"out={overrides.literal(os.fspath(out))}"])
-        except Exception as error:
-            raise SweepError(explain(error)) from error
+    keys = [word.partition("=")[0].lstrip("+~") for word in arguments]
+    words = [*arguments, f"out={overrides.literal(os.fspath(out))}"]
+    if data is not None and not {"benchmark", "experiment"} & set(keys):
+        words.append("benchmark=file")
+    press_configs = {name: config_of(press, name) for name, press in (presses or {}).items()}
+    objects = _checked_objects(keys, model, tokenizer, data, metric, benchmark)
+    with logging_to_console():
+        run(plan(words, objects, press_configs), objects)
     return load_results(out)
 
 
-@contextmanager
-def _logging_restored() -> Iterator[None]:
-    """Hydra points the root logger at a job's file, and resets the loggers in its config."""
-    below = [name for name in logging.root.manager.loggerDict if name.startswith("kvcomp.")]
-    loggers = map(logging.getLogger, ["", "kvcomp", "submitit", *below])
-    before = [(log, log.handlers[:], log.level, log.propagate) for log in loggers]
-    try:
-        yield
-    finally:
-        for log, handlers, level, propagate in before:
-            for handler in set(log.handlers) - set(handlers):
-                handler.close()
-            log.handlers[:], log.propagate = handlers, propagate
-            log.setLevel(level)
-
-
-# ---- Checking the objects that `run_sweep` is given, and naming them on its command line.
-
-
-def take_objects(
-    words: Sequence[str], model: Any, tokenizer: Any, data: Any, metric: Any, benchmark: Any
-) -> tuple[SweepObjects, list[str]]:
-    """The objects, and the overrides that stand for them. The model is last, as it is slow."""
-    keys = [word.partition("=")[0].lstrip("+~") for word in words]
-    added, loaded = [], None
+def _checked_objects(
+    keys: Sequence[str], model: Any, tokenizer: Any, data: Any, metric: Any, benchmark: Any
+) -> SweepObjects:
+    """`keys` are those that the arguments set. The model is last, as reading it is slow."""
     if benchmark is not None:
         _check_benchmark(benchmark, data)
         _refuse("benchmark", [key for key in keys if key.partition(".")[0] == "benchmark"])
-        name = f"{type(benchmark).__module__}.{type(benchmark).__name__}"
-        added.append("benchmark=" + re.sub(r"[^\w.]|(?<!\w)(?=\d)", "_", name, flags=re.ASCII))
     if data is not None:
         _check_data(data)
         _refuse("data", [key for key in keys if key == "benchmark.path"])
-        _check_takes_data(words)
-        if not {"benchmark", "experiment"} & set(keys):
-            added.append("benchmark=file")
-        added.append(f"benchmark.path={DATA_PATH}")
     if metric is not None:
         if isinstance(metric, str):
             raise TypeError(
@@ -109,11 +81,10 @@ def take_objects(
         _refuse("metric", [key for key in keys if key in ("metric", "benchmark.metric")])
     if model is not None:
         _refuse("model", [key for key in keys if key in ("model", "model.name")])
-        loaded = LoadedModel(model, tokenizer)
-        added.append(f"model.name={overrides.literal(loaded.name)}")
+        model = LoadedModel(model, tokenizer)
     elif tokenizer is not None:
         raise ValueError("tokenizer= belongs to a loaded model. Give that too, as model=.")
-    return SweepObjects(loaded, data, benchmark, metric), added
+    return SweepObjects(model, data, benchmark, metric)
 
 
 def _refuse(argument: str, keys: Sequence[str]) -> None:
@@ -129,15 +100,6 @@ def _check_benchmark(benchmark: Any, data: Any) -> None:
         raise TypeError(f"benchmark must be a kvcomp.Benchmark; got {benchmark!r:.80}.{hint}")
     if data is not None:
         raise ValueError("Give data= or benchmark=, not both: a benchmark brings its own data.")
-
-
-def _check_takes_data(words: Sequence[str]) -> None:
-    for word in words:
-        key, _, names = word.partition("=")
-        if key == "benchmark" and not set(names.split(",")) <= {"file", "perplexity"}:
-            raise ValueError(
-                f"data= is read by benchmark=file or benchmark=perplexity; got {word}."
-            )
 
 
 def _check_data(data: Any) -> None:

@@ -1,39 +1,37 @@
-"""Press objects as Hydra configs, so that a sweep can name those of a notebook."""
+"""Press objects as configs, so that a sweep can size, store and launch those of a notebook."""
 
 import inspect
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from importlib.resources import files
 from typing import Any
 
 import hydra
-from hydra.core.config_store import ConfigStore
 
+from kvcomp.evaluation.launch.press_specs import SIZE_ARGUMENTS
 from kvcomp.evaluation.results.names import QUANTIZED
 from kvcomp.keys import of_object
 from kvcomp.press.base import Press, check_is_press
 
-_SIZES = ("compression_ratio", "budget")
-_RATIO, _BUDGET = 0.1234567, 7654321  # unlikely values, to find where a press holds its size
+_SIZES = tuple(SIZE_ARGUMENTS.values())
+# Any valid size would do. The budget is large enough for every press's window.
+_SOME_SIZE: dict[str, Any] = {"ratio": 0.5, "budget": 2**20}
 
 
-@contextmanager
-def registered(presses: Mapping[str, Press]) -> Iterator[None]:
-    configs = {}
-    for name, press in presses.items():
-        _check_name(name)
-        check_is_press(press)
-        configs[name] = _swept_config(press, name)
-    store = ConfigStore.instance()
-    for name, config in configs.items():
-        store.store(name, config, group="press")
-    try:
-        yield
-    finally:
-        for name in configs:
-            del store.repo["press"][f"{name}.yaml"]
+def config_of(press: Press, name: str) -> dict[str, Any]:
+    """If the press could have a size and has none, its config follows the sweep's."""
+    _check_name(name)
+    check_is_press(press)
+    config = _press_config(press, name)
+    if any(getattr(press, size, None) for size in _SIZES):
+        return config
+    for axis, argument in SIZE_ARGUMENTS.items():
+        try:
+            resized = press.resized(**{argument: _SOME_SIZE[axis]})
+        except (TypeError, ValueError):  # it takes no such size
+            continue
+        _follow_where_changed(axis, config, _press_config(resized, name))
+    return config
 
 
 def _check_name(name: str) -> None:
@@ -43,27 +41,14 @@ def _check_name(name: str) -> None:
         raise ValueError(f"kvcomp has a press named {name!r} already. Choose another name.")
 
 
-def _swept_config(press: Press, name: str) -> dict[str, Any]:
-    """If the press could have a size and has none, it follows the sweep's."""
-    config = _press_config(press, name)
-    if any(getattr(press, size, None) for size in _SIZES):
-        return config
-    for size, probe, key in zip(_SIZES, (_RATIO, _BUDGET), ("ratio", "budget"), strict=True):
-        try:
-            resized = press.resized(**{size: probe})  # type: ignore[arg-type]
-        except (TypeError, ValueError):  # it takes no such size
-            continue
-        _bind(config, _press_config(resized, name), probe, f"${{{key}}}")
-    return config
-
-
-def _bind(config: Any, probed: Any, probe: float, interpolation: str) -> None:
-    """Put the interpolation wherever the probed config holds the probe."""
-    for key, value in probed.items() if isinstance(probed, dict) else enumerate(probed):
-        if value == probe:
-            config[key] = interpolation
-        elif isinstance(value, dict | list):
-            _bind(config[key], value, probe, interpolation)
+def _follow_where_changed(axis: str, config: Any, resized: Any) -> None:
+    """Read the axis wherever resizing the press has put the new size."""
+    before = config if isinstance(config, dict) else dict(enumerate(config))
+    for key, value in resized.items() if isinstance(resized, dict) else enumerate(resized):
+        if isinstance(value, dict | list):
+            _follow_where_changed(axis, config[key], value)
+        elif value == _SOME_SIZE[axis] and value != before.get(key):
+            config[key] = f"${{{axis}}}"
 
 
 def _config(value: Any, place: str) -> Any:

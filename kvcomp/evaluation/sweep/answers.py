@@ -131,7 +131,10 @@ class Answerer:
         self._refused: list[Result] = []  # what failed before it could become a request
         self._fallen_short: set[int] = set()  # cells that left much of their bytes unused
         self._engine = Engine(
-            self._parts, setting.model["backend"], keep_going=True, cuda_graphs=setting.cuda_graphs
+            self._parts,
+            setting.model.backend,
+            keep_going=True,
+            cuda_graphs=setting.model.cuda_graphs,
         )
         self._prober = Prober(self._engine, self._prompts, presses, specs)
 

@@ -1,4 +1,4 @@
-"""Building the presses and benchmarks that configs name."""
+"""Building the benchmarks and presses that configs name, and setting the size of a built press."""
 
 import copy
 import inspect
@@ -6,17 +6,21 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import hydra
+from hydra.errors import InstantiationException
 
 import kvcomp
+from kvcomp.errors import explain, unknown
 from kvcomp.evaluation.benchmarks.base import Benchmark
-from kvcomp.evaluation.sweep.errors import SweepError, explain, unknown
-from kvcomp.evaluation.sweep.given import DATA_PATH, given
-from kvcomp.evaluation.sweep.spec import PressSpec
-from kvcomp.press.base import Press
+from kvcomp.evaluation.sweep.spec import PressSpec, SweepObjects
+
+if TYPE_CHECKING:  # it imports torch, for which bad input should not wait
+    from kvcomp.press.base import Press
+
+_MARGIN = 1e-6  # of a token, so that a press which rounds down still comes to the budget
 
 
 @contextmanager
@@ -30,29 +34,24 @@ def importing_from(paths: Sequence[str]) -> Iterator[None]:
         sys.path[:] = [path for path in sys.path if path not in added]
 
 
-def build_benchmark(config: dict[str, Any]) -> Benchmark:
+def build_benchmark(config: dict[str, Any], objects: SweepObjects) -> Benchmark:
     """Its `_target_` is a class, a function that returns a benchmark, or a benchmark itself."""
-    if (benchmark := given().benchmark) is not None:
-        return benchmark
-    named = _benchmark_target(config)
+    if objects.benchmark is not None:
+        return objects.benchmark
+    if "_target_" not in config:
+        raise ValueError("The benchmark has no _target_, the import path of its class.")
+    named = imported("benchmark", config["_target_"])
     if isinstance(named, Benchmark):
         if options := sorted(config.keys() - {"_target_"}):
-            raise SweepError(f"{config['_target_']} is built already, and takes no {options[0]}.")
+            raise ValueError(f"{config['_target_']} is built already, and takes no {options[0]}.")
         return named
-    if given().data is not None and config.get("path") == DATA_PATH:
-        others = {key: value for key, value in config.items() if key != "path"}
-        benchmark = _instantiate(others | {"_partial_": True})(path=given().data)
-    else:
+    if objects.data is None:
         benchmark = _instantiate(config)
+    else:
+        benchmark = _instantiate(config | {"_partial_": True})(path=objects.data)
     if not isinstance(benchmark, Benchmark):
-        raise SweepError(f"The benchmark's _target_ must build a Benchmark; got {benchmark!r}.")
+        raise ValueError(f"The benchmark's _target_ must build a Benchmark; got {benchmark!r}.")
     return benchmark
-
-
-def _benchmark_target(config: dict[str, Any]) -> Any:
-    if "_target_" not in config:
-        raise SweepError("The benchmark has no _target_, the import path of its class.")
-    return imported("benchmark", config["_target_"])
 
 
 def imported(option: str, path: str) -> Any:
@@ -60,7 +59,7 @@ def imported(option: str, path: str) -> Any:
         return hydra.utils.get_object(path)
     except (ImportError, ValueError) as error:
         cause = explain(error.__cause__ or error)
-        raise SweepError(f"The {option} {path} cannot be imported. {cause}") from error
+        raise ValueError(f"The {option} {path} cannot be imported. {cause}") from error
 
 
 def build_press(spec: PressSpec) -> "Press | None":
@@ -72,9 +71,9 @@ def build_press(spec: PressSpec) -> "Press | None":
         press = _instantiate(spec.config)
     except Exception as error:
         cause = explain(error) + _if_kvpress_is_missing(error)
-        raise SweepError(f"The press {spec.name} cannot be built. {cause}") from error
+        raise ValueError(f"The press {spec.name} cannot be built. {cause}") from error
     if not isinstance(press, kvcomp.Press):
-        raise SweepError(f"The press {spec.name} must build a kvcomp.Press; got {press!r}.")
+        raise ValueError(f"The press {spec.name} must build a kvcomp.Press; got {press!r}.")
     return press
 
 
@@ -109,7 +108,11 @@ def _instantiate(config: dict[str, Any]) -> Any:
             return {"_target_": "urllib.parse.unquote", "_args_": [quote(value)]}
         return value
 
-    return hydra.utils.instantiate(as_text(config), _convert_="all")
+    try:
+        return hydra.utils.instantiate(as_text(config), _convert_="all")
+    except InstantiationException as error:
+        cause = error.__cause__ or ValueError(str(error))
+    raise cause  # the constructor's own error, which says more than Hydra's
 
 
 def _check_arguments(target: Any, node: dict[str, Any]) -> None:
@@ -120,12 +123,7 @@ def _check_arguments(target: Any, node: dict[str, Any]) -> None:
     if all(item.kind != item.VAR_KEYWORD for item in parameters.values()):
         for key in node:
             if key not in parameters and not key.startswith("_"):
-                raise SweepError(unknown(f"{target.__name__} option", key, parameters))
-
-
-# ---- Setting the size of a press that is built, wherever its config follows `budget` or `ratio`.
-
-_MARGIN = 1e-6  # of a token, so that a press which rounds down still comes to the budget
+                raise ValueError(unknown(f"{target.__name__} option", key, parameters))
 
 
 @dataclass(frozen=True)
@@ -140,10 +138,10 @@ class FoundSize:
         return cls(budget, max(0.0, 1 - (budget + _MARGIN) / tokens))
 
 
-def resized(press: Press, options: Sequence[str], size: FoundSize) -> Press:
-    """A copy with these options set, such as `presses.0.budget`. All else stays shared."""
-    for option in options:
-        press = _with_size(press, option.split("."), size)
+def resized(press: "Press", paths: Sequence[str], size: FoundSize) -> "Press":
+    """A copy with the size set at each of a spec's `size_paths`. All else stays shared."""
+    for path in paths:
+        press = _with_size(press, path.split("."), size)
     return press
 
 

@@ -76,7 +76,7 @@ class ThroughputMeter:
     ) -> None:
         self._parts = parts = ModelParts.of(pipe.model)
         self._spec, self._setting = spec, setting
-        self._engine = Engine(parts, setting.model["backend"], cuda_graphs=setting.cuda_graphs)
+        self._engine = Engine(parts, setting.model.backend, cuda_graphs=setting.model.cuda_graphs)
         prompts = SamplePrompts(parts, TextEncoder(pipe.tokenizer), pipe.processor, sample, setting)
         question = prompts.question(replace(sample, question=first_question(sample), history=()))
         self._context = self._with_question(prompts, press, question.cut(0, len(question) - 1))
@@ -182,7 +182,7 @@ class CostMeter:
         clock, tokens = Clock(self._accelerators), max(sample.max_new_tokens, 1)
         framing = prompt_arguments(sample, self._setting)
         if framing["use_chat_template"]:
-            framing["chat_template_kwargs"] = self._setting.model.get("chat_template_kwargs")
+            framing["chat_template_kwargs"] = self._setting.model.chat_template_kwargs
         start = clock.now()
         self._pipe(
             prompt_context(sample),

@@ -1,5 +1,6 @@
 """What a sweep's cells and samples are stored under: all that could change their rows."""
 
+import json
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -14,18 +15,15 @@ from kvcomp.evaluation.data.user_data import UserData
 from kvcomp.evaluation.results.names import flatten
 from kvcomp.evaluation.results.store import Record
 from kvcomp.evaluation.sweep.build import targets
-from kvcomp.evaluation.sweep.given import given
+from kvcomp.evaluation.sweep.options import Setting
 from kvcomp.evaluation.sweep.scoring import Scorer
-from kvcomp.evaluation.sweep.spec import Job, PressSpec, Setting
+from kvcomp.evaluation.sweep.spec import Job, PressSpec, SweepObjects
 from kvcomp.files import uncompressed_name
 from kvcomp.keys import digest
 from kvcomp.model.identity import edits_key
 
-# kvcomp's packages that change no answer and no score. Benchmarks are keyed by their samples.
-NO_EFFECT = (
-    "conformance",
-    *(f"evaluation/{x}" for x in ("benchmarks", "results")),
-)
+# kvcomp's packages that change no answer and no score. The code of all others is in every key.
+NO_EFFECT = ("conformance", "evaluation/results")
 # Options that decide only which rows and columns are computed, and where. Any other one counts.
 _CHANGE_NO_ROW = {"limit", "shards", "batch_size", "memory_limit_gb"}
 _CHANGE_NO_ROW |= {"fidelity", "cost", "diagnostics"}
@@ -40,9 +38,9 @@ def sample_digest(sample: Sample) -> str:
 
 
 @contextmanager
-def with_own_keys(jobs: Sequence[Job]) -> Iterator[list[Job]]:
+def with_own_keys(jobs: Sequence[Job], objects: SweepObjects) -> Iterator[list[Job]]:
     """The model and the data given to `run_sweep` are keyed here. Run the jobs in the block."""
-    objects, sweep_id, found = given(), uuid.uuid4().hex, {}
+    sweep_id, found = uuid.uuid4().hex, {}
     with ExitStack() as in_use:
         if (model := objects.model) is not None:
             edits = partial(edits_key, model.parts, model.tokenizer, sweep_id)
@@ -54,7 +52,7 @@ def with_own_keys(jobs: Sequence[Job]) -> Iterator[list[Job]]:
 
 @contextmanager
 def cells_of(
-    job: Job, model: dict[str, Any], benchmark: Benchmark, scorer: Scorer
+    job: Job, objects: SweepObjects, model: dict[str, Any], benchmark: Benchmark, scorer: Scorer
 ) -> Iterator[list[Record]]:
     """The store's records of a job's cells. The job must run within the block.
 
@@ -67,9 +65,9 @@ def cells_of(
             return in_use.enter_context(keys.in_use(key_now))[:_LENGTH]
 
         own: dict[str, Any] = dict(job.own_keys)
-        if given().model is None and (patches := keys.patches_of_transformers()):
+        if objects.model is None and (patches := keys.patches_of_transformers()):
             own["model_edits"] = key(keys.of_object, patches)
-        if given().benchmark is not None:
+        if objects.benchmark is not None:
             own["benchmark_fingerprint"] = key(keys.of_object, benchmark)
         if scorer.own_code is not None:
             own["metric"] = scorer.name
@@ -84,19 +82,24 @@ def cells_of(
 
 
 def _describe_setting(setting: Setting, model: dict[str, Any], benchmark: Benchmark) -> Record:
-    options = {name: x for name, x in asdict(setting).items() if name not in _CHANGE_NO_ROW}
+    options = {name: x for name, x in setting if name not in _CHANGE_NO_ROW and x is not None}
     config, path = setting.benchmark, setting.benchmark.get("path")
     if isinstance(benchmark, UserData) and isinstance(path, str):
         config = config | {"path": uncompressed_name(path)}  # packing it changes no question
-    return {name: x for name, x in options.items() if x is not None} | {
-        "model": model,
-        "benchmark": config,
+    return options | {
+        "model": _as_stored(model),
+        "benchmark": _as_stored(config),
         "benchmark_version": benchmark.version,
         "prefill_chunk_size": setting.prefill_chunk_size,
         "code": keys.of_kvcomp(*NO_EFFECT, "evaluation/harness")[:_LENGTH],
         # Without a build label such as "+cpu", so that another machine can resume.
         "versions": {name: version(name).partition("+")[0] for name in ("torch", "transformers")},
     }
+
+
+def _as_stored(config: dict[str, Any]) -> dict[str, Any]:
+    """With text for its keys, which may be numbers too, as in `max_memory`."""
+    return json.loads(json.dumps(config))
 
 
 def _parts_of(press: PressSpec) -> list[Any]:
@@ -106,7 +109,8 @@ def _parts_of(press: PressSpec) -> list[Any]:
 
 
 def _describe_cell(setting: Record, benchmark: str, press: PressSpec, key: str) -> Record:
-    keyed = [press.name, press.config, press.bits, press.byte_fraction, press.in_16_bits, key]
+    config = _as_stored(press.config)
+    keyed = [press.name, config, press.bits, press.byte_fraction, press.in_16_bits, key]
     answering = {name: x for name, x in setting.items() if name not in _CHANGE_NO_ANSWER}
     # Recorded but not keyed: a release that changes no row's code keeps the rows.
     versions = {"kvcomp": version("kvcomp"), **setting["versions"]}
@@ -122,5 +126,5 @@ def _describe_cell(setting: Record, benchmark: str, press: PressSpec, key: str) 
         "byte_fraction": press.byte_fraction,
         "bits": press.bits,
         "options": {**press.options, "fingerprint": key},
-        "config": {**setting, "versions": versions, "press": press.config},
+        "config": {**setting, "versions": versions, "press": config},
     }

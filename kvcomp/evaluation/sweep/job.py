@@ -17,42 +17,25 @@ from kvcomp.evaluation.benchmarks.base import Benchmark, Sample, name_of
 from kvcomp.evaluation.results.store import Record
 from kvcomp.evaluation.sweep import identity
 from kvcomp.evaluation.sweep.answers import Answerer
-from kvcomp.evaluation.sweep.build import build_benchmark, build_press, importing_from
+from kvcomp.evaluation.sweep.build import build_benchmark, build_press
 from kvcomp.evaluation.sweep.cost import CostMeter
-from kvcomp.evaluation.sweep.errors import explain, is_bad_input
 from kvcomp.evaluation.sweep.job_store import JobStore, Untimed, by_prefill
 from kvcomp.evaluation.sweep.memory import peak_memory
 from kvcomp.evaluation.sweep.model import Model, model_of
 from kvcomp.evaluation.sweep.samples import draw_samples
 from kvcomp.evaluation.sweep.scoring import Scorer
-from kvcomp.evaluation.sweep.signals import Interrupted, handlers_interrupt
-from kvcomp.evaluation.sweep.spec import Job, Outcome
-from kvcomp.integrations.kvpress.modules import stand_in_for_kvpress
+from kvcomp.evaluation.sweep.spec import Job, Outcome, SweepObjects
 
 log = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 15  # between progress lines, where no terminal redraws them
 
 
-def run_job(job: Job) -> Outcome:
-    try:
-        if job.stands_in_for_kvpress:
-            stand_in_for_kvpress()
-        with importing_from(job.import_paths), handlers_interrupt():
-            return _run(job)
-    except Interrupted as error:
-        log.error(f"A job was interrupted. {error}")
-        return Outcome(failures={"The job": f"It was interrupted. {error}"})
-    except Exception as error:  # told now, as the sweep's other jobs may run for hours
-        log.error(f"A job stopped. {explain(error)}", exc_info=not is_bad_input(error))
-        return Outcome(failures={"The job": explain(error)})
-
-
-def _run(job: Job) -> Outcome:
+def run_job(job: Job, objects: SweepObjects) -> Outcome:
     setting = job.setting
-    benchmark, model = build_benchmark(setting.benchmark), model_of(setting.model, job.workers)
-    scorer = Scorer(benchmark, setting)
-    with identity.cells_of(job, model.describe(), benchmark, scorer) as cells:
+    benchmark, model = build_benchmark(setting.benchmark, objects), model_of(job, objects)
+    scorer = Scorer(benchmark, setting, objects.metric)
+    with identity.cells_of(job, objects, model.describe(), benchmark, scorer) as cells:
         return _fill(job, cells, model, benchmark, scorer)
 
 
@@ -85,7 +68,7 @@ def _fill(
     done = total - sum(len(item.presses) for work in pending for item in work)
     shard = f", shard {job.shard + 1} of {setting.shards}" if setting.shards > 1 else ""
     log.info(
-        f"{setting.model['name']} on {name}{shard}: {len(cells)} cells, "
+        f"{setting.model.name} on {name}{shard}: {len(cells)} cells, "
         f"{total - done} answers to compute, {done} stored."
     )
     if pending:

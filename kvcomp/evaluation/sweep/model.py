@@ -1,4 +1,4 @@
-"""A job's model: what can be known without its weights, and the weights when they are needed."""
+"""A job's model: what is known without its weights, the weights when needed, and its device."""
 
 import functools
 import gc
@@ -17,8 +17,8 @@ from torch import nn
 
 from kvcomp.attention.backend import check_backend
 from kvcomp.errors import UnsupportedError
-from kvcomp.evaluation.sweep.errors import SweepError
-from kvcomp.evaluation.sweep.given import given
+from kvcomp.evaluation.sweep.options import ModelOptions
+from kvcomp.evaluation.sweep.spec import Job, SweepObjects
 from kvcomp.integrations.pipeline.pipeline import TASK, KVPressPipeline
 from kvcomp.keys import digest, of_files
 from kvcomp.model.adapters import (
@@ -27,43 +27,54 @@ from kvcomp.model.adapters import (
     check_runs_in_engine,
     virtual_token_count,
 )
-from kvcomp.model.chat import template_variables
 from kvcomp.model.config import position_limit
 from kvcomp.model.identity import weights_key
 from kvcomp.model.parts import ModelParts
 
 _AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
-_NOT_KEYED = ("device", "cuda_graphs")
-# The options that say how to load a model, as they are when not set.
-_OF_LOADING: dict[str, Any] = {"revision": None, "device": "auto", "dtype": "auto", "kwargs": {}}
+_NOT_KEYED = {"device", "cuda_graphs"}
 # The last pipeline that this process loaded, for its next job.
-_loaded: dict[str, KVPressPipeline] = {}
+_last_loaded: dict[str, KVPressPipeline] = {}
 
 
-def model_of(config: dict[str, Any], workers: int) -> "Model":
-    try:
-        template_variables(config.get("chat_template_kwargs"), None)
-    except (TypeError, ValueError) as error:
-        raise SweepError(f"model.{error}") from None
-    return Model(config, workers) if given().model is None else _GivenModel(config)
+def model_of(job: Job, objects: SweepObjects) -> "Model":
+    options = job.setting.model
+    check_backend(options.backend)
+    if objects.model is None:
+        return Model(options, job.workers)
+    return _GivenModel(options, objects.model)
+
+
+def unload(now: bool = False) -> None:
+    """Collecting is slow, so on a CPU it is left for later, unless another model needs the room."""
+    if _last_loaded:
+        _last_loaded.clear()
+        if now or torch.cuda.is_initialized():
+            free_memory()
+
+
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 class Model:
-    def __init__(self, config: dict[str, Any], workers: int = 1) -> None:
-        check_backend(config["backend"])
-        self._config, self._workers = config, workers
-        self._name = os.path.expanduser(config["name"])
-        self._kwargs = dict(config["kwargs"])
+    """One that the options name. A job with nothing left to compute never loads its weights."""
+
+    def __init__(self, options: ModelOptions, workers: int = 1) -> None:
+        self._options, self._workers = options, workers
+        self._name = os.path.expanduser(options.name)
+        self._kwargs = dict(options.kwargs)
         self._source = {
-            "revision": config["revision"],
+            "revision": options.revision,
             "trust_remote_code": self._kwargs.pop("trust_remote_code", False),
         }
-        self.device = choose_device(config["device"])
-        self._dtype = choose_dtype(config["dtype"], self.device)
+        self.device = _choose_device(options.device)
+        self._dtype = _choose_dtype(options.dtype, self.device)
         try:
             self._read_files()
         except (OSError, ValueError, ImportError, UnsupportedError) as error:
-            raise SweepError(f"model.name={config['name']} cannot be loaded. {error}") from error
+            raise ValueError(f"model.name={options.name} cannot be loaded. {error}") from error
 
     def _read_files(self) -> None:
         if self._name.startswith((".", os.sep)) and not os.path.isdir(self._name):
@@ -110,17 +121,17 @@ class Model:
 
     def describe(self) -> dict[str, Any]:
         """What results depend on. Where and how it runs is left out, so that any run can resume."""
-        config = {key: value for key, value in self._config.items() if key not in _NOT_KEYED}
-        if not config.get("chat_template_kwargs"):
-            config.pop("chat_template_kwargs", None)
+        config = self._options.model_dump(exclude=_NOT_KEYED)
+        if not config["chat_template_kwargs"]:
+            del config["chat_template_kwargs"]
         return config | {"dtype": self._dtype, "fingerprint": self._fingerprint}
 
     def pipeline(self) -> KVPressPipeline:
-        key = digest([self.describe(), str(self.device)])
-        if key not in _loaded:
+        key = repr([self.describe(), self.device])
+        if key not in _last_loaded:
             unload(now=True)
-            _loaded[key] = self._load()
-        return _loaded[key]
+            _last_loaded[key] = self._load()
+        return _last_loaded[key]
 
     def devices(self) -> set[torch.device]:
         """Under a `device_map`, the weights may lie on several."""
@@ -130,7 +141,7 @@ class Model:
         kwargs = dict(self._kwargs)
         device_map = kwargs.pop("device_map", None)
         if device_map in _AUTOMATIC_MAPS and "max_memory" not in kwargs:
-            kwargs["max_memory"] = memory_to_map(self._config["device"], self.device, self._workers)
+            kwargs["max_memory"] = _memory_to_map(self._options.device, self.device, self._workers)
         return transformers.pipeline(  # type: ignore[call-overload]
             TASK,
             model=self._name,
@@ -157,46 +168,9 @@ def _fingerprint_of(
     return Path(str(path)).parents[len(Path(subfolder or "").parts)].name
 
 
-class _GivenModel(Model):
-    """The one that the caller of `run_sweep` has loaded."""
-
-    def __init__(self, config: dict[str, Any]) -> None:
-        check_backend(config["backend"])
-        for key, default in _OF_LOADING.items():
-            if config[key] != default:
-                raise SweepError(
-                    f"model.{key}={config[key]} says how to load a model, and one was given "
-                    "that is loaded already."
-                )
-        loaded = given().model
-        assert loaded is not None
-        self._config, self._pipeline = config, loaded.pipeline
-        self._fingerprint, self._architecture = loaded.fingerprint, loaded.parts.root.config
-        self._dtype = str(loaded.parts.root.dtype).removeprefix("torch.")
-        self._virtual_tokens = sum(map(virtual_token_count, active_configs(loaded.parts)))
-        self.tokenizer, self.device = loaded.tokenizer, loaded.parts.input_device
-
-    def pipeline(self) -> KVPressPipeline:
-        return self._pipeline
-
-
-def unload(now: bool = False) -> None:
-    """Collecting is slow, so on a CPU it is left for later, unless another model needs the room."""
-    if _loaded:
-        _loaded.clear()
-        if now or torch.cuda.is_initialized():
-            free_memory()
-
-
-def free_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
-# ---- A model that the caller of `run_sweep` has loaded, and may have changed in any way.
-
-
 class LoadedModel:
+    """One that the caller of `run_sweep` has loaded, and may have changed in any way."""
+
     def __init__(self, model: Any, tokenizer: Any) -> None:
         """`model` may be a pipeline. It is neither moved nor changed."""
         processor = None
@@ -246,25 +220,34 @@ def _check_has_no_defaults(pipeline: Any) -> None:
         )
 
 
-# ---- Choosing a device and a dtype, with one GPU for each worker on a machine.
+class _GivenModel(Model):
+    """A `LoadedModel`, as a job uses it."""
+
+    def __init__(self, options: ModelOptions, loaded: LoadedModel) -> None:
+        self._options, self._pipeline = options, loaded.pipeline
+        self._fingerprint, self._architecture = loaded.fingerprint, loaded.parts.root.config
+        self._dtype = str(loaded.parts.root.dtype).removeprefix("torch.")
+        self._virtual_tokens = sum(map(virtual_token_count, active_configs(loaded.parts)))
+        self.tokenizer, self.device = loaded.tokenizer, loaded.parts.input_device
+
+    def pipeline(self) -> KVPressPipeline:
+        return self._pipeline
 
 
-def choose_device(name: str) -> torch.device:
+def _choose_device(name: str | int) -> torch.device:
+    """With `auto`, each worker on a machine gets a GPU of its own."""
     if name == "auto":
-        return (
-            torch.device("cuda", _own_gpu(0)[0])
-            if torch.cuda.is_available()
-            else torch.device("cpu")
-        )
+        has_gpu = torch.cuda.is_available()
+        return torch.device("cuda", _own_gpu(0)[0]) if has_gpu else torch.device("cpu")
     try:
         device = torch.device(name)
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise SweepError(f"model.device={name} cannot be used here: {error}") from None
+        raise ValueError(f"model.device={name} cannot be used here: {error}") from None
     return device
 
 
-def choose_dtype(name: str, device: torch.device) -> str:
+def _choose_dtype(name: str, device: torch.device) -> str:
     if name != "auto":
         return name
     if device.type != "cuda":
@@ -272,7 +255,9 @@ def choose_dtype(name: str, device: torch.device) -> str:
     return "bfloat16" if torch.cuda.get_device_capability(device)[0] >= 8 else "float16"
 
 
-def memory_to_map(name: str, device: torch.device, workers: int) -> dict[int | str, int] | None:
+def _memory_to_map(
+    name: str | int, device: torch.device, workers: int
+) -> dict[int | str, int] | None:
     """`max_memory` for an automatic `device_map`, which would otherwise take every visible GPU."""
     if name == "auto" and device.type == "cuda" and workers > 1:
         share = max(1, torch.cuda.device_count() // workers)
@@ -287,7 +272,7 @@ def memory_to_map(name: str, device: torch.device, workers: int) -> dict[int | s
     return free | {"cpu": psutil.virtual_memory().available // workers}
 
 
-def claim(gpus: list[str], folder: Path) -> tuple[int, BaseFileLock]:
+def _claim(gpus: list[str], folder: Path) -> tuple[int, BaseFileLock]:
     """The index of a GPU with the fewest claims, and the lock that holds this one.
 
     The system frees a lock when its process ends, however that happens.
@@ -309,7 +294,7 @@ def _own_gpu(number: int) -> tuple[int, BaseFileLock]:
     """This process's first claim, its second, and so on."""
     # By UUID, as an index means another GPU under another CUDA_VISIBLE_DEVICES.
     gpus = [str(torch.cuda.get_device_properties(i).uuid) for i in range(torch.cuda.device_count())]
-    return claim(gpus, Path(tempfile.gettempdir()) / f"kvcomp-gpus-{_user()}")
+    return _claim(gpus, Path(tempfile.gettempdir()) / f"kvcomp-gpus-{_user()}")
 
 
 def _user() -> str:

@@ -1,28 +1,26 @@
-"""The root config's values, checked before anything slow is imported."""
+"""A sweep's root options, typed. They are checked here once, and trusted from then on.
 
-from collections.abc import Callable
+A new option is a field here, and a line with its default in `configs/config.yaml`. A field's
+description is the rule that a user is told when a value breaks it.
+"""
+
+from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
-from kvcomp.evaluation.options import check_positive
-from kvcomp.evaluation.sweep.errors import SweepError, unknown
-from kvcomp.evaluation.sweep.spec import Setting
-from kvcomp.press.budget import check_count, check_ratio
-
-DTYPES = ("auto", "float32", "bfloat16", "float16")
-_MODEL_KEYS = (
-    "name",
-    "revision",
-    "device",
-    "dtype",
-    "backend",
-    "cuda_graphs",
-    "use_chat_template",
-    "enable_thinking",
-    "chat_template_kwargs",
-    "kwargs",
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
 )
+
+from kvcomp.errors import unknown
+from kvcomp.model.chat import template_variables
+
+_DTYPES = ("auto", "float32", "bfloat16", "float16")
 # `from_pretrained` takes these without a word, and a sweep then overrides them.
 _DECODING_KEYS = (
     "do_sample",
@@ -36,19 +34,6 @@ _DECODING_KEYS = (
     "num_beams",
     "max_new_tokens",
 )
-MAX_SHARDS = 1_000
-
-
-def check_size(ratio: Any, budget: Any, bits: Any, byte_fraction: Any) -> None:
-    for key, value in {"ratio": ratio, "budget": budget, "bits": bits}.items():
-        OPTION_CHECKS[key](value)
-    if ratio and budget is not None:
-        raise SweepError(f"Give ratio or budget, not both; got {ratio} and {budget}.")
-    for key, value in {"ratio": ratio, "budget": budget}.items():
-        if value is not None and byte_fraction is not None:
-            raise SweepError(
-                f"Give {key} or byte_fraction, not both; got {value} and {byte_fraction}."
-            )
 
 
 def parse_byte_fraction(value: Any) -> float | None:
@@ -60,89 +45,151 @@ def parse_byte_fraction(value: Any) -> float | None:
         share = float(above) / (float(below) if slash else 1)
         if 0 < share <= 1:
             return share
-    raise SweepError(
+    raise ValueError(
         "byte_fraction is the share of a 16-bit cache's bytes that is kept: above 0 and at most 1, "
         f"such as 1/32 or 0.25; got {value!r}."
     )
 
 
-def check_setting(setting: Setting) -> None:
-    for key, value in vars(setting).items():
-        if key in OPTION_CHECKS:
-            OPTION_CHECKS[key](value)
-    # Not before the config is composed, which may show these names to be the user's own.
-    _unless_null(partial(_check_switch, "diagnostics"))(setting.diagnostics)
-    for key in ("system_prompt", "metric"):
-        if not isinstance(value := getattr(setting, key), str | None):
-            raise SweepError(f"{key} must be text; got {value!r}.")
-    _check_model(setting.model)
-    _check_switch("model.cuda_graphs", setting.cuda_graphs)
+def _known_dtype(name: Any) -> str:
+    if name not in _DTYPES:
+        raise ValueError(unknown("dtype", str(name), _DTYPES))
+    return name
 
 
-def _check_bit_width(bits: Any) -> None:
-    if bits is not None and not (type(bits) is int and bits in (8, 4)):
-        raise SweepError(f"bits must be 8, 4, or null for the model's own dtype; got {bits!r}.")
+_Switch = Annotated[bool, Field(description="must be true or false")]
+_OptionalSwitch = Annotated[bool | None, Field(description="must be true or false")]
+_OptionalText = Annotated[str | None, Field(description="must be text")]
+_OptionalCount = Annotated[
+    int | None, Field(ge=1, description="must be a whole number, at least 1")
+]
 
 
-def _check_shards(shards: Any) -> None:
-    check_positive("shards", shards)
-    if shards > MAX_SHARDS:
-        raise SweepError(f"shards must be at most {MAX_SHARDS:,}; got {shards}.")
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True, extra="forbid", defer_build=True)
 
 
-def _check_memory(memory: Any) -> None:
-    if memory is not None and not (type(memory) in (int, float) and 0 < memory < float("inf")):
-        raise SweepError(f"memory_limit_gb must be a number above 0; got {memory!r}.")
+class ModelOptions(_Strict):
+    """The options under `model`."""
+
+    name: str = Field(min_length=1, description="must be a hub name or a folder")
+    revision: _OptionalText
+    device: str | int = Field(description="must be auto, or a device such as cuda:1")
+    dtype: Annotated[str, BeforeValidator(_known_dtype)]
+    backend: _OptionalText
+    cuda_graphs: _Switch
+    use_chat_template: _Switch
+    enable_thinking: _Switch
+    chat_template_kwargs: dict[str, Any] = Field(
+        description="is set as +model.chat_template_kwargs.KEY=VALUE"
+    )
+    kwargs: dict[str, Any] = Field(description="is set as +model.kwargs.KEY=VALUE")
+
+    @model_validator(mode="after")
+    def _all_have_an_effect(self) -> "ModelOptions":
+        if ignored := [key for key in _DECODING_KEYS if key in self.kwargs]:
+            raise ValueError(
+                f"model.kwargs.{ignored[0]} would have no effect: the benchmark decides how "
+                "answers are decoded. See its options with --cfg job."
+            )
+        try:
+            template_variables(self.chat_template_kwargs, None)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"model.{error}") from None
+        if "enable_thinking" in self.chat_template_kwargs:
+            raise ValueError("Set model.enable_thinking, and not that key of chat_template_kwargs.")
+        if self.chat_template_kwargs and not self.use_chat_template:
+            raise ValueError("model.chat_template_kwargs needs model.use_chat_template=true.")
+        return self
 
 
-def _check_model(model: dict[str, Any]) -> None:
-    for key in sorted(model.keys() - set(_MODEL_KEYS)):
-        raise SweepError(
-            f"{unknown('model option', key, _MODEL_KEYS)}\n"
-            f"To pass it to from_pretrained, write +model.kwargs.{key}=..."
-        )
-    if not isinstance(model["name"], str) or not model["name"]:
-        raise SweepError(f"model.name must be a hub name or a folder; got {model['name']!r}.")
-    if not isinstance(model["kwargs"], dict):
-        raise SweepError(f"Write +model.kwargs.KEY=VALUE; got model.kwargs={model['kwargs']!r}.")
-    if ignored := [key for key in _DECODING_KEYS if key in model["kwargs"]]:
-        raise SweepError(
-            f"model.kwargs.{ignored[0]} would have no effect: the benchmark decides how answers "
-            "are decoded. See its options with --cfg job."
-        )
-    if model["dtype"] not in DTYPES:
-        raise SweepError(unknown("dtype", str(model["dtype"]), DTYPES))
-    for key in ("use_chat_template", "enable_thinking"):
-        _check_switch(f"model.{key}", model[key])
-    if not isinstance(variables := model.get("chat_template_kwargs", {}), dict):
-        raise SweepError(f"Write +model.chat_template_kwargs.KEY=VALUE; got {variables!r}.")
-    if "enable_thinking" in variables:
-        raise SweepError("Set model.enable_thinking, and not that key of chat_template_kwargs.")
-    if variables and not model["use_chat_template"]:
-        raise SweepError("model.chat_template_kwargs needs model.use_chat_template=true.")
+class Setting(_Strict):
+    """The options that the cells of a job have in common."""
+
+    model: ModelOptions = Field(description="must name a config; for any model, write model.name=")
+    benchmark: dict[str, Any] = Field(description="must name a config or an import path")
+    limit: _OptionalCount
+    seed: int = Field(ge=0, description="must be a whole number, at least 0")
+    system_prompt: _OptionalText
+    tools: str | list[dict[str, Any]] | None = Field(
+        description="must be a JSON file, or a list of tool schemas"
+    )
+    metric: _OptionalText  # the import path of a function
+    query_aware: _Switch
+    prefill_chunk_size: _OptionalCount
+    fidelity: _OptionalSwitch
+    diagnostics: _OptionalSwitch
+    cost: _Switch
+    memory_limit_gb: float | None = Field(
+        gt=0, allow_inf_nan=False, description="must be a number above 0"
+    )
+    batch_size: _OptionalCount
+    shards: int = Field(
+        ge=1, le=1_000, description="must be a whole number, at least 1 and at most 1,000"
+    )
+
+    @property
+    def memory_limit_bytes(self) -> int | None:
+        return None if self.memory_limit_gb is None else int(self.memory_limit_gb * 1e9)
 
 
-def _check_switch(name: str, value: Any) -> None:
-    if not isinstance(value, bool):
-        raise SweepError(f"{name} must be true or false; got {value!r}.")
+class Options(Setting):
+    """All the root options of one cell. A press checks its own."""
+
+    out: str | int | float = Field(description="must be a folder")
+    ratio: float | None = Field(
+        ge=0, lt=1, description="is the share removed, from 0 up to but not including 1"
+    )
+    budget: _OptionalCount
+    byte_fraction: Annotated[float | None, BeforeValidator(parse_byte_fraction)]
+    bits: int | None = Field(
+        ge=4, le=8, multiple_of=4, description="must be 8, 4, or null for the model's own dtype"
+    )
+    stand_in_for_kvpress: _Switch
+
+    @model_validator(mode="after")
+    def _has_one_size(self) -> "Options":
+        if self.ratio and self.budget is not None:
+            raise ValueError(f"Give ratio or budget, not both; got {self.ratio} and {self.budget}.")
+        for key, value in {"ratio": self.ratio, "budget": self.budget}.items():
+            if value is not None and self.byte_fraction is not None:
+                raise ValueError(
+                    f"Give {key} or byte_fraction, not both; got {value} and {self.byte_fraction}."
+                )
+        return self
+
+    @property
+    def setting(self) -> Setting:
+        return Setting.model_construct(**{key: getattr(self, key) for key in Setting.model_fields})
 
 
-def _unless_null(check: Callable[[Any], object]) -> Callable[[Any], object]:
-    return lambda value: None if value is None else check(value)
+def read_options(values: Mapping[str, Any]) -> Options:
+    """Raises a ValueError that names the first bad value."""
+    try:
+        return Options.model_validate(values)
+    except ValidationError as error:
+        raise ValueError(_message(error.errors()[0])) from None
 
 
-# The root options that can be checked one by one.
-OPTION_CHECKS: dict[str, Callable[[Any], object]] = {
-    "ratio": _unless_null(partial(check_ratio, "ratio")),
-    "byte_fraction": parse_byte_fraction,
-    "bits": _check_bit_width,
-    "seed": partial(check_count, "seed"),
-    "shards": _check_shards,
-    "memory_limit_gb": _check_memory,
-    "fidelity": _unless_null(partial(_check_switch, "fidelity")),
-    **{key: partial(_check_switch, key) for key in ("query_aware", "cost", "stand_in_for_kvpress")},
-    **{
-        key: partial(check_positive, key, optional=True)
-        for key in ("budget", "limit", "prefill_chunk_size", "batch_size")
-    },
-}
+def check_option(key: str, value: Any) -> None:
+    """By the same rules, one value alone."""
+    try:
+        Options.model_validate({key: value})
+    except ValidationError as error:
+        if faults := [fault for fault in error.errors() if fault["type"] != "missing"]:
+            raise ValueError(_message(faults[0])) from None
+
+
+def _message(fault: Mapping[str, Any]) -> str:
+    if fault["type"] == "value_error":  # one of the rules that are written as code
+        return str(fault["ctx"]["error"])
+    name, *inner = fault["loc"]
+    key, fields = name, Options.model_fields
+    if name == "model" and inner:
+        name, key, fields = inner[0], f"model.{inner[0]}", ModelOptions.model_fields
+    if fault["type"] == "missing":
+        return f"The config has no {key}, and a sweep needs it."
+    if name not in fields:
+        hint = f"To pass it to from_pretrained, write +model.kwargs.{name}=..."
+        return f"{unknown('model option', str(name), fields)}\n{hint}"
+    return f"{key} {fields[name].description}; got {fault['input']!r}."

@@ -78,7 +78,7 @@ class SamplePrompts:
             framing["enable_thinking"],
             framing["use_chat_template"],
             now=PROMPT_DATE,
-            variables=setting.model.get("chat_template_kwargs"),
+            variables=setting.model.chat_template_kwargs,
         )
         self.template.check_variables()
         if self.template.enable_thinking and not self.template.can_think:
@@ -276,8 +276,8 @@ def prompt_context(sample: Sample) -> Any:
 def prompt_arguments(sample: Sample, setting: Setting) -> dict[str, Any]:
     """The pipeline's arguments that every call about this sample takes."""
     return {
-        "use_chat_template": sample.use_chat_template and setting.model["use_chat_template"],
-        "enable_thinking": setting.model["enable_thinking"],
-        "backend": setting.model["backend"],
-        "cuda_graphs": setting.cuda_graphs,
+        "use_chat_template": sample.use_chat_template and setting.model.use_chat_template,
+        "enable_thinking": setting.model.enable_thinking,
+        "backend": setting.model.backend,
+        "cuda_graphs": setting.model.cuda_graphs,
     }

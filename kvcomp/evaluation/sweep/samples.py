@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from kvcomp.evaluation.benchmarks.base import Benchmark, Sample, drawn, name_of
-from kvcomp.evaluation.sweep.errors import SweepError
 from kvcomp.evaluation.sweep.spec import Setting
 from kvcomp.files import read_text
 from kvcomp.model.chat import ChatTemplate
@@ -27,7 +26,7 @@ def draw_samples(
     limit: int | None,
 ) -> list[Sample]:
     tools, system_prompt = read_tools(setting), setting.system_prompt
-    variables = setting.model.get("chat_template_kwargs") or {}
+    variables = setting.model.chat_template_kwargs
     ChatTemplate(tokenizer, variables=variables).check_variables()
     if system_prompt is not None or tools or variables:
         added = _tokens_added(tokenizer, system_prompt, tools, variables)
@@ -65,7 +64,7 @@ def wanted_arguments(benchmark: Benchmark) -> list[str] | None:
     try:
         signature.bind(**dict.fromkeys(wanted))
     except TypeError as error:
-        raise SweepError(
+        raise ValueError(
             f"{type(benchmark).__name__}.samples may take any of {', '.join(_OFFERED)}, but it "
             f"is {error}."
         ) from None
@@ -79,34 +78,34 @@ def read_tools(setting: Setting) -> list[dict[str, Any]]:
             tools = json.loads(read_text(Path(tools).expanduser()))
         return [] if tools is None else tool_schemas(tools)
     except (OSError, ValueError, TypeError) as error:
-        raise SweepError(f"tools={setting.tools} is no JSON list of schemas. {error}") from None
+        raise ValueError(f"tools={setting.tools} is no JSON list of schemas. {error}") from None
 
 
 def _checked(benchmark: Benchmark, given: Any) -> list[Sample]:
     if given is None or isinstance(given, Sample | Mapping | str):
-        raise SweepError(
+        raise ValueError(
             f"{type(benchmark).__name__}.samples must give a list of kvcomp.Sample; got "
             f"{type(given).__name__}."
         )
     samples = list(given)
     if not samples:
-        raise SweepError("The benchmark has no questions.")
+        raise ValueError("The benchmark has no questions.")
     for number, sample in enumerate(samples):
         try:
             check_sample(sample)
         except (TypeError, ValueError) as error:
             name = repr(sample.id) if isinstance(sample, Sample) else number
-            raise SweepError(f"Sample {name} of {name_of(benchmark)}: {error}") from None
+            raise ValueError(f"Sample {name} of {name_of(benchmark)}: {error}") from None
     [(name, count)] = Counter(sample.id for sample in samples).most_common(1)
     if count > 1:
-        raise SweepError(f"The benchmark gives {count} questions the id {name!r}.")
+        raise ValueError(f"The benchmark gives {count} questions the id {name!r}.")
     return samples
 
 
 def _check_choices_have_contexts(samples: Sequence[Sample]) -> None:
     for x in samples:
         if x.choices and not (x.context or x.messages or x.tools or x.history):
-            raise SweepError(
+            raise ValueError(
                 f"Sample {x.id!r} has no context, so no press could change its score. Give it one "
                 "(benchmark.columns.context names a file's column), or set query_aware=true to "
                 "compress its question."
@@ -116,7 +115,7 @@ def _check_choices_have_contexts(samples: Sequence[Sample]) -> None:
 def _framed(sample: Sample, system_prompt: str | None, tools: list[dict[str, Any]]) -> Sample:
     name = f"Sample {sample.id!r}"
     if tools and sample.tools:
-        raise SweepError(f"{name} has tools of its own, and `tools` gives others.")
+        raise ValueError(f"{name} has tools of its own, and `tools` gives others.")
     messages = with_system_prompt([dict(x) for x in sample.messages], system_prompt, name)
     return replace(sample, messages=messages, tools=tools or sample.tools)
 
@@ -126,7 +125,7 @@ def _tokens_added(
 ) -> int:
     """To every prompt. A benchmark that cuts its contexts to the model's limit leaves this room."""
     if not tokenizer.chat_template:
-        raise SweepError("system_prompt and tools need a chat template, and this model has none.")
+        raise ValueError("system_prompt and tools need a chat template, and this model has none.")
 
     def length(messages: Sequence[Any], tools: Sequence[Any], **own: Any) -> int:
         text = tokenizer.apply_chat_template(
@@ -197,23 +196,23 @@ def _check_what_is_scored(sample: Sample) -> None:
 def check_suits(sample: Sample, setting: Setting) -> None:
     """Refuse an option that could not be honoured for this sample."""
     name = f"sample {sample.id!r} of the task {sample.task}"
-    if not (sample.use_chat_template and setting.model["use_chat_template"]):
+    if not (sample.use_chat_template and setting.model.use_chat_template):
         framing = {
             "system_prompt": setting.system_prompt is not None,
             "tools": setting.tools or sample.tools,
             "A context of chat messages": sample.messages,
         }
         if option := _first_set(framing):
-            raise SweepError(f"{option} needs the chat template, and {name} is asked without it.")
+            raise ValueError(f"{option} needs the chat template, and {name} is asked without it.")
     if sample.measures_perplexity and setting.cost:
-        raise SweepError(
+        raise ValueError(
             f"cost=true times the writing of answers, and {name} measures perplexity. Measure the "
             "cost on a benchmark with questions, such as needle."
         )
     if sample.streamed_chunk_size is not None:
         options = ("fidelity", "diagnostics", "query_aware", "prefill_chunk_size")
         if option := _first_set({x: getattr(setting, x) for x in options}):
-            raise SweepError(
+            raise ValueError(
                 f"{option} is for a context with something after it, and {name} is a text that is "
                 "streamed in chunks of its own."
             )

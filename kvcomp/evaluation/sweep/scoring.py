@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from kvcomp.errors import explain
 from kvcomp.evaluation.benchmarks.base import Benchmark, Sample, name_of
 from kvcomp.evaluation.benchmarks.built_in import BuiltIn
 from kvcomp.evaluation.benchmarks.published import Published
 from kvcomp.evaluation.benchmarks.registry import built_in_tasks, find_metric, score_row
 from kvcomp.evaluation.sweep.build import imported
-from kvcomp.evaluation.sweep.errors import SweepError, explain
-from kvcomp.evaluation.sweep.given import given
 from kvcomp.evaluation.sweep.spec import Setting
 
 # The share of a task's rows in which no answer may get full marks. The official rule for
@@ -25,9 +24,14 @@ _OTHER_METRIC = (
 
 
 class Scorer:
-    def __init__(self, benchmark: Benchmark, setting: Setting) -> None:
-        self._benchmark, self._metric = benchmark, given().metric
+    def __init__(self, benchmark: Benchmark, setting: Setting, metric: Any = None) -> None:
+        """`metric` is the function that `run_sweep` was given."""
+        self._benchmark, self._metric = benchmark, metric
         if setting.metric is not None:
+            if metric is not None:
+                raise ValueError(
+                    f"A metric was given as a function, and metric={setting.metric} names another."
+                )
             self._metric = _imported(setting.metric)
         if self._metric is None:
             self.name = f"{name_of(benchmark)}.score"
@@ -49,12 +53,12 @@ class Scorer:
             return
         labelled = {x.task: x for x in reversed(samples) if x.references}
         if self._metric is not None and not labelled:
-            raise SweepError(f"The metric {self.name} has nothing to score: no row has an answer.")
+            raise ValueError(f"The metric {self.name} has nothing to score: no row has an answer.")
         for sample in labelled.values():
             try:
                 self.score(prediction := str(sample.references[0]), sample)
             except Exception as error:
-                raise SweepError(
+                raise ValueError(
                     f"The metric {self.name} fails on sample {sample.id}, with its own reference "
                     f"{prediction!r:.80} as the prediction. {explain(error)}"
                 ) from error
@@ -80,7 +84,7 @@ def _check_references(benchmark: Benchmark, samples: Sequence[Sample]) -> None:
             if not _can_be_right(benchmark, sample):
                 odd.setdefault(sample.task, sample)
         except (ValueError, TypeError) as error:
-            raise SweepError(
+            raise ValueError(
                 f"Sample {sample.id} of {name_of(benchmark)} cannot be scored: "
                 f"{str(error).rstrip('.')}. {_OTHER_METRIC}"
             ) from error
@@ -93,7 +97,7 @@ def _check_references(benchmark: Benchmark, samples: Sequence[Sample]) -> None:
             with suppress(ValueError, TypeError):
                 count -= _can_be_right(benchmark, row)
         if count > share * len(rows):
-            raise SweepError(
+            raise ValueError(
                 f"The metric of {name_of(benchmark)} cannot tell a right answer in {count} of the "
                 f"{len(rows)} rows of the task {task}, such as sample {first.id}, whose references "
                 f"are {list(first.references)!r:.80}. {_OTHER_METRIC}"
@@ -140,10 +144,8 @@ def name_of_function(function: Any) -> str:
 
 
 def _imported(path: str) -> Any:
-    if given().metric is not None:
-        raise SweepError(f"A metric was given as a function, and metric={path} names another.")
     if "." not in path:
-        raise SweepError(
+        raise ValueError(
             f"metric={path} is no import path, such as my_metrics.overlap. For one of a "
             f"benchmark's own metrics, write benchmark.metric={path}."
         )

@@ -1,16 +1,20 @@
-"""What a sweep is made of: jobs, each with one setting and many presses."""
+"""What a job is given, and what it gives back: the border between `launch` and `sweep`."""
 
-import json
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
+from kvcomp.evaluation.benchmarks.base import Benchmark
 from kvcomp.evaluation.results.names import fraction_text
+from kvcomp.evaluation.sweep.options import Setting
+
+if TYPE_CHECKING:
+    from kvcomp.evaluation.sweep.model import LoadedModel
 
 
 @dataclass(frozen=True)
 class PressSpec:
-    """A press as configured, with its bit width. An empty config removes nothing."""
+    """A cell's press, with its size and bit width. An empty config removes nothing."""
 
     name: str
     config: dict[str, Any]
@@ -19,7 +23,7 @@ class PressSpec:
     budget: int | None
     bits: int | None = None
     byte_fraction: float | None = None
-    # The options that kvcomp sets for each context, to meet the byte fraction.
+    # Where a job sets the size for each context, to meet the byte fraction: `presses.0.budget`.
     size_paths: list[str] = field(default_factory=list)
     in_16_bits: bool = False  # a float32 model's context is stored as one in half precision is
 
@@ -37,58 +41,38 @@ class PressSpec:
 
 
 @dataclass(frozen=True)
-class Setting:
-    """The root config, but for the press: what the cells of a job have in common."""
-
-    model: dict[str, Any]
-    benchmark: dict[str, Any]
-    limit: int | None
-    seed: int
-    query_aware: bool
-    prefill_chunk_size: int | None
-    fidelity: bool | None
-    cost: bool
-    memory_limit_gb: float | None
-    shards: int
-    batch_size: int | None = None
-    diagnostics: bool | None = None
-    system_prompt: str | None = None
-    tools: str | list[dict[str, Any]] | None = None  # a JSON file, or the schemas themselves
-    metric: str | None = None  # the import path of a function
-
-    @property
-    def memory_limit_bytes(self) -> int | None:
-        return None if self.memory_limit_gb is None else int(self.memory_limit_gb * 1e9)
-
-    @property
-    def cuda_graphs(self) -> bool:
-        """A root config that was copied from an earlier release lacks the key."""
-        return self.model.get("cuda_graphs", True)
-
-
-@dataclass(frozen=True)
 class Job:
+    """All the cells of one setting, on one shard of its contexts. Any process can run it."""
+
     out: str
     setting: Setting
     presses: list[PressSpec]  # the baseline first
-    overrides: list[str]  # of one of its cells, for Hydra to compose the launcher's config with
+    timed_batch_sizes: list[int]  # for tokens per second
+    shard: int
+    log_file: str
     import_paths: list[str]  # where the user's own modules may be
-    shard: int = 0
+    stands_in_for_kvpress: bool  # as the process that planned the job does
+    # These are set when the jobs start.
     workers: int = 1  # the sweep's jobs that run at once on this machine
-    timed_batch_sizes: list[int] = field(default_factory=list)  # for tokens per second
     own_keys: dict[str, str] = field(default_factory=dict)  # of the user's model and data
     sweep_id: str = ""  # in the keys of what cannot be compared, so that only its jobs share those
-    stands_in_for_kvpress: bool = False  # as the process that planned the job does
 
-    def save(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(asdict(self), indent=1))
 
-    @classmethod
-    def load(cls, path: str) -> "Job":
-        saved = json.loads(Path(path).read_text())
-        presses = [PressSpec(**press) for press in saved.pop("presses")]
-        return cls(setting=Setting(**saved.pop("setting")), presses=presses, **saved)
+@dataclass(frozen=True, eq=False)
+class SweepObjects:
+    """What the caller of `run_sweep` hands over, and no config can hold."""
+
+    model: "LoadedModel | None" = None
+    data: Any = None
+    benchmark: Benchmark | None = None
+    metric: Callable[..., Any] | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, value in vars(self).items() if value is not None]
+
+
+NO_OBJECTS = SweepObjects()
 
 
 @dataclass

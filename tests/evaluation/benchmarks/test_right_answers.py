@@ -12,7 +12,6 @@ from kvcomp.evaluation.benchmarks.needle import Needle
 from kvcomp.evaluation.benchmarks.registry import built_in_tasks
 from kvcomp.evaluation.benchmarks.synthetic import Synthetic
 from kvcomp.evaluation.results.plots import lines as overview
-from kvcomp.evaluation.sweep.errors import SweepError
 from tests.support.tiny import tiny_model, tiny_tokenizer
 
 PROSE, CHINESE = "Gulls follow the old ferry home", "海鸥跟着渡船回家"
@@ -185,7 +184,7 @@ def test_a_reference_that_no_answer_meets_is_refused_before_any_is_written(
     sweep, jsonl, compressed, name, task, reference, words, message
 ):
     path = jsonl("rows.jsonl", [original_row(name, task, "c", [reference]) | {"task": task}])
-    with pytest.raises(SweepError, match=message):
+    with pytest.raises(ValueError, match=message):
         sweep(name, f"benchmark.path={path}", "benchmark.max_new_tokens=3", *words)
     assert not compressed
 
@@ -202,6 +201,6 @@ def test_published_data_runs_though_the_limit_draws_one_of_its_few_odd_rows(swee
 def test_choices_with_nothing_to_compress_are_refused(sweep, jsonl):
     row = {"question": "Which port?", "choices": OPTIONS, "answer": "B"}
     path = f"benchmark.path={jsonl('rows.jsonl', [row])}"
-    with pytest.raises(SweepError, match=r"no press could change its score.*query_aware=true"):
+    with pytest.raises(ValueError, match=r"no press could change its score.*query_aware=true"):
         sweep("file", path)
     assert sweep("file", path, "query_aware=true").context_tokens.item() > len(row["question"])

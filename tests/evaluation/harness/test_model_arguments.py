@@ -283,7 +283,7 @@ def test_the_command_explains_bad_input(run_command, capsys):
 
 def test_the_command_says_how_to_install_the_harness(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "lm_eval", None)
-    assert cli.main(["--help"]) == 1
+    assert cli.main(["--help"]) == 2
     assert "pip install '.[lm-eval]'" in capsys.readouterr().err
 
 

@@ -52,5 +52,5 @@ def test_the_baseline_runs_unquantized_and_a_width_can_be_added(command, compres
 )
 def test_bad_input_is_refused_before_the_model_is_read(command, monkeypatch, override, message):
     monkeypatch.setattr(Model, "__init__", lambda *_: pytest.fail("the model was read"))
-    assert command.run(override) == 1
+    assert command.run(override) == 2
     assert message in command.stderr

@@ -11,7 +11,6 @@ import kvcomp
 import presses
 from kvcomp.cache import segment
 from kvcomp.engine.scheduler import Scheduler
-from kvcomp.evaluation.launch import run as launch
 from kvcomp.evaluation.sweep import byte_fraction as byte_model
 from kvcomp.evaluation.sweep import cost
 from kvcomp.evaluation.sweep.model import Model
@@ -102,13 +101,6 @@ def saved_bytes(context, path):
     return sum(
         4 * len(x) + 4 if name.endswith(".lengths") else x.nbytes for name, x in kept.items()
     )
-
-
-@pytest.fixture
-def command(command, monkeypatch):
-    """The same without the table, which takes as long as these sweeps."""
-    monkeypatch.setattr(launch, "_sum_up", lambda *_: None)
-    return command
 
 
 @pytest.mark.parametrize(
@@ -250,5 +242,5 @@ def test_a_press_with_no_size_runs_once_in_16_bits_and_apart_from_its_other_runs
 )
 def test_bad_input_is_refused_before_the_model_is_read(command, monkeypatch, overrides, message):
     monkeypatch.setattr(Model, "__init__", lambda *_: pytest.fail("the model was read"))
-    assert command.run(*overrides.split()) == 1
+    assert command.run(*overrides.split()) == 2
     assert message in command.stderr

@@ -14,7 +14,7 @@ from kvcomp import keys
 from kvcomp.engine.engine import Engine
 from kvcomp.evaluation.sweep import identity
 from kvcomp.evaluation.sweep.model import Model
-from tests.evaluation.command import USER, samples
+from tests.evaluation.command import USER, samples, saved_model
 from tests.support.tiny import tiny_model, tiny_tokenizer
 
 
@@ -49,7 +49,7 @@ def test_cuda_graphs_reach_the_engine_and_change_no_rows_key(command, monkeypatc
     assert command("press=none", "limit=1")["cell_id"].equals(first["cell_id"]) and not asked
     command("press=none", "~model.cuda_graphs")
     assert asked == [True]
-    assert command.run("model.cuda_graphs=sometimes") == 1
+    assert command.run("model.cuda_graphs=sometimes") == 2
     assert "model.cuda_graphs must be true or false" in command.stderr
 
 
@@ -137,12 +137,10 @@ def test_a_model_is_keyed_by_its_weights(command):
 def test_a_checkpoint_in_a_subfolder_is_part_of_the_key(tmp_path):
     tiny_tokenizer().save_pretrained(tmp_path)
     tiny_model().config.save_pretrained(tmp_path)
-    config = {"name": str(tmp_path), "kwargs": {"subfolder": "step"}, "revision": None}
-    config |= {"backend": None, "device": "cpu", "dtype": "float32"}
     described = []
     for layers in (1, 2):
         tiny_model(num_hidden_layers=layers).save_pretrained(tmp_path / "step")
-        described.append(Model(config).describe())
+        described.append(saved_model(tmp_path, subfolder="step").describe())
     assert described[0] != described[1]
 
 

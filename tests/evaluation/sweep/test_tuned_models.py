@@ -8,8 +8,7 @@ import torch
 import transformers
 
 import kvcomp
-from kvcomp.evaluation.sweep.errors import SweepError
-from kvcomp.evaluation.sweep.model import Model
+from tests.evaluation.command import saved_model
 from tests.support.tiny import tiny_model, tiny_tokenizer
 from tests.tuned.adapters import config_of, tuned_model
 from tests.tuned.answers import TEXT, TOKENIZER, ids_of, own_answer
@@ -56,16 +55,9 @@ def test_a_loaded_adapter_is_keyed_by_whether_it_is_on(command):
     assert answers == {expected_answer(model), expected_answer(tiny_model())}
 
 
-def described(folder):
-    return Model(
-        {"name": str(folder), "revision": None, "kwargs": {}}
-        | {"backend": None, "device": "cpu", "dtype": "float32"}
-    )
-
-
 def test_the_key_changes_with_the_adapter_and_with_its_base(base):
     def key():
-        return described(base.parent / "adapter").describe()["fingerprint"]
+        return saved_model(base.parent / "adapter").describe()["fingerprint"]
 
     saved("LORA", base)
     first = key()
@@ -79,21 +71,21 @@ def test_the_key_changes_with_the_adapter_and_with_its_base(base):
 def test_the_adapters_own_tokenizer_and_its_virtual_tokens_count(base):
     saved("PROMPT_TUNING", base)
     tiny_tokenizer("{{ messages[0].content }}!").save_pretrained(base.parent / "adapter")
-    model = described(base.parent / "adapter")
+    model = saved_model(base.parent / "adapter")
     assert model.tokenizer.chat_template.endswith("!")
-    assert model.max_length == described(base).max_length - 5
+    assert model.max_length == saved_model(base).max_length - 5
 
 
 def test_an_adapter_that_cannot_run_is_refused_before_any_weights_are_read(tmp_path):
     config_of("PREFIX_TUNING").save_pretrained(tmp_path)
-    with pytest.raises(SweepError, match="prefix tuning"):
-        described(tmp_path)
+    with pytest.raises(ValueError, match="prefix tuning"):
+        saved_model(tmp_path)
     config_of("LORA").save_pretrained(tmp_path)
-    with pytest.raises(SweepError, match="names no base model"):
-        described(tmp_path)
+    with pytest.raises(ValueError, match="names no base model"):
+        saved_model(tmp_path)
     config_of("LORA", base_model_name_or_path=str(tmp_path / "moved")).save_pretrained(tmp_path)
-    with pytest.raises(SweepError, match=r"is an adapter for .*moved"):
-        described(tmp_path)
+    with pytest.raises(ValueError, match=r"is an adapter for .*moved"):
+        saved_model(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -106,8 +98,8 @@ def test_an_adapter_that_cannot_run_is_refused_before_any_weights_are_read(tmp_p
 )
 def test_a_slip_in_an_adapters_config_is_named_with_the_file(tmp_path, text, cause):
     (tmp_path / "adapter_config.json").write_text(text)
-    with pytest.raises(SweepError, match=cause):
-        described(tmp_path)
+    with pytest.raises(ValueError, match=cause):
+        saved_model(tmp_path)
 
 
 class Streamed(kvcomp.Benchmark):

@@ -78,7 +78,7 @@ def test_what_the_stand_in_lacks_is_explained(stand_in):
 def test_the_command_sweeps_an_unchanged_file(no_kvpress, command):
     file = command.folder / "old_presses.py"
     file.write_text(FILE)
-    assert command.run(*OLD) == 1
+    assert command.run(*OLD) == 2
     assert "stand_in_for_kvpress=true" in command.stderr
 
     results = command(*OLD, "stand_in_for_kvpress=true")

@@ -1,3 +1,5 @@
+"""Presses that are given to `run_sweep` as objects."""
+
 import importlib
 import logging
 import sys
@@ -7,7 +9,8 @@ import pytest
 import torch
 
 import kvcomp
-from presses import AdaKVPress, DMSPress, KnormPress
+from kvcomp.evaluation.launch.press_objects import config_of
+from presses import AdaKVPress, DecodingPress, DMSPress, KnormPress, RKVPress
 
 CELL = """
 from dataclasses import dataclass
@@ -64,7 +67,7 @@ def test_a_notebooks_logging_is_as_it_was(sweep, caplog, monkeypatch, name):
     log, handler = logging.getLogger(name), logging.NullHandler()
     caplog.set_level(logging.ERROR, name)
     monkeypatch.setattr(log, "handlers", [handler])
-    sweep("limit=1")
+    sweep("press=none", "limit=1")
     assert (log.level, log.handlers) == (logging.ERROR, [handler])
 
 
@@ -117,3 +120,16 @@ def test_presses_that_cannot_be_built_anew_are_refused(sweep, notebook):
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             sweep("press=mine", **presses)
+
+
+def test_a_budget_reaches_objects_with_a_default_size(sweep):
+    presses = {"plain": DecodingPress(KnormPress()), "chosen": RKVPress(20)}
+    rows = sweep("press=plain,chosen", "budget=16", "limit=1", **presses)
+    assert rows.set_index("press")["budget"].dropna().to_dict() == {"plain": 16, "chosen": 20}
+
+
+def test_an_option_that_equals_a_size_does_not_follow_the_sweep():
+    config = config_of(AdaKVPress(KnormPress(), alpha_safeguard=0.5), "mine")
+    assert config["alpha_safeguard"] == 0.5
+    inner = config["press"]
+    assert (inner["compression_ratio"], inner["budget"]) == ("${ratio}", "${budget}")

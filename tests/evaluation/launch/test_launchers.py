@@ -1,6 +1,7 @@
 """Killed, sharded and parallel sweeps give the rows of one undisturbed job."""
 
 import multiprocessing
+import os
 import random
 import time
 from types import SimpleNamespace
@@ -11,9 +12,9 @@ import transformers
 from pandas.testing import assert_frame_equal
 
 from kvcomp.evaluation.cli import main
-from kvcomp.evaluation.sweep import model as devices
-from kvcomp.evaluation.sweep.model import claim
-from kvcomp.evaluation.sweep.spec import Job
+from kvcomp.evaluation.launch import run
+from kvcomp.evaluation.sweep import model
+from kvcomp.evaluation.sweep.spec import Outcome
 from tests.evaluation.command import samples
 from tests.support.pretend import PretendCuda
 
@@ -62,6 +63,7 @@ def test_a_killed_sweep_resumes(command, undisturbed, shards):
     assert len(command.records("row")) == len(undisturbed)
 
 
+@pytest.mark.slow
 def test_two_commands_share_a_folder(command, undisturbed):
     processes = [start(command, SWEEP[0], f"ratio={ratio}") for ratio in (0.5, 0.75)]
     for process in processes:
@@ -83,8 +85,25 @@ def test_shards_on_a_launcher(command, undisturbed, compressed, launcher, plugin
     assert_frame_equal(results, undisturbed)
     assert not compressed, "the work was done in other processes"
     assert [job["answers"] for job in command.records("job")] == [48 // shards] * shards
-    planned = map(Job.load, command.folder.glob("out/logs/*/job-*.json"))
-    assert {job.workers for job in planned} == {2 if "n_jobs" in launcher else 1}
+    logs = [log.read_text() for log in command.folder.glob("out/logs/*/*/kvcomp.log")]
+    assert [log.count("answers to compute") for log in logs] == [1] * shards
+
+
+@pytest.mark.parametrize(("words", "workers"), [([], 3), (["hydra.launcher.n_jobs=2"], 2)])
+def test_a_launchers_jobs_know_how_many_share_the_machine(command, monkeypatch, words, workers):
+    joblib, seen = pytest.importorskip("hydra_plugins.hydra_joblib_launcher._core"), []
+    one_by_one = joblib.Parallel(n_jobs=1)
+    monkeypatch.setattr(joblib, "Parallel", lambda **_: one_by_one)
+    monkeypatch.setattr(run, "_run_job", lambda job: seen.append(job) or Outcome())
+    assert command.run("hydra/launcher=local", "shards=3", *words) == 0
+    assert [(job.shard, job.workers) for job in seen] == [(n, workers) for n in range(3)]
+
+
+def test_an_option_of_hydras_for_a_job_is_acted_on(command, monkeypatch):
+    seen = []
+    monkeypatch.setattr(run, "_run_job", lambda _: seen.append(os.getenv("MINE")) or Outcome())
+    assert command.run("+hydra.job.env_set.MINE=set") == 0
+    assert seen == ["set"]
 
 
 def test_the_slurm_config_requeues_jobs(command):
@@ -95,23 +114,35 @@ def test_the_slurm_config_requeues_jobs(command):
 
 
 def test_workers_spread_over_the_gpus(tmp_path):
-    claims = [claim(["a", "b", "c"], tmp_path) for _ in range(4)]
+    claims = [model._claim(["a", "b", "c"], tmp_path) for _ in range(4)]
     assert [index for index, _ in claims] == [0, 1, 2, 0]
     claims[1][1].release()
-    assert claim(["c", "b"], tmp_path)[0] == 1  # the free one, under another numbering
+    assert model._claim(["c", "b"], tmp_path)[0] == 1  # the free one, under another numbering
 
 
 def test_an_automatic_device_map_gets_a_workers_share_of_the_gpus(tmp_path, monkeypatch):
-    monkeypatch.setattr(devices.tempfile, "gettempdir", lambda: tmp_path)
+    monkeypatch.setattr(model.tempfile, "gettempdir", lambda: tmp_path)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda i: SimpleNamespace(uuid=i))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (10, 20))
-    claims, gpu, own = [], torch.device("cuda", 3), devices._own_gpu.__wrapped__
-    monkeypatch.setattr(devices, "_own_gpu", lambda n: claims.append(own(n)) or claims[-1])
-    shares = [list(devices.memory_to_map("auto", gpu, workers=2)) for _ in range(2)]
+    claims, gpu, own = [], torch.device("cuda", 3), model._own_gpu.__wrapped__
+    monkeypatch.setattr(model, "_own_gpu", lambda n: claims.append(own(n)) or claims[-1])
+    shares = [list(model._memory_to_map("auto", gpu, workers=2)) for _ in range(2)]
     assert shares == [[0, 1, "cpu"], [2, 3, "cpu"]]
-    assert list(devices.memory_to_map("cuda:3", gpu, workers=1)) == [3, "cpu"]
-    assert devices.memory_to_map("auto", gpu, workers=1) is None
+    assert list(model._memory_to_map("cuda:3", gpu, workers=1)) == [3, "cpu"]
+    assert model._memory_to_map("auto", gpu, workers=1) is None
+
+
+def test_the_numbers_of_gpus_in_max_memory_stay_numbers(command, monkeypatch):
+    limits, real = [], transformers.pipeline
+
+    def load(*arguments, model_kwargs, **options):
+        limits.append(model_kwargs["max_memory"])
+        return real(*arguments, **options)
+
+    monkeypatch.setattr("transformers.pipeline", load)
+    command("press=none", "limit=1", "+model.kwargs.max_memory={0:1GB,cpu:2GB}")
+    assert limits == [{0: "1GB", "cpu": "2GB"}]
 
 
 def test_an_automatic_device_map_keeps_to_the_named_device(command, monkeypatch):
@@ -130,8 +161,8 @@ def test_an_automatic_device_map_keeps_to_the_named_device(command, monkeypatch)
 def test_a_jobs_peak_of_memory_counts_every_gpu(command, monkeypatch):
     load = transformers.pipeline
 
-    def use_40_megabytes(model, _):
-        model.elsewhere.repeat(10**7)
+    def use_40_megabytes(module, _):
+        module.elsewhere.repeat(10**7)
 
     def spread(*arguments, **options):
         pipe = load(*arguments, **options)

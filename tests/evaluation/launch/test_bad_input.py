@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from kvcomp.evaluation.launch import plan as compose
+from kvcomp.evaluation.launch.compose import Cell
 from kvcomp.evaluation.sweep.model import Model
 
 
@@ -48,13 +48,28 @@ from kvcomp.evaluation.sweep.model import Model
         ("budget=range(1,101) seed=range(100)", ["10,000 cells (100 budget x 100 seed)", "5,000"]),
         ("seed=range(1000000000)", ["more than 5,000 values of seed"]),
         ("shards=1000000000", ["at most 1,000"]),
+        ("limit=true", ["limit must be a whole number, at least 1; got True"]),
+        ("bits=8.0", ["bits must be 8, 4, or null"]),
+        ("memory_limit_gb=inf", ["memory_limit_gb must be a number above 0"]),
+        ("+size=0 limit=${size}", ["limit must be a whole number, at least 1; got 0"]),
+        ("limit=${nowhere}", ["'nowhere' not found"]),
+        ("~seed", ["The config has no seed"]),
+        ("model.kwargs=3", ["+model.kwargs.KEY=VALUE; got 3"]),
+        ("model.enable_thinking=1", ["model.enable_thinking must be true or false; got 1"]),
+        ("+model.chat_template_kwargs.tools=1", ["model.chat_template_kwargs cannot set 'tools'"]),
+        ("out=a,b", ["`out` cannot vary"]),
+        ("experiment=demo,demo_condense", ["needs a command of its own"]),
+        ("hydra/sweeper=basic", ["takes no sweeper"]),
+        ("hydra/launcher=local,slurm", ["one value each"]),
+        ("--limit=3", ["unrecognized arguments: --limit=3"]),
+        ("--config-dir=nowhere", ["must be a folder; got 'nowhere'"]),
         ("keydiff", ["key=value; got 'keydiff'"]),
         ("benchmark=listed benchmark.path=absent.json", ["absent.json"]),
     ],
 )
 def test_bad_input_is_named(command, monkeypatch, line, phrases):
     monkeypatch.setattr(Model, "__init__", lambda *_: pytest.fail("a model was touched"))
-    assert command.run(*line.split()) == 1
+    assert command.run(*line.split()) == 2
     for phrase in phrases:
         assert phrase in command.stderr
     assert "Traceback" not in command.stderr
@@ -70,7 +85,7 @@ def test_a_mistyped_name_is_refused_without_importing_torch(tmp_path):
     done = subprocess.run(
         [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True
     )
-    assert done.stdout == "[1, 1, 1, 1] False\n", done.stderr
+    assert done.stdout == "[2, 2, 2, 2] False\n", done.stderr
 
 
 @pytest.mark.parametrize(
@@ -83,15 +98,15 @@ def test_a_mistyped_name_is_refused_without_importing_torch(tmp_path):
     ],
 )
 def test_a_large_grid_is_not_composed_to_find_a_plain_mistake(command, monkeypatch, line, composed):
-    cells, real = [], compose._sized
-    monkeypatch.setattr(compose, "_sized", lambda *cell: cells.append(cell) or real(*cell))
-    assert command.run("bits=null,8,4", *line.split()) == 1
+    cells, real = [], Cell.options
+    monkeypatch.setattr(Cell, "options", lambda cell: cells.append(cell) or real(cell))
+    assert command.run("bits=null,8,4", *line.split()) == 2
     assert len(cells) == composed
 
 
 def test_adding_an_option_is_advised_only_where_something_takes_it(command):
     for word, advised in {"tempreture=1": False, "model.dtyp=1": False, "press.a=1": True}.items():
-        assert command.run(word) == 1
+        assert command.run(word) == 2
         assert ("write +" in command.stderr) == advised
 
 
@@ -105,7 +120,7 @@ def test_a_huge_context_is_refused_before_it_is_tokenised(command, pipe):
 
 
 def test_out_must_be_a_folder(command):
-    assert command.run(out="samples.json") == 1
+    assert command.run(out="samples.json") == 2
     assert "samples.json is a file" in command.stderr
 
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import sys
+import traceback
 
 import datasets
 import pandas as pd
@@ -12,8 +13,8 @@ import torch
 import transformers
 
 import kvcomp
+from kvcomp.errors import FailedWorkError
 from kvcomp.evaluation import score
-from kvcomp.evaluation.sweep.errors import SweepError
 from presses import KnormPress
 from tests.evaluation.command import samples
 from tests.support.runs import model_state
@@ -167,7 +168,7 @@ def test_a_metric_that_failed_is_tried_again_on_the_stored_answers(sweep, compre
             raise ConnectionError("the judge is away")
         return 0.5
 
-    with pytest.raises(SweepError, match="the judge is away"):
+    with pytest.raises(FailedWorkError, match="the judge is away"):
         sweep(metric=judge)
     assert sweep(metric=judge)["score"].tolist() == [0.5] * 8
     assert len(compressed) == 2 and len(calls) == (1 + 8) + (1 + 3)
@@ -193,6 +194,22 @@ def test_objects_that_change_as_they_are_used_keep_one_setting(sweep, pipe, comp
         results = sweep("shards=2", "diagnostics=true", **objects)
         assert (results["setting"].nunique(), len(results), len(compressed)) == (1, 8, 2)
     assert len(scored) == 8 + 4, "each answer once, and a trial in each job"
+
+
+def test_a_metric_is_called_with_nothing_of_hydras_at_work(sweep):
+    argv, words, seen = sys.argv, list(sys.argv), []
+
+    def spy(prediction, references):
+        frames = [frame for frame, _ in traceback.walk_stack(None)]
+        packages = {frame.f_globals["__name__"].partition(".")[0] for frame in frames}
+        seen.append((packages, sys.argv is argv and sys.argv == words))
+        return 1
+
+    sweep("limit=1", metric=spy)
+    assert len(seen) == 1 + 2, "a trial, and an answer of each cell"
+    for packages, has_its_argv in seen:
+        assert "kvcomp" in packages and not packages & {"hydra", "hydra_plugins", "omegaconf"}
+        assert has_its_argv
 
 
 def test_a_metric_may_take_the_sample(sweep):
@@ -249,17 +266,18 @@ def test_kvcomp_score_leaves_the_scores_of_an_own_metric(sweep, command, capsys)
         (["benchmark=needle"], {}, "data="),
         ([], {"model": "gpt2"}, "model.name="),
         ([], {"tokenizer": "gpt2"}, "belongs to a loaded model"),
+        (["--cfg", "job"], {}, "run no sweep"),
         (["hydra/launcher=joblib"], {}, "lives in this process"),
     ],
 )
 def test_bad_input_is_refused_before_the_first_answer(sweep, compressed, words, objects, message):
-    with pytest.raises((TypeError, ValueError, SweepError), match=message):
+    with pytest.raises((TypeError, ValueError, FailedWorkError), match=message):
         sweep(*words, **objects)
     assert not compressed
 
 
 def test_what_a_loaded_model_would_not_honour_is_refused(sweep, pipe):
-    with pytest.raises(SweepError, match=r"model\.dtype=bfloat16 says how to load a model"):
+    with pytest.raises(ValueError, match=r"model\.dtype=bfloat16 says how to load a model"):
         sweep("model.dtype=bfloat16", model=pipe)
     with pytest.raises(ValueError, match="was made with answer_prefix"):
         sweep(model=tiny_pipeline(pipe.model, answer_prefix="So"))

@@ -61,8 +61,3 @@ def test_the_model_is_asked_the_question_as_typed(command):
     words = "benchmark.path=a,b.txt", f"benchmark.question={question}", "benchmark.max_new_tokens=1"
     results = command("benchmark=file,file", "press=none", *words)
     assert results["question"].str.strip().tolist() == [question]
-
-
-def test_an_added_option_may_be_read_by_an_interpolation(command):
-    results = command("press=snapkv", "+window=4", "press.window_size=${window}", "limit=1")
-    assert results["config"].iloc[-1]["press"]["window_size"] == 4

@@ -14,7 +14,7 @@ LAYERS = """
 import resource
 from kvcomp.evaluation.cli import main
 
-assert main(["not an argument"]) == 1
+assert main(["not an argument"]) == 2
 for _ in range(3):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     [b"x" * 20_000_000 for _ in range(4)]

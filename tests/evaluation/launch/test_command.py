@@ -1,13 +1,13 @@
 """The command line: what a sweep's cells are, and what it prints and saves."""
 
-import shutil
+import re
+from importlib.metadata import distribution
 
 import pandas as pd
 import pytest
 from PIL import Image
 
 from kvcomp.evaluation.cli import main
-from tests.evaluation.command import USER
 
 
 def cells(results, *columns):
@@ -63,6 +63,7 @@ def test_a_press_without_a_ratio_runs_once(command, compressed):
         *(("none", 0.0), ("halving", None), ("knorm", 0.25), ("knorm", 0.5))
     }
     assert [len(presses) for _, presses in compressed] == [4, 4]
+    assert "`ratio` does not reach halving:" in command.stderr
 
 
 def test_a_press_that_rounds_is_swept_over_its_own_bits(command):
@@ -71,18 +72,6 @@ def test_a_press_that_rounds_is_swept_over_its_own_bits(command):
         *(("none", 0.0, ""), ("turboquant", None, "bits=2"), ("turboquant", None, "bits=4"))
     }
     assert results.groupby("press_options")["cache_bytes"].mean().is_unique
-
-
-def test_a_ratio_set_on_the_press_is_the_cell_s_ratio(command):
-    results = command("press=knorm", "press.compression_ratio=0.25,0.75")
-    expected = {("none", 0.0, ""), ("knorm", 0.25, ""), ("knorm", 0.75, "")}
-    assert cells(results, "ratio", "press_options") == expected
-
-
-def test_a_press_in_the_working_folder_is_named_after_its_class(command):
-    shutil.copy(USER / "mine.py", "in_working_folder.py")
-    results = command("press=none", "+press._target_=in_working_folder.HalvingPress")
-    assert cells(results) == {("none",), ("HalvingPress",)}
 
 
 def test_other_axes_are_settings_with_baselines_of_their_own(command):
@@ -96,18 +85,12 @@ def test_a_path_needs_no_quotes_for_hydra(command):
     assert len(command("limit=1", out="mes données (1)")) == 2
 
 
+@pytest.mark.slow
 def test_the_study_for_a_gpu_runs_every_press_that_it_names(command):
     results = command(
         "experiment=equal_bytes_qwen3", "benchmark=needle", "byte_fraction=1/8", "limit=1"
     )
     assert results.query("byte_fraction == 1 / 8")["kl_divergence"].count() == 10
-
-
-def test_the_demo_sweeps_three_or_more_presses_at_three_ratios(command):
-    results = command("-m", "experiment=demo", "limit=1")
-    ratios = results[results["press"] != "none"].groupby("press")["ratio"].nunique()
-    assert len(ratios) >= 3
-    assert set(ratios) == {3}
 
 
 @pytest.mark.parametrize(
@@ -117,3 +100,32 @@ def test_the_demo_sweeps_three_or_more_presses_at_three_ratios(command):
 def test_a_config_can_be_shown(command, capsys, model, name):
     assert main([f"model={model}", "--cfg", "job"]) == 0
     assert f"name: {name}\n" in capsys.readouterr().out
+
+
+def test_the_config_of_a_sweep_is_shown_with_its_first_values(command):
+    assert command.run("press=snapkv,knorm", "ratio=0.25,0.5", "--cfg=job", "--resolve") == 0
+    assert "SnapKVPress\n  compression_ratio: 0.25\n" in command.stdout
+
+
+def test_the_help_is_short_and_names_the_configs_and_the_other_commands(command):
+    assert command.run("--help") == 0
+    scripts = {x.name for x in distribution("kvcomp").entry_points.select(group="console_scripts")}
+    assert set(re.findall(r"kvcomp(?:-[a-z-]+)?", command.stdout)) == scripts
+    assert {"ada_snapkv", "halving", "needle", "qwen3_8b"} <= set(
+        re.findall(r"\w+", command.stdout)
+    )
+    assert len(command.stdout.splitlines()) < 45
+
+
+@pytest.mark.parametrize("name", ["report", "table", "score", "calibrate", "lm-eval"])
+def test_another_commands_name_points_to_it(capsys, name):
+    assert main([name, "results/first", "--help"]) == 2
+    assert f"run the command kvcomp-{name}." in capsys.readouterr().err
+
+
+def test_each_job_has_a_log_file_and_the_console_has_each_line_once(command):
+    command("press=none", "shards=2")
+    for shard in (0, 1):
+        [log] = command.folder.glob(f"out/logs/*/{shard}/kvcomp.log")
+        assert re.findall(r"shard (\d) of 2", log.read_text()) == [str(shard + 1)]
+    assert re.findall(r"shard (\d) of 2", command.stderr) == ["1", "2"]

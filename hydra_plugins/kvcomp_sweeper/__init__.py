@@ -1,1 +1,0 @@
-"""The sweeper, where Hydra looks for plugins."""

@@ -1,0 +1,61 @@
+"""Handing jobs to one of Hydra's launchers, which runs them in other processes or on a cluster.
+
+Any launcher plug-in serves, so a new one needs only a config in `configs/hydra/launcher/`. If its
+jobs share a machine's GPUs, `_workers` must also know how many of them run at once.
+"""
+
+import copy
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from hydra._internal.callbacks import Callbacks
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.types import HydraContext
+from omegaconf import DictConfig
+
+from kvcomp.evaluation.sweep.spec import Job, Outcome
+
+
+def is_asked_for(config: DictConfig) -> bool:
+    """By naming a launcher, or by an option of Hydra's that only a launcher acts on."""
+    hydra = config.hydra
+    is_plain = hydra.launcher._target_.endswith(".BasicLauncher")
+    return not is_plain or any([hydra.callbacks, hydra.job.env_set, hydra.job.chdir, hydra.verbose])
+
+
+def launch(
+    run_job: Callable[[Job], Outcome], jobs: Sequence[Job], config: DictConfig
+) -> list[Outcome]:
+    """Returns when all the jobs have ended. They reach the workers inside the task function."""
+    workers = _workers(config.hydra.launcher, len(jobs))
+    task = partial(_run_numbered, run_job, [replace(job, workers=workers) for job in jobs])
+    loader: Any = _AlreadyComposed()
+    callbacks = Callbacks(config)
+    launcher = Plugins.instance().instantiate_launcher(
+        HydraContext(loader, callbacks), task, config
+    )
+    callbacks.on_multirun_start(config=config, config_name=config.hydra.job.config_name)
+    ended = launcher.launch([[] for _ in jobs], initial_job_idx=0)
+    callbacks.on_multirun_end(config=config, config_name=config.hydra.job.config_name)
+    return [job.return_value for job in ended]
+
+
+def _workers(launcher: DictConfig, jobs: int) -> int:
+    """Only joblib's share a machine's GPUs. Slurm shows each job its own."""
+    wanted = launcher.get("n_jobs", 1)
+    return max(1, min(jobs, wanted if wanted > 0 else (os.cpu_count() or 1) + 1 + wanted))
+
+
+def _run_numbered(run_job: Callable[[Job], Outcome], jobs: Sequence[Job], _: DictConfig) -> Outcome:
+    return run_job(jobs[HydraConfig.get().job.num])
+
+
+class _AlreadyComposed:
+    """Stands for Hydra's loader on a worker, so that no config file is read there again."""
+
+    def load_sweep_config(self, config: DictConfig, overrides: list[str]) -> DictConfig:
+        return copy.deepcopy(config)
