@@ -1,4 +1,22 @@
-"""Choosing the kernel for a layer. A kernel is a module with `handles` and `attend`."""
+"""`attend`, through which all attention goes, and the choice of its kernel.
+
+A kernel is a module with two functions of an `AttentionInput` (see `inputs.py`). `handles` says
+whether it can compute that input exactly, and `attend` does so. The first of these runs that the
+back end allows and that handles the input:
+
+| Kernel | How | Suits |
+|---|---|---|
+| `gpu/flash.py` | FlashAttention-2, with a call for each segment | A prefill, or one context |
+| `gpu/ragged.py` | Triton: two launches for all rows and segments | Any batch, and CUDA graphs |
+| `cpu/ragged.py` | numba: one call for all rows and segments | Few queries in each row |
+| `cpu/sdpa.py` | SDPA's fused kernel, with a call for each segment | Many queries in each row |
+| `tiled.py` | Plain products over a few decoded entries at a time | Any codec |
+| `reference.py` | A padded view under a mask | Everything, with gradients |
+
+A new kernel is one more such module, and a branch in `_choose_kernel`. The choice is made once for
+all layers of a call that have the same `AttentionInput.kind`, so `handles` must depend on no more
+than that and the layout. What the kernel works out for a batch goes into `AttentionPlan.prepared`.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,27 +27,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvcomp.attention import reference as masked
-from kvcomp.attention import tiled
-from kvcomp.attention.cpu import ragged as cpu_gather
+from kvcomp.attention import reference, tiled
+from kvcomp.attention.cpu import ragged as cpu_ragged
 from kvcomp.attention.cpu import sdpa as cpu_sdpa
 from kvcomp.attention.gpu import flash, triton_launch
-from kvcomp.attention.gpu import ragged as gather
+from kvcomp.attention.gpu import ragged as gpu_ragged
+from kvcomp.attention.gpu.tables import GraphPlan
 from kvcomp.attention.inputs import AttentionInput
-from kvcomp.attention.plan import AttentionPlan
 from kvcomp.cache.segment import TAIL_LIMIT
 from kvcomp.model.projections import LatentMaps
 
-BACKENDS = ("eager", "sdpa", "flash_attention_2")
+_BACKENDS = ("eager", "sdpa", "flash_attention_2")
 FASTEST = "fastest"  # kvcomp's CPU and GPU kernels wherever they can run, and SDPA elsewhere
 
-_FEW_CALLS = 2  # of FlashAttention-2 in a layer, besides that for the tails
-_MANY_QUERIES = 256  # in each row; more are worth a call for each segment
+_FEW_FLASH_CALLS = 2  # in a layer, besides that for the tails
+# With more queries than these in each row, a fused call for each segment is worth its cost.
+_MANY_QUERIES_ON_GPU, _MANY_QUERIES_ON_CPU = 256, 64
 
 
 def check_backend(backend: str | None) -> None:
-    if backend is not None and backend not in BACKENDS:
-        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}; got {backend!r}.")
+    if backend is not None and backend not in _BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(_BACKENDS)}; got {backend!r}.")
 
 
 def backend_for(attn_implementation: str) -> str:
@@ -40,45 +58,54 @@ def backend_for(attn_implementation: str) -> str:
 
 
 def attend(inputs: AttentionInput, backend: str) -> Tensor:
-    """`[B, H, G, Q, D]`. What a kernel cannot compute exactly goes to the next that can."""
+    """One layer's attention, `[B, H, G, Q, D]`."""
     if inputs.rule.latent is not None:
-        return _over_latents(inputs, inputs.rule.latent, partial(_attend, backend=backend))
-    return _attend(inputs, backend)
+        return _over_latents(inputs, inputs.rule.latent, backend)
+    return _run_kernel(inputs, backend)
 
 
-def _attend(inputs: AttentionInput, backend: str) -> Tensor:
+def _run_kernel(inputs: AttentionInput, backend: str) -> Tensor:
+    # Layers of one kind may differ in whether they need a derivative.
+    if torch.compiler.is_compiling() or inputs.needs_derivative:
+        return _choose_kernel(inputs, backend)(inputs)
+    return inputs.layout.once((backend, inputs.kind), _choose_kernel, inputs, backend)(inputs)
+
+
+def _choose_kernel(inputs: AttentionInput, backend: str) -> Callable[[AttentionInput], Tensor]:
     kernel = gpu_kernel(inputs, backend)
-    if inputs.fixed is not None and kernel is not gather:
-        inputs.fixed.recordable = False
-        idle = [()] * (len(inputs.queries) - len(inputs.plan.stacks))
-        inputs = replace(inputs, plan=AttentionPlan([*inputs.plan.stacks, *idle]), fixed=None)
+    if isinstance(inputs.plan, GraphPlan) and kernel is not gpu_ragged:
+        inputs.plan.recordable = False
     if kernel is not None:
-        return kernel.attend(inputs)
+        return kernel.attend
     if backend == "eager":
-        return masked.attend(inputs, fused=False)
-    if backend == FASTEST and not _is_best_for_cpu_sdpa(inputs) and cpu_gather.handles(inputs):
-        return cpu_gather.attend(inputs)
+        return partial(reference.attend, fused=False)
+    if backend == FASTEST and not _is_best_for_cpu_sdpa(inputs) and cpu_ragged.handles(inputs):
+        return cpu_ragged.attend
     if cpu_sdpa.handles(inputs):
-        return cpu_sdpa.attend(inputs)
+        return cpu_sdpa.attend
     if tiled.handles(inputs):
-        return tiled.attend(inputs)
-    return masked.attend(inputs, fused=True)
+        return tiled.attend
+    return partial(reference.attend, fused=True)
 
 
 def _is_best_for_cpu_sdpa(inputs: AttentionInput) -> bool:
-    return inputs.queries.shape[3] > cpu_gather.BEST_UP_TO_QUERIES and cpu_sdpa.handles(inputs)
+    return inputs.queries.shape[3] > _MANY_QUERIES_ON_CPU and cpu_sdpa.handles(inputs)
 
 
 def gpu_kernel(inputs: AttentionInput, backend: str) -> ModuleType | None:
-    """`flash` or `gather`, or None if the back end or the input rules out both."""
+    """`flash` or `gpu_ragged`, or None if the back end or the input rules out both."""
     if backend not in (FASTEST, "flash_attention_2"):
         return None
-    suitable = _suits_gpu_kernels(inputs)
+    suitable = (
+        inputs.queries.dtype in (torch.float16, torch.bfloat16)
+        and triton_launch.is_ampere_or_newer(inputs.queries.device)
+        and not inputs.needs_derivative
+    )
     flash_can = (suitable or backend == "flash_attention_2") and flash.handles(inputs)
     if flash_can and _is_best_for_flash(inputs):
         return flash
-    if suitable and gather.handles(inputs):
-        return gather
+    if suitable and gpu_ragged.handles(inputs):
+        return gpu_ragged
     if inputs.has_segments and inputs.queries.is_cuda and not torch.compiler.is_compiling():
         triton_launch.warn_once(
             "kvcomp reads this compressed cache segment by segment, which is slow. Its Triton "
@@ -88,40 +115,27 @@ def gpu_kernel(inputs: AttentionInput, backend: str) -> ModuleType | None:
     return flash if flash_can else None
 
 
-def _suits_gpu_kernels(inputs: AttentionInput) -> bool:
-    return (
-        inputs.queries.dtype in (torch.float16, torch.bfloat16)
-        and not inputs.needs_gradient
-        and triton_launch.is_ampere_or_newer(inputs.queries.device)
-    )
-
-
 def _is_best_for_flash(inputs: AttentionInput) -> bool:
     """It takes a call for each segment, decodes none in place, and copies padded tails."""
-    reads, layout = inputs.plan, inputs.layout
-    if reads.coded or inputs.fixed is not None:  # a graph would keep this context's addresses
+    plan, layout = inputs.plan, inputs.layout
+    if plan.coded or isinstance(plan, GraphPlan):  # a graph would keep this context's addresses
         return False
-    if not inputs.has_segments or layout.static or inputs.queries.shape[3] > _MANY_QUERIES:
+    if not inputs.has_segments or layout.static or inputs.queries.shape[3] > _MANY_QUERIES_ON_GPU:
         return True
-    if len(reads.by_rows) > 1 or (layout.padded and inputs.tail_keys.shape[2] > TAIL_LIMIT):
+    if len(plan.by_rows) > 1 or (layout.padded and inputs.tail_keys.shape[2] > TAIL_LIMIT):
         return False
-    return sum(len(read.segments(inputs.layer)) for read in reads.by_rows[0][1]) <= _FEW_CALLS
+    return sum(len(read.segments(inputs.layer)) for read in plan.reads) <= _FEW_FLASH_CALLS
 
 
-# ---- Attention over latents, by the ordinary kernels. `model/projections.py` has the arithmetic.
+def _over_latents(inputs: AttentionInput, maps: LatentMaps, backend: str) -> Tensor:
+    """`[B, 1, G, Q, D]` from the model's own queries, over RoPE keys and latents.
 
-_Attend = Callable[[AttentionInput], Tensor]
-
-
-def _over_latents(inputs: AttentionInput, maps: LatentMaps, kernel: _Attend) -> Tensor:
-    """`[B, 1, G, Q, D]` from the model's own queries, over RoPE keys and latents."""
+    The ordinary kernels do the work, and `kvcomp/model/projections.py` has the arithmetic.
+    """
     # Absorbed queries are several times as long, which only a first prefill has no reason to pay.
-    if not inputs.has_segments and inputs.queries.shape[3] == inputs.tail_keys.shape[2] > 1:
-        return _over_expanded(inputs, maps, kernel)
-    return maps.head_outputs(kernel(replace(inputs, queries=maps.absorbed(inputs.queries))))
-
-
-def _over_expanded(inputs: AttentionInput, maps: LatentMaps, kernel: _Attend) -> Tensor:
+    if inputs.has_segments or not inputs.queries.shape[3] == inputs.tail_keys.shape[2] > 1:
+        absorbed = replace(inputs, queries=maps.absorbed(inputs.queries))
+        return maps.head_outputs(_run_kernel(absorbed, backend))
     keys, values = maps.expanded(inputs.tail_keys, inputs.tail_values)
     size, sinks = values.shape[3], inputs.rule.sinks
     by_head = replace(
@@ -132,4 +146,4 @@ def _over_expanded(inputs: AttentionInput, maps: LatentMaps, kernel: _Attend) ->
         tail_values=F.pad(values, (0, max(0, keys.shape[3] - size))),
         rule=replace(inputs.rule, group=1, sinks=None if sinks is None else sinks.T),
     )
-    return kernel(by_head)[..., :size].transpose(1, 2)
+    return _run_kernel(by_head, backend)[..., :size].transpose(1, 2)

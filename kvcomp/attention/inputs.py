@@ -1,26 +1,27 @@
 """What every kernel is given: queries, the rule of their layer, and what each row reads."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
-from kvcomp.attention.plan import AttentionPlan
+from kvcomp.attention.plan import AttentionPlan, Shape
 from kvcomp.model.projections import LatentMaps, joined_keys
-
-# ---- How a layer turns queries and keys into weights, stated once for all kernels and presses.
 
 # The most logits, or mask entries, to hold at once. A GPU needs more to be worth its launches.
 _TILE_ELEMENTS = {"cpu": 2**24, "other": 2**26}
 
-
-def tile_elements(like: Tensor) -> int:
-    return _TILE_ELEMENTS["cpu" if like.is_cpu else "other"]
+_Found = TypeVar("_Found")
 
 
 @dataclass(frozen=True, eq=False)
 class AttentionRule:
+    """How a layer turns queries and keys into weights, stated once for all kernels and presses."""
+
     scale: float
     group: int  # query heads per KV head
     window: int | None = None  # a query sees this many positions, its own included
@@ -33,14 +34,16 @@ class AttentionRule:
     def visible(self, queries: Tensor, keys: Tensor) -> Tensor:
         """`[..., Q, T]` from positions `[..., Q]` and `[..., T]`; -1 marks no token."""
         queries, keys = queries[..., :, None], keys[..., None, :]
-        oldest = 0 if self.window is None else (queries - self._reach_back(queries)).clamp(min=0)
+        oldest = (
+            0 if self.window is None else (queries - self._earlier_positions(queries)).clamp(min=0)
+        )
         return (keys <= queries) & (keys >= oldest)
 
     def oldest_visible(self, position: int) -> int:
         """The first position that a query at `position` sees."""
-        return 0 if self.window is None else max(0, position - self._reach_back(position))
+        return 0 if self.window is None else max(0, position - self._earlier_positions(position))
 
-    def _reach_back(self, position: Any) -> Any:
+    def _earlier_positions(self, position: Any) -> Any:
         """How many earlier positions a query sees, for a number or a tensor of positions."""
         assert self.window is not None
         return position % self.window if self.chunked else self.window - 1
@@ -60,12 +63,9 @@ class AttentionRule:
         return (logits - torch.logaddexp(logits.logsumexp(-1, keepdim=True), sinks)).exp()
 
 
-# ---- What every kernel is given: queries, and what each of their rows reads.
-
-
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """Where a forward call's tokens stand. It is planned once, and read by every layer."""
+    """Where a forward call's tokens stand. It is made once, and read by every layer."""
 
     query_positions: Tensor  # [B, Q]; -1 for padding
     tail_positions: Tensor  # [B, T]; -1 for padding and unused slots
@@ -82,13 +82,15 @@ class Layout:
             tail_positions=self.tail_positions.to(device),
         )
 
+    def once(self, key: Hashable, work: Callable[..., _Found], *arguments: Any) -> _Found:
+        """`work(*arguments)`, done by the first layer of the call that asks under this key."""
+        if key not in self._found:
+            self._found[key] = work(*arguments)
+        return self._found[key]
 
-class Recordable(Protocol):
-    """What kernels use of a `GraphPlan`, from `gpu/fixed.py`."""
-
-    recordable: bool
-
-    def plan(self, reads: AttentionPlan, shape: Any) -> Any: ...
+    @cached_property
+    def _found(self) -> dict[Hashable, Any]:
+        return {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,16 +108,28 @@ class AttentionInput:
     plan: AttentionPlan
     layer: int  # which segment of each stack is read
     future_mask: Tensor | None = None  # [B, Q, Q] later tokens that are visible; first call only
-    fixed: Recordable | None = None  # if the step is to be recorded as a CUDA graph
 
     @property
     def has_segments(self) -> bool:
-        return bool(self.plan.by_depth)
+        return bool(self.plan.reads)
+
+    @property
+    def shape(self) -> Shape:
+        queries, channels = self.queries, (self.tail_keys.shape[3], self.tail_values.shape[3])
+        return Shape._make((*queries.shape, *channels, queries.dtype, queries.device))
+
+    @property
+    def kind(self) -> Hashable:
+        """Layers of one call get the same kernel if this is equal for them."""
+        rule, keys, values = self.rule, self.tail_keys, self.tail_values
+        absent = rule.softcap is None, rule.sinks is None, self.future_mask is None
+        tails = keys.shape[2], keys.dtype, values.dtype
+        return self.plan, self.shape, tails, rule.window, rule.chunked, absent
 
     def tensors(self) -> list[Tensor]:
         """All that the output is computed from, the stored entries and their bias included."""
         tensors = [self.queries, self.tail_keys, self.tail_values]
-        for read in (read for reads in self.plan.by_depth for read in reads):
+        for read in self.plan.reads:
             tensors += [x for own in read.segments(self.layer) for x in own.tensors(links=True)]
         return tensors if self.rule.sinks is None else [*tensors, self.rule.sinks]
 
@@ -123,6 +137,19 @@ class AttentionInput:
     def needs_gradient(self) -> bool:
         """If so, a kernel that has no backward pass must decline."""
         return torch.is_grad_enabled() and any(x.requires_grad for x in self.tensors())
+
+    @property
+    def needs_derivative(self) -> bool:
+        """In backward or in forward mode. If so, a kernel that reads addresses must decline."""
+        if torch.compiler.is_compiling():
+            return self.needs_gradient
+        backward = torch.is_grad_enabled()
+        given = self.queries, self.tail_keys, self.tail_values, self.rule.sinks
+        return any(
+            (backward and x.requires_grad) or unpack_dual(x).tangent is not None
+            for x in (self.tensors() if backward else given)
+            if x is not None
+        )
 
     @property
     def windowed(self) -> bool:
@@ -145,6 +172,10 @@ class AttentionInput:
             layout = replace(layout, query_positions=layout.query_positions[:, -count:])
             future_mask = None if future_mask is None else future_mask[:, -count:]
         return replace(self, queries=queries, rule=rule, layout=layout, future_mask=future_mask)
+
+
+def tile_elements(like: Tensor) -> int:
+    return _TILE_ELEMENTS["cpu" if like.is_cpu else "other"]
 
 
 def fold_rows(tensor: Tensor) -> Tensor:

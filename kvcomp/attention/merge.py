@@ -9,10 +9,10 @@ from kvcomp.attention.inputs import AttentionInput, AttentionRule
 from kvcomp.attention.plan import Read
 from kvcomp.cache.segment import Segment
 
-# An output [B, H, G, Q, D], and the log of its softmax's sum [B, H, G, Q, 1]: -inf for no keys.
+# An output [B, H, G, Q, D], and its LSE [B, H, G, Q, 1]: the log of the softmax's sum, or -inf.
 Partial = tuple[Tensor, Tensor]
 # From the queries of the rows that read a plain segment, and their keep masks [rows, N] if any.
-# It adds the segment's bias, unless its `handles` declines reads that are `biased`.
+# It adds the segment's bias, unless its `handles` declines a plan that is `biased`.
 SegmentKernel = Callable[[Tensor, Segment, Tensor | None, AttentionRule], Partial]
 
 # The most numbers that are decoded at once. A GPU needs more to be worth a launch.

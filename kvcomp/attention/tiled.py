@@ -32,10 +32,9 @@ def handles(inputs: AttentionInput) -> bool:
 
 def attend(inputs: AttentionInput) -> Tensor:
     output, lse = together(_over_tails(inputs))
-    for reads in inputs.plan.by_depth:
-        for read in reads:
-            so_far = output[read.index], lse[read.index]
-            output[read.index], lse[read.index] = together(_over_tiles(inputs, read), so_far)
+    for read in inputs.plan.reads:
+        so_far = output[read.index], lse[read.index]
+        output[read.index], lse[read.index] = together(_over_tiles(inputs, read), so_far)
     return merged([(output, lse)], inputs.rule.sinks).to(inputs.queries.dtype)
 
 

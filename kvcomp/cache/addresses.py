@@ -1,13 +1,13 @@
-"""Where a stack's segments lie in memory, and in which format, as one table of numbers.
+"""Where a stack's segments lie in memory, and how they are stored, as one table of numbers.
 
 A kernel that is given such tables reads any number of segments in one call, wherever they were
 allocated. The addresses hold for as long as the stack is alive.
 """
 
 import math
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -22,7 +22,9 @@ from kvcomp.cache.codecs import (
 )
 from kvcomp.cache.layers import Slab
 from kvcomp.cache.segment import SIDES, Segment
-from kvcomp.cache.stack import SegmentStack
+
+FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+_WIDEST_LOAD = 16  # bytes
 
 
 class Format(IntEnum):
@@ -50,85 +52,86 @@ class Field(IntEnum):
     """A segment's line of the table. A layer with fewer segments than others has lines of 0."""
 
     ENTRIES = 0
-    LONGEST_HEAD = 1
+    STORAGE = 1  # see `_storage`
     INDPTR = 2  # an address
     POSITIONS = 3  # an address
     POSITION_BYTES = 4  # 2 or 4
     BIAS = 5  # an address, or 0
     BIAS_FLOAT_TYPE = 6
-    KEEP_MASK = 7  # an address, or 0
-    KEYS = 8
+    KEYS = 7
     VALUES = KEYS + len(SideField)
 
 
-class _Firsts(NamedTuple):
-    """The first entry and the first head of each layer of a slab."""
-
-    entries: np.ndarray
-    heads: np.ndarray
-
-
 FIELD_COUNT = Field.VALUES + len(SideField)
-FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
-
-# Addresses are kept outside the objects, so that a deep copy of a cache does not inherit them.
-_tables: WeakKeyDictionary[SegmentStack, Tensor | None] = WeakKeyDictionary()
 
 
-def address_table(stack: SegmentStack) -> Tensor | None:
-    """`[layers, segments, FIELD_COUNT]` int64 on the host, with the layers in rising order.
+class AddressTable(NamedTuple):
+    lines: np.ndarray  # [segments, layers, FIELD_COUNT] int64
+    layers: list[int]  # rising, as in `lines`
+    longest: list[int]  # for each segment, the entries of its longest head in any layer
+    storages: set[int]  # of the lines that have entries
+    is_aligned: bool  # whether all vectors, codes and scales begin as `alignment` says
+    # By the device, the number of heads, and the sizes of a key and a value.
+    layers_by_shape: dict[tuple[torch.device, int, tuple[int, int]], set[int]]
 
-    It is None if a segment has narrowed keys, float64 numbers or a press's own codec.
+
+def address_table(slabs: Sequence[Slab]) -> AddressTable | None:
+    """None if a segment has narrowed keys, float64 numbers or a press's own codec.
+
+    It goes slab by slab, so that the host's work does not grow with the layers.
     """
-    if stack not in _tables:
-        _tables[stack] = _table(stack)
-    return _tables[stack]
-
-
-def _table(stack: SegmentStack) -> Tensor | None:
-    """It goes slab by slab, so that the host's work does not grow with the layers."""
-    slabs, indices = stack.layers.slabs, np.array(sorted(stack.slab_of))
-    places = [indices.searchsorted(slab.layers) for slab in slabs]
+    layers = np.array(sorted({layer for slab in slabs for layer in slab.layers}))
+    places = [layers.searchsorted(slab.layers) for slab in slabs]
     most = np.bincount(np.concatenate(places)).max()
-    table, filled = np.zeros((len(indices), most, FIELD_COUNT), np.int64), np.zeros_like(indices)
+    lines = np.zeros((most, len(layers), FIELD_COUNT), np.int64)
+    longest, filled = np.zeros((most, len(layers)), np.int64), np.zeros_like(layers)
+    by_shape: dict[Any, set[int]] = {}
     for slab, own in zip(slabs, places, strict=True):
-        if (lines := _lines(slab, stack.keep_masks)) is None:
+        segment = slab.segment
+        lengths = np.reshape(segment.lengths, (len(own), -1))
+        if (own_lines := _lines(segment, lengths)) is None:
             return None
-        table[own, filled[own]] = lines
+        lines[filled[own], own], longest[filled[own], own] = own_lines, lengths.max(1)
         filled[own] += 1
-    return torch.from_numpy(table)
+        shape = segment.keys.device, slab.heads, segment.sizes
+        by_shape.setdefault(shape, set()).update(slab.layers)
+    storages = set(lines[..., Field.STORAGE][longest > 0].tolist())
+    aligned = all(_is_aligned(slab.segment) for slab in slabs)
+    return AddressTable(
+        lines, layers.tolist(), longest.max(1).tolist(), storages, aligned, by_shape
+    )
 
 
-def _lines(slab: Slab, keep_masks: dict[int, Tensor] | None) -> np.ndarray | None:
-    """`[layers, FIELD_COUNT]`."""
-    segment, count = slab.segment, len(slab.layers)
-    lengths = np.reshape(segment.lengths, (count, -1))
-    entries = lengths.sum(1)
-    firsts = _Firsts(entries.cumsum() - entries, np.arange(count) * slab.heads)
-    lines = np.zeros((FIELD_COUNT, count), np.int64)
-    for side, start in zip(SIDES, (Field.KEYS, Field.VALUES), strict=True):
-        if (fields := _side(segment, side, firsts)) is None:
-            return None
+def _lines(segment: Segment, lengths: np.ndarray) -> np.ndarray | None:
+    """`[layers, FIELD_COUNT]`, of a slab whose heads have the `lengths` `[layers, H]`."""
+    entries, numbers = lengths.sum(1), np.arange(len(lengths))
+    first_entries, first_heads = entries.cumsum() - entries, numbers * lengths.shape[1]
+    keys, values = (_side(segment, side, first_entries, first_heads) for side in SIDES)
+    if keys is None or values is None:
+        return None
+    lines = np.zeros((FIELD_COUNT, len(lengths)), np.int64)
+    for start, fields in ((Field.KEYS, keys), (Field.VALUES, values)):
         for field, value in fields.items():
             lines[start + field] = value
-    lines[Field.ENTRIES], lines[Field.LONGEST_HEAD] = entries, lengths.max(1)
-    lines[Field.INDPTR] = _addresses(segment.indptr, np.arange(count))
-    lines[Field.POSITIONS] = _addresses(segment.positions, firsts.entries)
+    lines[Field.ENTRIES], lines[Field.STORAGE] = entries, _storage(keys, values, segment.bias)
+    lines[Field.INDPTR] = address_of(segment.indptr, numbers)
+    lines[Field.POSITIONS] = address_of(segment.positions, first_entries)
     lines[Field.POSITION_BYTES] = segment.positions.element_size()
     if segment.bias is not None:
-        lines[Field.BIAS] = _addresses(segment.bias, firsts.entries)
+        lines[Field.BIAS] = address_of(segment.bias, first_entries)
         lines[Field.BIAS_FLOAT_TYPE] = FLOAT_TYPES.index(segment.bias.dtype)
-    if keep_masks is not None:
-        lines[Field.KEEP_MASK] = [_addresses(keep_masks[layer], 0) for layer in slab.layers]
     return lines.T
 
 
-def _side(segment: Segment, side: str, firsts: _Firsts) -> dict[SideField, Any] | None:
+def _side(
+    segment: Segment, side: str, first_entries: np.ndarray, first_heads: np.ndarray
+) -> dict[SideField, Any] | None:
+    """The fields of the keys or the values, for layers that begin at these entries and heads."""
     data, scales, coding = segment.columns[side], segment.scales(side), segment.codings.get(side)
     if segment.dtype not in FLOAT_TYPES or (coding is not None and coding.channels is not None):
         return None
     codec = None if coding is None else coding.codec
-    fields = {SideField.DATA: _addresses(data, firsts.entries)}
+    fields = {SideField.DATA: address_of(data, first_entries)}
     # A subclass may decode in another way, so only these very classes are read in place.
     if coding is None or type(codec) is HalfCodec:
         fields[SideField.FLOAT_TYPE] = FLOAT_TYPES.index(data.dtype)
@@ -141,64 +144,48 @@ def _side(segment: Segment, side: str, firsts: _Firsts) -> dict[SideField, Any] 
     else:
         return None
     for name, table in () if coding is None else coding.tables.items():
-        fields[SideField[name.upper()]] = _addresses(table, firsts.heads)
+        fields[SideField[name.upper()]] = address_of(table, first_heads)
     if scales is not None:
-        fields[SideField.SCALES] = _addresses(scales, firsts.entries)
-    fields[SideField.LINE_BYTES] = data.shape[1] * data.element_size()
+        fields[SideField.SCALES] = address_of(scales, first_entries)
+    fields[SideField.LINE_BYTES] = _line_bytes(data)
     return fields
 
 
-def _addresses(tensor: Tensor, lines: Any) -> Any:
+def address_of(tensor: Tensor, lines: Any = 0) -> Any:
     """Of a line of the tensor, or of an array of lines."""
     assert tensor.is_contiguous(), "A segment's tensors are packed."
-    return tensor.data_ptr() + lines * math.prod(tensor.shape[1:]) * tensor.element_size()
-
-
-# ---- How a segment is stored, as one number. The Triton read kernel is compiled for a set of them.
-#
-# A *coding* is three digits: the `Format`, the index into `FLOAT_TYPES`, and the bits. A *storage*
-# is eight: the coding of the keys, that of the values, 1 + the float type of the bias or else 0,
-# and 1 if a keep mask applies. So 12412400 is 4-bit min-max with ends in bfloat16, on both sides.
-
-GROUP_SIZE = 64  # the channels that share two ends, if a min-max vector has several groups
-_WIDEST_LOAD = 16  # bytes
-_FLOAT_BYTES = np.array([dtype.itemsize for dtype in FLOAT_TYPES])
+    return tensor.data_ptr() + lines * _line_bytes(tensor)
 
 
 def alignment(line_bytes: int) -> int:
-    """The kernel is promised that a column with such lines begins at a multiple of so many bytes.
+    """The Triton kernel needs a column with such lines to begin at a multiple of so many bytes.
 
     That holds for any run of whole lines in a buffer that torch allocated.
     """
     return math.gcd(_WIDEST_LOAD, line_bytes)
 
 
-def is_aligned(lines: np.ndarray) -> bool:
-    """Whether the vectors, codes and ends of an address table all keep that promise."""
-    sides = lines[..., Field.KEYS :].reshape(-1, len(SideField))
-    ends = sides[sides[:, SideField.FORMAT] == Format.MIN_MAX]
-    groups = np.where(
-        ends[:, SideField.GROUP_SIZE] == GROUP_SIZE,
-        8 * ends[:, SideField.LINE_BYTES] // (GROUP_SIZE * ends[:, SideField.BITS]),
-        1,
-    )
-    columns = (
-        (sides[:, SideField.DATA], sides[:, SideField.LINE_BYTES]),
-        (ends[:, SideField.SCALES], 2 * groups * _FLOAT_BYTES[ends[:, SideField.FLOAT_TYPE]]),
-    )
-    return not any((start % np.gcd(_WIDEST_LOAD, line)).any() for start, line in columns)
+def _is_aligned(segment: Segment) -> bool:
+    columns = (segment.keys, segment.values, *map(segment.scales, SIDES))
+    return not any(x.data_ptr() % alignment(_line_bytes(x)) for x in columns if x is not None)
 
 
-def storages(lines: np.ndarray, masked: np.ndarray) -> np.ndarray:
-    """Of each line of an address table."""
-    keys, values = (
-        100 * lines[..., side + SideField.FORMAT]
-        + 10 * lines[..., side + SideField.FLOAT_TYPE]
-        + lines[..., side + SideField.BITS]
-        for side in (Field.KEYS, Field.VALUES)
-    )
-    bias = (lines[..., Field.BIAS] != 0) * (1 + lines[..., Field.BIAS_FLOAT_TYPE])
-    return 100_000 * keys + 100 * values + 10 * bias + masked
+def _line_bytes(tensor: Tensor) -> int:
+    return math.prod(tensor.shape[1:]) * tensor.element_size()
+
+
+def _storage(keys: dict[SideField, Any], values: dict[SideField, Any], bias: Tensor | None) -> int:
+    """How a segment is stored, as one number. The Triton kernel is compiled for a set of them.
+
+    A *coding* is three digits: the `Format`, the index into `FLOAT_TYPES`, and the bits. A
+    *storage* is eight: the coding of the keys, that of the values, 1 + the float type of the bias
+    or else 0, and 1 if a keep mask applies. So 12412400 is 4-bit min-max with ends in bfloat16, on
+    both sides. The functions below read those digits.
+    """
+    names = SideField.FORMAT, SideField.FLOAT_TYPE, SideField.BITS
+    digits = [side.get(name, 0) for side in (keys, values) for name in names]
+    digits += [0 if bias is None else 1 + FLOAT_TYPES.index(bias.dtype), 0]
+    return sum(digit * 10**place for place, digit in enumerate(reversed(digits)))
 
 
 def plain_storage(dtype: torch.dtype) -> int:

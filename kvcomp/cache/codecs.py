@@ -1,4 +1,9 @@
-"""Codecs, which store keys and values in fewer bits. A saved context depends on their layouts."""
+"""Codecs, which store keys and values in fewer bits: the contract, and the built-in ones.
+
+A saved context names its codecs and holds their codes, so neither a name nor a layout can change.
+A subclass of `Codec` works at once, in decoded tiles. To have one read in place, give it a `Format`
+in `addresses.py`, and a decoder in `attention/cpu/codings.py` and `attention/gpu/codings.py`.
+"""
 
 import hashlib
 import logging
@@ -16,10 +21,17 @@ from torch import Tensor
 
 from kvcomp.cache.transfer import upload
 
-# ---- The contract with a codec, and how a saved context names one.
+log = logging.getLogger(__name__)
 
-_DEFINED: dict[str, type["Codec"]] = {}
+GROUP_SIZE = 64  # the channels that share two ends, if a min-max vector has several groups
+_GAIN_OCTAVES = 16  # a rotated vector's gain further below its head's largest is as good as zero
+_LEAST_GAIN = 2.0**-60
+# Saved codes mean what these two make of them, so they can never change.
+_LLOYD_ROUNDS = 1000
+_MIXING_ROUNDS = 2
+
 _SETTING_TYPES = (bool, int, float, str, type(None))
+_DEFINED: dict[str, type["Codec"]] = {}  # by the name that a saved context gives each
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,10 +91,13 @@ class Codec:
     def joined_tables(
         self, parts: Sequence[tuple[Mapping[str, Tensor], Tensor]]
     ) -> Mapping[str, Tensor] | None:
-        """Tables by which the entries of several calls of `encode` decode as by their own, or None.
+        """Return tables by which the entries of several calls of `encode` decode as by their own.
 
-        A part is one call's tables, with the positions `[H, T]` of its entries. Without this, each
-        call leaves a segment of its own, and attention decodes those one by one.
+        Define this if a long answer is encoded in many calls. Without it, or if it returns None,
+        each call's entries are stored apart, and attention decodes them one call at a time.
+
+        Args:
+            parts: For each call, its tables and the positions `[H, T]` of its entries.
         """
         return None
 
@@ -121,7 +136,7 @@ def codec_from_json(description: Mapping[str, Any]) -> Codec:
     return _DEFINED[description["name"]](**description["settings"])
 
 
-def check_code_width(codec: Codec, bits: Any) -> None:
+def _check_code_width(codec: Codec, bits: Any) -> None:
     if type(bits) is not int or not 2 <= bits <= 8:
         raise ValueError(f"{type(codec).__name__} takes 2 to 8 bits; got {bits!r}.")
 
@@ -132,11 +147,6 @@ def _name(cls: type) -> str:
     return f"{module}.{cls.__qualname__}"
 
 
-# ---- Vectors in 16 bits.
-
-log = logging.getLogger(__name__)
-
-
 @dataclass(frozen=True)
 class HalfCodec(Codec):
     """Store vectors in float16, or in bfloat16 if a number is too large for that.
@@ -145,13 +155,13 @@ class HalfCodec(Codec):
     """
 
     def encode(self, vectors: Tensor, positions: Tensor) -> Encoded:
-        return Encoded(in_16_bits(vectors))
+        return Encoded(_in_16_bits(vectors))
 
     def decode(self, encoded: Encoded, positions: Tensor, size: int) -> Tensor:
         return encoded.codes
 
 
-def in_16_bits(numbers: Tensor) -> Tensor:
+def _in_16_bits(numbers: Tensor) -> Tensor:
     if numbers.element_size() == 2:
         return numbers
     if not (narrow := numbers.half()).isinf().any():
@@ -163,11 +173,6 @@ def in_16_bits(numbers: Tensor) -> Tensor:
 @cache
 def _log_too_large() -> None:
     log.warning("Some keys or values are too large for float16, and are stored in bfloat16.")
-
-
-# ---- Rounding to an even grid between a vector's extremes.
-
-_GROUP = 64
 
 
 @dataclass(frozen=True)
@@ -186,12 +191,12 @@ class MinMaxCodec(Codec):
     exact_ends: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        check_code_width(self, self.bits)
+        _check_code_width(self, self.bits)
 
     def encode(self, vectors: Tensor, positions: Tensor) -> Encoded:
         groups = vectors.unflatten(-1, (-1, group_size(vectors.shape[-1])))
         ends = torch.stack([groups.amin(-1), groups.amax(-1)], dim=-1)  # [H, T, groups, 2]
-        ends = ends if self.exact_ends else in_16_bits(ends)
+        ends = ends if self.exact_ends else _in_16_bits(ends)
         low, step = self._grid(ends)
         steps = (groups - low) / step.clamp(min=torch.finfo(step.dtype).tiny)
         codes = steps.round_().clamp_(0, 2**self.bits - 1).to(torch.uint8)
@@ -225,7 +230,7 @@ class BalancedMinMaxCodec(MinMaxCodec):
 
 def group_size(size: int) -> int:
     """The channels that share two ends."""
-    return size if size % _GROUP else _GROUP
+    return size if size % GROUP_SIZE else GROUP_SIZE
 
 
 def codec_for_bits(bits: int) -> MinMaxCodec:
@@ -236,24 +241,6 @@ def codec_for_bits(bits: int) -> MinMaxCodec:
 def check_bits(bits: Any) -> None:
     if bits is not None and (not isinstance(bits, int) or bits not in (4, 8)):
         raise ValueError(f"Entries can be stored in 8 or 4 bits; got {bits!r}.")
-
-
-# ---- Rotated Lloyd-Max coding, after TurboQuant (arXiv 2504.19874) and MiKV's channel balance.
-#
-# A fixed rotation makes the channels of any vector look like draws from one Gaussian, so a single
-# table of levels suits them all:
-#
-#     y = ((x - mean) * balance) @ rotation
-#     z = the levels nearest to y / rms(y)
-#     gain = |y|² / (z·y)
-#
-# The decoded `z * gain` has the true length along y, so logits are not shrunk on average.
-
-_GAIN_OCTAVES = 16  # a gain further below its head's largest is as good as zero
-_LEAST_GAIN = 2.0**-60
-# Saved codes mean what these two make of them, so they can never change.
-_LLOYD_ROUNDS = 1000
-_MIXING_ROUNDS = 2
 
 
 @dataclass(frozen=True)
@@ -279,9 +266,15 @@ class RotatedCodec(Codec):
     unbiased: bool = field(default=True, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
-        check_code_width(self, self.bits)
+        _check_code_width(self, self.bits)
 
     def encode(self, vectors: Tensor, positions: Tensor) -> Encoded:
+        # After TurboQuant (arXiv 2504.19874) and MiKV's channel balance. A fixed rotation makes the
+        # channels of any vector look like draws from one Gaussian, so the same levels suit all:
+        #     y = ((x - mean) * balance) @ rotation
+        #     z = the levels nearest to y / rms(y)
+        #     gain = |y|² / (z·y)
+        # The decoded `z * gain` has the true length along y, so logits are not shrunk on average.
         present, tables = (positions >= 0)[..., None], {}
         vectors = vectors.float().where(present, 0)
         if self.center:
@@ -318,6 +311,10 @@ class RotatedCodec(Codec):
         if "balance" in tables:
             vectors = vectors / tables["balance"][:, None]
         return vectors + tables["mean"][:, None] if "mean" in tables else vectors
+
+
+# The built-in codecs. Each of their tables has a line for each head.
+CODECS_BY_HEAD = (HalfCodec, MinMaxCodec, BalancedMinMaxCodec, RotatedCodec)
 
 
 def _logarithms(gains: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
@@ -375,39 +372,15 @@ def _rotation(size: int, device: torch.device) -> Tensor:
     return upload(matrix, device, torch.float32)
 
 
-# Each of their tables has a line for each head.
-CODECS_BY_HEAD = (HalfCodec, MinMaxCodec, BalancedMinMaxCodec, RotatedCodec)
-
-
-# ---- Packing codes of 1 to 8 bits into bytes, so that a kernel can unpack many at once.
-#
-# A code is cut into planes of 8, 4, 2 and 1 bits, so that no piece straddles a byte: 7 bits are
-# 4 + 2 + 1. The widest plane comes first, and holds the code's lowest bits. If a plane of width w
-# takes P bytes, channel c lies in its byte `c % P`, shifted left by `c // P * w`.
-
-
-class Plane(NamedTuple):
-    width: int  # in bits
-    lowest_bit: int  # of the code
-    first_byte: int  # in an entry's line
-    byte_count: int
-
-
-def planes(bits: int, size: int) -> list[Plane]:
-    """For a vector of `size` codes."""
-    found, lowest_bit, first_byte = [], 0, 0
-    for width in (8, 4, 2, 1):
-        if bits & width:
-            byte_count = -(-size * width // 8)
-            found.append(Plane(width, lowest_bit, first_byte, byte_count))
-            lowest_bit, first_byte = lowest_bit + width, first_byte + byte_count
-    return found
-
-
 def pack_bits(codes: Tensor, bits: int) -> Tensor:
-    """`[..., bytes]` from `[..., size]`, both uint8."""
+    """`[..., bytes]` from codes `[..., size]`, both uint8, so that a kernel unpacks many at once.
+
+    A code is cut into planes of 8, 4, 2 and 1 bits, so that none straddles a byte: 7 bits are
+    4 + 2 + 1. The widest plane comes first, and holds the code's lowest bits. If a plane of width w
+    takes P bytes, channel c lies in its byte `c % P`, shifted left by `c // P * w`.
+    """
     lines = []
-    for plane in planes(bits, codes.shape[-1]):
+    for plane in _planes(bits, codes.shape[-1]):
         pieces, shifts = (codes >> plane.lowest_bit) & (2**plane.width - 1), _shifts(plane, codes)
         pieces = F.pad(pieces, (0, len(shifts) * plane.byte_count - codes.shape[-1]))
         pieces = pieces.unflatten(-1, (len(shifts), plane.byte_count))
@@ -418,12 +391,30 @@ def pack_bits(codes: Tensor, bits: int) -> Tensor:
 def unpack_bits(lines: Tensor, bits: int, size: int) -> Tensor:
     """The inverse of `pack_bits`."""
     codes = lines.new_zeros(*lines.shape[:-1], size)
-    for plane in planes(bits, size):
+    for plane in _planes(bits, size):
         own = lines[..., None, plane.first_byte : plane.first_byte + plane.byte_count]
         pieces = (own >> _shifts(plane, lines)) & (2**plane.width - 1)
         codes |= pieces.flatten(-2)[..., :size] << plane.lowest_bit
     return codes
 
 
-def _shifts(plane: Plane, like: Tensor) -> Tensor:
+class _Plane(NamedTuple):
+    width: int  # in bits
+    lowest_bit: int  # of the code
+    first_byte: int  # in an entry's line
+    byte_count: int
+
+
+def _planes(bits: int, size: int) -> list[_Plane]:
+    """For a vector of `size` codes."""
+    found, lowest_bit, first_byte = [], 0, 0
+    for width in (8, 4, 2, 1):
+        if bits & width:
+            byte_count = -(-size * width // 8)
+            found.append(_Plane(width, lowest_bit, first_byte, byte_count))
+            lowest_bit, first_byte = lowest_bit + width, first_byte + byte_count
+    return found
+
+
+def _shifts(plane: _Plane, like: Tensor) -> Tensor:
     return torch.arange(0, 8, plane.width, dtype=torch.uint8, device=like.device)[:, None]

@@ -1,4 +1,8 @@
-"""How the keys, or the values, of one segment are stored where that is not as the model does."""
+"""How the keys, or the values, of one segment are stored where that is not as the model does.
+
+A `Coding` is a codec with the tables that it made. `Codes` go along with decoded keys or values, so
+that no entry is rounded twice.
+"""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,6 +14,8 @@ from torch import Tensor
 from kvcomp.cache.codecs import BalancedMinMaxCodec, Codec, Encoded, codec_for_bits, settings_of
 from kvcomp.cache.gradients import differentiable, is_tracked, link_to, rounds
 from kvcomp.errors import UnsupportedError
+
+_CODECS_OF_BITS = codec_for_bits(4), codec_for_bits(8)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,11 +92,6 @@ def likeness(coding: Coding | None) -> Hashable:
 def _marked(channels: Tensor, count: int) -> Tensor:
     """`[H, 1, count]`: the indices of each head's channels."""
     return (~channels).argsort(dim=1, stable=True)[:, None, :count]
-
-
-# ---- The codes behind decoded keys or values, carried along so that no entry is rounded twice.
-
-_CODECS_OF_BITS = codec_for_bits(4), codec_for_bits(8)
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,7 +19,7 @@ from kvcomp.cache.codecs import Codec, Encoded, HalfCodec
 from kvcomp.errors import UnsupportedError
 
 LINK = ".link"  # a segment's columns `keys.link` and `values.link` are `[N, D]`
-Holder = TypeVar("Holder")
+_Holder = TypeVar("_Holder")
 
 
 @contextmanager
@@ -106,7 +106,7 @@ def with_small_links(columns: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: link_to(x) if name.endswith(LINK) else x for name, x in columns.items()}
 
 
-def deep_copy(holder: Holder, tensors: Iterable[Tensor], memo: dict[int, Any]) -> Holder:
+def deep_copy(holder: _Holder, tensors: Iterable[Tensor], memo: dict[int, Any]) -> _Holder:
     """For `__deepcopy__`. torch copies no tensor that has a graph, so the twin shares those.
 
     That is safe for a cache, which never writes to such a tensor.
@@ -115,9 +115,6 @@ def deep_copy(holder: Holder, tensors: Iterable[Tensor], memo: dict[int, Any]) -
     twin = memo[id(holder)] = copy.copy(holder)
     vars(twin).update(copy.deepcopy(vars(holder), memo))
     return twin
-
-
-# ---- A backward pass for what is computed without an autograd graph.
 
 
 def recomputed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:

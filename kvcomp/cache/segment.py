@@ -1,4 +1,16 @@
-"""A segment: entries that are packed head after head, and never written again."""
+"""A segment: the entries that a layer keeps, packed head after head, and never written again.
+
+An entry is the key and the value of one token in one KV head. Heads may keep different tokens, and
+different numbers of them, so a segment has no token axis. With `indptr = [0, 3, 4]`:
+
+    positions    0   5   6 | 2
+    keys         k   k   k | k
+                 head 0      head 1
+
+To evict is to copy the other entries into a new segment, so rows can share one without a care. A
+row's newest entries lie in its dense *tail*, until that becomes a segment too. `stack.py` puts the
+segments of all layers together, and `dense.py` turns them into the `[H, T, D]` that a press sees.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,6 +27,9 @@ from kvcomp.cache.gradients import LINK, is_tracked, link_to, rounds, with_small
 from kvcomp.cache.transfer import marked, upload
 
 SIDES = ("keys", "values")
+# A tail that reaches this many tokens becomes a segment. So one long answer does not widen the
+# tails of all rows, and a row's entries are copied once in this many steps.
+TAIL_LIMIT = 256
 _NOTE = "notes."
 
 
@@ -407,14 +422,6 @@ def _runs(firsts: Tensor, indptr: Tensor, total: int) -> Tensor:
     """Consecutive indices from each `firsts[h]` on, laid end to end as `indptr` says."""
     shifts = (firsts - indptr[:-1]).repeat_interleave(indptr.diff(), output_size=total)
     return shifts + torch.arange(total, device=firsts.device)
-
-
-# A tail that reaches this many tokens becomes a segment. So one long answer does not widen the
-# tails of all rows, and a row's entries are copied once in this many steps.
-TAIL_LIMIT = 256
-
-
-# ---- Bytes, read from the storage behind tensors.
 
 
 def held_bytes(tensors: Iterable[Tensor]) -> int:

@@ -6,9 +6,11 @@ from functools import cached_property
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from kvcomp.cache.addresses import AddressTable, address_of, address_table
 from kvcomp.cache.bits import in_bits
 from kvcomp.cache.codecs import HalfCodec, MinMaxCodec, codec_for_bits
 from kvcomp.cache.layers import Form, Layers, Slab
@@ -32,6 +34,10 @@ class SegmentStack:
         """
         self.layers, self.keep_masks = Layers.of(layers), keep_masks
         self._given_lengths = kept_lengths
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        """Without what is worked out from these, as a copy must not inherit the addresses."""
+        return SegmentStack, (self.layers, self.keep_masks, self._given_lengths)
 
     def segments(self, layer: int) -> Segments:
         """The layer's entries. Under a mask, this makes a copy."""
@@ -86,6 +92,17 @@ class SegmentStack:
     def slab_of(self) -> dict[int, Slab]:
         """By layer, a slab that has it. That tells its heads, sizes, dtype and device."""
         return {layer: slab for slab in self.layers.slabs for layer in slab.layers}
+
+    @cached_property
+    def addresses(self) -> AddressTable | None:
+        """Of its `layers`, for the kernels that read them in place. None if those cannot."""
+        return address_table(self.layers.slabs)
+
+    @cached_property
+    def mask_addresses(self) -> np.ndarray:
+        """Of its keep masks, by rising layer."""
+        assert self.keep_masks is not None
+        return np.array([address_of(self.keep_masks[layer]) for layer in self.layers])
 
     @property
     def heads(self) -> int:
@@ -147,7 +164,7 @@ def _sent_as_copy(stack: SegmentStack) -> tuple[type, tuple[Any, ...]]:
     """Sending a tensor to another process moves it into shared memory, and frees what it had.
     The kernels hold the addresses of a stack's tensors, so those must stay where they are.
     """
-    return SegmentStack, copy.deepcopy((stack.layers, stack.keep_masks, stack._given_lengths))
+    return copy.deepcopy(stack).__reduce__()
 
 
 ForkingPickler.register(SegmentStack, _sent_as_copy)

@@ -6,7 +6,7 @@ of the rows that feed several, such as a question. Those rows' tails were empty,
 attends to its row's segments, and to the leading tokens of that row up to itself.
 
 Everything that differs from step to step lies in tensors that keep their addresses: the inputs
-here, the table's tails, and the tables in which `GraphPlan` says what each token reads. Spare
+here, the table's tails, and the `GraphTables`, which say what each token reads. Spare
 tokens read nothing.
 """
 
@@ -27,7 +27,7 @@ from torch import Tag, Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvcomp.attention.backend import attend
-from kvcomp.attention.gpu.tables import GraphPlan
+from kvcomp.attention.gpu.tables import GraphPlan, GraphTables
 from kvcomp.attention.inputs import AttentionInput, AttentionRule, Layout
 from kvcomp.attention.plan import AttentionPlan
 from kvcomp.cache.transfer import upload
@@ -82,18 +82,19 @@ class RecordedStep:
         self._device = runtime.parts.input_device
         self._inputs = torch.empty(5, sum(size), dtype=torch.long, device=self._device)
         reads, self._graph = self._reads(feeds, table), Graph(self._device)
-        self._fixed = [GraphPlan(reads[0], size.slots)]
+        plans = [GraphPlan(reads[0], size.slots)]
         if size.leading:
-            self._fixed.append(GraphPlan(reads[1], size.leading, likely=reads[0]))
+            plans.append(GraphPlan(reads[1], size.leading, likely=reads[0]))
+        self._tables = [plan.tables for plan in plans]
         real = upload(self._fill(feeds, table), self._device)
 
         def run(cache_length: int) -> _Outputs:
-            call = _FixedCall(runtime, self._inputs, reads, self._fixed, tails, remembers)
+            call = _FixedCall(runtime, self._inputs, plans, tails, remembers)
             return call.run(cache_length)
 
         with self._graph.on_own_stream():
             logits = run(max(feed.row.seen for feed in feeds)).logits
-            if not all(fixed.recordable for fixed in self._fixed):
+            if not all(plan.recordable for plan in plans):
                 raise NotRecordableError("the Triton kernel cannot run")
             try:
                 self._record(run, logits, real, is_first=model not in _obstacles)
@@ -127,7 +128,7 @@ class RecordedStep:
             return False
         if len(table.slots) > self.size.slots:
             table.compact()
-        return all(map(GraphPlan.update, self._fixed, self._reads(feeds, table)))
+        return all(map(GraphTables.update, self._tables, self._reads(feeds, table)))
 
     def replay(self, feeds: Collection[RowInput], table: RowTable) -> np.ndarray:
         """Returns where the `outputs` have each of the feeds' tokens."""
@@ -211,15 +212,14 @@ class _FixedCall(StoringCall):
         self,
         runtime: Runtime,
         inputs: Tensor,
-        reads: list[AttentionPlan],
-        fixed: list[GraphPlan],
+        plans: list[GraphPlan],
         tails: Tails,
         remembers: bool,
     ) -> None:
         super().__init__(runtime.parts, runtime.backend)
-        self._reads, self._fixed, self._tails, self._remembers = reads, fixed, tails, remembers
+        self._plans, self._tails, self._remembers = plans, tails, remembers
         self._ids, self.positions = inputs[:2, :, None]
-        self._sizes = [x.rows for x in fixed]  # of the two blocks: the slots, and leading tokens
+        self._sizes = [len(x.stacks) for x in plans]  # of the slots, and of the leading tokens
         blocks = inputs[2:].split(self._sizes, dim=1)
         self._tail_places = [(slots, columns) for _, slots, columns in blocks]
         positions, _, columns = blocks[0][..., None]
@@ -258,7 +258,7 @@ class _FixedCall(StoringCall):
         by_block = [
             AttentionInput(
                 own, keys[block], values[block], self._layouts[block], new.rule,
-                self._reads[block], new.layer, fixed=self._fixed[block],
+                self._plans[block], new.layer,
             )
             for block, own in enumerate(queries.split(self._sizes))
         ]  # fmt: skip

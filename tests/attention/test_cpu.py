@@ -11,8 +11,8 @@ import torch
 from torch.autograd import forward_ad
 
 from experiments.race.meters import OperationCounter
-from kvcomp.attention import backend as backends
 from kvcomp.attention import reference, tiled
+from kvcomp.attention.backend import FASTEST, attend
 from kvcomp.attention.cpu import ragged as cpu_ragged
 from kvcomp.attention.cpu import sdpa as cpu_sdpa
 from kvcomp.attention.plan import AttentionPlan
@@ -163,7 +163,7 @@ def test_a_step_allocates_nothing_that_grows_with_the_context(threads):
         attended(inputs)
         with torch.profiler.profile(profile_memory=True) as profile:
             tracemalloc.start()
-            backends.attend(inputs, backends.FASTEST)
+            attend(inputs, FASTEST)
             by_python = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
         assert by_python < 10_000
@@ -242,24 +242,24 @@ def test_segments_that_do_not_fit_the_queries_are_never_read(other):
 
 
 def test_which_kernel_runs(monkeypatch):
-    for name, module in {"ours": cpu_ragged, "sdpa": cpu_sdpa, "masked": reference}.items():
+    for name, module in {"ours": cpu_ragged, "sdpa": cpu_sdpa, "reference": reference}.items():
         monkeypatch.setattr(module, "attend", lambda *_, name=name, **__: name)
-    make, many = Maker(0, torch.float32, (16, 16)), cpu_ragged.BEST_UP_TO_QUERIES + 1
+    make, many = Maker(0, torch.float32, (16, 16)), 65
     stacks = [(make.stack(50),)]
     step = make.inputs(stacks, sinks=True)
     learning = replace(step.rule, sinks=step.rule.sinks.clone().requires_grad_())
     for inputs, backend, expected in [
-        (step, backends.FASTEST, "ours"),
+        (step, FASTEST, "ours"),
         (step, "sdpa", "sdpa"),
-        (step, "eager", "masked"),
-        (make.inputs(stacks, many), backends.FASTEST, "sdpa"),
-        (make.inputs(stacks, many, window=9), backends.FASTEST, "ours"),
-        (replace(step, queries=step.queries.clone().requires_grad_()), backends.FASTEST, "masked"),
-        (replace(step, rule=learning), backends.FASTEST, "masked"),
-        (replace(step, layout=replace(step.layout, static=True)), backends.FASTEST, "masked"),
-        (replace(step, plan=AttentionPlan([()])), backends.FASTEST, "masked"),
+        (step, "eager", "reference"),
+        (make.inputs(stacks, many), FASTEST, "sdpa"),
+        (make.inputs(stacks, many, window=9), FASTEST, "ours"),
+        (replace(step, queries=step.queries.clone().requires_grad_()), FASTEST, "reference"),
+        (replace(step, rule=learning), FASTEST, "reference"),
+        (replace(step, layout=replace(step.layout, static=True)), FASTEST, "reference"),
+        (replace(step, plan=AttentionPlan([()])), FASTEST, "reference"),
     ]:
-        assert backends.attend(inputs, backend) == expected
+        assert attend(inputs, backend) == expected
 
 
 def test_a_compiler_never_sees_the_kernel():

@@ -1,5 +1,6 @@
 """Compiling the CPU kernel, keeping it, and doing without it."""
 
+import ast
 import os
 import shutil
 import subprocess
@@ -12,15 +13,14 @@ import torch
 from numba.core import caching
 
 import kvcomp
-from kvcomp.attention import backend as backends
+from kvcomp.attention.backend import FASTEST, attend
 from kvcomp.attention.cpu import kernel as cpu_kernel
 from kvcomp.attention.cpu import ragged as cpu_ragged
 from tests.support.ragged import Maker, worst_error
 
 PROGRAM = """
 import os, sys, torch, kvcomp
-from kvcomp.attention import backends
-from kvcomp.attention.cpu import gather as cpu_ragged
+from kvcomp.attention.cpu import ragged as cpu_ragged
 from ragged import Maker, worst_error
 
 assert "numba" not in sys.modules and kvcomp.__file__.startswith(os.getcwd())
@@ -42,7 +42,7 @@ def test_a_read_only_install_compiles_once_for_the_plainest_processor_and_can_fo
     site, ignored = tmp_path / "site", shutil.ignore_patterns("__pycache__")
     shutil.copytree(Path(kvcomp.__file__).parent, site / "kvcomp", ignore=ignored)
     shutil.copy(Path(__file__).parents[1] / "support" / "ragged.py", site)
-    (site / "kvcomp" / "attention" / "__pycache__").touch()  # which stops root from writing too
+    (site / "kvcomp/attention/cpu/__pycache__").touch()  # which stops root from writing too
     changes = {"HOME": str(tmp_path), "NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": ""}
     environment = os.environ | changes | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
 
@@ -73,22 +73,25 @@ def compile_stand_in(monkeypatch, tmp_path):
 
 
 def test_a_change_in_a_file_that_the_kernel_calls_compiles_it_again(compile_stand_in):
-    sources = ["vectors.py", "vectors.py", "codings.py"]
+    sources = ["attention/cpu/vectors.py", "attention/cpu/vectors.py", "attention/cpu/codings.py"]
     assert [compile_stand_in(x).cache_hits for x in sources] == [0, 1, 0]
 
 
 def test_all_files_that_the_kernel_calls_are_watched():
-    watched = [Path(name).name for name in cpu_ragged._SOURCES]
-    for name in cpu_ragged._SOURCES[:-1]:  # the last only gives the records their fields
-        for value in vars(sys.modules["kvcomp.attention.cpu." + name.removesuffix(".py")]).values():
-            module = getattr(value, "__module__", None) or getattr(value, "__name__", "")
-            if module.startswith("kvcomp."):
-                assert f"{module.rpartition('.')[2]}.py" in watched
+    watched = {"kvcomp." + x.removesuffix(".py").replace("/", ".") for x in cpu_ragged._SOURCES}
+    imported = set()
+    for name in ("kernel", "codings", "vectors"):
+        source = Path(cpu_kernel.__file__).with_name(f"{name}.py").read_text()
+        for line in (x for x in ast.walk(ast.parse(source)) if isinstance(x, ast.ImportFrom)):
+            modules = {f"{line.module}.{x.name}" for x in line.names} & sys.modules.keys()
+            imported |= {x for x in modules or [line.module] if x.startswith("kvcomp.")}
+    # The address table gives the records their fields.
+    assert watched == imported | {cpu_kernel.__name__, "kvcomp.cache.addresses"}
 
 
 def test_with_nowhere_to_save_it_the_kernel_still_compiles(compile_stand_in, monkeypatch, caplog):
     monkeypatch.setattr(caching.CacheImpl, "_locator_classes", [])
-    assert compile_stand_in("vectors.py").address
+    assert compile_stand_in("attention/cpu/vectors.py").address
     assert "NUMBA_CACHE_DIR" in caplog.text
 
 
@@ -98,5 +101,5 @@ def test_without_numba_sdpa_runs_and_that_is_logged(monkeypatch, caplog):
     monkeypatch.setattr(cpu_ragged, "launcher", cpu_ragged.launcher.__wrapped__)
     make = Maker(0, torch.float32, (16, 16))
     inputs = make.inputs([(make.stack(50),)])
-    assert worst_error(inputs, backends.attend(inputs, backends.FASTEST)) < 1e-4
+    assert worst_error(inputs, attend(inputs, FASTEST)) < 1e-4
     assert "cannot run here" in caplog.text and "numba" in caplog.text

@@ -1,4 +1,4 @@
-"""The Triton read kernel against float64: in Triton's interpreter, and on a GPU if there is one."""
+"""The ragged Triton kernel against float64: in the interpreter, and on a GPU if there is one."""
 
 from dataclasses import replace
 
@@ -218,15 +218,20 @@ def test_recorded_launches_follow_each_update(device, monkeypatch):
     monkeypatch.setattr(gpu_tables, "PROGRAMS", 32)  # the interpreter is slow even at spare ones
     plain, coded = make.stack(300), make.stack(20, *MIXED[:2])
     first = make.inputs([(coded,), (make.masked(plain, 0.5),)], rows=3, window=1500)
-    first = replace(first, fixed=GraphPlan(first.plan, rows=3))
+    first = replace(first, plan=GraphPlan(first.plan, rows=3))
     monkeypatch.setattr(triton_launch, "launch", lambda *x, **y: launches.append((x, y)))
     output = gpu_ragged.attend(first)
     assert len(launches) == 2
 
     other = make.stack(30, MIXED[1])
-    for stacks in (first.plan.stacks, [(plain,), (plain, other), (other,)], [(other,)], [(), ()]):
+    for stacks in (
+        first.plan.stacks[:2],
+        [(plain,), (plain, other), (other,)],
+        [(other,)],
+        [(), ()],
+    ):
         step = make.inputs(stacks, rows=3, window=1500)
-        assert first.fixed.update(step.plan)
+        assert first.plan.tables.update(step.plan)
         for name in ("queries", "tail_keys", "tail_values"):
             getattr(first, name).copy_(getattr(step, name))
         for name in ("query_positions", "tail_positions"):

@@ -1,4 +1,4 @@
-"""The Triton read kernel, compiled for an A100 and an H100 at the shapes of real models."""
+"""The ragged Triton kernel, compiled for an A100 and an H100 at the shapes of real models."""
 
 import re
 

@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
-from kvcomp.attention import backend as backends
-from kvcomp.attention.backend import FASTEST, gpu_kernel
+from kvcomp.attention.backend import FASTEST, attend, gpu_kernel
 from kvcomp.attention.gpu import flash, triton_launch
 from kvcomp.attention.gpu import ragged as gpu_ragged
 from kvcomp.attention.gpu import tables as gpu_tables
 from kvcomp.attention.gpu.tables import GraphPlan
-from kvcomp.attention.plan import AttentionPlan
+from kvcomp.attention.plan import AttentionPlan, Shape
 from kvcomp.cache.addresses import Field, SideField
 from kvcomp.cache.stack import SegmentStack
 from tests.support.pretend import PretendCuda
@@ -90,7 +90,7 @@ def test_flash_attention_equals_float64_and_never_waits(cuda, case):
     inputs = replace(inputs, rule=replace(inputs.rule, sinks=torch.ones(2, 2).cuda()))
     assert flash.handles(inputs)  # the first use
     with cuda.counting() as counts:
-        output = backends.attend(inputs, FASTEST)
+        output = attend(inputs, FASTEST)
     assert not counts.waits and not counts.launches
     assert output.isfinite().all() and worst_error(inputs, output) < torch.finfo(torch.float16).eps
 
@@ -106,17 +106,17 @@ def test_a_flash_attention_that_disagrees_is_an_error(cuda, monkeypatch, wrong):
 
     monkeypatch.setattr(flash, "_kernel", broken)
     with pytest.raises(RuntimeError, match=r'FlashAttention-2.*backend="sdpa"'):
-        backends.attend(maker().inputs([()]), FASTEST)
+        attend(maker().inputs([()]), FASTEST)
 
 
 @pytest.mark.parametrize("rows", [1, 12])
 def test_triton_takes_two_launches_whatever_the_rows_read(cuda, rows):
     make = maker()
     stacks = [(make.stack(9, CODED, ("plain", "min_max8")), make.stack(9)) for _ in range(rows)]
-    backends.attend(make.inputs(stacks), FASTEST)  # the first use
+    attend(make.inputs(stacks), FASTEST)  # the first use
     inputs = make.inputs(stacks[::-1])
     with cuda.counting() as counts:
-        backends.attend(inputs, FASTEST)
+        attend(inputs, FASTEST)
     assert counts.launches == {"read_pieces": 1, "merge_parts": 1} and not counts.waits
 
 
@@ -133,8 +133,17 @@ def test_without_triton_the_result_is_the_same_and_it_is_logged_once(gpu, dtype,
         make = maker(dtype)
         inputs = make.inputs([(make.stack(20, CODED),), *own(make, 1)])
         for _ in range(2):
-            assert worst_error(inputs, backends.attend(inputs, FASTEST)) < 2e-3
+            assert worst_error(inputs, attend(inputs, FASTEST)) < 2e-3
     assert caplog.text.count(logged) == 1
+
+
+def test_no_gpu_kernel_drops_a_forward_mode_derivative(cuda):
+    make = maker()
+    inputs = make.inputs(own(make, 2))
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(inputs.queries, torch.ones_like(inputs.queries))
+        assert gpu_kernel(inputs, FASTEST) is gpu_ragged
+        assert gpu_kernel(replace(inputs, queries=dual), FASTEST) is None
 
 
 def test_sdpa_runs_no_kernel_of_ours_and_not_cudnn(cuda, monkeypatch):
@@ -148,34 +157,34 @@ def test_sdpa_runs_no_kernel_of_ours_and_not_cudnn(cuda, monkeypatch):
     make = maker()
     with cuda.counting() as counts:
         for stacks in ([()], own(make, 2), [(make.stack(9, CODED),)]):
-            backends.attend(make.inputs(stacks), "sdpa")
+            attend(make.inputs(stacks), "sdpa")
     assert cudnn and not any(cudnn) and not counts.launches and not cuda.flash_calls
 
 
 def recorded(make, stacks, rows, backend=FASTEST):
     inputs = make.inputs(stacks, rows=rows)
-    fixed = GraphPlan(inputs.plan, rows)
-    output = backends.attend(replace(inputs, fixed=fixed), backend)
+    plan = GraphPlan(inputs.plan, rows)
+    output = attend(replace(inputs, plan=plan), backend)
     assert output.isfinite().all() and worst_error(inputs, output) < 2e-3
-    return fixed
+    return plan
 
 
 def test_a_recorded_step_serves_other_contexts_with_no_wait(cuda):
     make = maker(heads=8, group=4)
-    fixed, shared = recorded(make, [(make.stack(9, CODED),)], rows=16), own(make, 1)
+    tables, shared = recorded(make, [(make.stack(9, CODED),)], rows=16).tables, own(make, 1)
     deep = [(make.stack(1500, CODED), make.stack(9), make.stack(9)) for _ in range(16)]
     for stacks in (own(make, 16), shared * 8, deep, [()]):
         with cuda.counting() as counts:
-            assert fixed.update(AttentionPlan(stacks))
+            assert tables.update(AttentionPlan(stacks))
         assert not counts.waits
 
 
 def test_what_needs_other_launches_is_refused_and_changes_nothing(cuda):
     make = maker(heads=8, group=4)
     shared = own(make, 1)
-    fixed = recorded(make, shared, rows=16)
-    [plan] = fixed._plans.values()
-    before = plan.pieces.clone()
+    tables = recorded(make, shared, rows=16).tables
+    [on_device] = tables.by_shape
+    before = on_device.pieces.clone()
     for stacks in (
         [(make.stack(9, CODED),)],
         [(make.masked(shared[0][0], 0.5),)],
@@ -184,8 +193,8 @@ def test_what_needs_other_launches_is_refused_and_changes_nothing(cuda):
         [shared[0] * 200],
         [()] * 17,
     ):
-        assert not fixed.update(AttentionPlan(stacks))
-    assert torch.equal(plan.pieces, before) and fixed.update(AttentionPlan(own(make, 2)))
+        assert not tables.update(AttentionPlan(stacks))
+    assert torch.equal(on_device.pieces, before) and tables.update(AttentionPlan(own(make, 2)))
 
 
 def test_a_step_that_cannot_be_recorded_is_still_right(cuda):
@@ -200,29 +209,31 @@ def test_a_step_that_cannot_be_recorded_is_still_right(cuda):
 def test_no_table_keeps_a_context_alive(cuda):
     make = maker()
     stacks = [(make.stack(9, CODED),)]
-    fixed, alive = recorded(make, stacks, rows=2), weakref.ref(stacks[0][0].layers[1][0].keys)
-    backends.attend(make.inputs(stacks), FASTEST)
+    tables, alive = (
+        recorded(make, stacks, rows=2).tables,
+        weakref.ref(stacks[0][0].layers[1][0].keys),
+    )
+    attend(make.inputs(stacks), FASTEST)
     del stacks
     gc.collect()
-    assert alive() is None and fixed.recordable
+    assert alive() is None and tables.update(AttentionPlan(own(make, 2)))
 
 
-SHAPE_8B = gpu_tables.Shape(1, 8, 4, 64, torch.float16, torch.device("cpu"))
+SHAPE_8B = Shape(1, 8, 4, 1, 16, 16, 16, torch.float16, torch.device("cpu"))
 
 
 def test_a_deep_copy_reads_its_own_entries():
-    reads = AttentionPlan([(Maker(0, torch.float16, (16, 16), heads=8).stack(9),)])
-    for own_reads in (reads, copy.deepcopy(reads)):
-        address = gpu_tables.plan_for(own_reads, SHAPE_8B).segments[
-            0, 0, Field.KEYS + SideField.DATA
-        ]
-        assert address == own_reads.stacks[0][0].layers[1][0].keys.data_ptr()
+    plan = AttentionPlan([(Maker(0, torch.float16, (16, 16), heads=8).stack(9),)])
+    plan.prepared(gpu_tables.prepare, SHAPE_8B)  # before it is copied
+    for twin in (plan, copy.deepcopy(plan)):
+        line = twin.prepared(gpu_tables.prepare, SHAPE_8B).segments[0, 0]
+        assert line[Field.KEYS + SideField.DATA] == twin.stacks[0][0].layers[1][0].keys.data_ptr()
 
 
 def test_a_mixture_of_storages_that_is_compiled_serves_its_parts_but_not_plain_entries():
     make = Maker(0, torch.float16, (16, 16), heads=8)
     mixed, part, plain = (
-        gpu_tables.plan_for(AttentionPlan([(make.stack(9, *codings),)]), SHAPE_8B).storages
+        gpu_tables.prepare(AttentionPlan([(make.stack(9, *codings),)]), SHAPE_8B).storages
         for codings in ([CODED, ("min_max8", "min_max8")], [CODED], [])
     )
     assert mixed == part and len(mixed) == 3 and len(plain) == 1

@@ -1,4 +1,4 @@
-"""The CPU kernel, in numba. `plan.py` shares out its work and `launch.py` starts it.
+"""The CPU kernel, in numba. `records.py` shares out its work and `ragged.py` starts it.
 
 Each thread takes the next piece of work until none is left. A piece is some queries of one KV
 head, over a range of one segment or tail. Its entries are decoded a tile at a time, once for all
@@ -23,17 +23,16 @@ from kvcomp.attention.cpu.records import (
     FLOAT32,
     QUERY_BLOCK,
     ROTATED,
-    SHORTEST_SPLIT,
     TAIL,
     TILE,
 )
 from kvcomp.attention.cpu.vectors import LANES, STRIP, add_product, compiled, exp, fill_zeros, tanh
+from kvcomp.attention.plan import SHORTEST_SPLIT
 
-call_at, plan_at, piece_at, sharer_at, segment_at, asker_at = map(
-    v.viewer,
-    (records.CALL, records.PLAN, records.PIECE, records.SHARER, records.SEGMENT, records.ASKER),
+call_at, plan_at, piece_at, segment_at, asker_at = map(
+    v.viewer, (records.CALL, records.PLAN, records.PIECE, records.SEGMENT, records.ASKER)
 )
-_CALL, _PIECE, _SHARER = records.CALL.itemsize, records.PIECE.itemsize, records.SHARER.itemsize
+_CALL, _PIECE = records.CALL.itemsize, records.PIECE.itemsize
 _SEGMENT, _ASKER = records.SEGMENT.itemsize, records.ASKER.itemsize
 _VECTOR = 4 * LANES  # bytes
 _LOWEST = float(np.finfo(np.float32).min)  # the largest logit so far, before any; -inf gives NaN
@@ -79,8 +78,9 @@ def _attend(call: Any, plan: Any, piece: Any, head: int, space: int, partials: i
         fill_zeros(partials + slot * slot_size, sums + _VECTOR)
         v.store(partials + slot * slot_size + sums + _VECTOR, np.float32(_LOWEST))
 
-    sharer, is_tail = sharer_at(plan.sharers + piece.first_sharer * _SHARER), piece.segment == TAIL
-    segment = _segment_of(call, sharer, piece)
+    row, is_tail = _row_of(plan, piece, 0), piece.segment == TAIL
+    # For a tail this points nowhere, and must not be read.
+    segment = segment_at(plan.segments + (piece.segment * plan.layers + call.layer) * _SEGMENT)
     start, stop = 0, call.tail_length
     if not is_tail:
         if not segment.entries:  # perhaps a line of zeros, as other layers have more segments
@@ -101,20 +101,20 @@ def _attend(call: Any, plan: Any, piece: Any, head: int, space: int, partials: i
     for first in range(start, stop, TILE):
         count = min(TILE, stop - first)
         if is_tail:
-            positions, step = call.tail_positions + 8 * sharer.row * call.tail_length, 8
+            positions, step = call.tail_positions + 8 * row * call.tail_length, 8
         else:  # without a window, every query sees all of a segment
             positions, step = segment.positions, segment.position_bytes if call.window else 0
         source = positions + first * step
         if _read_positions(space + plan.at.positions, source, step, count, oldest, newest):
-            _attend_tile(call, plan, piece, segment, sharer.row, head, first, stop, space, partials)
+            _attend_tile(call, plan, piece, segment, row, head, first, stop, space, partials)
     if not is_tail and _is_transformed(segment.values):
         _transform_back(plan, segment.values, head, space, partials, piece.queries)
 
 
 @compiled
-def _segment_of(call: Any, sharer: Any, piece: Any) -> Any:
-    """For a tail it points nowhere, and must not be read."""
-    return segment_at(sharer.table + call.layer * sharer.layer_stride + piece.segment * _SEGMENT)
+def _row_of(plan: Any, piece: Any, sharer: int) -> int:
+    """The piece's sharers are counted from 0."""
+    return v.int64_at(plan.sharer_rows + 8 * (piece.first_sharer + sharer))
 
 
 @compiled
@@ -130,9 +130,9 @@ def _read_queries(call: Any, plan: Any, piece: Any, head: int, space: int) -> tu
     oldest, newest = _LAST_POSITION, -1
     for index in range(piece.queries):
         number = piece.first_query + index
-        sharer = sharer_at(plan.sharers + (piece.first_sharer + number // per_row) * _SHARER)
+        row = _row_of(plan, piece, number // per_row)
         token, member = number % per_row // plan.group, number % plan.group
-        source = call.queries + sharer.row * call.row_stride + head * call.head_stride
+        source = call.queries + row * call.row_stride + head * call.head_stride
         source += member * call.group_stride + token * call.token_stride
         target = space + plan.at.queries + index * line
         read_floats(target, source, call.dtype, plan.query_channels)
@@ -140,14 +140,14 @@ def _read_queries(call: Any, plan: Any, piece: Any, head: int, space: int) -> tu
             v.store(place, v.load(place) * call.scale)
 
         asker = asker_at(space + plan.at.askers + index * _ASKER)
-        asker.newest = v.int64_at(call.query_positions + 8 * (sharer.row * plan.tokens + token))
+        asker.newest = v.int64_at(call.query_positions + 8 * (row * plan.tokens + token))
         asker.oldest = max(0, asker.newest - call.window + 1) if call.window else 0
         if call.window and call.chunked:
             asker.oldest = max(0, asker.newest) // call.window * call.window
         asker.keep_mask, asker.shift = 0, 0
         if piece.segment != TAIL:
-            own = _segment_of(call, sharer, piece)
-            asker.keep_mask = own.keep_mask
+            sharer = piece.first_sharer + number // per_row
+            asker.keep_mask = v.int64_at(plan.keep_masks + 8 * (sharer * plan.layers + call.layer))
         if asker.newest >= 0:
             oldest, newest = min(oldest, asker.oldest), max(newest, asker.newest)
     return oldest, newest
@@ -378,7 +378,7 @@ def _join(plan: Any, partials: int) -> None:
             continue
         for index in range(piece.queries):
             number = piece.first_query + index
-            row = sharer_at(plan.sharers + (piece.first_sharer + number // per_row) * _SHARER).row
+            row = _row_of(plan, piece, number // per_row)
             target = partials + (row * _in_whole_blocks(per_row) + number % per_row) * slot_size
             source = partials + (piece.slot + index) * slot_size
             held, new = v.float_at(target + sums + _VECTOR), v.float_at(source + sums + _VECTOR)

@@ -1,7 +1,9 @@
-"""Attention on a CPU in one call a layer, for all rows, heads, segments and tails.
+"""Ragged attention on a CPU: one call a layer, for all rows, heads, segments and tails.
 
 The kernel in `kernel.py` reads entries where they lie, in any built-in coding. It knows only
-addresses, so this file makes sure of everything that lies behind them.
+addresses, so this file makes sure of everything that lies behind them. It is compiled once for
+each machine, and runs on torch's threads. numba's own are never started, so there is no second pool
+to compete with torch's or to break after a fork, and `torch.set_num_threads` holds for the kernel.
 """
 
 import ctypes
@@ -17,15 +19,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
 from kvcomp.attention.cpu import records
-from kvcomp.attention.cpu.records import CallTables, Shape, plan_for
 from kvcomp.attention.inputs import AttentionInput
 from kvcomp.cache.addresses import FLOAT_TYPES
 
-BEST_UP_TO_QUERIES = 64  # in each row; with more, SDPA's kernel is about as fast or faster
+log = logging.getLogger(__name__)
+
 _CALL = struct.Struct(f"{records.CALL.itemsize // 8 - 2}q2d")  # it ends with two floats
+_SIGNATURE = "void(int64, int64, int64)"
+_LOADING = threading.Lock()
+# All whose code or constants go into the compiled kernel, from the package's root.
+_SOURCES = (
+    "attention/cpu/kernel.py",
+    "attention/cpu/codings.py",
+    "attention/cpu/vectors.py",
+    "attention/cpu/records.py",
+    "attention/plan.py",
+    "cache/addresses.py",
+)
 
 
 def handles(inputs: AttentionInput) -> bool:
@@ -36,15 +48,20 @@ def handles(inputs: AttentionInput) -> bool:
         and queries.is_cpu
         and queries.dtype in FLOAT_TYPES
         and queries.dtype == inputs.tail_keys.dtype == inputs.tail_values.dtype
-        and not _needs_derivative(inputs)
+        and not inputs.needs_derivative
     )
-    plan = _plan(inputs) if suitable else None
+    plan = _plan_record(inputs) if suitable else None
     return plan is not None and inputs.layer in plan.layers and launcher() is not None
 
 
 def attend(inputs: AttentionInput) -> Tensor:
-    plan, launch, rule, layout = _plan(inputs), launcher(), inputs.rule, inputs.layout
+    plan, launch, rule, layout = _plan_record(inputs), launcher(), inputs.rule, inputs.layout
     assert plan is not None and launch is not None
+    if inputs.layer not in plan.layers:  # `handles` was asked about an earlier layer
+        raise ValueError(
+            f"The stored entries of layer {inputs.layer} differ from its new ones in their heads, "
+            "their sizes or their device."
+        )
     # These names hold on to the memory for as long as the kernel has its addresses.
     queries, query_strides = _with_byte_strides(inputs.queries)
     keys, key_strides = _with_byte_strides(inputs.tail_keys)
@@ -73,23 +90,9 @@ def attend(inputs: AttentionInput) -> Tensor:
     return (output if queries.dtype == output.dtype else output.to(queries.dtype)).movedim(1, 3)
 
 
-def _needs_derivative(inputs: AttentionInput) -> bool:
-    """In forward mode or in backward mode."""
-    tensors = (inputs.queries, inputs.tail_keys, inputs.tail_values, inputs.rule.sinks)
-    backward = torch.is_grad_enabled()
-    return any(
-        (backward and x.requires_grad) or unpack_dual(x).tangent is not None
-        for x in (inputs.tensors() if backward else tensors)
-        if x is not None
-    )
-
-
-def _plan(inputs: AttentionInput) -> CallTables | None:
-    _, _, tail_length, value_channels = inputs.tail_values.shape
-    tail_size = max(records.TILE, 1 << (tail_length - 1).bit_length())
-    channels = inputs.tail_keys.shape[3], value_channels
-    sizes = (*inputs.queries.shape, *channels, tail_size, torch.get_num_threads())
-    return plan_for(inputs.plan, Shape._make(sizes))
+def _plan_record(inputs: AttentionInput) -> records.PlanRecord | None:
+    tail_size = max(records.TILE, 1 << (inputs.tail_values.shape[2] - 1).bit_length())
+    return inputs.plan.prepared(records.prepare, inputs.shape, tail_size, torch.get_num_threads())
 
 
 def _with_byte_strides(tensor: Tensor) -> tuple[Tensor, list[int]]:
@@ -101,22 +104,9 @@ def _with_byte_strides(tensor: Tensor) -> tuple[Tensor, list[int]]:
     return tensor, [stride * size for stride in strides]
 
 
-# ---- Compiling the CPU kernel, once for each machine, and running it on torch's threads.
-#
-# numba's own threads are never started. So there is no second pool to compete with torch's or to
-# break after a fork, and `torch.set_num_threads` holds for the kernel as for any operation.
-
-log = logging.getLogger(__name__)
-
-Launch = Callable[[int, Any], None]  # takes the number of threads, and the call's record
-_LOADING = threading.Lock()
-_SIGNATURE = "void(int64, int64, int64)"
-_SOURCES = ("kernel.py", "codings.py", "vectors.py", "records.py", "../../cache/addresses.py")
-
-
 @cache
-def launcher() -> Launch | None:
-    """None, with a warning, if the kernel cannot be had here."""
+def launcher() -> Callable[[int, Any], None] | None:
+    """It takes the number of threads and a `CALL`. None, with a warning, if it cannot be had."""
     try:
         with _LOADING:
             parallel_for, kernel = _parallel_for(), _compiled()
@@ -156,7 +146,7 @@ def _compiled() -> Any:
         def on_end(self, _: Any) -> None:
             pass
 
-    sources = [(Path(__file__).parent / name).read_bytes() for name in _SOURCES]
+    sources = [(Path(__file__).parents[2] / name).read_bytes() for name in _SOURCES]
     entry_point = kernel.entry_point(zlib.crc32(b"".join(sources)))
     with event.install_listener("numba:compile", Announcer()):
         try:

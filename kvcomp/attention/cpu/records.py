@@ -1,28 +1,46 @@
 """What Python hands to the CPU kernel: records of int64 fields, most of them addresses.
 
-Every stride is in bytes. An address of 0 means that there is no such thing.
+A `PLAN` is made once for a batch and a shape of layer, and a `CALL` for each layer. Every stride
+is in bytes. An address of 0 means that there is no such thing.
 """
 
-from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
-from kvcomp.attention.plan import AttentionPlan
-from kvcomp.cache.addresses import FLOAT_TYPES, Field, Format, SideField, address_table
+from kvcomp.attention.plan import (
+    SHORTEST_SPLIT,
+    AttentionPlan,
+    Piece,
+    SegmentTable,
+    Shape,
+    SharedSegment,
+    ceil_div,
+    cut_into_pieces,
+)
+from kvcomp.cache.addresses import (
+    FLOAT_TYPES,
+    Field,
+    Format,
+    SideField,
+    bits_of,
+    format_of,
+    key_coding,
+    value_coding,
+)
 from kvcomp.cache.codecs import levels, rotation
-from kvcomp.cache.stack import SegmentStack
 
 TILE = 64  # entries that are decoded together, and stay in the first-level cache
 QUERY_BLOCK = 4  # queries that share each load of a key or a value
 MOST_QUERIES = 64  # in one piece
-SHORTEST_SPLIT = 256  # entries; a thread is not worth fewer
 MOST_LEVELS = 256  # room for each number of bits in the table of levels
 TAIL = -1  # in place of a segment's number
+_PIECES_PER_THREAD = 8  # threads finish within about one piece of each other
+_VECTOR = 64  # bytes
+_CPU = torch.device("cpu")
 
 FLOAT, MIN_MAX, ROTATED = map(int, (Format.FLOAT, Format.MIN_MAX, Format.ROTATED))
 FLOAT32, BFLOAT16 = map(FLOAT_TYPES.index, (torch.float32, torch.bfloat16))
@@ -32,16 +50,13 @@ def _record(names: str, **others: Any) -> np.dtype:
     return np.dtype([*((name, np.int64) for name in names.split()), *others.items()])
 
 
-# A line of a stack's address table.
+# A line of the plan's table.
 _SIDE = _record(" ".join(x.name.lower() for x in SideField))
 _FIELDS = " ".join(x.name.lower() for x in Field if x < Field.KEYS)
 SEGMENT = _record(_FIELDS, keys=_SIDE, values=_SIDE)
 
-# One row in one of its reads. The first sharers stand for the rows' tails, and have no table.
-SHARER = _record("row table layer_stride")
-# Some queries of neighbouring sharers, and one of `splits` ranges of a segment or a tail. They
-# are counted by sharer, then token, then query head. Their results go to `slot` and onwards.
-PIECE = _record("first_sharer first_query queries segment split splits slot")
+# A `Piece`, whose partials go to `slot` and onwards.
+PIECE = _record(" ".join([*Piece._fields, "slot"]))
 # Of keys or of values. A line of float32 numbers takes `stride` bytes, in the workspace and in
 # the matrix that rotates queries, or turns outputs back.
 WIDTH = _record("channels stride rotation")
@@ -54,8 +69,8 @@ ASKER = _record("oldest newest keep_mask", shift=np.float64)
 
 # What stays the same for all layers and steps in which no row changes.
 PLAN = _record(
-    "rows heads group tokens query_channels sharers pieces piece_count slots slot_size "
-    "levels thread_size partials_at",
+    "rows heads group tokens query_channels segments layers sharer_rows keep_masks pieces "
+    "piece_count slots slot_size levels thread_size partials_at",
     key=WIDTH,
     value=WIDTH,
     at=SPACE,
@@ -72,153 +87,84 @@ CALL = _record(
 )
 
 
-# ---- Cutting a batch's attention into pieces for the CPU kernel's threads.
-#
-# A plan serves all layers of one shape, and all steps in which no row changes.
+class PlanRecord(NamedTuple):
+    """A `PLAN`, with what Python needs to know of it."""
 
-_PIECES_PER_THREAD = 8  # threads finish within about one piece of each other
-_VECTOR = 64  # bytes
-_CPU = torch.device("cpu")
-
-
-class Shape(NamedTuple):
-    """All that a plan depends on, other than what the rows read."""
-
-    rows: int
-    heads: int
-    group: int
-    tokens: int
-    query_channels: int  # more than a key's if they go on over the values, which are then latents
-    key_channels: int
-    value_channels: int
-    tail_size: int  # roughly; it only decides how tails are split
-    threads: int
-
-
-@dataclass(frozen=True)
-class CallTables:
-    address: int  # of its record
+    address: int
     workspace_size: int  # in float32 numbers
     threads: int
-    layers: dict[int, int]  # those that it serves, with their places in the address tables
+    layers: dict[int, int]  # those that it serves, with their places in the table
     arrays: list[Any]  # what the record refers to, which must stay alive
 
 
-class _Range(NamedTuple):
-    """A segment or a tail, with the neighbouring sharers that read it."""
+def prepare(plan: AttentionPlan, shape: Shape, tail_size: int, threads: int) -> PlanRecord | None:
+    """For `AttentionPlan.prepared`. None if the plan has no table.
 
-    first_sharer: int
-    sharers: int
-    segment: int
-    entries: int  # of its longest head
-
-
-class _Piece(NamedTuple):
-    """`PIECE`, but for its slot."""
-
-    first_sharer: int
-    first_query: int
-    queries: int
-    segment: int
-    split: int
-    splits: int
-
-
-# A plan does not refer to its `AttentionPlan`, so it goes when they do. They keep the segments alive.
-_plans: WeakKeyDictionary[AttentionPlan, dict[Shape, CallTables | None]] = WeakKeyDictionary()
-_layer_shapes: WeakKeyDictionary[SegmentStack, dict[Any, set[int]]] = WeakKeyDictionary()
-
-
-def plan_for(reads: AttentionPlan, shape: Shape) -> CallTables | None:
-    """None if some segment has no address table."""
-    plans = _plans.get(reads) or _plans.setdefault(reads, {})
-    if shape not in plans:
-        plans[shape] = _build(reads, shape)
-    return plans[shape]
-
-
-def _build(reads: AttentionPlan, shape: Shape) -> CallTables | None:
-    stacks: dict[SegmentStack, Any] = {x: address_table(x) for own in reads.stacks for x in own}
-    if any(table is None for table in stacks.values()):
+    `tail_size` may be rough, as it only decides how the tails are split.
+    """
+    if (table := plan.table) is None:
         return None
-    tables = {x: np.from_dlpack(table).view(SEGMENT) for x, table in stacks.items()}
-    sharers = [(row, 0, 0) for row in range(shape.rows)]
-    ranges = [_Range(row, 1, TAIL, shape.tail_size) for row in range(shape.rows)]
-    rotated_bits: set[int] = set()
-    for read in (read for own in reads.by_depth for read in own):
-        table = tables[read.stacks[0]]  # [layers, segments, 1]
-        for segment, entries in enumerate(table["longest_head"].max(axis=(0, 2)).tolist()):
-            ranges.append(_Range(len(sharers), len(read.rows), segment, entries))
-        for row, stack in zip(read.rows, read.stacks, strict=True):
-            sharers.append((row, tables[stack].ctypes.data, table.strides[0]))
-        for side in (table["keys"], table["values"]):
-            rotated_bits.update(side["bits"][side["format"] == ROTATED].tolist())
-
+    # Each tail is read as one more segment, whose only sharer is its row.
+    rows = np.array([*table.rows, *range(shape.rows)], np.int64)
+    tails = [SharedSegment(x, 1, TAIL, tail_size) for x in range(len(table.rows), len(rows))]
     record = np.zeros((), PLAN)
-    pieces, record["slots"] = _with_slots(_pieces(ranges, shape))
-    arrays = [np.array(sharers, np.int64), np.array(pieces, np.int64)]
-    record["sharers"], record["pieces"] = (x.ctypes.data for x in arrays)
-    record["piece_count"] = len(pieces)
-    workspace_bytes = _lay_out(record, shape)
-    if rotated_bits:
-        record["levels"] = _levels(frozenset(rotated_bits)).ctypes.data
+    pieces, record["slots"] = _with_slots(_share_out(tails + table.segments, shape, threads))
+    arrays = {
+        "segments": table.lines,
+        "sharer_rows": rows,
+        "keep_masks": table.keep_masks,
+        "pieces": np.array(pieces, np.int64),
+    }
+    for name, array in arrays.items():
+        record[name] = array.ctypes.data
+    record["layers"], record["piece_count"] = len(table.layers), len(pieces)
+    workspace_bytes = _lay_out(record, shape, threads)
+    codings = {side(x) for x in table.storages for side in (key_coding, value_coding)}
+    if rotated_bits := frozenset(bits_of(x) for x in codings if format_of(x) == ROTATED):
+        record["levels"] = _levels(rotated_bits).ctypes.data
         record["key"]["rotation"] = _rotations(shape.key_channels)[0].ctypes.data
         record["value"]["rotation"] = _rotations(shape.value_channels)[1].ctypes.data
-    return CallTables(
-        record.ctypes.data,
-        workspace_bytes // 4,
-        shape.threads,
-        _served_layers(list(stacks), shape),
-        [record, *arrays, *tables.values()],
-    )
+    layers, alive = _served_layers(table, shape), [record, *arrays.values()]
+    return PlanRecord(record.ctypes.data, workspace_bytes // 4, threads, layers, alive)
 
 
-def _served_layers(stacks: list[SegmentStack], shape: Shape) -> dict[int, int]:
+def _served_layers(table: SegmentTable, shape: Shape) -> dict[int, int]:
     """The kernel checks no bounds, so it gets only layers that lie here and have this shape."""
-    layers = stacks[0].slab_of.keys()
-    served, wanted = set(layers), (_CPU, shape.heads, (shape.key_channels, shape.value_channels))
-    for stack in stacks:
-        if stack not in _layer_shapes:
-            found: dict[Any, set[int]] = {}
-            for slab in stack.layers.slabs:
-                own = slab.segment.keys.device, slab.heads, slab.segment.sizes
-                found.setdefault(own, set()).update(slab.layers)
-            _layer_shapes[stack] = found
-        served &= (
-            _layer_shapes[stack].get(wanted, set()) if stack.slab_of.keys() == layers else set()
-        )
-    return {layer: place for place, layer in enumerate(sorted(layers)) if layer in served}
+    wanted = _CPU, shape.heads, (shape.key_channels, shape.value_channels)
+    fitting = (x.layers_by_shape.get(wanted, ()) for x in table.addresses)
+    served = set(table.layers).intersection(*fitting)
+    return {layer: place for place, layer in enumerate(table.layers) if layer in served}
 
 
-def _pieces(ranges: list[_Range], shape: Shape) -> dict[_Piece, int]:
-    """Those of one head, with the work in each. A range is split by its share of all the work."""
-    per_row = shape.group * shape.tokens
-    all_work = sum(_ceil(x.sharers * per_row, QUERY_BLOCK) * x.entries for x in ranges)
-    wanted = 1 if shape.threads == 1 else _ceil(_PIECES_PER_THREAD * shape.threads, shape.heads)
-    pieces = {}
-    for first_sharer, sharers, segment, entries in ranges:
-        for first in range(0, sharers * per_row, MOST_QUERIES):
-            queries = min(MOST_QUERIES, sharers * per_row - first)
-            work = _ceil(queries, QUERY_BLOCK) * entries
-            splits = min(_ceil(work * wanted, all_work), _ceil(entries, SHORTEST_SPLIT))
-            for split in range(splits):
-                pieces[_Piece(first_sharer, first, queries, segment, split, splits)] = (
-                    work // splits
-                )
-    return pieces
+def _share_out(segments: list[SharedSegment], shape: Shape, threads: int) -> dict[Piece, int]:
+    """The pieces, with the work in each. A segment is split by its share of all the work."""
+
+    def work(queries: int, entries: int) -> int:
+        return ceil_div(queries, QUERY_BLOCK) * entries
+
+    per_row = shape.per_row
+    all_work = sum(work(x.sharers * per_row, x.longest) for x in segments)
+    wanted = 1 if threads == 1 else ceil_div(_PIECES_PER_THREAD * threads, shape.heads)
+    splits = []
+    for _, sharers, _, longest in segments:
+        of_tile = work(min(MOST_QUERIES, sharers * per_row), longest)
+        splits.append(min(ceil_div(of_tile * wanted, all_work), ceil_div(longest, SHORTEST_SPLIT)))
+    entries = {x.number: x.longest for x in segments}
+    pieces = cut_into_pieces(segments, splits, per_row, MOST_QUERIES)
+    return {x: work(x.queries, entries[x.segment]) // x.splits for x in pieces}
 
 
-def _with_slots(work: dict[_Piece, int]) -> tuple[list[tuple[int, ...]], int]:
+def _with_slots(work: dict[Piece, int]) -> tuple[list[tuple[int, ...]], int]:
     """The longest pieces first, each with the place of its partials; and the number of those."""
     # The kernel joins all partials into those of the tails' first splits, so these lie in front.
     pieces = sorted(work, key=lambda x: (x.segment, x.split) != (TAIL, 0))
-    sizes = (_ceil(x.queries, QUERY_BLOCK) * QUERY_BLOCK for x in pieces)
+    sizes = (ceil_div(x.queries, QUERY_BLOCK) * QUERY_BLOCK for x in pieces)
     *slots, count = accumulate(sizes, initial=0)
     placed = sorted(zip(pieces, slots, strict=True), key=lambda x: -work[x[0]])
     return [(*piece, slot) for piece, slot in placed], count
 
 
-def _lay_out(record: np.ndarray, shape: Shape) -> int:
+def _lay_out(record: np.ndarray, shape: Shape, threads: int) -> int:
     """Place each thread's space and then all partials in the workspace, and return its bytes."""
     key, value = _line_bytes(shape.query_channels), _line_bytes(shape.value_channels)
     line = max(key, value)
@@ -236,7 +182,7 @@ def _lay_out(record: np.ndarray, shape: Shape) -> int:
     }
     *offsets, thread_size = accumulate((sizes[x] for x in SPACE.names or ()), initial=0)
     record["at"], record["thread_size"] = tuple(offsets), thread_size
-    record["partials_at"], record["slot_size"] = shape.threads * thread_size, value + 2 * _VECTOR
+    record["partials_at"], record["slot_size"] = threads * thread_size, value + 2 * _VECTOR
     record["key"], record["value"] = (shape.key_channels, key, 0), (shape.value_channels, value, 0)
     for name in ("rows", "heads", "group", "tokens", "query_channels"):
         record[name] = getattr(shape, name)
@@ -245,7 +191,7 @@ def _lay_out(record: np.ndarray, shape: Shape) -> int:
 
 def _line_bytes(channels: int) -> int:
     """Of a key or a value in float32, with room for whole strips on any processor."""
-    return 4 * 64 * _ceil(channels, 64)
+    return 4 * 64 * ceil_div(channels, 64)
 
 
 @cache
@@ -264,7 +210,3 @@ def _rotations(channels: int) -> np.ndarray:
     both = np.zeros((2, channels, _line_bytes(channels) // 4), np.float32)
     both[:, :, :channels] = matrix, matrix.T
     return both
-
-
-def _ceil(count: int, size: int) -> int:
-    return -(-count // size)

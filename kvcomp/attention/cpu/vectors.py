@@ -1,4 +1,4 @@
-"""Vectors and raw memory for numba, in LLVM's generic instructions.
+"""Vectors, raw memory and arithmetic for the CPU kernel, in LLVM's generic instructions.
 
 LLVM maps a vector of any length onto the registers that the processor has, so the same code runs
 on AVX-512, AVX2 and ARM. Operators work lane by lane, and a number stands for a vector of its
@@ -332,7 +332,7 @@ def transpose_square(typing: Any, target: Any, stride: Any, source: Any, source_
     return types.void(*[types.int64] * 4), code
 
 
-# ---- The arithmetic of the CPU kernel, on float32 vectors. A NaN that goes in comes out.
+# Arithmetic on float32 vectors, in numba. A NaN that goes in comes out.
 
 # Adding this leaves a number's nearest integer, plus the exponent's bias, in the lowest bits.
 _ROUNDER = 1.5 * 2**23 + 127

@@ -1,4 +1,4 @@
-"""How the Triton read kernel multiplies with keys and values, in each of their codings.
+"""How the ragged Triton kernel multiplies with keys and values, in each of their codings.
 
 A vector is read in *blocks* of channels. A coded block stands for `centre + gain * numbers`, with
 one centre and one gain for each entry.
@@ -9,10 +9,10 @@ one centre and one gain for each entry.
 | `MIN_MAX` | `code - 2^(bits - 1)` | The group's step | What the code `2^(bits - 1)` stands for |
 | `ROTATED` | The codes' levels | The entry's gain | |
 
-A block is a tuple of *pieces*, each of which has its own matrix product. For a small tile of
+A block is a tuple of *operands*, each of which has its own matrix product. For a small tile of
 queries, a coded block has two: the numbers of its even and of its odd channels, just as they come
 out of the words. Gains and centres are then applied to the logits and the weights. A large tile has
-about as many logits as the block has numbers, so there the block is multiplied out into one piece.
+about as many logits as the block has numbers, so there it is multiplied out into one operand.
 
 Entries stay rotated, balanced and without their head's mean. Those are applied to the queries
 before the walk, and to the output after it.
@@ -25,7 +25,7 @@ before the walk, and to the output after it.
 import triton
 import triton.language as tl
 
-from kvcomp.attention.gpu import tables as gather_plan
+from kvcomp.attention.gpu import tables
 from kvcomp.attention.gpu.primitives import (
     MOST_LEVEL_BITS,
     centred,
@@ -38,21 +38,21 @@ from kvcomp.attention.gpu.primitives import (
     pointer,
     store_lines,
 )
-from kvcomp.cache import addresses as gather_storage
+from kvcomp.cache import addresses, codecs
 from kvcomp.cache.addresses import Format, SideField
 
 FLOAT, MIN_MAX, ROTATED = constants(Format, "FLOAT MIN_MAX ROTATED")
 DATA, SCALES, GAIN_RANGE = constants(SideField, "DATA SCALES GAIN_RANGE")
 MEAN, BALANCE = constants(SideField, "MEAN BALANCE")
-GROUP_SIZE = tl.constexpr(gather_storage.GROUP_SIZE)
-SMALL_TILE = tl.constexpr(gather_plan.SMALL_TILE)
+GROUP_SIZE = tl.constexpr(codecs.GROUP_SIZE)
+SMALL_TILE = tl.constexpr(tables.SMALL_TILE)
 CHANNELS = tl.constexpr(16)  # a rotation is applied to this many at once, to bound shared memory
 
 # These read the digits of a coding while the kernel is compiled.
-format_of = triton.constexpr_function(gather_storage.format_of)
-float_type = triton.constexpr_function(gather_storage.float_type)
-bits_of = triton.constexpr_function(gather_storage.bits_of)
-alignment = triton.constexpr_function(gather_storage.alignment)
+format_of = triton.constexpr_function(addresses.format_of)
+float_type = triton.constexpr_function(addresses.float_type)
+bits_of = triton.constexpr_function(addresses.bits_of)
+alignment = triton.constexpr_function(addresses.alignment)
 
 
 @triton.constexpr_function
@@ -102,7 +102,7 @@ def prepare_queries(
     lines, live, side, head, rotation,
     CODING: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, UPCAST: tl.constexpr,
 ):  # fmt: skip
-    """For each block, the queries' pieces `[QUERIES, channels]` and the sums of their channels.
+    """For each block, the queries' operands `[QUERIES, channels]` and the sums of their channels.
 
     Then comes their product with the head's mean, `[QUERIES]`.
     """
@@ -159,7 +159,7 @@ def _of_head(field, head, channel, default, SIZE: tl.constexpr):
 def no_values(QUERIES: tl.constexpr, CODING: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr):
     """An empty sum of weighted values, for `add_values`.
 
-    For each block it has the weighted pieces and centres. Then comes the pieces' unit in float16.
+    For each block it has the weighted operands and centres. Then comes their unit in float16.
     """
     BLOCK: tl.constexpr = _block_width(CODING, SIZE, WIDTH)
     numbers, centres = (), ()
@@ -181,7 +181,7 @@ def load_entries(
     source, first, inside, QUERIES: tl.constexpr,
     CODING: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, TYPE: tl.constexpr,
 ):  # fmt: skip
-    """For each block: its pieces `[STEP, channels]`, and the gains and centres still to apply."""
+    """For each block: its operands `[STEP, channels]`, and the gains and centres still to apply."""
     BLOCK: tl.constexpr = _block_width(CODING, SIZE, WIDTH)
     # One wide offset and narrow constants take fewer registers than a wide offset for each.
     entry = tl.cast(first, tl.int64) + tl.arange(0, inside.shape[0])
@@ -229,8 +229,8 @@ def products(queries, entries, CODING: tl.constexpr, UPCAST: tl.constexpr):
     result = zero
     for i in tl.static_range(len(blocks)):
         own = zero if len(centres) > 0 else result
-        for piece in tl.static_range(len(blocks[i])):
-            own = dot(blocks[i][piece], tl.trans(numbers[i][piece]), own, UPCAST)
+        for operand in tl.static_range(len(blocks[i])):
+            own = dot(blocks[i][operand], tl.trans(numbers[i][operand]), own, UPCAST)
         if len(centres) > 0:
             own = result + own * gains[i][None, :] + sums[i][:, None] * centres[i][None, :]
         result = own
@@ -260,15 +260,15 @@ def add_values(so_far, fading, weights, entries, UPCAST: tl.constexpr):
 
     new_numbers, new_centres = (), ()
     for i in tl.static_range(len(numbers)):
-        own, centre, pieces = scaled, old_centres[i], ()
+        own, centre, operands = scaled, old_centres[i], ()
         if len(gains) > 0:
             own *= gains[i][None, :]
         if len(centres) > 0:
             centre = centre * fading + tl.sum(weights * centres[i][None, :], 1)
-        for piece in tl.static_range(len(numbers[i])):
-            faded = old_numbers[i][piece] * number_fading[:, None]
-            pieces += (dot(own.to(dtype), numbers[i][piece], faded, UPCAST),)
-        new_numbers += (pieces,)
+        for operand in tl.static_range(len(numbers[i])):
+            faded = old_numbers[i][operand] * number_fading[:, None]
+            operands += (dot(own.to(dtype), numbers[i][operand], faded, UPCAST),)
+        new_numbers += (operands,)
         new_centres += (centre,)
     return new_numbers, new_centres, unit
 
@@ -340,7 +340,7 @@ def _with_plane(
     codes, lines, inside, FIRST: tl.constexpr,
     BITS: tl.constexpr, PLANE: tl.constexpr, SIZE: tl.constexpr, PAIRED: tl.constexpr,
 ):  # fmt: skip
-    """`codes`, with the bits that the plane of width `PLANE` holds. See `bit_planes.py`."""
+    """`codes`, with the bits that the plane of width `PLANE` holds. See `pack_bits`."""
     WIDER: tl.constexpr = BITS // (2 * PLANE) * (2 * PLANE)  # the bits of the planes before it
     BYTES: tl.constexpr = _plane_bytes(PLANE, SIZE)
     WORDS: tl.constexpr = codes.shape[1]

@@ -6,7 +6,6 @@ Nothing here waits for the device, so a step can be compiled or recorded.
 import importlib
 from functools import cache
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +23,6 @@ _DTYPES = (torch.float16, torch.bfloat16)
 
 # Of `[B, T]` tokens: the rows and columns of all, the real ones first, and the rows' offsets there.
 _Packing = tuple[tuple[Tensor, Tensor], Tensor]
-_packings: WeakKeyDictionary[Layout, tuple[_Packing, _Packing]] = WeakKeyDictionary()
 
 
 def handles(inputs: AttentionInput) -> bool:
@@ -125,7 +123,9 @@ def _over_tails(inputs: AttentionInput) -> Partial:
 def _over_padded_tails(inputs: AttentionInput) -> Partial:
     """The real tokens are copied end to end. Padding comes last, where no offset reaches it."""
     queries, keys, values = _tokens_first(inputs)
-    (asking, query_offsets), (held, key_offsets) = _packing(inputs.layout)
+    layout, traced = inputs.layout, torch.compiler.is_compiling()
+    packings = _packings(layout) if traced else layout.once(_packings, _packings, layout)
+    (asking, query_offsets), (held, key_offsets) = packings
     count = queries.shape[1]
     packed = _kernel(
         queries[:, 0].contiguous() if count == 1 else queries[asking],
@@ -138,24 +138,19 @@ def _over_padded_tails(inputs: AttentionInput) -> Partial:
     )
     if count == 1:
         return _heads_first((packed[0][:, None], packed[1][:, None]), inputs)
-    padding = (inputs.layout.query_positions < 0)[:, :, None, None]
+    padding = (layout.query_positions < 0)[:, :, None, None]
     output, lse = (x.new_empty(*queries.shape[:2], *x.shape[1:]) for x in packed)
     output[asking], lse[asking] = packed
     unpacked = output.masked_fill_(padding, 0), lse.masked_fill_(padding, -torch.inf)
     return _heads_first(unpacked, inputs)
 
 
-def _packing(layout: Layout) -> tuple[_Packing, _Packing]:
-    """Of the queries and of the tails. All layers of a call share it."""
-    if not torch.compiler.is_compiling() and layout in _packings:
-        return _packings[layout]
+def _packings(layout: Layout) -> tuple[_Packing, _Packing]:
+    """Of the queries and of the tails."""
     asking = layout.query_positions >= 0
     if asking.shape[1] == 1:  # a longest query of 1 promises the kernel one query in every row
         asking = torch.ones_like(asking)
-    packings = _real_first(asking), _real_first(layout.tail_positions >= 0)
-    if not torch.compiler.is_compiling():
-        _packings[layout] = packings
-    return packings
+    return _real_first(asking), _real_first(layout.tail_positions >= 0)
 
 
 def _real_first(real: Tensor) -> _Packing:

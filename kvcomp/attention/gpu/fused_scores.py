@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kvcomp.attention import scores
 from kvcomp.attention.gpu import triton_launch
+from kvcomp.attention.plan import ceil_div
 from kvcomp.attention.scores import ScoreInput
 
 _KERNELS = "kvcomp.attention.gpu.score_kernels"
@@ -77,15 +78,15 @@ def over_queries(inputs: ScoreInput, query_weights: Tensor | None, peaks: bool) 
         "CHUNKED": rule.chunked,
         "GROUP": group,
         "SIZE": size,
-        "WIDTH": max(16, 1 << (size - 1).bit_length()),
+        "WIDTH": triton_launch.block_width(size),
         "UPCAST": triton_launch.needs_upcast(queries.dtype),
         "num_warps": 8,
         "num_stages": 2,
     }
 
-    tiles = _ceil(count * group, long_tile)
+    tiles = ceil_div(count * group, long_tile)
     split_size = max(_SHORTEST_SPLIT, length * tiles * heads // _PROGRAMS)
-    splits = _ceil(length, split_size)
+    splits = ceil_div(length, split_size)
     lses = queries.new_empty(splits, heads, group, count, dtype=torch.float32)
     triton_launch.launch(
         f"{_KERNELS}.query_lse", (tiles, heads, splits),
@@ -97,7 +98,7 @@ def over_queries(inputs: ScoreInput, query_weights: Tensor | None, peaks: bool) 
 
     result = queries.new_empty(heads, group, length, dtype=torch.float32)
     triton_launch.launch(
-        f"{_KERNELS}.key_scores", (_ceil(length, long_tile) * group, heads),
+        f"{_KERNELS}.key_scores", (ceil_div(length, long_tile) * group, heads),
         *tensors, lses, _flat(query_weights), result,
         QUERIES=16 if count == 1 else short_tile, KEYS=long_tile, PEAKS=peaks, **shared,
     )  # fmt: skip
@@ -114,7 +115,3 @@ def _shapes_agree(inputs: ScoreInput) -> bool:
 
 def _flat(numbers: Tensor | None) -> Tensor | None:
     return None if numbers is None else numbers.float().contiguous()
-
-
-def _ceil(count: int, size: int) -> int:
-    return -(-count // size)

@@ -1,10 +1,10 @@
-"""The Triton kernels behind `gather.py`. `gather_plan.py` describes the tables that they read.
+"""The Triton kernels behind `ragged.py`. `tables.py` makes the tables that they read.
 
 `read_pieces` attends over one piece of a segment or a tail in each program, and `merge_parts`
 joins the results. A program walks over keys with a running softmax: `top` is each query's highest
 logit so far, `total` its sum of weights relative to that, and `weighted` its sum of weighted
 values. Queries and the output are `[B, Q, H, G, D]`. What depends on how a segment's keys and
-values are stored is in `gather_codings.py`.
+values are stored is in `codings.py`.
 """
 
 # mypy: disallow-untyped-defs=False
@@ -15,7 +15,8 @@ import math
 import triton
 import triton.language as tl
 
-from kvcomp.attention.gpu import tables as gather_plan
+from kvcomp.attention import plan
+from kvcomp.attention.gpu import tables
 from kvcomp.attention.gpu.codings import (
     add_values,
     load_entries,
@@ -33,25 +34,24 @@ from kvcomp.attention.gpu.primitives import (
     pointer,
     store_lines,
 )
-from kvcomp.attention.gpu.tables import PieceField
-from kvcomp.cache import addresses as gather_storage
+from kvcomp.cache import addresses
 from kvcomp.cache.addresses import FIELD_COUNT, Field
 
 ENTRIES, INDPTR, KEYS, VALUES, BIAS = constants(Field, "ENTRIES INDPTR KEYS VALUES BIAS")
-POSITIONS, POSITION_BYTES = constants(Field, "POSITIONS POSITION_BYTES")
-STORAGE, FIELDS = tl.constexpr(int(FIELD_COUNT)), tl.constexpr(int(FIELD_COUNT) + 1)
-FIRST_SHARER, SHARERS, FIRST_QUERY = constants(PieceField, "FIRST_SHARER SHARERS FIRST_QUERY")
-SEGMENT, SPLIT, SPLITS, PART = constants(PieceField, "SEGMENT SPLIT SPLITS PART")
-PIECE_FIELDS = tl.constexpr(len(PieceField))
-SHORTEST_SPLIT = tl.constexpr(gather_plan.SHORTEST_SPLIT)
+POSITIONS, POSITION_BYTES, STORAGE = constants(Field, "POSITIONS POSITION_BYTES STORAGE")
+FIELDS, PIECE_FIELDS = tl.constexpr(int(FIELD_COUNT)), tl.constexpr(len(tables.PIECE_FIELDS))
+_PIECE = {name: place for place, name in enumerate(tables.PIECE_FIELDS)}
+FIRST_SHARER, FIRST_QUERY, QUERY_COUNT = constants(_PIECE, "first_sharer first_query queries")
+SEGMENT, SPLIT, SPLITS, PART = constants(_PIECE, "segment split splits part")
+SHORTEST_SPLIT = tl.constexpr(plan.SHORTEST_SPLIT)
 HIDDEN = tl.constexpr(float("-inf"))
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 # These read the digits of a storage while the kernel is compiled.
-key_coding = triton.constexpr_function(gather_storage.key_coding)
-value_coding = triton.constexpr_function(gather_storage.value_coding)
-bias_type = triton.constexpr_function(gather_storage.bias_type)
-is_masked = triton.constexpr_function(gather_storage.is_masked)
+key_coding = triton.constexpr_function(addresses.key_coding)
+value_coding = triton.constexpr_function(addresses.value_coding)
+bias_type = triton.constexpr_function(addresses.bias_type)
+is_masked = triton.constexpr_function(addresses.is_masked)
 
 
 @triton.jit(
@@ -93,10 +93,10 @@ def read_pieces(
             HEADS, GROUP, KEY_SIZE, VALUE_SIZE, KEY_WIDTH, VALUE_WIDTH, QUERIES, STEP,
             WINDOWED, CHUNKED, CAPPED, ABSORBED, UPCAST,
         )  # fmt: skip
-    elif tl.load(pieces + (program - tail_programs) * PIECE_FIELDS + SHARERS) > 0:  # else spare
+    elif tl.load(pieces + (program - tail_programs) * PIECE_FIELDS + QUERY_COUNT) > 0:  # or spare
         piece = pieces + (program - tail_programs) * PIECE_FIELDS
         number = tl.load(piece + FIRST_QUERY) + tl.arange(0, QUERIES)
-        live = number < tl.load(piece + SHARERS) * per_row
+        live = tl.arange(0, QUERIES) < tl.load(piece + QUERY_COUNT)
         sharer = tl.load(piece + FIRST_SHARER) + number // per_row
         row = tl.load(sharers + 2 * sharer, live, 0)
         part = rows * tail_splits + tl.load(sharers + 2 * sharer + 1, live, 0)

@@ -1,10 +1,17 @@
-"""Loads, stores and products that all parts of the Triton read kernel share."""
+"""What the ragged Triton kernel is built from: loads, stores, products, and unpacking codes.
+
+Codes are unpacked from *words*: two neighbouring bytes of a line, as a uint16. Its low byte belongs
+to an even channel, and its high byte to the next. Triton would spend an instruction on each word or
+code, so those functions are written in PTX, and take a 32-bit register of two words at once. Which
+two is the compiler's choice, so neither word's result may depend on the other.
+
+`prmt d, a, b, s` picks each byte of `d` from the eight of `a` and `b`, by one hex digit of `s`.
+`lop3 d, a, b, c, table` is any bitwise function of three arguments.
+"""
 
 # mypy: disallow-untyped-defs=False
 # Triton reads annotations as types of its own, so only its constants have one.
 
-# mypy: disallow-untyped-defs=False
-# Triton reads annotations as types of its own, so only its constants have one.
 import torch
 import triton
 import triton.language as tl
@@ -54,17 +61,6 @@ def float_pointer(field, TYPE: tl.constexpr, MULTIPLE_OF: tl.constexpr = 1):
     else:
         floats = pointer(field, tl.float32, MULTIPLE_OF)
     return floats
-
-
-# ---- From words of codes to 16-bit floats, by bit operations, for the Triton read kernel.
-#
-# A *word* is two neighbouring bytes of a line, as a uint16. Its low byte belongs to an even channel,
-# and its high byte to the next. Triton would spend an instruction on each word or code, so these
-# functions are written in PTX, and take a 32-bit register of two words at once. Which two is the
-# compiler's choice, so neither word's result may depend on the other.
-#
-# `prmt d, a, b, s` picks each byte of `d` from the eight of `a` and `b`, by one hex digit of `s`.
-# `lop3 d, a, b, c, table` is any bitwise function of three arguments.
 
 
 def _level_registers(bits: int, dtype: torch.dtype) -> tuple[int, ...]:

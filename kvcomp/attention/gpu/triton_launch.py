@@ -39,6 +39,11 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+def block_width(size: int) -> int:
+    """Triton's blocks are powers of two, and its products need at least 16."""
+    return max(16, 1 << (size - 1).bit_length())
+
+
 def needs_upcast(dtype: torch.dtype) -> bool:
     """Whether to give `tl.dot` float32: in bfloat16, the interpreter's returns garbage."""
     return dtype == torch.bfloat16 and os.environ.get("TRITON_INTERPRET") == "1"

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from kvcomp.attention import scores, tiled
 from kvcomp.attention.gpu import fused_scores, triton_launch
 from kvcomp.attention.gpu import ragged as gpu_ragged
-from kvcomp.attention.gpu.tables import GraphPlan
+from kvcomp.attention.gpu.tables import GraphPlan, GraphTables
 from kvcomp.attention.plan import AttentionPlan
 from kvcomp.cache import codecs
 from kvcomp.engine import recorded_step as cuda_graph
@@ -122,26 +122,26 @@ class PretendCuda:
         self._undo.enter_context(mock.patch.object(module, name, computed))
 
     def read_by_reference(self):
-        """Stand in for the read kernel. In a graph it follows `GraphPlan`, as the kernel does."""
-        latest, update = WeakKeyDictionary(), GraphPlan.update
+        """Stand in for the ragged kernel. In a graph it follows `GraphTables`, as that does."""
+        latest, update = WeakKeyDictionary(), GraphTables.update
 
-        def noting_update(fixed, reads):
-            if updated := update(fixed, reads):
-                latest[fixed] = reads
+        def noting_update(tables, plan):
+            if updated := update(tables, plan):
+                latest[tables] = plan
             return updated
 
         def reference(inputs):
-            if inputs.fixed is not None:
-                stacks = latest.get(inputs.fixed, inputs.plan).stacks
+            if isinstance(inputs.plan, GraphPlan):
+                stacks = latest.get(inputs.plan.tables, inputs.plan).stacks
                 idle = [()] * (len(inputs.queries) - len(stacks))
-                inputs = replace(inputs, plan=AttentionPlan([*stacks, *idle]), fixed=None)
+                inputs = replace(inputs, plan=AttentionPlan([*stacks, *idle]))
             unused = (inputs.layout.tail_positions < 0)[:, None, :, None]  # the kernel loads none
             keys, values = (
                 x.masked_fill(unused, 0) for x in (inputs.tail_keys, inputs.tail_values)
             )
             return tiled.attend(replace(inputs, tail_keys=keys, tail_values=values))
 
-        self._undo.enter_context(mock.patch.object(GraphPlan, "update", noting_update))
+        self._undo.enter_context(mock.patch.object(GraphTables, "update", noting_update))
         self.computed_by(gpu_ragged, "attend", reference)
 
     def launch(self, name, compute, grid, *args, **kwargs):
