@@ -15,8 +15,6 @@ from contextlib import contextmanager
 from pathlib import Path, PurePath
 from typing import Any
 
-# ---- Reading users' text and JSON files, with errors that name the line.
-
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
 
@@ -113,7 +111,16 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return cells
 
 
-# ---- Writing files so that a crash leaves the old one or the new one, never half of either.
+def literal(text: str) -> Any:
+    """The value of a JSON or Python literal; None if the text is neither."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # about a stray backslash
+                return parse(text.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    return None
 
 
 @contextmanager
@@ -139,15 +146,3 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
     for name, content in files.items():
         with replacing(folder / name) as scratch:
             scratch.write_bytes(content)
-
-
-def literal(text: str) -> Any:
-    """The value of a JSON or Python literal; None if the text is neither."""
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # about a stray backslash
-                return parse(text.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    return None

@@ -17,6 +17,8 @@ TREC = [
     {"pred": None, "answers": ["Food"], "all_classes": ["Date", "Food"]},
 ]
 
+SLOW_TO_SCORE = ("longbench", "longbench_e", "infinitebench", "math500")
+
 
 @pytest.fixture
 def score(capsys):
@@ -24,7 +26,7 @@ def score(capsys):
         capsys.readouterr()
         status = main(list(map(str, arguments)))
         printed = capsys.readouterr()
-        assert bool(status) == printed.err.startswith("kvcomp-score: ")
+        assert status == (2 if printed.err.startswith("kvcomp-score: ") else 0)
         return printed.err if status else printed.out
 
     return run
@@ -42,17 +44,23 @@ def write(tmp_path):
 def without_torch(*arguments):
     code = (
         "import sys; from kvcomp.evaluation.score import main; status = main(); "
-        "sys.exit(status or bool({'torch', 'transformers'} & sys.modules.keys()))"
+        "heavy = {'torch', 'transformers', 'datasets', 'nltk'} & sys.modules.keys(); "
+        "sys.exit(status or bool(heavy))"
     )
     return subprocess.check_output([sys.executable, "-c", code, *arguments], text=True)
 
 
 @pytest.mark.parametrize(
-    "benchmark", ["longbench", "longbench_e", "longbench_v2", "infinitebench", "ruler", "math"]
+    "benchmark",
+    [
+        *("longbench_v2", "ruler"),
+        *(pytest.param(x, marks=pytest.mark.slow) for x in SLOW_TO_SCORE),
+    ],
 )
 def test_published_scores_are_reproduced(shared, score, benchmark):
     published = json.loads((shared / "data/expected.json").read_text())
-    entries = [entry for entry in published if entry["benchmark"] == benchmark]
+    listed_as = "math" if benchmark == "math500" else benchmark
+    entries = [entry for entry in published if entry["benchmark"] == listed_as]
     assert entries
     for entry in entries:
         options = {"--task": entry.get("task"), "--metric": entry.get("similarity")}
@@ -116,6 +124,7 @@ def test_scbench_is_reported_by_turn(write, score):
     ("rows", "arguments", "message"),
     [
         (TREC, "", "needs --benchmark: one of aime25"),
+        (TREC, "--benchmark math", "Did you mean 'math500'"),
         (TREC, "--benchmark longbnch", "Did you mean 'longbench'"),
         (TREC, "--benchmark longbench", "Give --task: narrativeqa"),
         (TREC, "--benchmark longbench --task trek", "Did you mean 'trec'"),

@@ -1,1 +1,16 @@
-"""The benchmarks that `configs/benchmark` names, one to a module."""
+"""The benchmarks. Each suite is one file, which holds its tasks, its prompts and its scoring.
+
+To add one, write that file here, and a config of the benchmark's name in `configs/benchmark/`.
+Its class derives from `Templated` or `Published` if it reads a data set, as in `maths.py`, or from
+`Questions` if it makes up its samples, as in `needle.py`. Its `name` and `TASKS` make it known.
+
+The files that are no suite:
+
+- `base`: the public `Sample` and `Benchmark`.
+- `built_in`, `published`: what kvcomp's own benchmarks share, and those that read a data set.
+- `lengths`: measuring samples in tokens, and cutting them to fit.
+- `metrics`, `registry`: what suites share of scoring, and which metric scores which task.
+
+`kvcomp-score` imports every file here, and runs without torch. So none imports torch or
+transformers, and a library that only some tasks need is imported by the function that uses it.
+"""

@@ -1,4 +1,4 @@
-"""What a benchmark gives the runner."""
+"""`Sample` and `Benchmark`, the contract with a sweep, and which samples a `limit` keeps."""
 
 import hashlib
 import inspect
@@ -11,6 +11,9 @@ from typing import Any, ClassVar, TypeVar
 
 from kvcomp.evaluation.benchmarks.registry import built_in_tasks, score_row
 from kvcomp.evaluation.options import check_positive
+
+T = TypeVar("T")
+
 
 # What a chat template that prints the date sees, so that a prompt is the same on every day.
 PROMPT_DATE = datetime(2025, 1, 15, 12)
@@ -169,9 +172,15 @@ def name_of(benchmark: Benchmark | type[Benchmark]) -> str:
     return str(getattr(benchmark, "name", kind.__name__))
 
 
-# ---- Which samples a `limit` keeps.
+def drawn(samples: Sequence[Sample], limit: int | None, seed: int) -> list[Sample]:
+    """A seeded draw from each task, in the data's order: files are often sorted by difficulty."""
+    ranks = {task: rank for rank, task in enumerate(dict.fromkeys(x.task for x in samples))}
 
-T = TypeVar("T")
+    def lot(sample: Sample) -> tuple[int, bytes]:
+        return ranks[sample.task], hashlib.sha256(f"{seed}/{sample.id}".encode()).digest()
+
+    kept = {x.id for x in evenly(sorted(samples, key=lot), limit, lambda sample: sample.task)}
+    return [sample for sample in samples if sample.id in kept]
 
 
 def evenly(items: Sequence[T], limit: int | None, group: Callable[[T], Hashable]) -> list[T]:
@@ -184,14 +193,3 @@ def evenly(items: Sequence[T], limit: int | None, group: Callable[[T], Hashable]
         groups.setdefault(group(item), []).append(index)
     turns = [i for i in chain.from_iterable(zip_longest(*groups.values())) if i is not None]
     return [items[index] for index in turns[:limit]]
-
-
-def drawn(samples: Sequence[Sample], limit: int | None, seed: int) -> list[Sample]:
-    """A seeded draw from each task, in the data's order: files are often sorted by difficulty."""
-    ranks = {task: rank for rank, task in enumerate(dict.fromkeys(x.task for x in samples))}
-
-    def lot(sample: Sample) -> tuple[int, bytes]:
-        return ranks[sample.task], hashlib.sha256(f"{seed}/{sample.id}".encode()).digest()
-
-    kept = {x.id for x in evenly(sorted(samples, key=lot), limit, lambda sample: sample.task)}
-    return [sample for sample in samples if sample.id in kept]

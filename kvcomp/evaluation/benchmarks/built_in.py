@@ -1,20 +1,77 @@
-"""The options that kvcomp's own benchmarks take, where the model writes answers."""
+"""What kvcomp's own benchmarks share: how samples are asked for, and options for answers."""
 
 import re
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
-from kvcomp.evaluation.benchmarks.base import Benchmark, Sample
-from kvcomp.evaluation.benchmarks.registry import check_metrics, metric_names
+from kvcomp.evaluation.benchmarks.base import Benchmark, Sample, drawn
+from kvcomp.evaluation.benchmarks.lengths import Meter, Rule, fitted, with_cue
+from kvcomp.evaluation.benchmarks.registry import Task, check_metrics, metric_names
 from kvcomp.evaluation.options import check_choice, check_positive, listed
 
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\\": "\\"}  # Hydra leaves them as they were typed
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True)
+class Draw:
+    """The arguments of `Benchmark.samples`: which samples to give, and what they must fit."""
+
+    meter: Meter  # of the model's tokenizer
+    max_length: int | None
+    limit: int | None
+    seed: int
+    query_aware: bool
+
+    def out_of(
+        self, samples: Sequence[Sample], max_prompt_tokens: int | None, rule: Rule | str
+    ) -> list[Sample]:
+        """Those that the limit keeps, cut by `rule` to fit; or refused, with `rule` as advice."""
+        chosen, siblings = drawn(samples, self.limit, self.seed), samples
+        if self.query_aware:  # questions that a press sees share no prefill, and so no cut
+            chosen, siblings = [with_cue(sample, self.meter) for sample in chosen], []
+        return fitted(chosen, siblings, self.meter, self.max_length, max_prompt_tokens, rule)
+
+    def check_lengths(self, lengths: list[int]) -> None:
+        if self.max_length is not None and max(lengths) > self.max_length:
+            raise ValueError(
+                f"benchmark.lengths asks for {max(lengths)} tokens, but the model's limit is "
+                f"{self.max_length}. Choose lengths up to that."
+            )
+
+
 class BuiltIn(Benchmark):
+    def samples(
+        self,
+        tokenizer: Any,
+        max_length: int | None = None,
+        limit: int | None = None,
+        seed: int = 0,
+        query_aware: bool = False,
+    ) -> list[Sample]:
+        self.check()
+        draw = Draw(Meter(tokenizer), max_length, limit, seed, query_aware)
+        return [self._with_options(sample) for sample in self._samples(draw)]
+
+    @abstractmethod
+    def _samples(self, draw: Draw) -> list[Sample]:
+        """Those of a benchmark that has been checked."""
+
+    def _with_options(self, sample: Sample) -> Sample:
+        return sample
+
+    def all_samples(self) -> Sequence[Sample]:
+        """Those of its data, whatever the limit, and uncut. A generated benchmark has no data."""
+        return ()
+
+
+@dataclass(kw_only=True)
+class Questions(BuiltIn):
+    """A benchmark in which the model answers, and the metrics of its `TASKS` score the answers."""
+
+    TASKS: ClassVar[Mapping[str, Task]]
+
     stop_strings: str | Sequence[str] | None = None  # an answer ends before the first of these
 
     def __post_init__(self) -> None:
@@ -30,27 +87,11 @@ class BuiltIn(Benchmark):
                 )
         return [re.sub(r"\\[nt\\]", lambda x: _ESCAPES[x[0]], x) for x in listed(given)]
 
-    def samples(
-        self,
-        tokenizer: Any,
-        max_length: int | None = None,
-        limit: int | None = None,
-        seed: int = 0,
-        query_aware: bool = False,
-    ) -> list[Sample]:
-        self.check()
-        samples = self._samples(tokenizer, max_length, limit, seed, query_aware)
+    def _with_options(self, sample: Sample) -> Sample:
         stops = self._stops()
-        if not stops:  # no empty entry either: a sample's content keys its stored rows
-            return samples
-        return [
-            x if x.choices else replace(x, generation={**x.generation, "stop_strings": stops})
-            for x in samples
-        ]
-
-    def all_samples(self) -> Sequence[Sample]:
-        """Those of its data, whatever the limit, and uncut. A generated benchmark has no data."""
-        return ()
+        if sample.choices or not stops:  # no empty entry either: its content keys its stored rows
+            return sample
+        return replace(sample, generation={**sample.generation, "stop_strings": stops})
 
     def _check_metric(self, tasks: Iterable[str], metric: str | None) -> None:
         if metric is not None:
@@ -63,23 +104,11 @@ class BuiltIn(Benchmark):
                 ) from None
         check_metrics(self.name, tasks, metric)
 
-    @abstractmethod
-    def _samples(
-        self,
-        tokenizer: Any,
-        max_length: int | None,
-        limit: int | None,
-        seed: int,
-        query_aware: bool,
-    ) -> list[Sample]:
-        """`samples` of a checked benchmark, without the options of this class."""
-
-
-# ---- The options for answers that are sampled, and not decoded greedily.
-
 
 @dataclass(kw_only=True)
 class Sampling:
+    """The options for answers that are sampled, and not decoded greedily."""
+
     temperature: float = 0.0  # 0 is greedy
     top_p: float = 0.95
     top_k: int | None = None  # None sets no limit

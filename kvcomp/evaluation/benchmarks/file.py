@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-from kvcomp.evaluation.benchmarks.base import Sample, drawn
-from kvcomp.evaluation.benchmarks.built_in import BuiltIn, Sampling
-from kvcomp.evaluation.benchmarks.lengths import Meter, Rule, cut_end, cut_middle, fitted_to
-from kvcomp.evaluation.benchmarks.unnamed_columns import LATER_FIELDS, unmeant_fields
+from kvcomp.evaluation.benchmarks.base import Sample
+from kvcomp.evaluation.benchmarks.built_in import Draw, Questions, Sampling
+from kvcomp.evaluation.benchmarks.lengths import Meter, Rule, cut_end, cut_middle
+from kvcomp.evaluation.benchmarks.metrics import GENERAL_METRICS
+from kvcomp.evaluation.benchmarks.registry import Task
 from kvcomp.evaluation.data import choices
 from kvcomp.evaluation.data.columns import Columns, Reader, key
 from kvcomp.evaluation.data.rows import DataRow
@@ -33,6 +34,7 @@ from kvcomp.prompt.messages import Message, has_padded_arguments, with_system_pr
 
 _log = logging.getLogger(__name__)
 
+_TASKS = {"file": Task(GENERAL_METRICS)}  # and any other that the rows name
 _NEW_TOKENS = 50
 _ODD_SHARE = 0.01  # of the rows, whose answers may be longer
 
@@ -59,9 +61,10 @@ _RULES: dict[str, Rule] = {"middle": cut_middle, "end": cut_end}
 
 
 @dataclass(kw_only=True)
-class File(UserData, Sampling, BuiltIn):
+class File(UserData, Sampling, Questions):
     name = "file"
     version = 2
+    TASKS = _TASKS
 
     columns: Mapping[str, Any] | None = None  # our name -> the file's, or False for none
     question: str | None = None  # for rows that have none
@@ -114,21 +117,13 @@ class File(UserData, Sampling, BuiltIn):
             return "metric"
         return "stop_strings" if self.stop_strings else None
 
-    def _samples(
-        self,
-        tokenizer: Any,
-        max_length: int | None,
-        limit: int | None,
-        seed: int,
-        query_aware: bool,
-    ) -> list[Sample]:
+    def _samples(self, draw: Draw) -> list[Sample]:
         """`limit` counts questions, whatever the repeats."""
         self._warn_of_gaps()
         if self.max_new_tokens == _NEW_TOKENS:  # any other budget is the user's own choice
-            self._check_answers_fit(Meter(tokenizer))
-        chosen, limits = drawn(self._all, limit, seed), (max_length, self.max_prompt_tokens)
+            self._check_answers_fit(draw.meter)
         rule = _RULES.get(self.truncation or "", "Set benchmark.truncation to middle or end.")
-        samples = fitted_to(tokenizer, chosen, self._all, query_aware, *limits, rule)
+        samples = draw.out_of(self._all, self.max_prompt_tokens, rule)
         if not self.temperature:
             return samples
         return [run for x in samples for run in ([x] if x.choices else self._repeated(x))]
@@ -167,10 +162,8 @@ class File(UserData, Sampling, BuiltIn):
         return Columns(_READERS, self.columns)
 
     def _values(self, rows: list[DataRow]) -> list[dict[str, Any]]:
-        ignored = dict.fromkeys(unmeant_fields(self._columns, rows), False)
-
         def read(readers: Mapping[str, Reader]) -> list[dict[str, Any]]:
-            columns = Columns(readers, {**(self.columns or {}), **ignored})
+            columns = Columns(readers, self.columns)
             return [columns.values(row, self.answer_format == "text") for row in rows]
 
         values = read(_READERS)
@@ -189,6 +182,7 @@ class File(UserData, Sampling, BuiltIn):
         self._present = list(dict.fromkeys(name for row in rows for name in row.fields))
         self._columns.check_present(self._present, self._source)
         values = self._values(rows)
+        self._check_chat_columns(rows, values)
         self._check_lost_choices(rows, values)
         self._resolve_choices(rows, values)
         samples = list(map(self._sample, rows, values))
@@ -203,15 +197,29 @@ class File(UserData, Sampling, BuiltIn):
 
     def _unpacked(self, row: DataRow) -> Iterator[DataRow]:
         """The questions of a SQuAD file, or the row itself."""
-        names = [name for name in row.fields if key(name) not in map(key, LATER_FIELDS)]
+        names = list(row.fields)
         if isinstance(row.fields.get("data"), list) and not self._columns.recognised(names):
             for item in row.rows("data"):
                 yield from self._unpacked(item)
-        elif is_article(row) and "question" not in map(key, names):
+        elif _is_article(row) and "question" not in map(key, names):
             words = math.inf if self.whole_articles else self.section_words or 0
-            yield from article_questions(row, words)
+            yield from _article_questions(row, words)
         else:
             yield row
+
+    def _check_chat_columns(self, rows: list[DataRow], values: list[dict[str, Any]]) -> None:
+        """Beside plain text, such a column may as well tell how the data was made."""
+        if any(isinstance(own.get("context"), list) for own in values):
+            return
+        for field in ("system_prompt", "tools"):
+            row = next((row for row, own in zip(rows, values, strict=True) if own.get(field)), None)
+            if row is not None and not self._columns.is_named(field):
+                [(name, _)] = self._columns.filled(row, field)
+                raise row.error(
+                    f"the column {name!r} may be meant for the prompt. To use it, set "
+                    f"'benchmark.columns.{field}={name}'. To ignore it, set "
+                    f"benchmark.columns.{field}=false"
+                )
 
     def _check_lost_choices(self, rows: list[DataRow], values: list[dict[str, Any]]) -> None:
         """Among multiple-choice questions, a letter that the prompt lacks is no written answer."""
@@ -291,15 +299,13 @@ class File(UserData, Sampling, BuiltIn):
         )
 
 
-# ---- The questions of an article in SQuAD's layout.
-
-
-def is_article(row: DataRow) -> bool:
+def _is_article(row: DataRow) -> bool:
+    """Whether the row is in SQuAD's layout."""
     paragraphs = row.values("paragraphs") if "paragraphs" in row else [None]
     return all(isinstance(x, Mapping) and "context" in x for x in paragraphs[:1])
 
 
-def article_questions(article: DataRow, words: float) -> Iterator[DataRow]:
+def _article_questions(article: DataRow, words: float) -> Iterator[DataRow]:
     """A question's context is its paragraph, and its neighbours as far as they fit in `words`."""
     for section in _sections(article.rows("paragraphs"), words):
         context = "\n\n".join(paragraph.text("context").strip() for paragraph in section)

@@ -1,4 +1,4 @@
-"""InfiniteBench (arXiv 2402.13718)."""
+"""InfiniteBench (arXiv 2402.13718). A choice's references are its text, then its letter."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,6 @@ from kvcomp.evaluation.benchmarks.metrics import (
     DIGITS,
     Details,
     Metric,
-    Tasks,
     best,
     blanked,
     chinese_characters,
@@ -21,79 +20,12 @@ from kvcomp.evaluation.benchmarks.metrics import (
     rouge_f,
 )
 from kvcomp.evaluation.benchmarks.published import OPTIONS, Templated
+from kvcomp.evaluation.benchmarks.registry import Task
 from kvcomp.evaluation.data.rows import DataRow
 
 _VALUE = "{context}\n\n{input}\nReply with the value alone."
 _CHOICE = "{context}\n\n{input}\n" + OPTIONS + "\nReply with the letter and a full stop."
-_TASKS = {  # new tokens, and our wording
-    "passkey": (6, _VALUE),
-    "number_string": (12, _VALUE),
-    "kv_retrieval": (50, _VALUE),
-    "longdialogue_qa_eng": (
-        40,
-        "{context}\n\nIn that script one speaker's name is hidden as $$MASK$$. "
-        "Reply with the likeliest name alone.",
-    ),
-    "longbook_qa_eng": (40, "{context}\n\nUsing that book, reply in a few words.\n{input}"),
-    "longbook_qa_chn": (40, "{context}\n\n依据这本书，用几个字作答。\n{input}"),
-    "longbook_sum_eng": (1200, "{context}\n\nRetell that book in brief."),
-    "longbook_choice_eng": (40, _CHOICE),
-    "code_debug": (5, _CHOICE),
-    "code_run": (5, _VALUE),
-    "math_find": (3, _VALUE),
-    "math_calc": (
-        30_000,
-        "{context}\n\nWork through that sum from left to right, and list the running total "
-        "after each operation. Write no other numbers.",
-    ),
-}
 
-
-@dataclass(kw_only=True)
-class InfiniteBench(Templated):
-    name = "infinitebench"
-    version = 2
-    _OWN_PROMPTS = {task: prompt for task, (_, prompt) in _TASKS.items()}  # noqa: RUF012
-
-    path: str = "MaxJeblick/InfiniteBench"
-    max_prompt_tokens: int | None = 128_000
-
-    def _parse(self, task: str, row: DataRow) -> Iterable[Sample]:
-        sample, references = self._prepared(task, row), row.values("answer")
-        if sample is None:
-            fields = question_fields(row.text("input"))
-            if task == "math_find" and (sought := re.search(r"(The .+) of", fields["input"])):
-                fields["prefix"] = f"What is {sought[1].lower()} in the following list?"
-            if task in ("longbook_choice_eng", "code_debug"):
-                fields, references = fields | option_fields(row), choice_labels(row)
-            sample = self._from_template(task, row, context=row.text("context"), **fields)
-        yield replace(sample, references=references, max_new_tokens=_TASKS[task][0])
-
-
-def question_fields(question: str) -> dict[str, str]:
-    """The question under each name that official templates use, and the parts that they repeat."""
-    fields = {"input": question, "question": question}
-    if call := re.search(r"(func_\d+)\(-?\d+\)", question):
-        fields |= {"func_call": call[0], "func": call[1]}
-    return fields
-
-
-def option_fields(row: DataRow) -> dict[str, str]:
-    options = row.values("options")
-    if len(options) != 4:
-        raise row.error(f"a choice needs 4 options; got {len(options)}")
-    return {f"OPTION_{x}": str(option) for x, option in zip("ABCD", options, strict=True)}
-
-
-def choice_labels(row: DataRow) -> list[str]:
-    """The right option's text and its letter."""
-    answers, options = row.values("answer"), row.values("options")
-    if not answers or answers[0] not in options:
-        raise row.error(f"the answer {answers} is not one of the options")
-    return [answers[0], "ABCD"[options.index(answers[0])]]
-
-
-# ---- InfiniteBench's metrics. A choice task's references are the option's text, then its letter.
 
 _MARKS = "\n\"'{}.,?!"
 _CHOICE_CUE = r"(?i:answer(?: is)?|option is|choice is|\bis:)\W*"
@@ -101,7 +33,7 @@ _CHOICE_CUE = r"(?i:answer(?: is)?|option is|choice is|\bis:)\W*"
 _LETTER = r"(?:[Oo]ption\W*)?(?!A (?!is\b)[a-z])([A-D])\b(?!\)? *(?:[,/]|or|and) *\(?[A-D]\b)"
 
 
-def number(reference: Any) -> Decimal:
+def _number(reference: Any) -> Decimal:
     """A reference that may be stored as an integer, a float or a string."""
     try:
         return Decimal(str(reference))
@@ -158,7 +90,7 @@ def _code_debug(prediction: str, references: Sequence[Any], details: Details) ->
 
 
 def _code_run(prediction: str, reference: str) -> float:
-    expected, words = number(reference), blanked(prediction, "\n`'\".:").split()
+    expected, words = _number(reference), blanked(prediction, "\n`'\".:").split()
     try:
         return float(int(words[-1]) == expected)
     except (IndexError, ValueError):
@@ -167,7 +99,7 @@ def _code_run(prediction: str, reference: str) -> float:
 
 def _first_number(prediction: str, reference: str) -> float:
     found = re.search(r"\d+\.\d+|\d+", prediction)
-    return float(found is not None and Decimal(found[0]) == number(reference))
+    return float(found is not None and Decimal(found[0]) == _number(reference))
 
 
 def _running_totals(prediction: str, references: Sequence[Any], details: Details) -> float:
@@ -178,7 +110,7 @@ def _share_in_order(given: Sequence[str], references: Sequence[Any]) -> float:
     totals = references[0] if isinstance(references[0], list) else references
     if len(totals) == 1 and str(totals[0]).startswith("["):  # a copy holds only lists of texts
         totals = str(totals[0]).strip("[]").split(",")
-    pairs = zip(given, map(number, totals), strict=False)
+    pairs = zip(given, map(_number, totals), strict=False)
     return len(list(takewhile(lambda pair: Decimal(pair[0]) == pair[1], pairs))) / len(totals)
 
 
@@ -213,7 +145,7 @@ def _returned_value(prediction: str, reference: str) -> float:
     """A reply that opens with a number has given its answer, unless a calculation follows."""
     reply = prediction.replace("**", "")
     if found := re.match(r"[\s:`$]*(-?[0-9]+)(?![0-9]|\.[0-9]| *[-+*/=])", reply):
-        return float(Decimal(found[1]) == number(reference))
+        return float(Decimal(found[1]) == _number(reference))
     return _code_run(reply, reference)
 
 
@@ -223,17 +155,87 @@ def _listed_totals(prediction: str, references: Sequence[Any], details: Details)
     return max(_share_in_order(given[start:], references) for start in (0, 1))
 
 
-TASKS: Tasks = {
-    "passkey": {"accuracy": best(_first_digits)},
-    "number_string": {"accuracy": best(_first_digits)},
-    "kv_retrieval": {"accuracy": best(_among_words, score_reply=best(_named).score)},
-    "longdialogue_qa_eng": {"accuracy": Metric(_speaker, score_reply=best(_any_name).score)},
-    "longbook_qa_eng": {"f1": best(english_f1)},
-    "longbook_qa_chn": {"f1": best(_character_f1)},
-    "longbook_sum_eng": {"rouge_lsum": best(_summary, "rouge_score")},
-    "longbook_choice_eng": {"accuracy": Metric(_book_choice, score_reply=_chosen)},
-    "code_debug": {"accuracy": Metric(_code_debug, score_reply=_chosen, right_answer="{}.")},
-    "code_run": {"accuracy": best(_code_run, score_reply=best(_returned_value).score)},
-    "math_find": {"accuracy": best(_first_number)},
-    "math_calc": {"accuracy": Metric(_running_totals, score_reply=_listed_totals)},
+_TASKS = {
+    "passkey": Task({"accuracy": best(_first_digits)}, 6, _VALUE),
+    "number_string": Task({"accuracy": best(_first_digits)}, 12, _VALUE),
+    "kv_retrieval": Task(
+        {"accuracy": best(_among_words, score_reply=best(_named).score)}, 50, _VALUE
+    ),
+    "longdialogue_qa_eng": Task(
+        {"accuracy": Metric(_speaker, score_reply=best(_any_name).score)},
+        40,
+        "{context}\n\nIn that script one speaker's name is hidden as $$MASK$$. "
+        "Reply with the likeliest name alone.",
+    ),
+    "longbook_qa_eng": Task(
+        {"f1": best(english_f1)}, 40, "{context}\n\nUsing that book, reply in a few words.\n{input}"
+    ),
+    "longbook_qa_chn": Task(
+        {"f1": best(_character_f1)}, 40, "{context}\n\n依据这本书，用几个字作答。\n{input}"
+    ),
+    "longbook_sum_eng": Task(
+        {"rouge_lsum": best(_summary, "rouge_score")},
+        1200,
+        "{context}\n\nRetell that book in brief.",
+    ),
+    "longbook_choice_eng": Task(
+        {"accuracy": Metric(_book_choice, score_reply=_chosen)}, 40, _CHOICE
+    ),
+    "code_debug": Task(
+        {"accuracy": Metric(_code_debug, score_reply=_chosen, right_answer="{}.")}, 5, _CHOICE
+    ),
+    "code_run": Task(
+        {"accuracy": best(_code_run, score_reply=best(_returned_value).score)}, 5, _VALUE
+    ),
+    "math_find": Task({"accuracy": best(_first_number)}, 3, _VALUE),
+    "math_calc": Task(
+        {"accuracy": Metric(_running_totals, score_reply=_listed_totals)},
+        30_000,
+        "{context}\n\nWork through that sum from left to right, and list the running total "
+        "after each operation. Write no other numbers.",
+    ),
 }
+
+
+@dataclass(kw_only=True)
+class InfiniteBench(Templated):
+    name = "infinitebench"
+    version = 2
+    TASKS = _TASKS
+
+    path: str = "MaxJeblick/InfiniteBench"
+    max_prompt_tokens: int | None = 128_000
+
+    def _parse(self, task: str, row: DataRow) -> Iterable[Sample]:
+        sample, references = self._prepared(task, row), row.values("answer")
+        if sample is None:
+            fields = question_fields(row.text("input"))
+            if task == "math_find" and (sought := re.search(r"(The .+) of", fields["input"])):
+                fields["prefix"] = f"What is {sought[1].lower()} in the following list?"
+            if task in ("longbook_choice_eng", "code_debug"):
+                fields, references = fields | option_fields(row), choice_labels(row)
+            sample = self._from_template(task, row, context=row.text("context"), **fields)
+        yield replace(sample, references=references)
+
+
+def question_fields(question: str) -> dict[str, str]:
+    """The question under each name that official templates use, and the parts that they repeat."""
+    fields = {"input": question, "question": question}
+    if call := re.search(r"(func_\d+)\(-?\d+\)", question):
+        fields |= {"func_call": call[0], "func": call[1]}
+    return fields
+
+
+def option_fields(row: DataRow) -> dict[str, str]:
+    options = row.values("options")
+    if len(options) != 4:
+        raise row.error(f"a choice needs 4 options; got {len(options)}")
+    return {f"OPTION_{x}": str(option) for x, option in zip("ABCD", options, strict=True)}
+
+
+def choice_labels(row: DataRow) -> list[str]:
+    """The right option's text and its letter."""
+    answers, options = row.values("answer"), row.values("options")
+    if not answers or answers[0] not in options:
+        raise row.error(f"the answer {answers} is not one of the options")
+    return [answers[0], "ABCD"[options.index(answers[0])]]

@@ -1,4 +1,4 @@
-"""How many positions a sample takes in a model."""
+"""Measuring samples in tokens, and cutting them so that their questions and answers fit."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -14,9 +14,14 @@ from kvcomp.prompt.messages import checked_messages, with_printable_calls
 
 _SEAMS = 4  # pieces are counted apart, and may take a token more each once joined
 
+# (sample, where its context's tokens start, tokens to keep, tokens that follow) -> context
+Rule = Callable[[Sample, list[int], int, int], str]
+
 
 @dataclass(frozen=True)
 class Meter:
+    """Counts the positions that a sample takes in a model."""
+
     tokenizer: Any
     _chats: dict[str, int] = field(default_factory=dict, compare=False)  # `preceding`, once each
 
@@ -35,7 +40,7 @@ class Meter:
         """The tokens that messages and tools add to the prompt, with their part of the template."""
         if not (sample.messages or sample.tools):
             return 0
-        chat = chat_json(sample)
+        chat = _chat_json(sample)
         if chat not in self._chats:
             check_characters(f"The conversation of sample {sample.id}", len(chat))
             # In a user's text, a special token's spelling is plain text, and takes several tokens.
@@ -128,25 +133,6 @@ class Meter:
         return len(tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
 
-def chat_json(sample: Sample) -> str:
-    """Equal for samples whose contexts follow the same messages and tools."""
-    return json.dumps([sample.messages, sample.tools, bool(sample.context)], ensure_ascii=False)
-
-
-def check_lengths(lengths: list[int], max_length: int | None) -> None:
-    if max_length is not None and max(lengths) > max_length:
-        raise ValueError(
-            f"benchmark.lengths asks for {max(lengths)} tokens, but the model's limit is "
-            f"{max_length}. Choose lengths up to that."
-        )
-
-
-# ---- Fitting samples to a model, so that their questions, template and answers survive.
-
-# (sample, where its context's tokens start, tokens to keep, tokens that follow) -> context
-Rule = Callable[[Sample, list[int], int, int], str]
-
-
 def cut_middle(sample: Sample, starts: list[int], keep: int, asked: int) -> str:
     """Keep equal halves of the whole prompt. A question longer than a half takes from the first."""
     half = (keep + asked) // 2
@@ -157,22 +143,6 @@ def cut_middle(sample: Sample, starts: list[int], keep: int, asked: int) -> str:
 def cut_end(sample: Sample, starts: list[int], keep: int, asked: int) -> str:
     """Keep the start, and mark the cut if the data has words for that."""
     return sample.context[: starts[keep]] + str(sample.details.get("separator", ""))
-
-
-def fitted_to(
-    tokenizer: Any,
-    chosen: Sequence[Sample],
-    siblings: Sequence[Sample],
-    query_aware: bool,
-    max_length: int | None,
-    max_prompt_tokens: int | None,
-    rule: Rule | str,
-) -> list[Sample]:
-    """`fitted`. Questions that a press sees share no prefill, so each has its own cut."""
-    meter = Meter(tokenizer)
-    if query_aware:
-        chosen, siblings = [with_cue(sample, meter) for sample in chosen], []
-    return fitted(chosen, siblings, meter, max_length, max_prompt_tokens, rule)
 
 
 def fitted(
@@ -213,7 +183,7 @@ def fitted(
         return left - chat, asked
 
     def prefill(sample: Sample) -> tuple[str, str, str]:
-        return sample.task, sample.context, chat_json(sample)
+        return sample.task, sample.context, _chat_json(sample)
 
     families: dict[tuple[str, str, str], list[Sample]] = {}
     for sample in siblings:
@@ -259,3 +229,8 @@ def _cut(sample: Sample, meter: Meter, room: int, asked: int, rule: Rule | str) 
             return context, len(starts) - count
         keep -= count - room  # a separator, or a cut that splits into more tokens
     raise ValueError(f"Sample {sample.id} leaves {room} tokens for its context, which is too few.")
+
+
+def _chat_json(sample: Sample) -> str:
+    """Equal for samples whose contexts follow the same messages and tools."""
+    return json.dumps([sample.messages, sample.tools, bool(sample.context)], ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""What a metric is, and the libraries that it needs."""
+"""What a metric is, and the measures that several suites score with."""
 
 import re
 import string
@@ -15,6 +15,26 @@ from typing import Any
 
 Details = Mapping[str, Any]
 RowScore = Callable[[str, Sequence[Any], Details], float]
+
+# The official scripts leave out the opening 《, so it counts as a character.
+_CHINESE_MARKS = (
+    "！？｡。＂＃＄％＆＇（）＊＋，－／：；＜＝＞＠［＼］＾＿｀｛｜｝～｟｠｢｣､、〃》"
+    "「」『』【】〔〕〖〗〘〙〚〛〜〝〞〟〰〾〿–—‘’‛“”„‟…‧﹏"
+)
+_NO_ASCII_MARKS = str.maketrans("", "", string.punctuation)
+_NO_MARKS = str.maketrans("", "", string.punctuation + _CHINESE_MARKS)
+DIGITS = re.compile(r"[0-9]+")
+
+
+_AFTER_HASHES = r"(?<!#)#### *\$?(-?[0-9][0-9,]*(?:\.[0-9]+)?)\.?"
+
+# Scripts that are written without spaces: Thai and Lao, Myanmar, Khmer, kana and Han.
+_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
+_NUMBER = re.compile(r"((?:(?<![\w.)%-])-)?[0-9]+(?:[.,][0-9]+)*(?:e[+-][0-9]{2}\b)?)")
+# Within a formula, one number with any words and units beside it.
+_AMONG_WORDS = re.compile(r"[^\d\\^-]*(-?[0-9]+(?:[.,][0-9]+)*)(?:[^\d\\^]+(?:\^[23])?)?")
+_GROUPING_SPACE = re.compile(r"(?<=[0-9])[\u00a0\u2009\u202f](?=[0-9]{3}\b)")
+_ARTICLES = {"a", "an", "the"}
 
 
 @dataclass(frozen=True)
@@ -40,9 +60,6 @@ class Metric:
             self.probe()
 
 
-Tasks = Mapping[str, Mapping[str, Metric]]  # each task's metrics by name; the first is its default
-
-
 def best(pair: Callable[[str, str], float], *needs: str, **traits: Any) -> Metric:
     """The score against the reference that suits the prediction best."""
 
@@ -56,18 +73,6 @@ def detail(details: Details, name: str) -> Any:
     if details.get(name) is None:
         raise ValueError(f"this task's metric needs the field {name!r}")
     return details[name]
-
-
-# ---- Measures of overlap that several benchmarks share.
-
-# The official scripts leave out the opening 《, so it counts as a character.
-_CHINESE_MARKS = (
-    "！？｡。＂＃＄％＆＇（）＊＋，－／：；＜＝＞＠［＼］＾＿｀｛｜｝～｟｠｢｣､、〃》"
-    "「」『』【】〔〕〖〗〘〙〚〛〜〝〞〟〰〾〿–—‘’‛“”„‟…‧﹏"
-)
-_NO_ASCII_MARKS = str.maketrans("", "", string.punctuation)
-_NO_MARKS = str.maketrans("", "", string.punctuation + _CHINESE_MARKS)
-DIGITS = re.compile(r"[0-9]+")
 
 
 def english_words(text: str) -> list[str]:
@@ -127,9 +132,6 @@ def _rouge_scorer(kind: str) -> Any:
     return rouge_scorer.RougeScorer([kind], tokenizer=tokenizers.DefaultTokenizer(False))
 
 
-_AFTER_HASHES = r"(?<!#)#### *\$?(-?[0-9][0-9,]*(?:\.[0-9]+)?)\.?"
-
-
 def last_boxed(text: str) -> str | None:
     """The contents of the last box that is closed."""
     opened: list[int | None] = []  # where each open brace's contents start, if it is a box
@@ -149,15 +151,7 @@ def worked_result(solution: str, may_go_on: bool = False) -> str | None:
     return marked[1] if marked else last_boxed(solution)
 
 
-# ---- Metrics for a user's own answers, in any language.
-
-# Scripts that are written without spaces: Thai and Lao, Myanmar, Khmer, kana and Han.
-_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
-_NUMBER = re.compile(r"((?:(?<![\w.)%-])-)?[0-9]+(?:[.,][0-9]+)*(?:e[+-][0-9]{2}\b)?)")
-# Within a formula, one number with any words and units beside it.
-_AMONG_WORDS = re.compile(r"[^\d\\^-]*(-?[0-9]+(?:[.,][0-9]+)*)(?:[^\d\\^]+(?:\^[23])?)?")
-_GROUPING_SPACE = re.compile(r"(?<=[0-9])[\u00a0\u2009\u202f](?=[0-9]{3}\b)")
-_ARTICLES = {"a", "an", "the"}
+# The general metrics, for a user's own answers in any language.
 
 
 def _number(text: str) -> str:
@@ -235,7 +229,7 @@ def _on_results(pair: Callable[[str, str], float]) -> Metric:
     return best(score)
 
 
-METRICS: dict[str, Metric] = {
+GENERAL_METRICS: dict[str, Metric] = {
     "f1": _on_results(_f1),
     "exact_match": _on_results(_exact_match),
     "contains": best(_contains),

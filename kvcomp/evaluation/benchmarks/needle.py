@@ -1,21 +1,31 @@
-"""A needle in a haystack: recall one 7-digit number, by its depth and the prompt's length."""
+"""A needle in a haystack: recall one 7-digit number, by its depth and the prompt's length.
+
+The haystack is prose about a river town, drawn from a small grammar. It holds no digits.
+"""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from string import Template
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from kvcomp.evaluation.benchmarks.base import Sample, evenly
-from kvcomp.evaluation.benchmarks.built_in import BuiltIn
-from kvcomp.evaluation.benchmarks.lengths import Meter, check_lengths
+from kvcomp.evaluation.benchmarks.built_in import Draw, Questions
+from kvcomp.evaluation.benchmarks.registry import Task
+from kvcomp.evaluation.benchmarks.ruler import MATCH_ANY
 from kvcomp.evaluation.options import check_positive, listed, positive_list
+
+T = TypeVar("T")
+
+
+_TASKS = {"needle": Task(MATCH_ANY)}
 
 
 @dataclass(kw_only=True)
-class Needle(BuiltIn):
+class Needle(Questions):
     name = "needle"
+    TASKS = _TASKS
 
     lengths: int | Sequence[int] = (512, 1024)  # tokens: the whole prompt and its answer
     depths: float | Sequence[float] = (0.1, 0.3, 0.5, 0.7, 0.9)  # the share of text before it
@@ -30,16 +40,9 @@ class Needle(BuiltIn):
                     f"benchmark.depths must be from 0 (the start) to 1 (the end); got {depth!r}."
                 )
 
-    def _samples(
-        self,
-        tokenizer: Any,
-        max_length: int | None,
-        limit: int | None,
-        seed: int,
-        query_aware: bool,
-    ) -> list[Sample]:
+    def _samples(self, draw: Draw) -> list[Sample]:
         lengths, depths = listed(self.lengths), listed(self.depths)
-        check_lengths(lengths, max_length)
+        draw.check_lengths(lengths)
         # Each length starts at another depth, so that a small limit still sees all depths.
         grid = [
             (length, float(depths[(step + row * len(depths) // len(lengths)) % len(depths)]), run)
@@ -47,15 +50,14 @@ class Needle(BuiltIn):
             for run in range(self.repeats)
             for step in range(len(depths))
         ]
-        meter = Meter(tokenizer)
-        points = sorted(evenly(grid, limit, lambda point: point[0]))
-        return [_sample(meter, seed, *point) for point in points]
+        points = sorted(evenly(grid, draw.limit, lambda point: point[0]))
+        return [_sample(draw, *point) for point in points]
 
 
-def _sample(meter: Meter, seed: int, length: int, depth: float, run: int) -> Sample:
+def _sample(draw: Draw, length: int, depth: float, run: int) -> Sample:
     name = f"{length}-{depth}-{run}"
-    number = str(random.Random(f"{seed}/{name}/number").randrange(10**6, 10**7))
-    haystack = Supply(sentences, f"{seed}/{name}")
+    number = str(random.Random(f"{draw.seed}/{name}/number").randrange(10**6, 10**7))
+    haystack = Supply(sentences, f"{draw.seed}/{name}")
 
     def build(size: int) -> Sample:
         text = haystack.first(size)
@@ -71,12 +73,8 @@ def _sample(meter: Meter, seed: int, length: int, depth: float, run: int) -> Sam
             details={"depth": depth, "length": length},
         )
 
-    return meter.largest(build, length)
+    return draw.meter.largest(build, length)
 
-
-# ---- Endless filler prose about a river town, drawn from a small grammar. It holds no digits.
-
-T = TypeVar("T")
 
 _PHRASES = {
     "person": "the miller|an old ferryman|the schoolteacher|a travelling tailor|the baker's niece|"
@@ -119,6 +117,7 @@ _CHOICES = {slot: phrases.split("|") for slot, phrases in _PHRASES.items()}
 
 
 def sentences(rng: random.Random) -> Iterator[str]:
+    """Endless filler prose."""
     while True:
         phrases = {slot: rng.choice(choices) for slot, choices in _CHOICES.items()}
         sentence = Template(rng.choice(_SENTENCES)).substitute(phrases)

@@ -1,9 +1,8 @@
-"""What the published benchmarks share: where rows come from, and truncation."""
+"""What the published benchmarks share: where their rows and their prompts come from."""
 
 import json
 import logging
 import re
-import zipfile
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,20 +12,31 @@ from pathlib import Path
 from string import Formatter
 from typing import Any, ClassVar
 
-from kvcomp.evaluation.benchmarks.base import Sample, drawn
-from kvcomp.evaluation.benchmarks.built_in import BuiltIn
-from kvcomp.evaluation.benchmarks.lengths import Rule, cut_middle, fitted_to
-from kvcomp.evaluation.benchmarks.registry import built_in_tasks, find_metric
-from kvcomp.evaluation.data.rows import DataRow, json_rows, record_rows
+from kvcomp.evaluation.benchmarks.base import Sample
+from kvcomp.evaluation.benchmarks.built_in import Draw, Questions
+from kvcomp.evaluation.benchmarks.lengths import Rule, cut_middle
+from kvcomp.evaluation.benchmarks.registry import find_metric
+from kvcomp.evaluation.data.rows import DataRow, record_rows
 from kvcomp.evaluation.options import check_choice, check_positive, chosen_tasks
 from kvcomp.files import read_text
 
 _log = logging.getLogger(__name__)
 
+_SUFFIXES = (".jsonl", ".json", ".parquet")
+OFFLINE_ADVICE = "To work from downloaded files, set benchmark.path to their folder."
+
+
+_DOLLAR_FIELDS = {
+    "$DOC$": "{context}",
+    "$Q$": "{question}",
+    **{f"$C_{letter}$": f"{{OPTION_{letter}}}" for letter in "ABCD"},
+}
+OPTIONS = "A. {OPTION_A}\nB. {OPTION_B}\nC. {OPTION_C}\nD. {OPTION_D}"
+
 
 @dataclass(kw_only=True)
-class Published(BuiltIn):
-    """A subclass says how a row becomes samples."""
+class Published(Questions):
+    """A benchmark that reads a data set. A subclass lists its `TASKS`, and defines `_parse`."""
 
     path: str  # a data set on the hub, a folder or a file
     revision: str | None = None
@@ -36,16 +46,16 @@ class Published(BuiltIn):
 
     @abstractmethod
     def _parse(self, task: str, row: DataRow) -> Iterable[Sample]:
-        """The row's samples. Their ids are filled in afterwards."""
+        """The row's samples. Their ids and their task's budget are filled in afterwards."""
 
     def _load(self, tasks: list[str]) -> Iterator[tuple[str | None, DataRow]]:
         """Rows through `datasets`, with their task unless they name it themselves."""
-        failed: dict[str, UnloadableConfig] = {}
+        failed: dict[str, _UnloadableConfig] = {}
         for task in tasks:
             try:
                 for row in self._dataset(self._data_names(task)[0]):
                     yield task, row
-            except UnloadableConfig as error:
+            except _UnloadableConfig as error:
                 failed[task] = error
         if failed:
             first, loaded = next(iter(failed.values())), [x for x in tasks if x not in failed]
@@ -60,9 +70,11 @@ class Published(BuiltIn):
         return [task]
 
     def _rule(self) -> Rule | str:
+        """How a context that is too long is cut; or the advice with which it is refused."""
         return cut_middle
 
     def _metric(self) -> str | None:
+        """The one that the user has chosen, where tasks have several."""
         return None
 
     def check(self) -> None:
@@ -71,23 +83,15 @@ class Published(BuiltIn):
         self._check_metric(self._tasks, self._metric())
         _ = self._all  # reading the rows validates them
 
-    def _samples(
-        self,
-        tokenizer: Any,
-        max_length: int | None,
-        limit: int | None,
-        seed: int,
-        query_aware: bool,
-    ) -> list[Sample]:
-        chosen, limits = drawn(self._all, limit, seed), (max_length, self.max_prompt_tokens)
-        return fitted_to(tokenizer, chosen, self._all, query_aware, *limits, self._rule())
+    def _samples(self, draw: Draw) -> list[Sample]:
+        return draw.out_of(self._all, self.max_prompt_tokens, self._rule())
 
     def all_samples(self) -> Sequence[Sample]:
         return self._all
 
     @cached_property
     def _tasks(self) -> list[str]:
-        return chosen_tasks(self.name, self.tasks, built_in_tasks()[self.name])
+        return chosen_tasks(self.name, self.tasks, self.TASKS)
 
     @cached_property
     def _all(self) -> list[Sample]:
@@ -111,6 +115,7 @@ class Published(BuiltIn):
         metric = {"metric": self._metric()} if self._metric() else {}
         reads_prefix = {x: find_metric(self.name, x, None).reads_prefix for x in self._tasks}
         for task, row in rows:
+            budget = self.max_new_tokens or self.TASKS[task].max_new_tokens
             for sample in self._parse(task, row):
                 details = {**sample.details, **metric}
                 if sample.answer_prefix and reads_prefix[task]:
@@ -119,7 +124,7 @@ class Published(BuiltIn):
                     sample,
                     id=f"{task}-{counts[task]}",
                     context=contexts.setdefault(sample.context, sample.context),
-                    max_new_tokens=self.max_new_tokens or sample.max_new_tokens,
+                    max_new_tokens=budget or sample.max_new_tokens,
                     details=details,
                 )
                 samples.append(sample)
@@ -127,13 +132,12 @@ class Published(BuiltIn):
         return samples
 
     def _rows(self) -> Iterator[tuple[str, DataRow]]:
-        valid = list(built_in_tasks()[self.name])
-        aliases = {name: task for task in valid for name in [task, *self._data_names(task)]}
+        aliases = {name: task for task in self.TASKS for name in [task, *self._data_names(task)]}
         for task, row in self._read(aliases):
             if task is None and "task" not in row and "dataset" not in row:
                 raise row.error("its task is not named. Set benchmark.tasks to the file's one task")
             task = task or row.text("task", "dataset")
-            check_choice(f"task in {row.place}:", aliases.get(task, task), valid)
+            check_choice(f"task in {row.place}:", aliases.get(task, task), self.TASKS)
             if aliases[task] in self._tasks:
                 yield aliases[task], row
 
@@ -148,8 +152,7 @@ class Published(BuiltIn):
             return
         files = {}
         if local is not None:
-            tasks = built_in_tasks()[self.name]
-            files = {x: task_file(local, [*self._data_names(x), x]) for x in tasks}
+            files = {x: _task_file(local, [*self._data_names(x), x]) for x in self.TASKS}
         if not any(files.values()):
             yield from self._load(self._tasks)
             return
@@ -159,43 +162,13 @@ class Published(BuiltIn):
 
     def _dataset(self, config: str | None, split: str = "test") -> Iterator[DataRow]:
         path = str(local_path(str(self.path)) or self.path)
-        return dataset_rows(path, name=config, split=split, revision=self.revision)
-
-
-def is_prepared(row: DataRow) -> bool:
-    return "answer_prefix" in row.fields and "question" in row.fields
-
-
-def prepared(task: str, row: DataRow) -> Sample:
-    """A row of a prepared copy, whose context and question hold the prompt's wording."""
-    return Sample(
-        id="",
-        task=task,
-        context=row.text("context"),
-        question=row.text("question"),
-        answer_prefix=row.fields["answer_prefix"] or "",
-        references=[],
-        details={"wording": "data"},
-    )
-
-
-# ---- Prompt templates, for the benchmarks whose data has no prompts.
-#
-# A value that goes into a template is never read as a template itself.
-
-_DOLLAR_FIELDS = {
-    "$DOC$": "{context}",
-    "$Q$": "{question}",
-    **{f"$C_{letter}$": f"{{OPTION_{letter}}}" for letter in "ABCD"},
-}
-OPTIONS = "A. {OPTION_A}\nB. {OPTION_B}\nC. {OPTION_C}\nD. {OPTION_D}"
+        return _dataset_rows(path, name=config, split=split, revision=self.revision)
 
 
 @dataclass(kw_only=True)
 class Templated(Published):
     """A published benchmark whose raw rows carry no prompt, so each task has a template."""
 
-    _OWN_PROMPTS: ClassVar[Mapping[str, str]]
     _DOCUMENT_FIELDS: ClassVar[tuple[str, ...]] = ("context",)
 
     prompts: str | None = None  # a file of templates; None: kvcomp's own wording
@@ -203,7 +176,7 @@ class Templated(Published):
     @cached_property
     def _templates(self) -> Mapping[str, str]:
         if self.prompts is None:
-            return self._OWN_PROMPTS
+            return {name: task.prompt for name, task in self.TASKS.items() if task.prompt}
         return _read_prompts(Path(self.prompts).expanduser(), self._tasks)
 
     def _from_template(self, task: str, row: DataRow, **fields: str) -> Sample:
@@ -222,6 +195,23 @@ class Templated(Published):
         if self.prompts is not None and is_prepared(row):
             raise row.error("the row carries its own prompt, so benchmark.prompts cannot apply")
         return prepared(task, row) if is_prepared(row) else None
+
+
+def is_prepared(row: DataRow) -> bool:
+    return "answer_prefix" in row.fields and "question" in row.fields
+
+
+def prepared(task: str, row: DataRow) -> Sample:
+    """A row of a prepared copy, whose context and question hold the prompt's wording."""
+    return Sample(
+        id="",
+        task=task,
+        context=row.text("context"),
+        question=row.text("question"),
+        answer_prefix=row.fields["answer_prefix"] or "",
+        references=[],
+        details={"wording": "data"},
+    )
 
 
 def _read_prompts(path: Path, tasks: list[str]) -> dict[str, str]:
@@ -245,7 +235,10 @@ def _read_prompts(path: Path, tasks: list[str]) -> dict[str, str]:
 
 
 def _fill(template: str, fields: Mapping[str, str], documents: tuple[str, ...]) -> tuple[str, str]:
-    """The prompt up to the end of the document, which is one of `documents`; and the rest."""
+    """The prompt up to the end of the document, which is one of `documents`; and the rest.
+
+    A value that goes into a template is never read as a template itself.
+    """
     try:
         parts = list(Formatter().parse(template))
     except ValueError as error:
@@ -263,13 +256,7 @@ def _fill(template: str, fields: Mapping[str, str], documents: tuple[str, ...]) 
     return "".join(pieces[:end]), "".join(pieces[end:])
 
 
-# ---- Finding a published benchmark's rows: in a file, in a folder, or through `datasets`.
-
-_SUFFIXES = (".jsonl", ".json", ".parquet")
-_OFFLINE = "To work from downloaded files, set benchmark.path to their folder."
-
-
-class UnloadableConfig(ValueError):
+class _UnloadableConfig(ValueError):
     """`datasets` refused a config or a split, which the data set's others may not share."""
 
 
@@ -283,7 +270,7 @@ def local_path(path: str) -> Path | None:
     return None
 
 
-def task_file(folder: Path, names: Sequence[str]) -> Path | None:
+def _task_file(folder: Path, names: Sequence[str]) -> Path | None:
     """Where the official downloads and generators put a task's rows."""
     stems = (stem for name in names for stem in (name, f"{name}/validation"))
     files = (folder / f"{stem}{suffix}" for stem in stems for suffix in _SUFFIXES)
@@ -297,38 +284,16 @@ def task_in_name(path: Path, tasks: Sequence[str]) -> str | None:
     return None
 
 
-def dataset_rows(source: str, **arguments: Any) -> Iterator[DataRow]:
+def _dataset_rows(source: str, **arguments: Any) -> Iterator[DataRow]:
     import datasets
 
     label = " ".join(filter(None, [source, arguments.get("name")]))
     try:
         rows = datasets.load_dataset(path=source, **arguments)
     except Exception as error:  # its errors share no base class
-        kind = UnloadableConfig if isinstance(error, ValueError) else ValueError
-        raise kind(f"Could not load {label} through `datasets`: {error}\n{_OFFLINE}") from error
+        kind = _UnloadableConfig if isinstance(error, ValueError) else ValueError
+        raise kind(
+            f"Could not load {label} through `datasets`: {error}\n{OFFLINE_ADVICE}"
+        ) from error
     for number, fields in enumerate(rows, 1):
         yield DataRow(f"{label}, row {number}", fields)
-
-
-def hub_file(source: str, name: str, revision: str | None) -> Path:
-    import huggingface_hub
-
-    try:
-        found = huggingface_hub.hf_hub_download(
-            source, name, repo_type="dataset", revision=revision
-        )
-    except Exception as error:  # its errors share no base class
-        raise ValueError(f"Could not download {name} of {source}: {error}\n{_OFFLINE}") from error
-    return Path(found)
-
-
-def archived_rows(path: Path, name: str) -> Iterator[DataRow]:
-    """The rows of the JSONL file of that name, anywhere in a zip archive."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            member = next((x for x in archive.namelist() if x.rpartition("/")[2] == name), None)
-            if member is None:
-                raise ValueError(f"{path} holds no {name}.")
-            yield from json_rows(zipfile.Path(archive, member))
-    except zipfile.BadZipFile as error:
-        raise ValueError(f"{path} is not a readable zip archive: {error}") from None

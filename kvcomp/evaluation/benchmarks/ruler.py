@@ -6,21 +6,39 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvcomp.evaluation.benchmarks.base import Sample
-from kvcomp.evaluation.benchmarks.metrics import Details, Metric, Tasks, best, contains, share_found
+from kvcomp.evaluation.benchmarks.metrics import Details, Metric, best, contains, share_found
 from kvcomp.evaluation.benchmarks.published import Published, is_prepared, prepared
+from kvcomp.evaluation.benchmarks.registry import Task
 from kvcomp.evaluation.data.rows import DataRow
 
-_NEW_TOKENS = {"niah": 128, "vt": 30, "cwe": 120, "fwe": 50, "qa": 32}
 _OPENINGS = {"niah": r"What (?:is|are all) the special", "qa": r"Answer the question based"}
 
 
-def new_tokens(task: str) -> int:
-    return _NEW_TOKENS[task.partition("_")[0]]
+def _cleaned(prediction: str) -> str:
+    return re.sub(r"[\x00-\x1f]", "\n", prediction.strip())
+
+
+def _all(prediction: str, references: Sequence[Any], details: Details) -> float:
+    return share_found(_cleaned(prediction), references)
+
+
+_ALL = {"match": Metric(_all)}
+MATCH_ANY = {"match": best(lambda prediction, reference: contains(_cleaned(prediction), reference))}
+_NEEDLES = [f"{kind}_{level}" for kind in ("single", "multikey") for level in (1, 2, 3)]
+_TASKS = {
+    **{f"niah_{x}": Task(_ALL, 128) for x in [*_NEEDLES, "multivalue", "multiquery"]},
+    "vt": Task(_ALL, 30),
+    "cwe": Task(_ALL, 120),
+    "fwe": Task(_ALL, 50),
+    "qa_1": Task(MATCH_ANY, 32),
+    "qa_2": Task(MATCH_ANY, 32),
+}
 
 
 @dataclass(kw_only=True)
 class Ruler(Published):
     name = "ruler"
+    TASKS = _TASKS
 
     path: str = "simonjegou/ruler"
     length: int = 4096  # the copy's config
@@ -33,8 +51,7 @@ class Ruler(Published):
 
     def _parse(self, task: str, row: DataRow) -> Iterable[Sample]:
         sample = prepared(task, row) if is_prepared(row) else _split(task, row)
-        references = row.values("answer", "outputs")
-        yield replace(sample, references=references, max_new_tokens=new_tokens(task))
+        yield replace(sample, references=row.values("answer", "outputs"))
 
 
 def _split(task: str, row: DataRow) -> Sample:
@@ -58,25 +75,3 @@ def _split(task: str, row: DataRow) -> Sample:
         references=[],
         details={"wording": "data"},
     )
-
-
-# ---- RULER's string matching, which the generated benchmarks use too.
-
-
-def _cleaned(prediction: str) -> str:
-    return re.sub(r"[\x00-\x1f]", "\n", prediction.strip())
-
-
-def _all(prediction: str, references: Sequence[Any], details: Details) -> float:
-    return share_found(_cleaned(prediction), references)
-
-
-_ALL = {"match": Metric(_all)}
-_ANY = {"match": best(lambda prediction, reference: contains(_cleaned(prediction), reference))}
-
-NEEDLE: Tasks = {"needle": _ANY}
-TASKS: Tasks = {
-    **{f"niah_{kind}_{level}": _ALL for kind in ("single", "multikey") for level in (1, 2, 3)},
-    **dict.fromkeys(["niah_multivalue", "niah_multiquery", "vt", "cwe", "fwe"], _ALL),
-    **dict.fromkeys(["qa_1", "qa_2"], _ANY),
-}

@@ -1,4 +1,7 @@
-"""A generated suite in RULER's style. Its scores are not comparable with published RULER."""
+"""A generated suite with RULER's tasks and metrics, in our own words.
+
+Its scores are not comparable with published RULER.
+"""
 
 import random
 import string
@@ -7,19 +10,18 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice, repeat
-from typing import Any
 
 from kvcomp.evaluation.benchmarks.base import Sample, evenly
-from kvcomp.evaluation.benchmarks.built_in import BuiltIn
-from kvcomp.evaluation.benchmarks.lengths import Meter, check_lengths
+from kvcomp.evaluation.benchmarks.built_in import Draw, Questions
 from kvcomp.evaluation.benchmarks.needle import Supply, sentences
-from kvcomp.evaluation.benchmarks.ruler import new_tokens
+from kvcomp.evaluation.benchmarks.ruler import Ruler
 from kvcomp.evaluation.options import check_positive, chosen_tasks, listed, positive_list
 
 
 @dataclass(kw_only=True)
-class Synthetic(BuiltIn):
+class Synthetic(Questions):
     name = "synthetic"
+    TASKS = Ruler.TASKS
 
     tasks: str | Sequence[str] | None = None
     lengths: int | Sequence[int] = (4096,)  # tokens: the whole prompt and its answer
@@ -27,60 +29,44 @@ class Synthetic(BuiltIn):
     max_new_tokens: int | None = None  # a cap on RULER's budgets
 
     def check(self) -> None:
-        chosen_tasks(self.name, self.tasks, TASKS)
+        chosen_tasks(self.name, self.tasks, self.TASKS)
         positive_list("benchmark.lengths", self.lengths)
         check_positive("benchmark.repeats", self.repeats)
         check_positive("benchmark.max_new_tokens", self.max_new_tokens, optional=True)
 
-    def _samples(
-        self,
-        tokenizer: Any,
-        max_length: int | None,
-        limit: int | None,
-        seed: int,
-        query_aware: bool,
-    ) -> list[Sample]:
-        check_lengths(listed(self.lengths), max_length)
+    def _samples(self, draw: Draw) -> list[Sample]:
+        draw.check_lengths(listed(self.lengths))
         grid = [
             (task, length, run)
-            for task in chosen_tasks(self.name, self.tasks, TASKS)
+            for task in chosen_tasks(self.name, self.tasks, self.TASKS)
             for run in range(self.repeats)
             for length in listed(self.lengths)
         ]
-        meter = Meter(tokenizer)
-        points = evenly(grid, limit, lambda point: point[0])
-        return [_sample(meter, seed, self.max_new_tokens, *point) for point in points]
+        points = evenly(grid, draw.limit, lambda point: point[0])
+        return [self._sample(draw, *point) for point in points]
 
+    def _sample(self, draw: Draw, task: str, length: int, run: int) -> Sample:
+        name = f"{task}-{length}-{run}"
+        prompt_of = _PROMPTS[task](f"{draw.seed}/{name}")
+        budget = min(filter(None, [self.TASKS[task].max_new_tokens, self.max_new_tokens]))
 
-def _sample(meter: Meter, seed: int, cap: int | None, task: str, length: int, run: int) -> Sample:
-    name = f"{task}-{length}-{run}"
-    prompt_of = TASKS[task](f"{seed}/{name}")
+        def build(size: int) -> Sample:
+            prompt = vars(prompt_of(size))
+            return Sample(name, task, max_new_tokens=budget, details={"length": length}, **prompt)
 
-    def build(size: int) -> Sample:
-        return Sample(
-            id=name,
-            task=task,
-            max_new_tokens=min(new_tokens(task), cap or new_tokens(task)),
-            details={"length": length},
-            **vars(prompt_of(size)),
-        )
-
-    return meter.largest(build, length)
-
-
-# ---- Tasks built like RULER's, in our own words. Each gives a prompt for a haystack of any size.
+        return draw.meter.largest(build, length)
 
 
 @dataclass(frozen=True)
-class Prompt:
+class _Prompt:
     context: str
     question: str
     answer_prefix: str
     references: list[str]
 
 
-Build = Callable[[int], Prompt]
-Draw = Callable[[random.Random], str]
+_Build = Callable[[int], _Prompt]  # a task's prompt, for a haystack of any size
+_Maker = Callable[[random.Random], str]
 _NOISE = "The tide comes in. The tide goes out. The gulls keep watch. Nothing else happens."
 
 
@@ -105,11 +91,11 @@ def _capitals(rng: random.Random) -> str:
     return "".join(rng.choices(string.ascii_uppercase, k=5))
 
 
-def _distinct(draw: Draw, rng: random.Random) -> Iterator[str]:
+def _distinct(make: _Maker, rng: random.Random) -> Iterator[str]:
     """No value comes twice, until so many are used that longer ones are needed."""
     seen: set[str] = set()
     while True:
-        value = draw(rng) if len(seen) < 200_000 else draw(rng) + draw(rng)
+        value = make(rng) if len(seen) < 200_000 else make(rng) + make(rng)
         if value not in seen:
             seen.add(value)
             yield value
@@ -129,8 +115,8 @@ def _hidden(lines: Sequence[str], haystack: list[str], seed: str) -> list[str]:
 
 
 def _needles(
-    filler: str, key: Draw, value: Draw, keys: int, values: int, asked: int, seed: str
-) -> Build:
+    filler: str, key: _Maker, value: _Maker, keys: int, values: int, asked: int, seed: str
+) -> _Build:
     rng = random.Random(seed)
     new_keys, new_values = _distinct(key, rng), _distinct(value, rng)
     codes = {name: _take(new_values, values) for name in _take(new_keys, keys)}
@@ -147,9 +133,9 @@ def _needles(
     lockers = f"locker{'s' * (asked > 1)} {', '.join(names)}"
     noun, verb = ("codes", "are") if asked * values > 1 else ("code", "is")
 
-    def build(size: int) -> Prompt:
+    def build(size: int) -> _Prompt:
         text = (" " if filler == "prose" else "\n").join(_hidden(lines, haystack.first(size), seed))
-        return Prompt(
+        return _Prompt(
             f"These notes give codes for lockers. You will need them later.\n\n{text}",
             f"\n\nWhat {verb} the {noun} for {lockers}?",
             f"The {noun} for {lockers} {verb}",
@@ -159,14 +145,14 @@ def _needles(
     return build
 
 
-def _variables(seed: str) -> Build:
+def _variables(seed: str) -> _Build:
     rng = random.Random(seed)
     names, value = _take(_distinct(_capitals, rng), 5), str(rng.randrange(10**4, 10**5))
     lines = [f"Set {x} to {y}." for x, y in zip(names, [value, *names], strict=False)]
 
-    def build(size: int) -> Prompt:
+    def build(size: int) -> _Prompt:
         text = "\n".join(_hidden(lines, [_NOISE] * size, seed))
-        return Prompt(
+        return _Prompt(
             f"These notes set variables, some to the value of another.\n\n{text}",
             f"\n\nWhich variables end up holding {value}? Name them all.",
             f"The five variables that hold {value} are",
@@ -176,15 +162,15 @@ def _variables(seed: str) -> Build:
     return build
 
 
-def _common_words(seed: str) -> Build:
+def _common_words(seed: str) -> _Build:
     words = Supply(partial(_distinct, _word), seed)
 
-    def build(size: int) -> Prompt:
+    def build(size: int) -> _Prompt:
         common, rare = words.first(10), words.first(10 + size)[10:]
         entries = common * min(30, 6 + size // 5) + rare * 3
         random.Random(seed).shuffle(entries)
         text = " ".join(f"{number}. {word}" for number, word in enumerate(entries, 1))
-        return Prompt(
+        return _Prompt(
             f"Ten words come up far more than the others in this list.\n\n{text}",
             "\n\nWhich ten words come up most?",
             "The ten words that come up most are",
@@ -194,15 +180,15 @@ def _common_words(seed: str) -> Build:
     return build
 
 
-def _frequent_words(seed: str) -> Build:
+def _frequent_words(seed: str) -> _Build:
     words = Supply(partial(_distinct, _word), seed)
 
-    def build(size: int) -> Prompt:
+    def build(size: int) -> _Prompt:
         top = 64 + size  # from here up, the first five ranks all have different counts
         ranked = ["...", *words.first(int(top**0.5) - 1)]
         entries = [word for rank, word in enumerate(ranked, 1) for _ in range(top // rank**2)]
         random.Random(seed).shuffle(entries)
-        return Prompt(
+        return _Prompt(
             f"Count how often each made-up word is used here.\n\n{' '.join(entries)}",
             "\n\nLeaving out the dots, which three words are used most?",
             "The three words used most are",
@@ -212,7 +198,7 @@ def _frequent_words(seed: str) -> Build:
     return build
 
 
-def _records(hops: int, seed: str) -> Build:
+def _records(hops: int, seed: str) -> _Build:
     """Who keeps a boat, and where that keeper was born."""
     rng = random.Random(seed)
     names = (name.title() for name in _distinct(_word, rng))
@@ -227,13 +213,13 @@ def _records(hops: int, seed: str) -> Build:
     others = Supply(lambda _: (x for _ in repeat(0) for x in pair(*_take(names, 3))), seed)
     asked = f"Who keeps the boat {boat}?", f"Where was the keeper of the boat {boat} born?"
 
-    def build(size: int) -> Prompt:
+    def build(size: int) -> _Prompt:
         records = others.first(size)
         random.Random(seed).shuffle(records)
         text = "\n\n".join(
             f"Record {n}: {x}" for n, x in enumerate(_hidden(gold, records, seed), 1)
         )
-        return Prompt(
+        return _Prompt(
             f"These are a harbour's records.\n\n{text}",
             f"\n\n{asked[hops - 1]} Reply with the name alone.",
             "",
@@ -243,7 +229,8 @@ def _records(hops: int, seed: str) -> Build:
     return build
 
 
-TASKS: dict[str, Callable[[str], Build]] = {
+# For each task, from a seed.
+_PROMPTS: dict[str, Callable[[str], _Build]] = {
     "niah_single_1": partial(_needles, "noise", _label, _number, 1, 1, 1),
     "niah_single_2": partial(_needles, "prose", _label, _number, 1, 1, 1),
     "niah_single_3": partial(_needles, "prose", _label, _uuid, 1, 1, 1),

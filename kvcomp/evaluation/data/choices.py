@@ -55,7 +55,10 @@ def as_choices(value: Any) -> Choices:
         raise ValueError(f"has only one choice, {brief(value[0])}. {_TURN_OFF}")
     if any(map(is_blank, value)):
         raise ValueError(f"has an empty choice: {brief(value)}")
-    texts = [as_text(text).strip() for text in value]
+    try:
+        texts = [as_text(text).strip() for text in value]
+    except ValueError as error:
+        raise ValueError(f"{error}. {_TURN_OFF}") from None
     if not labels:
         return Choices(texts, list(ascii_uppercase[: len(texts)]))
     labels = [as_text(label) for label in labels]

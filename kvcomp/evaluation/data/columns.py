@@ -83,11 +83,7 @@ class Columns:
             values[field] = self._read(row, name, field, value, answers_as_typed)
         return values
 
-    def value(self, row: DataRow, field: str) -> Any:
-        """One of `values`, or None."""
-        return next((self._read(row, x, field, cell) for x, cell in self.filled(row, field)), None)
-
-    def _read(self, row: DataRow, name: str, field: str, value: Any, as_typed: bool = False) -> Any:
+    def _read(self, row: DataRow, name: str, field: str, value: Any, as_typed: bool) -> Any:
         is_text = isinstance(value, str)
         try:
             if is_text and field == "answer" and row.delimiter and not as_typed:

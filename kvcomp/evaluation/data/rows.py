@@ -1,4 +1,4 @@
-"""A row of a data file that knows where it came from, so that every error can say so."""
+"""A row that knows its place, so that every error can name it; and JSON and Parquet files."""
 
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -6,12 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import datasets
-import numpy as np
-import pandas as pd
-
 from kvcomp.files import read_records
-from kvcomp.prompt.messages import from_json, remove_added_nulls, without_nulls
+from kvcomp.prompt.messages import from_json, remove_added_nulls
 
 
 @dataclass(frozen=True)
@@ -61,6 +57,13 @@ class DataRow:
         return ValueError(f"{self.place}: {cause.rstrip('.')}.")
 
 
+@dataclass(frozen=True)
+class Unreadable:
+    """A cell without a value, which is an error only if its column is used."""
+
+    cause: str
+
+
 def named_cells(names: Iterable[str], cells: Iterable[Any]) -> dict[str, Any]:
     """A row of a table. A cell that has no name is left out."""
     row: dict[str, Any] = {}
@@ -78,14 +81,9 @@ def brief(value: Any) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
-@dataclass(frozen=True)
-class Unreadable:
-    """A cell without a value, which is an error only if its column is used."""
-
-    cause: str
-
-
-# ---- Reading JSON, JSONL, Parquet and CSV files into rows.
+def record_rows(path: Path) -> Iterator[DataRow]:
+    """A published benchmark's rows, with their values as they are stored."""
+    return _parquet_rows(path) if path.suffix.lower() == ".parquet" else json_rows(path)
 
 
 def json_rows(path: Path | zipfile.Path, encoding: str | None = None) -> Iterator[DataRow]:
@@ -93,7 +91,7 @@ def json_rows(path: Path | zipfile.Path, encoding: str | None = None) -> Iterato
     return (DataRow.of(place, value) for place, value in read_records(path, encoding))
 
 
-def parquet_rows(path: Path) -> Iterator[DataRow]:
+def _parquet_rows(path: Path) -> Iterator[DataRow]:
     import pyarrow
     import pyarrow.parquet
 
@@ -110,7 +108,7 @@ def parquet_rows_as_written(path: Path) -> list[DataRow]:
     """With JSON values parsed, and without the nulls that Arrow has added to records."""
     import pyarrow.parquet
 
-    rows = list(parquet_rows(path))
+    rows = list(_parquet_rows(path))
     schema = pyarrow.parquet.read_schema(path)
     parsed = [replace(row, fields=_with_json_parsed(row.fields, schema)) for row in rows]
     return without_added_nulls(parsed, schema)
@@ -133,79 +131,3 @@ def _with_json_parsed(value: Any, kind: Any) -> Any:
     if isinstance(value, list) and hasattr(kind, "value_type"):
         return [_with_json_parsed(item, kind.value_type) for item in value]
     return from_json(value) if getattr(kind, "extension_name", "") == "arrow.json" else value
-
-
-def record_rows(path: Path, encoding: str | None = None) -> Iterator[DataRow]:
-    return parquet_rows(path) if path.suffix.lower() == ".parquet" else json_rows(path, encoding)
-
-
-# ---- The rows of a `datasets.Dataset` or a DataFrame, with the values that JSONL would give.
-
-
-def object_rows(table: Any, name: str) -> Iterator[DataRow]:
-    if isinstance(table, pd.DataFrame):
-        return _frame_rows(table, name)
-    if isinstance(table, datasets.Dataset):
-        return _dataset_rows(table, name)
-    if isinstance(table, datasets.DatasetDict):
-        raise ValueError(f"Choose one split of {name}, as in data[split]: {list(table)}.")
-    if isinstance(table, datasets.IterableDataset | datasets.IterableDatasetDict):
-        raise ValueError(
-            f"kvcomp reads all rows before it draws some, and {name} may have no end. "
-            "Take some of one split: datasets.Dataset.from_list(list(data.take(1000)))."
-        )
-    raise ValueError(
-        "benchmark.path must be a file, a folder, a pattern such as 'docs/*.txt', a "
-        f"datasets.Dataset or a DataFrame; got {type(table).__name__}."
-    )
-
-
-def saved_rows(folder: Path) -> Iterator[DataRow]:
-    """The rows of a folder that `save_to_disk` wrote."""
-    try:
-        saved = datasets.load_from_disk(str(folder))
-    except Exception as error:  # its errors share no base class
-        raise ValueError(f"`datasets` could not load {folder}: {error}") from error
-    if isinstance(saved, datasets.DatasetDict):
-        if len(saved) != 1:
-            paths = ", ".join(str(folder / split) for split in saved)
-            raise ValueError(f"{folder} holds several splits. Set benchmark.path to one: {paths}.")
-        [saved] = saved.values()
-    return _dataset_rows(saved, str(folder))
-
-
-def _dataset_rows(dataset: datasets.Dataset, name: str) -> Iterator[DataRow]:
-    # A format such as "torch" only changes the values' types, but a transform makes the rows.
-    is_made = dataset.format["type"] == "custom"
-    rows = [
-        DataRow(f"{name}, row {index + 1} (index {index})", _plain(fields))
-        for index, fields in enumerate(dataset if is_made else dataset.with_format(None))
-    ]
-    return iter(rows if is_made else without_added_nulls(rows, dataset.features.arrow_schema))
-
-
-def _frame_rows(frame: pd.DataFrame, name: str) -> Iterator[DataRow]:
-    labels = frame.index.tolist()
-    if levels := [x for x in frame.index.names if x is not None and x not in frame.columns]:
-        frame = frame.reset_index(levels)  # after `set_index("id")`, that is still a column
-    names = list(map(str, frame.columns))
-    columns = [column.array for _, column in frame.items()]  # each keeps its own type
-    for number, (label, *values) in enumerate(zip(labels, *columns, strict=True), 1):
-        yield DataRow(f"{name}, row {number} (index {label!r})", named_cells(names, _plain(values)))
-
-
-def _plain(value: Any) -> Any:
-    """With Python's own types at every depth, and None for each kind of missing value."""
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, np.ndarray) and value.ndim:  # as pandas holds a list that came from Arrow
-        return without_nulls([_plain(item) for item in value])
-    if pd.api.types.is_scalar(value) and pd.isna(value):
-        return None
-    if isinstance(value, np.floating):
-        return float(str(value))  # 0.1 in 32 bits is 0.1, and not 0.10000000149
-    if isinstance(value, np.datetime64):
-        return pd.Timestamp(value)
-    return value.item() if isinstance(value, np.generic | np.ndarray) else value

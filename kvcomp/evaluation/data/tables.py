@@ -4,13 +4,11 @@ import csv
 import datetime
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 from typing import Any
-
-import openpyxl
 
 from kvcomp.evaluation.data.columns import Columns
 from kvcomp.evaluation.data.rows import (
@@ -28,17 +26,15 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # in a table of one column, all of those are plain text
 # Before a space or a closing quote mark, or within a number.
 _IN_PROSE = re.compile(r"""[,;|](?=\s|[”’“»]|['"]+\s)|(?<=\d),(?=\d{3}\b)""")
-TITLE_ROWS = 100  # how far down a header may be
+_TITLE_ROWS = 100  # how far down a header may be
+
+_Cells = list[str | Unreadable]
 
 
-def table_rows(
-    path: Path,
-    encoding: str | None,
-    quotes: bool | str,
-    recognised: Callable[[list[str]], int],
-    wanted: str,
+def csv_rows(
+    path: Path, encoding: str | None, quotes: bool | str, columns: Columns
 ) -> Iterator[DataRow]:
-    """The header is the row, under any delimiter, in which most names are `recognised`.
+    """The header is the row, under any delimiter, in which most names are known.
 
     A row in which quote marks may be plain text is refused, unless `quotes` is "always".
     """
@@ -55,14 +51,14 @@ def table_rows(
         )
 
     candidates = (
-        (recognised(fields), -index, delimiter)
+        (columns.recognised(fields), -index, delimiter)
         for delimiter in _DELIMITERS
-        for index, fields in enumerate(islice(reader(delimiter, False), TITLE_ROWS))
+        for index, fields in enumerate(islice(reader(delimiter, False), _TITLE_ROWS))
     )
     found, position, delimiter = max(candidates, default=(0, 0, ","))
     if not found:
         start = brief(text.lstrip().partition("\n")[0].strip())
-        raise ValueError(f"{path} has no header row with {wanted}. It starts with {start}.")
+        raise ValueError(f"{path} has no header row with {columns.wanted}. It starts with {start}.")
 
     if len(next(islice(reader(delimiter, False), -position, None))) == 1:
         delimiter = _NO_DELIMITER
@@ -82,12 +78,12 @@ def table_rows(
         if fields is None:
             return
         if number == 1 - position:
-            header = _names(fields)
-        elif header and any(map(str.strip, fields)) and _names(fields) != header:
+            header = _csv_names(fields)
+        elif header and any(map(str.strip, fields)) and _csv_names(fields) != header:
             if quotes is True and delimiter in "".join(fields):
                 own = lines[line - 1 : rows.line_num]
                 _check_quotes(place, own, fields, len(header), delimiter, escapes_quotes)
-            yield _table_row(place, header, fields, delimiter)
+            yield _csv_row(place, header, fields, delimiter)
 
 
 def check_no_nul(path: Path, text: str) -> None:
@@ -129,11 +125,11 @@ def _check_quotes(
         )
 
 
-def _names(fields: list[str]) -> list[str]:
+def _csv_names(fields: list[str]) -> list[str]:
     return [field.strip("\ufeff \t") for field in fields]
 
 
-def _table_row(place: str, header: list[str], fields: list[str], delimiter: str) -> DataRow:
+def _csv_row(place: str, header: list[str], fields: list[str], delimiter: str) -> DataRow:
     width = max(index for index, name in enumerate(header) if name) + 1
     for extra in filter(str.strip, fields[width:]):
         raise ValueError(
@@ -141,14 +137,6 @@ def _table_row(place: str, header: list[str], fields: list[str], delimiter: str)
             f"Put quotes around a cell that holds {delimiter!r}, or name the column."
         )
     return DataRow(place, named_cells(header, fields), delimiter)
-
-
-# ---- Reading an xlsx file into rows of text, as its author typed them.
-#
-# It is read with openpyxl, as pandas does. pandas itself would give a merged cell, a formula without
-# a value and an empty cell alike, and would not say that 0.5 is shown as 50%.
-
-_Cells = list[str | Unreadable]
 
 
 def workbook_rows(path: Path, sheet: str | None, columns: Columns) -> Iterator[DataRow]:
@@ -173,7 +161,7 @@ def workbook_rows(path: Path, sheet: str | None, columns: Columns) -> Iterator[D
             f"Several sheets of {path} hold rows: {', '.join(headers)}. Set benchmark.sheet."
         )
     [(name, index)] = headers.items()
-    header = _header_names(tables[name][index])
+    header = _cell_names(tables[name][index])
     width = max(place for place, column in enumerate(header, 1) if column)
     for number, cells in enumerate(tables[name][index + 1 :], index + 2):
         place = f"{path}, sheet {name!r}, row {number}"
@@ -182,11 +170,16 @@ def workbook_rows(path: Path, sheet: str | None, columns: Columns) -> Iterator[D
                 f"{place}: {brief(beyond[0])} is beyond the header's {width} columns. "
                 "Name its column."
             )
-        if _header_names(cells) != header and not all(map(is_blank, cells)):
+        if _cell_names(cells) != header and not all(map(is_blank, cells)):
             yield DataRow(place, named_cells(header, cells), delimiter="\t")
 
 
 def _load(path: Path, data_only: bool) -> Any:
+    """pandas would give a merged cell, a formula without a value and an empty cell alike, and
+    would not say that 0.5 is shown as 50%.
+    """
+    import openpyxl
+
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # of styles that it would not save again
@@ -196,11 +189,11 @@ def _load(path: Path, data_only: bool) -> Any:
 
 
 def _header_index(table: list[_Cells], columns: Columns) -> int | None:
-    counts = [columns.recognised(_header_names(cells)) for cells in table[:TITLE_ROWS]]
+    counts = [columns.recognised(_cell_names(cells)) for cells in table[:_TITLE_ROWS]]
     return counts.index(max(counts)) if any(counts) else None
 
 
-def _header_names(cells: _Cells) -> list[str]:
+def _cell_names(cells: _Cells) -> list[str]:
     return [cell.strip() if isinstance(cell, str) else "" for cell in cells]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from kvcomp.evaluation.data.columns import Columns
 from kvcomp.evaluation.data.rows import DataRow, json_rows, parquet_rows_as_written
-from kvcomp.evaluation.data.tables import check_no_nul, table_rows
+from kvcomp.evaluation.data.tables import check_no_nul, csv_rows, workbook_rows
 from kvcomp.files import COMPRESSIONS, content_suffix, read_text
 
 _DELIMITED, _JSON = (".csv", ".tsv"), (".jsonl", ".ndjson", ".json")
@@ -51,7 +51,7 @@ class UserData:
         if self.sheet is not None and not self._source.lower().endswith(".xlsx"):
             raise ValueError(f"benchmark.sheet is for xlsx files, and {self._source} is not one.")
         if not self._is_on_disk:
-            from kvcomp.evaluation.data.rows import object_rows
+            from kvcomp.evaluation.data.frames import object_rows
 
             yield from object_rows(self.path, self._source)
             return
@@ -59,7 +59,7 @@ class UserData:
         if path.is_file():
             yield from self._file_rows(path, columns, any_suffix)
         elif any((path / name).is_file() for name in _SAVE_TO_DISK_FILES):
-            from kvcomp.evaluation.data.rows import saved_rows
+            from kvcomp.evaluation.data.frames import saved_rows
 
             yield from saved_rows(path)
         else:
@@ -73,13 +73,10 @@ class UserData:
         if suffix in _JSON:
             return json_rows(path, self.encoding)
         if suffix in _DELIMITED:
-            rows = table_rows(path, self.encoding, self.quotes, columns.recognised, columns.wanted)
-            return _uncut(list(rows), columns)
+            return _uncut(list(csv_rows(path, self.encoding, self.quotes, columns)), columns)
         if path.suffix.lower() == ".parquet":
             return iter(parquet_rows_as_written(path))
         if path.suffix.lower() == ".xlsx":
-            from kvcomp.evaluation.data.tables import workbook_rows
-
             return _uncut(list(workbook_rows(path, self.sheet, columns)), columns)
         if suffix in _DOCUMENTS or (any_suffix and suffix not in _NEVER_TEXT + _BINARY_TABLES):
             fields = {columns.main: _document(path, self.encoding)}

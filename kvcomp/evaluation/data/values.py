@@ -1,4 +1,4 @@
-"""What a value in a user's file means, whichever tool wrote it."""
+"""What a cell of a user's file means, whichever tool wrote it: text, answers or messages."""
 
 import ast
 import datetime
@@ -33,6 +33,16 @@ _PRINTED_RECORDS = re.compile(rf"\{{'(?:title|sentences)': (?:\[|array\()|\[\[{_
 _WRITTEN_RECORDS = re.compile(r"""\[\s*\[?\s*\{\s*['"]\w+['"]\s*:""")
 _PASSAGE_FIELDS = ("text", "paragraph_text", "passage_text", "content", "contents", "sentences")
 _FAILED_FORMULAS = {"#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#NUM!", "#NULL!", "#N/A", "#ERROR!"}
+
+# What chat templates read. Data sets add others, such as a time or the mark of the evidence.
+_MESSAGE_FIELDS = (
+    *("role", "content", "name", "tool_calls", "tool_call_id"),
+    *("reasoning_content", "reasoning", "thinking", "tool_plan"),
+)
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"} | {
+    "function_call": "assistant",
+    **{role: role for role in ("system", "user", "assistant", "tool")},
+}
 
 
 def is_blank(value: Any) -> bool:
@@ -199,19 +209,6 @@ def as_count(value: Any) -> int:
 
 def label(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
-
-
-# ---- Chat messages and tools as data files hold them.
-
-# What chat templates read. Data sets add others, such as a time or the mark of the evidence.
-_MESSAGE_FIELDS = (
-    *("role", "content", "name", "tool_calls", "tool_call_id"),
-    *("reasoning_content", "reasoning", "thinking", "tool_plan"),
-)
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"} | {
-    "function_call": "assistant",
-    **{role: role for role in ("system", "user", "assistant", "tool")},
-}
 
 
 def is_conversation(value: Any) -> bool:

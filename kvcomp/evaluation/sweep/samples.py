@@ -17,6 +17,14 @@ from kvcomp.prompt.messages import checked_messages, tool_schemas, with_system_p
 
 _OFFERED = ("tokenizer", "max_length", "limit", "seed", "query_aware")
 
+_TYPES: dict[str, tuple[Any, str]] = {
+    **dict.fromkeys(("id", "task", "context", "question", "answer_prefix"), (str, "text")),
+    **dict.fromkeys(("references", "history", "messages", "choices"), (list | tuple, "a list")),
+    **dict.fromkeys(("generation", "details"), (Mapping, "a dict")),
+    "continuation": (str | None, "text"),
+}
+_STORED = ("references", "generation", "details", "messages", "tools")
+
 
 def draw_samples(
     benchmark: Benchmark,
@@ -32,16 +40,13 @@ def draw_samples(
         added = _tokens_added(tokenizer, system_prompt, tools, variables)
         max_length = None if max_length is None else max_length - added
     values = tokenizer, max_length, limit, setting.seed, setting.query_aware
-    wanted = wanted_arguments(benchmark)
-    if wanted is None:
-        samples = _checked(benchmark, benchmark.samples(*values))
-    else:
-        offered: dict[str, Any] = dict(zip(_OFFERED, values, strict=True))
-        samples = _checked(benchmark, benchmark.samples(**{x: offered[x] for x in wanted}))
-        if "limit" not in inspect.signature(benchmark.samples).parameters:
-            samples = drawn(samples, limit, setting.seed)
+    offered: dict[str, Any] = dict(zip(_OFFERED, values, strict=True))
+    arguments = {name: offered[name] for name in wanted_arguments(benchmark)}
+    samples = _checked(benchmark, benchmark.samples(**arguments))
+    if "limit" not in inspect.signature(benchmark.samples).parameters:
+        samples = drawn(samples, limit, setting.seed)
     for sample in samples:
-        check_suits(sample, setting)
+        _check_suits(sample, setting)
     if system_prompt is None and not tools:
         if not setting.query_aware:
             _check_choices_have_contexts(samples)
@@ -49,17 +54,10 @@ def draw_samples(
     return [_framed(sample, system_prompt, tools) for sample in samples]
 
 
-def wanted_arguments(benchmark: Benchmark) -> list[str] | None:
-    """The names of those that its `samples` takes, or None if it takes all five by their places."""
+def wanted_arguments(benchmark: Benchmark) -> list[str]:
+    """The names of those that its `samples` takes."""
     signature = inspect.signature(benchmark.samples)
-    parameters = signature.parameters.values()
-    by_place = [
-        x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)
-    ]
-    has_other_names = len(by_place) >= len(_OFFERED) and not set(_OFFERED) <= set(by_place)
-    if has_other_names or any(x.kind in (x.VAR_POSITIONAL, x.POSITIONAL_ONLY) for x in parameters):
-        return None
-    takes_any = any(x.kind == x.VAR_KEYWORD for x in parameters)
+    takes_any = any(x.kind == x.VAR_KEYWORD for x in signature.parameters.values())
     wanted = [name for name in _OFFERED if takes_any or name in signature.parameters]
     try:
         signature.bind(**dict.fromkeys(wanted))
@@ -92,7 +90,7 @@ def _checked(benchmark: Benchmark, given: Any) -> list[Sample]:
         raise ValueError("The benchmark has no questions.")
     for number, sample in enumerate(samples):
         try:
-            check_sample(sample)
+            _check_sample(sample)
         except (TypeError, ValueError) as error:
             name = repr(sample.id) if isinstance(sample, Sample) else number
             raise ValueError(f"Sample {name} of {name_of(benchmark)}: {error}") from None
@@ -138,18 +136,7 @@ def _tokens_added(
     return max(0, framed - length(plain, ()))
 
 
-# ---- Whether a sample can be asked. A user's own benchmark may give anything.
-
-_TYPES: dict[str, tuple[Any, str]] = {
-    **dict.fromkeys(("id", "task", "context", "question", "answer_prefix"), (str, "text")),
-    **dict.fromkeys(("references", "history", "messages", "choices"), (list | tuple, "a list")),
-    **dict.fromkeys(("generation", "details"), (Mapping, "a dict")),
-    "continuation": (str | None, "text"),
-}
-_STORED = ("references", "generation", "details", "messages", "tools")
-
-
-def check_sample(sample: Any) -> None:
+def _check_sample(sample: Any) -> None:
     if not isinstance(sample, Sample):
         raise TypeError(f"it must be a kvcomp.Sample; got {type(sample).__name__}.")
     for name, (kind, in_words) in _TYPES.items():
@@ -193,7 +180,7 @@ def _check_what_is_scored(sample: Sample) -> None:
             )
 
 
-def check_suits(sample: Sample, setting: Setting) -> None:
+def _check_suits(sample: Sample, setting: Setting) -> None:
     """Refuse an option that could not be honoured for this sample."""
     name = f"sample {sample.id!r} of the task {sample.task}"
     if not (sample.use_chat_template and setting.model.use_chat_template):

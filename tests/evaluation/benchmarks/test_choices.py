@@ -5,6 +5,8 @@ from kvcomp.evaluation.benchmarks.file import File
 
 TEXTS = ["north", "south", "east"]
 
+LOGGED = {"message": {"content": "A reply that was logged."}}
+
 
 @pytest.fixture
 def read(jsonl, tokenizer):
@@ -97,9 +99,11 @@ def test_a_bad_row_among_good_ones_is_refused_though_the_column_is_not_named(rea
         read(("north|south", "A"), (TEXTS, "A"))
 
 
-@pytest.mark.parametrize("choices", [4, [{"message": {"content": "A reply that was logged."}}]])
-def test_a_column_of_that_name_with_another_purpose_is_ignored(read, choices):
-    assert read((choices, "B")) == read((None, "B"))
+@pytest.mark.parametrize("choices", [4, "4", [LOGGED], [LOGGED, LOGGED]])
+def test_a_column_of_that_name_with_another_purpose_must_be_turned_off(read, choices):
+    with pytest.raises(ValueError, match=r"line 1: 'choices' .*columns\.choices=false"):
+        read((choices, "B"))
+    assert read((choices, "B"), columns={"choices": False}) == read((None, "B"))
 
 
 @pytest.mark.parametrize(

@@ -64,11 +64,13 @@ def test_tools_may_be_json_text(read, tools):
 def test_beside_plain_text_these_columns_must_be_named_or_ignored(read, more):
     [name], plain = more, read({"context": "c"})
     assert read({"context": "c"} | more, columns={name: False}) == plain
-    assert read({"context": "c", "tools": "hammer"}) == plain
+    assert read({"context": "c", "tools": []}) == plain
     with pytest.raises(ValueError, match=f"line 1: .*To use it, set 'benchmark.columns.{name}="):
         read({"context": "c"} | more)
     wrapped = {"data": [{"context": "c", "question": "Which?", "answer": "3"}]} | more
-    assert read(wrapped, defaults=False) == plain
+    assert read(wrapped, defaults=False, columns={name: False}) == plain
+    with pytest.raises(ValueError, match=f"line 1: .*benchmark.columns.{name}=false"):
+        read(wrapped, defaults=False)
 
 
 @pytest.mark.parametrize(
@@ -84,6 +86,7 @@ def test_beside_plain_text_these_columns_must_be_named_or_ignored(read, more):
         ({"context": [USER, REPLY], "question": None}, {}, "the question is missing"),
         ({"context": [USER, REPLY]}, {"use_chat_template": False}, "need the chat template"),
         ({"context": [USER], "tools": "hammer"}, {}, "columns.tools=false"),
+        ({"context": "c", "tools": "hammer"}, {}, "columns.tools=false"),
     ],
 )
 def test_a_bad_conversation_is_refused_with_its_row(jsonl, row, options, message):

@@ -7,7 +7,7 @@ import pytest
 
 from kvcomp.evaluation.benchmarks.needle import Needle
 from kvcomp.evaluation.benchmarks.registry import score_row
-from kvcomp.evaluation.benchmarks.synthetic import TASKS, Synthetic
+from kvcomp.evaluation.benchmarks.synthetic import Synthetic
 
 EXTRA = "anyascii jieba math_verify nltk rapidfuzz rouge rouge_score tree_sitter"
 
@@ -40,7 +40,7 @@ def test_a_small_limit_covers_the_grid(tokenizer):
     assert Counter(x.details["length"] for x in needles) == {512: 3, 1024: 3}
     assert len({x.details["depth"] for x in needles}) == 5
     suite = Synthetic(lengths=1500).samples(tokenizer, limit=13)
-    assert [sample.task for sample in suite] == list(TASKS)
+    assert [sample.task for sample in suite] == list(Synthetic.TASKS)
 
 
 def solve(sample):
@@ -65,7 +65,7 @@ def solve(sample):
     return [keeper] if sample.task == "qa_1" else re.findall(rf"{keeper} was born in (\w+)", text)
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", Synthetic.TASKS)
 def test_each_task_fills_its_length_and_can_be_solved_from_its_prompt(tokenizer, positions, task):
     for sample in Synthetic(tasks=task, lengths=[1500, 6000, 16000], repeats=1).samples(tokenizer):
         assert sorted(solve(sample)) == sorted(sample.references)
@@ -100,7 +100,7 @@ def test_generated_benchmarks_and_files_need_no_metric_library(jsonl):
 import sys
 sys.modules.update(dict.fromkeys({EXTRA.split()}))  # importing one now fails
 from kvcomp.evaluation.benchmarks import file, needle, synthetic
-from kvcomp.evaluation.metrics import score_row
+from kvcomp.evaluation.benchmarks.registry import score_row
 for benchmark, task in (
     (file.File(path={path!r}), "file"), (needle.Needle(), "needle"), (synthetic.Synthetic(), "vt")
 ):

@@ -1,7 +1,9 @@
 """Small files in each benchmark's documented schema."""
 
 import json
+import sys
 import zipfile
+from functools import cache
 from importlib.resources import files
 
 import datasets
@@ -11,7 +13,8 @@ import pandas as pd
 import pytest
 from omegaconf import OmegaConf
 
-from kvcomp.evaluation.benchmarks import metrics as metric
+from kvcomp.evaluation import benchmarks
+from kvcomp.evaluation.benchmarks import metrics, registry
 from kvcomp.evaluation.benchmarks.infinitebench import InfiniteBench
 from kvcomp.evaluation.benchmarks.longbench import LongBench, LongBenchE, LongBenchV2
 from kvcomp.evaluation.benchmarks.loogle import Loogle
@@ -23,6 +26,22 @@ from kvcomp.evaluation.benchmarks.zero_scrolls import ZeroScrolls
 
 COPY = {"context": "C ", "question": "Q? ", "answer_prefix": "A:", "max_new_tokens": 999}
 RAW = {"context": "a {input}\nb\n", "input": "{context}?", "answers": ["x"], "length": 4000}
+
+NEW_SUITE = """
+from dataclasses import replace
+
+from kvcomp.evaluation.benchmarks.metrics import best, contains
+from kvcomp.evaluation.benchmarks.published import Templated
+from kvcomp.evaluation.benchmarks.registry import Task
+
+
+class Tides(Templated):
+    name = "tides"
+    TASKS = {"high": Task({"accuracy": best(contains)}, 7, "{context} When?")}
+
+    def _parse(self, task, row):
+        yield replace(self._from_template(task, row, context=row.text("text")), references=["6"])
+"""
 
 
 def score(name, sample, prediction):
@@ -47,6 +66,19 @@ def test_a_config_builds_its_benchmark_with_the_class_defaults(name):
     for option, default in vars(type(built)(**path)).items():
         if option != "columns":
             assert getattr(built, option) == (list(default) if type(default) is tuple else default)
+
+
+def test_a_new_suite_needs_only_its_file(tmp_path, monkeypatch, jsonl, tokenizer):
+    known = set(built_in_tasks())
+    (tmp_path / "tides.py").write_text(NEW_SUITE)
+    monkeypatch.setattr(benchmarks, "__path__", [*benchmarks.__path__, str(tmp_path)])
+    monkeypatch.setattr(registry, "built_in_tasks", cache(built_in_tasks.__wrapped__))
+    assert registry.built_in_tasks().keys() - known == {"tides"}
+    suite = sys.modules.pop(f"{benchmarks.__name__}.tides")
+    delattr(benchmarks, "tides")
+    [sample] = suite.Tides(path=jsonl("a.jsonl", [{"text": "High at 6."}])).samples(tokenizer)
+    assert (sample.context, sample.question, sample.max_new_tokens) == ("High at 6.", " When?", 7)
+    assert [score("tides", sample, reply) for reply in ("At 6.", "At 5.")] == [1, 0]
 
 
 @pytest.mark.parametrize(
@@ -159,7 +191,7 @@ def test_bad_options_and_rows_name_the_cause(jsonl, tmp_path, monkeypatch):
             LongBench(**{"path": path, **options}).check()
     with pytest.raises(FileNotFoundError, match="nothing at"):
         LongBench(path="data/trec.jsonl").check()
-    monkeypatch.setattr(metric, "find_spec", lambda name: None)
+    monkeypatch.setattr(metrics, "find_spec", lambda name: None)
     with pytest.raises(ModuleNotFoundError, match=r"vcsum needs rouge, jieba.*\[benchmarks\]"):
         LongBench(tasks=["trec", "vcsum"]).check()
 

@@ -1,9 +1,12 @@
-"""Every task of every benchmark, in a real sweep with a model that writes the right answer."""
+"""Every task of every benchmark with a right answer, and in a sweep whose model writes that."""
 
 import json
+from importlib.resources import files
 
+import hydra
 import pytest
 import torch
+from omegaconf import OmegaConf
 
 import kvcomp
 from kvcomp.evaluation.benchmarks.base import drawn
@@ -119,20 +122,37 @@ def sweep(tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize(
-    ("name", "row_of"),
-    [
-        *((x, original_row) for x in built_in_tasks() if x not in ("needle", "synthetic")),
-        *((x, prepared_row) for x in ("infinitebench", "longbench", "loogle", "aime25")),
-    ],
-)
-def test_a_right_answer_gets_full_marks_and_a_wrong_one_none(sweep, jsonl, name, row_of):
+SCHEMAS = [
+    *((x, original_row) for x in built_in_tasks() if x not in ("needle", "synthetic")),
+    *((x, prepared_row) for x in ("infinitebench", "longbench", "loogle", "aime25")),
+]
+
+
+def rows_and_replies(name, row_of):
+    """Two rows for each task, of which the first has the sign of its right reply."""
     replies, rows = [], []
     for index, task in enumerate(built_in_tasks()[name]):
         references, reply = ANSWERS.get(task, ([PROSE], f" {PROSE}"))
         replies.append(reply)
         for context in (f"A text §{index}§ ends.\n", "Another text.\n"):
             rows.append(row_of(name, task, context, references) | {"task": task})
+    return rows, replies
+
+
+@pytest.mark.parametrize("schema", SCHEMAS, ids=lambda x: f"{x[0]}-{x[1].__name__}")
+def test_a_right_answer_gets_full_marks_and_a_wrong_one_none(jsonl, tokenizer, schema):
+    rows, replies = rows_and_replies(*schema)
+    config = OmegaConf.load(files("kvcomp.configs") / f"benchmark/{schema[0]}.yaml")
+    benchmark = hydra.utils.get_class(config._target_)(path=jsonl("rows.jsonl", rows))
+    for sample, reply in zip(benchmark.samples(tokenizer)[::2], replies, strict=True):
+        assert benchmark.score(reply, sample) == pytest.approx(1), sample.task
+        assert benchmark.score("Nobody knows", sample) < 0.3, sample.task
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "row_of"), SCHEMAS)
+def test_a_sweep_gives_full_marks_to_a_right_answer_only(sweep, jsonl, name, row_of):
+    rows, replies = rows_and_replies(name, row_of)
     path = jsonl("rows.jsonl", rows)
     found = sweep(name, f"benchmark.path={path}", "benchmark.max_new_tokens=3", replies=replies)
     is_right = found.prediction != "Nobody knows"
@@ -145,7 +165,7 @@ def test_a_right_answer_gets_full_marks_and_a_wrong_one_none(sweep, jsonl, name,
     assert {details.get("wording") for details in found.details} == {wording}
 
 
-@pytest.mark.parametrize("kind", [Needle, Synthetic])
+@pytest.mark.parametrize("kind", [Needle, pytest.param(Synthetic, marks=pytest.mark.slow)])
 def test_generated_tasks_give_full_marks_to_a_right_answer(sweep, tokenizer, kind):
     samples = kind(lengths=1000, repeats=1).samples(tokenizer)
     reply = " ".join(reference for sample in samples for reference in sample.references)

@@ -5,7 +5,7 @@ import hydra
 import pytest
 from omegaconf import OmegaConf
 
-from kvcomp.evaluation.benchmarks.built_in import BuiltIn
+from kvcomp.evaluation.benchmarks.built_in import Questions
 from kvcomp.evaluation.benchmarks.file import File
 from kvcomp.evaluation.benchmarks.longbench import LongBench
 from kvcomp.evaluation.benchmarks.maths import Aime25
@@ -19,7 +19,7 @@ def test_every_config_takes_stop_strings():
         config = OmegaConf.create(path.read_text())
         if "_target_" in config and path.name != "perplexity.yaml":  # which writes no answer
             assert config.stop_strings is None
-            assert hydra.utils.get_class(config._target_).samples is BuiltIn.samples
+            assert issubclass(hydra.utils.get_class(config._target_), Questions)
 
 
 @pytest.mark.parametrize(
