@@ -22,8 +22,8 @@ from kvcomp.files import uncompressed_name
 from kvcomp.keys import digest
 from kvcomp.model.identity import edits_key
 
-# kvcomp's packages that change no answer and no score. The code of all others is in every key.
-NO_EFFECT = ("conformance", "evaluation/results")
+# kvcomp's packages that change no answer and no score. What `data` reads is keyed as samples.
+NO_EFFECT = ("conformance", "evaluation/data", "evaluation/results")
 # Options that decide only which rows and columns are computed, and where. Any other one counts.
 _CHANGE_NO_ROW = {"limit", "shards", "batch_size", "memory_limit_gb"}
 _CHANGE_NO_ROW |= {"fidelity", "cost", "diagnostics"}

@@ -277,7 +277,7 @@ def test_the_command_writes_the_scores_of_its_press(run_command, evaluate, model
 
 
 def test_the_command_explains_bad_input(run_command, capsys):
-    assert run_command("press=snapvk", "--tasks", "words") == 1
+    assert run_command("press=snapvk", "--tasks", "words") == 2
     assert "kvcomp-lm-eval: There is no press 'snapvk'" in capsys.readouterr().err
 
 
