@@ -48,7 +48,14 @@ def test_a_question_and_its_decode_steps_equal_the_reference(backend, budget):
     assert evicted.abs().max() > 0.1, "the reference must be able to tell"
 
 
-@pytest.mark.parametrize("path", ["eager", "sdpa", "fused sdpa", "padded sdpa"])
+@pytest.mark.parametrize(
+    "path",
+    [
+        "sdpa",
+        "padded sdpa",
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("eager", "fused sdpa")),
+    ],
+)
 @given(data=st.data())
 def test_any_keep_set_equals_the_reference(path, data):
     length, asked = data.draw(st.integers(1, 24)), data.draw(st.integers(4, 9))

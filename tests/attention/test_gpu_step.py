@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import StaticCache
 
 import kvcomp
-from kvcomp.integrations.adapter import call as forward
+from kvcomp.integrations.adapter import call
 from tests.support import flash_stand_in
 from tests.support.runs import ask, compress, feed, headwise
 from tests.support.tiny import random_ids, tiny_model
@@ -52,7 +52,7 @@ def test_a_captured_step_waits_for_nothing_and_has_no_loop_over_heads(kernel, mo
         model = tiny_model(num_attention_heads=2 * heads, num_key_value_heads=heads).half()
         cache = compressed(model)
         with monkeypatch.context() as patch, kvcomp.attach(model, FA2), Operations() as run:
-            patch.setattr(forward, "_is_capturing", lambda: True)
+            patch.setattr(call, "_is_capturing", lambda: True)
             feed(model, cache, STEPS[0])
         assert not [name for name in run.names if name.startswith(WAITS)]
         assert run.names.count("_flash_attention_forward") == 3 * (1 + len(IDS))
@@ -64,7 +64,7 @@ def test_replaying_one_recorded_step_decodes(kernel, monkeypatch):
     """As a CUDA graph does: the same operations on the same addresses, and no Python."""
     model = tiny_model().half()
     expected, cache = stepwise(model), compressed(model)
-    monkeypatch.setattr(forward, "_is_capturing", lambda: True)
+    monkeypatch.setattr(call, "_is_capturing", lambda: True)
     with kvcomp.attach(model, FA2):
         graph = make_fx(lambda ids: feed(model, cache, ids))(STEPS[0])
     with torch.no_grad():
@@ -72,6 +72,7 @@ def test_replaying_one_recorded_step_decodes(kernel, monkeypatch):
     assert cache.get_seq_length() == 46
 
 
+@pytest.mark.slow
 def test_the_flash_step_compiles_with_no_graph_break(kernel):
     torch.compiler.reset()
     model = tiny_model().half()

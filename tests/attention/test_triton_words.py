@@ -1,4 +1,4 @@
-"""The read kernel's bit operations on every possible word, against plain arithmetic."""
+"""The ragged kernel's bit operations on every possible word, against plain arithmetic."""
 
 import pytest
 import torch

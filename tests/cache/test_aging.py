@@ -7,7 +7,7 @@ from transformers import DynamicCache, QuantizedCache, StaticCache
 import kvcomp
 import presses as p
 from kvcomp.cache.dense import unpack
-from kvcomp.engine import layer_views as attended
+from kvcomp.engine import layer_views
 from kvcomp.engine.request import Request
 from tests.support.engine import Bench, limit_tails
 from tests.support.reference import assert_equal_logits
@@ -84,7 +84,7 @@ WAYS = {
 
 @pytest.mark.parametrize("way", WAYS)
 def test_the_logits_are_those_of_a_stock_cache_that_is_rounded_at_intervals(way, tmp_path):
-    (press, bits, rounded), model = WAYS[way], tiny_model()
+    (press, bits, rounded), model = WAYS[way], tiny_model(num_hidden_layers=2)
     bench = Bench(model)
     [context], question = bench.compress(CONTEXT, [press], bits=bits), bench.question("Who?")
     ids = context.prompt.tokens.ids
@@ -127,7 +127,7 @@ def test_the_logits_are_those_of_a_stock_cache_that_is_rounded_at_intervals(way,
     ],
 )
 def test_a_written_answer_shrinks_and_scores_as_it_was_written(press, bits):
-    bench = Bench(tiny_model(head_dim=32))
+    bench = Bench(tiny_model(head_dim=32, num_hidden_layers=1))
     [context], [plain] = (
         bench.compress(CONTEXT, [press], bits=bits),
         bench.compress(CONTEXT, [None]),
@@ -235,7 +235,7 @@ def test_beside_sliding_layers_a_rounded_answer_is_not_decoded_again(monkeypatch
     bench, segments = Bench(model := tiny_model("gemma3_text")), []
     press = p.TurboQuantPress(8)
     [context], question = bench.compress(CONTEXT, [press]), bench.question("Who?")
-    monkeypatch.setattr(attended, "unpack", lambda x, y: segments.append(len(x)) or unpack(x, y))
+    monkeypatch.setattr(layer_views, "unpack", lambda x, y: segments.append(len(x)) or unpack(x, y))
     [answer] = bench.run([Request(context, question, given_answer=2 * ANSWER)])
     assert max(segments) == 1  # the one that the window reaches
 

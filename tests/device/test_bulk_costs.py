@@ -50,8 +50,8 @@ def counted(cuda, bench, texts, presses):
     [
         (SNAP, 400),
         (p.AdaKVPress(SNAP), 600),
-        (p.KVzipPress(0.5), 1500),
-        (p.CondensePress(1 / 2), 4000),
+        pytest.param(p.KVzipPress(0.5), 1500, marks=pytest.mark.slow),
+        pytest.param(p.CondensePress(1 / 2), 4000, marks=pytest.mark.slow),
     ],
 )
 def test_the_operations_that_a_press_adds_to_each_of_eight_short_contexts(

@@ -20,6 +20,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:Keys that")
 
 CONFIGS = {x.stem: x for x in sorted((Path(__file__).parents[2] / "configs/press").glob("*.yaml"))}
 del CONFIGS["none"]
+ONE_OF_EACH_KIND = (
+    "ada_snapkv", "decoding_keydiff", "expected_attention", "kivi", "knorm", "kvzap", "kvzip",
+    "think", "turboquant",
+)  # fmt: skip
 LAYERS = 3
 TEXT = "The ferry leaves at 7:40, and then it rains all day. " * 3
 # So that each press has something to do on a short text.
@@ -126,7 +130,10 @@ def bench(cuda):
     return bench
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=() if x in ONE_OF_EACH_KIND else pytest.mark.slow) for x in CONFIGS],
+)
 def test_a_press_runs_on_the_gpu_kernels_and_waits_a_few_times_a_layer(name, build, cuda, bench):
     """Mixing devices would raise."""
     press, decoding = build(name), bench.decoding(STEPS, eos_token_id=[])

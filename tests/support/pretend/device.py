@@ -17,7 +17,7 @@ from kvcomp.attention.gpu import ragged as gpu_ragged
 from kvcomp.attention.gpu.tables import GraphPlan, GraphTables
 from kvcomp.attention.plan import AttentionPlan
 from kvcomp.cache import codecs
-from kvcomp.engine import recorded_step as cuda_graph
+from kvcomp.engine import recorded_step
 from tests.support import flash_stand_in
 from tests.support.pretend import graph
 from tests.support.pretend.counts import Counts, Tally
@@ -57,7 +57,7 @@ class PretendCuda:
             load = partial(self._load, triton_launch.load)
             undo.enter_context(mock.patch.multiple(triton_launch, load=load, _usable={}))
             streams = {"_taken_streams": set(), "_free_streams": defaultdict(list)}
-            undo.enter_context(mock.patch.multiple(cuda_graph, **streams))
+            undo.enter_context(mock.patch.multiple(recorded_step, **streams))
             for by_device in (codecs._levels, codecs._rotation, gpu_ragged._rotated_tables):
                 by_device.cache_clear()  # or real and pretend tensors would meet
                 undo.callback(by_device.cache_clear)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 CPU = torch.device("cpu")
+_CONTAINERS = (tuple, list, dict)
 _MOST_PAGEABLE_BYTES = 2**16  # that CUDA copies to a device without waiting for it
 _FOLLOW_FIRST = {
     "copy_", "__set__", "__deepcopy__", "_has_compatible_shallow_copy_type", "view_as", "expand_as",
@@ -24,12 +25,15 @@ _DRAWS = {
 }  # fmt: skip
 
 
-def tensors_in(item):
+def tensors_in(item, found=None):
+    """It runs for every operation, so it makes a single list."""
+    found = [] if found is None else found
     if isinstance(item, Tensor):
-        return [item]
-    if isinstance(item, dict):
-        item = list(item.values())
-    return [y for x in item for y in tensors_in(x)] if isinstance(item, list | tuple) else []
+        found.append(item)
+    elif isinstance(item, _CONTAINERS):
+        for part in item.values() if isinstance(item, dict) else item:
+            tensors_in(part, found)
+    return found
 
 
 def where(tensor):
