@@ -8,9 +8,12 @@ from typing import Any
 from torch import Tensor
 
 from kvcomp.engine.context import UNCHANGED, Change, Context, PlannedContext
+from kvcomp.engine.position_span import check_position_span
 from kvcomp.engine.sampling import Decoding, Likelihood, StopReason
+from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Tokens
 from kvcomp.press.base import Press
+from kvcomp.prompt.questions import Question
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +33,19 @@ class Request:
     tag: Any = None  # the caller's own, to tell the answers apart
     continuation: Sequence[int] | None = None  # at least one token
 
+    @classmethod
+    def of(
+        cls,
+        context: Context | PlannedContext,
+        question: Question | None,
+        decoding: Decoding | None = None,
+        **options: Any,
+    ) -> "Request":
+        """For what `tokenize_question` gives. With no question, the context is only compressed."""
+        if question is None:
+            return cls(context, **options)
+        return cls(context, question.lead, decoding, continuation=question.continuation, **options)
+
     @property
     def forced_ids(self) -> Sequence[int] | None:
         """What is fed after the question, if the model does not choose it."""
@@ -44,6 +60,25 @@ class Request:
     @property
     def needs_row(self) -> bool:
         return self.forced_ids is not None or self.most_new_tokens > 0
+
+
+def check_fits(
+    parts: ModelParts,
+    name: str,
+    context: Context | PlannedContext,
+    questions: Sequence[Question],
+    max_new_tokens: int,
+    decoding_press: Press | None = None,
+) -> None:
+    """Refuse questions that are sure to pass the model's limit, before they cost a prefill."""
+    own = context.press if isinstance(context, PlannedContext) else context.decoding_press
+    lengths = [  # a continuation's last token is never fed
+        (len(x.lead), max_new_tokens if x.continuation is None else len(x.continuation) - 1)
+        for x in questions
+    ]
+    span = context.position_span
+    for question, answer in sorted(lengths, key=sum, reverse=True) or [(0, 0)]:
+        check_position_span(parts, name, span, question, answer, decoding_press or own)
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,6 +13,7 @@ from kvcomp.model.chat import check_characters, in_standard_form
 from kvcomp.model.tokens import Span, Tokens
 
 _Token = tuple[int, int, int]  # its id, and its first and last-plus-one character
+_Run = TypeVar("_Run", str, list[int])
 
 
 class TextEncoder:
@@ -95,12 +96,8 @@ class TextEncoder:
         return next((token.content for token in plain), "")
 
 
-# ---- What several texts, or lists of tokens, begin with.
-
-Run = TypeVar("Run", str, list[int])
-
-
-def shared_start(*runs: Run) -> Run:
+def shared_start(*runs: _Run) -> _Run:
+    """What several texts, or lists of tokens, all begin with."""
     first, last = min(runs), max(runs)  # all that sort between these begin as they do
     differences = (i for i, (x, y) in enumerate(zip(first, last, strict=False)) if x != y)
     return first[: next(differences, len(first))]

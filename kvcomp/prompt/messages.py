@@ -1,4 +1,7 @@
-"""Chat messages and tools as users and logs give them, checked and brought into one form."""
+"""Chat messages and tools as users and logs give them, checked and brought into one form.
+
+Benchmarks read their files with this, so it imports neither torch nor transformers.
+"""
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,9 +12,9 @@ from jinja2 import TemplateError
 
 from kvcomp.model.chat import ChatTemplate
 
-# ---- Chat messages and tools as a user gives them, checked and brought into one form.
-
 Message = dict[str, Any]
+_Change = Callable[[Mapping[str, Any]], Mapping[str, Any]]
+_PRINTED_WHOLE = {"arguments", "parameters"}  # a template prints every null in these
 
 
 def is_messages(context: Any) -> bool:
@@ -142,12 +145,8 @@ def _has_null_property(value: Any) -> bool:
     return any(map(_has_null_property, value.values()))
 
 
-# ---- Telling the nulls that Arrow has added to a log from those that its author wrote.
-#
-# Parquet and `datasets` give each record the fields of all the others, as nulls. A field of JSON
-# text, or of the type `datasets.Json`, keeps exactly what was written.
-
-_PRINTED_WHOLE = {"arguments", "parameters"}  # a template prints every null in these
+# Parquet and `datasets` give each record the fields of all the others, as nulls, which must be told
+# from those that a log's author wrote. JSON text, or `datasets.Json`, keeps what was written.
 
 
 def without_nulls(value: Any) -> Any:
@@ -185,12 +184,8 @@ def remove_added_nulls(values: Iterable[Any], kind: Any, path: tuple[str, ...] =
             )
 
 
-# ---- Tool calls as logs hold them, in the form that a chat template prints rightly.
-#
-# OpenAI's logs hold a call's arguments as JSON text. Most templates want a dict, and would quote that
-# text once more. A few want the text. No template says which, so each form is tried on it.
-
-_Change = Callable[[Mapping[str, Any]], Mapping[str, Any]]
+# OpenAI's logs hold a call's arguments as JSON text. Most templates want a dict, and would quote
+# that text once more. A few want the text. No template says which, so each form is tried on it.
 
 
 def with_printable_calls(

@@ -21,12 +21,21 @@ from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press, check_repeatable
 from kvcomp.press.scorer import SizedPress
 
-# ---- The model arguments that say how to compress, checked before the model loads.
-
-
-def is_press_option(name: str) -> bool:
-    """Such as `press.window_size`, or `+press.key` for one that the config leaves out."""
-    return name.lstrip("+").startswith("press.")
+_ONE_PROCESS = (
+    "kvcomp runs in one process. Spread a large model over GPUs with parallelize=True, or start a "
+    "command on each GPU, each with tasks or a press of its own."
+)
+_REFUSED = {
+    "byte_fraction": (
+        "Only a sweep finds the size that fills a share of the bytes. Give ratio or budget, and "
+        "read measured_byte_fraction in the results. A press that sizes itself, such as condense, "
+        "takes press.byte_fraction."
+    ),
+    "compression_ratio": "Give ratio.",
+    "query_aware": "A run is query-aware unless question_pattern says where the question starts.",
+    "mixed_precision_dtype": "The model runs in the dtype of its weights, so give dtype.",
+    "tp_plan": _ONE_PROCESS,
+}
 
 
 @dataclass(frozen=True)
@@ -79,6 +88,11 @@ class Settings:
         }
 
 
+def is_press_option(name: str) -> bool:
+    """Such as `press.window_size`, or `+press.key` for one that the config leaves out."""
+    return name.lstrip("+").startswith("press.")
+
+
 def chosen_press(
     press: Any, options: Mapping[str, Any], config_dir: str | os.PathLike[str] | None
 ) -> tuple[Press | None, PressSpec]:
@@ -120,23 +134,7 @@ def _check_pattern(pattern: Any) -> None:
         raise ValueError(f"question_pattern={pattern!r} matches empty text, so it marks no place.")
 
 
-# ---- What `HFLM` or a sweep accepts, and this model cannot honour.
-
-_ONE_PROCESS = (
-    "kvcomp runs in one process. Spread a large model over GPUs with parallelize=True, or start a "
-    "command on each GPU, each with tasks or a press of its own."
-)
-_REFUSED = {
-    "byte_fraction": (
-        "Only a sweep finds the size that fills a share of the bytes. Give ratio or budget, and "
-        "read measured_byte_fraction in the results. A press that sizes itself, such as condense, "
-        "takes press.byte_fraction."
-    ),
-    "compression_ratio": "Give ratio.",
-    "query_aware": "A run is query-aware unless question_pattern says where the question starts.",
-    "mixed_precision_dtype": "The model runs in the dtype of its weights, so give dtype.",
-    "tp_plan": _ONE_PROCESS,
-}
+# What `HFLM` or a sweep accepts, and this model cannot honour.
 
 
 def check_arguments(pretrained: Any, arguments: Mapping[str, Any], own: list[str]) -> None:

@@ -7,7 +7,6 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
 
@@ -32,25 +31,21 @@ from kvcomp.evaluation.harness.arguments import (
 from kvcomp.evaluation.harness.requests import (
     ContextTokens,
     Generation,
+    HarnessTemplate,
     Item,
     PromptSplitter,
     RequestError,
-    _requests,
     checking_request,
-    most_choices,
     naming_documents,
+    requests_of,
 )
 from kvcomp.evaluation.harness.responses import CacheSizes, Effect, use_own_table
 from kvcomp.evaluation.options import check_positive
 from kvcomp.model import adapters
-from kvcomp.model.adapters import virtual_tokens
-from kvcomp.model.chat import MARKER, ChatTemplate, Marks
 from kvcomp.model.config import check_supported, position_limit
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press, check_repeatable, prepare_press
 from kvcomp.prompt.encoder import shared_start
-
-# ---- `KVCompLM`: the model that lm-evaluation-harness knows as `kvcomp`.
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +107,7 @@ class KVCompLM(HFLM):
         with explaining_unknown(arguments, own_names):
             super().__init__(pretrained, batch_size=batch_size, **arguments)
         self._check_model()
-        self._template = _HarnessTemplate(self)
+        self._template = HarnessTemplate(self)
         if arguments.get("peft"):
             check_adapters_tokenizer(self.tokenizer, arguments)
         if self._settings.press is not None:
@@ -174,7 +169,8 @@ class KVCompLM(HFLM):
             "Most requests have no context for a press to compress. Give the task a prompt or "
             "--num_fewshot, or make it a loglikelihood_rolling task.",
         )
-        choices = most_choices([context for (context, _), _, _ in requests])
+        prompts = Counter(context for (context, _), _, _ in requests if context)
+        choices = max(prompts.values(), default=1)
         results = [(0.0, False)] * len(requests)
         for index, answer in self._answers(effect, items, disable_tqdm, choices):
             texts, _, continuation = requests[index]
@@ -196,7 +192,7 @@ class KVCompLM(HFLM):
         if min(len(ids), room) == 1:
             whole = ContextTokens.to_score([ids[-1], *continuation], is_compressed=False)
             return Item(number, whole)
-        return Item(number, *splitter.split(text, ids, room), continuation=continuation)
+        return Item(number, *splitter.split(text, ids, room, continuation))
 
     def loglikelihood_rolling(
         self, requests: Sequence[Instance], disable_tqdm: bool = False
@@ -282,15 +278,21 @@ class KVCompLM(HFLM):
         # With `keep_going`, the engine finds out which request of a batch is at fault.
         engine = Engine(self._parts, keep_going=True, cuda_graphs=self._cuda_graphs)
         max_rows = None if self._most_prompts is None else self._most_prompts * rows_per_prompt
-        kind = effect.kind
+        kind, sizes = effect.kind, self._sizes[effect.kind]
+        requests = requests_of(self._settings, items, adapters.virtual_tokens(self._parts))
         with tqdm(total=len(items), desc=f"Running {kind} requests", disable=disable_tqdm) as bar:
-            for ended in answers(engine, self._settings, items, max_rows, self._sizes[kind]):
+            for request, answer in engine.generate(requests, max_rows):
+                index, is_first_on_context = request.tag
+                if isinstance(answer, Failure):
+                    cause = RuntimeError(answer.traceback)
+                    raise RequestError(items[index].number, answer.message) from cause
                 bar.update()
-                effect.note(items[ended[0]], ended[1])
-                yield ended
-                del ended
+                sizes.add(answer, is_first_on_context)
+                effect.note(items[index], answer)
+                yield index, answer
+                del request, answer  # they hold a context
         effect.check_shown()
-        self._sizes[kind].changed.update(effect.changed)
+        sizes.changed.update(effect.changed)
 
     # What the harness records.
 
@@ -328,49 +330,3 @@ def _of_last_tokens(answer: Answer, count: int) -> Likelihood:
     whole = answer.likelihood or answer.context.likelihood
     assert whole is not None
     return Likelihood(whole.log_probabilities[-count:], whole.is_greedy[-count:])
-
-
-class _HarnessTemplate:
-    """What kvcomp must know of the chat template that the harness has put its prompts in."""
-
-    def __init__(self, lm: Any) -> None:
-        variables = dict(lm.chat_template_args)
-        thinking = variables.pop("enable_thinking", None)
-        self.chat = ChatTemplate(lm.tokenizer, None, bool(thinking), variables=variables)
-        self.chat.check_variables()
-        self._before_reply = ""
-        if self.chat.exists:
-            with suppress(Exception):  # then the harness cannot have used the template either
-                asked = lm.apply_chat_template([{"role": "user", "content": MARKER.format(0)}])
-                self._before_reply = asked.partition(MARKER.format(0))[2]
-        self._opened = self.chat.reasoning.left_open(self._before_reply)
-        self._closing = self.chat.reasoning.closing_after(self._before_reply)
-
-    def reasoning_opened_in(self, prompt: str) -> Marks | None:
-        return self._opened if self._awaits_reply(prompt) else None
-
-    def up_to_answer(self, prompt: str) -> str:
-        """For a prompt that is followed by text to score, which is no reasoning."""
-        return prompt + self._closing if self._awaits_reply(prompt) else prompt
-
-    def _awaits_reply(self, prompt: str) -> bool:
-        return bool(self._before_reply) and prompt.endswith(self._before_reply)
-
-
-def answers(
-    engine: Engine,
-    settings: Settings,
-    items: Sequence[Item],
-    max_rows: int | None,
-    sizes: CacheSizes,
-) -> Iterator[tuple[int, Answer]]:
-    """Each item's index with its answer, as they end. `sizes` gains what each has held."""
-    requests = _requests(settings, items, virtual_tokens(engine.runtime.parts))
-    for request, answer in engine.generate(requests, max_rows):
-        index, is_first_on_context = request.tag
-        if isinstance(answer, Failure):
-            cause = RuntimeError(answer.traceback)
-            raise RequestError(items[index].number, answer.message) from cause
-        sizes.add(answer, is_first_on_context)
-        yield index, answer
-        del request, answer  # they hold a context

@@ -1,12 +1,15 @@
-"""The harness's prompts as requests to the engine."""
+"""The harness's prompts as requests to the engine.
+
+The harness has put them into the chat template, and tokenised them. What is left is to divide each
+into the context that is compressed and the question after it, and to read the task's settings.
+"""
 
 import logging
 import re
 import zlib
 from array import array
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -26,48 +29,17 @@ from kvcomp.engine.sampling import Decoding
 from kvcomp.errors import UnsupportedError
 from kvcomp.evaluation.final_answer import ReplyReader
 from kvcomp.evaluation.harness.arguments import Settings
-from kvcomp.model.chat import ChatTemplate, Marks, in_standard_form
+from kvcomp.model.chat import MARKER, ChatTemplate, Marks, in_standard_form
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Span, Tokens
 from kvcomp.prompt.builder import Prompt
 from kvcomp.prompt.encoder import shared_start
-
-# ---- Errors that say which of a task's documents has caused them.
-
-
-class RequestError(ValueError):
-    """`number` counts the requests of one call from 0."""
-
-    def __init__(self, number: int, reason: str) -> None:
-        super().__init__(number, reason)
-        self.number, self.reason, self.place = number, reason, f"Request {number}"
-
-    def __str__(self) -> str:
-        return f"{self.place}: {self.reason}"
-
-
-@contextmanager
-def checking_request(number: int) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, UnsupportedError) as error:
-        raise RequestError(number, str(error)) from error
-
-
-@contextmanager
-def naming_documents(requests: Sequence[Instance]) -> Iterator[None]:
-    """The harness hands some methods only texts and tokens, so those know a request by number."""
-    try:
-        yield
-    except RequestError as error:
-        if (request := requests[error.number]).task_name is not None:
-            error.place = f"Task {request.task_name}, doc_id {request.doc_id}"
-        raise
-
-
-# ---- Dividing the harness's prompts into the context that is compressed, and the tokens after it.
+from kvcomp.prompt.questions import Question
 
 log = logging.getLogger(__name__)
+
+# The engine ignores these in a model's own generation config, and `HFLM` follows them.
+_FROM_THE_MODEL = ("repetition_penalty", "num_beams")
 
 
 @dataclass(frozen=True)
@@ -120,6 +92,41 @@ def _packed(ids: Sequence[int]) -> bytes:
     return array("i", ids).tobytes()
 
 
+@dataclass(frozen=True)
+class Item:
+    """As the engine's `Request`, but for a context that is known only by its tokens."""
+
+    number: int  # of the harness's request. The windows of one text have the same.
+    context: ContextTokens
+    question: Question | None = None
+    decoding: Decoding | None = None
+    seed: int | None = None  # for sampling
+
+
+def requests_of(
+    settings: Settings, items: Sequence[Item], virtual: Tensor | None
+) -> Iterator[Request]:
+    """Context by context, so that each is freed soon.
+
+    A tag has the item's index, and whether it is the first on its context.
+
+    The longest and the shortest go first. One may not fit into memory, and the other may be too
+    short for the press, and neither should be found out hours into a run.
+    """
+    groups: dict[ContextTokens, list[int]] = {}
+    for index, item in enumerate(items):
+        groups.setdefault(item.context, []).append(index)
+    contexts = sorted(groups, key=len, reverse=True)
+    if len(contexts) > 2:
+        contexts.insert(1, contexts.pop())
+    for context in contexts:
+        plan, seed, indices = context.planned(settings, virtual), context.seed, groups[context]
+        for index in indices:
+            item, tag = items[index], (index, index == indices[0])
+            own_seed = seed if item.seed is None else item.seed
+            yield Request.of(plan, item.question, item.decoding, seed=own_seed, tag=tag)
+
+
 class PromptSplitter:
     """For the prompts of one call. `encode` is how the harness has tokenised them."""
 
@@ -130,7 +137,9 @@ class PromptSplitter:
         self._encode = lru_cache(maxsize=64)(encode)  # neighbours tend to share their context
         self._truncated = 0
 
-    def split(self, text: str, ids: list[int], room: int) -> tuple[ContextTokens, Tokens]:
+    def split(
+        self, text: str, ids: list[int], room: int, continuation: list[int] | None = None
+    ) -> tuple[ContextTokens, Question]:
         """Of the last `room` ids, which must be at least two.
 
         The last token is never in the context. There it would attend to all entries, and the first
@@ -142,7 +151,7 @@ class PromptSplitter:
         question = min(max(self._question_start(text, ids), dropped + 1), last)
         end = last if self._settings.query_aware else question
         context = ContextTokens(_packed(ids[dropped:end]), end - question, self._template_of(text))
-        return context, Tokens.of(ids[end:], Span.QUESTION)
+        return context, Question(Tokens.of(ids[end:], Span.QUESTION), continuation)
 
     def warn_of_truncation(self) -> None:
         if self._truncated:
@@ -175,60 +184,6 @@ class PromptSplitter:
     def _turn_end(self) -> str | None:
         """Such as <|im_end|>."""
         return next(iter(self._chat.before_reply().split()), None)
-
-
-# ---- All the requests of one call, as one stream to the engine.
-
-
-@dataclass(frozen=True)
-class Item:
-    """As the engine's `Request`, but for a context that is known only by its tokens."""
-
-    number: int  # of the harness's request. The windows of one text have the same.
-    context: ContextTokens
-    question: Tokens | None = None
-    continuation: Sequence[int] | None = None
-    decoding: Decoding | None = None
-    seed: int | None = None  # for sampling
-
-
-def most_choices(prompts: Sequence[str]) -> int:
-    """How many requests the same prompt has at most."""
-    return max(Counter(filter(None, prompts)).values(), default=1)
-
-
-def _requests(
-    settings: Settings, items: Sequence[Item], virtual: Tensor | None
-) -> Iterator[Request]:
-    """Context by context, so that each is freed soon.
-
-    The longest and the shortest go first. One may not fit into memory, and the other may be too
-    short for the press, and neither should be found out hours into a run.
-    """
-    groups: dict[ContextTokens, list[int]] = {}
-    for index, item in enumerate(items):
-        groups.setdefault(item.context, []).append(index)
-    contexts = sorted(groups, key=len, reverse=True)
-    if len(contexts) > 2:
-        contexts.insert(1, contexts.pop())
-    for context in contexts:
-        plan, seed, indices = context.planned(settings, virtual), context.seed, groups[context]
-        for index in indices:
-            item = items[index]
-            yield Request(
-                plan,
-                item.question,
-                item.decoding,
-                continuation=item.continuation,
-                seed=seed if item.seed is None else item.seed,
-                tag=(index, index == indices[0]),
-            )
-
-
-# ---- A task's generation settings for the engine, and the engine's tokens as the task's answer.
-
-# The engine ignores these in a model's own generation config, and `HFLM` follows them.
-_FROM_THE_MODEL = ("repetition_penalty", "num_beams")
 
 
 class _HarnessDecoding(Decoding):
@@ -300,3 +255,60 @@ class Generation:
         start = max((place + 1 for place, x in enumerate(ids) if x == think_end), default=0)
         answer = self._lm.tok_decode(ids[start:]).lstrip()
         return postprocess_generated_text(answer, self._stops, None)
+
+
+class HarnessTemplate:
+    """What kvcomp must know of the chat template that the harness has put its prompts in."""
+
+    def __init__(self, lm: Any) -> None:
+        variables = dict(lm.chat_template_args)
+        thinking = variables.pop("enable_thinking", None)
+        self.chat = ChatTemplate(lm.tokenizer, None, bool(thinking), variables=variables)
+        self.chat.check_variables()
+        self._before_reply = ""
+        if self.chat.exists:
+            with suppress(Exception):  # then the harness cannot have used the template either
+                asked = lm.apply_chat_template([{"role": "user", "content": MARKER.format(0)}])
+                self._before_reply = asked.partition(MARKER.format(0))[2]
+        self._opened = self.chat.reasoning.left_open(self._before_reply)
+        self._closing = self.chat.reasoning.closing_after(self._before_reply)
+
+    def reasoning_opened_in(self, prompt: str) -> Marks | None:
+        return self._opened if self._awaits_reply(prompt) else None
+
+    def up_to_answer(self, prompt: str) -> str:
+        """For a prompt that is followed by text to score, which is no reasoning."""
+        return prompt + self._closing if self._awaits_reply(prompt) else prompt
+
+    def _awaits_reply(self, prompt: str) -> bool:
+        return bool(self._before_reply) and prompt.endswith(self._before_reply)
+
+
+class RequestError(ValueError):
+    """It says which document has caused it. `number` counts the requests of one call from 0."""
+
+    def __init__(self, number: int, reason: str) -> None:
+        super().__init__(number, reason)
+        self.number, self.reason, self.place = number, reason, f"Request {number}"
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.reason}"
+
+
+@contextmanager
+def checking_request(number: int) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, UnsupportedError) as error:
+        raise RequestError(number, str(error)) from error
+
+
+@contextmanager
+def naming_documents(requests: Sequence[Instance]) -> Iterator[None]:
+    """The harness hands some methods only texts and tokens, so those know a request by number."""
+    try:
+        yield
+    except RequestError as error:
+        if (request := requests[error.number]).task_name is not None:
+            error.place = f"Task {request.task_name}, doc_id {request.doc_id}"
+        raise

@@ -19,10 +19,6 @@ from kvcomp.evaluation.sweep.identity import NO_EFFECT
 from kvcomp.model.identity import edits_key, weights_key
 from kvcomp.model.parts import ModelParts
 
-# ---- Refusing scores that a press cannot have touched, before any of them is stored.
-#
-# The harness's table would show the uncompressed model's score under the press's name.
-
 _ADVICE = {
     "loglikelihood": (
         "A press that acts while decoding needs a task in which the model writes. Any other needs "
@@ -35,10 +31,25 @@ _ADVICE = {
     ),
 }
 _NOTE = "kvcomp_press_has_acted"
+_HFLM_SETTINGS = (
+    "add_bos_token",
+    "max_gen_toks",
+    "max_length",
+    "mixed_precision_dtype",
+    "prefix_token_id",
+    "softmax_dtype",
+    "think_end_token",
+    "tokenizer_name",
+    "truncation",
+)
 
 
 class Effect:
-    """For the requests of one call. Their responses go through `store` to the harness's cache."""
+    """Refuses scores that a press cannot have touched, before any of them is stored.
+
+    The harness's table would show the uncompressed model's score under the press's name. So the
+    responses of one call go through `store` to the harness's cache.
+    """
 
     def __init__(
         self, settings: Settings, kind: str, requests: Sequence[Instance], cache: CacheHook
@@ -84,9 +95,6 @@ class Effect:
             )
 
 
-# ---- What the caches of a run have really held.
-
-
 @dataclass
 class CacheSizes:
     """Sums over the contexts of one kind of request. A shared context counts once."""
@@ -125,26 +133,12 @@ class CacheSizes:
         }
 
 
-# ---- Keeping the responses of different settings apart in the file of `--use_cache`.
-#
-# The harness keys a response by its request's text alone. A second press would be handed the scores
-# of the first, and so would the stock model. So each setting gets a table of its own in that file.
-
-_HFLM_SETTINGS = (
-    "add_bos_token",
-    "max_gen_toks",
-    "max_length",
-    "mixed_precision_dtype",
-    "prefix_token_id",
-    "softmax_dtype",
-    "think_end_token",
-    "tokenizer_name",
-    "truncation",
-)
-
-
 def use_own_table(responses: Any, lm: HFLM, settings: Settings) -> None:
-    """`responses` is the `SqliteDict` that the harness reads before it asks the model."""
+    """Give each setting a table of its own in the file of `--use_cache`.
+
+    `responses` is the `SqliteDict` that the harness reads before it asks the model. It keys them by
+    a request's text alone, so a second press would be handed the scores of the first.
+    """
     table = f"kvcomp_{_key(lm, settings)}"
     type(responses)(responses.filename, tablename=table).close()  # opening it creates it
     responses.tablename = table

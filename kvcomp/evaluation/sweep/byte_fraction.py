@@ -1,4 +1,8 @@
-"""Finding, for each context, the size at which a press stores a given share of the bytes."""
+"""Finding, for each context, the size at which a press stores a given share of the bytes.
+
+A `Prober` learns each press's `ByteModel`, once. A `Sizing` takes a budget from it for one context,
+measures what the press then stores, and has the context compressed again if that is too much.
+"""
 
 import math
 import random
@@ -18,30 +22,36 @@ from kvcomp.evaluation.results.names import fraction_text
 from kvcomp.evaluation.sweep.build import FoundSize, resized
 from kvcomp.evaluation.sweep.prompts import SamplePrompts
 from kvcomp.evaluation.sweep.spec import PressSpec
+from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
+from kvcomp.prompt.builder import Prompt
 
-# ---- The bytes that a press will store, for any budget and context, from two contexts that it made.
-#
-# They are a fixed part, plus a part for each kept entry.
+_PROBE_TOKENS = 256  # beyond a sliding window, if the contexts are
+_PROBE_SENTENCE = "Shelf {} holds {} books, of which {} are on loan. "
+_STEP_GROWTH = 4  # from one correction of a budget to the next
+# A context falls short if it leaves both this share of its bytes unused, and room for these tokens.
+_SHORT_SHARE, _SHORT_TOKENS = 0.1, 2
 
 
 @dataclass(frozen=True)
 class _Layer:
     heads: int
     entry_bytes: int  # of a key and a value in 16 bits
-    reach: int | None  # the most tokens that its window holds
+    window: int | None  # the most tokens that its window holds
     chunk_size: int | None  # if it holds only the chunk that the next token lies in
 
     def reachable(self, tokens: int) -> int:
         """In all heads together."""
         if self.chunk_size is not None:
             return self.heads * (tokens % self.chunk_size)
-        return self.heads * min(tokens, tokens if self.reach is None else self.reach)
+        return self.heads * min(tokens, tokens if self.window is None else self.window)
 
 
 @dataclass(frozen=True)
 class ByteModel:
+    """The bytes that a press will store: a fixed part, plus a part for each kept entry."""
+
     layers: tuple[_Layer, ...]
     fixed_bytes: Fraction
     slope: Fraction  # the bytes that are stored for each byte that the kept entries take in 16 bits
@@ -59,10 +69,10 @@ class ByteModel:
             )
         slope = Fraction(large.stack.own_bytes - small.stack.own_bytes, kept - _kept_bytes(small))
         layers = []
-        for index, reach in large.reachable.items():
-            segment, slides = large.stack.layers[index][0], reach < large.length
+        for index, held in large.reachable.items():
+            segment, slides = large.stack.layers[index][0], held < large.length
             entry_bytes, chunk_size = 2 * sum(segment.sizes), parts.layers[index].chunk_size
-            layers.append(_Layer(segment.heads, entry_bytes, reach if slides else None, chunk_size))
+            layers.append(_Layer(segment.heads, entry_bytes, held if slides else None, chunk_size))
         fixed, positions = large.stack.own_bytes - slope * kept, position_type(large.length)
         by_layer = cls(tuple(layers), fixed, slope, positions.itemsize, pools_layers=False)
         return min(
@@ -97,15 +107,9 @@ def _kept_bytes(context: Context) -> int:
     return sum(2 * sum(x.sizes) * len(x.keys) for i in stack.layers for x in stack.segments(i))
 
 
-# ---- Learning each press's `ByteModel` from one prefill of a made-up text.
-#
-# The text is no part of the benchmark, so a row does not depend on which others a job computes.
-
-_TOKENS = 256  # beyond a sliding window, if the contexts are
-_SENTENCE = "Shelf {} holds {} books, of which {} are on loan. "
-
-
 class Prober:
+    """It learns from one prefill of a made-up text, so no row depends on which others are made."""
+
     def __init__(
         self,
         engine: Engine,
@@ -122,20 +126,24 @@ class Prober:
 
     def models(self, cells: Iterable[int], tokens: int) -> dict[int, ByteModel | Failure]:
         """For a context of so many tokens. Cells that differ only in their target share one."""
-        length = _TOKENS + (self._window if self._window and tokens >= self._window else 0)
+        length = _PROBE_TOKENS + (self._window if self._window and tokens >= self._window else 0)
         specs = {cell: self._specs[cell] for cell in cells}
         keys = {cell: (length, repr([x.config, x.bits])) for cell, x in specs.items()}
         if unknown := {key: cell for cell, key in keys.items() if key not in self._models}:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # they would be of a size that nobody asked for
-                found = self._probe(list(unknown.values()), self._prompts(length))
+                found = self._probe(list(unknown.values()), *self._prompt(length))
             self._models.update(zip(unknown, found, strict=True))
         return {cell: self._models[key] for cell, key in keys.items()}
 
-    def _probe(self, cells: list[int], prompts: SamplePrompts) -> list[ByteModel | Failure]:
-        large = len(prompts.context.tokens) - _TOKENS // 2
+    def _probe(
+        self, cells: list[int], prompt: Prompt, template: ChatTemplate
+    ) -> list[ByteModel | Failure]:
+        large = len(prompt.tokens) - _PROBE_TOKENS // 2
         small = max(1, min(large, self._window or large) // 2)
-        pairs = [[self._planned(cell, prompts, x) for x in (small, large)] for cell in cells]
+        pairs = [
+            [self._planned(cell, prompt, template, x) for x in (small, large)] for cell in cells
+        ]
         for cell, (plan, _) in zip(cells, pairs, strict=True):
             for twin, spec in enumerate(self._specs):
                 if spec.size_paths and spec.config == self._specs[cell].config:
@@ -145,24 +153,26 @@ class Prober:
         parts = self._engine.runtime.parts
         return [_model(answers[first], answers[second], large, parts) for first, second in pairs]
 
-    def _planned(self, cell: int, prompts: SamplePrompts, budget: int) -> PlannedContext:
-        press, spec, prompt = self.presses[cell], self._specs[cell], prompts.context
+    def _planned(
+        self, cell: int, prompt: Prompt, template: ChatTemplate, budget: int
+    ) -> PlannedContext:
+        press, spec = self.presses[cell], self._specs[cell]
         assert press is not None
         press = resized(press, spec.size_paths, FoundSize.of(budget, len(prompt.tokens)))
-        return PlannedContext(
-            prompt, press, spec.bits, template=prompts.template, seed=0, in_16_bits=True
-        )
+        return PlannedContext(prompt, press, spec.bits, template=template, seed=0, in_16_bits=True)
 
-    def _prompts(self, length: int) -> SamplePrompts:
+    def _prompt(self, length: int) -> tuple[Prompt, ChatTemplate]:
         """Of at least this many tokens, and not many more."""
         draws, text, sentences = random.Random(0), "", 1
         while True:
             for _ in range(sentences):
-                text += _SENTENCE.format(*draws.sample(range(1000), 3))
-            prompts = self._prompts_of(Sample("probe", "probe", text, "How many?", ()))
-            if (missing := length - len(prompts.context.tokens)) <= 0:
-                return prompts
-            sentences = 1 + missing // len(_SENTENCE)
+                text += _PROBE_SENTENCE.format(*draws.sample(range(1000), 3))
+            sample = Sample("probe", "probe", text, "How many?", ())
+            prompts = self._prompts_of(sample)
+            prompt, _ = prompts.ask(sample.question)
+            if (missing := length - len(prompt.tokens)) <= 0:
+                return prompt, prompts.template
+            sentences = 1 + missing // len(_PROBE_SENTENCE)
 
 
 def _model(
@@ -178,16 +188,9 @@ def _model(
         return Failure.of(error)
 
 
-# ---- One cell on one context: the size that its press gets, and whether that met the target.
-
-_STEP_GROWTH = 4  # from one correction of a budget to the next
-# A context falls short if it leaves both this share of its bytes unused, and room for these tokens.
-_SHORT_SHARE, _SHORT_TOKENS = 0.1, 2
-
-
 @dataclass(eq=False)
 class Sizing:
-    """A cell with no `byte_fraction` is only measured."""
+    """One cell on one context. A cell with no `byte_fraction` is only measured."""
 
     spec: PressSpec
     tokens: int
@@ -232,12 +235,6 @@ class Sizing:
         self._step = max(1, over, _STEP_GROWTH * self._step)
         self._resize(max(1, self.size.budget - self._step))
         return self.press
-
-    def columns(self) -> dict[str, float | None]:
-        columns = {"measured_byte_fraction": self.measured}
-        if self.size is not None:
-            columns |= {"found_budget": self.size.budget, "found_ratio": self.size.ratio}
-        return columns
 
     def _resize(self, budget: int) -> None:
         assert self.press is not None

@@ -2,9 +2,9 @@
 
 import logging
 import platform
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,69 +19,14 @@ from kvcomp.evaluation.results.columns import STORED_TYPES
 from kvcomp.evaluation.results.names import flatten
 from kvcomp.evaluation.sweep import identity
 from kvcomp.evaluation.sweep.build import FoundSize
+from kvcomp.evaluation.sweep.prompts import context_id
 from kvcomp.evaluation.sweep.scoring import Scorer
 from kvcomp.evaluation.sweep.spec import Job, Outcome
-from kvcomp.keys import digest
-
-BASELINE = 0  # its index among a job's presses
-
-
-@dataclass(frozen=True)
-class PendingSample:
-    """A question, and the indices of the presses that have yet to answer it."""
-
-    sample: Sample
-    presses: tuple[int, ...]
-    fidelity: bool
-    diagnostics: bool
-
-    @property
-    def needed(self) -> tuple[int, ...]:
-        """Fidelity and diagnostics compare a cell with the baseline."""
-        compares = self.fidelity or self.diagnostics
-        return tuple(sorted({BASELINE, *self.presses})) if compares else self.presses
-
-
-@dataclass
-class Result:
-    """An answer is reported when it ends, and again with its fidelity and its diagnostics."""
-
-    sample: Sample
-    press: int
-    answer: dict[str, Any] | None  # the columns of its row: the prediction, and what was measured
-    failure: Failure | None = None  # with an answer, it was one of those that failed
-    measures: dict[str, Any] = field(default_factory=dict)  # their columns
-
-
-def context_id(sample: Sample) -> str:
-    """Questions with a blank context, such as maths problems, have nothing in common."""
-    said = [x for x in sample.messages if x["role"] != "system"]  # which many samples may share
-    if said:
-        return digest([sample.context, said])
-    return digest([sample.context, "" if sample.context.strip() else first_question(sample)])
-
-
-def seen_question(sample: Sample, query_aware: bool) -> str | None:
-    return first_question(sample) if query_aware else None
-
-
-def by_prefill(samples: Sequence[Sample], query_aware: bool) -> list[list[Sample]]:
-    """The samples, in groups that share a prefill."""
-    groups = defaultdict(list)
-    for x in samples:
-        framing = x.use_chat_template, digest([x.messages, x.tools]), x.streamed_chunk_size
-        groups[context_id(x), framing, seen_question(x, query_aware)].append(x)
-    return list(groups.values())
-
-
-def first_question(sample: Sample) -> str:
-    return sample.history[0][0] if sample.history else sample.question
-
-
-# ---- A job's dealings with the store: what is still to do, and what has been done.
 
 log = logging.getLogger(__name__)
 
+BASELINE = 0  # its index among a job's presses
+_PASSAGE_CHARACTERS = 2000
 # The parts of a cell's key that change while the command stays the same.
 _CAUSES = {
     "code": "kvcomp's code",
@@ -98,59 +43,90 @@ _CAUSES = {
 _NOT_KEYED = {"versions.kvcomp"}
 
 
-class Untimed(NamedTuple):
+@dataclass(frozen=True)
+class PendingSample:
+    """A sample, and the cells that have yet to answer it."""
+
+    sample: Sample
+    cells: tuple[int, ...]
+    fidelity: bool
+    diagnostics: bool
+
+    @property
+    def needed(self) -> tuple[int, ...]:
+        """Fidelity and diagnostics compare a cell with the baseline."""
+        compares = self.fidelity or self.diagnostics
+        return tuple(sorted({BASELINE, *self.cells})) if compares else self.cells
+
+
+class PendingCost(NamedTuple):
     """What a cell lacks of its cost on a context."""
 
-    press: int
+    cell: int
     sample: Sample
     alone: bool  # the cost of one call to the pipeline
     batch_sizes: list[int]
 
 
+@dataclass(frozen=True)
+class Result:
+    """An answer is reported when it ends, and again with its fidelity and its diagnostics."""
+
+    sample: Sample
+    cell: int
+    columns: dict[str, Any] | None  # of its row: the prediction, and what was measured
+    failure: Failure | None = None  # with columns, it was fidelity or diagnostics that failed
+
+
 class JobStore:
+    """`records` describe the job's cells. Everywhere else, a cell is its index among these."""
+
     def __init__(
         self,
         job: Job,
-        cells: list[store.Record],
+        records: list[store.Record],
         samples: Sequence[Sample],
         scorer: Scorer,
         device: torch.device,
     ) -> None:
-        self._job, self._cells, self._scorer = job, cells, scorer
+        self._job, self._records, self._scorer = job, records, scorer
+        self._cell_ids = [record["cell"] for record in records]
         self._digests = {sample.id: identity.sample_digest(sample) for sample in samples}
-        self._stored, self._done = store.read_progress(Path(job.out), [x["cell"] for x in cells])
+        self._stored, self._done = store.read_progress(Path(job.out), self._cell_ids)
         self._answered: set[tuple[str, str]] = set()
         self._scores: dict[tuple[str, str], float | None] = {}
         self._context_ids: dict[str, str] = {}  # by sample id; each is a digest of a long text
         self._writer = store.Writer(Path(job.out), _environment(device))
-        self.outcome = Outcome(cells[0]["cell"])
+        self.outcome = Outcome(self._cell_ids[BASELINE])
 
-        _log_reasons(cells, self._stored.cells)
-        self._writer.write("cell", [x for x in cells if x["cell"] not in self._stored.cells])
+        _log_reasons(records, self._stored.cells)
+        self._writer.write("cell", [x for x in records if x["cell"] not in self._stored.cells])
         listing: dict[str, Any] = {
-            "setting": cells[0]["setting"],
+            "setting": records[BASELINE]["setting"],
             "digests": self._digests,
             "complete": False,  # even with no limit, a benchmark may give more under a high one
         }
         if self._stored.note_samples(**listing):
             self._writer.write("samples", [listing])
 
+    # Before any answer: what the folder holds, and what it lacks.
+
     def drop_stale(self, draw: Callable[[int | None], Sequence[Sample]]) -> None:
         """Unlist the stored questions that `draw`, which takes a limit, no longer gives."""
-        setting = self._cells[0]["setting"]
+        setting = self._records[BASELINE]["setting"]
         stored = self._stored.samples[setting]
-        given = dict(self._digests)
+        drawn = dict(self._digests)
         # A higher limit only adds samples, so unchanged data is confirmed without preparing it all.
         for limit in (len(stored), None):
-            if stored.keys() <= given.keys():
+            if stored.keys() <= drawn.keys():
                 break
             try:
-                given = {x.id: identity.sample_digest(x) for x in draw(limit)} | given
+                drawn = {x.id: identity.sample_digest(x) for x in draw(limit)} | drawn
             except Exception as error:  # on samples that this job was not asked for
                 if limit is None:
                     log.warning(f"The stored questions beyond the limit are not checked. {error}")
-                    given = stored | given
-        kept = {name: digest for name, digest in stored.items() if given.get(name) == digest}
+                    drawn = stored | drawn
+        kept = {name: digest for name, digest in stored.items() if drawn.get(name) == digest}
         if len(kept) < len(stored):
             log.warning(
                 f"{len(stored) - len(kept)} stored questions are no longer in the data as they "
@@ -166,26 +142,27 @@ class JobStore:
     def reuse_answers(self, samples: Sequence[Sample]) -> None:
         """Score what was answered under another metric or data, or that a metric failed on."""
         lacking, unscored = {}, set()
-        for (press, cell), sample in product(enumerate(self._cells), samples):
-            row = self._done.rows.get(self._key(press, sample))
+        for (cell, cell_id), sample in product(enumerate(self._cell_ids), samples):
+            row = self._done.rows.get(self._key(cell, sample))
             if row is None or (sample.references and "score" not in row):
-                lacking[press, self._digests[sample.id]] = sample
-                unscored.update([] if row is None else [cell["cell"]])
+                lacking[cell, self._digests[sample.id]] = sample
+                unscored.update([] if row is None else [cell_id])
         # The job's own cells may be large, and are read only if they hold such a row.
-        complete = {cell["cell"] for cell in self._cells} - unscored
-        sources = {key: cell for key, cell in self._stored.cells.items() if key not in complete}
-        found = _stored_answers(Path(self._job.out), self._cells, sources, lacking)
-        for (press, key), answer in found.items():
-            result = Result(lacking[press, key], press, answer)
-            self.add(result)
-            has = {*answer, "score"}  # a metric that has just failed is not tried twice in a run
-            self._done.rows[self._key(press, result.sample)] = frozenset(has)
+        complete = set(self._cell_ids) - unscored
+        sources = {key: x for key, x in self._stored.cells.items() if key not in complete}
+        found = _stored_answers(Path(self._job.out), self._records, sources, lacking)
+        for (cell, digest), columns in found.items():
+            sample = lacking[cell, digest]
+            self.add(Result(sample, cell, columns))
+            # With "score", so that a metric that has just failed is not tried twice in a run.
+            self._done.rows[self._key(cell, sample)] = frozenset({*columns, "score"})
         if found:
             log.info(f"{len(found)} stored answers were scored again, and not generated again.")
 
     def pending(self, samples: Sequence[Sample]) -> list[PendingSample]:
-        setting, work = self._job.setting, []
-        for sample in samples:
+        """Of one context. Earlier turns come first, as later ones go on from them."""
+        setting, found = self._job.setting, []
+        for sample in sorted(samples, key=lambda sample: len(sample.history)):
             has_no_measure = not (sample.references or sample.measures_perplexity)
             wanted = {
                 "score": bool(sample.references),
@@ -193,106 +170,114 @@ class JobStore:
                 "attention_error": setting.diagnostics,
             }
             needed = {name for name, is_wanted in wanted.items() if is_wanted}
-            rows = [self._done.rows.get(self._key(i, sample)) for i in range(len(self._cells))]
-            presses = tuple(i for i, row in enumerate(rows) if row is None or not needed <= row)
-            if presses:  # a new row replaces the old one, so it must have all that the old one has
-                needed = needed.union(*(rows[press] or () for press in presses))
-                asked = "kl_divergence" in needed, "attention_error" in needed
-                work.append(PendingSample(sample, presses, *asked))
-        return work
-
-    def untimed(self, samples: Sequence[Sample]) -> list[Untimed]:
-        """Of the presses that have answered a context's first question."""
-        first, found = min(samples, key=lambda sample: len(sample.history)), []
-        for press in range(len(self._cells)):
-            key = self._key(press, first)
-            timed = self._stored.throughputs.get(key, {})
-            sizes = [size for size in self._job.timed_batch_sizes if timed.get(size) is None]
-            alone = key not in self._done.costs
-            if (key in self._done.rows or key in self._answered) and (alone or sizes):
-                found.append(Untimed(press, first, alone, sizes))
+            rows = [self._done.rows.get((x, self._digests[sample.id])) for x in self._cell_ids]
+            cells = tuple(cell for cell, row in enumerate(rows) if row is None or not needed <= row)
+            if cells:  # a new row replaces the old one, so it must have all that the old one has
+                needed = needed.union(*(rows[cell] or () for cell in cells))
+                measures = "kl_divergence" in needed, "attention_error" in needed
+                found.append(PendingSample(sample, cells, *measures))
         return found
 
-    def found_sizes(self, rows: Sequence[Untimed]) -> dict[tuple[int, str], FoundSize]:
-        """By press and sample id: the size with which each of these rows met its byte fraction."""
-        sized = ((press, x) for press, x, *_ in rows if self._job.presses[press].size_paths)
-        if not (wanted := {self._key(press, x): (press, x.id) for press, x in sized}):
-            return {}
-        columns = {"found_budget": pa.float64(), "found_ratio": pa.float64()}
-        stored = store.read(Path(self._job.out), columns, {cell for cell, _ in wanted})
-        return {
-            wanted[key]: FoundSize(int(row["found_budget"]), row["found_ratio"])
-            for row in stored.rows.to_pylist()
-            if (key := (row["cell"], row["digest"])) in wanted
-        }
+    # As answers come.
 
-    def add_cost(self, kind: str, press: int, sample: Sample, measured: store.Record) -> None:
-        cell, digest = self._key(press, sample)
-        self._writer.write(kind, [{"cell": cell, "digest": digest, **measured}])
-
-    def add(self, result: Result) -> bool:
-        """Store a result. Is it the first word on that question in that cell?"""
-        key = self._key(result.press, result.sample)
-        is_new = key not in self._answered
-        if result.answer is not None and result.failure is None:
-            self._writer.write("row", [self._row(result)])
-            self._answered.add(key)
-        if result.failure is not None:
-            self.fail(result.press, result.sample, result.failure)
-        return is_new
-
-    def close(self, answers: int, seconds: float, peak_bytes: int) -> None:
-        log.info(f"Took {seconds:.0f} s, and at most {peak_bytes / 1e6:.0f} MB beside the model.")
-        cost = {"answers": answers, "seconds": seconds, "peak_memory_bytes": peak_bytes}
-        self._writer.write("job", [{"cells": [cell["cell"] for cell in self._cells], **cost}])
-
-    def sync(self) -> None:
-        self._writer.sync()
-
-    def _key(self, press: int, sample: Sample) -> tuple[str, str]:
-        return self._cells[press]["cell"], self._digests[sample.id]
-
-    def _row(self, result: Result) -> store.Record:
+    def add(self, result: Result) -> None:
         """If the metric fails, the row is kept without a score, and the next run tries again."""
-        sample, answer = result.sample, result.answer
-        assert answer is not None
-        cell, digest = self._key(result.press, sample)
+        sample, columns, failure = result.sample, result.columns, result.failure
+        if columns is not None and failure is None:
+            key, row = self._key(result.cell, sample), self._row(result.cell, sample) | columns
+            try:
+                if key not in self._scores:  # a metric may be a model, and a row may come twice
+                    self._scores[key] = self._scorer.score(row["prediction"], sample)
+                row["score"] = self._scores[key]
+            except Exception as error:
+                failure = Failure.of(error)
+            self._writer.write("row", [row])
+            self._answered.add(key)
+        if failure is not None:
+            self.fail(result.cell, sample, failure)
+
+    def _row(self, cell: int, sample: Sample) -> store.Record:
+        """The columns that do not depend on the answer."""
         if sample.id not in self._context_ids:
             self._context_ids[sample.id] = context_id(sample)
-        row = {
-            "cell": cell,
-            "digest": digest,
+        return {
+            "cell": self._cell_ids[cell],
+            "digest": self._digests[sample.id],
             "sample_id": sample.id,
             "context_id": self._context_ids[sample.id],
             "task": sample.task,
             "question": sample.question,
             "references": list(sample.references),
             "details": dict(sample.details),
-            **answer,
-            **result.measures,
         }
-        try:  # once, as a metric may be a model, and a row comes again with its fidelity
-            if (key := self._key(result.press, sample)) not in self._scores:
-                self._scores[key] = self._scorer.score(answer["prediction"], sample)
-            row["score"] = self._scores[key]
-        except Exception as error:
-            result.failure = Failure.of(error)
-        return row
 
-    def fail(self, press: int, sample: Sample, failure: Failure) -> None:
+    def fail(self, cell: int, sample: Sample, failure: Failure) -> None:
         """Every failure is stored. A cell's first is also logged, at once."""
         record = {
-            "cell": self._cells[press]["cell"],
+            "cell": self._cell_ids[cell],
             "sample_id": sample.id,
             "message": failure.message,
             "out_of_memory": failure.out_of_memory,
         }
-        name = str(self._job.presses[press])
+        name = str(self._job.presses[cell])
         if name not in self.outcome.failures:
             self.outcome.failures[name] = failure.message
             record["traceback"] = failure.traceback
             log.error(f"{name} failed on sample {sample.id}:\n{failure.traceback}")
         self._writer.write("error", [record])
+
+    def add_totals(self, answers: int, seconds: float, peak_bytes: int) -> None:
+        log.info(f"Took {seconds:.0f} s, and at most {peak_bytes / 1e6:.0f} MB beside the model.")
+        totals = {"answers": answers, "seconds": seconds, "peak_memory_bytes": peak_bytes}
+        self._writer.write("job", [{"cells": self._cell_ids, **totals}])
+
+    def sync(self) -> None:
+        self._writer.sync()
+
+    # After the answers: the cost.
+
+    def pending_costs(self, contexts: Sequence[Sequence[Sample]]) -> list[PendingCost]:
+        """Of the cells that have answered a context's first question."""
+        firsts, found = (min(own, key=lambda x: len(x.history)) for own in contexts), []
+        for first, cell in product(firsts, range(len(self._cell_ids))):
+            key = self._key(cell, first)
+            timed = self._stored.throughputs.get(key, {})
+            sizes = [size for size in self._job.timed_batch_sizes if timed.get(size) is None]
+            alone = key not in self._done.costs
+            if (key in self._done.rows or key in self._answered) and (alone or sizes):
+                found.append(PendingCost(cell, first, alone, sizes))
+        return found
+
+    def found_sizes(self, pending: Sequence[PendingCost]) -> dict[tuple[int, str], FoundSize]:
+        """By cell and sample id: the size with which each of these met its byte fraction."""
+        sized = (x for x in pending if self._job.presses[x.cell].size_paths)
+        if not (wanted := {self._key(x.cell, x.sample): (x.cell, x.sample.id) for x in sized}):
+            return {}
+        columns = {"found_budget": pa.float64(), "found_ratio": pa.float64()}
+        stored = store.read(Path(self._job.out), columns, {cell_id for cell_id, _ in wanted})
+        return {
+            wanted[key]: FoundSize(int(row["found_budget"]), row["found_ratio"])
+            for row in stored.rows.to_pylist()
+            if (key := (row["cell"], row["digest"])) in wanted
+        }
+
+    def add_cost(self, kind: str, cell: int, sample: Sample, measured: store.Record) -> None:
+        cell_id, digest = self._key(cell, sample)
+        self._writer.write(kind, [{"cell": cell_id, "digest": digest, **measured}])
+
+    def _key(self, cell: int, sample: Sample) -> tuple[str, str]:
+        return self._cell_ids[cell], self._digests[sample.id]
+
+
+def passage_of(sample: Sample) -> str:
+    """The text around the first reference that the context holds, or else its opening."""
+    said = [f"{x['role']}: {x['content']}" for x in sample.messages if x.get("content")]
+    context = "\n\n".join(filter(None, [*said, sample.context]))
+    places = (context.find(x) for x in sample.references if isinstance(x, str))
+    middle = next((place for place in places if place >= 0), 0)
+    start = max(0, min(middle - _PASSAGE_CHARACTERS // 2, len(context) - _PASSAGE_CHARACTERS))
+    stop = start + _PASSAGE_CHARACTERS
+    return f"{'… ' * (start > 0)}{context[start:stop]}{' …' * (stop < len(context))}"
 
 
 def _environment(device: torch.device) -> dict[str, str]:
@@ -355,19 +340,3 @@ def _facts(cell: Mapping[str, Any]) -> dict[str, Any]:
 def _changes(new: Mapping[str, Any], old: Mapping[str, Any]) -> set[str]:
     """An option that only one of them has may have come with a release, and is passed over."""
     return {key for key in (new.keys() & old.keys()) - _NOT_KEYED if new[key] != old[key]}
-
-
-# ---- The part of a context that is stored with a question, for the report to show.
-
-_CHARACTERS = 2000
-
-
-def passage_of(sample: Sample) -> str:
-    """The text around the first reference that the context holds, or else its opening."""
-    said = [f"{x['role']}: {x['content']}" for x in sample.messages if x.get("content")]
-    context = "\n\n".join(filter(None, [*said, sample.context]))
-    places = (context.find(x) for x in sample.references if isinstance(x, str))
-    middle = next((place for place in places if place >= 0), 0)
-    start = max(0, min(middle - _CHARACTERS // 2, len(context) - _CHARACTERS))
-    stop = start + _CHARACTERS
-    return f"{'… ' * (start > 0)}{context[start:stop]}{' …' * (stop < len(context))}"

@@ -1,6 +1,10 @@
-"""The columns of a stored row, from the engine's answers."""
+"""The columns of a stored row, from the engine's answers.
+
+A new column takes a line here, and an entry in `results/columns.py`.
+"""
 
 import json
+import logging
 import math
 from collections.abc import Sequence
 from statistics import fmean
@@ -8,14 +12,116 @@ from typing import Any
 
 from torch import Tensor
 
+from kvcomp.cache.segment import TAIL_LIMIT
+from kvcomp.engine.context import Context
 from kvcomp.engine.diagnostics import Diagnosis
 from kvcomp.engine.request import Answer
-from kvcomp.engine.sampling import Likelihood
+from kvcomp.engine.sampling import Decoding, Likelihood
 from kvcomp.evaluation.benchmarks.base import Sample
+from kvcomp.evaluation.final_answer import ReplyReader
 from kvcomp.evaluation.results.comparison import joined
+from kvcomp.evaluation.sweep.byte_fraction import Sizing
+from kvcomp.model.tokens import Span
 from kvcomp.press.base import Press
+from kvcomp.prompt.encoder import TextEncoder
 
-# ---- The columns of a row that scores given text: a choice among several, or a perplexity.
+log = logging.getLogger(__name__)
+
+_POSITIONS_AT_ONCE = 64  # bounds the float64 copies of a large vocabulary
+
+
+class Measurer:
+    """For the answers of one job. It counts those that the user should be warned of."""
+
+    def __init__(self, encoder: TextEncoder) -> None:
+        self._encoder, self._reader = encoder, ReplyReader(encoder.tokenizer)
+        self._unfinished = 0  # replies that ended in their reasoning
+        self._marked = 0  # replies with special tokens that are no known marks of reasoning
+        self._fallen_short: set[str] = set()  # cells that left much of their bytes unused
+
+    def columns(
+        self,
+        sample: Sample,
+        prompt_end: str,
+        decoding: Decoding | None,
+        sizing: Sizing,
+        answers: list[Answer],
+    ) -> dict[str, Any]:
+        """Of one cell on one sample. There is one answer, or one for each choice."""
+        context = answers[0].context
+        likelihoods = [x.likelihood for x in answers if x.likelihood is not None]
+        if decoding is not None:
+            prediction = self._reply_columns(prompt_end, decoding, answers[0])
+        elif sample.choices:
+            prediction = _choice_columns(sample, likelihoods)
+        elif sample.continuation is not None:
+            prediction = _perplexity_columns(likelihoods[0], len(sample.continuation.encode()))
+        else:
+            prediction = self._streamed_columns(sample, context)
+        return {
+            **prediction,
+            "context_tokens": context.length,
+            "kept_fraction": context.kept_fraction,
+            "cache_bytes": context.cache_bytes,
+            "peak_cache_bytes": max(x.peak_cache_bytes for x in answers),
+            "mean_cache_bytes": fmean(x.mean_cache_bytes for x in answers),
+            "evicts_while_decoding": context.decoding_press is not None,
+            "rounds_long_answer": bool(context.bits or context.answer_rounding)
+            and max(len(x.ids) for x in answers) > max(context.length, TAIL_LIMIT),
+            **self._size_columns(sizing),
+            **_press_columns(sizing.press, answers),
+        }
+
+    def log_warnings(self) -> None:
+        if self._unfinished:
+            log.warning(
+                f"{self._unfinished} replies ended after some reasoning and before any answer, and "
+                "are graded as empty: see the column `ended_in_reasoning`. Raise "
+                "benchmark.max_new_tokens."
+            )
+        if self._marked:
+            log.warning(
+                f"{self._marked} replies hold special tokens within their text: see the column "
+                "`reply`. Marks of reasoning can be named in the tokenizer's response_template."
+            )
+        for cell in sorted(self._fallen_short):
+            log.warning(
+                f"{cell} left over a tenth of its bytes unused on some contexts: see the column "
+                "`measured_byte_fraction`."
+            )
+
+    def _reply_columns(self, prompt_end: str, decoding: Decoding, answer: Answer) -> dict[str, Any]:
+        stop_strings = () if decoding.stop_strings is None else decoding.stop_strings.strings
+        reply = self._reader.read(answer.ids, prompt_end, stop_strings)
+        self._unfinished += reply.ended_in_reasoning
+        self._marked += reply.has_unknown_marks
+        return {
+            "prediction": reply.final_answer,
+            **({} if reply.whole == reply.final_answer else {"reply": reply.whole}),
+            **({"ended_in_reasoning": True} if reply.ended_in_reasoning else {}),
+            "generated_tokens": len(answer.ids),
+            "stop_reason": answer.stop_reason,
+        }
+
+    def _streamed_columns(self, sample: Sample, context: Context) -> dict[str, Any]:
+        """Nothing predicts the first token. It is the text's own, unless the tokenizer adds one."""
+        assert context.likelihood is not None
+        tokens = context.prompt.tokens
+        virtual = int((tokens.spans == Span.EMBEDDING).sum())
+        start_tokens = int((tokens.spans[virtual:] == Span.TEMPLATE).cumprod(0).sum())
+        first = tokens.cut(virtual, virtual + 1)
+        unscored = self._encoder.decode(first.ids.tolist()) if first.spans[0] == Span.TEXT else ""
+        scored_bytes = max(1, len(sample.context.encode()) - len(unscored.encode()))
+        skipped = virtual + max(start_tokens - 1, 0)
+        return _perplexity_columns(context.likelihood, scored_bytes, skipped)
+
+    def _size_columns(self, sizing: Sizing) -> dict[str, Any]:
+        if sizing.falls_short:
+            self._fallen_short.add(str(sizing.spec))
+        columns = {"measured_byte_fraction": sizing.measured}
+        if sizing.size is not None:
+            columns |= {"found_budget": sizing.size.budget, "found_ratio": sizing.size.ratio}
+        return columns
 
 
 def likeliest(values: Sequence[float]) -> int:
@@ -23,7 +129,7 @@ def likeliest(values: Sequence[float]) -> int:
     return max(range(len(values)), key=values.__getitem__)
 
 
-def choice_columns(sample: Sample, likelihoods: Sequence[Likelihood]) -> dict[str, Any]:
+def _choice_columns(sample: Sample, likelihoods: Sequence[Likelihood]) -> dict[str, Any]:
     """As in lm-evaluation-harness, a choice's length is counted in characters."""
     totals = [likelihood.total for likelihood in likelihoods]
     columns: dict[str, Any] = {
@@ -37,7 +143,7 @@ def choice_columns(sample: Sample, likelihoods: Sequence[Likelihood]) -> dict[st
     return columns
 
 
-def perplexity_columns(
+def _perplexity_columns(
     likelihood: Likelihood, scored_bytes: int, skipped: int = 0
 ) -> dict[str, Any]:
     """Sums, and not means, so that rows of any lengths add up to a corpus's perplexity.
@@ -53,9 +159,18 @@ def perplexity_columns(
     }
 
 
-# ---- How far a compressed model's predictions are from the uncompressed model's.
+def _press_columns(press: Press | None, answers: list[Answer]) -> dict[str, Any]:
+    """What tables must say beside the name of the press that gave these answers."""
+    if press is None:
+        return {}
+    changes = [answers[0].context.change, *(answer.change for answer in answers)]
+    columns: dict[str, Any] = {"press_changed_nothing": not any(x.happened for x in changes)}
+    if remarks := joined(part.differs_from_paper for part in press.walk()):
+        columns["differs_from_paper"] = remarks
+    return columns
 
-_POSITIONS_AT_ONCE = 64  # bounds the float64 copies of a large vocabulary
+
+# What is measured against the baseline, once a cell has answered.
 
 
 def fidelity(baseline: Tensor, compressed: Tensor) -> dict[str, float]:
@@ -75,17 +190,6 @@ def fidelity(baseline: Tensor, compressed: Tensor) -> dict[str, float]:
         "kl_divergence": max(total / len(baseline), 0.0),
         "top1_agreement": float(agreed.double().mean()),
     }
-
-
-def press_columns(press: Press | None, answers: list[Answer]) -> dict[str, Any]:
-    """What tables must say beside the name of the press that gave these answers."""
-    if press is None:
-        return {}
-    changes = [answers[0].context.change, *(answer.change for answer in answers)]
-    columns: dict[str, Any] = {"press_changed_nothing": not any(x.happened for x in changes)}
-    if remarks := joined(part.differs_from_paper for part in press.walk()):
-        columns["differs_from_paper"] = remarks
-    return columns
 
 
 def diagnosis_columns(diagnosis: Diagnosis) -> dict[str, Any]:

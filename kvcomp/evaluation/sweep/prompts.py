@@ -1,36 +1,28 @@
-"""The tokens of a benchmark's contexts, of their questions and of their earlier turns."""
+"""Which of a benchmark's samples share a prefill, and the tokens of each."""
 
 import copy
 import logging
 import warnings
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 from kvcomp.errors import Failure
 from kvcomp.evaluation.benchmarks.base import PROMPT_DATE, Sample
-from kvcomp.evaluation.sweep.job_store import PendingSample, seen_question
-from kvcomp.evaluation.sweep.spec import Setting
+from kvcomp.evaluation.sweep.options import Setting
+from kvcomp.keys import digest
 from kvcomp.model.adapters import adds_virtual_tokens, peft_wrappers
 from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.parts import ModelParts
-from kvcomp.model.tokens import Span, Tokens
 from kvcomp.prompt.builder import Prompt, PromptBuilder
 from kvcomp.prompt.encoder import TextEncoder
 from kvcomp.prompt.questions import (
-    Continuation,
-    check_question,
-    split_off_continuation,
-    with_last_space_pending,
-    with_last_token_held_back,
-    with_question,
-    with_question_seen,
+    Question,
+    tokenize_question,
 )
-
-# ---- The tokens of a benchmark's contexts, of their questions and of their earlier turns.
 
 log = logging.getLogger(__name__)
 
@@ -39,25 +31,12 @@ _CONTEXTS_AHEAD = 32  # the engine reads several at once. 32 of 128k tokens take
 
 @dataclass(frozen=True, eq=False)
 class TokenizedSample:
-    """How one sample is put to the model. A streamed text has only the prompt."""
+    """How one sample is put to the model. Nothing in it needs the tokenizer that made it."""
 
     prompt: Prompt  # what is compressed. Samples that share a prefill have the same object
-    question: Tokens | None = None  # if the model writes an answer
+    turns: list[Prompt]  # one for each of its earlier turns
+    questions: list[Question]  # one to answer, or one for each text to score; none if it streams
     prompt_end: str = ""  # the template's text and the answer prefix, which a reply goes on from
-    continuations: tuple[Continuation, ...] = ()  # if texts are scored instead
-
-    def lengths(self, sample: Sample) -> list[tuple[int, int]]:
-        """For each request: the tokens of its question, and the most that follow them."""
-        if self.question is not None:
-            return [(len(self.question), sample.max_new_tokens)]
-        return [(len(x.lead), len(x.ids) - 1) for x in self.continuations] or [(0, 0)]
-
-    def attending(self, sample: Sample) -> Tokens:
-        """The tokens whose attention is diagnosed: the question, or the text of a perplexity."""
-        if self.question is not None:
-            return self.question
-        first = self.continuations[0]
-        return first.lead if sample.choices else first.lead + Tokens.of(first.ids[:-1], Span.TEXT)
 
 
 class SamplePrompts:
@@ -87,45 +66,76 @@ class SamplePrompts:
                 stacklevel=1,
             )
         self._builder = PromptBuilder(parts, self.template, encoder, escape=True)
-        self.text, self._seen = first.context, seen_question(first, setting.query_aware)
-        self._first = first
-        self._scored_after: list[Prompt] = []  # such as the context without its last token
+        self._first, self._query_aware = first, setting.query_aware
+        self._prompts: list[Prompt] = []  # the context, and such as it without its last token
+        self._turns: dict[tuple[str, str, bool], tuple[Prompt, Prompt]] = {}
 
-    @property
-    def context(self) -> Prompt:
-        return self._split[0]
+    def tokenize(self, sample: Sample) -> TokenizedSample:
+        self._check_leaves_room_to_reason(sample)
+        if sample.streamed_chunk_size is not None:
+            if len(self._context.tokens) < 2:
+                raise ValueError("A streamed text needs two tokens: the first is not scored.")
+            return TokenizedSample(self._context, [], [])
+        texts, is_first = self._texts_to_score(sample), not sample.history
+        prompt, questions = self.ask(sample.question, sample.answer_prefix, texts, is_first)
+        earlier = [self._turn(*said, is_first=i == 0) for i, said in enumerate(sample.history)]
+        if earlier:
+            prompt, _ = earlier[0]
+        ids = [] if texts else questions[0].lead.after_users_text()
+        prompt_end = self._builder.encoder.tokenizer.decode(ids)
+        return TokenizedSample(prompt, [turn for _, turn in earlier], questions, prompt_end)
+
+    def ask(
+        self,
+        question: str,
+        answer_prefix: str = "",
+        continuations: Sequence[str] | None = None,
+        is_first: bool = True,
+    ) -> tuple[Prompt, list[Question]]:
+        """As `tokenize_question`. Only the first question of a conversation is ever compressed."""
+        builder, asked = self._builder, (question, answer_prefix, continuations)
+        if not is_first:
+            after, name = builder.next_turn(self._context), "A context with earlier turns"
+            return tokenize_question(builder, after, *asked, is_compressed=True, context_name=name)
+        is_joined = question and answer_prefix and not self.template.before_reply()
+        if self._query_aware and is_joined and continuations is None:
+            # No template parts the two, and the prefix must not change what the press sees.
+            prompt, [rest] = self.ask(question)
+            prefix = builder.question("", answer_prefix, prompt, "The question")
+            return prompt, [Question(rest.lead + prefix)]
+        prompt, questions = tokenize_question(
+            builder, self._context, *asked, query_aware=self._query_aware
+        )
+        return self._shared(prompt), questions
 
     @cached_property
-    def _unasked(self) -> Prompt:
+    def _context(self) -> Prompt:
         context, tools = prompt_context(self._first), self._first.tools
         return self._builder.context(context, None, "The context", None, tools)
 
-    @cached_property
-    def _split(self) -> tuple[Prompt, Tokens]:
-        """What the press sees, and any end of a question that it sees that is left to feed."""
-        prompt = self._unasked
-        if self._seen is None:
-            return prompt, Tokens.of([], Span.TEXT)
-        asked = self._builder.question(self._seen, "", prompt, "The question")
-        prompt, rest = with_question(prompt, asked)
-        return prompt, rest.cut(0, int((rest.spans == Span.QUESTION).sum()))
+    def _shared(self, prompt: Prompt) -> Prompt:
+        """The same object for the same tokens, so that their samples share a prefill."""
+        for known in self._prompts:
+            if known is prompt or known.tokens.ids.equal(prompt.tokens.ids):
+                return known
+        self._prompts.append(prompt)
+        return prompt
 
-    def asking(self, sample: Sample) -> TokenizedSample:
-        self._check_leaves_room_to_reason(sample)
-        if sample.streamed_chunk_size is not None:
-            if len(self.context.tokens) < 2:
-                raise ValueError("A streamed text needs two tokens: the first is not scored.")
-            return TokenizedSample(self.context)
-        if sample.continuation is not None:
-            return self._scoring(sample, [sample.continuation])
-        if sample.choices:
-            end = self.template.before_answer() + sample.answer_prefix
-            follows_template = end and not sample.answer_prefix
-            before = "" if follows_template else (self.text[-1:] + sample.question + end)[-1:]
-            return self._scoring(sample, [_spaced(before, x) for x in sample.choices])
-        question = self.question(sample)
-        end = self._builder.encoder.tokenizer.decode(question.after_users_text())
-        return TokenizedSample(self.context, question, end)
+    def _turn(self, question: str, reply: str, is_first: bool) -> tuple[Prompt, Prompt]:
+        """The prompt that a turn follows, and that turn up to where the next question starts."""
+        if (key := (question, reply, is_first)) not in self._turns:
+            prompt, [said] = self.ask(question, reply, is_first=is_first)
+            closing = self._builder.next_turn(self._context)
+            self._turns[key] = prompt, replace(closing, tokens=said.lead + closing.tokens)
+        return self._turns[key]
+
+    def _texts_to_score(self, sample: Sample) -> list[str] | None:
+        if not sample.choices:
+            return None if sample.continuation is None else [sample.continuation]
+        end = self.template.before_answer() + sample.answer_prefix
+        follows_template = end and not sample.answer_prefix
+        text = self._first.context[-1:] + sample.question + end
+        return [_spaced("" if follows_template else text[-1:], x) for x in sample.choices]
 
     def _check_leaves_room_to_reason(self, sample: Sample) -> None:
         """Or the rows of a model that never reasoned would be labelled as those of one that did."""
@@ -139,88 +149,48 @@ class SamplePrompts:
                 "Turn it off, or ask questions that have no answer prefix and no choices."
             )
 
-    def question(self, sample: Sample) -> Tokens:
-        return self._asking(sample.question, sample.answer_prefix, is_first=not sample.history)
 
-    def _scoring(self, sample: Sample, texts: list[str]) -> TokenizedSample:
-        question = sample.question, sample.answer_prefix
-        if sample.history:
-            prompt = self.context
-            whole = [self._asking(*question, False, x) for x in texts]
-        else:  # a question is tokenised with each text, even if the press is to see it
-            prompt = self._unasked
-            if not any(question):
-                prompt = with_last_space_pending(prompt, self._builder.encoder)
-            whole = [self._builder.question(*question, prompt, "The question", x) for x in texts]
-        own = [split_off_continuation(tokens, "The text") for tokens in whole]
-        if sample.history:
-            if not all(len(x.lead) for x in own):
-                raise ValueError("After earlier turns, a text to score needs a question before it.")
-        elif self._seen is not None:
-            prompt, own = with_question_seen(prompt, own)
-        prompt, own = with_last_token_held_back(prompt, own)
-        return TokenizedSample(self._shared(prompt), continuations=tuple(own))
-
-    def _shared(self, prompt: Prompt) -> Prompt:
-        """The same object for the same tokens, so that their samples share a prefill."""
-        for known in (self.context, *self._scored_after):
-            if known.tokens.ids.equal(prompt.tokens.ids):
-                return known
-        self._scored_after.append(prompt)
-        return prompt
-
-    def turn(self, question: str, reply: str, is_first: bool) -> Prompt:
-        closing = self._builder.next_turn(self.context)
-        return replace(closing, tokens=self._asking(question, reply, is_first) + closing.tokens)
-
-    def _asking(
-        self, question: str, answer_prefix: str, is_first: bool, continuation: str = ""
-    ) -> Tokens:
-        context, left = self._split
-        after = context if is_first else self._builder.next_turn(context)
-        rest = answer_prefix, after, "The question", continuation
-        if is_first and self._seen is not None:
-            tokens = left + self._builder.question("", *rest)
-        else:
-            tokens = self._builder.question(question, *rest)
-        check_question(tokens, "The question")
-        return tokens
+def _spaced(before: str, choice: str) -> str:
+    """A choice follows "Answer:" after a space, and a chat template's own token directly."""
+    is_apart = not before or before.isspace() or choice[0].isspace()
+    return choice if is_apart else f" {choice}"
 
 
-class Tokenised(NamedTuple):
-    """A pending question. Nothing in it needs the tokenizer that made it."""
-
-    work: PendingSample
-    asking: TokenizedSample | Failure
-    turns: list[Prompt]  # one for each of its sample's earlier turns
+# A context's template, and for each of its samples the tokens, or why it has none.
+TokenizedContext = tuple[ChatTemplate, list[TokenizedSample | Failure]]
 
 
-def tokenised(
-    pending: Sequence[Sequence[PendingSample]],
+def tokenize_ahead(
+    contexts: Sequence[Sequence[Sample]],
     parts: ModelParts,
     encoder: TextEncoder,
     processor: Any,
     setting: Setting,
-) -> Generator[tuple[ChatTemplate, list[Tokenised]], None, None]:
-    """Each context's template and questions, in order. Close it to stop the work on later ones.
+) -> Generator[TokenizedContext, None, None]:
+    """Another thread tokenises the next contexts while the caller works on this one.
 
-    Another thread tokenises the next contexts while the caller works on this one.
+    Close the generator to stop that work.
     """
-    own_encoder = _for_another_thread(encoder, parts) if len(pending) > 1 else None
+    own_encoder = _for_another_thread(encoder, parts) if len(contexts) > 1 else None
 
-    def tokenise(work: Sequence[PendingSample]) -> tuple[ChatTemplate, list[Tokenised]]:
-        prompts = SamplePrompts(parts, own_encoder or encoder, processor, work[0].sample, setting)
+    def tokenize(samples: Sequence[Sample]) -> TokenizedContext:
+        prompts = SamplePrompts(parts, own_encoder or encoder, processor, samples[0], setting)
+        found: list[TokenizedSample | Failure] = []
+        for sample in samples:
+            try:
+                found.append(prompts.tokenize(sample))
+            except Exception as error:
+                found.append(Failure.of(error))
         # Presses encode text through the template, on the caller's thread.
-        return replace(prompts.template, tokenizer=encoder.tokenizer), _questions(prompts, work)
+        return replace(prompts.template, tokenizer=encoder.tokenizer), found
 
     if own_encoder is None:
-        yield from map(tokenise, pending)
+        yield from map(tokenize, contexts)
         return
-    worker = ThreadPoolExecutor(1, "kvcomp-tokenise")
-    ahead = deque[Future[tuple[ChatTemplate, list[Tokenised]]]]()
+    worker, ahead = ThreadPoolExecutor(1, "kvcomp-tokenise"), deque[Future[TokenizedContext]]()
     try:
-        for work in pending:
-            ahead.append(worker.submit(tokenise, work))
+        for samples in contexts:
+            ahead.append(worker.submit(tokenize, samples))
             if len(ahead) > _CONTEXTS_AHEAD:
                 yield ahead.popleft().result()
         while ahead:
@@ -243,26 +213,28 @@ def _for_another_thread(encoder: TextEncoder, parts: ModelParts) -> TextEncoder 
         return None
 
 
-def _questions(prompts: SamplePrompts, work: Sequence[PendingSample]) -> list[Tokenised]:
-    """Earlier turns come first, as later ones go on from them."""
-    turn, found = cache(prompts.turn), []
-    for item in sorted(work, key=lambda item: len(item.sample.history)):
-        try:
-            asking, history = prompts.asking(item.sample), enumerate(item.sample.history)
-            turns = [turn(question, reply, is_first=i == 0) for i, (question, reply) in history]
-            found.append(Tokenised(item, asking, turns))
-        except Exception as error:
-            found.append(Tokenised(item, Failure.of(error), []))
-    return found
+# What is known of a sample's prompt before it is tokenised.
 
 
-def _spaced(before: str, choice: str) -> str:
-    """A choice follows "Answer:" after a space, and a chat template's own token directly."""
-    is_apart = not before or before.isspace() or choice[0].isspace()
-    return choice if is_apart else f" {choice}"
+def by_prefill(samples: Sequence[Sample], query_aware: bool) -> list[list[Sample]]:
+    """The samples, in groups that share a prefill."""
+    groups = defaultdict(list)
+    for x in samples:
+        framing = x.use_chat_template, digest([x.messages, x.tools]), x.streamed_chunk_size
+        groups[context_id(x), framing, first_question(x) if query_aware else None].append(x)
+    return list(groups.values())
 
 
-# ---- The questions that a job has yet to ask, and which of them share a prefill.
+def context_id(sample: Sample) -> str:
+    """Questions with a blank context, such as maths problems, have nothing in common."""
+    said = [x for x in sample.messages if x["role"] != "system"]  # which many samples may share
+    if said:
+        return digest([sample.context, said])
+    return digest([sample.context, "" if sample.context.strip() else first_question(sample)])
+
+
+def first_question(sample: Sample) -> str:
+    return sample.history[0][0] if sample.history else sample.question
 
 
 def prompt_context(sample: Sample) -> Any:

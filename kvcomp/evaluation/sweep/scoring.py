@@ -11,7 +11,7 @@ from kvcomp.evaluation.benchmarks.built_in import BuiltIn
 from kvcomp.evaluation.benchmarks.published import Published
 from kvcomp.evaluation.benchmarks.registry import built_in_tasks, find_metric, score_row
 from kvcomp.evaluation.sweep.build import imported
-from kvcomp.evaluation.sweep.spec import Setting
+from kvcomp.evaluation.sweep.options import Setting
 
 # The share of a task's rows in which no answer may get full marks. The official rule for
 # LongBench's code tasks skips lines with a comment, and about 2% of their references have one.

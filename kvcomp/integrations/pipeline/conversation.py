@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from kvcomp.engine.position_span import check_position_span
+from kvcomp.engine.request import check_fits
 from kvcomp.integrations.pipeline.compressed_context import CompressedContext, as_it_is_now
-from kvcomp.integrations.pipeline.inputs import FOR_THE_CONTEXT, decoding_press, is_one_context
+from kvcomp.integrations.pipeline.inputs import FOR_THE_CONTEXT, is_one_context
 from kvcomp.integrations.pipeline.options import COMPRESSION_ARGUMENTS
 from kvcomp.model.tokens import Span, Tokens
 from kvcomp.press.base import check_repeatable
@@ -82,15 +82,14 @@ class Conversation:
             )
             item = pipe.preprocess(self._context, run, True, None)
             closing = builder.next_turn(past.prompt)
-        sizes = item.longest_question, options.max_new_tokens + len(closing.tokens)
-        decoding = decoding_press(past, options)
-        check_position_span(builder.parts, "The conversation", past.position_span, *sizes, decoding)
+        decoding, length = item.decoding_press, options.max_new_tokens + len(closing.tokens)
+        check_fits(builder.parts, "The conversation", past, item.questions, length, decoding)
         [answered] = run.answer([item], batch_size=None)
         [[ids]] = answered.completions
 
         # Feeding the finished turn in one call shows a press all of its queries.
         turn = replace(
-            closing, tokens=item.questions[0] + Tokens.of(ids, Span.ANSWER) + closing.tokens
+            closing, tokens=item.questions[0].lead + Tokens.of(ids, Span.ANSWER) + closing.tokens
         )
         press = options.press if self._recompress else decoding
         context = run.engine.extend(past, turn, press, self._recompress, builder.template)

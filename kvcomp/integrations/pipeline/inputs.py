@@ -2,32 +2,26 @@
 
 import sys
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from torch import Tensor
 
-from kvcomp.engine.context import Context
-from kvcomp.engine.position_span import PositionSpan, check_position_span, closes_gaps
+from kvcomp.engine.context import Context, PlannedContext
+from kvcomp.engine.request import check_fits
 from kvcomp.integrations.pipeline.compressed_context import CompressedContext
 from kvcomp.integrations.pipeline.options import Options
+from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.identity import check_same_model
-from kvcomp.model.tokens import Tokens
 from kvcomp.press.base import Press
 from kvcomp.prompt import images
-from kvcomp.prompt.builder import Prompt, PromptBuilder, check_text
+from kvcomp.prompt.builder import Prompt, PromptBuilder
 from kvcomp.prompt.messages import is_messages, remove_added_nulls
 from kvcomp.prompt.questions import (
-    Continuation,
-    check_question,
-    split_off_continuation,
-    with_last_space_pending,
-    with_last_token_held_back,
-    with_question_seen,
+    Question,
+    tokenize_question,
 )
-
-# ---- An item of the pipeline's input: one context with its questions, tokenised and checked.
 
 FOR_THE_CONTEXT = ("max_context_length", "prefill_chunk_size", "bits", "system_prompt", "tools")
 _FRAMING = ("system_prompt", "tools")
@@ -37,53 +31,34 @@ _OF_THE_CALL = sorted({x.name for x in fields(Options)} - {*_OF_AN_ITEM, "genera
 
 @dataclass(frozen=True, eq=False)
 class Item:
-    prompt: Prompt
+    """One input, ready for the engine."""
+
+    # One prompt with all the questions, or a prompt for each question if the press is to see it.
+    prompts: list[tuple[Prompt, list[Question]]]
     context: Context | None  # if it is compressed already
-    questions: list[Tokens]
-    plural: bool  # asked with `questions`
+    options: Options
+    template: ChatTemplate
 
     @property
-    def longest_question(self) -> int:
-        return max(map(len, self.questions), default=0)
+    def questions(self) -> list[Question]:
+        return [question for _, own in self.prompts for question in own]
 
+    @property
+    def decoding_press(self) -> Press | None:
+        return decoding_press(self.context, self.options)
 
-def decoding_press(context: Context | None, options: Options) -> Press | None:
-    """The press, if any, that evicts while a context's answers are written."""
-    if options.press is not None and options.press.decodes:
-        return options.press
-    return None if context is None else context.decoding_press
-
-
-def is_one_context(inputs: Any) -> bool:
-    """A list is many contexts, unless it holds chat messages, embeddings or an image."""
-    if hasattr(type(inputs), "itertuples"):  # whose items would be the names of its columns
-        raise TypeError('Give the rows of a DataFrame as frame.to_dict("records").')
-    if isinstance(inputs, list | tuple):
-        return is_messages(inputs) or any(
-            isinstance(item, Tensor) or images.is_image(item) for item in inputs
-        )
-    many = isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")
-    return isinstance(inputs, str | bytes | Tensor | Mapping) or not many
-
-
-def as_written(inputs: Any) -> Any:
-    """The rows of a `datasets.Dataset` without the nulls that it has added, or any other input."""
-    datasets = sys.modules.get("datasets")  # nobody has a data set who has not imported it
-    if datasets is None or not isinstance(inputs, datasets.Dataset) or inputs.format["type"]:
-        return inputs
-    rows = list(inputs)
-    for field in inputs.features.arrow_schema:
-        if field.name in ("context", "tools"):
-            try:
-                remove_added_nulls((row.get(field.name) for row in rows), field.type)
-            except ValueError as error:
-                raise ValueError(f"The column {field.name!r} {error}.") from None
-    return rows
+    def contexts(self) -> Iterator[tuple[Context | PlannedContext, list[Question]]]:
+        """Each call plans them anew, so that an item never keeps a compressed context alive."""
+        options = self.options
+        how = options.press, options.bits, options.prefill_chunk_size, self.template
+        for prompt, questions in self.prompts:
+            context = self.context or PlannedContext(prompt, *how, in_16_bits=options._in_16_bits)
+            yield context, questions
 
 
 @dataclass(frozen=True, eq=False)
 class GivenContext:
-    """The context of an item, with the options and the builder for what is asked of it."""
+    """The context of an input, with the options and the builder for what is asked of it."""
 
     name: str  # for messages
     prompt: Prompt
@@ -91,21 +66,50 @@ class GivenContext:
     options: Options
     builder: PromptBuilder
 
-    def check_fits(self, question: int, answer: int) -> None:
-        """Refuse a question and an answer of so many tokens, if they pass the model's limit."""
-        options, tokens = self.options, len(self.prompt.tokens)
-        press, chunk_size = options.press, options.prefill_chunk_size
-        if self.context is not None:
-            span = self.context.position_span
-        elif options.sees_question and question and closes_gaps(press):
-            span, question = (
-                PositionSpan().after_prompt(tokens + question - 1, press, chunk_size),
-                1,
+    def to_compress(self) -> Item:
+        return self._item([(self.prompt, [])])
+
+    def to_answer(self) -> Item:
+        asked = {"The question": "" if self.options.question is None else self.options.question}
+        if self.options.questions is not None:
+            asked = {f"Question {i}": x for i, x in enumerate(self.options.questions)}
+        prompts = [self._tokenized(question, name) for name, question in asked.items()]
+        if not (prompts and self.options.sees_question):
+            prompts = [(self.prompt, [question for _, [question] in prompts])]
+        return self._item(prompts)
+
+    def to_score(self, continuations: Any) -> Item:
+        if self.options.questions is not None:
+            raise ValueError("Continuations follow one question. Give `question`, not `questions`.")
+        if isinstance(continuations, str | Mapping | set) or not hasattr(continuations, "__len__"):
+            raise TypeError(
+                "continuations must be a list of texts, such as [' yes', ' no']; got "
+                f"{continuations!r:.60}."
             )
-        else:
-            span = PositionSpan().after_prompt(tokens, press, chunk_size)
-        decoding = decoding_press(self.context, options)
-        check_position_span(self.builder.parts, self.name, span, question, answer, decoding)
+        question = "" if self.options.question is None else self.options.question
+        return self._item([self._tokenized(question, "The question", continuations)])
+
+    def _tokenized(
+        self, question: Any, name: str, continuations: Sequence[str] | None = None
+    ) -> tuple[Prompt, list[Question]]:
+        return tokenize_question(
+            self.builder,
+            self.prompt,
+            question,
+            self.options.answer_prefix,
+            continuations,
+            query_aware=self.options.sees_question,
+            is_compressed=self.context is not None,
+            name=name,
+            context_name=self.name,
+        )
+
+    def _item(self, prompts: list[tuple[Prompt, list[Question]]]) -> Item:
+        item = Item(prompts, self.context, self.options, self.builder.template)
+        parts, length = self.builder.parts, self.options.max_new_tokens
+        for context, questions in item.contexts():
+            check_fits(parts, self.name, context, questions, length, item.decoding_press)
+        return item
 
 
 def read_context(
@@ -168,22 +172,38 @@ def check_nothing_to_compress(arguments: dict[str, Any]) -> None:
             raise ValueError(f"This context is compressed already, so `{name}` would not be used.")
 
 
-def build_item(given: GivenContext, asking: bool) -> Item:
-    prompt, options, builder = given.prompt, given.options, given.builder
-    asked = {"The question": "" if options.question is None else options.question}
-    if options.questions is not None:
-        asked = {f"Question {index}": question for index, question in enumerate(options.questions)}
-    questions = [
-        builder.question(question, options.answer_prefix, prompt, label)
-        for label, question in asked.items()
-        if asking
-    ]
-    for label, question in zip(asked, questions, strict=False):
-        check_question(question, label)
-    built = Item(prompt, given.context, questions, options.questions is not None)
-    answer = options.max_new_tokens if questions else 0
-    given.check_fits(built.longest_question, answer)
-    return built
+def decoding_press(context: Context | None, options: Options) -> Press | None:
+    """The press, if any, that evicts while a context's answers are written."""
+    if options.press is not None and options.press.decodes:
+        return options.press
+    return None if context is None else context.decoding_press
+
+
+def is_one_context(inputs: Any) -> bool:
+    """A list is many contexts, unless it holds chat messages, embeddings or an image."""
+    if hasattr(type(inputs), "itertuples"):  # whose items would be the names of its columns
+        raise TypeError('Give the rows of a DataFrame as frame.to_dict("records").')
+    if isinstance(inputs, list | tuple):
+        return is_messages(inputs) or any(
+            isinstance(item, Tensor) or images.is_image(item) for item in inputs
+        )
+    many = isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")
+    return isinstance(inputs, str | bytes | Tensor | Mapping) or not many
+
+
+def as_written(inputs: Any) -> Any:
+    """The rows of a `datasets.Dataset` without the nulls that it has added, or any other input."""
+    datasets = sys.modules.get("datasets")  # nobody has a data set who has not imported it
+    if datasets is None or not isinstance(inputs, datasets.Dataset) or inputs.format["type"]:
+        return inputs
+    rows = list(inputs)
+    for field in inputs.features.arrow_schema:
+        if field.name in ("context", "tools"):
+            try:
+                remove_added_nulls((row.get(field.name) for row in rows), field.type)
+            except ValueError as error:
+                raise ValueError(f"The column {field.name!r} {error}.") from None
+    return rows
 
 
 def _warn_of_unused_keys(item: Mapping[str, Any], options: Options) -> None:
@@ -194,38 +214,3 @@ def _warn_of_unused_keys(item: Mapping[str, Any], options: Options) -> None:
                 f"An item's own `{key}` has no effect. Pass it to the pipeline, for all items.",
                 stacklevel=1,
             )
-
-
-def _tokenised(given: GivenContext, texts: Any) -> tuple[GivenContext, list[Continuation]]:
-    prompt, options = given.prompt, given.options
-    if options.questions is not None:
-        raise ValueError("Continuations follow one question. Give `question`, not `questions`.")
-    if isinstance(texts, str | Mapping | set) or not hasattr(texts, "__len__"):
-        raise TypeError(
-            f"continuations must be a list of texts, such as [' yes', ' no']; got {texts!r:.60}."
-        )
-    question, continuations = "" if options.question is None else options.question, []
-    if given.context is None and isinstance(question, str) and not question + options.answer_prefix:
-        prompt = with_last_space_pending(prompt, given.builder.encoder)
-    for index, text in enumerate(texts):
-        check_text(text, name := f"Continuation {index} of {given.name.lower()}")
-        tokens = given.builder.question(
-            question, options.answer_prefix, prompt, "The question", text
-        )
-        own = split_off_continuation(tokens, name)
-        replace(given, prompt=prompt).check_fits(
-            len(own.lead), len(own.ids) - 1
-        )  # all but the last
-        continuations.append(own)
-
-    if given.context is not None:
-        if not all(len(x.lead) for x in continuations):
-            raise ValueError(
-                f"{given.name} is compressed already, and no token lies between it and a "
-                "continuation. Give the end of the text as `question`, or pass the text itself."
-            )
-    elif continuations:
-        if options.sees_question:
-            prompt, continuations = with_question_seen(prompt, continuations)
-        prompt, continuations = with_last_token_held_back(prompt, continuations)
-    return replace(given, prompt=prompt), continuations

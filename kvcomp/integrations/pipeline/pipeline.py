@@ -16,10 +16,8 @@ from kvcomp.integrations.pipeline.conversation import Conversation
 from kvcomp.integrations.pipeline.inputs import (
     Item,
     as_written,
-    build_item,
     check_nothing_to_compress,
     is_one_context,
-    read_context,
 )
 from kvcomp.integrations.pipeline.options import (
     COMPRESSION_ARGUMENTS,
@@ -28,7 +26,7 @@ from kvcomp.integrations.pipeline.options import (
     check_names,
     without_harmless,
 )
-from kvcomp.integrations.pipeline.run import Answered, Run, log_likelihoods
+from kvcomp.integrations.pipeline.run import Answered, Run
 from kvcomp.model import adapters, caches
 from kvcomp.model.adapters import SavedAdapter, kind_of
 from kvcomp.model.chat import ChatTemplate
@@ -37,78 +35,14 @@ from kvcomp.press.budget import check_count
 from kvcomp.prompt.builder import PromptBuilder
 from kvcomp.prompt.encoder import TextEncoder
 
-# ---- Loading the pipeline's model by name, where that name may be an adapter's.
-
 log = logging.getLogger(__name__)
+
+TASK = "kv-press-text-generation"
 
 # For each model that was just loaded with an adapter, until its pipeline is built.
 _ADAPTERS: "WeakKeyDictionary[Any, SavedAdapter]" = WeakKeyDictionary()
 # transformers fails on these, or loads them without some of their weights.
 _ONLY_PEFT_LOADS = ("ADALORA", "ADAPTION_PROMPT", "ALORA", "POLY", "RANDLORA", "SHADOW", "XLORA")
-
-
-def loading_adapters(auto_class: Any) -> Any:
-    """An auto class that also loads the adapters that transformers cannot.
-
-    It keeps the stock class's name, as a saved pipeline looks that up in transformers.
-    """
-    load = staticmethod(partial(_from_pretrained, auto_class))
-    return type(auto_class.__name__, (auto_class,), {"from_pretrained": load})
-
-
-def _from_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
-    # `pipeline` has resolved the revision for the base. The adapter's is what the caller gave.
-    asked = getattr(options.get("revision"), "initial", options.get("revision"))
-    adapter = SavedAdapter.find(name, options | {"revision": asked})
-    if adapter is None or adapter.holds_its_base:
-        return auto_class.from_pretrained(name, **options)
-    base_config = adapter.base_config(options.get("trust_remote_code"))
-    if adapter.is_for_text_model(base_config):
-        auto_class = AutoModelForCausalLM
-    model = None if _needs_peft(adapter, base_config) else _without_peft(auto_class, name, options)
-    if model is None:
-        options |= {"revision": adapter.config.revision, "subfolder": ""}
-        model = adapter.applied_to(auto_class.from_pretrained(adapter.base, **options))
-    _ADAPTERS[model] = adapter
-    return model
-
-
-def _without_peft(auto_class: Any, name: str, options: dict[str, Any]) -> Any:
-    """None if transformers has left a weight of the adapter as it was initialised."""
-    model, report = auto_class.from_pretrained(name, **options, output_loading_info=True)
-    if missing := report["missing_keys"]:
-        log.warning(f"transformers found no {min(missing)} in {name}, so peft loads it again.")
-        return None
-    return model
-
-
-def _needs_peft(adapter: SavedAdapter, base_config: Any) -> bool:
-    """Any other adapter is left to transformers, so that `pipe.model` is what it would make."""
-    from peft import PEFT_TYPE_TO_TUNER_MAPPING
-
-    config = adapter.config
-    tuner = PEFT_TYPE_TO_TUNER_MAPPING[config.peft_type]
-    # transformers gives the base the adapter's revision and subfolder, and not its own.
-    is_pinned = config.revision or adapter.hub_options.keys() & {"revision", "subfolder"}
-    return bool(
-        config.is_prompt_learning
-        or kind_of(config) in _ONLY_PEFT_LOADS
-        or getattr(config, "use_dora", False)
-        or getattr(tuner, "uses_shared_state", False)
-        or is_pinned
-        or adapter.changes_vocabulary(base_config)
-    )
-
-
-def check_adapters_tokenizer(model: Any, tokenizer: Any, processor: Any) -> None:
-    """`transformers.pipeline` loads the base's tokenizer, even if the adapter brings its own."""
-    if (adapter := _ADAPTERS.pop(model, None)) is not None:
-        adapter.check_is_prompted_as_trained(tokenizer, processor)
-
-
-# ---- `KVPressPipeline`: the way in through `transformers.pipeline`.
-
-TASK = "kv-press-text-generation"
 
 
 class KVPressPipeline(Pipeline):
@@ -129,7 +63,7 @@ class KVPressPipeline(Pipeline):
         super().__init__(*args, **kwargs)
         self._checked_parts()
         self._encoder = TextEncoder(self.tokenizer)
-        check_adapters_tokenizer(self.model, self.tokenizer, self.processor)
+        _check_adapters_tokenizer(self.model, self.tokenizer, self.processor)
 
     def __call__(self, context: Any, *, batch_size: int | None = None, **arguments: Any) -> Any:  # type: ignore[override]
         """Answer questions on a context, or on each of many contexts.
@@ -167,9 +101,15 @@ class KVPressPipeline(Pipeline):
         check_names(arguments, LIKELIHOOD_ARGUMENTS, "log_likelihood")
         options, one = self._options(arguments), is_one_context(context)
         numbered = [(None, context)] if one else enumerate(as_written(context))
-        found = log_likelihoods(
-            self._run(options), numbered, continuations, arguments, self._checked(batch_size)
-        )
+        run, batch_size, items = self._run(options), self._checked(batch_size), []
+        for number, given in numbered:  # every input is checked before the first is run
+            own = given.get("continuations") if isinstance(given, Mapping) else None
+            with run.lock:
+                read = run.read(given, True, number)
+                items.append(read.to_score(continuations if own is None else own))
+            if read.context is not None:
+                check_nothing_to_compress(arguments)
+        found = run.score(items, batch_size)
         return found[0] if one else found
 
     def chat(
@@ -237,7 +177,7 @@ class KVPressPipeline(Pipeline):
 
         def items(run: Run, given: Iterable[tuple[int, Any]]) -> Iterator[Item]:
             for number, context in given:
-                with run.lock:  # a tokenizer serves one thread at a time
+                with run.lock:
                     item = self.preprocess(context, run, asking, None if one else number)
                 if item.context is not None:
                     check_nothing_to_compress(arguments)
@@ -262,11 +202,9 @@ class KVPressPipeline(Pipeline):
         return done[0] if one else done
 
     def preprocess(self, given: Any, run: Run, asking: bool, number: int | None) -> Item:  # type: ignore[override]
-        options, identity = run.options, run.engine.runtime.model_identity
-        item = build_item(
-            read_context(given, run.builder, options, identity, asking, number), asking
-        )
-        if "streamer" in options.generation and run.rows_of(item) > 1:
+        options, read = run.options, run.read(given, asking, number)
+        item = read.to_answer() if asking else read.to_compress()
+        if "streamer" in options.generation and run.answers_of(item) > 1:
             raise ValueError("A streamer shows one answer, and several were asked for.")
         if options.cache is not None:
             _check_cache_has_room(options, run.builder.parts, item)
@@ -288,8 +226,10 @@ class KVPressPipeline(Pipeline):
             return CompressedContext(answered.context)
         texts = [[self._encoder.decode(ids) for ids in own] for own in answered.completions]
         each = [text[0] if len(text) == 1 else text for text in texts]
-        result: dict[str, Any] = {"answers": each} if answered.item.plural else {"answer": each[0]}
-        if truncated := answered.item.prompt.truncated:
+        is_plural = answered.item.options.questions is not None
+        prompt, _ = answered.item.prompts[0]
+        result: dict[str, Any] = {"answers": each} if is_plural else {"answer": each[0]}
+        if truncated := prompt.truncated:
             result["truncated_tokens"] = truncated
         return result
 
@@ -316,14 +256,76 @@ def _check_cache_is_empty(cache: Any, parts: ModelParts) -> None:
 
 
 def _check_cache_has_room(options: Options, parts: ModelParts, item: Item) -> None:
-    if options.sees_question and len(item.questions) > 1:
+    if len(item.prompts) > 1:
         raise ValueError("`cache` holds one compressed context, and each question would make one.")
-    fed = max(0, options.max_new_tokens - 1) if item.questions else 0
-    needed = len(item.prompt.tokens) + item.longest_question + fed
+    [(prompt, questions)], fed = item.prompts, max(0, options.max_new_tokens - 1)
+    needed = len(prompt.tokens) + max((len(x.lead) + fed for x in questions), default=0)
     caches.check_room(needed, caches.capacity(options.cache, parts.window))
 
 
+# Loading the model by name, where that name may be an adapter's.
+
+
+def _loading_adapters(auto_class: Any) -> Any:
+    """An auto class that also loads the adapters that transformers cannot.
+
+    It keeps the stock class's name, as a saved pipeline looks that up in transformers.
+    """
+    load = staticmethod(partial(_from_pretrained, auto_class))
+    return type(auto_class.__name__, (auto_class,), {"from_pretrained": load})
+
+
+def _from_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
+    # `pipeline` has resolved the revision for the base. The adapter's is what the caller gave.
+    asked = getattr(options.get("revision"), "initial", options.get("revision"))
+    adapter = SavedAdapter.find(name, options | {"revision": asked})
+    if adapter is None or adapter.holds_its_base:
+        return auto_class.from_pretrained(name, **options)
+    base_config = adapter.base_config(options.get("trust_remote_code"))
+    if adapter.is_for_text_model(base_config):
+        auto_class = AutoModelForCausalLM
+    model = None if _needs_peft(adapter, base_config) else _without_peft(auto_class, name, options)
+    if model is None:
+        options |= {"revision": adapter.config.revision, "subfolder": ""}
+        model = adapter.applied_to(auto_class.from_pretrained(adapter.base, **options))
+    _ADAPTERS[model] = adapter
+    return model
+
+
+def _without_peft(auto_class: Any, name: str, options: dict[str, Any]) -> Any:
+    """None if transformers has left a weight of the adapter as it was initialised."""
+    model, report = auto_class.from_pretrained(name, **options, output_loading_info=True)
+    if missing := report["missing_keys"]:
+        log.warning(f"transformers found no {min(missing)} in {name}, so peft loads it again.")
+        return None
+    return model
+
+
+def _needs_peft(adapter: SavedAdapter, base_config: Any) -> bool:
+    """Any other adapter is left to transformers, so that `pipe.model` is what it would make."""
+    from peft import PEFT_TYPE_TO_TUNER_MAPPING
+
+    config = adapter.config
+    tuner = PEFT_TYPE_TO_TUNER_MAPPING[config.peft_type]
+    # transformers gives the base the adapter's revision and subfolder, and not its own.
+    is_pinned = config.revision or adapter.hub_options.keys() & {"revision", "subfolder"}
+    return bool(
+        config.is_prompt_learning
+        or kind_of(config) in _ONLY_PEFT_LOADS
+        or getattr(config, "use_dora", False)
+        or getattr(tuner, "uses_shared_state", False)
+        or is_pinned
+        or adapter.changes_vocabulary(base_config)
+    )
+
+
+def _check_adapters_tokenizer(model: Any, tokenizer: Any, processor: Any) -> None:
+    """`transformers.pipeline` loads the base's tokenizer, even if the adapter brings its own."""
+    if (adapter := _ADAPTERS.pop(model, None)) is not None:
+        adapter.check_is_prompted_as_trained(tokenizer, processor)
+
+
 _MODEL_CLASSES: Any = tuple(
-    map(loading_adapters, (AutoModelForImageTextToText, AutoModelForCausalLM))
+    map(_loading_adapters, (AutoModelForImageTextToText, AutoModelForCausalLM))
 )
 PIPELINE_REGISTRY.register_pipeline(TASK, KVPressPipeline, pt_model=_MODEL_CLASSES)

@@ -3,13 +3,13 @@
 import logging
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
-from kvcomp.engine.context import Context, PlannedContext
+from kvcomp.engine.context import Context
 from kvcomp.engine.engine import Engine
 from kvcomp.engine.request import Answer, Request
 from kvcomp.engine.runtime import lock_of
@@ -19,22 +19,12 @@ from kvcomp.integrations.pipeline import stock_generate
 from kvcomp.integrations.pipeline.inputs import (
     GivenContext,
     Item,
-    _tokenised,
-    check_nothing_to_compress,
-    decoding_press,
     read_context,
 )
 from kvcomp.integrations.pipeline.options import Options
 from kvcomp.integrations.pipeline.stock_generate import Completions
 from kvcomp.model import generation
-from kvcomp.model.tokens import Tokens
 from kvcomp.prompt.builder import PromptBuilder
-from kvcomp.prompt.questions import (
-    Continuation,
-    with_question,
-)
-
-# ---- One call of the pipeline: its items go to the engine as requests, and come back in order.
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +53,12 @@ class Run:
         self._sequences = generation.sequences_per_question(parts.root, self._generation)
         self._has_callers_own = any(self._generation.get(name) for name in _CALLERS_OWN)
 
-    def rows_of(self, item: Item) -> int:
+    def read(self, given: Any, asking: bool, number: int | None) -> GivenContext:
+        """Hold the `lock` until its questions are tokenised: a tokenizer serves one thread."""
+        identity = self.engine.runtime.model_identity
+        return read_context(given, self.builder, self.options, identity, asking, number)
+
+    def answers_of(self, item: Item) -> int:
         return len(item.questions) * self._sequences
 
     def answer(
@@ -86,8 +81,26 @@ class Run:
         if batch_size is not None:
             stream = iter(items)  # whose first item stands for the others
             known = list(stream if isinstance(items, Sequence) else islice(stream, 1))
-            items, max_rows = chain(known, stream), batch_size * max([1, *map(self.rows_of, known)])
+            items = chain(known, stream)
+            max_rows = batch_size * max([1, *map(self.answers_of, known)])
         yield from self._together(items, max_rows, keep_contexts)
+
+    def score(self, items: Sequence[Item], batch_size: int | None) -> list[list[float]]:
+        """For each item, the log-likelihood of each of its continuations."""
+        found = [[0.0] * len(item.questions) for item in items]
+        max_rows = None if batch_size is None else batch_size * max([1, *map(len, found)])
+        requests = (
+            Request.of(context, question, decoding_press=item.decoding_press, tag=(own, index))
+            for item, own in zip(items, found, strict=True)
+            for context, questions in item.contexts()
+            for index, question in enumerate(questions)
+        )
+        for request, answer in self.engine.generate(requests, max_rows):
+            assert isinstance(answer, Answer) and answer.likelihood is not None
+            own, index = request.tag
+            own[index] = answer.likelihood.total
+            del request, answer  # they hold a context
+        return found
 
     def _together(
         self, items: Iterable[Item], max_rows: int | None, keep_contexts: bool
@@ -126,47 +139,34 @@ class Run:
         item, options, requests = answered.item, self.options, []
         answered.completions = [[[] for _ in range(self._sequences)] for _ in item.questions]
         by_stock_loop, first = self._needs_stock_loop(item), 0
-        for context, questions in self._contexts(item):
+        for context, questions in item.contexts():
             if by_stock_loop and questions and self._stock_mode == generation.ASSISTED:
                 numbered = enumerate(questions, first)  # that loop takes one row at a time
-                requests += [Request(context, tag=(answered, i, [x])) for i, x in numbered]
+                requests += [Request(context, tag=(answered, i, [x.lead])) for i, x in numbered]
             elif by_stock_loop or not questions:
-                requests.append(Request(context, tag=(answered, first, questions)))
+                requests.append(
+                    Request(context, tag=(answered, first, [x.lead for x in questions]))
+                )
             else:
-                rows = [question for question in questions for _ in range(self._sequences)]
+                repeated = [question for question in questions for _ in range(self._sequences)]
                 requests += [
-                    Request(
+                    Request.of(
                         context,
                         question,
                         self._decoding,
-                        decoding_press=decoding_press(item.context, options),
+                        decoding_press=item.decoding_press,
                         seed=self._decoding.new_seed(),
                         streamer=options.generation.get("streamer"),
                         tag=(answered, number, None),
                     )
-                    for number, question in enumerate(rows, first * self._sequences)
+                    for number, question in enumerate(repeated, first * self._sequences)
                 ]
             first += len(questions)
         return requests
 
-    def _contexts(self, item: Item) -> list[tuple[Context | PlannedContext, list[Tokens]]]:
-        """One for all the questions, or one for each if the press is to see it."""
-        options = self.options
-        if item.context is not None:
-            return [(item.context, item.questions)]
-        prompts = [(item.prompt, item.questions)]
-        if options.sees_question and item.questions:
-            pairs = (with_question(item.prompt, question) for question in item.questions)
-            prompts = [(prompt, [rest]) for prompt, rest in pairs]
-        how = options.press, options.bits, options.prefill_chunk_size, self.builder.template
-        return [
-            (PlannedContext(prompt, *how, in_16_bits=options._in_16_bits), questions)
-            for prompt, questions in prompts
-        ]
-
     def _needs_stock_loop(self, item: Item) -> bool:
         reason = self._stock_mode
-        if reason is None and self._has_callers_own and self.rows_of(item) > 1:
+        if reason is None and self._has_callers_own and self.answers_of(item) > 1:
             reason = "a logits processor or stopping criterion that expects a fixed batch"
         if reason is None or self.options.max_new_tokens == 0:
             return False
@@ -187,48 +187,3 @@ class Run:
             options = self._generation if count else {}
             tokenizer, processor = builder.template.tokenizer, builder.template.processor
             return Decoding(builder.parts, tokenizer, count, options, processor)
-
-
-# ---- One call of `pipe.log_likelihood`: each continuation goes to the engine as a request.
-
-
-def log_likelihoods(
-    run: Run,
-    items: Iterable[tuple[int | None, Any]],
-    continuations: Sequence[str] | None,
-    arguments: dict[str, Any],
-    batch_size: int | None,
-) -> list[list[float]]:
-    """`[context][continuation]`. Every item is checked before the first is run."""
-    prepared, identity = [], run.engine.runtime.model_identity
-    for number, item in items:
-        own = item.get("continuations") if isinstance(item, Mapping) else None
-        with run.lock:  # a tokenizer serves one thread at a time
-            given = read_context(item, run.builder, run.options, identity, True, number)
-            prepared.append(_tokenised(given, continuations if own is None else own))
-        if given.context is not None:
-            check_nothing_to_compress(arguments)
-
-    found = [[0.0] * len(own) for _, own in prepared]
-    max_rows = None if batch_size is None else batch_size * max([1, *map(len, found)])
-    for request, answer in run.engine.generate(_requests(prepared), max_rows):
-        assert isinstance(answer, Answer) and answer.likelihood is not None
-        context, continuation = request.tag
-        found[context][continuation] = answer.likelihood.total
-        del request, answer  # they hold a context
-    return found
-
-
-def _requests(prepared: Sequence[tuple[GivenContext, list[Continuation]]]) -> Iterator[Request]:
-    for number, (given, continuations) in enumerate(prepared):
-        options = given.options
-        how = options.press, options.bits, options.prefill_chunk_size, given.builder.template
-        context = given.context or PlannedContext(given.prompt, *how)
-        for index, continuation in enumerate(continuations):
-            yield Request(
-                context,
-                continuation.lead,
-                continuation=continuation.ids,
-                decoding_press=decoding_press(given.context, options),
-                tag=(number, index),
-            )

@@ -6,7 +6,6 @@ import pytest
 
 from kvcomp.evaluation.results.columns import COST_COLUMNS
 from kvcomp.evaluation.sweep import cost
-from kvcomp.evaluation.sweep import cost as clock
 from kvcomp.evaluation.sweep.model import Model
 
 
@@ -25,7 +24,7 @@ def test_times_are_those_of_a_model_with_a_known_speed(command, monkeypatch):
         return pipe
 
     monkeypatch.setattr(Model, "_load", slowed)
-    monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=lambda: sum(read)))
+    monkeypatch.setattr(cost, "time", SimpleNamespace(perf_counter=lambda: sum(read)))
     results = command("limit=1", "cost=true")
     context, question, *steps = read[-6:]
     assert [context] * 2 == results["context_tokens"].tolist()

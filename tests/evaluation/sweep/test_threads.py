@@ -70,7 +70,7 @@ class Stall:
 
 def test_the_engine_goes_on_while_a_context_is_tokenised(command, before):
     stall, last = Stall(before), command.samples[-1]["id"]
-    before(SamplePrompts, "asking", lambda _, sample: sample.id == last and stall.hold())
+    before(SamplePrompts, "tokenize", lambda _, sample: sample.id == last and stall.hold())
     assert len(command(*SWEEP)) == 2 * CONTEXTS
     assert stall.engine_went_on
 
@@ -150,7 +150,7 @@ def test_an_error_in_tokenising_names_its_cause(command, before):
         if sample.id == sample_id:
             raise ValueError(f"no tokens for {sample_id}")
 
-    before(SamplePrompts, "asking", lambda _, sample: fail_on("1-0", sample))
+    before(SamplePrompts, "tokenize", lambda _, sample: fail_on("1-0", sample))
     before(SamplePrompts, "__init__", lambda *arguments: fail_on("4-0", arguments[4]))
     assert command.run(*SWEEP) == 1
     errors = [(x["sample_id"], x["message"]) for x in command.records("error")]
