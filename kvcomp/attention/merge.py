@@ -13,13 +13,13 @@ from kvcomp.cache.segment import Segment
 Partial = tuple[Tensor, Tensor]
 # From the queries of the rows that read a plain segment, and their keep masks [rows, N] if any.
 # It adds the segment's bias, unless its `handles` declines a plan that is `biased`.
-SegmentKernel = Callable[[Tensor, Segment, Tensor | None, AttentionRule], Partial]
+_SegmentKernel = Callable[[Tensor, Segment, Tensor | None, AttentionRule], Partial]
 
 # The most numbers that are decoded at once. A GPU needs more to be worth a launch.
 _DECODED_ELEMENTS = {"cpu": 2**20, "other": 2**25}
 
 
-def with_segments(inputs: AttentionInput, tail: Partial, kernel: SegmentKernel) -> Tensor:
+def with_segments(inputs: AttentionInput, tail: Partial, kernel: _SegmentKernel) -> Tensor:
     """Add every segment to the attention over the tails.
 
     The `kernel` is called once for a plain segment, and for each decoded tile of any other.
@@ -41,7 +41,7 @@ def with_segments(inputs: AttentionInput, tail: Partial, kernel: SegmentKernel) 
     return merged(parts, inputs.rule.sinks)
 
 
-def _over_read(inputs: AttentionInput, read: Read, kernel: SegmentKernel) -> Iterator[Partial]:
+def _over_read(inputs: AttentionInput, read: Read, kernel: _SegmentKernel) -> Iterator[Partial]:
     queries, keep_masks = inputs.queries[read.index], read.keep_masks(inputs.layer)
     for segment in read.segments(inputs.layer):
         if not len(segment.keys):

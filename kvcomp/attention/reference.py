@@ -92,8 +92,8 @@ def _over_shared_segments(inputs: AttentionInput, reads: list[Read], fused: bool
     tails.append(layout.tail_positions.flatten().expand(heads, -1))
     owners = [read for read in reads for _ in read.segments(inputs.layer)]
     segments = [segment for read in reads for segment in read.segments(inputs.layer)]
-    pieces = zip(*(segment.padded() for segment in segments), tails, strict=True)
-    keys, values, positions = (torch.cat(piece, dim=1) for piece in pieces)
+    by_column = zip(*(segment.padded() for segment in segments), tails, strict=True)
+    keys, values, positions = (torch.cat(own, dim=1) for own in by_column)
     keys = inputs.whole_keys(keys, values)
 
     # [H, rows, T]: a row may look at its own share of each segment, and at its own tail.

@@ -25,7 +25,7 @@ from kvcomp.cache.segment import SIDES, Segment
 from kvcomp.cache.transfer import upload
 
 _SAMPLE = 128  # of a head's new entries, evenly spaced
-_SHORTEST_PIECE, _MOST_PIECES = 256, 16  # of a long context, each of which may begin a run
+_SHORTEST_CHUNK, _MOST_CHUNKS = 256, 16  # of a long context, each of which may begin a run
 _ENOUGH = 16  # with fewer, a head's mean cannot be told from its noise
 _WORTH_A_RUN = 3  # new tables must make some head's largest channel this many times smaller
 # A channel is an outlier if it is so many times its head's median channel. SmolLM2 reaches 14
@@ -78,26 +78,26 @@ def in_bits(slabs: Sequence[Slab], codec: MinMaxCodec, earlier: Sequence[Slab] =
     """With all that no codec has rounded yet in these bits.
 
     `earlier` has the slabs of the same row that lie in other stacks. It takes one wait for the
-    device, or one for each piece if a long context needs tables.
+    device, or one for each chunk if a long context needs tables.
     """
     _warn_of_other_codecs(slabs, codec)
     plain = [x.segment for x in slabs if not x.segment.is_encoded("keys")]
     per_head = sum(len(x.keys) for x in plain) // max(1, sum(x.heads for x in plain))
-    return _in_pieces(slabs, codec, earlier, min(per_head // _SHORTEST_PIECE, _MOST_PIECES))
+    return _in_chunks(slabs, codec, earlier, min(per_head // _SHORTEST_CHUNK, _MOST_CHUNKS))
 
 
-def _in_pieces(
-    slabs: Sequence[Slab], codec: MinMaxCodec, earlier: Sequence[Slab], pieces: int
+def _in_chunks(
+    slabs: Sequence[Slab], codec: MinMaxCodec, earlier: Sequence[Slab], chunks: int
 ) -> Layers:
     runs = {side: _stored_runs([*earlier, *slabs], codec, side) for side in SIDES}
     newest = {side: own[max(own, key=_run_number)] for side, own in runs.items()}
     renewed = _renewed(slabs, list(newest.values()))
-    if renewed and pieces > 1:  # the oldest entries first, as if they had come in chunks
+    if renewed and chunks > 1:  # the oldest entries first, as if they had come in chunks
         done = Layers(x for x in slabs if x.segment.is_encoded("keys"))
         plain = [x for x in slabs if not x.segment.is_encoded("keys")]
-        for number in range(pieces):
-            own = (Slab(layers, segment.piece(number, pieces)) for layers, segment in plain)
-            done = _in_pieces([*done.slabs, *own], codec, earlier, 1)
+        for number in range(chunks):
+            own = (Slab(layers, segment.chunk(number, chunks)) for layers, segment in plain)
+            done = _in_chunks([*done.slabs, *own], codec, earlier, 1)
         return done
     for run in renewed:
         newest[run.side] = runs[run.side][run.codec] = run

@@ -17,7 +17,7 @@ from kvcomp.cache.layers import Slab
 from kvcomp.cache.segment import SIDES, Segment, held_bytes, joined, narrow_positions
 from kvcomp.cache.transfer import upload
 
-Piece = tuple[Tensor, Tensor, Tensor]  # keys and values [H, T, D], and positions [H, T]
+Padded = tuple[Tensor, Tensor, Tensor]  # keys and values [H, T, D], and positions [H, T]
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,14 +34,14 @@ class DenseLayer:
     channels: Tensor | None = None  # [H, D]: those to store, of the keys that have no code
 
 
-def unpack(segments: Sequence[Segment], tail: Piece | None = None) -> DenseLayer:
+def unpack(segments: Sequence[Segment], tail: Padded | None = None) -> DenseLayer:
     """All the entries of some segments, and then of a tail that is newer than they are."""
-    pieces = [segment.padded() for segment in segments] + ([] if tail is None else [tail])
-    starts = [0, *accumulate(piece[2].shape[1] for piece in pieces)]
+    sources = [segment.padded() for segment in segments] + ([] if tail is None else [tail])
+    starts = [0, *accumulate(source[2].shape[1] for source in sources)]
     order = None
     if len(segments) > 1:  # a stable sort moves all the empty slots to the front
         longest = max(map(sum, zip(*(x.lengths for x in segments), strict=True)))
-        order = torch.cat([piece[2] for piece in pieces], dim=1).argsort(dim=1, stable=True)
+        order = torch.cat([source[2] for source in sources], dim=1).argsort(dim=1, stable=True)
         order = order[:, starts[len(segments)] - longest :]
 
     def in_order(tensor: Tensor) -> Tensor:
@@ -55,8 +55,8 @@ def unpack(segments: Sequence[Segment], tail: Piece | None = None) -> DenseLayer
         parts = [
             segments[number].pad([columns[number]])[0]
             if number in columns
-            else like.new_full(piece[2].shape, otherwise)
-            for number, piece in enumerate(pieces)
+            else like.new_full(source[2].shape, otherwise)
+            for number, source in enumerate(sources)
         ]
         return in_order(torch.cat(parts, dim=1))
 
@@ -66,14 +66,14 @@ def unpack(segments: Sequence[Segment], tail: Piece | None = None) -> DenseLayer
             coding = segment.codings.get(side)
             if coding is not None and coding.codec is not None and len(segment.keys):
                 lines = torch.arange(len(segment.keys), device=segment.keys.device)
-                decoded = segment.unpad(pieces[number][SIDES.index(side)])
+                decoded = segment.unpad(sources[number][SIDES.index(side)])
                 stored = segment.columns[side], segment.scales(side)
                 tables.append(CodeTable(coding, *stored, decoded, spread({number: lines}, -1)))
         return Codes(tuple(tables))
 
     keys, values, positions = (
         in_order(torch.cat(own, dim=1) if len(own) > 1 else own[0])
-        for own in zip(*pieces, strict=True)
+        for own in zip(*sources, strict=True)
     )
     biases = {number: x.bias for number, x in enumerate(segments) if x.bias is not None}
     notes: dict[str, dict[int, Tensor]] = {}

@@ -7,7 +7,7 @@ different numbers of them, so a segment has no token axis. With `indptr = [0, 3,
     keys         k   k   k | k
                  head 0      head 1
 
-To evict is to copy the other entries into a new segment, so rows can share one without a care. A
+To evict is to copy the other entries into a new segment, so any number of rows can share one. A
 row's newest entries lie in its dense *tail*, until that becomes a segment too. `stack.py` puts the
 segments of all layers together, and `dense.py` turns them into the `[H, T, D]` that a press sees.
 """
@@ -184,7 +184,7 @@ class Segment:
         columns = {name: column.index_select(0, entries) for name, column in self.columns.items()}
         return Segment.of(columns, lengths, self.codings, self.layer_count)
 
-    def piece(self, number: int, count: int) -> "Segment":
+    def chunk(self, number: int, count: int) -> "Segment":
         """A copy of one of `count` runs of entries, into which each head is cut evenly."""
         lengths = np.array(self.lengths)
         starts, stops = lengths * number // count, lengths * (number + 1) // count
@@ -246,7 +246,7 @@ class Segment:
     # Reading.
 
     def tiles(self, size: int) -> Iterator[tuple[Tensor | slice, "Segment"]]:
-        """Pieces with at most `size` entries of each head, and which of the entries those are."""
+        """Tiles with at most `size` entries of each head, and which of the entries those are."""
         if max(self.lengths) <= size:
             yield slice(None), self
             return

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kvcomp.attention.inputs import AttentionRule
-from kvcomp.cache.dense import Piece, unpack
+from kvcomp.cache.dense import Padded, unpack
 from kvcomp.cache.segment import Segment
 from kvcomp.cache.transfer import upload
 from kvcomp.engine.rows import Lookback, TokenInputs
@@ -80,7 +80,7 @@ def attended_view(
 def view_of(
     inputs: LayerInputs,
     segments: Sequence[Segment],
-    tail: Piece | None = None,
+    tail: Padded | None = None,
     is_whole: bool = False,
 ) -> LayerView:
     """The entries of the segments, and then of the tail.
@@ -115,7 +115,7 @@ def stacked_rule(rules: Sequence[AttentionRule], rows: int) -> AttentionRule:
     return rules[0] if len(sinks) <= 1 else replace(rules[0], sinks=torch.cat(sinks))
 
 
-def _tail(inputs: LayerInputs, layers: Sequence[AttendedLayer], places: Sequence[Place]) -> Piece:
+def _tail(inputs: LayerInputs, layers: Sequence[AttendedLayer], places: Sequence[Place]) -> Padded:
     device, length = layers[0].new.queries.device, places[0].tail_length
     if places[0].slot is None:
         pick = _picker([place.tokens for place in places], device)

@@ -60,7 +60,7 @@ def _sample(
         return torch.randn(shape, generator=generator, device="cpu").to(like.queries.dtype)
 
     stacks: list[tuple[SegmentStack, ...]]
-    stacks = [(random_stack(x, heads, _TOKENS, sizes, generator),) for x in storages]
+    stacks = [(_random_stack(x, heads, _TOKENS, sizes, generator),) for x in storages]
     stacks = sharers * (stacks or [()])
     positions = torch.arange(_TOKENS, 2 * _TOKENS, device="cpu").repeat(len(stacks), 1)
     if padded:
@@ -104,7 +104,7 @@ def _moved(sample: AttentionInput, device: torch.device) -> AttentionInput:
     )
 
 
-def random_stack(
+def _random_stack(
     storage: int, heads: int, tokens: int, sizes: tuple[int, int], generator: torch.Generator
 ) -> SegmentStack:
     """Layer 0 in this storage, on the CPU. Its heads have evicted different entries."""
