@@ -111,8 +111,8 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return cells
 
 
-def literal(text: str) -> Any:
-    """The value of a JSON or Python literal; None if the text is neither."""
+def parse_literal(text: str) -> Any:
+    """The value of a JSON or Python literal; None if the text is neither. Nothing is run."""
     for parse in (json.loads, ast.literal_eval):
         try:
             with warnings.catch_warnings():

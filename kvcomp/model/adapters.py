@@ -1,10 +1,10 @@
-"""What a PEFT adapter adds to a model, and which adapters kvcomp can honour.
+"""PEFT adapters: which ones kvcomp can honour, what they add to a model, and loading a saved one.
 
 The engine calls the transformers model inside a PEFT wrapper, and never the wrapper. An adapter
 that lies in the layers runs there by itself. Virtual tokens are read from the wrapper, and become
 the start of each prompt. Any other kind needs the wrapper's own `forward`, and is refused.
 
-Nothing here imports peft, which is optional.
+peft is optional, so it is imported only to load a saved adapter.
 """
 
 import os
@@ -48,6 +48,12 @@ _NO_CACHE_TO_COMPRESS = {
     "SHADOW": "ShadowPEFT, which runs a second network with a cache of its own",
     "XLORA": "X-LoRA, which runs the model twice for each call, and keeps no cache",
 }
+
+_HUB_OPTIONS = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "proxies")
+# peft saves the whole table with an adapter whose training added tokens.
+_VOCABULARY_TABLE = re.compile(
+    r"\.(embed_tokens|embed_in|wte|word_embeddings|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$"
+)
 
 
 def kind_of(config: Any) -> str:
@@ -148,17 +154,10 @@ def virtual_tokens(parts: ModelParts) -> Tensor | None:
     return torch.cat(found) if found else None
 
 
-# ---- A folder or a hub repository that holds a PEFT adapter, and only names its base model.
-
-_HUB_OPTIONS = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "proxies")
-# peft saves the whole table with an adapter whose training added tokens.
-_VOCABULARY_TABLE = re.compile(
-    r"\.(embed_tokens|embed_in|wte|word_embeddings|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$"
-)
-
-
 @dataclass(frozen=True, eq=False)
 class SavedAdapter:
+    """A folder or a hub repository that holds an adapter, and only names its base model."""
+
     name: str
     config: Any  # peft's
     folder: Path  # for a repository, its snapshot in the hub's cache

@@ -1,7 +1,11 @@
-"""The model's mask, held as a description instead of a tensor.
+"""The two functions of a model that kvcomp replaces: the one that attends, and its mask's.
 
-transformers builds one mask per layer type, sized from one layer. kvcomp's mask function
-returns the description, and each layer builds what its own entries need.
+transformers builds one mask for each type of layer, sized from one layer. kvcomp's mask function
+returns a description instead, a `MaskSpec`, and each layer builds what its own entries need.
+
+All else in an attention module runs as the user has it. So the two functions that are replaced, and
+those that they call, must be transformers' own, which `check_attention_is_stock` sees to. No test
+of their outputs could stand in for that, as a sparse method equals dense attention on short texts.
 """
 
 import inspect
@@ -28,10 +32,28 @@ from kvcomp.errors import UnsupportedError
 from kvcomp.model.calls import attention_input, attention_named, evaluating, modules_in_training
 from kvcomp.model.rope import Temperature
 
+ATTENTION_NAME = "kvcomp"
+_REGISTRY = "ALL_ATTENTION_FUNCTIONS"
+# Where `kernels` is installed, transformers has it wrap every attention module's forward.
+_SPECS = map(find_spec, ("transformers", "torch", "kernels"))
+_LIBRARIES = tuple(os.path.dirname(x.origin) + os.sep for x in _SPECS if x and x.origin)
+_DENSE = re.compile("sdpa|flash|flex|eager")  # transformers also has sparse functions
+_LLAMAS = dict(vars(modeling_llama))
+_instructions = attrgetter("co_code", "co_consts", "co_names")
+
+_PROBE_NAME, _PROBE_TOKENS = "kvcomp_each_token", 8
+_PROBED: "WeakKeyDictionary[Any, int]" = WeakKeyDictionary()  # a module, and its forward's id
+
 _OWN_MASKS = (
     "A model that builds its own masks, or that attends by itself, is not supported. An attention "
     "`forward` must pass its mask on to transformers' attention interface."
 )
+
+
+def register_attention(attention: Callable[..., Any]) -> None:
+    """Make the name known. No model uses it outside `attach`."""
+    AttentionInterface.register(ATTENTION_NAME, attention)
+    AttentionMaskInterface.register(ATTENTION_NAME, _describe)
 
 
 class MaskSpec:
@@ -99,10 +121,10 @@ class MaskSpec:
         first_query, first_key = map(int, self.offsets)
         queries = torch.arange(mask.shape[1], device=mask.device) + first_query
         distance = queries[:, None] - torch.arange(mask.shape[2], device=mask.device) - first_key
-        reach: Any = window or 2**62
+        span: Any = window or 2**62
         if chunked:
-            reach = ((queries - self.left_padding()) % reach + 1)[..., None]
-        causal = (distance >= 0) & (distance < reach)
+            span = ((queries - self.left_padding()) % span + 1)[..., None]
+        causal = (distance >= 0) & (distance < span)
         future = mask & (distance < 0)
         if ((mask & ~future) != causal).any() or (first_query and future.any()):
             raise UnsupportedError(
@@ -127,37 +149,17 @@ def padding_of(mask: Any) -> Tensor | None:
     return None if mask is None else mask.bool()
 
 
-def register_attention(attention: Callable[..., Any]) -> None:
-    """Make the name known. No model uses it outside `attach`."""
-    AttentionInterface.register(ATTENTION_NAME, attention)
-    AttentionMaskInterface.register(ATTENTION_NAME, _describe)
-
-
 def _describe(**request: Any) -> MaskSpec:
     given = request.get("attention_mask")
     if not torch.compiler.is_compiling():
-        check_mask_rule(request.get("mask_function"))
+        _check_mask_rule(request.get("mask_function"))
     return given if isinstance(given, MaskSpec) else MaskSpec(request)
 
 
-# ---- Refusing attention of the user's own, where kvcomp's kernels would run in its place.
-#
-# kvcomp replaces two functions of a model: the one that attends, and the one that builds its mask.
-# All else in an attention module runs as the user has it. So those two, and the functions that they
-# call, must be transformers' own. No test of their outputs could stand in for that, as a sparse
-# method equals dense attention on every short text.
-
-ATTENTION_NAME = "kvcomp"
-_REGISTRY = "ALL_ATTENTION_FUNCTIONS"
-# Where `kernels` is installed, transformers has it wrap every attention module's forward.
-_SPECS = map(find_spec, ("transformers", "torch", "kernels"))
-_LIBRARIES = tuple(os.path.dirname(x.origin) + os.sep for x in _SPECS if x and x.origin)
-_DENSE = re.compile("sdpa|flash|flex|eager")  # transformers also has sparse functions
-_LLAMAS = dict(vars(modeling_llama))
-_instructions = attrgetter("co_code", "co_consts", "co_names")
-
-_PROBE_NAME, _PROBE_TOKENS = "kvcomp_each_token", 8
-_PROBED: "WeakKeyDictionary[Any, int]" = WeakKeyDictionary()  # a module, and its forward's id
+def _check_mask_rule(rule: Any) -> None:
+    """`rule` tells from a query's and a key's place whether the one sees the other."""
+    for function in _with_enclosed(rule):
+        _check(function, "A rule of this model's attention mask")
 
 
 def forwards_that_attend(module: Any) -> list[Any]:
@@ -184,12 +186,6 @@ def check_attention_is_stock(decoder: Any, modules: Sequence[Any]) -> None:
         for name, function in _functions_named_in(forward).items():
             if hasattr(masking_utils, name):
                 _check(function, f"This model's {name}")
-
-
-def check_mask_rule(rule: Any) -> None:
-    """`rule` tells from a query's and a key's place whether the one sees the other."""
-    for function in _with_enclosed(rule):
-        _check(function, "A rule of this model's attention mask")
 
 
 def _check_attention(forward: Any, name: str) -> None:

@@ -1,4 +1,4 @@
-"""Reading and building transformers' own cache layers."""
+"""Reading and building transformers' own cache layers, and the states of recurrent ones."""
 
 import copy
 from collections.abc import Collection, Sequence
@@ -127,17 +127,17 @@ def blank(layer: Any) -> Any:
     return type(layer)(sliding_window=getattr(layer, "sliding_window", None))
 
 
-def stored_length(layer: Any) -> int:
-    return 0 if layer.keys is None or layer.keys.ndim < 4 else layer.keys.shape[-2]
-
-
 def holds_all_it_should(layer: Any, seen: int) -> bool:
     """Whether a stock layer is as the model left it after `seen` tokens."""
     if type(layer) not in _DYNAMIC:
         return True
     if layer.is_sliding:
-        return stored_length(layer) >= min(seen, layer.sliding_window - 1)
-    return stored_length(layer) == seen
+        return _stored_length(layer) >= min(seen, layer.sliding_window - 1)
+    return _stored_length(layer) == seen
+
+
+def _stored_length(layer: Any) -> int:
+    return 0 if layer.keys is None or layer.keys.ndim < 4 else layer.keys.shape[-2]
 
 
 def is_recurrent(layer: Any) -> bool:
@@ -201,11 +201,8 @@ def load_states(cache: Any, rows: Sequence[RecurrentStates], seen: int) -> None:
             layer.cumulative_length_linear.fill_(seen)
 
 
-# ---- Gradients through the states of recurrent layers, which transformers overwrites in place.
-
-
 def guard_recurrent_states(cache: Any) -> None:
-    """Keep a forward call from writing to a state that a backward pass needs."""
+    """Keep a forward call from overwriting, in place, a state that a backward pass needs."""
     for layer in filter(is_recurrent, cache.layers):
         if torch.is_grad_enabled():
             layer.update_recurrent_state = partial(_update_a_copy, layer)
@@ -217,6 +214,7 @@ def guard_recurrent_states(cache: Any) -> None:
 
 
 def release_recurrent_states(cache: Any) -> None:
+    """Undo `guard_recurrent_states`, once the call has ended."""
     for layer in filter(is_recurrent, cache.layers):
         vars(layer).pop("update_recurrent_state", None)
 

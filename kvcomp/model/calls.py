@@ -1,4 +1,4 @@
-"""The arguments that transformers passes between `generate`, a model and its layers."""
+"""Calling a model: the arguments that transformers passes on, and what is changed for a call."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -117,9 +117,6 @@ def shadowed(owner: Any, name: str, method: Callable[..., Any]) -> Iterator[None
             del vars(owner)[name]
         else:
             vars(owner)[name] = own
-
-
-# ---- What training leaves switched on in a model.
 
 
 def modules_in_training(model: nn.Module) -> list[nn.Module]:

@@ -1,4 +1,10 @@
-"""The marks with which a model sets its reasoning apart from its answer."""
+"""What stands around a message: the chat template's text, and the marks of a model's reasoning.
+
+For a context of plain text, a template is rendered around markers, and not around the user's text,
+so that text cannot be taken for a part of it. Text that it would change is rendered as a message.
+
+Benchmarks and `kvcomp-score` use this module, so it imports neither torch nor transformers.
+"""
 
 import json
 import re
@@ -10,6 +16,27 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from kvcomp.errors import UnsupportedError
+
+MARKER = "kvcompmarker{}x"
+MARKERS = re.compile(r"kvcompmarker(\d+)x")
+_FIXED_DAY = datetime(2000, 1, 2)  # saved contexts depend on it
+_TIME_DIRECTIVES = re.compile(r"%-?[aAbBcdDeFGhHIjklmMpRSTuUVwWxXyYzZ]")
+# transformers passes no function into a template, so a macro hides the one that reads the clock.
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{% set result = namespace(text=format) %}"
+    "{% for directive, value in DIRECTIVES.items() %}"
+    "{% set result.text = result.text.replace(directive, value) %}"
+    "{% endfor %}{{ result.text.replace('%%', '%') }}{% endmacro %}\n"
+)
+# `apply_chat_template` takes these for itself, or kvcomp sets them.
+_NO_VARIABLES = {
+    "add_generation_prompt", "chat_template", "continue_final_message", "conversation",
+    "max_length", "messages", "padding", "return_dict", "return_tensors", "tokenize", "tools",
+    "truncation",
+}  # fmt: skip
+
+# A tokenizer takes about 250 bytes for each character, so this many take 4 GB.
+_MAX_CHARACTERS = 2**24
 
 Marks = tuple[str, str]  # what opens a part of a reply, and what closes it
 
@@ -38,130 +65,9 @@ ANSWER_MARKS: tuple[Marks, ...] = (
     ("<|START_RESPONSE|>", "<|END_RESPONSE|>"),
     ("<|begin_of_solution|>", "<|end_of_solution|>"),
 )
-TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+_TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 _OF_REASONING = re.compile("think|thought|reason", re.IGNORECASE)
 _FIELDS = ("thinking", "reasoning", "reasoning_content")  # of a message that has reasoning
-
-
-class Reasoning:
-    """The marks of one model: those of the known families, and any that its tokenizer shows."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._template = str(tokenizer.chat_template)
-
-    @cached_property
-    def marks(self) -> list[Marks]:
-        shown = [*self._declared(), *self._rendered(), *self._named()]
-        return list(dict.fromkeys([*KNOWN_MARKS, *shown]))
-
-    @cached_property
-    def own_closings(self) -> set[str]:
-        """Any other mark is ordinary text to this model, which it may quote from its context."""
-        added = [x for x in self._tokenizer.get_added_vocab() if x.strip()]
-        return {
-            closing
-            for opening, closing in (*self.marks, *ANSWER_MARKS)
-            if (opening, closing) not in (*KNOWN_MARKS, *ANSWER_MARKS)
-            or closing in self._template
-            or any(token in closing for token in added)
-        }
-
-    def left_open(self, text: str) -> Marks | None:
-        """The marks of the reasoning that `text` ends within, if it does."""
-        return next((x for x in self.marks if x[0] in text.rpartition(x[1])[2]), None)
-
-    def opened_by(self, reply: str) -> Marks | None:
-        """The marks of the reasoning that a reply begins with, if it does."""
-        return next((x for x in self.marks if reply.lstrip().startswith(x[0])), None)
-
-    def closing_after(self, text: str) -> str:
-        """What takes the model from the end of this text of a template straight to its answer."""
-        if (marks := self.left_open(text)) is not None and marks != _CHANNELS:
-            return f"\n{marks[1]}\n\n" if text.endswith("\n") else marks[1]
-        has_channels = _CHANNELS[1] in self._template and _CHANNELS[1] not in text
-        return _CHANNELS[1] if has_channels else ""
-
-    def is_written_in(self, text: str) -> bool:
-        """Whether a given start of a reply has its own reasoning, which it opens or closes."""
-        return bool(self.opened_by(text)) or any(closing in text for _, closing in self.marks)
-
-    def _declared(self) -> Iterator[Marks]:
-        """Those that a checkpoint names in its tokenizer's `response_template`."""
-        fields = (getattr(self._tokenizer, "response_template", None) or {}).get("fields", {})
-        for name in _FIELDS:
-            opening, closing = (fields.get(name, {}).get(end) for end in ("open", "close"))
-            if isinstance(opening, str) and isinstance(closing, str):
-                yield opening, closing
-
-    def _named(self) -> Iterator[Marks]:
-        """Pairs of added tokens, such as `<|think_start|>` and `<|think_end|>`."""
-        ends: dict[tuple[str, bool], str] = {}
-        for token in sorted(filter(_OF_REASONING.search, self._tokenizer.get_added_vocab())):
-            name = re.sub("start|begin|end|[^a-z]", "", token.lower())
-            ends[name, "/" in token or "end" in token.lower()] = token
-        for (name, closes), token in ends.items():
-            if closes and (name, False) in ends:
-                yield ends[name, False], token
-
-    def _rendered(self) -> Iterator[Marks]:
-        """The tags that the chat template puts around the reasoning of a finished reply."""
-        if not any(name in self._template for name in _FIELDS):
-            return
-        thought, text = "kvcompthought", ""
-        reply = {"role": "assistant", "content": "."} | dict.fromkeys(_FIELDS, thought)
-        with suppress(Exception):  # a template may raise anything on a message that it dislikes
-            text = self._tokenizer.apply_chat_template(
-                [{"role": "user", "content": "?"}, reply], tokenize=False
-            )
-        before, found, after = text.partition(thought)
-        if found and not any(closing in after for _, closing in KNOWN_MARKS):
-            opening, closing = TAG.findall(before)[-1:], TAG.match(after.lstrip())
-            if opening and closing and before.rstrip().endswith(opening[0]):
-                yield opening[0], closing[0]
-
-
-# ---- The text that a chat template puts around a message.
-#
-# For a context of plain text, a template is rendered around markers, and not around the user's text,
-# so that text cannot be taken for a part of it. Text that it would change is rendered as a message.
-
-MARKER = "kvcompmarker{}x"
-MARKERS = re.compile(r"kvcompmarker(\d+)x")
-_FIXED_DAY = datetime(2000, 1, 2)  # saved contexts depend on it
-_TIME_DIRECTIVES = re.compile(r"%-?[aAbBcdDeFGhHIjklmMpRSTuUVwWxXyYzZ]")
-# transformers passes no function into a template, so a macro hides the one that reads the clock.
-_FIXED_CLOCK = (
-    "{% macro strftime_now(format) %}{% set result = namespace(text=format) %}"
-    "{% for directive, value in DIRECTIVES.items() %}"
-    "{% set result.text = result.text.replace(directive, value) %}"
-    "{% endfor %}{{ result.text.replace('%%', '%') }}{% endmacro %}\n"
-)
-# `apply_chat_template` takes these for itself, or kvcomp sets them.
-_NO_VARIABLES = {
-    "add_generation_prompt", "chat_template", "continue_final_message", "conversation",
-    "max_length", "messages", "padding", "return_dict", "return_tensors", "tokenize", "tools",
-    "truncation",
-}  # fmt: skip
-
-
-def template_variables(given: Any, thinking: bool | None) -> tuple[Any, bool | None]:
-    """`chat_template_kwargs` as JSON values, and `enable_thinking`, which may stand among them."""
-    if given is None:
-        return None, thinking
-    if not isinstance(given, Mapping):
-        raise TypeError(f"chat_template_kwargs must be a mapping; got {given!r:.60}.")
-    try:
-        variables = json.loads(json.dumps(dict(given)))
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"chat_template_kwargs must hold JSON values. {error}") from None
-    for name in sorted(variables.keys() & _NO_VARIABLES):
-        raise ValueError(f"chat_template_kwargs cannot set {name!r}, as kvcomp does.")
-    if (own := variables.pop("enable_thinking", None)) is None:
-        return variables, thinking
-    if thinking not in (None, own):
-        raise ValueError(f"enable_thinking is {thinking}, but {own} in chat_template_kwargs.")
-    return variables, own
 
 
 @dataclass(frozen=True)
@@ -234,10 +140,10 @@ class ChatTemplate:
     def _is_mark(self, token: int) -> bool:
         text = self.tokenizer.decode([token]).strip()
         is_special = text and not self.tokenizer.decode([token], skip_special_tokens=True)
-        return bool(is_special or TAG.fullmatch(text)) and token != self.tokenizer.unk_token_id
+        return bool(is_special or _TAG.fullmatch(text)) and token != self.tokenizer.unk_token_id
 
     @cached_property
-    def reasoning(self) -> Reasoning:
+    def reasoning(self) -> "Reasoning":
         return Reasoning(self.tokenizer)
 
     def around_context(self, is_image: Sequence[bool]) -> list[str | int]:
@@ -352,7 +258,104 @@ def _with_fixed_clock(source: str, now: datetime) -> str:
     return _FIXED_CLOCK.replace("DIRECTIVES", json.dumps(values)) + source
 
 
-# ---- Mistral's own tokenizer, in the form that all others have.
+def template_variables(given: Any, thinking: bool | None) -> tuple[Any, bool | None]:
+    """`chat_template_kwargs` as JSON values, and `enable_thinking`, which may stand among them."""
+    if given is None:
+        return None, thinking
+    if not isinstance(given, Mapping):
+        raise TypeError(f"chat_template_kwargs must be a mapping; got {given!r:.60}.")
+    try:
+        variables = json.loads(json.dumps(dict(given)))
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"chat_template_kwargs must hold JSON values. {error}") from None
+    for name in sorted(variables.keys() & _NO_VARIABLES):
+        raise ValueError(f"chat_template_kwargs cannot set {name!r}, as kvcomp does.")
+    if (own := variables.pop("enable_thinking", None)) is None:
+        return variables, thinking
+    if thinking not in (None, own):
+        raise ValueError(f"enable_thinking is {thinking}, but {own} in chat_template_kwargs.")
+    return variables, own
+
+
+class Reasoning:
+    """The marks with which a model sets its reasoning apart from its answer.
+
+    They are those of the known families, and any that its tokenizer shows.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._template = str(tokenizer.chat_template)
+
+    @cached_property
+    def marks(self) -> list[Marks]:
+        shown = [*self._declared(), *self._rendered(), *self._named()]
+        return list(dict.fromkeys([*KNOWN_MARKS, *shown]))
+
+    @cached_property
+    def own_closings(self) -> set[str]:
+        """Any other mark is ordinary text to this model, which it may quote from its context."""
+        added = [x for x in self._tokenizer.get_added_vocab() if x.strip()]
+        return {
+            closing
+            for opening, closing in (*self.marks, *ANSWER_MARKS)
+            if (opening, closing) not in (*KNOWN_MARKS, *ANSWER_MARKS)
+            or closing in self._template
+            or any(token in closing for token in added)
+        }
+
+    def left_open(self, text: str) -> Marks | None:
+        """The marks of the reasoning that `text` ends within, if it does."""
+        return next((x for x in self.marks if x[0] in text.rpartition(x[1])[2]), None)
+
+    def opened_by(self, reply: str) -> Marks | None:
+        """The marks of the reasoning that a reply begins with, if it does."""
+        return next((x for x in self.marks if reply.lstrip().startswith(x[0])), None)
+
+    def closing_after(self, text: str) -> str:
+        """What takes the model from the end of this text of a template straight to its answer."""
+        if (marks := self.left_open(text)) is not None and marks != _CHANNELS:
+            return f"\n{marks[1]}\n\n" if text.endswith("\n") else marks[1]
+        has_channels = _CHANNELS[1] in self._template and _CHANNELS[1] not in text
+        return _CHANNELS[1] if has_channels else ""
+
+    def is_written_in(self, text: str) -> bool:
+        """Whether a given start of a reply has its own reasoning, which it opens or closes."""
+        return bool(self.opened_by(text)) or any(closing in text for _, closing in self.marks)
+
+    def _declared(self) -> Iterator[Marks]:
+        """Those that a checkpoint names in its tokenizer's `response_template`."""
+        fields = (getattr(self._tokenizer, "response_template", None) or {}).get("fields", {})
+        for name in _FIELDS:
+            opening, closing = (fields.get(name, {}).get(end) for end in ("open", "close"))
+            if isinstance(opening, str) and isinstance(closing, str):
+                yield opening, closing
+
+    def _named(self) -> Iterator[Marks]:
+        """Pairs of added tokens, such as `<|think_start|>` and `<|think_end|>`."""
+        ends: dict[tuple[str, bool], str] = {}
+        for token in sorted(filter(_OF_REASONING.search, self._tokenizer.get_added_vocab())):
+            name = re.sub("start|begin|end|[^a-z]", "", token.lower())
+            ends[name, "/" in token or "end" in token.lower()] = token
+        for (name, closes), token in ends.items():
+            if closes and (name, False) in ends:
+                yield ends[name, False], token
+
+    def _rendered(self) -> Iterator[Marks]:
+        """The tags that the chat template puts around the reasoning of a finished reply."""
+        if not any(name in self._template for name in _FIELDS):
+            return
+        thought, text = "kvcompthought", ""
+        reply = {"role": "assistant", "content": "."} | dict.fromkeys(_FIELDS, thought)
+        with suppress(Exception):  # a template may raise anything on a message that it dislikes
+            text = self._tokenizer.apply_chat_template(
+                [{"role": "user", "content": "?"}, reply], tokenize=False
+            )
+        before, found, after = text.partition(thought)
+        if found and not any(closing in after for _, closing in KNOWN_MARKS):
+            opening, closing = _TAG.findall(before)[-1:], _TAG.match(after.lstrip())
+            if opening and closing and before.rstrip().endswith(opening[0]):
+                yield opening[0], closing[0]
 
 
 def in_standard_form(tokenizer: Any) -> Any:
@@ -383,15 +386,10 @@ def _from_tekken(path: str) -> Any:
     return converted
 
 
-# ---- The most text that is tokenised at once.
-
-# A tokenizer takes about 250 bytes for each character, so this many take 4 GB.
-MAX_CHARACTERS = 2**24
-
-
 def check_characters(name: str, count: int) -> None:
-    if count > MAX_CHARACTERS:
+    """Refuse more text than can be tokenised at once."""
+    if count > _MAX_CHARACTERS:
         raise ValueError(
-            f"{name} has {count:,} characters, and kvcomp's limit is {MAX_CHARACTERS:,}. "
+            f"{name} has {count:,} characters, and kvcomp's limit is {_MAX_CHARACTERS:,}. "
             "Shorten it, or split it into several."
         )

@@ -4,7 +4,7 @@ from typing import Any
 
 from kvcomp.errors import UnsupportedError
 
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _RECURRENT_LAYERS = {"linear_attention", "conv", "mamba"}
 _STATELESS_LAYERS = {"mlp", "moe"}
 
@@ -27,7 +27,7 @@ def check_supported(name: str, config: Any) -> None:
         features.append("bidirectional attention")
     if getattr(config, "n_recurrent_loops", 1) > 1:
         features.append("layers that run in a loop, with a cache for each turn")
-    unknown = layer_types(config) - _ATTENTION_LAYERS - _RECURRENT_LAYERS - _STATELESS_LAYERS
+    unknown = layer_types(config) - ATTENTION_LAYERS - _RECURRENT_LAYERS - _STATELESS_LAYERS
     features += [f"layers of type {kind!r}" for kind in sorted(unknown)]
     if features:
         raise UnsupportedError(

@@ -11,13 +11,11 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from kvcomp.errors import UnsupportedError
-from kvcomp.model import config as configs
+from kvcomp.model import config
 from kvcomp.model.attention_interface import check_attention_is_stock, forwards_that_attend
 from kvcomp.model.calls import attention_named, parameter_names
 from kvcomp.model.projections import latent_sizes
 from kvcomp.model.rope import Rope, Temperature
-
-_ATTENDING = ("full_attention", "sliding_attention", "chunked_attention")
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +26,7 @@ class LayerSpec:
     rope: Rope
     # By index: the attention modules of later layers that have no slot, and read this one.
     readers: dict[int, Any]
-    latent: bool  # it caches latents; see `latent.py`
+    latent: bool  # it caches latents; see `LatentMaps`
     chunk_size: int | None  # if a token sees only its own chunk of the text
     temperature: Temperature | None
     # What the configuration declares, to plan memory before the layer has run. Attention itself
@@ -43,19 +41,19 @@ class LayerSpec:
         if (sizes := latent_sizes(module)) is not None:
             kv_heads, key_size, value_size = 1, *sizes
         else:
-            kv_heads, key_size = configs.kv_shape(decoder.config, module.layer_idx)
+            kv_heads, key_size = config.kv_shape(decoder.config, module.layer_idx)
             value_size = key_size
         return cls(
             module,
             Rope(decoder, module),
             readers,
             latent=sizes is not None,
-            chunk_size=configs.chunk_size(decoder.config, module.layer_idx),
+            chunk_size=config.chunk_size(decoder.config, module.layer_idx),
             temperature=Temperature.of(module),
             kv_heads=kv_heads,
             key_size=key_size,
             value_size=value_size,
-            layer_type=configs.layer_type(decoder.config, module.layer_idx),
+            layer_type=config.layer_type(decoder.config, module.layer_idx),
         )
 
     @cached_property
@@ -95,32 +93,12 @@ class ModelParts:
             raise TypeError(f"Expected a transformers model, got {type(model).__name__}.{hint}")
         name = type(root).__name__
         text_config = root.config.get_text_config(decoder=True)
-        configs.check_supported(name, root.config)
-        configs.check_supported(name, text_config)
+        config.check_supported(name, root.config)
+        config.check_supported(name, text_config)
 
-        found = [m for m in root.get_decoder().modules() if _uses_attention_interface(m)]
-        attention = {module.layer_idx: module for module in found}
-        if not found:
-            raise UnsupportedError(
-                f"{name} has no layer that calls transformers' attention interface, "
-                "which is where kvcomp applies its masks. A `forward` that was replaced by one "
-                "that attends by itself cannot read a compressed cache."
-            )
-        if len(attention) < len(found) or not all(getattr(m, "is_causal", True) for m in found):
-            raise UnsupportedError(f"{name} has cross-attention or non-causal attention layers.")
-        if len(attention) < text_config.num_hidden_layers and not configs.layer_types(text_config):
-            raise UnsupportedError(f"{name} has layers that neither attend nor declare a type.")
-        for index in sorted(set(range(text_config.num_hidden_layers)) - attention.keys()):
-            if configs.layer_type(text_config, index) in _ATTENDING:
-                raise UnsupportedError(
-                    f"Layer {index} of {name} does not call transformers' attention interface, so "
-                    "it cannot read a compressed cache. Has its attention been replaced?"
-                )
-        if any(
-            hasattr(m, "create_position_ids_from_input_ids") for m in root.get_decoder().modules()
-        ):
-            raise UnsupportedError(f"{name} counts positions from its padding id, and not from 0.")
-        recurrent = configs.has_recurrent_layers(text_config)
+        attention = _attention_modules(root, text_config)
+        found = list(attention.values())
+        recurrent = config.has_recurrent_layers(text_config)
         if recurrent and _keeps_own_state(root):
             raise UnsupportedError(
                 f"{name} keeps its recurrent state outside the cache, in its layers or in a cache "
@@ -144,13 +122,13 @@ class ModelParts:
             slot_read_by=slot_read_by,
             depth=depth,
             num_layers=1 + max(index for index in range(depth) if index not in slot_read_by),
-            window=configs.window(text_config),
+            window=config.window(text_config),
             embeds_ids_per_layer=bool(getattr(text_config, "hidden_size_per_layer_input", 0)),
             recurrent=recurrent,
             scan_restarts=recurrent and any(map(_is_mamba_1, stack[-1].modules())),
             multi_axis_rope=any(hasattr(module, "get_rope_index") for module in stack),
-            rope_switch=configs.rope_switch(text_config),
-            visual_ids=configs.visual_token_ids(root.config),
+            rope_switch=config.rope_switch(text_config),
+            visual_ids=config.visual_token_ids(root.config),
             takes_position_ids="position_ids" in parameter_names(stack[-1].forward),
             takes_logits_to_keep="logits_to_keep" in parameter_names(root.forward),
         )
@@ -188,6 +166,59 @@ class ModelParts:
         return _device_of(next(others, self.decoder))
 
 
+def last_block(parts: ModelParts) -> nn.Module:
+    """The decoder's last layer, whose output goes to the final norm."""
+    lists = (m for m in parts.decoder.modules() if isinstance(m, nn.ModuleList))
+    return next(blocks for blocks in lists if len(blocks) == parts.depth)[-1]
+
+
+def embedding_format(parts: ModelParts) -> tuple[int, torch.dtype]:
+    """The width and the dtype of a token's embedding.
+
+    A quantised table's weight has others, and an adapted table may build a copy when it is read.
+    """
+    table = parts.root.get_input_embeddings()
+    weight = table._parameters.get("weight")
+    is_plain = isinstance(table, nn.Embedding) and type(weight) is nn.Parameter
+    if is_plain and weight.is_floating_point() and weight.element_size() > 1:
+        return weight.shape[1], weight.dtype
+    with torch.no_grad():  # `forward`, as a hook on the table may be waiting for the real input
+        one = table.forward(torch.zeros(1, 1, dtype=torch.long, device=parts.input_device))
+    return one.shape[-1], one.dtype
+
+
+def _attention_modules(root: Any, text_config: Any) -> dict[int, Any]:
+    """By their layers' indices. Refuses a model that attends in any other way."""
+    name = type(root).__name__
+    found = [m for m in root.get_decoder().modules() if _uses_attention_interface(m)]
+    attention = {module.layer_idx: module for module in found}
+    if not found:
+        raise UnsupportedError(
+            f"{name} has no layer that calls transformers' attention interface, "
+            "which is where kvcomp applies its masks. A `forward` that was replaced by one "
+            "that attends by itself cannot read a compressed cache."
+        )
+    if len(attention) < len(found) or not all(getattr(m, "is_causal", True) for m in found):
+        raise UnsupportedError(f"{name} has cross-attention or non-causal attention layers.")
+    if len(attention) < text_config.num_hidden_layers and not config.layer_types(text_config):
+        raise UnsupportedError(f"{name} has layers that neither attend nor declare a type.")
+    for index in sorted(set(range(text_config.num_hidden_layers)) - attention.keys()):
+        if config.layer_type(text_config, index) in config.ATTENTION_LAYERS:
+            raise UnsupportedError(
+                f"Layer {index} of {name} does not call transformers' attention interface, so "
+                "it cannot read a compressed cache. Has its attention been replaced?"
+            )
+    if any(hasattr(m, "create_position_ids_from_input_ids") for m in root.get_decoder().modules()):
+        raise UnsupportedError(f"{name} counts positions from its padding id, and not from 0.")
+    return attention
+
+
+def _uses_attention_interface(module: Any) -> bool:
+    """Each call checks that it really does."""
+    is_layer = isinstance(getattr(module, "layer_idx", None), int)
+    return is_layer and bool(forwards_that_attend(module))
+
+
 def _keeps_own_state(root: Any) -> bool:
     takes_stock_cache = getattr(root, "_supports_default_dynamic_cache", lambda: True)()
     return not takes_stock_cache or any(hasattr(m, "recurrent_states") for m in root.modules())
@@ -198,7 +229,7 @@ def _is_mamba_1(module: Any) -> bool:
     return hasattr(module, "x_proj") and hasattr(module, "dt_proj")
 
 
-def _slots_read(name: str, config: Any, attention: dict[int, Any]) -> dict[int, int]:
+def _slots_read(name: str, text_config: Any, attention: dict[int, Any]) -> dict[int, int]:
     """A layer that shares KV reads the last earlier layer of its type that has a cache.
 
     Each call checks that it really does.
@@ -206,7 +237,7 @@ def _slots_read(name: str, config: Any, attention: dict[int, Any]) -> dict[int, 
     last_of_type: dict[str | None, int] = {}
     slots = {}
     for index, module in sorted(attention.items()):
-        kind = configs.layer_type(config, index)
+        kind = config.layer_type(text_config, index)
         if not getattr(module, "is_kv_shared_layer", False):
             last_of_type[kind] = index
         elif kind in last_of_type:
@@ -226,33 +257,3 @@ def _device_of(module: nn.Module) -> torch.device:
         if device is not None:
             return torch.device(device)
     return next(chain(module.parameters(), module.buffers())).device  # GPTQ has only buffers
-
-
-def last_block(parts: ModelParts) -> nn.Module:
-    """The decoder's last layer, whose output goes to the final norm."""
-    lists = (m for m in parts.decoder.modules() if isinstance(m, nn.ModuleList))
-    return next(blocks for blocks in lists if len(blocks) == parts.depth)[-1]
-
-
-def _uses_attention_interface(module: Any) -> bool:
-    """Each call checks that it really does."""
-    is_layer = isinstance(getattr(module, "layer_idx", None), int)
-    return is_layer and bool(forwards_that_attend(module))
-
-
-# ---- Reading a model's weights, which a quantiser or an adapter may have made into anything.
-
-
-def embedding_format(parts: ModelParts) -> tuple[int, torch.dtype]:
-    """The width and the dtype of a token's embedding.
-
-    A quantised table's weight has others, and an adapted table may build a copy when it is read.
-    """
-    table = parts.root.get_input_embeddings()
-    weight = table._parameters.get("weight")
-    is_plain = isinstance(table, nn.Embedding) and type(weight) is nn.Parameter
-    if is_plain and weight.is_floating_point() and weight.element_size() > 1:
-        return weight.shape[1], weight.dtype
-    with torch.no_grad():  # `forward`, as a hook on the table may be waiting for the real input
-        one = table.forward(torch.zeros(1, 1, dtype=torch.long, device=parts.input_device))
-    return one.shape[-1], one.dtype

@@ -1,4 +1,4 @@
-"""A layer's rotary embedding, read from the model's own code and checked against it."""
+"""How positions enter a layer: its RoPE, read from the model's own code and checked against it."""
 
 import inspect
 import sys
@@ -18,25 +18,7 @@ from kvcomp.model.projections import LatentMaps, joined_keys, latent_sizes
 
 _PROBE_NAME = "kvcomp_probe"
 
-Rotation = Callable[[Tensor, Tensor, Tensor], Tensor]  # of `[H, T, D]` by cos and sin `[H, T, R]`
-
-
-class _Probed(Exception):
-    """Ends a probing call at the attention function, carrying the queries, keys and values."""
-
-
-def _stop_at_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
-) -> None:
-    raise _Probed(query.unflatten(1, (key.shape[1], -1)), key, value)
-
-
-class _LatentCatcher:
-    """Stands in for the cache, which alone is shown a latent layer's latents."""
-
-    def update(self, latents: Tensor, rope_keys: Tensor, *args: Any, **kwargs: Any) -> Any:
-        self.latents, self.rope_keys = latents, rope_keys
-        return latents, rope_keys
+_Rotation = Callable[[Tensor, Tensor, Tensor], Tensor]  # of `[H, T, D]` by cos and sin `[H, T, R]`
 
 
 class Rope:
@@ -139,7 +121,7 @@ class Rope:
             keys = joined_keys(catcher.rope_keys, catcher.latents)
         return queries[0], keys[0]
 
-    def _rotation(self, like: Tensor) -> Rotation | None:
+    def _rotation(self, like: Tensor) -> _Rotation | None:
         """None if this layer does not turn its keys."""
         if not self.exists:
             return None
@@ -147,7 +129,7 @@ class Rope:
             self._checked = self._find_rotation(like)
         return self._checked
 
-    def _find_rotation(self, like: Tensor) -> Rotation | None:
+    def _find_rotation(self, like: Tensor) -> _Rotation | None:
         ids = torch.tensor([3, 1000], device=like.device)
         noise = torch.randn(2, self._config.hidden_size, generator=torch.Generator().manual_seed(0))
         dtype = self._decoder.dtype  # a quantised module may have no weight in its input's dtype
@@ -173,7 +155,52 @@ class Rope:
         )
 
 
-def _applying(stock: Any, width: int) -> Rotation:
+@dataclass(frozen=True)
+class Temperature:
+    """A factor on a layer's queries that grows with their position, as in Llama 4's NoPE layers.
+
+    The model takes the position from the length of its cache and the token's place in the call.
+    That is wrong for a row that is padded, or shares its call with others, so kvcomp corrects it.
+    """
+
+    step: int  # the factor rises once in so many positions
+    strength: float
+
+    @classmethod
+    def of(cls, module: Any) -> "Temperature | None":
+        if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+            return cls(module.floor_scale, module.attn_scale)
+        return None
+
+    def corrected(self, queries: Tensor, cache_length: Any, positions: Tensor) -> Tensor:
+        """Queries `[B, H, G, Q, D]` with the factors of their true `positions` `[B, Q]`."""
+        assumed = cache_length + torch.arange(queries.shape[3], device=positions.device)
+        ratios = (self._factors(positions) / self._factors(assumed)).to(queries.device)
+        return (queries * ratios[:, None, None, :, None]).to(queries.dtype)
+
+    def _factors(self, positions: Tensor) -> Tensor:
+        return 1 + self.strength * ((positions + 1) // self.step).float().log1p()
+
+
+class _Probed(Exception):
+    """Ends a probing call at the attention function, carrying the queries, keys and values."""
+
+
+def _stop_at_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+) -> None:
+    raise _Probed(query.unflatten(1, (key.shape[1], -1)), key, value)
+
+
+class _LatentCatcher:
+    """Stands in for the cache, which alone is shown a latent layer's latents."""
+
+    def update(self, latents: Tensor, rope_keys: Tensor, *args: Any, **kwargs: Any) -> Any:
+        self.latents, self.rope_keys = latents, rope_keys
+        return latents, rope_keys
+
+
+def _applying(stock: Any, width: int) -> _Rotation:
     def apply(vectors: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         turning = vectors[:, None, :, :width]
         return torch.cat([stock(turning, turning, cos, sin)[0][:, 0], vectors[..., width:]], dim=-1)
@@ -198,30 +225,3 @@ def _by_neighbours(vectors: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     real, imaginary = vectors[..., 0:width:2], vectors[..., 1:width:2]
     turned = torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], dim=-1)
     return torch.cat([turned.flatten(-2), vectors[..., width:]], dim=-1)
-
-
-# ---- A factor on a layer's queries that grows with their position, as in Llama 4's NoPE layers.
-#
-# The model takes the position from the length of its cache and the token's place in the call. That
-# is wrong for a row that is padded, or that shares its call with others, so kvcomp corrects it.
-
-
-@dataclass(frozen=True)
-class Temperature:
-    step: int  # the factor rises once in so many positions
-    strength: float
-
-    @classmethod
-    def of(cls, module: Any) -> "Temperature | None":
-        if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
-            return cls(module.floor_scale, module.attn_scale)
-        return None
-
-    def corrected(self, queries: Tensor, cache_length: Any, positions: Tensor) -> Tensor:
-        """Queries `[B, H, G, Q, D]` with the factors of their true `positions` `[B, Q]`."""
-        assumed = cache_length + torch.arange(queries.shape[3], device=positions.device)
-        ratios = (self._factors(positions) / self._factors(assumed)).to(queries.device)
-        return (queries * ratios[:, None, None, :, None]).to(queries.dtype)
-
-    def _factors(self, positions: Tensor) -> Tensor:
-        return 1 + self.strength * ((positions + 1) // self.step).float().log1p()

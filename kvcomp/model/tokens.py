@@ -1,4 +1,4 @@
-"""A row of input: its token ids, and what each token is there for."""
+"""A row of input: its token ids, what each is there for, and where those of an image lie."""
 
 import math
 import re
@@ -13,6 +13,11 @@ from torch import Tensor
 from kvcomp.errors import UnsupportedError
 
 EMBEDDED = -1  # in place of a token id: fed as an embedding
+
+_TILED = ("idefics3", "smolvlm")  # square tiles, row by row, and then the whole picture
+_GRIDDED = ("qwen2_vl", "qwen2_5_vl")
+_SQUARE = ("gemma3",)
+_TILE_NAME = re.compile(r"<row_(\d+)_col_(\d+)>")
 
 
 class Span(IntEnum):
@@ -87,21 +92,16 @@ class Tokens:
         return Tokens(self.ids[start:stop].clone(), self.spans[start:stop].clone(), embeddings)
 
 
-# ---- Where an image's tokens lie on the picture, which each family of models decides for itself.
-
-_TILED = ("idefics3", "smolvlm")  # square tiles, row by row, and then the whole picture
-_GRIDDED = ("qwen2_vl", "qwen2_5_vl")
-_SQUARE = ("gemma3",)
-_TILE_NAME = re.compile(r"<row_(\d+)_col_(\d+)>")
-
-
 class Patches(NamedTuple):
     name: str
     tokens: Tensor  # [rows, columns] over the whole picture: indices among the image's tokens
 
 
 def patches_of(config: Any, processor: Any, inputs: Mapping[str, Any], count: int) -> list[Patches]:
-    """`inputs` are the processor's for one image, which has `count` tokens."""
+    """Where an image's `count` tokens lie on the picture, which each family decides for itself.
+
+    `inputs` are the processor's for that one image.
+    """
     tokens, family = torch.arange(count), config.model_type
     if family in _GRIDDED:
         rows = int(inputs["image_grid_thw"][0, 1]) // config.vision_config.spatial_merge_size

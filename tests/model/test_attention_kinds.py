@@ -83,6 +83,7 @@ def test_rotated_keys_are_those_that_the_model_makes_at_the_new_positions(family
     torch.testing.assert_close(turned, seen[0][0], atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", KINDS)
 def test_check_press_works_on_such_a_model(family):
     press = p.KeyRerotationPress(p.SnapKVPress(0.5, window_size=4))

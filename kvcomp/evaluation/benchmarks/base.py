@@ -14,7 +14,6 @@ from kvcomp.evaluation.options import check_positive
 
 T = TypeVar("T")
 
-
 # What a chat template that prints the date sees, so that a prompt is the same on every day.
 PROMPT_DATE = datetime(2025, 1, 15, 12)
 

@@ -42,6 +42,8 @@ class Draw:
 
 
 class BuiltIn(Benchmark):
+    """A benchmark of kvcomp's own, which gets the arguments of `samples` as one `Draw`."""
+
     def samples(
         self,
         tokenizer: Any,
@@ -59,6 +61,7 @@ class BuiltIn(Benchmark):
         """Those of a benchmark that has been checked."""
 
     def _with_options(self, sample: Sample) -> Sample:
+        """With the options that apply to every sample alike."""
         return sample
 
     def all_samples(self) -> Sequence[Sample]:
@@ -139,7 +142,7 @@ class Sampling:
         return {name: value for name, value in given.items() if value is not None}
 
     def _repeated(self, sample: Sample) -> list[Sample]:
-        """A sample for each answer to draw. Its id seeds the draw."""
+        """A sample for each repeat. Its id seeds the answer."""
         if self.temperature:
             options = {"temperature": float(self.temperature), "top_p": self.top_p, **self._cutoffs}
             sample = replace(sample, generation={**sample.generation, "do_sample": True, **options})

@@ -26,7 +26,6 @@ from kvcomp.evaluation.data.rows import DataRow
 _VALUE = "{context}\n\n{input}\nReply with the value alone."
 _CHOICE = "{context}\n\n{input}\n" + OPTIONS + "\nReply with the letter and a full stop."
 
-
 _MARKS = "\n\"'{}.,?!"
 _CHOICE_CUE = r"(?i:answer(?: is)?|option is|choice is|\bis:)\W*"
 # Neither the article, nor the first of several letters.

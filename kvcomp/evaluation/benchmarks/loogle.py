@@ -15,7 +15,7 @@ from kvcomp.evaluation.benchmarks.metrics import Details, Metric, best, distinct
 from kvcomp.evaluation.benchmarks.published import Templated
 from kvcomp.evaluation.benchmarks.registry import Task
 from kvcomp.evaluation.data.rows import DataRow
-from kvcomp.files import literal
+from kvcomp.files import parse_literal
 
 _ANSWER = "Source text:\n{context}\n\nA question about that text: {question}\nIts answer:"
 _CLOZE = (
@@ -27,7 +27,7 @@ _SUMMARY = "longdep_summarization"
 
 def entities(reference: Any) -> dict[str, Any]:
     """A cloze reference: the entity behind each mask."""
-    masks = literal(reference) if isinstance(reference, str) else reference
+    masks = parse_literal(reference) if isinstance(reference, str) else reference
     if not isinstance(masks, dict) or not masks:
         raise ValueError(f"the reference {reference!r} does not map masks to entities")
     return masks
@@ -35,7 +35,7 @@ def entities(reference: Any) -> dict[str, Any]:
 
 def _cloze(matches: Callable[[str, str], bool]) -> Metric:
     def score(prediction: str, references: Sequence[Any], details: Details) -> float:
-        expected, given = entities(references[0]), literal(prediction)
+        expected, given = entities(references[0]), parse_literal(prediction)
         if not isinstance(given, dict):
             return 0.0
         hits = [matches(str(given[x]), str(expected[x])) for x in expected.keys() & given.keys()]
@@ -137,7 +137,7 @@ class Loogle(Templated):
             pairs = [("", row["output"])]
         else:
             written = row["qa_pairs"]
-            parsed = literal(written) if isinstance(written, str) else written
+            parsed = parse_literal(written) if isinstance(written, str) else written
             if not isinstance(parsed, list):
                 raise row.error("'qa_pairs' is not a literal list of questions")
             records = DataRow(row.place, {"qa_pairs": parsed}).rows("qa_pairs")

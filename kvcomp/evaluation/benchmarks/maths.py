@@ -11,11 +11,7 @@ from decimal import Decimal
 
 from kvcomp.evaluation.benchmarks.base import Sample
 from kvcomp.evaluation.benchmarks.built_in import Draw, Sampling
-from kvcomp.evaluation.benchmarks.metrics import (
-    best,
-    last_boxed,
-    worked_result,
-)
+from kvcomp.evaluation.benchmarks.metrics import best, last_boxed, worked_result
 from kvcomp.evaluation.benchmarks.published import Templated
 from kvcomp.evaluation.benchmarks.registry import Task
 from kvcomp.evaluation.data.rows import DataRow
@@ -24,7 +20,6 @@ _PROMPT = "{problem}\n\nWork this out in steps, then write the result inside \\b
 
 _NEW_TOKENS = 32_000
 _BOXED = {"reads_prefix": True, "right_answer": r"\boxed{{{}}}"}
-
 
 _SECONDS = 5  # for one expression: a model can write a tower of powers
 _NUMBER_WITH_UNIT = re.compile(

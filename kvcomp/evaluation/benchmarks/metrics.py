@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from typing import Any
 
 Details = Mapping[str, Any]
-RowScore = Callable[[str, Sequence[Any], Details], float]
+_RowScore = Callable[[str, Sequence[Any], Details], float]
 
 # The official scripts leave out the opening 《, so it counts as a character.
 _CHINESE_MARKS = (
@@ -24,7 +24,6 @@ _CHINESE_MARKS = (
 _NO_ASCII_MARKS = str.maketrans("", "", string.punctuation)
 _NO_MARKS = str.maketrans("", "", string.punctuation + _CHINESE_MARKS)
 DIGITS = re.compile(r"[0-9]+")
-
 
 _AFTER_HASHES = r"(?<!#)#### *\$?(-?[0-9][0-9,]*(?:\.[0-9]+)?)\.?"
 
@@ -39,12 +38,12 @@ _ARTICLES = {"a", "an", "the"}
 
 @dataclass(frozen=True)
 class Metric:
-    score: RowScore  # (prediction, references, details) -> 0 to 1, by the official rule
+    score: _RowScore  # (prediction, references, details) -> 0 to 1, by the official rule
     needs: tuple[str, ...] = ()  # modules of the `benchmarks` extra
     probe: Callable[[], None] | None = None  # raises if something else is missing
     # An official rule was made for its authors' prompts. Where it would miss a right reply to a
     # prompt that a sweep sends, this one scores those replies.
-    score_reply: RowScore | None = None
+    score_reply: _RowScore | None = None
     reads_prefix: bool = False  # it looks for an opening, which the answer prefix may hold
     # A right answer, with {} for its reference. None if even that may get less than full marks.
     right_answer: str | None = "{}"

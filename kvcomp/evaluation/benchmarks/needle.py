@@ -18,7 +18,6 @@ from kvcomp.evaluation.options import check_positive, listed, positive_list
 
 T = TypeVar("T")
 
-
 _TASKS = {"needle": Task(MATCH_ANY)}
 
 

@@ -25,7 +25,6 @@ _log = logging.getLogger(__name__)
 _SUFFIXES = (".jsonl", ".json", ".parquet")
 OFFLINE_ADVICE = "To work from downloaded files, set benchmark.path to their folder."
 
-
 _DOLLAR_FIELDS = {
     "$DOC$": "{context}",
     "$Q$": "{question}",

@@ -34,7 +34,6 @@ from kvcomp.evaluation.options import check_choice
 _PLAIN = "{context}\n\n{input}"
 _VALUE = _PLAIN + "\nReply with the value alone."
 
-
 _FUNCTION_NODES = {
     "cpp": "function_definition",
     "go": "function_declaration",
@@ -110,7 +109,6 @@ def _mixed(**parts: Metric) -> Metric:
 
 
 _REPOQA = Metric(_repoqa, ("nltk", "tree_sitter", *(f"tree_sitter_{x}" for x in _FUNCTION_NODES)))
-
 
 _VERBATIM = best(lambda prediction, reference: float(reference in prediction))
 _SUMMARY = InfiniteBench.TASKS["longbook_sum_eng"].metrics

@@ -11,12 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kvcomp.evaluation.data.columns import Columns
-from kvcomp.evaluation.data.rows import (
-    DataRow,
-    Unreadable,
-    brief,
-    named_cells,
-)
+from kvcomp.evaluation.data.rows import DataRow, Unreadable, brief, named_cells
 from kvcomp.evaluation.data.values import as_text, is_blank
 from kvcomp.evaluation.options import check_choice
 from kvcomp.files import read_text

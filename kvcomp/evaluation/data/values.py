@@ -11,7 +11,7 @@ from decimal import Decimal
 from typing import Any
 
 from kvcomp.evaluation.data.rows import Unreadable, brief
-from kvcomp.files import literal
+from kvcomp.files import parse_literal
 from kvcomp.prompt.messages import Message, checked_messages, tool_schemas
 
 _QUOTED = r"""(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
@@ -94,7 +94,7 @@ def printed_context(cell: str) -> Any:
         raise ValueError("holds titles and sentences printed as text. Export JSONL or Parquet")
     if not _WRITTEN_RECORDS.match(text):
         return _listed_texts(text) if _LIST_OF_TEXTS.fullmatch(text) else cell
-    records, is_json = literal(text), '"' in text.partition(":")[0]
+    records, is_json = parse_literal(text), '"' in text.partition(":")[0]
     names = set(re.findall(r"""['"](\w+)['"]\s*:""", text))
     is_chat = "role" in names or {"from", "value"} <= names
     has_passages = not names.isdisjoint(_PASSAGE_FIELDS)
@@ -112,7 +112,7 @@ def written_list(text: str) -> Any:
     """What a cell holds as JSON, or as pandas printed it; or else the text."""
     if _LIST_OF_TEXTS.fullmatch(text.strip()):
         return _listed_texts(text)
-    return text if (value := literal(text)) is None else value
+    return text if (value := parse_literal(text)) is None else value
 
 
 def _passage_records(record: Mapping[str, Any]) -> list[Any]:

@@ -33,6 +33,7 @@ def draw_samples(
     max_length: int | None,
     limit: int | None,
 ) -> list[Sample]:
+    """`max_length` is the model's limit, of which the system prompt and the tools take some."""
     tools, system_prompt = read_tools(setting), setting.system_prompt
     variables = setting.model.chat_template_kwargs
     ChatTemplate(tokenizer, variables=variables).check_variables()
@@ -63,8 +64,8 @@ def wanted_arguments(benchmark: Benchmark) -> list[str]:
         signature.bind(**dict.fromkeys(wanted))
     except TypeError as error:
         raise ValueError(
-            f"{type(benchmark).__name__}.samples may take any of {', '.join(_OFFERED)}, but it "
-            f"is {error}."
+            f"{type(benchmark).__name__}.samples may take any of {', '.join(_OFFERED)}, by "
+            f"name, and must need no others: {error}."
         ) from None
     return wanted
 
