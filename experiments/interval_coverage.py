@@ -74,7 +74,7 @@ def estimates(scenario: Scenario, contexts: int, trials: int) -> pd.DataFrame:
     sizes = random.integers(1, scenario.most_questions + 1, trials * contexts)
     context = np.arange(len(sizes)).repeat(sizes)
     names = dict.fromkeys(["model", "benchmark", "press_options", "task"], "")
-    shared = names | dict.fromkeys(["ratio", "budget", "bits"], np.nan)
+    shared = names | dict.fromkeys(["ratio", "budget", "byte_fraction", "bits"], np.nan)
     rows = pd.DataFrame({"setting": context // contexts, "context_id": context, **shared})
     rows["sample_id"] = rows.index
 

@@ -1,19 +1,24 @@
-"""The commands `kvcomp-report` and `kvcomp-table`."""
+"""The commands `kvcomp-report` and `kvcomp-table`.
+
+They import the library only once the words are parsed, as `--help` has no need of it.
+"""
 
 import argparse
 import sys
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from kvcomp.errors import as_command
 
 if TYPE_CHECKING:
     import pandas as pd
 
-# ---- The `kvcomp-report` command.
+_FORMAT_OF_SUFFIX = {".tex": "latex", ".md": "markdown"}
 
 
-def report_command(argv: Sequence[str] | None = None) -> int:
+@as_command("kvcomp-report")
+def report_command(words: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="kvcomp-report",
         description="Write report.html, lost.csv and leaderboard.csv, .md and .tex into a folder.",
@@ -25,42 +30,28 @@ def report_command(argv: Sequence[str] | None = None) -> int:
         default=100,
         help="the lost questions to show for each setting (default: 100); lost.csv has them all",
     )
-    args = parser.parse_args(argv)
+    args = parser.parse_args(words)
 
-    from kvcomp.evaluation.results.report import write_report  # slow, and --help has no need of it
+    from kvcomp.evaluation.results.report import write_report
 
-    try:
-        print(write_report(args.folder, questions=args.questions))
-    except (OSError, ValueError) as error:
-        print(f"kvcomp-report: {error}", file=sys.stderr)
-        return 1
-    return 0
+    print(write_report(args.folder, questions=args.questions))
 
 
-# ---- The `kvcomp-table` command.
-
-_FORMAT_OF_SUFFIX = {".tex": "latex", ".md": "markdown"}
-
-
-def table_command(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
-    try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", UserWarning)
-            text = _table(args)
-        for warning in caught:
-            print(f"kvcomp-table: warning: {warning.message}", file=sys.stderr)
-        if args.out is None:
-            print(text, end="")
-        else:
-            _write(args.out.expanduser(), text)
-    except (OSError, ValueError) as error:
-        print(f"kvcomp-table: {error}", file=sys.stderr)
-        return 1
-    return 0
+@as_command("kvcomp-table")
+def table_command(words: list[str]) -> None:
+    args = _table_parser().parse_args(words)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        text = _table(args)
+    for warning in caught:
+        print(f"kvcomp-table: warning: {warning.message}", file=sys.stderr)
+    if args.out is None:
+        print(text, end="")
+    else:
+        _write(args.out.expanduser(), text)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _table_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="kvcomp-table",
         description="Print the table for a paper: methods by tasks, grouped by size.",
@@ -85,8 +76,9 @@ def _parser() -> argparse.ArgumentParser:
         nargs=2,
         action="append",
         metavar=("NAME", "TEXT"),
-        help="print TEXT for a press, column or model; may be repeated",
+        help="print TEXT for a press, size, column or model; may be repeated",
     )
+    add("--latex-labels", action="store_true", help="each TEXT is LaTeX, and is written as it is")
     marks = parser.add_mutually_exclusive_group()
     marks.add_argument(
         "--against", metavar="PRESS", help="mark what differs from it (default: the baseline)"
@@ -99,7 +91,6 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _table(args: argparse.Namespace) -> str:
-    # These are slow to import, and --help has no need of them.
     from kvcomp.evaluation.results.load import load_results
     from kvcomp.evaluation.results.names import BASELINE
     from kvcomp.evaluation.results.paper import paper_table
@@ -113,6 +104,7 @@ def _table(args: argparse.Namespace) -> str:
         columns=args.columns,
         presses=args.presses,
         labels=dict(args.label or ()),
+        latex_labels=args.latex_labels,
         against=None if args.no_marks else against,
         confidence=args.confidence,
         digits=args.digits,

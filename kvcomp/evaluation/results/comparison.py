@@ -1,24 +1,29 @@
-"""The rows on which cells are compared, and the remarks that must stand beside their numbers.
+"""Which cells are compared: on the same questions, at the same size, and with their remarks.
 
 Every table and plot begins here. So none shows two means of different questions, or a name that
 claims more than was run.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from kvcomp.evaluation.results.columns import CELL_COLUMNS, SETTING_COLUMNS, SIZE_COLUMNS
-from kvcomp.evaluation.results.load import with_byte_columns
-from kvcomp.evaluation.results.names import BASELINE, flatten, named
+from kvcomp.evaluation.results.columns import (
+    CELL_COLUMNS,
+    SETTING_COLUMNS,
+    SIZE_COLUMNS,
+    check_results,
+)
+from kvcomp.evaluation.results.names import BASELINE, flatten, joined, named
 
 OWN_PROMPTS = "prompts worded by kvcomp"
-SEPARATOR = "; "  # between remarks
 _LEAST_SHARE = 0.9  # of its questions, that a comparison keeps for the sake of further cells
+_SAME_SIZE = 1.1  # rounding, protected tokens and bookkeeping stay below this
+_REQUESTED_SIZE = [*SIZE_COLUMNS, "bits"]
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,49 @@ class Comparison:
     # A line for each cell that has the metric, with the questions that it has `answered`, whether
     # it `is_left_out`, the `remarks` on it, and the `notes` on all the cells of its setting.
     cells: pd.DataFrame
+
+
+def on_same_questions(
+    results: pd.DataFrame,
+    metric: str | None = None,
+    *,
+    by: Sequence[str] = (),
+    within: Sequence[str] = (),
+    against: str | None = None,
+) -> Comparison:
+    """Of the rows that have the metric; if a press is given to compare `against`, on its questions.
+
+    A cell that is left out is still compared in those groups of `by` in which it lacks nothing.
+    """
+    answers = Answers(results, within)
+    has = np.ones(len(results), bool) if metric is None else results[metric].notna().to_numpy()
+    offered = has
+    if against is not None:
+        theirs = answers.question[has & (results["press"] == against).to_numpy(bool)]
+        offered = has & np.isin(answers.question, theirs)
+    overall = answers.shared(offered)
+    used = answers.shared(offered, _codes(results, by)) if by else overall
+
+    numbers, first = np.unique(answers.cell, return_index=True)
+    answered, compared = (
+        np.bincount(answers.cell[x], minlength=len(numbers)) for x in (has, overall)
+    )
+    asked, shared = (answers.counts(x)[answers.setting[first]] for x in (has, overall))
+    is_left_out = compared == 0
+    described = overall | (has & is_left_out[answers.cell])
+    of_presses = _remarks_on_presses(results, answers.cell, described)
+    own_prompts = set(answers.setting[has & _flags(results, "own_prompts")])
+    remarks, notes = [], []
+    for cell, setting in zip(numbers, answers.setting[first], strict=True):
+        lacks = f"answered only {answered[cell]} of {asked[cell]} questions"
+        is_short = compared[cell] < shared[cell] and answered[cell] < asked[cell]
+        remarks.append(joined([*of_presses.get(cell, ()), lacks * bool(is_short)]))
+        fewer = f"on {shared[cell]} of {asked[cell]} questions" * bool(shared[cell] < asked[cell])
+        notes.append(joined([OWN_PROMPTS * (setting in own_prompts), fewer]))
+    cells = results[CELL_COLUMNS].iloc[first]
+    cells = cells.assign(answered=answered, is_left_out=is_left_out, remarks=remarks, notes=notes)
+    rows = results if used.all() else results[used]
+    return Comparison(rows, used, cells[answered > 0].reset_index(drop=True))
 
 
 class Answers:
@@ -96,52 +144,9 @@ def _common_questions(
     return is_kept, common
 
 
-def on_same_questions(
-    results: pd.DataFrame,
-    metric: str | None = None,
-    *,
-    by: Sequence[str] = (),
-    within: Sequence[str] = (),
-    against: str | None = None,
-) -> Comparison:
-    """Of the rows that have the metric; if a press is given to compare `against`, on its questions.
-
-    A cell that is left out is still compared in those groups of `by` in which it lacks nothing.
-    """
-    answers = Answers(results, within)
-    has = np.ones(len(results), bool) if metric is None else results[metric].notna().to_numpy()
-    offered = has
-    if against is not None:
-        theirs = answers.question[has & (results["press"] == against).to_numpy(bool)]
-        offered = has & np.isin(answers.question, theirs)
-    overall = answers.shared(offered)
-    used = answers.shared(offered, _codes(results, by)) if by else overall
-
-    numbers, first = np.unique(answers.cell, return_index=True)
-    answered, compared = (
-        np.bincount(answers.cell[x], minlength=len(numbers)) for x in (has, overall)
-    )
-    asked, shared = (answers.counts(x)[answers.setting[first]] for x in (has, overall))
-    is_left_out = compared == 0
-    described = overall | (has & is_left_out[answers.cell])
-    of_presses = _remarks_on_presses(results, answers.cell, described)
-    own_prompts = set(answers.setting[has & _flags(results, "own_prompts")])
-    remarks, notes = [], []
-    for cell, setting in zip(numbers, answers.setting[first], strict=True):
-        lacks = f"answered only {answered[cell]} of {asked[cell]} questions"
-        is_short = compared[cell] < shared[cell] and answered[cell] < asked[cell]
-        remarks.append(joined([*of_presses.get(cell, ()), lacks * bool(is_short)]))
-        fewer = f"on {shared[cell]} of {asked[cell]} questions" * bool(shared[cell] < asked[cell])
-        notes.append(joined([OWN_PROMPTS * (setting in own_prompts), fewer]))
-    cells = results[CELL_COLUMNS].iloc[first]
-    cells = cells.assign(answered=answered, is_left_out=is_left_out, remarks=remarks, notes=notes)
-    rows = results if used.all() else results[used]
-    return Comparison(rows, used, cells[answered > 0].reset_index(drop=True))
-
-
 def check_one_row_each(results: pd.DataFrame) -> None:
     """Names tell cells apart only within a folder. So rows of two folders may look alike."""
-    if (twice := with_byte_columns(results).duplicated([*CELL_COLUMNS, "sample_id"])).any():
+    if (twice := results.duplicated([*CELL_COLUMNS, "sample_id"])).any():
         row = results[twice.to_numpy()].iloc[0]
         raise ValueError(
             f"The press {row['press']} has several rows for the question {row['sample_id']} in "
@@ -159,17 +164,9 @@ def further_comparisons(results: pd.DataFrame) -> Iterator[tuple[pd.DataFrame, s
         own = answers.cell == np.bincount(answers.cell[waiting]).argmax()
         asked = np.isin(answers.question, answers.question[own])
         joining = np.isin(answers.cell, answers.cell[answers.shared(asked)])
-        label = named(results[own][:1])["label"].iloc[0]
-        yield results[asked & joining], f"only the questions that {label} answered"
+        name = named(results[own][:1])["full_name"].iloc[0]
+        yield results[asked & joining], f"only the questions that {name} answered"
         waiting &= ~(own | joining)
-
-
-def joined(remarks: Iterable[str]) -> str:
-    return SEPARATOR.join(dict.fromkeys(filter(None, remarks)))
-
-
-def with_remarks(name: str, remarks: str) -> str:
-    return f"{name} ({remarks})" if remarks else name
 
 
 def _remarks_on_presses(
@@ -216,14 +213,8 @@ def _places(codes: np.ndarray) -> list[np.ndarray]:
     return np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)
 
 
-# ---- The size by which tables and plots compare a cell with the baseline.
-
-REQUESTED_SIZE = [*SIZE_COLUMNS, "bits"]
-_SAME_SIZE = 1.1  # rounding, protected tokens and bookkeeping stay below this
-
-
 def with_compared_sizes(results: pd.DataFrame) -> pd.DataFrame:
-    """The rows, each with its size and the baseline's at the same moment.
+    """The rows, each with its size, which is compared with the baseline's at the same moment.
 
     That moment is the answer's peak for a cell that evicts while decoding, since it may have
     evicted nothing when the context ends. So it is for one that rounds, if most of its answers are
@@ -233,15 +224,12 @@ def with_compared_sizes(results: pd.DataFrame) -> pd.DataFrame:
 
     - `at_peak`: whether the cell is measured at its peak.
     - `compared_bytes`: `peak_cache_bytes` if so, and otherwise `cache_bytes`.
-    - `baseline_bytes`: the same column of the baseline's row for that question.
-    - `cache_fraction`: the first as a share of the second.
+    - `cache_fraction`: that as a share of the same column in the baseline's row for the question.
     - `measured_ratio`: the share removed, of the peak's bytes or else of the context's entries.
     """
-    results = with_byte_columns(results)
-    # A frame that was saved from older results may lack these columns.
     flags = ["evicts_while_decoding", "rounds_long_answer"]
-    sizes = results.reindex(columns=[*flags, "peak_cache_bytes", "kept_fraction"])
-    marked = sizes[flags].astype("boolean").fillna(False).astype(float)
+    check_results(results, [*flags, "cache_bytes", "peak_cache_bytes", "kept_fraction"])
+    marked = results[flags].astype("boolean").fillna(False).astype(float)
     shares = marked.groupby([results[x] for x in CELL_COLUMNS], dropna=False).transform("mean")
     at_peak = (shares["evicts_while_decoding"] > 0) | (shares["rounds_long_answer"] > 0.5)
 
@@ -249,16 +237,15 @@ def with_compared_sizes(results: pd.DataFrame) -> pd.DataFrame:
         questions = [results[name] for name in (*SETTING_COLUMNS, "sample_id")]
         return column.where(results["press"] == BASELINE).groupby(questions).transform("max")
 
-    peak, after_context = sizes["peak_cache_bytes"], results["cache_bytes"]
+    peak, after_context = results["peak_cache_bytes"], results["cache_bytes"]
     own = peak.where(at_peak, after_context)
     baseline = of_baseline(peak).where(at_peak, of_baseline(after_context))
     fraction = own / baseline
     return results.assign(
         at_peak=at_peak,
         compared_bytes=own,
-        baseline_bytes=baseline,
         cache_fraction=fraction,
-        measured_ratio=1 - fraction.where(at_peak, sizes["kept_fraction"]),
+        measured_ratio=1 - fraction.where(at_peak, results["kept_fraction"]),
     )
 
 
@@ -268,8 +255,8 @@ def held_sizes(results: pd.DataFrame) -> pd.DataFrame:
     sizes = ["cache_fraction", "compared_bytes"]
     for keys in ([*CELL_COLUMNS, "task"], CELL_COLUMNS):  # tasks weigh the same, as in a summary
         rows = rows.groupby(keys, dropna=False, as_index=False)[sizes].mean()
-    cells = rows.assign(size_class=size_classes(rows))
-    peers = cells.groupby([*SETTING_COLUMNS, *REQUESTED_SIZE], dropna=False)["size_class"]
+    cells = rows.assign(size_class=_size_classes(rows))
+    peers = cells.groupby([*SETTING_COLUMNS, *_REQUESTED_SIZE], dropna=False)["size_class"]
     return cells.assign(usual_size=cells["size_class"] == peers.transform(lambda x: x.mode()[0]))
 
 
@@ -287,12 +274,12 @@ def size_keys(cells: pd.DataFrame) -> pd.DataFrame:
             "ratio": cells["ratio"],
             "budget": -cells["budget"],
             "bits": -cells["bits"].where(cells["byte_fraction"].isna()).fillna(math.inf),
-            "held": -size_classes(cells),
+            "held": -_size_classes(cells),
         }
     )
 
 
-def size_classes(cells: pd.DataFrame) -> pd.Series:
+def _size_classes(cells: pd.DataFrame) -> pd.Series:
     """For each cell, 0 if it is among the smallest that asked for its size, then 1, and so on.
 
     A class holds the cells with up to 10% more bytes than its smallest. A press may free less than
@@ -303,7 +290,7 @@ def size_classes(cells: pd.DataFrame) -> pd.Series:
     classes, others = pd.Series(0, index=cells.index), cells[cells["byte_fraction"].isna()]
     classes = classes.mask(cells["compared_bytes"].isna(), -1)
     others = others.dropna(subset="compared_bytes")
-    for _, peers in others.groupby([*SETTING_COLUMNS, *REQUESTED_SIZE], dropna=False):
+    for _, peers in others.groupby([*SETTING_COLUMNS, *_REQUESTED_SIZE], dropna=False):
         has_baseline = peers["cache_fraction"].notna().all()
         sizes = peers["cache_fraction" if has_baseline else "compared_bytes"].sort_values()
         number, smallest = 0, sizes.iloc[0]

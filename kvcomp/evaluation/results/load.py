@@ -13,34 +13,16 @@ import pyarrow as pa
 
 from kvcomp.evaluation.results import store
 from kvcomp.evaluation.results.columns import (
-    _OPTIONAL_TYPES,
-    _ROW_TYPES,
     BATCH_THROUGHPUT,
-    CELL_COLUMNS,
+    COLUMNS,
     COST_COLUMNS,
     SETTING_COLUMNS,
-    SIZE_COLUMNS,
     STORED_TYPES,
+    Column,
 )
 from kvcomp.evaluation.results.names import BASELINE, QUANTIZED, differences
 
-_SAMPLE_COLUMNS = ["task", "sample_id", "question", "references", "details", "own_prompts"]
-_COLUMNS = [
-    *CELL_COLUMNS,
-    *("task", "sample_id", "context_id", "question", "prediction", "references", "details"),
-    *(name for name in _ROW_TYPES if name not in ("context_id", "prediction", "reply")),
-    *("no_effect", "own_prompts", *COST_COLUMNS),
-    *("seed", "query_aware", "cell_id", "config", "reply"),
-]
-_OF_A_CELL = [*CELL_COLUMNS, "seed", "query_aware", "cell_id", "config"]
 _NULLABLE = {pa.bool_(): pd.BooleanDtype()}
-# Types that can hold a missing value, whether no row has the field or only some do.
-_DTYPES: dict[str, Any] = {
-    **dict.fromkeys([*SIZE_COLUMNS, "bits"], float),
-    "evicts_while_decoding": "boolean",
-    "rounds_long_answer": "boolean",
-    "stop_reason": "string",
-}
 
 
 def load_results(path: str | os.PathLike[str]) -> pd.DataFrame:
@@ -52,53 +34,59 @@ def load_results(path: str | os.PathLike[str]) -> pd.DataFrame:
     return as_frame(read_folder(Path(path).expanduser()))
 
 
-def with_byte_columns(results: pd.DataFrame) -> pd.DataFrame:
-    """A frame that was saved from an earlier release's results lacks these."""
-    if not isinstance(results, pd.DataFrame):
-        raise TypeError(f"Give the DataFrame of kvcomp.load_results; got {type(results).__name__}.")
-    missing = [x for x in ("byte_fraction", "measured_byte_fraction") if x not in results]
-    return results.assign(**dict.fromkeys(missing, math.nan)) if missing else results
-
-
 def read_folder(folder: Path) -> store.Stored:
     if not (folder / store.RECORDS).is_dir():
         raise FileNotFoundError(
             f"There are no results in {folder}. Give the folder that a sweep had as `out`."
         )
-    return store.read(folder, STORED_TYPES | dict.fromkeys(COST_COLUMNS, pa.float64()))
+    return store.read(folder, STORED_TYPES | {x.name: x.type for x in _from("cost")})
 
 
 def as_frame(stored: store.Stored) -> pd.DataFrame:
+    """The current rows, in an order that does not depend on which job wrote a row, or when."""
     cell_ids, cell = store.codes(stored.rows["cell"])
     digests, sample = store.codes(stored.rows["digest"])
     samples = [_with_wording(stored.first_rows[digest]) for digest in digests]
     shown = np.flatnonzero(_is_current(stored))
     used, cell = np.unique(cell[shown], return_inverse=True)
-    cells = list(_describe({cell_ids[x]: stored.cells[cell_ids[x]] for x in used}).values())
+    cells = _cell_fields({cell_ids[x]: stored.cells[cell_ids[x]] for x in used})
 
-    # An order that does not depend on which job wrote a row, or when.
     cell_ranks = _ranks([_place(x) for x in cells])
     sample_ranks = _ranks([_natural(x["sample_id"]) for x in samples])
     order = np.lexsort((sample_ranks[sample[shown]], cell_ranks[cell]))
     shown, cell = shown[order], cell[order]
-    optional = [x for x in _OPTIONAL_TYPES if stored.rows[x].null_count < len(stored.rows)]
-    rows = stored.rows.select(["cell", "digest", "press_changed_nothing", *_ROW_TYPES, *optional])
+    is_empty = {x.name for x in _from("row") if stored.rows[x.name].null_count == len(stored.rows)}
+    present = [x for x in _from("row") if not (x.optional and x.name in is_empty)]
+    rows = stored.rows.select(
+        ["cell", "digest", "press_changed_nothing", *(x.name for x in present)]
+    )
     rows = rows.take(shown)
 
-    columns = dict(rows.select(list(_ROW_TYPES)).to_pandas(types_mapper=_NULLABLE.get).items())
-    if rows["reply"].null_count == len(rows):  # the texts are then held once
-        columns["reply"] = columns["prediction"]
-    else:
-        columns["reply"] = columns["reply"].fillna(columns["prediction"])
-    columns |= _repeated(cells, _OF_A_CELL, cell)
-    columns |= _repeated(samples, _SAMPLE_COLUMNS, sample[shown])
-    columns |= _costs(stored.costs, rows)
-    columns["ended_in_reasoning"] = columns["ended_in_reasoning"].fillna(False).astype(bool)
-    columns["differs_from_paper"] = columns["differs_from_paper"].fillna("")
-    columns["no_effect"] = _no_effect(pd.DataFrame(columns, copy=False), rows)
-    columns = {name: columns[name] for name in _COLUMNS} | _optional(rows, optional)
-    columns |= _throughputs(stored, rows, columns["seconds_per_token"])
-    return pd.DataFrame(columns, copy=False).astype(_DTYPES)
+    values = {column.name: _series(rows, column) for column in present}
+    # Where no reply differs from its prediction, the texts are held once.
+    predictions = values["prediction"]
+    values["reply"] = predictions if "reply" in is_empty else values["reply"].fillna(predictions)
+    values |= _repeated(cells, _from("cell"), cell)
+    values |= _repeated(samples, _from("sample"), sample[shown])
+    values |= _costs(stored.costs, rows)
+    values["no_effect"] = _no_effect(pd.DataFrame(values, copy=False), rows)
+    values |= _losses(values)
+    values = {column.name: values[column.name] for column in COLUMNS if column.name in values}
+    values |= _throughputs(stored, rows, values["seconds_per_token"])
+    dtypes = {x.name: x.dtype for x in COLUMNS if x.dtype and x.name in values}
+    return pd.DataFrame(values, copy=False).astype(dtypes)
+
+
+def _from(source: str) -> list[Column]:
+    return [column for column in COLUMNS if column.source == source]
+
+
+def _series(rows: pa.Table, column: Column) -> pd.Series:
+    if column.is_json:
+        texts = rows[column.name].to_pylist()
+        return pd.Series([text and json.loads(text) for text in texts], dtype=object)
+    values = rows.select([column.name]).to_pandas(types_mapper=_NULLABLE.get)[column.name]
+    return values if column.default is None else values.fillna(column.default)
 
 
 def _with_wording(sample: store.Record) -> store.Record:
@@ -135,20 +123,14 @@ def _saved_no_bytes(frame: pd.DataFrame) -> pd.Series:
     return after_context & (to_the_end | ~frame["evicts_while_decoding"].isin([True]))
 
 
-def _optional(rows: pa.Table, names: list[str]) -> dict[str, pd.Series]:
-    columns = {}
-    for name in names:
-        if rows[name].type == pa.float64():
-            columns[name] = rows[name].to_pandas()
-        else:
-            lists = [text and json.loads(text) for text in rows[name].to_pylist()]
-            columns[name] = pd.Series(lists, dtype=object)
-    if "log_likelihood" in columns:
-        nats = -columns["log_likelihood"]
-        columns["loss"] = nats / columns["scored_tokens"]
-        columns["perplexity"] = np.exp(columns["loss"])
-        columns["bits_per_byte"] = nats / math.log(2) / columns["scored_bytes"]
-    return columns
+def _losses(values: dict[str, pd.Series]) -> dict[str, pd.Series]:
+    """Of each row's scored text alone."""
+    if "log_likelihood" not in values:
+        return {}
+    nats = -values["log_likelihood"]
+    loss = nats / values["scored_tokens"]
+    bits_per_byte = nats / math.log(2) / values["scored_bytes"]
+    return {"loss": loss, "perplexity": np.exp(loss), "bits_per_byte": bits_per_byte}
 
 
 def _throughputs(stored: store.Stored, rows: pa.Table, seconds: pd.Series) -> dict[str, pd.Series]:
@@ -179,9 +161,10 @@ def _is_current(stored: store.Stored) -> np.ndarray:
 
 
 def _repeated(
-    records: list[store.Record], names: list[str], indices: np.ndarray
+    records: list[store.Record], columns: list[Column], indices: np.ndarray
 ) -> dict[str, pd.Series]:
     """Columns in which row i has the fields of `records[indices[i]]`."""
+    names = [column.name for column in columns]
     distinct = pd.DataFrame({name: [x.get(name) for x in records] for name in names})
     return {name: distinct[name].take(indices).reset_index(drop=True) for name in names}
 
@@ -197,7 +180,8 @@ def _ranks(keys: list[Any]) -> np.ndarray:
     return np.argsort(sorted(range(len(keys)), key=keys.__getitem__))
 
 
-def _describe(cells: dict[str, store.Record]) -> dict[str, dict[str, Any]]:
+def _cell_fields(cells: dict[str, store.Record]) -> list[dict[str, Any]]:
+    """The columns of each cell. Its setting and options name what tells it from the others."""
     settings = differences(
         {
             cell["setting"]: ((cell["model"], cell["benchmark"]), _without_press(cell["config"]))
@@ -205,8 +189,8 @@ def _describe(cells: dict[str, store.Record]) -> dict[str, dict[str, Any]]:
         }
     )
     options = differences({key: (cell["press"], cell["options"]) for key, cell in cells.items()})
-    return {
-        key: {
+    return [
+        {
             **{name: cell[name] for name in ("model", "benchmark", "press", "ratio", "budget")},
             **{name: cell["config"][name] for name in ("seed", "query_aware")},
             **{name: cell.get(name) for name in ("byte_fraction", "bits")},
@@ -216,7 +200,7 @@ def _describe(cells: dict[str, store.Record]) -> dict[str, dict[str, Any]]:
             "config": cell["config"],
         }
         for key, cell in cells.items()
-    }
+    ]
 
 
 def _without_press(config: dict[str, Any]) -> dict[str, Any]:

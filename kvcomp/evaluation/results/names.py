@@ -1,27 +1,77 @@
-"""The names of cells in tables and plots, and the arguments that choose or rename them."""
+"""The names of cells in tables and plots, and the arguments that choose or rename them.
+
+Planning a sweep needs the names too, so this file does not import pandas.
+"""
+
+from __future__ import annotations
 
 import json
 import math
+import re
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
-import pandas as pd
+import numpy as np
 
-# ---- Short names for cells, which mention only what tells them apart.
+if TYPE_CHECKING:
+    import pandas as pd
 
 BASELINE = "none"
 QUANTIZED = "quantized"  # no press, but fewer bits
+AVERAGE = "average"  # the column of a paper's table that joins its tasks
+SEPARATOR = "; "  # between remarks
 
 # Facts that follow from others, or that are hard to read, are named only if nothing else differs.
 _LAST_RESORT = ("fingerprint", "_target_")
+
+Cell = Mapping[Any, Any]  # a row of `named`
+
+
+def named(cells: pd.DataFrame) -> pd.DataFrame:
+    """With the `name` that a press has at all its sizes, its `size`, and both as a `full_name`.
+
+    A name has the press's options and bits. A plot may add a remark to it, but not to its copy
+    in `variant`.
+    """
+
+    def option(column: str, text: Callable[[float], str] = "{:.10g}".format) -> pd.Series:
+        return cells[column].map(lambda x: f" {column}={text(x)}" if x > 0 else "").astype(str)
+
+    name = (cells["press"] + " " + cells["press_options"]).str.strip() + option("bits")
+    size = option("ratio") + option("budget") + option("byte_fraction", fraction_text)
+    return cells.assign(name=name, variant=name, size=size.str.strip(), full_name=name + size)
 
 
 def fraction_text(share: float) -> str:
     """`1/32`, or a decimal where the share is not one over a whole number."""
     whole = round(1 / share, 0)
     return f"1/{whole:.0f}" if whole > 1 and math.isclose(1 / share, whole) else f"{share:.10g}"
+
+
+def joined(remarks: Iterable[str]) -> str:
+    return SEPARATOR.join(dict.fromkeys(filter(None, remarks)))
+
+
+def with_remarks(name: str, remarks: str) -> str:
+    return f"{name} ({remarks})" if remarks else name
+
+
+def differences(configs: Mapping[str, tuple[Any, Mapping[str, Any]]]) -> dict[str, str]:
+    """For each `key: (family, config)`, the values in which it differs within its family."""
+    families: dict[Any, dict[str, dict[str, str]]] = defaultdict(dict)
+    for key, (family, config) in configs.items():
+        families[family][key] = {name: _text(value) for name, value in flatten(config).items()}
+    found: dict[str, str] = {}
+    for members in families.values():
+        every = dict.fromkeys(name for member in members.values() for name in member)
+        varying = [name for name in every if len({x.get(name) for x in members.values()}) > 1]
+        plain = [name for name in varying if not any(word in name for word in _LAST_RESORT)]
+        full, short = _options(members, varying), _options(members, plain)
+        found |= short if len(set(short.values())) == len(set(full.values())) else full
+    return found
 
 
 def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
@@ -37,22 +87,7 @@ def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
     }
 
 
-def differences(configs: Mapping[str, tuple[Any, Mapping[str, Any]]]) -> dict[str, str]:
-    """For each `key: (family, config)`, the values in which it differs within its family."""
-    families: dict[Any, dict[str, dict[str, str]]] = defaultdict(dict)
-    for key, (family, config) in configs.items():
-        families[family][key] = {name: _text(value) for name, value in flatten(config).items()}
-    labels: dict[str, str] = {}
-    for members in families.values():
-        every = dict.fromkeys(name for member in members.values() for name in member)
-        varying = [name for name in every if len({x.get(name) for x in members.values()}) > 1]
-        plain = [name for name in varying if not any(word in name for word in _LAST_RESORT)]
-        full, short = _named(members, varying), _named(members, plain)
-        labels |= short if len(set(short.values())) == len(set(full.values())) else full
-    return labels
-
-
-def _named(members: Mapping[str, Mapping[str, str]], names: list[str]) -> dict[str, str]:
+def _options(members: Mapping[str, Mapping[str, str]], names: list[str]) -> dict[str, str]:
     return {
         key: " ".join(f"{name}={member[name]}" for name in names if name in member)
         for key, member in members.items()
@@ -69,53 +104,78 @@ def _text(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 
-# ---- The names of presses in tables and plots, and the arguments that choose or rename them.
-
-Cell = Mapping[Any, Any]  # a row of `named`
-
-
-def named(cells: pd.DataFrame) -> pd.DataFrame:
-    """With the `name` that a press has at all its sizes, its `size`, and both as a `label`.
-
-    A name has the press's options and bits. A plot may add a remark to it, but not to its copy
-    in `variant`.
-    """
-
-    def setting(column: str) -> pd.Series:
-        return cells[column].map(lambda x: f" {column}={x:.10g}" if x > 0 else "").astype(str)
-
-    name = (cells["press"] + " " + cells["press_options"]).str.strip() + setting("bits")
-    share = cells["byte_fraction"].map(
-        lambda x: f" byte_fraction={fraction_text(x)}" if x > 0 else ""
-    )
-    size = setting("ratio") + setting("budget") + share.astype(str)
-    return cells.assign(name=name, variant=name, size=size.str.strip(), label=name + size)
-
-
-def aliases(cell: Cell) -> list[str]:
-    """What a user may call a cell: `snapkv window_size=16 bits=4`, without the bits, `snapkv`."""
-    return [cell["variant"], f"{cell['press']} {cell['press_options']}".strip(), cell["press"]]
-
-
 def all_aliases(cells: pd.DataFrame) -> list[str]:
-    return sorted({alias for cell in cells.to_dict("records") for alias in aliases(cell)})
+    return sorted({alias for cell in cells.to_dict("records") for alias in _aliases(cell)})
 
 
-def is_called(cells: pd.DataFrame, names: Collection[str]) -> pd.Series:
+def is_called(cells: pd.DataFrame, names: Collection[str]) -> np.ndarray:
     """Whether each cell goes by one of these names."""
-    found = [any(alias in names for alias in aliases(cell)) for cell in cells.to_dict("records")]
-    return pd.Series(found, index=cells.index, dtype=bool)
+    found = [closest_alias(cell, names) is not None for cell in cells.to_dict("records")]
+    return np.array(found, bool)
 
 
 def closest_alias(cell: Cell, names: Collection[str]) -> str | None:
     """Of these names, the one that says most about the cell."""
-    return next((alias for alias in aliases(cell) if alias in names), None)
+    return next((alias for alias in _aliases(cell) if alias in names), None)
 
 
-def display_name(cell: Cell, labels: Mapping[str, str]) -> str:
-    """The cell's `name`, in which the part that has a label is replaced by it."""
-    alias = closest_alias(cell, labels)
-    return cell["name"] if alias is None else labels[alias] + cell["name"].removeprefix(alias)
+def _aliases(cell: Cell) -> list[str]:
+    """What a user may call a cell: `snapkv window_size=16 bits=4`, without the bits, `snapkv`."""
+    return [cell["variant"], f"{cell['press']} {cell['press_options']}".strip(), cell["press"]]
+
+
+@dataclass(frozen=True)
+class Labels:
+    """The texts that a table or a plot shows in place of names."""
+
+    texts: Mapping[str, str] = field(default_factory=dict)
+    latex: Collection[str] = ()  # those of the texts that must be neither escaped nor wrapped
+
+    @classmethod
+    def checked(
+        cls,
+        given: Mapping[str, str] | None,
+        are_latex: bool,
+        results: pd.DataFrame,
+        cells: pd.DataFrame,
+        baseline: str,
+    ) -> Labels:
+        """From a user's `labels` and `latex_labels`. `baseline` is its label by default."""
+        if not isinstance(are_latex, bool):
+            raise TypeError(f"latex_labels must be True or False; got {are_latex!r}.")
+        given = checked_mapping("labels", given, _renamable(results, cells) if given else ())
+        for name, label in given.items():
+            if not isinstance(label, str) or not label.strip():
+                raise ValueError(f"labels must give {name!r} a text to show; got {label!r}.")
+        return cls({BASELINE: baseline} | given, list(given.values()) if are_latex else ())
+
+    def of(self, name: str, default: str | None = None) -> str:
+        return self.texts.get(name, name if default is None else default)
+
+    def of_press(self, cell: Cell) -> str:
+        """The cell's `name`, in which the part that has a label is replaced by it."""
+        alias = closest_alias(cell, self.texts)
+        return cell["name"] if alias is None else self.of(alias) + cell["name"].removeprefix(alias)
+
+    def split(self, text: str) -> list[str]:
+        """A text's pieces, of which the second, the fourth and so on are labels in LaTeX."""
+        longest_first = map(re.escape, sorted(self.latex, key=len, reverse=True))
+        return re.split(f"({'|'.join(longest_first)})", text) if self.latex else [text]
+
+    def escaped(
+        self, text: str, escape: Callable[[str], str], of_latex: Callable[[str], str] = str
+    ) -> str:
+        """The text after `escape`, but for the labels in it that are LaTeX."""
+        pieces = enumerate(self.split(text))
+        return "".join(of_latex(piece) if place % 2 else escape(piece) for place, piece in pieces)
+
+
+def _renamable(results: pd.DataFrame, cells: pd.DataFrame) -> list[str]:
+    """The same for every table and plot, so that one dict serves them all."""
+    others = cells[["size", "model", "benchmark", "setting"]].to_numpy().ravel("F")
+    metrics = results.select_dtypes(["number", "bool"]).columns
+    names = [*all_aliases(cells), *results["task"].unique(), AVERAGE, *others, *metrics]
+    return [str(name) for name in names if name != ""]
 
 
 def checked_names(argument: str, given: str | Iterable[str], known: Collection[str]) -> list[str]:
@@ -143,14 +203,6 @@ def checked_mapping(
     if unknown:
         warnings.warn(_not_found(argument, unknown, known), stacklevel=2)
     return dict(given)
-
-
-def checked_labels(labels: Mapping[str, str] | None, known: Collection[str]) -> dict[str, str]:
-    labels = checked_mapping("labels", labels, known)
-    for name, label in labels.items():
-        if not isinstance(label, str) or not label.strip():
-            raise ValueError(f"labels must give {name!r} a text to show; got {label!r}.")
-    return labels
 
 
 def _not_found(argument: str, unknown: list[Any], known: Collection[str]) -> str:

@@ -1,23 +1,26 @@
-"""`paper_table`: methods by tasks, grouped by size."""
+"""`paper_table`: methods by tasks, grouped by size.
+
+It chooses the columns and the rows, works out the values with their marks, and writes them.
+"""
 
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import pandas as pd
 
-from kvcomp.evaluation.results import names
-from kvcomp.evaluation.results import tables as markup
+from kvcomp.evaluation.results import names, tables
 from kvcomp.evaluation.results.columns import (
     CELL_COLUMNS,
+    PRESS_COLUMNS,
     SETTING_COLUMNS,
-    Metric,
-    check_columns,
-    described,
+    Column,
+    check_results,
+    chosen_metric,
+    column_named,
     has_values,
-    metric_of,
     with_whole_batches,
 )
 from kvcomp.evaluation.results.comparison import (
@@ -27,20 +30,29 @@ from kvcomp.evaluation.results.comparison import (
     held_sizes,
     on_same_questions,
     size_keys,
-    with_remarks,
 )
 from kvcomp.evaluation.results.intervals import least_contexts
-from kvcomp.evaluation.results.load import load_results, with_byte_columns
-from kvcomp.evaluation.results.names import BASELINE, checked_names, fraction_text
+from kvcomp.evaluation.results.load import load_results
+from kvcomp.evaluation.results.names import AVERAGE, BASELINE, Labels, fraction_text, with_remarks
 from kvcomp.evaluation.results.statistics import (
     check_confidence,
-    is_pooled,
     means,
     paired_differences,
+    pooling,
 )
 
+_UNCOMPRESSED = "Uncompressed"
 _FORMATS = ("latex", "markdown", "dataframe")
 _TEXT_COLUMNS = (*SETTING_COLUMNS, "press", "press_options", "task")
+_PARTS = ["value", "best", "differs", "questions"]
+
+
+@dataclass(frozen=True)
+class _TableColumn:
+    name: str  # what the user calls it
+    heading: str
+    metric: Column
+    task: str | None = None  # None for a column over all the table's tasks
 
 
 def paper_table(
@@ -51,6 +63,7 @@ def paper_table(
     columns: str | Iterable[str] | None = None,
     presses: str | Iterable[str] | None = None,
     labels: Mapping[str, str] | None = None,
+    latex_labels: bool = False,
     against: str | None = BASELINE,
     confidence: float = 0.95,
     digits: int | None = None,
@@ -68,7 +81,9 @@ def paper_table(
             perplexity, or else top-1 agreement.
         columns: The tasks, `"average"` and any further metrics to show, in order.
         presses: The presses to show, in their order within each size.
-        labels: The text to print for any press, column, model or benchmark, by its name.
+        labels: The text to print for any press, size, column, model or benchmark, by its name.
+        latex_labels: Whether the labels are LaTeX, such as `r"H$_2$O"`, and are written as they
+            are. By default they are text. All other names stay text in either case.
         against: The press that daggers compare with. None leaves the daggers out.
         confidence: The confidence of the paired intervals.
         digits: The digits after the point. By default each metric has its own number.
@@ -83,40 +98,30 @@ def paper_table(
     check_one_row_each(results)
     cells = names.named(results[CELL_COLUMNS].drop_duplicates())
     _check_against(against, cells)
-    main = metric_of(results, metric)
-    tasks = list(results["task"].unique())
-    shown, results = choose_columns(results, main, columns, digits, lower_is_better)
-    chosen = choose_cells(results, presses)
+    main = chosen_metric(results, metric)
+    shown_as = Labels.checked(labels, latex_labels, results, cells, _UNCOMPRESSED)
+    shown, results = _choose_columns(results, main, columns, digits, lower_is_better)
+    chosen = _choose_cells(results, presses)
     others = cells[names.is_called(cells, [] if against is None else [against])]
     in_table = results.merge(pd.concat([chosen, others])[CELL_COLUMNS].drop_duplicates())
-    rows = ordered_rows(chosen, results, on_same_questions(in_table, by=["task"]))
-    settings = cells[SETTING_COLUMNS].to_numpy().ravel()
-    known = [*names.all_aliases(cells), *tasks, *(x.name for x in shown), *filter(None, settings)]
-    labels = names.checked_labels(labels, known)
+    rows = _ordered_rows(chosen, results, on_same_questions(in_table, by=["task"]))
 
-    headings = [labels.get(column.name, column.heading) for column in shown]
+    headings = [shown_as.of(column.name, column.heading) for column in shown]
     if len(set(headings)) < len(headings):
         raise ValueError(f"labels must give each column its own heading; got {headings}.")
-    index = row_headings(rows, labels)
-    values = values_of(in_table, rows, shown, against, confidence)
+    index = _row_index(rows, shown_as)
+    values = _values_of(in_table, rows, shown, against, confidence)
     if against is not None:
-        warn_of_untested(rows, shown, values, against, confidence)
+        _warn_of_untested(rows, shown, values, against, confidence)
     table = pd.concat(dict(zip(headings, values, strict=True)), axis="columns").set_axis(index)
-    table = table.swaplevel(axis="columns")[PARTS]
+    table = table.swaplevel(axis="columns")[_PARTS]
     if format == "dataframe":
         return table
 
-    note = "The best of each size is bold."
-    if any(column.metric.column == main.column for column in shown):
-        note = f"{main.label}. {note}"
-    if against is not None and not all(column.metric.is_size for column in shown):
-        other = labels.get(against, "the uncompressed model" if against == BASELINE else against)
-        interval = f"{100 * confidence:g}% interval of the paired difference from {other}"
-        note += f" A dagger means that the {interval} excludes 0."
-        note += " Sizes get none." * any(column.metric.is_size for column in shown)
-    write = as_latex if format == "latex" else as_markdown
-    footnotes = notes_on_questions(index, headings, values)
-    return write(table, [column.metric for column in shown], note, footnotes)
+    write = _as_latex if format == "latex" else _as_markdown
+    caption = _caption(shown, main, against, confidence, shown_as)
+    footnotes = _notes_on_questions(index, headings, values)
+    return write(table, [column.metric for column in shown], shown_as, caption, footnotes)
 
 
 def _loaded(results: pd.DataFrame | str | os.PathLike[str]) -> pd.DataFrame:
@@ -127,8 +132,7 @@ def _loaded(results: pd.DataFrame | str | os.PathLike[str]) -> pd.DataFrame:
             "results must be the DataFrame of kvcomp.load_results, or a results folder; "
             f"got {type(results).__name__}."
         )
-    results = with_byte_columns(results)
-    check_columns(results, *CELL_COLUMNS, "task", "sample_id", "context_id", "cache_bytes")
+    check_results(results)
     if results.empty:
         raise ValueError("results has no rows to make a table of.")
     # A frame that was read from CSV has NaN for an empty name.
@@ -145,73 +149,55 @@ def _check_against(against: str | None, cells: pd.DataFrame) -> None:
         )
 
 
-# ---- The columns of a paper's table: tasks, their average, and further metrics.
-
-AVERAGE = "average"
-
-
-@dataclass(frozen=True)
-class Column:
-    name: str  # what the user calls it
-    heading: str
-    metric: Metric
-    task: str | None = None  # None for a column over all the table's tasks
-
-
-def choose_columns(
+def _choose_columns(
     results: pd.DataFrame,
-    main: Metric,
+    main: Column,
     chosen: str | Iterable[str] | None,
     digits: int | None,
     lower_is_better: str | Iterable[str],
-) -> tuple[list[Column], pd.DataFrame]:
+) -> tuple[list[_TableColumn], pd.DataFrame]:
     """The columns, and the results of the tasks among them; of all tasks, if there is none."""
     numbers = [x for x in results.select_dtypes(["number", "bool"]).columns if isinstance(x, str)]
-    lower = checked_names("lower_is_better", lower_is_better, numbers)
+    lower = names.checked_names("lower_is_better", lower_is_better, numbers)
 
-    def adjusted(metric: Metric) -> Metric:
+    def adjusted(metric: Column) -> Column:
         return replace(
             metric,
-            sign=-1 if metric.column in lower else metric.sign,
+            sign=-1 if metric.name in lower else metric.sign,
             digits=metric.digits if digits is None else digits,
             significant=metric.significant if digits is None else 0,
         )
 
-    tasks = list(results.loc[results[main.column].notna(), "task"].unique())
-    heading = "Overall" if is_pooled(results, main.column) else "Average"
-    average = Column(AVERAGE, heading, adjusted(main))
-    by_task = {task: Column(task, task, adjusted(main), task) for task in tasks}
+    tasks = list(results.loc[results[main.name].notna(), "task"].unique())
+    heading = "Overall" if pooling(results, main.name) else "Average"
+    average = _TableColumn(AVERAGE, heading, adjusted(main))
+    by_task = {task: _TableColumn(task, task, adjusted(main), task) for task in tasks}
     if chosen is None:
         columns = [*by_task.values(), average] if len(tasks) > 1 else list(by_task.values())
         if lacking := [task for task in results["task"].unique() if task not in by_task]:
             warnings.warn(
-                f"These tasks have no {main.column}, and are left out: {', '.join(lacking)}. "
+                f"These tasks have no {main.name}, and are left out: {', '.join(lacking)}. "
                 "For a table of them, choose a metric that they have.",
                 stacklevel=3,
             )
     else:
-        metrics = [adjusted(described(x)) for x in numbers if has_values(results, x)]
+        metrics = [adjusted(column_named(x)) for x in numbers if has_values(results, x)]
         offered = by_task.copy()  # a task keeps its name, even if a metric has the same
-        for column in (average, *(Column(x.column, x.label, x) for x in metrics)):
+        for column in (average, *(_TableColumn(x.name, x.label, x) for x in metrics)):
             offered.setdefault(column.name, column)
-        columns = [offered[name] for name in checked_names("columns", chosen, offered)]
+        columns = [offered[name] for name in names.checked_names("columns", chosen, offered)]
     if not columns:
         raise ValueError(f"columns must name a task, a metric or {AVERAGE!r}; got none.")
 
     if shown_tasks := [column.task for column in columns if column.task is not None]:
         results = results[results["task"].isin(shown_tasks)]
     for column in columns:
-        if not has_values(results, column.metric.column):
+        if not has_values(results, column.metric.name):
             raise ValueError(f"columns names {column.name!r}, which the tasks beside it lack.")
     return columns, results
 
 
-# ---- The rows of a paper's table: cells, in groups of one size.
-
-SIZE = "Size"
-
-
-def choose_cells(results: pd.DataFrame, presses: str | Iterable[str] | None) -> pd.DataFrame:
+def _choose_cells(results: pd.DataFrame, presses: str | Iterable[str] | None) -> pd.DataFrame:
     """The cells of these presses, each with its press's `place` among them."""
     cells = names.named(results[CELL_COLUMNS].drop_duplicates())
     if presses is None:
@@ -224,7 +210,7 @@ def choose_cells(results: pd.DataFrame, presses: str | Iterable[str] | None) -> 
     return cells.assign(place=[chosen.index(str(alias)) for alias in aliases])
 
 
-def ordered_rows(cells: pd.DataFrame, results: pd.DataFrame, compared: Comparison) -> pd.DataFrame:
+def _ordered_rows(cells: pd.DataFrame, results: pd.DataFrame, compared: Comparison) -> pd.DataFrame:
     """The cells in the table's order, each with the number of its `group`, and its remarks.
 
     A size is measured against the baseline's in the `results`, even where that has no row.
@@ -241,7 +227,7 @@ def ordered_rows(cells: pd.DataFrame, results: pd.DataFrame, compared: Compariso
     return cells.loc[keys.index].assign(group=group).reset_index(drop=True)
 
 
-def row_headings(rows: pd.DataFrame, labels: Mapping[str, str]) -> pd.MultiIndex:
+def _row_index(rows: pd.DataFrame, labels: Labels) -> pd.MultiIndex:
     """The size and the method, after whichever of model, benchmark and setting differ.
 
     A benchmark is also named if its prompts are not the official ones.
@@ -249,14 +235,14 @@ def row_headings(rows: pd.DataFrame, labels: Mapping[str, str]) -> pd.MultiIndex
     has_own = rows["notes"].str.contains(OWN_PROMPTS)
     headings = {
         column.capitalize(): [
-            with_remarks(labels.get(name, name), OWN_PROMPTS * (own and column == "benchmark"))
+            with_remarks(labels.of(name), OWN_PROMPTS * (own and column == "benchmark"))
             for name, own in zip(rows[column], has_own, strict=True)
         ]
         for column in SETTING_COLUMNS
         if rows[column].nunique() > 1 or (column == "benchmark" and has_own.any())
     }
-    sizes = {number: _size(group) for number, group in rows.groupby("group")}
-    headings[SIZE] = [sizes[number] for number in rows["group"]]
+    sizes = {number: _size(group, labels) for number, group in rows.groupby("group")}
+    headings["Size"] = [sizes[number] for number in rows["group"]]
     headings["Method"] = methods = [_method(cell, labels) for cell in rows.to_dict("records")]
     index = pd.MultiIndex.from_frame(pd.DataFrame(headings))
     if index.has_duplicates:
@@ -266,15 +252,17 @@ def row_headings(rows: pd.DataFrame, labels: Mapping[str, str]) -> pd.MultiIndex
     return pd.MultiIndex.from_frame(pd.DataFrame(headings))
 
 
-def _size(group: pd.DataFrame) -> str:
+def _size(group: pd.DataFrame, labels: Labels) -> str:
     """What the group's cells asked for, and what they hold if that does not follow from it."""
     cell = group.iloc[0]
     if cell["press"] == BASELINE:
         return "full"
     if cell["byte_fraction"] > 0:
-        return f"{fraction_text(cell['byte_fraction'])} of the bytes"
+        return labels.of(cell["size"], f"{fraction_text(cell['byte_fraction'])} of the bytes")
     parts = [f"{name} {cell[name]:.10g}" for name in ("ratio", "budget") if pd.notna(cell[name])]
     has_request = bool(parts)
+    if cell["size"] in labels.texts:
+        parts = [labels.of(cell["size"])]
     if cell["bits"] > 0:
         parts = [*(part for part in parts if part != "ratio 0"), f"{cell['bits']:.0f} bits"]
     if pd.isna(cell["compared_bytes"]):
@@ -284,26 +272,20 @@ def _size(group: pd.DataFrame) -> str:
     return ", ".join(parts)
 
 
-def _method(cell: names.Cell, labels: Mapping[str, str]) -> str:
-    name = names.display_name(cell, {BASELINE: "Uncompressed", **labels})
+def _method(cell: names.Cell, labels: Labels) -> str:
+    name = labels.of_press(cell)
     size_tells_bits = pd.isna(cell["byte_fraction"])
     return name.removesuffix(f" bits={cell['bits']:.0f}") if size_tells_bits else name
 
 
-# ---- The numbers of a paper's table, which of them are the best, and which differ from another's.
-
-_OF_A_PRESS = [name for name in CELL_COLUMNS if name not in SETTING_COLUMNS]
-PARTS = ["value", "best", "differs", "questions"]
-
-
-def values_of(
+def _values_of(
     results: pd.DataFrame,
     rows: pd.DataFrame,
-    columns: list[Column],
+    columns: list[_TableColumn],
     against: str | None,
     confidence: float,
 ) -> list[pd.DataFrame]:
-    """For each column, the `PARTS` of each row, and how many questions its setting was `asked`."""
+    """For each column, the `_PARTS` of each row, and how many questions its setting was `asked`."""
 
     @cache
     def compared(metric: str, by_task: bool) -> pd.DataFrame:
@@ -312,10 +294,10 @@ def values_of(
     found = []
     for column in columns:
         metric, task = column.metric, column.task
-        own, every = compared(metric.column, task is not None), results.dropna(subset=metric.column)
+        own, every = compared(metric.name, task is not None), results.dropna(subset=metric.name)
         if task is not None:
             own, every = own[own["task"] == task], every[every["task"] == task]
-        estimates = means(own, metric.column, confidence=confidence)
+        estimates = means(own, metric.name, confidence=confidence)
         value = metric.scale * _for_rows(rows, estimates, "mean").astype(float)
         # Values that print the same are equally good, and a value alone has beaten nothing.
         merit = metric.sign * value.map(metric.text).astype(float)
@@ -325,7 +307,7 @@ def values_of(
         parts = {
             "value": value,
             "best": (merit == peers.transform("max")) & (peers.transform("count") > 1),
-            "differs": _differs(own, rows, metric.column, other, confidence),
+            "differs": _differs(own, rows, metric.name, other, confidence),
             "questions": _for_rows(rows, estimates, "questions").fillna(0).astype(int),
             "asked": rows[SETTING_COLUMNS].merge(asked, how="left")["sample_id"],
         }
@@ -333,7 +315,7 @@ def values_of(
     return found
 
 
-def notes_on_questions(
+def _notes_on_questions(
     index: pd.MultiIndex, headings: list[str], values: list[pd.DataFrame]
 ) -> list[str]:
     """A sentence for each setting in which a column is of fewer questions than were asked."""
@@ -349,9 +331,9 @@ def notes_on_questions(
     ]
 
 
-def warn_of_untested(
+def _warn_of_untested(
     rows: pd.DataFrame,
-    columns: list[Column],
+    columns: list[_TableColumn],
     values: list[pd.DataFrame],
     against: str,
     confidence: float,
@@ -363,9 +345,9 @@ def warn_of_untested(
             untested |= own["value"].notna() & own["differs"].isna()
     if len(lacking := rows.loc[untested & ~names.is_called(rows, [BASELINE, against])]):
         warnings.warn(
-            f"These cells have values that cannot be marked: {', '.join(lacking['label'])}. A mark "
-            f"needs answers of {against} at the same size, on {least_contexts(confidence)} "
-            "contexts or more.",
+            f"These cells have values that cannot be marked: {', '.join(lacking['full_name'])}. "
+            f"A mark needs answers of {against} at the same size, on "
+            f"{least_contexts(confidence)} contexts or more.",
             stacklevel=3,
         )
 
@@ -384,7 +366,7 @@ def _differs(
         return untested
     others = cells.loc[is_other, CELL_COLUMNS]
     pairs = paired_differences(results, metric, others["press"].iloc[0], confidence=confidence)
-    pairs = pairs.merge(others.rename(columns={x: f"{x}_against" for x in _OF_A_PRESS}))
+    pairs = pairs.merge(others.rename(columns={x: f"{x}_against" for x in PRESS_COLUMNS}))
     if pairs.empty:
         return untested
     pairs["same_bits"] = pairs["bits"].fillna(0) == pairs["bits_against"].fillna(0)
@@ -402,51 +384,72 @@ def _for_rows(rows: pd.DataFrame, cells: pd.DataFrame, column: str) -> pd.Series
     return rows[CELL_COLUMNS].merge(cells, on=CELL_COLUMNS, how="left")[column]
 
 
-# ---- A paper's table as LaTeX and as Markdown.
+def _caption(
+    columns: list[_TableColumn],
+    main: Column,
+    against: str | None,
+    confidence: float,
+    labels: Labels,
+) -> str:
+    """What the numbers, the bold type and the daggers mean."""
+    caption = "The best of each size is bold."
+    if any(column.metric.name == main.name for column in columns):
+        caption = f"{labels.of(main.name, main.label)}. {caption}"
+    if against is not None and not all(column.metric.is_size for column in columns):
+        # A label for its press also renames a variant, such as `snapkv window_size=16`.
+        renamed = [x for x in labels.texts if f"{against} ".startswith(f"{x} ")]
+        alias = max(renamed, key=len, default=against)
+        other = labels.of(alias) + against.removeprefix(alias)
+        other = "the uncompressed model" if other == _UNCOMPRESSED else other
+        interval = f"{100 * confidence:g}% interval of the paired difference from {other}"
+        caption += f" A dagger means that the {interval} excludes 0."
+        caption += " Sizes get none." * any(column.metric.is_size for column in columns)
+    return caption
 
 
-def as_latex(table: pd.DataFrame, metrics: list[Metric], note: str, footnotes: list[str]) -> str:
-    """The note is a comment, for the author to put into a caption. Footnotes are printed."""
-    headings = _row_headings(table, markup.latex_text)
-    rules = ["\\midrule\n" if opens else "" for opens in _opens_group(table)[1:]]
-    headings.iloc[:, 0] = ["", *rules] + headings.iloc[:, 0]
+def _as_latex(
+    table: pd.DataFrame, metrics: list[Column], labels: Labels, caption: str, footnotes: list[str]
+) -> str:
+    """The caption is a comment, for the author to use. Footnotes are printed."""
+    escape = partial(labels.escaped, escape=tables.latex_text, of_latex=tables.one_line)
     # The dagger takes no room, so that the digits of a column stay aligned.
     numbers = _numbers(table, metrics, r"\textbf{{{}}}", r"\rlap{$^\dagger$}", missing="--")
-    cells = pd.concat([headings, numbers.rename(columns=markup.latex_text)], axis="columns")
-    written = markup.latex_table(cells, _flush_left(table), "small")
-    below = "".join(rf"\par{{\footnotesize {markup.latex_text(x)}\par}}" + "\n" for x in footnotes)
-    return f"% {markup.one_line(note)}\n{written}\n{below}"
+    cells, flush_left = _with_headings(table.index, numbers, escape)
+    opens_group = ~table.index.droplevel(-1).duplicated()
+    cells.iloc[:, 0] = ["", *("\\midrule\n" * bool(x) for x in opens_group[1:])] + cells.iloc[:, 0]
+    written = tables.latex_table(cells, flush_left, "small")
+    below = "".join(rf"\par{{\footnotesize {escape(x)}\par}}" + "\n" for x in footnotes)
+    return f"% {tables.one_line(caption)}\n{written}\n{below}"
 
 
-def as_markdown(table: pd.DataFrame, metrics: list[Metric], note: str, footnotes: list[str]) -> str:
-    headings = _row_headings(table, markup.markdown_text)
+def _as_markdown(
+    table: pd.DataFrame, metrics: list[Column], labels: Labels, caption: str, footnotes: list[str]
+) -> str:
+    def of_latex(label: str) -> str:
+        return tables.one_line(label).replace("|", r"\|")  # or it would end its cell
+
+    escape = partial(labels.escaped, escape=tables.markdown_text, of_latex=of_latex)
     numbers = _numbers(table, metrics, "**{}**", "†", missing="–")
-    cells = pd.concat([headings, numbers.rename(columns=markup.markdown_text)], axis="columns")
-    below = markup.markdown_text(" ".join([note, *footnotes]))
-    return f"{markup.markdown_table(cells, _flush_left(table))}\n\n{below}\n"
+    written = tables.markdown_table(*_with_headings(table.index, numbers, escape))
+    return f"{written}\n\n{escape(' '.join([caption, *footnotes]))}\n"
 
 
-def _row_headings(table: pd.DataFrame, escape: Callable[[str], str]) -> pd.DataFrame:
-    """A size or a setting is named on its first row only."""
-    names = table.index.to_frame(index=False)
-    headings = names.map(escape).assign(**{SIZE: names[SIZE]})  # sizes are our own plain words
-    for count, level in enumerate(names.columns[:-1], start=1):
-        headings[level] = headings[level].mask(names.iloc[:, :count].duplicated(), "")
-    return headings
-
-
-def _opens_group(table: pd.DataFrame) -> list[bool]:
-    return list(~table.index.droplevel(-1).duplicated())
-
-
-def _flush_left(table: pd.DataFrame) -> list[bool]:
-    return [True] * table.index.nlevels + [False] * len(table["value"].columns)
+def _with_headings(
+    index: pd.Index, numbers: pd.DataFrame, escape: Callable[[str], str]
+) -> tuple[pd.DataFrame, list[bool]]:
+    """All the cells, and which columns are flush left. A size or a setting is named only once."""
+    levels = index.to_frame(index=False)
+    headings = levels.map(escape)
+    for count, level in enumerate(levels.columns[:-1], start=1):
+        headings[level] = headings[level].mask(levels.iloc[:, :count].duplicated(), "")
+    cells = pd.concat([headings, numbers.rename(columns=escape)], axis="columns")
+    return cells, [True] * index.nlevels + [False] * len(numbers.columns)
 
 
 def _numbers(
-    table: pd.DataFrame, metrics: list[Metric], bold: str, mark: str, missing: str
+    table: pd.DataFrame, metrics: list[Column], bold: str, mark: str, missing: str
 ) -> pd.DataFrame:
-    def text(value: float, is_best: bool, differs: bool, metric: Metric) -> str:
+    def text(value: float, is_best: bool, differs: bool, metric: Column) -> str:
         if pd.isna(value):
             return missing
         number = metric.text(value)

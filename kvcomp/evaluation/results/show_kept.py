@@ -31,9 +31,21 @@ _COLUMN = Markup(
     '<div style="flex:1;min-width:0"><div style="margin:6px 0;white-space:nowrap;overflow:hidden;'
     'text-overflow:ellipsis"><b>{name}</b> {share:.0%} kept</div>{pictures}{text}</div>'
 )
+_BLOCK = Markup('<div style="white-space:pre-wrap;overflow-wrap:anywhere">{}</div>')
+_PIECE = Markup(
+    '<span title="{title}" style="background:rgba(255,170,0,{share:.2f});color:{ink}">{text}</span>'
+)
+_FIGURE = Markup(
+    '<div style="display:inline-block;max-width:100%;margin-right:6px">'
+    '<img alt="{caption}" style="max-width:100%" src="data:image/png;base64,{data}">'
+    "<div>{caption}</div></div>"
+)
+_KEY = {"none": 0, "half": 0.5, "all of them": 1}  # of the heads
+_SIZE = (448, 448)
+_DIMMEST = 0.12  # the brightness of a patch that no head keeps
 
 
-class Html(str):
+class _Html(str):
     """Markup, which a notebook displays."""
 
     def _repr_html_(self) -> str:
@@ -78,17 +90,17 @@ def show_kept(
         column = _COLUMN.format(
             name=name,
             share=float(shares.mean()),
-            pictures=pictures(parts, pipe.processor, tokens, shares, images),
-            text=shaded_text(in_standard_form(pipe.tokenizer), tokens, counts, heads),
+            pictures=_pictures(parts, pipe.processor, tokens, shares, images),
+            text=_shaded_text(in_standard_form(pipe.tokenizer), tokens, counts, heads),
         )
         columns.append(column)
     page = _PAGE.format(
         layer="All layers" if layer is None else f"Layer {layer}",
         head="all KV heads" if head is None else f"KV head {head}",
-        key=KEY,
+        key=Markup(" ").join(_shaded(text, share) for text, share in _KEY.items()),
         columns=Markup().join(columns),
     )
-    return Html(page)
+    return _Html(page)
 
 
 def _counts(context: CompressedContext, layer: int | None, head: int | None) -> tuple[Tensor, int]:
@@ -104,22 +116,7 @@ def _counts(context: CompressedContext, layer: int | None, head: int | None) -> 
     return counts, heads
 
 
-# ---- Tokens as shaded text.
-
-_BLOCK = Markup('<div style="white-space:pre-wrap;overflow-wrap:anywhere">{}</div>')
-_PIECE = Markup(
-    '<span title="{title}" style="background:rgba(255,170,0,{share:.2f});color:{ink}">{text}</span>'
-)
-
-
-def _shaded(text: str, share: float, title: str = "") -> Markup:
-    return _PIECE.format(text=text, share=share, title=title, ink="#111" if share else "#999")
-
-
-KEY = Markup(" ").join(_shaded(*x) for x in (("none", 0), ("half", 0.5), ("all of them", 1)))
-
-
-def shaded_text(tokenizer: Any, tokens: Tokens, counts: Tensor, heads: int) -> Markup:
+def _shaded_text(tokenizer: Any, tokens: Tokens, counts: Tensor, heads: int) -> Markup:
     """`counts` of the `heads` keep each token."""
     kept, shaded = counts.tolist(), []
     for text, start, stop in _pieces(tokenizer, tokens):
@@ -127,6 +124,10 @@ def shaded_text(tokenizer: Any, tokens: Tokens, counts: Tensor, heads: int) -> M
         place = f"{start}" if stop == start + 1 else f"{start}-{stop - 1}"
         shaded.append(_shaded(text, count / heads, f"{place}: {round(count, 1):g} of {heads}"))
     return _BLOCK.format(Markup().join(shaded))
+
+
+def _shaded(text: str, share: float, title: str = "") -> Markup:
+    return _PIECE.format(text=text, share=share, title=title, ink="#111" if share else "#999")
 
 
 def _pieces(tokenizer: Any, tokens: Tokens) -> Iterator[tuple[str, int, int]]:
@@ -151,18 +152,7 @@ def _pieces(tokenizer: Any, tokens: Tokens) -> Iterator[tuple[str, int, int]]:
             yield tokenizer.decode(ids[start:end]), start, end
 
 
-# ---- Pictures, darkened where their patches were evicted.
-
-_SIZE = (448, 448)
-_DIMMEST = 0.12  # the brightness of a patch that no head keeps
-_FIGURE = Markup(
-    '<div style="display:inline-block;max-width:100%;margin-right:6px">'
-    '<img alt="{caption}" style="max-width:100%" src="data:image/png;base64,{data}">'
-    "<div>{caption}</div></div>"
-)
-
-
-def pictures(
+def _pictures(
     parts: ModelParts, processor: Any, tokens: Tokens, shares: Tensor, images: Sequence[Any]
 ) -> Markup:
     """`shares` of the heads keep each of the context's `tokens`."""

@@ -2,29 +2,23 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from numbers import Real
 
 import numpy as np
 import pandas as pd
 
 from kvcomp.evaluation.results.columns import (
-    BATCH_THROUGHPUT,
     CELL_COLUMNS,
-    COST_COLUMNS,
+    PRESS_COLUMNS,
     SETTING_COLUMNS,
     SIZE_COLUMNS,
-    STORED_TYPES,
-    check_columns,
+    Pooled,
     check_metric,
+    check_results,
+    column_named,
 )
-from kvcomp.evaluation.results.comparison import (
-    Comparison,
-    check_one_row_each,
-    joined,
-    on_same_questions,
-)
+from kvcomp.evaluation.results.comparison import Comparison, check_one_row_each, on_same_questions
 from kvcomp.evaluation.results.intervals import (
     Contexts,
     Limits,
@@ -32,28 +26,10 @@ from kvcomp.evaluation.results.intervals import (
     intervals,
     least_contexts,
 )
-from kvcomp.evaluation.results.load import with_byte_columns
-from kvcomp.evaluation.results.names import BASELINE, QUANTIZED, named
+from kvcomp.evaluation.results.names import BASELINE, QUANTIZED, joined, named
 
-_PRESS = [name for name in CELL_COLUMNS if name not in SETTING_COLUMNS]
-_SHARES = ("score", "normalized_accuracy", "top1_agreement", "evicted_attention", "kept_fraction")
 _MOST_CONFIDENCE = 0.9999  # beyond which the tails would take too many draws
 _MOST_NATS = 700  # whose exponential is still a float
-
-
-@dataclass(frozen=True)
-class _Pooled:
-    """A metric of all the scored text together, which no mean of its rows' values would give."""
-
-    length: str  # the column whose total divides the total nats
-    from_rate: Callable[[np.ndarray], np.ndarray]
-
-
-_POOLED = {
-    "loss": _Pooled("scored_tokens", lambda nats: nats),
-    "perplexity": _Pooled("scored_tokens", np.exp),
-    "bits_per_byte": _Pooled("scored_bytes", lambda nats: nats / math.log(2)),
-}
 
 
 def summarize(
@@ -81,7 +57,7 @@ def summarize(
         A row for each cell. It has the `mean`, the interval from `low` to `high`, the numbers of
             `questions` and `contexts`, and any `remarks`.
     """
-    results, extra = _checked(results, metric, by, confidence)
+    extra = _checked_by(results, metric, by, confidence)
     comparison = on_same_questions(results, metric, by=extra)
     _warn_of_gaps(comparison)
     found = means(results, metric, extra, confidence, comparison.used)
@@ -114,14 +90,14 @@ def compare(
         A row for each pair of cells. Its `difference` is this cell minus the other, with an
             interval from `low` to `high`. The other cell's columns end in `_against`.
     """
-    results, extra = _checked(results, metric, by, confidence)
+    extra = _checked_by(results, metric, by, confidence)
     if against not in set(results["press"]):
         names = ", ".join(sorted(set(results["press"])))
         raise ValueError(f"The results have no press {against!r}. Their presses: {names}.")
     comparison = on_same_questions(results, metric, by=extra, against=against)
     _warn_of_gaps(comparison)
     found = paired_differences(results, metric, against, extra, confidence, comparison.used)
-    others = found.assign(**{name: found[f"{name}_against"] for name in _PRESS})
+    others = found.assign(**{name: found[f"{name}_against"] for name in PRESS_COLUMNS})
     return found.assign(
         remarks=_remarks(found, comparison), remarks_against=_remarks(others, comparison)
     )
@@ -136,7 +112,7 @@ def means(
 ) -> pd.DataFrame:
     """As `summarize`, of rows that are on the same questions, or that `used` marks as such."""
     rows, keys = _prepared(results, metric, by, used), [*CELL_COLUMNS, *by]
-    pooled = _pooled(results, metric)
+    pooled = pooling(results, metric)
     found = _estimates(rows, keys, confidence, _limits(results, metric), pooled is None)
     if pooled:
         with np.errstate(over="ignore"):
@@ -154,14 +130,14 @@ def paired_differences(
 ) -> pd.DataFrame:
     """As `compare`, of such rows."""
     rows, keys = _prepared(results, metric, by, used), [*SETTING_COLUMNS, "sample_id"]
-    theirs = rows.loc[rows["press"] == against, [*keys, *_PRESS, "_value"]]
+    theirs = rows.loc[rows["press"] == against, [*keys, *PRESS_COLUMNS, "_value"]]
     pairs = rows.merge(theirs, on=keys, suffixes=("", "_against"))
     sizeless = _same(pairs, SIZE_COLUMNS) | (against in (BASELINE, QUANTIZED))
     for side in ("", "_against"):
         sizeless |= pairs[[name + side for name in SIZE_COLUMNS]].isna().all(axis="columns")
-    pairs = pairs[sizeless & ~_same(pairs, _PRESS)]
-    keys = [*CELL_COLUMNS, *(f"{name}_against" for name in _PRESS), *by]
-    pooled, (least, most) = _pooled(results, metric), _limits(results, metric)
+    pairs = pairs[sizeless & ~_same(pairs, PRESS_COLUMNS)]
+    keys = [*CELL_COLUMNS, *(f"{name}_against" for name in PRESS_COLUMNS), *by]
+    pooled, (least, most) = pooling(results, metric), _limits(results, metric)
     gaps = pairs.assign(_value=pairs["_value"] - pairs["_value_against"])
     found = _estimates(gaps, keys, confidence, (least - most, most - least), pooled is None)
     few = found["contexts"] < least_contexts(confidence)
@@ -174,7 +150,7 @@ def paired_differences(
     return found.rename(columns={"mean": "difference"})
 
 
-def _in_pooled_unit(gaps: pd.DataFrame, bases: pd.DataFrame, pooled: _Pooled) -> pd.DataFrame:
+def _in_pooled_unit(gaps: pd.DataFrame, bases: pd.DataFrame, pooled: Pooled) -> pd.DataFrame:
     """From differences of nats, and the nats that they start from, whose interval counts too."""
 
     def difference(gap: str, base: str) -> np.ndarray:
@@ -190,14 +166,12 @@ def _in_pooled_unit(gaps: pd.DataFrame, bases: pd.DataFrame, pooled: _Pooled) ->
     )
 
 
-def is_pooled(results: pd.DataFrame, metric: str) -> bool:
-    """Whether the metric is of all the text together, in place of a mean of task means."""
-    return _pooled(results, metric) is not None
+def pooling(results: pd.DataFrame, metric: str) -> Pooled | None:
+    """How the metric is of all the text together, if it is no mean of task means.
 
-
-def _pooled(results: pd.DataFrame, metric: str) -> _Pooled | None:
-    """Without the likelihoods, a column of such a name is the user's own, and is averaged."""
-    pooled = _POOLED.get(metric)
+    Without the likelihoods, a column of such a name is the user's own, and is averaged.
+    """
+    pooled = column_named(metric).pooled
     return pooled if pooled and {"log_likelihood", pooled.length} <= set(results) else None
 
 
@@ -209,24 +183,23 @@ def check_confidence(confidence: float) -> None:
         )
 
 
-def _checked(
+def _checked_by(
     results: pd.DataFrame, metric: str, by: str | Sequence[str], confidence: float
-) -> tuple[pd.DataFrame, list[str]]:
-    """The rows, and the columns to split on."""
-    results = with_byte_columns(results)
+) -> list[str]:
+    """Check all the arguments, and return the further columns to split on."""
     extra = [x for x in ([by] if isinstance(by, str) else by) if x not in CELL_COLUMNS]
+    check_results(results, extra)
     check_metric(results, metric)
-    check_columns(results, *extra, *CELL_COLUMNS, "task", "sample_id", "context_id")
     check_one_row_each(results)
     check_confidence(confidence)
-    return results, extra
+    return extra
 
 
 def _warn_of_gaps(comparison: Comparison) -> None:
     cells = comparison.cells
     if comparison.used.sum() < cells["answered"].sum():
         most = cells.groupby(SETTING_COLUMNS, dropna=False)["answered"].transform("max")
-        short = ", ".join(named(cells[cells["answered"] < most])["label"].unique())
+        short = ", ".join(named(cells[cells["answered"] < most])["full_name"].unique())
         warnings.warn(
             "Some answers are left out, so that cells are compared on the same questions"
             f"{f'. These cells lack some: {short}' * bool(short)}. See the column `remarks`.",
@@ -249,7 +222,7 @@ def _prepared(
     """
     needed = dict.fromkeys([*CELL_COLUMNS, *by, "task", "sample_id", "context_id"])
     rows = results[list(needed)].assign(_value=results[metric].astype(float), _weight=1.0)
-    if pooled := _pooled(results, metric):
+    if pooled := pooling(results, metric):
         rows = rows.assign(_value=-results["log_likelihood"], _weight=results[pooled.length])
     if used is not None:
         rows = rows.assign(_value=rows["_value"].where(used))
@@ -258,15 +231,15 @@ def _prepared(
 
 def _limits(results: pd.DataFrame, metric: str) -> Limits:
     """The least and the most that a row could have; for a pooled metric, in nats."""
-    values, name = results[metric].dropna().astype(float), str(metric)
-    is_ours = name in (*STORED_TYPES, *COST_COLUMNS) or name.startswith(BATCH_THROUGHPUT)
-    if _pooled(results, metric):
+    if pooling(results, metric):
         return 0, math.inf
-    if (name in _SHARES and values.between(0, 1).all()) or (
-        name != "kl_divergence" and values.isin([0, 1]).all()
-    ):
+    values, column = results[metric].dropna().astype(float), column_named(metric)
+    # A KL divergence that is 0 throughout, as the baseline's, is no right-or-wrong score.
+    is_right_or_wrong = metric != "kl_divergence" and values.isin([0, 1]).all()
+    if is_right_or_wrong or (column.is_share and values.between(0, 1).all()):
         return 0, 1
-    return 0 if is_ours and (values >= 0).all() else -math.inf, math.inf
+    is_measured = column.type is not None
+    return 0 if is_measured and (values >= 0).all() else -math.inf, math.inf
 
 
 def _same(pairs: pd.DataFrame, columns: Sequence[str]) -> pd.Series:

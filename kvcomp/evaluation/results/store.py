@@ -1,4 +1,9 @@
-"""The result store: append-only JSON Lines files, one for each writer (docs/results.md)."""
+"""The result store: append-only JSON Lines files, one for each writer (docs/results.md).
+
+No file has two writers and none is ever rewritten, so parallel jobs need no lock, and a killed
+job leaves at most an unfinished last line, which readers pass over. Rows and costs, of which there
+are many, are read by Arrow a block of lines at a time, around any damaged lines.
+"""
 
 import json
 import os
@@ -18,7 +23,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-# ---- A JSON Lines file as Arrow tables, a block of lines at a time, around any damaged lines.
+_FORMAT = "kvcomp-results"
+_VERSION = 1
+RECORDS = "records"
+_SYNC_SECONDS = 1
+
+_KEYS = {"kind": pa.string(), "time": pa.float64(), "cell": pa.string(), "digest": pa.string()}
+_BY_COLUMN = ("row", "cost")  # the kinds that come once for each cell and question
+_BY_RECORD = ("cell", "samples", "passage", "throughput")
+# A row may be stored before it has these.
+_PROGRESS = dict.fromkeys(("score", "kl_divergence", "attention_error"), pa.float64())
 
 _BLOCK_BYTES = 1 << 21
 _THREADS = 2  # Arrow parses without the interpreter's lock; more would outrun the caller
@@ -29,115 +43,6 @@ _PYTHON_TYPES: dict[pa.DataType, tuple[type, ...]] = {
     pa.int64(): (int,),
     pa.bool_(): (bool,),
 }
-
-
-@dataclass(frozen=True)
-class Lines:
-    """Whole lines of a file."""
-
-    first: int  # the first one's number in the file, from 1
-    data: bytes
-    bounds: np.ndarray  # line i is data[bounds[i] : bounds[i + 1]]
-
-    def __len__(self) -> int:
-        return len(self.bounds) - 1
-
-    def record(self, index: int) -> dict[str, Any]:
-        return as_object(self.data[self.bounds[index] : self.bounds[index + 1]])
-
-
-# The table has a row for each line, all null where the line does not fit the schema.
-Block = tuple[Lines, pa.Table]
-
-
-def blocks(path: Path, schema: pa.Schema) -> Iterator[Block]:
-    """The fields of `schema`, from every finished line, in the file's order."""
-    with ThreadPoolExecutor(_THREADS) as pool:
-        ahead: deque[Future[Block]] = deque()
-        for lines in _finished_lines(path):
-            ahead.append(pool.submit(_parsed, lines, schema))
-            if len(ahead) > _THREADS:
-                yield ahead.popleft().result()
-        for parsing in ahead:
-            yield parsing.result()
-
-
-def as_object(line: bytes) -> dict[str, Any]:
-    """Empty if the line is not a JSON object."""
-    try:
-        found = json.loads(line.decode())
-    except ValueError:
-        return {}
-    return found if isinstance(found, dict) else {}
-
-
-def _finished_lines(path: Path) -> Iterator[Lines]:
-    number = 1
-    with path.open("rb") as file:
-        while data := file.read(_BLOCK_BYTES) + file.readline():
-            ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
-            bounds = np.concatenate([[0], ends])
-            lines = Lines(number, data[: bounds[-1]], bounds)
-            if len(lines):
-                yield lines
-            if not data.endswith(b"\n"):
-                return  # its writer is at work, or was killed
-            number += len(lines)
-
-
-def _parsed(lines: Lines, schema: pa.Schema) -> Block:
-    """Arrow refuses a whole block for one damaged line, and for some JSON that Python writes."""
-    table = _as_table(lines, schema)
-    if table is None:
-        types = {field.name: _PYTHON_TYPES[field.type] for field in schema}
-        records = [_fitted(lines.record(index), types) for index in range(len(lines))]
-        table = pa.Table.from_pylist(records, schema)
-    return lines, table
-
-
-def _fitted(record: dict[str, Any], types: dict[str, tuple[type, ...]]) -> dict[str, Any]:
-    """Empty if a field has another type. Half of a surrogate pair becomes a question mark."""
-    fields = {name: record[name] for name in types if record.get(name) is not None}
-    if any(type(value) not in types[name] for name, value in fields.items()):
-        return {}
-    return {
-        name: value.encode(errors="replace") if isinstance(value, str) else value
-        for name, value in fields.items()
-    }
-
-
-def _as_table(lines: Lines, schema: pa.Schema) -> pa.Table | None:
-    if (np.frombuffer(lines.data, np.uint8)[lines.bounds[:-1]] != ord("{")).any():
-        return None
-    try:
-        if not lines.data.isascii():
-            lines.data.decode()  # Arrow does not check the encoding
-        table = pyarrow.json.read_json(
-            pa.BufferReader(lines.data),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines.data) + 1),
-            pyarrow.json.ParseOptions(schema, unexpected_field_behavior="ignore"),
-        )
-        table.validate(full=True)
-    except (UnicodeDecodeError, pa.ArrowInvalid):
-        return None
-    return table if len(table) == len(lines) else None
-
-
-# ---- The result store: append-only JSON Lines files, one for each writer (docs/results.md).
-#
-# No file has two writers and none is ever rewritten, so parallel jobs need no lock, and a killed
-# job leaves at most an unfinished last line, which readers pass over.
-
-FORMAT = "kvcomp-results"
-VERSION = 1
-RECORDS = "records"
-_SYNC_SECONDS = 1
-
-_KEYS = {"kind": pa.string(), "time": pa.float64(), "cell": pa.string(), "digest": pa.string()}
-_BY_COLUMN = ("row", "cost")  # the kinds that come once for each cell and question
-_BY_RECORD = ("cell", "samples", "passage", "throughput")
-# A row may be stored before it has these.
-_PROGRESS = dict.fromkeys(("score", "kl_divergence", "attention_error"), pa.float64())
 
 Record = dict[str, Any]
 
@@ -152,7 +57,7 @@ class Writer:
 
     def __init__(self, folder: Path, environment: Mapping[str, Any]) -> None:
         self.path = folder / RECORDS / f"{uuid.uuid4().hex}.jsonl"
-        self._header = {"format": FORMAT, "version": VERSION, "environment": dict(environment)}
+        self._header = {"format": _FORMAT, "version": _VERSION, "environment": dict(environment)}
         self._file: BinaryIO | None = None
         self._syncer = ThreadPoolExecutor(1, "kvcomp-sync")
         self._syncing: Future[None] | None = None
@@ -227,6 +132,25 @@ class Progress:
     costs: set[tuple[str, str]]
 
 
+@dataclass(frozen=True)
+class _Lines:
+    """Whole lines of a file."""
+
+    first: int  # the first one's number in the file, from 1
+    data: bytes
+    bounds: np.ndarray  # line i is data[bounds[i] : bounds[i + 1]]
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def record(self, index: int) -> dict[str, Any]:
+        return as_object(self.data[self.bounds[index] : self.bounds[index + 1]])
+
+
+# The table has a row for each line, all null where the line does not fit the schema.
+_Block = tuple[_Lines, pa.Table]
+
+
 def read(
     folder: Path, columns: Mapping[str, pa.DataType], cells: Collection[str] | None = None
 ) -> Stored:
@@ -237,7 +161,7 @@ def read(
     others: list[Record] = []
     for path in files(folder):
         _check_header(path)
-        for lines, parsed in blocks(path, schema):
+        for lines, parsed in _blocks(path, schema):
             unread = np.ones(len(lines), bool)
             for kind, places, table in _by_column(parsed):
                 unread[places] = False
@@ -304,7 +228,7 @@ def _by_column(table: pa.Table) -> Iterator[tuple[str, np.ndarray, pa.Table]]:
             yield kind, np.flatnonzero(chosen), table if chosen.all() else table.filter(chosen)
 
 
-def _records(path: Path, lines: Lines, places: np.ndarray) -> Iterator[Record]:
+def _records(path: Path, lines: _Lines, places: np.ndarray) -> Iterator[Record]:
     """The lines that were not read by column."""
     for place in places:
         record, number = lines.record(place), lines.first + place
@@ -360,10 +284,83 @@ def _check_header(path: Path) -> None:
     header = as_object(line)
     if not (header and line.endswith(b"\n")):
         return  # damaged or unfinished, as any line may be
-    if header.get("format") != FORMAT:
+    if header.get("format") != _FORMAT:
         raise ValueError(f"{path} is not a file of kvcomp results. Move it out of {path.parent}.")
-    if header.get("version") != VERSION:
+    if header.get("version") != _VERSION:
         raise ValueError(
             f"{path} has format version {header.get('version')}, and this kvcomp reads version "
-            f"{VERSION}. Upgrade kvcomp, or use another folder."
+            f"{_VERSION}. Upgrade kvcomp, or use another folder."
         )
+
+
+def _blocks(path: Path, schema: pa.Schema) -> Iterator[_Block]:
+    """The fields of `schema`, from every finished line, in the file's order."""
+    with ThreadPoolExecutor(_THREADS) as pool:
+        ahead: deque[Future[_Block]] = deque()
+        for lines in _finished_lines(path):
+            ahead.append(pool.submit(_parsed, lines, schema))
+            if len(ahead) > _THREADS:
+                yield ahead.popleft().result()
+        for parsing in ahead:
+            yield parsing.result()
+
+
+def _finished_lines(path: Path) -> Iterator[_Lines]:
+    number = 1
+    with path.open("rb") as file:
+        while data := file.read(_BLOCK_BYTES) + file.readline():
+            ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
+            bounds = np.concatenate([[0], ends])
+            lines = _Lines(number, data[: bounds[-1]], bounds)
+            if len(lines):
+                yield lines
+            if not data.endswith(b"\n"):
+                return  # its writer is at work, or was killed
+            number += len(lines)
+
+
+def _parsed(lines: _Lines, schema: pa.Schema) -> _Block:
+    """Arrow refuses a whole block for one damaged line, and for some JSON that Python writes."""
+    table = _as_table(lines, schema)
+    if table is None:
+        types = {field.name: _PYTHON_TYPES[field.type] for field in schema}
+        records = [_fitted(lines.record(index), types) for index in range(len(lines))]
+        table = pa.Table.from_pylist(records, schema)
+    return lines, table
+
+
+def _fitted(record: dict[str, Any], types: dict[str, tuple[type, ...]]) -> dict[str, Any]:
+    """Empty if a field has another type. Half of a surrogate pair becomes a question mark."""
+    fields = {name: record[name] for name in types if record.get(name) is not None}
+    if any(type(value) not in types[name] for name, value in fields.items()):
+        return {}
+    return {
+        name: value.encode(errors="replace") if isinstance(value, str) else value
+        for name, value in fields.items()
+    }
+
+
+def _as_table(lines: _Lines, schema: pa.Schema) -> pa.Table | None:
+    if (np.frombuffer(lines.data, np.uint8)[lines.bounds[:-1]] != ord("{")).any():
+        return None
+    try:
+        if not lines.data.isascii():
+            lines.data.decode()  # Arrow does not check the encoding
+        table = pyarrow.json.read_json(
+            pa.BufferReader(lines.data),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines.data) + 1),
+            pyarrow.json.ParseOptions(schema, unexpected_field_behavior="ignore"),
+        )
+        table.validate(full=True)
+    except (UnicodeDecodeError, pa.ArrowInvalid):
+        return None
+    return table if len(table) == len(lines) else None
+
+
+def as_object(line: bytes) -> dict[str, Any]:
+    """Empty if the line is not a JSON object."""
+    try:
+        found = json.loads(line.decode())
+    except ValueError:
+        return {}
+    return found if isinstance(found, dict) else {}

@@ -1,20 +1,21 @@
-"""A row for each cell, and the files that a sweep ends with."""
+"""A row for each cell: the summary, the leaderboard, and the files that a sweep ends with."""
 
 import json
+import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 
 import pandas as pd
 
 from kvcomp.evaluation.results import store
-from kvcomp.evaluation.results import store as json_lines
-from kvcomp.evaluation.results import tables as spreadsheet
 from kvcomp.evaluation.results.columns import (
     CELL_COLUMNS,
+    COLUMNS,
     SETTING_COLUMNS,
-    batch_columns,
+    column_named,
+    columns_of,
     has_values,
     with_whole_batches,
 )
@@ -22,26 +23,26 @@ from kvcomp.evaluation.results.comparison import (
     Answers,
     Comparison,
     further_comparisons,
-    joined,
     on_same_questions,
     size_keys,
     with_compared_sizes,
 )
-from kvcomp.evaluation.results.load import load_results, with_byte_columns
-from kvcomp.evaluation.results.names import BASELINE
+from kvcomp.evaluation.results.load import load_results
+from kvcomp.evaluation.results.names import BASELINE, joined
 from kvcomp.evaluation.results.statistics import means, paired_differences
+from kvcomp.evaluation.results.tables import as_csv
 from kvcomp.files import write_files
 
-# ---- A row for each cell.
-
-_SIZES = ["kept_fraction", "cache_bytes", "cache_fraction", "measured_byte_fraction"]
-_TIMES = ["first_token_seconds", "seconds_per_token"]
-_ANSWER_SIZES = ["peak_cache_bytes", "mean_cache_bytes", "compared_bytes", "measured_ratio"]
-_LENGTHS = ["generated_tokens", "cut_off_fraction", "ended_in_reasoning"]
-_MEANS = ["kl_divergence", "top1_agreement", *_SIZES, *_TIMES, *_ANSWER_SIZES, *_LENGTHS]
-# A summary has these only if some row does.
-_OPTIONAL_ESTIMATES = ["normalized_accuracy", "perplexity", "bits_per_byte"]
-_OPTIONAL_MEANS = ["evicted_attention", "attention_error", "tokens_per_second"]
+# The order of the means in summary.csv. One that is not named here comes after them.
+_ORDER = (
+    *("kl_divergence", "top1_agreement", "kept_fraction", "cache_bytes", "cache_fraction"),
+    *("measured_byte_fraction", "first_token_seconds", "seconds_per_token", "peak_cache_bytes"),
+    *("mean_cache_bytes", "compared_bytes", "measured_ratio", "generated_tokens"),
+    *("cut_off_fraction", "ended_in_reasoning"),
+)
+_RANKED_BY = ("score", "perplexity", "kl_divergence")  # the first of these that a setting has
+_FILES = ("predictions.csv", "summary.csv", "score.png")
+_CACHE = ".summary.json"  # the last summary, with what it was made from and the files made with it
 
 
 def summary(results: pd.DataFrame, note: str = "") -> pd.DataFrame:
@@ -49,31 +50,42 @@ def summary(results: pd.DataFrame, note: str = "") -> pd.DataFrame:
 
     A cell that is left out has no numbers. The `note` joins those on each setting.
     """
-    rows = with_compared_sizes(with_whole_batches(with_byte_columns(results)))
+    rows = with_compared_sizes(with_whole_batches(results))
     rows = rows.assign(cut_off_fraction=_is_cut_off(rows))
-    optional = [*_OPTIONAL_MEANS, *batch_columns(rows).values()]
-    averaged = [*_MEANS, *(name for name in optional if has_values(rows, name))]
-    estimated = ["score", *(name for name in _OPTIONAL_ESTIMATES if has_values(rows, name))]
+    columns = [x for x in columns_of(rows, _ORDER) if not x.optional or has_values(rows, x.name)]
+    estimated, averaged, highest = (
+        [x.name for x in columns if x.summary == how] for how in ("interval", "mean", "max")
+    )
     comparison = on_same_questions(rows)
-    values, notes = _compared_values(rows, comparison, [*estimated, *averaged, "peak_memory_bytes"])
+    values, notes = _compared_values(rows, comparison, [*estimated, *averaged, *highest])
     rows = rows.assign(**values, questions=comparison.used)
 
     cells = rows.groupby(CELL_COLUMNS, dropna=False, sort=False, as_index=False)
-    table = cells["questions"].sum()
-    for metric in estimated:
-        parts = [_renamed(means(rows, metric), "mean", metric)]
-        if metric in ("score", "perplexity") and BASELINE in set(rows["press"]):
-            name = "difference" if metric == "score" else f"{metric}_difference"
-            parts.append(_renamed(paired_differences(rows, metric, BASELINE), "difference", name))
-        for part in parts:
-            table = table.merge(part, on=CELL_COLUMNS, how="left")
     tasks = rows.groupby([*CELL_COLUMNS, "task"], dropna=False, as_index=False)[averaged].mean()
-    averages = tasks.groupby(CELL_COLUMNS, dropna=False, as_index=False)[averaged].mean()
-    for part in (averages, cells[["peak_memory_bytes", "at_peak"]].max(), comparison.cells):
+    table = cells["questions"].sum()
+    for part in (
+        *(part for metric in estimated for part in _estimates(rows, metric)),
+        tasks.groupby(CELL_COLUMNS, dropna=False, as_index=False)[averaged].mean(),
+        cells[[*highest, "at_peak"]].max(),
+        comparison.cells,
+    ):
         table = table.merge(part, on=CELL_COLUMNS, how="left")
     settings = table[SETTING_COLUMNS].itertuples(index=False, name=None)
     own = [joined([x, note, *notes[key]]) for x, key in zip(table["notes"], settings, strict=True)]
     return table.assign(notes=own)
+
+
+def _estimates(rows: pd.DataFrame, metric: str) -> Iterator[pd.DataFrame]:
+    """Each cell's mean and, if that is a column, its difference from the baseline."""
+
+    def renamed(estimates: pd.DataFrame, old: str, new: str) -> pd.DataFrame:
+        names = {old: new, "low": f"{new}_low", "high": f"{new}_high"}
+        return estimates[[*CELL_COLUMNS, *names]].rename(columns=names)
+
+    yield renamed(means(rows, metric), "mean", metric)
+    for column in COLUMNS:
+        if column.difference_of == metric and BASELINE in set(rows["press"]):
+            yield renamed(paired_differences(rows, metric, BASELINE), "difference", column.name)
 
 
 def _compared_values(
@@ -105,14 +117,6 @@ def _is_cut_off(results: pd.DataFrame) -> pd.Series:
     return reasons.isin(["max_new_tokens"]).astype(float).where(reasons.notna())
 
 
-def _renamed(estimates: pd.DataFrame, old: str, new: str) -> pd.DataFrame:
-    names = {old: new, "low": f"{new}_low", "high": f"{new}_high"}
-    return estimates[[*CELL_COLUMNS, *names]].rename(columns=names)
-
-
-# ---- Cells ranked against the others of their size.
-
-
 def leaderboard(results: pd.DataFrame, note: str = "") -> pd.DataFrame:
     """The `summary`, with each cell's `rank` in its `group`.
 
@@ -122,11 +126,11 @@ def leaderboard(results: pd.DataFrame, note: str = "") -> pd.DataFrame:
     table = summary(results, note)
     keys = size_keys(table)
     size = list(keys.columns)
-    merit = -table["kl_divergence"]
-    for column, sign in (("perplexity", -1), ("score", 1)):  # the last that a setting has decides
-        if column in table:
-            measured = table[column].notna().groupby(keys["setting"]).transform("any")
-            merit = merit.mask(measured, sign * table[column])
+    merit = pd.Series(math.nan, index=table.index)
+    for name in reversed(_RANKED_BY):
+        if name in table:
+            measured = table[name].notna().groupby(keys["setting"]).transform("any")
+            merit = merit.mask(measured, column_named(name).sign * table[name])
     # Rounded, as equal means may differ in their last digit.
     keys = keys.assign(demerit=-merit.round(12), kl_divergence=table["kl_divergence"])
     rank = keys.groupby(size, dropna=False)["demerit"].rank(method="min")
@@ -137,38 +141,37 @@ def leaderboard(results: pd.DataFrame, note: str = "") -> pd.DataFrame:
     return table.loc[keys.index].assign(group=group.astype("Int64"))
 
 
-# ---- The files that a sweep ends with. They are written again only if something has changed.
-
-_FILES = ("predictions.csv", "summary.csv", "score.png")
-_NOTE = ".summary.json"  # the last summary, with what it was made from and the files made with it
-_NOTE_FORMAT = 2  # raise it when a summary's columns or statistics change
-
-
 def sum_up(folder: Path) -> pd.DataFrame:
-    """The folder's `summary`, with each `cell_id`, and after it those of the cells that it leaves
-    out. The folder's files are brought up to date.
+    """Bring the folder's files up to date, and return its `summary`, with each `cell_id`.
+
+    The summaries of the cells that it leaves out follow it. Nothing is read or written again unless
+    something has changed.
     """
     # Taken before reading, so that a row which arrives meanwhile makes the next command read again.
-    sources = {"kvcomp": [version("kvcomp"), _NOTE_FORMAT], "records": _states(store.files(folder))}
+    sources = {
+        "kvcomp": version("kvcomp"),
+        "columns": [column.name for column in COLUMNS],
+        "records": _states(store.files(folder)),
+    }
     paths = [folder / name for name in _FILES]
-    note = json_lines.as_object((folder / _NOTE).read_bytes()) if (folder / _NOTE).exists() else {}
-    if note.get("sources") == sources and note.get("files") == _states(paths):
-        return pd.DataFrame(note["summary"])
+    last = store.as_object((folder / _CACHE).read_bytes()) if (folder / _CACHE).exists() else {}
+    if last.get("sources") == sources and last.get("files") == _states(paths):
+        return pd.DataFrame(last["summary"])
 
-    from kvcomp.evaluation.results.plots import lines as overview  # matplotlib is slow to import
+    # matplotlib is slow to import.
+    from kvcomp.evaluation.results.plots.lines import overview_png
 
     results = load_results(folder)
     if results.empty:
         return results
     cells = summary(results)
-    predictions = spreadsheet.as_csv(results.drop(columns="config"))
-    contents = predictions, spreadsheet.as_csv(cells), overview.overview_png(cells)
+    contents = as_csv(results.drop(columns="config")), as_csv(cells), overview_png(cells)
     write_files(folder, dict(zip(_FILES, contents, strict=True)))
     ids = results.drop_duplicates("cell_id")[[*CELL_COLUMNS, "cell_id"]]
     cells = pd.concat([cells, *(summary(*x) for x in further_comparisons(results))])
     cells = cells.merge(ids, on=CELL_COLUMNS)
-    note = {"sources": sources, "files": _states(paths), "summary": cells.to_dict("list")}
-    write_files(folder, {_NOTE: json.dumps(note).encode()})
+    last = {"sources": sources, "files": _states(paths), "summary": cells.to_dict("list")}
+    write_files(folder, {_CACHE: json.dumps(last).encode()})
     return cells
 
 

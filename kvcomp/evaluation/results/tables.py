@@ -1,28 +1,60 @@
-"""Tables as text, Markdown, LaTeX and CSV."""
+"""Tables as text, Markdown, LaTeX and CSV. In none of them is a user's text taken for code."""
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import pandas as pd
 
-from kvcomp.evaluation.results.columns import SETTING_COLUMNS, batch_columns, number_text
-from kvcomp.evaluation.results.comparison import with_remarks
-from kvcomp.evaluation.results.names import fraction_text
-
-# ---- A `summary` as people read it: in a terminal, in Markdown and in LaTeX.
+from kvcomp.evaluation.results.columns import (
+    BATCH_THROUGHPUT,
+    SETTING_COLUMNS,
+    Column,
+    Printed,
+    columns_of,
+    number_text,
+)
+from kvcomp.evaluation.results.names import Cell, fraction_text, with_remarks
 
 TEXT_COLUMNS = ("press", "options")  # users' text, which is escaped and set flush left
 _NAMING_COLUMNS = (*TEXT_COLUMNS, "ratio", "budget", "byte fraction", "bits")
+# The order of the measurements. One that is not named here comes after them.
+_ORDER = (
+    *("score", "difference", "normalized_accuracy", "perplexity", "perplexity_difference"),
+    *("ended_in_reasoning", "bits_per_byte", "kl_divergence", "top1_agreement"),
+    *("evicted_attention", "attention_error", "kept_fraction", "compared_bytes", "cache_fraction"),
+    *("at_peak", "first_token_seconds", "seconds_per_token", "tokens_per_second", BATCH_THROUGHPUT),
+    "peak_memory_bytes",
+)
 # The text area of LaTeX's article class, for a table in \footnotesize.
 _PAGE_POINTS, _PAGE_ROWS = 345, 45
 _LETTER_POINTS = 4.4
+_LATEX_COLUMN_GAP = 8  # points
+
+_BLANKS = re.compile(r"[\s\x00-\x1f\x7f]+")
+# A dot or a colon may start a link. Parentheses are harmless, and if escaped may open a formula.
+_MARKDOWN = re.compile(r"""[!"#$&'*:;<>?@\[-`{-~]|(?<!\d)/|/(?!\d)|\.(?=[^\W\d])""")
+# pandas' own escaping stops at the tilde. LaTeX would misprint the rest, or read it as options.
+_LATEX = {x: f"\\{x}" for x in "#$%&_{}"} | {
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"\textasciitilde{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
+    **{x: f"{{{x}}}" for x in "[]*"},
+}
+# A spreadsheet may split a line at a semicolon, a tab or a line break, even within quotes.
+_FORMULA = re.compile(r"(^|[;\t\r\n])(?=[ \"]*[=+\-@])")
+_NEEDS_QUOTES = re.compile(r'[,"\r\n]')
 
 
 def blocks(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
-    """Each setting's name with its notes, and its cells as text. Empty columns are left out.
+    """Of a `summary`, each setting's name with its notes, and its cells as text.
 
+    Empty columns are left out.
     With bit widths the ratio no longer tells the size, so cells of equal bytes are put together.
     With byte fractions, all cells show their share of a 16-bit cache, and not of the baseline's.
     If any cell is measured at its peak, a column says of each cell when it was measured.
@@ -35,8 +67,12 @@ def blocks(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
             cells = cells.loc[shares.sort_values(ascending=False, kind="stable").index]
         elif has_bits and "rank" not in cells:
             cells = cells.sort_values("cache_fraction", ascending=False, kind="stable")
-        batches = batch_columns(cells)
-        shown = pd.DataFrame([_shown(cell, batches) for cell in cells.to_dict("records")])
+        columns = [
+            column
+            for column in columns_of(cells, _ORDER)
+            if column.printed and not (column.printed.hides_zeros and not cells[column.name].any())
+        ]
+        shown = pd.DataFrame([_texts(cell, columns) for cell in cells.to_dict("records")])
         if not has_peaks:
             shown = shown.drop(columns="cache measured")
         if not has_targets:
@@ -45,10 +81,51 @@ def blocks(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
             shown = shown.drop(columns="cache %")
         if not (cells["answered"] > cells["questions"]).any():
             shown = shown.drop(columns="answered")
-        if not (cells["ended_in_reasoning"] > 0).any():
-            shown = shown.drop(columns="ended in reasoning %")
         name = with_remarks("  ".join(map(str, setting)).strip(), str(notes))
         yield name, shown.loc[:, (shown != "").any()]
+
+
+def _texts(cell: Cell, columns: list[Column]) -> dict[str, str]:
+    """By heading: what names the cell, and then its measurements."""
+
+    def text(name: str, write: Callable[[float], str] = "{:.0f}".format) -> str:
+        return "" if pd.isna(cell.get(name)) else write(cell[name])
+
+    texts = {
+        "group": text("group"),
+        "rank": text("rank"),
+        "press": with_remarks(cell["press"], cell["remarks"]),
+        "options": cell["press_options"],
+        "ratio": text("ratio", "{:g}".format),
+        "budget": text("budget"),
+        "byte fraction": text("byte_fraction", fraction_text),
+        "measured": text("measured_byte_fraction", _measured_share),
+        "bits": text("bits"),
+        "questions": text("questions"),
+        "answered": text("answered"),
+        **{x.printed.heading: _measurement(cell, x, x.printed) for x in columns if x.printed},
+    }
+    moment = "at peak" if cell["at_peak"] else "after context"
+    texts["cache measured"] = "" if cell["is_left_out"] else moment
+    if any(text(x.name) for x in columns if x.name.startswith(BATCH_THROUGHPUT)):
+        texts["tokens/s"] = ""  # it is the highest of those
+    return texts
+
+
+def _measurement(cell: Cell, column: Column, printed: Printed) -> str:
+    def number(name: str) -> str:
+        if pd.isna(cell[name]):
+            return ""
+        sign = "+" if column.difference_of else ""
+        return number_text(cell[name] * printed.scale, printed.digits, printed.significant, sign)
+
+    if printed.interval and (low := number(f"{column.name}_low")):
+        return f"{number(column.name)} [{low}, {number(f'{column.name}_high')}]"
+    return number(column.name)
+
+
+def _measured_share(share: float) -> str:
+    return f"1/{1 / share:.1f}" if 0 < share <= 0.5 else f"{share:.2f}"
 
 
 def as_text(table: pd.DataFrame) -> str:
@@ -69,7 +146,7 @@ def as_latex(table: pd.DataFrame) -> str:
     paragraphs = []
     for name, cells in blocks(table):
         paragraphs.append(rf"{{\raggedright\noindent {latex_text(name)}\par}}\nopagebreak")
-        for columns in _page_wide(cells):
+        for columns in in_parts(cells, _latex_points(cells), _PAGE_POINTS):
             escaped = cells[columns].map(latex_text).rename(columns=latex_text)
             for start in range(0, len(cells), _PAGE_ROWS):
                 part = escaped.iloc[start : start + _PAGE_ROWS]
@@ -82,92 +159,23 @@ def _flush_left(cells: pd.DataFrame) -> list[bool]:
     return [column in TEXT_COLUMNS for column in cells]
 
 
-def _page_wide(cells: pd.DataFrame) -> list[list[str]]:
-    """The columns of each part. Every part has those that name a cell, and at least one more."""
+def _latex_points(cells: pd.DataFrame) -> dict[str, float]:
+    letters = {x: max(map(len, [x, *cells[x]])) for x in cells.columns}
+    return {x: _LETTER_POINTS * count + _LATEX_COLUMN_GAP for x, count in letters.items()}
 
-    def points(columns: list[str]) -> float:
-        letters = sum(max(map(len, [column, *cells[column]])) for column in columns)
-        return _LETTER_POINTS * letters + LATEX_COLUMN_GAP * len(columns)
 
+def in_parts(cells: pd.DataFrame, widths: Mapping[str, float], room: float) -> list[list[str]]:
+    """The columns of each part of a table that must fit the `room`.
+
+    Every part has those that name a cell, and at least one more.
+    """
     naming = [column for column in cells.columns if column in _NAMING_COLUMNS]
     parts: list[list[str]] = []
     for column in cells.columns.drop(naming):
-        if not parts or points([*parts[-1], column]) > _PAGE_POINTS:
+        if not parts or sum(widths[x] for x in (*parts[-1], column)) > room:
             parts.append(list(naming))
         parts[-1].append(column)
     return [[column for column in cells.columns if column in part] for part in parts]
-
-
-def _measured_text(share: float) -> str:
-    return f"1/{1 / share:.1f}" if 0 < share <= 0.5 else f"{share:.2f}"
-
-
-def _shown(cell: dict[Any, Any], batches: dict[int, str]) -> dict[str, str]:
-    def number(name: str, digits: int, scale: float = 1, **style: Any) -> str:
-        return "" if pd.isna(cell.get(name)) else number_text(cell[name] * scale, digits, **style)
-
-    def interval(name: str, digits: int, scale: float = 100, sign: str = "") -> str:
-        ends = ("", "_low", "_high")
-        mean, low, high = (number(name + end, digits, scale, sign=sign) for end in ends)
-        return f"{mean} [{low}, {high}]" if low else mean
-
-    def share(name: str, as_text: Callable[[float], str]) -> str:
-        return "" if pd.isna(cell[name]) else as_text(cell[name])
-
-    moment = "at peak" if cell["at_peak"] else "after context"
-    speeds = {f"tokens/s, batch {size}": number(name, 1) for size, name in batches.items()}
-    return {
-        "group": number("group", 0),
-        "rank": number("rank", 0),
-        "press": with_remarks(cell["press"], cell["remarks"]),
-        "options": cell["press_options"],
-        "ratio": share("ratio", "{:g}".format),
-        "budget": number("budget", 0),
-        "byte fraction": share("byte_fraction", fraction_text),
-        "measured": share("measured_byte_fraction", _measured_text),
-        "bits": number("bits", 0),
-        "questions": number("questions", 0),
-        "answered": number("answered", 0),
-        "score % [95%]": interval("score", 1),
-        "vs none [95%]": interval("difference", 1, sign="+"),
-        "normalized % [95%]": interval("normalized_accuracy", 1),
-        "perplexity [95%]": interval("perplexity", 2, 1),
-        "perplexity vs none [95%]": interval("perplexity_difference", 2, 1, sign="+"),
-        "ended in reasoning %": number("ended_in_reasoning", 1, 100),
-        "bits/byte": number("bits_per_byte", 3),
-        "KL": number("kl_divergence", 4, significant=2),
-        "top-1 %": number("top1_agreement", 1, 100),
-        "evicted attention %": number("evicted_attention", 1, 100),
-        "attention error %": number("attention_error", 1, 100),
-        "kept %": number("kept_fraction", 1, 100),
-        "cache MB": number("compared_bytes", 2, 1e-6),
-        "cache %": number("cache_fraction", 1, 100),
-        "cache measured": "" if cell["is_left_out"] else moment,
-        "first token ms": number("first_token_seconds", 0, 1e3),
-        "ms/token": number("seconds_per_token", 1, 1e3),
-        "tokens/s": "" if any(speeds.values()) else number("tokens_per_second", 1),
-        **speeds,
-        "peak MB": number("peak_memory_bytes", 1, 1e-6),
-    }
-
-
-# ---- Tables of text as Markdown and LaTeX. pandas writes them; we keep users' text from being code.
-
-_BLANKS = re.compile(r"[\s\x00-\x1f\x7f]+")
-# A dot or a colon may start a link. Parentheses are harmless, and if escaped may open a formula.
-_MARKDOWN = re.compile(r"""[!"#$&'*/:;<>?@\[-`{-~]|\.(?=[^\W\d])""")
-# pandas' own escaping stops at the tilde. LaTeX would misprint the rest, or read it as options.
-_LATEX = {x: f"\\{x}" for x in "#$%&_{}"} | {
-    "\\": r"\textbackslash{}",
-    "^": r"\textasciicircum{}",
-    "~": r"\textasciitilde{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "`": r"\textasciigrave{}",
-    **{x: f"{{{x}}}" for x in "[]*"},
-}
-LATEX_COLUMN_GAP = 8  # points
 
 
 def one_line(text: str) -> str:
@@ -199,7 +207,7 @@ def latex_table(cells: pd.DataFrame, flush_left: list[bool], font_size: str) -> 
     with pd.option_context("styler.format.escape", None, "styler.latex.environment", None):
         tabular = cells.style.hide(axis="index").to_latex(column_format=sides, hrules=True)
     lines = [
-        rf"{{\{font_size}\setlength{{\tabcolsep}}{{{LATEX_COLUMN_GAP // 2}pt}}%",
+        rf"{{\{font_size}\setlength{{\tabcolsep}}{{{_LATEX_COLUMN_GAP // 2}pt}}%",
         r"\providecommand{\resizebox}[3]{#3}% load graphicx to have a wide table shrink",
         r"\noindent\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         tabular.strip() + "}}",
@@ -207,15 +215,11 @@ def latex_table(cells: pd.DataFrame, flush_left: list[bool], font_size: str) -> 
     return "\n".join(lines)
 
 
-# ---- CSV files that are safe to open in a spreadsheet.
-
-# A spreadsheet may split a line at a semicolon, a tab or a line break, even within quotes.
-_FORMULA = re.compile(r"(^|[;\t\r\n])(?=[ \"]*[=+\-@])")
-_NEEDS_QUOTES = re.compile(r'[,"\r\n]')
-
-
 def as_csv(table: pd.DataFrame) -> bytes:
-    """UTF-8 with a byte-order mark, in which no text is a formula to a spreadsheet."""
+    """UTF-8 with a byte-order mark, in which no text is a formula to a spreadsheet.
+
+    `DataFrame.to_csv` gives the same bytes, but takes half as long again on a large folder.
+    """
     columns = [[_field(name), *_fields(column)] for name, column in table.items()]
     lines = "\r\n".join([*map(",".join, zip(*columns, strict=True)), ""])
     return lines.encode("utf-8-sig", errors="replace")
@@ -227,7 +231,7 @@ def _fields(column: pd.Series) -> list[str]:
     if pd.api.types.is_numeric_dtype(column):
         gaps = column.isna().tolist()
         return ["" if gap else str(value) for value, gap in zip(values, gaps, strict=True)]
-    keys = list(map(repr, values)) if column.dtype == object else values  # a list has no hash
+    keys = list(map(id, values)) if column.dtype == object else values  # a list has no hash
     fields = {key: _field(value) for key, value in dict(zip(keys, values, strict=True)).items()}
     return [fields[key] for key in keys]
 

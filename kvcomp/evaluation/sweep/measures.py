@@ -19,7 +19,7 @@ from kvcomp.engine.request import Answer
 from kvcomp.engine.sampling import Decoding, Likelihood
 from kvcomp.evaluation.benchmarks.base import Sample
 from kvcomp.evaluation.final_answer import ReplyReader
-from kvcomp.evaluation.results.comparison import joined
+from kvcomp.evaluation.results.names import joined
 from kvcomp.evaluation.sweep.byte_fraction import Sizing
 from kvcomp.model.tokens import Span
 from kvcomp.press.base import Press

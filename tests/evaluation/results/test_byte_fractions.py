@@ -4,8 +4,8 @@ import pytest
 from matplotlib.figure import Figure
 
 import kvcomp
-from kvcomp.evaluation.results import tables as table
-from kvcomp.evaluation.results.plots import lines as overview
+from kvcomp.evaluation.results import tables
+from kvcomp.evaluation.results.plots.lines import overview_figure
 from kvcomp.evaluation.results.summary import leaderboard, summary
 from tests.evaluation.made_up import write_cell
 
@@ -20,13 +20,14 @@ CELLS = {
 }
 
 
-@pytest.fixture
-def results(tmp_path):
-    write_cell(tmp_path, "none", 0.0, [{"score": 1, "measured_byte_fraction": 2.0}] * 2)
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("results")
+    write_cell(folder, "none", 0.0, [{"score": 1, "measured_byte_fraction": 2.0}] * 2)
     for (press, target, bits), (score, share) in CELLS.items():
         row = {"score": score, "measured_byte_fraction": share, "cache_bytes": round(share * 2e6)}
-        write_cell(tmp_path, press, None, [row] * 2, byte_fraction=target, bits=bits)
-    return kvcomp.load_results(tmp_path)
+        write_cell(folder, press, None, [row] * 2, byte_fraction=target, bits=bits)
+    return kvcomp.load_results(folder)
 
 
 def test_cells_are_compared_at_equal_bytes_whatever_their_bits(results):
@@ -39,12 +40,12 @@ def test_a_byte_fraction_is_one_group_of_the_leaderboard(results):
     board = leaderboard(results)
     ranked = board.dropna(subset="byte_fraction")[["group", "rank", "score"]].to_numpy().tolist()
     assert ranked == [[1, 1, 0.9], [1, 2, 0.7], [1, 3, 0.5], [2, 1, 0.3], [2, 2, 0.1]]
-    assert "| 1/32 | 1/40.0 |" in " ".join(table.as_markdown(board).split())
+    assert "| 1/32 | 1/40.0 |" in " ".join(tables.as_markdown(board).split())
 
 
 def test_plots_place_cells_by_their_measured_share(results):
     tradeoff = kvcomp.plot_tradeoff(results, Figure().add_subplot())
-    for ax in (overview.overview_figure(summary(results)).axes[0], tradeoff):
+    for ax in (overview_figure(summary(results)).axes[0], tradeoff):
         lines = {line.get_label(): list(line.get_xdata()) for line in ax.lines}
         assert (lines["b"], lines["kivi"], ax.get_xscale()) == ([0.031, 0.1], [0.2], "log")
     assert lines["Pareto front"][:3] == [0.031, 0.124, 2.0]
@@ -53,10 +54,6 @@ def test_plots_place_cells_by_their_measured_share(results):
     assert sizes[1:3] == ["byte_fraction=1/8", "byte_fraction=1/32"]
 
 
-def test_a_frame_that_was_saved_without_these_columns_still_serves(results):
-    old = results.query("press in ['none', 'kivi']").drop(columns=results.filter(like="byte_f"))
-    assert kvcomp.compare(old)["difference"].tolist() == pytest.approx([-0.4])
-    assert "MB" in kvcomp.plot_tradeoff(old, Figure().add_subplot()).get_xlabel()
-    assert (
-        "kivi" in kvcomp.plot_ranking(old, Figure().add_subplot()).get_yticklabels()[0].get_text()
-    )
+def test_a_frame_that_lacks_a_column_of_the_cell_is_refused(results):
+    with pytest.raises(ValueError, match="no column 'byte_fraction'"):
+        kvcomp.compare(results.drop(columns="byte_fraction"))

@@ -5,12 +5,10 @@ import pytest
 from matplotlib.figure import Figure
 
 import kvcomp
-from kvcomp.evaluation.results import report as figures
-from kvcomp.evaluation.results import summary as totals
-from kvcomp.evaluation.results import tables as table
+from kvcomp.evaluation.results import report, tables
 from kvcomp.evaluation.results.columns import number_text
-from kvcomp.evaluation.results.plots import lines as overview
-from kvcomp.evaluation.results.summary import summary
+from kvcomp.evaluation.results.plots.lines import overview_figure
+from kvcomp.evaluation.results.summary import sum_up, summary
 from tests.evaluation.made_up import results_of, write_cell
 from tests.release.releases import RELEASES
 
@@ -24,8 +22,8 @@ PLOTS = [kvcomp.plot_tradeoff, kvcomp.plot_ranking]
 
 @pytest.fixture(autouse=True)
 def no_images(monkeypatch):
-    monkeypatch.setattr(figures, "of_setting", lambda rows: iter(()))
-    monkeypatch.setattr(overview, "overview_png", lambda table: b"")
+    monkeypatch.setattr(report, "_setting_figures", lambda rows: iter(()))
+    monkeypatch.setattr("kvcomp.evaluation.results.plots.lines.overview_png", lambda table: b"")
 
 
 def words(ax):
@@ -40,13 +38,13 @@ def everything_shown(folder, **options):
     files = ["report.html", "leaderboard.md", "leaderboard.tex", "leaderboard.csv", "summary.csv"]
     latex = kvcomp.paper_table(results, against=None, **options)
     shown = {
-        "printed": table.as_text(totals.sum_up(folder)),
+        "printed": tables.as_text(sum_up(folder)),
         **{name: (folder / name).read_text("utf-8") for name in files},
         "summarize": kvcomp.summarize(results).to_csv(),
         "compare": kvcomp.compare(results).to_csv(),
         "latex, without its comment": latex.split("\n", 1)[1],
         "markdown": kvcomp.paper_table(results, format="markdown", against=None, **options),
-        "overview": words(overview.overview_figure(summary(results)).axes[0]),
+        "overview": words(overview_figure(summary(results)).axes[0]),
     }
     for plot in PLOTS:
         shown[plot.__name__] = words(plot(results, Figure().add_subplot(), **options))
@@ -71,6 +69,14 @@ def scores_shown(results):
     return [x.dropna().round(6).tolist() for x in found]
 
 
+def test_a_summary_drops_a_few_questions_for_all_and_leaves_an_unfinished_cell_out(tmp_path):
+    cells = summary(results_of(tmp_path, FULL | {("b", 0.5): SCORES[:18], ("c", 0.5): SCORES[:3]}))
+    assert cells["score"].fillna(-1).tolist() == pytest.approx([16 / 18] * 3 + [-1])
+    assert set(cells["notes"]) == {"on 18 of 20 questions"}
+    assert cells["remarks"].tolist() == [""] * 3 + ["answered only 3 of 20 questions"]
+
+
+@pytest.mark.slow
 def test_a_few_failed_questions_are_left_out_of_every_cell(tmp_path):
     results = results_of(tmp_path, FULL | {("b", 0.5): SCORES[:18]})
     assert scores_shown(results) == [[round(1600 / 18, 6)] * 2] * 5
@@ -78,6 +84,7 @@ def test_a_few_failed_questions_are_left_out_of_every_cell(tmp_path):
     assert lacking(everything_shown(tmp_path), "18 of 20") == []
 
 
+@pytest.mark.slow
 def test_an_unfinished_cell_is_left_out_and_shrinks_no_other(tmp_path):
     results = results_of(tmp_path, FULL | {("b", 0.5): SCORES[:3]})
     assert scores_shown(results) == [[80]] * 5
@@ -86,7 +93,7 @@ def test_an_unfinished_cell_is_left_out_and_shrinks_no_other(tmp_path):
     assert lacking(shown, "answered only 3 of 20 questions") == []
     for name in ("printed", "report.html", "leaderboard.md"):
         further = shown[name].split("only the questions that b ratio=0.5 answered")[1]
-        assert further.count("100.0 [") == 3, name
+        assert further.replace('<span class="interval">', "").count("100.0 [") == 3, name
     assert pd.read_csv(tmp_path / "leaderboard.csv")["rank"].notna().sum() == 1
 
 
@@ -117,7 +124,7 @@ def test_a_metric_with_gaps_of_its_own_is_compared_on_what_all_have(tmp_path):
 
     cells = summary(results_of(tmp_path, {("a", 0.5): rows(20), ("b", 0.5): rows(19)}))
     assert cells[["questions", "kl_divergence"]].to_numpy().tolist() == [[20, 9], [20, 9]]
-    assert "kl_divergence on 19 of 20 questions" in table.as_text(cells)
+    assert "kl_divergence on 19 of 20 questions" in tables.as_text(cells)
 
 
 def test_costs_are_compared_on_the_same_contexts_at_each_length(tmp_path):
@@ -198,7 +205,7 @@ def test_sizes_get_no_dagger_and_a_small_kl_is_not_zero(tmp_path):
     options = {"metric": "kl_divergence", "columns": ["t", "cache_bytes"], "format": "markdown"}
     text = " ".join(kvcomp.paper_table(results, **options).split())
     assert "| 3.0e-05† | 0.0020 |" in text and "| 0.00040† | 2.00 |" in text
-    assert "3.0e-05" in table.as_text(summary(results))
+    assert "3.0e-05" in tables.as_text(summary(results))
 
 
 @pytest.mark.parametrize(
@@ -210,7 +217,7 @@ def test_only_zero_is_printed_as_zero(value, text):
 
 def test_replies_that_ended_in_their_reasoning_are_counted(tmp_path):
     cells = {("none", 0.0): [1, 1], ("a", 0.5): [1, {"score": 0, "ended_in_reasoning": True}]}
-    [(_, shown)] = table.blocks(summary(results_of(tmp_path, cells)))
+    [(_, shown)] = tables.blocks(summary(results_of(tmp_path, cells)))
     assert shown["ended in reasoning %"].tolist() == ["0.0", "50.0"]
 
 

@@ -14,7 +14,10 @@ TRIALS = 150
 LEAST = 0.95 - 2 * math.sqrt(0.95 * 0.05 / TRIALS)
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize(
+    "name",  # every third is of another kind: right or wrong, KL, and a difference
+    [pytest.param(x, marks=[pytest.mark.slow] * bool(i % 3)) for i, x in enumerate(SCENARIOS)],
+)
 def test_coverage(name):
     assert min(coverage(SCENARIOS[name], contexts, TRIALS) for contexts in (2, 4, 15)) >= LEAST
 

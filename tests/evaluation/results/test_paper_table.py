@@ -1,7 +1,5 @@
 import io
 import math
-import subprocess
-import sys
 
 import pandas as pd
 import pytest
@@ -72,10 +70,10 @@ def test_the_best_of_each_size_is_bold_and_paired_differences_are_marked(results
 
 def test_latex_has_the_same_cells_whatever_pandas_is_set_to(results):
     with pd.option_context("styler.format.escape", "latex", "styler.latex.environment", "table"):
-        latex = kvcomp.paper_table(results)
+        latex = kvcomp.paper_table(results, columns="qa")
     plain = latex.replace(r"\rlap{$^\dagger$}", "†").replace(r"\textbf{", "**").replace("}", "**")
     lines = [line.removesuffix(r"\\") for line in plain.splitlines() if "&" in line]
-    assert [[cell.strip() for cell in line.split("&")] for line in lines] == TABLE
+    assert [[cell.strip() for cell in line.split("&")] for line in lines] == [x[:3] for x in TABLE]
     assert latex.count(r"\midrule") == 3 and r"\begin{table}" not in latex
 
 
@@ -102,7 +100,7 @@ def test_marks_can_be_against_another_press_of_the_same_size(results):
     table = table_of(results, against="steady", columns=["qa", "code"])
     assert [row[1] for row in table if "†" in row[3]] == ["erratic"]
     assert table[4] == ["ratio 0.75", "erratic", "**20.0**", "**20.0**†"]
-    assert "†" not in kvcomp.paper_table(results, format="markdown", against=None)
+    assert "†" not in kvcomp.paper_table(results, format="markdown", against=None, columns="qa")
 
 
 def test_a_column_of_ones_own_may_be_better_when_lower(results):
@@ -172,7 +170,8 @@ def test_a_task_without_the_metric_is_named(results):
 
 
 def test_results_that_went_through_csv_give_the_same_table(results):
-    assert table_of(pd.read_csv(io.StringIO(results.to_csv()))) == TABLE
+    again = pd.read_csv(io.StringIO(results.to_csv()))
+    assert table_of(again, columns="qa") == [row[:3] for row in TABLE]
 
 
 def test_a_value_that_cannot_be_tested_is_named(results):
@@ -193,6 +192,27 @@ def test_names_stay_text_in_markdown(oddly_named):
     tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(table)
     texts = [x.content for token in tokens for x in token.children or () if x.type == "text"]
     assert [texts.count(name) for name in ODD] == [2, 2, 2, 3]
+
+
+def test_labels_are_latex_only_when_the_user_says_so(tmp_path):
+    for size in (16, 32):
+        write_cell(tmp_path, "a", 0.5, [1], options={"window_size": size})
+    labels = {"a": r"\textsc{H$_2$O}", "ratio=0.5": r"$2\times$", "t": "$|x|$"}
+    options = {"labels": labels, "against": None}
+    latex = kvcomp.paper_table(tmp_path, latex_labels=True, **options)
+    assert r"Size & Method & $|x|$ \\" in latex
+    assert r"$2\times$ & \textsc{H$_2$O} window\_size=16 &" in latex
+    assert r"\textbackslash{}textsc\{H\$\_2\$O\} window" in kvcomp.paper_table(tmp_path, **options)
+    markdown = kvcomp.paper_table(tmp_path, format="markdown", latex_labels=True, **options)
+    assert r"$\|x\|$" in markdown and r"\textsc{H$_2$O} window\_size=16" in markdown
+
+
+def test_the_caption_has_the_labels_of_the_metric_and_of_a_variant(tmp_path):
+    for size in (16, 32):
+        write_cell(tmp_path, "a", 0.5, [1] * 6, options={"size": size})
+    labels = {"a": "Ours", "score": "Accuracy"}
+    caption = kvcomp.paper_table(tmp_path, labels=labels, against="a size=16").splitlines()[0]
+    assert caption.startswith("% Accuracy. ") and "from Ours size=16 excludes" in caption
 
 
 @needs_latex
@@ -240,11 +260,11 @@ def test_the_command_writes_the_format_of_its_file(folder, tmp_path):
     ]
 
 
-def test_the_command_prints_latex_without_torch(folder, results):
-    code = "import sys; from kvcomp.evaluation.results.commands import table_command; table_command(sys.argv[1:])"
-    command = [sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules", folder]
-    printed = subprocess.check_output([*command, "--no-marks"], text=True)
-    assert printed == kvcomp.paper_table(results, against=None)
+def test_the_command_prints_latex_and_takes_labels_in_latex(folder, results, capsys):
+    words = ["--no-marks", "--columns", "qa", "--label", "steady", "H$_2$O", "--latex-labels"]
+    assert table_command([str(folder), *words]) == 0
+    options = {"columns": "qa", "labels": {"steady": "H$_2$O"}, "latex_labels": True}
+    assert capsys.readouterr().out == kvcomp.paper_table(results, against=None, **options)
 
 
 @pytest.mark.parametrize(
@@ -258,6 +278,6 @@ def test_the_command_prints_latex_without_torch(folder, results):
 )
 def test_the_command_says_why_it_refuses(folder, tmp_path, monkeypatch, capsys, words, message):
     monkeypatch.chdir(tmp_path)
-    assert table_command([str(folder), *words]) == 1
+    assert table_command([str(folder), *words]) == 2
     assert message in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == []

@@ -5,8 +5,8 @@ import pytest
 from matplotlib.figure import Figure
 
 import kvcomp
-from kvcomp.evaluation.results import tables as table
-from kvcomp.evaluation.results.plots import lines as overview
+from kvcomp.evaluation.results import tables
+from kvcomp.evaluation.results.plots.lines import overview_figure
 from kvcomp.evaluation.results.summary import leaderboard, summary
 from tests.evaluation.made_up import results_of
 
@@ -52,7 +52,7 @@ def test_a_difference_is_between_two_such_perplexities_on_the_same_texts(results
 
 
 def test_the_lowest_perplexity_leads_the_table(results):
-    lines = [" ".join(line.split()) for line in table.as_text(leaderboard(results)).splitlines()]
+    lines = [" ".join(line.split()) for line in tables.as_text(leaderboard(results)).splitlines()]
     assert re.match(r"1 1 b 0.5 2 3.00 \[.*\] \+1.00 \[-", lines[3])
 
 
@@ -60,7 +60,7 @@ def test_plots_show_perplexity_where_there_is_no_score(results):
     ranking = kvcomp.plot_ranking(results, Figure().add_subplot())
     assert [x.get_text() for x in ranking.get_yticklabels()] == ["b", "a", "c"]
     tradeoff = kvcomp.plot_tradeoff(results, Figure().add_subplot())
-    for ax in (tradeoff, *overview.overview_figure(summary(results)).axes):
+    for ax in (tradeoff, *overview_figure(summary(results)).axes):
         lines = {line.get_label(): line.get_ydata()[0] for line in ax.lines}
         assert [lines[name] for name in "abc"] == pytest.approx([8, 3, 64])
         assert ax.get_yscale() == "log"

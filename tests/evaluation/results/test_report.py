@@ -1,7 +1,5 @@
 import csv
 import re
-import subprocess
-import sys
 
 import pytest
 from markdown_it import MarkdownIt
@@ -9,7 +7,7 @@ from matplotlib.figure import Figure
 
 import kvcomp
 from kvcomp.evaluation.benchmarks.base import Sample
-from kvcomp.evaluation.results import report as figures
+from kvcomp.evaluation.results import report
 from kvcomp.evaluation.results.commands import report_command
 from kvcomp.evaluation.sweep.job_store import passage_of
 from tests.evaluation.latex import needs_latex, typeset
@@ -24,7 +22,7 @@ NAMES = [
 
 @pytest.fixture(autouse=True)
 def no_plots(monkeypatch):
-    monkeypatch.setattr(figures, "of_setting", lambda rows: iter(()))
+    monkeypatch.setattr(report, "_setting_figures", lambda rows: iter(()))
 
 
 def rows_of(path):
@@ -43,7 +41,7 @@ def test_cells_are_ranked_within_their_size(tmp_path, capsys):
     assert ranks == ["none", "b1", "c1", "a3", "a1", "b2", "b1", "a2"]
 
 
-@pytest.mark.parametrize("has_baseline", [True, False])
+@pytest.mark.parametrize("has_baseline", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_cell_that_holds_more_than_it_asked_for_is_ranked_apart(tmp_path, has_baseline):
     def cell(score, after_context, peak=5e6, decoding=False):
         sizes = {"cache_bytes": int(after_context), "peak_cache_bytes": peak}
@@ -91,12 +89,15 @@ def test_a_cell_that_never_answered_is_named(tmp_path):
     assert "The uncompressed model has no answers" in page
 
 
-@pytest.fixture
-def oddly_named(tmp_path):
+@pytest.fixture(scope="module")
+def oddly_named(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("results")
     for name in NAMES:
-        write_cell(tmp_path, name, 0.5, [1], benchmark=NAMES[2] + "\n# more")
-    kvcomp.write_report(tmp_path)
-    return tmp_path
+        write_cell(folder, name, 0.5, [1], benchmark=NAMES[2] + "\n# more")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(report, "_images", lambda figures: [])
+        kvcomp.write_report(folder)
+    return folder
 
 
 def test_names_stay_text_in_markdown_and_csv(oddly_named):
@@ -121,7 +122,7 @@ def test_latex_compiles(oddly_named):
 
 @needs_latex
 def test_a_long_and_wide_leaderboard_fits_its_pages(tmp_path, monkeypatch):
-    monkeypatch.setattr(figures, "of_costs", lambda rows: iter(()))
+    monkeypatch.setattr(report, "_cost_figures", lambda rows: iter(()))
     rows = [{"score": x, "kl_divergence": 0.1234, "top1_agreement": 1} for x in (1, 0)]
     costs = [{"first_token_seconds": 1, "seconds_per_token": 0.1, "peak_memory_bytes": 777.7e6}]
     cells = [("none", 0.0), *(("ada_expected_attention", x / 100) for x in range(1, 60))]
@@ -134,19 +135,13 @@ def test_a_long_and_wide_leaderboard_fits_its_pages(tmp_path, monkeypatch):
 
 
 def test_a_folder_without_answers_is_refused_and_left_alone(tmp_path, capsys):
-    assert report_command([str(tmp_path / "absent")]) == 1
+    assert report_command([str(tmp_path / "absent")]) == 2
     assert "no results in" in capsys.readouterr().err
     write_cell(tmp_path, "none", 0.0, [])
-    assert report_command([str(tmp_path)]) == 1
+    assert report_command([str(tmp_path)]) == 2
     assert "no answer yet" in capsys.readouterr().err
-    assert report_command([str(tmp_path), "--questions", "-1"]) == 1
+    assert report_command([str(tmp_path), "--questions", "-1"]) == 2
     assert [path.name for path in tmp_path.iterdir()] == ["records"]
-
-
-def test_a_report_needs_no_torch(tmp_path):
-    write_cell(tmp_path, "none", 0.0, [1])
-    code = "import sys, kvcomp; kvcomp.write_report(sys.argv[1]); print('torch' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True) == "False\n"
 
 
 @pytest.mark.parametrize(

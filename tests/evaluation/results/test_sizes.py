@@ -8,10 +8,8 @@ import pytest
 from matplotlib.figure import Figure
 
 import kvcomp
-from kvcomp.evaluation.results import report as figures
-from kvcomp.evaluation.results import tables as spreadsheet
-from kvcomp.evaluation.results import tables as table
-from kvcomp.evaluation.results.plots import lines as overview
+from kvcomp.evaluation.results import report, tables
+from kvcomp.evaluation.results.plots.lines import overview_figure
 from kvcomp.evaluation.results.summary import summary
 from tests.evaluation.made_up import results_of, write_cell
 
@@ -42,7 +40,7 @@ def drawn(ax):
 
 
 def test_the_summary_compares_like_with_like(results):
-    text = spreadsheet.as_csv(summary(results)).decode("utf-8-sig")
+    text = tables.as_csv(summary(results)).decode("utf-8-sig")
     cells = list(csv.DictReader(io.StringIO(text)))
     assert [cell["at_peak"] for cell in cells] == ["False", "False", "True"]
     for name, expected in {
@@ -59,12 +57,12 @@ def test_the_summary_compares_like_with_like(results):
 
 
 def test_tables_say_which_cells_are_at_their_peak(results, tmp_path, monkeypatch):
-    lines = [" ".join(line.split()) for line in table.as_text(summary(results)).splitlines()]
+    lines = [" ".join(line.split()) for line in tables.as_text(summary(results)).splitlines()]
     assert lines[1].endswith("kept % cache MB cache % cache measured")
     assert lines[3].endswith("25.0 1.00 25.0 after context")
     assert lines[4].endswith("100.0 5.50 40.0 at peak")
-    assert "measured" not in table.as_text(summary(results.query("press != 'rolling'")))
-    monkeypatch.setattr(figures, "of_setting", lambda rows: iter(()))
+    assert "measured" not in tables.as_text(summary(results.query("press != 'rolling'")))
+    monkeypatch.setattr(report, "_setting_figures", lambda rows: iter(()))
     assert "uncompressed model's peak" in kvcomp.write_report(tmp_path).read_text()
     markdown = " ".join((tmp_path / "leaderboard.md").read_text().split())
     assert "| 5.50 | 40.0 | at peak |" in markdown
@@ -76,7 +74,7 @@ def test_old_rows_load_with_missing_values(tmp_path):
     cells = summary(results)
     assert cells["cache_fraction"].tolist() == [1, 0.5]
     assert cells[["generated_tokens", "cut_off_fraction"]].isna().all(axis=None)
-    ax = kvcomp.plot_tradeoff(results.drop(columns=NEW), Figure().add_subplot())
+    ax = kvcomp.plot_tradeoff(results, Figure().add_subplot())
     assert drawn(ax)["a"] == [[2, 50]]
 
 
@@ -91,7 +89,7 @@ def test_a_peak_is_never_compared_with_the_baselines_context(tmp_path):
     results = results_of(tmp_path, CELLS | {("none", 0.0): [1, 1]})
     cells = summary(results)
     assert pd.isna(cells["cache_fraction"].iloc[-1])
-    assert "left out" in overview.overview_figure(cells).axes[0].get_xlabel()
+    assert "left out" in overview_figure(cells).axes[0].get_xlabel()
     lines = drawn(kvcomp.plot_tradeoff(results, Figure().add_subplot()))
     assert lines["rolling (peak)"] == [[5.5, 50]]
     assert "uncompressed (peak)" not in lines
@@ -99,13 +97,13 @@ def test_a_peak_is_never_compared_with_the_baselines_context(tmp_path):
 
 def test_the_overview_places_a_cell_by_its_peak(results, tmp_path):
     write_cell(tmp_path, "asked", 0.25, [row(1, 1, True), row(1, 2, True)])
-    [ax] = overview.overview_figure(summary(kvcomp.load_results(tmp_path))).axes
+    [ax] = overview_figure(summary(kvcomp.load_results(tmp_path))).axes
     assert drawn(ax)["rolling (peak)"] == [pytest.approx([0.6, 50], abs=0.02)]
     assert drawn(ax)["asked"] == [pytest.approx([0.25, 100], abs=0.02)]
     assert "(peak)" in ax.get_xlabel()
 
     write_cell(tmp_path, "quantized", 0.0, [row(1, 5)] * 2, bits=4)  # so the axis is of bytes
-    [ax] = overview.overview_figure(summary(kvcomp.load_results(tmp_path))).axes
+    [ax] = overview_figure(summary(kvcomp.load_results(tmp_path))).axes
     assert drawn(ax)["asked (peak)"] == [pytest.approx([0.9, 100])]
 
 

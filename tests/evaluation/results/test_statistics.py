@@ -10,7 +10,8 @@ def cell(scores, press="knorm", ratio=0.5, per_context=1, **columns):
     fixed = {"model": "m", "benchmark": "b", "setting": "", "press_options": "", "task": "t"}
     return pd.DataFrame(
         fixed
-        | {"press": press, "ratio": ratio, "budget": np.nan, "bits": np.nan, "score": scores}
+        | dict.fromkeys(["budget", "byte_fraction", "bits"], np.nan)
+        | {"press": press, "ratio": ratio, "score": scores}
         | {"sample_id": numbers.astype(str), "context_id": (numbers // per_context).astype(str)}
         | columns
     )
@@ -88,6 +89,11 @@ def test_presses_are_compared_at_the_same_ratio():
         ["fixed", 0.5, 0.25],
         ["fixed", 0.9, 0.5],
     ]
+
+
+def test_the_interval_of_a_speed_stays_above_zero():
+    found = kvcomp.summarize(cell([1] * 3, tokens_per_second=[5, 40, 90]), "tokens_per_second")
+    assert 0 < found["low"][0] < 45
 
 
 @pytest.mark.parametrize(

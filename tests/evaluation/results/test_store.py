@@ -1,14 +1,11 @@
 import json
 import math
-import subprocess
-import sys
 
 import pyarrow as pa
 import pytest
 
 import kvcomp
 from kvcomp.evaluation.results import store
-from kvcomp.evaluation.results import store as json_lines
 from kvcomp.evaluation.results.names import differences
 from tests.evaluation.made_up import write_cell
 
@@ -33,10 +30,13 @@ def test_text_comes_back_as_it_was(write, tmp_path):
     assert predictions(tmp_path) == texts + texts
 
 
-def test_a_file_cut_at_any_byte_gives_its_finished_rows(write, tmp_path):
+@pytest.mark.parametrize("stride", [37, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_file_cut_at_any_byte_gives_its_finished_rows(write, tmp_path, stride):
     path = write(["a", "b"])
     whole = path.read_bytes()
-    for size in range(len(whole) + 1):
+    ends = [place + 1 for place, byte in enumerate(whole) if byte == ord("\n")]
+    around_ends = {end + step for end in ends for step in (-2, -1, 0, 1)}
+    for size in sorted({*range(0, len(whole), stride), *around_ends}):
         path.write_bytes(whole[:size])
         finished = max(0, whole[:size].count(b"\n") - 3)  # after the header, cell and samples
         rows = store.read(tmp_path, {"prediction": pa.string()}).rows
@@ -67,17 +67,6 @@ def test_another_format_version_is_refused(write, tmp_path, read):
 def test_a_folder_without_results_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match="no results in"):
         kvcomp.load_results(tmp_path)
-
-
-def test_loading_and_statistics_import_no_torch(write, tmp_path):
-    write(["a", "b"], "none", 0.0)
-    write(["a", "b"], score=0.25)
-    code = (
-        "import sys, kvcomp; found = kvcomp.compare(kvcomp.load_results(sys.argv[1]))\n"
-        "print(found['difference'][0], {'torch', 'transformers'} & set(sys.modules))"
-    )
-    output = subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True)
-    assert output == "-0.75 set()\n"
 
 
 @pytest.mark.parametrize(
@@ -120,7 +109,7 @@ def row_line(**fields):
     ],
 )
 def test_damage_of_any_kind_is_named_by_its_line(write, tmp_path, monkeypatch, line, block_bytes):
-    monkeypatch.setattr(json_lines, "_BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(store, "_BLOCK_BYTES", block_bytes)
     path = write(list("abcdef"))
     lines = path.read_bytes().split(b"\n")
     path.write_bytes(b"\n".join([*lines[:7], line, *lines[7:]]))

@@ -1,6 +1,6 @@
 """Plots with a line for each press: quality against bytes, cost, and a sweep's overview."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -13,11 +13,11 @@ from matplotlib.ticker import NullLocator
 from kvcomp.evaluation.results.columns import (
     CELL_COLUMNS,
     SETTING_COLUMNS,
-    Metric,
+    Column,
     batch_columns,
-    default_column,
-    described,
-    metric_of,
+    chosen_metric,
+    column_named,
+    default_metric,
     with_whole_batches,
 )
 from kvcomp.evaluation.results.comparison import (
@@ -26,17 +26,18 @@ from kvcomp.evaluation.results.comparison import (
     on_same_questions,
     with_compared_sizes,
 )
-from kvcomp.evaluation.results.load import with_byte_columns
 from kvcomp.evaluation.results.names import named
-from kvcomp.evaluation.results.plots import series as data
-from kvcomp.evaluation.results.plots import style
-from kvcomp.evaluation.results.plots.series import Appearance, Colors, Highlight, Labels
-from kvcomp.evaluation.results.plots.style import LegendEntry
+from kvcomp.evaluation.results.plots import series, style
+from kvcomp.evaluation.results.plots.series import Appearance
+from kvcomp.evaluation.results.plots.style import LegendEntry, Look
 from kvcomp.evaluation.results.statistics import means
 
-# ---- Quality against the bytes that it costs.
-
 _SAME_BYTES = 0.002  # a share; presses at one ratio differ this much by rounding their quotas
+_SAME_LENGTH = 1.1  # contexts up to this many times as long make one point
+_DODGE = 0.04  # the ratio that the presses' points spread over, so that equal scores all show
+_AXES = ("context_tokens", "batch_size")
+_BATCH_METRICS = ("tokens_per_second", "seconds_per_token")
+_FRONT_LOOK: Look = {"color": "black", "linewidth": 0.8, "zorder": 1.5}
 
 
 def plot_tradeoff(
@@ -44,9 +45,11 @@ def plot_tradeoff(
     ax: Axes | None = None,
     *,
     metric: str | None = None,
-    colors: Colors = None,
-    labels: Labels = None,
-    highlight: Highlight = None,
+    pareto_front: bool = True,
+    colors: Mapping[str, Any] | None = None,
+    labels: Mapping[str, str] | None = None,
+    latex_labels: bool = False,
+    highlight: str | Iterable[str] | None = None,
     width: float | None = None,
 ) -> Axes:
     """Plot each cell's quality against its measured bytes, and return the axes.
@@ -63,19 +66,22 @@ def plot_tradeoff(
         ax: The axes to draw on. By default a new figure is made.
         metric: The column of numbers to draw. By default it is the score, or else the perplexity,
             or else top-1 agreement.
+        pareto_front: Whether to draw the front, as a thin line.
         colors: The matplotlib colour of a press, by its name.
-        labels: The text to show for a press, by its name.
+        labels: The text to show for a press, a size or the metric, by its name.
+        latex_labels: Whether the labels are LaTeX, such as `r"H$_2$O"`. matplotlib then sets what
+            stands between dollar signs as a formula. By default they are text.
         highlight: A press, or a list of them, to draw heavier than the others.
         width: The width of the new figure, in inches.
     """
-    data.check_one_setting(results)
+    series.check_one_setting(results)
     check_one_row_each(results)
-    shown = metric_of(results, metric)
-    compared = on_same_questions(with_compared_sizes(results), shown.column)
-    rows, appearance = compared.rows, Appearance(results, compared.cells, colors, labels, highlight)
-    on_byte_axis = data.has_byte_axis(rows)
-    points = _points(rows, shown, on_byte_axis)
-    baseline, pressed = data.split(points)
+    shown = chosen_metric(results, metric)
+    compared = on_same_questions(with_compared_sizes(results), shown.name)
+    appearance = Appearance(results, compared.cells, labels, latex_labels, colors, highlight)
+    on_byte_axis = series.has_byte_axis(compared.rows)
+    points = _points(compared.rows, shown, on_byte_axis)
+    baseline, pressed = series.split(points)
 
     is_new, ax = ax is None, style.axes_or_new(ax, width)
     legend: list[LegendEntry] = []
@@ -84,54 +90,58 @@ def plot_tradeoff(
         ax.axhline(baseline["y"].mean(), **appearance.baseline_look)
     for at_peak, comparable in points.groupby("at_peak"):
         front = _front(comparable, shown.sign)
-        legend += _draw_front_and_baseline(ax, front, comparable, bool(at_peak), appearance)
-        notable += list(data.split(front)[1]["variant"])
-    notable += data.best_first(pressed, "y", shown.sign)
-    legend += draw_lines(ax, pressed, appearance, appearance.choose_colors(ax, notable))
+        if pareto_front:
+            legend += _draw_front(ax, front, comparable["x"].max(), bool(at_peak))
+        legend += _draw_baseline(ax, series.split(comparable)[0], bool(at_peak), appearance)
+        notable += list(series.split(front)[1]["variant"])
+    notable += series.best_first(pressed, "y", shown.sign)
+    legend += _draw_lines(ax, pressed, appearance, appearance.choose_colors(ax, notable))
     xlabel = "Cache (MB, measured)"
     if points["at_peak"].any():
         xlabel = "Cache (MB) at the answer's peak"
         if not points["at_peak"].all():
-            xlabel += f" where marked{data.PEAK_MARK}, else after the context"
+            xlabel += f"\nwhere marked{series.PEAK_MARK}, else after the context"
     if on_byte_axis:
         style.byte_fraction_axis(ax, points["x"])
     else:
         ax.set(xlabel=xlabel, xlim=(0, 1.04 * points["x"].max()))
-    ax.set(ylabel=style.with_intervals(ax, shown.label))
+    ax.set(ylabel=style.with_intervals(ax, shown, appearance.labels))
     style.metric_axis(ax, "y", shown, points["y"])
-    return style.add_legend(style.finish(ax), legend + appearance.notes(), grow=is_new)
+    return _finished(ax, legend, appearance, grow=is_new)
 
 
-def _points(rows: pd.DataFrame, shown: Metric, on_byte_axis: bool) -> pd.DataFrame:
+def _points(rows: pd.DataFrame, shown: Column, on_byte_axis: bool) -> pd.DataFrame:
     """A point for each cell, and one for the baseline at each moment that a press is measured."""
-    points = data.estimates(rows, shown).rename(columns={"mean": "y"})
-    baseline, pressed = data.split(rows)
+    points = series.estimates(rows, shown).rename(columns={"mean": "y"})
+    baseline, pressed = series.split(rows)
     if pressed["at_peak"].any():
         peaks = baseline.assign(at_peak=True, compared_bytes=baseline["peak_cache_bytes"])
         rows = pd.concat([pressed if pressed["at_peak"].all() else rows, peaks])
     column, unit = ("measured_byte_fraction", 1) if on_byte_axis else ("compared_bytes", 1e6)
     sizes = means(rows, column, ["at_peak"])
     points = points.merge(sizes[[*CELL_COLUMNS, "at_peak"]].assign(x=sizes["mean"] / unit))
-    return data.with_peaks_marked(points, points["at_peak"])
+    return series.with_peaks_marked(points, points["at_peak"])
 
 
-def _draw_front_and_baseline(
-    ax: Axes, front: pd.DataFrame, points: pd.DataFrame, at_peak: bool, appearance: Appearance
+def _draw_front(ax: Axes, front: pd.DataFrame, end: float, at_peak: bool) -> list[LegendEntry]:
+    """Of the cells that were measured at one moment, up to the size `end`. Gives the legend."""
+    name = "Pareto front" + series.PEAK_MARK * at_peak
+    steps = [*front["x"], end], [*front["y"], front["y"].iloc[-1]]
+    [line] = ax.step(*steps, where="post", label=name, ls=":" if at_peak else "-", **_FRONT_LOOK)
+    return [LegendEntry(name, line)]
+
+
+def _draw_baseline(
+    ax: Axes, baseline: pd.DataFrame, at_peak: bool, appearance: Appearance
 ) -> list[LegendEntry]:
-    """Of `points` that were all measured at one moment. Gives the legend."""
-    mark = data.PEAK_MARK if at_peak else ""
-    color = "skyblue" if at_peak else "gold"
-    band: Any = {"color": color, "linewidth": 6, "alpha": 0.45, "zorder": 0.5}
-    steps = [*front["x"], points["x"].max()], [*front["y"], front["y"].iloc[-1]]
-    lines = ax.step(*steps, where="post", label=f"Pareto front{mark}", **band)
-    baseline = data.split(points)[0]
-    if len(baseline):
-        ends = baseline["x"], baseline["low"], baseline["high"]
-        ax.vlines(*ends, color=appearance.baseline_look["color"], linewidth=1)
-        star = {"marker": "*", "markersize": 11, "markerfacecolor": "white" if at_peak else None}
-        look = {"label": appearance.baseline_name + mark, **star, **appearance.baseline_look}
-        lines += ax.plot(baseline["x"], baseline["y"], **look)
-    return [LegendEntry(str(line.get_label()), line) for line in lines]
+    """As a star with its interval, which is hollow at the peak. Gives the legend."""
+    if baseline.empty:
+        return []
+    name, look = appearance.baseline_name + series.PEAK_MARK * at_peak, appearance.baseline_look
+    ax.vlines(baseline["x"], baseline["low"], baseline["high"], color=look["color"], linewidth=1)
+    look |= {"marker": "*", "markersize": 11, "markerfacecolor": "white" if at_peak else None}
+    [line] = ax.plot(baseline["x"], baseline["y"], label=name, **look)
+    return [LegendEntry(name, line)]
 
 
 def _front(points: pd.DataFrame, sign: int) -> pd.DataFrame:
@@ -146,22 +156,16 @@ def _front(points: pd.DataFrame, sign: int) -> pd.DataFrame:
     return best[~(best["gain"] <= best["gain"].cummax().shift())]
 
 
-# ---- Time and memory against the context's length, and speed against the batch size.
-
-_SAME_LENGTH = 1.1  # contexts up to this many times as long make one point
-_AXES = ("context_tokens", "batch_size")
-_BATCH_METRICS = ("tokens_per_second", "seconds_per_token")
-
-
 def plot_cost(
     results: pd.DataFrame,
     ax: Axes | None = None,
     *,
     metric: str = "seconds_per_token",
     x: str = "context_tokens",
-    colors: Colors = None,
-    labels: Labels = None,
-    highlight: Highlight = None,
+    colors: Mapping[str, Any] | None = None,
+    labels: Mapping[str, str] | None = None,
+    latex_labels: bool = False,
+    highlight: str | Iterable[str] | None = None,
     width: float | None = None,
 ) -> Axes:
     """Plot each cell's time or memory against the context's length, and return the axes.
@@ -179,30 +183,31 @@ def plot_cost(
     if x not in _AXES:
         raise ValueError(f"x must be one of {', '.join(_AXES)}; got {x!r}.")
     if x == "batch_size":
-        compared, points, xlabel = _by_batch_size(with_byte_columns(results), metric)
-        shown = described(metric)
+        compared, points, xlabel = _by_batch_size(results, metric)
+        shown = column_named(metric)
     else:
-        results = data.across_lengths(results)
-        data.check_one_setting(results)
-        shown = metric_of(results, metric)
-        (compared, points), xlabel = _by_length(results, shown.column), "Context (tokens)"
-    appearance = Appearance(results, compared.cells, colors, labels, highlight)
+        results = series.across_lengths(results)
+        series.check_one_setting(results)
+        shown = chosen_metric(results, metric)
+        (compared, points), xlabel = _by_length(results, shown.name), "Context (tokens)"
+    appearance = Appearance(results, compared.cells, labels, latex_labels, colors, highlight)
     points = named(points.assign(y=points["y"] * shown.scale))
-    baseline, pressed = data.split(points.sort_values("x"))
+    baseline, pressed = series.split(points.sort_values("x"))
 
     is_new, ax = ax is None, style.axes_or_new(ax, width)
     legend = []
     if len(baseline):
         name, look = appearance.baseline_name, appearance.baseline_look
         [line] = ax.plot(baseline["x"], baseline["y"], marker="*", ms=11, label=name, **look)
-        legend.append(style.LegendEntry(name, line))
-    order = data.best_first(pressed, "y", shown.sign, among="place")
+        legend.append(LegendEntry(name, line))
+    order = series.best_first(pressed, "y", shown.sign, among="place")
     extremes = chain.from_iterable(zip(order, reversed(order), strict=True))
     colored = sorted(appearance.choose_colors(ax, extremes), key=order.index)
     if shown.sign < 0:  # the legend lists the lines from the top
         colored.reverse()
-    legend += draw_lines(ax, pressed, appearance, colored, data.sizes_in_order(pressed))
-    ax.set(xlabel=xlabel, ylabel=style.plain(shown.label), ylim=(0, 1.08 * points["y"].max() or 1))
+    legend += _draw_lines(ax, pressed, appearance, colored, series.sizes_in_order(pressed))
+    ylabel = style.metric_label(shown, appearance.labels)
+    ax.set(xlabel=xlabel, ylabel=ylabel, ylim=(0, 1.08 * points["y"].max() or 1))
     if x == "batch_size":
         ax.set_xscale("log", base=2)
         ax.xaxis.set_minor_locator(NullLocator())
@@ -210,7 +215,7 @@ def plot_cost(
         ax.set_xticks(batch_sizes, [str(size) for size in batch_sizes])
     else:
         ax.set_xlim(0, 1.04 * points["x"].max())
-    return style.add_legend(style.finish(ax), legend + appearance.notes(), grow=is_new)
+    return _finished(ax, legend, appearance, grow=is_new)
 
 
 def _by_length(results: pd.DataFrame, metric: str) -> tuple[Comparison, pd.DataFrame]:
@@ -225,7 +230,7 @@ def _by_length(results: pd.DataFrame, metric: str) -> tuple[Comparison, pd.DataF
 
 def _by_batch_size(results: pd.DataFrame, metric: str) -> tuple[Comparison, pd.DataFrame, str]:
     """The same, with the axis's label."""
-    data.check_one_setting(results)
+    series.check_one_setting(results)
     if metric not in _BATCH_METRICS:
         choices = " or ".join(_BATCH_METRICS)
         raise ValueError(f"With x='batch_size', metric must be {choices}; got {metric!r}.")
@@ -263,12 +268,8 @@ def _lengths(tokens: pd.Series) -> pd.Series:
     return tokens.map(near)
 
 
-# ---- The plot that a sweep ends with: score or perplexity against the ratio, or against the bytes.
-
-_DODGE = 0.04  # the ratio that the presses' points spread over, so that equal scores all show
-
-
 def overview_png(table: pd.DataFrame) -> bytes:
+    """The plot that a sweep ends with: its metric against the ratio, or against the bytes."""
     return style.as_png(overview_figure(table))
 
 
@@ -277,19 +278,21 @@ def overview_figure(table: pd.DataFrame) -> Figure:
     panels, drawn = named(table).groupby(SETTING_COLUMNS, sort=False), Figure()
     axes = style.grid(drawn, len(panels), 2, (8, 4.5))
     for ax, (setting, cells) in zip(axes, panels, strict=True):
-        ax.set_title(style.plain("  ".join(setting), 64), fontsize=10)
-        _draw_overview(ax, cells)
+        _draw_overview(ax, cells, "  ".join(setting))
     return drawn
 
 
-def _draw_overview(ax: Axes, cells: pd.DataFrame) -> None:
-    metric, appearance = described(default_column(cells)), Appearance(cells, cells)
-    cells = cells.assign(y=metric.scale * cells[metric.column]).dropna(subset="y")
+def _draw_overview(ax: Axes, cells: pd.DataFrame, title: str) -> None:
+    metric, appearance = default_metric(cells), Appearance(cells, cells)
+    ax.set_title(style.plain(title, appearance.labels, 64), fontsize=10)
+    cells = cells.assign(y=metric.scale * cells[metric.name]).dropna(subset="y")
     by_bytes = cells["bits"].notna().any() and cells["cache_fraction"].notna().all()
     placed_by_peak = cells["at_peak"] & (cells["ratio"].isna() | by_bytes)
-    cells = data.with_peaks_marked(cells, placed_by_peak)
-    colored = appearance.choose_colors(ax, data.best_first(data.split(cells)[1], "y", metric.sign))
-    on_byte_axis = data.has_byte_axis(cells)
+    cells = series.with_peaks_marked(cells, placed_by_peak)
+    colored = appearance.choose_colors(
+        ax, series.best_first(series.split(cells)[1], "y", metric.sign)
+    )
+    on_byte_axis = series.has_byte_axis(cells)
     if on_byte_axis:
         x, xlabel = cells["measured_byte_fraction"], ""
     elif by_bytes:
@@ -301,30 +304,27 @@ def _draw_overview(ax: Axes, cells: pd.DataFrame) -> None:
         measured = " (measured where none is set)" if cells["ratio"].isna().any() else ""
         xlabel = f"Compression ratio{measured}"
     if placed_by_peak.any():
-        xlabel += f"\n{data.PEAK_MARK.strip()}: the share saved of the uncompressed peak's bytes"
+        xlabel += f"\n{series.PEAK_MARK.strip()}: the share saved of the uncompressed peak's bytes"
     if x.isna().any():
         xlabel += "\nCells are left out where the uncompressed peak was not measured"
     points, ylabel = cells.assign(x=x), metric.label
-    if f"{metric.column}_low" in cells:
-        ends = {end: metric.scale * cells[f"{metric.column}_{end}"] for end in ("low", "high")}
-        points, ylabel = points.assign(**ends), style.with_intervals(ax, metric.label)
-    baseline, pressed = data.split(points)
+    if f"{metric.name}_low" in cells:
+        ends = {end: metric.scale * cells[f"{metric.name}_{end}"] for end in ("low", "high")}
+        points, ylabel = points.assign(**ends), style.with_intervals(ax, metric, appearance.labels)
+    baseline, pressed = series.split(points)
     name, look = appearance.baseline_name, appearance.baseline_look
-    legend = [style.LegendEntry(name, ax.axhline(y, label=name, **look)) for y in baseline["y"]]
-    legend += draw_lines(ax, pressed, appearance, colored)
+    legend = [LegendEntry(name, ax.axhline(y, label=name, **look)) for y in baseline["y"]]
+    legend += _draw_lines(ax, pressed, appearance, colored)
     if on_byte_axis:
         style.byte_fraction_axis(ax, pressed["x"])
     else:
         ax.set(xlabel=xlabel, xlim=(min([0, *x.dropna()]) - 0.02, 1))
     ax.set_ylabel(ylabel)
     style.metric_axis(ax, "y", metric, cells["y"])
-    style.add_legend(style.finish(ax), legend + appearance.notes())
+    _finished(ax, legend, appearance, grow=False)
 
 
-# ---- A line for each press, of which only the most notable have a colour and a name.
-
-
-def draw_lines(
+def _draw_lines(
     ax: Axes,
     points: pd.DataFrame,
     appearance: Appearance,
@@ -340,7 +340,8 @@ def draw_lines(
     for _, line in points.sort_values("x").groupby(["name", "size"] if sizes else ["name"]):
         cell = line.iloc[0].to_dict()
         variant, name = cell["variant"], appearance.name(cell)
-        changes = {"label": f"{name} {cell['size']}".strip() if sizes else name}
+        size = appearance.labels.of(cell["size"])
+        changes = {"label": f"{name} {size}".strip() if sizes else name}
         if sizes and variant in colored:
             changes["marker"] = style.size_marker(sizes.index(cell["size"]))
         handle = appearance.plot(ax, variant, line["x"], line["y"], **changes)
@@ -359,4 +360,9 @@ def draw_lines(
     if handles:
         others = f"{len(handles)} other{'s' * (len(handles) > 1)}"
         legend.append(LegendEntry(others, Line2D([], [], **style.OTHERS_LOOK)))
-    return legend + style.size_legend(sizes)
+    return legend + style.size_legend(sizes, appearance.labels)
+
+
+def _finished(ax: Axes, legend: list[LegendEntry], appearance: Appearance, grow: bool) -> Axes:
+    style.finish(ax, appearance.labels)
+    return style.add_legend(ax, legend + appearance.notes(), appearance.labels, grow=grow)

@@ -1,6 +1,7 @@
 """Presses in rows, the best on top: legible however many there are."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -8,12 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from kvcomp.evaluation.results.columns import CELL_COLUMNS, metric_of
+from kvcomp.evaluation.results.columns import CELL_COLUMNS, chosen_metric
 from kvcomp.evaluation.results.comparison import check_one_row_each, held_sizes, on_same_questions
-from kvcomp.evaluation.results.load import with_byte_columns
-from kvcomp.evaluation.results.plots import series as data
-from kvcomp.evaluation.results.plots import style
-from kvcomp.evaluation.results.plots.series import Appearance, Colors, Highlight, Labels
+from kvcomp.evaluation.results.plots import series, style
+from kvcomp.evaluation.results.plots.series import Appearance
 
 _TASKS_ACROSS = 4
 _TASK_INCHES, _LEAST_TASK_INCHES = 2.4, 1
@@ -27,16 +26,17 @@ def plot_ranking(
     ax: Axes | None = None,
     *,
     metric: str | None = None,
-    colors: Colors = None,
-    labels: Labels = None,
-    highlight: Highlight = None,
+    colors: Mapping[str, Any] | None = None,
+    labels: Mapping[str, str] | None = None,
+    latex_labels: bool = False,
+    highlight: str | Iterable[str] | None = None,
     width: float | None = None,
 ) -> Axes:
     """Draw a row for each press, with a point and a 95% interval for each of its sizes.
 
     It returns the axes. The arguments are those of [`plot_tradeoff`][kvcomp.plot_tradeoff].
     """
-    rows = _Rows(results, metric, colors, labels, highlight)
+    rows = _Rows(results, metric, labels, latex_labels, colors, highlight)
     if ax is not None:
         return rows.draw_overall(style.axes_or_new(ax, width), grow=False)
     width = style.checked_width(width, ax, 8)
@@ -49,9 +49,10 @@ def plot_tasks(
     axes: Sequence[Axes] | None = None,
     *,
     metric: str | None = None,
-    colors: Colors = None,
-    labels: Labels = None,
-    highlight: Highlight = None,
+    colors: Mapping[str, Any] | None = None,
+    labels: Mapping[str, str] | None = None,
+    latex_labels: bool = False,
+    highlight: str | Iterable[str] | None = None,
     width: float | None = None,
 ) -> list[Axes]:
     """Draw a [`plot_ranking`][kvcomp.plot_ranking] for each task, and return their axes.
@@ -61,9 +62,9 @@ def plot_tasks(
 
     Args:
         axes: The axes to draw on, one for each task. By default a new figure is made.
-        labels: The text to show for a press or a task, by its name.
+        labels: The text to show for a press, a size, a task or the metric, by its name.
     """
-    rows = _Rows(results, metric, colors, labels, highlight)
+    rows = _Rows(results, metric, labels, latex_labels, colors, highlight)
     width = style.checked_width(width, axes, rows.tasks_width)
     if axes is None:
         return rows.draw_tasks(rows.panels(style.new_figure(), width))
@@ -84,35 +85,32 @@ def tasks_figure(results: pd.DataFrame) -> Figure:
 
 
 class _Rows:
-    def __init__(
-        self,
-        results: pd.DataFrame,
-        metric: str | None,
-        colors: Colors = None,
-        labels: Labels = None,
-        highlight: Highlight = None,
-    ) -> None:
-        data.check_one_setting(results)
+    """The presses of a ranking in their order, and how to draw them."""
+
+    def __init__(self, results: pd.DataFrame, metric: str | None, *appearance: Any) -> None:
+        """The further arguments are those of `Appearance`."""
+        series.check_one_setting(results)
         check_one_row_each(results)
-        self.metric = metric_of(results, metric)
-        compared = on_same_questions(with_byte_columns(results), self.metric.column)
-        self.appearance = Appearance(results, compared.cells, colors, labels, highlight)
+        self.metric = chosen_metric(results, metric)
+        compared = on_same_questions(results, self.metric.name)
+        self.appearance = Appearance(results, compared.cells, *appearance)
+        self.labels = self.appearance.labels
         self.results = compared.rows
         self.held = held_sizes(self.results)
         self.overall = self.estimates()
-        baseline, pressed = data.split(self.overall)
+        baseline, pressed = series.split(self.overall)
         self.has_baseline = bool(len(baseline))
-        self.names = data.best_first(pressed, "mean", self.metric.sign, "peers", key="name")
+        self.names = series.best_first(pressed, "mean", self.metric.sign, "peers", key="name")
         by_name = {cell["name"]: cell for cell in pressed.to_dict("records")}
         self.presses = [by_name[name] for name in self.names]  # a cell of each row
-        self.sizes = data.sizes_in_order(pressed)
+        self.sizes = series.sizes_in_order(pressed)
         self.tasks = list(self.results["task"].unique())
         self.tasks_width = _TASK_INCHES * min(len(self.tasks), _TASKS_ACROSS) + 4
         self.fit_names(self.tasks_width, small=False)
 
     def estimates(self, *by: str) -> pd.DataFrame:
         """A cell that holds other bytes than its peers says so, and is not compared with them."""
-        cells = data.estimates(self.results, self.metric, *by)
+        cells = series.estimates(self.results, self.metric, *by)
         cells = cells.merge(self.held, on=CELL_COLUMNS, how="left")
         peers = cells["size"] + " " + cells["size_class"].astype(str)
         marks = cells["compared_bytes"].map(lambda x: f" (holds {x / 1e6:.3g} MB)")
@@ -122,13 +120,13 @@ class _Rows:
         """Wrap the rows' names for a plot of that width, and note the inches that they take."""
         self.small, self.points = small, style.SMALL_TYPE if small else 9
         most = min(style.letters(_NAMES_SHARE * inches, self.points), _NAME_LETTERS)
-        self.labels = [style.plain(self.appearance.name(cell), most) for cell in self.presses]
-        longest = max((len(line) for x in self.labels for line in x.splitlines()), default=0)
+        self.texts = [style.plain(self.appearance.name(x), self.labels, most) for x in self.presses]
+        longest = max((len(line) for x in self.texts for line in x.splitlines()), default=0)
         self.names_inches = longest / style.letters(1, self.points) + 0.1
 
     @property
     def height(self) -> float:
-        lines = max((label.count("\n") + 1 for label in self.labels), default=1)
+        lines = max((text.count("\n") + 1 for text in self.texts), default=1)
         row = max(0.08 + 0.0155 * self.points * lines, 0.075 * len(self.sizes))
         if self.small:
             return 0.6 + row * max(len(self.names), 2)
@@ -144,31 +142,34 @@ class _Rows:
     def draw_overall(self, ax: Axes, grow: bool = True) -> Axes:
         width = style.panel_width(ax)
         self.fit_names(width, small=style.is_narrow(ax))
-        self.draw(ax, self.overall, style.with_intervals(ax, self.metric.label), width)
-        return style.add_legend(ax, self.legend(), grow=grow)
+        self.draw(ax, self.overall, style.with_intervals(ax, self.metric, self.labels), width)
+        return style.add_legend(ax, self.legend(), self.labels, grow=grow)
 
     def draw_tasks(self, axes: list[Axes], grow: bool = True) -> list[Axes]:
         by_task, figure = self.estimates("task"), axes[0].figure
         width = figure.bbox.width / figure.dpi
         self.fit_names(width, small=width < _WIDE_TASKS)
+        xlabel = style.metric_label(self.metric, self.labels)
         for ax, task in zip(axes, self.tasks, strict=True):
             # The panels of a row share the room that its names leave.
             room = style.panel_width(ax) * (1 - self.names_inches / width) + self.names_inches
-            self.draw(ax, by_task[by_task["task"] == task], style.plain(self.metric.label), room)
-            title = self.appearance.labels.get(str(task), str(task))
-            style.set_title(ax, title, inches=min(room - self.names_inches, 1.9))
+            self.draw(ax, by_task[by_task["task"] == task], xlabel, room)
+            title = self.labels.of(str(task))
+            style.set_title(ax, self.labels, title, inches=min(room - self.names_inches, 1.9))
             if (place := ax.get_subplotspec()) is not None and not place.is_first_col():
                 ax.tick_params(labelleft=False)
         if self.small and figure.figure.get_constrained_layout():
-            style.legend_in_columns(figure, self.legend(), width, grow, loc="outside lower center")
+            style.legend_in_columns(
+                figure, self.legend(), self.labels, width, grow, loc="outside lower center"
+            )
         else:
             top = max(axes, key=lambda ax: (ax.get_position().y1, ax.get_position().x1))
-            style.legend_beside(top, self.legend())
+            style.legend_beside(top, self.legend(), self.labels)
         return axes
 
     def draw(self, ax: Axes, cells: pd.DataFrame, xlabel: str, inches: float) -> None:
         """`inches` is the width of the panel together with the names."""
-        baseline, pressed = data.split(cells)
+        baseline, pressed = series.split(cells)
         for cell in baseline.to_dict("records"):
             ax.axvline(cell["mean"], **self.appearance.baseline_look)
             if pd.notna(cell["low"]):
@@ -179,8 +180,8 @@ class _Rows:
         ax.grid(True, "minor", "y", alpha=0.4)
         ax.set(xlabel=xlabel, ylim=(max(len(self.names), 1) - 0.5, -0.5))
         style.metric_axis(ax, "x", self.metric, cells["mean"])
-        style.finish(ax, "x", inches - self.names_inches)
-        ax.set_yticks(range(len(self.names)), self.labels, fontsize=self.points)
+        style.finish(ax, self.labels, "x", inches - self.names_inches)
+        ax.set_yticks(range(len(self.names)), self.texts, fontsize=self.points)
         for label, cell in zip(ax.get_yticklabels(), self.presses, strict=False):
             if self.appearance.is_highlighted(cell["variant"]):
                 label.set_fontweight("bold")
@@ -200,10 +201,11 @@ class _Rows:
                 colors.append(self.appearance.plot(ax, variant, x, y, **look).get_color())
             ax.hlines(heights, own["low"], own["high"], colors=colors, alpha=0.5, linewidth=1)
             # This line shows no marker here. It stands for the size in a user's own `ax.legend()`.
-            ax.plot(own["mean"], heights, label=size, markevery=[], **style.size_look(index))
+            name = self.labels.of(size)
+            ax.plot(own["mean"], heights, label=name, markevery=[], **style.size_look(index))
 
     def legend(self) -> list[style.LegendEntry]:
         line = Line2D([], [], **self.appearance.baseline_look)
         baseline = [style.LegendEntry(self.appearance.baseline_name, line)]
-        sizes = style.size_legend(self.sizes)
+        sizes = style.size_legend(self.sizes, self.labels)
         return (baseline if self.has_baseline else []) + sizes + self.appearance.notes()

@@ -18,46 +18,54 @@ from kvcomp.evaluation.results.columns import (
     CELL_COLUMNS,
     SETTING_COLUMNS,
     SIZE_COLUMNS,
-    Metric,
-    check_columns,
+    Column,
+    check_results,
 )
-from kvcomp.evaluation.results.comparison import SEPARATOR, joined, with_remarks
-from kvcomp.evaluation.results.load import with_byte_columns
-from kvcomp.evaluation.results.names import BASELINE, named
+from kvcomp.evaluation.results.names import BASELINE, SEPARATOR, Labels, joined, named, with_remarks
 from kvcomp.evaluation.results.plots import style
 from kvcomp.evaluation.results.plots.style import Look
 from kvcomp.evaluation.results.statistics import means
 
-# ---- From rows of results to the points of a plot.
-
 PEAK_MARK = " (peak)"
 _LENGTH_OPTIONS = r"benchmark\.(lengths|depths)=\S+ ?"
 
+_COLORS = [x for x in mpl.color_sequences["tab10"] if len(set(x)) > 1]  # grey is for the others
+_SPARE_COLORS = ["navy", "darkgreen", "gold", "magenta", "black", "lime", "maroon", "lightskyblue"]
+_MOST_COLORED = len(_COLORS)  # in one panel: as many as the eye can tell apart
+_MOST_LEFT_OUT = 3  # that a legend names
+_SIMILAR = 0.2  # a distance in RGB, below that of any two of `_COLORS`
+_NORMAL: Look = {"markersize": 4.5, "linewidth": 1.4}
+_HIGHLIGHTED: Look = {"markersize": 6, "linewidth": 2.6, "zorder": 3}
+_FADED: Look = {"markersize": 3.5, "linewidth": 1, "alpha": 0.6}
+
+# The press of each line that we drew, with its colour and marker, or with None if it is grey.
+# The next panel of the same figure reads them. They go when the line does.
+_DRAWN: WeakKeyDictionary[Line2D, tuple[str, Look | None]] = WeakKeyDictionary()
+
 
 def check_one_setting(results: pd.DataFrame) -> None:
-    check_columns(with_byte_columns(results), *CELL_COLUMNS, "task", "sample_id", "context_id")
+    check_results(results)
     settings = results[SETTING_COLUMNS].drop_duplicates().to_numpy()
     if len(settings) == 0:
         raise ValueError("There are no rows to plot.")
     if len(settings) > 1:
-        names = "; ".join(" ".join(setting).strip() for setting in settings)
+        found = "; ".join(" ".join(setting).strip() for setting in settings)
         raise ValueError(
-            f"A plot shows one setting, and these rows have {len(settings)}: {names}. "
+            f"A plot shows one setting, and these rows have {len(settings)}: {found}. "
             f"Choose rows by {', '.join(SETTING_COLUMNS)}."
         )
 
 
 def across_lengths(results: pd.DataFrame) -> pd.DataFrame:
     """Settings that differ only in their lengths or depths, as one."""
-    results = with_byte_columns(results)
-    check_columns(results, "setting")
+    check_results(results)
     setting = results["setting"].str.replace(_LENGTH_OPTIONS, "", regex=True).str.strip()
     return results.assign(setting=setting)
 
 
-def estimates(results: pd.DataFrame, metric: Metric, *by: str) -> pd.DataFrame:
+def estimates(results: pd.DataFrame, metric: Column, *by: str) -> pd.DataFrame:
     """The means of a comparison's rows, in the metric's unit, with each `name` and `size`."""
-    table = means(results, metric.column, by)
+    table = means(results, metric.name, by)
     table[["mean", "low", "high"]] *= metric.scale
     return named(table)
 
@@ -93,27 +101,6 @@ def best_first(
     return list(leads.sort_values(ascending=False, kind="stable").index)
 
 
-# ---- Each press's colour and name in a plot: what the user chose, and what other panels have.
-
-# The types of the public arguments.
-Colors = Mapping[str, Any] | None
-Labels = Mapping[str, str] | None
-Highlight = str | Iterable[str] | None
-
-_COLORS = [x for x in mpl.color_sequences["tab10"] if len(set(x)) > 1]  # grey is for the others
-_SPARE_COLORS = ["navy", "darkgreen", "gold", "magenta", "black", "lime", "maroon", "lightskyblue"]
-_MOST_COLORED = len(_COLORS)  # in one panel: as many as the eye can tell apart
-_MOST_LEFT_OUT = 3  # that a legend names
-_SIMILAR = 0.2  # a distance in RGB, below that of any two of `_COLORS`
-_NORMAL: Look = {"markersize": 4.5, "linewidth": 1.4}
-_HIGHLIGHTED: Look = {"markersize": 6, "linewidth": 2.6, "zorder": 3}
-_FADED: Look = {"markersize": 3.5, "linewidth": 1, "alpha": 0.6}
-
-# The press of each line that we drew, with its colour and marker, or with None if it is grey.
-# The next panel of the same figure reads them. They go when the line does.
-_DRAWN: WeakKeyDictionary[Line2D, tuple[str, Look | None]] = WeakKeyDictionary()
-
-
 class Appearance:
     """A plot's `colors`, `labels` and `highlight`, checked against its rows, and its remarks."""
 
@@ -121,16 +108,16 @@ class Appearance:
         self,
         results: pd.DataFrame,
         compared: pd.DataFrame,
-        colors: Colors = None,
-        labels: Labels = None,
-        highlight: Highlight = None,
+        labels: Mapping[str, str] | None = None,
+        latex_labels: bool = False,
+        colors: Mapping[str, Any] | None = None,
+        highlight: str | Iterable[str] | None = None,
     ) -> None:
         """`compared` has the cells of a `Comparison`."""
-        self._compared = names.named(compared)
-        cells = names.named(with_byte_columns(results)[CELL_COLUMNS].drop_duplicates())
+        self._compared = named(compared)
+        cells = named(results[CELL_COLUMNS].drop_duplicates())
         known = names.all_aliases(cells)
-        tasks = map(str, results["task"].unique()) if "task" in results else ()
-        self.labels = {BASELINE: "uncompressed"} | names.checked_labels(labels, [*known, *tasks])
+        self.labels = Labels.checked(labels, latex_labels, results, cells, "uncompressed")
         colors = names.checked_mapping("colors", colors, known)
         for name, color in colors.items():
             if not is_color_like(color):
@@ -153,14 +140,14 @@ class Appearance:
         sizes: dict[str, list[str]] = {}
         for size, remarks in zip(own["size"], own["remarks"], strict=True):
             for remark in filter(None, remarks.split(SEPARATOR)):
-                sizes.setdefault(remark, []).append(size)
+                sizes.setdefault(remark, []).append(self.labels.of(size))
         texts = (x if len(at) == len(own) else f"{x} at {', '.join(at)}" for x, at in sizes.items())
-        return with_remarks(names.display_name(cell, self.labels), joined(texts))
+        return with_remarks(self.labels.of_press(cell), joined(texts))
 
     def cell_name(self, cell: names.Cell) -> str:
         """Of one cell, with its size."""
-        remarks = self._compared.loc[self._compared["label"] == cell["label"], "remarks"]
-        name = f"{names.display_name(cell, self.labels)} {cell['size']}".strip()
+        remarks = self._compared.loc[self._compared["full_name"] == cell["full_name"], "remarks"]
+        name = f"{self.labels.of_press(cell)} {self.labels.of(cell['size'])}".strip()
         return with_remarks(name, joined(remarks))
 
     @property

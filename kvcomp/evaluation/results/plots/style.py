@@ -17,8 +17,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 from matplotlib.transforms import ScaledTranslation
 
-from kvcomp.evaluation.results.columns import Metric
-from kvcomp.evaluation.results.names import fraction_text
+from kvcomp.evaluation.results.columns import Column
+from kvcomp.evaluation.results.names import Labels, fraction_text
 
 Look = dict[str, Any]
 
@@ -26,7 +26,9 @@ OTHERS_LOOK: Look = {"color": "0.8", "marker": ".", "linewidth": 0.7, "zorder": 
 MARKERS = "osD^vPX<>"
 DASHES = ["-", ":", "-.", "--"]
 _LONGEST_NAME = 240  # with its remarks
-_MOST_REACH = 3  # of an axis, as a multiple of the largest value on it
+_MOST_EXTENT = 3  # of an axis, as a multiple of the largest value on it
+_PERCENT_LIMITS = (-3, 103)
+_STAND_IN = "\x01"  # for each letter of a label in LaTeX, while its text is wrapped
 _LOG_RANGE = 10  # the factor between values from which an axis may be logarithmic
 
 # A panel of fewer inches has small type, and its legend goes below it.
@@ -123,48 +125,60 @@ def size_look(index: int) -> Look:
     return {"color": "0.25", "marker": size_marker(index), "markersize": 4, "linestyle": ""}
 
 
-def size_legend(sizes: Sequence[str]) -> list[LegendEntry]:
+def size_legend(sizes: Sequence[str], labels: Labels) -> list[LegendEntry]:
     """For plots in which a colour stands for a press, and a marker for a size."""
     return [
-        LegendEntry(size or "no ratio", Line2D([], [], **size_look(index)))
+        LegendEntry(labels.of(size) or "no ratio", Line2D([], [], **size_look(index)))
         for index, size in enumerate(sizes)
     ]
 
 
-def plain(text: str, width: int = 40) -> str:
-    """A user's name as a label: never a formula, and never wider than `width`."""
+def plain(text: str, labels: Labels, width: int = 40) -> str:
+    """A user's text, wrapped to `width` letters. Only a label in LaTeX can hold a formula."""
     text = re.sub(r"[\x00-\x1f\ud800-\udfff]", " ", text)
-    if len(text) > _LONGEST_NAME:
+    if len(text) > _LONGEST_NAME and len(labels.split(text)) == 1:
         text = f"{text[: _LONGEST_NAME // 2]}…{text[-_LONGEST_NAME // 2 :]}"
-    return textwrap.fill(text, width).replace("$", r"\$")
+    return labels.escaped(_wrapped(text, labels, width), lambda x: x.replace("$", r"\$"))
 
 
-def with_intervals(ax: Axes, label: str) -> str:
+def _wrapped(text: str, labels: Labels, width: int) -> str:
+    """A line break within a label in LaTeX would spoil it, so each is wrapped as one word."""
+    latex = labels.split(text)[1::2]
+    words = labels.escaped(text, str, lambda label: _STAND_IN * len(label) + "\0")
+    lines = textwrap.fill(words, width, break_long_words=not latex)
+    return re.sub(f"{_STAND_IN}+\0", lambda _: latex.pop(0), lines)
+
+
+def metric_label(metric: Column, labels: Labels, width: int = 40) -> str:
+    return plain(labels.of(metric.name, metric.label), labels, width)
+
+
+def with_intervals(ax: Axes, metric: Column, labels: Labels) -> str:
     """A metric's label. A narrow panel leaves it to the caption to say what the bars are."""
-    return plain(label, 60) if is_narrow(ax) else f"{plain(label, 60)}, with 95% intervals"
+    return metric_label(metric, labels, 60) + ", with 95% intervals" * (not is_narrow(ax))
 
 
-def set_title(ax: Axes, *lines: str, inches: float | None = None) -> None:
+def set_title(ax: Axes, labels: Labels, *lines: str, inches: float | None = None) -> None:
     """A user's text over a panel, wrapped to fit these inches, or the panel without its ticks."""
     points = SMALL_LABEL if is_narrow(ax) else 10
     width = letters(inches or panel_width(ax) - 0.4, points)
-    ax.set_title("\n".join(plain(line, width) for line in lines if line), fontsize=points)
+    ax.set_title("\n".join(plain(line, labels, width) for line in lines if line), fontsize=points)
 
 
-def metric_axis(ax: Axes, side: str, metric: Metric, values: Collection[float]) -> None:
+def metric_axis(ax: Axes, side: str, metric: Column, values: Collection[float]) -> None:
     """Give the axis `side`, "x" or "y", the range and the scale that suit these values."""
-    if metric.limits:
-        ax.set(**{f"{side}lim": metric.limits})
-    elif metric.may_be_logarithmic and len(values) and max(values) > _LOG_RANGE * min(values):
+    if metric.axis == "percent":
+        ax.set(**{f"{side}lim": _PERCENT_LIMITS})
+    elif metric.axis == "log" and len(values) and max(values) > _LOG_RANGE * min(values):
         ax.set(**{f"{side}scale": "log"})
-    if not metric.limits and len(values):
+    if metric.axis != "percent" and len(values):
         # With few contexts, an interval may be so long that the points could not be told apart.
         low, high = getattr(ax, f"get_{side}lim")()
-        reach = _MOST_REACH * max(map(abs, values))
-        if reach and (low < -reach or high > reach):
+        extent = _MOST_EXTENT * max(map(abs, values))
+        if extent and (low < -extent or high > extent):
             is_log = getattr(ax, f"get_{side}scale")() == "log"
-            floor = min(values) / _MOST_REACH if is_log else min(0, *values) - reach / 20
-            ax.set(**{f"{side}lim": (max(low, floor), min(high, reach))})
+            floor = min(values) / _MOST_EXTENT if is_log else min(0, *values) - extent / 20
+            ax.set(**{f"{side}lim": (max(low, floor), min(high, extent))})
 
 
 def byte_fraction_axis(ax: Axes, shares: Collection[float]) -> None:
@@ -188,7 +202,7 @@ def fit_type(ax: Axes) -> None:
             axis.get_offset_text().set_fontsize(SMALL_TYPE)
 
 
-def finish(ax: Axes, grid: Any = "both", label_inches: float | None = None) -> Axes:
+def finish(ax: Axes, labels: Labels, grid: Any = "both", label_inches: float | None = None) -> Axes:
     """`label_inches` is the room for the label below, if it is less than the panel's."""
     ax.grid(axis=grid, alpha=0.25)
     ax.spines[["top", "right"]].set_visible(False)
@@ -197,47 +211,58 @@ def finish(ax: Axes, grid: Any = "both", label_inches: float | None = None) -> A
         if label_inches is None and ax.get_xscale() == "linear":
             ax.locator_params("x", nbins=5)  # matplotlib allows three digits for each number
         width = letters(label_inches or panel_width(ax) - 0.5, SMALL_LABEL)
-        ax.set_xlabel("\n".join(textwrap.fill(x, width) for x in ax.get_xlabel().splitlines()))
-        ax.set_ylabel(textwrap.fill(ax.get_ylabel(), 26))
+        ax.set_xlabel("\n".join(_wrapped(x, labels, width) for x in ax.get_xlabel().splitlines()))
+        ax.set_ylabel(_wrapped(ax.get_ylabel(), labels, 26))
     return ax
 
 
-def add_legend(ax: Axes, entries: Sequence[LegendEntry], *, grow: bool = False) -> Axes:
+def add_legend(
+    ax: Axes, entries: Sequence[LegendEntry], labels: Labels, *, grow: bool = False
+) -> Axes:
     """Beside a wide panel, and below a narrow one. `grow` lets the figure grow to make room."""
     if not is_narrow(ax):
-        legend_beside(ax, entries)
+        legend_beside(ax, entries, labels)
     elif entries:
         label_lines = ax.get_xlabel().count("\n") + 1
         points = 18 + 1.25 * SMALL_LABEL * label_lines  # the ticks and the label come first
         below = ax.transAxes + ScaledTranslation(0, -points / 72, ax.figure.dpi_scale_trans)
         place = {"loc": "upper right", "bbox_to_anchor": (1, 0), "bbox_transform": below}
-        legend_in_columns(ax, entries, panel_width(ax), grow, borderaxespad=0, **place)
+        legend_in_columns(ax, entries, labels, panel_width(ax), grow, borderaxespad=0, **place)
     return ax
 
 
-def legend_beside(ax: Axes, entries: Sequence[LegendEntry]) -> None:
+def legend_beside(ax: Axes, entries: Sequence[LegendEntry], labels: Labels) -> None:
     if entries:
         place = {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "borderaxespad": 0}
-        _legend(ax, entries, 40, fontsize=9, **place)
+        _legend(ax, entries, labels, 40, fontsize=9, **place)
 
 
 def legend_in_columns(
-    owner: Any, entries: Sequence[LegendEntry], inches: float, grow: bool, **place: Any
+    owner: Any,
+    entries: Sequence[LegendEntry],
+    labels: Labels,
+    inches: float,
+    grow: bool,
+    **place: Any,
 ) -> None:
     """A legend of axes or of a figure, in small type and as many columns as fit in `inches`."""
     room, handle = letters(inches - 0.2, SMALL_TYPE), 6  # both in letters
     longest = min(max(len(entry.text) for entry in entries), room - handle)
     tight = {"handlelength": 1.8, "handletextpad": 0.5, "columnspacing": 1, "labelspacing": 0.3}
     columns = room // (longest + handle)
-    legend = _legend(owner, entries, longest, fontsize=SMALL_TYPE, ncols=columns, **tight, **place)
+    legend = _legend(
+        owner, entries, labels, longest, fontsize=SMALL_TYPE, ncols=columns, **tight, **place
+    )
     if grow:
         figure = owner.figure
         height = legend.get_window_extent().height / figure.dpi
         figure.set_figheight(figure.get_figheight() + height)
 
 
-def _legend(owner: Any, entries: Sequence[LegendEntry], width: int, **options: Any) -> Legend:
-    texts = [plain(entry.text, width) for entry in entries]
+def _legend(
+    owner: Any, entries: Sequence[LegendEntry], labels: Labels, width: int, **options: Any
+) -> Legend:
+    texts = [plain(entry.text, labels, width) for entry in entries]
     legend = owner.legend([entry.handle for entry in entries], texts, frameon=False, **options)
     for text, entry in zip(legend.get_texts(), entries, strict=False):
         if entry.bold:

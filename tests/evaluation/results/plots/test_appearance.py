@@ -101,6 +101,38 @@ def test_a_name_that_the_rows_lack_is_never_passed_over(results):
         kvcomp.plot_tradeoff(few, ax, labels={PRESSES[0]: "Ours", "snap": "SnapKV"})
 
 
+@pytest.mark.parametrize(
+    ("plot", "metric"),
+    [
+        ("plot_tradeoff", "score"),
+        ("plot_ranking", "score"),
+        ("plot_tasks", "score"),
+        ("plot_cost", "seconds_per_token"),
+        ("plot_needle", "score"),
+        ("plot_diagnostics", "evicted_attention"),
+    ],
+)
+def test_every_name_in_a_narrow_plot_can_be_a_label_in_latex(results, plot, metric):
+    formula = r"$\alpha + \beta + \gamma + \delta = 1$"  # too long for a line
+    labels = {PRESSES[0]: f"Ours, {formula}", "ratio=0.5": r"$2\times$", metric: f"{formula} (%)"}
+    one = results.query(f"press == '{PRESSES[0]}' and ratio == 0.5").assign(evicted_attention=0.1)
+    figure = Figure(figsize=(3.3, 4))
+    axes = figure.subplots(2) if plot in ("plot_tasks", "plot_diagnostics") else figure.subplots()
+    getattr(kvcomp, plot)(one, axes, labels=labels, latex_labels=True)
+    texts = {text.get_text() for text in figure.findobj(Text)}
+    for label in (labels[PRESSES[0]], labels[metric]):
+        assert any(label in text for text in texts), label
+    assert (plot == "plot_tradeoff") != any(r"$2\times$" in text for text in texts)
+    assert not any(PRESSES[0] in text or "ratio=" in text for text in texts)
+
+
+def test_beside_labels_in_latex_other_names_stay_text(tmp_path):
+    results = results_of(tmp_path, {("$odd^$", 0.5): [1], ("a", 0.5): [0]})
+    options = {"labels": {"a": "H$_2$O"}, "latex_labels": True}
+    ax = kvcomp.plot_ranking(results, Figure().add_subplot(), **options)
+    assert [x.get_text() for x in ax.get_yticklabels()] == [r"\$odd^\$", "H$_2$O"]
+
+
 def drawn_texts(figure):
     """Those that a draw puts on the canvas; matplotlib keeps others, such as ticks out of range."""
     figure.draw_without_rendering()
@@ -117,12 +149,24 @@ def drawn_texts(figure):
     ("plot", "query", "options"),
     [
         ("plot_tradeoff", "ratio >= 0", {}),
-        ("plot_ranking", "ratio >= 0", {}),
+        pytest.param("plot_ranking", "ratio >= 0", {}, marks=pytest.mark.slow),
         ("plot_tasks", "ratio >= 0", {}),
-        ("plot_cost", "ratio >= 0", {}),
-        ("plot_cost", "ratio < 0.9", {"x": "batch_size", "metric": "tokens_per_second"}),
-        ("plot_needle", "press == 'expected_attention_a' and ratio == 0.5", {}),
-        ("plot_diagnostics", "press == 'expected_attention_a'", {}),
+        pytest.param("plot_cost", "ratio >= 0", {}, marks=pytest.mark.slow),
+        pytest.param(
+            "plot_cost",
+            "ratio < 0.9",
+            {"x": "batch_size", "metric": "tokens_per_second"},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "plot_needle",
+            "press == 'expected_attention_a' and ratio == 0.5",
+            {},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "plot_diagnostics", "press == 'expected_attention_a'", {}, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_plot_is_legible_in_a_papers_column(results, plot, query, options):

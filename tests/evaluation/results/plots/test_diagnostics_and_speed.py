@@ -5,9 +5,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import kvcomp
-from kvcomp.evaluation.results import report as figures
-from kvcomp.evaluation.results import store
-from kvcomp.evaluation.results import tables as table
+from kvcomp.evaluation.results import report, store, tables
 from kvcomp.evaluation.results.summary import summary
 from tests.evaluation.made_up import results_of, write_cell
 
@@ -40,7 +38,7 @@ def test_each_press_has_two_maps_by_head_and_layer_on_shared_scales(diagnostics)
 
 
 def test_a_report_has_the_maps(diagnostics):
-    [(caption, figure)] = figures.of_setting(diagnostics)
+    [(caption, figure)] = report._setting_figures(diagnostics)
     assert "evicted" in caption and sum(len(ax.images) for ax in figure.axes) == 4
 
 
@@ -85,7 +83,7 @@ def test_speed_is_drawn_at_the_batch_sizes_that_fitted_every_context(speeds):
 
 
 def test_the_table_has_a_speed_for_each_batch_size(speeds):
-    [(_, cells)] = table.blocks(summary(speeds))
+    [(_, cells)] = tables.blocks(summary(speeds))
     assert cells.filter(like="tokens/s").to_dict("list") == {
         "tokens/s, batch 2": ["20.0", "30.0"],
         "tokens/s, batch 16": ["", "150.0"],

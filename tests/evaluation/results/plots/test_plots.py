@@ -8,8 +8,8 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 import kvcomp
-from kvcomp.evaluation.results import report as figures
-from kvcomp.evaluation.results.plots import lines as overview
+from kvcomp.evaluation.results import report
+from kvcomp.evaluation.results.plots.lines import overview_figure
 from kvcomp.evaluation.results.summary import summary
 from presses import AdaKVPress, KnormPress
 from tests.evaluation.made_up import results_of, write_cell
@@ -61,6 +61,14 @@ def test_the_front_is_what_no_other_cell_dominates(tmp_path, ax, metric, sign):
     expected = [(x, abs(y)) for x, y in sorted(front)]
     np.testing.assert_allclose(drawn(ax)["Pareto front"][:-1], expected)
     assert ax.get_legend().get_texts()[-1].get_text() == "16 others"
+
+
+def test_the_front_is_a_thin_line_that_can_be_left_out(results, ax):
+    widths = {x.get_label(): x.get_linewidth() for x in kvcomp.plot_tradeoff(results, ax).lines}
+    assert widths["Pareto front"] < widths["good"]
+    without = kvcomp.plot_tradeoff(results, Figure().add_subplot(), pareto_front=False)
+    assert drawn(ax).keys() - drawn(without).keys() == {"Pareto front"}
+    assert "Pareto front" not in [text.get_text() for text in without.get_legend().get_texts()]
 
 
 def test_the_ranking_puts_the_best_on_top(results, ax):
@@ -141,6 +149,7 @@ def test_rows_that_make_no_plot_are_refused(results, tmp_path, ax):
             plot(rows, ax)
 
 
+@pytest.mark.slow
 def test_with_forty_presses_no_names_overlap(tmp_path):
     chance = random.Random(0)
     names = [f"entropy_gated_{'long_' * (i % 8)}{i}" for i in range(40)]
@@ -150,8 +159,8 @@ def test_with_forty_presses_no_names_overlap(tmp_path):
     }
     results = results_of(tmp_path, cells)
     drawings = [
-        overview.overview_figure(summary(results)),
-        *(x for _, x in figures.of_setting(results)),
+        overview_figure(summary(results)),
+        *(x for _, x in report._setting_figures(results)),
     ]
     assert len(drawings) == 4
     for figure in drawings:
@@ -165,10 +174,11 @@ def test_with_forty_presses_no_names_overlap(tmp_path):
         assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
 
 
+@pytest.mark.slow
 def test_in_a_report_each_press_has_a_row_of_needle_maps(tmp_path):
     rows = [{"details": {"depth": 0.5, "length": 512}, "score": 1}]
     cells = [("none", 0.0), *itertools.product("ab", (0.5, 0.75, 0.9))]
-    *_, (_, baseline), (_, maps) = figures.of_setting(
+    *_, (_, baseline), (_, maps) = report._setting_figures(
         results_of(tmp_path, dict.fromkeys(cells, rows))
     )
     assert baseline.axes[0].get_title() == "uncompressed"
