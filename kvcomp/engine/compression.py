@@ -25,7 +25,7 @@ from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.context import CHANGED, UNCHANGED, Change
 from kvcomp.engine.isolation import SharedTensors, SharedWriteError, keeping_no_state, own_code_in
 from kvcomp.engine.memory import bulk_bytes
-from kvcomp.engine.rows import Row
+from kvcomp.engine.rows import Lookback, Row
 from kvcomp.errors import Failure
 from kvcomp.keys import of_tensors
 from kvcomp.model.chat import ChatTemplate
@@ -153,7 +153,7 @@ class Compression:
 
         With `keep_going`, an error in one of several presses is that press's `failure`.
         """
-        self.row, self.new, self.seen, self.phase = row, new, row.seen + new, phase
+        self.before, self.new, self.seen, self.phase = row, new, row.seen + new, phase
         self.results = [
             PressResult(x, row.press_rope_offset, is_whole=not row.seen) for x in presses
         ]
@@ -166,10 +166,14 @@ class Compression:
         self._whole_stack = SegmentStack({})
 
     @property
+    def lookback(self) -> Lookback:
+        return self.before.press_state.lookback
+
+    @property
     def facts(self) -> RowFacts:
         """A row with images learns its offset only once the call has begun."""
-        row = self.row
-        return RowFacts(id(row), self.seen, row.rope_offset, self.phase.tokens, row.prompt_length)
+        row, prompt_length = self.before, self.before.press_state.prompt_length
+        return RowFacts(id(row), self.seen, row.rope_offset, self.phase.tokens, prompt_length)
 
     @cached_property
     def tasks(self) -> list[PressResult]:
@@ -379,7 +383,7 @@ class PressCalls:
             for result, choice in zip(task.results, Choice.by_row(kept, whole), strict=True):
                 result.stored[layers] = choice
             return
-        if source._channels is None and task.rows[0].row.seen and len(layers) == 1:
+        if source._channels is None and task.rows[0].before.seen and len(layers) == 1:
             _warn_if_widened(task.rows[0], layers[0])
         packing = replace(kept._kept(), layers=layers)  # a press may give one layer another's view
         lengths_are_known = packing.keep_mask is None or packing.known_lengths is not None

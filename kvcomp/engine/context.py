@@ -11,7 +11,7 @@ from kvcomp.cache.aging import NO_ROUNDING, AnswerRounding, reaches_into
 from kvcomp.cache.segment import held_bytes, on_devices
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.position_span import PositionSpan
-from kvcomp.engine.rows import Row
+from kvcomp.engine.rows import PressState, Row
 from kvcomp.engine.sampling import Likelihood
 from kvcomp.errors import Failure
 from kvcomp.model.caches import RecurrentStates
@@ -20,7 +20,6 @@ from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
 from kvcomp.prompt.builder import Prompt
 
-# ---- Whether a press has changed a row's cache at all, which the cache's size cannot tell.
 #
 # A press may edit entries and save no byte. It may also return edited entries that equal the old
 # ones. Only the device knows that, and it is not asked until someone wants the answer.
@@ -28,6 +27,12 @@ from kvcomp.prompt.builder import Prompt
 
 @dataclass(frozen=True, eq=False)
 class Change:
+    """Whether a press has changed a row's cache at all, which the cache's size cannot tell.
+
+    A press may edit entries and save no byte. It may also return edited entries that equal the old
+    ones. Only the device knows that, and it is not asked until someone wants the answer.
+    """
+
     is_certain: bool = False
     # Otherwise there was one if `flags[row]` is true for any of these pairs.
     flags: tuple[tuple[Tensor, int], ...] = ()
@@ -44,9 +49,6 @@ class Change:
 
 
 CHANGED, UNCHANGED = Change(True), Change()
-
-
-# ---- A compressed context, and the plan for one that the engine has yet to compress.
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +112,7 @@ class Context:
             self.model_rope_offset,
             self.press_rope_offset,
             self.recurrent_states,
+            press_state=PressState(self.answer_rounding, self.bits, self.length),
         )
 
     def on_devices_of(self, parts: ModelParts) -> "Context":

@@ -9,12 +9,12 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kvcomp.cache.aging import aged, interval_of
+from kvcomp.cache.aging import aged
 from kvcomp.cache.segment import TAIL_LIMIT
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.compression import Compression, Phase
@@ -36,7 +36,7 @@ from kvcomp.engine.position_span import (
 from kvcomp.engine.press_runner import PressRunner
 from kvcomp.engine.recorded_step import GraphCall
 from kvcomp.engine.request import Answer, Request
-from kvcomp.engine.rows import Lookback, RowTable
+from kvcomp.engine.rows import Remembered, RowTable, lookback_limit
 from kvcomp.engine.runtime import Runtime
 from kvcomp.engine.sampling import (
     ChosenTokens,
@@ -45,7 +45,7 @@ from kvcomp.engine.sampling import (
     StopReason,
     TokenChooser,
 )
-from kvcomp.press.base import Progress
+from kvcomp.model.parts import ModelParts
 from kvcomp.press.layer_inputs import Verdicts
 from kvcomp.prompt.questions import check_question
 
@@ -54,17 +54,67 @@ from kvcomp.prompt.questions import check_question
 FORCED_AT_ONCE = 4 * TAIL_LIMIT
 
 
+@torch.inference_mode()
+def step(
+    runtime: Runtime, table: RowTable, graphs: StepGraphs, running: Sequence["RunningRequest"]
+) -> "LaunchedStep":
+    """One forward call for requests of one `batch_key`. If it raises, none of them has advanced."""
+    # Plan.
+    compressions = {
+        x: compression
+        for x in running
+        if (x.press is not None or x.row.tail_length + len(x.input.ids) >= x.tail_limit)
+        and (compression := x.plan_compression()) is not None
+    }
+    press, graph = running[0].press, None
+    if graphs.is_on and (press is None or not press._has_own_hook):
+        remembers = bool([x for x in running if x.press is not None])
+        graph = graphs.ready_for({x.input: x.steps_left for x in running}, remembers)
+    if graph is None:
+        table.compact()
+    running = _in_call_order(running)
+    feeds, runner = [x.input for x in running], None
+    if compressions:
+        places = zip(running, places_of(feeds), strict=True)
+        pressed = {compressions[x]: place for x, place in places if x in compressions}
+        runner = PressRunner(runtime.parts, runtime.backend, pressed)
+
+    # Run.
+    on_layer = None if runner is None else runner.add_layer
+    call = (
+        ForwardCall(runtime.parts, runtime.backend, feeds, table, press, on_layer)
+        if graph is None
+        else GraphCall(graph, feeds, table, on_layer)
+    )
+    logits = call.logits([x.wanted_logits for x in running])
+    verdicts = Verdicts([]) if runner is None else runner.finish_step()
+    stored = {x: x.stored_by(compression) for x, compression in compressions.items()}
+    remembered, states = call.remembered(), {}
+    if isinstance(call, ForwardCall) and runtime.parts.recurrent:
+        states = {x.row: call.recurrent_states(number) for number, x in enumerate(running)}
+    launched = LaunchedStep(running, logits, verdicts)
+
+    # Advance.
+    launched.cache_bytes = {x: x.advance(remembered.get(x.row), stored.get(x)) for x in running}
+    for row, own in states.items():
+        row.recurrent_states = own
+    launched.feed_next(table)
+    return launched
+
+
 class _Stored(NamedTuple):
     """What a row reads once its press has run, or its tail has become a segment."""
 
     stacks: tuple[SegmentStack, ...]
     press_rope_offset: int
     was_pressed: bool
-    change: Change
     was_rounded: bool
+    change: Change
 
 
 class RunningRequest:
+    """Its tokens come from its `chooser`, or else they are `given`."""
+
     def __init__(self, runtime: Runtime, request: Request, context: Context, streamed: int) -> None:
         """The input is checked here, and not at each step.
 
@@ -73,22 +123,22 @@ class RunningRequest:
         question, parts = request.question, runtime.parts
         assert question is not None
         check_question(question, "The question")
-        self._parts, self.request, self.context = parts, request, context
+        self._parts, self.request, self.context, self.streamed = parts, request, context, streamed
         self.press = press = request.decoding_press or context.decoding_press
         self.steps_left = request.most_new_tokens  # to launch, at most
-        check_position_span(
-            parts, "The context", context.position_span, len(question), self.steps_left, press
-        )
+        span = context.position_span
+        check_position_span(parts, "The context", span, len(question), self.steps_left, press)
         self._closes_gaps = closes_gaps_while_decoding(press)
         runtime.prepare(press)
         self._lookback = 0 if press is None else press.lookback
-        self.row, self.streamed = context.new_row(), streamed
-        self._interval = interval_of(context.answer_rounding, context.bits)
-        self.tail_limit, self._seen_when_rounded = self._interval or TAIL_LIMIT, self.row.seen
+
+        self.row = row = context.new_row()
         ids = question.plain_ids().tolist()
-        self.row.prompt_length = self.row.seen + len(ids)
-        self.chooser, self._given = None, deque(request.forced_ids or ())
-        self.wanted_logits = 1
+        row.press_state = replace(row.press_state, prompt_length=row.seen + len(ids))
+        interval = row.press_state.rounding_interval
+        self.tail_limit, self.wanted_logits = interval or TAIL_LIMIT, 1
+        self.chooser: TokenChooser | None = None
+        self.given: _GivenTokens | None = None
         if request.forced_ids is None:
             assert request.decoding is not None
             self.chooser = TokenChooser(
@@ -97,123 +147,96 @@ class RunningRequest:
         else:
             # A decoding press must see the calls that decoding would make, and entries must be
             # rounded after the same tokens.
-            self._given_at_once = (self._interval or FORCED_AT_ONCE) if press is None else 1
+            self.given = _GivenTokens(request, (interval or FORCED_AT_ONCE) if press is None else 1)
             if press is None:
-                ids += (given := self._take_given(len(ids) if self._interval else 0))
-                self.wanted_logits += len(given)
-            self.steps_left = 1 + -(-len(self._given) // self._given_at_once)
-        self.feed = RowInput(self.row, ids, question, len(ids) <= TAIL_LIMIT, self._lookback)
+                ids += (first := self.given.take(beside=len(ids) if interval else 0))
+                self.wanted_logits += len(first)
+            self.steps_left = 1 + self.given.steps_left
+        self.input = RowInput(row, ids, question, len(ids) <= TAIL_LIMIT, self._lookback)
         self.constant_batch_key = self.batch_key() if has_constant_batch_key(parts, press) else None
+
         self._token_bytes = context.stack.bytes_per_token
         self._stored_bytes = context.cache_bytes  # of all but its tail and its lookback
-        self._calls, self._seen_when_pressed = 0, self.row.seen  # as `Progress` counts them
-        self._logits: list[Tensor] = []
-        self._scored = 0
         self._changes = deque([UNCHANGED])  # before each unread step, and before the next one
         # These count only the steps that have been read.
-        self._likelihoods: list[Likelihood] = []
         self._steps = self._summed_bytes = self.peak_bytes = self.cache_bytes = 0
         self._change = UNCHANGED
 
     def batch_key(self) -> BatchKey:
-        return batch_key(self._parts, self.row.seen, len(self.feed.ids), self.press)
+        return batch_key(self._parts, self.row.seen, len(self.input.ids), self.press)
 
     # Planning a step. It may fail and be planned again, so the row does not change.
 
     def plan_compression(self) -> Compression | None:
         """If the press runs in this step, or the tail becomes a segment."""
-        row, press, count = self.row, self.press, len(self.feed.ids)
+        row, press, count = self.row, self.press, len(self.input.ids)
         if self._closes_gaps:
             check_next_call(self._parts, row, count)
-        seen, goes_on = row.seen + count, self.steps_left > 1
-        is_due = (
-            press is not None
-            and goes_on
-            and press.due(Progress(self._calls + 1, seen - self._seen_when_pressed, count, seen))
-        )
-        self.feed.lookback = 0 if is_due and self._lookback is None else self._lookback
+        state, seen, goes_on = row.press_state, row.seen + count, self.steps_left > 1
+        is_due = press is not None and goes_on and state.is_due(press, count, seen)
+        self.input.lookback = lookback_limit(self._lookback, is_due)
         if is_due:
             return Compression(row, count, [press], Phase(seed=self.request.seed))
-        if goes_on and (row.tail_length + count >= TAIL_LIMIT or self._is_rounded_at(seen)):
+        if goes_on and (row.tail_length + count >= TAIL_LIMIT or state.is_rounding_due(seen)):
             # The tail joins the row's own segment. The first one stays shared, if it can.
             is_shared = row.stacks[0] is self.context.stack and not self.context.is_rounded_later
-            own = row.stacks[1:] if is_shared or not self._interval else row.stacks
+            own = row.stacks[1:] if is_shared or not state.rounding_interval else row.stacks
             compression = Compression(replace(row, stacks=own), count, [None], Phase())
             if len(own) == 1:
-                compression.leave_encoded_alone(self._windowed_layers())
+                compression.leave_encoded_alone(_windowed_layers(self._parts))
             return compression
         return None
 
-    def _windowed_layers(self) -> set[int]:
-        layers = {} if self._parts.window is None else self._parts.layers
-        return {index for index, x in layers.items() if x.layer_type != "full_attention"}
-
-    def _is_rounded_at(self, seen: int) -> bool:
-        return self._interval is not None and seen - self._seen_when_rounded >= self._interval
-
     def stored_by(self, compression: Compression) -> _Stored:
         """The answer's entries are rounded at intervals, and in `bits` whenever the press runs."""
-        [result], context = compression.results, self.context
+        [result], state = compression.results, self.row.press_state
         shared = self.row.stacks[: len(self.row.stacks) - len(compression.past)]
         stack, was_pressed = compression.stack_of(result), result.press is not None
-        change, is_due = compression.change_by(result, stack), self._is_rounded_at(compression.seen)
-        if is_due and (rounded := aged(stack, context.answer_rounding, compression.seen, shared)):
+        change, rounds = (
+            compression.change_by(result, stack),
+            state.is_rounding_due(compression.seen),
+        )
+        if rounds and (rounded := aged(stack, state.rounding, compression.seen, shared)):
             stack, change = rounded, CHANGED
-        if in_bits := context.bits is not None and (is_due or was_pressed):
-            stack = stack.copied_out(context.bits, shared)
-        offset = result.press_rope_offset
-        return _Stored((*shared, stack), offset, was_pressed, change, is_due or in_bits)
-
-    @property
-    def scored_ids(self) -> Sequence[int]:
-        """The tokens of the continuation that this step's logits predict."""
-        return (self.request.continuation or ())[self._scored : self._scored + self.wanted_logits]
-
-    def logits_with(self, new: Tensor) -> list[Tensor]:
-        """Those along a given answer so far, which its last step joins."""
-        if self.steps_left > 1:
-            return [*self._logits, new.clone()]
-        return [torch.cat([*self._logits, new])]
+        if state.bits is not None and (rounds or was_pressed):
+            stack = stack.copied_out(state.bits, shared)
+        return _Stored((*shared, stack), result.press_rope_offset, was_pressed, rounds, change)
 
     # Once the step has been launched. Nothing here needs the device, or can fail.
 
-    def advance(self, lookback: Lookback | None, stored: _Stored | None) -> int:
+    def advance(self, remembered: Remembered | None, stored: _Stored | None) -> int:
         """Returns the bytes that the row held as the model attended."""
-        row, feed = self.row, self.feed
-        count = len(feed.ids)
+        row, row_input = self.row, self.input
+        count = len(row_input.ids)
         row.seen += count
         row.tail_length += count
         self.steps_left -= 1
         held = self._stored_bytes + row.tail_length * self._token_bytes
-        if not feed.into_tail:  # the tokens are in a segment by now, or this was the last step
+        if not row_input.into_tail:  # the tokens are in a segment by now, or this was the last step
             row.tail_length = 0
-        feed.tokens, feed.into_tail = None, True
+        row_input.tokens, row_input.into_tail = None, True
         if self.press is not None:
-            held += row.lookback.nbytes
-            self._calls += 1
-            row.lookback = lookback or Lookback()
+            held += row.press_state.lookback.nbytes
+            was_pressed = stored is not None and stored.was_pressed
+            row.press_state = row.press_state.after_call(count, row.seen, was_pressed, remembered)
         self._changes.append(self._changes[-1])
         if stored is not None:
-            row.stacks, row.press_rope_offset, was_pressed, change, was_rounded = stored
-            self._changes[-1] |= change
+            row.stacks, row.press_rope_offset = stored.stacks, stored.press_rope_offset
             row.tail_length = 0
+            if stored.was_rounded:
+                row.press_state = row.press_state.after_rounding(row.seen)
+            self._changes[-1] |= stored.change
             self._stored_bytes = sum(x.own_bytes for x in row.stacks) + self.context.state_bytes
-            if was_pressed:
-                self._calls, self._seen_when_pressed = 0, row.seen
-            if was_rounded:
-                self._seen_when_rounded = row.seen
         return held
 
     def feed_given(self, logits: list[Tensor]) -> None:
-        self._logits, self._scored = logits, self._scored + self.wanted_logits
-        self.feed.ids = ids = self._take_given()
-        self.feed.into_tail = self.row.tail_length + len(ids) <= TAIL_LIMIT
+        """`logits` are all that it holds so far, along a given answer."""
+        assert self.given is not None
+        self.given.logits = logits
+        self.given.scored += self.wanted_logits
+        self.input.ids = ids = self.given.take()
+        self.input.into_tail = self.row.tail_length + len(ids) <= TAIL_LIMIT
         self.wanted_logits = len(ids)
-
-    def _take_given(self, beside: int = 0) -> list[int]:
-        """For a call that feeds so many other tokens `beside` them."""
-        count = min(self._given_at_once - beside, len(self._given))
-        return [self._given.popleft() for _ in range(count)]
 
     # Reading a step.
 
@@ -223,9 +246,6 @@ class RunningRequest:
         self._summed_bytes += cache_bytes
         if cache_bytes > self.peak_bytes:
             self.peak_bytes = cache_bytes
-
-    def add_likelihood(self, likelihood: Likelihood) -> None:
-        self._likelihoods.append(likelihood)
 
     def stream(self) -> None:
         """As `generate` does, but with an empty prompt, so that the context is never printed."""
@@ -237,17 +257,35 @@ class RunningRequest:
             streamer.put(torch.tensor([token]))
 
     def answer(self, stop_reason: StopReason) -> Answer:
-        request, measured = self.request, dict[str, Any](change=self._change)
-        if self.chooser is not None:
+        request, given, logits, likelihood = self.request, self.given, None, None
+        if given is None:
+            assert self.chooser is not None
             ids = self.chooser.ids[: -1 if stop_reason == "end_token" else None]
         elif request.continuation is not None:
-            ids = list(request.continuation)
-            measured["likelihood"] = Likelihood.joined(self._likelihoods)
+            ids, likelihood = list(request.continuation), Likelihood.joined(given.likelihoods)
         else:
-            ids = list(request.given_answer or ())
-            [measured["logits"]] = self._logits
-        mean = self._summed_bytes / self._steps
-        return Answer(self.context, ids, stop_reason, self.peak_bytes, mean, **measured)
+            ids, [logits] = list(request.given_answer or ()), given.logits
+        sizes = self.peak_bytes, self._summed_bytes / self._steps
+        return Answer(self.context, ids, stop_reason, *sizes, logits, likelihood, self._change)
+
+
+class _GivenTokens:
+    """A given answer or a continuation, which is fed up to `at_once` tokens in a step."""
+
+    def __init__(self, request: Request, at_once: int) -> None:
+        self._waiting, self._at_once = deque(request.forced_ids or ()), at_once
+        self.logits: list[Tensor] = []  # along a given answer; its last step joins them
+        self.scored = 0  # tokens of a continuation, by the steps that have been launched
+        self.likelihoods: list[Likelihood] = []  # from the steps that have been read
+
+    @property
+    def steps_left(self) -> int:
+        return -(-len(self._waiting) // self._at_once)
+
+    def take(self, beside: int = 0) -> list[int]:
+        """For a call that feeds so many other tokens `beside` them."""
+        count = min(self._at_once - beside, len(self._waiting))
+        return [self._waiting.popleft() for _ in range(count)]
 
 
 class LaunchedStep:
@@ -273,20 +311,25 @@ class LaunchedStep:
     def _measure_given(self, running: Sequence[RunningRequest], logits: Tensor) -> Tensor:
         """Returns the logits of the rows that choose their tokens."""
         own = dict(zip(running, logits.split([x.wanted_logits for x in running]), strict=True))
+        predicted = []
         for x in running:
-            if x.request.continuation is not None:
-                self._scoring[x] = len(self._scoring)
-            elif x.chooser is None:
-                self._given_logits[x] = x.logits_with(own[x])
-        if scoring := self._scoring:
-            ids = [x.scored_ids for x in scoring]
-            self._measured = MeasuredLikelihoods([own[x] for x in scoring], ids)
+            if x.given is None:
+                continue
+            if (continuation := x.request.continuation) is not None:
+                self._scoring[x] = len(predicted)
+                predicted.append(continuation[x.given.scored : x.given.scored + x.wanted_logits])
+            elif x.steps_left > 1:
+                self._given_logits[x] = [*x.given.logits, own[x].clone()]
+            else:
+                self._given_logits[x] = [torch.cat([*x.given.logits, own[x]])]
+        if predicted:
+            self._measured = MeasuredLikelihoods([own[x] for x in self._scoring], predicted)
         return torch.cat([logits[:0], *(own[x] for x in self._choosers)])
 
     def feed_next(self, table: RowTable) -> None:
         """Give each row its next tokens. Those that were chosen are known only by their places."""
         for place, (request, chooser) in enumerate(self._choosers.items(), -len(self._choosers)):
-            request.feed.ids = [place]
+            request.input.ids = [place]
             if chooser.decoding.samples:
                 chooser.draw_again()
         table.newest_ids = None if self._chosen is None else self._chosen.on_device
@@ -314,7 +357,7 @@ class LaunchedStep:
                 if chooser in stops:
                     ends[request] = stops[chooser]
                 elif request not in fed:
-                    request.feed.ids = chooser.ids[-1:]
+                    request.input.ids = chooser.ids[-1:]
         for request in self._last_given:
             ends[request] = "max_new_tokens"
         found = [] if self._measured is None else self._measured.read()
@@ -322,64 +365,22 @@ class LaunchedStep:
             if isinstance(likelihood := found[place], ValueError):
                 ends[request] = likelihood
             else:
-                request.add_likelihood(likelihood)
+                assert request.given is not None
+                request.given.likelihoods.append(likelihood)
         if errors := {row: error for _, row, error in reversed(list(self._verdicts.errors()))}:
             ends |= {x: errors[id(x.row)] for x in self.cache_bytes if id(x.row) in errors}
         return {x: end if isinstance(end, Exception) else x.answer(end) for x, end in ends.items()}
 
 
-@torch.inference_mode()
-def step(
-    runtime: Runtime, table: RowTable, graphs: StepGraphs, running: Sequence[RunningRequest]
-) -> LaunchedStep:
-    """One forward call for requests of one `batch_key`. If it raises, none of them has advanced."""
-    # Schedule.
-    compressions = {
-        x: compression
-        for x in running
-        if (x.press is not None or x.row.tail_length + len(x.feed.ids) >= x.tail_limit)
-        and (compression := x.plan_compression()) is not None
-    }
-    press, graph = running[0].press, None
-    if graphs.is_on and (press is None or not press._has_own_hook):
-        remembers = bool([x for x in running if x.press is not None])
-        graph = graphs.ready_for({x.feed: x.steps_left for x in running}, remembers)
-    if graph is None:
-        table.compact()
-    running = _in_call_order(running)
-    feeds, runner = [x.feed for x in running], None
-    if compressions:
-        places = zip(running, places_of(feeds), strict=True)
-        pressed = {compressions[x]: place for x, place in places if x in compressions}
-        runner = PressRunner(runtime.parts, runtime.backend, pressed)
-
-    # Run.
-    on_layer = None if runner is None else runner.add_layer
-    call = (
-        ForwardCall(runtime.parts, runtime.backend, feeds, table, press, on_layer)
-        if graph is None
-        else GraphCall(graph, feeds, table, on_layer)
-    )
-    logits = call.logits([x.wanted_logits for x in running])
-    verdicts = Verdicts([]) if runner is None else runner.finish_step()
-    stored = {x: x.stored_by(compression) for x, compression in compressions.items()}
-    lookbacks, states = call.lookbacks(), {}
-    if isinstance(call, ForwardCall) and runtime.parts.recurrent:
-        states = {x.row: call.recurrent_states(number) for number, x in enumerate(running)}
-    launched = LaunchedStep(running, logits, verdicts)
-
-    # Postprocess.
-    launched.cache_bytes = {x: x.advance(lookbacks.get(x.row), stored.get(x)) for x in running}
-    for row, own in states.items():
-        row.recurrent_states = own
-    launched.feed_next(table)
-    return launched
-
-
 def _in_call_order(running: Sequence[RunningRequest]) -> list[RunningRequest]:
     """Rows that feed one token, then the others that fit their tails, and then the rest."""
     by_slot = sorted(running, key=attrgetter("row.slot"))
-    if not (several := [x for x in by_slot if len(x.feed.ids) > 1]):
+    if not (several := [x for x in by_slot if len(x.input.ids) > 1]):
         return by_slot
-    several.sort(key=lambda x: not x.feed.into_tail)
-    return [x for x in by_slot if len(x.feed.ids) == 1] + several
+    several.sort(key=lambda x: not x.input.into_tail)
+    return [x for x in by_slot if len(x.input.ids) == 1] + several
+
+
+def _windowed_layers(parts: ModelParts) -> set[int]:
+    layers = {} if parts.window is None else parts.layers
+    return {index for index, x in layers.items() if x.layer_type != "full_attention"}

@@ -122,7 +122,7 @@ class _Finishing:
         context = with_gradients_if_possible(press, finished, views)
         self._replayed_rows.pop(result, None)
         if context._next_position_id is not None:
-            following = row.seen + row.row.model_rope_offset
+            following = row.seen + row.before.model_rope_offset
             result.press_rope_offset = context._next_position_id - following
         if "layers" in vars(context):  # if not, the press never looked at them
             self._store(result, context.layers, f"{type(press).__name__}.{method.__name__}")
@@ -182,7 +182,7 @@ class _Finishing:
             replay,
             calls.checks,
             self._memo if row.is_shared and sees_the_row else None,
-            was_moved=row.row.press_rope_offset != 0,
+            was_moved=row.before.press_rope_offset != 0,
         )
 
     def _inputs(self, layers: tuple[int, ...]) -> LayerInputs:
@@ -211,7 +211,7 @@ class _Finishing:
         if result not in self._replayed_rows:
             with gradients_on(self._calls.has_gradients):
                 stack = self._row.stack_of(result).copied_out()
-            before = self._row.row
+            before = self._row.before
             self._replayed_rows[result] = Row(
                 (stack,),
                 self._row.seen,

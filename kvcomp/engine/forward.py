@@ -5,11 +5,11 @@ end to end as `[1, all tokens]`: only attention looks beyond a token, and it kno
 A call changes no row, so one that fails can be made again.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ from kvcomp.attention.plan import AttentionPlan
 from kvcomp.cache.transfer import upload
 from kvcomp.engine.hooks import NewEntries, StoringCall, attention_hooked, attention_routed
 from kvcomp.engine.layer_views import AttendedLayer, Place
-from kvcomp.engine.rows import InputRecord, Lookback, Row, RowTable, TokenInputs
+from kvcomp.engine.rows import LookbackRecorder, Remembered, Row, RowTable, TokenInputs
 from kvcomp.errors import UnsupportedError
 from kvcomp.model import caches, limits
 from kvcomp.model.calls import CACHE_KEYWORD, parameter_names
@@ -56,29 +56,12 @@ def places_of(feeds: Sequence[RowInput]) -> list[Place]:
     return places
 
 
-class LookbackPlan:
-    """Which of a call's tokens the rows remember.
-
-    Rows that look back equally far share a record, so that they let go of it together.
-    """
-
-    def __init__(self, feeds: Sequence[RowInput], starts: Sequence[int]) -> None:
-        """Row `i` has the call's tokens from `starts[i]` up to `starts[i + 1]`."""
-        self.tokens: dict[int | None, list[int]] = {}  # by how far the rows look back
-        self._ranges: dict[RowInput, range] = {}
-        for feed, stop in zip(feeds, starts[1:], strict=True):
-            if feed.lookback != 0:
-                count = min(len(feed.ids), feed.lookback or len(feed.ids))
-                own = self.tokens.setdefault(feed.lookback, [])
-                self._ranges[feed] = range(len(own), len(own) + count)
-                own += range(stop - count, stop)
-
-    def lookbacks(self, records: Mapping[int | None, InputRecord]) -> dict[Row, Lookback]:
-        """After the call, from a record of each list of `tokens`."""
-        return {
-            feed.row: feed.row.lookback.plus(records[feed.lookback], own, feed.lookback)
-            for feed, own in self._ranges.items()
-        }
+def lookback_recorder(feeds: Sequence[RowInput], starts: Sequence[int]) -> LookbackRecorder[Row]:
+    """Row `i` has the call's tokens from `starts[i]` up to `starts[i + 1]`."""
+    rows = zip(feeds, pairwise(starts), strict=True)
+    return LookbackRecorder(
+        [(x.row, range(*own), x.lookback) for x, own in rows if x.lookback != 0]
+    )
 
 
 class BatchKey(NamedTuple):
@@ -136,14 +119,12 @@ class ForwardCall(StoringCall):
         self._counts, self._starts = np.array(counts), [0, *accumulate(counts)]
         self.shape = (len(feeds), counts[0]) if len(set(counts)) == 1 else (1, sum(counts))
         self.hooked_press = press if press is not None and press._has_own_hook else None
-        self._lookback_plan = plan = LookbackPlan(feeds, self._starts)
-        self.compresses = bool(self.hooked_press or on_layer or plan.tokens)
+        self._recorder = lookback_recorder(feeds, self._starts)
+        self.compresses = bool(self.hooked_press or on_layer or self._recorder.tokens)
         self.cache: Any = caches.PassThroughCache(parts.decoder.config, parts.layers, max(seen))
         caches.load_states(self.cache, [row.recurrent_states for row in rows], max(seen))
-        self._device = device = parts.input_device
+        self._device = parts.input_device
         self._plan_blocks(rows, counts)
-        self._recorded = {limit: upload(own, device) for limit, own in plan.tokens.items()}
-        self._inputs: dict[int | None, dict[int, TokenInputs]] = {x: {} for x in plan.tokens}
 
     @cached_property
     def positions(self) -> Tensor:  # type: ignore[override]
@@ -243,10 +224,9 @@ class ForwardCall(StoringCall):
 
     # What the call leaves for a row.
 
-    def lookbacks(self) -> dict[Row, Lookback]:
-        """Of the rows that look back, with this call's tokens. It can be asked once."""
-        records = {limit: InputRecord.of(self._inputs.pop(limit)) for limit in self._recorded}
-        return self._lookback_plan.lookbacks(records)
+    def remembered(self) -> dict[Row, Remembered]:
+        """For the rows that look back. It can be asked once."""
+        return self._recorder.remembered()
 
     def recurrent_states(self, number: int) -> caches.RecurrentStates:
         return caches.states_of_row(self.cache, number) if self.parts.recurrent else {}
@@ -315,11 +295,7 @@ class ForwardCall(StoringCall):
     ) -> None:
         first = attended.by_block[0]
         new = TokenInputs(by_token(attended.queries), hidden_states.flatten(0, 1))
-        for limit, tokens in self._recorded.items():
-            own = new
-            if len(tokens) < len(new.queries):
-                own = TokenInputs(*(x.index_select(0, tokens.to(x.device)) for x in new))
-            self._inputs[limit][first.layer] = own
+        self._recorder.add_layer(first.layer, new)
         if self._on_layer is not None:
             self._on_layer(
                 AttendedLayer(

@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 import torch
 
-from kvcomp.cache.aging import NO_ROUNDING, aged
+from kvcomp.cache.aging import aged
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.compression import Compression, Phase
 from kvcomp.engine.context import CHANGED, UNCHANGED, Context, PlannedContext, outcome_of
@@ -99,13 +99,11 @@ class _PrefillRow:
         self._runtime, self.plans, first = runtime, plans, plans[0]
         self._row, self._prompt, self._bits = Row(), first.prompt, [plan.bits for plan in plans]
         self._change = UNCHANGED  # by the earlier turns and chunks
-        self._past_rounding = NO_ROUNDING
         if first.past is not None:
             past = outcome_of(first.past)
             assert isinstance(past, Context)
             self._row, self._bits = past.on_devices_of(runtime.parts).new_row(), [past.bits]
             self._change = past.change
-            self._past_rounding = past.answer_rounding
             said = past.prompt.tokens + first.prompt.tokens
             self._prompt = replace(
                 past.prompt, tokens=said, pending=first.prompt.pending, frame=first.prompt.frame
@@ -177,14 +175,13 @@ class _PrefillRow:
         if isinstance(so_far, Context):  # the next chunk, if there is one, goes on from it
             self._row = replace(so_far.new_row(), seen=self._row.seen + self._fed)
             self._change = so_far.change
-            self._past_rounding = so_far.answer_rounding
 
     def _context(self, index: int, stack: SegmentStack) -> Context:
         press, bits, tokens = self.plans[index].press, self._bits[index], self._prompt.tokens
         decoding_press = press if press is not None and press.decodes else None
         is_scored = self._scores and self._is_last_chunk  # joining at each chunk would be quadratic
         result = self.compression.results[index]
-        seen, rounding = self._row.seen + self._fed, self._past_rounding
+        seen, rounding = self._row.seen + self._fed, self._row.press_state.rounding
         change = self._change | self.compression.change_by(result, stack)
         if press is not None and self._phase.prefills:
             rounding = rounding_after(press, stack, seen, bits)

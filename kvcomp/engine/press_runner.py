@@ -143,10 +143,10 @@ class PressRunner:
         )
         return (
             tuple((id(x.press), x.failure is None) for x in self._in_bulk[row]),
-            position_type(row.seen) if any_length else (row.seen, row.row.rope_offset),
+            position_type(row.seen) if any_length else (row.seen, row.before.rope_offset),
             (row.is_shared, row.phase.prefills, row.phase.ends_turn),
             (row.new, place.tail_length, place.slot is None),
-            tuple(len(tokens) for _, tokens in row.row.lookback.ranges),
+            tuple(len(tokens) for _, tokens in row.lookback.ranges),
         )
 
     def _most_members(self, layer: AttendedLayer, row: Compression, past: Sequence[Form]) -> int:
@@ -156,7 +156,7 @@ class PressRunner:
         queries, sides = layer.new.queries, layer.entries or layer.tails or ()
         entries = sum(form.longest for form in past) + self._places[row].tail_length
         size = entries * sum(x.shape[1] * x.shape[-1] * x.itemsize for x in sides)
-        size += (row.new + row.row.lookback.tokens) * queries.shape[1:].numel() * queries.itemsize
+        size += (row.new + row.lookback.tokens) * queries.shape[1:].numel() * queries.itemsize
         # However few the entries, a press may make a float32 matrix for each query head.
         size = max(size, 4 * queries.shape[1:].numel() * queries.shape[-1])
         fitting = self._calls.bulk_bytes(queries.device) // size
@@ -198,7 +198,7 @@ class PressRunner:
             ends_turn=first.phase.ends_turn,
             checks=self._calls.checks,
         )
-        places, lookbacks = [self._places[x] for x in rows], [x.row.lookback for x in rows]
+        places, lookbacks = [self._places[x] for x in rows], [x.lookback for x in rows]
         past: list[Segment] = []
         if again:  # the first press's result has taken the place of the past and the tail
             self._calls.pack()
@@ -207,10 +207,10 @@ class PressRunner:
             for stacks in zip(*(row.past for row in rows), strict=True):
                 if indices[0] in stacks[0].slab_of:
                     past += concatenated([stack.stacked(indices) for stack in stacks])
-        is_whole = not (again or any(row.row.seen for row in rows))
+        is_whole = not (again or any(row.before.seen for row in rows))
         view = attended_view(inputs, past, layers, places, lookbacks, is_whole, with_tail=not again)
         press = first.results[0].press
-        if first.row.press_rope_offset and press is not None and press.has_finish_decoding:
+        if first.before.press_rope_offset and press is not None and press.has_finish_decoding:
             return with_earlier_queries_moved(view)
         return view
 

@@ -31,10 +31,10 @@ from kvcomp.attention.gpu.tables import GraphPlan, GraphTables
 from kvcomp.attention.inputs import AttentionInput, AttentionRule, Layout
 from kvcomp.attention.plan import AttentionPlan
 from kvcomp.cache.transfer import upload
-from kvcomp.engine.forward import LookbackPlan, OnLayer, RowInput, counting_from, last_tokens
+from kvcomp.engine.forward import OnLayer, RowInput, counting_from, last_tokens, lookback_recorder
 from kvcomp.engine.hooks import NewEntries, StoringCall, attention_hooked
 from kvcomp.engine.layer_views import AttendedLayer
-from kvcomp.engine.rows import InputRecord, Lookback, Row, RowTable, Tails, TokenInputs
+from kvcomp.engine.rows import InputRecord, Remembered, Row, RowTable, Tails, TokenInputs
 from kvcomp.engine.runtime import Runtime
 from kvcomp.model import caches
 from kvcomp.model.calls import CACHE_KEYWORD
@@ -197,10 +197,10 @@ class GraphCall:
             return outputs.logits[: len(places)]
         return outputs.logits.index_select(0, upload(places, outputs.logits.device))
 
-    def lookbacks(self) -> dict[Row, Lookback]:
-        plan, record = LookbackPlan(self._feeds, self._starts), self._graph.outputs.record
-        records = {limit: record.select(self._places[own]) for limit, own in plan.tokens.items()}
-        return plan.lookbacks(records)
+    def remembered(self) -> dict[Row, Remembered]:
+        recorder, record = lookback_recorder(self._feeds, self._starts), self._graph.outputs.record
+        wanted = recorder.tokens.items()
+        return recorder.remembered({x: record.select(self._places[own]) for x, own in wanted})
 
 
 class _FixedCall(StoringCall):

@@ -1,23 +1,33 @@
-"""The rows of a batch: the segments that each one reads, its own tail, and its lookback."""
+"""The rows of a batch: the segments that each one reads, its tail, and its press's state.
+
+The engine holds its rows in a `RowTable`. The adapter holds the caller's in the cache. Both keep a
+`PressState` for each, which alone says when a decoding press is due and when entries are rounded.
+"""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import chain
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from kvcomp.attention.plan import EMPTY_PLAN, AttentionPlan
+from kvcomp.cache.aging import NO_ROUNDING, AnswerRounding, interval_of
 from kvcomp.cache.segment import TAIL_LIMIT
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.cache.transfer import upload
 from kvcomp.model.caches import RecurrentStates
+from kvcomp.press.base import Press, Progress
 
-# ---- The queries and attention inputs of a row's newest tokens, which a decoding press reads.
+_LEAST_ROOM = 16
+
+
+Tails = dict[int, tuple[Tensor, Tensor]]  # by layer: keys and values [slots, H, room, D]
+Key = TypeVar("Key")
 
 
 class TokenInputs(NamedTuple):
@@ -77,6 +87,18 @@ class InputRecord:
         return sum(x[0].nbytes for x in self.tensors())
 
 
+class Remembered(NamedTuple):
+    """What one call adds to one row's lookback."""
+
+    record: InputRecord
+    tokens: range  # in the record
+    limit: int | None  # of the tokens in the whole lookback
+
+    def copied_out(self) -> "Remembered":
+        """With a record of its own, which keeps no other row's tokens alive."""
+        return Remembered(self.record.select(self.tokens), range(len(self.tokens)), self.limit)
+
+
 @dataclass(frozen=True, eq=False)
 class Lookback:
     """One row's newest tokens, as ranges of records. A record is freed once no row looks at it."""
@@ -85,8 +107,9 @@ class Lookback:
     tokens: int = 0
     bytes_per_token: int = 0  # in all layers
 
-    def plus(self, record: InputRecord, new: range, limit: int | None) -> "Lookback":
-        """With more tokens at the end, and no more than `limit` in all."""
+    def plus(self, remembered: Remembered) -> "Lookback":
+        """With more tokens at the end, and without the oldest that then pass the limit."""
+        record, new, limit = remembered
         ranges, tokens = [*self.ranges, (record, new)], self.tokens + len(new)
         while limit is not None and tokens > limit:
             oldest, places = ranges.pop(0)
@@ -113,10 +136,99 @@ class Lookback:
         return [tensor for record, _ in self.ranges for tensor in record.tensors()]
 
 
-# ---- The rows of a batch: the segments that each one reads, and its own tail.
-_LEAST_ROOM = 16
+def lookback_limit(lookback: int | None, is_due: bool) -> int | None:
+    """How many tokens a row remembers after a call, under a press with this `lookback`.
 
-Tails = dict[int, tuple[Tensor, Tensor]]  # by layer: keys and values [slots, H, room, D]
+    None is all of them, which such a press wants only until it has run.
+    """
+    return 0 if is_due and lookback is None else lookback
+
+
+class LookbackRecorder(Generic[Key]):
+    """Takes out of one forward call the tokens that its rows remember.
+
+    Rows that look back equally far share a record, so that they let go of it together.
+    """
+
+    def __init__(self, rows: Iterable[tuple[Key, Sequence[int], int | None]]) -> None:
+        """Each row that looks back comes with its tokens among the call's, and its limit."""
+        self.tokens: dict[int | None, list[int]] = {}  # by limit
+        self._places: dict[Key, tuple[range, int | None]] = {}
+        for key, tokens, limit in rows:
+            own = self.tokens.setdefault(limit, [])
+            newest = tokens if limit is None else tokens[-limit:]
+            self._places[key] = range(len(own), len(own) + len(newest)), limit
+            own += newest
+        self._indices: dict[tuple[int | None, torch.device], Tensor] = {}
+        self._layers: dict[int | None, dict[int, TokenInputs]] = {x: {} for x in self.tokens}
+
+    def add_layer(self, layer: int, new: TokenInputs) -> None:
+        for limit, tokens in self.tokens.items():
+            own = new
+            if len(tokens) < len(new.queries):
+                own = TokenInputs(*(x.index_select(0, self._index(limit, x.device)) for x in new))
+            self._layers[limit][layer] = own
+
+    def _index(self, limit: int | None, device: torch.device) -> Tensor:
+        if (limit, device) not in self._indices:
+            self._indices[limit, device] = upload(self.tokens[limit], device)
+        return self._indices[limit, device]
+
+    def remembered(
+        self, records: Mapping[int | None, InputRecord] | None = None
+    ) -> dict[Key, Remembered]:
+        """Ask once, after the call. With no layer added, give a record of each of `tokens`."""
+        if records is None:
+            records = {limit: InputRecord.of(self._layers.pop(limit)) for limit in self.tokens}
+        places = self._places.items()
+        return {key: Remembered(records[limit], own, limit) for key, (own, limit) in places}
+
+
+@dataclass(frozen=True, eq=False)
+class PressState:
+    """What a row carries from call to call, for a decoding press and for rounding its answer.
+
+    It is replaced and never written, so a call that fails leaves no trace, and beams can share it.
+    Wherever a method takes `seen`, that counts the row's tokens with those of the call.
+    """
+
+    rounding: AnswerRounding = NO_ROUNDING
+    bits: int | None = None  # that the row's entries are stored in, if not the model's
+    seen_when_rounded: int = 0
+    prompt_length: int | None = None  # the tokens before its answer; None while it has no answer
+    calls: int = 0  # since the press last ran
+    tokens: int = 0  # fed by those calls
+    lookback: Lookback = Lookback()
+
+    def is_due(self, press: Press, new: int, seen: int) -> bool:
+        """Whether the press is to run after a call that feeds `new` tokens."""
+        return press.due(Progress(self.calls + 1, self.tokens + new, new, seen))
+
+    def after_call(
+        self, new: int, seen: int, was_pressed: bool, remembered: Remembered | None
+    ) -> "PressState":
+        """Under a decoding press. Whenever that runs, the entries are stored in `bits`."""
+        return PressState(
+            self.rounding,
+            self.bits,
+            seen if was_pressed and self.bits else self.seen_when_rounded,
+            self.prompt_length,
+            0 if was_pressed else self.calls + 1,
+            0 if was_pressed else self.tokens + new,
+            Lookback() if remembered is None else self.lookback.plus(remembered),
+        )
+
+    @property
+    def rounding_interval(self) -> int | None:
+        """The tokens between two roundings. None if nothing rounds the row's entries."""
+        return interval_of(self.rounding, self.bits)
+
+    def is_rounding_due(self, seen: int) -> bool:
+        interval = self.rounding_interval
+        return interval is not None and seen - self.seen_when_rounded >= interval
+
+    def after_rounding(self, seen: int) -> "PressState":
+        return replace(self, seen_when_rounded=seen)
 
 
 @dataclass(eq=False)
@@ -130,8 +242,7 @@ class Row:
     press_rope_offset: int = 0  # from a press that re-rotates keys
     recurrent_states: RecurrentStates = field(default_factory=dict)
     tail_length: int = 0  # its newest tokens, which lie in the table's tails
-    lookback: Lookback = field(default_factory=Lookback)
-    prompt_length: int | None = None  # the tokens before its answer; None while it has no answer
+    press_state: PressState = PressState()
     slot: int = -1  # its place in the table, while it has one
 
     @property

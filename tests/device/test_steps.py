@@ -253,9 +253,9 @@ class Streamer:
 
 
 def test_the_host_reads_a_step_while_the_next_is_queued(cuda, monkeypatch):
-    bench, planning, real = bench_on("cuda"), [], scheduler.next_prefill
+    bench, planning, real = bench_on("cuda"), [], prefill.next_prefill
     monkeypatch.setattr(
-        scheduler, "next_prefill", lambda *x: planning.append(cuda.queued) or real(*x)
+        prefill, "next_prefill", lambda *x: planning.append(cuda.queued) or real(*x)
     )
     requests = asking(bench, bench.compress("Text", [None])[0], [30, 5, 12], **ENDLESS)
     requests += asking(bench, bench.plans("More", [None])[0], [1])
@@ -333,13 +333,13 @@ def test_a_replay_is_fed_the_tokens_that_the_host_has_not_read(cuda, monkeypatch
     with cuda.counting() as counts:
         late = bench.run(requests, max_rows=4)
     assert counts.operations["graph"] > 20
-    follow = scheduler.Scheduler._follow_launch
+    follow = scheduler.Scheduler._postprocess
 
     def read_at_once(self, launched):
         launched.can_wait = False
         follow(self, launched)
 
-    monkeypatch.setattr(scheduler.Scheduler, "_follow_launch", read_at_once)
+    monkeypatch.setattr(scheduler.Scheduler, "_postprocess", read_at_once)
     assert measured(late) == measured(bench.run(requests, max_rows=4))
 
 

@@ -68,7 +68,7 @@ def test_memory_does_not_grow_with_the_number_of_contexts(bench, contexts):
         answers = bench.engine.generate(watched(), max_rows=4)
         for _ in answers:
             most = max(most, len(alive))
-            assert sum(reachable_storages(answers._table).values()) < 4 * 100 * TOKEN_BYTES
+            assert sum(reachable_storages(answers._batch.table).values()) < 4 * 100 * TOKEN_BYTES
     finally:
         gc.enable()
     assert 4 <= most <= 2 * 4 + 2

@@ -1,7 +1,7 @@
 """A compressed cache: its layers, the state that they share, and what it holds."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -9,19 +9,16 @@ from torch import Tensor
 from transformers import Cache
 
 from kvcomp.attention.plan import AttentionPlan
-from kvcomp.cache.aging import NO_ROUNDING, AnswerRounding, interval_of
 from kvcomp.cache.dense import DenseLayer, unpack
 from kvcomp.cache.gradients import deep_copy
 from kvcomp.cache.layers import Layers
 from kvcomp.cache.segment import SIDES, Segments, held_bytes
 from kvcomp.cache.stack import SegmentStack
-from kvcomp.engine.rows import Lookback
+from kvcomp.engine.rows import PressState
 from kvcomp.model import caches
 from kvcomp.model.caches import PassThroughLayer
 from kvcomp.model.parts import LayerSpec
 from kvcomp.model.tokens import EMBEDDED
-
-# ---- What the layers of one compressed cache share: its rows, and the tokens that it has seen.
 
 PADDING = -2  # in place of a token id: padding, or a slot not yet used
 _UNKNOWN = -1
@@ -32,13 +29,8 @@ _PRIME = 2**31 - 1
 class CacheRow:
     """Beams and repeated rows are the same object, so they share their entries."""
 
-    stacks: tuple[SegmentStack, ...] = ()  # one, once the cache is compressed
-    lookback: Lookback = field(default_factory=Lookback)
-    calls: int = 0  # since the press last ran on it
-    tokens: int = 0  # fed by those calls
-    prompt_length: int = 0  # its tokens up to the last call that fed several
-    answer_rounding: AnswerRounding = NO_ROUNDING
-    seen_when_rounded: int = 0
+    stacks: tuple[SegmentStack, ...]  # one, once the cache is compressed
+    press_state: PressState  # its `prompt_length` goes up to the last call that fed several tokens
 
     def with_layers(self, layers: Layers) -> "CacheRow":
         old = self.stacks[0].layers if self.stacks else Layers()
@@ -52,14 +44,13 @@ class CacheState:
     Only a static tail's `ids` and `cursor` are written in place, as a CUDA graph needs.
     """
 
-    def __init__(self, counts: Tensor, start: int = 0, capacity: int | None = None) -> None:
+    def __init__(self, counts: Tensor, start: int, capacity: int | None, bits: int | None) -> None:
         self.start = start  # the slot at which the tail begins
         self.capacity = capacity  # the most slots that the cache may see
         self.pressed_by: tuple[str, dict[str, Any]] | None = None  # see `settings_of`
         self.evicts_while_decoding = False  # whether a decoding press has run on it
         self.has_graph = False  # whether anything that it holds needs a gradient
         self.lost_graph = False  # whether a call without gradients has come since
-        self.bits: int | None = None  # that kept entries are stored in, if not the model's
         self.counts = counts  # [B] tokens before the tail
         self.digests = torch.where(counts > 0, _UNKNOWN, 0)  # [B] checksum of those tokens
         # RoPE position id = token position + model_rope_offset + press_rope_offset. Both are [B].
@@ -68,7 +59,7 @@ class CacheState:
         self.ids = counts.new_empty(len(counts), 0)  # [B, T] the tail's tokens
         self.cursor: Tensor | None = None  # the tail's used slots, once its shape is fixed
         self.call: Any = None  # the forward call in progress
-        self.set_rows([CacheRow()] * len(counts))
+        self.set_rows([CacheRow((), PressState(bits=bits, prompt_length=0))] * len(counts))
 
     def set_rows(self, rows: Sequence[CacheRow]) -> None:
         self.rows, self.attention_plan = tuple(rows), AttentionPlan([row.stacks for row in rows])
@@ -76,7 +67,7 @@ class CacheState:
     @property
     def rounding_interval(self) -> int | None:
         """The fewest tokens between two roundings of a row. None if nothing rounds any."""
-        intervals = [interval_of(row.answer_rounding, self.bits) for row in self.rows]
+        intervals = [row.press_state.rounding_interval for row in self.rows]
         return min([x for x in intervals if x is not None], default=None)
 
     @property
@@ -140,9 +131,13 @@ class CacheState:
 
     def _forget_newest(self, counts: Tensor) -> None:
         """Take tokens that the cache no longer holds out of each row's lookback."""
-        if any(row.lookback.tokens for row in self.rows):
-            pairs = zip(self.rows, counts.tolist(), strict=True)
-            self.set_rows([replace(x, lookback=x.lookback.without_newest(n)) for x, n in pairs])
+        if not any(row.press_state.lookback.tokens for row in self.rows):
+            return
+        rows = []
+        for row, count in zip(self.rows, counts.tolist(), strict=True):
+            lookback = row.press_state.lookback.without_newest(count)
+            rows.append(CacheRow(row.stacks, replace(row.press_state, lookback=lookback)))
+        self.set_rows(rows)
 
     def checkpoint(self) -> Callable[[], None]:
         """Return a function that puts everything back, at the same addresses."""
@@ -207,8 +202,6 @@ def _extended(digests: Tensor, ids: Tensor, positions: Tensor) -> Tensor:
     return torch.where(unknown, _UNKNOWN, (digests + terms.sum(1)) % _PRIME)
 
 
-# ---- One layer of a compressed cache.
-
 _Side = TypeVar("_Side")
 _SPARE_SLOTS = 16  # the least that the tail grows by
 
@@ -228,12 +221,7 @@ class RaggedLayer(PassThroughLayer):
         self.cropped_by_hand = False  # if so, the segments' positions only give an order
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "RaggedLayer":
-        tensors = [*(self.tail or ())]
-        for row in self.state.rows:
-            tensors += row.lookback.tensors()
-            for segment in (x for stack in row.stacks for x in stack.all_segments()):
-                tensors += segment.tensors(links=True)
-        return deep_copy(self, tensors, memo)
+        return deep_copy(self, list(tensors_in([self.tail, self.state.rows], links=True)), memo)
 
     def append(self, keys: Tensor, values: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
         """Write new entries to the slots that the state gave them, and return the tail."""
@@ -392,9 +380,6 @@ def ragged_layers(cache: Any) -> dict[int, RaggedLayer]:
     return {i: layer for i, layer in enumerate(cache.layers) if isinstance(layer, RaggedLayer)}
 
 
-# ---- What a cache holds, read from its tensors.
-
-
 def kept_positions(cache: Cache, layer: int) -> list[list[list[int]]]:
     """Return the sorted positions of the tokens that one layer of a cache holds.
 
@@ -438,7 +423,7 @@ def tensors_in(item: Any, links: bool = False) -> Iterator[Tensor]:
         for part in item:
             yield from tensors_in(part, links)
     elif isinstance(item, CacheRow):
-        yield from item.lookback.tensors()
+        yield from item.press_state.lookback.tensors()
         for segment in (x for stack in item.stacks for x in stack.all_segments()):
             yield from segment.tensors(links)
     elif isinstance(item, caches.LayerBase | CacheState) or caches.is_recurrent(item):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,13 +12,18 @@ from transformers import DynamicCache
 
 from kvcomp.attention.backend import attend
 from kvcomp.attention.inputs import AttentionInput, Layout
-from kvcomp.cache.transfer import upload
 from kvcomp.engine.compression import Compression, Phase
 from kvcomp.engine.forward import by_token
 from kvcomp.engine.hooks import NewEntries, StoringCall, uncompiled
 from kvcomp.engine.layer_views import AttendedLayer, Place
 from kvcomp.engine.press_runner import PressRunner
-from kvcomp.engine.rows import InputRecord, Lookback, Row, TokenInputs
+from kvcomp.engine.rows import (
+    LookbackRecorder,
+    PressState,
+    Row,
+    TokenInputs,
+    lookback_limit,
+)
 from kvcomp.errors import UnsupportedError
 from kvcomp.integrations.adapter import checks as input_checks
 from kvcomp.integrations.adapter import checks as no_effect
@@ -31,7 +36,7 @@ from kvcomp.model.caches import guard_recurrent_states, release_recurrent_states
 from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import EMBEDDED, Tokens
-from kvcomp.press.base import Press, Progress, rounding_after
+from kvcomp.press.base import Press, rounding_after
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +47,16 @@ class BlockSettings:
     press: Press | None = None
     template: ChatTemplate | None = None
     prompts: Sequence[Tokens] | None = None  # the first call's rows, where their spans are known
+
+
+class _RowPlan(NamedTuple):
+    """One row's part in a call under a press."""
+
+    new: int
+    seen: int  # with the new tokens
+    state: PressState  # before the call
+    is_due: bool
+    lookback: int | None  # how many tokens it remembers afterwards; None is all
 
 
 class CacheCall(StoringCall):
@@ -89,14 +104,18 @@ class CacheCall(StoringCall):
             return
         self.compresses, self.hooked_press, self.prefills = True, press, first
         state.evicts_while_decoding = press.decodes
-        self._new = (ids != PADDING).sum(1).tolist()
-        counts = zip(state.rows, self._new, state.totals().tolist(), strict=True)
-        self._progress = [
-            Progress(row.calls + (new > 0), row.tokens + new, new, seen)
-            for row, new, seen in counts
-        ]
-        self.due = [x.new > 0 and (first or press.due(x)) for x in self._progress]
-        self.folds = first or any(self.due)  # all tails become segments together
+        self._rows, lookback = [], 0 if first else press.lookback
+        counts = (ids != PADDING).sum(1).tolist(), state.totals().tolist()
+        for row, new, seen in zip(state.rows, *counts, strict=True):
+            own = row.press_state
+            if first or new > 1:
+                own = replace(own, prompt_length=seen)
+            is_due = new > 0 and (first or own.is_due(press, new, seen))
+            limit = lookback_limit(lookback, is_due) if new else 0
+            self._rows.append(_RowPlan(new, seen, own, is_due, limit))
+        self.folds = first or any(
+            x.is_due for x in self._rows
+        )  # all tails become segments together
         self._phases = [Phase(first, template=settings.template)] * len(ids)
         if first:
             visual = self.parts.visual_ids
@@ -104,31 +123,18 @@ class CacheCall(StoringCall):
                 Tokens.of_model_input(x[x != PADDING], visual) for x in ids
             ]
             self._phases = [replace(self._phases[0], tokens=tokens) for tokens in prompts]
-        self._lookback = 0 if first else press.lookback
-        self._inputs: dict[int, TokenInputs] = {}  # by layer, of the tokens that rows remember
 
     @cached_property
     def _compressions(self) -> list[Compression]:
         """Made at the first layer, as the call's position ids are known only by then."""
-        state = self.state
+        state, compressions = self.state, []
         offsets = torch.stack([state.model_rope_offsets, state.press_rope_offsets], 1).tolist()
-        rows = zip(state.rows, self._progress, offsets, self.due, self._phases, strict=True)
-        return [
-            Compression(
-                Row(
-                    row.stacks,
-                    progress.seen - progress.new,
-                    by_model,
-                    by_press,
-                    lookback=row.lookback,
-                    prompt_length=self._prompt_length(row, progress),
-                ),
-                progress.new,
-                [self.hooked_press if due else None],
-                phase,
-            )
-            for row, progress, (by_model, by_press), due, phase in rows
-        ]
+        rows = zip(state.rows, self._rows, offsets, self._phases, strict=True)
+        for held, plan, (by_model, by_press), phase in rows:
+            row = Row(held.stacks, plan.seen - plan.new, by_model, by_press, press_state=plan.state)
+            press = self.hooked_press if plan.is_due else None
+            compressions.append(Compression(row, plan.new, [press], phase))
+        return compressions
 
     @cached_property
     def _places(self) -> list[Place]:
@@ -147,12 +153,9 @@ class CacheCall(StoringCall):
         return PressRunner(self.parts, self.backend, places)
 
     @cached_property
-    def _remembered_tokens(self) -> Tensor:
-        """Among the call's: the newest of each row, as many as its lookback takes."""
-        own = [
-            x.tokens[len(x.tokens) - self._remembered(row) :] for row, x in enumerate(self._places)
-        ]
-        return upload(np.concatenate(own), self.parts.input_device)
+    def _recorder(self) -> LookbackRecorder[int]:
+        limits = {number: x.lookback for number, x in enumerate(self._rows) if x.lookback != 0}
+        return LookbackRecorder((i, self._places[i].tokens, limit) for i, limit in limits.items())
 
     def attend_and_keep(self, new: NewEntries) -> tuple[Tensor, Any]:
         layer, layout = self.cache.layers[new.layer], self.layout.to(new.keys.device)
@@ -183,12 +186,10 @@ class CacheCall(StoringCall):
         self, attended: Any, hidden_states: Tensor, presses: Sequence[Press | None] | None
     ) -> None:
         inputs: AttentionInput = attended
-        if not self.folds and self._lookback == 0:
+        if not (self.folds or self._recorder.tokens):
             return
         new = TokenInputs(by_token(inputs.queries), hidden_states.flatten(0, 1))
-        if self._lookback != 0:
-            tokens = self._remembered_tokens.to(new.queries.device)
-            self._inputs[inputs.layer] = TokenInputs(*(x.index_select(0, tokens) for x in new))
+        self._recorder.add_layer(inputs.layer, new)
         if self.folds:
             assert self.hooked_press is not None
             asked = presses if self.hooked_press._has_own_hook else None
@@ -203,7 +204,8 @@ class CacheCall(StoringCall):
                 self._publish()
 
     def finish_press(self) -> None:
-        state = self.state
+        state, press = self.state, self.hooked_press
+        assert press is not None
         if self.folds:
             rows_with_states = enumerate(self._compressions if self.prefills else ())
             self._runner.finish(
@@ -212,28 +214,22 @@ class CacheCall(StoringCall):
             self._publish()
             offsets = [x.results[0].press_rope_offset for x in self._compressions]
             state.press_rope_offsets = state.counts.new_tensor(offsets)
-        rows, record, start = [], InputRecord.of(self._inputs), 0
-        for number, (row, progress) in enumerate(zip(state.rows, self._progress, strict=True)):
-            due, lookback = self.due[number], row.lookback
-            own = range(start, start := start + self._remembered(number))
-            if due and self._lookback is None:
-                lookback = Lookback()
-            elif own:  # each row has a record of its own, as beams outlive each other
-                lookback = lookback.plus(record.select(own), range(len(own)), self._lookback)
-            calls, tokens = (0, 0) if due else (progress.calls, progress.tokens)
-            row = replace(row, lookback=lookback, calls=calls, tokens=tokens)
-            row = replace(row, prompt_length=self._prompt_length(row, progress))
-            if self.prefills and self.hooked_press is not None:
-                rounding = rounding_after(
-                    self.hooked_press, row.stacks[0], progress.seen, state.bits
-                )
-                row = replace(row, answer_rounding=rounding)
-            if self.prefills or (due and state.bits):
-                row = replace(row, seen_when_rounded=progress.seen)
-            rows.append(row)
+        # Each row gets a record of its own, as beams outlive each other.
+        remembered = {i: x.copied_out() for i, x in self._recorder.remembered().items()}
+        rows = []
+        for number, (row, plan) in enumerate(zip(state.rows, self._rows, strict=True)):
+            own = plan.state
+            if self.prefills:
+                rounding = rounding_after(press, row.stacks[0], plan.seen, own.bits)
+                own = replace(own, rounding=rounding).after_rounding(plan.seen)
+            elif plan.new:
+                own = own.after_call(plan.new, plan.seen, plan.is_due, remembered.get(number))
+            rows.append(CacheRow(row.stacks, own))
         state.set_rows(rows)
-        if self.prefills and self.hooked_press is not None:
-            state.pressed_by = settings_of(self.hooked_press)
+        if self.prefills:
+            state.pressed_by = settings_of(press)
+        if self.folds:
+            convert.seal(self.cache, state, [self.prefills or x.is_due for x in self._rows])
 
     def abandon(self) -> None:
         self.state.call = None
@@ -244,12 +240,6 @@ class CacheCall(StoringCall):
         """Put the layers that are done into the cache. Attention goes on with `_reads`."""
         pairs = zip(self.state.rows, self._compressions, strict=True)
         self.state.set_rows([row.with_layers(x.stack_of(x.results[0]).layers) for row, x in pairs])
-
-    def _prompt_length(self, row: CacheRow, progress: Progress) -> int:
-        return progress.seen if self.prefills or progress.new > 1 else row.prompt_length
-
-    def _remembered(self, row: int) -> int:
-        return self._new[row] if self._lookback is None else min(self._new[row], self._lookback)
 
 
 def _columns(positions: Tensor, padded: bool) -> list[Sequence[int]]:
@@ -448,8 +438,6 @@ def _finish_checked(call: CacheCall) -> None:
         call.state.call = None
         if call.compresses:
             call.finish_press()
-        if call.folds:
-            convert.seal(call.cache, call.state, [call.prefills or x for x in call.due])
     except BaseException:
         call.abandon()
         raise

@@ -1,6 +1,5 @@
 """Whole-cache operations: making a stock cache ragged, and undoing a failed call."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from kvcomp.cache.aging import aged, interval_of
+from kvcomp.cache.aging import aged
 from kvcomp.cache.codecs import check_bits
 from kvcomp.cache.layers import Layers, Slab
 from kvcomp.cache.segment import Segment, Segments, narrow_positions
@@ -44,8 +43,7 @@ def make_ragged(cache: Any, parts: ModelParts, counts: Tensor, start: int = 0) -
     """Put an empty `RaggedLayer` in place of each attention layer."""
     indices = list(parts.layers)
     check_convertible(cache, parts)
-    state = CacheState(counts, start, caches.capacity(cache, parts.window))
-    state.bits = caches.bits(cache)
+    state = CacheState(counts, start, caches.capacity(cache, parts.window), caches.bits(cache))
     layers = caches.all_layers(cache, parts.num_layers)
     for index, spec in parts.layers.items():
         layers[index] = RaggedLayer(state, spec, caches.blank(layers[index]), index == indices[0])
@@ -83,7 +81,7 @@ def repair(cache: Any, parts: ModelParts, seen: int, real: Tensor | None) -> Cac
         for own, own_keys, own_values in zip(segments, keys, values, strict=True):
             own[index] = (Segment.pack(own_keys, own_values, positions.expand(keys.shape[1:3])),)
         layer.cropped_by_hand = index in cropped
-    state.set_rows([CacheRow((SegmentStack(own),)) for own in segments])
+    state.set_rows([replace(state.rows[0], stacks=(SegmentStack(own),)) for own in segments])
     return state
 
 
@@ -95,10 +93,7 @@ def round_aged_entries(cache: Any, state: CacheState) -> None:
     if not state.start or state.rounding_interval is None:
         return
     totals = state.totals().tolist()
-    due = [
-        seen - row.seen_when_rounded >= (interval_of(row.answer_rounding, state.bits) or math.inf)
-        for row, seen in zip(state.rows, totals, strict=True)
-    ]
+    due = [x.press_state.is_rounding_due(seen) for x, seen in zip(state.rows, totals, strict=True)]
     if not any(due):
         return
     layers, rows = ragged_layers(cache), []
@@ -110,11 +105,11 @@ def round_aged_entries(cache: Any, state: CacheState) -> None:
                 keys, values = (x[number][:, columns.to(x.device)] for x in layer.tail)
                 own = positions.to(keys.device).expand(len(keys), -1)
                 slabs.append(Slab((index,), Segment.pack(keys, values, own)))
-        stack = SegmentStack(Layers(slabs).joined())
+        stack, press_state = SegmentStack(Layers(slabs).joined()), row.press_state
         if due[number]:
-            stack = aged(stack, row.answer_rounding, seen) or stack
-            row = replace(row, seen_when_rounded=seen)
-        rows.append(replace(row, stacks=(stack,)))
+            stack = aged(stack, press_state.rounding, seen) or stack
+            press_state = press_state.after_rounding(seen)
+        rows.append(CacheRow((stack,), press_state))
     for layer in layers.values():
         layer.tail = None
     state.set_rows(rows)
@@ -124,11 +119,11 @@ def round_aged_entries(cache: Any, state: CacheState) -> None:
 def seal(cache: Any, state: CacheState, in_bits: Sequence[bool]) -> None:
     """End a compression: every layer has moved its tail into the rows' segments.
 
-    `in_bits` says of each row whether its entries are now stored in the cache's `bits`.
+    `in_bits` says of each row whether its entries are now stored in its `bits`.
     """
     state.fold()
     pairs = zip(state.rows, in_bits, strict=True)
-    stacks = [row.stacks[0].copied_out(state.bits if rounds else None) for row, rounds in pairs]
+    stacks = [x.stacks[0].copied_out(x.press_state.bits if rounds else None) for x, rounds in pairs]
     if state.capacity is not None:  # a compiler cannot follow how a layer is cut out of a slab
         stacks = [SegmentStack(dict(stack.layers)) for stack in stacks]
     state.set_rows([replace(x, stacks=(own,)) for x, own in zip(state.rows, stacks, strict=True)])
@@ -143,17 +138,12 @@ def cache_of(context: Context, parts: ModelParts, cache: Any = None) -> Any:
     context, device = context.on_devices_of(parts), parts.input_device
     caches.check_room(context.length, caches.capacity(cache, parts.window))
     state = make_ragged(cache, parts, torch.tensor([context.length], device=device), context.length)
-    state.bits = state.bits or context.bits
     state.model_rope_offsets += context.model_rope_offset
     state.press_rope_offsets += context.press_rope_offset
     state.digests = digest_of(context.prompt.tokens.ids).to(device)
-    row = CacheRow(
-        (context.stack,),
-        prompt_length=context.length,
-        answer_rounding=context.answer_rounding,
-        seen_when_rounded=context.length,
-    )
-    state.set_rows([row])
+    bits, press_state = caches.bits(cache) or context.bits, context.new_row().press_state
+    press_state = replace(press_state, bits=bits, prompt_length=context.length)
+    state.set_rows([CacheRow((context.stack,), press_state)])
     caches.load_states(cache, [context.recurrent_states], context.length)
     seal(cache, state, [True])
     return cache

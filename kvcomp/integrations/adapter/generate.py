@@ -222,7 +222,7 @@ def why_inexact(
     if (interval := state.rounding_interval) is not None:
         new, longest = (generation_option(parts.root, kwargs, x) for x in _LENGTHS)
         end = longest if longest and not new else ids.shape[1] + (new or _DEFAULT_NEW_TOKENS)
-        if end - 1 - min(row.seen_when_rounded for row in state.rows) > interval:
+        if end - 1 - min(row.press_state.seen_when_rounded for row in state.rows) > interval:
             return (
                 f"this cache is rounded every {interval} tokens, which guesses would overshoot. "
                 "Lower max_new_tokens"
