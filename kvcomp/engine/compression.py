@@ -1,8 +1,8 @@
-"""What the presses of one row keep during a forward call. `press_runner.py` runs them.
+"""What the presses of one row keep during a forward call, and how one is called and stored.
 
 A press acts after its layer has attended, so the call does not depend on it, and one call serves
 any number of presses. With several, the whole layer is stored once, and a press that only evicts
-is held as a mask over it.
+is held as a mask over it. `press_runner.py` decides when each press runs, and on what view.
 """
 
 import warnings
@@ -39,7 +39,7 @@ from kvcomp.press.layer_view import LayerView
 
 @dataclass(frozen=True, eq=False)
 class Phase:
-    """What kind of call the presses run in."""
+    """What kind of call the presses run in: a prefill, a turn, or a step while decoding."""
 
     prefills: bool = False  # if so, `compress` and `finish` run; else their twins for decoding
     ends_turn: bool = False
@@ -77,7 +77,7 @@ class Choice:
 
     @property
     def lengths(self) -> tuple[int, ...]:
-        read_lengths([self])
+        _read_lengths([self])
         return tuple(self.known_lengths or ())
 
     @property
@@ -96,7 +96,7 @@ class Choice:
         return noted if self.keeps_all else noted._selected(self.keep_mask, self.lengths)
 
 
-def read_lengths(masks: Iterable[Choice | Kept]) -> None:
+def _read_lengths(masks: Iterable[Choice | Kept]) -> None:
     """Have the host learn the lengths that it does not know, in one wait for the device."""
     unknown = {x: x.keep_mask for x in masks if x.known_lengths is None and x.keep_mask is not None}
     if not unknown:
@@ -136,11 +136,26 @@ def note_edits(
     results: Sequence[PressResult], kept: LayerView, shown: LayerView | None = None
 ) -> None:
     """After one call of a press, with its result in each row. `shown` is the view that it got."""
-    for result, edits in zip(results, edits_by_row(kept, shown, len(results)), strict=True):
+    for result, edits in zip(results, _edits_by_row(kept, shown, len(results)), strict=True):
         result.edits |= edits
 
 
+def _edits_by_row(kept: LayerView, shown: LayerView | None, rows: int) -> list[Change]:
+    """What a press that returned `kept` did beside evicting. `shown` is the view that it got."""
+    if not kept.is_edited:
+        return [UNCHANGED] * rows
+    if shown is None or shown.is_edited or kept.keys.shape != shown.keys.shape:
+        return [CHANGED] * rows
+    differs = (kept.keys != shown.keys).any(2) | (kept.values != shown.values).any(2)
+    if kept._bias is not shown._bias:
+        differs |= kept.bias != shown.bias
+    flags = differs.reshape(rows, -1).any(1)
+    return [Change(flags=((flags, row),)) for row in range(rows)]
+
+
 class Compression:
+    """One row in one forward call, with a result for each of its presses."""
+
     def __init__(
         self,
         row: Row,
@@ -149,7 +164,7 @@ class Compression:
         phase: Phase,
         keep_going: bool = False,
     ) -> None:
-        """The `row` is as it was before the call, which feeds it `new` tokens.
+        """The `row` is as it was `before` the call, which feeds it `new` tokens.
 
         With `keep_going`, an error in one of several presses is that press's `failure`.
         """
@@ -255,25 +270,6 @@ class Compression:
         ]
 
 
-def edits_by_row(kept: LayerView, shown: LayerView | None, rows: int) -> list[Change]:
-    """What a press that returned `kept` did beside evicting. `shown` is the view that it got."""
-    if not kept.is_edited:
-        return [UNCHANGED] * rows
-    if shown is None or shown.is_edited or kept.keys.shape != shown.keys.shape:
-        return [CHANGED] * rows
-    differs = (kept.keys != shown.keys).any(2) | (kept.values != shown.values).any(2)
-    if kept._bias is not shown._bias:
-        differs |= kept.bias != shown.bias
-    flags = differs.reshape(rows, -1).any(1)
-    return [Change(flags=((flags, row),)) for row in range(rows)]
-
-
-# ---- Calling a press, and storing what it returns, with few waits for the device.
-#
-# The host needs two things from the device: whether the checks on a press's work have passed, and
-# how many entries each head has kept. Both are put off, and read for many layers at once.
-
-
 class Task(NamedTuple):
     """One call of a press: the rows that it sees together, and its result in each."""
 
@@ -289,7 +285,7 @@ class Task(NamedTuple):
         self.results[0].fail(Failure.of(error))
 
 
-class SharedTables:
+class _SharedTables:
     """Holds a table once, and so counts it once, that a codec gives to many layers of one row.
 
     A codebook is such a table. It goes by the numbers, as a codec may make its tensor anew. That
@@ -319,7 +315,11 @@ class SharedTables:
 
 
 class PressCalls:
-    """All those of one forward call."""
+    """Calls the presses of one forward call, and stores what they return.
+
+    The host needs two things from the device: whether the checks on a press's work have passed, and
+    how many entries each head has kept. Both are put off, and read for many layers at once.
+    """
 
     def __init__(self, parts: ModelParts, backend: str, rows: Sequence[Compression]) -> None:
         self.parts, self.backend, self.rows, self.checks = parts, backend, rows, Checks()
@@ -329,7 +329,7 @@ class PressCalls:
         self._unpacked_bytes = 0
         self._flags: dict[tuple[int, str], bool] = {}
         self._own_code: dict[int, list[Press]] = {}
-        self._tables: dict[PressResult, SharedTables] = {}
+        self._tables: dict[PressResult, _SharedTables] = {}
 
     def declares(self, press: Press | None, flag: str) -> bool:
         """Keeping everything, as None does, can be done in any way."""
@@ -400,7 +400,7 @@ class PressCalls:
         """Complete what `store` has begun, with at most one wait."""
         unpacked, self._unpacked, self._unpacked_bytes = self._unpacked, {}, 0
         results = (result for row in self.rows if row.is_shared for result in row.results)
-        read_lengths([*unpacked, *(x for result in results for x in result.choices.values())])
+        _read_lengths([*unpacked, *(x for result in results for x in result.choices.values())])
         for packing in list(unpacked):
             self._pack(packing, unpacked.pop(packing))
 
@@ -408,7 +408,7 @@ class PressCalls:
         for result, slabs in zip(results, packing.packed(), strict=True):
             if result.failure is None:
                 if packing.is_coded:
-                    slabs = self._tables.setdefault(result, SharedTables()).in_use_by(slabs)
+                    slabs = self._tables.setdefault(result, _SharedTables()).in_use_by(slabs)
                 result.stored[packing.layers] = slabs
 
     def settle(self) -> None:

@@ -20,10 +20,6 @@ from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
 from kvcomp.prompt.builder import Prompt
 
-#
-# A press may edit entries and save no byte. It may also return edited entries that equal the old
-# ones. Only the device knows that, and it is not asked until someone wants the answer.
-
 
 @dataclass(frozen=True, eq=False)
 class Change:

@@ -1,4 +1,4 @@
-"""The file format of a saved context, as docs/formats.md gives it."""
+"""Saving a context and loading it, in the format that docs/formats.md gives."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -186,7 +186,7 @@ def _context(tensors: dict[str, Tensor], header: dict[str, Any]) -> Context:
         require(has_codecs, "its header's `answer_rounding` does not describe codecs")
     elif not header["decoding_press"]:
         rounding = aging.rounding_like(stack, len(tokens), header["bits"])
-    return LoadedContext(
+    return _LoadedContext(
         prompt,
         stack,
         answer_rounding=rounding,
@@ -222,12 +222,6 @@ def _take(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): tensors.pop(name) for name in names}
 
 
-# ---- Checking a context from a file against the model, before a kernel reads it.
-#
-# A header can name the right model over tensors that are not that model's. A config does not tell
-# every shape, so the model is run on two tokens, once, to see what it stores.
-
-
 class _Stores(NamedTuple):
     """What a model stores. The states are on the meta device."""
 
@@ -240,8 +234,12 @@ _KNOWN = WeakKeyDictionary[nn.Module, dict[torch.dtype, _Stores]]()
 
 
 @dataclass(frozen=True, eq=False)
-class LoadedContext(Context):
-    """Whatever reads a context first moves it to the model's devices, so it is checked there."""
+class _LoadedContext(Context):
+    """Whatever reads a context first moves it to the model's devices, so it is checked there.
+
+    A header can name the right model over tensors that are not that model's. A config does not tell
+    every shape, so the model is run on two tokens, once, to see what it stores.
+    """
 
     def on_devices_of(self, parts: ModelParts) -> Context:
         known = _KNOWN.setdefault(parts.decoder, {})

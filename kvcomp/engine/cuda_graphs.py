@@ -47,14 +47,14 @@ class StepGraphs:
         )
 
     def ready_for(self, steps_left: Mapping[RowInput, int], remembers: bool) -> RecordedStep | None:
-        """A graph that is pointed at these feeds, each of whose rows has at most so many steps.
+        """A graph that is pointed at these rows, each of which has at most so many steps.
 
         It must keep queries and hidden states if a row `remembers` them. Rows may change slots.
         """
         self._since_recording += 1
         self._drop_outdated()
-        feeds = steps_left.keys()
-        if (size := self._size_for(feeds)) is None:
+        row_inputs = steps_left.keys()
+        if (size := self._size_for(row_inputs)) is None:
             return None
         self._steps_with_leading += size.leading > 0
         if self._has_hooks():
@@ -64,45 +64,45 @@ class StepGraphs:
             if own.slots >= size.slots and own.leading >= size.leading:
                 is_near = own.leading == size.leading and own.slots <= max(size.slots, _FREE_ROWS)
                 (fitting if is_near else larger).append(own)
-        if graph := self._first_to_serve(fitting, feeds, remembers):
+        if graph := self._first_to_serve(fitting, row_inputs, remembers):
             return graph
         # There is no telling how many questions will come, but by how many have.
         uses = self._steps_with_leading if size.leading else max(steps_left.values())
         if min(self._since_recording, uses) < _STEPS_PER_RECORDING:
-            return self._first_to_serve(larger, feeds, remembers)
+            return self._first_to_serve(larger, row_inputs, remembers)
         if not is_readable(self._table.attention_plan(self._table.slots)):  # later rows may be
             _warn_once("no kernel reads narrowed keys or a press's own codec in place")
             return None
         longest = max(x.row.tail_length + len(x.ids) + n - 1 for x, n in steps_left.items())
         room = min(TAIL_LIMIT, -(-longest // _ROOM_STEP) * _ROOM_STEP)
-        self._record(feeds, size, room, remembers)
+        self._record(row_inputs, size, room, remembers)
         return self._steps.get(size)
 
-    def _size_for(self, feeds: Collection[RowInput]) -> GraphSize | None:
+    def _size_for(self, row_inputs: Collection[RowInput]) -> GraphSize | None:
         """None if no graph can serve the step."""
         table, leading = self._table, 0
-        if len(feeds) < len(table) or not table.has_all_layers(self._runtime.parts.layers):
+        if len(row_inputs) < len(table) or not table.has_all_layers(self._runtime.parts.layers):
             return None
-        for feed in (x for x in feeds if x.tokens is not None or len(x.ids) > 1):
-            is_text = feed.tokens is None or not (feed.tokens.embeddings or feed.tokens.images)
-            if not (is_text and feed.into_tail) or feed.row.tail_length:
+        for own in (x for x in row_inputs if x.tokens is not None or len(x.ids) > 1):
+            is_text = own.tokens is None or not (own.tokens.embeddings or own.tokens.images)
+            if not (is_text and own.into_tail) or own.row.tail_length:
                 return None
-            leading += len(feed.ids) - 1
+            leading += len(own.ids) - 1
         if leading > _LEADING_TOKENS[-1]:
             return None
-        slots = 1 << (len(feeds) - 1).bit_length()
+        slots = 1 << (len(row_inputs) - 1).bit_length()
         if leading:
             slots = max([slots, *(x.slots for x in self._steps if x.leading)])
         return GraphSize(slots, next(x for x in _LEADING_TOKENS if x >= leading))
 
     def _first_to_serve(
-        self, sizes: list[GraphSize], feeds: Collection[RowInput], remembers: bool
+        self, sizes: list[GraphSize], row_inputs: Collection[RowInput], remembers: bool
     ) -> RecordedStep | None:
         graphs = (self._steps[size] for size in sizes)
-        return next((x for x in graphs if x.point_at(feeds, self._table, remembers)), None)
+        return next((x for x in graphs if x.point_at(row_inputs, self._table, remembers)), None)
 
     def _record(
-        self, feeds: Collection[RowInput], size: GraphSize, room: int, remembers: bool
+        self, row_inputs: Collection[RowInput], size: GraphSize, room: int, remembers: bool
     ) -> None:
         self._since_recording, table = 0, self._table
         for own in list(self._steps):
@@ -113,7 +113,9 @@ class StepGraphs:
             table.compact()
             tails = table.fix_tails(size.slots, room)
             self._drop_outdated()
-            self._steps[size] = RecordedStep(self._runtime, feeds, table, tails, size, remembers)
+            self._steps[size] = RecordedStep(
+                self._runtime, row_inputs, table, tails, size, remembers
+            )
         except NotRecordableError as error:
             _warn_once(str(error))
             self.is_on = False

@@ -73,18 +73,18 @@ def step(
     if graph is None:
         table.compact()
     running = _in_call_order(running)
-    feeds, runner = [x.input for x in running], None
+    row_inputs, runner = [x.input for x in running], None
     if compressions:
-        places = zip(running, places_of(feeds), strict=True)
+        places = zip(running, places_of(row_inputs), strict=True)
         pressed = {compressions[x]: place for x, place in places if x in compressions}
         runner = PressRunner(runtime.parts, runtime.backend, pressed)
 
     # Run.
     on_layer = None if runner is None else runner.add_layer
     call = (
-        ForwardCall(runtime.parts, runtime.backend, feeds, table, press, on_layer)
+        ForwardCall(runtime.parts, runtime.backend, row_inputs, table, press, on_layer)
         if graph is None
-        else GraphCall(graph, feeds, table, on_layer)
+        else GraphCall(graph, row_inputs, table, on_layer)
     )
     logits = call.logits([x.wanted_logits for x in running])
     verdicts = Verdicts([]) if runner is None else runner.finish_step()
@@ -192,10 +192,8 @@ class RunningRequest:
         [result], state = compression.results, self.row.press_state
         shared = self.row.stacks[: len(self.row.stacks) - len(compression.past)]
         stack, was_pressed = compression.stack_of(result), result.press is not None
-        change, rounds = (
-            compression.change_by(result, stack),
-            state.is_rounding_due(compression.seen),
-        )
+        change = compression.change_by(result, stack)
+        rounds = state.is_rounding_due(compression.seen)
         if rounds and (rounded := aged(stack, state.rounding, compression.seen, shared)):
             stack, change = rounded, CHANGED
         if state.bits is not None and (rounds or was_pressed):

@@ -55,10 +55,10 @@ class _ComparingCall(ForwardCall):
     def __init__(self, runtime: Runtime, contexts: Sequence[Context], question: Tokens) -> None:
         ids = question.plain_ids().tolist()
         states = contexts[0].recurrent_states  # after a chunked prefill, a press has changed them
-        feeds = [
+        row_inputs = [
             RowInput(replace(x.new_row(), recurrent_states=states), ids, question) for x in contexts
         ]
-        super().__init__(runtime.parts, runtime.backend, feeds)
+        super().__init__(runtime.parts, runtime.backend, row_inputs)
         self._whole, *self._compressed = contexts
         self._measured: dict[int, Tensor] = {}  # by layer: [compressed contexts, 2, H]
 

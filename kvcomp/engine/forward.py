@@ -46,19 +46,21 @@ class RowInput:
     lookback: int | None = 0  # how many tokens' queries the row remembers; None is all
 
 
-def places_of(feeds: Sequence[RowInput]) -> list[Place]:
-    """Where each lies in a call of these feeds."""
+def places_of(row_inputs: Sequence[RowInput]) -> list[Place]:
+    """Where each lies in a call of these rows."""
     places, start = [], 0
-    for feed in feeds:
-        tokens = range(start, start := start + len(feed.ids))
-        columns = range(feed.row.tail_length + len(tokens))
-        places.append(Place(tokens, feed.row.slot, columns) if feed.into_tail else Place(tokens))
+    for own in row_inputs:
+        tokens = range(start, start := start + len(own.ids))
+        columns = range(own.row.tail_length + len(tokens))
+        places.append(Place(tokens, own.row.slot, columns) if own.into_tail else Place(tokens))
     return places
 
 
-def lookback_recorder(feeds: Sequence[RowInput], starts: Sequence[int]) -> LookbackRecorder[Row]:
+def lookback_recorder(
+    row_inputs: Sequence[RowInput], starts: Sequence[int]
+) -> LookbackRecorder[Row]:
     """Row `i` has the call's tokens from `starts[i]` up to `starts[i + 1]`."""
-    rows = zip(feeds, pairwise(starts), strict=True)
+    rows = zip(row_inputs, pairwise(starts), strict=True)
     return LookbackRecorder(
         [(x.row, range(*own), x.lookback) for x, own in rows if x.lookback != 0]
     )
@@ -101,15 +103,15 @@ class ForwardCall(StoringCall):
         self,
         parts: ModelParts,
         backend: str,
-        feeds: Sequence[RowInput],
+        row_inputs: Sequence[RowInput],
         table: RowTable | None = None,
         press: Press | None = None,
         on_layer: OnLayer | None = None,
     ) -> None:
-        """The feeds that go into the `table`'s tails come first. `press` is any one row's."""
+        """The rows that go into the `table`'s tails come first. `press` is any one row's."""
         super().__init__(parts, backend)
-        self._feeds, self._table, self._on_layer = feeds, table, on_layer
-        rows, counts = [feed.row for feed in feeds], [len(feed.ids) for feed in feeds]
+        self._row_inputs, self._table, self._on_layer = row_inputs, table, on_layer
+        rows, counts = [x.row for x in row_inputs], [len(x.ids) for x in row_inputs]
         seen = [row.seen for row in rows]
         if parts.rope_switch is not None:
             after = [before + count for before, count in zip(seen, counts, strict=True)]
@@ -117,9 +119,9 @@ class ForwardCall(StoringCall):
         if any(seen):
             limits.check_scan_continues(parts, max(counts))
         self._counts, self._starts = np.array(counts), [0, *accumulate(counts)]
-        self.shape = (len(feeds), counts[0]) if len(set(counts)) == 1 else (1, sum(counts))
+        self.shape = (len(row_inputs), counts[0]) if len(set(counts)) == 1 else (1, sum(counts))
         self.hooked_press = press if press is not None and press._has_own_hook else None
-        self._recorder = lookback_recorder(feeds, self._starts)
+        self._recorder = lookback_recorder(row_inputs, self._starts)
         self.compresses = bool(self.hooked_press or on_layer or self._recorder.tokens)
         self.cache: Any = caches.PassThroughCache(parts.decoder.config, parts.layers, max(seen))
         caches.load_states(self.cache, [row.recurrent_states for row in rows], max(seen))
@@ -128,18 +130,18 @@ class ForwardCall(StoringCall):
 
     @cached_property
     def positions(self) -> Tensor:  # type: ignore[override]
-        firsts = [feed.row.seen + feed.row.press_rope_offset for feed in self._feeds]
+        firsts = [x.row.seen + x.row.press_rope_offset for x in self._row_inputs]
         return upload(counting_from(firsts, self._counts), self._device).view(self.shape)
 
     def _plan_blocks(self, rows: list[Row], counts: list[int]) -> None:
         self._blocks, first, in_tails = [], 0, 0
-        kinds: list[Hashable] = [len(x.ids) == 1 if x.into_tail else x for x in self._feeds]
+        kinds: list[Hashable] = [len(x.ids) == 1 if x.into_tail else x for x in self._row_inputs]
         for _, group in groupby(kinds):
             own, table = slice(first, first + len(list(group))), None
-            if self._feeds[first].into_tail:
+            if self._row_inputs[first].into_tail:
                 table, in_tails = self._table, own.stop
             start, first = self._starts[first], own.stop
-            block = Block(rows[own], counts[own], start, table, self._device, self.shape)
+            block = _Block(rows[own], counts[own], start, table, self._device, self.shape)
             self._blocks.append(block)
         self._tail_places: tuple[Tensor, ...] = ()
         if in_tails:
@@ -152,17 +154,17 @@ class ForwardCall(StoringCall):
     # Running the model.
 
     def run(self, module: Any, processor: Any = None, **inputs: Any) -> Any:
-        """Call the model, or a model inside it, on the feeds' ids or on given `inputs_embeds`."""
+        """Call the model, or a model inside it, on the rows' ids or on given `inputs_embeds`."""
         parts, device, table = self.parts, self._device, self._table
-        firsts = [feed.row.seen + feed.row.rope_offset for feed in self._feeds]
+        firsts = [x.row.seen + x.row.rope_offset for x in self._row_inputs]
         position_ids = counting_from(firsts, self._counts)
         inputs["position_ids"] = upload(position_ids, device).view(self.shape)
-        given = [feed.tokens for feed in self._feeds if feed.tokens is not None]
+        given = [x.tokens for x in self._row_inputs if x.tokens is not None]
         if "inputs_embeds" in inputs or any(tokens.embeddings for tokens in given):
             limits.check_takes_embeddings(parts)
         with ExitStack() as undo:
             if "inputs_embeds" not in inputs:
-                listed = [x for feed in self._feeds for x in feed.ids]
+                listed = [x for row_input in self._row_inputs for x in row_input.ids]
                 ids = (upload if table is None else table.upload_ids)(listed, device)
                 ids = ids.view(self.shape)
                 inputs |= {"input_ids": ids, **images.model_inputs(parts, processor, given, ids)}
@@ -194,7 +196,7 @@ class ForwardCall(StoringCall):
         self.run(base, processor, **({"logits_to_keep": 1} if takes_count else {}))
 
     def logits(self, wanted: Sequence[int]) -> Tensor:
-        """`[sum(wanted), vocabulary]`: the logits of each feed's last `wanted` tokens."""
+        """`[sum(wanted), vocabulary]`: the logits of each row's last `wanted` tokens."""
         parts, (rows, width) = self.parts, self.shape
         if parts.takes_logits_to_keep and len(set(wanted)) == 1 and rows == len(wanted):
             return self.run(parts.root, logits_to_keep=wanted[0]).logits.flatten(0, 1)
@@ -209,18 +211,18 @@ class ForwardCall(StoringCall):
         if output.shape[:2] != self.shape:  # the model is looking up a token of its own
             return None
         flat = output.flatten(0, 1).clone()
-        for feed, start in zip(self._feeds, self._starts, strict=False):
-            if feed.tokens is not None and feed.tokens.embeddings:
-                places = start + (feed.tokens.ids == EMBEDDED).nonzero()[:, 0]
-                flat[places] = torch.cat(feed.tokens.embeddings).to(flat)
+        for row_input, start in zip(self._row_inputs, self._starts, strict=False):
+            if row_input.tokens is not None and row_input.tokens.embeddings:
+                places = start + (row_input.tokens.ids == EMBEDDED).nonzero()[:, 0]
+                flat[places] = torch.cat(row_input.tokens.embeddings).to(flat)
         return flat.view_as(output)
 
     def _note_grid(self, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """A row with images is new, and has the call to itself."""
-        [feed] = self._feeds
+        [row_input] = self._row_inputs
         if (given := kwargs.get("position_ids")) is not None:
             last = int(given[-3:].max())  # the last three axes are RoPE's
-            feed.row.model_rope_offset = last + 1 - len(feed.ids)
+            row_input.row.model_rope_offset = last + 1 - len(row_input.ids)
 
     # What the call leaves for a row.
 
@@ -238,7 +240,7 @@ class ForwardCall(StoringCall):
         keys, values = by_token(keys), by_token(values)
         tails = self._write_tails(new.layer, keys, values)
         future_mask = new.future_mask()
-        if future_mask is not None and len(self._feeds) > 1:
+        if future_mask is not None and len(self._row_inputs) > 1:
             raise UnsupportedError("Tokens that see later ones, as in an image, need a call alone.")
         attended = [
             AttentionInput(
@@ -263,7 +265,7 @@ class ForwardCall(StoringCall):
             again = [x.asked_by(block.queries(queries), rule) for x, block in pairs]
             return self._attend_by_block(again), attended._replace(queries=queries, by_block=again)
         # The model has kept only the last tokens of each row, as it needs no other logits.
-        if self.shape[0] < len(self._feeds):  # they lie end to end, so these are of the last feed
+        if self.shape[0] < len(self._row_inputs):  # end to end, these are of the last row
             by_block = by_block[-1:]
         own_queries = queries.split([len(x.queries) for x in by_block])
         again = [x.asked_by(own, rule) for x, own in zip(by_block, own_queries, strict=True)]
@@ -280,13 +282,13 @@ class ForwardCall(StoringCall):
     def _write_tails(
         self, layer: int, keys: Tensor, values: Tensor
     ) -> tuple[Tensor, Tensor] | None:
-        """From the call's `[tokens, H, D]`. Returns the table's buffers, if any feed uses them."""
+        """From the call's `[tokens, H, D]`. Returns the table's buffers, if any row uses them."""
         if self._table is None or not self._tail_places:
             return None
         slots, columns = self._tail_places
         if slots.device != keys.device:
             slots, columns = slots.to(keys.device), columns.to(keys.device)
-        if not self._feeds[-1].into_tail:
+        if not self._row_inputs[-1].into_tail:
             keys, values = keys[: len(slots)], values[: len(slots)]
         return self._table.write(layer, keys, values, slots, columns, self._longest_tail)
 
@@ -305,30 +307,13 @@ class ForwardCall(StoringCall):
             )  # fmt: skip
 
 
-# ---- A call's tokens lie end to end. Attention takes them in blocks `[rows, tokens]`.
-#
-# A step has one block for the rows that feed a single token, and one for the questions of the rows
-# that have just joined. A prefill has a block for each context.
+class _Block:
+    """Some of a call's rows, which attention takes as one `[rows, tokens]` tensor.
 
+    A step has one block for the rows that feed a single token, and one for the questions of the
+    rows that have just joined. A prefill has a block for each context.
+    """
 
-def by_token(tensor: Tensor) -> Tensor:
-    """`[B, ..., Q, D]` as `[B * Q, ..., D]`."""
-    return tensor.squeeze(-2) if tensor.shape[-2] == 1 else tensor.movedim(-2, 1).flatten(0, 1)
-
-
-def counting_from(firsts: ArrayLike, counts: ArrayLike) -> np.ndarray:
-    """`counts[i]` consecutive numbers from each `firsts[i]` on, laid end to end."""
-    counts = np.asarray(counts)
-    ends = counts.cumsum()
-    return np.repeat(np.asarray(firsts) + counts - ends, counts) + np.arange(ends[-1])
-
-
-def last_tokens(starts: Sequence[int], counts: Sequence[int]) -> np.ndarray:
-    """Among a call's, where row `i` has those from `starts[i]` up to `starts[i + 1]`."""
-    return counting_from(np.subtract(starts[1:], counts), counts)
-
-
-class Block:
     def __init__(
         self,
         rows: Sequence[Row],
@@ -401,3 +386,20 @@ def _newest_positions(counts: np.ndarray, seen: np.ndarray) -> np.ndarray:
     """`[rows, longest]`: the positions of each row's last `counts` tokens, and then -1."""
     columns = np.arange(counts.max())
     return np.where(columns < counts[:, None], (seen - counts)[:, None] + columns, -1)
+
+
+def by_token(tensor: Tensor) -> Tensor:
+    """`[B, ..., Q, D]` as `[B * Q, ..., D]`."""
+    return tensor.squeeze(-2) if tensor.shape[-2] == 1 else tensor.movedim(-2, 1).flatten(0, 1)
+
+
+def counting_from(firsts: ArrayLike, counts: ArrayLike) -> np.ndarray:
+    """`counts[i]` consecutive numbers from each `firsts[i]` on, laid end to end."""
+    counts = np.asarray(counts)
+    ends = counts.cumsum()
+    return np.repeat(np.asarray(firsts) + counts - ends, counts) + np.arange(ends[-1])
+
+
+def last_tokens(starts: Sequence[int], counts: Sequence[int]) -> np.ndarray:
+    """Among a call's, where row `i` has those from `starts[i]` up to `starts[i + 1]`."""
+    return counting_from(np.subtract(starts[1:], counts), counts)

@@ -1,6 +1,6 @@
 """How a model's attention layers reach kvcomp: an attention function, and two hooks on each.
 
-The first hook looks up the forward call that the cache belongs to, and puts a `LayerCall` among
+The first hook looks up the forward call that the cache belongs to, and puts a `_LayerCall` among
 the module's arguments. The attention function and the second hook take it from there.
 A call of the engine in which no press runs, as most steps are, does without the hooks.
 """
@@ -103,147 +103,22 @@ class HookedCall:
         """Run the rows' presses on a layer that has attended, or `presses` in their place."""
 
 
-@dataclass(eq=False)
-class LayerCall:
-    """One call of an attention module."""
-
-    call: HookedCall
-    attended: Any = None
-    stored: bool = False
-
-    def store(
-        self, args: Any, kwargs: dict[str, Any], presses: Sequence[Press | None] | None = None
-    ) -> None:
-        with gradients_on(self.call.has_gradients):  # also under a `forward_hook` that has none
-            self.call.store(self.attended, calls.attention_input(args, kwargs), presses)
-        self.stored = True
-
-
-_routed: ContextVar[HookedCall | None] = ContextVar("kvcomp_routed_call", default=None)
-
-
-@contextmanager
-def attention_routed(parts: ModelParts, call: HookedCall) -> Iterator[None]:
-    """Send this thread's attention to a `call` that does not compress, with no hooks."""
-    register_attention(_attention_function)
-    before = _routed.set(call)
-    try:
-        with parts.attention_named(ATTENTION_NAME):
-            yield
-    finally:
-        _routed.reset(before)
-
-
-@contextmanager
-def attention_hooked(
-    parts: ModelParts, call_on: Callable[[Any], HookedCall | None]
-) -> Iterator[None]:
-    """`call_on(cache)` is the call in progress on a cache, or None to leave that cache alone."""
-
-    def before(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if (call := call_on(calls.find_cache(args, kwargs))) is None:
-            return None
-        return args, {**kwargs, LAYER_CALL_KEYWORD: LayerCall(call)}
-
-    def after(module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
-        call = call_on(calls.find_cache(args, kwargs))
-        if call is None or not call.compresses:
-            return None
-        return _run_presses(parts, module, args, kwargs, output)
-
-    register_attention(_attention_function)
-    with ExitStack() as undo:
-        undo.enter_context(parts.attention_named(ATTENTION_NAME))
-        for module in parts.attention_modules:
-            undo.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
-        for layer in parts.layers.values():
-            undo.enter_context(layer.module.register_forward_hook(after, with_kwargs=True))
-        yield
-
-
-@uncompiled
-def _run_presses(
-    parts: ModelParts, module: Any, args: Any, kwargs: dict[str, Any], output: Any
-) -> Any:
-    layer_call = kwargs[LAYER_CALL_KEYWORD]
-    if layer_call.attended is None:
-        check_attended(parts, [module.layer_idx], attended=[])
-    if (press := layer_call.call.hooked_press) is None:
-        layer_call.store(args, kwargs)
-        return None
-    output = press.forward_hook(module, args, kwargs, output)
-    if not layer_call.stored:  # the press passed this layer over, so everything is kept
-        layer_call.store(args, kwargs, presses=[None])
-    return output
-
-
-def _attention_function(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Any = None,
-    **options: Any,
-) -> tuple[Tensor, None]:
-    """`[B, Q, heads, D]` from `[B, heads, Q, D]`, as transformers' attention interface has it."""
-    layer_call = options.get(LAYER_CALL_KEYWORD)
-    traceable = layer_call is not None and layer_call.call.traceable
-    run = _attend_uncompiled if torch.compiler.is_compiling() and not traceable else _attend
-    return run(layer_call, module, query, key, value, attention_mask, options), None
-
-
-def _attend(
-    layer_call: LayerCall | None,
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Any,
-    options: dict[str, Any],
-) -> Tensor:
-    queries = query.unflatten(1, (key.shape[1], -1))
-    calls.check_attention_options(module, options)
-    if not isinstance(attention_mask, MaskSpec):
-        raise UnsupportedError(
-            f"{type(module).__name__} was given a mask that kvcomp did not describe. "
-            "Pass a 2D attention_mask; a model that builds its own masks is not supported."
-        )
-    sinks, scale = options.get("s_aux"), options.get("scaling")
-    window = attention_mask.window(options.get("sliding_window"))
-    rule = AttentionRule(
-        scale=query.shape[-1] ** -0.5 if scale is None else scale,
-        group=queries.shape[2],
-        window=window,
-        softcap=options.get("softcap"),
-        sinks=None if sinks is None else sinks.view(queries.shape[1:3]),
-        chunked=window is not None and chunk_size(module.config, module.layer_idx) is not None,
-    )
-    new = NewEntries(module, queries, key, value, rule, attention_mask)
-    layer_call = layer_call or LayerCall(_routed.get() or HookedCall("sdpa"))
-    output, layer_call.attended = layer_call.call.attend(new)
-    return output.flatten(2, 3).contiguous()
-
-
-_attend_uncompiled = uncompiled(_attend)
-
-
-# ---- A forward call whose entries kvcomp stores, with every kind of layer brought to one form.
-#
-# A subclass only writes keys and values to its tails, and attends. Here, a latent layer's keys and
-# values become its latents, and a layer with shared KV is given the entries of the layer that it
-# reads, as they were before any press ran.
-
-
 class _SharedLayer(NamedTuple):
     new: NewEntries  # as its module passed them
     attended: Any
 
 
 class StoringCall(HookedCall):
+    """A call whose entries kvcomp stores, with every kind of layer brought to one form.
+
+    A subclass only writes keys and values to its tails, and attends. Here, a latent layer's keys
+    and values become its latents. A reader, which is a layer with shared KV, is given the entries
+    of the layer that it reads, as they were before any press ran.
+    """
+
     cache: Any  # each layer that caches has a `PassThroughLayer` in it
-    positions: (
-        Tensor  # [B, Q]: of the call's tokens in their own rows, once a press has closed gaps
-    )
+    # [B, Q]: of the call's tokens in their own rows, once a press has closed gaps
+    positions: Tensor
 
     def __init__(self, parts: ModelParts, backend: str) -> None:
         super().__init__(backend)
@@ -319,3 +194,127 @@ def _reads(reader: NewEntries, owner: NewEntries) -> bool:
     if reader.keys.device != owner.keys.device:  # it was given a copy
         return reader.keys.shape == owner.keys.shape
     return reader.keys is owner.keys and reader.values is owner.values
+
+
+@dataclass(eq=False)
+class _LayerCall:
+    """One call of an attention module."""
+
+    call: HookedCall
+    attended: Any = None
+    stored: bool = False
+
+    def store(
+        self, args: Any, kwargs: dict[str, Any], presses: Sequence[Press | None] | None = None
+    ) -> None:
+        with gradients_on(self.call.has_gradients):  # also under a `forward_hook` that has none
+            self.call.store(self.attended, calls.attention_input(args, kwargs), presses)
+        self.stored = True
+
+
+_routed: ContextVar[HookedCall | None] = ContextVar("kvcomp_routed_call", default=None)
+
+
+@contextmanager
+def attention_routed(parts: ModelParts, call: HookedCall) -> Iterator[None]:
+    """Send this thread's attention to a `call` that does not compress, with no hooks."""
+    register_attention(_attention_function)
+    before = _routed.set(call)
+    try:
+        with parts.attention_named(ATTENTION_NAME):
+            yield
+    finally:
+        _routed.reset(before)
+
+
+@contextmanager
+def attention_hooked(
+    parts: ModelParts, call_on: Callable[[Any], HookedCall | None]
+) -> Iterator[None]:
+    """`call_on(cache)` is the call in progress on a cache, or None to leave that cache alone."""
+
+    def before(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if (call := call_on(calls.find_cache(args, kwargs))) is None:
+            return None
+        return args, {**kwargs, LAYER_CALL_KEYWORD: _LayerCall(call)}
+
+    def after(module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+        call = call_on(calls.find_cache(args, kwargs))
+        if call is None or not call.compresses:
+            return None
+        return _run_presses(parts, module, args, kwargs, output)
+
+    register_attention(_attention_function)
+    with ExitStack() as undo:
+        undo.enter_context(parts.attention_named(ATTENTION_NAME))
+        for module in parts.attention_modules:
+            undo.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+        for layer in parts.layers.values():
+            undo.enter_context(layer.module.register_forward_hook(after, with_kwargs=True))
+        yield
+
+
+@uncompiled
+def _run_presses(
+    parts: ModelParts, module: Any, args: Any, kwargs: dict[str, Any], output: Any
+) -> Any:
+    layer_call = kwargs[LAYER_CALL_KEYWORD]
+    if layer_call.attended is None:
+        check_attended(parts, [module.layer_idx], attended=[])
+    if (press := layer_call.call.hooked_press) is None:
+        layer_call.store(args, kwargs)
+        return None
+    output = press.forward_hook(module, args, kwargs, output)
+    if not layer_call.stored:  # the press passed this layer over, so everything is kept
+        layer_call.store(args, kwargs, presses=[None])
+    return output
+
+
+def _attention_function(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """`[B, Q, heads, D]` from `[B, heads, Q, D]`, as transformers' attention interface has it."""
+    layer_call = options.get(LAYER_CALL_KEYWORD)
+    traceable = layer_call is not None and layer_call.call.traceable
+    run = _attend_uncompiled if torch.compiler.is_compiling() and not traceable else _attend
+    return run(layer_call, module, query, key, value, attention_mask, options), None
+
+
+def _attend(
+    layer_call: _LayerCall | None,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    options: dict[str, Any],
+) -> Tensor:
+    queries = query.unflatten(1, (key.shape[1], -1))
+    calls.check_attention_options(module, options)
+    if not isinstance(attention_mask, MaskSpec):
+        raise UnsupportedError(
+            f"{type(module).__name__} was given a mask that kvcomp did not describe. "
+            "Pass a 2D attention_mask; a model that builds its own masks is not supported."
+        )
+    sinks, scale = options.get("s_aux"), options.get("scaling")
+    window = attention_mask.window(options.get("sliding_window"))
+    rule = AttentionRule(
+        scale=query.shape[-1] ** -0.5 if scale is None else scale,
+        group=queries.shape[2],
+        window=window,
+        softcap=options.get("softcap"),
+        sinks=None if sinks is None else sinks.view(queries.shape[1:3]),
+        chunked=window is not None and chunk_size(module.config, module.layer_idx) is not None,
+    )
+    new = NewEntries(module, queries, key, value, rule, attention_mask)
+    layer_call = layer_call or _LayerCall(_routed.get() or HookedCall("sdpa"))
+    output, layer_call.attended = layer_call.call.attend(new)
+    return output.flatten(2, 3).contiguous()
+
+
+_attend_uncompiled = uncompiled(_attend)

@@ -17,6 +17,8 @@ from kvcomp.press.base import Press, Progress
 
 @dataclass(frozen=True)
 class PositionSpan:
+    """Where a row stands after some calls, and the furthest that any of them has gone."""
+
     seen: int = 0  # tokens, evicted ones included
     next_id: int = 0  # the position id of the next token
     needed: int = 0  # the most positions that any call so far has taken
@@ -114,7 +116,7 @@ def room_for(parts: ModelParts, row: Row) -> int | None:
 
 
 def check_next_call(parts: ModelParts, row: Row, count: int) -> None:
-    """For a row whose press closes gaps. For any other, `check_position_span` has told all there is."""
+    """For a row whose press closes gaps. For any other, `check_position_span` is enough."""
     if (room := room_for(parts, row)) is not None and count > room:
         next_id = PositionSpan.of_row(row).next_id
         raise ValueError(

@@ -1,4 +1,7 @@
-"""Compressing planned contexts, as many as can share one forward call."""
+"""Compressing planned contexts: which of those that wait share a call, and that call itself.
+
+Plans of one prompt are one row of the call, at which all their presses look.
+"""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -26,47 +29,22 @@ from kvcomp.press.base import rounding_after
 from kvcomp.prompt.builder import Prompt
 
 
-def row_key(plan: PlannedContext) -> Hashable:
-    """Plans with the same key are one row of the call, which all their presses look at."""
-    own_hook = plan.press is not None and plan.press._has_own_hook  # it may change the prefill
-    shares = plan.may_share and not own_hook and plan.past is None and plan.chunk_size is None
-    return plan.prompt if shares and not plan.scores_tokens else plan
-
-
-def by_row(plans: Iterable[PlannedContext]) -> list[list[PlannedContext]]:
-    rows: dict[Hashable, list[PlannedContext]] = {}
-    for plan in plans:
-        rows.setdefault(row_key(plan), []).append(plan)
-    return list(rows.values())
-
-
-def call_key(parts: ModelParts, plan: PlannedContext) -> Hashable:
-    """Plans with the same key may be in one call."""
-    if plan.prompt.tokens.images or not plan.may_share:
-        return row_key(plan)
-    count = len(plan.prompt.tokens)
-    own = batch_key(parts, plan.length - count, count, plan.press)
-    # Rows that go chunk by chunk must have one batch key at every chunk.
-    if parts.rope_switch or own.tokens is not None:
-        if plan.is_fed_as_it_fits:
-            return row_key(plan)
-        if plan.chunk_size is not None:
-            return own, plan.length, plan.chunk_size, plan.scores_tokens
-    return own, plan.chunk_size, plan.scores_tokens
-
-
 @torch.inference_mode(False)  # in which a press's writes to shared tensors would go unseen
 @torch.no_grad()
 def compress(runtime: Runtime, plans: Sequence[PlannedContext]) -> list[Context | Failure]:
-    """The plans have one `call_key`, their presses are prepared, and their pasts compressed."""
+    """The plans have one `_call_key`, their presses are prepared, and their pasts compressed."""
     rows = [_PrefillRow(runtime, own) for own in by_row(plans)]
     for chunks in zip_longest(*(row.chunks() for row in rows)):
         fed = {row: chunk for row, chunk in zip(rows, chunks, strict=True) if chunk is not None}
-        feeds = [row.feed(chunk) for row, chunk in fed.items()]
-        places = dict(zip((row.compression for row in fed), places_of(feeds), strict=True))
+        row_inputs = [row.input_of(chunk) for row, chunk in fed.items()]
+        places = dict(zip((row.compression for row in fed), places_of(row_inputs), strict=True))
         runner = PressRunner(runtime.parts, runtime.backend, places)
         call = ForwardCall(
-            runtime.parts, runtime.backend, feeds, press=plans[0].press, on_layer=runner.add_layer
+            runtime.parts,
+            runtime.backend,
+            row_inputs,
+            press=plans[0].press,
+            on_layer=runner.add_layer,
         )
         if plans[0].scores_tokens:
             _run_and_score(call, fed)
@@ -139,7 +117,7 @@ class _PrefillRow:
             return None if room is None else max(room, 1)
         return self.plans[0].chunk_size
 
-    def feed(self, chunk: Tokens) -> RowInput:
+    def input_of(self, chunk: Tokens) -> RowInput:
         runtime, self._fed = self._runtime, len(chunk)
         presses = [plan.press for plan in self.plans]
         if self._row.seen and (self._row.press_rope_offset or closes_gaps(presses[0])):
@@ -218,18 +196,6 @@ class _PrefillRow:
         return stack if bits is None else stack.copied_out(bits)
 
 
-# ---- The scheduler's rule for which waiting contexts to compress in one call.
-
-
-@dataclass
-class _Candidate:
-    """One row of a prefill."""
-
-    first: PlannedContext
-    plans: dict[PlannedContext, None] = field(default_factory=dict)  # all that share the row
-    row_bytes: int = 0  # that their requests will need
-
-
 def next_prefill(
     parts: ModelParts, memory: MemoryPlan, waiting: Iterable[Request], held: int, can_wait: bool
 ) -> list[PlannedContext]:
@@ -239,12 +205,12 @@ def next_prefill(
     `can_wait` are still running.
     """
     candidates = _candidates(memory, waiting)
-    first_key = call_key(parts, candidates[0].first)
+    first_key = _call_key(parts, candidates[0].first)
     chosen: list[PlannedContext] = []
     tokens = 0
     for candidate in candidates:
         plan = candidate.first
-        if call_key(parts, plan) != first_key:
+        if _call_key(parts, plan) != first_key:
             continue
         tokens += _tokens_in_a_call(plan)
         held += memory.prefill_bytes(candidate.plans)
@@ -255,6 +221,15 @@ def next_prefill(
         chosen += candidate.plans
         held += candidate.row_bytes
     return chosen
+
+
+@dataclass
+class _Candidate:
+    """One row of a prefill."""
+
+    first: PlannedContext
+    plans: dict[PlannedContext, None] = field(default_factory=dict)  # all that share the row
+    row_bytes: int = 0  # that their requests will need
 
 
 def _tokens_in_a_call(plan: PlannedContext) -> int:
@@ -278,7 +253,7 @@ def _candidates(memory: MemoryPlan, waiting: Iterable[Request]) -> list[_Candida
                 continue
             prompts.add(plan.prompt)
             tokens += _tokens_in_a_call(plan)
-        candidate = found.setdefault(row_key(plan), _Candidate(plan))
+        candidate = found.setdefault(_row_key(plan), _Candidate(plan))
         candidate.plans[plan] = None
         candidate.row_bytes += memory.row_bytes(request)
     return list(found.values())
@@ -291,3 +266,32 @@ def _first_uncompressed(context: Context | PlannedContext) -> PlannedContext | N
     while isinstance(past, PlannedContext) and past.outcome is None:
         earliest, past = past, past.past
     return earliest
+
+
+def _row_key(plan: PlannedContext) -> Hashable:
+    """Plans with the same key are one row of the call, which all their presses look at."""
+    own_hook = plan.press is not None and plan.press._has_own_hook  # it may change the prefill
+    shares = plan.may_share and not own_hook and plan.past is None and plan.chunk_size is None
+    return plan.prompt if shares and not plan.scores_tokens else plan
+
+
+def by_row(plans: Iterable[PlannedContext]) -> list[list[PlannedContext]]:
+    rows: dict[Hashable, list[PlannedContext]] = {}
+    for plan in plans:
+        rows.setdefault(_row_key(plan), []).append(plan)
+    return list(rows.values())
+
+
+def _call_key(parts: ModelParts, plan: PlannedContext) -> Hashable:
+    """Plans with the same key may be in one call."""
+    if plan.prompt.tokens.images or not plan.may_share:
+        return _row_key(plan)
+    count = len(plan.prompt.tokens)
+    own = batch_key(parts, plan.length - count, count, plan.press)
+    # Rows that go chunk by chunk must have one batch key at every chunk.
+    if parts.rope_switch or own.tokens is not None:
+        if plan.is_fed_as_it_fits:
+            return _row_key(plan)
+        if plan.chunk_size is not None:
+            return own, plan.length, plan.chunk_size, plan.scores_tokens
+    return own, plan.chunk_size, plan.scores_tokens

@@ -44,6 +44,16 @@ _ANY_POSITION = 2**31  # so that a window is always applied
 _AGREEMENT = 1e-3  # of a replay with the same kernels launched one by one, as a share of the norm
 # By model, once it has been tried: why its step cannot be recorded, or None.
 _obstacles: WeakKeyDictionary[Any, str | None] = WeakKeyDictionary()
+_ONE_AT_A_TIME = threading.Lock()  # as PyTorch asks of captures in one process
+_STREAM_POOL = 32  # `torch.cuda.Stream()` hands out so many in turn
+_taken_streams: set[Any] = set()
+_free_streams: defaultdict[torch.device, list[Any]] = defaultdict(list)
+
+Result = TypeVar("Result")
+
+
+class NotRecordableError(Exception):
+    """Its message says what a CUDA graph cannot hold."""
 
 
 class GraphSize(NamedTuple):
@@ -64,13 +74,13 @@ class RecordedStep:
     def __init__(
         self,
         runtime: Runtime,
-        feeds: Collection[RowInput],
+        row_inputs: Collection[RowInput],
         table: RowTable,
         tails: Tails,
         size: GraphSize,
         remembers: bool,
     ) -> None:
-        """Record the feeds' step, or raise `NotRecordableError`.
+        """Record the rows' step, or raise `NotRecordableError`.
 
         It runs several times here. That does no harm, as each run rewrites the same columns. If
         it `remembers`, it keeps the queries and hidden states of all layers.
@@ -81,19 +91,19 @@ class RecordedStep:
         self.size, self.tails, self.remembers = size, tails, remembers
         self._device = runtime.parts.input_device
         self._inputs = torch.empty(5, sum(size), dtype=torch.long, device=self._device)
-        reads, self._graph = self._reads(feeds, table), Graph(self._device)
-        plans = [GraphPlan(reads[0], size.slots)]
+        unpadded, self._graph = self._plans(row_inputs, table), Graph(self._device)
+        plans = [GraphPlan(unpadded[0], size.slots)]
         if size.leading:
-            plans.append(GraphPlan(reads[1], size.leading, likely=reads[0]))
+            plans.append(GraphPlan(unpadded[1], size.leading, likely=unpadded[0]))
         self._tables = [plan.tables for plan in plans]
-        real = upload(self._fill(feeds, table), self._device)
+        real = upload(self._fill(row_inputs, table), self._device)
 
         def run(cache_length: int) -> _Outputs:
             call = _FixedCall(runtime, self._inputs, plans, tails, remembers)
             return call.run(cache_length)
 
         with self._graph.on_own_stream():
-            logits = run(max(feed.row.seen for feed in feeds)).logits
+            logits = run(max(x.row.seen for x in row_inputs)).logits
             if not all(plan.recordable for plan in plans):
                 raise NotRecordableError("the Triton kernel cannot run")
             try:
@@ -108,7 +118,7 @@ class RecordedStep:
     ) -> None:
         """A graph freezes the cache's length, so it is given a false one to see if it minds."""
         if is_first:
-            with RefusingWaits():
+            with _RefusingWaits():
                 run(1)
         self.outputs = self._graph.record(lambda: run(1))
         self._graph.replay()
@@ -120,44 +130,44 @@ class RecordedStep:
         if norm.isfinite() and not error <= _AGREEMENT * norm:
             raise NotRecordableError("a replay gives other logits than the model does")
 
-    def point_at(self, feeds: Collection[RowInput], table: RowTable, remembers: bool) -> bool:
-        """Before each replay. False if these feeds need other launches than those recorded."""
+    def point_at(self, row_inputs: Collection[RowInput], table: RowTable, remembers: bool) -> bool:
+        """Before each replay. False if these rows need other launches than those recorded."""
         if remembers and not self.remembers:
             return False
-        if max(feed.row.tail_length + len(feed.ids) for feed in feeds) > _room(self.tails):
+        if max(x.row.tail_length + len(x.ids) for x in row_inputs) > _room(self.tails):
             return False
         if len(table.slots) > self.size.slots:
             table.compact()
-        return all(map(GraphTables.update, self._tables, self._reads(feeds, table)))
+        return all(map(GraphTables.update, self._tables, self._plans(row_inputs, table)))
 
-    def replay(self, feeds: Collection[RowInput], table: RowTable) -> np.ndarray:
-        """Returns where the `outputs` have each of the feeds' tokens."""
-        places = self._fill(feeds, table)
+    def replay(self, row_inputs: Collection[RowInput], table: RowTable) -> np.ndarray:
+        """Returns where the `outputs` have each of the rows' tokens."""
+        places = self._fill(row_inputs, table)
         self._graph.replay()
         return places
 
-    def _reads(self, feeds: Collection[RowInput], table: RowTable) -> list[AttentionPlan]:
+    def _plans(self, row_inputs: Collection[RowInput], table: RowTable) -> list[AttentionPlan]:
         """Of the slots, and of any leading tokens."""
-        reads = [table.attention_plan(table.slots)]
+        plans = [table.attention_plan(table.slots)]
         if self.size.leading:
-            leading = sorted((x for x in feeds if len(x.ids) > 1), key=lambda x: x.row.slot)
-            reads.append(AttentionPlan([x.row.stacks for x in leading for _ in x.ids[1:]]))
-        return reads
+            leading = sorted((x for x in row_inputs if len(x.ids) > 1), key=lambda x: x.row.slot)
+            plans.append(AttentionPlan([x.row.stacks for x in leading for _ in x.ids[1:]]))
+        return plans
 
-    def _fill(self, feeds: Collection[RowInput], table: RowTable) -> np.ndarray:
+    def _fill(self, row_inputs: Collection[RowInput], table: RowTable) -> np.ndarray:
         """Each token's id, RoPE position id, position, slot, and column in its tail."""
-        rows, size = [feed.row for feed in feeds], self.size
-        counts, slots = np.array([len(x.ids) for x in feeds]), np.array([x.slot for x in rows])
+        rows, size = [x.row for x in row_inputs], self.size
+        counts, slots = np.array([len(x.ids) for x in row_inputs]), np.array([x.slot for x in rows])
         # Leading tokens lie in the order of their slots.
         by_slot = np.bincount(slots, counts - 1).astype(np.int64)
         places = counting_from(size.slots + (by_slot.cumsum() - by_slot)[slots], counts)
         places[counts.cumsum() - 1] = slots
         positions = counting_from([row.seen for row in rows], counts)
         lines = np.zeros((5, sum(size)), np.int64)
-        lines[0], lines[2] = next(iter(feeds)).ids[0], -1
+        lines[0], lines[2] = next(iter(row_inputs)).ids[0], -1
         lines[3, : size.slots] = np.arange(size.slots)
         lines[:, places] = [
-            [token for feed in feeds for token in feed.ids],
+            [token for x in row_inputs for token in x.ids],
             positions + np.repeat([row.rope_offset for row in rows], counts),
             positions,
             np.repeat(slots, counts),
@@ -171,22 +181,23 @@ class RecordedStep:
 
 
 class GraphCall:
-    """A step uses it as it uses a `ForwardCall`. The graph has been pointed at the feeds."""
+    """A step uses it as it uses a `ForwardCall`. The graph has been pointed at the rows."""
 
     def __init__(
         self,
         graph: RecordedStep,
-        feeds: Sequence[RowInput],
+        row_inputs: Sequence[RowInput],
         table: RowTable,
         on_layer: OnLayer | None,
     ) -> None:
-        self._graph, self._feeds, self._table, self._on_layer = graph, feeds, table, on_layer
-        self._starts = [0, *accumulate([len(feed.ids) for feed in feeds])]
+        self._graph, self._row_inputs = graph, row_inputs
+        self._table, self._on_layer = table, on_layer
+        self._starts = [0, *accumulate([len(x.ids) for x in row_inputs])]
 
     def logits(self, wanted: Sequence[int]) -> Tensor:
         """They hold until the next replay. `on_layer` gets the layers once all have run."""
         graph, outputs = self._graph, self._graph.outputs
-        self._places = graph.replay(self._feeds, self._table)
+        self._places = graph.replay(self._row_inputs, self._table)
         if self._on_layer is not None:
             record = outputs.record.select(self._places) if graph.remembers else outputs.record
             new = record.by_layer()
@@ -198,8 +209,8 @@ class GraphCall:
         return outputs.logits.index_select(0, upload(places, outputs.logits.device))
 
     def remembered(self) -> dict[Row, Remembered]:
-        recorder, record = lookback_recorder(self._feeds, self._starts), self._graph.outputs.record
-        wanted = recorder.tokens.items()
+        recorder = lookback_recorder(self._row_inputs, self._starts)
+        record, wanted = self._graph.outputs.record, recorder.tokens.items()
         return recorder.remembered({x: record.select(self._places[own]) for x, own in wanted})
 
 
@@ -297,20 +308,6 @@ def _room(tails: Tails) -> int:
     return min(keys.shape[2] for keys, _ in tails.values())
 
 
-# ---- Recording a function's GPU work once, so that the host can repeat it with a single call.
-
-Result = TypeVar("Result")
-
-_ONE_AT_A_TIME = threading.Lock()  # as PyTorch asks of captures in one process
-_STREAM_POOL = 32  # `torch.cuda.Stream()` hands out so many in turn
-_taken_streams: set[Any] = set()
-_free_streams: defaultdict[torch.device, list[Any]] = defaultdict(list)
-
-
-class NotRecordableError(Exception):
-    """Its message says what a CUDA graph cannot hold."""
-
-
 class Graph:
     """A CUDA graph with a stream that no other live graph has.
 
@@ -348,7 +345,7 @@ class Graph:
                 return function()
         except torch.OutOfMemoryError:
             raise
-        except RuntimeError as error:  # a kernel may wait where `RefusingWaits` cannot see it
+        except RuntimeError as error:  # a kernel may wait where `_RefusingWaits` cannot see it
             raise NotRecordableError(f"the capture failed ({error})") from error
         finally:
             if collects:
@@ -375,7 +372,7 @@ def _give_back(held: list[Any], stream: Any, free: list[Any]) -> None:
     free.append(stream)
 
 
-class RefusingWaits(TorchDispatchMode):
+class _RefusingWaits(TorchDispatchMode):
     """Raises at an operation that needs the host, which a graph cannot hold.
 
     Try a function under this first: a capture that fails can leave the device's random generator

@@ -95,10 +95,9 @@ class Answer:
     change: Change = UNCHANGED  # by its press while decoding, to entries that a later step read
 
 
-# ---- The requests that wait for a row, read from the caller's stream only as they are needed.
-
-
 class RequestQueue:
+    """The requests that wait for a row, read from the caller's stream only as they are needed."""
+
     def __init__(self, stream: Iterable[Request]) -> None:
         self._stream, self._waiting = iter(stream), deque[Request]()
         # The stream's own error is held back, so that the requests before it are still answered.

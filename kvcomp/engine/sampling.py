@@ -1,4 +1,4 @@
-"""Choosing each row's next token, and telling whether its answer ends there."""
+"""What a step's logits come to: each row's next token, or the likelihood of given tokens."""
 
 import math
 import random
@@ -22,6 +22,9 @@ from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Tokens
 
 StopReason = Literal["end_token", "max_new_tokens", "stop_string", "stopping_criteria"]
+
+
+_POSITIONS_AT_ONCE = 256  # bounds the float32 copy of a large vocabulary's logits
 
 
 class Decoding:
@@ -195,14 +198,9 @@ def _sample(scores: Tensor, draws: list[float]) -> Tensor:
     return tokens.masked_fill(total.isnan(), -1)[:, 0]
 
 
-# ---- How likely a model finds tokens that it is given.
-
-_POSITIONS_AT_ONCE = 256  # bounds the float32 copy of a large vocabulary's logits
-
-
 @dataclass(frozen=True)
 class Likelihood:
-    """With one entry for each token."""
+    """How likely the model finds tokens that it is given, with one entry for each."""
 
     log_probabilities: tuple[float, ...] = ()
     is_greedy: tuple[bool, ...] = ()  # whether it was the model's own first choice

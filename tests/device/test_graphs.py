@@ -8,8 +8,7 @@ import torch
 
 import presses as p
 from kvcomp.attention.gpu import tables as gpu_tables
-from kvcomp.engine import cuda_graphs as step_graphs
-from kvcomp.engine import decode
+from kvcomp.engine import cuda_graphs, decode
 from kvcomp.engine.recorded_step import Graph
 from kvcomp.engine.request import Request
 from tests.support.coding import Encoding
@@ -25,7 +24,7 @@ ENDLESS = {"eos_token_id": None}
 
 @pytest.fixture
 def cuda():
-    step_graphs._warn_once.cache_clear()
+    cuda_graphs._warn_once.cache_clear()
     with PretendCuda() as pretend:
         pretend.read_by_reference()
         yield pretend
@@ -79,8 +78,8 @@ def test_rows_come_and_go_under_a_few_graphs(cuda, case):
 
 @pytest.fixture
 def records_at_once(monkeypatch):
-    monkeypatch.setattr(step_graphs, "_STEPS_PER_RECORDING", 1)
-    monkeypatch.setattr(step_graphs, "_LEADING_TOKENS", (0, 32, 64))
+    monkeypatch.setattr(cuda_graphs, "_STEPS_PER_RECORDING", 1)
+    monkeypatch.setattr(cuda_graphs, "_LEADING_TOKENS", (0, 32, 64))
 
 
 def assert_questions_join_within_graphs(model, presses, lengths):
@@ -102,7 +101,7 @@ def test_questions_join_within_a_graph(cuda, case, records_at_once):
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
 def test_on_a_gpu_rows_come_and_go_under_graphs(case, caplog):
-    step_graphs._warn_once.cache_clear()
+    cuda_graphs._warn_once.cache_clear()
     family, presses = CASES[case]
     assert_graphs_change_nothing(on_gpu(family), presses, [300, *[9, 14, 5, 20, 11] * 4])
     assert "without CUDA graphs" not in caplog.text

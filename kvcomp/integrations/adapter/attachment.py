@@ -15,11 +15,15 @@ from torch import nn
 from kvcomp.attention.backend import backend_for, check_backend
 from kvcomp.engine.hooks import HookedCall, attention_hooked, uncompiled
 from kvcomp.engine.runtime import lock_of
-from kvcomp.integrations.adapter import call as forward
-from kvcomp.integrations.adapter import checks as no_effect
-from kvcomp.integrations.adapter import checks as peft_guard
+from kvcomp.integrations.adapter import checks
 from kvcomp.integrations.adapter.cache import state_of
-from kvcomp.integrations.adapter.call import BlockSettings, CacheCall
+from kvcomp.integrations.adapter.call import (
+    BlockSettings,
+    CacheCall,
+    begin_call,
+    finish_call,
+    set_position_ids,
+)
 from kvcomp.integrations.adapter.convert import restored_on_failure
 from kvcomp.integrations.adapter.generate import guard_generate, refuse_after_block
 from kvcomp.model import adapters, calls
@@ -30,7 +34,10 @@ from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Tokens
 from kvcomp.press.base import Press, prepare_press
 
-_ATTACHED: dict[nn.Module, "Attachment"] = {}  # by decoder, while a block is open
+log = logging.getLogger(__name__)
+
+_GENERATE = -1  # as a depth: it lies outside every forward call
+_ATTACHED: dict[nn.Module, "_Attachment"] = {}  # by decoder, while a block is open
 
 
 def attach(model: nn.Module, backend: str | None = None) -> AbstractContextManager[None]:
@@ -55,33 +62,33 @@ def attached(
     def entered() -> Iterator[None]:
         if_never_entered.detach()
         template = None if tokenizer is None else ChatTemplate(tokenizer)
-        with _opened(ModelParts.of(model), Block(press, backend, template, prompts)):
+        with _opened(ModelParts.of(model), _WithBlock(press, backend, template, prompts)):
             yield
 
     manager = entered()
-    if_never_entered = weakref.finalize(manager, no_effect.warn_of_no_block, press)
+    if_never_entered = weakref.finalize(manager, checks.warn_of_no_block, press)
     return manager
 
 
 @contextmanager
-def _opened(parts: ModelParts, block: "Block") -> Iterator[None]:
+def _opened(parts: ModelParts, block: "_WithBlock") -> Iterator[None]:
     check_backend(block.backend)
     if (press := block.press) is not None:
         adapters.check_can_be_pressed(adapters.active_configs(parts))
         prepare_press(press, parts.root)
     with ExitStack() as undo:
-        undo.enter_context(peft_guard.guard_wrappers(parts))
+        undo.enter_context(checks.guard_wrappers(parts))
         with lock_of(parts):  # the engine's steps, in other threads, hook the model too
             if press is not None:
                 check_no_press_is_on(parts)
-            attachment = _ATTACHED.get(parts.decoder) or Attachment(parts)
+            attachment = _ATTACHED.get(parts.decoder) or _Attachment(parts)
             undo.callback(attachment.close, block)
             attachment.open(block)
         if press is not None:
-            undo.enter_context(peft_guard.guard_rows(parts))
+            undo.enter_context(checks.guard_rows(parts))
         yield
     if press is not None and not attachment.was_called:
-        no_effect.refuse_no_call(press)
+        checks.refuse_no_call(press)
 
 
 def check_no_press_is_on(parts: ModelParts) -> None:
@@ -100,7 +107,7 @@ def backend_in_force(parts: ModelParts) -> str | None:
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class _WithBlock:
     """What one `with` block asks for."""
 
     press: Press | None
@@ -109,7 +116,7 @@ class Block:
     prompts: Sequence[Tokens] | None
 
 
-class Attachment:
+class _Attachment:
     """The hooks on one model. They hold no state of a run: that is in the cache."""
 
     def __init__(self, parts: ModelParts) -> None:
@@ -117,14 +124,14 @@ class Attachment:
         self.settings = self._models_own = BlockSettings(backend_for(parts.attention_name))
         self.was_called = False  # since a press's block was last opened
         self._names = [calls.parameter_names(module.forward) for module in parts.stack]
-        self._blocks: list[Block] = []
+        self._blocks: list[_WithBlock] = []
         self._open: list[CacheCall] = []
         self._without_cache = weakref.WeakSet[CacheCall]()  # whose callers have asked for none
         self._lock = lock_of(parts)
-        self._threads = CallingThreads(self._lock)
+        self._threads = _CallingThreads(self._lock)
         self._hooks, self._press_guard = ExitStack(), ExitStack()
 
-    def open(self, block: Block) -> None:
+    def open(self, block: _WithBlock) -> None:
         self._blocks.append(block)
         if len(self._blocks) == 1:
             self._install(self._hooks)
@@ -135,7 +142,7 @@ class Attachment:
             if hasattr(self.parts.root, "generate"):
                 self._press_guard.enter_context(self._generate_bound_to(block.press))
 
-    def close(self, block: Block) -> None:
+    def close(self, block: _WithBlock) -> None:
         """Threads may leave their blocks in any order. The last takes the hooks off."""
         with self._lock:
             try:
@@ -188,27 +195,27 @@ class Attachment:
                 current = _ATTACHED.get(parts.decoder)
                 if current is None or current.settings.press is not press:
                     refuse_after_block(press, kwargs.get("streamer"))
-                self._threads.enter(GENERATE)  # before the block can end
+                self._threads.enter(_GENERATE)  # before the block can end
             try:
                 return (guarded if current is self else parts.root.generate)(*args, **kwargs)
             finally:
-                self._threads.leave(GENERATE)
+                self._threads.leave(_GENERATE)
 
         return calls.shadowed(parts.root, "generate", generate)
 
     @contextmanager
     def _generating(self, cache: Any) -> Iterator[None]:
-        self._threads.enter(GENERATE)
+        self._threads.enter(_GENERATE)
         try:
             self._abandon_call_on(cache)
-            peft_guard.check_generate(self.parts, cache)
+            checks.check_generate(self.parts, cache)
             with restored_on_failure(self.parts, cache):
                 try:
                     yield
                 finally:  # first, as undoing one step puts the cache in the middle of the run
                     self._abandon_call_on(cache)
         finally:
-            self._threads.leave(GENERATE)
+            self._threads.leave(_GENERATE)
 
     def _install(self, undo: ExitStack) -> None:
         parts = self.parts
@@ -238,7 +245,7 @@ class Attachment:
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if isinstance(calls.find_cache(args, kwargs), PassThroughCache):
             if self.settings.press is not None:  # its replay, inside the caller's own call
-                peft_guard.check_can_replay(self.parts)
+                checks.check_can_replay(self.parts)
             return args, kwargs
         self.was_called = True
         if not torch.compiler.is_compiling():
@@ -253,13 +260,13 @@ class Attachment:
             call = None
         if call is None:
             wants_cache = cache is not None or kwargs.get("use_cache")
-            cache, call = forward.begin(self.parts, self.settings, depth, cache, kwargs)
+            cache, call = begin_call(self.parts, self.settings, depth, cache, kwargs)
             if call is not None and call.undo is not None:
                 self._open.append(call)
                 if not wants_cache:
                     self._without_cache.add(call)
         if call is not None:
-            forward.place(self.parts, call, kwargs, depth == len(self._names) - 1)
+            set_position_ids(self.parts, call, kwargs, depth == len(self._names) - 1)
         kwargs[calls.CACHE_KEYWORD] = cache
         return (), kwargs
 
@@ -271,7 +278,7 @@ class Attachment:
             call, is_decoder = _call_on(cache), depth == len(self._names) - 1
             has_lost_graph = call is not None and call.state.lost_graph and torch.is_grad_enabled()
             if has_lost_graph and is_decoder and output is not None:
-                forward.refuse_backward(output)
+                checks.refuse_backward(output)
             if call is not None and call.depth == depth:
                 self._close(call, failed=output is None)
                 if call.prefills and output is not None:
@@ -285,7 +292,7 @@ class Attachment:
     def _withheld(self, call: CacheCall, kwargs: dict[str, Any], output: Any) -> Any:
         assert call.hooked_press is not None
         positions, goes_on = call.layout.query_positions, call not in self._without_cache
-        return no_effect.withheld(output, call.hooked_press, positions, kwargs, goes_on)
+        return checks.withheld(output, call.hooked_press, positions, kwargs, goes_on)
 
     def _close(self, call: CacheCall, failed: bool) -> None:
         if call.undo is not None:
@@ -293,7 +300,7 @@ class Attachment:
         if failed:
             call.abandon()
         else:
-            forward.finish(call)
+            finish_call(call)
 
     def _abandon_call_on(self, cache: Any) -> None:
         """torch runs no hook after a KeyboardInterrupt, which so leaves its call open."""
@@ -310,15 +317,8 @@ def _call_on(cache: Any) -> CacheCall | None:
     return None if state is None else state.call
 
 
-# ---- Keeping a block's hooks on the model until other threads' calls have ended.
-
-log = logging.getLogger(__name__)
-
-GENERATE = -1  # as a depth: it lies outside every forward call
-
-
-class CallingThreads:
-    """The threads that are inside a call of one model."""
+class _CallingThreads:
+    """The threads that are inside a call of one model, for which its hooks must stay on."""
 
     def __init__(self, lock: threading.RLock) -> None:
         self._changed = threading.Condition(lock)

@@ -1,4 +1,8 @@
-"""A compressed cache: its layers, the state that they share, and what it holds."""
+"""A compressed cache: the caller's own `Cache`, with a `RaggedLayer` for each attention layer.
+
+The layers hold only their tails. They share one `CacheState`, which holds the rows and knows the
+tokens that the cache has seen. `kept_positions` and `cache_bytes` tell a user what it holds.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +27,8 @@ from kvcomp.model.tokens import EMBEDDED
 PADDING = -2  # in place of a token id: padding, or a slot not yet used
 _UNKNOWN = -1
 _PRIME = 2**31 - 1
+_SPARE_SLOTS = 16  # the least that the tail grows by
+_Side = TypeVar("_Side")
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,10 +206,6 @@ def _extended(digests: Tensor, ids: Tensor, positions: Tensor) -> Tensor:
     terms = torch.where(ids >= 0, mixed * mixed % _PRIME, 0)
     unknown = (digests == _UNKNOWN) | (ids == EMBEDDED).any(1)
     return torch.where(unknown, _UNKNOWN, (digests + terms.sum(1)) % _PRIME)
-
-
-_Side = TypeVar("_Side")
-_SPARE_SLOTS = 16  # the least that the tail grows by
 
 
 class RaggedLayer(PassThroughLayer):

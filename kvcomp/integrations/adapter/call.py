@@ -1,4 +1,8 @@
-"""One forward call onto a compressed cache: its attention, and the press's part in it."""
+"""One of the caller's forward calls onto a compressed cache.
+
+`begin_call` checks the input and opens a `CacheCall`, `set_position_ids` places its tokens, the
+hooks have it attend and run the press, and `finish_call` leaves the result in the cache.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -25,11 +29,8 @@ from kvcomp.engine.rows import (
     lookback_limit,
 )
 from kvcomp.errors import UnsupportedError
-from kvcomp.integrations.adapter import checks as input_checks
-from kvcomp.integrations.adapter import checks as no_effect
-from kvcomp.integrations.adapter import convert
+from kvcomp.integrations.adapter import checks, convert
 from kvcomp.integrations.adapter.cache import PADDING, CacheRow, CacheState, state_of, tensors_in
-from kvcomp.integrations.adapter.checks import check_same_press, settings_of
 from kvcomp.model import caches, calls, limits
 from kvcomp.model.attention_interface import padding_of
 from kvcomp.model.caches import guard_recurrent_states, release_recurrent_states
@@ -100,7 +101,7 @@ class CacheCall(StoringCall):
         press, state = settings.press, self.state
         assert press is not None
         if not (first or press.decodes):
-            check_same_press(state, press)
+            checks.check_same_press(state, press)
             return
         self.compresses, self.hooked_press, self.prefills = True, press, first
         state.evicts_while_decoding = press.decodes
@@ -227,7 +228,7 @@ class CacheCall(StoringCall):
             rows.append(CacheRow(row.stacks, own))
         state.set_rows(rows)
         if self.prefills:
-            state.pressed_by = settings_of(press)
+            state.pressed_by = checks.settings_of(press)
         if self.folds:
             convert.seal(self.cache, state, [self.prefills or x.is_due for x in self._rows])
 
@@ -250,10 +251,7 @@ def _columns(positions: Tensor, padded: bool) -> list[Sequence[int]]:
     return [range(len(own)) if not own or own[-1] == len(own) - 1 else own for own in found]
 
 
-# ---- What happens before and after a model's forward call: checks, bookkeeping and positions.
-
-
-def begin(
+def begin_call(
     parts: ModelParts, settings: BlockSettings, depth: int, cache: Any, kwargs: dict[str, Any]
 ) -> tuple[Any, CacheCall | None]:
     """Open a call on the cache, unless the cache is plain and stays so."""
@@ -303,7 +301,7 @@ def _begin_compiled(
 def _begin_checked(
     parts: ModelParts, settings: BlockSettings, depth: int, cache: Any, kwargs: dict[str, Any]
 ) -> tuple[Any, CacheCall | None]:
-    input_checks.check_options(kwargs, settings.press)
+    checks.check_options(kwargs, settings.press)
     if cache is None:
         if settings.press is None:
             return None, None
@@ -319,13 +317,13 @@ def _begin_checked(
         caches.check_room(past + ids.shape[1], state.capacity)
         convert.spread_rows(cache, state, len(ids))
         ids = _without_padding(parts, state, ids, mask)
-        input_checks.check_continuation(parts, state, ids, kwargs)
-        input_checks.check_limit(parts, state, ids, kwargs.get("position_ids"))
+        checks.check_continuation(parts, state, ids, kwargs)
+        checks.check_limit(parts, state, ids, kwargs.get("position_ids"))
         convert.round_aged_entries(cache, state)
         call = state.call = CacheCall(parts, settings.backend, depth, cache, state, ids)
         if settings.press is not None:
             if past == 0:
-                no_effect.check_no_labels(settings.press, kwargs)
+                checks.check_no_labels(settings.press, kwargs)
             call.plan_press(settings, ids, first=past == 0)
     except BaseException:
         undo()
@@ -398,21 +396,21 @@ def _without_padding(
     return ids.masked_fill(~mask, PADDING)
 
 
-def place(parts: ModelParts, call: CacheCall, kwargs: dict[str, Any], at_decoder: bool) -> None:
+def set_position_ids(
+    parts: ModelParts, call: CacheCall, kwargs: dict[str, Any], at_decoder: bool
+) -> None:
     """Give the call position ids that skip padding, or note how the caller's differ from those."""
     state, positions = call.state, call.layout.query_positions
     given = kwargs.get("position_ids")
     if given is None:
         if at_decoder or not (parts.multi_axis_rope and calls.carries_images(kwargs)):
-            kwargs["position_ids"] = (
-                positions + (state.model_rope_offsets + state.press_rope_offsets)[:, None]
-            ).clamp(min=0)
+            offsets = state.model_rope_offsets + state.press_rope_offsets
+            kwargs["position_ids"] = (positions + offsets[:, None]).clamp(min=0)
             call.own_positions = True
     elif at_decoder and not call.own_positions:
         # The caller counts the original text, also where a press has moved the keys.
-        kwargs["position_ids"] = (given + state.press_rope_offsets[:, None].to(given.device)).clamp(
-            min=0
-        )
+        moves = state.press_rope_offsets[:, None]
+        kwargs["position_ids"] = (given + moves.to(given.device)).clamp(min=0)
         if given.ndim == 3:  # the last three axes are RoPE's; a fourth counts text positions
             given = given[-3:].amax(0)
         last = given.to(positions.device).masked_fill(positions < 0, -1).amax(1)
@@ -421,7 +419,7 @@ def place(parts: ModelParts, call: CacheCall, kwargs: dict[str, Any], at_decoder
         )
 
 
-def finish(call: CacheCall) -> None:
+def finish_call(call: CacheCall) -> None:
     if call.undo is None:
         call.state.call = None
     else:
@@ -444,18 +442,3 @@ def _finish_checked(call: CacheCall) -> None:
     if torch.is_grad_enabled() and not call.state.has_graph:
         tensors = tensors_in(call.cache.layers, links=True)
         call.state.has_graph = any(tensor.requires_grad for tensor in tensors)
-
-
-@uncompiled
-def refuse_backward(decoder_output: Any) -> None:
-    """A call without gradients cuts whatever it copies from the graph, and only that."""
-
-    def refuse(gradient: Tensor) -> None:
-        raise UnsupportedError(
-            "This gradient would be incomplete: after the cache had a graph, it went through a "
-            "call without gradients, such as `generate`. Give that call a `copy.deepcopy` of the "
-            "cache. To treat the context as a constant, feed it under torch.no_grad() too."
-        )
-
-    if decoder_output[0].requires_grad:
-        decoder_output[0].register_hook(refuse)

@@ -1,4 +1,8 @@
-"""Calls that would come out silently wrong, and are refused instead."""
+"""The calls inside a `with` block that would come out silently wrong, and are refused instead.
+
+They are of three kinds: input that does not go on from the cache, a loss or a score in which the
+press cannot have had a part, and a PEFT wrapper's calls that a cache or a press would mislead.
+"""
 
 import inspect
 import os
@@ -12,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from kvcomp.engine.hooks import uncompiled
 from kvcomp.errors import UnsupportedError
 from kvcomp.integrations.adapter.cache import PADDING, CacheState, state_of
 from kvcomp.model import adapters, calls
@@ -20,6 +25,18 @@ from kvcomp.model.config import position_limit
 from kvcomp.model.limits import check_embeddings, check_rope_switch, check_scan_continues
 from kvcomp.model.parts import ModelParts, embedding_format
 from kvcomp.press.base import Press, attributes
+
+_TWO_CALLS = (
+    "Feed the context in one call with a cache, and what is to be scored in a second call on "
+    "that cache, or use `pipe.log_likelihood` or `kvcomp-lm-eval`. See 'Losses and "
+    "log-likelihoods' in docs/generate.md."
+)
+# What may be done with withheld numbers: looking at their form, and making more of the same.
+_OF_THEIR_FORM = {"__get__", "__len__", "__hash__", "size", "dim", "numel", "is_floating_point"}
+_OF_THE_SAME = {"to", "float", "double", "half", "bfloat16", "cpu", "cuda", "detach", "contiguous"}
+
+
+# Input that does not go on from the cache.
 
 
 def check_options(kwargs: dict[str, Any], press: Any) -> None:
@@ -31,7 +48,7 @@ def check_options(kwargs: dict[str, Any], press: Any) -> None:
     if press is not None and kwargs.get("use_cache") is False:
         raise ValueError(
             f"{type(press).__name__} would not run: use_cache=False leaves no cache, so the result "
-            f"would be the uncompressed model's. {TWO_CALLS}"
+            f"would be the uncompressed model's. {_TWO_CALLS}"
         )
     if (embeddings := kwargs.get("inputs_embeds")) is not None and embeddings.ndim != 3:
         raise ValueError(
@@ -104,16 +121,22 @@ def check_continuation(
             )
 
 
-# ---- Refusing a loss or a score in which a block's press cannot have had a part.
+@uncompiled
+def refuse_backward(decoder_output: Any) -> None:
+    """A call without gradients cuts whatever it copies from the graph, and only that."""
 
-TWO_CALLS = (
-    "Feed the context in one call with a cache, and what is to be scored in a second call on "
-    "that cache, or use `pipe.log_likelihood` or `kvcomp-lm-eval`. See 'Losses and "
-    "log-likelihoods' in docs/generate.md."
-)
-# What may be done with withheld numbers: looking at their form, and making more of the same.
-_OF_THEIR_FORM = {"__get__", "__len__", "__hash__", "size", "dim", "numel", "is_floating_point"}
-_OF_THE_SAME = {"to", "float", "double", "half", "bfloat16", "cpu", "cuda", "detach", "contiguous"}
+    def refuse(gradient: Tensor) -> None:
+        raise UnsupportedError(
+            "This gradient would be incomplete: after the cache had a graph, it went through a "
+            "call without gradients, such as `generate`. Give that call a `copy.deepcopy` of the "
+            "cache. To treat the context as a constant, feed it under torch.no_grad() too."
+        )
+
+    if decoder_output[0].requires_grad:
+        decoder_output[0].register_hook(refuse)
+
+
+# Results in which the press has had no part.
 
 
 def check_no_labels(press: Press, kwargs: Mapping[str, Any]) -> None:
@@ -121,7 +144,7 @@ def check_no_labels(press: Press, kwargs: Mapping[str, Any]) -> None:
     if any(value is not None for name, value in kwargs.items() if name.endswith("labels")):
         raise ValueError(
             f"{type(press).__name__} compresses the cache after attention has read it, so this "
-            f"call's loss would be the uncompressed model's, at any ratio. {TWO_CALLS}"
+            f"call's loss would be the uncompressed model's, at any ratio. {_TWO_CALLS}"
         )
 
 
@@ -129,7 +152,7 @@ def refuse_one_token(press: Press) -> NoReturn:
     raise ValueError(
         f"{type(press).__name__} compresses the cache after the prompt has given the first new "
         "token, so with max_new_tokens=1 the result would be the uncompressed model's. "
-        f"{TWO_CALLS}"
+        f"{_TWO_CALLS}"
     )
 
 
@@ -206,7 +229,7 @@ class Withheld(Tensor):
         raise ValueError(
             f"{self._press_name} compresses the cache after attention has read it, so this call's "
             "logits are the uncompressed model's, at any ratio. To choose the next token, pass a "
-            f"cache and take `logits[:, -1]`. Do you want to score text? {TWO_CALLS}"
+            f"cache and take `logits[:, -1]`. Do you want to score text? {_TWO_CALLS}"
         )
 
 
@@ -261,7 +284,7 @@ def _comparable(value: Any) -> Any:
     return type(value).__name__
 
 
-# ---- The calls of a PEFT wrapper, inside a `with` block, that cannot come out right.
+# PEFT wrappers.
 
 
 @contextmanager

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from kvcomp.engine.position_span import closes_gaps_while_decoding
 from kvcomp.errors import UnsupportedError
-from kvcomp.integrations.adapter import checks as no_effect
-from kvcomp.integrations.adapter import convert
+from kvcomp.integrations.adapter import checks, convert
 from kvcomp.integrations.adapter.cache import CacheState, state_of
 from kvcomp.integrations.adapter.call import BlockSettings
 from kvcomp.model import calls
@@ -28,6 +27,9 @@ _REFUSED_OPTIONS = {
     "use_mtp": "its draft reads the hidden states of the whole prompt",
     "speculation_type": "its draft reads the hidden states of the whole prompt",
 }
+_DRAFT_OPTIONS = ("assistant_model", "prompt_lookup_num_tokens")
+_LENGTHS = ("max_new_tokens", "max_length")
+_DEFAULT_NEW_TOKENS = 20  # transformers' own
 
 
 @contextmanager
@@ -50,8 +52,8 @@ def guard_generate(
                 kwargs[calls.CACHE_KEYWORD] = cache
             if _is_ours(settings(), cache):
                 _settle_options(parts, settings().press, cache, kwargs)
-                if option_in_use(model, kwargs):
-                    undo.enter_context(feeding_only_new_tokens(model, cache))
+                if _draft_option(model, kwargs):
+                    undo.enter_context(_feeding_only_new_tokens(model, cache))
             return stock(**kwargs)
 
     with (
@@ -82,8 +84,8 @@ def _settle_options(
     refused = dict(_REFUSED_OPTIONS)
     if not closes_gaps_while_decoding(press):  # which takes each chunk as a later call
         refused["prefill_chunk_size"] = "only its first chunk would be compressed"
-    if name := option_in_use(model, kwargs):
-        if reason := why_inexact(parts, press, cache, kwargs, _whole_ids(kwargs)):
+    if name := _draft_option(model, kwargs):
+        if reason := _why_drafts_are_inexact(parts, press, cache, kwargs, _whole_ids(kwargs)):
             refused[name] = reason
         elif (state := state_of(cache)) is not None:
             state.evicts_while_decoding = False  # a press that did so is no longer on the model
@@ -101,7 +103,7 @@ def _settle_options(
         kwargs.setdefault("cache_implementation", None)
     is_prefill = cache is None or convert.stock_length(cache, parts) == 0
     if press is not None and is_prefill and _most_new_tokens(model, kwargs) == 1:
-        no_effect.refuse_one_token(press)
+        checks.refuse_one_token(press)
 
 
 def _most_new_tokens(model: Any, kwargs: dict[str, Any]) -> int | None:
@@ -185,23 +187,17 @@ def _check_ids(
         )
 
 
-# ---- Prompt lookup and draft models, on a cache that is compressed already.
-#
-# `generate` feeds several guessed tokens in one call, and crops those that it rejects. They lie in
-# the tail, so that is exact as long as no press acts on them.
-
-_OPTIONS = ("assistant_model", "prompt_lookup_num_tokens")
-_LENGTHS = ("max_new_tokens", "max_length")
-_DEFAULT_NEW_TOKENS = 20  # transformers' own
+# Prompt lookup and draft models. `generate` feeds several guessed tokens in one call, and crops
+# those that it rejects. They lie in the tail, so that is exact as long as no press acts on them.
 
 
-def option_in_use(model: Any, kwargs: dict[str, Any]) -> str | None:
+def _draft_option(model: Any, kwargs: dict[str, Any]) -> str | None:
     """The option, if any, that makes this call of `generate` guess tokens ahead."""
-    used = (x for x in _OPTIONS if generation_option(model, kwargs, x) is not None)
+    used = (x for x in _DRAFT_OPTIONS if generation_option(model, kwargs, x) is not None)
     return next(used, None)
 
 
-def why_inexact(
+def _why_drafts_are_inexact(
     parts: ModelParts, press: Press | None, cache: Any, kwargs: dict[str, Any], ids: Tensor | None
 ) -> str | None:
     """`ids` is the input, if that is ids and begins with the tokens that the cache has seen."""
@@ -236,7 +232,7 @@ def why_inexact(
 
 
 @contextmanager
-def feeding_only_new_tokens(model: Any, cache: Any) -> Iterator[None]:
+def _feeding_only_new_tokens(model: Any, cache: Any) -> Iterator[None]:
     """The assisted loop takes its cache to be empty at first, and would feed the whole input."""
     prepare = model.prepare_inputs_for_generation
 
