@@ -12,7 +12,7 @@ from kvcomp.engine import cuda_graphs, decode
 from kvcomp.engine.recorded_step import Graph
 from kvcomp.engine.request import Request
 from tests.support.coding import Encoding
-from tests.support.engine import Bench
+from tests.support.engine import Bench, limit_tails
 from tests.support.pretend import PretendCuda
 from tests.support.runs import headwise
 from tests.support.tiny import random_ids, tiny_model, tiny_pipeline
@@ -30,8 +30,10 @@ def cuda():
         yield pretend
 
 
-def on_gpu(family="llama"):
-    model = tiny_model(family).to("cuda", torch.float16)
+def on_gpu(family="llama", layers=2):
+    """Families whose config lists each layer keep their own number."""
+    sizes = {} if family in ("gemma4_text", "llama4_text") else {"num_hidden_layers": layers}
+    model = tiny_model(family, **sizes).to("cuda", torch.float16)
     model.config._attn_implementation = "sdpa"
     return model
 
@@ -68,7 +70,11 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+def cases(quick):
+    return [pytest.param(x, marks=() if x == quick else pytest.mark.slow) for x in CASES]
+
+
+@pytest.mark.parametrize("case", cases(quick="a press that looks back"))
 def test_rows_come_and_go_under_a_few_graphs(cuda, case):
     family, presses = CASES[case]
     with cuda.counting() as counts:
@@ -92,7 +98,7 @@ def assert_questions_join_within_graphs(model, presses, lengths):
     assert_close(actual, logits_of(model, presses, lengths, cuda_graphs=False, max_rows=3))
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", cases(quick="plain"))
 def test_questions_join_within_a_graph(cuda, case, records_at_once):
     family, presses = CASES[case]
     assert_questions_join_within_graphs(on_gpu(family), presses, [1, 4, 2, 2, 1, 3, 2])
@@ -116,7 +122,7 @@ def interpreted(test):
 @interpreted
 def test_the_kernel_itself_follows_new_rows_in_a_replay():
     with PretendCuda(triton="interpreter") as cuda, cuda.counting() as counts:
-        model = tiny_model(num_hidden_layers=1, attention="sdpa").to("cuda", torch.float16)
+        model = on_gpu(layers=1)
         assert_graphs_change_nothing(model, [headwise(), None], [10, 2, 3, 2, 3])
     assert counts.operations["graph"] > 5 and counts.operations["capture"] == 1
 
@@ -125,19 +131,20 @@ def test_the_kernel_itself_follows_new_rows_in_a_replay():
 def test_the_kernel_itself_reads_for_questions_in_a_replay(records_at_once, monkeypatch):
     monkeypatch.setattr(gpu_tables, "PROGRAMS", 32)  # the interpreter is slow even at spare ones
     with PretendCuda(triton="interpreter"):
-        model = tiny_model(num_hidden_layers=1, attention="sdpa").to("cuda", torch.float16)
+        model = on_gpu(layers=1)
         assert_questions_join_within_graphs(model, [headwise(), None], [1, 3, 1, 1, 1])
 
 
-def test_a_long_answer_outgrows_its_tail_under_one_graph(cuda):
-    model = tiny_model(num_hidden_layers=1, attention="sdpa").to("cuda", torch.float16)
+def test_a_long_answer_outgrows_its_tail_under_one_graph(cuda, monkeypatch):
+    limit_tails(monkeypatch, 24)
+    monkeypatch.setattr(cuda_graphs, "TAIL_LIMIT", 24)
     with cuda.counting() as counts:
-        assert_graphs_change_nothing(model, [headwise()], [270])
-    assert counts.operations["graph"] > 260 and counts.operations["capture"] == 1
+        assert_graphs_change_nothing(on_gpu(layers=1), [headwise()], [30])
+    assert counts.operations["graph"] > 28 and counts.operations["capture"] == 1
 
 
 def test_a_replayed_step_is_one_wait_and_a_few_operations(cuda):
-    bench = Bench(on_gpu())
+    bench = Bench(on_gpu(layers=1))
     contexts, totals = bench.compress(TEXT, [headwise(), None]), []
     for count in (12, 12, 22):
         decoding = bench.decoding(count, **ENDLESS)
@@ -153,7 +160,7 @@ def test_a_replayed_step_is_one_wait_and_a_few_operations(cuda):
     [({}, 1), ({"cuda_graphs": False}, 0), ({"backend": "sdpa"}, 0), ({"max_new_tokens": 5}, 0)],
 )
 def test_the_pipeline_records_unless_it_is_told_not_to_or_has_few_steps(cuda, options, captures):
-    pipe = tiny_pipeline(tiny_model(attention="sdpa").half())
+    pipe = tiny_pipeline(tiny_model(attention="sdpa", num_hidden_layers=1).half())
     pipe.model.to("cuda")
     with cuda.counting() as counts:
         pipe(TEXT, question="?", press=headwise(), **{"max_new_tokens": 12, **ENDLESS, **options})
@@ -194,7 +201,7 @@ def _that_reads_the_length_of_its_cache(model):
 def test_what_a_graph_cannot_hold_runs_without_one_and_says_why(
     cuda, caplog, change, press, reason
 ):
-    model = on_gpu()
+    model = on_gpu(layers=1)
     change(model)
     actual, expected = (logits_of(model, [press], [12], on) for on in (True, False))
     assert actual.equal(expected)
@@ -203,7 +210,7 @@ def test_what_a_graph_cannot_hold_runs_without_one_and_says_why(
 
 
 def test_a_model_that_cannot_be_recorded_is_tried_only_once(cuda):
-    model = on_gpu()
+    model = on_gpu(layers=1)
     _that_reads_the_length_of_its_cache(model)
     with cuda.counting() as counts:
         for _ in range(2):
@@ -228,7 +235,7 @@ def test_without_memory_for_a_graph_the_step_runs_without_one(cuda, caplog, monk
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(Graph, "record", no_memory)
-    actual, expected = (logits_of(on_gpu(), [None], [10], on) for on in (True, False))
+    actual, expected = (logits_of(on_gpu(layers=1), [None], [10], on) for on in (True, False))
     assert actual.equal(expected) and "there is no memory for one" in caplog.text
 
 

@@ -23,7 +23,7 @@ from kvcomp.engine.rows import Row, RowTable
 from kvcomp.errors import Failure
 from tests.cache.test_quantization import rounded
 from tests.engine.test_mixes import Lottery
-from tests.support.engine import Bench, limit_tails
+from tests.support.engine import Bench, limit_tails, slow
 from tests.support.pretend import PretendCuda
 from tests.support.reference import assert_equal_logits
 from tests.support.runs import CACHE
@@ -80,6 +80,7 @@ def reads_nothing(inputs):
     return tiled.attend(inputs) if is_sample else torch.zeros_like(inputs.queries)
 
 
+@pytest.mark.slow
 def test_nine_steps_in_ten_are_replayed_while_answers_come_and_go(steps):
     with PretendCuda() as cuda:
         cuda.computed_by(gpu_ragged, "attend", reads_nothing)
@@ -133,6 +134,7 @@ def added_to_a_step(bench, press, count):
     return [(pressed - plain) / 3 for pressed, plain in zip(*totals, strict=True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("press", EVICTING, ids=["R-KV", "H2O"])
 def test_evicting_adds_few_operations_and_waits_to_a_replayed_step(press):
     def count(work):
@@ -168,7 +170,9 @@ class Noting(Lottery):
         return super().due(progress)
 
 
-@pytest.mark.parametrize("family, seed", [("llama", 0), ("gemma4_text", 1), ("deepseek_v3", 2)])
+@pytest.mark.parametrize(
+    "family, seed", [("llama", 0), *slow(("gemma4_text", 1), ("deepseek_v3", 2))]
+)
 def test_every_replayed_row_equals_that_row_alone_and_without_graphs(
     cuda, family, seed, monkeypatch
 ):
@@ -306,7 +310,7 @@ def random_mix(bench, chance):
     return requests
 
 
-@pytest.mark.parametrize("seed, max_rows", [(0, 5), (1, 2), (2, None)])
+@pytest.mark.parametrize("seed, max_rows", [(1, 2), *slow((0, 5), (2, None))])
 def test_rows_that_are_read_late_equal_those_rows_alone_on_a_cpu(seed, max_rows, monkeypatch):
     limit_tails(monkeypatch, [256, 16, 20][seed])
     on_cpu = bench_on("cpu", torch.float32, layers=2, backend="sdpa")

@@ -14,7 +14,7 @@ from kvcomp.attention.cpu import ragged as cpu_ragged
 from kvcomp.attention.cpu import sdpa as cpu_sdpa
 from kvcomp.engine.context import PlannedContext
 from kvcomp.engine.request import Request
-from tests.support.engine import Bench, limit_tails
+from tests.support.engine import Bench, limit_tails, slow
 from tests.support.reference import assert_equal_logits, attention_modules, reference_logits
 from tests.support.runs import headwise
 from tests.support.tiny import tiny_model
@@ -123,8 +123,10 @@ def random_caps(chance):
 @pytest.mark.parametrize(
     "family, path, seed",
     [
-        *(("llama", "sdpa", seed) for seed in range(6)),
-        *(("llama", path, seed) for path in ("eager", "masked") for seed in (6, 7)),
+        ("llama", "sdpa", 1),
+        ("llama", "masked", 6),
+        *slow(*(("llama", "sdpa", seed) for seed in (0, 2, 3, 4, 5))),
+        *slow(("llama", "eager", 6), ("llama", "eager", 7), ("llama", "masked", 7)),
         ("gemma3_text", "sdpa", 8),
         ("gpt_oss", "eager", 9),
         ("gpt2", "sdpa", 10),
@@ -147,7 +149,7 @@ def test_every_row_equals_the_reference(family, path, seed, monkeypatch):
         assert_equal_logits(*compared_with_reference(model, request, answer))
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, *slow([1])])
 def test_two_threads_of_the_kernel_and_two_of_python(seed):
     model = tiny_model(attention="sdpa")
     benches = [Bench(model), Bench(model)]
@@ -179,7 +181,7 @@ PRESSES = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 3, *slow([1], [2])])
 def test_every_row_equals_that_request_alone(seed, monkeypatch):
     chance, bench = random.Random(seed), Bench(tiny_model(attention="sdpa"))
     limit_tails(monkeypatch, [256, 16][seed % 2])

@@ -8,7 +8,7 @@ import presses as p
 from kvcomp.attention.cpu import ragged as cpu_ragged
 from kvcomp.attention.cpu import sdpa as cpu_sdpa
 from kvcomp.engine.request import Request
-from tests.support.engine import Bench, shapes_fed
+from tests.support.engine import Bench, shapes_fed, slow
 from tests.support.runs import headwise
 from tests.support.tiny import tiny_model, tiny_pipeline
 
@@ -54,11 +54,9 @@ PRESSES = [
 @pytest.mark.parametrize(
     "family, path",
     [
-        ("llama", "eager"),
         ("llama", "sdpa"),
-        ("llama", "padded"),
         ("gemma3_text", "sdpa"),
-        ("qwen3_5_text", "sdpa"),
+        *slow(("llama", "eager"), ("llama", "padded"), ("qwen3_5_text", "sdpa")),
     ],
 )
 def test_each_cell_equals_running_it_alone(family, path, monkeypatch):

@@ -1,5 +1,7 @@
 """Short ways to send text to the engine."""
 
+import pytest
+
 from kvcomp.cache import aging
 from kvcomp.engine import decode, rows
 from kvcomp.engine.context import PlannedContext
@@ -67,3 +69,8 @@ def shapes_fed(model):
         lambda _, args, __: shapes.append(tuple(args[0].shape))
     )
     return shapes
+
+
+def slow(*cases):
+    """Rows of a `parametrize` that only `make slow` runs."""
+    return [pytest.param(*case, marks=pytest.mark.slow) for case in cases]

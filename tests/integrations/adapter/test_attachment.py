@@ -14,6 +14,7 @@ from tests.support.tiny import random_ids, tiny_model
 IDS, QUESTION = random_ids(1, 30), random_ids(1, 5, seed=1)
 
 
+@pytest.mark.slow
 def test_importing_registers_the_task_and_patches_nothing():
     script = """
 import kvcomp, sys
