@@ -15,53 +15,51 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from kvcomp.attention.inputs import AttentionRule
 from kvcomp.integrations.kvpress.call import refusal
 from kvcomp.press.base import Press, attributes
 from kvcomp.press.entries import write_counts
+from kvcomp.press.layer_inputs import Checks
 from kvcomp.press.layer_view import LayerView
 
 
-class _Call:
-    """One forward call of a model, as one press has seen it so far."""
+class _RowCopies:
+    """Of one press, in one forward call."""
 
-    def __init__(self, press: Press, layer: LayerView) -> None:
-        self.rules: dict[int, AttentionRule] = {}  # by layer, which makes one anew in each call
-        self.turns: Counter[tuple[int, int]] = Counter()  # by layer, and the id of a row's tokens
-        self.first_row = id(layer._inputs.tokens), 1
-        self.at_start = copied(press)
-        self.tensors = [x for x in _contents(self.at_start, set()) if isinstance(x, Tensor)]
-        self.writes = write_counts(self.tensors)
-        self.copies: dict[tuple[int, int], Press] = {}
+    def __init__(self, press: Press, first_row: int) -> None:
+        self._press, self._first_turn = press, (first_row, 1)
+        self._at_start = copied(press)
+        self._tensors = [x for x in state_of(self._at_start) if isinstance(x, Tensor)]
+        self._writes = write_counts(self._tensors)
+        self._turns: Counter[tuple[int, int]] = Counter()  # by layer and row
+        self._copies: dict[tuple[int, int], Press] = {}  # by row and turn
 
-    def goes_on_with(self, layer: LayerView) -> bool:
-        return self.rules.get(layer.index, layer._inputs.rule) is layer._inputs.rule
+    def next_for(self, layer: int, row: int, is_last_layer: bool) -> Press:
+        """A row has several turns at a layer if several cells of a sweep hold the press."""
+        self._turns[layer, row] += 1
+        if (turn := (row, self._turns[layer, row])) == self._first_turn:
+            return self._press
+        if write_counts(self._tensors) != self._writes:
+            raise refusal(
+                f"{type(self._press).__name__} writes in place to a tensor that it holds, which "
+                "the contexts of a batch would share. Assign a new tensor instead."
+            )
+        own = self._copies.pop(turn, None) or copied(self._at_start)
+        if not is_last_layer:
+            self._copies[turn] = own
+        return own
 
 
-_calls: dict[tuple[int, int], _Call] = {}  # by the ids of a press and of a model
+# By forward call, which has one `Checks`, and then by the id of a press that the value holds.
+_by_call = weakref.WeakKeyDictionary[Checks, dict[int, _RowCopies]]()
 
 
 def press_of_row(press: Press, layer: LayerView) -> Any:
     """The press that is to see this layer: `press` itself, or the copy of the layer's row."""
-    key = id(press), id(layer.model)
-    if key not in _calls:
-        weakref.finalize(press, _calls.pop, key)
-    if key not in _calls or not _calls[key].goes_on_with(layer):
-        _calls[key] = _Call(press, layer)
-    call, tokens = _calls[key], id(layer._inputs.tokens)
-    call.rules[layer.index] = layer._inputs.rule
-    call.turns[layer.index, tokens] += 1
-    if (row := (tokens, call.turns[layer.index, tokens])) == call.first_row:
-        return press
-    if write_counts(call.tensors) != call.writes:
-        raise refusal(
-            f"{type(press).__name__} writes in place to a tensor that it holds, which the "
-            "contexts of a batch would share. Assign a new tensor instead."
-        )
-    own = call.copies.pop(row, None) or copied(call.at_start)
-    if len(call.rules) < len(layer._inputs.parts.layers):
-        call.copies[row] = own
-    return own
+    inputs = layer._inputs
+    by_press, row = _by_call.setdefault(inputs.checks, {}), inputs.rows[0].key
+    if id(press) not in by_press:
+        by_press[id(press)] = _RowCopies(press, row)
+    return by_press[id(press)].next_for(layer.index, row, layer.index == max(inputs.parts.layers))
 
 
 def copied(value: Any, copies: dict[int, Any] | None = None) -> Any:
