@@ -8,6 +8,7 @@ from .cache.codecs import MinMaxCodec as MinMaxCodec
 from .cache.codecs import RotatedCodec as RotatedCodec
 from .conformance.check_press import check_press as check_press
 from .errors import UnsupportedError as UnsupportedError
+from .errors import as_command as as_command
 from .evaluation.benchmarks.base import Benchmark as Benchmark
 from .evaluation.benchmarks.base import Sample as Sample
 from .evaluation.launch.api import run_sweep as run_sweep
@@ -35,6 +36,7 @@ from .integrations.pipeline.compressed_context import (
 )
 from .integrations.pipeline.conversation import Conversation as Conversation
 from .integrations.pipeline.pipeline import KVPressPipeline as KVPressPipeline
+from .keys.digests import weights_digest as weights_digest
 from .press.base import Press as Press
 from .press.base import Progress as Progress
 from .press.budget import check_count as check_count

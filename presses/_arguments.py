@@ -4,8 +4,6 @@ from typing import Any
 
 from kvcomp import Press, check_count
 
-# ---- Checking the arguments of presses.
-
 
 def check_seed(seed: int | None) -> None:
     if seed is not None:
@@ -22,9 +20,6 @@ def check_range(name: str, value: float, low: float, high: float = float("inf"))
     if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
         bounds = f"at least {low}" if high == float("inf") else f"from {low} to {high}"
         raise ValueError(f"{name} must be a number, {bounds}; got {value!r}.")
-
-
-# ---- Presses that lack a `compression_ratio` or a `budget` to set.
 
 
 class OtherwiseSized(Press):

@@ -1,4 +1,11 @@
-"""The steps that `CondensePress` and `FitPress` share."""
+"""The steps that `CondensePress` and `FitPress` share. docs/condense.md has the formulas.
+
+1. `measure` finds a chunk's reference queries, and what the uncompressed cache answers them. They
+   come from two passes. In one the model repeats the chunk, as in KVzip. In the other it reads a
+   few stock questions about snippets of the chunk, as a user's question will not be a repetition.
+2. A `Draft` is one layer on its way to being stored, as its chunks are chosen from in turn.
+3. `fit_chunk` fits a bias and values, so that a chunk's kept entries answer as the whole chunk did.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -13,11 +20,6 @@ from kvcomp import ContextView, HalfCodec, LayerView, RotatedCodec
 from presses._maths import head_tiles, solve_positive_definite
 from presses.kvzip import repetitions
 
-# ---- Reference queries: what the model asks of a chunk, and what the uncompressed cache answers.
-#
-# They come from two passes. In one the model repeats the chunk, as in KVzip. In the other it reads
-# a few stock questions about snippets of the chunk, as a user's question will not be a repetition.
-
 # What stands before a snippet, what follows it, and how the answer begins.
 _QUESTIONS = (
     ("\n\nWhat does the text say about", "?", "The text says that"),
@@ -30,7 +32,13 @@ _QUESTIONS = (
 _SNIPPET_TOKENS, _ANSWER_TOKENS = 8, 12
 _QUESTION_WEIGHT = 2.0  # against 1 for a query of the repetition
 _SINKS = 4
-LEAST_LOGIT = -30.0  # below the largest. Smaller weights lead to denormal floats, which are slow.
+_LEAST_LOGIT = -30.0  # below the largest. Smaller weights lead to denormal floats, which are slow.
+_FACTOR_BOUNDS = (0.2, 20.0)
+_RIDGE = 0.05  # as a share of each entry's own term on the diagonal
+_BIAS_FLOOR, _VALUE_FLOOR = 0.001, 0.1  # as shares of the diagonal's median
+_HELD_BACK = 8  # one position in so many tests the fit, and takes no part in it
+_LEAST_WEIGHT = 1e-7
+_TINY = 1e-12
 
 
 class Chunk(NamedTuple):
@@ -102,8 +110,8 @@ def measure(context: ContextView, chunk: Chunk) -> tuple[dict[int, References], 
     }
 
     def observe(weight: float, replayed: LayerView) -> None:
-        at = replayed._cheap_positions
-        reduced = replayed.keep((at < sinks) | chunk.holds(at) | (at >= seen))
+        sections = (0, sinks), (chunk.first, chunk.stop), (seen, replayed.seen)
+        reduced = replayed.keep_sections(*sections)
         found, squares = _attend(reduced, chunk, weight)
         tiles[reduced.index] += found
         tables[reduced.index].scatter_add_(1, reduced.positions[:, : squares.shape[1]] + 1, squares)
@@ -129,7 +137,7 @@ def _attend(layer: LayerView, chunk: Chunk, weight: float) -> tuple[list[Referen
         logits = logits[..., : cached + stop]  # no query of the tile sees a later token
         oldest = layer.positions.gather(1, logits[:, 0].isneginf().byte().argmin(2))
         peaks = logits.amax(3, keepdim=True)
-        powers = logits.float().sub_(peaks).clamp_(min=LEAST_LOGIT).exp_().flatten(1, 2)
+        powers = logits.float().sub_(peaks).clamp_(min=_LEAST_LOGIT).exp_().flatten(1, 2)
         own = powers[..., :cached] @ own_values
         rest = powers[..., cached:] @ values[:, cached : cached + stop]
         if chunk.first:
@@ -154,17 +162,13 @@ def _attend(layer: LayerView, chunk: Chunk, weight: float) -> tuple[list[Referen
     return tiles, squares
 
 
-# ---- One layer on its way to being stored, as its chunks are chosen from and fitted in turn.
-
-
 class Draft:
     def __init__(self, layer: LayerView, key_bits: int | None, value_bits: int | None) -> None:
         """A side without bits stays as it is. Keys are coded first, so that the fit sees that."""
         self._layer, self._value_bits = _coded(layer, "keys", key_bits), value_bits
         self._keep_mask = torch.zeros_like(layer.positions, dtype=torch.bool)
-        self._fits: list[
-            tuple[slice, Tensor, Tensor, Tensor]
-        ] = []  # heads, slots, added bias and values
+        # Of each fit: the heads, the slots, the bias to add, and the values.
+        self._fits: list[tuple[slice, Tensor, Tensor, Tensor]] = []
 
     def keep(self, mask: Tensor) -> None:
         self._keep_mask |= mask
@@ -228,21 +232,6 @@ def _coded(layer: LayerView, side: str, bits: int | None) -> LayerView:
     return layer.encode(**{side: RotatedCodec(bits)}, where=layer.positions > 0)
 
 
-# ---- Fitting a bias and values, so that a chunk's kept entries answer as the whole chunk did.
-
-_FACTOR_BOUNDS = (0.2, 20.0)
-_RIDGE = 0.05  # as a share of each entry's own term on the diagonal
-_BIAS_FLOOR, _VALUE_FLOOR = 0.001, 0.1  # as shares of the diagonal's median
-_HELD_BACK = 8  # one position in so many tests the fit, and takes no part in it
-_LEAST_WEIGHT = 1e-7
-_TINY = 1e-12
-
-
-class Fit(NamedTuple):
-    added_bias: Tensor  # [H, J]
-    values: Tensor  # [H, J, D]
-
-
 class _Rows(NamedTuple):
     """A row for each query, `[H, rows, ...]`. The letters are those of docs/condense.md."""
 
@@ -265,13 +254,14 @@ class _Rows(NamedTuple):
 
 
 @torch.no_grad()
-def fitted(references: References, logits: Tensor, values: Tensor) -> Fit:
-    """From the kept entries' logits `[H, G, Q, J]`, as they will be stored, and their values.
+def fitted(references: References, logits: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """A bias `[H, J]` to add and new values `[H, J, D]`, from the kept entries' logits
+    `[H, G, Q, J]`, as they will be stored, and their values.
 
     A logit is -inf where a query sees no such entry. A head keeps its values, and gets no bias,
     unless the fit lowers its error on the queries that were held back.
     """
-    attention = (logits - references.log_sums).clamp_(LEAST_LOGIT, -LEAST_LOGIT / 2).exp_()
+    attention = (logits - references.log_sums).clamp_(_LEAST_LOGIT, -_LEAST_LOGIT / 2).exp_()
     attention.masked_fill_(attention < _LEAST_WEIGHT, 0)
     importance = references.weights.sqrt()
     fields = attention, importance, references.shares, references.outputs, references.rest_outputs
@@ -287,7 +277,7 @@ def fitted(references: References, logits: Tensor, values: Tensor) -> Fit:
     new_values = _ridge(*rows.weights_and_targets(factors), values, _VALUE_FLOOR)
 
     helps = held_back.error(factors, new_values) < held_back.error(ones, values)  # not if NaN
-    return Fit(factors.where(helps, 1).log()[..., 0], new_values.where(helps, values))
+    return factors.where(helps, 1).log()[..., 0], new_values.where(helps, values)
 
 
 def _ridge(inputs: Tensor, targets: Tensor, start: Tensor, floor: float) -> Tensor:

@@ -43,13 +43,6 @@ def mean_over_heads(values: Tensor, layer: LayerView) -> Tensor:
     return table.unflatten(0, (len(places), -1)).mean(1).gather(1, places).view(values.shape)
 
 
-def entries_per_head(layer: LayerView) -> int:
-    """On average."""
-    if layer._is_even:  # which is known without asking the device
-        return layer.positions.shape[1]
-    return int((layer.positions >= 0).sum()) // len(layer.positions)
-
-
 def projected_norms(layer: LayerView, order: int) -> Tensor:
     """`[H, G, T]`: the norm of each value after each query head's output projection."""
     blocks, values = layer.output_projection, layer.values
@@ -121,7 +114,9 @@ def generator(seed: int | None, layer: LayerView) -> torch.Generator | None:
     """A CPU stream for this seed and this view, so that no device or batch changes the draw."""
     if seed is None:
         return None
-    key = f"{seed} {layer.index} {layer.heads.start} {int(layer._cheap_positions.max())}"
+    is_full = layer.positions.shape[1] == layer.seen  # which saves a wait for a GPU
+    newest = layer.seen - 1 if is_full else int(layer.positions.max())
+    key = f"{seed} {layer.index} {layer.heads.start} {newest}"
     return torch.Generator().manual_seed(int(hashlib.sha256(key.encode()).hexdigest()[:15], 16))
 
 

@@ -1,4 +1,4 @@
-"""Finding, reading and checking the learned parts of a press.
+"""Finding, fetching, reading and checking the learned parts of a press.
 
 A press stores only a path. The tensors live in a cache here, which notices a changed file.
 """
@@ -22,9 +22,10 @@ from torch import Tensor
 from kvcomp import LayerView, UnsupportedError, read_tensors, write_tensors
 from presses._maths import beside
 
-FORMAT, VERSION = "kvcomp press weights", 1
+_FORMAT, _VERSION = "kvcomp press weights", 1
 WeightsPath = str | os.PathLike[str] | None
 Sizes = Mapping[str, tuple[int, ...]]
+_SNAPSHOT = re.compile(r"(?:^|/)models--([^/]+)/snapshots/[^/]+$")  # in the hub's cache
 
 
 @dataclass(frozen=True)
@@ -160,14 +161,14 @@ class Method:
     def save(self, path: Path, weights: Weights, origin: dict[str, Any]) -> None:
         _check_finite(weights, "The calibration")
         header = {"method": self.name, "settings": weights.settings, **origin}
-        write_tensors(path, FORMAT, VERSION, weights.tensors, header)
+        write_tensors(path, _FORMAT, _VERSION, weights.tensors, header)
 
 
 @lru_cache(maxsize=16)
 @torch.inference_mode(False)
 def _read(method: Method, path: Path, stamp: Any) -> Weights:
     if _is_calibrated(path):
-        tensors, header = read_tensors(path, FORMAT, VERSION)
+        tensors, header = read_tensors(path, _FORMAT, _VERSION)
         if header["method"] != method.name:
             raise ValueError(f"{path} holds weights for {header['method']}, not {method.name}.")
         weights = Weights(tensors, header["settings"])
@@ -181,7 +182,7 @@ def _read(method: Method, path: Path, stamp: Any) -> Weights:
 def _is_calibrated(path: Path) -> bool:
     try:
         with safe_open(path, framework="pt") as file:
-            return (file.metadata() or {}).get("format") == FORMAT
+            return (file.metadata() or {}).get("format") == _FORMAT
     except (SafetensorError, OSError):
         return False
 
@@ -210,11 +211,6 @@ def read_safetensors(path: Path, name: str = "model.safetensors") -> dict[str, T
 
 def read_json(path: Path) -> dict[str, Any]:
     return json.loads(path.read_bytes())
-
-
-# ---- Finding and fetching published weights.
-
-_SNAPSHOT = re.compile(r"(?:^|/)models--([^/]+)/snapshots/[^/]+$")  # in the hub's cache
 
 
 def model_id(model: Any) -> str:

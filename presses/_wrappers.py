@@ -69,22 +69,13 @@ class ScorerWrapper(Wrapper):
         raise NotImplementedError
 
 
-def finishes(press: Press) -> bool:
-    """Whether it has a step after the whole prefill."""
-    return press.has_finish
-
-
 def replaces(press: Press, method: str, owner: type) -> bool:
     """Whether the press's method is another than the one that `owner` gives it."""
     return getattr(getattr(press, method), "__func__", None) is not getattr(owner, method)
 
 
 def own_steps(scorer: ScorerPress) -> list[str]:
-    """The methods in which a scorer does more than score.
-
-    A class sets `plain_when_wrapped` if its own such methods only share out the budget, which is
-    a wrapper's job. That does not cover what a subclass puts in their place.
-    """
+    """The methods in which a scorer does more than score: see `plain_when_wrapped`."""
     owners = (x for x in type(scorer).__mro__ if vars(x).get("plain_when_wrapped"))
     plain = next(owners, ScorerPress)
     return [name for name in ("compress", "finish", "rank") if replaces(scorer, name, plain)]
@@ -112,7 +103,7 @@ def check_scorer(outer: Press, inner: Any, calls: Sequence[str] = ()) -> None:
 def check_layerwise(outer: Press, inner: Any) -> None:
     if not isinstance(inner, Press):
         raise TypeError(f"{type(outer).__name__} wraps a Press; got {inner!r}.")
-    if inner.decodes or finishes(inner):
+    if inner.decodes or inner.has_finish:
         when = "while decoding" if inner.decodes else "after the whole prefill"
         raise TypeError(
             f"{type(outer).__name__} works layer by layer in one call, and "

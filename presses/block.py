@@ -1,6 +1,6 @@
 """Block-wise selection, from KeyDiff (arXiv 2504.15364)."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -48,14 +48,7 @@ class BlockPress(ScorerWrapper):
             new = first + torch.arange(widths[block], device=device)
             slots = torch.cat([slots, new.masked_fill(new >= end, -1)], dim=1).sort().values
             slots = slots[:, int((slots < 0).sum(1).min()) :]
-            candidates = _at_slots(layer, slots).section(0, stop)
+            candidates = layer.take(slots).section(0, stop)
             slots = slots.masked_fill(~layer.top(self.press.rank(candidates), quota), -1)
         keep = positions.new_zeros(len(positions), positions.shape[1] + 1, dtype=torch.bool)
         return keep.scatter_(1, slots + 1, True)[:, 1:]
-
-
-def _at_slots(layer: LayerView, slots: Tensor) -> LayerView:
-    """As `layer.keep`, without a pass over the entries that are left out."""
-    place = torch.arange(len(slots), device=slots.device)[:, None], slots.clamp(min=0)
-    view = layer._each_entry(lambda tensor: tensor[place])
-    return replace(view, positions=view.positions.masked_fill(slots < 0, -1))

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 
 from kvcomp import LayerView, check_count
-from presses._maths import entries_per_head
 from presses._wrappers import Wrapper
 
 
@@ -43,7 +42,7 @@ class ChunkPress(Wrapper):
                     continue
                 press = press.resized(budget=after - before)
             elif layer.length < layer.seen:  # a share of another press's survivors
-                chunk = chunk.with_length(entries_per_head(chunk))
+                chunk = chunk.with_length(chunk.entries_per_head)
             kept = press.compress(chunk)
             self._check_only_selected(chunk, kept)
             keep |= layer.mask_of(kept)

@@ -8,8 +8,7 @@ import torch
 
 from kvcomp import ContextView, LayerView, Press, kept_count
 from presses._arguments import OtherwiseSized
-from presses._maths import entries_per_head
-from presses._wrappers import Wrapper, check_layerwise, finishes, replaces
+from presses._wrappers import Wrapper, check_layerwise, replaces
 from presses.think import ThinKPress
 
 _LENGTH = "composed length"
@@ -41,23 +40,23 @@ class ComposedPress(OtherwiseSized):
 
     @property
     def has_finish(self) -> bool:
-        return replaces(self, "finish", ComposedPress) or finishes(self.presses[-1])
+        return replaces(self, "finish", ComposedPress) or self.presses[-1].has_finish
 
     def compress(self, layer: LayerView) -> LayerView:
         *earlier, last = self.presses
         for press in earlier:
-            whole = entries_per_head(layer) >= layer.length
+            whole = layer.entries_per_head >= layer.length
             layer = press.compress(layer)
             # Where an earlier call has evicted, a share of the survivors would compound.
             layer = layer.with_length(
-                max(entries_per_head(layer), 0 if whole else _nominal(press, layer.length))
+                max(layer.entries_per_head, 0 if whole else _nominal(press, layer.length))
             )
-        if finishes(last):
+        if last.has_finish:
             layer.notes[_LENGTH] = torch.full_like(layer.positions, layer.length).float()
         return last.compress(layer)
 
     def finish(self, context: ContextView) -> None:
-        if not finishes(self.presses[-1]):
+        if not self.presses[-1].has_finish:
             return
         for index, layer in context.layers.items():
             noted = layer.notes.pop(_LENGTH, None) if context.complete else layer.notes.get(_LENGTH)

@@ -16,6 +16,7 @@ from presses._arguments import OtherwiseSized
 from presses._fitting import Chunk, Draft, check_bits, chunks, fit_chunk, measure, replays
 
 _DEFAULT_FRACTION = 1 / 32
+_BIAS_BYTES, _NOTE_BYTES, _OFFSET_BYTES = 2, 4, 4
 
 
 @dataclass
@@ -56,7 +57,7 @@ class CondensePress(OtherwiseSized):
 
     def finish(self, context: ContextView) -> None:
         own_chunks, bits = list(chunks(context, self.chunk_size, self.questions)), self._bits()
-        counts = coded_counts(context.layers, own_chunks, self._target(), bits)
+        counts = _coded_counts(context.layers, own_chunks, self._target(), bits)
         drafts = {index: Draft(layer, *bits) for index, layer in context.layers.items()}
         for chunk, count in zip(own_chunks, counts, strict=True):
             references, scores = measure(context, chunk)
@@ -97,11 +98,6 @@ def _most_attended(
     return {index: own[index] & (firsts[index] | (rank >= least)) for index, rank in ranks.items()}
 
 
-# ---- How many entries `CondensePress` can store in a share of the bytes.
-
-_BIAS_BYTES, _NOTE_BYTES, _OFFSET_BYTES = 2, 4, 4
-
-
 class _Prices(NamedTuple):
     """In bytes, for the layers of one view."""
 
@@ -112,7 +108,7 @@ class _Prices(NamedTuple):
     offsets: int  # of a segment. The coded entries have one, and so has the first token.
 
 
-def coded_counts(
+def _coded_counts(
     layers: Mapping[int, LayerView],
     chunks: Sequence[Chunk],
     byte_fraction: float,

@@ -29,7 +29,7 @@ class DecodingPress(OtherwiseSized):
     compression_interval: int = 512
     target_size: int = 2048
     hidden_states_buffer_size: int = 256
-    _queries_read = 0  # by itself; see presses/_lookback.py
+    _queries_read = 0  # by itself; see `_needed_lookback`
     in_bulk = True
     takes_any_length = True
     _sized_by = "its budget, or use CompressionRatioDecodingPress"
@@ -79,7 +79,7 @@ class DecodingPress(OtherwiseSized):
     @property
     def lookback(self) -> int | None:
         full = self._full_lookback
-        return None if full is None else needed_lookback(self, full)
+        return None if full is None else _needed_lookback(self, full)
 
     @property
     def _full_lookback(self) -> int | None:
@@ -135,18 +135,23 @@ def with_token_scores(press: Press, layer: LayerView) -> LayerView:
     return layer
 
 
-# ---- How many earlier tokens' queries and hidden states a decoding press has to keep.
-#
-# A built-in press declares `_queries_read`: how many of the newest tokens' queries or hidden states
-# its own code reads, apart from the presses inside it. One that declares nothing may read them all.
-# A declaration is not inherited, since a subclass may read more than its base.
+def _needed_lookback(press: Press, limit: int) -> int:
+    """The earlier tokens that `press` and the presses inside it read, up to `limit`.
+
+    A built-in press declares `_queries_read`: how many of the newest tokens' queries or hidden
+    states its own code reads, apart from the presses inside it. Any other may read them all.
+    """
+    counts = [part.declared("_queries_read") for part in press.walk()]
+    if None in counts:
+        return limit
+    return min(max(max(counts) - 1, 0), limit)  # the current call brings at least one token
 
 
-def needed_lookback(press: Press, limit: int) -> int:
-    """The earlier tokens that `press` and the presses inside it read, up to `limit`."""
-    most = 0
-    for part in press.walk():
-        if not part._sets("_queries_read"):
-            return limit
-        most = max(most, part._queries_read)  # type: ignore[attr-defined]
-    return min(max(most - 1, 0), limit)  # the current call brings at least one token of its own
+def full_lookback(press: Press) -> int | None:
+    """What a decoding press would ask for if its parts declared nothing."""
+    return getattr(press, "_full_lookback", press.lookback)
+
+
+def lookback_through(outer: Press, inner: Press) -> int | None:
+    """That of `inner`, unless `outer` is of a subclass, which may read more queries."""
+    return full_lookback(inner) if outer.declared("_queries_read") is None else inner.lookback

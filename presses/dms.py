@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 
 from kvcomp import LayerView, Progress, ScorerPress, check_count
 from presses._arguments import OtherwiseSized
@@ -52,8 +53,8 @@ class DMSPress(OtherwiseSized):
         new = layer.section(first, layer.seen)
         scores = layer.notes.get(_SCORE, layer.positions * torch.nan)
         fresh = self.press.scores(new).float()
-        fresh = fresh if new._is_even else fresh[new.positions >= 0]  # which waits for a GPU
-        layer.notes[_SCORE] = scores = scores.masked_scatter(layer.positions >= first, fresh)
+        fresh = F.pad(fresh, (scores.shape[1] - fresh.shape[1], 0))  # a head's newest come last
+        layer.notes[_SCORE] = scores = fresh.where(layer.positions >= first, scores)
         recent = layer.positions >= layer.seen - self.sliding_window_size
         return layer.keep(recent | ~(scores < (self.threshold or 0)))
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from transformers import AutoTokenizer
 
-from kvcomp import LayerView, Press, Progress, check_count
+from kvcomp import LayerView, Press, Progress, check_count, weights_digest
 from presses._arguments import OtherwiseSized, check_range
 from presses._maths import beside, decimal
 from presses._weights import (
@@ -41,6 +41,9 @@ _PUBLISHED = {  # each model, and the length that its gates were trained up to
     "Mistral-7B-Instruct-v0.2": 32000,
     "Mistral-7B-Instruct-v0.3": 32000,
 }
+_SPAN, _CHAPTERS, _MOST_TOKENS = 500, 50, 2048  # for on_the_fly_scoring
+# By model: the digest of its weights, and the scores that were measured with them, by their texts.
+_MEASURED = weakref.WeakKeyDictionary[Any, tuple[str, dict[Any, Weights]]]()
 
 
 @dataclass
@@ -96,14 +99,14 @@ class DuoAttentionPress(OtherwiseSized):
 
     def prepare(self, model: Any) -> None:
         if self.on_the_fly_scoring:
-            forget_if_changed(model)
-            scores_on_the_fly(model, self.texts)
+            _forget_if_tuned(model)
+            _scores_on_the_fly(model, self.texts)
         else:
             DUO_ATTENTION.check(self, model)
 
     def compress(self, layer: LayerView) -> LayerView:
         if self.on_the_fly_scoring:
-            weights = scores_on_the_fly(layer.model, self.texts)
+            weights = _scores_on_the_fly(layer.model, self.texts)
         else:
             weights = DUO_ATTENTION.load(self, layer.model)
         attending = Shape.of(layer.model).attending
@@ -162,39 +165,29 @@ DUO_ATTENTION = Method(
 )
 
 
-# ---- DuoAttention's `on_the_fly_scoring`: how far back a head's mean query looks at its mean key.
-
-_SPAN, _CHAPTERS, _MOST_TOKENS = 500, 50, 2048
-_KNOWN: "weakref.WeakKeyDictionary[Any, dict[Any, Weights]]" = weakref.WeakKeyDictionary()
-_WEIGHT_SUMS: "weakref.WeakKeyDictionary[Any, list[float]]" = weakref.WeakKeyDictionary()
-
-
-def forget_if_changed(model: Any) -> None:
-    """Drop the scores of a model whose weights have been tuned since they were measured."""
-    sums = [x.detach().sum(dtype=torch.float32) for x in model.parameters() if not x.is_meta]
-    found = torch.stack([x.to(sums[0].device) for x in sums]).tolist()
-    if _WEIGHT_SUMS.get(model) != found:
-        _KNOWN.pop(model, None)
-        _WEIGHT_SUMS[model] = found
+def _forget_if_tuned(model: Any) -> None:
+    digest = weights_digest(model)
+    if model not in _MEASURED or _MEASURED[model][0] != digest:
+        _MEASURED[model] = digest, {}
 
 
-def scores_on_the_fly(model: Any, texts: Sequence[str] | None) -> Weights:
-    """Measured once for each model and set of texts."""
-    known = _KNOWN.setdefault(model, {})
+def _scores_on_the_fly(model: Any, texts: Sequence[str] | None) -> Weights:
+    """How far back a head's mean query looks at its mean key. It is measured once."""
+    known = _MEASURED.setdefault(model, ("", {}))[1]
     if texts not in known:
         if not model.name_or_path:
             raise ValueError("on_the_fly_scoring loads the model's tokenizer by name: it has none.")
         tokenizer, read = AutoTokenizer.from_pretrained(model.name_or_path), texts or _chapters()
-        reach = _Reach(Shape.of(model), len(read))
+        scorer = _HeadScorer(Shape.of(model), len(read))
         for text in read:
             ids = tokenizer(text, return_tensors="pt", verbose=False).input_ids[:, :_MOST_TOKENS]
-            with torch.no_grad(), reach(model):
+            with torch.no_grad(), scorer(model):
                 model.base_model(input_ids=ids.to(model.device), use_cache=True)
-        known[texts] = Weights({"head_scores": reach.scores})
+        known[texts] = Weights({"head_scores": scorer.scores})
     return known[texts]
 
 
-class _Reach(Press):
+class _HeadScorer(Press):
     """Notes each text's means, and scores them all with the last, to build each rotation once."""
 
     def __init__(self, shape: Shape, texts: int) -> None:

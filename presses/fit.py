@@ -6,7 +6,7 @@ from torch import Tensor
 
 from kvcomp import ContextView, LayerView, Press, check_count
 from presses._fitting import Draft, check_bits, chunks, fit_chunk, measure, replays
-from presses._wrappers import InnerSize, finishes
+from presses._wrappers import InnerSize
 
 _CHOICE = "kept for the fit"
 
@@ -53,7 +53,7 @@ class FitPress(InnerSize, Press):
 
     def compress(self, layer: LayerView) -> LayerView:
         kept = self.press.compress(layer)
-        if finishes(self.press):
+        if self.press.has_finish:
             return kept
         layer.notes[_CHOICE] = layer.mask_of(kept).float()  # the fit needs the evicted entries too
         return layer
@@ -74,7 +74,7 @@ class FitPress(InnerSize, Press):
 
     def _choices(self, context: ContextView) -> dict[int, Tensor]:
         """`[H, T]` for each layer. The context's layers are left with all their entries."""
-        if not finishes(self.press):
+        if not self.press.has_finish:
             return {
                 index: (layer.notes.pop(_CHOICE) == 1) & (layer.positions >= 0)
                 for index, layer in context.layers.items()

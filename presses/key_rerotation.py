@@ -3,9 +3,9 @@
 import torch
 
 from kvcomp import ContextView, LayerView, Press, Progress, UnsupportedError
-from presses._wrappers import Wrapper, finishes
+from presses._wrappers import Wrapper
 from presses.composed import declared_size
-from presses.decoding import DecodingPress
+from presses.decoding import DecodingPress, full_lookback, lookback_through
 from presses.prefill_decoding import PrefillDecodingPress
 from presses.think import ThinKPress
 
@@ -30,7 +30,7 @@ class KeyRerotationPress(Wrapper):
         inner = self.press
         if not (isinstance(inner, Press) and inner.decodes):
             super().__post_init__()
-        elif finishes(inner) or inner.has_finish_decoding:
+        elif inner.has_finish or inner.has_finish_decoding:
             raise TypeError(
                 f"{type(inner).__name__} has a step of its own over all layers, which "
                 "KeyRerotationPress would not run. Wrap only the parts that have none."
@@ -50,12 +50,11 @@ class KeyRerotationPress(Wrapper):
 
     @property
     def lookback(self) -> int | None:
-        return self.press.lookback if self._sets("_queries_read") else self._full_lookback
+        return lookback_through(self, self.press)
 
     @property
     def _full_lookback(self) -> int | None:
-        """For a subclass, which may read more queries than its `press` does."""
-        return getattr(self.press, "_full_lookback", self.press.lookback)
+        return full_lookback(self.press)
 
     def due(self, progress: Progress) -> bool:
         return self.press.due(progress)

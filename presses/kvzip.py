@@ -93,10 +93,8 @@ class KVzipPress(SizedPress):
         for first, stop, replay in self._replayed(context):
 
             def reduced(layer: LayerView, first: int = first, stop: int = stop) -> LayerView:
-                at = layer._cheap_positions
-                return layer.keep(
-                    (at < min(sinks, first)) | (at >= first) & (at < stop) | (at >= len(ids))
-                )
+                replayed = len(ids), layer.seen
+                return layer.keep_sections((0, min(sinks, first)), (first, stop), replayed)
 
             for index, (positions, scores) in self.score_chunk(context, replay, reduced).items():
                 own = (positions >= first) & (positions < stop)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from kvcomp import ContextView, LayerView, Press, Progress
 from presses._arguments import OtherwiseSized
-from presses._wrappers import finishes, replaces
-from presses.decoding import with_token_scores
+from presses._wrappers import replaces
+from presses.decoding import full_lookback, lookback_through, with_token_scores
 
 
 @dataclass
@@ -42,22 +42,17 @@ class PrefillDecodingPress(OtherwiseSized):
 
     @property
     def lookback(self) -> int | None:
-        if self.decoding_press is None:
-            return 0
-        return self.decoding_press.lookback if self._sets("_queries_read") else self._full_lookback
+        return 0 if self.decoding_press is None else lookback_through(self, self.decoding_press)
 
     @property
     def _full_lookback(self) -> int | None:
-        """For a subclass, which may read more queries than its `decoding_press` does."""
-        if self.decoding_press is None:
-            return 0
-        return getattr(self.decoding_press, "_full_lookback", self.decoding_press.lookback)
+        return 0 if self.decoding_press is None else full_lookback(self.decoding_press)
 
     @property
     def has_finish(self) -> bool:
         if replaces(self, "finish", PrefillDecodingPress):
             return True
-        return self.prefilling_press is not None and finishes(self.prefilling_press)
+        return self.prefilling_press is not None and self.prefilling_press.has_finish
 
     def compress(self, layer: LayerView) -> LayerView:
         if self.decoding_press is not None:

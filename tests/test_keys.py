@@ -242,6 +242,14 @@ def test_a_tensor_is_keyed_by_every_value_and_its_place(dtype):
     }
 
 
+def test_the_weights_digest_notices_tuning_that_keeps_every_sum(model):
+    before = kvcomp.weights_digest(model)
+    assert kvcomp.weights_digest(copy.deepcopy(model)) == before
+    weight = model.lm_head.weight.data
+    weight[[3, 4]] = weight[[4, 3]]
+    assert kvcomp.weights_digest(model) != before
+
+
 def keys_of(model, tokenizer):
     parts = ModelParts.of(model)
     return weights_key(parts), edits_key(parts, tokenizer)

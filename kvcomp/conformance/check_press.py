@@ -1,4 +1,4 @@
-"""`check_press`."""
+"""`check_press`: the rules that a press must keep, alone, in a sweep and inside wrappers."""
 
 import copy
 from collections.abc import Iterator
@@ -40,6 +40,7 @@ from kvcomp.prompt.builder import Prompt
 
 _CONTEXT, _SHORTER, _CALLS = 120, 53, [5] + [1] * 7  # tokens
 _BATCHES_IF_ROUNDING = 8
+_SHARED = ("keys", "values", "positions", "queries", "hidden_states", "query_positions")
 
 
 @torch.no_grad()
@@ -115,7 +116,7 @@ def check_press(
         if (in_batch := batch_difference(shift)) is None:
             break
     require("a row in a batch must equal that row alone", in_batch)
-    among_others = check_among_others(trial(), ids[:_CONTEXT], stored, require)
+    among_others = _check_among_others(trial(), ids[:_CONTEXT], stored, require)
     check_model()
     checked = [
         size,
@@ -136,7 +137,7 @@ def check_press(
 def _check_bulk(trial: Trial, ids: Tensor, require: Require) -> list[str]:
     """Compare a press that sets `in_bulk` with itself, given one layer of one row at a time."""
     press = trial.press
-    if not (press._sets("in_bulk") and press.in_bulk):
+    if not press.declared("in_bulk"):
         return []
     if not press._declares("in_bulk") or press._has_own_hook or press.having("cascades"):
         return [
@@ -310,11 +311,6 @@ class _ModelState(NamedTuple):
         return self.outputs.difference(before.outputs, allowed=0)
 
 
-# ---- A press among others: beside the other cells of a sweep, and inside wrappers.
-
-_SHARED = ("keys", "values", "positions", "queries", "hidden_states", "query_positions")
-
-
 class _Witness(Press):
     """A cell that keeps everything, and remembers what all the cells were given."""
 
@@ -344,7 +340,7 @@ class _Witness(Press):
         self._given += [(layer.index, name, x, x.clone()) for name, x in tensors.items()]
 
 
-def check_among_others(
+def _check_among_others(
     trial: Trial, ids: Tensor, alone: dict[int, DenseLayer], require: Require
 ) -> list[str]:
     """`alone` is what the press stored of `ids` by itself. Gives a line for each check."""

@@ -1,6 +1,7 @@
-"""One run of a press on a batch: a prefill, a question and some decode steps.
+"""What `check_press` compares: a run of a press, and what the stock model gives.
 
-Also how two runs differ: in which layer, and by how much.
+The stock model runs under eager attention and masks that are made here. By default it is a small
+random Llama, so nothing is downloaded.
 """
 
 import copy
@@ -36,42 +37,26 @@ _TOLERANCE = 1e-4
 # A rule, and where and by how much it is broken. That is None if the rule holds.
 Require = Callable[[str, str | None], None]
 
-
-def gap(a: Tensor, b: Tensor) -> float:
-    """The largest difference between their numbers. A NaN is infinitely far from anything."""
-    if not a.numel():
-        return 0.0
-    apart = (a.double() - b.double()).abs().nan_to_num(torch.inf, torch.inf)
-    return apart.masked_fill(a == b, 0).max().item()
-
-
-def difference(what: str, a: Tensor, b: Tensor) -> str | None:
-    if (size := gap(a, b)) <= _TOLERANCE:
-        return None
-    return f"{what} differ by up to {size:.3g}, where {_TOLERANCE:g} is allowed"
-
-
-def first(findings: Iterable[str | None]) -> str | None:
-    return next(filter(None, findings), None)
-
-
-def stored_difference(index: int, a: DenseLayer, b: DenseLayer) -> str | None:
-    """Between what two runs have stored of one layer."""
-    where = f"in layer {index},"
-    if not a.positions.equal(b.positions):
-        heads = zip(a.positions.tolist(), b.positions.tolist(), strict=True)
-        apart = sum(len((set(x) ^ set(y)) - {-1}) for x, y in heads)
-        ours, theirs = (int((x.positions >= 0).sum()) for x in (a, b))
-        return f"{where} of {ours} and {theirs} entries, {apart} are kept by only one of the two"
-    if (a.bias is None) != (b.bias is None):
-        return f"{where} only one of the two has a bias"
-    pairs = {"keys": (a.keys, b.keys), "values": (a.values, b.values), "biases": (a.bias, b.bias)}
-    present = a.positions >= 0
-    return first(
-        difference(f"{where} the {name}", x[present], y[present])
-        for name, (x, y) in pairs.items()
-        if x is not None and y is not None
-    )
+# Of the small model and its tokenizer.
+SPECIAL = ["<|pad|>", "<|im_start|>", "<|im_end|>", "<image>"]
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SIZES: dict[str, Any] = {
+    "vocab_size": 256 + len(SPECIAL),
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 8192,
+    "initializer_range": 0.2,  # with flat attention, a wrong mask would pass
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
 
 
 @dataclass(frozen=True)
@@ -115,6 +100,8 @@ class Outputs:
 
 @dataclass
 class Trial:
+    """One run of a press on a batch: a prefill, and then calls that feed more tokens."""
+
     parts: ModelParts
     press: Press
     tokenizer: Any
@@ -147,20 +134,6 @@ class Trial:
         return Tokens(ids.cpu(), spans)
 
 
-# ---- The logits that the stock model gives, under eager attention and masks made here.
-
-
-class _AfterEviction(DynamicLayer):
-    """It reports the next position as its length, which some layers go by."""
-
-    def __init__(self, seen: int) -> None:
-        super().__init__()
-        self._seen = seen
-
-    def get_seq_length(self) -> int:
-        return self._seen
-
-
 def masked_outputs(
     parts: ModelParts, ids: Tensor, evictions: Sequence[tuple[int, Held]]
 ) -> Outputs:
@@ -173,7 +146,7 @@ def masked_outputs(
                 head[length:, sorted(set(range(length)) - set(positions))] = -torch.inf
         return heads
 
-    return _run(parts, mask, input_ids=ids[None], use_cache=False)
+    return _stock_outputs(parts, mask, input_ids=ids[None], use_cache=False)
 
 
 def outputs_over_stored(parts: ModelParts, cache: Any, ids: Tensor) -> Outputs:
@@ -202,12 +175,25 @@ def outputs_over_stored(parts: ModelParts, cache: Any, ids: Tensor) -> Outputs:
         return torch.where(visible, added, -torch.inf)
 
     position_ids = (new + state.model_rope_offsets + state.press_rope_offsets)[None]
-    return _run(
+    return _stock_outputs(
         parts, mask, input_ids=ids[None], position_ids=position_ids, **{CACHE_KEYWORD: stock}
     )
 
 
-def _run(parts: ModelParts, mask: Callable[[int, Tensor], Tensor], **inputs: Any) -> Outputs:
+class _AfterEviction(DynamicLayer):
+    """It reports the next position as its length, which some layers go by."""
+
+    def __init__(self, seen: int) -> None:
+        super().__init__()
+        self._seen = seen
+
+    def get_seq_length(self) -> int:
+        return self._seen
+
+
+def _stock_outputs(
+    parts: ModelParts, mask: Callable[[int, Tensor], Tensor], **inputs: Any
+) -> Outputs:
     heads = parts.decoder.config.num_attention_heads
 
     def replace_mask(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -222,27 +208,41 @@ def _run(parts: ModelParts, mask: Callable[[int, Tensor], Tensor], **inputs: Any
         return Outputs.of_call(parts, **inputs)
 
 
-# ---- A small random model and a tokenizer for it. Nothing is downloaded.
+def gap(a: Tensor, b: Tensor) -> float:
+    """The largest difference between their numbers. A NaN is infinitely far from anything."""
+    if not a.numel():
+        return 0.0
+    apart = (a.double() - b.double()).abs().nan_to_num(torch.inf, torch.inf)
+    return apart.masked_fill(a == b, 0).max().item()
 
-SPECIAL = ["<|pad|>", "<|im_start|>", "<|im_end|>", "<image>"]
-TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-SIZES: dict[str, Any] = {
-    "vocab_size": 256 + len(SPECIAL),
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "max_position_embeddings": 8192,
-    "initializer_range": 0.2,  # with flat attention, a wrong mask would pass
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
+
+def difference(what: str, a: Tensor, b: Tensor) -> str | None:
+    if (size := gap(a, b)) <= _TOLERANCE:
+        return None
+    return f"{what} differ by up to {size:.3g}, where {_TOLERANCE:g} is allowed"
+
+
+def first(findings: Iterable[str | None]) -> str | None:
+    return next(filter(None, findings), None)
+
+
+def stored_difference(index: int, a: DenseLayer, b: DenseLayer) -> str | None:
+    """Between what two runs have stored of one layer."""
+    where = f"in layer {index},"
+    if not a.positions.equal(b.positions):
+        heads = zip(a.positions.tolist(), b.positions.tolist(), strict=True)
+        apart = sum(len((set(x) ^ set(y)) - {-1}) for x, y in heads)
+        ours, theirs = (int((x.positions >= 0).sum()) for x in (a, b))
+        return f"{where} of {ours} and {theirs} entries, {apart} are kept by only one of the two"
+    if (a.bias is None) != (b.bias is None):
+        return f"{where} only one of the two has a bias"
+    pairs = {"keys": (a.keys, b.keys), "values": (a.values, b.values), "biases": (a.bias, b.bias)}
+    present = a.positions >= 0
+    return first(
+        difference(f"{where} the {name}", x[present], y[present])
+        for name, (x, y) in pairs.items()
+        if x is not None and y is not None
+    )
 
 
 def tiny_llama() -> Any:

@@ -1,4 +1,6 @@
-"""Whether code is the user's or a library's, and a digest of a function's instructions."""
+"""Reading code: whether it is the user's, a digest of its instructions, and whether a hook only
+watches the model.
+"""
 
 import builtins
 import dis
@@ -25,6 +27,20 @@ PLATFORM |= {"typing_extensions", *sys.stdlib_module_names} - {"__main__"}
 SCALARS = (str, bytes, bool, int, float, complex, type(None), type(...))
 LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 FUNCTIONS = (FunctionType, partial, staticmethod, classmethod)
+
+# For `only_watches`.
+_LOADS_ONE = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_CONST")
+_WRITES = ("INPLACE", "STORE_SLICE", "DELETE", "IMPORT")
+_SIZES = ("shape", "size", "numel", "ndim", "dtype", "device", "layer_idx")
+# Attributes and functions that change none of what they are given.
+_READS = {name for x in (Tensor, nn.functional, np, np.ndarray, str, time) for name in dir(x)}
+_READS -= {"fill", "fill_diagonal", "put", "put_along_axis", "putmask", "place", "copyto"}
+_READS |= {*_SIZES, "append", "extend", "get", "items", "keys", "logits", "last_hidden_state"}
+_READS |= {"nn", "functional", "linalg", "cat", "tensor", "no_grad", "synchronize"}
+_READS |= {"tokenizer", "decode", "batch_decode", "convert_ids_to_tokens"}
+_HARMLESS: tuple[Any, ...] = (len, tuple, list, dict, int, float, bool, str, isinstance, type)
+_HARMLESS += (print, min, max, sum, round, sorted, range, zip, enumerate)
+_HARMLESS += (torch, Tensor, nn.functional, np, time)
 
 
 def home_of(item: Any) -> str:
@@ -111,22 +127,6 @@ def patches_of(*kinds: type) -> dict[str, Any]:
         for name, x in vars(owner).items()
         if isinstance(x, FUNCTIONS) and is_foreign(x, owner.__module__)
     }
-
-
-# ---- Telling a hook that only watches a model from one that may change what it computes.
-
-_LOADS_ONE = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_CONST")
-_WRITES = ("INPLACE", "STORE_SLICE", "DELETE", "IMPORT")
-_SIZES = ("shape", "size", "numel", "ndim", "dtype", "device", "layer_idx")
-# Attributes and functions that change none of what they are given.
-_READS = {name for x in (Tensor, nn.functional, np, np.ndarray, str, time) for name in dir(x)}
-_READS -= {"fill", "fill_diagonal", "put", "put_along_axis", "putmask", "place", "copyto"}
-_READS |= {*_SIZES, "append", "extend", "get", "items", "keys", "logits", "last_hidden_state"}
-_READS |= {"nn", "functional", "linalg", "cat", "tensor", "no_grad", "synchronize"}
-_READS |= {"tokenizer", "decode", "batch_decode", "convert_ids_to_tokens"}
-_HARMLESS: tuple[Any, ...] = (len, tuple, list, dict, int, float, bool, str, isinstance, type)
-_HARMLESS += (print, min, max, sum, round, sorted, range, zip, enumerate)
-_HARMLESS += (torch, Tensor, nn.functional, np, time)
 
 
 @contextmanager

@@ -13,16 +13,14 @@ from typing import Any
 
 import torch
 import xxhash
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 import kvcomp
 
-# ---- Digests of JSON values, of files, and of kvcomp's own source.
-
 log = logging.getLogger(__name__)
-
 _LARGE_FILE = 2**24  # bytes. It takes longer to write than a file's times take to tick.
+_WIDTH = 2039  # words of 8 bytes. It is prime, so that no column of a weight lines up with it.
 
 
 def digest(value: Any) -> str:
@@ -80,9 +78,28 @@ def _meaning(node: Any) -> Any:
     return node
 
 
-# ---- Checksums of every value of a tensor, which are the same on every device.
+def weights_digest(model: nn.Module) -> str:
+    """Return a digest of every value of the model's parameters, which any tuning changes.
 
-_WIDTH = 2039  # words of 8 bytes. It is prime, so that no column of a weight lines up with it.
+    A press that remembers what it has measured on a model can tell by this when to measure again.
+    It waits for a GPU, so call it in `prepare`. Weights that are offloaded are left out.
+    """
+    return digest(of_tensors([x for x in model.parameters() if not x.is_meta]))
+
+
+def of_tensors(tensors: list[Tensor]) -> list[str]:
+    """Each is reduced where it lies, and the results come to the host in one copy per device."""
+    hashes = [xxhash.xxh3_128(f"{x.dtype} {list(x.shape)}".encode()) for x in tensors]
+    by_device = defaultdict(list)
+    for found, tensor in zip(hashes, tensors, strict=True):
+        for part in stored_tensors(tensor):
+            by_device[part.device].append((found, checksums(part)))
+    for reduced in by_device.values():
+        on_host = torch.cat([x for _, x in reduced]).cpu().numpy()
+        for found, x in reduced:
+            found.update(on_host[: len(x)].data)
+            on_host = on_host[len(x) :]
+    return [found.hexdigest() for found in hashes]
 
 
 def stored_tensors(weight: Any) -> Iterator[Tensor]:
@@ -111,18 +128,3 @@ def _bytes(tensor: Tensor) -> Tensor:
     flat = tensor.reshape(-1)
     dense = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
     return dense.view(torch.uint8)
-
-
-def of_tensors(tensors: list[Tensor]) -> list[str]:
-    """Each is reduced where it lies, and the results come to the host in one copy per device."""
-    hashes = [xxhash.xxh3_128(f"{x.dtype} {list(x.shape)}".encode()) for x in tensors]
-    by_device = defaultdict(list)
-    for found, tensor in zip(hashes, tensors, strict=True):
-        for part in stored_tensors(tensor):
-            by_device[part.device].append((found, checksums(part)))
-    for reduced in by_device.values():
-        on_host = torch.cat([x for _, x in reduced]).cpu().numpy()
-        for found, x in reduced:
-            found.update(on_host[: len(x)].data)
-            on_host = on_host[len(x) :]
-    return [found.hexdigest() for found in hashes]

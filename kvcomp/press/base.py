@@ -1,4 +1,9 @@
-"""The base of every press."""
+"""The contract between the engine and a press.
+
+The engine calls `prepare` once for a run, `compress` on each layer once it has attended to the
+context, and then `finish` on all layers together. If the press `decodes`, the engine asks `due`
+before each later call, and if so runs `while_decoding` and `finish_decoding` after it.
+"""
 
 import inspect
 from collections import UserString
@@ -17,30 +22,10 @@ from kvcomp.errors import UnsupportedError
 from kvcomp.press.context_view import ContextView
 from kvcomp.press.layer_view import LayerView
 
-# Among an attention module's arguments, while kvcomp runs the model: see `engine/hooks.py`.
+# Among an attention module's arguments, while kvcomp runs the model.
 LAYER_CALL_KEYWORD = "kvcomp_call"
 # What holds no press, and so is not searched for one.
 _PLAIN = (FunctionType, property, NoneType, int, float, str, bytes, range, type, UserString)
-
-
-@dataclass(frozen=True)
-class Progress:
-    """How far a row has come, which `Press.due` is told before each call after the prefill.
-
-    Every count includes the call that is about to begin.
-    """
-
-    calls: int
-    """The number of forward calls since the prefill, or since `while_decoding` last ran."""
-
-    tokens: int
-    """The number of tokens that those calls fed."""
-
-    new: int
-    """The number of tokens that this call feeds."""
-
-    seen: int
-    """The number of tokens that the row has been fed in all, evicted ones included."""
 
 
 class Press:
@@ -75,12 +60,19 @@ class Press:
     once for each. It does not pass to a subclass, and every press inside this one must set it too.
     """
 
-    # These two count only in a class that sets them itself. See `_declares`.
-    # In bulk, rows that hold equally many entries may have seen more or fewer tokens. The press
-    # then uses `seen` and `length` only as upper bounds, and no position id at all.
     takes_any_length = False
-    # The press reads and changes no entry that a codec stores, so it need not be shown those.
+    """Set this, beside `in_bulk`, to share a view among decoding rows that differ in `seen`.
+
+    The rows hold equally many entries. The press may use `seen` and `length` only as upper bounds,
+    and no position id at all. Like `in_bulk`, it does not pass to a subclass.
+    """
+
     skips_encoded = False
+    """Set this if the press reads and changes no entry that a codec stores already.
+
+    Later chunks and turns then need not decode those entries to show them. Like `in_bulk`, it does
+    not pass to a subclass.
+    """
 
     def __call__(
         self, model: nn.Module, backend: str | None = None, tokenizer: Any = None
@@ -96,26 +88,7 @@ class Press:
 
         return attached(model, self, backend, tokenizer)
 
-    @property
-    def decodes(self) -> bool:
-        """This is true if the press also acts after the prefill, in `while_decoding`."""
-        return False
-
-    @property
-    def cascades(self) -> bool:
-        """Make this true to have `finish` called after every layer, and not only the last.
-
-        CAKE uses it to shrink the earlier layers while the prefill goes on.
-        """
-        return False
-
-    @property
-    def answer_rounding(self) -> AnswerRounding | None:
-        """Return how the entries of a long answer are to be rounded, if the press rounds.
-
-        By default they get the codecs that store most of the context's entries, if any do.
-        """
-        return None
+    # The prefill.
 
     def prepare(self, model: Any) -> None:
         """Check the model before a run, and raise an error if the press cannot work on it.
@@ -136,7 +109,30 @@ class Press:
         To change what a layer stores, assign a new view to `context.layers[index]`.
         """
 
-    def due(self, progress: Progress) -> bool:
+    @property
+    def cascades(self) -> bool:
+        """Make this true to have `finish` called after every layer, and not only the last.
+
+        CAKE uses it to shrink the earlier layers while the prefill goes on.
+        """
+        return False
+
+    def planned_replays(self, context: ContextView) -> Iterable[Tensor]:
+        """Return the ids `[Q]` that `finish` is going to `context.replay` without an objective.
+
+        This only saves time: for a press that runs `in_bulk`, short replays of several rows then
+        share a forward call. A press that holds another should pass on that one's.
+        """
+        return ()
+
+    # Decoding.
+
+    @property
+    def decodes(self) -> bool:
+        """This is true if the press also acts after the prefill, in `while_decoding`."""
+        return False
+
+    def due(self, progress: "Progress") -> bool:
         """Return whether `while_decoding` is to run on a row after the call that is beginning.
 
         The answer must depend on `progress` alone. `while_decoding` also runs after each turn of a
@@ -165,6 +161,65 @@ class Press:
         """
         return 0
 
+    @property
+    def answer_rounding(self) -> AnswerRounding | None:
+        """Return how the entries of a long answer are to be rounded, if the press rounds.
+
+        By default they get the codecs that store most of the context's entries, if any do.
+        """
+        return None
+
+    def position_ids_in_use(self, seen: int, decoding: bool) -> int | None:
+        """Return the id that the press will give to `context.continue_at`, after `seen` tokens.
+
+        Return `None` if it leaves the position ids alone in a prefill, or while `decoding`. Input
+        that would pass the model's limit is refused by this figure before it is fed, so a press
+        that cannot tell returns too little, such as 0.
+        """
+        return 0 if decoding and self.decodes and self.has_finish_decoding else None
+
+    # For sweeps, and for presses that hold others.
+
+    def resized(self, compression_ratio: float = 0.0, budget: int | None = None) -> "Press":
+        """Return a copy that removes another share of the tokens, or keeps `budget` in each head.
+
+        A press that has neither kind of size raises a `TypeError`.
+        """
+        raise TypeError(f"{type(self).__name__} takes no compression_ratio or budget.")
+
+    def walk(self) -> Iterator["Press"]:
+        """Yield this press and every press that it holds, also in lists, dicts and dataclasses."""
+        return _presses_in(self, ())
+
+    def having(self, flag: str) -> "Press | None":
+        """Return the first press in `walk()` whose flag, such as "decodes", is true, or `None`."""
+        return next((press for press in self.walk() if getattr(press, flag)), None)
+
+    def declared(self, name: str) -> Any:
+        """Return an attribute such as "in_bulk" if the press's own class sets it, or else `None`.
+
+        What a class says of its code is not inherited, since a subclass may do more than its base.
+        Nor does it hold once a method has been replaced on the instance.
+        """
+        own_class = type(self)
+        replaced = any(inspect.isfunction(getattr(own_class, x, None)) for x in vars(self))
+        return getattr(self, name) if name in vars(own_class) and not replaced else None
+
+    @property
+    def has_finish(self) -> bool:
+        """This is true if `finish` has work to do, which by default means that it is overridden.
+
+        A press whose `finish` only calls that of another press returns the other's answer.
+        """
+        return getattr(self.finish, "__func__", None) is not Press.finish
+
+    @property
+    def has_finish_decoding(self) -> bool:
+        """This is to `finish_decoding` what `has_finish` is to `finish`."""
+        return getattr(self.finish_decoding, "__func__", None) is not Press.finish_decoding
+
+    # For the engine.
+
     def forward_hook(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
     ) -> Any:
@@ -180,51 +235,13 @@ class Press:
         layer_call.store(args, kwargs, presses=[self])
         return output
 
-    def resized(self, compression_ratio: float = 0.0, budget: int | None = None) -> "Press":
-        """Return a copy that removes another share of the tokens, or keeps `budget` in each head.
-
-        A press that has neither kind of size raises a `TypeError`.
-        """
-        raise TypeError(f"{type(self).__name__} takes no compression_ratio or budget.")
-
-    def _sets(self, name: str) -> bool:
-        """Whether its own class has the attribute, and no method was replaced on the instance.
-
-        What a class says of its code is not inherited, since a subclass may do more than its base.
-        """
-        own_class = type(self)
-        replaced = any(inspect.isfunction(getattr(own_class, x, None)) for x in vars(self))
-        return name in vars(own_class) and not replaced
-
-    def _declares(self, flag: str) -> bool:
-        """Whether this press and all inside it set the flag."""
-        return all(part._sets(flag) and getattr(part, flag) for part in self.walk())
-
-    def planned_replays(self, context: ContextView) -> Iterable[Tensor]:
-        """The ids that `finish` will replay without gradients. In bulk, these can share a call."""
-        return ()
-
     @property
     def _has_own_hook(self) -> bool:
         return type(self).forward_hook is not Press.forward_hook
 
-    @property
-    def has_finish(self) -> bool:
-        """Whether it has work to do in `finish`."""
-        return getattr(self.finish, "__func__", None) is not Press.finish
-
-    @property
-    def has_finish_decoding(self) -> bool:
-        """Whether it has work to do in `finish_decoding`."""
-        return getattr(self.finish_decoding, "__func__", None) is not Press.finish_decoding
-
-    def position_ids_in_use(self, seen: int, decoding: bool) -> int | None:
-        """For a press that closes gaps, the next position id after it has run on `seen` tokens.
-
-        None if it leaves the position ids alone, in a prefill or while `decoding`. The figure
-        serves to refuse input early, so a press that cannot tell gives too little, such as 0.
-        """
-        return 0 if decoding and self.decodes and self.has_finish_decoding else None
+    def _declares(self, flag: str) -> bool:
+        """Whether this press and all inside it have `declared` the flag."""
+        return all(part.declared(flag) for part in self.walk())
 
     def _check_inside(self, outermost: "Press") -> None:
         """Raise if this press cannot do all its work as a part of `outermost`."""
@@ -241,53 +258,25 @@ class Press:
                 f"{type(outermost).__name__}, which has no `finish` that could call it."
             )
 
-    def walk(self) -> Iterator["Press"]:
-        """Yield this press and every press that it holds, also in lists, dicts and dataclasses."""
-        return _presses_in(self, ())
 
-    def having(self, flag: str) -> "Press | None":
-        """Return the first press in `walk()` whose flag, such as "decodes", is true, or `None`."""
-        return next((press for press in self.walk() if getattr(press, flag)), None)
+@dataclass(frozen=True)
+class Progress:
+    """How far a row has come, which `Press.due` is told before each call after the prefill.
 
+    Every count includes the call that is about to begin.
+    """
 
-def _presses_in(value: Any, holders: tuple[int, ...]) -> Iterator[Press]:
-    if id(value) in holders:  # it refers back to what holds it
-        return
-    if isinstance(value, Press):
-        yield value
-    for part in _contents(value):
-        if not isinstance(part, _PLAIN):
-            yield from _presses_in(part, (*holders, id(value)))
+    calls: int
+    """The number of forward calls since the prefill, or since `while_decoding` last ran."""
 
+    tokens: int
+    """The number of tokens that those calls fed."""
 
-def attributes(press: Any) -> dict[str, Any]:
-    """As `vars`, with what a class such as `@dataclass(slots=True)` keeps in slots."""
-    if not hasattr(press, "__slots__"):
-        return dict(vars(press))
-    names = [x for owner in type(press).__mro__ for x in vars(owner).get("__slots__", ())]
-    own = {x: getattr(press, x) for x in names if not x.startswith("__") and hasattr(press, x)}
-    return vars(press) | own
+    new: int
+    """The number of tokens that this call feeds."""
 
-
-def _contents(value: Any) -> Sequence[Any]:
-    if isinstance(value, Press):
-        found = attributes(value)
-        for owner in type(value).__mro__[:-1]:
-            for name, default in vars(owner).items():
-                if not name.startswith("__"):
-                    found.setdefault(name, default)
-        return list(found.values())
-    if isinstance(value, Mapping):
-        return [*value.keys(), *value.values()]
-    if isinstance(value, Sequence | Set):
-        return list(value)
-    if isinstance(value, SimpleNamespace):
-        return list(vars(value).values())
-    if is_dataclass(value):
-        return [getattr(value, field.name, None) for field in fields(value)]
-    if isinstance(value, partial):
-        return [value.func, value.args, value.keywords]
-    return [value.__self__] if isinstance(value, MethodType) else []
+    seen: int
+    """The number of tokens that the row has been fed in all, evicted ones included."""
 
 
 def prepare_press(press: Press, model: Any) -> None:
@@ -326,6 +315,7 @@ def rounding_after(
 
 
 def check_repeatable(press: Press | None, option: str) -> None:
+    """For an `option` under which the press would run on a context more than once."""
     if press is not None and (once := press.having("prefill_only")) is not None:
         raise ValueError(
             f"{type(once).__name__} needs the whole context in one call, so it cannot be used "
@@ -337,3 +327,43 @@ def check_is_press(press: Any) -> None:
     if press is not None and not isinstance(press, Press):
         hint = f" Build one: {press.__name__}(...)." if isinstance(press, type) else ""
         raise TypeError(f"press must be a kvcomp.Press or None; got {press!r}.{hint}")
+
+
+def attributes(press: Any) -> dict[str, Any]:
+    """As `vars`, with what a class such as `@dataclass(slots=True)` keeps in slots."""
+    if not hasattr(press, "__slots__"):
+        return dict(vars(press))
+    names = [x for owner in type(press).__mro__ for x in vars(owner).get("__slots__", ())]
+    own = {x: getattr(press, x) for x in names if not x.startswith("__") and hasattr(press, x)}
+    return vars(press) | own
+
+
+def _presses_in(value: Any, holders: tuple[int, ...]) -> Iterator[Press]:
+    if id(value) in holders:  # it refers back to what holds it
+        return
+    if isinstance(value, Press):
+        yield value
+    for part in _contents(value):
+        if not isinstance(part, _PLAIN):
+            yield from _presses_in(part, (*holders, id(value)))
+
+
+def _contents(value: Any) -> Sequence[Any]:
+    if isinstance(value, Press):
+        found = attributes(value)
+        for owner in type(value).__mro__[:-1]:
+            for name, default in vars(owner).items():
+                if not name.startswith("__"):
+                    found.setdefault(name, default)
+        return list(found.values())
+    if isinstance(value, Mapping):
+        return [*value.keys(), *value.values()]
+    if isinstance(value, Sequence | Set):
+        return list(value)
+    if isinstance(value, SimpleNamespace):
+        return list(vars(value).values())
+    if is_dataclass(value):
+        return [getattr(value, field.name, None) for field in fields(value)]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    return [value.__self__] if isinstance(value, MethodType) else []

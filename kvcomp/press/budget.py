@@ -1,4 +1,4 @@
-"""How many tokens a ratio keeps: the one rule that every press shares."""
+"""How many tokens a ratio keeps, and the checks of a size. Commands use them without torch."""
 
 import math
 from fractions import Fraction

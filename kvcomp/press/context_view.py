@@ -39,11 +39,13 @@ class ContextView:
         was_moved: bool = False,
     ) -> None:
         self._parts, self._known_tokens, self._given_template = parts, tokens, template
-        self.was_moved = was_moved  # whether a press has called `continue_at` on this row before
+        self.was_moved = was_moved
+        """This is true if a press has called `continue_at` on this row, after an earlier call."""
         self._views, self._replay, self._memo = views, replay, memo
         self._groups, self._checks = groups, checks  # a group is the layers of one view
         self._as_given: dict[int, tuple[LayerView, dict[str, Tensor]]] = {}
         self._next_position_id: int | None = None
+        self._ids: dict[str, list[int]] = {}  # by text
 
     @cached_property
     def layers(self) -> dict[int, LayerView]:
@@ -65,7 +67,7 @@ class ContextView:
 
     @property
     def has_encoded_keys(self) -> bool:
-        """Unlike `layer.encoded`, this is known without asking the device."""
+        """This is true if a codec stores any key. Unlike `layer.encoded`, it takes no wait."""
         return any(layer._key_codes.tables for layer in self.layers.values())
 
     @property
@@ -172,18 +174,18 @@ class ContextView:
 
     def encode(self, text: str) -> Tensor:
         """Return the ids `[tokens]` of a text, on the CPU. No special token is added."""
-        ids = self._template.tokenizer.encode(text, add_special_tokens=False)
-        return torch.tensor(ids, dtype=torch.long)
+        if text not in self._ids:
+            self._ids[text] = self._template.tokenizer.encode(text, add_special_tokens=False)
+        return torch.tensor(self._ids[text], dtype=torch.long)
 
-    @property
+    @cached_property
     def prefix_length(self) -> int:
         """This many tokens of the chat template stand before the user's text."""
         if (self._tokens.spans == Span.TEMPLATE).any():
             matches = self._tokens.spans == Span.TEMPLATE
         else:
-            prefix = self.encode(str(self._template.around_context([False])[0]))[
-                : len(self._tokens)
-            ]
+            opening = str(self._template.around_context([False])[0])
+            prefix = self.encode(opening)[: len(self._tokens)]
             matches = prefix == self._tokens.ids[: len(prefix)].cpu()
         return int(matches.cumprod(0).sum())
 
@@ -193,7 +195,11 @@ class ContextView:
 
         Without a template, they are those of a line break.
         """
-        return self.encode(self._template.before_answer() or "\n")
+        return self.encode(self._suffix)
+
+    @cached_property
+    def _suffix(self) -> str:
+        return self._template.before_answer() or "\n"
 
     @cached_property
     def _template(self) -> ChatTemplate:

@@ -1,13 +1,15 @@
-"""What `keep` returns at first: a mask over a view, with no entry copied yet.
+"""The entries that a press sees, and the ways to choose among them and change them.
 
-Most views that `keep` returns are only stored. A sweep stores just the mask, and a single press
-packs the entries straight from the source. Copying would also wait for a GPU, to learn how long
-the heads are. So it happens only when a press reads the narrower view.
+`keep` returns only a mask over its view at first, a `Selection`. Most such views are just stored:
+a sweep stores the mask, and a single press packs the entries straight from the source. Copying
+would also wait for a GPU, to learn how long the heads are. So it happens only when a press reads
+the narrower view.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, replace
-from operator import itemgetter
+from functools import reduce
+from operator import itemgetter, or_
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
@@ -23,32 +25,15 @@ from kvcomp.model.projections import LatentEditError
 from kvcomp.press.gradients import in_calls_mode, stored_by
 from kvcomp.press.layer_inputs import Check, LayerInputs
 
+View = TypeVar("View", bound="Entries")
+_SAME_AFTER_KEEP = ("index", "length", "heads", "_inputs", "_rows", "_channels")
+
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    source: Any  # the `Entries` that it selects from
+    source: Any  # the view that it selects from
     mask: Tensor  # [H, T]; it marks no empty slot
     lengths: tuple[int, ...] | None  # what it marks in each head, if the host knows
-
-
-class CopiedOnUse:
-    """Stands for a field that a view lacks for as long as it is only a `Selection`."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __get__(self, view: Any, owner: type) -> Any:
-        if view is None:
-            return self
-        selection = view._selection
-        vars(view).update(vars(selection.source._copied(selection)), _selection=None)
-        return vars(view)[self._name]
-
-
-# ---- The entries that a press sees, and the ways to choose among them and change them.
-
-View = TypeVar("View", bound="Entries")
-_SAME_AFTER_KEEP = ("index", "length", "heads", "_inputs", "_rows", "_channels")
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,6 +113,29 @@ class Entries:
         return self.positions >= self._inputs.rule.oldest_visible(self.seen)
 
     @property
+    def entries_per_head(self) -> int:
+        """A head holds this many entries on average, rounded down.
+
+        If heads may differ in length, it waits for a GPU.
+        """
+        if self._is_even:
+            return self.positions.shape[1]
+        return int((self.positions >= 0).sum()) // len(self.positions)
+
+    @property
+    def is_edited(self) -> bool:
+        """This is false if the entries are known to be the model's own, with no wait for a GPU.
+
+        `edit`, `encode`, `extend` and a write in place make it true, whatever numbers they leave.
+        """
+        if self._selection is not None:
+            return self._source.is_edited
+        known = self._unedited
+        if known is None or known.keys is not self.keys or known.values is not self.values:
+            return True
+        return known.versions != write_counts([self.keys, self.values])
+
+    @property
     def _is_even(self) -> bool:
         return self._even_positions is self.positions
 
@@ -139,13 +147,6 @@ class Entries:
     def _is_whole(self) -> bool:
         """Whether the host knows that each entry's slot is its position."""
         return self._whole_positions is self.positions
-
-    @property
-    def _cheap_positions(self) -> Tensor:
-        """`[T]` on the host if it knows them, and else `positions`. With a mask that is made of
-        the former, `keep` need not ask the device how long the heads are.
-        """
-        return torch.arange(self.seen, device="cpu") if self._is_whole else self.positions
 
     @property
     def _own_heads(self) -> slice:
@@ -248,6 +249,27 @@ class Entries:
         if mask.is_cpu and mask.ndim == 1 and self._is_even:
             lengths = (int(mask.sum()),) * len(checked)
         return self._selected(checked, lengths)
+
+    def keep_sections(self: View, *sections: tuple[int, int]) -> View:
+        """Return the view that keeps, for each `(start, stop)`, the positions from `start` up to
+        `stop`. If nothing has been evicted, this saves the wait for a GPU that a mask would take.
+        """
+        positions = torch.arange(self.seen, device="cpu") if self._is_whole else self.positions
+        masks = [(positions >= start) & (positions < stop) for start, stop in sections or [(0, 0)]]
+        return self.keep(reduce(or_, masks))
+
+    def take(self: View, slots: Tensor) -> View:
+        """Return the view of the entries at the `slots` `[H, N]`, which index its `[H, T]`.
+
+        It is `keep` without a pass over the entries that are left out. Each head's slots must
+        rise, and a head with fewer than N begins with -1.
+        """
+        earlier, later = slots[:, :-1], slots[:, 1:]
+        message = "take() needs slots that rise in each head; in layer {layer}, {count} do not."
+        self._check(later < earlier + (earlier >= 0), message)
+        place = torch.arange(len(slots), device=slots.device)[:, None], slots.clamp(min=0)
+        view = self._each_entry(itemgetter(place))
+        return replace(view, positions=view.positions.masked_fill(slots < 0, -1))
 
     @in_calls_mode
     def _selected(self: View, mask: Tensor, lengths: tuple[int, ...] | None = None) -> View:
@@ -467,16 +489,6 @@ class Entries:
             _unedited=_Snapshot(self.keys, self.values, write_counts([self.keys, self.values])),
         )
 
-    @property
-    def is_edited(self) -> bool:
-        """Whether entries were changed, be it by `edit` or `encode`, by `replace` or in place."""
-        if self._selection is not None:
-            return self._source.is_edited
-        known = self._unedited
-        if known is None or known.keys is not self.keys or known.values is not self.values:
-            return True
-        return known.versions != write_counts([self.keys, self.values])
-
     def _sorted(self, sort: Callable[..., Tensor], *keys: Tensor) -> Tensor:
         return sort(*keys) if self._inputs.memo is None else self._inputs.memo.sorted(sort, *keys)
 
@@ -514,10 +526,24 @@ class Entries:
         return dense.Kept(layer, keep_mask, lengths, inputs.layers, len(inputs.rows), self.seen)
 
 
+class _CopiedOnUse:
+    """Stands for a field that a view lacks for as long as it is only a `Selection`."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, view: Any, owner: type) -> Any:
+        if view is None:
+            return self
+        selection = view._selection
+        vars(view).update(vars(selection.source._copied(selection)), _selection=None)
+        return vars(view)[self._name]
+
+
 # A view that is only a `Selection` has none of these fields. Python then finds the class's
 # attribute, which copies the entries and fills them in.
 for _name in {x.name for x in fields(Entries)}.difference(_SAME_AFTER_KEEP):
-    setattr(Entries, _name, CopiedOnUse(_name))
+    setattr(Entries, _name, _CopiedOnUse(_name))
 
 
 class _Snapshot(NamedTuple):

@@ -1,4 +1,8 @@
-"""Checking what presses compute, without a wait for the device at each check."""
+"""What the engine puts behind a view: its rows and queries, its call's checks, and a sweep's memo.
+
+A view is of one layer of one row or, in bulk, of several layers of several rows. The heads then lie
+row after row, and within a row layer after layer. Each such layer of a row is a *member*.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,7 +23,26 @@ from kvcomp.model.rope import Rope
 from kvcomp.model.tokens import Tokens
 
 
+class RowFacts(NamedTuple):
+    key: int  # the `id` of its `Row`, by which a check that is read late finds it
+    seen: int  # its tokens so far
+    rope_offset: int  # the next position id, less `seen`
+    tokens: Tokens | None = None  # all of them, where they are known
+    prompt_length: int | None = None  # as in `Row`
+
+
+@dataclass(frozen=True, eq=False)
+class RecentTokens:
+    """The rows' newest tokens, padding left out. They are gathered only if a press reads them."""
+
+    count: int
+    queries: Callable[[], Tensor]  # [heads, G, Q, D], after RoPE
+    hidden_states: Callable[[], Tensor]  # [members, Q, width]
+
+
 class Check(NamedTuple):
+    """Of what a press has computed. Making one takes no wait for the device."""
+
     faults: Tensor  # [rows * layers]: how many entries of each are at fault
     rows: tuple[int, ...]  # as `RowFacts.key`
     layers: tuple[int, ...]
@@ -28,7 +51,7 @@ class Check(NamedTuple):
 
 
 class Checks:
-    """On a GPU, the checks of a whole forward call are read together, once it is over."""
+    """Those of one forward call. On a GPU they are read together, once the call is over."""
 
     def __init__(self) -> None:
         self.put_off: list[Check] | None = None
@@ -78,10 +101,9 @@ def _first_error(checks: Sequence[Check]) -> Exception | None:
     return next((error for _, _, error in Verdicts(checks).errors()), None)
 
 
-# ---- What the cells of a sweep have already worked out, for one layer or one context.
-
-
 class Memo:
+    """What the cells of a sweep have already worked out, for one layer or one context."""
+
     def __init__(self) -> None:
         # Of `shared` methods: the key, the result, and the checks on it that were put off.
         self.results: list[tuple[list[Any], Any, list[Check]]] = []
@@ -98,29 +120,6 @@ class Memo:
         if kind not in self._sorts or not all(map(torch.equal, self._sorts[kind][0], keys)):
             self._sorts[kind] = [key.clone() for key in keys], sort(*keys)
         return self._sorts[kind][1].clone()
-
-
-# ---- What lies behind a view: one layer of one row or, in bulk, several layers of several rows.
-#
-# In bulk the heads lie row after row, and within a row layer after layer. Each such layer of a row
-# is a *member* of the view.
-
-
-class RowFacts(NamedTuple):
-    key: int  # the `id` of its `Row`, by which a check that is read late finds it
-    seen: int  # its tokens so far
-    rope_offset: int  # the next position id, less `seen`
-    tokens: Tokens | None = None  # all of them, where they are known
-    prompt_length: int | None = None  # as in `Row`
-
-
-@dataclass(frozen=True, eq=False)
-class RecentTokens:
-    """The rows' newest tokens, padding left out. They are gathered only if a press reads them."""
-
-    count: int
-    queries: Callable[[], Tensor]  # [heads, G, Q, D], after RoPE
-    hidden_states: Callable[[], Tensor]  # [members, Q, width]
 
 
 @dataclass(frozen=True, eq=False)

@@ -179,8 +179,7 @@ class LayerView(Entries):
 
         Its `length` is that of the section, so an inner press takes its ratio of that alone.
         """
-        positions = self._cheap_positions
-        view = self.keep((positions >= start) & (positions < stop))
+        view = self.keep_sections((start, stop))
         first = self.seen - self._inputs.recent.count
         rows = slice(max(0, start - first), max(0, stop - first))
         return replace(view, length=min(stop, self.seen) - start, _rows=rows)
@@ -291,7 +290,7 @@ class LayerView(Entries):
         self._check_keys_can_move()
         rope = self._inputs.common_rope(self.keys)
         if repeated and self.keys.dtype.itemsize <= 2:
-            return turned_again(rope, self.keys, old, new)
+            return _turned_again(rope, self.keys, old, new)
         return rope.move(self.keys, old, new)
 
     def _check_keys_can_move(self) -> None:
@@ -306,16 +305,14 @@ class LayerView(Entries):
             raise UnsupportedError("An image's keys lie on a grid, and cannot be moved.")
 
 
-# ---- Turning 16-bit keys again and again, with an error that does not grow.
-#
-# A turn by one position changes most channels by less than 16 bits can show, so it would be lost
-# every time: after 1,000 steps, a slow channel would not have turned at all. Instead, a key is turned
-# back to position 0 and put on a grid that is coarser than any one rounding. Every later round finds
-# the same point of the grid again, and turns that. No second copy of the key is stored.
+def _turned_again(rope: Rope, keys: Tensor, old: Tensor, new: Tensor) -> Tensor:
+    """Turn `[H, T, D]` from position ids `old` to `new`. What does not move keeps its bits.
 
-
-def turned_again(rope: Rope, keys: Tensor, old: Tensor, new: Tensor) -> Tensor:
-    """Turn `[H, T, D]` from position ids `old` to `new`. What does not move keeps its bits."""
+    A turn by one position changes most channels by less than 16 bits can show, so it would be lost
+    every time: after 1,000 steps, a slow channel would not have turned at all. Instead, a key is
+    turned back to position 0 and put on a grid that is coarser than any one rounding. Every later
+    round finds the same point of the grid again, and turns that. No second copy is stored.
+    """
     zero = torch.zeros_like(old)
     unturned = rope.move(keys.float(), old, zero)
     one_step = rope.mean_rotation(old.new_ones(1), keys)

@@ -1,4 +1,8 @@
-"""Presses with a ratio or a budget, and those among them that keep the best scores."""
+"""Presses with a ratio or a budget, and those among them that keep the best scores.
+
+`ScorerPress.compress` is the way of most presses: `score` each entry, `rank` the scores with the
+`protected` entries on top, and keep each head's `quota`.
+"""
 
 import copy
 from dataclasses import dataclass, field
@@ -81,6 +85,13 @@ class ScorerPress(SizedPress):
     Each token is then scored once, as it arrives, and the score is stored with it.
     """
 
+    plain_when_wrapped = False
+    """Set this if the class's own `compress`, `finish` and `rank` only share out the budget.
+
+    A wrapper such as `AdaKVPress` takes only the scores, and otherwise refuses a scorer that has
+    any of the three. It does not cover what a subclass puts in their place.
+    """
+
     def score(self, layer: LayerView) -> Tensor:
         """Return a score `[H, T]` for each entry. Those with higher scores are kept."""
         raise NotImplementedError(f"{type(self).__name__} does not define score(layer).")
@@ -93,6 +104,16 @@ class ScorerPress(SizedPress):
         """
         return None
 
+    def compress(self, layer: LayerView) -> LayerView:
+        quota = self.quota(layer)
+        if quota >= layer.keys.shape[1]:
+            return self.unpruned(layer)
+        return layer.keep_top(self.rank(layer), quota)
+
+    def rank(self, layer: LayerView) -> Tensor:
+        """Return the ranks `[H, T]` that `layer.rank` gives this press's scores and priorities."""
+        return self._ranks(layer)
+
     def scores(self, layer: LayerView) -> Tensor:
         """Call `score` on any view, and return its checked result `[H, T]`.
 
@@ -103,6 +124,25 @@ class ScorerPress(SizedPress):
             with gradients_on():
                 return self._noted_or_new_scores(layer)
         return self._noted_or_new_scores(layer)
+
+    def priorities(self, layer: LayerView) -> Tensor:
+        """Call `protected` on any view, and return whole numbers `[H, T]`. 0 is not protected."""
+        priorities = torch.zeros_like(layer.positions)
+        for place, part in layer.even_parts():
+            if (protected := self.protected(part)) is not None:
+                priorities[place] = protected
+        return priorities
+
+    def unpruned(self, layer: LayerView) -> LayerView:
+        """Return the layer with all its entries. A `per_token` press first notes their scores."""
+        if self.per_token:
+            self.scores(layer)
+        return layer
+
+    @shared
+    @torch.no_grad()  # ranks have no gradient
+    def _ranks(self, layer: LayerView) -> Tensor:
+        return layer.rank(self.scores(layer), self.priorities(layer))
 
     def _noted_or_new_scores(self, layer: LayerView) -> Tensor:
         if not self.per_token:
@@ -122,34 +162,26 @@ class ScorerPress(SizedPress):
         layer.notes[name] = scores
         return scores
 
-    def priorities(self, layer: LayerView) -> Tensor:
-        """Call `protected` on any view, and return whole numbers `[H, T]`. 0 is not protected."""
-        priorities = torch.zeros_like(layer.positions)
-        for place, part in layer.even_parts():
-            if (protected := self.protected(part)) is not None:
-                priorities[place] = protected
-        return priorities
-
-    def rank(self, layer: LayerView) -> Tensor:
-        """Return the ranks `[H, T]` that `layer.rank` gives this press's scores and priorities."""
-        return self._ranks(layer)
-
     @shared
-    @torch.no_grad()  # ranks have no gradient
-    def _ranks(self, layer: LayerView) -> Tensor:
-        return layer.rank(self.scores(layer), self.priorities(layer))
+    def _scores(self, layer: LayerView) -> Tensor:
+        scores = torch.zeros(layer.positions.shape, device=layer.keys.device)
+        for place, part in layer.even_parts():
+            own = self._checked(self.score(part), part)
+            scores = scores.to(torch.promote_types(scores.dtype, own.dtype))
+            scores[place] = own
+        return scores
 
-    def compress(self, layer: LayerView) -> LayerView:
-        quota = self.quota(layer)
-        if quota >= layer.keys.shape[1]:
-            return self.unpruned(layer)
-        return layer.keep_top(self.rank(layer), quota)
-
-    def unpruned(self, layer: LayerView) -> LayerView:
-        """Return the layer with all its entries. A `per_token` press first notes their scores."""
-        if self.per_token:
-            self.scores(layer)
-        return layer
+    def _checked(self, scores: Any, layer: LayerView) -> Tensor:
+        name, shape = f"{type(self).__name__}.score", layer.positions.shape
+        if not isinstance(scores, Tensor) or scores.shape != shape:
+            got = list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
+            raise ValueError(
+                f"{name}, in layer {layer.index}, must return shape [kv_heads, tokens] = "
+                f"{list(shape)}; got {got}."
+            )
+        message = f"{name}, in layer {{layer}}, returned NaN for {{count}} entries."
+        layer._check(scores.isnan(), message)
+        return scores
 
     def _check_inside(self, outermost: Press) -> None:
         """A press around a scorer may take only its scores, so it needs no `finish`."""
@@ -162,28 +194,3 @@ class ScorerPress(SizedPress):
                     "settings. A token's score is stored under the class's name, so the second "
                     "would read the first's. Make one of them a subclass."
                 )
-
-    @shared
-    def _scores(self, layer: LayerView) -> Tensor:
-        scores = torch.zeros(layer.positions.shape, device=layer.keys.device)
-        for place, part in layer.even_parts():
-            own = self._checked(self.score(part), part)
-            scores = scores.to(torch.promote_types(scores.dtype, own.dtype))
-            scores[place] = own
-        return scores
-
-    def _checked(self, scores: Any, layer: LayerView) -> Tensor:
-        where, shape = (
-            f"{type(self).__name__}.score, in layer {layer.index},",
-            layer.positions.shape,
-        )
-        if not isinstance(scores, Tensor) or scores.shape != shape:
-            got = list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
-            raise ValueError(
-                f"{where} must return shape [kv_heads, tokens] = {list(shape)}; got {got}."
-            )
-        message = (
-            f"{type(self).__name__}.score, in layer {{layer}}, returned NaN for {{count}} entries."
-        )
-        layer._check(scores.isnan(), message)
-        return scores

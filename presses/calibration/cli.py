@@ -1,11 +1,11 @@
-"""`kvcomp-calibrate`."""
+"""`kvcomp-calibrate`: its options, and the files that it reads."""
 
 import argparse
 import inspect
 import json
 import pickle
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,36 +15,35 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 import presses
-from kvcomp import Press, ScorerPress, UnsupportedError, read_records, read_text
+from kvcomp import Press, ScorerPress, as_command, read_records, read_text
 from presses.calibration.job import checked
 from presses.calibration.run import RECIPES, calibrate
 
 _PRESSES = {recipe.method.name: recipe.press for recipe in RECIPES}
 _COUNTS = ("samples", "length", "steps", "seed")
+_TEXT, _RECORDS = ("", ".txt", ".md", ".rst", ".text"), (".json", ".jsonl", ".ndjson")
+_ARRAYS = (".npy", ".npz", ".safetensors", ".pt")
+_SUFFIXES = (*_TEXT[1:], *_RECORDS, *_ARRAYS)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
-    try:
-        press = _press(_PRESSES[options.method], options.set)
-        files = [file for path in options.data for file in files_in(path.expanduser())]
-        if options.out.exists() and any(options.out.samefile(file) for file in files):
-            raise ValueError(f"--out {options.out} is also among the data. Choose another name.")
-        data = [x for file in files for x in read_items(file, options.field, options.encoding)]
-        fitted: Any = calibrate(
-            press,
-            options.model,
-            data,
-            options.out,
-            overwrite=options.overwrite,
-            model_kwargs=_loading(options),
-            **{name: getattr(options, name) for name in _COUNTS},
-        )
-    except (ValueError, TypeError, OSError, UnsupportedError) as error:
-        print(f"kvcomp-calibrate: {error}", file=sys.stderr)
-        return 2
+@as_command("kvcomp-calibrate")
+def main(words: list[str]) -> None:
+    options = _parser().parse_args(words)
+    press = _press(_PRESSES[options.method], options.set)
+    files = [file for path in options.data for file in files_in(path.expanduser())]
+    if options.out.exists() and any(options.out.samefile(file) for file in files):
+        raise ValueError(f"--out {options.out} is also among the data. Choose another name.")
+    data = [x for file in files for x in read_items(file, options.field, options.encoding)]
+    fitted: Any = calibrate(
+        press,
+        options.model,
+        data,
+        options.out,
+        overwrite=options.overwrite,
+        model_kwargs=_loading(options),
+        **{name: getattr(options, name) for name in _COUNTS},
+    )
     print(fitted.weights)
-    return 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -115,17 +114,6 @@ def _loading(options: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-if __name__ == "__main__":
-    sys.exit(main())
-
-
-# ---- Reading the files that `kvcomp-calibrate` is given.
-
-_TEXT, _RECORDS = ("", ".txt", ".md", ".rst", ".text"), (".json", ".jsonl", ".ndjson")
-_ARRAYS = (".npy", ".npz", ".safetensors", ".pt")
-_SUFFIXES = (*_TEXT[1:], *_RECORDS, *_ARRAYS)
-
-
 def files_in(path: Path) -> list[Path]:
     """The file itself, or those of a known kind in a folder and below it, but no hidden ones."""
     if not path.exists():
@@ -192,3 +180,7 @@ def _embeddings(place: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from _embeddings(f"{place}[{key!r}]", item)
     else:
         yield place, value
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,4 +1,4 @@
-"""The user's texts and embeddings, checked and cut to length."""
+"""One calibration: the user's data, checked and cut into samples, and the model that reads them."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -21,6 +21,62 @@ SHORTEST = 16  # tokens
 class Sample:
     content: str | Tensor  # text, or embeddings [tokens, width]
     tokens: int
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    pipe: Any
+    samples: list[Sample]
+    steps: int | None
+    generator: torch.Generator  # on the CPU, so that no device changes the draws
+
+    @property
+    def shape(self) -> Shape:
+        return Shape.of(self.pipe.model)
+
+    def each_sample(self) -> Iterator[Sample]:
+        return iter(tqdm(self.samples, "Reading", unit="sample", disable=None, leave=False))
+
+    def watch(
+        self,
+        content: Any,
+        on_layer: Callable[[LayerView], None] | None = None,
+        on_context: Callable[[ContextView], None] | None = None,
+        chat: bool = True,
+        scorer: Press | None = None,
+    ) -> None:
+        """Prefill one context, whatever the pipeline's defaults. A `scorer` is prepared too."""
+        whole = {"prefill_chunk_size": None, "max_context_length": None}
+        watcher = _Watcher(on_layer, on_context, scorer)
+        self.pipe.compress(content, press=watcher, use_chat_template=chat, **whole)
+
+    def choose(self, count: int, among: int) -> Tensor:
+        return torch.randperm(among, generator=self.generator)[:count]
+
+    def stacked(self, rows: Mapping[int, Tensor]) -> Tensor:
+        """`[layers, ...]` in float32, with zeros for the layers that do not attend."""
+        blank = torch.zeros(next(iter(rows.values())).shape)
+        return torch.stack([rows.get(i, blank).float().cpu() for i in range(self.shape.layers)])
+
+    def tables(self, layers: Mapping[int, Mapping[str, Tensor]]) -> dict[str, Tensor]:
+        names = next(iter(layers.values()))
+        return {name: self.stacked({i: x[name] for i, x in layers.items()}) for name in names}
+
+
+@dataclass
+class _Watcher(Press):
+    on_layer: Callable[[LayerView], None] | None
+    on_context: Callable[[ContextView], None] | None
+    scorer: Press | None
+
+    def compress(self, layer: LayerView) -> LayerView:
+        if self.on_layer is not None:
+            self.on_layer(layer)
+        return layer
+
+    def finish(self, context: ContextView) -> None:
+        if self.on_context is not None:
+            self.on_context(context)
 
 
 def checked_items(data: Any) -> list[str | Tensor]:
@@ -85,62 +141,3 @@ def _pieces(item: str | Tensor, tokenizer: Any, length: int) -> Iterator[Sample]
     for first, stop in pairwise([*range(0, len(spans), length), len(spans)]):
         if (text := item[starts[first] : starts[stop]]).strip():
             yield Sample(text, stop - first)
-
-
-# ---- One calibration's inputs, and how a method watches the model read them.
-
-
-@dataclass(frozen=True, eq=False)
-class Job:
-    pipe: Any
-    samples: list[Sample]
-    steps: int | None
-    generator: torch.Generator  # on the CPU, so that no device changes the draws
-
-    @property
-    def shape(self) -> Shape:
-        return Shape.of(self.pipe.model)
-
-    def each_sample(self) -> Iterator[Sample]:
-        return iter(tqdm(self.samples, "Reading", unit="sample", disable=None, leave=False))
-
-    def watch(
-        self,
-        content: Any,
-        on_layer: Callable[[LayerView], None] | None = None,
-        on_context: Callable[[ContextView], None] | None = None,
-        chat: bool = True,
-        scorer: Press | None = None,
-    ) -> None:
-        """Prefill one context, whatever the pipeline's defaults. A `scorer` is prepared too."""
-        whole = {"prefill_chunk_size": None, "max_context_length": None}
-        watcher = _Watcher(on_layer, on_context, scorer)
-        self.pipe.compress(content, press=watcher, use_chat_template=chat, **whole)
-
-    def choose(self, count: int, among: int) -> Tensor:
-        return torch.randperm(among, generator=self.generator)[:count]
-
-    def stacked(self, rows: Mapping[int, Tensor]) -> Tensor:
-        """`[layers, ...]` in float32, with zeros for the layers that do not attend."""
-        blank = torch.zeros(next(iter(rows.values())).shape)
-        return torch.stack([rows.get(i, blank).float().cpu() for i in range(self.shape.layers)])
-
-    def tables(self, layers: Mapping[int, Mapping[str, Tensor]]) -> dict[str, Tensor]:
-        names = next(iter(layers.values()))
-        return {name: self.stacked({i: x[name] for i, x in layers.items()}) for name in names}
-
-
-@dataclass
-class _Watcher(Press):
-    on_layer: Callable[[LayerView], None] | None
-    on_context: Callable[[ContextView], None] | None
-    scorer: Press | None
-
-    def compress(self, layer: LayerView) -> LayerView:
-        if self.on_layer is not None:
-            self.on_layer(layer)
-        return layer
-
-    def finish(self, context: ContextView) -> None:
-        if self.on_context is not None:
-            self.on_context(context)

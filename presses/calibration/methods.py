@@ -1,4 +1,9 @@
-"""How each method's weights are fitted."""
+"""How each method's weights are fitted: a `fit_...(press, job)` for each, which `run.py` lists.
+
+QFilter, the query statistics and TriAttention need only the model's queries. DuoAttention measures
+the recall of pass keys. LU-KV, KVzap and FastKVzip learn from what the model looks at while it
+repeats a sample.
+"""
 
 import math
 from collections import defaultdict
@@ -23,9 +28,15 @@ from presses.lukv import RATIOS, LUKVPress, ranks_of, settings_of
 from presses.qfilter import QFilterPress
 from presses.tri_attention import TriAttentionPress, magnitudes, rope_frequencies
 
-# ---- The methods that need only the model's queries.
-
-_QUERIES = 3000
+_QFILTER_QUERIES = 3000
+_DOORS = ("red", "green", "blue", "white")  # each has a pass key, and a backward pass
+_STATEMENT = " The pass key of the {} door is {}. "
+_QUESTION, _ANSWER = "\n\nWhat is the pass key of the {} door?", "The pass key of the {} door is"
+_Measure = Callable[[LayerView], Tensor]
+_TOKENS_PER_SAMPLE = 500
+_MLP_WIDTH, _MLP_BATCH, _MLP_EPOCHS = 512, 512, 15
+_GATE_BATCH, _GATE_STEPS = 1000, 5000
+_Parameters = dict[str, Tensor]
 
 
 def fit_qfilter(press: QFilterPress, job: Job) -> Weights:
@@ -33,7 +44,7 @@ def fit_qfilter(press: QFilterPress, job: Job) -> Weights:
     seen: dict[int, list[Tensor]] = defaultdict(list)
 
     def collect(layer: LayerView) -> None:
-        rows = job.choose(math.ceil(_QUERIES / len(job.samples)), layer.seen)
+        rows = job.choose(math.ceil(_QFILTER_QUERIES / len(job.samples)), layer.seen)
         seen[layer.index].append(layer.queries[:, :, rows].cpu())
 
     for sample in job.each_sample():
@@ -83,19 +94,14 @@ def fit_tri_attention(press: TriAttentionPress, job: Job) -> Weights:
     return Weights({"query_mean": means[:, 0].clone(), "query_magnitude": means[:, 1].clone()})
 
 
-# ---- DuoAttention's head scores: what the recall of pass keys loses when one head streams.
-#
-# The authors train a gate for each head, against the squared change in the last hidden states.
-# This measures that loss to second order instead, for each head alone. If J carries a head's change
-# d to the last hidden states and r is Gaussian, the mean of (r·Jd)² is |Jd|², and one backward pass
-# gives rJ for all heads at once.
-
-_DOORS = ("red", "green", "blue", "white")  # each has a pass key, and a backward pass
-_STATEMENT = " The pass key of the {} door is {}. "
-_QUESTION, _ANSWER = "\n\nWhat is the pass key of the {} door?", "The pass key of the {} door is"
-
-
 def fit_duo_attention(press: DuoAttentionPress, job: Job) -> Weights:
+    """What the recall of pass keys loses when one head streams.
+
+    The authors train a gate for each head, against the squared change in the last hidden states.
+    This measures that loss to second order instead, for each head alone. If J carries a head's
+    change d to the last hidden states and r is Gaussian, the mean of (r·Jd)² is |Jd|², and one
+    backward pass gives rJ for all heads at once.
+    """
     sink, recent = window_of(press, {})
     losses = []
 
@@ -163,16 +169,11 @@ def _with_keys(job: Job, sample: Sample, keys: list[str], sink: int, recent: int
     )
 
 
-# ---- What the model looks at while it repeats a sample: the teacher of three methods.
-
-Measure = Callable[[LayerView], Tensor]
-
-
-def contribution(layer: LayerView) -> Tensor:
+def _contribution(layer: LayerView) -> Tensor:
     return (layer.attention_peaks() * projected_norms(layer, order=2)).amax(1)
 
 
-def repeat(context: ContextView, sample: Sample, measure: Measure) -> dict[int, Tensor]:
+def _repeat(context: ContextView, sample: Sample, measure: _Measure) -> dict[int, Tensor]:
     """By layer, `[H, tokens]` on the CPU. It is NaN for a token that a sliding window has left."""
     inputs = torch.cat([context.encode(REPEAT), context.suffix_ids])
     if isinstance(sample.content, str):
@@ -192,18 +193,18 @@ def repeat(context: ContextView, sample: Sample, measure: Measure) -> dict[int, 
     return tables
 
 
-# ---- LU-KV's table: at each ratio, the slots go to the heads where they add the most.
-
-
 def fit_lukv(press: LUKVPress, job: Job) -> Weights:
-    """A token's utility is its largest contribution while the model repeats the sample."""
+    """At each ratio, the slots go to the heads where they add the most utility.
+
+    A token's utility is its largest contribution while the model repeats the sample.
+    """
     orders, tables = {}, []
 
     def rank(layer: LayerView) -> None:
         orders[layer.index] = ranks_of(press, layer).argsort(dim=1, descending=True).cpu()
 
     def share_out(sample: Sample, context: ContextView) -> None:
-        utilities = repeat(context, sample, contribution)
+        utilities = _repeat(context, sample, _contribution)
         ordered = {i: x.nan_to_num(0).gather(1, orders[i]) for i, x in utilities.items()}
         tables.append(job.stacked(removed_shares(ordered, max(1, press.sink + press.window))))
 
@@ -237,15 +238,8 @@ def concave(gains: Sequence[float]) -> list[float]:
     return [total / count for total, count in runs for _ in range(count)]
 
 
-# ---- The methods that learn to tell a token's worth from its hidden state.
-
-_TOKENS_PER_SAMPLE = 500
-_MLP_WIDTH, _MLP_BATCH, _MLP_EPOCHS = 512, 512, 15
-_GATE_BATCH, _GATE_STEPS = 1000, 5000
-Parameters = dict[str, Tensor]
-
-
 def fit_kvzap(press: kvzap.KVzapPress, job: Job) -> Weights:
+    """Tell the logarithm of a token's KVzip+ score from its hidden state."""
     fit = _ridge if press.model_type == "linear" else partial(_mlp, job)
     layers = {
         index: fit(inputs, scores.clamp(min=1e-30).log())
@@ -255,11 +249,12 @@ def fit_kvzap(press: kvzap.KVzapPress, job: Job) -> Weights:
 
 
 def fit_fast_kvzip(press: fast_kvzip.FastKVzipPress, job: Job) -> Weights:
+    """Tell a token's KVzip score from its hidden state."""
     layers = {index: _gate(job, inputs, y) for index, inputs, y in _examples(job, kvzip_score)}
     return Weights(job.tables(layers))
 
 
-def _examples(job: Job, measure: Measure) -> Iterator[tuple[int, Tensor, Tensor]]:
+def _examples(job: Job, measure: _Measure) -> Iterator[tuple[int, Tensor, Tensor]]:
     """Each layer's hidden states `[N, width]` and scores `[N, H]`. They wait on the CPU."""
     states, devices, pairs = {}, {}, defaultdict(list)
 
@@ -267,7 +262,7 @@ def _examples(job: Job, measure: Measure) -> Iterator[tuple[int, Tensor, Tensor]
         states[layer.index], devices[layer.index] = layer.hidden_states.cpu(), layer.keys.device
 
     def score(sample: Sample, context: ContextView) -> None:
-        for index, table in repeat(context, sample, measure).items():
+        for index, table in _repeat(context, sample, measure).items():
             rows = (~table[0].isnan()).nonzero()[:, 0]
             rows = rows[rows >= context.prefix_length]
             rows = rows[job.choose(_TOKENS_PER_SAMPLE, len(rows))]
@@ -280,7 +275,7 @@ def _examples(job: Job, measure: Measure) -> Iterator[tuple[int, Tensor, Tensor]
         yield index, inputs.to(devices[index]).float(), scores.to(devices[index])
 
 
-def _ridge(inputs: Tensor, targets: Tensor) -> Parameters:
+def _ridge(inputs: Tensor, targets: Tensor) -> _Parameters:
     """With a penalty of 1, and none on the intercept."""
     inputs, targets = inputs.cpu().double(), targets.cpu().double()
     centred = inputs - inputs.mean(0)
@@ -290,7 +285,7 @@ def _ridge(inputs: Tensor, targets: Tensor) -> Parameters:
     return {"output.weight": weight.T, "output.bias": targets.mean(0) - inputs.mean(0) @ weight}
 
 
-def _mlp(job: Job, inputs: Tensor, targets: Tensor) -> Parameters:
+def _mlp(job: Job, inputs: Tensor, targets: Tensor) -> _Parameters:
     steps = job.steps or _MLP_EPOCHS * math.ceil(len(inputs) / _MLP_BATCH)
     start = {
         "hidden.weight": _uniform(job, _MLP_WIDTH, inputs.shape[1]),
@@ -307,14 +302,14 @@ def _mlp(job: Job, inputs: Tensor, targets: Tensor) -> Parameters:
     )
 
 
-def _gate(job: Job, inputs: Tensor, targets: Tensor) -> Parameters:
+def _gate(job: Job, inputs: Tensor, targets: Tensor) -> _Parameters:
     steps, sizes = job.steps or _GATE_STEPS, fast_kvzip.gate_sizes(job.shape)
     start = {name: torch.zeros(size) for name, size in sizes.items()}
     start |= {name: _uniform(job, *sizes[name]) for name in ("q_proj.weight", "k_proj.weight")}
     start |= {name: torch.ones(sizes[name]) for name in ("q_norm.weight", "k_norm.weight")}
     start["k_base"] = _uniform(job, *sizes["k_base"])
 
-    def loss(gate: Parameters, rows: Tensor) -> Tensor:
+    def loss(gate: _Parameters, rows: Tensor) -> Tensor:
         predicted = fast_kvzip.predict(gate, inputs[rows]).clamp(max=1)
         return F.binary_cross_entropy(predicted, targets[rows].clamp(max=1))
 
@@ -334,11 +329,11 @@ def _gate(job: Job, inputs: Tensor, targets: Tensor) -> Parameters:
 @torch.enable_grad()
 def _descend(
     start: Mapping[str, Tensor],
-    loss: Callable[[Parameters, Tensor], Tensor],
+    loss: Callable[[_Parameters, Tensor], Tensor],
     optimiser_of: Callable[[list[Tensor]], torch.optim.Optimizer],
     rates: list[float],
     batch: Callable[[], Tensor],
-) -> Parameters:
+) -> _Parameters:
     """One step at each learning rate, with the gradient's norm clipped at 1."""
     parameters = {name: x.clone().requires_grad_() for name, x in start.items()}
     optimiser = optimiser_of(list(parameters.values()))

@@ -114,3 +114,43 @@ def test_the_pipeline_marks_spans(pipe):
     )
     pipe.compress(["ab", torch.ones(3, 64), "c"], press=press)
     assert press.seen[0] == [list(range(6)), [6, 7, 11], [8, 9, 10]]  # <|im_start|>user\n
+
+
+def uneven(layer):
+    """Head 0 keeps the even positions, and head 1 all from 10 on."""
+    return layer.keep(torch.stack([layer.positions[0] % 2 == 0, layer.positions[1] >= 10]))
+
+
+def held(layer):
+    return [[x for x in head if x >= 0] for head in layer.positions.tolist()]
+
+
+def test_sections_are_kept_by_position(model):
+    sections = (0, 3), (9, 12), (28, 99)
+    whole, survivors, none = look(
+        model,
+        lambda x: [
+            x.keep_sections(*sections),
+            uneven(x).keep_sections(*sections),
+            x.keep_sections(),
+        ],
+    )[0]
+    assert held(whole) == [[0, 1, 2, 9, 10, 11, 28, 29]] * 2
+    assert held(survivors) == [[0, 2, 10, 28], [10, 11, 28, 29]]
+    assert held(none) == [[], []]
+
+
+def test_entries_per_head_leaves_out_empty_slots(model):
+    counts = look(model, lambda x: (x.entries_per_head, uneven(x).entries_per_head))[0]
+    assert counts == (30, (15 + 20) // 2)
+
+
+def test_taking_slots_equals_keeping_them(model):
+    layer, slots = look(model, lambda x: x)[0], torch.tensor([[-1, -1, 4, 7], [0, 1, 5, 29]])
+    taken = layer.take(slots)
+    kept = layer.keep(torch.stack([torch.isin(torch.arange(30), x) for x in slots]))
+    assert taken.positions.equal(kept.positions) and not taken.is_edited
+    assert taken.keys[slots >= 0].equal(kept.keys[slots >= 0])
+    for wrong in ([3, 2], [2, 2], [2, -1]):
+        with pytest.raises(ValueError, match="slots that rise in each head; in layer 0, 2 do"):
+            layer.take(torch.tensor([wrong, wrong]))

@@ -13,9 +13,10 @@ from kvcomp.attention import scores
 from kvcomp.cache.dense import unpack
 from kvcomp.engine import finishing, memory
 from presses import _fitting as references
-from presses._fitting import fitted
+from presses._fitting import References, fitted
 from tests.presses.test_repeating import FIRST, GO_ON, LENGTH, REPEAT, TEXT, left_by, repeating
 from tests.support.engine import Bench, shapes_fed
+from tests.support.marks import slow_after
 from tests.support.tiny import tiny_model, tiny_pipeline
 
 TURN = "<|im_end|>\n<|im_start|>assistant\n"
@@ -83,7 +84,9 @@ def chunks_of(model, questions):
     ]
 
 
-@pytest.mark.parametrize("key_bits, questions, ratio", [(3, True, 0.7), (None, False, 0.1)])
+@pytest.mark.parametrize(
+    "key_bits, questions, ratio", slow_after(1, [(3, True, 0.7), (None, False, 0.1)])
+)
 def test_the_fit_follows_its_formulas(monkeypatch, key_bits, questions, ratio):
     monkeypatch.setattr(scores, "_CPU_TILE_ELEMENTS", 20_000)
     model = tiny_model(attention="sdpa", initializer_range=0.1)
@@ -109,10 +112,10 @@ def test_a_fit_that_harms_the_held_back_queries_is_dropped_for_that_head():
     ones, values = torch.ones(2, 1, 16, 1), torch.ones(2, 1, 1)
     outputs = 2 * ones
     outputs[1, :, ::8] = 0
-    asked = references.References(ones, ones, 0 * ones, 0 * ones, ones, outputs, 0 * ones)
-    found = fitted(asked, (ones / 2).log(), values)
-    assert found.added_bias[0] > 0.6 and found.values[0] > 1.8
-    assert found.added_bias[1] == 0 and found.values[1] == 1
+    asked = References(ones, ones, 0 * ones, 0 * ones, ones, outputs, 0 * ones)
+    bias, values = fitted(asked, (ones / 2).log(), values)
+    assert bias[0] > 0.6 and values[0] > 1.8
+    assert bias[1] == 0 and values[1] == 1
 
 
 class Given(kvcomp.Press):

@@ -1,4 +1,12 @@
-"""Which classes the stand-in cannot run, and where their authors are sent."""
+"""`kvpress.BasePress` and `kvpress.ScorerPress`.
+
+kvpress and kvcomp both name their methods `score` and `compress`, with different arguments. On
+these classes, a call with a `LayerView` is kvcomp's, and is translated into a call of the method.
+Any other call, such as a press's own of `self.score(module, ...)`, reaches the method as it is.
+
+A subclass was written without knowing kvcomp's names, and may well have its own `rank`, `scores`
+or `budget`. So the translation is made of functions, which look up no such name on the press.
+"""
 
 import copy
 import inspect
@@ -22,23 +30,20 @@ from kvcomp.press.sharing import shared
 
 _HOOKS = ("forward_hook", "__call__")
 # kvcomp calls or reads these on every press, and kvpress leaves the names free.
-_RESERVED = ("prepare", "finish", "walk", "having", "decodes", "cascades")
+_RESERVED: tuple[str, ...] = ("prepare", "finish", "walk", "having", "decodes", "cascades")
+_RESERVED += ("declared", "has_finish", "has_finish_decoding", "position_ids_in_use")
+# What kvcomp's wrappers call or read on a scorer.
+_FOR_WRAPPERS = ("budget", "quota", "rank", "scores", "priorities", "protected", "unpruned")
 
 
-def redefined(owner: Any, base: type, names: Iterable[str]) -> str | None:
-    """The first of these names that a class or an object does not have from `base`."""
-    static = inspect.getattr_static
-    return next((name for name in names if static(owner, name) is not static(base, name)), None)
-
-
-def why_unfit(cls: type, base: type) -> str | None:
+def _why_unfit(cls: type, base: type) -> str | None:
     """Why a subclass of the stand-in's `base` cannot run, if it cannot."""
-    if hook := redefined(cls, base, _HOOKS):
+    if hook := _redefined(cls, base, _HOOKS):
         return (
             f"{cls.__name__} has its own `{hook}`. Of a press that was written for kvpress, "
             "kvcomp runs `score`, `compress` and `post_init_from_model`, and no hooks."
         )
-    if name := redefined(cls, base, _RESERVED):
+    if name := _redefined(cls, base, _RESERVED):
         return f"{cls.__name__}.{name} has a name that means something else in kvcomp. Rename it."
     if _moves_budget(cls):
         return (
@@ -57,17 +62,10 @@ def _moves_budget(cls: type) -> bool:
     return any(name != "compression_ratio" for name in earlier)
 
 
-# ---- `kvpress.BasePress` and `kvpress.ScorerPress`.
-#
-# kvpress and kvcomp both name their methods `score` and `compress`, with different arguments. On
-# these classes, a call with a `LayerView` is kvcomp's, and is translated into a call of the method.
-# Any other call, such as a press's own of `self.score(module, ...)`, reaches the method as it is.
-#
-# A subclass was written without knowing kvcomp's names, and may well have its own `rank`, `scores`
-# or `budget`. So the translation is made of functions, which look up no such name on the press.
-
-# What kvcomp's wrappers call or read on a scorer.
-_FOR_WRAPPERS = ("budget", "quota", "rank", "scores", "priorities", "protected", "unpruned")
+def _redefined(owner: Any, base: type, names: Iterable[str]) -> str | None:
+    """The first of these names that a class or an object does not have from `base`."""
+    static = inspect.getattr_static
+    return next((name for name in names if static(owner, name) is not static(base, name)), None)
 
 
 @dataclass
@@ -80,7 +78,7 @@ class BasePress(Press):
 
     def __init_subclass__(cls) -> None:
         """A class is refused only when it is built, so that the rest of its file stays usable."""
-        if (reason := why_unfit(cls, BasePress)) is not None:
+        if (reason := _why_unfit(cls, BasePress)) is not None:
 
             def refuse(*args: Any, **kwargs: Any) -> NoReturn:
                 raise refusal(reason)
@@ -190,7 +188,7 @@ class ScorerPress(BasePress, scorer.ScorerPress):
     def _check_inside(self, outermost: Press) -> None:
         if isinstance(outermost, BasePress):
             return
-        if name := redefined(self, ScorerPress, _FOR_WRAPPERS):
+        if name := _redefined(self, ScorerPress, _FOR_WRAPPERS):
             raise refusal(
                 f"{type(self).__name__} has its own `{name}`, which {type(outermost).__name__} "
                 "would take for kvcomp's. Rename it."

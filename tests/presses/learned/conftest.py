@@ -2,7 +2,7 @@ import huggingface_hub
 import pytest
 import torch
 
-from presses import _weights as _downloads
+from presses import _weights
 from tests.presses.learned import published
 
 _LAYOUTS = (
@@ -29,4 +29,4 @@ def no_downloads(monkeypatch, tmp_path):
     monkeypatch.setattr(huggingface_hub, "cached_assets_path", lambda *_: tmp_path / "assets")
     monkeypatch.setattr(huggingface_hub, "is_offline_mode", lambda: False)
     yield
-    _downloads.from_hub.cache_clear()
+    _weights.from_hub.cache_clear()
