@@ -18,6 +18,7 @@ from kvcomp.cache.segment import on_devices
 from kvcomp.engine.request import Request
 from tests.support.coding import STEPS, ByChannelCodec, Encoding, mixed, with_bias
 from tests.support.engine import Bench, limit_tails
+from tests.support.marks import slow_after
 from tests.support.reference import assert_equal_logits, reference_logits_over
 from tests.support.runs import compress, feed, go_on, headwise, reachable_storages
 from tests.support.tiny import random_ids, tiny_model, tiny_pipeline
@@ -82,7 +83,7 @@ def test_cells_of_every_coding_share_a_prefill_and_a_batch(family, steps, monkey
         assert_equal_logits(answer.logits, expected[-4:])
 
 
-@each_step
+@pytest.mark.parametrize("step", slow_after(1, STEPS))
 def test_they_pass_check_press(step):
     @dataclass
     class Stateless(kvcomp.Press):
@@ -151,12 +152,15 @@ class LargestTensor(TorchDispatchMode):
 
 @pytest.mark.parametrize(
     "family, press, bits",
-    [
-        ("llama", Encoding("own"), None),
-        ("llama", Encoding("narrow"), None),
-        ("gemma2", Encoding("own"), None),
-        ("llama", p.DecodingPress(p.KnormPress(), 99, 9999), 4),
-    ],
+    slow_after(
+        1,
+        [
+            ("llama", Encoding("own"), None),
+            ("llama", Encoding("narrow"), None),
+            ("gemma2", Encoding("own"), None),
+            ("llama", p.DecodingPress(p.KnormPress(), 99, 9999), 4),
+        ],
+    ),
 )
 def test_a_step_allocates_nothing_that_grows_with_the_context(family, press, bits, monkeypatch):
     monkeypatch.setitem(merge._DECODED_ELEMENTS, "cpu", 64 * 2 * 32)
@@ -174,6 +178,7 @@ def test_a_step_allocates_nothing_that_grows_with_the_context(family, press, bit
     assert largest[0] == largest[1]
 
 
+@pytest.mark.slow
 def test_a_compiled_step_decodes_them_too(model):
     press = Encoding("mixed")
     cache = compress(model, press, IDS[:, :LENGTH], StaticCache(model.config, 70))

@@ -13,6 +13,7 @@ from kvcomp.conformance.check_press import one_layer_at_a_time
 from kvcomp.engine import memory
 from kvcomp.engine.request import Request
 from tests.support.engine import Bench, shapes_fed
+from tests.support.marks import slow_after
 from tests.support.tiny import random_ids, tiny_model, tiny_pipeline
 
 SNAP = p.SnapKVPress(0.5, window_size=4)
@@ -58,7 +59,7 @@ def layers_of(context):
     return [unpack(context.stack.segments(index)) for index in context.stack.layers]
 
 
-@pytest.mark.parametrize("seed", range(21))
+@pytest.mark.parametrize("seed", slow_after(4, range(21)))
 def test_in_a_random_mix_each_row_equals_that_row_alone_one_layer_at_a_time(seed, monkeypatch):
     draw = random.Random(seed)
     # In float64, so that no two scores are so close that a batch's rounding could swap them.
@@ -265,7 +266,10 @@ class MixesHeadsWhileDecoding(p.DecodingPress):
 
 
 @pytest.mark.parametrize(
-    "press", [MixesHeads(0.5), ReadsItsIndex(0.5), MixesHeadsWhileDecoding(p.KnormPress(), 3, 30)]
+    "press",
+    slow_after(
+        1, [MixesHeads(0.5), ReadsItsIndex(0.5), MixesHeadsWhileDecoding(p.KnormPress(), 3, 30)]
+    ),
 )
 def test_check_press_catches_a_false_declaration(press):
     with pytest.raises(AssertionError, match="it sets in_bulk, so among other layers"):

@@ -10,6 +10,7 @@ import kvcomp
 import presses as p
 from tests.presses.test_conformance import CASES, name
 from tests.support.engine import Bench
+from tests.support.marks import slow_unless
 from tests.support.runs import compress, left_pad
 from tests.support.tiny import tiny_tokenizer
 
@@ -17,12 +18,18 @@ IDS = torch.randint(4, 200, (1, 800), generator=torch.Generator().manual_seed(0)
 ONE_OF_EACH = {type(press): (press,) for press, _ in CASES if not press.having("needs_question")}
 
 
+def takes_its_own_way(case):
+    """Through the engine. Plain scorers all take one, for which SnapKV stands."""
+    [press] = case
+    return type(press) is p.SnapKVPress or press.has_finish or press.edits
+
+
 def live_tensors():
     return sum(issubclass(type(x), torch.Tensor) for x in gc.get_objects())
 
 
 @pytest.mark.filterwarnings("ignore:Keys that")
-@pytest.mark.parametrize("case", ONE_OF_EACH.values(), ids=name)
+@pytest.mark.parametrize("case", slow_unless(takes_its_own_way, ONE_OF_EACH.values()), ids=name)
 def test_no_tensor_waits_for_the_garbage_collector(model, case):
     [press], tokenizer = case, tiny_tokenizer()
     bench = Bench(model, tokenizer)

@@ -9,6 +9,7 @@ from transformers import DynamicCache, StaticCache
 
 import kvcomp
 import presses as p
+from tests.support.marks import slow_after
 from tests.support.reference import assert_equal_logits, reference_logits
 from tests.support.runs import ask, feed, generate, headwise
 from tests.support.stock import best, stock_layers
@@ -36,8 +37,10 @@ def history(model, press, calls, layer=0):
     return held, cache
 
 
-@pytest.mark.parametrize("inner", [p.SnapKVPress(window_size=4), p.AdaKVPress(p.KeyDiffPress())])
-@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize(
+    "inner", slow_after(1, [p.SnapKVPress(window_size=4), p.AdaKVPress(p.KeyDiffPress())])
+)
+@pytest.mark.parametrize("static", slow_after(1, [False, True]))
 def test_200_tokens_under_a_budget_of_32(model, inner, static):
     cache, sizes, newest = StaticCache(model.config, 220) if static else DynamicCache(), [], []
 
@@ -134,14 +137,17 @@ def test_rkv_runs_after_the_prompt_and_then_by_tokens(model):
 
 @pytest.mark.parametrize(
     "press",
-    [
-        p.PrefillDecodingPress(
-            headwise(0.3), p.DecodingPress(p.AdaKVPress(p.SnapKVPress(window_size=2)), 3, 16)
-        ),
-        p.DMSPress(FirstChannel(), 0.0, 4, decoding=True),
-        p.CAMPress(p.KnormPress(), 3, 16, seed=0),
-        p.RKVPress(16, 4, compression_interval=3),
-    ],
+    slow_after(
+        1,
+        [
+            p.PrefillDecodingPress(
+                headwise(0.3), p.DecodingPress(p.AdaKVPress(p.SnapKVPress(window_size=2)), 3, 16)
+            ),
+            p.DMSPress(FirstChannel(), 0.0, 4, decoding=True),
+            p.CAMPress(p.KnormPress(), 3, 16, seed=0),
+            p.RKVPress(16, 4, compression_interval=3),
+        ],
+    ),
 )
 def test_batches_several_questions_and_saved_contexts(pipe, press, tmp_path):
     contexts, questions, settings = (

@@ -9,40 +9,39 @@ from transformers import DynamicCache
 import kvcomp
 import presses as p
 from tests.presses.learned import published
+from tests.support.marks import slow_after
 from tests.support.runs import feed
 from tests.support.tiny import random_ids
 
 BUFFER = 9
 IDS = random_ids(1, 50)
 SNAP = p.SnapKVPress(window_size=4)
+WRAPPERS = [
+    p.AdaKVPress,
+    p.CriticalKVPress,
+    p.CriticalAdaKVPress,
+    p.MergingPress,
+    lambda x: p.ChunkKVPress(x, 3),
+    lambda x: p.EntropyGatedChunkKVPress(x, 3, 1),
+]
 LOOKBACKS = [
+    (SNAP, 3),
+    (p.TOVAPress(), 0),
+    (p.ObservedAttentionPress(), BUFFER),
+    *[(wrap(SNAP), 3) for wrap in WRAPPERS],
+    *[(wrap(p.KnormPress()), 0) for wrap in WRAPPERS],
+    (p.AdaKVPress(p.ObservedAttentionPress()), BUFFER),
     (p.RandomPress(seed=0), 0),
     (p.KnormPress(), 0),
     (p.StreamingLLMPress(), 0),
     (p.KeyDiffPress(), 0),
     (p.LagKVPress(lag_size=4), 0),
     (p.CURPress(), 0),
-    (p.TOVAPress(), 0),
-    (SNAP, 3),
     (p.DropKVPress(window_size=4), 3),
     (p.SnapKVPress(window_size=12), BUFFER),
     (p.PyramidKVPress(window_size=3), 2),
-    (p.ObservedAttentionPress(), BUFFER),
     (p.ExpectedAttentionPress(), BUFFER),
     (p.CapPress(), BUFFER),
-    *[
-        (wrap(inner), lookback)
-        for wrap in (
-            p.AdaKVPress,
-            p.CriticalKVPress,
-            p.CriticalAdaKVPress,
-            p.MergingPress,
-            lambda x: p.ChunkKVPress(x, 3),
-            lambda x: p.EntropyGatedChunkKVPress(x, 3, 1),
-        )
-        for inner, lookback in ((p.KnormPress(), 0), (SNAP, 3))
-    ],
-    (p.AdaKVPress(p.ObservedAttentionPress()), BUFFER),
 ]
 
 
@@ -74,20 +73,23 @@ def check_against_the_full_buffer(model, press, lookback):
     assert (size < full_size) == (lookback < BUFFER)
 
 
-@pytest.mark.parametrize(("inner", "lookback"), LOOKBACKS, ids=name)
+@pytest.mark.parametrize(("inner", "lookback"), slow_after(4, LOOKBACKS), ids=name)
 def test_a_shorter_buffer_keeps_the_same_positions(model, inner, lookback):
     check_against_the_full_buffer(model, decoding(inner), lookback)
 
 
 @pytest.mark.parametrize(
     ("build", "weights", "lookback"),
-    [
-        (p.QFilterPress, published.qfilter, 0),
-        (p.ExpectedAttentionStatsPress, published.expected_attention_stats, 0),
-        (partial(p.TriAttentionPress, window_size=4), published.tri_attention, 0),
-        (p.LUKVPress, published.lukv, BUFFER),
-        (lambda weights: p.LUKVPress(SNAP, weights=weights), published.lukv, 3),
-    ],
+    slow_after(
+        1,
+        [
+            (p.QFilterPress, published.qfilter, 0),
+            (p.ExpectedAttentionStatsPress, published.expected_attention_stats, 0),
+            (partial(p.TriAttentionPress, window_size=4), published.tri_attention, 0),
+            (p.LUKVPress, published.lukv, BUFFER),
+            (lambda weights: p.LUKVPress(SNAP, weights=weights), published.lukv, 3),
+        ],
+    ),
 )
 def test_learned_presses(model, tmp_path, build, weights, lookback):
     inner = build(weights=weights(tmp_path / "weights"))

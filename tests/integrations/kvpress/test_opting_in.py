@@ -75,6 +75,7 @@ def test_what_the_stand_in_lacks_is_explained(stand_in):
         _ = import_module("kvpress").KVPressTextGenerationPipeline
 
 
+@pytest.mark.slow
 def test_the_command_sweeps_an_unchanged_file(no_kvpress, command):
     file = command.folder / "old_presses.py"
     file.write_text(FILE)

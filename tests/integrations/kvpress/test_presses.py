@@ -11,6 +11,7 @@ import kvcomp
 from kvcomp.integrations.kvpress.base import BasePress, ScorerPress
 from kvcomp.integrations.kvpress.call import get_prerope_key_states, get_prerope_query_states
 from presses import AdaKVPress, ComposedPress, DecodingPress, KnormPress
+from tests.support.marks import slow_after
 from tests.support.reference import attention_modules
 from tests.support.runs import ask, compress, feed, kept_sets, left_pad, model_state
 from tests.support.tiny import random_ids, tiny_model
@@ -59,7 +60,9 @@ def masks(context):
     return torch.stack([context.kept_mask(layer) for layer in context.layers])
 
 
-@pytest.mark.parametrize("name", ["OutlierKeysPress", "RecentQueriesPress", "UnevenHeadsPress"])
+@pytest.mark.parametrize(
+    "name", slow_after(1, ["OutlierKeysPress", "RecentQueriesPress", "UnevenHeadsPress"])
+)
 def test_the_three_presses_conform(stand_in, name):
     press = getattr(import_module("experiments.kvpress_stand_in.three_presses"), name)
     kvcomp.check_press(press(0.5))

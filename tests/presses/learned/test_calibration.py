@@ -12,6 +12,7 @@ import kvcomp
 import presses
 from presses.calibration.methods import concave, removed_shares, streaming_effects
 from tests.presses.learned.stock import insides
+from tests.support.marks import slow_after
 from tests.support.reference import eager_twin
 from tests.support.runs import compress, model_state
 from tests.support.tiny import random_ids, tiny_model, tiny_pipeline, tiny_tokenizer
@@ -67,7 +68,7 @@ def test_qfilter_points_away_from_the_main_direction(model, fit):
     for index, [queries] in enumerate(pooled(layers)):
         mains = []
         for head in queries.double().numpy().swapaxes(0, 1):
-            main = np.linalg.svd(head)[2][0]
+            main = np.linalg.svd(head, full_matrices=False)[2][0]
             mains.append(main if (head @ main > 0).mean() > 0.5 else -main)
         expected = -np.array(mains).reshape(2, 2, 16).mean(1)
         np.testing.assert_allclose(filters[index], expected, atol=1e-4)
@@ -175,7 +176,7 @@ def test_a_head_that_adds_nothing_streams_first(model, fit):
     assert (scores == 0).nonzero().tolist() == [[1, 0]] and scores.max() == 1
 
 
-@pytest.mark.parametrize("name", PRESSES)
+@pytest.mark.parametrize("name", slow_after(3, PRESSES))
 def test_embeddings_calibrate_as_their_text_does(model, fit, name):
     (press, steps), state = PRESSES[name], model_state(model)
     text = ["".join(x.split()) for x in TEXTS] if name == "duo" else TEXTS  # keys go at spaces
@@ -187,8 +188,10 @@ def test_embeddings_calibrate_as_their_text_does(model, fit, name):
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "gpt_bigcode", "qwen3_5_text"])
-@pytest.mark.parametrize("name", ["qfilter", "stats", "duo", "lukv", "linear", "gates"])
+@pytest.mark.parametrize("family", slow_after(1, ["gemma3_text", "gpt_bigcode", "qwen3_5_text"]))
+@pytest.mark.parametrize(
+    "name", slow_after(1, ["qfilter", "stats", "duo", "lukv", "linear", "gates"])
+)
 def test_other_architectures(tmp_path, family, name):
     (press, steps), pipe = PRESSES[name], tiny_pipeline(tiny_model(family, "sdpa"))
     fitted = presses.calibrate(press, pipe, TEXTS[0], tmp_path / "w", steps=steps)
@@ -196,6 +199,7 @@ def test_other_architectures(tmp_path, family, name):
     assert 0.05 < pipe.compress(TEXTS[1] * 2, press=fitted).kept_fraction < 0.21
 
 
+@pytest.mark.slow
 def test_half_precision(tmp_path):
     pipe = tiny_pipeline(tiny_model(attention="sdpa").bfloat16())
     for name, (press, steps) in PRESSES.items():

@@ -5,6 +5,7 @@ import pytest
 import kvcomp
 import presses
 from tests.support.engine import Bench
+from tests.support.marks import slow_after
 from tests.support.tiny import tiny_model, tiny_pipeline, tiny_tokenizer
 
 CLASSES = {
@@ -48,17 +49,20 @@ def test_alone(files, name, size):
     kvcomp.check_press(build(files, name, **size), edits=name == "restorekv")
 
 
-@pytest.mark.parametrize("sliding", [False, True])
+@pytest.mark.parametrize("sliding", slow_after(1, [False, True]))
 def test_duo_attention(files, sliding):
     press = presses.DuoAttentionPress(0.5, sliding=sliding, weights=files["duo_attention"])
     kvcomp.check_press(press, kept_fraction=(0.55, 0.55))  # half of the heads keep 12 of 120
 
 
-@pytest.mark.parametrize(("wrapper", "name"), [(x, y) for x in PAIRS for y in PAIRS[x]])
+@pytest.mark.parametrize(
+    ("wrapper", "name"), slow_after(1, [(x, y) for x in PAIRS for y in PAIRS[x]])
+)
 def test_wrapped(files, name, wrapper):
     kvcomp.check_press(WRAPPERS[wrapper](build(files, name)))
 
 
+@pytest.mark.slow
 def test_in_sequence(files):
     lukv = presses.LUKVPress(build(files, "kvzap"), 0.5, weights=files["lukv"])
     kvcomp.check_press(presses.ComposedPress([lukv, build(files, "fast_kvzip")]))
@@ -67,7 +71,7 @@ def test_in_sequence(files):
     kvcomp.check_press(after, kept_fraction=(0.3, 0.3))  # 60 and 12 of 120
 
 
-@pytest.mark.parametrize("name", list(CLASSES)[:5])
+@pytest.mark.parametrize("name", slow_after(1, list(CLASSES)[:5]))
 def test_with_sliding_layers(files, name):
     kvcomp.check_press(build(files, name), tiny_model("gemma3_text"), tiny_tokenizer())
 
