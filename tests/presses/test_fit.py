@@ -12,8 +12,7 @@ import presses as p
 from kvcomp.attention import scores
 from kvcomp.cache.dense import unpack
 from kvcomp.engine import finishing, memory
-from presses import _fitting as references
-from presses._fitting import References, fitted
+from presses import _fitting
 from tests.presses.test_repeating import FIRST, GO_ON, LENGTH, REPEAT, TEXT, left_by, repeating
 from tests.support.engine import Bench, shapes_fed
 from tests.support.marks import slow_after
@@ -29,7 +28,7 @@ def passes(model, start, stop, questions):
     found = [(repeating(model, GO_ON + TEXT[start - 8 : start] if start else REPEAT, piece), 1)]
     if questions:
         asked = ""
-        for number, (before, after, answer) in enumerate(references._QUESTIONS):
+        for number, (before, after, answer) in enumerate(_fitting._QUESTIONS):
             at = int(len(piece) * (number + 0.5) / 6)
             asked += before + piece[at : at + 8] + after + TURN + answer + piece[at + 8 : at + 20]
         found.append((repeating(model, *asked.split(TURN, 1)), 2))
@@ -112,8 +111,8 @@ def test_a_fit_that_harms_the_held_back_queries_is_dropped_for_that_head():
     ones, values = torch.ones(2, 1, 16, 1), torch.ones(2, 1, 1)
     outputs = 2 * ones
     outputs[1, :, ::8] = 0
-    asked = References(ones, ones, 0 * ones, 0 * ones, ones, outputs, 0 * ones)
-    bias, values = fitted(asked, (ones / 2).log(), values)
+    asked = _fitting.References(ones, ones, 0 * ones, 0 * ones, ones, outputs, 0 * ones)
+    bias, values = _fitting.fitted(asked, (ones / 2).log(), values)
     assert bias[0] > 0.6 and values[0] > 1.8
     assert bias[1] == 0 and values[1] == 1
 
@@ -167,8 +166,8 @@ def test_the_references_are_the_models_own_attention_outputs():
 
     class Measuring(p.KnormPress):
         def finish(self, context):
-            [chunk] = references.chunks(context, 2048, questions=False)
-            found.update(references.measure(context, chunk)[0])
+            [chunk] = _fitting.chunks(context, 2048, questions=False)
+            found.update(_fitting.measure(context, chunk)[0])
 
     tiny_pipeline(model).compress(TEXT, press=Measuring())
     for index in range(3):
