@@ -1,3 +1,4 @@
+import gc
 import logging
 from collections import defaultdict
 from pathlib import Path
@@ -44,6 +45,11 @@ def _values_of(case):
         names = names.replace(",", " ").split() if isinstance(names, str) else names
         yield tuple((name, values.pop(name)) for name in names)
     yield from values.items()
+
+
+def pytest_collection_finish():
+    """The engine collects garbage when memory runs out. That need not walk all of torch."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
