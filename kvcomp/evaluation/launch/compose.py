@@ -19,7 +19,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import hydra
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
@@ -75,6 +74,7 @@ class Grid:
     """The cells of a sweep."""
 
     root: DictConfig  # the first cell's config, with Hydra's own options
+    out: str
     compositions: list[tuple[DictConfig, Axes]]  # each with the values that are swept on it
     import_paths: list[str]  # the working folder, and the config folders
 
@@ -116,9 +116,8 @@ def compose(words: Sequence[str], press_configs: Mapping[str, Any] | None = None
             raise ValueError("An experiment that has axes of its own needs a command of its own.")
         compositions = _with_the_values_they_take(list(map(_without_hydra, configs)), values)
         _check_all_read([root, *(config for config, _ in compositions)], values)
-        root.get("out")  # which fixes any time in it, for all the cells
         folders = [source.path for source in loader.get_sources() if source.scheme() == "file"]
-    return Grid(root, compositions, [os.getcwd(), *folders])
+        return Grid(root, str(root.out), compositions, [os.getcwd(), *folders])
 
 
 @contextmanager
@@ -131,7 +130,6 @@ def config_loader(
     by its import path. Hydra's errors leave the block as ValueErrors.
     """
     setup_globals()
-    hydra.version.setbase("1.3")
     search_path = create_config_search_path("pkg://kvcomp.configs")
     if line.config_dir is not None:
         if not (folder := Path(line.config_dir).expanduser().absolute()).is_dir():

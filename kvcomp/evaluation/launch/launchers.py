@@ -14,9 +14,11 @@ from typing import Any
 from hydra._internal.callbacks import Callbacks
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
-from hydra.types import HydraContext
+from hydra.core.utils import JobReturn
+from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
+from kvcomp.errors import FailedWorkError, explain
 from kvcomp.evaluation.sweep.spec import Job, Outcome
 
 
@@ -33,15 +35,22 @@ def launch(
     """Returns when all the jobs have ended. They reach the workers inside the task function."""
     workers = _workers(config.hydra.launcher, len(jobs))
     task = partial(_run_numbered, run_job, [replace(job, workers=workers) for job in jobs])
+    try:
+        return [ended.return_value for ended in _run_tasks(task, len(jobs), config)]
+    except Exception as error:  # such as a partition that Slurm lacks, or a worker that was killed
+        raise FailedWorkError(f"The launcher stopped. {explain(error)}") from error
+
+
+def _run_tasks(task: TaskFunction, count: int, config: DictConfig) -> Sequence[JobReturn]:
     loader: Any = _AlreadyComposed()
     callbacks = Callbacks(config)
     launcher = Plugins.instance().instantiate_launcher(
         HydraContext(loader, callbacks), task, config
     )
     callbacks.on_multirun_start(config=config, config_name=config.hydra.job.config_name)
-    ended = launcher.launch([[] for _ in jobs], initial_job_idx=0)
+    ended = launcher.launch([[] for _ in range(count)], initial_job_idx=0)
     callbacks.on_multirun_end(config=config, config_name=config.hydra.job.config_name)
-    return [job.return_value for job in ended]
+    return ended
 
 
 def _workers(launcher: DictConfig, jobs: int) -> int:

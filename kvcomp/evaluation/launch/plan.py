@@ -66,7 +66,7 @@ def plan(
 ) -> Plan:
     """Nothing is written, and no model is touched. Bad input raises a ValueError."""
     grid = compose(words, press_configs)
-    out = Path(str(grid.root.out)).expanduser().absolute()
+    out = Path(grid.out).expanduser().absolute()
     store.check_folder(out)
     with importing_from(grid.import_paths):
         settings = _by_setting(grid, objects)
@@ -99,7 +99,7 @@ def _by_setting(grid: Grid, objects: SweepObjects) -> list[_Cells]:
     for cell in grid.cells():
         _name_objects(cell.config, objects)
         options = cell.options()
-        if options.out != grid.root.out:
+        if str(options.out) != grid.out:
             raise ValueError(
                 "A sweep writes to one folder, so `out` cannot vary. Its cells are told apart."
             )

@@ -5,6 +5,7 @@ import os
 import random
 import time
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -97,6 +98,13 @@ def test_a_launchers_jobs_know_how_many_share_the_machine(command, monkeypatch, 
     monkeypatch.setattr(run, "_run_job", lambda job: seen.append(job) or Outcome())
     assert command.run("hydra/launcher=local", "shards=3", *words) == 0
     assert [(job.shard, job.workers) for job in seen] == [(n, workers) for n in range(3)]
+
+
+def test_a_launcher_that_fails_is_reported_as_failed_work(command, monkeypatch):
+    joblib = pytest.importorskip("hydra_plugins.hydra_joblib_launcher._core")
+    monkeypatch.setattr(joblib, "Parallel", Mock(side_effect=RuntimeError("no worker starts")))
+    assert command.run("hydra/launcher=local") == 1
+    assert "The launcher stopped. RuntimeError: no worker starts" in command.stderr
 
 
 def test_an_option_of_hydras_for_a_job_is_acted_on(command, monkeypatch):
