@@ -309,7 +309,7 @@ class LaunchedStep:
     def _measure_given(self, running: Sequence[RunningRequest], logits: Tensor) -> Tensor:
         """Returns the logits of the rows that choose their tokens."""
         own = dict(zip(running, logits.split([x.wanted_logits for x in running]), strict=True))
-        predicted = []
+        predicted: list[Sequence[int]] = []
         for x in running:
             if x.given is None:
                 continue

@@ -308,13 +308,6 @@ def _changed(layer: AttendedLayer, change: Callable[[Tensor], Tensor]) -> Attend
     return replace(layer, new=TokenInputs(*new), entries=(keys, values))
 
 
-def _passes_limit(parts: ModelParts, seen: int) -> bool:
-    limit = position_limit(parts.decoder.config)
-    return (
-        limit is not None and seen > limit and not any(x.rope.exists for x in parts.layers.values())
-    )
-
-
 def _replay(
     groups: Sequence[LayerInputs],
     row: Row,

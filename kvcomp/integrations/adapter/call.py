@@ -114,9 +114,8 @@ class CacheCall(StoringCall):
             is_due = new > 0 and (first or own.is_due(press, new, seen))
             limit = lookback_limit(lookback, is_due) if new else 0
             self._rows.append(_RowPlan(new, seen, own, is_due, limit))
-        self.folds = first or any(
-            x.is_due for x in self._rows
-        )  # all tails become segments together
+        # If the press runs on any row, the tails of all rows become segments.
+        self.folds = first or any(x.is_due for x in self._rows)
         self._phases = [Phase(first, template=settings.template)] * len(ids)
         if first:
             visual = self.parts.visual_ids
