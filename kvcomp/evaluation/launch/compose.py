@@ -28,12 +28,7 @@ from hydra.core.utils import setup_globals
 from hydra.errors import ConfigCompositionException, HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import (
-    ConfigAttributeError,
-    ConfigKeyError,
-    MissingMandatoryValue,
-    OmegaConfBaseException,
-)
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue
 
 from kvcomp.errors import explain, unknown
 from kvcomp.evaluation.launch import overrides
@@ -137,7 +132,7 @@ def config_loader(
         search_path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
     benchmarks = {path: {"_target_": path} for path in _benchmark_import_paths(line.overrides)}
     store = ConfigStore.instance()
-    with _explaining(Exception), ExitStack() as undo:
+    with _explaining(), ExitStack() as undo:
         for group, configs in {"press": press_configs or {}, "benchmark": benchmarks}.items():
             for name, config in configs.items():
                 store.store(name, config, group=group)
@@ -249,9 +244,8 @@ def _check_all_read(configs: Sequence[DictConfig], values: Axes) -> None:
     named = {name.strip(".") for x in interpolations for name in re.findall(r"[\w.-]+", x)}
     for key in itertools.chain(*flat):
         is_known = key.partition(".")[0] in (*_ROOT_KEYS, "hydra")
-        if not (
-            is_known or any(f"{key}.".startswith(f"{x}.") or x.startswith(f"{key}.") for x in named)
-        ):
+        is_read = any(f"{key}.".startswith(f"{x}.") or x.startswith(f"{key}.") for x in named)
+        if not (is_known or is_read):
             raise ValueError(
                 f"Nothing reads {key}. {unknown('option', key, _ROOT_KEYS)}\n"
                 "A press's options are press.KEY, and a benchmark's benchmark.KEY."
@@ -259,11 +253,11 @@ def _check_all_read(configs: Sequence[DictConfig], values: Axes) -> None:
 
 
 @contextmanager
-def _explaining(*also: type[Exception]) -> Iterator[None]:
+def _explaining() -> Iterator[None]:
     """Raises Hydra's errors as ValueErrors that name the cause and, for a name, the valid ones."""
     try:
         yield
-    except (HydraException, OmegaConfBaseException, *also) as error:
+    except Exception as error:  # Hydra's, OmegaConf's, or that of a YAML file's parser
         raise ValueError(_explanation(error)) from error
 
 

@@ -158,7 +158,7 @@ def _check_benchmark(setting: Setting, objects: SweepObjects) -> None:
 
 def _unreached_axes(cell: Cell, options: Options, press: PressSpec) -> list[str]:
     """The sizes that the command asks for, and that this press does not take."""
-    asked = {"bits": options.bits}
+    asked: dict[str, float | None] = {"bits": options.bits}
     if press.config and options.byte_fraction is not None:
         asked["byte_fraction"] = options.byte_fraction
     elif press.config and options.budget is None and "ratio" in cell.given_keys:

@@ -74,10 +74,11 @@ def cells_of(
             own["metric_fingerprint"] = key(keys.of_object, scorer.own_code)
         setting = _describe_setting(job.setting, model, benchmark) | own
         parts = [_parts_of(press) for press in job.presses]
-        by_parts = {x: key(keys.of_press, *own) for x, own in {repr(x): x for x in parts}.items()}
+        distinct = {repr(x): x for x in parts}  # a press is keyed once for all its sizes
+        press_keys = {text: key(keys.of_press, *x) for text, x in distinct.items()}
         yield [
-            _describe_cell(setting, name_of(benchmark), press, by_parts[repr(own)])
-            for press, own in zip(job.presses, parts, strict=True)
+            _describe_cell(setting, name_of(benchmark), press, press_keys[repr(x)])
+            for press, x in zip(job.presses, parts, strict=True)
         ]
 
 

@@ -40,7 +40,8 @@ _STEPS_TO_ESTIMATE = 64  # or a tenth of all, if that is fewer
 
 def run_job(job: Job, objects: SweepObjects) -> Outcome:
     setting = job.setting
-    benchmark, model = build_benchmark(setting.benchmark, objects), model_of(job, objects)
+    benchmark = build_benchmark(setting.benchmark, objects)
+    model = model_of(setting.model, job.workers, objects.model)
     scorer = Scorer(benchmark, setting, objects.metric)
     presses = cache(lambda: list(map(build_press, job.presses)))
     with identity.cells_of(job, objects, model.describe(), benchmark, scorer) as cells:

@@ -18,7 +18,6 @@ from torch import nn
 from kvcomp.attention.backend import check_backend
 from kvcomp.errors import UnsupportedError
 from kvcomp.evaluation.sweep.options import ModelOptions
-from kvcomp.evaluation.sweep.spec import Job, SweepObjects
 from kvcomp.integrations.pipeline.pipeline import TASK, KVPressPipeline
 from kvcomp.keys import digest, of_files
 from kvcomp.model.adapters import (
@@ -37,12 +36,9 @@ _NOT_KEYED = {"device", "cuda_graphs"}
 _last_loaded: dict[str, KVPressPipeline] = {}
 
 
-def model_of(job: Job, objects: SweepObjects) -> "Model":
-    options = job.setting.model
+def model_of(options: ModelOptions, workers: int, loaded: "LoadedModel | None") -> "Model":
     check_backend(options.backend)
-    if objects.model is None:
-        return Model(options, job.workers)
-    return _GivenModel(options, objects.model)
+    return Model(options, workers) if loaded is None else _GivenModel(options, loaded)
 
 
 def unload(now: bool = False) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kvcomp.evaluation.benchmarks.base import Benchmark, Sample, drawn, name_of
-from kvcomp.evaluation.sweep.spec import Setting
+from kvcomp.evaluation.sweep.options import Setting
 from kvcomp.files import read_text
 from kvcomp.model.chat import ChatTemplate
 from kvcomp.press.budget import check_count

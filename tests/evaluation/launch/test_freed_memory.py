@@ -27,5 +27,6 @@ def faults(**settings):
     return int(subprocess.check_output([sys.executable, "-c", LAYERS], env=others | settings))
 
 
+@pytest.mark.slow
 def test_a_layer_reuses_the_pages_of_the_last():
     assert 10 * faults() < faults(MALLOC_TRIM_THRESHOLD_="0")
