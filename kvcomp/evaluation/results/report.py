@@ -88,6 +88,7 @@ def _page(
     lost: pd.DataFrame,
     most_questions: int,
 ) -> str:
+    """The template escapes all that it is given."""
     settings, losses = [], dict(iter(lost.groupby(SETTING_COLUMNS)))
     boards = dict(iter(_by_setting(board)))
     for key, rows in _by_setting(results):
@@ -150,10 +151,8 @@ def _by_setting(results: pd.DataFrame) -> Any:
 
 def _unfinished(stored: store.Stored, rows: pd.DataFrame) -> list[str]:
     """The press of each cell that lacks some of the setting's questions, or all."""
-    counts, setting = (
-        rows["cell_id"].value_counts(),
-        stored.cells[rows["cell_id"].iloc[0]]["setting"],
-    )
+    counts = rows["cell_id"].value_counts()
+    setting = stored.cells[rows["cell_id"].iloc[0]]["setting"]
     return [
         cell["press"]
         for key, cell in stored.cells.items()

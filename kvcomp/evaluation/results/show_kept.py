@@ -41,7 +41,7 @@ _FIGURE = Markup(
     "<div>{caption}</div></div>"
 )
 _KEY = {"none": 0, "half": 0.5, "all of them": 1}  # of the heads
-_SIZE = (448, 448)
+_PICTURE_SIZE = (448, 448)
 _DIMMEST = 0.12  # the brightness of a patch that no head keeps
 
 
@@ -178,7 +178,7 @@ def _pictures(
 
 
 def _darkened(image: Image.Image, shares: np.ndarray) -> str:
-    image = ImageOps.contain(image.convert("RGB"), _SIZE)
+    image = ImageOps.contain(image.convert("RGB"), _PICTURE_SIZE)
     light = Image.fromarray(_DIMMEST + (1 - _DIMMEST) * shares)
     light = light.resize(image.size, Image.Resampling.NEAREST)
     pixels = np.asarray(image) * np.asarray(light)[..., None]

@@ -33,7 +33,8 @@ _LETTER_POINTS = 4.4
 _LATEX_COLUMN_GAP = 8  # points
 
 _BLANKS = re.compile(r"[\s\x00-\x1f\x7f]+")
-# A dot or a colon may start a link. Parentheses are harmless, and if escaped may open a formula.
+# A dot, a colon or a slash may make a link, unless it is part of a number. Parentheses are
+# harmless, and if escaped may open a formula.
 _MARKDOWN = re.compile(r"""[!"#$&'*:;<>?@\[-`{-~]|(?<!\d)/|/(?!\d)|\.(?=[^\W\d])""")
 # pandas' own escaping stops at the tilde. LaTeX would misprint the rest, or read it as options.
 _LATEX = {x: f"\\{x}" for x in "#$%&_{}"} | {
@@ -54,10 +55,10 @@ _NEEDS_QUOTES = re.compile(r'[,"\r\n]')
 def blocks(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
     """Of a `summary`, each setting's name with its notes, and its cells as text.
 
-    Empty columns are left out.
-    With bit widths the ratio no longer tells the size, so cells of equal bytes are put together.
-    With byte fractions, all cells show their share of a 16-bit cache, and not of the baseline's.
-    If any cell is measured at its peak, a column says of each cell when it was measured.
+    Empty columns are left out. With bit widths the ratio no longer tells the size, so cells of
+    equal bytes are put together. With byte fractions, all cells show their share of a 16-bit cache,
+    and not of the baseline's. If any cell is measured at its peak, a column says of each cell when
+    it was measured.
     """
     for (*setting, notes), cells in table.groupby([*SETTING_COLUMNS, "notes"], sort=False):
         has_bits, has_peaks = cells["bits"].notna().any(), cells["at_peak"].any()
