@@ -1,6 +1,7 @@
 import itertools
 import random
 
+import pandas as pd
 import pytest
 from matplotlib import pyplot
 from matplotlib.colors import to_hex
@@ -8,6 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 import kvcomp
+from kvcomp.evaluation.results.plots.lines import overview_figure
+from kvcomp.evaluation.results.summary import summary
+from presses import AdaKVPress, KnormPress
 from tests.evaluation.made_up import results_of
 
 PRESSES = [f"expected_attention_{letter}" for letter in "abcdefghijkl"]
@@ -184,3 +188,15 @@ def test_a_plot_is_legible_in_a_papers_column(results, plot, query, options):
     assert [name for name, box in boxes if not all(page.contains(*x) for x in box.corners())] == []
     pairs = itertools.combinations(boxes, 2)
     assert [(a, b) for (a, one), (b, other) in pairs if one.overlaps(other)] == []
+
+
+@pytest.mark.slow
+def test_legends_show_the_names_that_run_sweep_was_given(pipe, tmp_path):
+    presses = {"ours": AdaKVPress(KnormPress()), "theirs": KnormPress(0.25)}
+    data = pd.DataFrame([{"context": "the quick brown fox", "question": "Who?", "answer": "fox"}])
+    words = "press=ours,theirs", "ratio=0.5", "benchmark.max_new_tokens=2"
+    results = kvcomp.run_sweep(*words, out=tmp_path, model=pipe, data=data, presses=presses)
+    tradeoff = kvcomp.plot_tradeoff(results, Figure().add_subplot(), pareto_front=False)
+    for ax in (tradeoff, *overview_figure(summary(results)).axes):
+        legend = {text.get_text() for text in ax.get_legend().get_texts()}
+        assert legend == {"uncompressed", "ours", "theirs"}
