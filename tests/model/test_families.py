@@ -23,6 +23,12 @@ from tests.support.tiny import FAMILIES, random_ids, tiny_model, tiny_pipeline
 IDS = random_ids(1, 48)
 UNLISTED = ["granite", "cohere", "starcoder2", "gpt_neox"]
 every_family = pytest.mark.parametrize("family", [*FAMILIES, *UNLISTED])
+# One family for each kind of layer. In the tests that take longest, the others are `slow`.
+KINDS = ("llama", "gemma3_text", "qwen3_5_text", "gemma4_text", "llama4_text", "deepseek_v3")
+every_kind = pytest.mark.parametrize(
+    "family",
+    [x if x in KINDS else pytest.param(x, marks=pytest.mark.slow) for x in [*FAMILIES, *UNLISTED]],
+)
 both_backends = pytest.mark.parametrize("backend", ["eager", "sdpa"])
 
 
@@ -51,7 +57,7 @@ def test_a_padded_row_equals_that_row_alone(family, backend):
         assert_equal_logits(logits[row, -len(question) :], expected[len(context) :])
 
 
-@every_family
+@every_kind
 def test_generate(family):
     model = tiny_model(family)
     evictions = [(48, kept_sets(model, compress(model, headwise(0.8), IDS)))]
@@ -60,7 +66,7 @@ def test_generate(family):
     assert output[0, 48:].tolist() == reference_greedy(model, IDS, evictions, 3)
 
 
-@every_family
+@every_kind
 def test_the_pipeline_with_a_saved_context_and_several_questions(family, tmp_path):
     model, questions = tiny_model(family), ["a?", "why not?", "b?"]
     pipe = tiny_pipeline(model)

@@ -9,6 +9,7 @@ import torch
 from omegaconf import OmegaConf
 
 import kvcomp
+from kvcomp.errors import FailedWorkError
 from kvcomp.evaluation.benchmarks.base import drawn
 from kvcomp.evaluation.benchmarks.longbench import LongBench
 from kvcomp.evaluation.benchmarks.needle import Needle
@@ -204,7 +205,7 @@ def test_a_reference_that_no_answer_meets_is_refused_before_any_is_written(
     sweep, jsonl, compressed, name, task, reference, words, message
 ):
     path = jsonl("rows.jsonl", [original_row(name, task, "c", [reference]) | {"task": task}])
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(FailedWorkError, match=message):
         sweep(name, f"benchmark.path={path}", "benchmark.max_new_tokens=3", *words)
     assert not compressed
 
@@ -221,6 +222,6 @@ def test_published_data_runs_though_the_limit_draws_one_of_its_few_odd_rows(swee
 def test_choices_with_nothing_to_compress_are_refused(sweep, jsonl):
     row = {"question": "Which port?", "choices": OPTIONS, "answer": "B"}
     path = f"benchmark.path={jsonl('rows.jsonl', [row])}"
-    with pytest.raises(ValueError, match=r"no press could change its score.*query_aware=true"):
+    with pytest.raises(FailedWorkError, match=r"no press could change its score.*query_aware=true"):
         sweep("file", path)
     assert sweep("file", path, "query_aware=true").context_tokens.item() > len(row["question"])
