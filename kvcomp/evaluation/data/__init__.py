@@ -4,5 +4,5 @@
 says which cell gives which field, and `values` and `choices` what a cell means. Where a file can
 be read in two ways it is refused, as docs/your-data.md promises.
 
-No score depends on this package. A sweep keys its rows by what was read, and not by this code.
+No rule of scoring lives here: those are in `benchmarks`.
 """
