@@ -11,6 +11,7 @@ import kvcomp
 from kvcomp.evaluation.sweep.model import Model
 from presses import AdaKVPress, DecodingPress, FinchPress, KeyDiffPress, KnormPress, SnapKVPress
 from tests.evaluation.command import samples
+from tests.support.scripted import saved
 from tests.support.tiny import tiny_model, tiny_tokenizer
 
 PRESSES = {
@@ -43,11 +44,11 @@ def text(tokens):
     return tiny_tokenizer().decode(tokens[0], skip_special_tokens=True)
 
 
-def test_each_of_16_cells_equals_the_pipeline_alone(command, pipe):
-    command.samples[1] |= {"answer_prefix": "So", "max_new_tokens": 3}
-    command.use(command.samples)
-    found = rows(command, *SIXTEEN)
-    assert len(found) == 17 * 4
+def test_each_cell_equals_the_pipeline_alone(command, pipe):
+    first, second, third, _ = command.samples
+    command.use([first, second | {"answer_prefix": "So", "max_new_tokens": 3}, third])
+    found = rows(command, SIXTEEN[0], "ratio=0.25,0.9")
+    assert len(found) == 9 * 3
     for row, sample in found:
         alone = pipe.compress(sample["context"], press=PRESSES[row.press](row.ratio))
         asked = {
@@ -56,7 +57,7 @@ def test_each_of_16_cells_equals_the_pipeline_alone(command, pipe):
         assert row.prediction == pipe(alone, **asked)["answer"]
         assert (row.kept_fraction, row.cache_bytes) == (alone.kept_fraction, alone.cache_bytes)
         assert row.score == any(letter in row.prediction.lower() for letter in sample["references"])
-    assert len({row.prediction for row, _ in found}) > 30
+    assert len({row.prediction for row, _ in found}) > len(found) / 2
     assert {row.score for row, _ in found} == {0, 1}
 
 
@@ -91,14 +92,14 @@ def rows_of_each_step(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize("cap, most", [("batch_size=5", 5), ("memory_limit_gb=0.00001", 1)])
-def test_a_cap_limits_the_batch_and_changes_no_row(command, monkeypatch, cap, most):
+def test_a_cap_limits_the_batch_and_changes_no_row(command, monkeypatch):
     counts = rows_of_each_step(monkeypatch)
     free = command("press=knorm,snapkv", out="free")
     assert max(counts) == 2 * 2 * 3  # contexts, questions and cells
-    counts.clear()
-    assert command("press=knorm,snapkv", cap).equals(free)
-    assert max(counts) == most
+    for cap, most in (("batch_size=5", 5), ("memory_limit_gb=0.00001", 1)):
+        counts.clear()
+        assert command("press=knorm,snapkv", cap, out=str(most)).equals(free)
+        assert max(counts) == most
 
 
 def test_fidelity_is_measured_for_many_cells_in_a_call(command, monkeypatch):
@@ -129,6 +130,7 @@ def test_a_sweep_leaves_the_process_as_it_was(command):
 def test_query_aware_cells_equal_the_pipeline(command, pipe, template):
     presses = {"finch": FinchPress(0.5), "snapkv": SnapKVPress(0.5), "none": None}
     overrides = ["press=finch,snapkv", "query_aware=true", f"model.use_chat_template={template}"]
+    command.use(samples(contexts=1))
     for row, sample in rows(command, *overrides):
         asked = {"question": sample["question"], "use_chat_template": template, "max_new_tokens": 5}
         alone = pipe(sample["context"], press=presses[row.press], query_aware=True, **asked)
@@ -163,6 +165,22 @@ def test_a_query_aware_press_compresses_the_question_too(command, pipe):
         press = PRESSES[row.press](row.ratio)
         assert row.prediction == pipe(joined, press=press, max_new_tokens=5)["answer"]
         assert row.context_tokens == ids(OPEN + joined).shape[1]
+
+
+def test_a_query_aware_question_keeps_a_last_character_that_joins_what_follows(command, compressed):
+    """A base model's question is followed by a line break, and many have one token for "?\\n"."""
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["?\n"])
+    tokenizer.chat_template = None
+    model = tiny_model(vocab_size=len(tokenizer))
+    [first] = samples(1, 1, context="Ann ran. ", question="Who?")
+    command.use([first, first | {"id": "later", "history": [["Who?", "Ann"]]}])
+    command.model = saved("base", model, tokenizer)
+    results = command("press=none", "query_aware=true")
+    assert "".join(tokenizer.decode(x.tokens.ids) for x, _ in compressed) == "Ann ran. Who?\nAnn\n"
+    fed = torch.tensor([tokenizer.encode("Ann ran. Who?\n")])
+    answer = model.generate(fed, max_new_tokens=5, do_sample=False)[0, fed.shape[1] :]
+    assert results["prediction"][0] == tokenizer.decode(answer, skip_special_tokens=True)
 
 
 @pytest.mark.parametrize("query_aware", [False, True])

@@ -96,7 +96,7 @@ def test_what_another_version_adds_to_a_model_does_not_count(pipe):
 def test_the_weights_are_read_once_in_a_call_and_not_at_all_for_plain_text(pipe, monkeypatch):
     read = []
     monkeypatch.setattr(
-        keys.tensors, "checksums", lambda x: read.append(x.data_ptr()) or keys.checksums(x)
+        keys.digests, "checksums", lambda x: read.append(x.data_ptr()) or keys.checksums(x)
     )
 
     def times_read():
