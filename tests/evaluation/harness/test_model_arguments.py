@@ -205,6 +205,7 @@ def test_the_longest_and_the_shortest_context_are_tried_first(model):
     assert fed == [(1, 29), (1, 1), (1, 3)]
 
 
+@pytest.mark.slow
 def test_the_response_cache_serves_only_the_same_settings(evaluate, model, tmp_path):
     def run(lm):
         results = evaluate(lm, ["letters"], limit=1, use_cache=str(tmp_path / "responses"))

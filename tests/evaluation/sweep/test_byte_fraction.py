@@ -107,7 +107,8 @@ def saved_bytes(context, path):
     ("family", "names", "lengths"),
     [
         ("llama", "attention_matching,snapkv_then_think", (70,)),
-        ("gemma3_text", "kvzip,ada_keydiff", (4, 170)),  # within the window, and beyond it
+        # Within the window, and beyond it.
+        pytest.param("gemma3_text", "kvzip,ada_keydiff", (4, 170), marks=pytest.mark.slow),
         ("qwen3_5_text", "keydiff", (90,)),  # whose recurrent states do not count
     ],
 )

@@ -93,6 +93,7 @@ def test_each_batch_size_is_timed_with_a_context_for_every_answer(command, steps
     assert runs[-3:] == [(3, 16), (1, runs[-2][1]), (3, 16)]
 
 
+@pytest.mark.slow
 def test_on_a_gpu_the_steps_are_timed_as_they_overlap(command, steps):
     command.use(samples(1, 1))
     with PretendCuda() as cuda, cuda.counting() as counts:
@@ -113,6 +114,7 @@ def test_a_rerun_times_only_the_new_batch_size(command, steps):
     ]
 
 
+@pytest.mark.slow
 def test_a_batch_that_fits_only_when_compressed(command, steps):
     command.use(samples(1, 1, length=1000))
     whole = command("press=none", out="probe")["cache_bytes"].item()

@@ -39,7 +39,7 @@ def expected(pipe, sample, press):
     return torch.stack(evicted), torch.stack(errors)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("gemma3_text", marks=pytest.mark.slow)])
 def test_each_head_equals_the_stock_attention(command, family):
     pipe = tiny_pipeline(tiny_model(family))
     command.model = shutil.copytree(command.model, command.folder / "model")

@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from pandas.testing import assert_frame_equal
 
 from kvcomp.attention.gpu import triton_launch
@@ -26,6 +27,7 @@ def test_a_sweep_takes_the_gpu_kernels_and_seldom_waits(command):
     assert sum(ours.values()) <= 2 * CONTEXTS + STEPS, ours
 
 
+@pytest.mark.slow
 def test_the_main_job_replays_its_steps_with_no_fallback_and_the_same_answers(command):
     endless = {"eos_token_id": 999}
     rows = samples(contexts=2, questions=1, length=140, generation=endless)

@@ -17,6 +17,9 @@ SHOWN = r"(\d+)%\|.*?\| (\d+)/(\d+) compressed, (\d+)/(\d+) answered \[[\d:]+<(.
 class Fitting(kvcomp.Press):
     """As Condense, it works on each context in turn, after the prefill that they all share."""
 
+    def compress(self, layer):
+        return layer
+
     def finish(self, context):
         print("[fitting]", file=sys.stderr)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import pandas as pd
+import pytest
 import torch
 
 import kvcomp
@@ -28,6 +29,7 @@ def test_a_sweep_stores_its_presses_remarks(command, capsys):
         "due": presses.DecodingPress(presses.KnormPress(), 1, 50),
     }
     words = [x for x in command.arguments(f"press={','.join(own)}") if not x.startswith("out=")]
+    command.summarizes = True
     results = kvcomp.run_sweep(*words, presses=own, out=command.folder / "out")
     assert dict(kvcomp.summarize(results)[["press", "remarks"]].to_numpy()) == {
         "none": "",
@@ -48,6 +50,7 @@ def test_a_cell_in_fewer_bits_says_that_its_press_was_idle(command):
     }
 
 
+@pytest.mark.slow
 def test_a_cell_that_rounds_long_answers_is_measured_at_its_peak(tmp_path):
     model = tiny_model(head_dim=32, num_hidden_layers=1)
     letter = torch.tensor([70])  # which it then writes for ever

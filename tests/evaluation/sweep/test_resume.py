@@ -47,7 +47,7 @@ def test_cuda_graphs_reach_the_engine_and_change_no_rows_key(command, monkeypatc
     assert len(asked) > 1 and not any(asked)  # the answers, and the runs that measure cost
     asked.clear()
     assert command("press=none", "limit=1")["cell_id"].equals(first["cell_id"]) and not asked
-    command("press=none", "~model.cuda_graphs")
+    command("press=none")
     assert asked == [True]
     assert command.run("model.cuda_graphs=sometimes") == 2
     assert "model.cuda_graphs must be true or false" in command.stderr

@@ -159,6 +159,7 @@ def test_an_error_in_tokenising_names_its_cause(command, before):
     assert {x["sample_id"] for x in command.records("row")} == {"0-0", "2-0", "3-0"}
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_the_tokenising_and_the_sweep_resumes(command, before):
     undisturbed, answers, held = command(*SWEEP, out="undisturbed"), [], []
 
