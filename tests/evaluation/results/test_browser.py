@@ -7,6 +7,8 @@ from tests.evaluation.command import samples
 from tests.evaluation.made_up import write_cell
 from tests.support.browser import chromium
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "</div><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\">"
 
 
@@ -21,7 +23,6 @@ def texts(browser, selector):
     return [element.get_attribute("textContent") for element in found]
 
 
-@pytest.mark.slow
 def test_a_context_that_holds_a_script_stays_text_in_the_report(browser, command):
     [sample] = samples(1, 1, context=f"{MARKUP} {{{{ 7 * 7 }}}}", question=f"<b>{MARKUP}")
     command.use([sample | {"references": []}])

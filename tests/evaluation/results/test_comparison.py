@@ -221,7 +221,16 @@ def test_replies_that_ended_in_their_reasoning_are_counted(tmp_path):
     assert shown["ended in reasoning %"].tolist() == ["0.0", "50.0"]
 
 
-@pytest.mark.parametrize("show", [kvcomp.summarize, kvcomp.compare, kvcomp.paper_table, *PLOTS])
+@pytest.mark.parametrize(
+    "show",
+    [
+        kvcomp.summarize,
+        *(
+            pytest.param(x, marks=pytest.mark.slow)
+            for x in (kvcomp.compare, kvcomp.paper_table, *PLOTS)
+        ),
+    ],
+)
 def test_runs_of_two_folders_do_not_pass_for_one_setting(tmp_path, show):
     frames = [
         results_of(tmp_path / press, {("none", 0.0): SCORES, (press, 0.5): SCORES}, setting=setting)

@@ -23,6 +23,7 @@ def test_coverage(name):
 
 
 @pytest.mark.parametrize("contexts", [2, 15])
+@pytest.mark.slow
 def test_coverage_of_perplexities_of_unequal_texts(contexts):
     random, count = np.random.default_rng(0), TRIALS * contexts
     tokens, loss = random.integers(10, 1000, count), random.gamma(25, 0.1, count)

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from kvcomp.evaluation.results.summary import sum_up
 
 PROGRAM = """
@@ -28,6 +30,7 @@ report("report:")
 """
 
 
+@pytest.mark.slow
 def test_each_step_imports_only_what_it_needs(write, tmp_path, monkeypatch):
     write(["a", "b"], "none", 0.0)
     write(["a", "b"], score=0.25)

@@ -131,6 +131,7 @@ def test_perplexity_is_of_all_tokens_and_the_lowest_is_bold(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_normalized_accuracy_is_a_column(tmp_path):
     choices = [{"score": x, "normalized_accuracy": y} for x, y in [(1, 1), (0, 1), (0, 1), (0, 0)]]
     results = results_of(tmp_path, {("none", 0.0): choices})
@@ -156,6 +157,7 @@ def test_bits_byte_fractions_and_models_make_groups(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_an_unfinished_cell_is_named_and_has_no_average(results):
     unfinished = results.query("not (press == 'steady' and ratio == 0.5 and task == 'code')")
     table = table_of(unfinished)
@@ -248,6 +250,7 @@ def test_what_cannot_be_done_is_refused(results, options, message):
         kvcomp.paper_table(results, **options)
 
 
+@pytest.mark.slow
 def test_the_command_writes_the_format_of_its_file(folder, tmp_path):
     out = tmp_path / "new" / "table.md"
     words = ["--columns", "code", "--label", "steady", "Ours", "--query", "ratio < 0.7"]

@@ -56,6 +56,7 @@ def test_the_lowest_perplexity_leads_the_table(results):
     assert re.match(r"1 1 b 0.5 2 3.00 \[.*\] \+1.00 \[-", lines[3])
 
 
+@pytest.mark.slow
 def test_plots_show_perplexity_where_there_is_no_score(results):
     ranking = kvcomp.plot_ranking(results, Figure().add_subplot())
     assert [x.get_text() for x in ranking.get_yticklabels()] == ["b", "a", "c"]

@@ -85,6 +85,7 @@ def test_a_peak_of_some_questions_does_not_stand_beside_those_of_all(tmp_path):
     assert cell["score"] == 1 and "compared_bytes" in cell["notes"]
 
 
+@pytest.mark.slow
 def test_a_peak_is_never_compared_with_the_baselines_context(tmp_path):
     results = results_of(tmp_path, CELLS | {("none", 0.0): [1, 1]})
     cells = summary(results)
@@ -95,6 +96,7 @@ def test_a_peak_is_never_compared_with_the_baselines_context(tmp_path):
     assert "uncompressed (peak)" not in lines
 
 
+@pytest.mark.slow
 def test_the_overview_places_a_cell_by_its_peak(results, tmp_path):
     write_cell(tmp_path, "asked", 0.25, [row(1, 1, True), row(1, 2, True)])
     [ax] = overview_figure(summary(kvcomp.load_results(tmp_path))).axes
