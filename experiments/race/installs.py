@@ -15,8 +15,8 @@ _PLACES = {  # from a checkout's folders to an installation's
     "kvcomp": "kvcomp",
     "configs": "kvcomp/configs",
     "presses": "presses",
-    "hydra_plugins": "hydra_plugins",
 }
+_PLUGINS = "hydra_plugins"  # which the revision that `--against` names may have
 
 
 class SourceError(Exception):
@@ -28,6 +28,8 @@ def install(checkout: Path, target: Path) -> None:
         raise SourceError(f"{checkout} is no checkout of kvcomp: it lacks {', '.join(missing)}")
     for source, place in _PLACES.items():
         shutil.copytree(checkout / source, target / place, dirs_exist_ok=True)
+    if (checkout / _PLUGINS).is_dir():
+        shutil.copytree(checkout / _PLUGINS, target / _PLUGINS, dirs_exist_ok=True)
     _write_metadata((checkout / "pyproject.toml").read_text(), target)
 
 
@@ -35,7 +37,7 @@ def install_earlier(revision_or_folder: str, target: Path) -> None:
     if (folder := Path(revision_or_folder).expanduser()).is_dir():
         install(folder, target)
         return
-    command = ["git", "archive", "--end-of-options", revision_or_folder, *_PLACES, "pyproject.toml"]
+    command = ["git", "archive", "--end-of-options", revision_or_folder]
     try:
         archive = subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout
     except (subprocess.CalledProcessError, FileNotFoundError) as error:
@@ -59,7 +61,7 @@ def _write_metadata(pyproject: str, target: Path) -> None:
 
 def check_imported_from(target: Path) -> None:
     """An editable installation, or a checkout on the path, must not have supplied any module."""
-    packages = ("kvcomp.", "presses.", "hydra_plugins.kvcomp")
+    packages = ("kvcomp.", "presses.")
     for name, module in list(sys.modules.items()):
         if f"{name}.".startswith(packages) and (file := getattr(module, "__file__", None)):
             inside = Path(file).resolve().is_relative_to(target.resolve())
