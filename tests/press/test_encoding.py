@@ -18,7 +18,7 @@ from kvcomp.cache.segment import on_devices
 from kvcomp.engine.request import Request
 from tests.support.coding import STEPS, ByChannelCodec, Encoding, mixed, with_bias
 from tests.support.engine import Bench, limit_tails
-from tests.support.marks import slow_after
+from tests.support.marks import no_warnings, slow_after
 from tests.support.reference import assert_equal_logits, reference_logits_over
 from tests.support.runs import compress, feed, go_on, headwise, reachable_storages
 from tests.support.tiny import random_ids, tiny_model, tiny_pipeline
@@ -259,7 +259,7 @@ def test_an_edited_key_is_stored_as_edited_and_the_rest_keep_their_codes(pipe, c
     assert sides == [(1, ["values"]), (context.num_tokens - 1, ["keys", "values"])]
 
 
-@pytest.mark.filterwarnings("error")
+@no_warnings
 def test_editing_warns_of_nothing_where_no_code_is_lost(pipe):
     def action(layer):
         layer = layer.encode(RotatedCodec(3))

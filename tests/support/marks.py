@@ -1,6 +1,9 @@
-"""Choosing which cases of a test `make test` runs. `make slow` runs the others."""
+"""Marks that tests share. Those that choose cases leave the others to `make slow`."""
 
 import pytest
+
+# The garbage collector may close an earlier test's file during this one, which is not its fault.
+no_warnings = pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 
 
 def slow_unless(is_quick, cases):

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 import kvcomp
 from kvcomp.model.adapters import SavedAdapter, check_runs_in_engine
 from presses import KnormPress, KVzipPress, QFilterPress, calibrate
+from tests.support.marks import no_warnings
 from tests.support.reference import assert_equal_logits, reference_logits
 from tests.support.runs import CACHE, compress, headwise, kept_sets, left_pad, model_state
 from tests.support.stock import Reading
@@ -76,7 +77,7 @@ def test_prompt_tuning_over_lora_is_honoured():
     check_honoured(tuned_model("PROMPT_TUNING", lora))
 
 
-@pytest.mark.filterwarnings("error")
+@no_warnings
 def test_every_method_of_peft_that_lies_in_the_layers_is_known():
     for kind in {x.value for x in peft.PeftType} & set(HONOURED) - {
         "PROMPT_TUNING",

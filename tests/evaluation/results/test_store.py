@@ -8,6 +8,7 @@ import kvcomp
 from kvcomp.evaluation.results import store
 from kvcomp.evaluation.results.names import differences
 from tests.evaluation.made_up import write_cell
+from tests.support.marks import no_warnings
 
 
 def predictions(folder):
@@ -118,7 +119,7 @@ def test_damage_of_any_kind_is_named_by_its_line(write, tmp_path, monkeypatch, l
     assert [str(x.message).split(" of ")[0] for x in caught] == ["Line 8"]
 
 
-@pytest.mark.filterwarnings("error")
+@no_warnings
 def test_whatever_python_wrote_loads(tmp_path):
     odd = [
         {"references": [1, "1", ["a", None], 2**70], "details": {"a": {"b": 1}}},

@@ -1,5 +1,6 @@
 """Subclasses of the stand-in's two bases, in the pipeline and under `with press(model)`."""
 
+import weakref
 from dataclasses import dataclass, field
 from importlib import import_module
 
@@ -11,7 +12,7 @@ import kvcomp
 from kvcomp.integrations.kvpress.base import BasePress, ScorerPress
 from kvcomp.integrations.kvpress.call import get_prerope_key_states, get_prerope_query_states
 from presses import AdaKVPress, ComposedPress, DecodingPress, KnormPress
-from tests.support.marks import slow_after
+from tests.support.marks import no_warnings, slow_after
 from tests.support.reference import attention_modules
 from tests.support.runs import ask, compress, feed, kept_sets, left_pad, model_state
 from tests.support.tiny import random_ids, tiny_model
@@ -177,7 +178,7 @@ class FirstLayerDecides(ScorerPress):
         return self.by_layer[0]
 
 
-@pytest.mark.filterwarnings("error")
+@no_warnings
 @pytest.mark.parametrize("wrapper", [lambda x: x, Delegating, AdaKVPress])
 def test_state_between_layers_stays_with_its_row(pipe, wrapper):
     press = wrapper(FirstLayerDecides(0.5))
@@ -191,6 +192,13 @@ def test_state_between_layers_stays_with_its_row(pipe, wrapper):
     cache = compress(pipe.model, press, ids, attention_mask=mask)
     for number, row in enumerate(rows):
         assert kept_sets(pipe.model, cache, number) == kept(pipe.model, press, row[None])
+
+
+def test_the_rows_copies_end_with_their_call(pipe):
+    press = FirstLayerDecides(0.5, by_layer={0: torch.zeros(1)})
+    replaced = weakref.ref(press.by_layer[0])
+    contexts = pipe.compress(TEXTS, press=press, batch_size=2)
+    assert len(contexts) == 2 and replaced() is None
 
 
 def test_state_that_rows_would_share_is_refused(pipe):
