@@ -19,18 +19,9 @@ from kvcomp.errors import Failure
 from kvcomp.evaluation.benchmarks.base import Sample
 from kvcomp.evaluation.sweep.byte_fraction import Prober, Sizing
 from kvcomp.evaluation.sweep.job_store import BASELINE, PendingSample, Result
-from kvcomp.evaluation.sweep.measures import (
-    Measurer,
-    diagnosis_columns,
-    fidelity,
-    likeliest,
-)
+from kvcomp.evaluation.sweep.measures import Measurer, diagnosis_columns, fidelity, likeliest
 from kvcomp.evaluation.sweep.options import Setting
-from kvcomp.evaluation.sweep.prompts import (
-    SamplePrompts,
-    TokenizedSample,
-    tokenize_ahead,
-)
+from kvcomp.evaluation.sweep.prompts import SamplePrompts, TokenizedSample, tokenize_ahead
 from kvcomp.evaluation.sweep.spec import PressSpec
 from kvcomp.integrations.pipeline.pipeline import KVPressPipeline
 from kvcomp.keys import digest

@@ -19,10 +19,7 @@ from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.prompt.builder import Prompt, PromptBuilder
 from kvcomp.prompt.encoder import TextEncoder
-from kvcomp.prompt.questions import (
-    Question,
-    tokenize_question,
-)
+from kvcomp.prompt.questions import Question, tokenize_question
 
 log = logging.getLogger(__name__)
 

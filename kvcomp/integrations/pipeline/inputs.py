@@ -18,10 +18,7 @@ from kvcomp.press.base import Press
 from kvcomp.prompt import images
 from kvcomp.prompt.builder import Prompt, PromptBuilder
 from kvcomp.prompt.messages import is_messages, remove_added_nulls
-from kvcomp.prompt.questions import (
-    Question,
-    tokenize_question,
-)
+from kvcomp.prompt.questions import Question, tokenize_question
 
 FOR_THE_CONTEXT = ("max_context_length", "prefill_chunk_size", "bits", "system_prompt", "tools")
 _FRAMING = ("system_prompt", "tools")

@@ -16,11 +16,7 @@ from kvcomp.engine.runtime import lock_of
 from kvcomp.engine.sampling import Decoding
 from kvcomp.integrations.adapter.attachment import backend_in_force, check_no_press_is_on
 from kvcomp.integrations.pipeline import stock_generate
-from kvcomp.integrations.pipeline.inputs import (
-    GivenContext,
-    Item,
-    read_context,
-)
+from kvcomp.integrations.pipeline.inputs import GivenContext, Item, read_context
 from kvcomp.integrations.pipeline.options import Options
 from kvcomp.integrations.pipeline.stock_generate import Completions
 from kvcomp.model import generation
@@ -144,9 +140,8 @@ class Run:
                 numbered = enumerate(questions, first)  # that loop takes one row at a time
                 requests += [Request(context, tag=(answered, i, [x.lead])) for i, x in numbered]
             elif by_stock_loop or not questions:
-                requests.append(
-                    Request(context, tag=(answered, first, [x.lead for x in questions]))
-                )
+                leads = [question.lead for question in questions]
+                requests.append(Request(context, tag=(answered, first, leads)))
             else:
                 repeated = [question for question in questions for _ in range(self._sequences)]
                 requests += [

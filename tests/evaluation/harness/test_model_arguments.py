@@ -227,7 +227,9 @@ def test_the_response_cache_serves_only_the_same_settings(evaluate, model, tmp_p
     assert list(map(run, again)) == first and not fed
 
 
-@pytest.mark.parametrize("task", ["letters", "text", "writing"])
+@pytest.mark.parametrize(
+    "task", ["letters", *(pytest.param(x, marks=pytest.mark.slow) for x in ("text", "writing"))]
+)
 def test_an_interrupted_run_goes_on_from_the_response_cache(evaluate, model, tmp_path, task):
     def run(**options):
         fed.clear()

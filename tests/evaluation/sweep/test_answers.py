@@ -126,7 +126,7 @@ def test_a_sweep_leaves_the_process_as_it_was(command):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@pytest.mark.parametrize("template", [True, False])
+@pytest.mark.parametrize("template", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_query_aware_cells_equal_the_pipeline(command, pipe, template):
     presses = {"finch": FinchPress(0.5), "snapkv": SnapKVPress(0.5), "none": None}
     overrides = ["press=finch,snapkv", "query_aware=true", f"model.use_chat_template={template}"]
