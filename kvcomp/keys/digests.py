@@ -52,30 +52,46 @@ def _file_digest(path: Path, *times: int) -> str:
 def of_kvcomp(*exempt: str, home: Path = Path(__file__).parents[1]) -> str:
     """Of kvcomp's source but for the `exempt` packages, and without comments and layout."""
     files = [x for x in home.rglob("*.py") if not any(home / name in x.parents for name in exempt)]
-    key = {x.relative_to(home).as_posix(): _meaning(ast.parse(x.read_bytes())) for x in files}
+    key = {x.relative_to(home).as_posix(): _meaning(x.read_bytes()) for x in files}
     if any(kvcomp._IMPORTED_AT < x.stat().st_mtime <= time.time() for x in files):
         log.warning(
             "kvcomp's files have changed since it was imported, so no stored result is reused, "
             "and no other process will reuse these. Restart Python."
         )
-        key["imported at"] = kvcomp._IMPORTED_AT
+        key["imported at"] = str(kvcomp._IMPORTED_AT)
     return digest(key)
 
 
-def _meaning(node: Any) -> Any:
-    """Without docstrings. Empty fields are left out too, as new Pythons add some."""
-    if isinstance(node, ast.Constant):
-        return ascii(node.value)
-    if isinstance(node, ast.AST):
-        fields = [(name, _meaning(value)) for name, value in ast.iter_fields(node)]
-        return [type(node).__name__, *(field for field in fields if field[1])]
-    if isinstance(node, list):
-        return [
-            _meaning(x)
-            for x in node
-            if not (isinstance(x, ast.Expr) and isinstance(x.value, ast.Constant))
-        ]
-    return node
+def _meaning(source: bytes) -> str:
+    """The syntax tree as one flat text, which is several times quicker to make than nested lists.
+
+    Docstrings are left out. So are empty fields, as new Pythons add some.
+    """
+    words: list[str] = []
+
+    def add(node: Any) -> None:
+        if not isinstance(node, ast.AST):
+            words.append(ascii(node))
+            return
+        words.append(type(node).__name__)
+        for name in node._fields:
+            value = getattr(node, name)
+            if isinstance(value, list):
+                items = [x for x in value if not _is_docstring(x)]
+            else:
+                items = [] if value is None else [value]
+            if items:
+                words.append(name)
+                for item in items:
+                    add(item)
+        words.append(")")
+
+    add(ast.parse(source))
+    return " ".join(words)
+
+
+def _is_docstring(node: Any) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
 def weights_digest(model: nn.Module) -> str:
