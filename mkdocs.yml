@@ -56,7 +56,7 @@ nav:
       - Codecs: docs/api/codecs.md
       - Sweeps and results: docs/api/sweeps.md
       - Plots and tables: docs/api/plots.md
-      - Files: docs/api/files.md
+      - Files and commands: docs/api/files.md
   - Details:
       - When results are reused: docs/resuming.md
       - File formats: docs/formats.md
