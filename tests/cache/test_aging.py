@@ -118,11 +118,12 @@ def test_the_logits_are_those_of_a_stock_cache_that_is_rounded_at_intervals(way,
     [
         (p.KIVIPress(2, 16, 32), None),
         (p.TurboQuantPress(3), None),
-        (p.CondensePress(1 / 8), None),
+        pytest.param(p.CondensePress(1 / 8), None, marks=pytest.mark.slow),
         (p.AdaKVPress(p.KnormPress(0.5)), 4),
-        (
+        pytest.param(
             p.PrefillDecodingPress(p.TurboQuantPress(3), p.DecodingPress(p.KnormPress(), 8, 999)),
             None,
+            marks=pytest.mark.slow,
         ),
     ],
 )
@@ -142,7 +143,7 @@ def test_a_written_answer_shrinks_and_scores_as_it_was_written(press, bits):
 
 
 def test_a_row_of_a_padded_batch_is_rounded_as_it_would_be_alone():
-    model, press, ids = tiny_model(), EncodesAll(), random_ids(2, 100)
+    model, press, ids = tiny_model(num_hidden_layers=1), EncodesAll(), random_ids(2, 100)
     mask = torch.ones_like(ids)
     mask[1, 30:45] = 0  # a shorter question
     together = compress(model, press, ids[:, :30])
@@ -161,7 +162,7 @@ def test_a_row_of_a_padded_batch_is_rounded_as_it_would_be_alone():
 
 
 def test_a_static_cache_is_rounded_too():
-    model, press, ids = tiny_model(), p.TurboQuantPress(3), random_ids(1, 100)
+    model, press, ids = tiny_model(num_hidden_layers=1), p.TurboQuantPress(3), random_ids(1, 100)
     static = compress(model, press, ids[:, :20], StaticCache(model.config, 100))
     growing = compress(model, press, ids[:, :20])
     for token in ids[:, 20:].split(1, dim=1):
