@@ -177,8 +177,8 @@ class Piece(NamedTuple):
     """It is done once for each KV head. Queries are counted by sharer, token and query head."""
 
     first_sharer: int  # of the read
+    sharers: int
     first_query: int  # of the tile, among those of the read
-    queries: int
     segment: int
     split: int
     splits: int
@@ -192,7 +192,7 @@ def cut_into_pieces(
     The tiles of a split are neighbours, so that they find its entries in the processor's cache.
     """
     return [
-        Piece(first_sharer, first, min(tile_size, sharers * per_row - first), number, split, count)
+        Piece(first_sharer, sharers, first, number, split, count)
         for (first_sharer, sharers, number, _), count in zip(segments, splits, strict=True)
         for split in range(count)
         for first in range(0, sharers * per_row, tile_size)

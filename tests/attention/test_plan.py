@@ -36,9 +36,9 @@ def test_the_pieces_give_each_query_every_split_of_each_of_its_segments_once(mak
     table, per_row, splits = AttentionPlan(stacks).table, 6, 3
     found = Counter()
     for piece in cut_into_pieces(table.segments, [splits] * len(table.segments), per_row, 4):
-        assert 0 < piece.queries <= 4 and piece.splits == splits
+        assert piece.splits == splits
         positions = table.lines[piece.segment, -1, Field.POSITIONS]
-        for query in range(piece.first_query, piece.first_query + piece.queries):
+        for query in range(piece.first_query, min(piece.first_query + 4, piece.sharers * per_row)):
             row = table.rows[piece.first_sharer + query // per_row]
             found[row, query % per_row, positions, piece.split] += 1
     assert found == Counter(

@@ -55,8 +55,8 @@ _SIDE = _record(" ".join(x.name.lower() for x in SideField))
 _FIELDS = " ".join(x.name.lower() for x in Field if x < Field.KEYS)
 SEGMENT = _record(_FIELDS, keys=_SIDE, values=_SIDE)
 
-# A `Piece`, whose partials go to `slot` and onwards.
-PIECE = _record(" ".join([*Piece._fields, "slot"]))
+# A `Piece` of so many `queries`, whose partials go to `slot` and onwards.
+PIECE = _record(" ".join([*Piece._fields, "queries", "slot"]))
 # Of keys or of values. A line of float32 numbers takes `stride` bytes, in the workspace and in
 # the matrix that rotates queries, or turns outputs back.
 WIDTH = _record("channels stride rotation")
@@ -108,7 +108,8 @@ def prepare(plan: AttentionPlan, shape: Shape, tail_size: int, threads: int) -> 
     rows = np.array([*table.rows, *range(shape.rows)], np.int64)
     tails = [SharedSegment(x, 1, TAIL, tail_size) for x in range(len(table.rows), len(rows))]
     record = np.zeros((), PLAN)
-    pieces, record["slots"] = _with_slots(_share_out(tails + table.segments, shape, threads))
+    work = _share_out(tails + table.segments, shape, threads)
+    pieces, record["slots"] = _with_slots(work, shape.per_row)
     arrays = {
         "segments": table.lines,
         "sharer_rows": rows,
@@ -151,17 +152,21 @@ def _share_out(segments: list[SharedSegment], shape: Shape, threads: int) -> dic
         splits.append(min(ceil_div(of_tile * wanted, all_work), ceil_div(longest, SHORTEST_SPLIT)))
     entries = {x.number: x.longest for x in segments}
     pieces = cut_into_pieces(segments, splits, per_row, MOST_QUERIES)
-    return {x: work(x.queries, entries[x.segment]) // x.splits for x in pieces}
+    return {x: work(_queries_in(x, per_row), entries[x.segment]) // x.splits for x in pieces}
 
 
-def _with_slots(work: dict[Piece, int]) -> tuple[list[tuple[int, ...]], int]:
-    """The longest pieces first, each with the place of its partials; and the number of those."""
+def _queries_in(piece: Piece, per_row: int) -> int:
+    return min(MOST_QUERIES, piece.sharers * per_row - piece.first_query)
+
+
+def _with_slots(work: dict[Piece, int], per_row: int) -> tuple[list[tuple[int, ...]], int]:
+    """The lines of `PIECE`, the longest first; and the number of slots."""
     # The kernel joins all partials into those of the tails' first splits, so these lie in front.
     pieces = sorted(work, key=lambda x: (x.segment, x.split) != (TAIL, 0))
-    sizes = (ceil_div(x.queries, QUERY_BLOCK) * QUERY_BLOCK for x in pieces)
+    sizes = (ceil_div(_queries_in(x, per_row), QUERY_BLOCK) * QUERY_BLOCK for x in pieces)
     *slots, count = accumulate(sizes, initial=0)
     placed = sorted(zip(pieces, slots, strict=True), key=lambda x: -work[x[0]])
-    return [(*piece, slot) for piece, slot in placed], count
+    return [(*piece, _queries_in(piece, per_row), slot) for piece, slot in placed], count
 
 
 def _lay_out(record: np.ndarray, shape: Shape, threads: int) -> int:

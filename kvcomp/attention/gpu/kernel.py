@@ -41,7 +41,7 @@ ENTRIES, INDPTR, KEYS, VALUES, BIAS = constants(Field, "ENTRIES INDPTR KEYS VALU
 POSITIONS, POSITION_BYTES, STORAGE = constants(Field, "POSITIONS POSITION_BYTES STORAGE")
 FIELDS, PIECE_FIELDS = tl.constexpr(int(FIELD_COUNT)), tl.constexpr(len(tables.PIECE_FIELDS))
 _PIECE = {name: place for place, name in enumerate(tables.PIECE_FIELDS)}
-FIRST_SHARER, FIRST_QUERY, QUERY_COUNT = constants(_PIECE, "first_sharer first_query queries")
+FIRST_SHARER, SHARERS, FIRST_QUERY = constants(_PIECE, "first_sharer sharers first_query")
 SEGMENT, SPLIT, SPLITS, PART = constants(_PIECE, "segment split splits part")
 SHORTEST_SPLIT = tl.constexpr(plan.SHORTEST_SPLIT)
 HIDDEN = tl.constexpr(float("-inf"))
@@ -93,10 +93,10 @@ def read_pieces(
             HEADS, GROUP, KEY_SIZE, VALUE_SIZE, KEY_WIDTH, VALUE_WIDTH, QUERIES, STEP,
             WINDOWED, CHUNKED, CAPPED, ABSORBED, UPCAST,
         )  # fmt: skip
-    elif tl.load(pieces + (program - tail_programs) * PIECE_FIELDS + QUERY_COUNT) > 0:  # or spare
+    elif tl.load(pieces + (program - tail_programs) * PIECE_FIELDS + SHARERS) > 0:  # else spare
         piece = pieces + (program - tail_programs) * PIECE_FIELDS
         number = tl.load(piece + FIRST_QUERY) + tl.arange(0, QUERIES)
-        live = tl.arange(0, QUERIES) < tl.load(piece + QUERY_COUNT)
+        live = number < tl.load(piece + SHARERS) * per_row
         sharer = tl.load(piece + FIRST_SHARER) + number // per_row
         row = tl.load(sharers + 2 * sharer, live, 0)
         part = rows * tail_splits + tl.load(sharers + 2 * sharer + 1, live, 0)

@@ -109,7 +109,7 @@ def _large_tile(shape: Shape) -> int:
 
 
 class DeviceTables:
-    """For layers of one shape. `spare` pieces have no queries, and their programs end at once."""
+    """For layers of one shape. `spare` pieces have no sharers, and their programs end at once."""
 
     def __init__(
         self, work: _Work, shape: Shape, spare: bool = False, later_storages: Iterable[int] = ()
