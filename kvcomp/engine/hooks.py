@@ -3,6 +3,9 @@
 The first hook looks up the forward call that the cache belongs to, and puts a `_LayerCall` among
 the module's arguments. The attention function and the second hook take it from there.
 A call of the engine in which no press runs, as most steps are, does without the hooks.
+
+Either way, a layer goes from `_attention_function` to its call's `attend`. In the engine that is
+`StoringCall.attend`, which leads to `ForwardCall.attend_and_keep`, and from there to a kernel.
 """
 
 from collections.abc import Callable, Iterator, Sequence

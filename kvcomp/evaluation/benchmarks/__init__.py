@@ -1,8 +1,12 @@
 """The benchmarks. Each suite is one file, which holds its tasks, its prompts and its scoring.
 
 To add one, write that file here, and a config of the benchmark's name in `configs/benchmark/`.
-Its class derives from `Templated` or `Published` if it reads a data set, as in `maths.py`, or from
-`Questions` if it makes up its samples, as in `needle.py`. Its `name` and `TASKS` make it known.
+Its `name` and `TASKS` make it known. Its class derives from one of these, each of which derives
+from the one above it:
+
+- `Questions`, if it makes up its samples, as in `needle.py`.
+- `Published`, if it reads a data set whose rows hold whole prompts, as in `ruler.py`.
+- `Templated`, if the rows are to be put into a prompt, as in `maths.py`.
 
 The files that are no suite:
 

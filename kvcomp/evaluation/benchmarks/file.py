@@ -32,7 +32,7 @@ from kvcomp.evaluation.data.values import (
 from kvcomp.evaluation.options import check_choice, check_positive, chosen_tasks, listed
 from kvcomp.prompt.messages import Message, has_padded_arguments, with_system_prompt
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _TASKS = {"file": Task(GENERAL_METRICS)}  # and any other that the rows name
 _NEW_TOKENS = 50
@@ -143,13 +143,13 @@ class File(UserData, Sampling, Questions):
     def _warn_of_gaps(self) -> None:
         rows = f"of {len(self._all)} rows of {self._source}"
         if count := sum(not sample.references for sample in self._all):
-            _log.warning(
+            log.warning(
                 f"{count} {rows} have no answer, and get no score. {self._other_columns('answer')}"
             )
         if 0 < (count := sum(not sample.choices for sample in self._all)) < len(self._all):
-            _log.info(f"{count} {rows} have no choices, so the model writes their answers.")
+            log.info(f"{count} {rows} have no choices, so the model writes their answers.")
         if count < len(self._all) and not self._columns.is_named("choices"):
-            _log.info(
+            log.info(
                 f"{self._source} is multiple choice, as it has a column of choices. To have the "
                 "model write its answers instead, set benchmark.columns.choices=false."
             )

@@ -15,7 +15,7 @@ from kvcomp.evaluation.data.user_data import UserData
 from kvcomp.evaluation.data.values import as_text, as_trimmed_text
 from kvcomp.evaluation.options import check_positive
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _READERS: dict[str, Reader] = {"text": as_text, "id": as_trimmed_text}
 _CONTEXT_TOKENS, _CONTINUATION_TOKENS = 2048, 256
@@ -67,7 +67,7 @@ class Perplexity(UserData, BuiltIn):
                 f"{self._source} has no text that is long enough to predict a token in."
             )
         if left_out:
-            _log.warning(
+            log.warning(
                 f"{len(left_out)} of {len(self._texts)} texts of {self._source} are too short to "
                 f"predict a token in, and are left out. The first is {left_out[0]}."
             )
@@ -126,7 +126,7 @@ class Perplexity(UserData, BuiltIn):
                 f"benchmark.streamed_chunk_size.{joining}"
             )
         if len(short) > len(counts) / 2:
-            _log.info(
+            log.info(
                 f"{len(short)} of {len(counts)} contexts have at most {least} tokens, as the texts "
                 f"of {self._source} are short.{joining}"
             )

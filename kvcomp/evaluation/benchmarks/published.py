@@ -20,7 +20,7 @@ from kvcomp.evaluation.data.rows import DataRow, record_rows
 from kvcomp.evaluation.options import check_choice, check_positive, chosen_tasks
 from kvcomp.files import read_text
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _SUFFIXES = (".jsonl", ".json", ".parquet")
 OFFLINE_ADVICE = "To work from downloaded files, set benchmark.path to their folder."
@@ -99,9 +99,9 @@ class Published(Questions):
         if missing := [task for task in self._tasks if task not in found]:
             if self.tasks is not None or not found:
                 raise ValueError(f"{self.path} has no rows of {self.name} {', '.join(missing)}.")
-            _log.info("%s has no rows of %s.", self.path, ", ".join(missing))
+            log.info("%s has no rows of %s.", self.path, ", ".join(missing))
         if any(sample.details.get("wording") == "kvcomp" for sample in samples):
-            _log.info(
+            log.info(
                 "%s: these rows carry no prompt, so kvcomp words its own, and tables say so. "
                 "benchmark.prompts takes a file of other prompts.",
                 self.name,

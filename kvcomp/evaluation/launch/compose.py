@@ -1,7 +1,7 @@
 """Hydra's part of a sweep: from a command line to the config of each cell.
 
 Composing is slow, so it is done once for each choice of configs, such as `press=snapkv`. Values,
-such as `ratio=0.5`, are then set on copies. Nothing of Hydra's is still at work when a job runs.
+such as `ratio=0.5`, are then set on copies. A job gets plain values, and composes nothing.
 """
 
 import copy

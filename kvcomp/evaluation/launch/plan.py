@@ -13,7 +13,7 @@ from omegaconf import DictConfig
 
 from kvcomp.evaluation.launch import overrides
 from kvcomp.evaluation.launch.compose import Cell, Grid, compose
-from kvcomp.evaluation.launch.press_specs import BASELINE_SPEC, check_press, press_spec
+from kvcomp.evaluation.launch.press_specs import BASELINE_SPEC, check_spec, press_spec
 from kvcomp.evaluation.results import store
 from kvcomp.evaluation.sweep.build import build_benchmark, importing_from
 from kvcomp.evaluation.sweep.options import Options, Setting
@@ -72,7 +72,7 @@ def plan(
         settings = _by_setting(grid, objects)
         specs = {str([x.config, x.in_16_bits]): x for cells in settings for x in cells.presses}
         for spec in specs.values():  # last, as it imports torch
-            check_press(spec)
+            check_spec(spec)
     grid.root.out = overrides.escaped(str(out))
     logs = Path(grid.root.hydra.sweep.dir).absolute()
     shards = [(cells, shard) for cells in settings for shard in range(cells.setting.shards)]

@@ -69,7 +69,7 @@ def press_spec(cell: Cell, options: Options) -> PressSpec:
     return replace(sized, byte_fraction=options.byte_fraction, in_16_bits=True)
 
 
-def check_press(spec: PressSpec) -> None:
+def check_spec(spec: PressSpec) -> None:
     """Refuse a press that cannot be built, or that `byte_fraction` can neither size nor compare."""
     if (press := build_press(spec)) is None:
         return

@@ -1,6 +1,6 @@
 """`run`: a plan's jobs, one after the other or by a launcher, and then the sweep's summary.
 
-`_run_job` is the one way into a job, in this process and in a launcher's workers alike.
+`_set_up_and_run` is the one way into a job, in this process and in a launcher's workers alike.
 """
 
 import logging
@@ -42,9 +42,9 @@ def run(plan: Plan, objects: SweepObjects = NO_OBJECTS) -> None:
     try:
         with with_own_keys(plan.jobs, objects) as jobs:
             if is_launched:
-                outcomes = launchers.launch(_run_job, jobs, plan.config)
+                outcomes = launchers.launch(_set_up_and_run, jobs, plan.config)
             else:
-                outcomes = [_run_job(job, objects) for job in jobs]
+                outcomes = [_set_up_and_run(job, objects) for job in jobs]
     finally:
         unload()
     if baselines := {outcome.baseline for outcome in outcomes if outcome.baseline}:
@@ -52,7 +52,7 @@ def run(plan: Plan, objects: SweepObjects = NO_OBJECTS) -> None:
     _raise_failures(jobs, outcomes)
 
 
-def _run_job(job: Job, objects: SweepObjects = NO_OBJECTS) -> Outcome:
+def _set_up_and_run(job: Job, objects: SweepObjects = NO_OBJECTS) -> Outcome:
     """Make this process as the job needs it, and run the job."""
     from kvcomp.evaluation.sweep.job import run_job
 

@@ -1,1 +1,1 @@
-"""Planning a sweep, and running its jobs."""
+"""What happens inside one job of a sweep. Read `job.py` first. `launch` makes the jobs."""

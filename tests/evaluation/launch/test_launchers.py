@@ -95,7 +95,7 @@ def test_a_launchers_jobs_know_how_many_share_the_machine(command, monkeypatch, 
     joblib, seen = pytest.importorskip("hydra_plugins.hydra_joblib_launcher._core"), []
     one_by_one = joblib.Parallel(n_jobs=1)
     monkeypatch.setattr(joblib, "Parallel", lambda **_: one_by_one)
-    monkeypatch.setattr(run, "_run_job", lambda job: seen.append(job) or Outcome())
+    monkeypatch.setattr(run, "_set_up_and_run", lambda job: seen.append(job) or Outcome())
     assert command.run("hydra/launcher=local", "shards=3", *words) == 0
     assert [(job.shard, job.workers) for job in seen] == [(n, workers) for n in range(3)]
 
@@ -109,7 +109,9 @@ def test_a_launcher_that_fails_is_reported_as_failed_work(command, monkeypatch):
 
 def test_an_option_of_hydras_for_a_job_is_acted_on(command, monkeypatch):
     seen = []
-    monkeypatch.setattr(run, "_run_job", lambda _: seen.append(os.getenv("MINE")) or Outcome())
+    monkeypatch.setattr(
+        run, "_set_up_and_run", lambda _: seen.append(os.getenv("MINE")) or Outcome()
+    )
     assert command.run("+hydra.job.env_set.MINE=set") == 0
     assert seen == ["set"]
 
