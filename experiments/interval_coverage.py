@@ -2,7 +2,8 @@
 
     python experiments/interval_coverage.py
 
-prints the table in docs/results.md. Each trial is a setting of its own, so one call does them all.
+prints that share for each kind of score and number of contexts, of which docs/results.md quotes the
+lowest. Each trial is a setting of its own, so one call does them all.
 """
 
 import argparse

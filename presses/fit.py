@@ -15,7 +15,8 @@ _CHOICE = "kept for the fit"
 class FitPress(InnerSize, Press):
     """Keep what `press` keeps, with a bias and values that make up for what it evicts.
 
-    Nothing is freed until the whole context has been read.
+    Nothing is freed until the whole context has been read. If `press` evicts in each layer and
+    again after the whole prefill, the fit makes up for the second eviction only.
 
     Args:
         press: A press that only evicts, and does so once, with the ratio or the budget.

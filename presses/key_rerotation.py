@@ -17,7 +17,8 @@ class KeyRerotationPress(Wrapper):
 
     The next token follows the kept ones, so the model's limit no longer bounds the tokens seen.
     Around a press that evicts while decoding, or inside `DecodingPress`, it does so after each
-    eviction. See docs/streams.md.
+    eviction. Under `bits`, a chunked prefill rounds the turned keys again after each chunk, so
+    their error adds up. See docs/streams.md.
 
     Args:
         press: The press that chooses what to keep, with the ratio or the budget.

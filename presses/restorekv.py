@@ -34,8 +34,9 @@ _DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
 class RestoreKVPress(KVzipPress):
     """Evict as KVzip does, and add a few learned entries that have read the whole cache.
 
-    Those entries count inside the budget. Where they would fill it, this is plain KVzip. The other
-    arguments are those of [`KVzipPress`][presses.KVzipPress].
+    Those entries count inside the budget. Where they would fill it, this is plain KVzip. It needs
+    `weights`, and a model without sliding windows or recurrent layers. The other arguments are
+    those of [`KVzipPress`][presses.KVzipPress].
     """
 
     weights: WeightsPath = field(default=None, kw_only=True)

@@ -1,5 +1,6 @@
 # @package _global_
 # CondensePress beside KVzip at equal bytes, looking for a needle. Takes a few minutes on a laptop.
+# The needle is so easy that KVzip in 4 bits finds it too, so compare the presses by the column KL.
 defaults:
   - override /benchmark: needle
 

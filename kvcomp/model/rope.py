@@ -161,6 +161,7 @@ class Temperature:
 
     The model takes the position from the length of its cache and the token's place in the call.
     That is wrong for a row that is padded, or shares its call with others, so kvcomp corrects it.
+    After a press has re-rotated the keys, the factor goes by the new, smaller position ids.
     """
 
     step: int  # the factor rises once in so many positions

@@ -157,7 +157,8 @@ class Press:
         """This many earlier tokens' queries are given to `while_decoding`, beside the call's own.
 
         They reach back no further than the end of the prefill. `None` asks for the queries of all
-        tokens since `while_decoding` last ran.
+        tokens since `while_decoding` last ran. The saved queries and their hidden states count
+        towards the cache's bytes. The default is 0.
         """
         return 0
 

@@ -340,7 +340,9 @@ class Entries:
     ) -> View:
         """Return the view with other keys or values `[H, T, D]`, or another logit bias `[H, T]`.
 
-        A bias in float16 or bfloat16 is stored in that dtype, and any other in float32.
+        The bias replaces any earlier one, and is not added to it. A bias in float16 or bfloat16 is
+        stored in that dtype, and any other in float32. An encoded entry whose key or value is
+        edited loses that code, so edit first and encode last.
         """
         if bias is not None:
             is_half = bias.dtype in (torch.float16, torch.bfloat16)

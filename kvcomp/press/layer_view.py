@@ -39,7 +39,10 @@ class LayerView(Entries):
 
     @property
     def num_layers(self) -> int:
-        """The model has this many layers, counting any that have no attention."""
+        """The model has this many layers, counting any that have no attention.
+
+        Layers at the model's end that only read another layer's cache are not counted.
+        """
         return self._inputs.parts.num_layers
 
     @property
@@ -210,8 +213,10 @@ class LayerView(Entries):
     ) -> Tensor:
         """Return each entry's attention weights `[H, G, T]`, summed over the `last` queries or all.
 
-        `query_weights`, of shape `[queries]`, has one factor for each of those queries. On a GPU no
-        tile is built, so prefer this to summing the tiles of `attention_weights`.
+        The weights are in float32, over the entries that the view holds, and with their bias. If Q
+        is less than `last`, as in a short last chunk, all Q queries are used. `query_weights`, of
+        shape `[queries]`, has one factor for each of those queries, with the oldest first. On a GPU
+        no tile is built, so prefer this to summing the tiles of `attention_weights`.
         """
         return self._over_queries(last, query_weights, peaks=False)
 

@@ -93,7 +93,11 @@ class ScorerPress(SizedPress):
     """
 
     def score(self, layer: LayerView) -> Tensor:
-        """Return a score `[H, T]` for each entry. Those with higher scores are kept."""
+        """Return a score `[H, T]` for each entry. Those with higher scores are kept.
+
+        If the heads differ in length, this is called for one head at a time. So if the press has
+        weights for each head, use `weights[layer.heads]`.
+        """
         raise NotImplementedError(f"{type(self).__name__} does not define score(layer).")
 
     def protected(self, layer: LayerView) -> Tensor | None:
@@ -111,7 +115,10 @@ class ScorerPress(SizedPress):
         return layer.keep_top(self.rank(layer), quota)
 
     def rank(self, layer: LayerView) -> Tensor:
-        """Return the ranks `[H, T]` that `layer.rank` gives this press's scores and priorities."""
+        """Return the ranks `[H, T]` that `layer.rank` gives this press's scores and priorities.
+
+        Ranks have no gradient. To train a scorer, use what `scores` returns.
+        """
         return self._ranks(layer)
 
     def scores(self, layer: LayerView) -> Tensor:

@@ -156,7 +156,8 @@ def fitted(
     """`rule` cuts a context that is too long; or it is the advice with which to refuse one.
 
     `siblings` are all samples, whatever the limit. Those with one context get one cut, made for
-    their longest question, so that they still share a prefill.
+    their longest question, so that they still share a prefill. `max_prompt_tokens` does not count
+    the chat template.
     """
     if max_length is None and max_prompt_tokens is None:
         return list(chosen)

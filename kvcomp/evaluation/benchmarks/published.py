@@ -166,7 +166,11 @@ class Published(Questions):
 
 @dataclass(kw_only=True)
 class Templated(Published):
-    """A published benchmark whose raw rows carry no prompt, so each task has a template."""
+    """A published benchmark whose raw rows carry no prompt, so each task has a template.
+
+    `details["wording"]` is "data" for a row that carries its prompt after all, "prompts" for a
+    template from the user's file, and "kvcomp" for one of kvcomp's own.
+    """
 
     _DOCUMENT_FIELDS: ClassVar[tuple[str, ...]] = ("context",)
 

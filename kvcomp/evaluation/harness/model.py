@@ -60,7 +60,8 @@ class KVCompLM(HFLM):
         lm_eval.simple_evaluate(lm, tasks=["hellaswag"])
 
     `arguments` are a press config's options, such as `press.window_size`, and those of `HFLM`.
-    See docs/lm-eval.md.
+    A press object is used as it is, so it takes no `ratio`, `budget` or such option. `batch_size`
+    counts prompts, each with all its choices. See docs/lm-eval.md.
     """
 
     def __init__(

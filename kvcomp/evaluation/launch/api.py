@@ -39,8 +39,10 @@ def run_sweep(
             size takes the sweep's `ratio`, `budget` or `byte_fraction`.
         model: A loaded model, or a pipeline.
         tokenizer: That model's tokenizer, if it cannot be loaded by the model's name.
-        data: A `datasets.Dataset` or a DataFrame, with the columns of `benchmark=file`.
-        metric: A function of `(prediction, references)` that gives a score from 0 to 1.
+        data: A `datasets.Dataset` or a DataFrame, with the columns of `benchmark=file`. With the
+            argument `"benchmark=perplexity"`, its column `text` is scored instead.
+        metric: A function of `(prediction, references)` that gives a score from 0 to 1. If it
+            raises an error, the prediction is still stored, and the next run scores it again.
         benchmark: A `kvcomp.Benchmark` to run, in place of a config's name.
 
     Returns:

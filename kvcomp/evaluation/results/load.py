@@ -97,7 +97,11 @@ def _with_wording(sample: store.Record) -> store.Record:
 
 
 def _no_effect(frame: pd.DataFrame, rows: pa.Table) -> pd.Series:
-    """In words, that a row's press did nothing; and otherwise an empty text."""
+    """In words, that a row's press did nothing; and otherwise an empty text.
+
+    "changed nothing" means that it evicted, rounded and edited nothing, and "did nothing beyond
+    bits" the same in a cell that `bits` rounded. "saved no bytes" is for rows without that flag.
+    """
     changed_nothing = rows["press_changed_nothing"].to_pandas(types_mapper=_NULLABLE.get)
     words = pd.Series("", index=frame.index)
     is_unknown = changed_nothing.isna() & ~frame["press"].isin([BASELINE, QUANTIZED])

@@ -73,21 +73,30 @@ def paper_table(
 
     The values of a column are of the same questions. The best of each size is bold. A dagger marks
     a value whose paired difference from the press `against` has an interval that excludes 0.
+    At 95%, that takes 6 contexts or more. Sizes get no dagger.
 
     Args:
         results: Rows of [`load_results`][kvcomp.load_results], or a results folder.
         format: `"latex"` and `"markdown"` return text, and `"dataframe"` returns a DataFrame.
         metric: The column of numbers that the tasks show. By default it is the score, or else the
             perplexity, or else top-1 agreement.
-        columns: The tasks, `"average"` and any further metrics to show, in order.
+        columns: The tasks, `"average"` and any further metrics to show, in order. The average and
+            those metrics cover the tasks that are listed, or all tasks if none is.
         presses: The presses to show, in their order within each size.
         labels: The text to print for any press, size, column, model or benchmark, by its name.
         latex_labels: Whether the labels are LaTeX, such as `r"H$_2$O"`, and are written as they
             are. By default they are text. All other names stay text in either case.
-        against: The press that daggers compare with. None leaves the daggers out.
+        against: The press that daggers compare with, at the same size. If it has several cells
+            there, a row must differ from each, or from each with its own bits if there are any.
+            None leaves the daggers out.
         confidence: The confidence of the paired intervals.
         digits: The digits after the point. By default each metric has its own number.
         lower_is_better: Further columns, such as your own, whose lowest value is the best.
+
+    Returns:
+        The text, or a DataFrame with four parts. `value` has the unrounded numbers in the table's
+        units, `best` says which are bold, and `differs` which have a dagger; it is missing where
+        nothing was tested. `questions` has the number of questions behind each value.
     """
     if format not in _FORMATS:
         raise ValueError(f"format must be one of {', '.join(_FORMATS)}; got {format!r}.")

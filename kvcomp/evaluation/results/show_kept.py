@@ -65,7 +65,7 @@ def show_kept(
 ) -> str:
     """Return HTML of a context's text, with each token shaded by how many heads keep it.
 
-    A notebook displays the result.
+    A notebook displays the result. A token that has left a sliding window counts as evicted.
 
     Args:
         pipe: The pipeline that compressed the contexts.

@@ -1,4 +1,4 @@
-"""The result store: append-only JSON Lines files, one for each writer (docs/results.md).
+"""The result store: append-only JSON Lines files, one for each writer (docs/formats.md).
 
 No file has two writers and none is ever rewritten, so parallel jobs need no lock, and a killed
 job leaves at most an unfinished last line, which readers pass over. Rows and costs, of which there

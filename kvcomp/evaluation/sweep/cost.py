@@ -40,7 +40,11 @@ _LEAST_TOKENS = 16  # so that the steps that are timed come after any that recor
 
 
 class CostMeter:
-    """What a cell costs alone: one call to the public pipeline, with nothing shared."""
+    """What a cell costs alone: one call to the public pipeline, with nothing shared.
+
+    Every cell writes all of `max_new_tokens`, greedily, so that all do the same work. A
+    conversation is timed on its first turn. On several GPUs, the peaks of memory are added up.
+    """
 
     def __init__(
         self,

@@ -70,7 +70,8 @@ class KVPressPipeline(Pipeline):
 
         A `question` gives `{"answer": ...}`, and `questions` give `{"answers": [...]}`. Many
         contexts give a list of such results. As many run together as fit in memory, and no more
-        than `batch_size` if that is given.
+        than `batch_size` if that is given. With `num_return_sequences`, each answer is a list of
+        texts.
         """
         return self._results(context, batch_size, arguments, asking=True)
 
@@ -97,6 +98,10 @@ class KVPressPipeline(Pipeline):
         That is the sum over its tokens. The context is compressed once, and every token is
         predicted from what the press has kept. Many contexts give a list for each, and an item may
         bring its own `continuations`.
+
+        A token that spans the end of the `answer_prefix` and the start of a continuation is scored.
+        Under a press that evicts while decoding, a continuation is fed token by token, as an answer
+        is.
         """
         check_names(arguments, LIKELIHOOD_ARGUMENTS, "log_likelihood")
         options, one = self._options(arguments), is_one_context(context)
@@ -117,7 +122,9 @@ class KVPressPipeline(Pipeline):
     ) -> Conversation:
         """Start a conversation on a context, compressed already or not.
 
-        With `recompress`, the press runs again after each turn, over all that has been said.
+        With `recompress`, the press runs again after each turn, over all that has been said. A
+        press that evicts while decoding runs after each turn in either case. Earlier turns stay as
+        the model saw them, even if the chat template would rewrite them.
         """
         return Conversation._start(self, context, recompress, arguments)
 
