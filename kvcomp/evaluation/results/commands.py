@@ -137,7 +137,6 @@ def _write(path: Path, text: str) -> None:
     from kvcomp.files import write_files
 
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
         write_files(path.parent, {path.name: text.encode(errors="replace")})
     except OSError as error:
         raise OSError(f"--out {path} cannot be written: {error}") from error

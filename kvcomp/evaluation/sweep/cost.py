@@ -19,12 +19,7 @@ from kvcomp.evaluation.sweep.build import FoundSize, resized
 from kvcomp.evaluation.sweep.memory import peak_memory, peak_tensor_bytes
 from kvcomp.evaluation.sweep.model import free_memory
 from kvcomp.evaluation.sweep.options import Setting
-from kvcomp.evaluation.sweep.prompts import (
-    SamplePrompts,
-    first_question,
-    prompt_arguments,
-    prompt_context,
-)
+from kvcomp.evaluation.sweep.prompts import SamplePrompts, first_question, prompt_context
 from kvcomp.evaluation.sweep.spec import PressSpec
 from kvcomp.integrations.pipeline.pipeline import KVPressPipeline
 from kvcomp.model.config import position_limit
@@ -93,9 +88,8 @@ class CostMeter:
     ) -> dict[str, float | None]:
         """Every cell writes equally many tokens, wherever its answer would have ended."""
         clock, tokens = Clock(self._accelerators), max(sample.max_new_tokens, 1)
-        framing = prompt_arguments(sample, self._setting)
-        if framing["use_chat_template"]:
-            framing["chat_template_kwargs"] = self._setting.model.chat_template_kwargs
+        model = self._setting.model
+        is_templated = sample.use_chat_template and model.use_chat_template
         start = clock.now()
         self._pipe(
             prompt_context(sample),
@@ -111,7 +105,11 @@ class CostMeter:
             _only_as_given=True,
             max_new_tokens=tokens,
             streamer=clock,
-            **framing,
+            use_chat_template=is_templated,
+            chat_template_kwargs=model.chat_template_kwargs if is_templated else None,
+            enable_thinking=model.enable_thinking,
+            backend=model.backend,
+            cuda_graphs=model.cuda_graphs,
         )
         first, *later = clock.arrivals
         return {

@@ -98,7 +98,7 @@ def _answer(
     with (
         peak_memory(*model.devices()) as peak,
         logging_redirect_tqdm(),
-        closing(Progress(pending)) as progress,
+        closing(ProgressBar(pending)) as progress,
     ):
         answerer = Answerer(pipe, presses, job.presses, job.setting, progress.note_compressed)
         with closing(answerer.run(pending)) as results:
@@ -139,7 +139,7 @@ def _measure_costs(
             bar.update()
 
 
-class Progress:
+class ProgressBar:
     """A bar that counts the contexts that cells have compressed, and the answers they have given.
 
     Either stage may take nearly all of the time, so each has an estimate of its own. The time since

@@ -47,12 +47,11 @@ class SamplePrompts:
         first: Sample,
         setting: Setting,
     ) -> None:
-        framing = prompt_arguments(first, setting)
         self.template = ChatTemplate(
             encoder.tokenizer,
             processor,
-            framing["enable_thinking"],
-            framing["use_chat_template"],
+            setting.model.enable_thinking,
+            first.use_chat_template and setting.model.use_chat_template,
             now=PROMPT_DATE,
             variables=setting.model.chat_template_kwargs,
         )
@@ -240,13 +239,3 @@ def prompt_context(sample: Sample) -> Any:
         return sample.context
     last = [{"role": "user", "content": sample.context}] if sample.context else []
     return [*sample.messages, *last]
-
-
-def prompt_arguments(sample: Sample, setting: Setting) -> dict[str, Any]:
-    """The pipeline's arguments that every call about this sample takes."""
-    return {
-        "use_chat_template": sample.use_chat_template and setting.model.use_chat_template,
-        "enable_thinking": setting.model.enable_thinking,
-        "backend": setting.model.backend,
-        "cuda_graphs": setting.model.cuda_graphs,
-    }

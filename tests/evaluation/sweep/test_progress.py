@@ -51,7 +51,7 @@ def test_each_stage_has_an_estimate_of_its_own(monkeypatch, capsys):
     clock = SimpleNamespace(seconds=0, monotonic=lambda: clock.seconds)
     monkeypatch.setattr(job, "time", clock)
     asked = [kvcomp.Sample(**x) for x in samples(contexts=100, questions=1, length=1)]
-    progress, left = job.Progress([[PendingSample(x, (0,), False, False)] for x in asked]), []
+    progress, left = job.ProgressBar([[PendingSample(x, (0,), False, False)] for x in asked]), []
     for note, seconds in ((progress.note_compressed, 6), (progress.note_answered, 1)):
         for sample in asked:
             clock.seconds += seconds
