@@ -1,4 +1,9 @@
-"""Condense: fewer entries, fewer bits, and a fit that repairs both. See docs/condense.md."""
+"""Condense: fewer entries, fewer bits, and a fit that repairs both. See docs/condense.md.
+
+Four ideas gave no gain on the tuning questions at 1/32, and are left out: carrying rounding errors
+forward as GPTQ does, choosing the ridge term by the held-out queries, KVzip+'s score, and scaling
+the keys' channels by the queries.
+"""
 
 import math
 from collections.abc import Mapping, Sequence

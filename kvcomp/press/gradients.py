@@ -94,6 +94,8 @@ def with_gradients_if_possible(
 ) -> Result:
     """Run a step of a press. If autograd refuses its code, run it again without, and say so.
 
+    Such code is `tensor.numpy()` or `out=`. If the step only chooses, the gradient is still exact.
+
     `views` gives the views that the step was shown, and those that it has left.
     """
     before = _running.set(press)

@@ -112,7 +112,10 @@ class LayerView(Entries):
 
     @property
     def output_projection(self) -> Tensor:
-        """This is a copy of the output weight, cut into query heads: `[H, G, D, width]`."""
+        """This is a copy of the output weight, cut into query heads: `[H, G, D, width]`.
+
+        An adapted or quantised layer is run on the identity matrix to get it, at each read.
+        """
         self._check_is_one_layer("output_projection")
         spec, rule = self._inputs.parts.layers[self.index], self._inputs.rule
         size = self.values.shape[2] if rule.latent is None else rule.latent.to_values.shape[2]

@@ -30,6 +30,9 @@ def load_results(path: str | os.PathLike[str]) -> pd.DataFrame:
 
     The rows of the uncompressed baseline have `press == "none"`. A sweep that is still running can
     be loaded. The manual's page on results lists the columns.
+
+    The rows of one question share their `references` and `details`, so copy those before you
+    change them.
     """
     return as_frame(read_folder(Path(path).expanduser()))
 

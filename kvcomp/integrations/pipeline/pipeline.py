@@ -51,6 +51,10 @@ class KVPressPipeline(Pipeline):
     Make one with `transformers.pipeline("kv-press-text-generation", model=...)`, after you have
     imported kvcomp. The manual's page on the pipeline lists the arguments of its methods. Those
     that you give to `pipeline(...)` become the defaults.
+
+    A model in training mode answers without dropout, and is left in that mode. Threads may share a
+    pipeline, and take turns. After Ctrl-C, contexts and conversations are as they were before the
+    call.
     """
 
     _load_tokenizer: Any = True
