@@ -11,6 +11,7 @@ import logging
 import math
 import os
 import re
+import threading
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -42,6 +43,7 @@ _GROUPS = ("press", "benchmark", "model")
 _ROOT_KEYS = ("press", *Options.model_fields)
 _SLOW_CELLS = 200  # from here on, checking them takes long enough to be mentioned
 _IMPORT_PATH = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)+", re.ASCII)
+_STORE_LOCK = threading.RLock()  # Hydra has one ConfigStore for all threads
 
 
 @dataclass(frozen=True)
@@ -93,20 +95,23 @@ def compose(words: Sequence[str], press_configs: Mapping[str, Any] | None = None
     with config_loader(line, press_configs) as loader:
 
         @functools.cache
-        def load(*choices: str) -> DictConfig:
-            return loader.load_configuration(line.config_name, list(choices), RunMode.RUN)
+        def load(choices: tuple[str, ...], mode: RunMode) -> DictConfig:
+            return loader.load_configuration(line.config_name, list(choices), mode)
 
-        def first_cell(choices: list[list[str]], values: Axes) -> DictConfig:
-            config = copy.deepcopy(load(*(axis[0] for axis in choices)))
+        def first_cell(choices: list[list[str]], values: Axes, mode: RunMode) -> DictConfig:
+            config = copy.deepcopy(load(tuple(axis[0] for axis in choices), mode))
             _set_first_values(config, values)
             return config
 
         choices, values = _checked_axes(line.overrides, loader)
-        root = first_cell(choices, values)
+        try:
+            root = first_cell(choices, values, RunMode.RUN)
+        except ConfigCompositionException:  # an experiment's axes may fill in a `group: ???`
+            root = first_cell(choices, values, RunMode.MULTIRUN)
         if of_experiment := _axes_of_experiment(root):
             choices, values = _checked_axes([*of_experiment, *line.overrides], loader)
-            root = first_cell(choices, values)
-        configs = [load(*chosen) for chosen in itertools.product(*choices)]
+            root = first_cell(choices, values, RunMode.RUN)
+        configs = [load(chosen, RunMode.RUN) for chosen in itertools.product(*choices)]
         if len({repr(config.hydra.sweeper) for config in configs}) > 1:
             raise ValueError("An experiment that has axes of its own needs a command of its own.")
         compositions = _with_the_values_they_take(list(map(_without_hydra, configs)), values)
@@ -131,13 +136,25 @@ def config_loader(
             raise ValueError(f"config_dir must be a folder; got {line.config_dir!r}.")
         search_path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
     benchmarks = {path: {"_target_": path} for path in _benchmark_import_paths(line.overrides)}
-    store = ConfigStore.instance()
-    with _explaining(), ExitStack() as undo:
-        for group, configs in {"press": press_configs or {}, "benchmark": benchmarks}.items():
+    with _explaining(), _stored({"press": press_configs or {}, "benchmark": benchmarks}):
+        yield ConfigLoaderImpl(search_path)
+
+
+@contextmanager
+def _stored(groups: Mapping[str, Mapping[str, Any]]) -> Iterator[None]:
+    """Put configs in Hydra's store, which is the caller's too, and leave that as it was."""
+    with _STORE_LOCK, ExitStack() as undo:
+        store = ConfigStore.instance()
+        # The schema of the caller's own root config, which Hydra would hold kvcomp's to.
+        if (schema := store.repo.pop("config.yaml", None)) is not None:
+            undo.callback(store.repo.update, {"config.yaml": schema})
+        for group, configs in groups.items():
+            if configs and group not in store.repo:
+                undo.callback(store.repo.pop, group, None)
             for name, config in configs.items():
                 store.store(name, config, group=group)
                 undo.callback(store.repo[group].pop, f"{name}.yaml")
-        yield ConfigLoaderImpl(search_path)
+        yield
 
 
 def _benchmark_import_paths(words: Sequence[str]) -> set[str]:

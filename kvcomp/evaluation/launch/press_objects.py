@@ -14,8 +14,9 @@ from kvcomp.keys import of_object
 from kvcomp.press.base import Press, check_is_press
 
 _SIZES = tuple(SIZE_ARGUMENTS.values())
-# Any valid size would do. The budget is large enough for every press's window.
-_SOME_SIZE: dict[str, Any] = {"ratio": 0.5, "budget": 2**20}
+# The ratio equals no share that a press may work out from it, as a half equals `1 - ratio`. The
+# budget is large enough for every press's window.
+_SOME_SIZE: dict[str, Any] = {"ratio": 0.4321, "budget": 2**20}
 
 
 def config_of(press: Press, name: str) -> dict[str, Any]:

@@ -206,7 +206,8 @@ def _sized_by_itself(
     if len(set(fractions)) != 1 or (own := fractions[0]) is None:
         return spec
     for path in paths:
-        OmegaConf.update(cell.config.press, path, own)
+        part, _, argument = f"press.{path}".rpartition(".")
+        OmegaConf.select(cell.config, part)[argument] = own  # `update` follows no interpolation
     return replace(
         spec,
         config=cell.resolved("press"),

@@ -9,6 +9,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 import kvcomp
 from kvcomp.evaluation.launch.plan import plan
 from kvcomp.evaluation.sweep.build import build_press
+from presses import CondensePress
 from tests.evaluation.command import USER
 
 CONFIGS = Path(__file__).parents[3] / "configs" / "press"
@@ -127,3 +128,29 @@ def test_every_press_config_builds(command):
     for spec in job.presses[1:]:
         assert isinstance(build_press(spec), kvcomp.Press), spec.name
         assert spec.ratio in (0.25, None), spec.name
+
+
+def own_experiment(command, text):
+    """The words that run it."""
+    (command.folder / "mine/experiment").mkdir(parents=True)
+    (command.folder / "mine/experiment/own.yaml").write_text(f"# @package _global_\n{text}")
+    return ["--config-dir=mine", "experiment=own"]
+
+
+def test_an_experiments_axis_may_make_a_choice_that_it_leaves_open(command):
+    words = own_experiment(command, "defaults:\n  - override /press: ???")
+    jobs = plan([*words, "+hydra.sweeper.params.press='knorm,tova'"]).jobs
+    assert cells(jobs) == [("knorm",), ("tova",)]
+    with pytest.raises(ValueError, match="You must specify 'press'"):
+        plan(words)
+
+
+def test_a_press_that_sizes_itself_may_be_reached_by_an_interpolation(command):
+    text = """
+defaults: [{override /press: none}]
+inner: {_target_: presses.CondensePress, byte_fraction: null}
+press: {_target_: presses.ComposedPress, presses: ["${inner}"]}
+"""
+    [(_, config)] = cells(plan(own_experiment(command, text)).jobs, "config")
+    default = CondensePress.byte_fraction
+    assert config["presses"] == [{"_target_": "presses.CondensePress", "byte_fraction": default}]

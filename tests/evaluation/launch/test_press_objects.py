@@ -4,11 +4,13 @@ import importlib
 import logging
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import kvcomp
+from kvcomp.evaluation.launch.plan import plan
 from kvcomp.evaluation.launch.press_objects import config_of
 from presses import AdaKVPress, DecodingPress, DMSPress, KnormPress, RKVPress
 
@@ -133,3 +135,23 @@ def test_an_option_that_equals_a_size_does_not_follow_the_sweep():
     assert config["alpha_safeguard"] == 0.5
     inner = config["press"]
     assert (inner["compression_ratio"], inner["budget"]) == ("${ratio}", "${budget}")
+
+
+def test_a_share_that_is_kept_is_not_taken_for_the_share_that_is_removed(notebook):
+    notebook.run(
+        "@dataclass\n"
+        "class Keeping(kvcomp.Press):\n"
+        "    kept: float = 1.0\n"
+        "    def resized(self, compression_ratio=0.0, budget=None):\n"
+        "        return Keeping(1 - compression_ratio)"
+    )
+    assert config_of(notebook.Keeping(), "mine")["kept"] == 1.0
+
+
+def test_threads_that_plan_at_once_each_get_their_own_press(command):
+    def planned(press):
+        [job] = plan(["press=mine"], press_configs={"mine": config_of(press, "mine")}).jobs
+        return job.presses[1].config["_target_"].rpartition(".")[2]
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(planned, [KnormPress(), RKVPress()])) == ["KnormPress", "RKVPress"]
