@@ -5,6 +5,7 @@ jobs share a machine's GPUs, `_workers` must also know how many of them run at o
 """
 
 import copy
+import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,6 +15,7 @@ from typing import Any
 from hydra._internal.callbacks import Callbacks
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
+from hydra.core.singleton import Singleton
 from hydra.core.utils import JobReturn
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
@@ -25,8 +27,12 @@ from kvcomp.evaluation.sweep.spec import Job, Outcome
 def is_asked_for(config: DictConfig) -> bool:
     """By naming a launcher, or by an option of Hydra's that only a launcher acts on."""
     hydra = config.hydra
-    is_plain = hydra.launcher._target_.endswith(".BasicLauncher")
-    return not is_plain or any([hydra.callbacks, hydra.job.env_set, hydra.job.chdir, hydra.verbose])
+    options = hydra.callbacks, hydra.job.env_set, hydra.job.chdir, hydra.verbose
+    return leaves_this_process(config) or any(options)
+
+
+def leaves_this_process(config: DictConfig) -> bool:
+    return not config.hydra.launcher._target_.endswith(".BasicLauncher")
 
 
 def launch(
@@ -35,10 +41,14 @@ def launch(
     """Returns when all the jobs have ended. They reach the workers inside the task function."""
     workers = _workers(config.hydra.launcher, len(jobs))
     task = partial(_run_numbered, run_job, [replace(job, workers=workers) for job in jobs])
+    singletons, level = Singleton._instances, logging.root.level
     try:
         return [ended.return_value for ended in _run_tasks(task, len(jobs), config)]
     except Exception as error:  # such as a partition that Slurm lacks, or a worker that was killed
         raise FailedWorkError(f"The launcher stopped. {explain(error)}") from error
+    finally:  # joblib with one worker runs here, and `hydra.verbose` sets the level
+        Singleton._instances = singletons
+        logging.root.setLevel(level)
 
 
 def _run_tasks(task: TaskFunction, count: int, config: DictConfig) -> Sequence[JobReturn]:

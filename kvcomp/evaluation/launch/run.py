@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,7 @@ def run(plan: Plan, objects: SweepObjects = NO_OBJECTS) -> None:
     from kvcomp.evaluation.sweep.identity import with_own_keys
     from kvcomp.evaluation.sweep.model import unload
 
-    is_launched = launchers.is_asked_for(plan.config)
-    if is_launched and objects.names:
+    if objects.names and launchers.leaves_this_process(plan.config):
         raise ValueError(
             f"The {objects.names[0]} that run_sweep was given lives in this process, and a "
             "launcher runs its jobs in others. Save it, and name it by its path."
@@ -41,8 +41,9 @@ def run(plan: Plan, objects: SweepObjects = NO_OBJECTS) -> None:
         log.info(f"Starting {len(plan.jobs)} jobs. Their logs are in {logs}")
     try:
         with with_own_keys(plan.jobs, objects) as jobs:
-            if is_launched:
-                outcomes = launchers.launch(_set_up_and_run, jobs, plan.config)
+            if launchers.is_asked_for(plan.config):
+                run_job = partial(_set_up_and_run, objects=objects)
+                outcomes = launchers.launch(run_job, jobs, plan.config)
             else:
                 outcomes = [_set_up_and_run(job, objects) for job in jobs]
     finally:

@@ -4,16 +4,21 @@ import multiprocessing
 import os
 import random
 import time
+from dataclasses import make_dataclass
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import hydra
 import pytest
 import torch
 import transformers
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
 from pandas.testing import assert_frame_equal
 
 from kvcomp.evaluation.cli import main
 from kvcomp.evaluation.launch import run
+from kvcomp.evaluation.launch.plan import plan
 from kvcomp.evaluation.sweep import model
 from kvcomp.evaluation.sweep.spec import Outcome
 from tests.evaluation.command import samples
@@ -95,7 +100,7 @@ def test_a_launchers_jobs_know_how_many_share_the_machine(command, monkeypatch, 
     joblib, seen = pytest.importorskip("hydra_plugins.hydra_joblib_launcher._core"), []
     one_by_one = joblib.Parallel(n_jobs=1)
     monkeypatch.setattr(joblib, "Parallel", lambda **_: one_by_one)
-    monkeypatch.setattr(run, "_set_up_and_run", lambda job: seen.append(job) or Outcome())
+    monkeypatch.setattr(run, "_set_up_and_run", lambda job, **_: seen.append(job) or Outcome())
     assert command.run("hydra/launcher=local", "shards=3", *words) == 0
     assert [(job.shard, job.workers) for job in seen] == [(n, workers) for n in range(3)]
 
@@ -110,7 +115,7 @@ def test_a_launcher_that_fails_is_reported_as_failed_work(command, monkeypatch):
 def test_an_option_of_hydras_for_a_job_is_acted_on(command, monkeypatch):
     seen = []
     monkeypatch.setattr(
-        run, "_set_up_and_run", lambda _: seen.append(os.getenv("MINE")) or Outcome()
+        run, "_set_up_and_run", lambda job, **_: seen.append(os.getenv("MINE")) or Outcome()
     )
     assert command.run("+hydra.job.env_set.MINE=set") == 0
     assert seen == ["set"]
@@ -190,3 +195,21 @@ def test_questions_without_a_context_are_sharded_and_resampled_one_by_one(comman
     command.use(samples(contexts=1, questions=4, context=" "))
     assert command("press=none", "shards=2")["context_id"].nunique() == 4
     assert [job["answers"] for job in command.records("job")] == [2, 2]
+
+
+def test_the_callers_own_hydra_application_is_left_as_it_was(command, monkeypatch):
+    pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
+    monkeypatch.setattr(run, "_set_up_and_run", lambda job, objects: Outcome())
+    store = ConfigStore.instance()
+    monkeypatch.setattr(store, "repo", dict(store.repo))
+    store.store("config", make_dataclass("Schema", [("rate", float, 0.1)]))
+    names = list(store.repo)
+    with hydra.initialize(version_base="1.3"):
+        config = hydra.compose("config", return_hydra_config=True)
+        monkeypatch.setattr(HydraConfig.instance(), "cfg", None)
+        HydraConfig.instance().set_config(config)
+        assert command.run("hydra/launcher=local") == 0, command.stderr
+        plan(["press=mine"], press_configs={"mine": {"_target_": "presses.KnormPress"}})
+        assert HydraConfig.get() == config.hydra
+        assert sorted(ConfigStore.instance().repo) == sorted(names)
+        assert hydra.compose("config") == {"rate": 0.1}

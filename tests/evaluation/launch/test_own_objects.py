@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import logging
+import os
 import sys
 import traceback
 
@@ -286,3 +288,13 @@ def test_what_a_loaded_model_would_not_honour_is_refused(sweep, pipe):
     config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     with pytest.raises(kvcomp.UnsupportedError, match="PrefixTuningConfig"):
         sweep(model=peft.get_peft_model(pipe.model, config), tokenizer=pipe.tokenizer)
+
+
+def test_hydras_options_for_a_job_in_this_process_go_with_objects(sweep):
+    def reads(prediction, references):
+        return float(os.getenv("MINE") == "set")
+
+    level = logging.root.level
+    results = sweep("limit=1", "+hydra.job.env_set.MINE=set", "hydra.verbose=true", metric=reads)
+    assert results["score"].tolist() == [1, 1]
+    assert logging.root.level == level
