@@ -1,4 +1,4 @@
-"""The support table in docs/models.md."""
+"""The tested families that are listed in docs/models.md."""
 
 import pytest
 import torch
