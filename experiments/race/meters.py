@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 # By its path: importing kvcomp would take the pipeline's task name from kvpress.
-_PATH = Path(__file__).parents[2] / "kvcomp" / "evaluation" / "sweep" / "memory.py"
+_PATH = Path(__file__).parents[2] / "kvcomp" / "evaluation" / "sweep" / "peak_memory.py"
 _spec: Any = importlib.util.spec_from_file_location("memory", _PATH)
 _memory = importlib.util.module_from_spec(_spec)
 _spec.loader.exec_module(_memory)

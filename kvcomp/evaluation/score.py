@@ -16,7 +16,7 @@ from kvcomp.evaluation.benchmarks.published import task_in_name
 from kvcomp.evaluation.benchmarks.registry import built_in_tasks, check_metrics, score_row
 from kvcomp.evaluation.data.rows import DataRow, record_rows
 from kvcomp.evaluation.final_answer import holds_reasoning
-from kvcomp.evaluation.options import check_choice
+from kvcomp.evaluation.option_checks import check_choice
 
 # LongBench-v2's files hold the model's text as `response`, and a letter taken from it as `pred`.
 _PREDICTIONS = ("prediction", "response", "pred")

@@ -13,14 +13,14 @@ import transformers
 from torch import Tensor
 
 from kvcomp import keys
-from kvcomp.model.adapters import (
+from kvcomp.model.config import rope_settings
+from kvcomp.model.parts import ModelParts
+from kvcomp.model.peft_adapters import (
     adds_virtual_tokens,
     layers_in_force,
     peft_wrappers,
     virtual_tokens,
 )
-from kvcomp.model.config import rope_settings
-from kvcomp.model.parts import ModelParts
 
 _SAMPLES = 64  # values read from each weight
 _ROPE_KEYS = ("rope_type", "rope_theta", "factor")

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from kvcomp.errors import UnsupportedError
-from kvcomp.model.adapters import virtual_tokens
 from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.limits import check_embeddings
 from kvcomp.model.parts import ModelParts, embedding_format
+from kvcomp.model.peft_adapters import virtual_tokens
 from kvcomp.model.tokens import Span, Tokens
 from kvcomp.prompt import images
 from kvcomp.prompt.chat import QuestionFrame, RenderedChat, ToolData, trimmed

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 import kvcomp
-from kvcomp.model.adapters import SavedAdapter, check_runs_in_engine
+from kvcomp.model.peft_adapters import SavedAdapter, check_runs_in_engine
 from presses import KnormPress, KVzipPress, QFilterPress, calibrate
 from tests.support.marks import no_warnings
 from tests.support.reference import assert_equal_logits, reference_logits

@@ -10,7 +10,7 @@ from itertools import chain, zip_longest
 from typing import Any, ClassVar, TypeVar
 
 from kvcomp.evaluation.benchmarks.registry import built_in_tasks, score_row
-from kvcomp.evaluation.options import check_positive
+from kvcomp.evaluation.option_checks import check_positive
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from kvcomp.evaluation.benchmarks.base import Benchmark, Sample, drawn
 from kvcomp.evaluation.benchmarks.lengths import Meter, Rule, fitted, with_cue
 from kvcomp.evaluation.benchmarks.registry import Task, check_metrics, metric_names
-from kvcomp.evaluation.options import check_choice, check_positive, listed
+from kvcomp.evaluation.option_checks import check_choice, check_positive, listed
 
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\\": "\\"}  # Hydra leaves them as they were typed
 

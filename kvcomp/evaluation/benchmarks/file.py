@@ -14,7 +14,7 @@ from kvcomp.evaluation.benchmarks.lengths import Meter, Rule, cut_end, cut_middl
 from kvcomp.evaluation.benchmarks.metrics import GENERAL_METRICS
 from kvcomp.evaluation.benchmarks.registry import Task
 from kvcomp.evaluation.data import choices
-from kvcomp.evaluation.data.columns import Columns, Reader, key
+from kvcomp.evaluation.data.fields import Columns, Reader, key
 from kvcomp.evaluation.data.rows import DataRow
 from kvcomp.evaluation.data.user_data import UserData
 from kvcomp.evaluation.data.values import (
@@ -29,7 +29,7 @@ from kvcomp.evaluation.data.values import (
     is_conversation,
     label,
 )
-from kvcomp.evaluation.options import check_choice, check_positive, chosen_tasks, listed
+from kvcomp.evaluation.option_checks import check_choice, check_positive, chosen_tasks, listed
 from kvcomp.prompt.messages import Message, has_padded_arguments, with_system_prompt
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from kvcomp.evaluation.benchmarks.base import Sample, evenly
 from kvcomp.evaluation.benchmarks.built_in import Draw, Questions
 from kvcomp.evaluation.benchmarks.registry import Task
 from kvcomp.evaluation.benchmarks.ruler import MATCH_ANY
-from kvcomp.evaluation.options import check_positive, listed, positive_list
+from kvcomp.evaluation.option_checks import check_positive, listed, positive_list
 
 T = TypeVar("T")
 

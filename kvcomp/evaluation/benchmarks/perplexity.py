@@ -10,10 +10,10 @@ from typing import Any
 from kvcomp.evaluation.benchmarks.base import Sample, drawn
 from kvcomp.evaluation.benchmarks.built_in import BuiltIn, Draw
 from kvcomp.evaluation.benchmarks.lengths import Meter
-from kvcomp.evaluation.data.columns import Columns, Reader
+from kvcomp.evaluation.data.fields import Columns, Reader
 from kvcomp.evaluation.data.user_data import UserData
 from kvcomp.evaluation.data.values import as_text, as_trimmed_text
-from kvcomp.evaluation.options import check_positive
+from kvcomp.evaluation.option_checks import check_positive
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from kvcomp.evaluation.benchmarks.built_in import Draw, Questions
 from kvcomp.evaluation.benchmarks.lengths import Rule, cut_middle
 from kvcomp.evaluation.benchmarks.registry import find_metric
 from kvcomp.evaluation.data.rows import DataRow, record_rows
-from kvcomp.evaluation.options import check_choice, check_positive, chosen_tasks
+from kvcomp.evaluation.option_checks import check_choice, check_positive, chosen_tasks
 from kvcomp.files import read_text
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from typing import Any
 
 from kvcomp.evaluation import benchmarks
 from kvcomp.evaluation.benchmarks.metrics import Details, Metric
-from kvcomp.evaluation.options import check_choice
+from kvcomp.evaluation.option_checks import check_choice
 
 
 @dataclass(frozen=True)

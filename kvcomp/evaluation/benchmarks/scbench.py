@@ -29,7 +29,7 @@ from kvcomp.evaluation.benchmarks.metrics import (
 from kvcomp.evaluation.benchmarks.published import OPTIONS, Templated
 from kvcomp.evaluation.benchmarks.registry import Task
 from kvcomp.evaluation.data.rows import DataRow
-from kvcomp.evaluation.options import check_choice
+from kvcomp.evaluation.option_checks import check_choice
 
 _PLAIN = "{context}\n\n{input}"
 _VALUE = _PLAIN + "\nReply with the value alone."

@@ -15,7 +15,7 @@ from kvcomp.evaluation.benchmarks.base import Sample, evenly
 from kvcomp.evaluation.benchmarks.built_in import Draw, Questions
 from kvcomp.evaluation.benchmarks.needle import Supply, sentences
 from kvcomp.evaluation.benchmarks.ruler import Ruler
-from kvcomp.evaluation.options import check_positive, chosen_tasks, listed, positive_list
+from kvcomp.evaluation.option_checks import check_positive, chosen_tasks, listed, positive_list
 
 
 @dataclass(kw_only=True)

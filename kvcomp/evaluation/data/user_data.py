@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvcomp.evaluation.data.columns import Columns
+from kvcomp.evaluation.data.fields import Columns
 from kvcomp.evaluation.data.rows import DataRow, json_rows, parquet_rows_as_written
-from kvcomp.evaluation.data.tables import check_no_nul, csv_rows, workbook_rows
+from kvcomp.evaluation.data.spreadsheets import check_no_nul, csv_rows, workbook_rows
 from kvcomp.files import COMPRESSIONS, content_suffix, read_text
 
 _DELIMITED, _JSON = (".csv", ".tsv"), (".jsonl", ".ndjson", ".json")

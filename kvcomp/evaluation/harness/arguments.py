@@ -13,11 +13,11 @@ from lm_eval.models.huggingface import HFLM
 
 from kvcomp.errors import UnsupportedError, did_you_mean
 from kvcomp.evaluation.launch.one_press import configured_press
-from kvcomp.evaluation.options import check_positive
+from kvcomp.evaluation.option_checks import check_positive
 from kvcomp.evaluation.sweep.spec import PressSpec
-from kvcomp.model.adapters import SavedAdapter, active_configs, check_runs_in_engine
 from kvcomp.model.config import position_limit
 from kvcomp.model.parts import ModelParts
+from kvcomp.model.peft_adapters import SavedAdapter, active_configs, check_runs_in_engine
 from kvcomp.press.base import Press, check_repeatable
 from kvcomp.press.scorer import SizedPress
 

@@ -40,10 +40,15 @@ from kvcomp.evaluation.harness.requests import (
     requests_of,
 )
 from kvcomp.evaluation.harness.responses import CacheSizes, Effect, use_own_table
-from kvcomp.evaluation.options import check_positive
-from kvcomp.model import adapters
+from kvcomp.evaluation.option_checks import check_positive
 from kvcomp.model.config import check_supported, position_limit
 from kvcomp.model.parts import ModelParts
+from kvcomp.model.peft_adapters import (
+    active_configs,
+    check_runs_in_engine,
+    virtual_token_count,
+    virtual_tokens,
+)
 from kvcomp.press.base import Press, check_repeatable, prepare_press
 from kvcomp.prompt.encoder import shared_start
 
@@ -119,9 +124,9 @@ class KVCompLM(HFLM):
     def _check_model(self) -> None:
         """Unless `max_length` was given, it leaves room for an adapter's virtual tokens."""
         self._parts = ModelParts.of(self.model)  # its attention may have been replaced since
-        configs = adapters.active_configs(self._parts)
-        adapters.check_runs_in_engine(configs)
-        virtual = sum(map(adapters.virtual_token_count, configs))
+        configs = active_configs(self._parts)
+        check_runs_in_engine(configs)
+        virtual = sum(map(virtual_token_count, configs))
         limit = position_limit(self._parts.decoder.config)
         if virtual and limit is not None and not self._max_length:  # type: ignore[has-type]
             self._max_length = min(self.max_length, limit - virtual)
@@ -280,7 +285,7 @@ class KVCompLM(HFLM):
         engine = Engine(self._parts, keep_going=True, cuda_graphs=self._cuda_graphs)
         max_rows = None if self._most_prompts is None else self._most_prompts * rows_per_prompt
         kind, sizes = effect.kind, self._sizes[effect.kind]
-        requests = requests_of(self._settings, items, adapters.virtual_tokens(self._parts))
+        requests = requests_of(self._settings, items, virtual_tokens(self._parts))
         with tqdm(total=len(items), desc=f"Running {kind} requests", disable=disable_tqdm) as bar:
             for request, answer in engine.generate(requests, max_rows):
                 index, is_first_on_context = request.tag

@@ -16,9 +16,9 @@ from kvcomp.engine.request import Answer, Request
 from kvcomp.engine.sampling import Decoding
 from kvcomp.evaluation.benchmarks.base import Sample
 from kvcomp.evaluation.sweep.build import FoundSize, resized
-from kvcomp.evaluation.sweep.memory import peak_memory, peak_tensor_bytes
 from kvcomp.evaluation.sweep.model import free_memory
 from kvcomp.evaluation.sweep.options import Setting
+from kvcomp.evaluation.sweep.peak_memory import peak_memory, peak_tensor_bytes
 from kvcomp.evaluation.sweep.prompts import SamplePrompts, first_question, prompt_context
 from kvcomp.evaluation.sweep.spec import PressSpec
 from kvcomp.integrations.pipeline.pipeline import KVPressPipeline

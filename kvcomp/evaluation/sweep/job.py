@@ -23,9 +23,9 @@ from kvcomp.evaluation.sweep.answers import Answerer
 from kvcomp.evaluation.sweep.build import build_benchmark, build_press
 from kvcomp.evaluation.sweep.cost import CostMeter
 from kvcomp.evaluation.sweep.job_store import JobStore, PendingCost, PendingSample
-from kvcomp.evaluation.sweep.memory import peak_memory
 from kvcomp.evaluation.sweep.model import Model, model_of
 from kvcomp.evaluation.sweep.options import Setting
+from kvcomp.evaluation.sweep.peak_memory import peak_memory
 from kvcomp.evaluation.sweep.prompts import by_prefill
 from kvcomp.evaluation.sweep.samples import draw_samples
 from kvcomp.evaluation.sweep.scoring import Scorer

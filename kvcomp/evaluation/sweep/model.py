@@ -20,15 +20,15 @@ from kvcomp.errors import UnsupportedError
 from kvcomp.evaluation.sweep.options import ModelOptions
 from kvcomp.integrations.pipeline.pipeline import TASK, KVPressPipeline
 from kvcomp.keys import digest, of_files
-from kvcomp.model.adapters import (
+from kvcomp.model.config import position_limit
+from kvcomp.model.identity import weights_key
+from kvcomp.model.parts import ModelParts
+from kvcomp.model.peft_adapters import (
     SavedAdapter,
     active_configs,
     check_runs_in_engine,
     virtual_token_count,
 )
-from kvcomp.model.config import position_limit
-from kvcomp.model.identity import weights_key
-from kvcomp.model.parts import ModelParts
 
 _AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 _NOT_KEYED = {"device", "cuda_graphs"}

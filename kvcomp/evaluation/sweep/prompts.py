@@ -14,9 +14,9 @@ from kvcomp.errors import Failure
 from kvcomp.evaluation.benchmarks.base import PROMPT_DATE, Sample
 from kvcomp.evaluation.sweep.options import Setting
 from kvcomp.keys import digest
-from kvcomp.model.adapters import adds_virtual_tokens, peft_wrappers
 from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.parts import ModelParts
+from kvcomp.model.peft_adapters import adds_virtual_tokens, peft_wrappers
 from kvcomp.prompt.builder import Prompt, PromptBuilder
 from kvcomp.prompt.encoder import TextEncoder
 from kvcomp.prompt.questions import Question, tokenize_question

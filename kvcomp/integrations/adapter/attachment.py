@@ -26,11 +26,12 @@ from kvcomp.integrations.adapter.call import (
 )
 from kvcomp.integrations.adapter.convert import restored_on_failure
 from kvcomp.integrations.adapter.generate import guard_generate, refuse_after_block
-from kvcomp.model import adapters, calls
+from kvcomp.model import calls
 from kvcomp.model.caches import PassThroughCache
 from kvcomp.model.calls import check_no_checkpointing
 from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.parts import ModelParts
+from kvcomp.model.peft_adapters import active_configs, check_can_be_pressed
 from kvcomp.model.tokens import Tokens
 from kvcomp.press.base import Press, prepare_press
 
@@ -74,7 +75,7 @@ def attached(
 def _opened(parts: ModelParts, block: "_WithBlock") -> Iterator[None]:
     check_backend(block.backend)
     if (press := block.press) is not None:
-        adapters.check_can_be_pressed(adapters.active_configs(parts))
+        check_can_be_pressed(active_configs(parts))
         prepare_press(press, parts.root)
     with ExitStack() as undo:
         undo.enter_context(checks.guard_wrappers(parts))

@@ -19,11 +19,19 @@ from torch.utils._pytree import tree_leaves
 from kvcomp.engine.hooks import uncompiled
 from kvcomp.errors import UnsupportedError
 from kvcomp.integrations.adapter.cache import PADDING, CacheState, state_of
-from kvcomp.model import adapters, calls
+from kvcomp.model import calls
 from kvcomp.model.caches import PassThroughCache
 from kvcomp.model.config import position_limit
 from kvcomp.model.limits import check_embeddings, check_rope_switch, check_scan_continues
 from kvcomp.model.parts import ModelParts, embedding_format
+from kvcomp.model.peft_adapters import (
+    active_configs,
+    adds_virtual_tokens,
+    is_peft_wrapper,
+    kind_of,
+    layers_in_force,
+    peft_wrappers,
+)
 from kvcomp.press.base import Press, attributes
 
 _TWO_CALLS = (
@@ -293,7 +301,7 @@ def guard_wrappers(parts: ModelParts) -> Iterator[None]:
         _check_adds_nothing(wrapper, calls.find_cache(args, kwargs))
 
     with ExitStack() as undo:
-        for wrapper in adapters.peft_wrappers(parts):
+        for wrapper in peft_wrappers(parts):
             if any(config.is_prompt_learning for config in wrapper.peft_config.values()):
                 undo.enter_context(wrapper.register_forward_pre_hook(check, with_kwargs=True))
         yield
@@ -303,7 +311,7 @@ def guard_wrappers(parts: ModelParts) -> Iterator[None]:
 def guard_rows(parts: ModelParts) -> Iterator[None]:
     """A press may run a layer again on one row, while the wrapper has set it up for the batch."""
     per_row = {"ALORA": "activated LoRA", "POLY": "Poly"}
-    kinds = per_row.keys() & set(map(adapters.kind_of, adapters.active_configs(parts)))
+    kinds = per_row.keys() & set(map(kind_of, active_configs(parts)))
     call = threading.local()
 
     def note_rows(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -319,9 +327,9 @@ def guard_rows(parts: ModelParts) -> Iterator[None]:
             )
 
     with ExitStack() as undo:
-        if kinds and adapters.peft_wrappers(parts):
+        if kinds and peft_wrappers(parts):
             undo.enter_context(parts.decoder.register_forward_pre_hook(note_rows, with_kwargs=True))
-            for layer in {layer for layer, _ in adapters.layers_in_force(parts)}:
+            for layer in {layer for layer, _ in layers_in_force(parts)}:
                 undo.enter_context(layer.register_forward_pre_hook(check))
         yield
 
@@ -329,13 +337,13 @@ def guard_rows(parts: ModelParts) -> Iterator[None]:
 def check_generate(parts: ModelParts, cache: Any) -> None:
     """While a wrapper generates, its method stands in for that of the model inside."""
     wrapper = getattr(parts.root.prepare_inputs_for_generation, "__self__", None)
-    if adapters.is_peft_wrapper(wrapper):
+    if is_peft_wrapper(wrapper):
         _check_adds_nothing(wrapper, cache)
 
 
 def _check_adds_nothing(wrapper: Any, cache: Any) -> None:
     state = state_of(cache)
-    if state is not None and adapters.adds_virtual_tokens(wrapper) and state.seen:
+    if state is not None and adds_virtual_tokens(wrapper) and state.seen:
         raise UnsupportedError(
             f"This peft adapter ({type(wrapper.active_peft_config).__name__}) takes each call for "
             "the first, and this cache holds its virtual tokens already. Go on from the cache with "
@@ -345,7 +353,7 @@ def _check_adds_nothing(wrapper: Any, cache: Any) -> None:
 
 def check_can_replay(parts: ModelParts) -> None:
     """Activated LoRA counts back from the end of the wrapper's call, and a replay is another."""
-    if any(adapters.kind_of(config) == "ALORA" for config in adapters.active_configs(parts)):
+    if any(kind_of(config) == "ALORA" for config in active_configs(parts)):
         raise UnsupportedError(
             "This press runs the model over more tokens, and peft's activated LoRA would adapt "
             "the wrong ones among them. Use a press that does not replay the context."

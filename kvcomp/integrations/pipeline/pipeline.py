@@ -27,10 +27,10 @@ from kvcomp.integrations.pipeline.options import (
     without_harmless,
 )
 from kvcomp.integrations.pipeline.run import Answered, Run
-from kvcomp.model import adapters, caches
-from kvcomp.model.adapters import SavedAdapter, kind_of
+from kvcomp.model import caches
 from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.parts import ModelParts
+from kvcomp.model.peft_adapters import SavedAdapter, active_configs, check_runs_in_engine, kind_of
 from kvcomp.press.budget import check_count
 from kvcomp.prompt.builder import PromptBuilder
 from kvcomp.prompt.encoder import TextEncoder
@@ -165,7 +165,7 @@ class KVPressPipeline(Pipeline):
     def _checked_parts(self) -> ModelParts:
         """For each call, as the caller may have switched to another adapter."""
         parts = ModelParts.of(self.model)
-        adapters.check_runs_in_engine(adapters.active_configs(parts))
+        check_runs_in_engine(active_configs(parts))
         return parts
 
     def _checked(self, batch_size: int | None) -> int | None:

@@ -10,7 +10,7 @@ from kvcomp.engine import decode, prefill
 from kvcomp.evaluation.benchmarks import base as benchmark
 from kvcomp.evaluation.sweep import answers
 from kvcomp.evaluation.sweep.measures import fidelity
-from kvcomp.evaluation.sweep.memory import peak_memory
+from kvcomp.evaluation.sweep.peak_memory import peak_memory
 
 
 def test_two_of_four_cells_raise(command, compressed, monkeypatch):

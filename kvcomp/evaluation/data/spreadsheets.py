@@ -10,10 +10,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from kvcomp.evaluation.data.columns import Columns
+from kvcomp.evaluation.data.fields import Columns
 from kvcomp.evaluation.data.rows import DataRow, Unreadable, brief, named_cells
 from kvcomp.evaluation.data.values import as_text, is_blank
-from kvcomp.evaluation.options import check_choice
+from kvcomp.evaluation.option_checks import check_choice
 from kvcomp.files import read_text
 
 _PLAIN = "If quote marks are plain text in this file, set benchmark.quotes=false."

@@ -1,4 +1,4 @@
-"""Checking options, which come as typed on a command line."""
+"""Checking one option of a benchmark or a command, which comes as it was typed."""
 
 from collections.abc import Collection, Iterable
 from typing import Any

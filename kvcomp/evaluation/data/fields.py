@@ -11,7 +11,7 @@ from kvcomp.evaluation.data.values import (
     printed_context,
     with_plain_number,
 )
-from kvcomp.evaluation.options import check_choice
+from kvcomp.evaluation.option_checks import check_choice
 
 Reader = Callable[[Any], Any]
 _CHAT_COLUMNS = ("messages", "conversation", "conversations")  # logs store these as JSON text too
