@@ -48,7 +48,16 @@ def _values_of(case):
 
 
 def pytest_collection_finish():
-    """The engine collects garbage when memory runs out. That need not walk all of torch."""
+    """Collecting garbage, as the engine does when memory runs out, need not walk all of torch."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _own_garbage():
+    """What a file's tests leave open is reported with them, and not in some later test."""
+    yield
+    gc.collect()
     gc.freeze()
 
 

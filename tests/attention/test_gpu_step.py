@@ -60,6 +60,7 @@ def test_a_captured_step_waits_for_nothing_and_has_no_loop_over_heads(kernel, mo
     assert counts[0] == counts[1]
 
 
+@pytest.mark.slow
 def test_replaying_one_recorded_step_decodes(kernel, monkeypatch):
     """As a CUDA graph does: the same operations on the same addresses, and no Python."""
     model = tiny_model().half()

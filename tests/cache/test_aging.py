@@ -127,6 +127,7 @@ def test_the_logits_are_those_of_a_stock_cache_that_is_rounded_at_intervals(way,
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_written_answer_shrinks_and_scores_as_it_was_written(press, bits):
     bench = Bench(tiny_model(head_dim=32, num_hidden_layers=1))
     [context], [plain] = (

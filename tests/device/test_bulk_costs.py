@@ -94,6 +94,7 @@ def test_a_press_that_declares_nothing_does_not_wait_in_a_layer_either(cuda, fam
 @pytest.mark.parametrize(
     "press", [p.SnapKVPress(0.9), p.AdaKVPress(p.KnormPress(0.9)), Threshold()]
 )
+@pytest.mark.slow
 def test_a_long_prefill_takes_at_most_four_times_the_bound_more(cuda, monkeypatch, press):
     bench, bound = on_gpu(**EIGHT_B), 2**18
 
@@ -139,6 +140,7 @@ def test_a_check_that_is_put_off_names_its_layer(cuda, press, message):
 
 @pytest.mark.parametrize("press", [p.TurboQuantPress(), p.KIVIPress(2, 8, 8)])
 @pytest.mark.parametrize("in_turns", [False, True])
+@pytest.mark.slow
 def test_rounding_is_linear_in_chunks_and_turns(cuda, press, in_turns):
     bench = on_gpu(num_hidden_layers=1)
 

@@ -92,6 +92,7 @@ def mutations(saved):
 
 @pytest.mark.filterwarnings("ignore:This context")
 @pytest.mark.parametrize("kind", [*KINDS, "version 1"])
+@pytest.mark.slow
 def test_seeded_mutations_read_as_before_or_are_refused(tmp_path, kind):
     saved = Saved(tmp_path, kind)
     expected, refused = saved.logits(), 0

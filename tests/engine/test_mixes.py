@@ -182,6 +182,7 @@ PRESSES = [
 
 
 @pytest.mark.parametrize("seed", [0, 3, *slow([1], [2])])
+@pytest.mark.slow
 def test_every_row_equals_that_request_alone(seed, monkeypatch):
     chance, bench = random.Random(seed), Bench(tiny_model(attention="sdpa"))
     limit_tails(monkeypatch, [256, 16][seed % 2])

@@ -37,6 +37,7 @@ def stream(bench, lengths, press=None, size=30):
         yield Request(plan, bench.question("?" * (1 + number % 3)), decodings[count], tag=number)
 
 
+@pytest.mark.slow
 def test_64_unequal_answers_take_nearly_the_least_number_of_calls(bench, model):
     lengths = random.Random(0).choices(range(2, 40), k=64)
     fed, press = shapes_fed(model), p.RKVPress(12, window_size=4, compression_interval=8)

@@ -138,6 +138,7 @@ def test_bad_input_names_the_cause(write, score, rows, arguments, message):
     assert message in score(write(rows), *arguments.split())
 
 
+@pytest.mark.slow
 def test_a_results_folder_is_scored_again(write, score, model_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(logging.getLogger(), "handlers", [])  # the command sets up its own
     # A random model's long answers hold some single letters, which `contains` alone rewards fully.

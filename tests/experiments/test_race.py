@@ -61,6 +61,7 @@ for order in map(json.loads, sys.stdin):
 """
 
 
+@pytest.mark.slow
 def test_a_side_that_fails_or_hangs_loses_no_round_that_has_ended(tmp_path):
     script, entries = tmp_path / "side", {}
     script.write_text(SIDE.format(python=sys.executable))
@@ -108,6 +109,7 @@ def test_hangs(): time.sleep(60)
 """
 
 
+@pytest.mark.slow
 def test_tests_that_overrun_still_report_what_has_ended(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # they are slow to import
     (tmp_path / "pytest.ini").touch()
@@ -118,6 +120,7 @@ def test_tests_that_overrun_still_report_what_has_ended(tmp_path, monkeypatch):
     assert failed.startswith("FAILED") and failed.endswith("test_fails")
 
 
+@pytest.mark.slow
 def test_the_workers_lines_are_read_too(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("PYTEST_PLUGINS", "xdist.plugin")

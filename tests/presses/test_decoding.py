@@ -41,6 +41,7 @@ def history(model, press, calls, layer=0):
     "inner", slow_after(1, [p.SnapKVPress(window_size=4), p.AdaKVPress(p.KeyDiffPress())])
 )
 @pytest.mark.parametrize("static", slow_after(1, [False, True]))
+@pytest.mark.slow
 def test_200_tokens_under_a_budget_of_32(model, inner, static):
     cache, sizes, newest = StaticCache(model.config, 220) if static else DynamicCache(), [], []
 

@@ -25,10 +25,10 @@ RELEASES = sorted(HERE.glob("[0-9]*"), key=lambda folder: list(map(int, folder.n
 PROMISED = json.loads((HERE / "interface.json").read_text("utf-8"))  # by the latest release
 
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
-# For dearer tests: `make test` takes the first and the latest release, and `make slow` the rest.
+# For dearer tests: `make test` takes the first release, and `make slow` the rest.
 each_release_in_ci = pytest.mark.parametrize(
     "release",
-    [RELEASES[0], *(pytest.param(x, marks=pytest.mark.slow) for x in RELEASES[1:-1]), RELEASES[-1]],
+    [RELEASES[0], *(pytest.param(x, marks=pytest.mark.slow) for x in RELEASES[1:])],
     ids=lambda folder: folder.name,
 )
 

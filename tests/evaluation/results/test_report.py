@@ -42,6 +42,7 @@ def test_cells_are_ranked_within_their_size(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("has_baseline", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_cell_that_holds_more_than_it_asked_for_is_ranked_apart(tmp_path, has_baseline):
     def cell(score, after_context, peak=5e6, decoding=False):
         sizes = {"cache_bytes": int(after_context), "peak_cache_bytes": peak}

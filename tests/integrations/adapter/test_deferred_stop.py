@@ -64,6 +64,7 @@ def stop_at_the_fourth_token(model, press, ids=IDS, **options):
     return cache, output, whole
 
 
+@pytest.mark.slow
 def test_the_extra_step_leaves_no_trace(model, undone):
     cache, output, _ = stop_at_the_fourth_token(model, headwise(), compile_config=compiled())
     assert undone[-1] == 1 and hasattr(model, "_compiled_call")

@@ -102,6 +102,7 @@ def test_the_decode_step_compiles_whole_and_once(family, backend, compiler, targ
                 feed(step, cache, IDS[:, :1].clone())
 
 
+@pytest.mark.slow
 def test_generate_compiles_its_own_step_once(model):
     config = CompileConfig(fullgraph=True, backend="eager", mode=None)
     config._compile_all_devices = True
