@@ -18,7 +18,7 @@ from kvcomp.cache.codecs import (
     codec_from_json,
 )
 from kvcomp.cache.coding import Codes
-from kvcomp.cache.dense import Kept, unpack
+from kvcomp.cache.dense import KeptEntries, unpack
 from kvcomp.cache.layers import Layers, Slab
 from kvcomp.cache.segment import SIDES, TAIL_LIMIT, Segment
 from kvcomp.cache.stack import SegmentStack
@@ -178,7 +178,7 @@ def _aged_slab(slab: Slab, rounding: AnswerRounding, seen: int) -> list[Slab]:
             rounding.values, layer.values, layer.positions, due, "values", _raise_if_any
         )
         layer = replace(layer, values=values, value_codes=codes)
-    [slabs] = Kept(layer, present, slab.segment.lengths, slab.layers, 1, seen).packed()
+    [slabs] = KeptEntries(layer, present, slab.segment.lengths, slab.layers, 1, seen).packed()
     return slabs
 
 

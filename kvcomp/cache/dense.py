@@ -102,7 +102,7 @@ class _Kind(NamedTuple):
 
 
 @dataclass(eq=False)
-class Kept:
+class KeptEntries:
     """The entries to store of some rows' `layers`, whose heads lie row after row."""
 
     entries: DenseLayer

@@ -40,7 +40,7 @@ class Slab(NamedTuple):
         return Segment.of(columns, lengths.ravel().tolist(), codings, len(layers))
 
 
-class Form(NamedTuple):
+class StorageForm(NamedTuple):
     """How one layer is stored. Layers of equal form can be stacked as if they were more heads."""
 
     storage: tuple[Hashable, ...]  # of each segment
@@ -88,7 +88,7 @@ class Layers(Mapping[int, Segments]):
         return len(self._places)
 
     def stacked(self, layers: tuple[int, ...]) -> Segments:
-        """The heads of layers of one `Form`. Those that lie side by side are not copied."""
+        """The heads of layers of one `StorageForm`. Those that lie side by side are not copied."""
         if len(layers) == 1:
             return self[layers[0]]
         runs: list[tuple[int, int]] = []  # each a first layer, and how many follow it in its slabs
@@ -128,9 +128,9 @@ class Layers(Mapping[int, Segments]):
         return Layers(new.slabs + Layers.of({i: self[i] for i in self if i not in new}).slabs)
 
     @cached_property
-    def forms(self) -> dict[int, Form]:
+    def forms(self) -> dict[int, StorageForm]:
         if len(self.slabs) == 1 and (segment := self.slabs[0].segment).is_even:  # the usual case
-            form = Form((_storage(segment),), segment.lengths[0], True)
+            form = StorageForm((_storage(segment),), segment.lengths[0], True)
             return dict.fromkeys(self.slabs[0].layers, form)
         storages = [_storage(segment) for _, segment in self.slabs]
         lengths = [np.reshape(x.lengths, (len(layers), -1)) for layers, x in self.slabs]
@@ -138,7 +138,7 @@ class Layers(Mapping[int, Segments]):
         for layer, places in self._places.items():
             heads = np.sum([lengths[number][at] for number, at in places], axis=0)
             storage = tuple(storages[number] for number, _ in places)
-            forms[layer] = Form(storage, int(heads.max()), bool(heads.min() == heads.max()))
+            forms[layer] = StorageForm(storage, int(heads.max()), bool(heads.min() == heads.max()))
         return forms
 
     @cached_property

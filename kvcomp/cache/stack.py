@@ -13,7 +13,7 @@ from torch import Tensor
 from kvcomp.cache.addresses import AddressTable, address_of, address_table
 from kvcomp.cache.bits import in_bits
 from kvcomp.cache.codecs import HalfCodec, MinMaxCodec, codec_for_bits
-from kvcomp.cache.layers import Form, Layers, Slab
+from kvcomp.cache.layers import Layers, Slab, StorageForm
 from kvcomp.cache.segment import SIDES, Segment, Segments, held_bytes
 
 
@@ -52,11 +52,11 @@ class SegmentStack:
         return (whole.select(masks[0] if len(masks) == 1 else torch.cat(masks), lengths),)
 
     @cached_property
-    def forms(self) -> dict[int, Form]:
+    def forms(self) -> dict[int, StorageForm]:
         if self.keep_masks is None:
             return self.layers.forms
         return {
-            layer: Form(self.layers.forms[layer].storage, max(own), min(own) == max(own))
+            layer: StorageForm(self.layers.forms[layer].storage, max(own), min(own) == max(own))
             for layer, own in self._kept_lengths.items()
         }
 

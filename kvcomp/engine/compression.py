@@ -3,6 +3,9 @@
 A press acts after its layer has attended, so the call does not depend on it, and one call serves
 any number of presses. With several, the whole layer is stored once, and a press that only evicts
 is held as a mask over it. `press_runner.py` decides when each press runs, and on what view.
+
+A `Compression` is one row, with a `PressResult` for each of its presses. A `PressCall` is one call
+of one press, perhaps on several rows, and the `PressCaller` makes it and stores what it returns.
 """
 
 import warnings
@@ -18,7 +21,7 @@ from torch import Tensor
 from kvcomp.attention.inputs import AttentionRule
 from kvcomp.cache.codecs import CODECS_BY_HEAD
 from kvcomp.cache.coding import Coding
-from kvcomp.cache.dense import Kept
+from kvcomp.cache.dense import KeptEntries
 from kvcomp.cache.layers import Layers, Slab
 from kvcomp.cache.segment import SIDES
 from kvcomp.cache.stack import SegmentStack
@@ -33,7 +36,7 @@ from kvcomp.model.parts import ModelParts
 from kvcomp.model.projections import naming_the_press
 from kvcomp.model.tokens import Tokens
 from kvcomp.press.base import Press
-from kvcomp.press.layer_inputs import Check, Checks, RowFacts, Verdicts
+from kvcomp.press.layer_inputs import Check, CheckOutcomes, Checks, RowFacts
 from kvcomp.press.layer_view import LayerView
 
 
@@ -49,7 +52,7 @@ class Phase:
 
 
 @dataclass(eq=False)
-class Choice:
+class KeepMask:
     """The entries that a press kept unchanged, of whole layers that other presses share."""
 
     keep_mask: Tensor  # [heads, T]
@@ -57,7 +60,7 @@ class Choice:
     known_lengths: Sequence[int] | None = None  # what the mask marks in each head
 
     @classmethod
-    def by_row(cls, kept: LayerView, whole: LayerView) -> list["Choice"]:
+    def by_row(cls, kept: LayerView, whole: LayerView) -> list["KeepMask"]:
         """`kept` is a part of `whole`, which is stored without what its window has left."""
         if (selection := kept._selection_of(whole)) is not None:
             mask, lengths, notes = selection.mask, selection.lengths, selection.source.notes
@@ -67,13 +70,13 @@ class Choice:
                 own = note[kept.positions >= 0].float()
                 notes[name] = (whole.positions * torch.nan).masked_scatter(mask, own)
         left_behind = mask.shape[1] - whole.seen + whole._inputs.rule.oldest_visible(whole.seen)
-        count, choices = len(mask) // len(whole._inputs.rows), []
+        count, keep_masks = len(mask) // len(whole._inputs.rows), []
         for first in range(0, len(mask), count):
             place = heads, _ = slice(first, first + count), slice(left_behind, None)
             own_notes = {name: x[place].to(torch.float32, copy=True) for name, x in notes.items()}
             own_lengths = None if lengths is None or left_behind else lengths[heads]
-            choices.append(cls(mask[place].contiguous(), own_notes, own_lengths))
-        return choices
+            keep_masks.append(cls(mask[place].contiguous(), own_notes, own_lengths))
+        return keep_masks
 
     @property
     def lengths(self) -> tuple[int, ...]:
@@ -96,7 +99,7 @@ class Choice:
         return noted if self.keeps_all else noted._selected(self.keep_mask, self.lengths)
 
 
-def _read_lengths(masks: Iterable[Choice | Kept]) -> None:
+def _read_lengths(masks: Iterable[KeepMask | KeptEntries]) -> None:
     """Have the host learn the lengths that it does not know, in one wait for the device."""
     unknown = {x: x.keep_mask for x in masks if x.known_lengths is None and x.keep_mask is not None}
     if not unknown:
@@ -112,7 +115,7 @@ class PressResult:
     press: Press | None  # None keeps everything
     press_rope_offset: int
     # By the layers that the press saw together.
-    stored: dict[tuple[int, ...], list[Slab] | Choice] = field(default_factory=dict)
+    stored: dict[tuple[int, ...], list[Slab] | KeepMask] = field(default_factory=dict)
     is_whole: bool = False  # whether the row has so far lost and gained no entry
     edits: Change = UNCHANGED  # to the entries that it kept
     failure: Failure | None = None
@@ -123,13 +126,13 @@ class PressResult:
         self.stored.clear()
 
     @property
-    def choices(self) -> dict[tuple[int, ...], Choice]:
-        return {layers: x for layers, x in self.stored.items() if isinstance(x, Choice)}
+    def keep_masks(self) -> dict[tuple[int, ...], KeepMask]:
+        return {layers: x for layers, x in self.stored.items() if isinstance(x, KeepMask)}
 
     @property
     def keeps_all(self) -> bool:
         """Of a row whose presses share the call."""
-        return all(isinstance(x, Choice) and x.keeps_all for x in self.stored.values())
+        return all(isinstance(x, KeepMask) and x.keeps_all for x in self.stored.values())
 
 
 def note_edits(
@@ -191,7 +194,7 @@ class Compression:
         return RowFacts(id(row), self.seen, row.rope_offset, self.phase.tokens, prompt_length)
 
     @cached_property
-    def tasks(self) -> list[PressResult]:
+    def storing(self) -> list[PressResult]:
         """The results that have something to store of each layer."""
         if not self.is_shared:
             return self.results
@@ -232,8 +235,8 @@ class Compression:
 
     def stack_of(self, result: PressResult) -> SegmentStack:
         """What a press has kept of the layers that are done. It may be a mask over the whole."""
-        choices = {layers: x for layers, x in result.choices.items() if not x.notes}
-        if not self.is_shared or len(choices) < len(result.stored):
+        keep_masks = {layers: x for layers, x in result.keep_masks.items() if not x.notes}
+        if not self.is_shared or len(keep_masks) < len(result.stored):
             slabs = self._slabs(result)
             if not self._left_alone:
                 return SegmentStack(Layers(slabs))
@@ -244,9 +247,9 @@ class Compression:
         if result.keeps_all:
             return self.whole_stack
         masks, lengths = dict[int, Tensor](), dict[int, tuple[int, ...]]()
-        for layers, choice in choices.items():
-            own, heads = choice.lengths, len(choice.keep_mask) // len(layers)
-            masks |= dict(zip(layers, choice.keep_mask.view(len(layers), -1), strict=True))
+        for layers, own_mask in keep_masks.items():
+            own, heads = own_mask.lengths, len(own_mask.keep_mask) // len(layers)
+            masks |= dict(zip(layers, own_mask.keep_mask.view(len(layers), -1), strict=True))
             lengths |= {i: own[at * heads : (at + 1) * heads] for at, i in enumerate(layers)}
         return SegmentStack(self.whole_stack.layers, masks, lengths)
 
@@ -265,12 +268,12 @@ class Compression:
             slab
             for layers, own in result.stored.items()
             for slab in (
-                [own.of(self.whole_stack.layers, layers)] if isinstance(own, Choice) else own
+                [own.of(self.whole_stack.layers, layers)] if isinstance(own, KeepMask) else own
             )
         ]
 
 
-class Task(NamedTuple):
+class PressCall(NamedTuple):
     """One call of a press: the rows that it sees together, and its result in each."""
 
     rows: Sequence[Compression]
@@ -314,7 +317,7 @@ class _SharedTables:
         return replace(coding, tables=tables)
 
 
-class PressCalls:
+class PressCaller:
     """Calls the presses of one forward call, and stores what they return.
 
     The host needs two things from the device: whether the checks on a press's work have passed, and
@@ -324,8 +327,8 @@ class PressCalls:
     def __init__(self, parts: ModelParts, backend: str, rows: Sequence[Compression]) -> None:
         self.parts, self.backend, self.rows, self.checks = parts, backend, rows, Checks()
         self.has_gradients, self.bulk_bytes = torch.is_grad_enabled(), cache(bulk_bytes)
-        self._checks: list[tuple[Check, Task]] = []
-        self._unpacked: dict[Kept, Sequence[PressResult]] = {}
+        self._checks: list[tuple[Check, PressCall]] = []
+        self._unpacked: dict[KeptEntries, Sequence[PressResult]] = {}
         self._unpacked_bytes = 0
         self._flags: dict[tuple[int, str], bool] = {}
         self._own_code: dict[int, list[Press]] = {}
@@ -346,18 +349,18 @@ class PressCalls:
         """For what the presses of these results are shown."""
         return SharedTensors(by_content=any(self.own_code_in(x.press) for x in results))
 
-    def check_unwritten(self, task: Task, shared: SharedTensors) -> None:
-        """After the task's press has run, also if it has failed."""
-        press, rows = task.results[0].press, (task.rows[0].facts.key,)
+    def check_unwritten(self, call: PressCall, shared: SharedTensors) -> None:
+        """After the call's press has run, also if it has failed."""
+        press, rows = call.results[0].press, (call.rows[0].facts.key,)
         for faults, message in shared.faults(press, by_content=bool(self.own_code_in(press))):
             if not faults.is_cpu:
-                self._checks.append((Check(faults, rows, (0,), message, SharedWriteError), task))
+                self._checks.append((Check(faults, rows, (0,), message, SharedWriteError), call))
             elif faults:
                 raise SharedWriteError(message)
 
     @contextmanager
-    def running(self, task: Task, press: Press | None, layer: int) -> Iterator[None]:
-        first = task.rows[0]
+    def running(self, call: PressCall, press: Press | None, layer: int) -> Iterator[None]:
+        first = call.rows[0]
         serves_others = first.is_shared or len(self.rows) > 1
         try:
             with (
@@ -368,30 +371,30 @@ class PressCalls:
             ):
                 yield
         except Exception as error:
-            task.fail(error)
+            call.fail(error)
         else:
-            self._checks += [(check, task) for check in checks]
+            self._checks += [(check, call) for check in checks]
 
     def store(
-        self, task: Task, kept: LayerView, whole: LayerView | None, layers: tuple[int, ...]
+        self, call: PressCall, kept: LayerView, whole: LayerView | None, layers: tuple[int, ...]
     ) -> None:
         """`whole` is the view of all entries, where the press may be held as a mask over them."""
         source = kept._source
-        for result in task.results:
+        for result in call.results:
             result.is_whole &= kept is source and kept._is_whole
         if whole is not None and not kept.is_edited:
-            for result, choice in zip(task.results, Choice.by_row(kept, whole), strict=True):
-                result.stored[layers] = choice
+            for result, own_mask in zip(call.results, KeepMask.by_row(kept, whole), strict=True):
+                result.stored[layers] = own_mask
             return
-        if source._channels is None and task.rows[0].before.seen and len(layers) == 1:
-            _warn_if_widened(task.rows[0], layers[0])
+        if source._channels is None and call.rows[0].before.seen and len(layers) == 1:
+            _warn_if_widened(call.rows[0], layers[0])
         packing = replace(kept._kept(), layers=layers)  # a press may give one layer another's view
         lengths_are_known = packing.keep_mask is None or packing.known_lengths is not None
         # An edited view may hold the press's own tensors, which it is free to write to again.
         if lengths_are_known or source.keys.is_cpu or packing.is_coded or kept.is_edited:
-            self._pack(packing, task.results)
+            self._pack(packing, call.results)
             return
-        self._unpacked[packing] = task.results
+        self._unpacked[packing] = call.results
         self._unpacked_bytes += source.keys.nbytes + source.values.nbytes
         if self._unpacked_bytes > self.bulk_bytes(source.keys.device):
             self.pack()
@@ -400,11 +403,11 @@ class PressCalls:
         """Complete what `store` has begun, with at most one wait."""
         unpacked, self._unpacked, self._unpacked_bytes = self._unpacked, {}, 0
         results = (result for row in self.rows if row.is_shared for result in row.results)
-        _read_lengths([*unpacked, *(x for result in results for x in result.choices.values())])
+        _read_lengths([*unpacked, *(x for result in results for x in result.keep_masks.values())])
         for packing in list(unpacked):
             self._pack(packing, unpacked.pop(packing))
 
-    def _pack(self, packing: Kept, results: Sequence[PressResult]) -> None:
+    def _pack(self, packing: KeptEntries, results: Sequence[PressResult]) -> None:
         for result, slabs in zip(results, packing.packed(), strict=True):
             if result.failure is None:
                 if packing.is_coded:
@@ -413,17 +416,17 @@ class PressCalls:
 
     def settle(self) -> None:
         """Read the checks that were put off, and `pack`. A check fails only its own row."""
-        tasks = [task for _, task in self._checks]
-        for number, key, error in self.verdicts().errors():
-            for row, result in zip(*tasks[number], strict=True):
+        calls = [call for _, call in self._checks]
+        for number, key, error in self.check_outcomes().errors():
+            for row, result in zip(*calls[number], strict=True):
                 if row.facts.key == key:
-                    Task([row], [result]).fail(error)
+                    PressCall([row], [result]).fail(error)
         self.pack()
 
-    def verdicts(self) -> Verdicts:
+    def check_outcomes(self) -> CheckOutcomes:
         """Of the checks that were put off, which are now the caller's to read."""
         checks, self._checks = self._checks, []
-        return Verdicts([check for check, _ in checks])
+        return CheckOutcomes([check for check, _ in checks])
 
 
 def _warn_if_widened(row: Compression, layer: int) -> None:

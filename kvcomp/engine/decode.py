@@ -46,7 +46,7 @@ from kvcomp.engine.sampling import (
     TokenChooser,
 )
 from kvcomp.model.parts import ModelParts
-from kvcomp.press.layer_inputs import Verdicts
+from kvcomp.press.layer_inputs import CheckOutcomes
 from kvcomp.prompt.questions import check_question
 
 # Of a given answer, in one step, which bounds its logits. No less than a tail holds, as tokens that
@@ -87,12 +87,12 @@ def step(
         else GraphCall(graph, row_inputs, table, on_layer)
     )
     logits = call.logits([x.wanted_logits for x in running])
-    verdicts = Verdicts([]) if runner is None else runner.finish_step()
+    check_outcomes = CheckOutcomes([]) if runner is None else runner.finish_step()
     stored = {x: x.stored_by(compression) for x, compression in compressions.items()}
     remembered, states = call.remembered(), {}
     if isinstance(call, ForwardCall) and runtime.parts.recurrent:
         states = {x.row: call.recurrent_states(number) for number, x in enumerate(running)}
-    launched = LaunchedStep(running, logits, verdicts)
+    launched = LaunchedStep(running, logits, check_outcomes)
 
     # Advance.
     launched.cache_bytes = {x: x.advance(remembered.get(x.row), stored.get(x)) for x in running}
@@ -290,9 +290,9 @@ class LaunchedStep:
     """What a step's logits come to, until the host has read it."""
 
     def __init__(
-        self, running: Sequence[RunningRequest], logits: Tensor, verdicts: Verdicts
+        self, running: Sequence[RunningRequest], logits: Tensor, check_outcomes: CheckOutcomes
     ) -> None:
-        self._verdicts = verdicts  # of the checks on the work of the step's presses
+        self._check_outcomes = check_outcomes  # of the checks on the work of the step's presses
         self._choosers = {x: x.chooser for x in running if x.chooser is not None}
         self._scoring: dict[RunningRequest, int] = {}  # each with its place in `_measured`
         self._measured: MeasuredLikelihoods | None = None
@@ -365,7 +365,9 @@ class LaunchedStep:
             else:
                 assert request.given is not None
                 request.given.likelihoods.append(likelihood)
-        if errors := {row: error for _, row, error in reversed(list(self._verdicts.errors()))}:
+        if errors := {
+            row: error for _, row, error in reversed(list(self._check_outcomes.errors()))
+        }:
             ends |= {x: errors[id(x.row)] for x in self.cache_bytes if id(x.row) in errors}
         return {x: end if isinstance(end, Exception) else x.answer(end) for x, end in ends.items()}
 

@@ -62,8 +62,8 @@ class _ComparingCall(ForwardCall):
         self._whole, *self._compressed = contexts
         self._measured: dict[int, Tensor] = {}  # by layer: [compressed contexts, 2, H]
 
-    def attend(self, new: NewEntries) -> tuple[Tensor, Any]:
-        output, attended = super().attend(new)  # [rows, Q, H, G, D]
+    def attend_layer(self, new: NewEntries) -> tuple[Tensor, Any]:
+        output, attended = super().attend_layer(new)  # [rows, Q, H, G, D]
         exact, others = output[:1].float(), output[1:].float()
         change, size = (torch.linalg.vector_norm(x, dim=(1, 3, 4)) for x in (others - exact, exact))
         errors = change / size.clamp(min=torch.finfo(size.dtype).tiny)

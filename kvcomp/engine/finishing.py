@@ -18,7 +18,14 @@ from torch import Tensor
 from kvcomp.cache.gradients import gradients_on
 from kvcomp.cache.layers import Layers, Slab
 from kvcomp.cache.transfer import upload
-from kvcomp.engine.compression import Choice, Compression, PressCalls, PressResult, Task, note_edits
+from kvcomp.engine.compression import (
+    Compression,
+    KeepMask,
+    PressCall,
+    PressCaller,
+    PressResult,
+    note_edits,
+)
 from kvcomp.engine.forward import ForwardCall, OnLayer, RowInput, batch_key, places_of
 from kvcomp.engine.layer_views import AttendedLayer, Place, attended_view, stacked_rule, view_of
 from kvcomp.engine.memory import tokens_of_shared_replays, usable_bytes
@@ -38,22 +45,22 @@ _LOG_SHARE = 0.25  # of the memory that is free for caches
 
 
 def finish_rows(
-    calls: PressCalls,
+    caller: PressCaller,
     results: Mapping[Compression, Sequence[PressResult]],
     states: Mapping[Compression, RecurrentStates],
 ) -> None:
     """Run the presses of these results. The `states` are the rows' own, for their replays."""
     waiting: list[_Finishing] = []
     for compression, own in results.items():
-        row = _Finishing(calls, compression, own, states.get(compression, {}))
+        row = _Finishing(caller, compression, own, states.get(compression, {}))
         row.plan_replays()
-        if not (row.planned and _fit_one_call(calls.parts, [row])):
+        if not (row.planned and _fit_one_call(caller.parts, [row])):
             row.run()  # a long replay keeps the device busy by itself
             continue
-        if not _fit_one_call(calls.parts, [*waiting, row]):
-            _run_waiting(calls, waiting)
+        if not _fit_one_call(caller.parts, [*waiting, row]):
+            _run_waiting(caller, waiting)
         waiting.append(row)
-    _run_waiting(calls, waiting)
+    _run_waiting(caller, waiting)
 
 
 class _Finishing:
@@ -61,17 +68,17 @@ class _Finishing:
 
     def __init__(
         self,
-        calls: PressCalls,
+        caller: PressCaller,
         row: Compression,
         results: Sequence[PressResult],
         states: RecurrentStates,
     ) -> None:
-        self._calls, self._row, self._results, self._states = calls, row, results, states
+        self._caller, self._row, self._results, self._states = caller, row, results, states
         self.planned: list[RowInput] = []
         # Presses that merely score share their scores. One that fits needs each replay anew.
         edits = len(results) > 1 and any(x.press and x.press.having("edits") for x in results)
-        self.log = _ReplayLog(int(_LOG_SHARE * usable_bytes(calls.parts)) if edits else 0)
-        self._memo, self._shared = Memo(), calls.shared_tensors(results)
+        self.log = _ReplayLog(int(_LOG_SHARE * usable_bytes(caller.parts)) if edits else 0)
+        self._memo, self._shared = Memo(), caller.shared_tensors(results)
         self._whole_views: dict[tuple[int, ...], LayerView] = {}
         # These are made once for each press, and let go when it has run.
         self._contexts: dict[PressResult, ContextView] = {}
@@ -79,16 +86,16 @@ class _Finishing:
 
     def plan_replays(self) -> None:
         """Ask the presses that run in bulk what they will replay."""
-        calls, row = self._calls, self._row
+        caller, row = self._caller, self._row
         planned: dict[tuple[int, ...], RowInput] = {}
         for result in self._results if row.phase.prefills else ():
             press = result.press
-            if not (press and self._sees_the_row(result) and calls.declares(press, "in_bulk")):
+            if not (press and self._sees_the_row(result) and caller.declares(press, "in_bulk")):
                 continue
-            with calls.running(Task([row], [result]), press, -1):
+            with caller.running(PressCall([row], [result]), press, -1):
                 context = self._contexts[result] = self._context(result)
                 for ids in (tuple(x.tolist()) for x in press.planned_replays(context)):
-                    if ids not in planned and not _passes_limit(calls.parts, row.seen + len(ids)):
+                    if ids not in planned and not _passes_limit(caller.parts, row.seen + len(ids)):
                         planned[ids] = RowInput(self._replayed_row(result), list(ids))
         self.planned = list(planned.values())
 
@@ -96,9 +103,10 @@ class _Finishing:
         self.planned = []
         for result in self._results:
             if result.failure is None:
-                with self._calls.running(task := Task([self._row], [result]), result.press, -1):
+                call = PressCall([self._row], [result])
+                with self._caller.running(call, result.press, -1):
                     self._finish(result)
-                self._calls.check_unwritten(task, self._shared)
+                self._caller.check_unwritten(call, self._shared)
         for held in (self.log, self._contexts, self._replayed_rows):  # also for a press that failed
             held.clear()
 
@@ -139,22 +147,23 @@ class _Finishing:
                     f"got {type(kept).__name__}."
                 )
             kept._source._check_notes()
-            whole = self._whole_view(layers) if isinstance(result.stored[layers], Choice) else None
+            is_mask = isinstance(result.stored[layers], KeepMask)
+            whole = self._whole_view(layers) if is_mask else None
             note_edits([result], kept, whole)
-            self._calls.store(Task([self._row], [result]), kept, whole, layers)
+            self._caller.store(PressCall([self._row], [result]), kept, whole, layers)
 
     def _context(self, result: PressResult) -> ContextView:
-        calls, row = self._calls, self._row
+        caller, row = self._caller, self._row
         stored, sees_the_row = dict(_of_one_form(result)), self._sees_the_row(result)
         groups = sorted(stored)
 
         def view(layers: tuple[int, ...]) -> LayerView:
-            if isinstance(own := stored.pop(layers), Choice):
+            if isinstance(own := stored.pop(layers), KeepMask):
                 return own.as_view(self._whole_view(layers))
             segments = Layers(own).stacked(layers)
             return view_of(self._inputs(layers), segments, is_whole=result.is_whole)
 
-        @gradients_on(calls.has_gradients)  # also for a press that has turned them off
+        @gradients_on(caller.has_gradients)  # also for a press that has turned them off
         def views() -> dict[int, LayerView]:
             return {layers[0]: view(layers) for layers in groups}
 
@@ -174,29 +183,29 @@ class _Finishing:
             )
 
         return ContextView(
-            calls.parts,
+            caller.parts,
             groups,
             row.phase.tokens,
             row.phase.template,
             views,
             replay,
-            calls.checks,
+            caller.checks,
             self._memo if row.is_shared and sees_the_row else None,
             was_moved=row.before.press_rope_offset != 0,
         )
 
     def _inputs(self, layers: tuple[int, ...]) -> LayerInputs:
-        calls, row = self._calls, self._row
+        caller, row = self._caller, self._row
         return LayerInputs(
-            calls.parts,
-            calls.backend,
+            caller.parts,
+            caller.backend,
             layers,
             (row.facts,),
             stacked_rule([row.rules[layer] for layer in layers], rows=1),
             row.new,
             ends_turn=row.phase.ends_turn,
-            checks=calls.checks,
-            has_gradients=calls.has_gradients,
+            checks=caller.checks,
+            has_gradients=caller.has_gradients,
         )
 
     def _whole_view(self, layers: tuple[int, ...]) -> LayerView:
@@ -209,7 +218,7 @@ class _Finishing:
     def _replayed_row(self, result: PressResult) -> Row:
         """It holds what the press kept in `compress`, as one stack."""
         if result not in self._replayed_rows:
-            with gradients_on(self._calls.has_gradients):
+            with gradients_on(self._caller.has_gradients):
                 stack = self._row.stack_of(result).copied_out()
             before = self._row.before
             self._replayed_rows[result] = Row(
@@ -222,10 +231,10 @@ class _Finishing:
         return self._replayed_rows[result]
 
 
-def _of_one_form(result: PressResult) -> Iterator[tuple[tuple[int, ...], list[Slab] | Choice]]:
+def _of_one_form(result: PressResult) -> Iterator[tuple[tuple[int, ...], list[Slab] | KeepMask]]:
     """What a press has stored. Layers that it saw together are parted if they now differ."""
     for layers, own in result.stored.items():
-        if isinstance(own, Choice) or _can_stay_together(layers, own):
+        if isinstance(own, KeepMask) or _can_stay_together(layers, own):
             yield layers, own
         else:
             yield from (((i,), list(Layers.of({i: x}).slabs)) for i, x in Layers(own).items())
@@ -246,20 +255,20 @@ def _fit_one_call(parts: ModelParts, rows: Sequence[_Finishing]) -> bool:
     return len(keys) == 1 and fit and not parts.recurrent
 
 
-def _run_waiting(calls: PressCalls, waiting: list[_Finishing]) -> None:
+def _run_waiting(caller: PressCaller, waiting: list[_Finishing]) -> None:
     """Each row is taken off the list as it runs, so that its log is freed."""
-    _log_planned_replays(calls, waiting)
+    _log_planned_replays(caller, waiting)
     while waiting:
         waiting.pop(0).run()
 
 
 @torch.no_grad()
-def _log_planned_replays(calls: PressCalls, rows: Sequence[_Finishing]) -> None:
+def _log_planned_replays(caller: PressCaller, rows: Sequence[_Finishing]) -> None:
     logs = {planned: row.log for row in rows for planned in row.planned}
     if len(logs) < 2:
         return
-    parts, planned, layers = calls.parts, list(logs), list[AttendedLayer]()
-    ForwardCall(parts, calls.backend, planned, on_layer=layers.append).run(parts.decoder)
+    parts, planned, layers = caller.parts, list(logs), list[AttendedLayer]()
+    ForwardCall(parts, caller.backend, planned, on_layer=layers.append).run(parts.decoder)
     for (own, log), place in zip(logs.items(), places_of(planned), strict=True):
         log.add(own.ids, layers, place)
 

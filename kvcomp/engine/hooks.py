@@ -4,8 +4,8 @@ The first hook looks up the forward call that the cache belongs to, and puts a `
 the module's arguments. The attention function and the second hook take it from there.
 A call of the engine in which no press runs, as most steps are, does without the hooks.
 
-Either way, a layer goes from `_attention_function` to its call's `attend`. In the engine that is
-`StoringCall.attend`, which leads to `ForwardCall.attend_and_keep`, and from there to a kernel.
+Either way, a layer goes from `_attention_function` to its call's `attend_layer`. In the engine,
+that leads to `ForwardCall.attend_and_keep`, and from there to a kernel.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -69,7 +69,7 @@ class NewEntries:
 class HookedCall:
     """One forward call, as the hooks see it. This base computes what the bare model would."""
 
-    traceable = False  # whether a compiler can follow `attend`
+    traceable = False  # whether a compiler can follow `attend_layer`
     compresses = False  # whether `store` is to run after each layer
     hooked_press: Press | None = None  # if set, its `forward_hook` decides how `store` is called
 
@@ -77,7 +77,7 @@ class HookedCall:
         self.backend = backend
         self.has_gradients = torch.is_grad_enabled()
 
-    def attend(self, new: NewEntries) -> tuple[Tensor, Any]:
+    def attend_layer(self, new: NewEntries) -> tuple[Tensor, Any]:
         """The output `[B, Q, H, G, D]`, and what `store` needs of this layer."""
         queries, keys, values = new.in_one_dtype()
         first_query, first_key = map(int, new.mask.offsets)
@@ -130,17 +130,17 @@ class StoringCall(HookedCall):
         self._shared: dict[int, _SharedLayer] = {}  # until their last readers have run
 
     def attend_and_keep(self, new: NewEntries) -> tuple[Tensor, Any]:
-        """As `attend`, for a layer that caches. The entries are new, and as they are stored."""
+        """As `attend_layer`, for a layer that caches. The entries are new, and as stored."""
         raise NotImplementedError
 
     def attend_again(
         self, attended: Any, queries: Tensor, rule: AttentionRule
     ) -> tuple[Tensor, Any]:
-        """As `attend`, with another layer's queries over what a layer has `attended` to."""
+        """As `attend_layer`, with another layer's queries over what a layer has `attended` to."""
         inputs = attended.asked_by(queries, rule)
         return attend(inputs, self.backend).movedim(3, 1), inputs
 
-    def attend(self, new: NewEntries) -> tuple[Tensor, Any]:
+    def attend_layer(self, new: NewEntries) -> tuple[Tensor, Any]:
         if new.layer in self.parts.slot_read_by:
             return self._attend_as_reader(new, self.parts.slot_read_by[new.layer])
         output, attended = self.attend_and_keep(self._as_stored(new))
@@ -284,11 +284,12 @@ def _attention_function(
     """`[B, Q, heads, D]` from `[B, heads, Q, D]`, as transformers' attention interface has it."""
     layer_call = options.get(LAYER_CALL_KEYWORD)
     traceable = layer_call is not None and layer_call.call.traceable
-    run = _attend_uncompiled if torch.compiler.is_compiling() and not traceable else _attend
+    leaves_graph = torch.compiler.is_compiling() and not traceable
+    run = _hand_to_call_uncompiled if leaves_graph else _hand_to_call
     return run(layer_call, module, query, key, value, attention_mask, options), None
 
 
-def _attend(
+def _hand_to_call(
     layer_call: _LayerCall | None,
     module: Any,
     query: Tensor,
@@ -316,8 +317,8 @@ def _attend(
     )
     new = NewEntries(module, queries, key, value, rule, attention_mask)
     layer_call = layer_call or _LayerCall(_routed.get() or HookedCall("sdpa"))
-    output, layer_call.attended = layer_call.call.attend(new)
+    output, layer_call.attended = layer_call.call.attend_layer(new)
     return output.flatten(2, 3).contiguous()
 
 
-_attend_uncompiled = uncompiled(_attend)
+_hand_to_call_uncompiled = uncompiled(_hand_to_call)

@@ -12,9 +12,9 @@ from functools import cache, partial
 from typing import TypeVar
 
 from kvcomp.attention.inputs import AttentionRule
-from kvcomp.cache.layers import Form
+from kvcomp.cache.layers import StorageForm
 from kvcomp.cache.segment import Segment, concatenated, position_type
-from kvcomp.engine.compression import Compression, PressCalls, PressResult, Task, note_edits
+from kvcomp.engine.compression import Compression, PressCall, PressCaller, PressResult, note_edits
 from kvcomp.engine.finishing import finish_rows
 from kvcomp.engine.isolation import SharedTensors
 from kvcomp.engine.layer_views import (
@@ -29,12 +29,12 @@ from kvcomp.model.caches import RecurrentStates
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
 from kvcomp.press.gradients import with_gradients_if_possible
-from kvcomp.press.layer_inputs import LayerInputs, Memo, RecentTokens, Verdicts
+from kvcomp.press.layer_inputs import CheckOutcomes, LayerInputs, Memo, RecentTokens
 from kvcomp.press.layer_view import LayerView
 
 _MOST_HEADS = 2**15  # in a view: a GPU launch has a program for each, along an axis of 65,535
 Item = TypeVar("Item")
-Tasks = dict[Compression, list[PressResult]]
+ResultsByRow = dict[Compression, list[PressResult]]
 
 
 class PressRunner:
@@ -43,68 +43,70 @@ class PressRunner:
     ) -> None:
         """Give `add_layer` each layer of the call once it has attended, and then call `finish`."""
         self._parts, self._places = parts, places
-        self._calls = PressCalls(parts, backend, list(places))
+        self._caller = PressCaller(parts, backend, list(places))
         self._rules: dict[int, AttentionRule] = {}
         self._held: list[AttendedLayer] = []
         self._held_bytes, self._most_held = 0, cache(partial(held_back_bytes, rows=len(places)))
-        self._in_bulk: Tasks = {}
-        self._singly: Tasks = {}
-        self._cascading: Tasks = {}
+        self._in_bulk: ResultsByRow = {}
+        self._singly: ResultsByRow = {}
+        self._cascading: ResultsByRow = {}
         presses = {id(x.press): x.press for row in places for x in row.results if x.press}
         cascades = cache(lambda key: key in presses and presses[key].having("cascades"))
         for row in places:
             row.rules, press = self._rules, row.results[0].press
-            skips = press and row.past and self._calls.declares(press, "skips_encoded")
+            skips = press and row.past and self._caller.declares(press, "skips_encoded")
             if skips and parts.window is None:  # a window would have to drop some of them
                 row.leave_encoded_alone()
             if row.phase.prefills and (own := [x for x in row.results if cascades(id(x.press))]):
                 self._cascading[row] = own
-            for task in row.tasks:
-                in_bulk = row not in self._cascading and self._calls.declares(task.press, "in_bulk")
-                (self._in_bulk if in_bulk else self._singly).setdefault(row, []).append(task)
+            for result in row.storing:
+                in_bulk = row not in self._cascading and self._caller.declares(
+                    result.press, "in_bulk"
+                )
+                (self._in_bulk if in_bulk else self._singly).setdefault(row, []).append(result)
 
     def add_layer(self, layer: AttendedLayer) -> None:
         again = layer.index in self._rules  # a `forward_hook` runs a second press on the layer
         self._rules[layer.index] = layer.rule
         can_stack = _can_stack(layer)
         for row in self._singly if can_stack else self._places:
-            self._press([layer], {row: self._singly[row] if can_stack else row.tasks}, again)
+            self._press([layer], {row: self._singly[row] if can_stack else row.storing}, again)
         if can_stack and self._in_bulk:
             self._held.append(layer)
             self._held_bytes += layer.nbytes
             if self._held_bytes + layer.nbytes > self._most_held(layer.new.queries.device):
                 self._press_held()
         if self._cascading and len(self._rules) < len(self._parts.layers):
-            self._calls.pack()
-            finish_rows(self._calls, self._cascading, {})
+            self._caller.pack()
+            finish_rows(self._caller, self._cascading, {})
 
     def catch_up(self) -> bool:
         """Store all that the presses have returned, and say whether no layer is held back."""
         if not self._held:
-            self._calls.pack()
+            self._caller.pack()
         return not self._held
 
     def finish(self, states: Mapping[Compression, RecurrentStates]) -> None:
         """After the call. The states are the rows' own, for a press that replays the context."""
         self._finish(states)
-        self._calls.settle()
+        self._caller.settle()
 
-    def finish_step(self) -> Verdicts:
+    def finish_step(self) -> CheckOutcomes:
         """As `finish`, but the last checks are left to be read with the step's tokens."""
         self._finish({})
-        self._calls.pack()
-        return self._calls.verdicts()
+        self._caller.pack()
+        return self._caller.check_outcomes()
 
     def _finish(self, states: Mapping[Compression, RecurrentStates]) -> None:
         self._press_held()
-        finishing: Tasks = {}
+        finishing: ResultsByRow = {}
         for row in self._places:
             flag = "has_finish" if row.phase.prefills else "has_finish_decoding"
             if own := [x for x in row.results if x.press and getattr(x.press, flag)]:
                 finishing[row] = own
         if finishing:
-            self._calls.settle()
-            finish_rows(self._calls, finishing, states)
+            self._caller.settle()
+            finish_rows(self._caller, finishing, states)
 
     # Which layers and rows are stacked.
 
@@ -113,12 +115,14 @@ class PressRunner:
         if not held:
             return
         kinds = {layer: self._kind(layer) for layer in held}
-        alike: dict[tuple[Hashable, tuple[tuple[Form | None, ...], ...]], list[Compression]] = {}
+        alike: dict[
+            tuple[Hashable, tuple[tuple[StorageForm | None, ...], ...]], list[Compression]
+        ] = {}
         for row in self._in_bulk:
             forms = tuple(tuple(x.forms.get(layer.index) for layer in held) for x in row.past)
             alike.setdefault((self._row_key(row), forms), []).append(row)
         for (_, forms), rows in alike.items():
-            runs: dict[tuple[Hashable, tuple[Form, ...]], list[AttendedLayer]] = {}
+            runs: dict[tuple[Hashable, tuple[StorageForm, ...]], list[AttendedLayer]] = {}
             for layer, *own in zip(held, *forms, strict=True):
                 runs.setdefault((kinds[layer], tuple(filter(None, own))), []).append(layer)
             for (_, past), layers in runs.items():
@@ -135,11 +139,11 @@ class PressRunner:
 
     def _row_key(self, row: Compression) -> Hashable:
         """Rows can be stacked if this is equal for them, and their pasts are stored alike."""
-        presses, place = [task.press for task in self._in_bulk[row]], self._places[row]
+        presses, place = [x.press for x in self._in_bulk[row]], self._places[row]
         any_length = (
             self._parts.window is None
             and not row.phase.prefills
-            and all(self._calls.declares(press, "takes_any_length") for press in presses)
+            and all(self._caller.declares(press, "takes_any_length") for press in presses)
         )
         return (
             tuple((id(x.press), x.failure is None) for x in self._in_bulk[row]),
@@ -149,7 +153,9 @@ class PressRunner:
             tuple(len(tokens) for _, tokens in row.lookback.ranges),
         )
 
-    def _most_members(self, layer: AttendedLayer, row: Compression, past: Sequence[Form]) -> int:
+    def _most_members(
+        self, layer: AttendedLayer, row: Compression, past: Sequence[StorageForm]
+    ) -> int:
         """How many such layers, of one row or of several, one view may hold."""
         if not all(form.can_stack for form in past):
             return 1
@@ -159,30 +165,32 @@ class PressRunner:
         size += (row.new + row.lookback.tokens) * queries.shape[1:].numel() * queries.itemsize
         # However few the entries, a press may make a float32 matrix for each query head.
         size = max(size, 4 * queries.shape[1:].numel() * queries.shape[-1])
-        fitting = self._calls.bulk_bytes(queries.device) // size
+        fitting = self._caller.bulk_bytes(queries.device) // size
         return max(1, min(fitting, _MOST_HEADS // queries.shape[1]))
 
     # One view, and all the presses that look at it.
 
-    def _press(self, layers: Sequence[AttendedLayer], tasks: Tasks, again: bool = False) -> None:
-        rows, asked = list(tasks), layers[0].presses
+    def _press(
+        self, layers: Sequence[AttendedLayer], by_row: ResultsByRow, again: bool = False
+    ) -> None:
+        rows, asked = list(by_row), layers[0].presses
         view, is_shared = self._view(layers, rows, again), rows[0].is_shared
-        shared = self._calls.shared_tensors(tasks[rows[0]] if is_shared else ())
+        shared = self._caller.shared_tensors(by_row[rows[0]] if is_shared else ())
         if is_shared:
             recent = _watching(shared.watch_entries(view), shared)
             view = replace(view, _inputs=replace(view._inputs, known_recent=recent, memo=Memo()))
-        for results in zip(*tasks.values(), strict=True):
-            press, task = results[0].press, Task(rows, results)
+        for results in zip(*by_row.values(), strict=True):
+            press, call = results[0].press, PressCall(rows, results)
             if press is not None and asked is not None:
                 [press] = asked
             if results[0].failure is None:
-                with self._calls.running(task, press, view.index):
+                with self._caller.running(call, press, view.index):
                     kept = view if press is None else _pressed(press, view, rows[0])
                     if press is not None:
                         note_edits(results, kept, view)
                     whole = view if is_shared and press is not None else None
-                    self._calls.store(task, kept, whole, view._inputs.layers)
-                self._calls.check_unwritten(task, shared)
+                    self._caller.store(call, kept, whole, view._inputs.layers)
+                self._caller.check_unwritten(call, shared)
 
     def _view(
         self, layers: Sequence[AttendedLayer], rows: list[Compression], again: bool
@@ -190,18 +198,18 @@ class PressRunner:
         first, indices = rows[0], tuple(layer.index for layer in layers)
         inputs = LayerInputs(
             self._parts,
-            self._calls.backend,
+            self._caller.backend,
             indices,
             tuple(row.facts for row in rows),
             stacked_rule([layer.rule for layer in layers], len(rows)),
             first.new,
             ends_turn=first.phase.ends_turn,
-            checks=self._calls.checks,
+            checks=self._caller.checks,
         )
         places, lookbacks = [self._places[x] for x in rows], [x.lookback for x in rows]
         past: list[Segment] = []
         if again:  # the first press's result has taken the place of the past and the tail
-            self._calls.pack()
+            self._caller.pack()
             past += first.stack_of(first.results[0]).segments(indices[0])
         else:
             for stacks in zip(*(row.past for row in rows), strict=True):

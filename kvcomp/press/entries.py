@@ -507,7 +507,7 @@ class Entries:
         if self._channels is not None or ((in_keys - self.values).norm(dim=-1) > rounding).any():
             raise LatentEditError("changes keys and values apart")
 
-    def _kept(self) -> dense.Kept:
+    def _kept(self) -> dense.KeptEntries:
         """What is to be stored: the view's entries, but for those that a window has left."""
         source, keep_mask, lengths = self._source, None, None
         if self._selection is not None:
@@ -525,7 +525,9 @@ class Entries:
             source._key_codes, source._value_codes, source._channels,
         )  # fmt: skip
         inputs = self._inputs
-        return dense.Kept(layer, keep_mask, lengths, inputs.layers, len(inputs.rows), self.seen)
+        return dense.KeptEntries(
+            layer, keep_mask, lengths, inputs.layers, len(inputs.rows), self.seen
+        )
 
 
 class _CopiedOnUse:

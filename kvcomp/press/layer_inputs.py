@@ -76,7 +76,7 @@ class Checks:
             self.put_off = None
 
 
-class Verdicts:
+class CheckOutcomes:
     """The outcomes of some checks, on their way to the host. Reading them takes one wait."""
 
     def __init__(self, checks: Sequence[Check]) -> None:
@@ -98,7 +98,7 @@ class Verdicts:
 
 
 def _first_error(checks: Sequence[Check]) -> Exception | None:
-    return next((error for _, _, error in Verdicts(checks).errors()), None)
+    return next((error for _, _, error in CheckOutcomes(checks).errors()), None)
 
 
 class Memo:

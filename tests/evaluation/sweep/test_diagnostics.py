@@ -57,7 +57,7 @@ def test_each_head_equals_the_stock_attention(command, family):
 
 def test_a_hybrid_models_rows_all_ask_with_the_same_queries(monkeypatch):
     """Chunk by chunk, a press also changes the recurrent states of later layers."""
-    bench, asked, attend = Bench(tiny_model("qwen3_5_text")), [], ForwardCall.attend
+    bench, asked, attend = Bench(tiny_model("qwen3_5_text")), [], ForwardCall.attend_layer
     text = samples()[0]["context"]
     plans = [bench.plans(text, [press], chunk_size=16)[0] for press in (None, KeyDiffPress(0.75))]
     whole, compressed = (answer.context for answer in bench.run(map(Request, plans)))
@@ -66,7 +66,7 @@ def test_a_hybrid_models_rows_all_ask_with_the_same_queries(monkeypatch):
         asked.append(new.queries)
         return attend(self, new)
 
-    monkeypatch.setattr(ForwardCall, "attend", spy)
+    monkeypatch.setattr(ForwardCall, "attend_layer", spy)
     diagnose(bench.engine.runtime, whole, [compressed], bench.question("Who?"))
     assert len(asked) == 2
     for of_whole, of_compressed in asked:
