@@ -2,20 +2,24 @@
 
 A kernel is a module with two functions of an `AttentionInput` (see `inputs.py`). `handles` says
 whether it can compute that input exactly, and `attend` does so. The first of these runs that the
-back end allows and that handles the input:
+back end allows, that handles the input, and that suits it:
 
 | Kernel | How | Suits |
 |---|---|---|
 | `gpu/flash.py` | FlashAttention-2, with a call for each segment | A prefill, or one context |
 | `gpu/ragged.py` | Triton: two launches for all rows and segments | Any batch, and CUDA graphs |
 | `cpu/ragged.py` | numba: one call for all rows and segments | Few queries in each row |
-| `cpu/sdpa.py` | SDPA's fused kernel, with a call for each segment | Many queries in each row |
+| `cpu/sdpa.py` | SDPA's fused kernel, with a call for each segment | Many queries on segments |
 | `tiled.py` | Plain products over a few decoded entries at a time | Any codec |
-| `reference.py` | A padded view under a mask | Everything, with gradients |
+| `reference.py` | A padded view under a mask | All else: a CPU's prefill, gradients |
 
 A new kernel is one more such module, and a branch in `_choose_kernel`. The choice is made once for
 all layers of a call that have the same `AttentionInput.kind`, so `handles` must depend on no more
 than that and the layout. What the kernel works out for a batch goes into `AttentionPlan.prepared`.
+
+It must compute or decline each of these: the rule's window, chunks, cap and sinks; the plan's keep
+masks, codings and bias; a padded or static layout; and the input's `absorbed` queries,
+`future_mask` and derivatives. Only steps that use `gpu/ragged.py` are recorded as CUDA graphs.
 """
 
 from collections.abc import Callable

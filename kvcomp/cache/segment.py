@@ -1,4 +1,4 @@
-"""A segment: the entries that a layer keeps, packed head after head, and never written again.
+"""A segment: the entries that a press has kept, packed head after head, and never written again.
 
 An entry is the key and the value of one token in one KV head. Heads may keep different tokens, and
 different numbers of them, so a segment has no token axis. With `indptr = [0, 3, 4]`:

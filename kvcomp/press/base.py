@@ -29,7 +29,7 @@ _PLAIN = (FunctionType, property, NoneType, int, float, str, bytes, range, type,
 
 
 class Press:
-    """A forward hook that prunes each layer's cache after the layer has attended.
+    """A method of compression, which prunes each layer's cache after the layer has attended.
 
     Most presses write only `compress`. A press holds settings and is never changed by a run:
     what it must remember goes into `layer.notes`.

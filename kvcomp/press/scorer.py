@@ -1,7 +1,8 @@
 """Presses with a ratio or a budget, and those among them that keep the best scores.
 
 `ScorerPress.compress` is the way of most presses: `score` each entry, `rank` the scores with the
-`protected` entries on top, and keep each head's `quota`.
+`protected` entries on top, and keep each head's `quota`. The view's methods that rank and keep are
+in `entries.py`.
 """
 
 import copy

@@ -42,8 +42,8 @@ def run(plan: Plan, objects: SweepObjects = NO_OBJECTS) -> None:
     try:
         with with_own_keys(plan.jobs, objects) as jobs:
             if launchers.is_asked_for(plan.config):
-                run_job = partial(_set_up_and_run, objects=objects)
-                outcomes = launchers.launch(run_job, jobs, plan.config)
+                task = partial(_set_up_and_run, objects=objects)
+                outcomes = launchers.launch(task, jobs, plan.config)
             else:
                 outcomes = [_set_up_and_run(job, objects) for job in jobs]
     finally:
