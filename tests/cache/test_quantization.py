@@ -69,6 +69,7 @@ def test_head_wise_entries_really_shrink(bits):
         p.DecodingPress(p.KnormPress(), 2, 20),
     ],
 )
+@pytest.mark.slow
 def test_every_way_in_gives_the_same_answers(pipe, bits, press, tmp_path):
     asked = {"questions": ["Who?", "What of it?"], "max_new_tokens": 5}
     context = pipe.compress(CONTEXT, press=press, bits=bits)

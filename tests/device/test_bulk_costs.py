@@ -54,6 +54,7 @@ def counted(cuda, bench, texts, presses):
         pytest.param(p.CondensePress(1 / 2), 4000, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_the_operations_that_a_press_adds_to_each_of_eight_short_contexts(
     cuda, monkeypatch, press, most
 ):

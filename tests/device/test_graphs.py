@@ -198,6 +198,7 @@ def _that_reads_the_length_of_its_cache(model):
         (lambda _: None, Encoding("own"), "no kernel reads narrowed keys or a press's own codec"),
     ],
 )
+@pytest.mark.slow
 def test_what_a_graph_cannot_hold_runs_without_one_and_says_why(
     cuda, caplog, change, press, reason
 ):

@@ -311,6 +311,7 @@ def random_mix(bench, chance):
 
 
 @pytest.mark.parametrize("seed, max_rows", [(1, 2), *slow((0, 5), (2, None))])
+@pytest.mark.slow
 def test_rows_that_are_read_late_equal_those_rows_alone_on_a_cpu(seed, max_rows, monkeypatch):
     limit_tails(monkeypatch, [256, 16, 20][seed])
     on_cpu = bench_on("cpu", torch.float32, layers=2, backend="sdpa")
@@ -449,6 +450,7 @@ def test_a_check_that_is_read_late_fails_only_its_own_row(cuda):
     assert [first.ids, last.ids] == [x.ids for x in bench.run(requests[::2])]
 
 
+@pytest.mark.slow
 def test_a_row_full_of_nan_fails_alone_in_a_graph(cuda):
     bench = bench_on("cuda", layers=2, keep_going=True)
     [sound], [spoiled] = (bench.compress("Text", [None]) for _ in range(2))

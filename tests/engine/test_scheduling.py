@@ -56,6 +56,7 @@ def test_an_answer_comes_out_when_it_ends_and_the_next_takes_its_place(bench, mo
 
 
 @pytest.mark.parametrize("contexts", [12, 120])
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_number_of_contexts(bench, contexts):
     alive, most = weakref.WeakSet(), 0
 
@@ -177,6 +178,7 @@ def rows_of_each_step(model):
     return rows
 
 
+@pytest.mark.slow
 def test_the_batch_is_sized_from_free_memory_and_from_the_caps(bench, model, monkeypatch):
     rows = rows_of_each_step(model)
 
@@ -232,6 +234,7 @@ def test_running_out_of_memory_shrinks_the_batch_once(bench, model, where, fallb
     assert len(fallbacks) == 1 and "Out of memory. The batch shrinks" in fallbacks[0]
 
 
+@pytest.mark.slow
 def test_short_contexts_fill_the_batch_again_after_long_ones_ran_out(bench, model, fallbacks):
     rows, errors = rows_of_each_step(model), iter([True])
     run_out_of_memory(model.lm_head, lambda hidden: next(errors, False))
@@ -258,6 +261,7 @@ def test_what_does_not_fit_alone_is_an_error(bench, model, fallbacks):
     assert [x.out_of_memory for x in patient.run(stream(patient, [3] * 4))] == [True] * 4
 
 
+@pytest.mark.slow
 def test_one_request_that_never_fits_does_not_shrink_the_batch_for_good(model, fallbacks):
     bench, rows = Bench(model, keep_going=True), rows_of_each_step(model)
     run_out_of_memory(model.model.layers[1], lambda hidden: hidden.shape[:2].numel() > 500)

@@ -88,6 +88,7 @@ def segment_bytes(cache):
 
 
 @pytest.mark.parametrize("press", TRAINING_FREE, ids=name)
+@pytest.mark.slow
 def test_a_training_free_press_runs(model, press, recwarn):
     check_same_as_without_gradients(model, press, recwarn)
 

@@ -44,6 +44,7 @@ def test_equals_the_reference(family, backend, static):
 
 @every_family
 @both_backends
+@pytest.mark.slow
 def test_a_padded_row_equals_that_row_alone(family, backend):
     model, contexts = tiny_model(family), [random_ids(9), random_ids(30, seed=1)]
     questions = [random_ids(n, seed=n) for n in ((3, 3) if "qwen3_5" in family else (8, 3))]
@@ -67,6 +68,7 @@ def test_generate(family):
 
 
 @every_kind
+@pytest.mark.slow
 def test_the_pipeline_with_a_saved_context_and_several_questions(family, tmp_path):
     model, questions = tiny_model(family), ["a?", "why not?", "b?"]
     pipe = tiny_pipeline(model)
@@ -83,6 +85,7 @@ def test_the_pipeline_with_a_saved_context_and_several_questions(family, tmp_pat
 
 @every_family
 @both_backends
+@pytest.mark.slow
 def test_a_plain_cache_under_attach_equals_the_stock_model(family, backend):
     model = tiny_model(family)
     cache = transformers.DynamicCache(config=model.config)

@@ -176,6 +176,7 @@ def test_on_windows_sinks_and_recurrent_layers(family, press):
 
 
 @pytest.mark.parametrize("press", slow_after(1, ON_SLIDING_LAYERS), ids=lambda x: name([x]))
+@pytest.mark.slow
 def test_on_sliding_layers(press):
     assert kvcomp.check_press(press, tiny_model("gemma3_text"), tiny_tokenizer()) is None
 

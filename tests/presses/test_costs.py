@@ -30,6 +30,7 @@ def live_tensors():
 
 @pytest.mark.filterwarnings("ignore:Keys that")
 @pytest.mark.parametrize("case", slow_unless(takes_its_own_way, ONE_OF_EACH.values()), ids=name)
+@pytest.mark.slow
 def test_no_tensor_waits_for_the_garbage_collector(model, case):
     [press], tokenizer = case, tiny_tokenizer()
     bench = Bench(model, tokenizer)

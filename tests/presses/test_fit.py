@@ -219,6 +219,7 @@ def stored(context):
 
 
 @pytest.mark.parametrize("room, calls", [(0.25, 3), (0, 8)])
+@pytest.mark.slow
 def test_a_sweep_replays_once_for_all_sizes_and_for_kvzip_if_it_has_room(monkeypatch, room, calls):
     monkeypatch.setattr(finishing, "_LOG_SHARE", room)
     monkeypatch.setitem(memory._HELD_BYTES, "cpu", 0)  # as if the replays were long
@@ -243,6 +244,7 @@ class Largest(torch.overrides.TorchFunctionMode):
         return result
 
 
+@pytest.mark.slow
 def test_no_tensor_grows_faster_than_the_context():
     pipe, largest = tiny_pipeline(tiny_model(attention="sdpa", num_hidden_layers=1)), []
 

@@ -24,12 +24,14 @@ PROJECT = tomllib.loads((HERE.parents[1] / "pyproject.toml").read_text("utf-8"))
 RELEASES = sorted(HERE.glob("[0-9]*"), key=lambda folder: list(map(int, folder.name.split("."))))
 PROMISED = json.loads((HERE / "interface.json").read_text("utf-8"))  # by the latest release
 
-each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
-# For dearer tests: `make test` takes the first release, and `make slow` the rest.
-each_release_in_ci = pytest.mark.parametrize(
-    "release",
-    [RELEASES[0], *(pytest.param(x, marks=pytest.mark.slow) for x in RELEASES[1:])],
-    ids=lambda folder: folder.name,
+
+def _marks(release):
+    """`make test` opens the files of the first and the latest release, and `make slow` the rest."""
+    return [] if release in (RELEASES[0], RELEASES[-1]) else [pytest.mark.slow]
+
+
+each_release = pytest.mark.parametrize(
+    "release", [pytest.param(x, id=x.name, marks=_marks(x)) for x in RELEASES]
 )
 
 
@@ -48,7 +50,7 @@ def each_stored(section):
     return pytest.mark.parametrize(
         "release, name, record",
         [
-            pytest.param(release, name, record, id=f"{release.name}-{name}")
+            pytest.param(release, name, record, id=f"{release.name}-{name}", marks=_marks(release))
             for release in RELEASES
             for name, record in recorded(release)[section].items()
         ],

@@ -10,7 +10,6 @@ import kvcomp
 from tests.release import stored
 from tests.release.releases import (
     each_release,
-    each_release_in_ci,
     each_stored,
     recorded,
     run_command,
@@ -87,7 +86,8 @@ def test_a_results_folder_is_scored_again_to_the_same_scores(release, results):
     assert f"0 of {len(rows)} scores differ" in printed
 
 
-@each_release_in_ci
+@each_release
+@pytest.mark.slow
 def test_a_report_shows_every_cell_and_the_passages(release, results):
     summary = recorded(release)["results"]["summary"]
     page = kvcomp.write_report(results).read_text("utf-8")
@@ -97,7 +97,8 @@ def test_a_report_shows_every_cell_and_the_passages(release, results):
     assert stored.CONTEXT.strip() in page
 
 
-@each_release_in_ci
+@each_release
+@pytest.mark.slow
 def test_a_new_sweep_adds_to_a_results_folder_and_loses_no_row(release, results):
     stored.save_counting_model(results.parent)
     run_command("kvcomp", "-m", *stored.SWEEP, "press=keydiff", "ratio=0.5,0.25")

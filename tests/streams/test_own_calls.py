@@ -68,6 +68,7 @@ def test_one_layer_equals_a_fresh_run_on_the_kept_tokens(family, rope):
         p.PrefillDecodingPress(p.KeyRerotationPress(p.KnormPress(0.5)), stream(p.KeyDiffPress())),
     ],
 )
+@pytest.mark.slow
 def test_several_layers_equal_the_dense_stream(press):
     model, cache = short_model(), transformers.DynamicCache()
     dense = DenseStream(short_model())

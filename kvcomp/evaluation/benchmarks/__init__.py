@@ -8,6 +8,8 @@ from the one above it:
 - `Published`, if it reads a data set whose rows hold whole prompts, as in `ruler.py`.
 - `Templated`, if the rows are to be put into a prompt, as in `maths.py`.
 
+`tests/evaluation/benchmarks/test_right_answers.py` then asks for a row in its data set's layout.
+
 The files that are no suite:
 
 - `base`: the public `Sample` and `Benchmark`.

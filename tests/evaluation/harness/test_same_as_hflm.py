@@ -42,6 +42,7 @@ def assert_same_responses(actual, expected, tokenizer):
     ],
     ids=["plain", "truncated", "chat"],
 )
+@pytest.mark.slow
 def test_the_harness_gives_the_same_scores(evaluate, model, shared, own, run):
     expected = evaluate(stock(model, **shared), **run)
     actual = evaluate(ours(model, **shared, **own), **run)

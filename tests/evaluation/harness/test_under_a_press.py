@@ -204,6 +204,7 @@ def test_a_press_that_keeps_every_token_by_design_is_not_refused(model, argument
     assert (measured["kept_fraction"], measured["changed_requests"]) == (1, {"None": changed})
 
 
+@pytest.mark.slow
 def test_a_few_requests_out_of_reach_are_scored_also_when_a_run_is_resumed(model, tmp_path):
     pairs, cache = [(PROMPT, "A"), (PROMPT, "B"), ("", "A")], str(tmp_path / "responses")
     expected = scores(ours(model, **STREAMING), *pairs)

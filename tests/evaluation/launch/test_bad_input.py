@@ -76,6 +76,7 @@ def test_bad_input_is_named(command, monkeypatch, line, phrases):
     assert not (command.folder / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_mistyped_name_is_refused_without_importing_torch(tmp_path):
     code = (
         "import sys; from kvcomp.evaluation.cli import main\n"

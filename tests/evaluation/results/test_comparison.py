@@ -137,6 +137,7 @@ def test_costs_are_compared_on_the_same_contexts_at_each_length(tmp_path):
     assert "on 2 of 3 questions" in words(ax)
 
 
+@pytest.mark.slow
 def test_remarks_reach_everything_whatever_the_labels(tmp_path):
     def rows(idle=0, **fields):
         same = {"score": 1, "details": {"wording": "kvcomp"}, **fields}

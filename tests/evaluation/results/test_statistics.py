@@ -21,6 +21,7 @@ SCORES = np.random.default_rng(1).normal(0.5, 0.1, 400)
 
 
 @pytest.mark.parametrize(("confidence", "z"), [(0.95, 1.960), (0.8, 1.282)])
+@pytest.mark.slow
 def test_with_many_contexts_an_interval_agrees_with_the_normal_one(confidence, z):
     scores = np.random.default_rng(1).normal(0.5, 0.1, 4900)
     [row] = kvcomp.summarize(cell(scores), confidence=confidence).itertuples()

@@ -92,6 +92,7 @@ def rows_of_each_step(monkeypatch):
     return counts
 
 
+@pytest.mark.slow
 def test_a_cap_limits_the_batch_and_changes_no_row(command, monkeypatch):
     counts = rows_of_each_step(monkeypatch)
     free = command("press=knorm,snapkv", out="free")

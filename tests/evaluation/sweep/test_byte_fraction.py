@@ -112,6 +112,7 @@ def saved_bytes(context, path):
         ("qwen3_5_text", "keydiff", (90,)),  # whose recurrent states do not count
     ],
 )
+@pytest.mark.slow
 def test_a_float32_run_keeps_the_most_that_fits_in_a_bfloat16_run(command, family, names, lengths):
     model = saved_model(command.folder, family)
     use_contexts(command, *map(text_of, lengths))

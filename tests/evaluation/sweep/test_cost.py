@@ -46,6 +46,7 @@ def test_each_peak_belongs_to_its_own_cell(command):
     assert results["cache_bytes"][0] < peaks[""] < 10e6
 
 
+@pytest.mark.slow
 def test_cost_is_added_to_a_finished_folder_and_then_kept(command, compressed, monkeypatch):
     with monkeypatch.context() as patch:  # a failed measurement keeps the answers
         patch.setattr(cost.CostMeter, "measure", lambda *_: 1 / 0)
