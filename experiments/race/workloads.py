@@ -183,7 +183,6 @@ def host_workloads(contexts: int | None = None) -> dict[str, Workload]:
             OUR_SIDES,
             extra_rounds=4,
             layers=1,
-            target=Target("earlier", "kvcomp", 4, at_least=True),
         ),
         "snapkv": to_a_context("snapkv", compression_ratio=0.5, window_size=8),
         "ada_snapkv": to_a_context("ada_snapkv", compression_ratio=0.5, window_size=8),
