@@ -7,7 +7,8 @@ jobs share a machine's GPUs, `_workers` must also know how many of them run at o
 import copy
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -43,12 +44,31 @@ def launch(
     task = partial(_run_numbered, run_job, [replace(job, workers=workers) for job in jobs])
     singletons, level = Singleton._instances, logging.root.level
     try:
-        return [ended.return_value for ended in _run_tasks(task, len(jobs), config)]
+        with _new_workers(config.hydra.launcher):
+            return [ended.return_value for ended in _run_tasks(task, len(jobs), config)]
     except Exception as error:  # such as a partition that Slurm lacks, or a worker that was killed
         raise FailedWorkError(f"The launcher stopped. {explain(error)}") from error
     finally:  # joblib with one worker runs here, and `hydra.verbose` sets the level
         Singleton._instances = singletons
         logging.root.setLevel(level)
+
+
+@contextmanager
+def _new_workers(launcher: DictConfig) -> Iterator[None]:
+    """joblib keeps its workers for later calls, with their working folder, their imports and their
+    GPUs. One that is left from an earlier call would read other files, or run a press's old code.
+    """
+    with ExitStack() as afterwards:
+        if launcher._target_.endswith(".JoblibLauncher"):
+            _end_joblib_workers()
+            afterwards.callback(_end_joblib_workers)
+        yield
+
+
+def _end_joblib_workers() -> None:
+    from joblib.externals.loky import get_reusable_executor
+
+    get_reusable_executor(reuse=True).shutdown()
 
 
 def _run_tasks(task: TaskFunction, count: int, config: DictConfig) -> Sequence[JobReturn]:

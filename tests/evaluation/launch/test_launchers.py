@@ -1,5 +1,6 @@
 """Killed, sharded and parallel sweeps give the rows of one undisturbed job."""
 
+import json
 import multiprocessing
 import os
 import random
@@ -93,6 +94,18 @@ def test_shards_on_a_launcher(command, undisturbed, compressed, launcher, plugin
     assert [job["answers"] for job in command.records("job")] == [48 // shards] * shards
     logs = [log.read_text() for log in command.folder.glob("out/logs/*/*/kvcomp.log")]
     assert [log.count("answers to compute") for log in logs] == [1] * shards
+
+
+@pytest.mark.slow
+def test_no_worker_is_left_from_an_earlier_call(command, monkeypatch, tmp_path_factory):
+    joblib = pytest.importorskip("joblib")
+    with monkeypatch.context() as earlier:
+        earlier.chdir(elsewhere := tmp_path_factory.mktemp("elsewhere"))
+        (elsewhere / "samples.json").write_text(json.dumps(samples(contexts=3)))
+        joblib.Parallel(n_jobs=2)(joblib.delayed(os.getcwd)() for _ in range(2))
+    results = command("press=none", "shards=2", "hydra/launcher=local")
+    assert sorted(results["sample_id"]) == [sample["id"] for sample in command.samples]
+    assert not [x for x in multiprocessing.active_children() if x.name.startswith("Loky")]
 
 
 @pytest.mark.parametrize(("words", "workers"), [([], 3), (["hydra.launcher.n_jobs=2"], 2)])
