@@ -31,13 +31,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvcomp.attention import reference, tiled
+from kvcomp.attention import reference, selected, tiled
 from kvcomp.attention.cpu import ragged as cpu_ragged
 from kvcomp.attention.cpu import sdpa as cpu_sdpa
 from kvcomp.attention.gpu import flash, triton_launch
 from kvcomp.attention.gpu import ragged as gpu_ragged
 from kvcomp.attention.gpu.tables import GraphPlan
 from kvcomp.attention.inputs import AttentionInput
+from kvcomp.attention.selected import SelectedInput
 from kvcomp.cache.segment import TAIL_LIMIT
 from kvcomp.model.projections import LatentMaps
 
@@ -129,6 +130,11 @@ def _is_best_for_flash(inputs: AttentionInput) -> bool:
     if len(plan.by_rows) > 1 or (layout.padded and inputs.tail_keys.shape[2] > TAIL_LIMIT):
         return False
     return sum(len(read.segments(inputs.layer)) for read in plan.reads) <= _FEW_FLASH_CALLS
+
+
+def selected_kernel(inputs: SelectedInput, backend: str) -> ModuleType:
+    """The module whose `attend` and `logits` read what a selector has chosen: see `selected.py`."""
+    return selected
 
 
 def _over_latents(inputs: AttentionInput, maps: LatentMaps, backend: str) -> Tensor:
