@@ -36,6 +36,7 @@ from kvcomp.attention.cpu import ragged as cpu_ragged
 from kvcomp.attention.cpu import sdpa as cpu_sdpa
 from kvcomp.attention.gpu import flash, triton_launch
 from kvcomp.attention.gpu import ragged as gpu_ragged
+from kvcomp.attention.gpu import selected as gpu_selected
 from kvcomp.attention.gpu.tables import GraphPlan
 from kvcomp.attention.inputs import AttentionInput
 from kvcomp.attention.selected import SelectedInput
@@ -48,6 +49,10 @@ FASTEST = "fastest"  # kvcomp's CPU and GPU kernels wherever they can run, and S
 _FEW_FLASH_CALLS = 2  # in a layer, besides that for the tails
 # With more queries than these in each row, a fused call for each segment is worth its cost.
 _MANY_QUERIES_ON_GPU, _MANY_QUERIES_ON_CPU = 256, 64
+_TRITON_NEEDS = (
+    "Its Triton kernel needs an NVIDIA GPU from Ampere on, half precision, no gradient, heads of "
+    "at most 512 channels, no narrowed keys, and no codec but kvcomp's own."
+)
 
 
 def check_backend(backend: str | None) -> None:
@@ -101,11 +106,7 @@ def gpu_kernel(inputs: AttentionInput, backend: str) -> ModuleType | None:
     """`flash` or `gpu_ragged`, or None if the back end or the input rules out both."""
     if backend not in (FASTEST, "flash_attention_2"):
         return None
-    suitable = (
-        inputs.queries.dtype in (torch.float16, torch.bfloat16)
-        and triton_launch.is_ampere_or_newer(inputs.queries.device)
-        and not inputs.needs_derivative
-    )
+    suitable = _suits_gpu_kernels(inputs.queries) and not inputs.needs_derivative
     flash_can = (suitable or backend == "flash_attention_2") and flash.handles(inputs)
     if flash_can and _is_best_for_flash(inputs):
         return flash
@@ -113,11 +114,14 @@ def gpu_kernel(inputs: AttentionInput, backend: str) -> ModuleType | None:
         return gpu_ragged
     if inputs.has_segments and inputs.queries.is_cuda and not torch.compiler.is_compiling():
         triton_launch.warn_once(
-            "kvcomp reads this compressed cache segment by segment, which is slow. Its Triton "
-            "kernel needs an NVIDIA GPU from Ampere on, half precision, no gradient, heads of at "
-            "most 512 channels, no narrowed keys, and no codec but kvcomp's own."
+            f"kvcomp reads this compressed cache segment by segment, which is slow. {_TRITON_NEEDS}"
         )
     return flash if flash_can else None
+
+
+def _suits_gpu_kernels(queries: Tensor) -> bool:
+    is_half = queries.dtype in (torch.float16, torch.bfloat16)
+    return is_half and triton_launch.is_ampere_or_newer(queries.device)
 
 
 def _is_best_for_flash(inputs: AttentionInput) -> bool:
@@ -134,6 +138,12 @@ def _is_best_for_flash(inputs: AttentionInput) -> bool:
 
 def selected_kernel(inputs: SelectedInput, backend: str) -> ModuleType:
     """The module whose `attend` and `logits` read what a selector has chosen: see `selected.py`."""
+    if inputs.queries.is_cuda and backend in (FASTEST, "flash_attention_2"):
+        if _suits_gpu_kernels(inputs.queries) and gpu_selected.handles(inputs):
+            return gpu_selected
+        triton_launch.warn_once(
+            f"kvcomp reads selected entries row by row, which is slow. {_TRITON_NEEDS}"
+        )
     return selected
 
 

@@ -249,8 +249,8 @@ def test_the_first_use_passes_and_notices_a_wrong_table(device, dtype, count, mo
     monkeypatch.setattr(triton_launch, "_usable", {})
     assert gpu_ragged.handles(inputs)
 
-    levels, *rotations = gpu_ragged._rotated_tables(32, 32, dtype, inputs.queries.device)
-    monkeypatch.setattr(gpu_ragged, "_rotated_tables", lambda *_: (levels.roll(1), *rotations))
+    levels, *rotations = gpu_ragged.rotated_tables(32, 32, dtype, inputs.queries.device)
+    monkeypatch.setattr(gpu_ragged, "rotated_tables", lambda *_: (levels.roll(1), *rotations))
     assert gpu_ragged.handles(inputs), "it is checked once"
     monkeypatch.setattr(triton_launch, "_usable", {})
     with pytest.raises(RuntimeError, match='backend="sdpa"'):

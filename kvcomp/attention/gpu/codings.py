@@ -1,4 +1,4 @@
-"""How the ragged Triton kernel multiplies with keys and values, in each of their codings.
+"""How the Triton kernels multiply with keys and values, in each of their codings.
 
 A vector is read in *blocks* of channels. A coded block stands for `centre + gain * numbers`, with
 one centre and one gain for each entry.
@@ -178,13 +178,16 @@ def no_values(QUERIES: tl.constexpr, CODING: tl.constexpr, SIZE: tl.constexpr, W
 
 @triton.jit
 def load_entries(
-    source, first, inside, QUERIES: tl.constexpr,
+    source, first, offsets, inside, QUERIES: tl.constexpr,
     CODING: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, TYPE: tl.constexpr,
 ):  # fmt: skip
-    """For each block: its operands `[STEP, channels]`, and the gains and centres still to apply."""
+    """For each block: its operands `[STEP, channels]`, and the gains and centres still to apply.
+
+    The entries are `first + offsets`. `first` is where `locate` started, or some steps on.
+    """
     BLOCK: tl.constexpr = _block_width(CODING, SIZE, WIDTH)
     # One wide offset and narrow constants take fewer registers than a wide offset for each.
-    entry = tl.cast(first, tl.int64) + tl.arange(0, inside.shape[0])
+    entry = tl.cast(first, tl.int64) + offsets
     if format_of(CODING) == FLOAT:
         entries = ((load_lines(source + entry * SIZE, inside, SIZE, WIDTH).to(TYPE),),), (), ()
     else:
@@ -200,7 +203,7 @@ def load_entries(
                 gains += (step,)
                 centres += (low + step * (1 << bits_of(CODING) - 1),)
             else:
-                gains += (_rotated_gains(scales, first, inside),)
+                gains += (_rotated_gains(scales, first, offsets, inside),)
         if _in_halves(CODING, QUERIES):
             entries = numbers, gains, centres
         else:
@@ -274,11 +277,11 @@ def add_values(so_far, fading, weights, entries, UPCAST: tl.constexpr):
 
 
 @triton.jit
-def _rotated_gains(scales, first, inside):
+def _rotated_gains(scales, first, offsets, inside):
     """Triton fetches no less than four bytes ahead, so a gain is cut from the aligned four."""
     address, skew, lowest, step = scales
     words = (address - skew + first).to(tl.pointer_type(tl.uint32))
-    place = skew + tl.arange(0, inside.shape[0])
+    place = skew + offsets
     code = tl.load(words + place // 4, inside, 0) >> 8 * (place % 4) & 255
     return tl.exp2(lowest + code.to(tl.float32) * step)
 
@@ -379,9 +382,12 @@ def _plane_bytes(bits, size):
 @triton.jit
 def store_output(
     lines, live, weighted, total, side, head, rotation,
-    CODING: tl.constexpr, SIZE: tl.constexpr, UPCAST: tl.constexpr,
+    CODING: tl.constexpr, SIZE: tl.constexpr, UPCAST: tl.constexpr, earlier_share=None,
 ):  # fmt: skip
-    """Store the sum that `add_values` made, divided by the `total` of the weights."""
+    """Store the sum that `add_values` made, divided by the `total` of the weights.
+
+    What the lines hold already keeps its `earlier_share` `[QUERIES]`, if that is given.
+    """
     numbers, centres, unit = weighted
     dtype: tl.constexpr = rotation.dtype.element_ty
     BLOCK: tl.constexpr = len(numbers[0]) * numbers[0][0].shape[1]
@@ -403,7 +409,7 @@ def store_output(
                 turned = dot(blocks[i].to(dtype), tl.trans(turn), turned, UPCAST)
             turned /= _of_head(side + BALANCE, head, channel, 1.0, SIZE)
             turned += _of_head(side + MEAN, head, channel, 0.0, SIZE)
-            store_lines(lines, turned, live, first, SIZE)
+            _store_mixed(lines, turned, live, first, earlier_share, SIZE)
     else:
         for i in tl.static_range(len(blocks)):
             block = blocks[i]
@@ -411,4 +417,15 @@ def store_output(
                 channel = i * BLOCK + tl.arange(0, BLOCK)
                 block /= _of_head(side + BALANCE, head, channel, 1.0, SIZE)
                 block += _of_head(side + MEAN, head, channel, 0.0, SIZE)
-            store_lines(lines, block, live, i * BLOCK, SIZE)
+            _store_mixed(lines, block, live, i * BLOCK, earlier_share, SIZE)
+
+
+@triton.jit
+def _store_mixed(lines, block, live, first, earlier_share, SIZE: tl.constexpr):
+    if earlier_share is not None:
+        channel, share = first + tl.arange(0, block.shape[1])[None, :], earlier_share[:, None]
+        earlier = tl.load(
+            lines[:, None] + channel, live[:, None] & (share > 0) & (channel < SIZE), 0
+        )
+        block = earlier * share + block * (1 - share)
+    store_lines(lines, block, live, first, SIZE)

@@ -130,12 +130,17 @@ def merge_parts(
     output, partials, lses, part_indptr, sinks, rows, count, tail_splits,
     QUERY_HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
-    """One query's output. Each of its parts counts as a key, whose logit is the part's LSE."""
+    """One query's output. Each of its parts counts as a key, whose logit is the part's LSE.
+
+    A row has `tail_splits` parts, and then those that `part_indptr` gives it, unless that is None.
+    """
     slot = tl.program_id(0).to(tl.int64)
     per_row = count * QUERY_HEADS
     row = slot // per_row
-    first_part = tl.load(part_indptr + row)
-    parts = tail_splits + tl.load(part_indptr + row + 1) - first_part
+    first_part, parts = 0, tail_splits
+    if part_indptr is not None:
+        first_part = tl.load(part_indptr + row)
+        parts += tl.load(part_indptr + row + 1) - first_part
     channel = tl.arange(0, WIDTH)
 
     top, total = tl.full([], -1e30, tl.float32), tl.zeros([], tl.float32)
@@ -206,12 +211,12 @@ def _over_tail(
         value = load_lines(values + column * value_token, held >= 0, VALUE_SIZE, VALUE_WIDTH)
         if ABSORBED:
             logits = dot(latent_query, tl.trans(value), logits, UPCAST)
-        logits = _capped(logits * scale, softcap, CAPPED)
-        top, total, fading, weights = _weigh(logits, visible, top, total)
+        logits = capped(logits * scale, softcap, CAPPED)
+        top, total, fading, weights = weigh(logits, visible, top, total)
         weighted = dot(weights.to(value.dtype), value, weighted * fading[:, None], UPCAST)
 
     place = _place(part, number, head, count, HEADS, GROUP)
-    total = _finish(lses + place, live, top, total)
+    total = finish(lses + place, live, top, total)
     store_lines(partials + place * VALUE_SIZE, weighted / total[:, None], live, 0, VALUE_SIZE)
 
 
@@ -256,16 +261,19 @@ def _over_segment(
     top, total = tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
     weighted = no_values(QUERIES, VALUE_CODING, VALUE_SIZE, VALUE_WIDTH)
     for first in range(start, stop, STEP):
-        entry = tl.cast(first, tl.int64) + tl.arange(0, STEP)
-        inside = tl.arange(0, STEP) < stop - first
-        key = load_entries(keys, first, inside, QUERIES, KEY_CODING, KEY_SIZE, KEY_WIDTH, dtype)
+        step = tl.arange(0, STEP)
+        entry = tl.cast(first, tl.int64) + step
+        inside = step < stop - first
+        key = load_entries(
+            keys, first, step, inside, QUERIES, KEY_CODING, KEY_SIZE, KEY_WIDTH, dtype
+        )
         logits = products(query, key, KEY_CODING, UPCAST)
         if ABSORBED:
             value = load_entries(
-                values, first, inside, QUERIES, VALUE_CODING, VALUE_SIZE, VALUE_WIDTH, dtype
+                values, first, step, inside, QUERIES, VALUE_CODING, VALUE_SIZE, VALUE_WIDTH, dtype
             )
             logits += products(latent_query, value, VALUE_CODING, UPCAST)
-        logits = _capped(logits * scale, softcap, CAPPED)
+        logits = capped(logits * scale, softcap, CAPPED)
         if bias_type(STORED_AS) >= 0:
             logits += tl.load(bias + entry, inside, 0).to(tl.float32)[None, :]
         visible = inside[None, :]
@@ -278,19 +286,19 @@ def _over_segment(
             visible &= tl.load(keep_mask[:, None] + entry[None, :], has_mask, 1) != 0
         if not ABSORBED:  # as late as possible, which spares registers
             value = load_entries(
-                values, first, inside, QUERIES, VALUE_CODING, VALUE_SIZE, VALUE_WIDTH, dtype
+                values, first, step, inside, QUERIES, VALUE_CODING, VALUE_SIZE, VALUE_WIDTH, dtype
             )
-        top, total, fading, weights = _weigh(logits, visible, top, total)
+        top, total, fading, weights = weigh(logits, visible, top, total)
         weighted = add_values(weighted, fading, weights, value, UPCAST)
 
-    total = _finish(lses + place, live, top, total)
+    total = finish(lses + place, live, top, total)
     store_output(
         partials + place * VALUE_SIZE, live, weighted, total, segment + VALUES, head,
         value_rotation, VALUE_CODING, VALUE_SIZE, UPCAST,
     )  # fmt: skip
 
 
-# The running softmax.
+# The running softmax, which `selected_kernel.py` shares.
 
 
 @triton.jit
@@ -299,14 +307,14 @@ def _oldest_visible(asking, window, CHUNKED: tl.constexpr):
 
 
 @triton.jit
-def _capped(logits, softcap, CAPPED: tl.constexpr):
+def capped(logits, softcap, CAPPED: tl.constexpr):
     if CAPPED:
         logits = softcap * (2 * tl.sigmoid(2 * logits / softcap) - 1)  # softcap * tanh
     return logits
 
 
 @triton.jit
-def _weigh(logits, visible, top, total):
+def weigh(logits, visible, top, total):
     """The new `top` and `total`, the factor by which earlier weights fade, and the new weights.
 
     `top` is in base 2, as a power of two is one instruction.
@@ -318,7 +326,7 @@ def _weigh(logits, visible, top, total):
 
 
 @triton.jit
-def _finish(lses, live, top, total):
+def finish(lses, live, top, total):
     """Store the LSEs, and return a total that is safe to divide by."""
     safe_total = tl.maximum(total, 1e-30)
     tl.store(lses, tl.where(total == 0, HIDDEN, top / LOG2_E + tl.log(safe_total)), live)

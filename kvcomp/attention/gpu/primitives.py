@@ -1,4 +1,4 @@
-"""What the ragged Triton kernel is built from: loads, stores, products, and unpacking codes.
+"""What the Triton kernels are built from: loads, stores, products, and unpacking codes.
 
 Codes are unpacked from *words*: two neighbouring bytes of a line, as a uint16. Its low byte belongs
 to an even channel, and its high byte to the next. Triton would spend an instruction on each word or

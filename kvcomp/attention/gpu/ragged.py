@@ -82,7 +82,7 @@ def _launch(inputs: AttentionInput, tokens: slice) -> Tensor:
         queries.contiguous(), positions.contiguous(),
         keys, values, layout.tail_positions.contiguous(), partials, lses,
         tables.pieces, tables.sharers, tables.segments, tables.keep_masks,
-        *_rotated_tables(keys.shape[3], size, queries.dtype, queries.device),
+        *rotated_tables(keys.shape[3], size, queries.dtype, queries.device),
         *keys.stride()[:3], *values.stride()[:3],
         tables.layers.get(inputs.layer, 0), len(tables.layers), rows, count, length, lead,
         tail_splits, float(rule.scale), float(rule.softcap or 0), rule.window or 0,
@@ -159,7 +159,7 @@ def _widest(inputs: AttentionInput) -> int:
 
 
 @cache
-def _rotated_tables(
+def rotated_tables(
     key_size: int, value_size: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The levels of all widths, those of b bits from index 2^b on, and the two rotations."""

@@ -7,11 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kvcomp.attention import tiled
-from kvcomp.attention.inputs import AttentionInput, Layout
+from kvcomp.attention.inputs import AttentionInput, AttentionRule, Layout
 from kvcomp.attention.plan import AttentionPlan
+from kvcomp.attention.selected import SelectedInput, StoredEntries
 from kvcomp.cache.addresses import (
     FLOAT_TYPES,
     Format,
@@ -65,13 +67,7 @@ def _sample(
     positions = torch.arange(_TOKENS, 2 * _TOKENS, device="cpu").repeat(len(stacks), 1)
     if padded:
         positions[0, -1], positions[-1, : _TOKENS // 2] = -1, -1
-    rule = replace(
-        like.rule,
-        scale=size**-0.5,
-        window=None,
-        softcap=None if like.rule.softcap is None else 3.0,
-        sinks=None if like.rule.sinks is None else normal(heads, group) + 5,
-    )
+    rule = _rule_like(like.rule, size, normal(heads, group))
     if like.windowed:  # it ends inside the oldest entries
         rule = replace(rule, window=_TOKENS // 2 + (_TOKENS if storages else 0))
         if rule.chunked:  # only the first row's last query lies in a new chunk
@@ -81,6 +77,17 @@ def _sample(
     layout = Layout(positions[:, -count:], positions, 2 * _TOKENS + 1, padded)
     queries = normal(len(stacks), heads, group, count, size)
     return AttentionInput(queries, keys, values, layout, rule, AttentionPlan(stacks), layer=0)
+
+
+def _rule_like(rule: AttentionRule, size: int, noise: Tensor) -> AttentionRule:
+    """With no window. Its cap and its sinks, if it has any, make a difference to a sample."""
+    return replace(
+        rule,
+        scale=size**-0.5,
+        window=None,
+        softcap=None if rule.softcap is None else 3.0,
+        sinks=None if rule.sinks is None else noise + 5,
+    )
 
 
 def _moved(sample: AttentionInput, device: torch.device) -> AttentionInput:
@@ -101,6 +108,70 @@ def _moved(sample: AttentionInput, device: torch.device) -> AttentionInput:
         replace(sample.rule, sinks=sinks),
         AttentionPlan([tuple(moved[stack] for stack in own) for own in sample.plan.stacks]),
         layer=0,
+    )
+
+
+def selected_ours_and_expected(
+    kernel: Callable[[SelectedInput], Tensor],
+    reference: Callable[[SelectedInput], Tensor],
+    like: SelectedInput,
+    storages: Sequence[int],
+) -> tuple[Tensor, Tensor]:
+    """Of a row that has a segment in each storage, on the CPU. A logit of -inf comes as 0."""
+    devices = like.queries.device, torch.device("cpu")
+    ours, expected = (
+        way(_selected_sample(like, storages, device)).cpu()
+        for way, device in zip((kernel, reference), devices, strict=True)
+    )
+    return ours.masked_fill(ours.isneginf(), 0), expected.masked_fill(expected.isneginf(), 0)
+
+
+def _selected_sample(
+    like: SelectedInput, storages: Sequence[int], device: torch.device
+) -> SelectedInput:
+    """The same on any device. The segments' entries are numbered in a random order."""
+    generator, (_, heads, group, _, size) = torch.Generator().manual_seed(0), like.queries.shape
+    sizes, dtype = (size, like.tail_values.shape[3]), like.queries.dtype
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device="cpu")
+
+    parts = [_random_stack(x, heads, _TOKENS, sizes, generator).layers[0][0] for x in storages]
+    owners = torch.cat([x.per_entry(torch.arange(heads, device="cpu")) for x in parts])
+    is_own = owners == torch.arange(heads, device="cpu")[:, None]
+    counts = is_own.sum(1)[None]
+    places = F.pad(normal(*is_own.shape).where(is_own, torch.inf).argsort(1), (0, _TOKENS))
+    stack = SegmentStack({0: on_device(tuple(parts), device)})
+    table = stack.addresses
+    assert table is not None
+    stored = StoredEntries(
+        counts.to(device),
+        places[None].int().to(device),
+        torch.from_numpy(table.lines).transpose(0, 1).contiguous().to(device),
+        frozenset(storages),
+        lambda _: stack.layers[0],
+    )
+
+    # The first query's recent entries begin in the segments, and the second's pages reach the tail.
+    seen = counts[..., None] + torch.tensor([30, _TOKENS], device="cpu")
+    page_size, listed = 3, _TOKENS // 3
+    all_pages = int(seen.max()) // page_size
+    pages = normal(1, heads, like.pages.shape[2], 2, all_pages).argsort(4)[..., :listed] - 1
+    added, products = normal(*pages.shape), normal(1, heads, group, 2, listed * page_size)
+    return SelectedInput(
+        normal(1, heads, group, 2, size).to(device, dtype),
+        _rule_like(like.rule, size, normal(heads, group).to(device, dtype)),
+        stored,
+        normal(2, heads, _TOKENS, sizes[0]).to(device, like.tail_keys.dtype),
+        normal(2, heads, _TOKENS, sizes[1]).to(device, like.tail_values.dtype),
+        torch.ones(1, dtype=torch.int64, device=device),
+        normal(1, _TOKENS).argsort(1).to(device),
+        seen.to(device),
+        (seen - 50).to(device),
+        pages.to(device),
+        page_size,
+        None if like.added is None else added.to(device),
+        None if like.products is None else products.to(device),
     )
 
 

@@ -117,7 +117,7 @@ class DeviceTables:
         table, layers = work.table, len(work.table.layers)
         self.shape, self.tile_size = shape, work.tile_size
         self.layers = {layer: place for place, layer in enumerate(table.layers)}
-        self.storages = _variant(table.storages.union(later_storages), shape.dtype)
+        self.storages = variant_for(table.storages.union(later_storages), shape.dtype)
         pieces, self.parts = len(work.pieces), int(work.part_indptr[-1])
         segments, sharers = len(table.segments), len(table.rows)
         if spare:
@@ -164,7 +164,7 @@ class DeviceTables:
                 target[: len(lines)].copy_(upload(lines, target.device, target.dtype))
 
 
-def _variant(needed: set[int], dtype: torch.dtype) -> tuple[int, ...]:
+def variant_for(needed: set[int], dtype: torch.dtype) -> tuple[int, ...]:
     """The storages to compile the kernel for. Plain entries alone always get a kernel of their own.
 
     Compiling takes seconds, and a sweep's rows bring storages in ever new mixtures. So a variant

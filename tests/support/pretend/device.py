@@ -11,12 +11,14 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from kvcomp.attention import scores, tiled
+from kvcomp.attention import scores, selected, tiled
 from kvcomp.attention.gpu import fused_scores, triton_launch
 from kvcomp.attention.gpu import ragged as gpu_ragged
+from kvcomp.attention.gpu import selected as gpu_selected
 from kvcomp.attention.gpu.tables import GraphPlan, GraphTables
 from kvcomp.attention.plan import AttentionPlan
 from kvcomp.cache import codecs
+from kvcomp.cache.addresses import Field, SideField
 from kvcomp.engine import recorded_step
 from tests.support import flash_stand_in
 from tests.support.pretend import graph
@@ -58,7 +60,7 @@ class PretendCuda:
             undo.enter_context(mock.patch.multiple(triton_launch, load=load, _usable={}))
             streams = {"_taken_streams": set(), "_free_streams": defaultdict(list)}
             undo.enter_context(mock.patch.multiple(recorded_step, **streams))
-            for by_device in (codecs._levels, codecs._rotation, gpu_ragged._rotated_tables):
+            for by_device in (codecs._levels, codecs._rotation, gpu_ragged.rotated_tables):
                 by_device.cache_clear()  # or real and pretend tensors would meet
                 undo.callback(by_device.cache_clear)
             for module, stand_ins in self._runtime.items():
@@ -122,7 +124,10 @@ class PretendCuda:
         self._undo.enter_context(mock.patch.object(module, name, computed))
 
     def read_by_reference(self):
-        """Stand in for the ragged kernel. In a graph it follows `GraphTables`, as that does."""
+        """Stand in for the ragged kernel, and for the one that reads selected entries.
+
+        In a graph the first follows `GraphTables`, and the second its input's tensors, as they do.
+        """
         latest, update = WeakKeyDictionary(), GraphTables.update
 
         def noting_update(tables, plan):
@@ -143,6 +148,8 @@ class PretendCuda:
 
         self._undo.enter_context(mock.patch.object(GraphTables, "update", noting_update))
         self.computed_by(gpu_ragged, "attend", reference)
+        for name in ("attend", "logits"):
+            self.computed_by(gpu_selected, name, partial(_of_selected, getattr(selected, name)))
 
     def launch(self, name, compute, grid, *args, **kwargs):
         """Every Triton launch comes here. Triton launches on the current device."""
@@ -171,6 +178,19 @@ class PretendCuda:
         if kernel not in self.stand_ins:
             raise AssertionError(f"The pretend device has no stand-in for the kernel {kernel}")
         self.stand_ins[kernel](grid, *args, **kwargs)
+
+
+def _of_selected(reference, inputs):
+    """The reference reads `segments` and the kernel `lines`, so those must be the same entries."""
+    stored, fields = inputs.stored, [Field.ENTRIES, Field.KEYS + SideField.DATA]
+    assert all(x.is_contiguous() for x in (stored.counts, stored.places, stored.lines))
+    assert inputs.tail_rows.is_contiguous() and inputs.tail_columns.is_contiguous()
+    for row, lines in enumerate(stored.lines):
+        used = lines[lines[:, Field.ENTRIES] > 0]
+        held = [[len(x.keys), x.keys.data_ptr()] for x in stored.segments(row) if len(x.keys)]
+        assert used[:, fields].tolist() == held, f"The lines of row {row} are not its segments'"
+        assert set(used[:, Field.STORAGE].tolist()) <= stored.storages
+    return reference(inputs)
 
 
 class _Launcher:
