@@ -17,6 +17,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from kvcomp.attention.inputs import AttentionRule
 from kvcomp.cache.segment import Segments
@@ -70,6 +71,13 @@ class SelectedInput:
         segments = (x for row in range(len(self.queries)) for x in self.stored.segments(row))
         held = [tensor for x in segments for tensor in x.tensors(links=True)]
         return any(x is not None and x.requires_grad for x in (*given, self.rule.sinks, *held))
+
+    @property
+    def needs_derivative(self) -> bool:
+        """In backward or in forward mode. If so, a kernel that reads addresses must decline."""
+        given = self.queries, self.tail_keys, self.tail_values, self.added, self.products
+        tensors = (x for x in (*given, self.rule.sinks) if x is not None)
+        return self.needs_gradient or any(unpack_dual(x).tangent is not None for x in tensors)
 
     def numbers(self) -> Tensor:
         """`[B, H, G', Q, K * page_size]`: the entries of the pages, with N for one not read."""

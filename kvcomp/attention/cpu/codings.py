@@ -1,4 +1,4 @@
-"""How the CPU kernel reads a tile of stored keys or values, as lines of float32 numbers.
+"""How the CPU kernels read a tile of stored keys or values, as lines of float32 numbers.
 
 A line is filled up to a whole vector. What stands beyond its last channel is never used.
 """
@@ -9,8 +9,19 @@ from typing import Any
 import numpy as np
 
 from kvcomp.attention.cpu import vectors as v
-from kvcomp.attention.cpu.records import BFLOAT16, FLOAT32, MIN_MAX, MOST_LEVELS
-from kvcomp.attention.cpu.vectors import LANES, compiled, exp
+from kvcomp.attention.cpu.records import (
+    ASKER,
+    BFLOAT16,
+    FLOAT32,
+    MIN_MAX,
+    MOST_LEVELS,
+    QUERY_BLOCK,
+    ROTATED,
+)
+from kvcomp.attention.cpu.vectors import LANES, add_product, compiled, exp, fill_zeros
+
+asker_at = v.viewer(ASKER)
+_ASKER, _VECTOR = ASKER.itemsize, 4 * LANES  # bytes
 
 
 @compiled
@@ -123,3 +134,65 @@ def _scale_levels(
             else:
                 v.store(target + place, v.look_up(levels, own & (MOST_LEVELS - 1)) * gain)
         target, codes = target + line, codes + line + 4 * LANES
+
+
+# A codec's rotation, balance and mean are applied to queries and outputs, and not to entries.
+
+
+@compiled
+def is_transformed(side: Any) -> bool:
+    return side.format == ROTATED or side.mean != 0
+
+
+@compiled
+def transform_queries(plan: Any, side: Any, head: int, space: int, count: int) -> None:
+    key, queries = plan.key, space + plan.at.queries
+    mean, balance = _mean_and_balance(plan, key, side, head, space)
+    for index in range(count):
+        query, shift = queries + index * key.stride, v.filled(0)
+        for place in range(0, key.stride, _VECTOR):
+            shift = shift + v.load(query + place) * v.load(mean + place)
+            v.store(query + place, v.load(query + place) / v.load(balance + place))
+        asker_at(space + plan.at.askers + index * _ASKER).shift = v.total(shift)
+    if side.format == ROTATED:
+        _rotate(queries, key.stride, count, key, space + plan.at.lines)
+
+
+@compiled
+def transform_back(plan: Any, side: Any, head: int, space: int, partials: int, count: int) -> None:
+    value = plan.value
+    mean, balance = _mean_and_balance(plan, value, side, head, space)
+    if side.format == ROTATED:
+        _rotate(partials, plan.slot_size, count, value, space + plan.at.lines)
+    for partial in range(partials, partials + count * plan.slot_size, plan.slot_size):
+        weight = v.total(v.load(partial + value.stride))
+        for place in range(0, value.stride, _VECTOR):
+            turned = v.load(partial + place) / v.load(balance + place)
+            v.store(partial + place, turned + v.load(mean + place) * weight)
+
+
+@compiled
+def _mean_and_balance(plan: Any, width: Any, side: Any, head: int, space: int) -> tuple[int, int]:
+    """Two lines of float32 numbers, with 0 and 1 where there is none."""
+    mean, channels = space + plan.at.by_channel, width.channels
+    balance = mean + width.stride
+    fill_zeros(mean, width.stride)
+    if side.mean:
+        read_floats(mean, side.mean + 2 * head * channels, BFLOAT16, channels)
+    if side.balance:
+        read_floats(balance, side.balance + 2 * head * channels, BFLOAT16, channels)
+    for lane in range(0, width.stride // 4, LANES):
+        given = v.lane_numbers() < (channels - lane if side.balance else 0)
+        v.store(balance + 4 * lane, v.where(given, v.load(balance + 4 * lane), 1))
+    return mean, balance
+
+
+@compiled
+def _rotate(lines: int, stride: int, count: int, width: Any, spare: int) -> None:
+    """`lines = lines @ width.rotation`."""
+    size, channels = width.stride, width.channels
+    for block in range(lines, lines + count * stride, QUERY_BLOCK * stride):
+        fill_zeros(spare, QUERY_BLOCK * size)
+        add_product(spare, size, block, stride, width.rotation, size, channels, channels, 0, 0)
+        for index in range(QUERY_BLOCK):
+            read_floats(block + index * stride, spare + index * size, FLOAT32, channels)

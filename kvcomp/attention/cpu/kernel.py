@@ -4,8 +4,7 @@ Each thread takes the next piece of work until none is left. A piece is some que
 head, over a range of one segment or tail. Its entries are decoded a tile at a time, once for all
 the queries, and weighed by a running softmax. Whoever finishes a head's last piece joins them.
 
-For each query a piece leaves a *partial*, of float32 numbers: a line with the weighted sum of
-values, a vector whose lanes add up to the sum of weights, and the largest logit.
+For each query a piece leaves a partial result: see `partials.py`.
 """
 
 import math
@@ -16,26 +15,40 @@ import numpy as np
 
 from kvcomp.attention.cpu import records
 from kvcomp.attention.cpu import vectors as v
-from kvcomp.attention.cpu.codings import read_coded_lines, read_float_lines, read_floats, size_of
+from kvcomp.attention.cpu.codings import (
+    asker_at,
+    is_transformed,
+    read_coded_lines,
+    read_float_lines,
+    read_floats,
+    size_of,
+    transform_back,
+    transform_queries,
+)
+from kvcomp.attention.cpu.partials import (
+    add_partial,
+    add_weights,
+    clear_partial,
+    clear_partials,
+    in_whole_blocks,
+    write_average,
+)
 from kvcomp.attention.cpu.records import (
-    BFLOAT16,
     FLOAT,
     FLOAT32,
     QUERY_BLOCK,
-    ROTATED,
     TAIL,
     TILE,
 )
-from kvcomp.attention.cpu.vectors import LANES, STRIP, add_product, compiled, exp, fill_zeros, tanh
+from kvcomp.attention.cpu.vectors import LANES, STRIP, add_product, compiled, fill_zeros, tanh
 from kvcomp.attention.plan import SHORTEST_SPLIT
 
-call_at, plan_at, piece_at, segment_at, asker_at = map(
-    v.viewer, (records.CALL, records.PLAN, records.PIECE, records.SEGMENT, records.ASKER)
+call_at, plan_at, piece_at, segment_at = map(
+    v.viewer, (records.CALL, records.PLAN, records.PIECE, records.SEGMENT)
 )
 _CALL, _PIECE = records.CALL.itemsize, records.PIECE.itemsize
 _SEGMENT, _ASKER = records.SEGMENT.itemsize, records.ASKER.itemsize
 _VECTOR = 4 * LANES  # bytes
-_LOWEST = float(np.finfo(np.float32).min)  # the largest logit so far, before any; -inf gives NaN
 _LAST_POSITION = 2**31 - 1
 
 
@@ -73,11 +86,7 @@ def _work(thread: int, address: int) -> None:
 @compiled
 def _attend(call: Any, plan: Any, piece: Any, head: int, space: int, partials: int) -> None:
     """One piece. `space` is this thread's part of the workspace; see `records.SPACE`."""
-    slot_size, sums = plan.slot_size, plan.value.stride
-    for slot in range(_in_whole_blocks(piece.queries)):
-        fill_zeros(partials + slot * slot_size, sums + _VECTOR)
-        v.store(partials + slot * slot_size + sums + _VECTOR, np.float32(_LOWEST))
-
+    clear_partials(plan, partials, piece.queries)
     row, is_tail = _row_of(plan, piece, 0), piece.segment == TAIL
     # For a tail this points nowhere, and must not be read.
     segment = segment_at(plan.segments + (piece.segment * plan.layers + call.layer) * _SEGMENT)
@@ -95,8 +104,8 @@ def _attend(call: Any, plan: Any, piece: Any, head: int, space: int, partials: i
         return
 
     oldest, newest = _read_queries(call, plan, piece, head, space)
-    if not is_tail and _is_transformed(segment.keys):
-        _transform_queries(plan, segment.keys, head, space, piece.queries)
+    if not is_tail and is_transformed(segment.keys):
+        transform_queries(plan, segment.keys, head, space, piece.queries)
     fill_zeros(space + plan.at.bias, 4 * TILE)
     for first in range(start, stop, TILE):
         count = min(TILE, stop - first)
@@ -107,8 +116,8 @@ def _attend(call: Any, plan: Any, piece: Any, head: int, space: int, partials: i
         source = positions + first * step
         if _read_positions(space + plan.at.positions, source, step, count, oldest, newest):
             _attend_tile(call, plan, piece, segment, row, head, first, stop, space, partials)
-    if not is_tail and _is_transformed(segment.values):
-        _transform_back(plan, segment.values, head, space, partials, piece.queries)
+    if not is_tail and is_transformed(segment.values):
+        transform_back(plan, segment.values, head, space, partials, piece.queries)
 
 
 @compiled
@@ -118,15 +127,10 @@ def _row_of(plan: Any, piece: Any, sharer: int) -> int:
 
 
 @compiled
-def _in_whole_blocks(queries: int) -> int:
-    return (queries + QUERY_BLOCK - 1) // QUERY_BLOCK * QUERY_BLOCK
-
-
-@compiled
 def _read_queries(call: Any, plan: Any, piece: Any, head: int, space: int) -> tuple[int, int]:
     """Scaled, with a note on each. Returns the oldest and newest position that any of them sees."""
     line, per_row = plan.key.stride, plan.tokens * plan.group
-    fill_zeros(space + plan.at.queries, _in_whole_blocks(piece.queries) * line)
+    fill_zeros(space + plan.at.queries, in_whole_blocks(piece.queries) * line)
     oldest, newest = _LAST_POSITION, -1
     for index in range(piece.queries):
         number = piece.first_query + index
@@ -274,11 +278,9 @@ def _weigh(
 ) -> None:
     """Turn one query's products with a tile into weights, relative to its largest logit so far."""
     bias, positions = space + plan.at.bias, space + plan.at.positions
-    sums = partial + plan.value.stride
     oldest, newest, keep_mask = asker.oldest, asker.newest, asker.keep_mask
     shift, softcap = np.float32(asker.shift), np.float32(call.softcap)
-    before = v.float_at(sums + _VECTOR)
-    tops = v.filled(before)
+    tops = v.filled(-math.inf)
     for lane in range(0, count, LANES):
         logit, position = v.load(logits + 4 * lane) + shift, v.load_ints(positions + 4 * lane)
         if softcap:
@@ -289,80 +291,7 @@ def _weigh(
         logit = v.where(visible, logit + v.load(bias + 4 * lane), -math.inf)
         v.store(logits + 4 * lane, logit)
         tops = v.where(tops < logit, logit, tops)
-    top = v.largest(tops)
-    if top > before:
-        shrink = exp(v.filled(before - top))
-        for place in range(partial, sums + _VECTOR, _VECTOR):
-            v.store(place, v.load(place) * shrink)
-        v.store(sums + _VECTOR, top)
-    total = v.load(sums)
-    for place in range(logits, logits + 4 * count, _VECTOR):
-        weights = exp(v.load(place) - top)
-        v.store(place, weights)
-        total = total + weights
-    v.store(sums, total)
-
-
-# A codec's rotation, balance and mean are applied to queries and outputs, and not to entries.
-
-
-@compiled
-def _is_transformed(side: Any) -> bool:
-    return side.format == ROTATED or side.mean != 0
-
-
-@compiled
-def _transform_queries(plan: Any, side: Any, head: int, space: int, count: int) -> None:
-    key, queries = plan.key, space + plan.at.queries
-    mean, balance = _mean_and_balance(plan, key, side, head, space)
-    for index in range(count):
-        query, shift = queries + index * key.stride, v.filled(0)
-        for place in range(0, key.stride, _VECTOR):
-            shift = shift + v.load(query + place) * v.load(mean + place)
-            v.store(query + place, v.load(query + place) / v.load(balance + place))
-        asker_at(space + plan.at.askers + index * _ASKER).shift = v.total(shift)
-    if side.format == ROTATED:
-        _rotate(queries, key.stride, count, key, space + plan.at.lines)
-
-
-@compiled
-def _transform_back(plan: Any, side: Any, head: int, space: int, partials: int, count: int) -> None:
-    value = plan.value
-    mean, balance = _mean_and_balance(plan, value, side, head, space)
-    if side.format == ROTATED:
-        _rotate(partials, plan.slot_size, count, value, space + plan.at.lines)
-    for partial in range(partials, partials + count * plan.slot_size, plan.slot_size):
-        weight = v.total(v.load(partial + value.stride))
-        for place in range(0, value.stride, _VECTOR):
-            turned = v.load(partial + place) / v.load(balance + place)
-            v.store(partial + place, turned + v.load(mean + place) * weight)
-
-
-@compiled
-def _mean_and_balance(plan: Any, width: Any, side: Any, head: int, space: int) -> tuple[int, int]:
-    """Two lines of float32 numbers, with 0 and 1 where there is none."""
-    mean, channels = space + plan.at.by_channel, width.channels
-    balance = mean + width.stride
-    fill_zeros(mean, width.stride)
-    if side.mean:
-        read_floats(mean, side.mean + 2 * head * channels, BFLOAT16, channels)
-    if side.balance:
-        read_floats(balance, side.balance + 2 * head * channels, BFLOAT16, channels)
-    for lane in range(0, width.stride // 4, LANES):
-        given = v.lane_numbers() < (channels - lane if side.balance else 0)
-        v.store(balance + 4 * lane, v.where(given, v.load(balance + 4 * lane), 1))
-    return mean, balance
-
-
-@compiled
-def _rotate(lines: int, stride: int, count: int, width: Any, spare: int) -> None:
-    """`lines = lines @ width.rotation`."""
-    size, channels = width.stride, width.channels
-    for block in range(lines, lines + count * stride, QUERY_BLOCK * stride):
-        fill_zeros(spare, QUERY_BLOCK * size)
-        add_product(spare, size, block, stride, width.rotation, size, channels, channels, 0, 0)
-        for index in range(QUERY_BLOCK):
-            read_floats(block + index * stride, spare + index * size, FLOAT32, channels)
+    add_weights(plan, partial, logits, count, v.largest(tops))
 
 
 # Joining the partials of a head.
@@ -371,7 +300,7 @@ def _rotate(lines: int, stride: int, count: int, width: Any, spare: int) -> None
 @compiled
 def _join(plan: Any, partials: int) -> None:
     """Add each partial to that of the first split of its row's tail, in a fixed order."""
-    per_row, sums, slot_size = plan.tokens * plan.group, plan.value.stride, plan.slot_size
+    per_row, slot_size = plan.tokens * plan.group, plan.slot_size
     for address in range(plan.pieces, plan.pieces + plan.piece_count * _PIECE, _PIECE):
         piece = piece_at(address)
         if piece.segment == TAIL and piece.split == 0:
@@ -379,36 +308,20 @@ def _join(plan: Any, partials: int) -> None:
         for index in range(piece.queries):
             number = piece.first_query + index
             row = _row_of(plan, piece, number // per_row)
-            target = partials + (row * _in_whole_blocks(per_row) + number % per_row) * slot_size
-            source = partials + (piece.slot + index) * slot_size
-            held, new = v.float_at(target + sums + _VECTOR), v.float_at(source + sums + _VECTOR)
-            top = max(held, new)
-            held_share, new_share = exp(v.filled(held - top)), exp(v.filled(new - top))
-            for place in range(0, sums + _VECTOR, _VECTOR):
-                joined = v.load(target + place) * held_share + v.load(source + place) * new_share
-                v.store(target + place, joined)
-            v.store(target + sums + _VECTOR, top)
+            target = partials + (row * in_whole_blocks(per_row) + number % per_row) * slot_size
+            add_partial(plan, target, partials + (piece.slot + index) * slot_size)
 
 
 @compiled
 def _write_output(call: Any, plan: Any, head: int, partials: int) -> None:
     """`[B, Q, H, G, D]` in float32. Padding gets zeros."""
-    group, sums, channels = plan.group, plan.value.stride, plan.value.channels
-    whole = channels // LANES * LANES
+    group, channels = plan.group, plan.value.channels
     for token in range(plan.rows * plan.tokens):
         row, place_in_row = divmod(token, plan.tokens)
-        slot = row * _in_whole_blocks(plan.tokens * group) + place_in_row * group
+        slot = row * in_whole_blocks(plan.tokens * group) + place_in_row * group
         for member in range(group):
             partial = partials + (slot + member) * plan.slot_size
-            weight = v.total(v.load(partial + sums))
-            if call.sinks:
-                sink = v.float_at(call.sinks + 4 * (head * group + member))
-                weight += np.float32(math.exp(sink - v.float_at(partial + sums + _VECTOR)))
             if v.int64_at(call.query_positions + 8 * token) < 0:
-                fill_zeros(partial, sums)
-                weight = np.float32(1)
+                clear_partial(plan, partial)
             target = call.output + 4 * channels * ((token * plan.heads + head) * group + member)
-            for place in range(0, 4 * whole, _VECTOR):
-                v.store(target + place, v.load(partial + place) / weight)
-            for place in range(4 * whole, 4 * channels, 4):
-                v.store(target + place, v.float_at(partial + place) / weight)
+            write_average(plan, target, partial, call.sinks, head * group + member)

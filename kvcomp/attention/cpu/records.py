@@ -1,9 +1,10 @@
-"""What Python hands to the CPU kernel: records of int64 fields, most of them addresses.
+"""What Python hands to the CPU kernels: records of int64 fields, most of them addresses.
 
 A `PLAN` is made once for a batch and a shape of layer, and a `CALL` for each layer. Every stride
 is in bytes. An address of 0 means that there is no such thing.
 """
 
+from collections.abc import Iterable
 from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -51,9 +52,9 @@ def _record(names: str, **others: Any) -> np.dtype:
 
 
 # A line of the plan's table.
-_SIDE = _record(" ".join(x.name.lower() for x in SideField))
+SIDE = _record(" ".join(x.name.lower() for x in SideField))
 _FIELDS = " ".join(x.name.lower() for x in Field if x < Field.KEYS)
-SEGMENT = _record(_FIELDS, keys=_SIDE, values=_SIDE)
+SEGMENT = _record(_FIELDS, keys=SIDE, values=SIDE)
 
 # A `Piece` of so many `queries`, whose partials go to `slot` and onwards.
 PIECE = _record(" ".join([*Piece._fields, "queries", "slot"]))
@@ -80,6 +81,36 @@ _TAILS = _record("address row_stride head_stride stride")
 CALL = _record(
     "plan layer workspace output dtype window chunked sinks tail_length tail_positions "
     "query_positions queries row_stride head_stride group_stride token_stride",
+    tail_keys=_TAILS,
+    tail_values=_TAILS,
+    scale=np.float64,
+    softcap=np.float64,
+)
+
+# For selected entries. A `PLAN` then has only its widths, its levels and its workspace.
+BATCH = 1024  # entries that are listed before any of them is read
+# A batch is a table with these columns, of 4 bytes each. A slot is an entry's index in its list.
+BATCH_COLUMNS = "place", "number", "slot", "added"
+COLUMN_BYTES = 4 * (BATCH + 2 * TILE)  # with room to write and to look past the end
+# Where more things lie in a thread's part of the workspace.
+SELECTED_SPACE = _record(
+    "task tail side listed own in_order gathered partials own_partials logits lanes"
+)
+# A thread's notes on its task. It lists the numbers from `start` to `stop`, the first of which has
+# this `slot`, and then goes on at the index `next_page` of its list.
+TASK = _record(
+    "space row head first_query queries recent has_products next_page start stop slot",
+    added=np.float64,
+)
+# Of a tensor whose axes are among those of `[B, H, G, Q, K]`.
+_STRIDED = _record("address row_stride head_stride group_stride token_stride stride")
+# A task is at most `MOST_QUERIES` of the `sharers` queries that read one list of pages. A thread
+# takes `stint` tasks at a time.
+SELECTED_CALL = _record(
+    "plan at workspace output wants_logits dtype sinks rows heads group tokens sharers stint "
+    "page_count page_size counts places width segments segment_count tail_rows tail_columns "
+    "column_count tail_length",
+    **dict.fromkeys(("queries", "seen", "recent", "pages", "added", "products"), _STRIDED),
     tail_keys=_TAILS,
     tail_values=_TAILS,
     scale=np.float64,
@@ -120,13 +151,49 @@ def prepare(plan: AttentionPlan, shape: Shape, tail_size: int, threads: int) -> 
         record[name] = array.ctypes.data
     record["layers"], record["piece_count"] = len(table.layers), len(pieces)
     workspace_bytes = _lay_out(record, shape, threads)
-    codings = {side(x) for x in table.storages for side in (key_coding, value_coding)}
-    if rotated_bits := frozenset(bits_of(x) for x in codings if format_of(x) == ROTATED):
-        record["levels"] = _levels(rotated_bits).ctypes.data
-        record["key"]["rotation"] = _rotations(shape.key_channels)[0].ctypes.data
-        record["value"]["rotation"] = _rotations(shape.value_channels)[1].ctypes.data
+    _add_rotations(record, table.storages)
     layers, alive = _served_layers(table, shape), [record, *arrays.values()]
     return PlanRecord(record.ctypes.data, workspace_bytes // 4, threads, layers, alive)
+
+
+class SelectedPlan(NamedTuple):
+    """The addresses of a `PLAN` and of a `SELECTED_SPACE`, which `arrays` keep alive."""
+
+    address: int
+    at: int
+    thread_size: int  # in float32 numbers
+    arrays: list[Any]
+
+
+@cache
+def prepare_selected(key_size: int, value_size: int, storages: frozenset[int]) -> SelectedPlan:
+    record = np.zeros((), PLAN)
+    start = _lay_out_space(record, key_size, key_size, value_size)
+    _add_rotations(record, storages)
+    sizes = {
+        "task": _VECTOR * ceil_div(TASK.itemsize, _VECTOR),
+        "tail": _VECTOR * ceil_div(SEGMENT.itemsize, _VECTOR),  # described as a segment
+        "side": _VECTOR * ceil_div(SIDE.itemsize, _VECTOR),  # describes what is `gathered`
+        "listed": len(BATCH_COLUMNS) * COLUMN_BYTES,
+        "own": len(BATCH_COLUMNS) * COLUMN_BYTES,  # those of them that lie in one segment or tail
+        "in_order": TILE * 4,  # the places of a decoded tile
+        "gathered": TILE * 2 * _line_bytes(max(key_size, value_size)),  # codes, and then scales
+        "partials": MOST_QUERIES * int(record["slot_size"]),
+        "own_partials": MOST_QUERIES * int(record["slot_size"]),
+        "logits": MOST_QUERIES * TILE * 4,
+        "lanes": TILE * _VECTOR,  # for each key, a vector that adds up to its product
+    }
+    *offsets, end = accumulate((sizes[x] for x in SELECTED_SPACE.names or ()), initial=start)
+    record["thread_size"], at = end, np.array(offsets, np.int64)
+    return SelectedPlan(record.ctypes.data, at.ctypes.data, end // 4, [record, at])
+
+
+def _add_rotations(record: np.ndarray, storages: Iterable[int]) -> None:
+    codings = {side(x) for x in storages for side in (key_coding, value_coding)}
+    if rotated_bits := frozenset(bits_of(x) for x in codings if format_of(x) == ROTATED):
+        record["levels"] = _levels(rotated_bits).ctypes.data
+        record["key"]["rotation"] = _rotations(int(record["key"]["channels"]))[0].ctypes.data
+        record["value"]["rotation"] = _rotations(int(record["value"]["channels"]))[1].ctypes.data
 
 
 def _served_layers(table: SegmentTable, shape: Shape) -> dict[int, int]:
@@ -171,7 +238,16 @@ def _with_slots(work: dict[Piece, int], per_row: int) -> tuple[list[tuple[int, .
 
 def _lay_out(record: np.ndarray, shape: Shape, threads: int) -> int:
     """Place each thread's space and then all partials in the workspace, and return its bytes."""
-    key, value = _line_bytes(shape.query_channels), _line_bytes(shape.value_channels)
+    sizes = shape.query_channels, shape.key_channels, shape.value_channels
+    record["partials_at"] = threads * _lay_out_space(record, *sizes)
+    for name in ("rows", "heads", "group", "tokens", "query_channels"):
+        record[name] = getattr(shape, name)
+    return int(record["partials_at"] + shape.heads * record["slots"] * record["slot_size"])
+
+
+def _lay_out_space(record: np.ndarray, query_size: int, key_size: int, value_size: int) -> int:
+    """Place the parts of a thread's `SPACE`, and return its bytes."""
+    key, value = _line_bytes(query_size), _line_bytes(value_size)
     line = max(key, value)
     sizes = {
         "key_columns": TILE * (key + _VECTOR),  # latents begin within a vector
@@ -187,11 +263,9 @@ def _lay_out(record: np.ndarray, shape: Shape, threads: int) -> int:
     }
     *offsets, thread_size = accumulate((sizes[x] for x in SPACE.names or ()), initial=0)
     record["at"], record["thread_size"] = tuple(offsets), thread_size
-    record["partials_at"], record["slot_size"] = threads * thread_size, value + 2 * _VECTOR
-    record["key"], record["value"] = (shape.key_channels, key, 0), (shape.value_channels, value, 0)
-    for name in ("rows", "heads", "group", "tokens", "query_channels"):
-        record[name] = getattr(shape, name)
-    return int(record["partials_at"] + shape.heads * record["slots"] * record["slot_size"])
+    record["key"], record["value"] = (key_size, key, 0), (value_size, value, 0)
+    record["slot_size"] = value + 2 * _VECTOR
+    return thread_size
 
 
 def _line_bytes(channels: int) -> int:

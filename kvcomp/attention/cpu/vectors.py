@@ -31,6 +31,8 @@ _BYTE, _INT = ir.IntType(8), ir.IntType(32)
 # For functions that only other compiled functions call. They allocate nothing and never raise.
 _INNER: dict[str, Any] = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 compiled: Any = numba.njit(error_model="numpy", **_INNER)
+# For links of a long chain of calls, as numba compiles a function again with each one above it.
+inlined: Any = numba.njit(error_model="numpy", inline="always", **_INNER)
 
 
 class Vector(types.Type):
@@ -111,7 +113,8 @@ _define(operator.and_, None, ir.IRBuilder.and_)
 _define(operator.or_, None, ir.IRBuilder.or_)
 _define(operator.lshift, None, ir.IRBuilder.shl)
 _define(operator.rshift, None, ir.IRBuilder.lshr)
-for _operation, _sign in {operator.lt: "<", operator.le: "<=", operator.ne: "!="}.items():
+_SIGNS = {operator.lt: "<", operator.le: "<=", operator.gt: ">", operator.ne: "!="}
+for _operation, _sign in _SIGNS.items():
     _define(_operation, _comparing("fcmp_ordered", _sign), _comparing("icmp_signed", _sign), True)
 
 
@@ -236,6 +239,17 @@ def store(typing: Any, address: Any, value: Any) -> Any:
     return types.void(types.int64, value), code
 
 
+@intrinsic
+def copy(typing: Any, target: Any, source: Any, size: Any) -> Any:
+    """So many bytes, which must not overlap."""
+
+    def code(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        pointers = (builder.inttoptr(x, _BYTE.as_pointer()) for x in values[:2])
+        cgutils.raw_memcpy(builder, *pointers, values[2], 1)
+
+    return types.void(*[types.int64] * 3), code
+
+
 def viewer(dtype: Any) -> Any:
     """A function from an address to the record of this NumPy `dtype` that lies there."""
     record = numba.from_dtype(dtype)
@@ -248,6 +262,14 @@ def viewer(dtype: Any) -> Any:
         return record(types.int64), code
 
     return record_at
+
+
+@intrinsic
+def address_of(typing: Any, record: Any) -> Any:
+    def code(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.ptrtoint(values[0], ir.IntType(64))
+
+    return types.int64(record), code
 
 
 @intrinsic
@@ -320,16 +342,39 @@ def transpose_square(typing: Any, target: Any, stride: Any, source: Any, source_
         rows = [_load(builder, x, context.get_value_type(FLOATS)) for x in lines(*values[2:])]
         bit = 1
         while bit < LANES:  # each round swaps one bit of the row's number with that of the lane's
-            low = [lane - bit + LANES if lane & bit else lane for lane in range(LANES)]
-            high = [lane + LANES if lane & bit else lane + bit for lane in range(LANES)]
             for row in (x for x in range(LANES) if not x & bit):
-                pair = rows[row], rows[row + bit]
-                rows[row], rows[row + bit] = (_shuffle(builder, *pair, x) for x in (low, high))
+                rows[row], rows[row + bit] = _swapped(builder, (rows[row], rows[row + bit]), bit)
             bit *= 2
         for address, row in zip(lines(*values[:2]), rows, strict=True):
             _store(builder, address, row)
 
     return types.void(*[types.int64] * 4), code
+
+
+@intrinsic
+def totals(typing: Any, source: Any) -> Any:
+    """The `total` of each of `LANES` vectors that lie one after the other."""
+
+    def code(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        [first], kind = values, context.get_value_type(FLOATS)
+        addresses = (builder.add(first, first.type(4 * LANES * i)) for i in range(LANES))
+        rows, bit = [_load(builder, x, kind) for x in addresses], 1
+        while bit < LANES:  # as in `transpose_square`, but the two rows of each pair are added
+            rows = [
+                builder.fadd(*_swapped(builder, pair, bit))
+                for pair in zip(rows[::2], rows[1::2], strict=True)
+            ]
+            bit *= 2
+        return rows[0]
+
+    return FLOATS(types.int64), code
+
+
+def _swapped(builder: Any, pair: tuple[Any, Any], bit: int) -> list[Any]:
+    """Two rows, with the row's number and this bit of the lane's number swapped."""
+    low = [lane - bit + LANES if lane & bit else lane for lane in range(LANES)]
+    high = [lane + LANES if lane & bit else lane + bit for lane in range(LANES)]
+    return [_shuffle(builder, *pair, lanes) for lanes in (low, high)]
 
 
 # Arithmetic on float32 vectors, in numba. A NaN that goes in comes out.
