@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from kvcomp.attention.cpu.ragged import launcher
+from kvcomp.attention.cpu.launch import launcher
 from tests.support.tiny import tiny_model, tiny_pipeline, tiny_tokenizer
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -68,8 +68,10 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True, scope="session")
 def _cpu_kernel():
-    """Compiled up front, so that its message reaches no test that counts warnings."""
-    assert launcher() is not None
+    """The message that a kernel is being compiled must reach no test that counts warnings."""
+    log = logging.getLogger("kvcomp.attention.cpu.launch")
+    log.addFilter(lambda record: not record.getMessage().startswith("Compiling"))
+    assert launcher("kernel") is not None
 
 
 @pytest.fixture(autouse=True)

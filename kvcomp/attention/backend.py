@@ -34,6 +34,7 @@ from torch import Tensor
 from kvcomp.attention import reference, selected, tiled
 from kvcomp.attention.cpu import ragged as cpu_ragged
 from kvcomp.attention.cpu import sdpa as cpu_sdpa
+from kvcomp.attention.cpu import selected as cpu_selected
 from kvcomp.attention.gpu import flash, triton_launch
 from kvcomp.attention.gpu import ragged as gpu_ragged
 from kvcomp.attention.gpu import selected as gpu_selected
@@ -138,6 +139,8 @@ def _is_best_for_flash(inputs: AttentionInput) -> bool:
 
 def selected_kernel(inputs: SelectedInput, backend: str) -> ModuleType:
     """The module whose `attend` and `logits` read what a selector has chosen: see `selected.py`."""
+    if backend == FASTEST and cpu_selected.handles(inputs):
+        return cpu_selected
     if inputs.queries.is_cuda and backend in (FASTEST, "flash_attention_2"):
         if _suits_gpu_kernels(inputs.queries) and gpu_selected.handles(inputs):
             return gpu_selected

@@ -15,6 +15,7 @@ from numba.core import caching
 import kvcomp
 from kvcomp.attention.backend import FASTEST, attend
 from kvcomp.attention.cpu import kernel as cpu_kernel
+from kvcomp.attention.cpu import launch
 from kvcomp.attention.cpu import ragged as cpu_ragged
 from tests.support.ragged import Maker, worst_error
 
@@ -66,8 +67,8 @@ def compile_stand_in(monkeypatch, tmp_path):
     monkeypatch.setattr(cpu_kernel, "_work", numba.njit(lambda thread, call: None))
 
     def compiled(*sources):
-        monkeypatch.setattr(cpu_ragged, "_SOURCES", sources)
-        return cpu_ragged._compiled.__wrapped__()
+        monkeypatch.setattr(launch, "_SOURCES", sources)
+        return launch._compiled.__wrapped__("kernel")
 
     return compiled
 
@@ -78,15 +79,16 @@ def test_a_change_in_a_file_that_the_kernel_calls_compiles_it_again(compile_stan
 
 
 def test_all_files_that_the_kernel_calls_are_watched():
-    watched = {"kvcomp." + x.removesuffix(".py").replace("/", ".") for x in cpu_ragged._SOURCES}
+    watched = {"kvcomp." + x.removesuffix(".py").replace("/", ".") for x in launch._SOURCES}
     imported = set()
-    for name in ("kernel", "codings", "vectors"):
+    for name in ("kernel", "selected_kernel", "scattered", "partials", "codings", "vectors"):
         source = Path(cpu_kernel.__file__).with_name(f"{name}.py").read_text()
         for line in (x for x in ast.walk(ast.parse(source)) if isinstance(x, ast.ImportFrom)):
             modules = {f"{line.module}.{x.name}" for x in line.names} & sys.modules.keys()
             imported |= {x for x in modules or [line.module] if x.startswith("kvcomp.")}
     # The address table gives the records their fields.
-    assert watched == imported | {cpu_kernel.__name__, "kvcomp.cache.addresses"}
+    kernels = {f"kvcomp.attention.cpu.{x}" for x in ("kernel", "selected_kernel")}
+    assert watched == imported | kernels | {"kvcomp.cache.addresses"}
 
 
 def test_with_nowhere_to_save_it_the_kernel_still_compiles(compile_stand_in, monkeypatch, caplog):
@@ -97,8 +99,8 @@ def test_with_nowhere_to_save_it_the_kernel_still_compiles(compile_stand_in, mon
 
 def test_without_numba_sdpa_runs_and_that_is_logged(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "numba", None)
-    monkeypatch.setattr(cpu_ragged, "_compiled", cpu_ragged._compiled.__wrapped__)
-    monkeypatch.setattr(cpu_ragged, "launcher", cpu_ragged.launcher.__wrapped__)
+    monkeypatch.setattr(launch, "_compiled", launch._compiled.__wrapped__)
+    monkeypatch.setattr(cpu_ragged, "launcher", launch.launcher.__wrapped__)
     make = Maker(0, torch.float32, (16, 16))
     inputs = make.inputs([(make.stack(50),)])
     assert worst_error(inputs, attend(inputs, FASTEST)) < 1e-4
