@@ -43,8 +43,13 @@ from .press.budget import check_count as check_count
 from .press.budget import kept_count as kept_count
 from .press.context_view import ContextView as ContextView
 from .press.layer_view import LayerView as LayerView
+from .press.query_view import QueryView as QueryView
+from .press.query_view import Selection as Selection
 from .press.scorer import ScorerPress as ScorerPress
 from .press.scorer import SizedPress as SizedPress
+from .press.selector import ContextKeys as ContextKeys
+from .press.selector import Pages as Pages
+from .press.selector import SelectorPress as SelectorPress
 from .press.sharing import shared as shared
 from .tensor_files import read_tensors as read_tensors
 from .tensor_files import write_tensors as write_tensors

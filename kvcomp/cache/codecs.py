@@ -155,13 +155,13 @@ class HalfCodec(Codec):
     """
 
     def encode(self, vectors: Tensor, positions: Tensor) -> Encoded:
-        return Encoded(_in_16_bits(vectors))
+        return Encoded(in_16_bits(vectors))
 
     def decode(self, encoded: Encoded, positions: Tensor, size: int) -> Tensor:
         return encoded.codes
 
 
-def _in_16_bits(numbers: Tensor) -> Tensor:
+def in_16_bits(numbers: Tensor) -> Tensor:
     if numbers.element_size() == 2:
         return numbers
     if not (narrow := numbers.half()).isinf().any():
@@ -196,7 +196,7 @@ class MinMaxCodec(Codec):
     def encode(self, vectors: Tensor, positions: Tensor) -> Encoded:
         groups = vectors.unflatten(-1, (-1, group_size(vectors.shape[-1])))
         ends = torch.stack([groups.amin(-1), groups.amax(-1)], dim=-1)  # [H, T, groups, 2]
-        ends = ends if self.exact_ends else _in_16_bits(ends)
+        ends = ends if self.exact_ends else in_16_bits(ends)
         low, step = self._grid(ends)
         steps = (groups - low) / step.clamp(min=torch.finfo(step.dtype).tiny)
         codes = steps.round_().clamp_(0, 2**self.bits - 1).to(torch.uint8)

@@ -108,6 +108,10 @@ class Layers(Mapping[int, Segments]):
             ]
         )
 
+    def run_key(self, layer: int, number: int) -> Hashable:
+        """Equal for the layers of a list, each with its `number` there, that lie side by side."""
+        return tuple((slab, at - number) for slab, at in self._places[layer])
+
     def joined(self) -> "Layers":
         """With the slabs that are stored alike, and have a layer in common, made into one."""
         groups: dict[Hashable, dict[frozenset[int], list[Slab]]] = {}

@@ -187,7 +187,15 @@ class Segment:
     def chunk(self, number: int, count: int) -> "Segment":
         """A copy of one of `count` runs of entries, into which each head is cut evenly."""
         lengths = np.array(self.lengths)
-        starts, stops = lengths * number // count, lengths * (number + 1) // count
+        return self._between(lengths * number // count, lengths * (number + 1) // count)
+
+    def newest(self, count: int) -> "Segment":
+        """A copy of the last `count` entries of each head, or of all that it has."""
+        lengths = np.array(self.lengths)
+        return self._between((lengths - count).clip(0), lengths)
+
+    def _between(self, starts: np.ndarray, stops: np.ndarray) -> "Segment":
+        lengths = np.array(self.lengths)
         firsts, indptr = lengths.cumsum() - lengths + starts, np.cumsum((0, *(stops - starts)))
         device = self.keys.device
         entries = _runs(upload(firsts, device), upload(indptr, device), int(indptr[-1]))

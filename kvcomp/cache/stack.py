@@ -141,6 +141,12 @@ class SegmentStack:
             evicted += per_entry * (len(slab.segment.keys) - self._entries_in(slab))
         return self.layer_bytes - evicted
 
+    def entries_by_layer(self, slab: Slab) -> np.ndarray:
+        """Those that belong to this stack, in each layer of one of its slabs."""
+        if self.keep_masks is None:
+            return np.reshape(slab.segment.lengths, (len(slab.layers), -1)).sum(1)
+        return np.array([sum(self._kept_lengths[layer]) for layer in slab.layers])
+
     def _entries_in(self, slab: Slab) -> int:
         if self.keep_masks is None:
             return len(slab.segment.keys)

@@ -417,16 +417,16 @@ class PressCaller:
     def settle(self) -> None:
         """Read the checks that were put off, and `pack`. A check fails only its own row."""
         calls = [call for _, call in self._checks]
-        for number, key, error in self.check_outcomes().errors():
+        for number, key, error in CheckOutcomes(self.take_checks()).errors():
             for row, result in zip(*calls[number], strict=True):
                 if row.facts.key == key:
                     PressCall([row], [result]).fail(error)
         self.pack()
 
-    def check_outcomes(self) -> CheckOutcomes:
-        """Of the checks that were put off, which are now the caller's to read."""
+    def take_checks(self) -> list[Check]:
+        """Those that were put off, which are now the caller's to read."""
         checks, self._checks = self._checks, []
-        return CheckOutcomes([check for check, _ in checks])
+        return [check for check, _ in checks]
 
 
 def _warn_if_widened(row: Compression, layer: int) -> None:

@@ -13,11 +13,13 @@ from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.position_span import PositionSpan
 from kvcomp.engine.rows import PressState, Row
 from kvcomp.engine.sampling import Likelihood
-from kvcomp.errors import Failure
+from kvcomp.engine.selection.index import Index, Selector, index_of
+from kvcomp.errors import Failure, UnsupportedError
 from kvcomp.model.caches import RecurrentStates
 from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
+from kvcomp.press.selector import SelectorPress
 from kvcomp.prompt.builder import Prompt
 
 
@@ -67,6 +69,8 @@ class Context:
     bytes_by_chunk: tuple[int, ...] = ()
     change: Change = CHANGED  # by its presses, and not by `bits`. It is not saved.
     answer_rounding: AnswerRounding = NO_ROUNDING
+    index: Index | None = None  # if a press chooses what its queries read
+    selector: SelectorPress | None = None  # that press, unless this was loaded from a file
 
     @property
     def length(self) -> int:
@@ -84,7 +88,11 @@ class Context:
     @property
     def cache_bytes(self) -> int:
         """What it holds when it shares nothing with another context."""
-        return self.stack.own_bytes + self.state_bytes
+        return self.stack.own_bytes + self.state_bytes + self.index_bytes
+
+    @property
+    def index_bytes(self) -> int:
+        return 0 if self.index is None else self.index.nbytes
 
     @property
     def uncompressed_16_bit_bytes(self) -> int:
@@ -101,15 +109,24 @@ class Context:
         """Whether its newest entries are rounded as an answer grows, in the row's own copy."""
         return reaches_into(self.answer_rounding, self.stack, self.length)
 
-    def new_row(self) -> Row:
+    def new_row(self, seed: int | None = None) -> Row:
+        selector = None if self.selector is None else Selector(self.selector, self.index, seed or 0)
         return Row(
             (self.stack,),
             self.length,
             self.model_rope_offset,
             self.press_rope_offset,
             self.recurrent_states,
-            press_state=PressState(self.answer_rounding, self.bits, self.length),
+            press_state=PressState(self.answer_rounding, self.bits, self.length, selector=selector),
         )
+
+    def selected_by(
+        self, press: SelectorPress, parts: ModelParts, in_16_bits: bool = False
+    ) -> "Context":
+        """With a new index, by this press. The entries must lie on the model's devices."""
+        stack = self.stack.copied_out()
+        index = index_of(press, parts, [stack], self.length, in_16_bits)
+        return replace(self, stack=stack, index=index, selector=press)
 
     def on_devices_of(self, parts: ModelParts) -> "Context":
         """Itself, unless it was loaded from a file or made on another device."""
@@ -167,6 +184,12 @@ class PlannedContext:
         if self.past is not None and not (self.recompress or (self.press and self.press.decodes)):
             self.press = None
         count, press = len(self.prompt.tokens), self.press
+        if self.scores_tokens and press is not None and press.selector is not None:
+            raise UnsupportedError(
+                f"{type(press.selector).__name__} chooses what questions and answers read. A text "
+                "that is scored as it is read is all prefill, so the press would have no effect. "
+                "Score a continuation of a context instead."
+            )
         if self.past is None:
             self.position_span = PositionSpan().after_prompt(
                 count, press, self.chunk_size, self.scores_tokens

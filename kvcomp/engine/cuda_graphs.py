@@ -87,6 +87,8 @@ class StepGraphs:
             is_text = own.tokens is None or not (own.tokens.embeddings or own.tokens.images)
             if not (is_text and own.into_tail) or own.row.tail_length:
                 return None
+            if own.lane is not None and len(own.ids) > 1:  # each token would need the row's index
+                return None
             leading += len(own.ids) - 1
         if leading > _LEADING_TOKENS[-1]:
             return None
@@ -126,7 +128,11 @@ class StepGraphs:
             self.release()
 
     def _drop_outdated(self) -> None:
-        self._steps = {k: x for k, x in self._steps.items() if self._table.has_tails(x.tails)}
+        self._steps = {
+            size: step
+            for size, step in self._steps.items()
+            if self._table.has_tails(step.tails) and not step.runs.is_outdated
+        }
 
     def release(self) -> None:
         """Free the graphs, and let the tails shrink again."""

@@ -17,6 +17,7 @@ from torch import Tensor
 from kvcomp.cache.aging import aged
 from kvcomp.cache.segment import TAIL_LIMIT
 from kvcomp.cache.stack import SegmentStack
+from kvcomp.cache.transfer import Download
 from kvcomp.engine.compression import Compression, Phase
 from kvcomp.engine.context import CHANGED, UNCHANGED, Change, Context
 from kvcomp.engine.cuda_graphs import StepGraphs
@@ -45,7 +46,8 @@ from kvcomp.engine.sampling import (
     StopReason,
     TokenChooser,
 )
-from kvcomp.model.parts import ModelParts
+from kvcomp.engine.selection.call import RunOutcome
+from kvcomp.engine.selection.reads import ReadCounter
 from kvcomp.press.layer_inputs import CheckOutcomes
 from kvcomp.prompt.questions import check_question
 
@@ -66,6 +68,11 @@ def step(
         if (x.press is not None or x.row.tail_length + len(x.input.ids) >= x.tail_limit)
         and (compression := x.plan_compression()) is not None
     }
+    selecting = [x for x in running if x.context.selector is not None]
+    for x in selecting:
+        x.take_lane(table)
+    if table.lanes.groups:
+        table.lanes.drop_idle()
     press, graph = running[0].press, None
     if graphs.is_on and (press is None or not press._has_own_hook):
         remembers = bool([x for x in running if x.press is not None])
@@ -87,12 +94,15 @@ def step(
         else GraphCall(graph, row_inputs, table, on_layer)
     )
     logits = call.logits([x.wanted_logits for x in running])
-    check_outcomes = CheckOutcomes([]) if runner is None else runner.finish_step()
+    checks, selections = [] if runner is None else runner.finish_step(), call.selections()
+    checks += [check for outcome in selections for check in outcome.checks()]
     stored = {x: x.stored_by(compression) for x, compression in compressions.items()}
     remembered, states = call.remembered(), {}
     if isinstance(call, ForwardCall) and runtime.parts.recurrent:
         states = {x.row: call.recurrent_states(number) for number, x in enumerate(running)}
-    launched = LaunchedStep(running, logits, check_outcomes)
+    launched = LaunchedStep(running, logits, CheckOutcomes(checks))
+    if runtime.counts_reads and selections:
+        launched.count_selected(selecting, selections)
 
     # Advance.
     launched.cache_bytes = {x: x.advance(remembered.get(x.row), stored.get(x)) for x in running}
@@ -130,9 +140,10 @@ class RunningRequest:
         check_position_span(parts, "The context", span, len(question), self.steps_left, press)
         self._closes_gaps = closes_gaps_while_decoding(press)
         runtime.prepare(press)
+        runtime.prepare(context.selector)
         self._lookback = 0 if press is None else press.lookback
 
-        self.row = row = context.new_row()
+        self.row = row = context.new_row(request.seed)
         ids = question.plain_ids().tolist()
         row.press_state = replace(row.press_state, prompt_length=row.seen + len(ids))
         interval = row.press_state.rounding_interval
@@ -148,7 +159,7 @@ class RunningRequest:
             # A decoding press must see the calls that decoding would make, and entries must be
             # rounded after the same tokens.
             self.given = _GivenTokens(request, (interval or FORCED_AT_ONCE) if press is None else 1)
-            if press is None:
+            if press is None and not (context.selector and context.selector.dense_question):
                 ids += (first := self.given.take(beside=len(ids) if interval else 0))
                 self.wanted_logits += len(first)
             self.steps_left = 1 + self.given.steps_left
@@ -157,15 +168,23 @@ class RunningRequest:
 
         self._token_bytes = context.stack.bytes_per_token
         self._stored_bytes = context.cache_bytes  # of all but its tail and its lookback
+        self._more_stored = 0  # entries in a head, beyond those of the context
         self._changes = deque([UNCHANGED])  # before each unread step, and before the next one
         # These count only the steps that have been read.
         self._steps = self._summed_bytes = self.peak_bytes = self.cache_bytes = 0
         self._change = UNCHANGED
+        self.reads = ReadCounter(parts) if runtime.counts_reads else None
 
     def batch_key(self) -> BatchKey:
         return batch_key(self._parts, self.row.seen, len(self.input.ids), self.press)
 
     # Planning a step. It may fail and be planned again, so the row does not change.
+
+    def take_lane(self, table: RowTable) -> None:
+        """Of a row that has a selector."""
+        row, own = self.row, self.input
+        if row.press_state.selects(is_question=row.seen == self.context.length):
+            own.lane = table.lane_for(row, len(own.ids), self._parts)
 
     def plan_compression(self) -> Compression | None:
         """If the press runs in this step, or the tail becomes a segment."""
@@ -183,7 +202,7 @@ class RunningRequest:
             own = row.stacks[1:] if is_shared or not state.rounding_interval else row.stacks
             compression = Compression(replace(row, stacks=own), count, [None], Phase())
             if len(own) == 1:
-                compression.leave_encoded_alone(_windowed_layers(self._parts))
+                compression.leave_encoded_alone(self._parts.windowed_layers)
             return compression
         return None
 
@@ -210,9 +229,14 @@ class RunningRequest:
         row.tail_length += count
         self.steps_left -= 1
         held = self._stored_bytes + row.tail_length * self._token_bytes
+        if self.context.index is not None:
+            held += self.context.index.grown_bytes(self._more_stored + row.tail_length)
+        if self.reads is not None:
+            selected = () if row_input.lane is None else row_input.lane.group.layers
+            self.reads.add_call(row.stacks, selected, row.tail_length, row.seen, self.wanted_logits)
         if not row_input.into_tail:  # the tokens are in a segment by now, or this was the last step
             row.tail_length = 0
-        row_input.tokens, row_input.into_tail = None, True
+        row_input.tokens, row_input.into_tail, row_input.lane = None, True, None
         if self.press is not None:
             held += row.press_state.lookback.nbytes
             was_pressed = stored is not None and stored.was_pressed
@@ -224,7 +248,10 @@ class RunningRequest:
             if stored.was_rounded:
                 row.press_state = row.press_state.after_rounding(row.seen)
             self._changes[-1] |= stored.change
-            self._stored_bytes = sum(x.own_bytes for x in row.stacks) + self.context.state_bytes
+            first = self.context.stack
+            self._more_stored = (sum(x.entries for x in row.stacks) - first.entries) // first.heads
+            others = self.context.state_bytes + self.context.index_bytes
+            self._stored_bytes = sum(x.own_bytes for x in row.stacks) + others
         return held
 
     def feed_given(self, logits: list[Tensor]) -> None:
@@ -264,7 +291,9 @@ class RunningRequest:
         else:
             ids, [logits] = list(request.given_answer or ()), given.logits
         sizes = self.peak_bytes, self._summed_bytes / self._steps
-        return Answer(self.context, ids, stop_reason, *sizes, logits, likelihood, self._change)
+        read = None if self.reads is None else self.reads.total(self._steps)
+        change = self._change if self.context.selector is None else CHANGED
+        return Answer(self.context, ids, stop_reason, *sizes, logits, likelihood, change, read)
 
 
 class _GivenTokens:
@@ -305,6 +334,23 @@ class LaunchedStep:
         self.can_wait = logits.is_cuda and not (self._chosen and self._chosen.reads_history)
         self.cache_bytes: dict[RunningRequest, int] = {}  # of the rows that it is read for
         self._last_given: list[RunningRequest] = []
+        self._selected: tuple[Download, dict[RunningRequest, slice]] | None = None
+
+    def count_selected(
+        self, selecting: Sequence[RunningRequest], outcomes: Sequence[RunOutcome]
+    ) -> None:
+        """Fetch the bytes that each query read, and note which of them give an answer's tokens."""
+        by_row = {id(x.row): x for x in selecting}
+        sizes, places, done = [], {}, 0
+        for outcome in outcomes:
+            assert outcome.bytes_read is not None
+            sizes.append(outcome.bytes_read.flatten())
+            for key in outcome.keys:
+                if (x := by_row.get(key)) is not None:
+                    end = done + len(x.input.ids)
+                    places[x] = slice(end - x.wanted_logits, end)
+                done += outcome.bytes_read.shape[1]
+        self._selected = Download(torch.cat(sizes)), places
 
     def _measure_given(self, running: Sequence[RunningRequest], logits: Tensor) -> Tensor:
         """Returns the logits of the rows that choose their tokens."""
@@ -338,7 +384,8 @@ class LaunchedStep:
 
     def discard(self, request: RunningRequest) -> None:
         """The step was a spare one for this row, and must not keep its context alive."""
-        for by_request in (self.cache_bytes, self._choosers, self._scoring):
+        selected = {} if self._selected is None else self._selected[1]
+        for by_request in (self.cache_bytes, self._choosers, self._scoring, selected):
             by_request.pop(request, None)
         if request in self._last_given:
             self._last_given.remove(request)
@@ -347,6 +394,11 @@ class LaunchedStep:
         """The rows that end with this step. A `later` one may have been launched meanwhile."""
         for request, held in self.cache_bytes.items():
             request.count_step(held)
+        if self._selected is not None:
+            sizes = self._selected[0].tolist()
+            for request, own in self._selected[1].items():
+                assert request.reads is not None
+                request.reads.add_selected(sum(sizes[own]))
         ends: dict[RunningRequest, StopReason | Exception] = {}
         if self._choosers:
             assert self._chosen is not None
@@ -379,8 +431,3 @@ def _in_call_order(running: Sequence[RunningRequest]) -> list[RunningRequest]:
         return by_slot
     several.sort(key=lambda x: not x.input.into_tail)
     return [x for x in by_slot if len(x.input.ids) == 1] + several
-
-
-def _windowed_layers(parts: ModelParts) -> set[int]:
-    layers = {} if parts.window is None else parts.layers
-    return {index for index, x in layers.items() if x.layer_type != "full_attention"}

@@ -33,9 +33,10 @@ class Engine:
         backend: str | None = None,
         keep_going: bool = False,
         cuda_graphs: bool = True,
+        counts_reads: bool = False,
     ) -> None:
         backend = backend or backend_for(parts.attention_name)
-        self.runtime = Runtime(parts, backend, keep_going, cuda_graphs)
+        self.runtime = Runtime(parts, backend, keep_going, cuda_graphs, counts_reads)
 
     def generate(
         self,

@@ -24,6 +24,8 @@ from kvcomp.cache.transfer import upload
 from kvcomp.engine.hooks import NewEntries, StoringCall, attention_hooked, attention_routed
 from kvcomp.engine.layer_views import AttendedLayer, Place
 from kvcomp.engine.rows import LookbackRecorder, Remembered, Row, RowTable, TokenInputs
+from kvcomp.engine.selection.call import RunOutcome, Selecting
+from kvcomp.engine.selection.lanes import Lane
 from kvcomp.errors import UnsupportedError
 from kvcomp.model import caches, limits
 from kvcomp.model.calls import CACHE_KEYWORD, parameter_names
@@ -44,6 +46,7 @@ class RowInput:
     tokens: Tokens | None = None  # where they may hold embeddings or images
     into_tail: bool = False  # if not, the row's tail is empty, and only `on_layer` can keep them
     lookback: int | None = 0  # how many tokens' queries the row remembers; None is all
+    lane: Lane | None = None  # if it selects what these tokens read
 
 
 def places_of(row_inputs: Sequence[RowInput]) -> list[Place]:
@@ -143,6 +146,9 @@ class ForwardCall(StoringCall):
             start, first = self._starts[first], own.stop
             block = _Block(rows[own], counts[own], start, table, self._device, self.shape)
             self._blocks.append(block)
+            if any(lanes := [x.lane for x in self._row_inputs[own]]):
+                plan, tokens = block.attention_plan, max(counts[own])
+                block.selecting = Selecting.of(self.parts, self.backend, lanes, plan, tokens)
         self._tail_places: tuple[Tensor, ...] = ()
         if in_tails:
             rows, repeats = rows[:in_tails], self._counts[:in_tails]
@@ -230,6 +236,9 @@ class ForwardCall(StoringCall):
         """For the rows that look back. It can be asked once."""
         return self._recorder.remembered()
 
+    def selections(self) -> list[RunOutcome]:
+        return [x for block in self._blocks if block.selecting for x in block.selecting.finish()]
+
     def recurrent_states(self, number: int) -> caches.RecurrentStates:
         return caches.states_of_row(self.cache, number) if self.parts.recurrent else {}
 
@@ -273,7 +282,12 @@ class ForwardCall(StoringCall):
         return output, attended._replace(queries=queries, by_block=again)
 
     def _attend_by_block(self, by_block: list[AttentionInput]) -> Tensor:
-        outputs = [attend(inputs, self.backend) for inputs in by_block]
+        outputs = [
+            attend(inputs, self.backend)
+            if block.selecting is None
+            else block.selecting.attend(inputs)
+            for block, inputs in zip(self._blocks, by_block, strict=True)
+        ]
         if self._blocks[0].is_whole_call:
             return outputs[0].movedim(3, 1)
         output = torch.cat([x.tokens_of(y) for x, y in zip(self._blocks, outputs, strict=True)])
@@ -330,6 +344,7 @@ class _Block:
         self._tokens, self._shape = slice(start, start + sum(counts)), (len(rows), max(counts))
         # As in most steps. Tensors then pass as they are, since even a view costs the host time.
         self.is_whole_call = self._shape == call_shape
+        self.selecting: Selecting | None = None
         self.attention_plan = (
             AttentionPlan([rows[0].stacks]) if table is None else table.attention_plan(rows)
         )

@@ -77,11 +77,12 @@ class _PrefillRow:
         self._runtime, self.plans, first = runtime, plans, plans[0]
         self._row, self._prompt, self._bits = Row(), first.prompt, [plan.bits for plan in plans]
         self._change = UNCHANGED  # by the earlier turns and chunks
+        self._selectors = [None if plan.press is None else plan.press.selector for plan in plans]
         if first.past is not None:
             past = outcome_of(first.past)
             assert isinstance(past, Context)
             self._row, self._bits = past.on_devices_of(runtime.parts).new_row(), [past.bits]
-            self._change = past.change
+            self._change, self._selectors = past.change, [self._selectors[0] or past.selector]
             said = past.prompt.tokens + first.prompt.tokens
             self._prompt = replace(
                 past.prompt, tokens=said, pending=first.prompt.pending, frame=first.prompt.frame
@@ -154,7 +155,7 @@ class _PrefillRow:
             self._row = replace(so_far.new_row(), seen=self._row.seen + self._fed)
             self._change = so_far.change
 
-    def _context(self, index: int, stack: SegmentStack) -> Context:
+    def _context(self, index: int, stack: SegmentStack) -> Context | Failure:
         press, bits, tokens = self.plans[index].press, self._bits[index], self._prompt.tokens
         decoding_press = press if press is not None and press.decodes else None
         is_scored = self._scores and self._is_last_chunk  # joining at each chunk would be quadratic
@@ -165,7 +166,7 @@ class _PrefillRow:
             rounding = rounding_after(press, stack, seen, bits)
         elif self._phase.ends_turn and (rounded := aged(stack, rounding, seen)):
             stack, change = rounded, CHANGED  # what was said is rounded as in an answer
-        return Context(
+        context = Context(
             replace(self._prompt, tokens=Tokens(tokens.ids, tokens.spans)),  # no pixels are held
             self._as_stored(stack, self.plans[index], bits),
             self._row.recurrent_states,
@@ -181,6 +182,14 @@ class _PrefillRow:
             change=self._change if is_scored else change,  # no scored token follows the last chunk
             answer_rounding=rounding,
         )
+        if (selector := self._selectors[index]) is None or not self._is_last_chunk:
+            return context
+        try:
+            return context.selected_by(selector, self._runtime.parts, self.plans[index].in_16_bits)
+        except Exception as error:
+            if not self.compression.isolates:
+                raise
+            return Failure.of(error)
 
     @property
     def _is_last_chunk(self) -> bool:

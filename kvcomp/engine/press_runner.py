@@ -29,7 +29,7 @@ from kvcomp.model.caches import RecurrentStates
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
 from kvcomp.press.gradients import with_gradients_if_possible
-from kvcomp.press.layer_inputs import CheckOutcomes, LayerInputs, Memo, RecentTokens
+from kvcomp.press.layer_inputs import Check, LayerInputs, Memo, RecentTokens
 from kvcomp.press.layer_view import LayerView
 
 _MOST_HEADS = 2**15  # in a view: a GPU launch has a program for each, along an axis of 65,535
@@ -91,11 +91,11 @@ class PressRunner:
         self._finish(states)
         self._caller.settle()
 
-    def finish_step(self) -> CheckOutcomes:
+    def finish_step(self) -> list[Check]:
         """As `finish`, but the last checks are left to be read with the step's tokens."""
         self._finish({})
         self._caller.pack()
-        return self._caller.check_outcomes()
+        return self._caller.take_checks()
 
     def _finish(self, states: Mapping[Compression, RecurrentStates]) -> None:
         self._press_held()

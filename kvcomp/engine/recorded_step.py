@@ -14,7 +14,7 @@ import gc
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
@@ -27,15 +27,16 @@ from torch import Tag, Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvcomp.attention.backend import attend
-from kvcomp.attention.gpu.tables import GraphPlan, GraphTables
+from kvcomp.attention.gpu.tables import GraphPlan
 from kvcomp.attention.inputs import AttentionInput, AttentionRule, Layout
-from kvcomp.attention.plan import AttentionPlan
+from kvcomp.attention.plan import EMPTY_PLAN, AttentionPlan
 from kvcomp.cache.transfer import upload
 from kvcomp.engine.forward import OnLayer, RowInput, counting_from, last_tokens, lookback_recorder
 from kvcomp.engine.hooks import NewEntries, StoringCall, attention_hooked
 from kvcomp.engine.layer_views import AttendedLayer
 from kvcomp.engine.rows import InputRecord, Remembered, Row, RowTable, Tails, TokenInputs
 from kvcomp.engine.runtime import Runtime
+from kvcomp.engine.selection.call import RecordedRuns, RunOutcome, Selecting, dense_plans
 from kvcomp.model import caches
 from kvcomp.model.calls import CACHE_KEYWORD
 from kvcomp.press.base import Press
@@ -68,6 +69,7 @@ class _Outputs:
     logits: Tensor  # [tokens, vocabulary]
     record: InputRecord  # for decoding presses; without any, it has no tokens
     rules: dict[int, AttentionRule]  # by layer, in the order in which they ran
+    selections: list[RunOutcome]
 
 
 class RecordedStep:
@@ -91,25 +93,36 @@ class RecordedStep:
         self.size, self.tails, self.remembers = size, tails, remembers
         self._device = runtime.parts.input_device
         self._inputs = torch.empty(5, sum(size), dtype=torch.long, device=self._device)
-        unpadded, self._graph = self._plans(row_inputs, table), Graph(self._device)
-        plans = [GraphPlan(unpadded[0], size.slots)]
+        self._graph, self._parts = Graph(self._device), runtime.parts
+        self.runs = RecordedRuns(table.lanes.groups, self._device)
+        by_layers = {
+            layers: plan and GraphPlan(plan, size.slots)
+            for layers, plan in self._dense_plans(row_inputs, table).items()
+        }
+        plans, leading = [*by_layers.values()], None
         if size.leading:
-            plans.append(GraphPlan(unpadded[1], size.leading, likely=unpadded[0]))
-        self._tables = [plan.tables for plan in plans]
+            likely = table.attention_plan(table.slots)
+            plans.append(leading := GraphPlan(_leading_plan(row_inputs), size.leading, likely))
+        self._tables = [plan and plan.tables for plan in plans]
         real = upload(self._fill(row_inputs, table), self._device)
 
         def run(cache_length: int) -> _Outputs:
-            call = _FixedCall(runtime, self._inputs, plans, tails, remembers)
+            selecting = Selecting(runtime.parts, runtime.backend, self.runs.runs, by_layers)
+            call = _FixedCall(runtime, self._inputs, selecting, leading, tails, remembers)
             return call.run(cache_length)
 
         with self._graph.on_own_stream():
-            logits = run(max(x.row.seen for x in row_inputs)).logits
-            if not all(plan.recordable for plan in plans):
+            first = run(max(x.row.seen for x in row_inputs))
+            unfit = [x for x in plans if x and not x.recordable]
+            if unfit or any(x.used_reference for x in first.selections):
                 raise NotRecordableError("the Triton kernel cannot run")
+            logits, selects = first.logits, bool(first.selections)
+            del first
             try:
-                self._record(run, logits, real, is_first=model not in _obstacles)
+                self._record(run, logits, real, is_first=selects or model not in _obstacles)
             except NotRecordableError as error:
-                _obstacles[model] = str(error)
+                if not selects:  # or it may be the press's doing, and not the model's
+                    _obstacles[model] = str(error)
                 raise
             _obstacles[model] = None
 
@@ -138,7 +151,14 @@ class RecordedStep:
             return False
         if len(table.slots) > self.size.slots:
             table.compact()
-        return all(map(GraphTables.update, self._tables, self._plans(row_inputs, table)))
+        if not self.runs.serves([x.lane for x in row_inputs if x.lane]):
+            return False
+        plans = [*self._dense_plans(row_inputs, table).values()]
+        plans += [_leading_plan(row_inputs)] if self.size.leading else []
+        return all(
+            plan is None if tables is None else tables.update(plan or EMPTY_PLAN)
+            for tables, plan in zip(self._tables, plans, strict=True)
+        )
 
     def replay(self, row_inputs: Collection[RowInput], table: RowTable) -> np.ndarray:
         """Returns where the `outputs` have each of the rows' tokens."""
@@ -146,13 +166,13 @@ class RecordedStep:
         self._graph.replay()
         return places
 
-    def _plans(self, row_inputs: Collection[RowInput], table: RowTable) -> list[AttentionPlan]:
-        """Of the slots, and of any leading tokens."""
-        plans = [table.attention_plan(table.slots)]
-        if self.size.leading:
-            leading = sorted((x for x in row_inputs if len(x.ids) > 1), key=lambda x: x.row.slot)
-            plans.append(AttentionPlan([x.row.stacks for x in leading for _ in x.ids[1:]]))
-        return plans
+    def _dense_plans(
+        self, row_inputs: Collection[RowInput], table: RowTable
+    ) -> Mapping[tuple[int, ...], AttentionPlan | None]:
+        """Of the slots."""
+        lanes = {x.row.slot: x.lane for x in row_inputs if x.lane}
+        plan = table.attention_plan(table.slots)
+        return dense_plans(plan, lanes, self.runs.groups, self._parts.layers)
 
     def _fill(self, row_inputs: Collection[RowInput], table: RowTable) -> np.ndarray:
         """Each token's id, RoPE position id, position, slot, and column in its tail."""
@@ -177,7 +197,13 @@ class RecordedStep:
         lines[4, size.slots + by_slot.sum() :] = lines[4, 0]
         self._inputs[0].copy_(table.upload_ids(lines[0], self._device))
         self._inputs[1:].copy_(upload(lines[1:], self._device))
+        self.runs.point_at({x.lane: x.row.slot for x in row_inputs if x.lane})
         return places
+
+
+def _leading_plan(row_inputs: Collection[RowInput]) -> AttentionPlan:
+    leading = sorted((x for x in row_inputs if len(x.ids) > 1), key=lambda x: x.row.slot)
+    return AttentionPlan([x.row.stacks for x in leading for _ in x.ids[1:]])
 
 
 class GraphCall:
@@ -208,6 +234,10 @@ class GraphCall:
             return outputs.logits[: len(places)]
         return outputs.logits.index_select(0, upload(places, outputs.logits.device))
 
+    def selections(self) -> list[RunOutcome]:
+        pairs = zip(self._graph.outputs.selections, self._graph.runs.keys, strict=True)
+        return [outcome._replace(keys=keys) for outcome, keys in pairs]
+
     def remembered(self) -> dict[Row, Remembered]:
         recorder = lookback_recorder(self._row_inputs, self._starts)
         record, wanted = self._graph.outputs.record, recorder.tokens.items()
@@ -223,14 +253,17 @@ class _FixedCall(StoringCall):
         self,
         runtime: Runtime,
         inputs: Tensor,
-        plans: list[GraphPlan],
+        selecting: Selecting,
+        leading: GraphPlan | None,
         tails: Tails,
         remembers: bool,
     ) -> None:
         super().__init__(runtime.parts, runtime.backend)
-        self._plans, self._tails, self._remembers = plans, tails, remembers
+        self._selecting, self._tails, self._remembers = selecting, tails, remembers
+        self._plans = EMPTY_PLAN, leading or EMPTY_PLAN  # the slots' are those of `selecting`
         self._ids, self.positions = inputs[:2, :, None]
-        self._sizes = [len(x.stacks) for x in plans]  # of the slots, and of the leading tokens
+        count = 0 if leading is None else len(leading.stacks)
+        self._sizes = [inputs.shape[1] - count, count][: 1 + bool(count)]  # slots, leading tokens
         blocks = inputs[2:].split(self._sizes, dim=1)
         self._tail_places = [(slots, columns) for _, slots, columns in blocks]
         positions, _, columns = blocks[0][..., None]
@@ -258,7 +291,7 @@ class _FixedCall(StoringCall):
                 use_cache=True,
                 **{CACHE_KEYWORD: cache},
             ).logits[:, 0]
-        return _Outputs(logits, InputRecord.of(self._inputs), self._rules)
+        return _Outputs(logits, InputRecord.of(self._inputs), self._rules, self._selecting.finish())
 
     def attend_and_keep(self, new: NewEntries) -> tuple[Tensor, Any]:
         queries, *entries = new.in_one_dtype()
@@ -291,8 +324,9 @@ class _FixedCall(StoringCall):
         return self._attend_by_block(by_block), (queries, by_block)
 
     def _attend_by_block(self, by_block: list[AttentionInput]) -> Tensor:
-        outputs = [attend(inputs, self.backend).movedim(3, 1) for inputs in by_block]
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        outputs = [self._selecting.attend(by_block[0])]
+        outputs += [attend(inputs, self.backend) for inputs in by_block[1:]]
+        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).movedim(3, 1)
 
     def store(
         self, attended: Any, hidden_states: Tensor, presses: Sequence[Press | None] | None
@@ -384,7 +418,7 @@ class _RefusingWaits(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         if _needs_host(operation, args, kwargs):
-            raise NotRecordableError(f"the model's {operation} waits for the device")
+            raise NotRecordableError(f"the step's {operation} waits for the device")
         if operation._can_decompose():  # in inference mode, its parts would go unseen
             with self:
                 return operation.decompose(*args, **kwargs)

@@ -10,6 +10,7 @@ from torch import Tensor
 from kvcomp.engine.context import UNCHANGED, Change, Context, PlannedContext
 from kvcomp.engine.position_span import check_position_span
 from kvcomp.engine.sampling import Decoding, Likelihood, StopReason
+from kvcomp.engine.selection.reads import BytesRead
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Tokens
 from kvcomp.press.base import Press
@@ -93,6 +94,7 @@ class Answer:
     logits: Tensor | None = None  # [len(given_answer) + 1, vocabulary]: for each, and after them
     likelihood: Likelihood | None = None  # of the request's continuation
     change: Change = UNCHANGED  # by its press while decoding, to entries that a later step read
+    bytes_read: BytesRead | None = None  # if the engine `counts_reads`, and the request had a step
 
 
 class RequestQueue:

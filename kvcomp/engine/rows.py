@@ -20,7 +20,10 @@ from kvcomp.cache.aging import NO_ROUNDING, AnswerRounding, interval_of
 from kvcomp.cache.segment import TAIL_LIMIT
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.cache.transfer import upload
+from kvcomp.engine.selection.index import Selector
+from kvcomp.engine.selection.lanes import Lane, LaneTable, SelectingRow
 from kvcomp.model.caches import RecurrentStates
+from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press, Progress
 
 _LEAST_ROOM = 16
@@ -199,6 +202,7 @@ class PressState:
     calls: int = 0  # since the press last ran
     tokens: int = 0  # fed by those calls
     lookback: Lookback = Lookback()
+    selector: Selector | None = None
 
     def is_due(self, press: Press, new: int, seen: int) -> bool:
         """Whether the press is to run after a call that feeds `new` tokens."""
@@ -216,6 +220,12 @@ class PressState:
             0 if was_pressed else self.calls + 1,
             0 if was_pressed else self.tokens + new,
             Lookback() if remembered is None else self.lookback.plus(remembered),
+            replace(self.selector, index=None) if was_pressed and self.selector else self.selector,
+        )
+
+    def selects(self, is_question: bool) -> bool:
+        return self.selector is not None and not (
+            is_question and self.selector.press.dense_question
         )
 
     @property
@@ -259,7 +269,8 @@ class RowTable:
     the device nothing, and the next one takes its slot.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, counts_reads: bool = False) -> None:
+        self.lanes = LaneTable(counts_reads)  # of the rows that select what they read
         self.slots: list[Row | None] = []  # up to the last that has a row
         self.newest_ids: Tensor | None = None  # what the last step chose, on the device
         self._tails: Tails = {}
@@ -281,6 +292,7 @@ class RowTable:
         for row in leaving:
             if row.slot >= 0:
                 self._stale.add(row.slot)
+                self.lanes.release(id(row))
                 self.slots[row.slot], row.slot, self._attention_plan = None, -1, EMPTY_PLAN
         while self.slots and self.slots[-1] is None:
             self.slots.pop()
@@ -342,6 +354,15 @@ class RowTable:
             self._attention_plan = AttentionPlan(stacks)
         return self._attention_plan
 
+    def lane_for(self, row: Row, new: int, parts: ModelParts) -> Lane:
+        """For a call in which the row feeds `new` tokens, and selects."""
+        assert row.press_state.selector is not None
+        own = SelectingRow(
+            id(row), row.press_state.selector, row.stacks, row.seen, row.tail_length, new,
+            lambda layer: self._tails[layer][0][row.slot, :, : row.tail_length],
+        )  # fmt: skip
+        return self.lanes.lane_for(own, parts)
+
     def upload_ids(self, ids: Sequence[int] | np.ndarray, device: torch.device) -> Tensor:
         """A negative id stands for `newest_ids[id]`, which the host has not read yet."""
         known = np.asarray(ids)
@@ -395,6 +416,7 @@ class RowTable:
 
     def release_tails(self) -> None:
         self._fixed = False
+        self.lanes.drop_idle(at_once=True)
         self.remove([])
 
 

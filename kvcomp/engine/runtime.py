@@ -15,6 +15,7 @@ from kvcomp.model.calls import evaluating, modules_in_training
 from kvcomp.model.identity import Identity
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press, prepare_press
+from kvcomp.press.selector import selecting_layers
 
 _LOCKS: "WeakKeyDictionary[Any, threading.RLock]" = WeakKeyDictionary()
 
@@ -30,6 +31,7 @@ class Runtime:
     backend: str
     keep_going: bool  # whether an error ends only the requests that it belongs to
     cuda_graphs: bool  # whether steps are replayed from graphs where they can be
+    counts_reads: bool = False  # whether each answer says how many bytes it read
     _prepared: dict[int, Press] = field(default_factory=dict)
 
     @cached_property
@@ -55,4 +57,6 @@ class Runtime:
     def prepare(self, press: Press | None) -> None:
         if press is not None and id(press) not in self._prepared:
             prepare_press(press, self.parts.root)
+            if press.selector is not None:
+                selecting_layers(press.selector, self.parts)
             self._prepared[id(press)] = press

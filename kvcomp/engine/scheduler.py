@@ -201,7 +201,7 @@ class _Batch:
         self.running: dict[RunningRequest, int] = {}  # with the bytes set aside; the oldest first
         self.ended = deque[tuple[Request, Answer | Failure]]()
         # A row whose last step has been launched has left the table, and is still running.
-        self.table = RowTable()
+        self.table = RowTable(runtime.counts_reads)
         self.graphs = StepGraphs(runtime, self.table)
         self.compressed = WeakSet[PlannedContext]()  # for as long as anyone may ask of them
         # Each context's copy on the model's devices; None if it lies there already.

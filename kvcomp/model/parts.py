@@ -146,6 +146,12 @@ class ModelParts:
         """Those that cache, and those that read another's cache."""
         return [m for x in self.layers.values() for m in (x.module, *x.readers.values())]
 
+    @cached_property
+    def windowed_layers(self) -> frozenset[int]:
+        """Those that slide, or attend in chunks."""
+        layers = {} if self.window is None else self.layers
+        return frozenset(i for i, x in layers.items() if x.layer_type != "full_attention")
+
     @property
     def attention_name(self) -> str:
         """The model's `attn_implementation`."""

@@ -179,6 +179,15 @@ class Press:
         """
         return 0 if decoding and self.decodes and self.has_finish_decoding else None
 
+    @property
+    def selector(self) -> Any:
+        """This is the [`SelectorPress`][kvcomp.SelectorPress] that chooses what queries read.
+
+        By default it is `None`, and they read all that is stored. A press that holds a selector
+        returns it here.
+        """
+        return None
+
     # For sweeps, and for presses that hold others.
 
     def resized(self, compression_ratio: float = 0.0, budget: int | None = None) -> "Press":

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from kvcomp.press.base import attributes
+from kvcomp.press.base import Press, attributes
 from kvcomp.press.entries import Entries
 from kvcomp.press.layer_inputs import Memo
 
@@ -61,6 +61,16 @@ def shared(method: Callable[[Any, Any], Result]) -> Callable[[Any, Any], Result]
 def same_settings(a: Any, b: Any) -> bool:
     """Whether two presses differ in nothing but their size."""
     return same_value(list(_settings(a).items()), list(_settings(b).items()))
+
+
+def same_press(a: Any, b: Any, any_size: bool) -> bool:
+    """Whether two presses and all inside them are known to be alike, if `any_size` but for that."""
+    if a is b or type(a) is not type(b) or not isinstance(a, Press):
+        return same_value(a, b)
+    ours, theirs = (_settings(x) if any_size else attributes(x) for x in (a, b))
+    return ours.keys() == theirs.keys() and all(
+        same_press(value, theirs[name], any_size) for name, value in ours.items()
+    )
 
 
 def _settings(press: Any) -> dict[str, Any]:

@@ -1,0 +1,188 @@
+"""A context's index: what a selector has made of its stored keys, to choose among them later."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvcomp import keys
+from kvcomp.cache.codecs import in_16_bits
+from kvcomp.cache.dense import unpack
+from kvcomp.cache.segment import Segment, held_bytes
+from kvcomp.cache.stack import SegmentStack
+from kvcomp.cache.transfer import upload
+from kvcomp.model.parts import ModelParts
+from kvcomp.press.selector import (
+    ContextKeys,
+    Pages,
+    SelectorPress,
+    checked_tensors,
+    selecting_layers,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class IndexPart:
+    """Of layers that have one shape and one device, so that one copy takes them all."""
+
+    layers: tuple[int, ...]
+    pages: np.ndarray  # [layers, H]: the finished pages of each head
+    lines: dict[str, Tensor]  # each [all those pages, ...], head after head
+    tables: dict[str, Tensor]  # each [layers, ...]
+    # The names of the lines and of the tables that the press made in float32, if they are now in
+    # 16 bits. They are widened again for a batch.
+    halved: tuple[tuple[str, ...], tuple[str, ...]] = (), ()
+
+
+@dataclass(frozen=True, eq=False)
+class Index:
+    made_by: str  # see `key_of`
+    page_size: int
+    parts: tuple[IndexPart, ...]
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        return tuple(sorted(layer for part in self.parts for layer in part.layers))
+
+    def tensors(self) -> list[Tensor]:
+        return [x for part in self.parts for x in (*part.lines.values(), *part.tables.values())]
+
+    @cached_property
+    def nbytes(self) -> int:
+        return held_bytes(self.tensors())
+
+    def grown_bytes(self, tokens: int) -> int:
+        """What the lines of so many later tokens add."""
+        return tokens // self.page_size * self._bytes_per_page
+
+    @cached_property
+    def _bytes_per_page(self) -> int:
+        """What one more page in every head adds."""
+        lines = ((x, part.pages.size) for part in self.parts for x in part.lines.values())
+        return sum(x.shape[1:].numel() * x.itemsize * heads for x, heads in lines)
+
+
+@dataclass(frozen=True, eq=False)
+class Selector:
+    """What a row carries if it selects."""
+
+    press: SelectorPress
+    index: Index | None  # of its first entries. None once a decoding press has changed those.
+    seed: int = 0
+
+
+def key_of(press: SelectorPress) -> str:
+    """Presses with the same key make the same index."""
+    return keys.of_object(press, unreadable="the same")
+
+
+def alike_layers(press: SelectorPress, parts: ModelParts) -> list[tuple[int, ...]]:
+    """The layers of each `IndexPart`."""
+    alike: dict[Hashable, list[int]] = {}
+    for layer in selecting_layers(press, parts):
+        spec = parts.layers[layer]
+        alike.setdefault((parts.device(layer), spec.kv_heads, spec.key_size), []).append(layer)
+    return [tuple(layers) for layers in alike.values()]
+
+
+@torch.no_grad()
+def index_of(
+    press: SelectorPress,
+    parts: ModelParts,
+    stacks: Sequence[SegmentStack],
+    tokens: int,
+    halved: bool = False,
+) -> Index:
+    """Of all the entries in the stacks, which have no keep masks and lie on the model's devices."""
+    size, name, found = press.page_size_for(tokens), type(press).__name__, []
+    for layers in alike_layers(press, parts):
+        pages, lines, tables = [], [], []
+        for layer in layers:
+            segments = [segment for stack in stacks for segment in stack.layers[layer]]
+            counts, entries = entry_counts(segments), unpack(segments)
+            own_keys, positions = _from_the_start(entries.keys, entries.positions, counts)
+            view = ContextKeys(layer, own_keys, positions, tokens, size, parts.layers[layer].rope)
+            tables.append(checked_tensors(press.tables(view), f"{name}.tables", layer))
+            pages.append(counts // size)
+            lines.append(page_lines(press, layer, own_keys, pages[-1], size, tables[-1]))
+        joined = {x: torch.cat([own[x] for own in lines]) for x in _names(lines, f"{name}.index")}
+        stacked = {x: _padded([own[x] for own in tables]) for x in _names(tables, f"{name}.tables")}
+        found.append(IndexPart(layers, np.stack(pages), joined, stacked))
+    return Index(key_of(press), size, tuple(map(_halved, found) if halved else found))
+
+
+def page_lines(
+    press: SelectorPress,
+    layer: int,
+    keys: Tensor,
+    pages: np.ndarray,
+    size: int,
+    tables: Mapping[str, Tensor],
+) -> dict[str, Tensor]:
+    """The lines of each head's first `pages` of `keys` `[H, T, D]`, head after head."""
+    most = max(1, int(pages.max()))  # with none, a press would still have to say its shapes
+    keys = F.pad(keys, (0, 0, 0, most * size - keys.shape[1])).unflatten(1, (most, size))
+    view = Pages(layer, keys[None], {name: table[None] for name, table in tables.items()})
+    method = f"{type(press).__name__}.index"
+    lines = checked_tensors(press.index(view), method, layer, (1, len(keys), most))
+    wanted = upload(np.flatnonzero(np.arange(most) < pages[:, None]), keys.device)
+    return {name: x.flatten(0, 2).index_select(0, wanted) for name, x in lines.items()}
+
+
+def entry_counts(segments: Sequence[Segment]) -> np.ndarray:
+    return np.sum([segment.lengths for segment in segments], axis=0)
+
+
+def side_by_side(
+    stacks: Sequence[SegmentStack], layers: Sequence[int]
+) -> Iterator[tuple[slice, list[Segment]]]:
+    """Runs of the `layers` that lie together in the same slabs, with their segments. No copy."""
+    done = 0
+    for _, run in groupby(
+        enumerate(layers), key=lambda x: [own.layers.run_key(x[1], x[0]) for own in stacks]
+    ):
+        own = tuple(layer for _, layer in run)
+        segments = [segment for stack in stacks for segment in stack.layers.stacked(own)]
+        yield slice(done, done := done + len(own)), segments
+
+
+def _from_the_start(keys: Tensor, positions: Tensor, counts: np.ndarray) -> tuple[Tensor, Tensor]:
+    """With the empty slots of a shorter head at its end, and not at its start."""
+    if counts.min() == counts.max():
+        return keys, positions
+    slots = torch.arange(keys.shape[1], device=keys.device)
+    order = (slots + upload(counts.max() - counts, keys.device)[:, None]) % len(slots)
+    positions = positions.gather(1, order)
+    keys = keys.take_along_dim(order[..., None], dim=1)
+    return keys.masked_fill(positions[..., None] < 0, 0), positions
+
+
+def _names(by_layer: Sequence[Mapping[str, Tensor]], method: str) -> list[str]:
+    if len(found := {frozenset(own) for own in by_layer}) > 1:
+        raise ValueError(
+            f"{method} must give the same names in every layer; got {sorted(map(sorted, found))}."
+        )
+    return list(by_layer[0])
+
+
+def _padded(tensors: Sequence[Tensor]) -> Tensor:
+    """Stacked, with zeros where one is smaller than the others."""
+    shape = map(max, zip(*(tensor.shape for tensor in tensors), strict=True))
+    stacked = tensors[0].new_zeros((len(tensors), *shape))
+    for target, tensor in zip(stacked, tensors, strict=True):
+        target[tuple(map(slice, tensor.shape))] = tensor
+    return stacked
+
+
+def _halved(part: IndexPart) -> IndexPart:
+    lines, tables = (
+        {name: in_16_bits(x) for name, x in own.items() if x.dtype == torch.float32}
+        for own in (part.lines, part.tables)
+    )
+    halved = tuple(lines), tuple(tables)
+    return replace(part, lines=part.lines | lines, tables=part.tables | tables, halved=halved)
