@@ -4,10 +4,11 @@ A press that runs in bulk packs all the layers that it saw at once, and most of 
 by those buffers. So it does not grow with the number of layers.
 """
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 from torch import Tensor
@@ -130,6 +131,21 @@ class Layers(Mapping[int, Segments]):
     def updated(self, new: "Layers") -> "Layers":
         """With the layers of `new` in place of its own."""
         return Layers(new.slabs + Layers.of({i: self[i] for i in self if i not in new}).slabs)
+
+    def split_by(self, key: Callable[[int], Hashable]) -> list[Slab]:
+        """Its slabs, cut wherever the key changes from one layer to the next. Nothing is copied."""
+        slabs = []
+        for number, slab in enumerate(self.slabs):
+            done = 0
+            for _, run in groupby(slab.layers, key):
+                own = tuple(run)
+                slabs.append(Slab(own, self._part(number, done, done := done + len(own))))
+        return slabs
+
+    @cached_property
+    def placements(self) -> "WeakValueDictionary[Hashable, Layers]":
+        """Its copies in other places, so that the cells of a sweep share those too."""
+        return WeakValueDictionary()
 
     @cached_property
     def forms(self) -> dict[int, StorageForm]:

@@ -8,18 +8,19 @@ from typing import Any
 from torch import Tensor
 
 from kvcomp.cache.aging import NO_ROUNDING, AnswerRounding, reaches_into
-from kvcomp.cache.segment import held_bytes, on_devices
+from kvcomp.cache.host import bytes_of_entries, placed
+from kvcomp.cache.segment import held_bytes
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.position_span import PositionSpan
 from kvcomp.engine.rows import PressState, Row
 from kvcomp.engine.sampling import Likelihood
-from kvcomp.engine.selection.index import Index, Selector, index_of
+from kvcomp.engine.selection.index import Index, Selector, alike_layers, index_of
 from kvcomp.errors import Failure, UnsupportedError
 from kvcomp.model.caches import RecurrentStates
 from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
-from kvcomp.press.selector import SelectorPress
+from kvcomp.press.selector import SelectorPress, selecting_layers
 from kvcomp.prompt.builder import Prompt
 
 
@@ -90,6 +91,13 @@ class Context:
         """What it holds when it shares nothing with another context."""
         return self.stack.own_bytes + self.state_bytes + self.index_bytes
 
+    @cached_property
+    def host_bytes(self) -> int:
+        """The part of `cache_bytes` that lies in host memory, or would beside a GPU."""
+        if self.index is None or self.selector is None or not self.selector.on_host:
+            return 0
+        return bytes_of_entries(self.stack, self.index.layers)
+
     @property
     def index_bytes(self) -> int:
         return 0 if self.index is None else self.index.nbytes
@@ -126,19 +134,51 @@ class Context:
         """With a new index, by this press. The entries must lie on the model's devices."""
         stack = self.stack.copied_out()
         index = index_of(press, parts, [stack], self.length, in_16_bits)
-        return replace(self, stack=stack, index=index, selector=press)
+        return replace(self, stack=placed_for(press, parts, stack), index=index, selector=press)
 
     def on_devices_of(self, parts: ModelParts) -> "Context":
-        """Itself, unless it was loaded from a file or made on another device."""
-        if all(x.segment.keys.device == parts.device(i) for i, x in self.stack.slab_of.items()):
+        """Itself, unless it was loaded from a file or made on another device.
+
+        Under a selector with `on_host`, the entries go to host memory, or stay there.
+        """
+        stack = placed_for(self.selector, parts, self.stack)
+        index = self._index_on_devices_of(parts, stack)
+        if stack is self.stack and index is self.index:
             return self
-        stack = self.stack
-        segments = on_devices({i: stack.segments(i) for i in stack.layers}, parts.device)
         states = {
-            index: {name: state.to(parts.device(index)) for name, state in own.items()}
-            for index, own in self.recurrent_states.items()
+            layer: {name: state.to(parts.device(layer)) for name, state in own.items()}
+            for layer, own in self.recurrent_states.items()
         }
-        return replace(self, stack=SegmentStack(segments), recurrent_states=states)
+        return replace(self, stack=stack, index=index, recurrent_states=states)
+
+    def for_prefill(self, parts: ModelParts) -> "Context":
+        """With all entries on the model's devices, for a call that reads them all."""
+        context = self.on_devices_of(parts)
+        stack = placed(context.stack, parts.device)
+        return context if stack is context.stack else replace(context, stack=stack)
+
+    def _index_on_devices_of(self, parts: ModelParts, stack: SegmentStack) -> Index | None:
+        """It is made again if the model's layers are spread over other devices than they were."""
+        if (index := self.index) is None or self.selector is None:
+            return index
+        if [part.layers for part in index.parts] != alike_layers(self.selector, parts):
+            halved = any(any(part.halved) for part in index.parts)
+            return index_of(self.selector, parts, [stack], self.length, halved)
+        moved = []
+        for part in index.parts:
+            device = parts.device(part.layers[0])
+            if any(x.device != device for x in (*part.lines.values(), *part.tables.values())):
+                lines = {name: x.to(device) for name, x in part.lines.items()}
+                tables = {name: x.to(device) for name, x in part.tables.items()}
+                part = replace(part, lines=lines, tables=tables)
+            moved.append(part)
+        return index if tuple(moved) == index.parts else replace(index, parts=tuple(moved))
+
+
+def placed_for(press: SelectorPress | None, parts: ModelParts, stack: SegmentStack) -> SegmentStack:
+    """On the model's devices, but for the entries that the selector wants in host memory."""
+    on_host = selecting_layers(press, parts) if press is not None and press.on_host else ()
+    return placed(stack, parts.device, on_host)
 
 
 @dataclass(eq=False)
