@@ -10,6 +10,9 @@ Lanes = dict[str, list[Measures]]
 _UNITS = {
     "seconds": ("s", 1),
     "step": ("ms per step", 1000),
+    "attention": ("ms of attention in a step", 1000),
+    "allocated": ("MB allocated in a layer's step", 1e-6),
+    "added operations": ("operations added to a layer", 1),
     "for a context": ("s for a context", 1),
     "added to a context": ("ms added to a context", 1000),
     "added to a step": ("ms added to a step", 1000),

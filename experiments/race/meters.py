@@ -40,6 +40,7 @@ class OperationCounter(TorchDispatchMode):
     """Counts the operations that compute or copy, and not those that give a view of their input."""
 
     count = 0
+    allocated = 0  # the bytes of all the new tensors that they return
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -48,11 +49,14 @@ class OperationCounter(TorchDispatchMode):
             result = func.decompose(*args, **kwargs)
         if result is NotImplemented:
             result = func(*args, **kwargs)
-            made = _storages(result)
-            is_view = made and made <= _storages((args, kwargs)) and not func._schema.is_mutable
+            made, given = _storages(result), _storages((args, kwargs))
+            is_view = made and made.keys() <= given.keys() and not func._schema.is_mutable
             self.count += not is_view
+            self.allocated += sum(size for storage, size in made.items() if storage not in given)
         return result
 
 
-def _storages(values: Any) -> set[int]:
-    return {x.untyped_storage()._cdata for x in tree_leaves(values) if isinstance(x, torch.Tensor)}
+def _storages(values: Any) -> dict[int, int]:
+    """Each with its bytes."""
+    found = (x.untyped_storage() for x in tree_leaves(values) if isinstance(x, torch.Tensor))
+    return {storage._cdata: storage.nbytes() for storage in found}

@@ -12,7 +12,8 @@ from experiments.race.job import Entry, Job
 from experiments.race.workloads import QUESTION, RKV
 
 _TASK = "kv-press-text-generation"
-_CLASSES = {x.lower(): x for x in ("Knorm", "KeyDiff", "SnapKV", "KVzip", "Condense", "RKV", "H2O")}
+_NAMES = "Knorm", "KeyDiff", "SnapKV", "KVzip", "Condense", "RKV", "H2O", "Quest"
+_CLASSES = {name.lower(): name for name in _NAMES}
 
 
 class Side:

@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from experiments.race import host, turns
+from experiments.race import host, selection, turns
 from experiments.race.installs import check_imported_from
 from experiments.race.job import OUR_SIDES, Entry, Job
 from experiments.race.pipeline import answer, batch, operations, prefill
@@ -19,10 +19,12 @@ _KINDS = {
     "added_to_context": host.added_to_context,
     "added_to_step": host.added_to_step,
     "answer": answer,
+    "attention": selection.attention,
     "batch": batch,
     "operations": operations,
     "outside_model": host.outside_model,
     "prefill": prefill,
+    "selection_operations": selection.operations,
     "sweep": sweep,
 }
 

@@ -158,6 +158,28 @@ def cpu_workloads(contexts: int | None = None, scale: float = 1) -> dict[str, Wo
             "sweep", [short], four, _RATIOS, _TIME_AND_MEMORY, target=_faster_than_peer(12)
         ),
         "decoding_sweep_64": _decoding_sweep(contexts or 64, _US_AND_PEER, _faster_than_peer(8)),
+        "quest_operations": Workload(
+            "selection_operations",
+            _unequal(64, contexts or 64),
+            ["quest"],
+            [],
+            ("added operations",),
+            ("kvcomp",),
+            press_options={"budget": 48, "dense_layers": 0},
+            target=Target("kvcomp", "kvcomp 1 row", 1),
+        ),
+        "quest": Workload(
+            "attention",
+            [int(7800 * scale)] * (contexts or 8),
+            ["quest"],
+            [],
+            ("attention", "step", "allocated"),
+            ("kvcomp",),
+            extra_rounds=4,
+            press_options={"budget": max(48, int(512 * scale))},
+            new_tokens=12,
+            target=Target(f"kvcomp {NO_PRESS}", "kvcomp", 3, at_least=True),
+        ),
         "decode_ada_0.9": _decode(long, "ada_snapkv", 0.9),
         "decode_ada_0.5": _decode(long, "ada_snapkv", 0.5, _NO_STOCK),
         "decode_knorm_0.9": _decode(long, "knorm", 0.9, _NO_STOCK),
@@ -236,6 +258,9 @@ def gpu_workloads(contexts: int | None = None, scale: float = 1) -> dict[str, Wo
         "rkv_128_rows": _beside_no_press(contexts or 128, "rkv", RKV, reasoning, at_most=1),
         "decode_4bit_32k": _decode(short, "ada_snapkv", 0.5, ("kvcomp",), variants=_FOUR_BITS),
         "no_graphs_32k": _decode(short, "ada_snapkv", 0.9, ("kvcomp",), variants=no_graphs),
+        "quest_128k": Workload(
+            "answer", [long], ["quest"], [], ("step",), ("kvcomp",), press_options={"budget": 2048}
+        ),
         "decode_32k": _decode(short, "ada_snapkv", 0.9),
         "decoding_sweep": _decoding_sweep(contexts or 64, _NO_PEER),
         "chunked_32k": _alone("prefill", [short], [0.9], options=chunked),

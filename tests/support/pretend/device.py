@@ -186,6 +186,8 @@ def _of_selected(reference, inputs):
     assert all(x.is_contiguous() for x in (stored.counts, stored.places, stored.lines))
     assert inputs.tail_rows.is_contiguous() and inputs.tail_columns.is_contiguous()
     for row, lines in enumerate(stored.lines):
+        if not inputs.seen[row].any():  # the kernel reads nothing of an idle row
+            continue
         used = lines[lines[:, Field.ENTRIES] > 0]
         held = [[len(x.keys), x.keys.data_ptr()] for x in stored.segments(row) if len(x.keys)]
         assert used[:, fields].tolist() == held, f"The lines of row {row} are not its segments'"
