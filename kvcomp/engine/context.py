@@ -72,6 +72,8 @@ class Context:
     answer_rounding: AnswerRounding = NO_ROUNDING
     index: Index | None = None  # if a press chooses what its queries read
     selector: SelectorPress | None = None  # that press, unless this was loaded from a file
+    selector_name: str | None = None  # its class, if this was loaded from a file
+    press_settings: Any = None  # as JSON, of the whole press if it held a selector
 
     @property
     def length(self) -> int:

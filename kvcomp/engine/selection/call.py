@@ -19,6 +19,7 @@ from kvcomp.attention.backend import attend, selected_kernel
 from kvcomp.attention.inputs import AttentionInput, Layout, tile_elements
 from kvcomp.attention.plan import AttentionPlan
 from kvcomp.attention.selected import SelectedInput
+from kvcomp.cache.gradients import refusing_backward
 from kvcomp.cache.transfer import upload
 from kvcomp.engine.selection.lanes import Group, Lane, Shelf
 from kvcomp.engine.selection.reads import in_16_bit_bytes
@@ -236,6 +237,9 @@ class _RunCall:
                 if self.group.counts_reads:
                     sizes.append(self._bytes_of(step, selection, chosen, shelf, at))
             outputs.append(self._kernel(chosen).attend(chosen))
+            if chosen.products is not None and outputs[-1].requires_grad:
+                reason = f"{self._name} gives attention logits of its own, which have no gradient."
+                outputs[-1] = refusing_backward(outputs[-1], outputs[-1:], reason)
         if sizes:
             self._bytes_read.append(torch.cat(sizes, dim=1).to(run.rows.device))
         output = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=3)

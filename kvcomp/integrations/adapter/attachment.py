@@ -34,6 +34,7 @@ from kvcomp.model.parts import ModelParts
 from kvcomp.model.peft_adapters import active_configs, check_can_be_pressed
 from kvcomp.model.tokens import Tokens
 from kvcomp.press.base import Press, prepare_press
+from kvcomp.press.selector import selecting_layers
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +78,8 @@ def _opened(parts: ModelParts, block: "_WithBlock") -> Iterator[None]:
     if (press := block.press) is not None:
         check_can_be_pressed(active_configs(parts))
         prepare_press(press, parts.root)
+        if press.selector is not None:
+            selecting_layers(press.selector, parts)
     with ExitStack() as undo:
         undo.enter_context(checks.guard_wrappers(parts))
         with lock_of(parts):  # the engine's steps, in other threads, hook the model too

@@ -19,10 +19,13 @@ from kvcomp.cache.layers import Layers
 from kvcomp.cache.segment import SIDES, Segments, held_bytes
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.rows import PressState
+from kvcomp.engine.selection.index import Selector
+from kvcomp.engine.selection.lanes import LaneTable
 from kvcomp.model import caches
 from kvcomp.model.caches import PassThroughLayer
 from kvcomp.model.parts import LayerSpec
 from kvcomp.model.tokens import EMBEDDED
+from kvcomp.press.selector import SelectorPress
 
 PADDING = -2  # in place of a token id: padding, or a slot not yet used
 _UNKNOWN = -1
@@ -41,6 +44,9 @@ class CacheRow:
     def with_layers(self, layers: Layers) -> "CacheRow":
         old = self.stacks[0].layers if self.stacks else Layers()
         return replace(self, stacks=(SegmentStack(old.updated(layers)),))
+
+    def with_selector(self, selector: Selector) -> "CacheRow":
+        return replace(self, press_state=replace(self.press_state, selector=selector))
 
 
 class CacheState:
@@ -65,10 +71,25 @@ class CacheState:
         self.ids = counts.new_empty(len(counts), 0)  # [B, T] the tail's tokens
         self.cursor: Tensor | None = None  # the tail's used slots, once its shape is fixed
         self.call: Any = None  # the forward call in progress
+        self.lanes = LaneTable()  # of the rows that select. They hold nothing that cannot be remade
+        self.question_slot: int | None = None  # where a context of the pipeline's ends
         self.set_rows([CacheRow((), PressState(bits=bits, prompt_length=0))] * len(counts))
 
     def set_rows(self, rows: Sequence[CacheRow]) -> None:
         self.rows, self.attention_plan = tuple(rows), AttentionPlan([row.stacks for row in rows])
+
+    @property
+    def selector(self) -> SelectorPress | None:
+        """It is the same in all rows."""
+        selector = self.rows[0].press_state.selector
+        return None if selector is None else selector.press
+
+    def is_question(self, ids: Tensor) -> bool:
+        return ids.shape[1] > 1 or self.seen == self.question_slot
+
+    def drop_lanes(self) -> None:
+        """A crop need not: the line of a page is written again when the page is finished again."""
+        self.lanes = LaneTable()
 
     @property
     def rounding_interval(self) -> int | None:
@@ -133,7 +154,11 @@ class CacheState:
     def select_rows(self, rows: Tensor) -> None:
         for name in ("counts", "digests", "model_rope_offsets", "press_rope_offsets", "ids"):
             setattr(self, name, getattr(self, name)[rows.to(self.ids.device)])
-        self.set_rows([self.rows[row] for row in rows.tolist()])
+        sources = rows.tolist()
+        for number in range(len(self.rows)):
+            if sources[number : number + 1] != [number]:
+                self.lanes.release(number)
+        self.set_rows([self.rows[row] for row in sources])
 
     def _forget_newest(self, counts: Tensor) -> None:
         """Take tokens that the cache no longer holds out of each row's lookback."""
@@ -152,6 +177,7 @@ class CacheState:
 
         def restore() -> None:
             self.__dict__ = state
+            self.drop_lanes()
             for tensor, saved in written:
                 tensor.copy_(saved)
 
@@ -223,6 +249,7 @@ class RaggedLayer(PassThroughLayer):
         self.cropped_by_hand = False  # if so, the segments' positions only give an order
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "RaggedLayer":
+        memo.setdefault(id(self.state.selector), self.state.selector)  # it may hold a model
         return deep_copy(self, list(tensors_in([self.tail, self.state.rows], links=True)), memo)
 
     def append(self, keys: Tensor, values: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
@@ -412,7 +439,7 @@ def kept_positions(cache: Cache, layer: int) -> list[list[list[int]]]:
 
 
 def cache_bytes(cache: Cache) -> int:
-    """Return the bytes that a cache's tensors hold, with their spare room and bookkeeping."""
+    """Return the bytes that a cache's tensors hold, with spare room, bookkeeping and any index."""
     return held_bytes(tensors_in(caches.all_layers(cache, 0)))
 
 
@@ -426,7 +453,11 @@ def tensors_in(item: Any, links: bool = False) -> Iterator[Tensor]:
             yield from tensors_in(part, links)
     elif isinstance(item, CacheRow):
         yield from item.press_state.lookback.tensors()
+        if (selector := item.press_state.selector) is not None and selector.index is not None:
+            yield from selector.index.tensors()
         for segment in (x for stack in item.stacks for x in stack.all_segments()):
             yield from segment.tensors(links)
+    elif isinstance(item, LaneTable):
+        yield from item.tensors()
     elif isinstance(item, caches.LayerBase | CacheState) or caches.is_recurrent(item):
         yield from tensors_in(vars(item), links)

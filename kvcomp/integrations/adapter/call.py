@@ -28,8 +28,10 @@ from kvcomp.engine.rows import (
     TokenInputs,
     lookback_limit,
 )
+from kvcomp.engine.selection.call import Selecting
+from kvcomp.engine.selection.index import Selector
 from kvcomp.errors import UnsupportedError
-from kvcomp.integrations.adapter import checks, convert
+from kvcomp.integrations.adapter import checks, convert, selection
 from kvcomp.integrations.adapter.cache import PADDING, CacheRow, CacheState, state_of, tensors_in
 from kvcomp.model import caches, calls, limits
 from kvcomp.model.attention_interface import padding_of
@@ -71,12 +73,14 @@ class CacheCall(StoringCall):
         cache: Any,
         state: CacheState,
         ids: Tensor,
+        selecting: Selecting | None = None,
     ) -> None:
         """Record the new `ids` `[B, Q]`, which are PADDING where the caller's mask says so."""
         super().__init__(parts, backend)
-        self.cache, self.state = cache, state
+        self.cache, self.state, self.selecting = cache, state, selecting
         self.depth = depth  # of the model, among the nested ones, that was called
-        self.traceable = static = state.cursor is not None
+        static = state.cursor is not None
+        self.traceable = static and selecting is None
         self.past = state.seen if state.cursor is None else state.start + state.cursor  # slots
         self._slots = state.append(ids.to(state.ids.device))
         positions = state.positions()
@@ -103,6 +107,8 @@ class CacheCall(StoringCall):
         if not (first or press.decodes):
             checks.check_same_press(state, press)
             return
+        if not first:
+            checks.check_same_selector(state, press)
         self.compresses, self.hooked_press, self.prefills = True, press, first
         state.evicts_while_decoding = press.decodes
         self._rows, lookback = [], 0 if first else press.lookback
@@ -180,7 +186,11 @@ class CacheCall(StoringCall):
                 "telling which of its entries the window covers. Use a press, which records "
                 "positions."
             )
-        return attend(inputs, self.backend).movedim(3, 1), inputs
+        if self.selecting is None:
+            return attend(inputs, self.backend).movedim(3, 1), inputs
+        if inputs.future_mask is not None:
+            raise UnsupportedError("Under a selector, no token after the context sees a later one.")
+        return self.selecting.attend(inputs).movedim(3, 1), inputs
 
     def store(
         self, attended: Any, hidden_states: Tensor, presses: Sequence[Press | None] | None
@@ -216,12 +226,13 @@ class CacheCall(StoringCall):
             state.press_rope_offsets = state.counts.new_tensor(offsets)
         # Each row gets a record of its own, as beams outlive each other.
         remembered = {i: x.copied_out() for i, x in self._recorder.remembered().items()}
-        rows = []
+        chooser, rows = selection.as_it_is_now(press.selector if self.prefills else None), []
         for number, (row, plan) in enumerate(zip(state.rows, self._rows, strict=True)):
             own = plan.state
             if self.prefills:
                 rounding = rounding_after(press, row.stacks[0], plan.seen, own.bits)
-                own = replace(own, rounding=rounding).after_rounding(plan.seen)
+                selector = None if chooser is None else Selector(chooser, None)
+                own = replace(own, rounding=rounding, selector=selector).after_rounding(plan.seen)
             elif plan.new:
                 own = own.after_call(plan.new, plan.seen, plan.is_due, remembered.get(number))
             rows.append(CacheRow(row.stacks, own))
@@ -229,7 +240,8 @@ class CacheCall(StoringCall):
         if self.prefills:
             state.pressed_by = checks.settings_of(press)
         if self.folds:
-            convert.seal(self.cache, state, [self.prefills or x.is_due for x in self._rows])
+            in_bits = [self.prefills or x.is_due for x in self._rows]
+            convert.seal(self.cache, self.parts, state, in_bits)
 
     def abandon(self) -> None:
         self.state.call = None
@@ -256,7 +268,10 @@ def begin_call(
     """Open a call on the cache, unless the cache is plain and stays so."""
     if torch.compiler.is_compiling() or _is_capturing():
         state = state_of(cache)
-        if (
+        if state is not None and state.selector is not None:
+            if not torch.compiler.is_compiling():
+                checks.refuse_capture(state.selector)
+        elif (
             state is not None
             and state.cursor is not None
             and not (settings.press and settings.press.decodes)
@@ -318,8 +333,10 @@ def _begin_checked(
         ids = _without_padding(parts, state, ids, mask)
         checks.check_continuation(parts, state, ids, kwargs)
         checks.check_limit(parts, state, ids, kwargs.get("position_ids"))
-        convert.round_aged_entries(cache, state)
-        call = state.call = CacheCall(parts, settings.backend, depth, cache, state, ids)
+        checks.check_dense_question(state, ids, kwargs)
+        convert.round_aged_entries(cache, parts, state)
+        selecting = selection.selecting_for(parts, settings.backend, cache, state, ids)
+        call = state.call = CacheCall(parts, settings.backend, depth, cache, state, ids, selecting)
         if settings.press is not None:
             if past == 0:
                 checks.check_no_labels(settings.press, kwargs)
@@ -432,6 +449,8 @@ def _finish_checked(call: CacheCall) -> None:
         limits.check_attended(call.parts, call.parts.layers, call.attended)
         if call.prefills:
             limits.check_states_are_cached(call.parts, call.cache)
+        if call.selecting is not None:
+            selection.check_selections(call.selecting)
         call.state.call = None
         if call.compresses:
             call.finish_press()

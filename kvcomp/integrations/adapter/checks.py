@@ -33,6 +33,7 @@ from kvcomp.model.peft_adapters import (
     peft_wrappers,
 )
 from kvcomp.press.base import Press, attributes
+from kvcomp.press.selector import SelectorPress
 
 _TWO_CALLS = (
     "Feed the context in one call with a cache, and what is to be scored in a second call on "
@@ -149,11 +150,32 @@ def refuse_backward(decoder_output: Any) -> None:
 
 def check_no_labels(press: Press, kwargs: Mapping[str, Any]) -> None:
     """For the call that is compressed."""
-    if any(value is not None for name, value in kwargs.items() if name.endswith("labels")):
+    if _has_labels(kwargs):
         raise ValueError(
             f"{type(press).__name__} compresses the cache after attention has read it, so this "
             f"call's loss would be the uncompressed model's, at any ratio. {_TWO_CALLS}"
         )
+
+
+def check_dense_question(state: CacheState, ids: Tensor, kwargs: Mapping[str, Any]) -> None:
+    press = state.selector
+    if press and press.dense_question and state.is_question(ids) and _has_labels(kwargs):
+        raise ValueError(
+            f"{type(press).__name__} has dense_question=True, so this call reads everything, and "
+            "its loss would be the same at any budget. Feed what is to be scored one token at a "
+            "time, or use `pipe.log_likelihood`."
+        )
+
+
+def _has_labels(kwargs: Mapping[str, Any]) -> bool:
+    return any(value is not None for name, value in kwargs.items() if name.endswith("labels"))
+
+
+def refuse_capture(press: Press) -> NoReturn:
+    raise UnsupportedError(
+        f"A CUDA graph cannot capture your own call under {type(press).__name__}. Call the model "
+        "without one, or use the pipeline, which records its steps with their selection."
+    )
 
 
 def refuse_one_token(press: Press) -> NoReturn:
@@ -265,6 +287,25 @@ def check_same_press(state: CacheState, press: Press) -> None:
         raise ValueError(
             f"{name} would not run: {earlier} has compressed this cache already"
             f"{', with other settings' if earlier == name else ''}. {advice}"
+        )
+
+
+def check_same_selector(state: CacheState, press: Press) -> None:
+    """A decoding press may join a cache at any time, but only a prefill gives it a selector."""
+    wanted, own = press.selector, state.selector
+    if wanted is not None and (own is None or settings_of(own) != settings_of(wanted)):
+        raise ValueError(
+            f"{type(wanted).__name__} would not run: this cache was compressed without it, or "
+            "with other settings. Pass an empty cache."
+        )
+    check_decodes_on_device(own, press)
+
+
+def check_decodes_on_device(selector: SelectorPress | None, press: Press | None) -> None:
+    if selector is not None and selector.on_host and press is not None and press.decodes:
+        raise UnsupportedError(
+            f"{type(press).__name__} acts while decoding, which needs all entries on the device, "
+            f"and {type(selector).__name__} has on_host=True."
         )
 
 

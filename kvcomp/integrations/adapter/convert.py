@@ -14,7 +14,8 @@ from kvcomp.cache.codecs import check_bits
 from kvcomp.cache.layers import Layers, Slab
 from kvcomp.cache.segment import Segment, Segments, narrow_positions
 from kvcomp.cache.stack import SegmentStack
-from kvcomp.engine.context import Context
+from kvcomp.engine.context import Context, placed_for
+from kvcomp.engine.selection.index import index_of
 from kvcomp.errors import UnsupportedError
 from kvcomp.integrations.adapter.cache import (
     CacheRow,
@@ -24,6 +25,7 @@ from kvcomp.integrations.adapter.cache import (
     ragged_layers,
     state_of,
 )
+from kvcomp.integrations.adapter.selection import as_it_is_now
 from kvcomp.model import caches
 from kvcomp.model.parts import ModelParts
 
@@ -85,7 +87,7 @@ def repair(cache: Any, parts: ModelParts, seen: int, real: Tensor | None) -> Cac
     return state
 
 
-def round_aged_entries(cache: Any, state: CacheState) -> None:
+def round_aged_entries(cache: Any, parts: ModelParts, state: CacheState) -> None:
     """Before a call, so that the caller could still crop what the last one fed.
 
     All tails become segments together, but each row is rounded at its own intervals.
@@ -113,39 +115,54 @@ def round_aged_entries(cache: Any, state: CacheState) -> None:
     for layer in layers.values():
         layer.tail = None
     state.set_rows(rows)
-    seal(cache, state, due)
+    seal(cache, parts, state, due)
 
 
-def seal(cache: Any, state: CacheState, in_bits: Sequence[bool]) -> None:
+def seal(cache: Any, parts: ModelParts, state: CacheState, in_bits: Sequence[bool]) -> None:
     """End a compression: every layer has moved its tail into the rows' segments.
 
     `in_bits` says of each row whether its entries are now stored in its `bits`.
     """
     state.fold()
+    state.drop_lanes()  # they would keep the old stacks alive
     pairs = zip(state.rows, in_bits, strict=True)
     stacks = [x.stacks[0].copied_out(x.press_state.bits if rounds else None) for x, rounds in pairs]
     if state.capacity is not None:  # a compiler cannot follow how a layer is cut out of a slab
         stacks = [SegmentStack(dict(stack.layers)) for stack in stacks]
-    state.set_rows([replace(x, stacks=(own,)) for x, own in zip(state.rows, stacks, strict=True)])
+    rows = [replace(x, stacks=(own,)) for x, own in zip(state.rows, stacks, strict=True)]
+    if state.selector is not None:
+        rows = [_indexed(x, parts, n) for x, n in zip(rows, state.counts.tolist(), strict=True)]
+    state.set_rows(rows)
     if state.capacity is not None:
         for layer in ragged_layers(cache).values():
             layer.reserve()
 
 
+def _indexed(row: CacheRow, parts: ModelParts, seen: int) -> CacheRow:
+    """With a new index if a press has run on it. Rounding alone leaves the old one."""
+    selector = row.press_state.selector
+    assert selector is not None
+    index = selector.index or index_of(selector.press, parts, row.stacks, seen)
+    stack = placed_for(selector.press, parts, row.stacks[0])
+    return replace(row, stacks=(stack,)).with_selector(replace(selector, index=index))
+
+
 def cache_of(context: Context, parts: ModelParts, cache: Any = None) -> Any:
     """An empty `cache`, or a new one, filled with the context. It shares the context's entries."""
     cache = DynamicCache(config=parts.decoder.config) if cache is None else cache
+    context = replace(context, selector=as_it_is_now(context.selector))
     context, device = context.on_devices_of(parts), parts.input_device
     caches.check_room(context.length, caches.capacity(cache, parts.window))
     state = make_ragged(cache, parts, torch.tensor([context.length], device=device), context.length)
     state.model_rope_offsets += context.model_rope_offset
     state.press_rope_offsets += context.press_rope_offset
+    state.question_slot = context.length
     state.digests = digest_of(context.prompt.tokens.ids).to(device)
     bits, press_state = caches.bits(cache) or context.bits, context.new_row().press_state
     press_state = replace(press_state, bits=bits, prompt_length=context.length)
     state.set_rows([CacheRow((context.stack,), press_state)])
     caches.load_states(cache, [context.recurrent_states], context.length)
-    seal(cache, state, [True])
+    seal(cache, parts, state, [True])
     return cache
 
 

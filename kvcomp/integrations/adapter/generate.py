@@ -17,6 +17,7 @@ from kvcomp.errors import UnsupportedError
 from kvcomp.integrations.adapter import checks, convert
 from kvcomp.integrations.adapter.cache import CacheState, state_of
 from kvcomp.integrations.adapter.call import BlockSettings
+from kvcomp.integrations.adapter.selection import seeding_each_answer
 from kvcomp.model import calls
 from kvcomp.model.generation import generation_option, given_option
 from kvcomp.model.parts import ModelParts
@@ -54,6 +55,8 @@ def guard_generate(
                 _settle_options(parts, settings().press, cache, kwargs)
                 if _draft_option(model, kwargs):
                     undo.enter_context(_feeding_only_new_tokens(model, cache))
+                if _selects(settings(), cache) and generation_option(model, kwargs, "do_sample"):
+                    undo.enter_context(seeding_each_answer(parts.input_device))
             return stock(**kwargs)
 
     with (
@@ -65,6 +68,10 @@ def guard_generate(
 
 def _is_ours(settings: BlockSettings, cache: Any) -> bool:
     return settings.press is not None or state_of(cache) is not None
+
+
+def _selects(settings: BlockSettings, cache: Any) -> bool:
+    return any(x is not None and x.selector is not None for x in (settings.press, state_of(cache)))
 
 
 def refuse_after_block(press: Press, streamer: Any) -> NoReturn:
@@ -211,6 +218,8 @@ def _why_drafts_are_inexact(
             "draft tokens would be compressed with the prompt. Compress the context in a call of "
             "its own, and pass that cache"
         )
+    if state.selector is not None and state.selector.dense_question:
+        return "with dense_question=True, the guessed tokens would read everything, as a question"
     if parts.recurrent:
         return "this model's recurrent layers would keep a trace of rejected draft tokens"
     if ids is None:

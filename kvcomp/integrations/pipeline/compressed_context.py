@@ -3,23 +3,17 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 from transformers import Cache
 
-from kvcomp import keys
 from kvcomp.engine import context_file
 from kvcomp.engine.context import Context
 from kvcomp.integrations.adapter.convert import cache_of
-from kvcomp.integrations.kvpress.row_state import copied
+from kvcomp.integrations.adapter.selection import as_it_is_now
 from kvcomp.model.identity import Identity, check_same_model
 from kvcomp.model.parts import ModelParts
-from kvcomp.press.base import Press
-
-# By a press's id and key. Contexts share one copy, so that their rows can be pressed together.
-_copies: "WeakValueDictionary[tuple[int, str], Press]" = WeakValueDictionary()
 
 
 class CompressedContext:
@@ -29,8 +23,12 @@ class CompressedContext:
     """
 
     def __init__(self, context: Context) -> None:
-        press = as_it_is_now(context.decoding_press)
-        self._context = replace(context, model=dict(context.model), decoding_press=press)
+        self._context = replace(
+            context,
+            model=dict(context.model),
+            decoding_press=as_it_is_now(context.decoding_press),
+            selector=as_it_is_now(context.selector),
+        )
 
     @property
     def num_tokens(self) -> int:
@@ -94,14 +92,6 @@ class CompressedContext:
             f"CompressedContext({self.num_tokens} tokens, {self.kept_fraction:.1%} kept, "
             f"{self.cache_bytes / 1e6:.1f} MB)"
         )
-
-
-def as_it_is_now(press: Press | None) -> Press | None:
-    """A copy that no later assignment to the press, or to one inside it, reaches."""
-    if press is None:
-        return None
-    key = id(press), keys.of_object(press, unreadable="the same")
-    return _copies.get(key) or _copies.setdefault(key, copied(press))
 
 
 def check_compressed(context: object) -> None:

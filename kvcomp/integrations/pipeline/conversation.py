@@ -7,7 +7,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from kvcomp.engine.request import check_fits
-from kvcomp.integrations.pipeline.compressed_context import CompressedContext, as_it_is_now
+from kvcomp.integrations.adapter.selection import as_it_is_now
+from kvcomp.integrations.pipeline.compressed_context import CompressedContext
 from kvcomp.integrations.pipeline.inputs import FOR_THE_CONTEXT, is_one_context
 from kvcomp.integrations.pipeline.options import COMPRESSION_ARGUMENTS
 from kvcomp.model.tokens import Span, Tokens
