@@ -80,10 +80,12 @@ def _moved(layers: Layers, places: dict[int, tuple[torch.device, bool]]) -> Laye
 
 def _with_entries_at(segment: Segment, device: torch.device, on_host: bool) -> Segment:
     def moved(column: Tensor) -> Tensor:
+        is_slice = column.nbytes < column.untyped_storage().nbytes()  # it keeps the rest alive
+        if column.device == device and is_on_host(column) == on_host and not is_slice:
+            return column
         if on_host and column.numel():
             return _to_host(column, device)
-        is_slice = column.nbytes < column.untyped_storage().nbytes()  # it keeps the rest alive
-        return column.to(device, copy=is_slice or is_on_host(column))
+        return column.to(device, copy=True)
 
     columns = {name: moved(x) for name, x in _entries(segment).items()}
     return replace(segment, columns=segment.columns | columns)

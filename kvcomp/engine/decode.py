@@ -19,7 +19,7 @@ from kvcomp.cache.segment import TAIL_LIMIT
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.cache.transfer import Download
 from kvcomp.engine.compression import Compression, Phase
-from kvcomp.engine.context import CHANGED, UNCHANGED, Change, Context
+from kvcomp.engine.context import CHANGED, UNCHANGED, Change, Context, placed_for
 from kvcomp.engine.cuda_graphs import StepGraphs
 from kvcomp.engine.forward import (
     BatchKey,
@@ -217,6 +217,8 @@ class RunningRequest:
             stack, change = rounded, CHANGED
         if state.bits is not None and (rounds or was_pressed):
             stack = stack.copied_out(state.bits, shared)
+        if not shared and state.selector is not None:  # it is the row's own copy of the context
+            stack = placed_for(state.selector.press, self._parts, stack)
         return _Stored((*shared, stack), result.press_rope_offset, was_pressed, rounds, change)
 
     # Once the step has been launched. Nothing here needs the device, or can fail.

@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import psutil
 import torch
 
 from kvcomp.cache.segment import TAIL_LIMIT
-from kvcomp.engine.context import Context, PlannedContext
+from kvcomp.engine.context import Context, PlannedContext, outcome_of
 from kvcomp.engine.request import Request
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
@@ -37,12 +37,33 @@ class MemoryPlan:
         self._itemsize, self._bytes_per_token = itemsize, bytes_per_token(parts)
         self._activation_bytes = _ACTIVATIONS_PER_WIDTH * config.hidden_size * itemsize
         self._logit_bytes = _BYTES_PER_LOGIT * config.vocab_size
+        # For the entries that lie in host memory. On a CPU they are part of the cache.
+        self._has_host = parts.input_device.type == "cuda"
+        self._host_limit = _usable_on(torch.device("cpu")) if self._has_host else math.inf
         self._peaks: dict[int, int] = {}  # by decoding press: the most that one row has held
 
     def fits(self, cache_bytes: int, tokens: int = 0, logits: int = 0) -> bool:
         """Whether the cache fits beside a call with so many tokens and rows of logits."""
         workspace = tokens * self._activation_bytes + logits * self._logit_bytes
         return cache_bytes <= min(self.cache_limit, self._device_limit - workspace)
+
+    def fits_on_host(self, host_bytes: int) -> bool:
+        return host_bytes <= self._host_limit
+
+    def host_bytes(self, context: Context) -> int:
+        """The part of its `cache_bytes` that takes none of the model's devices' memory."""
+        return context.host_bytes if self._has_host else 0
+
+    def prefill_host_bytes(self, plans: Iterable[PlannedContext]) -> int:
+        """What they may come to put in host memory. Those that keep a whole prompt share a copy."""
+        copies = {}
+        for plan in plans if self._has_host else ():
+            past = None if plan.past is None else outcome_of(plan.past)
+            selector = None if plan.press is None else plan.press.selector
+            selector = selector or (past.selector if isinstance(past, Context) else None)
+            if selector is not None and selector.on_host:
+                copies[plan if self._makes_copy(plan) else plan.prompt] = plan.length
+        return sum(copies.values()) * self._bytes_per_token
 
     def prefill_bytes(self, plans: Collection[PlannedContext]) -> int:
         """For plans that share a row. Before a press has run, it is taken to keep everything.
@@ -59,7 +80,10 @@ class MemoryPlan:
 
     def _makes_copy(self, plan: PlannedContext) -> bool:
         is_coded = plan.bits or (plan.in_16_bits and self._itemsize > 2)
-        return bool(is_coded or (plan.press and plan.press.having("edits")))
+        if is_coded or (press := plan.press) is None:
+            return bool(is_coded)
+        selects_in_part = press.selector is not None and press.selector is not press
+        return selects_in_part or press.having("edits") is not None
 
     def row_bytes(self, request: Request, context: Context | None = None) -> int:
         """What a row may come to hold beside its context."""
@@ -90,6 +114,19 @@ class MemoryPlan:
 
     def restore(self) -> None:
         self.cache_limit = self._given_limit
+
+
+def lane_bytes(rows: Iterable[tuple[Request, Context]]) -> int:
+    """For the copies of their indices that rows which select have in `selection/lanes.py`.
+
+    The lanes of one selector are as long as the longest, and their number is a power of two.
+    """
+    by_selector: dict[type, list[int]] = {}
+    for request, context in rows:
+        if context.index is not None and context.selector is not None:
+            size = context.index.lane_bytes(len(request.question or ()) + request.most_new_tokens)
+            by_selector.setdefault(type(context.selector), []).append(size)
+    return sum(max(sizes) << (len(sizes) - 1).bit_length() for sizes in by_selector.values())
 
 
 def bytes_per_token(parts: ModelParts) -> int:

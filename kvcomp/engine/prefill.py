@@ -81,7 +81,7 @@ class _PrefillRow:
         if first.past is not None:
             past = outcome_of(first.past)
             assert isinstance(past, Context)
-            self._row, self._bits = past.on_devices_of(runtime.parts).new_row(), [past.bits]
+            self._row, self._bits = past.for_prefill(runtime.parts).new_row(), [past.bits]
             self._change, self._selectors = past.change, [self._selectors[0] or past.selector]
             said = past.prompt.tokens + first.prompt.tokens
             self._prompt = replace(

@@ -24,7 +24,7 @@ from kvcomp.engine.context import Context, PlannedContext, outcome_of
 from kvcomp.engine.cuda_graphs import StepGraphs
 from kvcomp.engine.decode import LaunchedStep, RunningRequest
 from kvcomp.engine.isolation import ModelWatch
-from kvcomp.engine.memory import MemoryPlan
+from kvcomp.engine.memory import MemoryPlan, lane_bytes
 from kvcomp.engine.request import Answer, Request, RequestQueue
 from kvcomp.engine.rows import RowTable
 from kvcomp.engine.runtime import Runtime
@@ -135,10 +135,15 @@ class Scheduler:
                 size = memory.row_bytes(request, context)
                 count = len(request.question or ()) + given
                 is_counted = context in batch.placed or isinstance(request.context, PlannedContext)
-                held += size if is_counted else size + context.cache_bytes
+                on_host = memory.host_bytes(context)
+                held += size if is_counted else size + context.cache_bytes - on_host
+                if context.selector is not None:
+                    held += batch.lane_bytes((request, context)) - batch.lane_bytes()
                 too_long = tokens > 0 and tokens + count > memory.max_tokens
                 tokens, logits = tokens + count, logits + given + 1
                 if batch.running and (too_long or not memory.fits(held, tokens, logits)):
+                    return
+                if batch.waits_for_host(on_host * ((not is_counted) + context.is_rounded_later)):
                     return
                 with self._recovery.failing_alone(partial(batch.end, batch.waiting.pop())):
                     self._watch_model(request.decoding_press or context.decoding_press)
@@ -152,6 +157,8 @@ class Scheduler:
             return False
         parts, can_wait = self._runtime.parts, bool(batch.running)
         plans = prefill.next_prefill(parts, memory, batch.waiting, held, can_wait)
+        if batch.waits_for_host(memory.prefill_host_bytes(plans)):
+            return False
         for outcomes in recovery.attempt(self._prefill, plans):
             for plan, outcome in outcomes:
                 if isinstance(outcome, Failure) and outcome.out_of_memory:
@@ -211,11 +218,29 @@ class _Batch:
         self._unread: LaunchedStep | None = None
 
     def held_bytes(self) -> int:
-        """The contexts that are alive, and what the running rows may come to hold."""
-        contexts = [x.outcome for x in self.compressed if isinstance(x.outcome, Context)]
-        stacks = [x.stack for x in contexts] + [x.context.stack for x in self.running]
-        shared = {id(stack.layers): stack.layer_bytes for stack in stacks}
-        return sum(shared.values()) + sum(self.running.values())
+        """On the devices: the contexts that are alive, and what the rows may come to hold."""
+        contexts, on_host = self._contexts(), self._memory.host_bytes
+        shared = {id(x.stack.layers): x.stack.layer_bytes - on_host(x) for x in contexts}
+        shared |= {id(x.index): x.index_bytes for x in contexts}
+        return sum(shared.values()) + sum(self.running.values()) + self.lane_bytes()
+
+    def lane_bytes(self, *joining: tuple[Request, Context]) -> int:
+        """Buffers that earlier rows have left may be larger than these rows need."""
+        rows = [(x.request, x.context) for x in self.running if x.context.selector is not None]
+        return max(lane_bytes([*rows, *joining]), sum(x.nbytes for x in self.table.lanes.tensors()))
+
+    def waits_for_host(self, more_bytes: int) -> bool:
+        """Whether rows must end before so many more bytes may go to host memory."""
+        if not (more_bytes and self.running):
+            return False
+        on_host = self._memory.host_bytes
+        shared = {id(x.stack.layers): on_host(x) for x in self._contexts()}
+        copies = sum(on_host(x.context) for x in self.running if x.context.is_rounded_later)
+        return not self._memory.fits_on_host(sum(shared.values()) + copies + more_bytes)
+
+    def _contexts(self) -> set[Context]:
+        compressed = (x.outcome for x in self.compressed if isinstance(x.outcome, Context))
+        return {*compressed, *(x.context for x in self.running)}
 
     def start(self, request: Request, context: Context, size: int) -> None:
         if context not in self.placed:

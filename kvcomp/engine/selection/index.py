@@ -25,6 +25,8 @@ from kvcomp.press.selector import (
     selecting_layers,
 )
 
+_LANE_BYTES_PER_ENTRY = 8  # its place, and its sizes if reads are counted
+
 
 @dataclass(frozen=True, eq=False)
 class IndexPart:
@@ -59,6 +61,23 @@ class Index:
     def grown_bytes(self, tokens: int) -> int:
         """What the lines of so many later tokens add."""
         return tokens // self.page_size * self._bytes_per_page
+
+    def lane_bytes(self, tokens: int) -> int:
+        """About what a row's lane takes, with room for so many later tokens and some to spare."""
+        tables, per_entry, longest = self._lane_sizes
+        return tables + int(per_entry * (longest + tokens) * 17 / 16)
+
+    @cached_property
+    def _lane_sizes(self) -> tuple[int, float, int]:
+        """The bytes of the tables, those for each entry of the longest head, and its length."""
+        tables, per_entry = 0, 0.0
+        for part in self.parts:  # what was halved is twice as large there
+            tables += sum(x.nbytes << (name in part.halved[1]) for name, x in part.tables.items())
+            lines = ((x, name in part.halved[0]) for name, x in part.lines.items())
+            line = sum(x.shape[1:].numel() * x.itemsize << halved for x, halved in lines)
+            per_entry += part.pages.size * (line / self.page_size + _LANE_BYTES_PER_ENTRY)
+        pages = max(int(part.pages.max()) for part in self.parts)
+        return tables, per_entry, (pages + 1) * self.page_size
 
     @cached_property
     def _bytes_per_page(self) -> int:

@@ -4,8 +4,10 @@
 refuse for mixing devices raises.
 """
 
+import ctypes
 from collections import Counter
 from functools import partial
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -59,6 +61,7 @@ class Labels(TorchFunctionMode):
         self._tally, self.devices, self.current = tally, devices, 0
         self.allocated, self.peak = Counter(), Counter()  # bytes, by the device's index
         self.generators = ()
+        self.pinned = WeakValueDictionary()  # the storages that `empty` made, by address
 
     def named(self, device):
         """A `torch.device` with its index, from anything that torch takes for one."""
@@ -105,7 +108,13 @@ class Labels(TorchFunctionMode):
                 args = (self.named(args[0]), *args[1:])
             return function(*args, **kwargs)
 
-        kwargs.pop("pin_memory", None)
+        if name == "as_tensor" and "__cuda_array_interface__" in getattr(args[0], "__dict__", ()):
+            return self._mapped(args[0], self.named(kwargs["device"]))
+        if kwargs.pop("pin_memory", None) and name == "empty":
+            pinned = function(*args, **kwargs)
+            pinned.untyped_storage()._is_pinned = True
+            self.pinned[pinned.data_ptr()] = pinned.untyped_storage()
+            return pinned
         tensors = tensors_in((args, kwargs))
         places = [where(x) for x in tensors]
         asked = None if kwargs.get("device") is None else self.named(kwargs["device"])
@@ -134,6 +143,17 @@ class Labels(TorchFunctionMode):
             inputs = tensors_in(args[1])
             return tuple(self.label(x, where(like)) for x, like in zip(result, inputs, strict=True))
         return self.label(result, target, except_for=tensors)
+
+    def _mapped(self, owner, device):
+        """Pinned bytes as a tensor on the device, which takes none of its memory."""
+        interface = owner.__cuda_array_interface__
+        (address, _), (size,) = interface["data"], interface["shape"]
+        assert interface["typestr"] == "|u1" and self.pinned[address].nbytes() >= size
+        memory = (ctypes.c_ubyte * size).from_address(address)
+        memory.owner = owner
+        tensor = torch.frombuffer(memory, dtype=torch.uint8)
+        tensor.untyped_storage()._label = _Label(device, 0, self.allocated)
+        return tensor
 
     def _attribute(self, getter, tensor):
         field = getattr(getter.__self__, "__name__", "")
