@@ -11,10 +11,10 @@ import numpy as np
 from kvcomp.attention.cpu import vectors as v
 from kvcomp.attention.cpu.codings import read_coded_lines, read_floats, size_of
 from kvcomp.attention.cpu.records import FLOAT, FLOAT32, MIN_MAX, SIDE, TILE
-from kvcomp.attention.cpu.vectors import LANES, STRIP, compiled
+from kvcomp.attention.cpu.vectors import LANES, STRIP, compiled, inlined
 
 side_at = v.viewer(SIDE)
-_SIDE, _VECTOR = SIDE.itemsize, 4 * LANES  # bytes
+_SIDE, _VECTOR, _STRIP = SIDE.itemsize, 4 * LANES, 4 * STRIP  # bytes
 
 
 class Lines(NamedTuple):
@@ -22,7 +22,7 @@ class Lines(NamedTuple):
 
     data: int
     stride: int
-    places: int  # the address of int32 numbers
+    places: int  # the address of int32 numbers; the last is repeated up to a whole tile
 
 
 @compiled
@@ -33,6 +33,8 @@ def _line(lines: Lines, entry: int) -> int:
 @compiled
 def gather(target: int, source: int, size: int, places: int, count: int) -> None:
     """Copy the lines at these places, of `size` bytes each. Neighbours are copied together."""
+    for entry in range(count):
+        v.prefetch_near(source + size * v.int32_at(places + 4 * entry))
     first = 0
     while first < count:
         place, end = v.int32_at(places + 4 * first), first + 1
@@ -46,86 +48,102 @@ def gather(target: int, source: int, size: int, places: int, count: int) -> None
 def as_floats(
     plan: Any, at: Any, task: Any, width: Any, side: Any, places: int, count: int
 ) -> Lines:
-    """A tile in float32, with zeros up to a whole vector."""
+    """A tile in float32, with zeros up to a whole strip."""
     space, channels, stored = task.space, width.channels, Lines(side.data, side.line_bytes, places)
     if side.format == FLOAT and side.float_type == FLOAT32 and channels % STRIP == 0:
         return stored
-    lines = space + plan.at.lines
+    lines, stride = space + plan.at.lines, width.stride
     if side.format == FLOAT:
         for entry in range(count):
-            read_floats(
-                lines + entry * width.stride, _line(stored, entry), side.float_type, channels
-            )
-        return Lines(lines, width.stride, space + at.in_order)
-
-    own = side_at(space + at.side)
-    v.copy(space + at.side, v.address_of(side), _SIDE)
-    own.data, own.scales = space + at.gathered, space + at.gathered + TILE * width.stride
-    scales = (
-        2 * (channels // side.group_size) * size_of(side.float_type)
-        if side.format == MIN_MAX
-        else 1
-    )
-    gather(own.data, side.data, side.line_bytes, places, count)
-    gather(own.scales, side.scales, scales, places, count)
-    read_coded_lines(space, plan, width, own, task.head, np.int64(0), count)
-    whole = channels // LANES * LANES
-    if whole < channels:
+            read_floats(lines + entry * stride, _line(stored, entry), side.float_type, channels)
+    else:
+        own, scale_bytes = side_at(space + at.side), 1
+        if side.format == MIN_MAX:
+            scale_bytes = 2 * (channels // side.group_size) * size_of(side.float_type)
+        v.copy(space + at.side, v.address_of(side), _SIDE)
+        own.data, own.scales = space + at.gathered, space + at.gathered + TILE * stride
+        gather(own.data, side.data, side.line_bytes, places, count)
+        gather(own.scales, side.scales, scale_bytes, places, count)
+        read_coded_lines(space, plan, width, own, task.head, np.int64(0), count)
+    for lane in range(channels // LANES * LANES, (channels + STRIP - 1) // STRIP * STRIP, LANES):
         for entry in range(count):
-            last = lines + entry * width.stride + 4 * whole
-            v.store(last, v.where(v.lane_numbers() < channels - whole, v.load(last), 0))
-    return Lines(lines, width.stride, space + at.in_order)
+            place = lines + entry * stride + 4 * lane
+            v.store(place, v.where(v.lane_numbers() < channels - lane, v.load(place), 0))
+    in_order = space + at.in_order
+    for lane in range(0, TILE, LANES):
+        numbers = v.lane_numbers() + lane
+        v.store(in_order + 4 * lane, v.where(numbers < count, numbers, count - 1))
+    return Lines(lines, stride, in_order)
 
 
 @compiled
 def multiply_keys(plan: Any, at: Any, task: Any, keys: Lines, count: int, ahead: Lines) -> None:
-    """The products of each of the task's queries, in its line of `logits`.
-
-    Both kinds of lines must have places up to a multiple of four.
-    """
-    lanes, size, fetched = task.space + at.lanes, 4 * plan.key.channels, ahead.stride
-    for index in range(task.queries):
-        query = task.space + plan.at.queries + index * plan.key.stride
-        for entry in range(0, count, 4):
-            a, b = _line(keys, entry), _line(keys, entry + 1)
-            c, d = _line(keys, entry + 2), _line(keys, entry + 3)
-            for later in range(entry, entry + 4):
-                _fetch(_line(ahead, later), min(size, fetched))
+    """The products of each of the task's queries, in its line of `logits`."""
+    lanes, size, quarter = task.space + at.lanes, 4 * plan.key.channels, (count + 3) // 4
+    queries, query_stride = task.space + plan.at.queries, plan.key.stride
+    logits, sharers = task.space + at.logits, task.queries
+    for index in range(sharers):
+        query, turn = queries + index * query_stride, index
+        for entry in range(quarter):
+            if entry == turn:  # the queries take turns to fetch
+                _fetch(ahead, entry, quarter, size)
+                turn += sharers
+            a, b, c, d = _four_lines(keys, entry, quarter)
             first = second = third = fourth = v.filled(0)
-            for place in range(0, size, _VECTOR):
-                factor = v.load(query + place)
-                first = first + factor * v.load(a + place)
-                second = second + factor * v.load(b + place)
-                third = third + factor * v.load(c + place)
-                fourth = fourth + factor * v.load(d + place)
+            strip = 0
+            while strip < size:
+                for offset in range(0, _STRIP, _VECTOR):
+                    place = strip + offset
+                    factor = v.load(query + place)
+                    first = first + factor * v.load(a + place)
+                    second = second + factor * v.load(b + place)
+                    third = third + factor * v.load(c + place)
+                    fourth = fourth + factor * v.load(d + place)
+                strip += _STRIP
             v.store(lanes + entry * _VECTOR, first)
-            v.store(lanes + (entry + 1) * _VECTOR, second)
-            v.store(lanes + (entry + 2) * _VECTOR, third)
-            v.store(lanes + (entry + 3) * _VECTOR, fourth)
-        logits, fetched = task.space + at.logits + 4 * TILE * index, 0
+            v.store(lanes + (entry + quarter) * _VECTOR, second)
+            v.store(lanes + (entry + 2 * quarter) * _VECTOR, third)
+            v.store(lanes + (entry + 3 * quarter) * _VECTOR, fourth)
         for entry in range(0, count, LANES):
-            v.store(logits + 4 * entry, v.totals(lanes + entry * _VECTOR))
-
-
-@compiled
-def _fetch(line: int, size: int) -> None:
-    for place in range(line, line + size, _VECTOR):
-        v.prefetch(place)
+            v.store(logits + 4 * (TILE * index + entry), v.totals(lanes + entry * _VECTOR))
 
 
 @compiled
 def add_values(plan: Any, at: Any, task: Any, values: Lines, count: int, ahead: Lines) -> None:
     """To each query's own partial, with the weights in its line of `logits`."""
-    fetched = ahead.stride
-    for index in range(task.queries):
+    quarter, size, sharers = (count + 3) // 4, 4 * plan.key.channels, task.queries
+    for index in range(sharers):
         partial = task.space + at.own_partials + index * plan.slot_size
-        weights = task.space + at.logits + 4 * TILE * index
-        for place in range(0, 4 * plan.value.channels, 4 * STRIP):
-            total = v.load_strip(partial + place)
-            for entry in range(count):
-                if place < fetched:
-                    _fetch(_line(ahead, entry) + place, min(4 * STRIP, fetched - place))
-                weight = v.float_at(weights + 4 * entry)
-                total = total + v.load_strip(_line(values, entry) + place) * weight
-            v.store(partial + place, total)
-        fetched = 0
+        weights, turn = task.space + at.logits + 4 * TILE * index, index
+        for strip in range(0, 4 * plan.value.channels, _STRIP):
+            total = v.load_strip(partial + strip)
+            for entry in range(quarter):
+                if entry == turn:
+                    _fetch(ahead, entry, quarter, size)
+                    turn += sharers
+                a, b, c, d = _four_lines(values, entry, quarter)
+                weight, step = weights + 4 * entry, 4 * quarter
+                part = v.load_strip(a + strip) * v.float_at(weight)
+                part = part + v.load_strip(b + strip) * v.float_at(weight + step)
+                part = part + v.load_strip(c + strip) * v.float_at(weight + 2 * step)
+                total = total + (part + v.load_strip(d + strip) * v.float_at(weight + 3 * step))
+            v.store(partial + strip, total)
+
+
+@compiled
+def _four_lines(lines: Lines, entry: int, quarter: int) -> tuple[int, int, int, int]:
+    """One from each quarter of a tile. Memory serves four distant runs sooner than one by one."""
+    first, second = _line(lines, entry), _line(lines, entry + quarter)
+    return first, second, _line(lines, entry + 2 * quarter), _line(lines, entry + 3 * quarter)
+
+
+@inlined
+def _fetch(lines: Lines, entry: int, quarter: int, most_bytes: int) -> None:
+    a, b, c, d = _four_lines(lines, entry, quarter)
+    place, size = 0, min(most_bytes, lines.stride)
+    while place < size:
+        v.prefetch_near(a + place)
+        v.prefetch_near(b + place)
+        v.prefetch_near(c + place)
+        v.prefetch_near(d + place)
+        place += _VECTOR

@@ -67,9 +67,6 @@ def _work(thread: int, address: int) -> None:
     call = call_at(address)
     plan, at = plan_at(call.plan), space_at(call.at)
     space = call.workspace + thread * plan.thread_size
-    fill_zeros(space + plan.at.lines, plan.at.logits - plan.at.lines)  # spare lanes are read too
-    for lane in range(0, TILE, LANES):
-        v.store(space + at.in_order + 4 * lane, v.lane_numbers() + lane)
     task = task_at(space + at.task)
     task.space, lists = space, call.group * call.tokens // max(call.sharers, 1)
     parts = (call.sharers + MOST_QUERIES - 1) // MOST_QUERIES
@@ -150,7 +147,8 @@ def _list_batch(call: Any, task: Any, batch: int, stored: int) -> int:
                 index += 1
             if index == page_count:
                 break
-            page = v.int64_at(pages + index * step)
+            page, later = v.int64_at(pages + index * step), min(index + LANES, page_count - 1)
+            v.prefetch_near(places + 4 * size * v.int64_at(pages + later * step))
             added = v.float_at(addends + index * call.added.stride) if addends else 0.0
             start, slot, index, page = page * size, index * size, index + 1, page + 1
             while not addends and index < page_count and v.int64_at(pages + index * step) == page:
@@ -322,12 +320,13 @@ def _write_logits(call: Any, task: Any, index: int, logits: int, tile: int, coun
     line = ((task.row * call.heads + task.head) * call.group + member) * call.tokens + token
     target = call.output + 4 * line * call.page_count * call.page_size
     recent = v.int64_at(_of_query(call, task, call.recent, index))
-    for first in range(0, 4 * count, _VECTOR):
-        is_read = v.load_ints(tile + _NUMBER + first) < recent
-        v.store(logits + first, v.where(is_read, v.load(logits + first), -math.inf))
-    slot, last_slot = v.int32_at(tile + _SLOT), v.int32_at(tile + _SLOT + 4 * (count - 1))
-    if last_slot - slot == count - 1:  # slots rise, so these are neighbours
-        v.copy(target + 4 * slot, logits, 4 * count)
-    else:
-        for entry in range(0, 4 * count, 4):
-            v.store(target + 4 * v.int32_at(tile + _SLOT + entry), v.float_at(logits + entry))
+    for first in range(0, count, LANES):
+        slots, lanes = tile + _SLOT + 4 * first, min(LANES, count - first)
+        is_read = v.load_ints(tile + _NUMBER + 4 * first) < recent
+        own = v.where(is_read, v.load(logits + 4 * first), -math.inf)
+        if lanes == LANES and v.int32_at(slots + _VECTOR - 4) - v.int32_at(slots) == LANES - 1:
+            v.store(target + 4 * v.int32_at(slots), own)  # slots rise, so these are neighbours
+        else:
+            v.store(logits, own)
+            for lane in range(0, 4 * lanes, 4):
+                v.store(target + 4 * v.int32_at(slots + lane), v.float_at(logits + lane))

@@ -284,18 +284,24 @@ def count_up(typing: Any, address: Any) -> Any:
     return types.int64(types.int64), code
 
 
-@intrinsic
-def prefetch(typing: Any, address: Any) -> Any:
-    """Start to fetch a cache line. Any address will do, as nothing is read."""
+def _prefetcher(level: int) -> Any:
+    @intrinsic
+    def fetch(typing: Any, address: Any) -> Any:
+        """Start to fetch a cache line. Any address will do, as nothing is read."""
 
-    def code(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        pointer = builder.inttoptr(values[0], _BYTE.as_pointer())
-        kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INT, _INT, _INT])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
-        to_read, second_level, as_data = _INT(0), _INT(2), _INT(1)
-        builder.call(function, [pointer, to_read, second_level, as_data])
+        def code(context: Any, builder: Any, signature: Any, values: Any) -> None:
+            pointer = builder.inttoptr(values[0], _BYTE.as_pointer())
+            kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INT, _INT, _INT])
+            function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
+            to_read, locality, as_data = _INT(0), _INT(4 - level), _INT(1)
+            builder.call(function, [pointer, to_read, locality, as_data])
 
-    return types.void(types.int64), code
+        return types.void(types.int64), code
+
+    return fetch
+
+
+prefetch, prefetch_near = map(_prefetcher, (2, 1))  # into these levels of the cache
 
 
 @intrinsic
