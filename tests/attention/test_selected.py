@@ -62,10 +62,11 @@ def test_the_kernel_reads_any_type_size_and_coding(dtype, sizes, codings, tolera
     check(cpu_selected, make.selected(rows, pages=30), tolerance)
 
 
-def test_the_kernel_reads_balanced_keys():
+@both
+def test_balanced_keys_and_values_are_read(kernel):
     make = SelectedMaker(2, torch.float32, (64, 64))
-    rows = [[make.segment(120, "balanced4")]]
-    check(cpu_selected, make.selected(rows, pages=30))
+    segment = make.balanced(make.balanced(make.segment(120, "min_max4", "min_max3")), "values")
+    check(kernel, make.selected([[segment]], pages=30, softcap=5.0))
 
 
 @pytest.mark.parametrize("page_size", [1, 3 * BATCH])

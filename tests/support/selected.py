@@ -15,6 +15,7 @@ import torch
 from kvcomp.attention.inputs import AttentionRule
 from kvcomp.attention.selected import SelectedInput, StoredEntries
 from kvcomp.cache.addresses import FIELD_COUNT, Field, address_table
+from kvcomp.cache.codecs import BalancedMinMaxCodec
 from kvcomp.cache.layers import Slab
 from kvcomp.cache.segment import SIDES, on_device
 from tests.support.ragged import Maker, _decoded
@@ -91,6 +92,18 @@ class SelectedMaker(Maker):
             page_size,
             normal(*order.shape, dtype=torch.float32) if added else None,
             2 * normal(*per_query, pages * page_size, dtype=torch.float32) if products else None,
+        )
+
+    def balanced(self, segment, side="keys"):
+        """With a mean and a balance for a side that has min-max codes."""
+        coding = segment.codings[side]
+        mean, spread = self.normal(2, self.heads, coding.size).to(self.device, torch.bfloat16)
+        codec, tables = (
+            BalancedMinMaxCodec(coding.codec.bits),
+            {"mean": mean, "balance": (spread / 3).exp()},
+        )
+        return replace(
+            segment, codings={**segment.codings, side: replace(coding, codec=codec, tables=tables)}
         )
 
     def _places(self, segments, head, interleaved):
@@ -242,7 +255,7 @@ def _by_number(inputs, row, head):
     for segment in on_device(stored.segments(row), CPU):
         every = torch.arange(len(segment.keys))
         bias = torch.zeros(len(every)) if segment.bias is None else segment.bias
-        parts.append([*(_decoded(segment, side, head, every) for side in SIDES), bias.double()])
+        parts.append([*(_vectors(segment, side, head, every) for side in SIDES), bias.double()])
     places = stored.places[row, head, : stored.counts[row, head]].cpu().long()
     found = [[torch.cat(x)[places] for x in zip(*parts, strict=True)]] if parts else []
     columns = inputs.tail_columns[row]
@@ -251,6 +264,13 @@ def _by_number(inputs, row, head):
     )
     found.append([x.cpu().double() for x in (*tails, torch.zeros(len(columns)))])
     return [torch.cat(x) for x in zip(*found, strict=True)]
+
+
+def _vectors(segment, side, head, entries):
+    vectors, coding = _decoded(segment, side, head, entries), segment.codings.get(side)
+    if coding is None or not isinstance(coding.codec, BalancedMinMaxCodec):
+        return vectors
+    return vectors / coding.tables["balance"][head] + coding.tables["mean"][head]
 
 
 def _capped(products, rule):

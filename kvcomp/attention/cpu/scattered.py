@@ -22,7 +22,7 @@ class Lines(NamedTuple):
 
     data: int
     stride: int
-    places: int  # the address of int32 numbers; the last is repeated up to a whole tile
+    places: int  # the address of int32 numbers; the last is repeated past the end
 
 
 @compiled

@@ -17,7 +17,8 @@ from kvcomp.cache.addresses import FIELD_COUNT, FLOAT_TYPES
 
 _CALL = struct.Struct(f"{records.SELECTED_CALL.itemsize // 8 - 2}q2d")  # it ends with two floats
 _Record = ctypes.c_int64 * (_CALL.size // 8 + 1)  # then the kernel's counter
-_ABSENT = (0,) * 6
+_ABSENT: tuple[int, ...] = (0,) * 6  # an address and five strides
+_GROUP_STRIDE, _TOKEN_STRIDE = 3, 4  # their places there
 _TASKS_PER_THREAD = 4  # with fewer, the heads of a group are shared out too
 
 
@@ -70,10 +71,10 @@ def _run(inputs: SelectedInput, output: Tensor, wants_logits: bool) -> Tensor:
     if inputs.products is not None and not wants_logits:
         slots = page_count * inputs.page_size
         products = _by_query(inputs.products, torch.float32, (*listed[:4], slots))
-    # Queries that have one list read each entry together. Tokens differ in their recent entries.
-    sharers = (
-        1 if pages[3] or added[3] else group if pages[4] or not wants_logits else group * tokens
-    )
+    sharers = 1  # the queries that have one list, and so read each entry together
+    if not (pages[_GROUP_STRIDE] or added[_GROUP_STRIDE]):
+        # Tokens differ in their recent entries, which `logits` does not read.
+        sharers = group * tokens if wants_logits and not pages[_TOKEN_STRIDE] else group
     threads = torch.get_num_threads()
     is_plenty = threads == 1 or rows * heads * tokens >= _TASKS_PER_THREAD * threads
     plan = records.prepare_selected(channels, values.shape[3], stored.storages)

@@ -3,7 +3,7 @@
 Each thread takes the next task until none is left. A task is the queries that share one list of
 pages, and no other thread has a part in their result. The list is read in three steps:
 
-1. A *batch* of them is listed, with their places. A tail's columns count as places below 0.
+1. A *batch* of its entries is listed, with their places. A tail's columns count as places below 0.
 2. For each segment and for the tail, those that lie there are picked out.
 3. These are read a tile at a time by `scattered.py`, and weighed by a running softmax.
 """
@@ -31,13 +31,7 @@ from kvcomp.attention.cpu.partials import (
     in_whole_blocks,
     write_average,
 )
-from kvcomp.attention.cpu.records import (
-    BATCH,
-    COLUMN_BYTES,
-    FLOAT,
-    MOST_QUERIES,
-    TILE,
-)
+from kvcomp.attention.cpu.records import BATCH, COLUMN_BYTES, FLOAT, MOST_QUERIES, TILE
 from kvcomp.attention.cpu.scattered import Lines, add_values, as_floats, gather, multiply_keys
 from kvcomp.attention.cpu.vectors import LANES, compiled, fill_zeros, inlined, tanh
 
@@ -48,7 +42,7 @@ call_at, plan_at, space_at, task_at, segment_at = map(
 _CALL, _SEGMENT = records.SELECTED_CALL.itemsize, records.SEGMENT.itemsize
 _ASKER = records.ASKER.itemsize
 _VECTOR = 4 * LANES  # bytes
-_PLACE, _NUMBER, _SLOT, _ADDED, _END = range(0, 5 * COLUMN_BYTES, COLUMN_BYTES)
+_PLACE, _NUMBER, _SLOT, _ADDED, _END = range(0, 5 * COLUMN_BYTES, COLUMN_BYTES)  # of a batch
 
 
 def entry_point(version: int) -> Callable[[int, int, int], None]:
@@ -98,20 +92,15 @@ def _do_task(call: Any, plan: Any, at: Any, task: Any) -> None:
     stored = v.int64_at(call.counts + 8 * (task.row * call.heads + task.head))
     most, task.recent = min(call.width, stored + call.column_count), 0
     for index in range(task.queries):
-        task.recent = max(
-            task.recent, min(most, v.int64_at(_of_query(call, task, call.recent, index)))
-        )
+        recent = v.int64_at(_of_query(call, task, call.recent, index))
+        task.recent = max(task.recent, min(most, recent))
     task.next_page, task.start, task.stop, task.has_products = 0, 0, 0, call.products.address
     clear_partials(plan, task.space + at.partials, task.queries)
     for is_recent in range(1 if call.wants_logits else 2):
         if is_recent:
             seen = v.int64_at(_of_query(call, task, call.seen, np.int64(0)))
-            task.start, task.stop, task.added, task.has_products = (
-                task.recent,
-                min(most, seen),
-                0,
-                0,
-            )
+            task.start, task.stop = task.recent, min(most, seen)
+            task.added, task.has_products = 0, 0
         listed = BATCH
         while listed >= BATCH:
             listed = _list_batch(call, task, task.space + at.listed, stored)
@@ -133,7 +122,10 @@ def _write_output(call: Any, plan: Any, task: Any, partials: int) -> None:
 
 @compiled
 def _list_batch(call: Any, task: Any, batch: int, stored: int) -> int:
-    """Go on with the task's list, and return how many entries that gave."""
+    """Go on with the task's list, and return how many entries that gave.
+
+    It is fewer than `BATCH` only at the end of the list.
+    """
     size, page_count, step, recent = call.page_size, call.page_count, call.pages.stride, task.recent
     pages = _of_query(call, task, call.pages, np.int64(0))
     addends = _of_query(call, task, call.added, np.int64(0))
@@ -218,7 +210,7 @@ def _pick_out(target: int, batch: int, count: int, start: int, entries: int) -> 
                 for column in range(_NUMBER, _END, COLUMN_BYTES):
                     v.store(line + column, v.int32_at(entry + column))
                 line += 4 if 0 <= place < entries else 0
-    if line > target:  # keys are multiplied four at a time, and the last tile has no next one
+    if line > target:  # lines are read four at a time, and the last tile has no next one
         for spare in range(line, line + 4 * (TILE + LANES), _VECTOR):
             v.store(spare + _PLACE, v.filled_ints(v.int32_at(line - 4 + _PLACE)))
     return (line - target) // 4

@@ -1,4 +1,4 @@
-"""Vectors, raw memory and arithmetic for the CPU kernel, in LLVM's generic instructions.
+"""Vectors, raw memory and arithmetic for the CPU kernels, in LLVM's generic instructions.
 
 LLVM maps a vector of any length onto the registers that the processor has, so the same code runs
 on AVX-512, AVX2 and ARM. Operators work lane by lane, and a number stands for a vector of its
@@ -244,8 +244,8 @@ def copy(typing: Any, target: Any, source: Any, size: Any) -> Any:
     """So many bytes, which must not overlap."""
 
     def code(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        pointers = (builder.inttoptr(x, _BYTE.as_pointer()) for x in values[:2])
-        cgutils.raw_memcpy(builder, *pointers, values[2], 1)
+        target, source = (builder.inttoptr(x, _BYTE.as_pointer()) for x in values[:2])
+        cgutils.raw_memcpy(builder, target, source, values[2], 1)
 
     return types.void(*[types.int64] * 3), code
 
