@@ -47,6 +47,7 @@ from presses.per_layer import PerLayerCompressionPress
 from presses.prefill_decoding import PrefillDecodingPress
 from presses.pyramidkv import PyramidKVPress
 from presses.qfilter import QFilterPress
+from presses.quest import QuestPress
 from presses.random import RandomPress
 from presses.restorekv import RestoreKVPress
 from presses.rkv import RKVPress
@@ -105,6 +106,7 @@ __all__ = [
     "PrefillDecodingPress",
     "PyramidKVPress",
     "QFilterPress",
+    "QuestPress",
     "RKVPress",
     "RandomPress",
     "RestoreKVPress",

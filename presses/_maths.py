@@ -73,6 +73,16 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     return left.float() @ right.float()
 
 
+def line_products(queries: Tensor, lines: Tensor) -> Tensor:
+    """`[B, H, G, Q, P]` from `[B, H, G, Q, D]` and an index `[B, H, P, D]`, which is not copied.
+
+    With tensor cores it is in float32, as scores in half precision often tie.
+    """
+    left, right = queries.to(lines.dtype).flatten(2, 3).flatten(0, 1), lines.flatten(0, 1).mT
+    found = product(left, right) if _has_tensor_cores(lines.device) else left @ right
+    return found.view(*queries.shape[:4], -1)
+
+
 def _has_tensor_cores(device: torch.device) -> bool:
     """For both kinds of half precision: NVIDIA's GPUs from Ampere on."""
     nvidia = device.type == "cuda" and torch.version.hip is None

@@ -1,14 +1,15 @@
 """Presses in sequence."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
-from kvcomp import ContextView, LayerView, Press, kept_count
+from kvcomp import ContextView, LayerView, Press, SelectorPress, kept_count
 from presses._arguments import OtherwiseSized
-from presses._wrappers import Wrapper, check_layerwise, replaces
+from presses._wrappers import Wrapper, check_layerwise, only_selects, replaces
 from presses.think import ThinKPress
 
 _LENGTH = "composed length"
@@ -20,7 +21,8 @@ class ComposedPress(OtherwiseSized):
 
     Args:
         presses: The presses in order, each with its own size. Only the last may be one that acts
-            after the whole prefill, and none may act while decoding.
+            after the whole prefill, and none may act while decoding. A selector may follow them
+            all, and chooses among the entries that they have stored.
     """
 
     presses: Sequence[Press]
@@ -29,21 +31,42 @@ class ComposedPress(OtherwiseSized):
     def __post_init__(self) -> None:
         if not isinstance(self.presses, Sequence) or not self.presses:
             raise TypeError(f"ComposedPress takes a list of presses; got {self.presses!r}.")
-        *earlier, last = self.presses = list(self.presses)
-        for press in earlier if isinstance(last, Press) and not last.decodes else self.presses:
+        self.presses = list(self.presses)
+        *earlier, last = self._storing
+        if len(self._storing) < len(self.presses) and isinstance(last, Press) and last.decodes:
+            raise TypeError(
+                f"{type(last).__name__} acts while decoding. To select among what it keeps, use "
+                "PrefillDecodingPress(selector, decoding_press)."
+            )
+        for press in earlier if isinstance(last, Press) and not last.decodes else self._storing:
             check_layerwise(self, press)  # only the last may wait for the whole prefill
+
+    @property
+    def _storing(self) -> Sequence[Press]:
+        """The presses that decide what is stored."""
+        *earlier, last = self.presses
+        return earlier if earlier and only_selects(last) else self.presses
+
+    @property
+    def selector(self) -> SelectorPress | None:
+        return self.presses[-1].selector
+
+    @property
+    def in_bulk(self) -> bool:  # type: ignore[override]
+        return len(self._storing) == 1  # a second one's length would differ from layer to layer
 
     @property
     def compression_ratio(self) -> float:
         """The nominal ratio of all the presses together. The cache shows what was really saved."""
-        return 1 - math.prod(1 - getattr(x, "compression_ratio", 0) for x in self.presses)
+        evicting = (x for x in self.presses if not isinstance(x, SelectorPress))
+        return 1 - math.prod(1 - getattr(x, "compression_ratio", 0) for x in evicting)
 
     @property
     def has_finish(self) -> bool:
-        return replaces(self, "finish", ComposedPress) or self.presses[-1].has_finish
+        return replaces(self, "finish", ComposedPress) or self._storing[-1].has_finish
 
     def compress(self, layer: LayerView) -> LayerView:
-        *earlier, last = self.presses
+        *earlier, last = self._storing
         for press in earlier:
             whole = layer.entries_per_head >= layer.length
             layer = press.compress(layer)
@@ -51,22 +74,26 @@ class ComposedPress(OtherwiseSized):
             layer = layer.with_length(
                 max(layer.entries_per_head, 0 if whole else _nominal(press, layer.length))
             )
-        if last.has_finish:
+        if earlier and last.has_finish:
             layer.notes[_LENGTH] = torch.full_like(layer.positions, layer.length).float()
         return last.compress(layer)
 
     def finish(self, context: ContextView) -> None:
-        if not self.presses[-1].has_finish:
+        *earlier, last = self._storing
+        if not last.has_finish:
             return
-        for index, layer in context.layers.items():
+        for index, layer in context.layers.items() if earlier else ():
             noted = layer.notes.pop(_LENGTH, None) if context.complete else layer.notes.get(_LENGTH)
             context.layers[index] = layer.with_length(
                 0 if noted is None else int(noted.nan_to_num().max())
             )
-        self.presses[-1].finish(context)
+        last.finish(context)
+
+    def planned_replays(self, context: ContextView) -> Iterable[Tensor]:
+        return self._storing[-1].planned_replays(context)
 
     def position_ids_in_use(self, seen: int, decoding: bool) -> int | None:
-        *earlier, last = self.presses
+        *earlier, last = self._storing
         if last.position_ids_in_use(seen, decoding) is None:
             return None
         for press in earlier:
@@ -80,6 +107,8 @@ def declared_size(press: Press, tokens: int) -> int:
         for part in press.presses:
             tokens = declared_size(part, tokens)
         return tokens
+    if isinstance(press, SelectorPress):  # its size is of what is read
+        return tokens if only_selects(press) else 0
     if isinstance(press, Wrapper) and isinstance(press.press, ComposedPress):
         return declared_size(press.press, tokens)
     is_sized = any(getattr(press, x, None) is not None for x in ("compression_ratio", "budget"))
@@ -88,7 +117,7 @@ def declared_size(press: Press, tokens: int) -> int:
 
 def _nominal(press: Press, length: int) -> int:
     """The tokens per head that a press would leave of a whole layer."""
-    if isinstance(press, ThinKPress):  # its ratio is of channels
+    if isinstance(press, ThinKPress | SelectorPress):  # the size is of channels, or of reads
         return length
     if (budget := getattr(press, "budget", None)) is not None:
         return min(budget, length)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from kvcomp import ContextView, LayerView, Press, Progress
+from kvcomp import ContextView, LayerView, Press, Progress, SelectorPress
 from presses._arguments import OtherwiseSized
 from presses._wrappers import replaces
 from presses.decoding import full_lookback, lookback_through, with_token_scores
@@ -16,7 +16,8 @@ class PrefillDecodingPress(OtherwiseSized):
     """Use one press for the context, and another while decoding.
 
     Args:
-        prefilling_press: The press that acts on the context, or None.
+        prefilling_press: The press that acts on the context, or None. It may be a selector, or
+            end with one, which then chooses among what the decoding press keeps.
         decoding_press: The press that acts on later calls, or None.
     """
 
@@ -53,6 +54,10 @@ class PrefillDecodingPress(OtherwiseSized):
         if replaces(self, "finish", PrefillDecodingPress):
             return True
         return self.prefilling_press is not None and self.prefilling_press.has_finish
+
+    @property
+    def selector(self) -> SelectorPress | None:
+        return None if self.prefilling_press is None else self.prefilling_press.selector
 
     def compress(self, layer: LayerView) -> LayerView:
         if self.decoding_press is not None:

@@ -1,0 +1,9 @@
+_target_: presses.QuestPress
+compression_ratio: ${ratio}
+budget: ${budget}
+page_size: 16
+by_group: false
+own_page: false
+dense_layers: 2
+dense_question: false
+on_host: false

@@ -1,0 +1,9 @@
+_target_: presses.QuestPress
+compression_ratio: ${ratio}
+budget: ${budget}
+page_size: 16
+by_group: true
+own_page: true
+dense_layers: 0
+dense_question: false
+on_host: false
