@@ -30,6 +30,7 @@ nav:
       - Calibration: docs/calibration.md
   - Write a method:
       - Writing a press: docs/writing-a-press.md
+      - Writing a selector: docs/selectors.md
       - Fewer bits: docs/codecs.md
       - Training through the cache: docs/training.md
   - Compare methods:
