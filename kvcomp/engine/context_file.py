@@ -15,6 +15,7 @@ from kvcomp.cache.coding import Coding
 from kvcomp.cache.consistency import check_layer, form, require
 from kvcomp.cache.segment import SIDES, Segment
 from kvcomp.cache.stack import SegmentStack
+from kvcomp.engine import context_file_index
 from kvcomp.engine.context import Context
 from kvcomp.engine.context_file_v1 import upgraded
 from kvcomp.engine.forward import ForwardCall, RowInput
@@ -34,6 +35,7 @@ _FORMAT = "kvcomp context"
 _VERSION = 2
 # A release that knows no chat messages would ask its questions wrongly, so it must refuse those.
 _VERSION_WITH_FRAME = 3
+_VERSION_WITH_INDEX = 4  # likewise, as it would read everything. The frame is optional here.
 _HEADER_TYPES = {  # a key that may be None may also be missing, as it is in older files
     "model": (dict,),
     "shift": (int,),
@@ -84,6 +86,9 @@ def write(context: Context, path: Path) -> None:
     if prompt.frame is not None:
         header["question_frame"] = asdict(prompt.frame)
     version = _VERSION if prompt.frame is None else _VERSION_WITH_FRAME
+    if context.index is not None:
+        of_index, header["index"] = context_file_index.written(context)
+        tensors, version = tensors | of_index, _VERSION_WITH_INDEX
     write_tensors(path, _FORMAT, version, tensors, header)
 
 
@@ -104,7 +109,8 @@ def _codings_of(segment: Segment) -> dict[str, Any]:
 
 
 def read(path: Path) -> Context:
-    version, tensors, header = read_any_version(path, _FORMAT, [1, _VERSION, _VERSION_WITH_FRAME])
+    versions = [1, _VERSION, _VERSION_WITH_FRAME, _VERSION_WITH_INDEX]
+    version, tensors, header = read_any_version(path, _FORMAT, versions)
     try:
         if version == 1:
             tensors, header = upgraded(tensors, header)
@@ -125,9 +131,11 @@ def _check_header(header: dict[str, Any], version: int) -> None:
 
     check_types(header, _HEADER_TYPES)
     check_bits(header["bits"])
-    has_frame = "question_frame" in header
+    has_frame, has_index = "question_frame" in header, "index" in header
+    fault = f"its header has {'an' if has_index else 'no'} `index`, in version {version}"
+    require(has_index == (version == _VERSION_WITH_INDEX), fault)
     fault = f"its header has {'a' if has_frame else 'no'} `question_frame`, in version {version}"
-    require(has_frame == (version == _VERSION_WITH_FRAME), fault)
+    require(has_index or has_frame == (version == _VERSION_WITH_FRAME), fault)
     if has_frame:
         hints = get_type_hints(QuestionFrame)
         given = hints.keys() & header["question_frame"].keys()
@@ -167,6 +175,13 @@ def _context(tensors: dict[str, Tensor], header: dict[str, Any]) -> Context:
         require(state.isfinite().all(), f"`state.{key}` is not finite")
         states.setdefault(int(index), {})[name] = state
     require(layers, "it has no layer")
+    stack, of_index = SegmentStack(dict(sorted(layers.items()))), dict[str, Any]()
+    if "index" in header:
+        of_index = {
+            "index": context_file_index.taken(tensors, header["index"], stack),
+            "selector_name": header["index"]["selector"],
+            "press_settings": header["index"].get("press"),
+        }
     require(not tensors, f"its header does not describe `{min(tensors, default='')}`")
     prompt = Prompt(
         tokens,
@@ -179,7 +194,7 @@ def _context(tensors: dict[str, Tensor], header: dict[str, Any]) -> Context:
         QuestionFrame(**header["question_frame"]) if "question_frame" in header else None,
         header.get("chat_template_kwargs") or {},
     )
-    stack, rounding = SegmentStack(dict(sorted(layers.items()))), aging.NO_ROUNDING
+    rounding = aging.NO_ROUNDING
     if "answer_rounding" in header:
         rounding = aging.from_json(header["answer_rounding"])
         has_codecs = all(isinstance(x, Codec | None) for x in (rounding.keys, rounding.values))
@@ -196,6 +211,7 @@ def _context(tensors: dict[str, Tensor], header: dict[str, Any]) -> Context:
         model=header["model"],
         bits=header["bits"],
         decoding_press_name=header["decoding_press"],
+        **of_index,
     )
 
 

@@ -12,8 +12,10 @@ from kvcomp.engine import context_file
 from kvcomp.engine.context import Context
 from kvcomp.integrations.adapter.convert import cache_of
 from kvcomp.integrations.adapter.selection import as_it_is_now
+from kvcomp.integrations.pipeline import selectors
 from kvcomp.model.identity import Identity, check_same_model
 from kvcomp.model.parts import ModelParts
+from kvcomp.press.base import Press, check_is_press, prepare_press
 
 
 class CompressedContext:
@@ -51,6 +53,11 @@ class CompressedContext:
         return self._context.cache_bytes
 
     @property
+    def host_bytes(self) -> int:
+        """The part of `cache_bytes` that a selector with `on_host` keeps in host memory."""
+        return self._context.host_bytes
+
+    @property
     def layers(self) -> list[int]:
         """The indices of the layers that hold keys and values."""
         return sorted(self._context.stack.layers)
@@ -69,14 +76,24 @@ class CompressedContext:
             mask[heads, kept.positions.cpu().long()] = True
         return mask
 
-    def to_cache(self, model: nn.Module) -> Cache:
+    def to_cache(self, model: nn.Module, press: Press | None = None) -> Cache:
         """Return a new cache for your own calls under [`kvcomp.attach(model)`][kvcomp.attach].
 
-        The cache shares this context's entries, so they are not copied.
+        The cache shares this context's entries, so they are not copied. Give a selector as `press`
+        if the context was saved under one, or to select in another way.
         """
-        parts = ModelParts.of(model)
-        check_same_model(self._context.model, Identity(parts))
-        return cache_of(self._context, parts)
+        parts, context = ModelParts.of(model), self._context
+        check_same_model(context.model, Identity(parts))
+        check_is_press(press)
+        if press is not None:
+            if not selectors.can_be_asked_under(context, press):
+                raise ValueError(
+                    "This context is compressed already, so `press` would not be used."
+                )
+            prepare_press(press, parts.root)
+            context = selectors.asked_under(context, press.selector, parts)
+        selectors.check_has_its_selector(context, "This context")
+        return cache_of(context, parts)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file. A file already there is replaced whole or not at all."""

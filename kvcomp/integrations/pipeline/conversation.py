@@ -11,6 +11,7 @@ from kvcomp.integrations.adapter.selection import as_it_is_now
 from kvcomp.integrations.pipeline.compressed_context import CompressedContext
 from kvcomp.integrations.pipeline.inputs import FOR_THE_CONTEXT, is_one_context
 from kvcomp.integrations.pipeline.options import COMPRESSION_ARGUMENTS
+from kvcomp.integrations.pipeline.selectors import press_settings
 from kvcomp.model.tokens import Span, Tokens
 from kvcomp.press.base import check_repeatable
 
@@ -51,7 +52,9 @@ class Conversation:
         else:
             own = {name: arguments[name] for name in arguments.keys() & COMPRESSION_ARGUMENTS}
             context = pipe.compress(context, **own)
-        return cls(pipe, context, recompress, arguments | {"press": as_it_is_now(press)})
+        is_default = "press" not in arguments and not recompress
+        held = {"press": as_it_is_now(press), "_press_is_default": is_default}
+        return cls(pipe, context, recompress, arguments | held)
 
     @property
     def context(self) -> CompressedContext:
@@ -85,8 +88,8 @@ class Conversation:
             closing = builder.next_turn(past.prompt)
         decoding, length = item.decoding_press, options.max_new_tokens + len(closing.tokens)
         check_fits(builder.parts, "The conversation", past, item.questions, length, decoding)
-        [answered] = run.answer([item], batch_size=None)
-        [[ids]] = answered.completions
+        [answered] = run.answer([item], batch_size=None, keep_contexts=True)
+        [[ids]], past = answered.completions, answered.context
 
         # Feeding the finished turn in one call shows a press all of its queries.
         turn = replace(
@@ -96,7 +99,8 @@ class Conversation:
         context = run.engine.extend(past, turn, press, self._recompress, builder.template)
         said = replace(context.prompt, between_turns=builder.template_of(past.prompt).between_turns)
         answer = builder.encoder.decode(ids)
-        self._context = CompressedContext(replace(context, prompt=said))
+        settings = press_settings(press) or past.press_settings
+        self._context = CompressedContext(replace(context, prompt=said, press_settings=settings))
         return answer
 
 

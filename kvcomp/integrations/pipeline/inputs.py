@@ -10,11 +10,14 @@ from torch import Tensor
 
 from kvcomp.engine.context import Context, PlannedContext
 from kvcomp.engine.request import check_fits
+from kvcomp.integrations.adapter.checks import check_decodes_on_device, settings_of
+from kvcomp.integrations.pipeline import selectors
 from kvcomp.integrations.pipeline.compressed_context import CompressedContext
 from kvcomp.integrations.pipeline.options import Options
 from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.identity import check_same_model
 from kvcomp.press.base import Press
+from kvcomp.press.selector import SelectorPress
 from kvcomp.prompt import images
 from kvcomp.prompt.builder import Prompt, PromptBuilder
 from kvcomp.prompt.messages import is_messages, remove_added_nulls
@@ -154,6 +157,7 @@ def read_context(
                 f"{name} was saved under {context.decoding_press_name}, which goes on evicting "
                 "while decoding. Pass it again as `press`."
             )
+        _check_selector(context, options, name)
     if options.sees_question and (context is not None or not asking):
         raise ValueError(
             "With query_aware, or a press that needs the question, context and question are "
@@ -162,8 +166,31 @@ def read_context(
     return GivenContext(name, prompt, context, options, builder)
 
 
-def check_nothing_to_compress(arguments: dict[str, Any]) -> None:
+def given_selector(context: Context, options: Options) -> SelectorPress | None:
+    """The selector, if any, that takes the place of a compressed context's own."""
+    press = options.press
+    if press is None or press.decodes or not options._press_is_default:
+        return None if press is None else press.selector
+    is_wanted = selectors.lacks_its_selector(context)
+    return press.selector if is_wanted and selectors.can_be_asked_under(context, press) else None
+
+
+def _check_selector(context: Context, options: Options, name: str) -> None:
+    given, decoding = given_selector(context, options), decoding_press(context, options)
+    check_decodes_on_device(given or context.selector, decoding)
+    if given is None:
+        selectors.check_has_its_selector(context, name)
+    elif decoding and decoding.selector and settings_of(decoding.selector) != settings_of(given):
+        raise ValueError(
+            f"{name} goes on under {type(decoding).__name__}, which has a selector of its own. "
+            f"Pass such a press with {type(given).__name__} inside it."
+        )
+
+
+def check_nothing_to_compress(arguments: dict[str, Any], context: Context | None = None) -> None:
     """Of a call's own arguments, where its context is compressed already."""
+    if context is not None and selectors.can_be_asked_under(context, arguments.get("press")):
+        arguments = arguments | {"press": None}
     for name in ("press", *FOR_THE_CONTEXT):
         if arguments.get(name) is not None and not getattr(arguments[name], "decodes", False):
             raise ValueError(f"This context is compressed already, so `{name}` would not be used.")

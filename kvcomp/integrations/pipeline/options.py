@@ -98,6 +98,7 @@ class Options:
     tools: Any = None
     _in_16_bits: bool = False  # as in `PlannedContext`, for a sweep that times its cells
     _only_as_given: bool = False  # the checkpoint has no say in the decoding, as in that sweep
+    _press_is_default: bool = False  # it is the pipeline's, and not the call's own
     generation: dict[str, Any] = field(default_factory=dict)
 
     @classmethod

@@ -27,6 +27,7 @@ from kvcomp.integrations.pipeline.options import (
     without_harmless,
 )
 from kvcomp.integrations.pipeline.run import Answered, Run
+from kvcomp.integrations.pipeline.selectors import press_settings
 from kvcomp.model import caches
 from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.parts import ModelParts
@@ -117,7 +118,7 @@ class KVPressPipeline(Pipeline):
                 read = run.read(given, True, number)
                 items.append(read.to_score(continuations if own is None else own))
             if read.context is not None:
-                check_nothing_to_compress(arguments)
+                check_nothing_to_compress(arguments, read.context)
         found = run.score(items, batch_size)
         return found[0] if one else found
 
@@ -137,7 +138,7 @@ class KVPressPipeline(Pipeline):
         return {}, arguments, {}
 
     def _options(self, arguments: dict[str, Any]) -> Options:
-        defaults = dict(self._forward_params)
+        defaults = {**self._forward_params, "_press_is_default": "press" not in arguments}
         if arguments.keys() & {"question", "questions"}:
             defaults |= {"question": None, "questions": None}
         own = arguments.get("chat_template_kwargs")
@@ -191,7 +192,7 @@ class KVPressPipeline(Pipeline):
                 with run.lock:
                     item = self.preprocess(context, run, asking, None if one else number)
                 if item.context is not None:
-                    check_nothing_to_compress(arguments)
+                    check_nothing_to_compress(arguments, item.context)
                 yield item
 
         def results(run: Run, pending: Iterable[Item]) -> Iterator[Any]:
@@ -233,8 +234,11 @@ class KVPressPipeline(Pipeline):
             yield answered
 
     def postprocess(self, answered: Answered, asking: bool) -> Any:  # type: ignore[override]
-        if answered.context is not None and not asking:
-            return CompressedContext(answered.context)
+        if (context := answered.context) is not None and not asking:
+            if answered.item.context is None:
+                settings = press_settings(answered.item.options.press)
+                context = replace(context, press_settings=settings)
+            return CompressedContext(context)
         texts = [[self._encoder.decode(ids) for ids in own] for own in answered.completions]
         each = [text[0] if len(text) == 1 else text for text in texts]
         is_plural = answered.item.options.questions is not None

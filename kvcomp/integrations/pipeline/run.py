@@ -8,19 +8,21 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice
 from typing import Any
+from weakref import WeakValueDictionary
 
-from kvcomp.engine.context import Context
+from kvcomp.engine.context import Context, PlannedContext
 from kvcomp.engine.engine import Engine
 from kvcomp.engine.request import Answer, Request
 from kvcomp.engine.runtime import lock_of
 from kvcomp.engine.sampling import Decoding
 from kvcomp.integrations.adapter.attachment import backend_in_force, check_no_press_is_on
-from kvcomp.integrations.pipeline import stock_generate
-from kvcomp.integrations.pipeline.inputs import GivenContext, Item, read_context
+from kvcomp.integrations.pipeline import selectors, stock_generate
+from kvcomp.integrations.pipeline.inputs import GivenContext, Item, given_selector, read_context
 from kvcomp.integrations.pipeline.options import Options
 from kvcomp.integrations.pipeline.stock_generate import Completions
 from kvcomp.model import generation
 from kvcomp.prompt.builder import PromptBuilder
+from kvcomp.prompt.questions import Question
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +50,7 @@ class Run:
             self._generation = generation.only_as_given(parts.root, self._generation)
         self._sequences = generation.sequences_per_question(parts.root, self._generation)
         self._has_callers_own = any(self._generation.get(name) for name in _CALLERS_OWN)
+        self._under_selector = WeakValueDictionary[Context, Context]()  # while a request needs it
 
     def read(self, given: Any, asking: bool, number: int | None) -> GivenContext:
         """Hold the `lock` until its questions are tokenised: a tokenizer serves one thread."""
@@ -88,7 +91,7 @@ class Run:
         requests = (
             Request.of(context, question, decoding_press=item.decoding_press, tag=(own, index))
             for item, own in zip(items, found, strict=True)
-            for context, questions in item.contexts()
+            for context, questions in self._contexts(item)
             for index, question in enumerate(questions)
         )
         for request, answer in self.engine.generate(requests, max_rows):
@@ -135,7 +138,7 @@ class Run:
         item, options, requests = answered.item, self.options, []
         answered.completions = [[[] for _ in range(self._sequences)] for _ in item.questions]
         by_stock_loop, first = self._needs_stock_loop(item), 0
-        for context, questions in item.contexts():
+        for context, questions in self._contexts(item):
             if by_stock_loop and questions and self._stock_mode == generation.ASSISTED:
                 numbered = enumerate(questions, first)  # that loop takes one row at a time
                 requests += [Request(context, tag=(answered, i, [x.lead])) for i, x in numbered]
@@ -158,6 +161,18 @@ class Run:
                 ]
             first += len(questions)
         return requests
+
+    def _contexts(self, item: Item) -> Iterator[tuple[Context | PlannedContext, list[Question]]]:
+        """A compressed context is indexed only now, when the engine has room for its requests."""
+        for context, questions in item.contexts():
+            if isinstance(context, Context) and (press := given_selector(context, item.options)):
+                if (own := self._under_selector.get(context)) is None:
+                    runtime, halved = self.engine.runtime, item.options._in_16_bits
+                    with runtime.using_model():
+                        runtime.prepare(press)
+                        own = selectors.asked_under(context, press, runtime.parts, halved)
+                context = self._under_selector.setdefault(context, own)
+            yield context, questions
 
     def _needs_stock_loop(self, item: Item) -> bool:
         reason = self._stock_mode
