@@ -39,10 +39,12 @@ from presses.kvzap import KVzapPress
 from presses.kvzip import KVzipPress
 from presses.lagkv import LagKVPress
 from presses.leverage import LeverageScorePress
+from presses.low_bit_keys import LowBitKeysPress
 from presses.lukv import LUKVPress
 from presses.merging import MergingPress
 from presses.non_causal_attention import NonCausalAttnPress
 from presses.observed_attention import ObservedAttentionPress
+from presses.oracles import TopKPress, TopPPress
 from presses.per_layer import PerLayerCompressionPress
 from presses.prefill_decoding import PrefillDecodingPress
 from presses.pyramidkv import PyramidKVPress
@@ -51,6 +53,8 @@ from presses.quest import QuestPress
 from presses.random import RandomPress
 from presses.restorekv import RestoreKVPress
 from presses.rkv import RKVPress
+from presses.rocketkv import RocketKVPress
+from presses.shadowkv import ShadowKVPress
 from presses.simlayerkv import SimLayerKVPress
 from presses.snapkv import SnapKVPress
 from presses.streaming_llm import StreamingLLMPress
@@ -58,6 +62,7 @@ from presses.think import ThinKPress
 from presses.tova import TOVAPress
 from presses.tri_attention import TriAttentionPress
 from presses.turboquant import TurboQuantPress
+from presses.vattention import VAttentionPress
 
 __all__ = [
     "AdaKVPress",
@@ -99,6 +104,7 @@ __all__ = [
     "LUKVPress",
     "LagKVPress",
     "LeverageScorePress",
+    "LowBitKeysPress",
     "MergingPress",
     "NonCausalAttnPress",
     "ObservedAttentionPress",
@@ -110,12 +116,17 @@ __all__ = [
     "RKVPress",
     "RandomPress",
     "RestoreKVPress",
+    "RocketKVPress",
+    "ShadowKVPress",
     "SimLayerKVPress",
     "SnapKVPress",
     "StreamingLLMPress",
     "TOVAPress",
     "ThinKPress",
+    "TopKPress",
+    "TopPPress",
     "TriAttentionPress",
     "TurboQuantPress",
+    "VAttentionPress",
     "calibrate",
 ]

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvcomp import LayerView
+from kvcomp import LayerView, QueryView
 
 _CPU_TILE_ELEMENTS = 2**24
 _CPU_CACHE_ELEMENTS = 2**20
@@ -107,6 +107,20 @@ def head_tiles(heads: int, width: int, device: torch.device) -> list[slice]:
 def _slices(rows: int, step: int) -> list[slice]:
     step = max(1, step)
     return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+
+def ranks_of(numbers: Tensor) -> Tensor:
+    """Each number's place in rising order along the last axis. The earlier wins a tie."""
+    order = numbers.argsort(stable=True)
+    places = torch.arange(order.shape[-1], device=order.device).expand_as(order)
+    return torch.empty_like(order).scatter_(-1, order, places)
+
+
+def at_edges(step: QueryView, sinks: int, window: int) -> Tensor:
+    """`[B, H, 1, Q, N]`: the first and the newest entries that each query sees."""
+    visible, seen = step.visible, step.seen[:, :, None, :, None]
+    numbers = torch.arange(visible.shape[4], device=visible.device)
+    return visible & ((numbers < sinks) | (numbers >= seen - window))
 
 
 def marked_slots(mask: Tensor) -> list[Tensor]:

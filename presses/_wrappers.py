@@ -78,6 +78,8 @@ def only_selects(press: Any) -> bool:
     """Whether it is a selector that stores all that it is given, as it is."""
     if not isinstance(press, SelectorPress) or press.has_finish or press.decodes:
         return False
+    if isinstance(press, InnerSize) and press.declared("_stores_as_inner"):
+        return only_selects(press.press)
     return not replaces(press, "compress", SelectorPress)
 
 
