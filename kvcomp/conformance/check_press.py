@@ -1,7 +1,7 @@
 """`check_press`: the rules that a press must keep, alone, in a sweep and inside wrappers."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -12,19 +12,21 @@ from transformers import DynamicCache
 
 from kvcomp.cache.dense import DenseLayer, unpack
 from kvcomp.cache.segment import SIDES, held_bytes
+from kvcomp.conformance.selectors import check_selector
 from kvcomp.conformance.trial import (
     Outputs,
     Require,
     Trial,
+    call_over_stored,
     difference,
     first,
     gap,
     masked_outputs,
-    outputs_over_stored,
     stored_difference,
     tiny_llama,
     tiny_tokenizer,
 )
+from kvcomp.conformance.watched import reading_everything
 from kvcomp.engine.context import Context
 from kvcomp.engine.engine import Engine
 from kvcomp.errors import UnsupportedError
@@ -32,14 +34,15 @@ from kvcomp.integrations.adapter.cache import cache_bytes, ragged_layers, tensor
 from kvcomp.model.calls import CACHE_KEYWORD
 from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.parts import ModelParts
-from kvcomp.press.base import Press, Progress, check_is_press
+from kvcomp.press.base import Press, Progress, check_is_press, prepare_press
 from kvcomp.press.context_view import ContextView
 from kvcomp.press.layer_view import LayerView
 from kvcomp.press.scorer import SizedPress
+from kvcomp.press.selector import SelectorPress
 from kvcomp.prompt.builder import Prompt
 
 _CONTEXT, _SHORTER, _CALLS = 120, 53, [5] + [1] * 7  # tokens
-_BATCHES_IF_ROUNDING = 8
+_BATCHES_IF_ROUNDING, _BATCHES_IF_SELECTING = 8, 2
 _SHARED = ("keys", "values", "positions", "queries", "hidden_states", "query_positions")
 
 
@@ -63,6 +66,9 @@ def check_press(
     default it is that of the press's ratio or budget, to within a token per head. A press that
     changes or encodes keys or values, gives a bias or adds entries must say so: by its own
     `edits`, or by this one.
+
+    If the press is or holds a [selector][kvcomp.SelectorPress], what its queries read is checked
+    too. Give that a budget well below 120.
     """
     check_is_press(press)
     edits = edits or press.having("edits") is not None
@@ -76,19 +82,51 @@ def check_press(
         4, vocabulary, (_CONTEXT + sum(_CALLS),), generator=torch.Generator().manual_seed(0)
     )
     ids = ids.to(parts.input_device)
-    fresh, found = copy.deepcopy(press), _ModelState.of(parts, ids)
+    found = _ModelState.of(parts, ids)
 
     def require(rule: str, finding: str | None) -> None:
         if finding is not None:
             finding = finding[0].upper() + finding[1:]
             raise AssertionError(f"{type(press).__name__} breaks a rule: {rule}. {finding}.")
 
-    def trial(own: Press = press) -> Trial:
-        return Trial(parts, own, tokenizer)
-
     def check_model() -> None:
         now = _ModelState.of(parts, ids)
         require("the model must be left as it was found", now.difference(found))
+
+    checked, trial = [], Trial(parts, press, tokenizer)
+    if press.selector is None:
+        checked += _check_storing(trial, ids, kept_fraction, edits, check_model, require)
+    else:
+        prepare_press(press, parts.root)  # its twins would hide a selector that is out of place
+        if kept_fraction is not None or not _only_selects(press):
+            storing = replace(trial, press=reading_everything(press))
+            checked += _check_storing(storing, ids, kept_fraction, edits, check_model, require)
+        attempts = _BATCHES_IF_ROUNDING if edits else _BATCHES_IF_SELECTING
+        checked += check_selector(trial, ids[:_CONTEXT], ids[_CONTEXT:], attempts, require)
+        checked.append(f"{_check_short_contexts(trial, ids, require)} under the selector.")
+        check_model()
+    print("\n- ".join([f"{type(press).__name__} passes:", *checked]))
+
+
+def _only_selects(press: Press) -> bool:
+    return type(press).compress is SelectorPress.compress and not (
+        press.has_finish or press.decodes
+    )
+
+
+def _check_storing(
+    first_trial: Trial,
+    ids: Tensor,
+    kept_fraction: tuple[float, float] | None,
+    edits: bool,
+    check_model: Callable[[], None],
+    require: Require,
+) -> list[str]:
+    """Of a press under which queries read all that it stores. Gives a line for each check."""
+    press, fresh = first_trial.press, copy.deepcopy(first_trial.press)
+
+    def trial(own: Press = press) -> Trial:
+        return replace(first_trial, press=own)
 
     in_bulk = _check_bulk(trial(), ids, require)
     run = trial().prefill([ids[:_CONTEXT]])
@@ -131,7 +169,7 @@ def check_press(
             f"Not checked: while_decoding, as the press is not due within {len(_CALLS)} calls of "
             f"{sum(_CALLS)} tokens in all."
         )
-    print("\n- ".join([f"{type(press).__name__} passes:", *checked]))
+    return checked
 
 
 def _check_bulk(trial: Trial, ids: Tensor, require: Require) -> list[str]:
@@ -261,6 +299,9 @@ def _is_rounded(layer: DenseLayer) -> bool:
 def _promised(press: Any, tokens: int) -> tuple[float, float]:
     if press.decodes and not isinstance(press, SizedPress):  # its size is for later calls
         return 0, 1
+    evicting = (x for x in press.walk() if isinstance(x, SelectorPress) and not _only_selects(x))
+    if isinstance(press, SelectorPress) or any(evicting):  # a selector's size is of what is read
+        return 0, 1
     if getattr(press, "budget", None) is not None:
         share = min(1, press.budget / tokens)
     elif hasattr(press, "compression_ratio"):
@@ -274,7 +315,7 @@ def _check_exactness(trial: Trial, ids: Tensor, edits: bool, require: Require) -
     evictions, calls, seen = [], [], _CONTEXT
     for call in ids[_CONTEXT:].split(_CALLS):
         evictions.append((seen, trial.held()))
-        expected = outputs_over_stored(trial.parts, trial.cache, call)
+        expected = call_over_stored(trial.parts, trial.cache, call)({})
         calls.append(trial.feed(call))
         require("attention must read what is stored, and only that", calls[-1].difference(expected))
         seen += len(call)
@@ -381,7 +422,7 @@ def _check_among_others(
 def _unsized(press: Press) -> list[Press]:
     """The press with its size taken away, if it has one to take."""
     sized = getattr(press, "compression_ratio", None) or getattr(press, "budget", None)
-    if press.decodes or not sized:
+    if press.decodes or not sized or isinstance(press, SelectorPress):
         return []
     try:
         return [press.resized()]

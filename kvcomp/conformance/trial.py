@@ -5,10 +5,11 @@ random Llama, so nothing is downloaded.
 """
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -87,6 +88,9 @@ class Outputs:
         attended = {index: x[:, tokens:] for index, x in self.attended.items()}
         return Outputs(self.logits[:, tokens:], attended)
 
+    def of_last_row(self) -> "Outputs":
+        return Outputs(self.logits[-1:], {index: x[-1:] for index, x in self.attended.items()})
+
     def difference(self, other: "Outputs", allowed: float = _TOLERANCE) -> str | None:
         if (size := gap(self.logits, other.logits)) <= allowed:
             return None
@@ -149,8 +153,20 @@ def masked_outputs(
     return _stock_outputs(parts, mask, input_ids=ids[None], use_cache=False)
 
 
-def outputs_over_stored(parts: ModelParts, cache: Any, ids: Tensor) -> Outputs:
-    """One call on a stock cache that holds a copy of what a one-row ragged cache holds."""
+class Selected(NamedTuple):
+    """What the queries of one layer read. Both are `[H, G, Q, N]`, by the entries' numbers."""
+
+    added: Tensor  # to the logits; -inf for an entry that is not read
+    is_given: Tensor  # whether that takes away the model's biased logit, for the press's product
+
+
+def call_over_stored(
+    parts: ModelParts, cache: Any, ids: Tensor
+) -> Callable[[Mapping[int, Selected]], Outputs]:
+    """One call on a stock cache that holds a copy of what a one-row ragged cache holds now.
+
+    It is made later, when it is known what its queries select in any layers.
+    """
     state, stock, held = state_of(cache), copy.copy(cache), {}
     assert state is not None
     stock.layers = [caches.copy_of(layer) for layer in cache.layers]
@@ -162,7 +178,7 @@ def outputs_over_stored(parts: ModelParts, cache: Any, ids: Tensor) -> Outputs:
     new = state.totals() + torch.arange(len(ids), device=ids.device)
     types = getattr(parts.decoder.config, "layer_types", None)
 
-    def mask(index: int, _: Tensor) -> Tensor:
+    def mask(selected: Mapping[int, Selected], index: int, _: Tensor) -> Tensor:
         positions, bias = held[index].positions, held[index].bias
         keys = torch.cat([positions, new.expand(len(positions), -1)], dim=1)[:, None]
         slides = types is None or types[index] == "sliding_attention"
@@ -172,12 +188,16 @@ def outputs_over_stored(parts: ModelParts, cache: Any, ids: Tensor) -> Outputs:
         if (chunk_size := parts.layers[index].chunk_size) is not None:
             visible &= keys // chunk_size == new[:, None] // chunk_size
         added = 0.0 if bias is None else F.pad(bias.float(), (0, len(new)))[:, None]
-        return torch.where(visible, added, -torch.inf)
+        dense = torch.where(visible, added, -torch.inf)
+        if index not in selected:
+            return dense
+        numbers = ((keys >= 0).cumsum(2) - 1).clamp(min=0)[:, None]
+        own, is_given = (x.take_along_dim(numbers, dim=3) for x in selected[index])
+        return (dense[:, None] * (1 + is_given) + own).flatten(0, 1)
 
     position_ids = (new + state.model_rope_offsets + state.press_rope_offsets)[None]
-    return _stock_outputs(
-        parts, mask, input_ids=ids[None], position_ids=position_ids, **{CACHE_KEYWORD: stock}
-    )
+    inputs = {"input_ids": ids[None], "position_ids": position_ids, CACHE_KEYWORD: stock}
+    return lambda selected: _stock_outputs(parts, partial(mask, selected), **inputs)
 
 
 class _AfterEviction(DynamicLayer):

@@ -9,7 +9,7 @@ import torch
 
 import presses as p
 from kvcomp.cache import host
-from kvcomp.engine import context_file, memory, scheduler
+from kvcomp.engine import context_file, cuda_graphs, memory, scheduler
 from kvcomp.engine.request import Request
 from kvcomp.errors import UnsupportedError
 from tests.support.coding import Encoding
@@ -98,25 +98,33 @@ CASES = {
     + [pytest.param(x, marks=pytest.mark.gpu, id=f"{x}, on a GPU") for x in CASES],
 )
 def test_answers_are_those_of_entries_on_the_device(cuda, monkeypatch, case):
-    """Rows come and go, steps are replayed from a graph, and the tails become segments."""
+    """Steps are replayed from a graph, and the tails become segments."""
     family, before, bits = CASES[case]
-    limit_tails(monkeypatch, 28)
+    limit_tails(monkeypatch, 12)
+    monkeypatch.setattr(cuda_graphs, "TAIL_LIMIT", 12)
     bench, found, start = bench_on(family=family), [], scheduler._Batch.start
-    rows = []
+    rows, replays, ready_for = [], [], cuda_graphs.StepGraphs.ready_for
+
+    def noting_ready_for(*arguments):
+        replays.append((graph := ready_for(*arguments)) is not None)
+        return graph
 
     def noting_start(batch, *arguments):
         start(batch, *arguments)
         rows.append(list(batch.running)[-1].row)
 
     monkeypatch.setattr(scheduler._Batch, "start", noting_start)
+    monkeypatch.setattr(cuda_graphs.StepGraphs, "ready_for", noting_ready_for)
     for on_host in (False, True):
         press = p.ComposedPress([*before, selector(on_host)])
         plans = [bench.plans(TEXT[start:], [press], bits=bits)[0] for start in (0, 9)]
         decoding = bench.decoding(12, eos_token_id=None)
-        answers = bench.run([Request(x, bench.question("?"), decoding) for x in plans])
+        answers = bench.run([Request(x, bench.question("?").cut(0, 3), decoding) for x in plans])
         found.append([(x.ids, x.peak_cache_bytes) for x in answers])
         assert [hosted_layers(row.stacks[0]) for row in rows[-2:]] == [[1] * on_host] * 2
     assert found[0] == found[1]
+    assert rows[-1].stacks != (answers[-1].context.stack,)
+    assert any(replays[len(replays) // 2 :]) or "KIVI" in repr(before)  # no kernel reads its codes
 
 
 @pytest.mark.gpu
