@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvcomp import LayerView, Press, ScorerPress, SelectorPress, SizedPress
+from kvcomp import LayerView, Press, ScorerPress, SizedPress
 
 
 class InnerSize:
@@ -72,15 +72,6 @@ class ScorerWrapper(Wrapper):
 def replaces(press: Press, method: str, owner: type) -> bool:
     """Whether the press's method is another than the one that `owner` gives it."""
     return getattr(getattr(press, method), "__func__", None) is not getattr(owner, method)
-
-
-def only_selects(press: Any) -> bool:
-    """Whether it is a selector that stores all that it is given, as it is."""
-    if not isinstance(press, SelectorPress) or press.has_finish or press.decodes:
-        return False
-    if isinstance(press, InnerSize) and press.declared("_stores_as_inner"):
-        return only_selects(press.press)
-    return not replaces(press, "compress", SelectorPress)
 
 
 def own_steps(scorer: ScorerPress) -> list[str]:

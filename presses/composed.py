@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvcomp import ContextView, LayerView, Press, SelectorPress, kept_count
 from presses._arguments import OtherwiseSized
-from presses._wrappers import Wrapper, check_layerwise, only_selects, replaces
+from presses._wrappers import Wrapper, check_layerwise, replaces
 from presses.think import ThinKPress
 
 _LENGTH = "composed length"
@@ -45,7 +45,8 @@ class ComposedPress(OtherwiseSized):
     def _storing(self) -> Sequence[Press]:
         """The presses that decide what is stored."""
         *earlier, last = self.presses
-        return earlier if earlier and only_selects(last) else self.presses
+        only_selects = isinstance(last, SelectorPress) and last.only_selects
+        return earlier if earlier and only_selects else self.presses
 
     @property
     def selector(self) -> SelectorPress | None:
@@ -108,7 +109,7 @@ def declared_size(press: Press, tokens: int) -> int:
             tokens = declared_size(part, tokens)
         return tokens
     if isinstance(press, SelectorPress):  # its size is of what is read
-        return tokens if only_selects(press) else 0
+        return tokens if press.only_selects else 0
     if isinstance(press, Wrapper) and isinstance(press.press, ComposedPress):
         return declared_size(press.press, tokens)
     is_sized = any(getattr(press, x, None) is not None for x in ("compression_ratio", "budget"))

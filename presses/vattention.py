@@ -21,7 +21,7 @@ from kvcomp import (
 )
 from presses._arguments import check_range
 from presses._maths import at_edges, ranks_of
-from presses._wrappers import InnerSize, check_layerwise
+from presses._wrappers import InnerSize, check_layerwise, replaces
 
 
 @dataclass
@@ -55,7 +55,6 @@ class VAttentionPress(InnerSize, SelectorPress):
     dense_question: ClassVar[Any] = property(attrgetter("press.dense_question"))  # type: ignore[misc]
     on_host: ClassVar[Any] = property(attrgetter("press.on_host"))  # type: ignore[misc]
     page_size: ClassVar[Any] = property(attrgetter("press.page_size"))  # type: ignore[misc]
-    _stores_as_inner = True  # see `only_selects`
     in_bulk = True
     takes_any_size = True
 
@@ -68,6 +67,11 @@ class VAttentionPress(InnerSize, SelectorPress):
         check_range("pilot_share", self.pilot_share, 0, 1)
         check_count("sinks", self.sinks)
         check_count("window", self.window)
+
+    @property
+    def only_selects(self) -> bool:
+        does_more = replaces(self, "compress", VAttentionPress) or self.has_finish or self.decodes
+        return self.press.only_selects and not does_more
 
     def compress(self, layer: LayerView) -> LayerView:
         return self.press.compress(layer)

@@ -62,6 +62,15 @@ class SelectorPress(SizedPress):
     def compress(self, layer: LayerView) -> LayerView:
         return layer
 
+    @property
+    def only_selects(self) -> bool:
+        """This is true if the press stores all that it is given, as it is.
+
+        It may then follow any press, or be used on a context that is compressed already.
+        """
+        compresses = getattr(self.compress, "__func__", None) is not SelectorPress.compress
+        return not (compresses or self.has_finish or self.decodes or self._has_own_hook)
+
     def page_size_for(self, tokens: int) -> int:
         """Return the page size for a context of so many tokens. By default it is `page_size`."""
         return self.page_size

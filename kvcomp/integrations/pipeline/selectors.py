@@ -28,14 +28,8 @@ def can_be_asked_under(context: Context, press: Press | None) -> bool:
     """Whether the press has a selector, and nothing more to do to the context."""
     if press is None or press.selector is None:
         return False
-    return _only_selects(press) or _agree(context.press_settings, press_settings(press))
-
-
-def _only_selects(press: Press) -> bool:
-    return not press._has_own_hook and all(
-        getattr(part.compress, "__func__", None) is SelectorPress.compress and not part.has_finish
-        for part in press.walk()
-    )
+    only_selects = isinstance(press, SelectorPress) and press.only_selects
+    return only_selects or _agree(context.press_settings, press_settings(press))
 
 
 def _agree(saved: Any, now: Any) -> bool:
