@@ -43,9 +43,9 @@ def _record_contexts(pipe, folder):
         path = folder / f"{name}.safetensors"
         if not path.exists():
             pipe.compress(stored.CONTEXT, **arguments).save(path)
-        context = kvcomp.CompressedContext.load(path)
-        expected[name] = stored.observe_context(pipe, context)
-        logits[name] = stored.logits_after(pipe, context)
+        context, press = kvcomp.CompressedContext.load(path), stored.press_to_pass_again(name)
+        expected[name] = stored.observe_context(pipe, context, press)
+        logits[name] = stored.logits_after(pipe, context, press)
     save_file(logits, folder.parent / "logits.safetensors")
     return expected
 

@@ -52,6 +52,11 @@ CONTEXTS = {
     "every_coding": {"press": _EveryCoding()},
     "system_prompt": {"press": _HEADWISE, "system_prompt": "Be brief."},
     "balanced_4_bits": {"press": _WithOutliers(), "bits": 4},
+    "selected": {
+        "press": presses.ComposedPress(
+            [_HEADWISE, presses.QuestPress(budget=12, page_size=4, dense_layers=0)]
+        )
+    },
 }
 CALIBRATIONS = {
     "qfilter": lambda **x: presses.QFilterPress(0.5, **x),
@@ -99,18 +104,24 @@ def kept_tokens(context):
     ]
 
 
-def observe_context(pipe, context):
+def press_to_pass_again(name):
+    """A file does not hold its selector."""
+    press = CONTEXTS[name]["press"]
+    return None if press.selector is None else press
+
+
+def observe_context(pipe, context, press=None):
     return {
         "num_tokens": context.num_tokens,
         "truncated_tokens": context.truncated_tokens,
         "kept_fraction": context.kept_fraction,
         "kept": kept_tokens(context),
-        "answers": pipe(context, questions=QUESTIONS, max_new_tokens=8)["answers"],
+        "answers": pipe(context, questions=QUESTIONS, max_new_tokens=8, press=press)["answers"],
     }
 
 
-def logits_after(pipe, context):
-    return ask(pipe.model, context.to_cache(pipe.model), torch.tensor([[40, 77, 150, 9]]))
+def logits_after(pipe, context, press=None):
+    return ask(pipe.model, context.to_cache(pipe.model, press), torch.tensor([[40, 77, 150, 9]]))
 
 
 def observe_calibration(pipe, name, path):

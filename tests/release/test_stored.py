@@ -49,10 +49,11 @@ def assert_holds(actual, expected, place="the top"):
 def test_a_saved_context_gives_the_same_logits_and_answers(pipe, tmp_path, release, name, record):
     loaded = kvcomp.CompressedContext.load(release / "contexts" / f"{name}.safetensors")
     loaded.save(tmp_path / "again")
+    press = stored.press_to_pass_again(name)
     for context in (loaded, kvcomp.CompressedContext.load(tmp_path / "again")):
-        assert stored.observe_context(pipe, context) == record
+        assert stored.observe_context(pipe, context, press) == record
         expected = load_file(release / "logits.safetensors")[name]
-        assert_equal_logits(stored.logits_after(pipe, context), expected)
+        assert_equal_logits(stored.logits_after(pipe, context, press), expected)
 
 
 @each_stored("contexts")
@@ -60,7 +61,8 @@ def test_a_saved_context_equals_one_that_is_compressed_now(pipe, release, name, 
     loaded = kvcomp.CompressedContext.load(release / "contexts" / f"{name}.safetensors")
     fresh = pipe.compress(stored.CONTEXT, **stored.CONTEXTS[name])
     assert (fresh.num_tokens, fresh.cache_bytes) == (record["num_tokens"], loaded.cache_bytes)
-    assert_equal_logits(*(stored.logits_after(pipe, x) for x in (loaded, fresh)))
+    press = stored.press_to_pass_again(name)
+    assert_equal_logits(*(stored.logits_after(pipe, x, press) for x in (loaded, fresh)))
 
 
 @each_stored("calibrations")
