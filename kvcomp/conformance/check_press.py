@@ -98,7 +98,8 @@ def check_press(
         checked += _check_storing(trial, ids, kept_fraction, edits, check_model, require)
     else:
         prepare_press(press, parts.root)  # its twins would hide a selector that is out of place
-        if kept_fraction is not None or not _only_selects(press):
+        only_selects = isinstance(press, SelectorPress) and press.only_selects
+        if kept_fraction is not None or not only_selects:
             storing = replace(trial, press=reading_everything(press))
             checked += _check_storing(storing, ids, kept_fraction, edits, check_model, require)
         attempts = _BATCHES_IF_ROUNDING if edits else _BATCHES_IF_SELECTING
@@ -106,12 +107,6 @@ def check_press(
         checked.append(f"{_check_short_contexts(trial, ids, require)} under the selector.")
         check_model()
     print("\n- ".join([f"{type(press).__name__} passes:", *checked]))
-
-
-def _only_selects(press: Press) -> bool:
-    return type(press).compress is SelectorPress.compress and not (
-        press.has_finish or press.decodes
-    )
 
 
 def _check_storing(
@@ -299,7 +294,7 @@ def _is_rounded(layer: DenseLayer) -> bool:
 def _promised(press: Any, tokens: int) -> tuple[float, float]:
     if press.decodes and not isinstance(press, SizedPress):  # its size is for later calls
         return 0, 1
-    evicting = (x for x in press.walk() if isinstance(x, SelectorPress) and not _only_selects(x))
+    evicting = (x for x in press.walk() if isinstance(x, SelectorPress) and not x.only_selects)
     if isinstance(press, SelectorPress) or any(evicting):  # a selector's size is of what is read
         return 0, 1
     if getattr(press, "budget", None) is not None:

@@ -47,7 +47,7 @@ SETTINGS = {
 STEPS = 3
 READ_ATTENTION = (
     "snapkv", "pyramidkv", "tova", "observed", "finch", "fastv", "simlayerkv", "kvzip", "kvgrad",
-    "kvcompose", "restorekv", "h2o", "echo",
+    "kvcompose", "restorekv", "h2o", "echo", "rocketkv",
 )  # fmt: skip
 # Other presses wait at most three times in a whole prefill. These choose on the host, or by sizes
 # that only the device knows, and wait up to so many times in each layer as well.
@@ -57,6 +57,8 @@ WAITS_IN_A_LAYER = {
     "chunkkv_snapkv": 5,
     "compactor": 5,
     "condense": 4,
+    "condense_low_bit_keys": 4,
+    "condense_quest": 4,
     "critical_ada_snapkv": 2,
     "critical_snapkv": 1,
     "entropy_gated_chunkkv_snapkv": 7,
@@ -65,9 +67,11 @@ WAITS_IN_A_LAYER = {
     "fit_kvzip": 2,
     "kivi": 4,
     "leverage": 2,
+    "low_bit_keys": 2,  # those of TurboQuant
     "merging_keydiff": 2,
     "restorekv": 1,
     "restorekv_plus": 1,
+    "shadowkv": 2,
     "snapkv_then_think": 2,
     "think": 2,
     "turboquant": 2,
@@ -77,6 +81,8 @@ MORE_OPERATIONS = {"kvgrad": 280, "restorekv": 300, "restorekv_plus": 320}  # th
 MORE_OPERATIONS |= {"attention_matching": 320, "echo": 300}  # and so do these
 MORE_OPERATIONS |= {"condense": 650, "fit_kvzip": 400}  # two replays, and a fit
 MORE_OPERATIONS |= {"kivi": 280}  # it encodes keys and values
+MORE_OPERATIONS |= {"condense_quest": 700, "condense_low_bit_keys": 850}  # and an index
+MORE_OPERATIONS |= {"low_bit_keys": 320}  # it encodes keys, values and the index
 LAYOUT_OF = {
     "dms_kvzap": "kvzap",
     "restorekv_plus": "restorekv",
@@ -156,6 +162,7 @@ def test_a_press_runs_on_the_gpu_kernels_and_waits_a_few_times_a_layer(name, bui
     assert (compressing.launches["key_scores"] > 0) == reads_attention
 
     evicting = LAYERS * WAITS_TO_EVICT.get(name, 2) if press.decodes else 0
-    assert answering.waits.total() <= STEPS + evicting, answering.waits
+    checking = 0 if press.selector is None else STEPS  # its faults come with each step's tokens
+    assert answering.waits.total() <= STEPS + evicting + checking, answering.waits
     if "think" not in name and name != "kivi":  # no kernel reads narrowed keys, or KIVI's codes
         assert not [x for x in answering.operations if "dot_product" in x]

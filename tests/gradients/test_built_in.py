@@ -44,6 +44,12 @@ TRAINING_FREE = [
     p.RKVPress(12, 4, compression_interval=3),
     p.SimLayerKVPress(0.05, n_recent=10),
     p.TurboQuantPress(),
+    p.TopKPress(0.5),
+    p.TopPPress(),
+    p.LowBitKeysPress(0.5, window=2, on_host=False),
+    p.RocketKVPress(budget=4, answer_limit=4, window_size=4, kernel_size=3),
+    p.ShadowKVPress(0.5, rank=8, page_size=2, outliers=1, on_host=False),
+    p.VAttentionPress(p.QuestPress(0.5, page_size=2), sinks=1, window=1),
 ]
 WITH_WEIGHTS = {
     "duo_attention": lambda x: p.DuoAttentionPress(0.5, sink_size=2, recent_size=4, weights=x),
@@ -75,6 +81,9 @@ def check_same_as_without_gradients(model, press, recwarn):
     assert segment_bytes(cache) == segment_bytes(expected_cache)
     if isinstance(press, p.AttentionMatchingPress | p.FitPress | p.CondensePress):
         with pytest.raises(NotImplementedError, match="would be incomplete"):
+            gradient(logits, model.parameters())
+    elif isinstance(press, p.ShadowKVPress):
+        with pytest.raises(NotImplementedError, match="logits of its own"):
             gradient(logits, model.parameters())
     else:
         assert gradient(logits, model.parameters()).isfinite().all()

@@ -110,6 +110,17 @@ STANDALONE = [
         ALL,
     ),
 ]
+QUEST = p.QuestPress(0.5, page_size=4, dense_layers=1)
+SELECTING = [
+    p.TopKPress(0.5),
+    p.TopPPress(),
+    QUEST,
+    p.LowBitKeysPress(0.5, window=4),
+    p.RocketKVPress(0.9, answer_limit=4, window_size=4, kernel_size=5),
+    p.ShadowKVPress(0.5, rank=10, page_size=4, outliers=2),
+    p.VAttentionPress(QUEST, epsilon=0.3, sinks=2, window=2),
+    p.PrefillDecodingPress(QUEST, decoding(SNAP)),
+]
 CASES = [
     *[(x, {}) for x in SCORERS],
     *[(wrap(x), own) for wrap, own in PROBING for x in SCORERS],
@@ -117,6 +128,7 @@ CASES = [
     *[(wrap(x), own) for wrap, own in OTHER_WRAPPERS for x in (SCORERS[1], SNAP, SCORERS[8])],
     *[(wrap(x), own) for wrap, own in AROUND_ANY_PRESS for x in (SCORERS[3], ADA)],
     *STANDALONE,
+    *[(x, {}) for x in SELECTING],
 ]
 LEARNED = {
     "QFilter",
@@ -135,7 +147,8 @@ def name(case):
 
 
 def is_first_of_its_press(case):
-    return case is next(x for x in CASES if type(x[0]) is type(case[0]))
+    first = next(x for x in CASES if type(x[0]) is type(case[0]))
+    return case is first and case[0].selector is None  # test_selectors.py has their quick tests
 
 
 @pytest.mark.parametrize("case", slow_unless(is_first_of_its_press, CASES), ids=name)
@@ -146,7 +159,7 @@ def test_conforms(case):
 def test_no_press_is_left_out():
     covered = {part for case in CASES for part in name(case).split("-")} | LEARNED
     assert {f"{x}Press" for x in covered} == {x for x in p.__all__ if x.endswith("Press")}
-    assert len(covered) == 56
+    assert len(covered) == 63
 
 
 ON_OTHER_LAYERS = [

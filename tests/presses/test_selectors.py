@@ -13,7 +13,7 @@ import presses as p
 from kvcomp.cache.dense import unpack
 from kvcomp.engine.request import Request
 from presses.low_bit_keys import _rotation
-from tests.support.engine import Bench
+from tests.support.engine import Bench, shapes_fed
 from tests.support.marks import slow_after
 from tests.support.reference import assert_equal_logits
 from tests.support.selecting import selected_logits
@@ -258,6 +258,27 @@ def test_rocketkv_first_keeps_the_neighbours_of_what_the_window_attends_to():
             assert kept.tolist() == [*own.nonzero()[:, 0].tolist(), *range(length - 4, length)]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("press", [ROCKET, SHADOW], ids=lambda x: type(x).__name__)
+def test_only_the_used_part_of_the_index_is_charged(press):
+    bench = Bench(model(), counts_reads=True)
+    (context,) = bench.compress(LONG, [press])
+    question = bench.question("Who?")
+    (answer,) = bench.run([Request(context, question, bench.decoding(1))])
+    layers = stored_by(context)
+    heads, stored, d = layers[0].keys.shape
+    seen = stored + len(question.ids)
+    if press is ROCKET:
+        _, c2, size = rocket_sizes(press, context.length)
+        numbers = press.budget * 2 * d + round(d * size / c2) * math.ceil(seen / size)
+    else:
+        chunks = stored // 4 - 2
+        chosen = (press.budget - (stored - 4 * chunks)) // 4  # with the two outliers
+        entries = (seen - 4 * chunks) * 2 * d + 4 * chosen * d  # a chosen entry's key is not read
+        numbers = entries + (chunks - 2 + 2 * 4 + 10) * d + (chosen - 2) * 4 * (10 + 2)
+    assert answer.bytes_read.read == 2 * numbers * heads * len(layers)
+
+
 def known_numbers(draw, seen, count):
     return (torch.arange(count) * (37 + 20 * draw) + seen * 11) % 1009 / 1009
 
@@ -345,6 +366,18 @@ def test_vattention_has_the_settings_of_the_selector_in_it():
 def test_what_would_go_wrong_is_refused(build, message):
     with pytest.raises((TypeError, ValueError, kvcomp.UnsupportedError), match=message):
         Bench(model()).compress(LONG, [build()])
+
+
+@pytest.mark.slow
+def test_a_selector_does_not_keep_the_replays_of_rows_apart():
+    def calls(press):
+        bench = Bench(own := tiny_model(attention="sdpa"))
+        shapes = shapes_fed(own)
+        bench.ask([bench.plans(text, [press])[0] for text in (LONG, LONG[::-1])], ["Who?"], 1)
+        return shapes
+
+    condense = p.CondensePress(1 / 3, questions=False)
+    assert calls(p.ComposedPress([condense, QUEST])) == calls(condense)
 
 
 def test_what_a_selector_reads_is_not_taken_for_what_is_kept():
