@@ -134,9 +134,6 @@ def _constants(inputs: SelectedInput) -> dict[str, Any]:
     _, heads, group, _, key_size = inputs.queries.shape
     value_size, dtype = inputs.tail_values.shape[3], inputs.queries.dtype
     storages = _storages(inputs.stored.storages, dtype)
-    # These are sizes at which no variant spills registers, which `make triton` checks.
-    # They have not been timed on a GPU.
-    step, warps = (16, 8) if _widest(inputs) > 128 else (32, 4)
     return {
         "HEADS": heads,
         "GROUP": group,
@@ -148,11 +145,24 @@ def _constants(inputs: SelectedInput) -> dict[str, Any]:
         "CAPPED": inputs.rule.softcap is not None,
         "UPCAST": triton_launch.needs_upcast(dtype),
         "BLOCK": _BLOCK,
-        "STEP": step,
         "STORAGES": storages,
-        "SEGMENT_STEPS": tuple(step * (2 if _is_coded(x) else 1) for x in storages),
+        **_tuning(inputs, storages),
+    }
+
+
+def _tuning(inputs: SelectedInput, storages: tuple[int, ...]) -> dict[str, Any]:
+    """Sizes at which no registers spill, as `make triton` checks. None has been timed on a GPU."""
+    step, warps = (16, 8) if _widest(inputs) > 128 else (32, 4)
+    sizes = inputs.tail_keys.shape[3], inputs.tail_values.shape[3]
+    # Codes are small, so a step can take more of them, and spread its fixed costs.
+    has_room = inputs.products is None and all(size in (64, 128, 256) for size in sizes)
+    steps = tuple(2 * step if has_room and _is_coded(x) else step for x in storages)
+    return {
+        "STEP": step,
+        "SEGMENT_STEPS": steps,
         "num_warps": warps,
-        "num_stages": 4,
+        "num_stages": 3,
+        "maxnreg": 255,  # left to itself, the assembler would spill a little to fit more programs
     }
 
 

@@ -35,7 +35,6 @@ from kvcomp.attention.gpu.kernel import (
     BIAS,
     ENTRIES,
     FIELDS,
-    HIDDEN,
     KEYS,
     STORAGE,
     VALUES,
@@ -48,8 +47,8 @@ from kvcomp.attention.gpu.kernel import (
 )
 from kvcomp.attention.gpu.primitives import float_pointer, load_lines
 
-LOOK_AHEAD = tl.constexpr(512)  # slots at once
-NO_SLOT = tl.constexpr(2**30)
+RUN = tl.constexpr(512)  # slots of a split
+ANY_SIZE = tl.constexpr(2**31 - 1)
 PLAIN = tl.constexpr(0)  # the storage that a tail counts as; its pointers know their own type
 
 Slots = namedtuple("Slots", "pages page_stride page_size listed recent seen split splits")
@@ -97,8 +96,8 @@ def read_selected(
     reader, token = (program % READERS).to(tl.int64), (program // READERS % count).to(tl.int64)
     row_and_head = (program // READERS // count).to(tl.int64)
     row, head = row_and_head // HEADS, row_and_head % HEADS
-    member = reader * MEMBERS + tl.arange(0, SMALL_TILE)
-    live = (tl.arange(0, SMALL_TILE) < MEMBERS) & (member < GROUP)
+    member = reader * MEMBERS  # the first; pointers for each would take many registers
+    members = tl.minimum(GROUP - member, MEMBERS).to(tl.int32)
     queries += (((row * count + token) * HEADS + head) * GROUP + member) * KEY_SIZE
     place = (((row * splits + split) * count + token) * HEADS + head) * GROUP + member
 
@@ -121,15 +120,15 @@ def read_selected(
 
     top, total = tl.full([SMALL_TILE], -1e30, tl.float32), tl.zeros([SMALL_TILE], tl.float32)
     stored, lowest = tl.load(counts + row_and_head).to(tl.int32), 0
-    for segment in range(segments):
+    for segment in tl.range(segments, disable_licm=True):
         line = lines + (row * segments + segment) * FIELDS
         size, storage = tl.load(line + ENTRIES).to(tl.int32), tl.load(line + STORAGE)
         source = Source(places + row_and_head * numbers, 0, stored, lowest, size)
         for i in tl.static_range(len(STORAGES)):
             if (size > 0) & (storage == STORAGES[i]):
                 top, total = _over_source(
-                    top, total, slots, source, line, None, queries, live, head,
-                    partials, found, added, added_slot, given, given_slot,
+                    top, total, slots, source, line, None, queries, members, head,
+                    partials, found, count, added, added_slot, given, given_member, given_slot,
                     levels, key_rotation, value_rotation, scale, softcap,
                     KEY_SIZE, VALUE_SIZE, KEY_WIDTH, VALUE_WIDTH, CAPPED, UPCAST, BLOCK,
                     SEGMENT_STEPS[i], STORAGES[i],
@@ -143,19 +142,22 @@ def read_selected(
     )  # fmt: skip
     columns = tail_columns + row * tail_length - stored
     top, total = _over_source(
-        top, total, slots, Source(columns, stored, stored + tail_length, 0, NO_SLOT), lines, tail,
-        queries, live, head, partials, found, added, added_slot, given, given_slot,
+        top, total, slots, Source(columns, stored, stored + tail_length, 0, ANY_SIZE), lines, tail,
+        queries, members, head,
+        partials, found, count, added, added_slot, given, given_member, given_slot,
         levels, key_rotation, value_rotation, scale, softcap,
         KEY_SIZE, VALUE_SIZE, KEY_WIDTH, VALUE_WIDTH, CAPPED, UPCAST, BLOCK, STEP, PLAIN,
     )  # fmt: skip
     if found is None:
-        finish(lses + place, live, top, total)
+        finish(
+            lses + place + tl.arange(0, SMALL_TILE), tl.arange(0, SMALL_TILE) < members, top, total
+        )
 
 
 @triton.jit
 def _over_source(
-    top, total, slots, source, line, tail, queries, live, head,
-    partials, found, added, added_stride, given, given_stride,
+    top, total, slots, source, line, tail, queries, members, head,
+    partials, found, count, added, added_slot, given, given_member, given_slot,
     levels, key_rotation, value_rotation, scale, softcap,
     KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, KEY_WIDTH: tl.constexpr,
     VALUE_WIDTH: tl.constexpr, CAPPED: tl.constexpr, UPCAST: tl.constexpr, BLOCK: tl.constexpr,
@@ -168,11 +170,14 @@ def _over_source(
     KEY_CODING: tl.constexpr = key_coding(STORED_AS)
     VALUE_CODING: tl.constexpr = value_coding(STORED_AS)
     dtype: tl.constexpr = queries.dtype.element_ty
-    start, stop = _next_run(slots, source, 0, BLOCK, STEP)
+    position, entries, start, stop = _next_run(slots, source, 0, BLOCK)
     if start < stop:
+        member = tl.arange(0, SMALL_TILE)
+        live = member < members
         query = prepare_queries(
-            queries, live, line + KEYS, head, key_rotation, KEY_CODING, KEY_SIZE, KEY_WIDTH, UPCAST
-        )
+            queries + member * KEY_SIZE, live, line + KEYS, head, key_rotation,
+            KEY_CODING, KEY_SIZE, KEY_WIDTH, UPCAST,
+        )  # fmt: skip
         if tail is None:
             keys = locate(line + KEYS, head, 0, levels, KEY_CODING, KEY_SIZE)
             values = locate(line + VALUES, head, 0, levels, VALUE_CODING, VALUE_SIZE)
@@ -183,14 +188,13 @@ def _over_source(
 
         earlier_top, own_total = top, tl.zeros_like(total)
         weighted = no_values(SMALL_TILE, VALUE_CODING, VALUE_SIZE, VALUE_WIDTH)
-        while start < stop:
+        while tl.condition(start < stop, disable_licm=True):
             for first in range(start, stop, STEP):
-                slot, entry, inside = _entries(slots, source, first + tl.arange(0, STEP), BLOCK)
+                place = first + tl.arange(0, STEP)
+                entry = tl.gather(entries, place % RUN, 0)
+                inside = (place < stop) & (entry >= 0)
+                slot = _slots_of_split(slots, position + place, BLOCK)
                 is_listed = slot < slots.listed
-                if added is not None:
-                    page = (slot // slots.page_size).to(tl.int64)
-                    extra = tl.load(added + page * added_stride, is_listed, 0)
-                    inside &= extra != HIDDEN
                 has_key = inside if given is None else inside & ~is_listed
                 if tail is None:
                     key = load_entries(
@@ -201,16 +205,17 @@ def _over_source(
                 logits = products(query, key, KEY_CODING, UPCAST) * scale
                 is_read = live[:, None] & (inside & is_listed)[None, :]
                 if given is not None:
-                    own = given[:, None] + slot.to(tl.int64)[None, :] * given_stride
+                    own = _tile(given, given_member, slot.to(tl.int64) * given_slot)
                     logits = tl.where(is_listed[None, :], tl.load(own, is_read, 0), logits)
                 logits = capped(logits, softcap, CAPPED)
                 if bias_type(STORED_AS) >= 0:
                     logits += tl.load(bias + entry, inside, 0).to(tl.float32)[None, :]
                 if added is not None:
-                    logits += extra[None, :]
+                    in_list = (slot // slots.page_size).to(tl.int64)
+                    logits += tl.load(added + in_list * added_slot, is_listed, 0)[None, :]
 
                 if found is not None:
-                    tl.store(found[:, None] + slot[None, :], logits, is_read)
+                    tl.store(_tile(found, count.to(tl.int64) * slots.listed, slot), logits, is_read)
                 else:
                     if tail is None:
                         value = load_entries(
@@ -223,18 +228,24 @@ def _over_source(
                         )
                     top, own_total, fading, weights = weigh(logits, inside[None, :], top, own_total)
                     weighted = add_values(weighted, fading, weights, value, UPCAST)
-            start, stop = _next_run(slots, source, stop, BLOCK, STEP)
+            position, entries, start, stop = _next_run(slots, source, position + RUN, BLOCK)
 
         if found is None:
             earlier_total = total * tl.exp2(earlier_top - top)
             total = earlier_total + own_total
             store_output(
-                partials, live, weighted, tl.maximum(own_total, 1e-30), line + VALUES, head,
-                value_rotation, VALUE_CODING, VALUE_SIZE, UPCAST,
+                partials + member * VALUE_SIZE, live, weighted, tl.maximum(own_total, 1e-30),
+                line + VALUES, head, value_rotation, VALUE_CODING, VALUE_SIZE, UPCAST,
                 earlier_total / tl.maximum(total, 1e-30),
             )  # fmt: skip
             tl.debug_barrier()  # for the next source, other threads may load what these stored
     return top, total
+
+
+@triton.jit
+def _tile(first, member_stride, offsets):
+    """Pointers `[members, slots]`."""
+    return first + tl.arange(0, SMALL_TILE).to(tl.int64)[:, None] * member_stride + offsets[None, :]
 
 
 @triton.jit
@@ -247,11 +258,14 @@ def _of_tail(
 
 
 @triton.jit
-def _entries(slots, source, own, BLOCK: tl.constexpr):
-    """For the split's `own` slots, which it counts from 0: the reader's slots that they are, where
-    their entries lie in the source, and whether they are read from it.
-    """
-    slot = (own // BLOCK * slots.splits + slots.split) * BLOCK + own % BLOCK
+def _slots_of_split(slots, own, BLOCK: tl.constexpr):
+    """The reader's slots, for those that one split counts as its `own` from 0 on."""
+    return (own // BLOCK * slots.splits + slots.split) * BLOCK + own % BLOCK
+
+
+@triton.jit
+def _entries(slots, source, slot):
+    """Where the slots' entries lie in the source, or -1 for one that is not read from it."""
     is_listed, in_list = slot < slots.listed, slot // slots.page_size
     page = tl.load(slots.pages + in_list.to(tl.int64) * slots.page_stride, is_listed, -1)
     # A page that is out of range, however far, becomes the first that has only recent entries.
@@ -259,24 +273,24 @@ def _entries(slots, source, own, BLOCK: tl.constexpr):
     page = tl.where((page >= 0) & (page < beyond), page, beyond).to(tl.int32)
     number = tl.where(is_listed, (page - in_list) * slots.page_size, slots.recent - slots.listed)
     number += slot
-    inside = number < tl.where(is_listed, slots.recent, slots.seen)
-    inside &= (number >= source.first) & (number < source.stop)
-    entry = tl.load(source.table + number, inside, 0).to(tl.int32) - source.lowest
-    return slot, entry, inside & (entry >= 0) & (entry < source.size)
+    is_read = number < tl.where(is_listed, slots.recent, slots.seen)
+    is_read &= (number >= source.first) & (number < source.stop)
+    entry = tl.load(source.table + number, is_read, -1).to(tl.int32) - source.lowest
+    return tl.where((entry >= 0) & (entry < source.size), entry, -1)
 
 
 @triton.jit
-def _next_run(slots, source, position, BLOCK: tl.constexpr, STEP: tl.constexpr):
-    """The split's next slots from `position` on that read the source, as a range of whole steps.
+def _next_run(slots, source, position, BLOCK: tl.constexpr):
+    """The split's first run from `position` on that reads the source.
 
-    The range is empty if no slot is left.
+    It gives the run's position, its entries, and the range of them outside which all are -1. That
+    range is empty if no run is left.
     """
     length = tl.cdiv(slots.listed + slots.seen - slots.recent, BLOCK * slots.splits) * BLOCK
-    position = tl.cast(position, tl.int32)
-    start, last = tl.full([], NO_SLOT, tl.int32), tl.full([], -1, tl.int32)
-    while (last < 0) & (position < length):
-        own = position + tl.arange(0, LOOK_AHEAD)
-        _, _, inside = _entries(slots, source, own, BLOCK)
-        start, last = tl.min(tl.where(inside, own, NO_SLOT)), tl.max(tl.where(inside, own, -1))
-        position += LOOK_AHEAD
-    return start, start + tl.cdiv(tl.maximum(last + 1 - start, 0), STEP) * STEP
+    position, place = tl.cast(position, tl.int32) - RUN, tl.arange(0, RUN)
+    entries, stop = tl.full([RUN], -1, tl.int32), tl.zeros([], tl.int32)
+    while (stop == 0) & (position + RUN < length):
+        position += RUN
+        entries = _entries(slots, source, _slots_of_split(slots, position + place, BLOCK))
+        stop = tl.max(tl.where(entries >= 0, place + 1, 0))
+    return position, entries, tl.min(tl.where(entries >= 0, place, RUN)), stop
