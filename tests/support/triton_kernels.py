@@ -69,18 +69,24 @@ def assert_fits(usages):
 def softmax_loops(usage):
     """The machine instructions of each loop that has a matrix product and an exponential.
 
-    A loop reaches from the target of a backward branch to that branch.
+    A loop reaches from the target of a backward branch to that branch. One that surrounds another
+    such loop is left out.
     """
     listing = _cuobjdump(usage.binary, "--dump-sass")
     code = {int(at, 16): x for at, x in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?) *;", listing)}
     branches = {at: re.search(r"\bBRA\b.*0x([0-9a-f]+)", x) for at, x in code.items()}
     spans = [(int(x[1], 16), at) for at, x in branches.items() if x and int(x[1], 16) < at]
-    loops = []
-    for first, last in spans:
+    loops, inner_end = [], -1
+    for first, last in spans:  # inner loops end first
         body = [x for at, x in code.items() if first <= at <= last]
-        if any("MMA" in x for x in body) and any("MUFU.EX2" in x for x in body):
+        if (
+            first > inner_end
+            and any("MMA" in x for x in body)
+            and any("MUFU.EX2" in x for x in body)
+        ):
             assert sum(first <= at <= last for _, at in spans) == 1, "an inner loop would be missed"
             loops.append(body)
+            inner_end = last
     return loops
 
 

@@ -30,7 +30,7 @@ def handles(inputs: SelectedInput) -> bool:
     if (
         torch.compiler.is_compiling()
         or inputs.stored.lines is None
-        or inputs.needs_gradient
+        or inputs.needs_derivative
         or _widest(inputs) > _LARGEST_SIZE
     ):
         return False

@@ -8,9 +8,9 @@ its splits in blocks, so the splits get equal work even if most of the list is p
     split       0          1            0          1
 
 A program takes one split of one reader, and visits each *source* in turn: the row's segments, and
-then its tail. It looks ahead for the next run of slots that lie in that source, and walks over the
-run as `kernel.py` walks over a segment. It leaves one part for `merge_parts`, however many sources
-there are.
+then its tail. It looks up the entries of a *run* of its slots at once, and skips the run if none
+lies in that source. Otherwise it walks over them as `kernel.py` walks over a segment. It leaves one
+part for `merge_parts`, however many sources there are.
 """
 
 # mypy: disallow-untyped-defs=False, disable-error-code="assignment"
@@ -120,6 +120,7 @@ def read_selected(
 
     top, total = tl.full([SMALL_TILE], -1e30, tl.float32), tl.zeros([SMALL_TILE], tl.float32)
     stored, lowest = tl.load(counts + row_and_head).to(tl.int32), 0
+    # What the compiler would hoist out of this loop takes more registers than there are.
     for segment in tl.range(segments, disable_licm=True):
         line = lines + (row * segments + segment) * FIELDS
         size, storage = tl.load(line + ENTRIES).to(tl.int32), tl.load(line + STORAGE)
@@ -149,9 +150,8 @@ def read_selected(
         KEY_SIZE, VALUE_SIZE, KEY_WIDTH, VALUE_WIDTH, CAPPED, UPCAST, BLOCK, STEP, PLAIN,
     )  # fmt: skip
     if found is None:
-        finish(
-            lses + place + tl.arange(0, SMALL_TILE), tl.arange(0, SMALL_TILE) < members, top, total
-        )
+        own = tl.arange(0, SMALL_TILE)
+        finish(lses + place + own, own < members, top, total)
 
 
 @triton.jit
@@ -188,7 +188,7 @@ def _over_source(
 
         earlier_top, own_total = top, tl.zeros_like(total)
         weighted = no_values(SMALL_TILE, VALUE_CODING, VALUE_SIZE, VALUE_WIDTH)
-        while tl.condition(start < stop, disable_licm=True):
+        while start < stop:
             for first in range(start, stop, STEP):
                 place = first + tl.arange(0, STEP)
                 entry = tl.gather(entries, place % RUN, 0)
