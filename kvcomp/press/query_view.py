@@ -1,6 +1,6 @@
 """What a selector sees of one layer before it attends, and what it returns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -63,6 +63,17 @@ class QuerySource(NamedTuple):
     sizes: Sizes
     seeds: Tensor  # [B] int64
     rope: Rope
+    known: dict[Hashable, Any]  # what is worked out from `seen`, which layers may have in common
+
+
+class _Limits(NamedTuple):
+    """What `top` needs besides the scores. The G axis has a size of 1."""
+
+    competes: Tensor  # [B, H, 1, Q, P]: the pages that go by their scores
+    fixed: Tensor  # for the others, inf if they are always read and -inf if they do not exist
+    is_wanted: Tensor  # [B, H, 1, Q, K]: whether the budget reaches the page of each rank
+    own_page: Tensor  # [B, H, 1, Q, 1]: the first that is not finished
+    too_small: tuple[str, Tensor] | None  # a fault of the rows' budgets
 
 
 @dataclass(eq=False)
@@ -161,41 +172,69 @@ class QueryView:
                 and so has no line in the index. By default such a page is always read.
             least_pages: This many pages are read, even if that is more than the budget.
         """
-        size, seen, count = self._size_of(scores), self.seen, scores.shape[4]
-        scores = scores if scores.is_floating_point() else scores.double()
+        size = self._size_of(scores)
+        settings = size, sinks, window, unfinished is None, least_pages, budget
+        known = {} if isinstance(budget, Tensor) else self._source.known
+        if (limits := known.get(settings)) is None:
+            limits = known[settings] = self._limits(*settings)
+        if limits.too_small is not None:
+            self._fault(*limits.too_small)
+
+        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+        if unfinished is not None and size > 1:
+            self._check_unfinished(unfinished, scores)
+            own_page = limits.own_page.expand(*scores.shape[:4], 1)
+            scores = scores.scatter(4, own_page, unfinished[..., None].to(scores.dtype))
+        best, pages = scores.where(limits.competes, limits.fixed).topk(limits.is_wanted.shape[4])
+        is_read = (best > -torch.inf) & limits.is_wanted
+        self._fault("gave a score of NaN, or -inf for everything.", ~is_read[..., 0])
+        pages = self._best = pages.where(is_read, -1)
+        return Selection(pages, page_size=size)
+
+    def _limits(
+        self,
+        size: int,
+        sinks: int,
+        window: int,
+        reads_unfinished: bool,
+        least_pages: int,
+        budget: int | Tensor | None,
+    ) -> "_Limits":
+        seen, sizes, count = self.seen, self._source.sizes, self._width // size
         first = -(-sinks // size)
-        last = (window + 2 * size - 2) // size if window else size > 1 and unfinished is None
+        last = (window + 2 * size - 2) // size if window else size > 1 and reads_unfinished
         always = max(1, first + last)
-        too_small = (
+        message = (
             f"must read at least {always * size} entries, in pages of {size}, which is more than "
             "its budget."
         )
-        if not isinstance(budget, int):
-            self._fault(too_small, self._source.sizes.budgets[..., None] < always * size)
-        elif budget < always * size:
-            raise ValueError(f"{self._where} {too_small}")
+        if isinstance(budget, int) and budget < always * size:
+            raise ValueError(f"{self._where} {message}")
 
         finished, existing = seen // size, (seen + (size - 1)) // size
-        if size > 1:
-            own = finished[:, :, None, :, None].expand(*scores.shape[:4], 1)
-            own_score: Any = torch.inf if unfinished is None else unfinished[..., None].to(scores)
-            scores = scores.scatter(4, own, own_score)
-        if window:
-            scores = scores.where(self._below((seen - window) // size, count), torch.inf)
+        exists = competes = self._below(existing, count)
+        if window or reads_unfinished:
+            competes = self._below((seen - window) // size, count)
         if sinks:
-            scores = scores.masked_fill(torch.arange(count, device=seen.device) < first, torch.inf)
-        scores = scores.where(self._below(existing, count), -torch.inf)
-
+            competes = competes & (torch.arange(count, device=seen.device) >= first)
         entries = self.budget if budget is None else budget
-        wanted = torch.where(seen <= entries, existing, entries // size)
-        least = max(always, least_pages)
-        most = budget if isinstance(budget, int) else self._source.sizes.most
-        best, pages = scores.topk(min(count, max(least, -(-most // size))))
-        is_read = best > -torch.inf
-        self._fault("gave a score of NaN, or -inf for everything.", ~is_read[..., 0])
-        is_read &= self._below(wanted.clamp_(min=least), pages.shape[4])
-        pages = self._best = pages.where(is_read, -1)
-        return Selection(pages, page_size=size)
+        least, most = max(always, least_pages), budget if isinstance(budget, int) else sizes.most
+        wanted = torch.where(seen <= entries, existing, entries // size).clamp_(min=least)
+        too_small = (sizes.budgets < always * size).expand_as(seen)[:, :, None]
+        return _Limits(
+            competes,
+            torch.where(exists, torch.inf, -torch.inf),
+            self._below(wanted, min(count, max(least, -(-most // size)))),
+            finished[:, :, None, :, None],
+            None if isinstance(budget, int) else (message, too_small),
+        )
+
+    def _check_unfinished(self, unfinished: Tensor, scores: Tensor) -> None:
+        if unfinished.shape != scores.shape[:4]:
+            raise ValueError(
+                f"{self._where} must give `unfinished` the shape of its scores without their last "
+                f"axis, which is {list(scores.shape[:4])}; got {list(unfinished.shape)}."
+            )
 
     def where(self, mask: Tensor, probabilities: Tensor | None = None) -> Selection:
         """Select what a `mask` marks: pages `[B, H, G, Q, P]`, or entries `[B, H, G, Q, N]`.

@@ -4,12 +4,12 @@ For each group of `lanes.py`, a layer extends the index, asks the press, and sta
 the same operations for any number of rows. Nothing here waits for the device.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,11 +21,11 @@ from kvcomp.attention.plan import AttentionPlan
 from kvcomp.attention.selected import SelectedInput
 from kvcomp.cache.gradients import refusing_backward
 from kvcomp.cache.transfer import upload
-from kvcomp.engine.selection.lanes import Group, Lane, Shelf
-from kvcomp.engine.selection.reads import in_16_bit_bytes
+from kvcomp.engine.selection.lanes import Group, Lane, LayerLanes, Shelf
+from kvcomp.engine.selection.reads import selected_bytes
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.layer_inputs import Check
-from kvcomp.press.query_view import QuerySource, QueryView, Selection, Sizes, in_pages
+from kvcomp.press.query_view import QuerySource, QueryView
 from kvcomp.press.selector import Pages, checked_tensors
 
 
@@ -195,148 +195,147 @@ class _Tails(NamedTuple):
         )
 
 
+class _OwnPages(NamedTuple):
+    """Where the keys of each query's own page lie, with its own key in the slots after it."""
+
+    in_tails: tuple[Tensor, ...]  # indices of `[B, H, Q, page_size]` keys in the tails
+    in_open_keys: tuple[Tensor, ...]
+    is_in_tail: Tensor
+    in_index: tuple[Tensor, ...]  # where its line goes: to the last page, unless it is finished
+
+    @classmethod
+    def of(cls, inputs: SelectedInput) -> "_OwnPages":
+        size, seen = inputs.page_size, inputs.seen
+        lanes, heads, slots = (torch.arange(x, device=seen.device) for x in (*seen.shape[:2], size))
+        lanes, heads = lanes.view(-1, 1, 1, 1), heads.view(-1, 1, 1)
+        own = (seen - 1).clamp_(min=0)
+        page = own // size
+        numbers = (page[..., None] * size + slots).minimum(own[..., None])
+        in_tail = numbers - inputs.stored.counts[..., None, None]
+        columns = inputs.tail_columns[lanes, in_tail.clamp(min=0)]
+        return cls(
+            (inputs.tail_rows.view_as(lanes), heads, columns),
+            (lanes, heads, in_tail.clamp(-max(1, size - 1), -1)),
+            (in_tail >= 0)[..., None],
+            (lanes[..., 0], heads[..., 0], page.where(seen == (page + 1) * size, -1)),
+        )
+
+
+class _Placed(NamedTuple):
+    """A run's queries in the layers of one shelf."""
+
+    tails: _Tails
+    layers: dict[int, tuple[int, LayerLanes, Tensor]]  # the place on the shelf, lanes and `seen`
+    known: dict[Hashable, Any]  # as in `QuerySource`, if it holds for all these layers
+
+
 class _RunCall:
     def __init__(self, parts: ModelParts, backend: str, run: Run) -> None:
         self._parts, self._backend, self._run, self.group = parts, backend, run, run.group
         self._name = type(run.group.press).__name__
-        self._faults: dict[str, list[tuple[int, Tensor]]] = {}
+        # By their message, their shape and their first query, each with its layer.
+        self._faults: dict[tuple[str, torch.Size, int], list[tuple[int, Tensor]]] = {}
         self._bytes_read: list[Tensor] = []
-        self._seen: dict[Shelf, Tensor] = {}
-        self._tails: dict[torch.device, _Tails] = {}
+        self._placed: dict[Shelf, _Placed] = {}
         self._used_reference = False
 
     def attend(self, inputs: AttentionInput, others: Tensor | None) -> Tensor:
         """The output of all rows. Those that are not in this run have theirs from `others`."""
-        run, shelf = self._run, self.group.shelf_of[inputs.layer]
-        at, device = shelf.layers.index(inputs.layer), inputs.queries.device
-        if device not in self._tails:
-            self._tails[device] = _Tails.of(run.rows, inputs.layout)
-        tails = self._tails[device]
-        if shelf not in self._seen:
-            counts = shelf.buffers["counts"][:, run.lanes, :, None]
-            self._seen[shelf] = (counts + tails.ranks).where(tails.is_real, 0)
-        seen = self._seen[shelf][at]
+        run, group, shelf = self._run, self.group, self.group.shelf_of[inputs.layer]
+        if shelf not in self._placed:
+            self._placed[shelf] = self._place(shelf, inputs.layout)
+        tails, layers, known = self._placed[shelf]
+        _, lanes, seen = layers[inputs.layer]
         queries = inputs.queries if run.is_all else inputs.queries.index_select(0, tails.rows)
         whole = SelectedInput(
-            queries, inputs.rule, shelf.stored(at, run.lanes), inputs.tail_keys, inputs.tail_values,
-            tails.rows, tails.columns, seen, seen, seen, self.group.page_size,
+            queries, inputs.rule, lanes.stored, inputs.tail_keys, inputs.tail_values,
+            tails.rows, tails.columns, seen, seen, seen, group.page_size,
         )  # fmt: skip
         # A press may hold a score for each entry, so many queries go a few at a time.
-        per_token = queries.shape[:3].numel() * self.group.entry_room
-        size, outputs, sizes = max(1, tile_elements(queries) // per_token), [], []
-        for start in range(0, queries.shape[3], size):
-            tile, own = slice(start, start + size), whole
-            if size < queries.shape[3]:
-                own_seen = seen[:, :, tile]
-                own = replace(whole, queries=queries[:, :, :, tile], seen=own_seen, recent=own_seen)
-            with torch.no_grad():
-                step = self._view(own, shelf, at)
-                selection = self.group.press.select(step)
-                chosen = step._checked(selection)
-                self._note_faults(step, tails.is_real[:, :, None, tile])
-                if self.group.counts_reads:
-                    sizes.append(self._bytes_of(step, selection, chosen, shelf, at))
-            outputs.append(self._kernel(chosen).attend(chosen))
-            if chosen.products is not None and outputs[-1].requires_grad:
-                reason = f"{self._name} gives attention logits of its own, which have no gradient."
-                outputs[-1] = refusing_backward(outputs[-1], outputs[-1:], reason)
-        if sizes:
-            self._bytes_read.append(torch.cat(sizes, dim=1).to(run.rows.device))
-        output = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=3)
+        size = max(1, tile_elements(queries) // (queries.shape[:3].numel() * group.entry_room))
+        if size >= queries.shape[3]:
+            found = [self._attend_tile(whole, inputs.layer, 0, known if group.is_even else {})]
+        else:
+            tiles = zip(queries.split(size, dim=3), seen.split(size, dim=2), strict=True)
+            own = (replace(whole, queries=x, seen=y, recent=y) for x, y in tiles)
+            found = [self._attend_tile(x, inputs.layer, size * i, {}) for i, x in enumerate(own)]
+        if group.counts_reads:
+            self._bytes_read.append(torch.cat([x for _, x in found], dim=1).to(run.rows.device))
+        output = found[0][0] if len(found) == 1 else torch.cat([x for x, _ in found], dim=3)
         if run.is_all:
             return output
         output = output.index_select(0, tails.lane_of_row)
         return output if others is None else output.where(tails.has_lane, others)
+
+    def _place(self, shelf: Shelf, layout: Layout) -> _Placed:
+        tails, lanes = _Tails.of(self._run.rows, layout), self._run.lanes
+        seen = (shelf.buffers["counts"][:, lanes, :, None] + tails.ranks).where(tails.is_real, 0)
+        places = zip(range(len(seen)), shelf.views(lanes), seen.unbind(), strict=True)
+        return _Placed(tails, dict(zip(shelf.layers, places, strict=True)), {})
+
+    def _attend_tile(
+        self, inputs: SelectedInput, layer: int, first: int, known: dict[Hashable, Any]
+    ) -> tuple[Tensor, Any]:
+        """For the queries from the `first` on. With their output come the bytes, if counted."""
+        group, shelf = self.group, self.group.shelf_of[layer]
+        at, lanes, _ = self._placed[shelf].layers[layer]
+        with torch.no_grad():
+            source = QuerySource(
+                self._name,
+                inputs,
+                lambda asked: self._kernel(asked).logits(asked),
+                partial(shelf.coded, at, self._run.lanes),
+                self._extend_index(lanes, inputs, layer, known) if lanes.lines else {},
+                lanes.sizes,
+                lanes.buffers["seed"],
+                self._parts.layers[layer].rope,
+                known,
+            )
+            step = QueryView(layer, group.page_size, lanes.lines, lanes.tables, source)
+            selection = group.press.select(step)
+            chosen = step._checked(selection)
+            sizes = (
+                selected_bytes(step, selection, chosen, lanes.buffers)
+                if group.counts_reads
+                else None
+            )
+        for what, faults in step._faults:
+            self._faults.setdefault((what, faults.shape, first), []).append((layer, faults))
+        output = self._kernel(chosen).attend(chosen)
+        if chosen.products is not None and output.requires_grad:
+            reason = f"{self._name} gives attention logits of its own, which have no gradient."
+            output = refusing_backward(output, [output], reason)
+        return output, sizes
 
     def _kernel(self, inputs: SelectedInput) -> ModuleType:
         kernel = selected_kernel(inputs, self._backend)
         self._used_reference |= kernel is selected
         return kernel
 
-    def _view(self, inputs: SelectedInput, shelf: Shelf, at: int) -> QueryView:
-        """With the pages that these queries finish added to the index."""
-        group, lanes, layer = self.group, self._run.lanes, shelf.layers[at]
-        index, tables = shelf.named("lines", at, lanes), shelf.named("tables", at, lanes)
-        own_lines: Mapping[str, Tensor] = {}
-        if index:
-            own_lines = self._extend(
-                index, tables, inputs, shelf.buffers["open_keys"][at, lanes], layer
-            )
-        budgets, shares = (shelf.buffers[x][at, lanes, None, None] for x in ("budget", "share"))
-        source = QuerySource(
-            self._name,
-            inputs,
-            lambda asked: self._kernel(asked).logits(asked),
-            partial(shelf.coded, at, lanes),
-            own_lines,
-            Sizes(budgets, shares, group.most),
-            shelf.buffers["seed"][at, lanes],
-            self._parts.layers[layer].rope,
-        )
-        return QueryView(layer, group.page_size, index, tables, source)
-
-    def _extend(
-        self,
-        index: Mapping[str, Tensor],
-        tables: Mapping[str, Tensor],
-        inputs: SelectedInput,
-        open_keys: Tensor,
-        layer: int,
+    def _extend_index(
+        self, lanes: LayerLanes, inputs: SelectedInput, layer: int, known: dict[Hashable, Any]
     ) -> Mapping[str, Tensor]:
-        """Returns the lines `[B, H, Q, ...]` of each query's own page so far."""
-        size, seen, device = self.group.page_size, inputs.seen, inputs.seen.device
-        own = (seen - 1).clamp_(min=0)
-        page, lanes = own // size, torch.arange(len(seen), device=device).view(-1, 1, 1, 1)
-        heads = torch.arange(seen.shape[1], device=device).view(-1, 1, 1)
-        numbers = (page[..., None] * size + torch.arange(size, device=device)).minimum(
-            own[..., None]
-        )
-        in_tail = numbers - inputs.stored.counts[..., None, None]
-        columns = inputs.tail_columns[lanes, in_tail.clamp(min=0)]
-        keys = inputs.tail_keys[inputs.tail_rows.view_as(lanes), heads, columns]
-        if size > 1:
-            stored = open_keys[lanes, heads, in_tail.clamp(1 - size, -1)]
-            keys = keys.where((in_tail >= 0)[..., None], stored)
-        found = self.group.press.index(Pages(layer, keys, tables))
-        lines = checked_tensors(found, f"{self._name}.index", layer, tuple(seen.shape))
-        page = page.where(seen == (page + 1) * size, -1)  # no entry ever reaches the last page
-        for name, buffer in index.items():
-            buffer[lanes[..., 0], heads[..., 0], page] = lines[name].to(buffer.dtype)
+        """Add the pages that these queries finish, and return the lines of their own pages."""
+        if (own := known.get(_OwnPages)) is None:
+            own = known[_OwnPages] = _OwnPages.of(inputs)
+        keys = inputs.tail_keys[own.in_tails]
+        if inputs.page_size > 1:
+            keys = keys.where(own.is_in_tail, lanes.buffers["open_keys"][own.in_open_keys])
+        found = self.group.press.index(Pages(layer, keys, lanes.tables))
+        lines = checked_tensors(found, f"{self._name}.index", layer, tuple(inputs.seen.shape))
+        for name, buffer in lanes.lines.items():
+            buffer[own.in_index] = lines[name].to(buffer.dtype)
         return lines
 
-    def _note_faults(self, step: QueryView, is_real: Tensor) -> None:
-        for what, faults in step._faults:
-            by_lane = (faults & is_real).flatten(1).any(1)
-            self._faults.setdefault(what, []).append((step.layer, by_lane))
-
-    def _bytes_of(
-        self, step: QueryView, selection: Selection, chosen: SelectedInput, shelf: Shelf, at: int
-    ) -> Tensor:
-        """`[lanes, Q]`. Query heads that choose apart are charged their union."""
-        lanes, stored, seen = self._run.lanes, chosen.stored, chosen.seen
-        is_recent = chosen.is_recent()
-        values = in_pages(chosen, by_group=True) | is_recent
-        keys = values if chosen.products is None else is_recent
-        for mask in step._keys_read:
-            keys = keys | (step.visible if mask is None else mask.any(2, True) & step.visible)
-        numbers = torch.arange(stored.places.shape[2], device=seen.device)
-        is_stored, total = numbers < stored.counts[..., None], 0
-        tails = chosen.tail_keys, chosen.tail_values
-        for side, (mask, tail) in enumerate(zip((keys, values), tails, strict=True)):
-            sizes = shelf.buffers["entry_bytes"][at, lanes, ..., side]
-            sizes = sizes.where(is_stored, 2 * tail.shape[3])
-            total += (mask[:, :, 0] * sizes[:, :, None]).sum((1, 3))
-        if selection.index_bytes is not None:
-            return total + torch.broadcast_to(selection.index_bytes, seen.shape).sum(1)
-        line = sum(in_16_bit_bytes(x[0, 0, 0]) for x in step.index.values())
-        pages = (seen + (step.page_size - 1)) // step.page_size
-        return total + line * pages.sum(1) + shelf.buffers["table_bytes"][at, lanes, None]
-
     def outcome(self) -> RunOutcome:
+        """A fault counts only at a real query."""
         faults, device = [], self._run.rows.device
-        for what, found in self._faults.items():
-            by_layer = torch.stack([x.to(device) for _, x in found], dim=1).flatten().long()
+        for (what, shape, first), found in self._faults.items():
             layers = tuple(layer for layer, _ in found)
-            faults.append((f"{self._name}.select, in layer {{layer}}, {what}", layers, by_layer))
+            is_real = self._placed[self.group.shelf_of[layers[0]]].tails.is_real.to(device)
+            own = torch.stack([x.to(device) for _, x in found], dim=1)
+            own = own & is_real[:, None, None, :, first : first + shape[3]]
+            message = f"{self._name}.select, in layer {{layer}}, {what}"
+            faults.append((message, layers, own.flatten(2).any(2).flatten().long()))
         sizes = torch.stack(self._bytes_read).double().sum(0) if self._bytes_read else None
         return RunOutcome(self._run.keys, faults, sizes, self._used_reference)

@@ -8,8 +8,9 @@ call that fails can be made again, and a CUDA graph can hold the buffers' addres
 
 import math
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +38,7 @@ from kvcomp.engine.selection.index import (
 )
 from kvcomp.engine.selection.reads import entry_bytes, in_16_bit_bytes
 from kvcomp.model.parts import ModelParts
+from kvcomp.press.query_view import Sizes
 from kvcomp.press.selector import SelectorPress
 from kvcomp.press.sharing import same_press
 
@@ -131,6 +133,7 @@ class Group:
         self.lanes: list[_Stored | None] = []  # up to the last that has a row
         self.lane_room = self.entry_room = self.idle_calls = 0
         self.storages = frozenset[int]()
+        self.is_even = True  # whether every row so far has had the same counts in all layers
         self._most_budget, self._most_share = 0, 0.0
         self.buffer_changes, self.is_dropped = 0, False
 
@@ -147,7 +150,7 @@ class Group:
     @property
     def version(self) -> Hashable:
         """A CUDA graph serves the group for as long as this stays the same."""
-        return self.buffer_changes, self.storages, self.most, self.is_readable
+        return self.buffer_changes, self.storages, self.most, self.is_readable, self.is_even
 
     def serves(self, press: SelectorPress, index: Index) -> bool:
         any_size = press._declares("takes_any_size")
@@ -194,6 +197,16 @@ class Group:
         return () if own is None else tuple(x for stack in own.stacks for x in stack.layers[layer])
 
 
+class LayerLanes(NamedTuple):
+    """One layer's part of some lanes."""
+
+    stored: StoredEntries
+    lines: Mapping[str, Tensor]
+    tables: Mapping[str, Tensor]
+    sizes: Sizes
+    buffers: Mapping[str, Tensor]
+
+
 class Shelf:
     """A group's buffers for layers that are alike. Each is `[layers, lanes, ...]`:
 
@@ -207,22 +220,32 @@ class Shelf:
     def __init__(self, group: Group, layers: tuple[int, ...], device: torch.device) -> None:
         self._group, self.layers, self.device = weakref.proxy(group), layers, device
         self.buffers: dict[str, Tensor] = {}
+        self._views: dict[Hashable, list[LayerLanes]] = {}
         self._coded: dict[Hashable, Callable[[int, slice], StoredEntries]] = {}
 
-    def named(self, kind: str, at: int, lanes: int | slice) -> dict[str, Tensor]:
-        """The `lines` or the `tables` of the layer at this place."""
-        found = (x.partition(".") for x in self.buffers)
-        return {x[2]: self.buffers["".join(x)][at, lanes] for x in found if x[0] == kind}
+    def views(self, lanes: slice) -> list["LayerLanes"]:
+        """For each layer. They are kept from step to step, as even a view costs the host time."""
+        key = lanes.start, lanes.stop, self._group.version
+        if key not in self._views:
+            by_name = {name: x[:, lanes].unbind() for name, x in self.buffers.items()}
+            views = [
+                self._layer_lanes(layer, lanes, {name: x[at] for name, x in by_name.items()})
+                for at, layer in enumerate(self.layers)
+            ]
+            self._views = dict([*self._views.items()][-1:]) | {key: views}
+        return self._views[key]
 
-    def stored(self, at: int, lanes: slice) -> StoredEntries:
-        group, buffers, layer = self._group, self.buffers, self.layers[at]
-        return StoredEntries(
-            buffers["counts"][at, lanes],
-            buffers["places"][at, lanes],
-            buffers["segments"][at, lanes] if group.is_readable and group.storages else None,
+    def _layer_lanes(self, layer: int, lanes: slice, own: dict[str, Tensor]) -> "LayerLanes":
+        group = self._group
+        stored = StoredEntries(
+            own["counts"],
+            own["places"],
+            own.get("segments") if group.is_readable else None,
             group.storages,
             lambda row: group.segments(lanes.start + row, layer),
         )
+        sizes = Sizes(own["budget"][:, None, None], own["share"][:, None, None], group.most)
+        return LayerLanes(stored, _named(own, "lines"), _named(own, "tables"), sizes, own)
 
     def coded(self, at: int, lanes: slice, codes: str, scales: str, bits: int) -> StoredEntries:
         """Two lines of the index, as if they were the rows' only segments."""
@@ -274,6 +297,7 @@ class Shelf:
     ) -> None:
         group, heads, device = self._group, index.pages.shape[1], self.device
         counts = np.concatenate([entry_counts(x) for _, x in runs]).reshape(-1, heads)
+        group.is_even &= bool((counts == counts[0]).all())
         ratio, budget = _size_of(row.selector.press)
         numbers = {
             "counts": upload(counts, device),
@@ -361,7 +385,8 @@ class Shelf:
         keys = torch.cat([newest, row.tail_keys(layer)], dim=1) if row.tail_length else newest
         slots = np.arange(keys.shape[1]) + (newest.shape[1] - unindexed)[:, None]
         keys = keys.take_along_dim(upload(slots % keys.shape[1], device)[..., None], dim=1)
-        pages, tables = (unindexed + row.tail_length) // size, self.named("tables", at, lane)
+        pages = (unindexed + row.tail_length) // size
+        tables = {name: x[at, lane] for name, x in _named(self.buffers, "tables").items()}
         heads, own = (np.arange(pages.max()) < pages[:, None]).nonzero()
         places = upload(np.stack([heads, indexed[heads] + own]), device).unbind()
         for name, lines in page_lines(row.selector.press, layer, keys, pages, size, tables).items():
@@ -401,8 +426,15 @@ class Shelf:
             common = tuple(map(slice, map(min, old.shape, shape)))
             new[common] = old[common]
         self.buffers[name] = new
+        self._views.clear()
         self._coded.clear()
         group.buffer_changes += 1
+
+
+def _named(buffers: Mapping[str, Tensor], kind: str) -> Mapping[str, Tensor]:
+    """The `lines` or the `tables`, by the names that the press gave them."""
+    found = {k.partition(".")[2]: x for k, x in buffers.items() if k.startswith(f"{kind}.")}
+    return MappingProxyType(found)
 
 
 def _size_of(press: Any) -> tuple[float, int | None]:

@@ -1,19 +1,22 @@
 """The bytes that a query reads, counted as they would be for a model in 16 bits.
 
 An entry costs its key, its value, their scales and its bias. Positions and a codec's tables are not
-counted. The layers in which a row selects are counted on the device, in `call.py`.
+counted. The layers in which a row selects are counted on the device, and the others on the host.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from kvcomp.attention.selected import SelectedInput
 from kvcomp.cache.segment import SIDES, Segment
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.model.parts import ModelParts
+from kvcomp.press.query_view import QueryView, Selection, in_pages
 
 
 class BytesRead(NamedTuple):
@@ -39,6 +42,33 @@ def entry_bytes(segment: Segment) -> tuple[int, int]:
 
     keys, values = ((segment.columns[side], segment.scales(side)) for side in SIDES)
     return of(*keys, segment.bias), of(*values)
+
+
+def selected_bytes(
+    step: QueryView, selection: Selection, chosen: SelectedInput, lanes: Mapping[str, Tensor]
+) -> Tensor:
+    """`[lanes, Q]`, in one layer. Query heads that choose apart are charged their union."""
+    stored, seen, is_recent = chosen.stored, chosen.seen, chosen.is_recent()
+    values = in_pages(chosen, by_group=True) | is_recent
+    keys = values if chosen.products is None else is_recent
+    for mask in step._keys_read:
+        keys = keys | (step.visible if mask is None else mask.any(2, True) & step.visible)
+    is_stored = torch.arange(stored.places.shape[2], device=seen.device) < stored.counts[..., None]
+    sides = zip(
+        (keys, values),
+        lanes["entry_bytes"].unbind(3),
+        (chosen.tail_keys, chosen.tail_values),
+        strict=True,
+    )
+    of_keys, of_values = (
+        (mask[:, :, 0] * sizes.where(is_stored, 2 * tail.shape[3])[:, :, None]).sum((1, 3))
+        for mask, sizes, tail in sides
+    )
+    if selection.index_bytes is not None:
+        return of_keys + of_values + torch.broadcast_to(selection.index_bytes, seen.shape).sum(1)
+    line = sum(in_16_bit_bytes(x[0, 0, 0]) for x in step.index.values())
+    pages = (seen + (step.page_size - 1)) // step.page_size
+    return of_keys + of_values + line * pages.sum(1) + lanes["table_bytes"][:, None]
 
 
 class _Call(NamedTuple):
