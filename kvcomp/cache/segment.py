@@ -12,9 +12,9 @@ row's newest entries lie in its dense *tail*, until that becomes a segment too. 
 segments of all layers together, and `dense.py` turns them into the `[H, T, D]` that a press sees.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 import torch
@@ -343,25 +343,17 @@ def narrow_positions(positions: Tensor, seen: int) -> Tensor:
 
 
 def on_device(segments: Segments, device: torch.device) -> Segments:
-    return on_devices({0: segments}, lambda _: device)[0]
-
-
-def on_devices(
-    layers: Mapping[int, Segments], device_of: Callable[[int], torch.device]
-) -> dict[int, Segments]:
-    """Each layer on its own device. What segments share there stays shared."""
-    moved = cache(lambda device, tensor: tensor.to(device))
-
-    def of(segment: Segment, device: torch.device) -> Segment:
-        move = partial(moved, device)
-        return Segment(
+    """What the segments share stays shared."""
+    move = cache(lambda tensor: tensor.to(device))
+    return tuple(
+        Segment(
             {name: move(column) for name, column in segment.columns.items()},
             move(segment.indptr),
             segment.lengths,
             {side: coding.moved(move) for side, coding in segment.codings.items()},
         )
-
-    return {i: tuple(of(x, device_of(i)) for x in own) for i, own in layers.items()}
+        for segment in segments
+    )
 
 
 def storage_key(segment: Segment) -> Hashable:

@@ -14,7 +14,7 @@ from kvcomp import MinMaxCodec, RotatedCodec
 from kvcomp.attention import merge
 from kvcomp.cache import codecs
 from kvcomp.cache.dense import unpack
-from kvcomp.cache.segment import on_devices
+from kvcomp.cache.host import placed
 from kvcomp.engine.request import Request
 from tests.support.coding import STEPS, ByChannelCodec, Encoding, mixed, with_bias
 from tests.support.engine import Bench, limit_tails
@@ -327,7 +327,7 @@ def test_a_table_that_layers_and_sides_share_is_held_and_counted_once(tmp_path, 
     context.save(tmp_path / "context")
     loaded = kvcomp.CompressedContext.load(tmp_path / "context")
     assert context.cache_bytes == loaded.cache_bytes == expected
-    moved = on_devices(loaded._context.stack.layers, lambda _: torch.device("meta"))
+    moved = placed(loaded._context.stack, lambda _: torch.device("meta")).layers
     codings = [x for [segment] in moved.values() for x in segment.codings.values()]
     assert len({id(x.tables["codebook"]) for x in codings}) == tables
     assert (tmp_path / "context").stat().st_size < expected + CODEBOOK.nbytes
