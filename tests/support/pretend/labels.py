@@ -263,7 +263,9 @@ class Labels(TorchFunctionMode):
             raise RuntimeError("A product with out_dtype has no derivative (pretend)")
         self._tally.on_device = False
         self._tally.operation(product.__name__)
-        return product(left.float(), right.float())
+        result = product(left.float(), right.float())
+        self._tally.record(lambda: result.copy_(product(left.float(), right.float())))
+        return result
 
 
 def _common_device(name, tensors, places):
