@@ -294,9 +294,11 @@ def _is_rounded(layer: DenseLayer) -> bool:
 def _promised(press: Any, tokens: int) -> tuple[float, float]:
     if press.decodes and not isinstance(press, SizedPress):  # its size is for later calls
         return 0, 1
-    evicting = (x for x in press.walk() if isinstance(x, SelectorPress) and not x.only_selects)
-    if isinstance(press, SelectorPress) or any(evicting):  # a selector's size is of what is read
-        return 0, 1
+    if selectors := [x for x in press.walk() if isinstance(x, SelectorPress)]:
+        # A selector's size is of what is read, so only the ratio of presses before it is a promise.
+        follows = press is not selectors[0] and all(x.only_selects for x in selectors)
+        if not (follows and getattr(press, "compression_ratio", 0)):
+            return 0, 1
     if getattr(press, "budget", None) is not None:
         share = min(1, press.budget / tokens)
     elif hasattr(press, "compression_ratio"):
