@@ -9,9 +9,10 @@ defaults:
   - override hydra/job_logging: none
 
 out: results/default  # the results folder; running a command again resumes it
-ratio: null  # the share of tokens removed; null is 0.5, unless a budget or a byte_fraction is given
+ratio: null  # the share of tokens removed; null is 0.5, unless a budget or a fraction is given
 budget: null  # or the tokens that each head keeps
 byte_fraction: null  # or the share of a 16-bit cache's bytes that is kept, such as 1/32
+read_fraction: null  # or the share of them that a step reads, such as 1/8
 bits: null  # 8 or 4: store the kept entries in this many bits
 limit: null  # the number of questions, spread evenly over the tasks
 seed: 0

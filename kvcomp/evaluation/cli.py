@@ -22,6 +22,7 @@ Run KV-cache compression methods on a benchmark, beside the uncompressed model.
 Every combination of the values is run. Run a command again, and it resumes.
 
   ratio=0.5            the share of tokens to remove; or budget=256, or byte_fraction=1/8
+  read_fraction=1/8    or the share of the bytes that a step reads
   model.name=NAME      any model on the Hugging Face hub, or a folder
   press.KEY=VALUE      a press's own option; likewise benchmark.KEY
   --config-dir FOLDER  where your own configs are

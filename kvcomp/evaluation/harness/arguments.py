@@ -31,6 +31,10 @@ _REFUSED = {
         "read measured_byte_fraction in the results. A press that sizes itself, such as condense, "
         "takes press.byte_fraction."
     ),
+    "read_fraction": (
+        "Only a sweep finds the size that reads a share of the bytes. Give ratio or budget, and "
+        "see read_fraction in the results."
+    ),
     "compression_ratio": "Give ratio.",
     "query_aware": "A run is query-aware unless question_pattern says where the question starts.",
     "mixed_precision_dtype": "The model runs in the dtype of its weights, so give dtype.",

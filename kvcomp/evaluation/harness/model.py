@@ -204,7 +204,12 @@ class KVCompLM(HFLM):
         self, requests: Sequence[Instance], disable_tqdm: bool = False
     ) -> list[float]:
         """A window has no context apart from its text, so that is compressed chunk by chunk."""
-        check_repeatable(self._settings.press, "a perplexity task, whose text is read in chunks")
+        if (press := self._settings.press) is not None and press.selector is not None:
+            raise UnsupportedError(
+                f"{self._settings.spec.name} chooses what questions and answers read. A perplexity "
+                "task's text is all prefill, so the selector would have no effect on its score."
+            )
+        check_repeatable(press, "a perplexity task, whose text is read in chunks")
         items, counts = [], []  # for each window
         for number, request in enumerate(_tokenising(requests, disable_tqdm)):
             ids = self.tok_encode(request.args[0])
@@ -282,7 +287,9 @@ class KVCompLM(HFLM):
         """Each call has an engine of its own, as the weights may be trained between calls."""
         self._check_model()
         # With `keep_going`, the engine finds out which request of a batch is at fault.
-        engine = Engine(self._parts, keep_going=True, cuda_graphs=self._cuda_graphs)
+        engine = Engine(
+            self._parts, keep_going=True, cuda_graphs=self._cuda_graphs, counts_reads=True
+        )
         max_rows = None if self._most_prompts is None else self._most_prompts * rows_per_prompt
         kind, sizes = effect.kind, self._sizes[effect.kind]
         requests = requests_of(self._settings, items, virtual_tokens(self._parts))

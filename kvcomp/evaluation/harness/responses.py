@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
+from statistics import fmean
 from typing import Any
 
 from lm_eval.api.instance import Instance
@@ -30,6 +31,10 @@ _ADVICE = {
         "too early."
     ),
 }
+_SELECTOR_ADVICE = (
+    "A selector needs a budget below the prompts' length, and with dense_question, answers of more "
+    "than one token."
+)
 _NOTE = "kvcomp_press_has_acted"
 _HFLM_SETTINGS = (
     "add_bos_token",
@@ -74,7 +79,7 @@ class Effect:
 
     def note(self, item: Item, answer: Answer) -> None:
         is_rounded = answer.context.bits is not None
-        is_changed = is_rounded or (answer.context.change | answer.change).happened
+        is_changed = is_rounded or _is_changed(item, answer)
         self.changed[str(self._tasks[item.number])] += is_changed
         if is_changed and not self._is_shown:
             self._is_shown = True
@@ -89,10 +94,25 @@ class Effect:
 
     def check_shown(self) -> None:
         if self.changed and not (self._is_shown or self._resumed):
+            press = self._settings.press
+            advice = _SELECTOR_ADVICE if press and press.selector else _ADVICE[self.kind]
             raise UnsupportedError(
                 f"{self._settings.spec.name} has changed nothing in any {self.kind} request, so "
-                f"the scores would be those of the uncompressed model. {_ADVICE[self.kind]}"
+                f"the scores would be those of the uncompressed model. {advice}"
             )
+
+
+def _is_changed(item: Item, answer: Answer) -> bool:
+    """A selector has no effect if every query of the answer has read everything."""
+    context, selector = answer.context, answer.context.selector
+    if selector is None or context.decoding_press is not None:
+        return (context.change | answer.change).happened
+    assert answer.bytes_read is not None and item.question is not None
+    read, uncompressed = answer.bytes_read
+    seen = context.length + len(item.question.lead) + len(answer.ids)
+    may_skip = selector.budget < seen if selector.budget else selector.compression_ratio > 0
+    # More than the whole is the price of an index, so the budget must tell.
+    return context.change.happened or read < uncompressed or (read > uncompressed and may_skip)
 
 
 @dataclass
@@ -105,18 +125,23 @@ class CacheSizes:
     kept_tokens: float = 0.0  # by the mean head
     cache_bytes: int = 0
     uncompressed_16_bit_bytes: int = 0
+    host_bytes: int = 0
+    read_fractions: list[float] = field(default_factory=list)  # of the requests that had a step
     peak_cache_bytes: int = 0  # the most of any request, with its question and its answer
     changed: Counter[str] = field(default_factory=Counter)  # requests, by task
 
     def add(self, answer: Answer, is_first_on_context: bool) -> None:
         self.requests += 1
         self.peak_cache_bytes = max(self.peak_cache_bytes, answer.peak_cache_bytes)
+        if answer.bytes_read is not None:
+            self.read_fractions.append(answer.bytes_read.read / answer.bytes_read.uncompressed)
         if is_first_on_context:
             context = answer.context
             self.contexts += 1
             self.context_tokens += context.length
             self.kept_tokens += context.kept_fraction * context.length
             self.cache_bytes += context.cache_bytes
+            self.host_bytes += context.host_bytes
             self.uncompressed_16_bit_bytes += context.uncompressed_16_bit_bytes
 
     def describe(self) -> dict[str, Any]:
@@ -128,6 +153,8 @@ class CacheSizes:
             "kept_fraction": self.kept_tokens / self.context_tokens,
             "cache_bytes": self.cache_bytes / self.contexts,
             "measured_byte_fraction": self.cache_bytes / self.uncompressed_16_bit_bytes,
+            "host_bytes": self.host_bytes / self.contexts,
+            "read_fraction": fmean(self.read_fractions) if self.read_fractions else None,
             "peak_cache_bytes": self.peak_cache_bytes,
             "changed_requests": dict(self.changed),
         }

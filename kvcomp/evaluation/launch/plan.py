@@ -70,9 +70,10 @@ def plan(
     store.check_folder(out)
     with importing_from(grid.import_paths):
         settings = _by_setting(grid, objects)
-        specs = {str([x.config, x.in_16_bits]): x for cells in settings for x in cells.presses}
-        for spec in specs.values():  # last, as it imports torch
-            check_spec(spec)
+        asked = ((x, bool(own.setting.diagnostics)) for own in settings for x in own.presses)
+        specs = {str([x.config, x.in_16_bits, x.size_paths, flag]): (x, flag) for x, flag in asked}
+        for spec, is_diagnosed in specs.values():  # last, as it imports torch
+            check_spec(spec, is_diagnosed)
     grid.root.out = overrides.escaped(str(out))
     logs = Path(grid.root.hydra.sweep.dir).absolute()
     shards = [(cells, shard) for cells in settings for shard in range(cells.setting.shards)]
@@ -159,8 +160,8 @@ def _check_benchmark(setting: Setting, objects: SweepObjects) -> None:
 def _unreached_axes(cell: Cell, options: Options, press: PressSpec) -> list[str]:
     """The sizes that the command asks for, and that this press does not take."""
     asked: dict[str, float | None] = {"bits": options.bits}
-    if press.config and options.byte_fraction is not None:
-        asked["byte_fraction"] = options.byte_fraction
+    if press.config and options.fractions:
+        asked |= options.fractions
     elif press.config and options.budget is None and "ratio" in cell.given_keys:
         asked["ratio"] = cell.config.ratio
     return [axis for axis, value in asked.items() if getattr(press, axis) != value]

@@ -10,6 +10,7 @@ import hydra
 
 from kvcomp.evaluation.launch.press_specs import SIZE_ARGUMENTS
 from kvcomp.evaluation.results.names import QUANTIZED
+from kvcomp.evaluation.sweep.build import targets
 from kvcomp.keys import of_object
 from kvcomp.press.base import Press, check_is_press
 
@@ -24,6 +25,10 @@ def config_of(press: Press, name: str) -> dict[str, Any]:
     _check_name(name)
     check_is_press(press)
     config = _press_config(press, name)
+    if (selector := press.selector) is not None and selector is not press:
+        for target, node in targets(config):  # it follows the sweep, whatever comes before it
+            if target is type(selector):
+                node |= config_of(selector, name)
     if any(getattr(press, size, None) for size in _SIZES):
         return config
     for axis, argument in SIZE_ARGUMENTS.items():

@@ -3,14 +3,15 @@
 A press follows one of the sweep's axes wherever its config reads it, as in `budget: ${budget}`.
 `_paths_that_follow` finds those places. They say what a cell's size is, and which options are
 left to tell cells apart. Under `byte_fraction` they are also recorded as the spec's `size_paths`,
-where `resized` then sets a size for each context.
+where `resized` then sets a size for each context. `read_fraction` does the same, unless the press
+has a selector, whose size is then at the spec's `read_paths`.
 """
 
 import inspect
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import hydra
 from omegaconf import MISSING, DictConfig, OmegaConf
@@ -18,9 +19,12 @@ from omegaconf.errors import InterpolationResolutionError
 
 from kvcomp.evaluation.launch.compose import Cell
 from kvcomp.evaluation.results.names import BASELINE, QUANTIZED, flatten
-from kvcomp.evaluation.sweep.build import FoundSize, build_press, resized
-from kvcomp.evaluation.sweep.options import Options, parse_byte_fraction
+from kvcomp.evaluation.sweep.build import FoundSize, build_press, part_at, resized
+from kvcomp.evaluation.sweep.options import Options, parse_fraction
 from kvcomp.evaluation.sweep.spec import PressSpec
+
+if TYPE_CHECKING:  # it imports torch, for which bad input should not wait
+    from kvcomp.press.base import Press
 
 log = logging.getLogger(__name__)
 
@@ -55,34 +59,54 @@ def press_spec(cell: Cell, options: Options) -> PressSpec:
         raise ValueError(f"The press {name} takes a ratio, and no budget.")
     if options.budget is not None and budget != options.budget:
         log.warning(f"budget={options.budget} does not reach {name}, which has a size of its own.")
-    shown = {path: value for path, value in leaves.items() if path not in hidden}
+    shown = _without(leaves, hidden)
     ratio = None if budget and not ratio else ratio
     spec = PressSpec(name, resolved, shown, ratio, budget, options.bits)
 
-    if own_paths := _paths_named("byte_fraction", leaves):
-        return _sized_by_itself(spec, own_paths, cell, options)
-    if options.byte_fraction is None:
+    own_paths = _paths_named("byte_fraction", leaves)
+    if not (own_paths or options.fractions):
         return spec
-    if not (size_paths := _paths_for_bytes(spec, paths)):
+    told = [x for x in _paths_that_follow("byte_fraction", config, leaves) if x in own_paths]
+    if (press := build_press(spec)) is not None and press.selector is not None:
+        return _with_selector(spec, press, paths, told, options)
+    if len(options.fractions) > 1:
+        raise ValueError(
+            f"The press {name} has no selector, and reads all that it stores. Give it "
+            "byte_fraction or read_fraction, not both."
+        )
+    if told and options.read_fraction is not None:
+        spec = replace(spec, ratio=spec.ratio or None, bits=None, options=_without(shown, told))
+        return replace(spec, size_paths=told, read_fraction=options.read_fraction, in_16_bits=True)
+    if own_paths:
+        return _sized_by_itself(spec, own_paths, cell, options)
+    if not (size_paths := _paths_for_bytes(spec, paths, options)):
         return _of_own_size(spec)
-    sized = replace(spec, ratio=None, budget=None, size_paths=size_paths)
-    return replace(sized, byte_fraction=options.byte_fraction, in_16_bits=True)
+    sized = replace(spec, ratio=None, budget=None, size_paths=size_paths, in_16_bits=True)
+    return replace(sized, byte_fraction=options.byte_fraction, read_fraction=options.read_fraction)
 
 
-def check_spec(spec: PressSpec) -> None:
-    """Refuse a press that cannot be built, or that `byte_fraction` can neither size nor compare."""
+def check_spec(spec: PressSpec, is_diagnosed: bool) -> None:
+    """Refuse a press that cannot be built, or that a fraction can neither size nor compare."""
     if (press := build_press(spec)) is None:
         return
+    if is_diagnosed and press.selector is not None:
+        raise ValueError(
+            f"The press {spec.name} chooses what each query reads, and diagnostics measure only "
+            "what was evicted or edited. Use fidelity=true, or run it in another command."
+        )
     if spec.in_16_bits and press.having("decodes"):
         raise ValueError(
             f"The press {spec.name} evicts while decoding, so its size depends on the answer, and "
-            "byte_fraction is of the context. Run it with `ratio` or `budget`, in another command."
+            "byte_fraction is of the context, as is the size that read_fraction sets. Run it with "
+            "`ratio` or `budget`, in another command."
         )
+    axis = "byte_fraction" if spec.read_fraction is None else "read_fraction"
+    paths = [*spec.size_paths, *spec.read_paths]
     try:
-        resized(press, spec.size_paths, FoundSize.of(budget=128, tokens=256))
+        resized(press, paths, FoundSize.of(budget=128, tokens=256))
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(
-            f"byte_fraction cannot set {', '.join(spec.size_paths)} of the press {spec.name}. A "
+            f"{axis} cannot set {', '.join(paths)} of the press {spec.name}. A "
             "press needs `resized`, and a wrapper must hold it under its argument's name. "
             f"{type(error).__name__}: {error}"
         ) from error
@@ -91,10 +115,10 @@ def check_spec(spec: PressSpec) -> None:
 def _settle_sizes(cell: Cell, options: Options) -> None:
     config, ratio = cell.config, options.ratio
     if ratio is None:
-        ratio = _DEFAULT_RATIO if options.budget is None and options.byte_fraction is None else 0.0
+        ratio = _DEFAULT_RATIO if options.budget is None and not options.fractions else 0.0
     config.ratio, config.budget, config.byte_fraction = ratio, options.budget, options.byte_fraction
     for axis in _REACHED_AT_DEFAULT:
-        if config[axis] is not None:
+        if config[axis] is not None or (axis == "byte_fraction" and options.fractions):
             _bind_defaults(axis, config.get("press"), cell.given_keys)
 
 
@@ -128,7 +152,7 @@ def _without_press(options: Options) -> PressSpec:
     if not options.bits:
         return BASELINE_SPEC
     quantized = replace(BASELINE_SPEC, name=QUANTIZED, bits=options.bits)
-    return quantized if options.byte_fraction is None else _of_own_size(quantized)
+    return _of_own_size(quantized) if options.fractions else quantized
 
 
 def _named_config(cell: Cell) -> tuple[str, dict[str, Any]]:
@@ -173,14 +197,21 @@ def _paths_named(argument: str, paths: Iterable[str]) -> list[str]:
     return [path for path in paths if path.rpartition(".")[2] == argument]
 
 
-def _paths_for_bytes(spec: PressSpec, paths: Mapping[str, Sequence[str]]) -> list[str]:
+def _without(options: Mapping[str, Any], paths: Collection[str]) -> dict[str, Any]:
+    return {path: value for path, value in options.items() if path not in paths}
+
+
+def _paths_for_bytes(
+    spec: PressSpec, paths: Mapping[str, Sequence[str]], options: Options
+) -> list[str]:
     """Each part's budget, or else its ratio, unless the command gave that part a size."""
     leaves, by_part = flatten(spec.config), {}
     for axis, argument in SIZE_ARGUMENTS.items():
         for path in paths[axis]:
             if not _paths_named(argument, [path]):
+                fraction = " or ".join(options.fractions)
                 raise ValueError(
-                    f"The press {spec.name} has no size that byte_fraction can set: `{axis}` is "
+                    f"The press {spec.name} has no size that {fraction} can set: `{axis}` is "
                     f"its {path}, and only a compression_ratio or a budget tells how much of a "
                     f"context is kept. Run it with `{axis}`, or give press.{path} a value."
                 )
@@ -188,6 +219,53 @@ def _paths_for_bytes(spec: PressSpec, paths: Mapping[str, Sequence[str]]) -> lis
             if not any(leaves.get(part + name) for name in SIZE_ARGUMENTS.values()):
                 by_part[part] = path
     return list(by_part.values())
+
+
+def _with_selector(
+    spec: PressSpec,
+    press: "Press",
+    paths: Mapping[str, Sequence[str]],
+    told: list[str],
+    options: Options,
+) -> PressSpec:
+    """`read_fraction` sizes the selector, and `byte_fraction` what comes before it.
+
+    `told` has the paths at which a press that sizes itself reads `byte_fraction`.
+    """
+    if not options.fractions:
+        return replace(spec, in_16_bits=True)  # as a press that sizes itself always is
+    free = _paths_for_bytes(spec, paths, options)
+    selecting = [x for x in free if _selects(press, x)]
+    storing = [x for x in free if x not in selecting]
+    if selecting and options.read_fraction is None:
+        raise ValueError(
+            f"The press {spec.name} chooses what each query reads, which byte_fraction does not "
+            f"size. Give read_fraction, or press.{selecting[0]} a value."
+        )
+    if storing and options.byte_fraction is None:
+        raise ValueError(
+            f"read_fraction sizes the selector of the press {spec.name}, and not what it stores. "
+            f"Give byte_fraction too, or press.{storing[0]} a value."
+        )
+    if options.byte_fraction is not None and (storing := told or storing):
+        spec = replace(spec, options=_without(spec.options, told), size_paths=storing)
+        spec = replace(spec, byte_fraction=options.byte_fraction, bits=None if told else spec.bits)
+    if selecting:
+        budgets = [x.removesuffix(x.rpartition(".")[2]) + "budget" for x in selecting]
+        spec = replace(spec, read_fraction=options.read_fraction, read_paths=budgets)
+    if not (spec.size_paths or spec.read_paths):
+        return _of_own_size(spec)
+    own = flatten(spec.config)  # a part's own size is then one of the options
+    sizes = (x for name in SIZE_ARGUMENTS.values() for x in _paths_named(name, own) if own[x])
+    shown = spec.options | {path: own[path] for path in sizes}
+    return replace(spec, options=shown, ratio=None, budget=None, in_16_bits=True)
+
+
+def _selects(press: "Press", path: str) -> bool:
+    try:
+        return part_at(press, path).selector is not None
+    except (AttributeError, LookupError, ValueError):  # `check_spec` explains it
+        return True
 
 
 def _of_own_size(spec: PressSpec) -> PressSpec:
@@ -200,7 +278,7 @@ def _sized_by_itself(
 ) -> PressSpec:
     """Its default is written into its config, so that it is one cell with the axis or without."""
     leaves = flatten(spec.config)
-    fractions = [parse_byte_fraction(leaves[path]) for path in paths]
+    fractions = [parse_fraction(leaves[path]) for path in paths]
     if None in fractions:
         fractions = _own_fractions(spec)
     if len(set(fractions)) != 1 or (own := fractions[0]) is None:
@@ -211,8 +289,8 @@ def _sized_by_itself(
     return replace(
         spec,
         config=cell.resolved("press"),
-        options={path: value for path, value in spec.options.items() if path not in paths},
-        ratio=spec.ratio if options.byte_fraction is None else spec.ratio or None,
+        options=_without(spec.options, paths),
+        ratio=spec.ratio or None if options.fractions else spec.ratio,
         byte_fraction=own,
         bits=None,  # rounding it further would only leave bytes unused
         in_16_bits=True,

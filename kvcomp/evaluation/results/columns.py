@@ -15,7 +15,8 @@ import pyarrow as pa
 
 # Together, these name a cell.
 SETTING_COLUMNS = ["model", "benchmark", "setting"]
-SIZE_COLUMNS = ["ratio", "budget", "byte_fraction"]  # what a press was asked to keep
+# What a press was asked to keep, or to read.
+SIZE_COLUMNS = ["ratio", "budget", "byte_fraction", "target_read_fraction"]
 PRESS_COLUMNS = ["press", "press_options", *SIZE_COLUMNS, "bits"]
 CELL_COLUMNS = [*SETTING_COLUMNS, *PRESS_COLUMNS]
 BATCH_THROUGHPUT = "tokens_per_second_batch_"  # and the batch size: a column for each one measured
@@ -94,6 +95,7 @@ COLUMNS = [
     Column("ratio", "cell", dtype=float, is_size=True),
     Column("budget", "cell", dtype=float, is_size=True),
     Column("byte_fraction", "cell", dtype=float, is_size=True),
+    Column("target_read_fraction", "cell", dtype=float, is_size=True),
     Column("bits", "cell", dtype=float, is_size=True),
 
     # The question and the answer
@@ -129,6 +131,14 @@ COLUMNS = [
            is_size=True, summary="mean"),
     Column("found_budget", "row", _FLOAT, label="Budget found (tokens)", is_size=True),
     Column("found_ratio", "row", _FLOAT, label="Ratio found", is_size=True),
+    Column("read_fraction", "row", _FLOAT, label="Share of a 16-bit cache read", sign=-1,
+           is_size=True, summary="mean"),
+    Column("found_read_budget", "row", _FLOAT, label="Selector's budget (tokens)", is_size=True),
+    Column("selects", "row", _BOOL, default=False, dtype=bool, summary="max"),
+    Column("device_bytes", "row", _FLOAT, label="Context on the device (MB)", **_CACHE,
+           summary="mean"),
+    Column("host_bytes", "row", _FLOAT, label="Context in host memory (MB)", **_CACHE,
+           summary="mean", printed=Printed("on host MB", 1e-6, 2, hides_zeros=True)),
 
     # Remarks
     Column("ended_in_reasoning", "row", _BOOL, default=False, dtype=bool,

@@ -264,19 +264,26 @@ def size_keys(cells: pd.DataFrame) -> pd.DataFrame:
     """Columns that are equal for the cells which compete, and that sort them from the largest.
 
     Such cells asked for one ratio, budget and bit width, and hold about the same bytes. Or they
-    asked for one byte fraction, whatever their bits. Each setting's baseline comes first, alone.
+    asked for one byte fraction, whatever their bits, or for one read fraction, whatever they hold.
+    Each setting's baseline comes first, alone.
     """
     return pd.DataFrame(
         {
             "setting": cells.groupby(SETTING_COLUMNS, sort=False).ngroup(),
             "pressed": cells["press"] != BASELINE,
-            "byte_fraction": -cells["byte_fraction"],
+            "read_fraction": -cells["target_read_fraction"],
+            "byte_fraction": -cells["byte_fraction"].where(cells["target_read_fraction"].isna()),
             "ratio": cells["ratio"],
             "budget": -cells["budget"],
-            "bits": -cells["bits"].where(cells["byte_fraction"].isna()).fillna(math.inf),
+            "bits": -cells["bits"].mask(has_fraction(cells)).fillna(math.inf),
             "held": -_size_classes(cells),
         }
     )
+
+
+def has_fraction(cells: pd.DataFrame) -> pd.Series:
+    """Whether each was sized to a share of the bytes, held or read."""
+    return cells["byte_fraction"].notna() | cells["target_read_fraction"].notna()
 
 
 def _size_classes(cells: pd.DataFrame) -> pd.Series:
@@ -284,10 +291,10 @@ def _size_classes(cells: pd.DataFrame) -> pd.Series:
 
     A class holds the cells with up to 10% more bytes than its smallest. A press may free less than
     it was asked to: one that evicts while decoding frees nothing in a short answer. No cell
-    holds more than its byte fraction, so those that have one are all in class 0. A cell that is
+    exceeds its byte or read fraction, so those that have one are all in class 0. A cell that is
     left out of the comparison has no size, and is in class -1.
     """
-    classes, others = pd.Series(0, index=cells.index), cells[cells["byte_fraction"].isna()]
+    classes, others = pd.Series(0, index=cells.index), cells[~has_fraction(cells)]
     classes = classes.mask(cells["compared_bytes"].isna(), -1)
     others = others.dropna(subset="compared_bytes")
     for _, peers in others.groupby([*SETTING_COLUMNS, *_REQUESTED_SIZE], dropna=False):

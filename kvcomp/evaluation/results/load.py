@@ -104,12 +104,16 @@ def _no_effect(frame: pd.DataFrame, rows: pa.Table) -> pd.Series:
 
     "changed nothing" means that it evicted, rounded and edited nothing, and "did nothing beyond
     bits" the same in a cell that `bits` rounded. "saved no bytes" is for rows without that flag.
+    "read no fewer bytes" is for a selector, whose index may cost all that it saves.
     """
     changed_nothing = rows["press_changed_nothing"].to_pandas(types_mapper=_NULLABLE.get)
     words = pd.Series("", index=frame.index)
     is_unknown = changed_nothing.isna() & ~frame["press"].isin([BASELINE, QUANTIZED])
     if is_unknown.any():
         words = words.mask(is_unknown & _saved_no_bytes(frame), "saved no bytes")
+    words = words.mask(
+        frame["selects"].astype(bool) & (frame["read_fraction"] >= 1), "read no fewer bytes"
+    )
     idle = changed_nothing.fillna(False).astype(bool)
     words = words.mask(idle, "changed nothing")
     return words.mask(idle & frame["bits"].notna(), "did nothing beyond bits")
@@ -200,7 +204,7 @@ def _cell_fields(cells: dict[str, store.Record]) -> list[dict[str, Any]]:
         {
             **{name: cell[name] for name in ("model", "benchmark", "press", "ratio", "budget")},
             **{name: cell["config"][name] for name in ("seed", "query_aware")},
-            **{name: cell.get(name) for name in ("byte_fraction", "bits")},
+            **{name: cell.get(name) for name in ("byte_fraction", "target_read_fraction", "bits")},
             "setting": settings[cell["setting"]],
             "press_options": options[key],
             "cell_id": key,
@@ -217,7 +221,8 @@ def _without_press(config: dict[str, Any]) -> dict[str, Any]:
 def _place(cell: dict[str, Any]) -> tuple[Any, ...]:
     setting = cell["model"], cell["benchmark"], _natural(cell["setting"])
     press = cell["press"] != BASELINE, cell["press"], _natural(cell["press_options"])
-    size = -(cell["byte_fraction"] or math.inf), cell["ratio"] or 0, -(cell["budget"] or 0)
+    shares = (-(cell[name] or math.inf) for name in ("byte_fraction", "target_read_fraction"))
+    size = *shares, cell["ratio"] or 0, -(cell["budget"] or 0)
     return *setting, *press, *size, -(cell["bits"] or math.inf), cell["cell_id"]
 
 

@@ -42,6 +42,7 @@ def named(cells: pd.DataFrame) -> pd.DataFrame:
 
     name = (cells["press"] + " " + cells["press_options"]).str.strip() + option("bits")
     size = option("ratio") + option("budget") + option("byte_fraction", fraction_text)
+    size += option("target_read_fraction", fraction_text).str.replace("target_", "")
     return cells.assign(name=name, variant=name, size=size.str.strip(), full_name=name + size)
 
 

@@ -266,6 +266,8 @@ def _size(group: pd.DataFrame, labels: Labels) -> str:
     cell = group.iloc[0]
     if cell["press"] == BASELINE:
         return "full"
+    if (read := cell["target_read_fraction"]) > 0:
+        return labels.of(f"read_fraction={fraction_text(read)}", f"{fraction_text(read)} read")
     if cell["byte_fraction"] > 0:
         return labels.of(cell["size"], f"{fraction_text(cell['byte_fraction'])} of the bytes")
     parts = [f"{name} {cell[name]:.10g}" for name in ("ratio", "budget") if pd.notna(cell[name])]
@@ -283,7 +285,9 @@ def _size(group: pd.DataFrame, labels: Labels) -> str:
 
 def _method(cell: names.Cell, labels: Labels) -> str:
     name = labels.of_press(cell)
-    size_tells_bits = pd.isna(cell["byte_fraction"])
+    if cell["target_read_fraction"] > 0 and cell["byte_fraction"] > 0:
+        return f"{name}, in {fraction_text(cell['byte_fraction'])} of the bytes"
+    size_tells_bits = pd.isna(cell["byte_fraction"]) and pd.isna(cell["target_read_fraction"])
     return name.removesuffix(f" bits={cell['bits']:.0f}") if size_tells_bits else name
 
 

@@ -208,6 +208,9 @@ def _setting_figures(rows: pd.DataFrame) -> _Captioned:
 def _quality_figures(rows: pd.DataFrame) -> _Captioned:
     lines.plot_tradeoff(rows, (figure := _figure()).add_subplot())
     yield "Quality against measured bytes", figure
+    if series.has_read_axis(rows):
+        lines.plot_tradeoff(rows, (figure := _figure()).add_subplot(), x="read")
+        yield "Quality against the bytes that a step reads", figure
     if (rows["press"] != BASELINE).any():
         yield "Every press, the best on top", ranking.ranking_figure(rows)
         if has_values(rows, "score") and has_values(rows, "perplexity"):

@@ -76,8 +76,8 @@ def compare(
 
     All differences of a setting are of the same questions, as the means of `summarize` are.
 
-    Cells are paired at the same ratio, budget or byte fraction, whatever their bits. A press with
-    none of these, such as the baseline, is paired with every cell.
+    Cells are paired at the same ratio, budget, byte fraction or read fraction, whatever their bits.
+    A press with none of these, such as the baseline, is paired with every cell.
 
     Args:
         results: Rows of [`load_results`][kvcomp.load_results].
@@ -133,6 +133,7 @@ def paired_differences(
     theirs = rows.loc[rows["press"] == against, [*keys, *PRESS_COLUMNS, "_value"]]
     pairs = rows.merge(theirs, on=keys, suffixes=("", "_against"))
     sizeless = _same(pairs, SIZE_COLUMNS) | (against in (BASELINE, QUANTIZED))
+    sizeless |= pairs["target_read_fraction"] == pairs["target_read_fraction_against"]
     for side in ("", "_against"):
         sizeless |= pairs[[name + side for name in SIZE_COLUMNS]].isna().all(axis="columns")
     pairs = pairs[sizeless & ~_same(pairs, PRESS_COLUMNS)]

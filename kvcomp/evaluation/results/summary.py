@@ -38,7 +38,7 @@ _ORDER = (
     *("kl_divergence", "top1_agreement", "kept_fraction", "cache_bytes", "cache_fraction"),
     *("measured_byte_fraction", "first_token_seconds", "seconds_per_token", "peak_cache_bytes"),
     *("mean_cache_bytes", "compared_bytes", "measured_ratio", "generated_tokens"),
-    *("cut_off_fraction", "ended_in_reasoning"),
+    *("cut_off_fraction", "ended_in_reasoning", "read_fraction", "device_bytes", "host_bytes"),
 )
 _RANKED_BY = ("score", "perplexity", "kl_divergence")  # the first of these that a setting has
 _FILES = ("predictions.csv", "summary.csv", "score.png")

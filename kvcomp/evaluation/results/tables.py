@@ -18,14 +18,14 @@ from kvcomp.evaluation.results.columns import (
 from kvcomp.evaluation.results.names import Cell, fraction_text, with_remarks
 
 TEXT_COLUMNS = ("press", "options")  # users' text, which is escaped and set flush left
-_NAMING_COLUMNS = (*TEXT_COLUMNS, "ratio", "budget", "byte fraction", "bits")
+_NAMING_COLUMNS = (*TEXT_COLUMNS, "ratio", "budget", "byte fraction", "read fraction", "bits")
 # The order of the measurements. One that is not named here comes after them.
 _ORDER = (
     *("score", "difference", "normalized_accuracy", "perplexity", "perplexity_difference"),
     *("ended_in_reasoning", "bits_per_byte", "kl_divergence", "top1_agreement"),
-    *("evicted_attention", "attention_error", "kept_fraction", "compared_bytes", "cache_fraction"),
-    *("at_peak", "first_token_seconds", "seconds_per_token", "tokens_per_second", BATCH_THROUGHPUT),
-    "peak_memory_bytes",
+    *("evicted_attention", "attention_error", "kept_fraction", "compared_bytes", "host_bytes"),
+    *("cache_fraction", "at_peak", "first_token_seconds", "seconds_per_token", "tokens_per_second"),
+    *(BATCH_THROUGHPUT, "peak_memory_bytes"),
 )
 # The text area of LaTeX's article class, for a table in \footnotesize.
 _PAGE_POINTS, _PAGE_ROWS = 345, 45
@@ -58,12 +58,16 @@ def blocks(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
     Empty columns are left out. With bit widths the ratio no longer tells the size, so cells of
     equal bytes are put together. With byte fractions, all cells show their share of a 16-bit cache,
     and not of the baseline's. If any cell is measured at its peak, a column says of each cell when
-    it was measured.
+    it was measured. The share that is read shows only beside a selector or a read fraction.
     """
     for (*setting, notes), cells in table.groupby([*SETTING_COLUMNS, "notes"], sort=False):
         has_bits, has_peaks = cells["bits"].notna().any(), cells["at_peak"].any()
         has_targets = cells["byte_fraction"].notna().any()
-        if has_targets and "rank" not in cells:
+        has_read_targets = cells["target_read_fraction"].notna().any()
+        if has_read_targets and "rank" not in cells:
+            shares = cells["target_read_fraction"].fillna(cells["read_fraction"])
+            cells = cells.loc[shares.sort_values(ascending=False, kind="stable").index]
+        elif has_targets and "rank" not in cells:
             shares = cells["byte_fraction"].fillna(cells["measured_byte_fraction"])
             cells = cells.loc[shares.sort_values(ascending=False, kind="stable").index]
         elif has_bits and "rank" not in cells:
@@ -76,9 +80,13 @@ def blocks(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
         shown = pd.DataFrame([_texts(cell, columns) for cell in cells.to_dict("records")])
         if not has_peaks:
             shown = shown.drop(columns="cache measured")
-        if not has_targets:
+        if not (has_shares := has_targets or has_read_targets):
             shown = shown.drop(columns="measured")
-        if not (has_peaks or (has_bits and not has_targets)):  # another column says the same
+        if not (has_read_targets or cells["selects"].any()):
+            shown = shown.drop(columns="read")
+        elif has_shares:
+            shown = shown.rename(columns={"measured": "held"})
+        if not (has_peaks or (has_bits and not has_shares)):  # another column says the same
             shown = shown.drop(columns="cache %")
         if not (cells["answered"] > cells["questions"]).any():
             shown = shown.drop(columns="answered")
@@ -101,6 +109,8 @@ def _texts(cell: Cell, columns: list[Column]) -> dict[str, str]:
         "budget": text("budget"),
         "byte fraction": text("byte_fraction", fraction_text),
         "measured": text("measured_byte_fraction", _measured_share),
+        "read fraction": text("target_read_fraction", fraction_text),
+        "read": text("read_fraction", _measured_share),
         "bits": text("bits"),
         "questions": text("questions"),
         "answered": text("answered"),

@@ -1,7 +1,7 @@
 """A job's pending samples as one stream of requests to the engine, and its answers as results."""
 
 import logging
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from kvcomp.engine.context import Context, PlannedContext
+from kvcomp.engine.context import Context, PlannedContext, outcome_of
 from kvcomp.engine.diagnostics import diagnose
 from kvcomp.engine.engine import Engine
 from kvcomp.engine.position_span import closes_gaps
@@ -17,11 +17,14 @@ from kvcomp.engine.request import Answer, Request, check_fits
 from kvcomp.engine.sampling import Decoding
 from kvcomp.errors import Failure
 from kvcomp.evaluation.benchmarks.base import Sample
+from kvcomp.evaluation.sweep.build import FoundSize, resized
 from kvcomp.evaluation.sweep.byte_fraction import Prober, Sizing
 from kvcomp.evaluation.sweep.job_store import BASELINE, PendingSample, Result
 from kvcomp.evaluation.sweep.measures import Measurer, diagnosis_columns, fidelity, likeliest
 from kvcomp.evaluation.sweep.options import Setting
+from kvcomp.evaluation.sweep.plans import ContextPlans, Planned
 from kvcomp.evaluation.sweep.prompts import SamplePrompts, TokenizedSample, tokenize_ahead
+from kvcomp.evaluation.sweep.read_fraction import ReadSearch, with_selector
 from kvcomp.evaluation.sweep.spec import PressSpec
 from kvcomp.integrations.pipeline.pipeline import KVPressPipeline
 from kvcomp.keys import digest
@@ -61,6 +64,7 @@ class Answerer:
             setting.model.backend,
             keep_going=True,
             cuda_graphs=setting.model.cuda_graphs,
+            counts_reads=True,
         )
         prompts_of = partial(
             SamplePrompts, self._parts, self._encoder, self._processor, setting=setting
@@ -107,34 +111,23 @@ class Answerer:
         template: ChatTemplate,
         tokenized: Sequence[TokenizedSample | Failure],
     ) -> Iterator[Request]:
-        """For the samples of one context. A later turn goes on from the plans of an earlier one."""
-        needed = sorted({cell for item in pending for cell in item.needed})
-        planned_for: Prompt | None = None
-        said: list[tuple[str, str]] = []
-        contexts: dict[int, PlannedContext] = {}
-        sizings: dict[int, Sizing] = {}
+        """For the samples of one context."""
+        plans: ContextPlans | None = None
         for item, tokens in zip(pending, tokenized, strict=True):
-            sample, history = item.sample, list(item.sample.history)
+            sample = item.sample
             if isinstance(tokens, Failure):
                 self._refused += [Result(sample, cell, None, tokens) for cell in item.cells]
                 continue
             try:
-                if tokens.prompt is not planned_for or history[: len(said)] != said:
-                    contexts, sizings = self._planned(template, tokens.prompt, sample, needed)
-                    planned_for, said = tokens.prompt, []
-                for turn in tokens.turns[len(said) :]:
-                    contexts = {
-                        cell: replace(past, prompt=turn, past=past, chunk_size=None, review=None)
-                        for cell, past in contexts.items()
-                    }
-                said = history
-                refusals = self._refusals(item, tokens, contexts)
-                asked = {cell: contexts[cell] for cell in item.needed if cell not in refusals}
+                if plans is None or tokens.prompt is not plans.prompt:
+                    first_plan = partial(self._planned, template, tokens.prompt, sample)
+                    plans = ContextPlans(tokens.prompt, first_plan)
+                how = self._decoding(sample, tokens), self._seed(sample.id)
+                refusals = self._start(running := _RunningSample(item, tokens, *how), plans)
                 if BASELINE in refusals and any(map(closes_gaps, self._presses)):
                     del refusals[BASELINE]  # every job has it, whether or not it can stream
                     self._past_baseline += 1
-                how = self._decoding(sample, tokens), self._seed(sample.id)
-                requests = _RunningSample(item, tokens, asked, sizings, *how).requests()
+                requests = running.requests(running.contexts)
             except Exception as error:
                 refusals, requests = dict.fromkeys(item.cells, Failure.of(error)), []
             refused = (cell for cell in item.cells if cell in refusals)
@@ -142,39 +135,54 @@ class Answerer:
             yield from requests
 
     def _planned(
-        self, template: ChatTemplate, prompt: Prompt, sample: Sample, needed: Sequence[int]
-    ) -> tuple[dict[int, PlannedContext], dict[int, Sizing]]:
-        """A context whose byte fraction is known to be out of reach has failed already."""
-        tokens, contexts, streamed = len(prompt.tokens), {}, sample.streamed_chunk_size
-        sized = [x for x in needed if self._specs[x].size_paths and not self._unfit(x, sample)]
-        models = self._prober.models(sized, tokens)
-        sizings = {x: Sizing(self._specs[x], tokens, self._prober.presses[x]) for x in needed}
-        failures = {cell: sizings[cell].find_size(model) for cell, model in models.items()}
-        seed = self._seed(sample.context)
-        for cell, sizing in sizings.items():
-            contexts[cell] = PlannedContext(
-                prompt,
-                sizing.press,
-                sizing.spec.bits,
-                streamed or self._setting.prefill_chunk_size,
-                template,
-                seed,
-                in_16_bits=sizing.spec.in_16_bits,
-                review=sizing.review,
-                scores_tokens=streamed is not None,
-                on_compressed=partial(self._on_compressed, sample, cell),
-            )
-            contexts[cell].outcome = failures.get(cell)
-        return contexts, sizings
+        self, template: ChatTemplate, prompt: Prompt, sample: Sample, cell: int, size: int | None
+    ) -> Planned:
+        """`size` is that of a `ReadSearch`. A context that is out of reach may fail already."""
+        spec, tokens, streamed = self._specs[cell], len(prompt.tokens), sample.streamed_chunk_size
+        sizing = Sizing(spec, tokens, self._prober.presses[cell], spec.byte_fraction)
+        if size is not None and spec.read_paths:
+            sizing.press = self._with_budget(cell, size, tokens)
+        elif size is not None:
+            sizing.target = size / tokens
+        failure = None
+        if spec.size_paths:
+            failure = sizing.find_size(self._prober.models([cell], tokens)[cell])
+        context = PlannedContext(
+            prompt,
+            sizing.press,
+            spec.bits,
+            streamed or self._setting.prefill_chunk_size,
+            template,
+            self._seed(sample.context),
+            in_16_bits=spec.in_16_bits,
+            review=sizing.review,
+            scores_tokens=streamed is not None,
+            on_compressed=partial(self._on_compressed, sample, cell),
+        )
+        context.outcome = failure
+        return Planned(context, sizing)
 
-    def _refusals(
-        self, item: PendingSample, tokens: TokenizedSample, contexts: dict[int, PlannedContext]
-    ) -> dict[int, Failure]:
-        """By cell: why it cannot answer this sample."""
-        found, length = {}, item.sample.max_new_tokens
-        for cell in item.needed:
+    def _with_budget(self, cell: int, budget: int, tokens: int) -> Press:
+        """The cell's press, with this size for its selector."""
+        press = self._prober.presses[cell]
+        assert press is not None
+        return resized(press, self._specs[cell].read_paths, FoundSize.of(budget, tokens))
+
+    def _start(self, running: "_RunningSample", plans: ContextPlans) -> dict[int, Failure]:
+        """Give it a context for each cell. Returns, by cell, why one cannot answer this sample."""
+        item, tokens, length = running.item, running.tokens, running.item.sample.max_new_tokens
+        unfit = {cell: x for cell in item.needed if (x := self._unfit(cell, item.sample))}
+        fit, found = [cell for cell in item.needed if cell not in unfit], {}
+        sized = [cell for cell in fit if self._specs[cell].size_paths]
+        self._prober.models(sized, len(tokens.prompt.tokens))  # in one call for all
+        for cell in fit:
+            spec, press = self._specs[cell], self._presses[cell]
             try:
-                check_fits(self._parts, "The context", contexts[cell], tokens.questions, length)
+                if press is not None and spec.read_fraction is not None:
+                    running.searches[cell] = ReadSearch.of(spec, press, tokens, length, self._parts)
+                    running.plans = plans
+                context = running.take_plan(cell, plans)
+                check_fits(self._parts, "The context", context, tokens.questions, length)
             except ValueError as error:
                 found[cell] = Failure.of(error)
         if BASELINE in found and (item.fidelity or item.diagnostics):
@@ -183,7 +191,9 @@ class Answerer:
                 "longer than its limit. Set fidelity=false and diagnostics=false."
             )
             found = dict.fromkeys(item.needed, Failure.of(unmeasurable)) | found
-        return found | {cell: x for cell in item.needed if (x := self._unfit(cell, item.sample))}
+        found |= unfit
+        running.contexts = {cell: x for cell, x in running.contexts.items() if cell not in found}
+        return found
 
     def _unfit(self, cell: int, sample: Sample) -> Failure | None:
         """Why a cell's press cannot run in this setting, if it cannot."""
@@ -193,6 +203,11 @@ class Answerer:
                 check_repeatable(press, "prefill_chunk_size")
             if sample.streamed_chunk_size is not None:
                 check_repeatable(press, "a text that is streamed in chunks")
+                if self._specs[cell].read_fraction is not None or (press and press.selector):
+                    raise ValueError(
+                        "A streamed text is all prefill. It has no step in which a selector could "
+                        "choose, or that read_fraction could size. Score a continuation instead."
+                    )
             if press and not setting.query_aware and (needy := press.having("needs_question")):
                 name = type(needy).__name__
                 raise ValueError(f"{name} needs to see the question. Set query_aware=true.")
@@ -229,10 +244,17 @@ class Answerer:
         if (answers := running.add_answer(cell, choice, answer)) is None:
             return [], []
         item, results, following = running.item, [], []
+        if (search := running.searches.get(cell)) is not None:
+            try:
+                if (answers := self._reviewed(running, cell, answers)) is None:
+                    return [], running.requests([cell])
+            except Exception as error:
+                answers = Failure.of(error)
+            following = running.end_search(cell, answers)
         if cell in item.cells and isinstance(answers, Failure):
             results = [Result(item.sample, cell, None, answers)]
         elif cell in item.cells and isinstance(answers, list):
-            how = running.tokens.prompt_end, running.decoding, running.sizings[cell]
+            how = running.tokens.prompt_end, running.decoding, running.sizings[cell], search
             results = running.add_columns(cell, self._measurer.columns(item.sample, *how, answers))
         if item.fidelity and cell == BASELINE:
             if isinstance(answers, Failure):
@@ -245,6 +267,21 @@ class Answerer:
             if len(running.answered_on) == len(running.contexts):
                 results += self._diagnosed(running)
         return results, following
+
+    def _reviewed(
+        self, running: "_RunningSample", cell: int, answers: list[Answer] | Failure
+    ) -> list[Answer] | Failure | None:
+        """None if they read too much or too little. The cell then has a context to try next."""
+        search = running.searches[cell]
+        if (outcome := search.review(answers)) is not None:
+            return outcome
+        if search.is_cheap and isinstance(context := outcome_of(running.contexts[cell]), Context):
+            press = self._with_budget(cell, search.size, search.tokens)
+            running.contexts[cell] = with_selector(context, press.selector, self._parts)
+        else:
+            assert running.plans is not None
+            running.take_plan(cell, running.plans)
+        return None
 
     def _on_logits(
         self, request: Request, answer: Answer | Failure
@@ -265,8 +302,9 @@ class Answerer:
         following = []
         if cell == BASELINE:
             running.baseline_logits = baseline
-            others = ((x, context) for x, context in running.contexts.items() if x != BASELINE)
-            following = [replace(request, context=own, tag=(running, x)) for x, own in others]
+            running.for_fidelity = replace(request, tag=None)
+            waiting = {BASELINE, *running.searches}
+            following = running.fidelity_requests([x for x in running.contexts if x not in waiting])
         return running.add_measure("fidelity", cell, measured), following
 
     def _diagnosed(self, running: "_RunningSample") -> list[Result]:
@@ -293,24 +331,48 @@ class _RunningSample:
 
     item: PendingSample
     tokens: TokenizedSample
-    contexts: dict[int, PlannedContext]  # by cell, of those that are asked
-    sizings: dict[int, Sizing]  # of the context that the press compressed, before any later turn
     decoding: Decoding | None
     seed: int
+    # By cell, of those that are asked.
+    contexts: dict[int, Context | PlannedContext] = field(default_factory=dict)
+    sizings: dict[int, Sizing] = field(default_factory=dict)
+    searches: dict[int, ReadSearch] = field(default_factory=dict)  # until each has ended
+    plans: ContextPlans | None = None  # for a search
     # For diagnostics, by cell: the context that it answered on, or its failure.
     answered_on: dict[int, Context | Failure] = field(default_factory=dict)
     baseline_logits: Tensor | None = None  # for fidelity
+    for_fidelity: Request | None = None  # that gave those
     # By cell, and then by the number of the choice, or by the name of the measure.
     _answers: dict[int, dict[int, Answer | Failure]] = field(default_factory=dict)
     _measures: dict[int, dict[str, _Measured]] = field(default_factory=dict)
     _columns: dict[int, dict[str, Any]] = field(default_factory=dict)
 
-    def requests(self) -> list[Request]:
+    def take_plan(self, cell: int, plans: ContextPlans) -> PlannedContext:
+        size = self.searches[cell].size if cell in self.searches else None
+        planned = plans.after(self.item.sample.history, self.tokens.turns, cell, size)
+        self.contexts[cell], self.sizings[cell] = planned.context, planned.sizing
+        return planned.context
+
+    def end_search(self, cell: int, answers: list[Answer] | Failure) -> list[Request]:
+        """Returns the request for fidelity that has waited for the cell's size, if any."""
+        del self.searches[cell]
+        if isinstance(answers, Failure):
+            return []
+        if isinstance(self.contexts[cell], Context):  # it may be that of a later try
+            self.contexts[cell] = answers[0].context
+        return self.fidelity_requests([cell])
+
+    def fidelity_requests(self, cells: Iterable[int]) -> list[Request]:
+        if (request := self.for_fidelity) is None:
+            return []
+        return [replace(request, context=self.contexts[x], tag=(self, x)) for x in cells]
+
+    def requests(self, cells: Iterable[int]) -> list[Request]:
         questions: Sequence[Question | None] = self.tokens.questions or [None]
         return [
-            Request.of(context, question, self.decoding, seed=self.seed, tag=(self, cell, choice))
-            for cell, context in self.contexts.items()
-            for choice, question in enumerate(questions)
+            Request.of(self.contexts[x], question, self.decoding, seed=self.seed, tag=(self, x, i))
+            for x in cells
+            for i, question in enumerate(questions)
         ]
 
     def along_baseline(self, answers: list[Answer]) -> Request:

@@ -145,8 +145,23 @@ def resized(press: "Press", paths: Sequence[str], size: FoundSize) -> "Press":
     return press
 
 
+def part_at(press: "Press", path: str) -> Any:
+    """The press that has the option at this path."""
+    holder: Any = press
+    for name in path.split(".")[:-1]:
+        if isinstance(holder, dict | list | tuple):
+            holder = holder[name] if isinstance(holder, dict) else holder[int(name)]
+        else:
+            holder = getattr(holder, name)
+    return holder
+
+
 def _with_size(holder: Any, path: list[str], size: FoundSize) -> Any:
     name, *rest = path
+    if not rest and name == "byte_fraction":  # the bytes of so many entries in 16 bits
+        twin = copy.copy(holder)
+        twin.byte_fraction = 1 - size.ratio
+        return twin
     if not rest:
         return holder.resized(**{name: size.budget if name == "budget" else size.ratio})
     if isinstance(holder, dict):

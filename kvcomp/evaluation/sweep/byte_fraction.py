@@ -31,7 +31,7 @@ _PROBE_TOKENS = 256  # beyond a sliding window, if the contexts are
 _PROBE_SENTENCE = "Shelf {} holds {} books, of which {} are on loan. "
 _STEP_GROWTH = 4  # from one correction of a budget to the next
 # A context falls short if it leaves both this share of its bytes unused, and room for these tokens.
-_SHORT_SHARE, _SHORT_TOKENS = 0.1, 2
+SHORT_SHARE, _SHORT_TOKENS = 0.1, 2
 
 
 @dataclass(frozen=True)
@@ -55,25 +55,25 @@ class ByteModel:
     layers: tuple[_Layer, ...]
     fixed_bytes: Fraction
     slope: Fraction  # the bytes that are stored for each byte that the kept entries take in 16 bits
-    position_bytes: int  # that the slope includes for each entry
+    position_bytes: int | None  # that the slope includes for each entry, if it depends on those
     pools_layers: bool  # what a sliding layer cannot use of the budget goes to the other layers
 
     @classmethod
     def of(cls, small: Context, large: Context, budget: int, parts: ModelParts) -> "ByteModel":
         """From one prompt at two sizes. The larger had a `budget` that is beyond any window."""
         entries, kept = large.stack.entries, _kept_bytes(large)
-        if kept <= _kept_bytes(small) or large.stack.own_bytes <= small.stack.own_bytes:
+        if kept <= _kept_bytes(small) or _held_bytes(large) <= _held_bytes(small):
             raise ValueError(
                 "The press stores no fewer bytes of a text when it is given a smaller size, so "
-                "byte_fraction cannot size it."
+                "byte_fraction cannot size it, and nor can read_fraction."
             )
-        slope = Fraction(large.stack.own_bytes - small.stack.own_bytes, kept - _kept_bytes(small))
+        slope = Fraction(_held_bytes(large) - _held_bytes(small), kept - _kept_bytes(small))
         layers = []
         for index, held in large.reachable.items():
             segment, slides = large.stack.layers[index][0], held < large.length
             entry_bytes, chunk_size = 2 * sum(segment.sizes), parts.layers[index].chunk_size
             layers.append(_Layer(segment.heads, entry_bytes, held if slides else None, chunk_size))
-        fixed, positions = large.stack.own_bytes - slope * kept, position_type(large.length)
+        fixed, positions = _held_bytes(large) - slope * kept, position_type(large.length)
         by_layer = cls(tuple(layers), fixed, slope, positions.itemsize, pools_layers=False)
         return min(
             (by_layer, replace(by_layer, pools_layers=True)),
@@ -83,7 +83,8 @@ class ByteModel:
     def fraction(self, tokens: int, budget: int) -> float:
         """The byte fraction of a context of so many tokens, at this budget."""
         entries, kept = self._kept(tokens, budget)
-        wider_positions = entries * (position_type(tokens).itemsize - self.position_bytes)
+        width = position_type(tokens).itemsize
+        wider_positions = entries * (width - (self.position_bytes or width))
         stored = self.fixed_bytes + self.slope * kept + wider_positions
         return float(stored / self._kept(tokens, tokens)[1])
 
@@ -99,6 +100,14 @@ class ByteModel:
         size = sum(layer.reachable(offered) * layer.entry_bytes for layer in self.layers)
         kept = min(entries, budget * sum(layer.heads for layer in self.layers))
         return kept, Fraction(size * kept, entries)
+
+
+# Of a press that is told a byte fraction. Its budget is in entries of 16 bits.
+_AS_TOLD = ByteModel((_Layer(1, 1, None, None),), Fraction(0), Fraction(1), None, False)
+
+
+def _held_bytes(context: Context) -> int:
+    return context.stack.own_bytes + context.index_bytes
 
 
 def _kept_bytes(context: Context) -> int:
@@ -128,13 +137,17 @@ class Prober:
         """For a context of so many tokens. Cells that differ only in their target share one."""
         length = _PROBE_TOKENS + (self._window if self._window and tokens >= self._window else 0)
         specs = {cell: self._specs[cell] for cell in cells}
+        told = [cell for cell, x in specs.items() if x.size_paths[0].endswith("byte_fraction")]
+        specs = {cell: x for cell, x in specs.items() if cell not in told}
         keys = {cell: (length, repr([x.config, x.bits])) for cell, x in specs.items()}
         if unknown := {key: cell for cell, key in keys.items() if key not in self._models}:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # they would be of a size that nobody asked for
                 found = self._probe(list(unknown.values()), *self._prompt(length))
             self._models.update(zip(unknown, found, strict=True))
-        return {cell: self._models[key] for cell, key in keys.items()}
+        return {cell: self._models[key] for cell, key in keys.items()} | dict.fromkeys(
+            told, _AS_TOLD
+        )
 
     def _probe(
         self, cells: list[int], prompt: Prompt, template: ChatTemplate
@@ -190,11 +203,12 @@ def _model(
 
 @dataclass(eq=False)
 class Sizing:
-    """One cell on one context. A cell with no `byte_fraction` is only measured."""
+    """One cell on one context. A cell with no `target` is only measured."""
 
     spec: PressSpec
     tokens: int
     press: Press | None
+    target: float | None  # its byte fraction, or what its read fraction leaves for the context
     model: ByteModel | None = None  # of a press that kvcomp sizes
     size: FoundSize | None = None
     measured: float | None = None
@@ -203,10 +217,10 @@ class Sizing:
 
     def find_size(self, model: ByteModel | Failure) -> Failure | None:
         """Size the press, or say why that cannot be done."""
-        assert self.spec.byte_fraction is not None
+        assert self.target is not None
         if isinstance(model, Failure):
             return model
-        budget = model.budget(self.tokens, self.spec.byte_fraction)
+        budget = model.budget(self.tokens, self.target)
         if budget < 1:
             cause = "one entry for each head, with its side information, takes more"
             return Failure.of(self._out_of_reach(cause, model.fraction(self.tokens, 1)))
@@ -216,12 +230,12 @@ class Sizing:
 
     def review(self, context: Context) -> Press | None:
         """Measure what the press made. If it is too large, give a smaller press, or raise."""
-        self.measured = measured = context.stack.own_bytes / context.uncompressed_16_bit_bytes
-        if (target := self.spec.byte_fraction) is None:
+        self.measured = measured = _held_bytes(context) / context.uncompressed_16_bit_bytes
+        if (target := self.target) is None:
             return None
         if measured <= target:
             unused = target - measured
-            self.falls_short = unused > max(_SHORT_SHARE * target, _SHORT_TOKENS / self.tokens)
+            self.falls_short = unused > max(SHORT_SHARE * target, _SHORT_TOKENS / self.tokens)
             return None
         if self.model is None or self.size is None:
             raise ValueError(
@@ -242,10 +256,19 @@ class Sizing:
         self.press = resized(self.press, self.spec.size_paths, self.size)
 
     def _out_of_reach(self, cause: str, smallest: float) -> ValueError:
-        assert self.spec.byte_fraction is not None
-        digits = 2 - math.floor(math.log10(smallest))
+        where = f"is out of reach on a context of {self.tokens} tokens"
+        if self.spec.byte_fraction is None:
+            assert self.spec.read_fraction is not None
+            return ValueError(
+                f"read_fraction={fraction_text(self.spec.read_fraction)} {where}: the question and "
+                f"the answer leave {self.target:.3g} of the context's bytes, and {cause}."
+            )
         return ValueError(
-            f"byte_fraction={fraction_text(self.spec.byte_fraction)} is out of reach on a context "
-            f"of {self.tokens} tokens: {cause}. The smallest that works there is "
-            f"{math.ceil(smallest * 10**digits) / 10**digits:g}."
+            f"byte_fraction={fraction_text(self.spec.byte_fraction)} {where}: {cause}. The "
+            f"smallest that works there is {rounded_up(smallest)}."
         )
+
+
+def rounded_up(share: float) -> str:
+    digits = 2 - math.floor(math.log10(share))
+    return f"{math.ceil(share * 10**digits) / 10**digits:g}"

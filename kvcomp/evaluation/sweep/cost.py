@@ -4,7 +4,7 @@ import copy
 import gc
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -54,9 +54,9 @@ class CostMeter:
         self._warm: set[int] = set()
 
     def measure(
-        self, cell: int, sample: Sample, size: FoundSize | None = None
+        self, cell: int, sample: Sample, size: Mapping[str, Any] | None = None
     ) -> dict[str, float | None]:
-        """`size` is that which met the cell's byte fraction on this sample."""
+        """`size` has the columns of the sizes that met the cell's fractions on this sample."""
         press, spec = self._sized(cell, size), self._specs[cell]
         if cell not in self._warm:
             self._time(press, spec, sample)
@@ -71,17 +71,21 @@ class CostMeter:
         return {**self._time(press, spec, sample), "peak_memory_bytes": counted}
 
     def throughput_meter(
-        self, cell: int, sample: Sample, size: FoundSize | None = None
+        self, cell: int, sample: Sample, size: Mapping[str, Any] | None = None
     ) -> "ThroughputMeter":
         press = self._sized(cell, size)
         return ThroughputMeter(self._pipe, press, self._specs[cell], self._setting, sample)
 
-    def _sized(self, cell: int, size: FoundSize | None) -> Press | None:
-        press, options = self._presses[cell], self._specs[cell].size_paths
-        if not options:
-            return press
-        assert press is not None and size is not None
-        return resized(press, options, size)
+    def _sized(self, cell: int, size: Mapping[str, Any] | None) -> Press | None:
+        press, spec = self._presses[cell], self._specs[cell]
+        for paths, name in (
+            (spec.size_paths, "found_budget"),
+            (spec.read_paths, "found_read_budget"),
+        ):
+            if paths:
+                assert press is not None and size is not None
+                press = resized(press, paths, FoundSize(int(size[name]), size["found_ratio"]))
+        return press
 
     def _time(
         self, press: Press | None, spec: PressSpec, sample: Sample

@@ -112,6 +112,7 @@ def _parts_of(press: PressSpec) -> list[Any]:
 def _describe_cell(setting: Record, benchmark: str, press: PressSpec, key: str) -> Record:
     config = _as_stored(press.config)
     keyed = [press.name, config, press.bits, press.byte_fraction, press.in_16_bits, key]
+    keyed.append(press.read_fraction)
     answering = {name: x for name, x in setting.items() if name not in _CHANGE_NO_ANSWER}
     # Recorded but not keyed: a release that changes no row's code keeps the rows.
     versions = {"kvcomp": version("kvcomp"), **setting["versions"]}
@@ -125,6 +126,7 @@ def _describe_cell(setting: Record, benchmark: str, press: PressSpec, key: str) 
         "ratio": press.ratio,
         "budget": press.budget,
         "byte_fraction": press.byte_fraction,
+        "target_read_fraction": press.read_fraction,
         "bits": press.bits,
         "options": {**press.options, "fingerprint": key},
         "config": {**setting, "versions": versions, "press": config},

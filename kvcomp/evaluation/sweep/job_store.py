@@ -15,10 +15,9 @@ import torch
 from kvcomp.errors import Failure
 from kvcomp.evaluation.benchmarks.base import Sample
 from kvcomp.evaluation.results import store
-from kvcomp.evaluation.results.columns import STORED_TYPES
+from kvcomp.evaluation.results.columns import SIZE_COLUMNS, STORED_TYPES
 from kvcomp.evaluation.results.names import flatten
 from kvcomp.evaluation.sweep import identity
-from kvcomp.evaluation.sweep.build import FoundSize
 from kvcomp.evaluation.sweep.prompts import context_id
 from kvcomp.evaluation.sweep.scoring import Scorer
 from kvcomp.evaluation.sweep.spec import Job, Outcome
@@ -248,15 +247,16 @@ class JobStore:
                 found.append(PendingCost(cell, first, alone, sizes))
         return found
 
-    def found_sizes(self, pending: Sequence[PendingCost]) -> dict[tuple[int, str], FoundSize]:
-        """By cell and sample id: the size with which each of these met its byte fraction."""
-        sized = (x for x in pending if self._job.presses[x.cell].size_paths)
+    def found_sizes(self, pending: Sequence[PendingCost]) -> dict[tuple[int, str], store.Record]:
+        """By cell and sample id: the columns with the sizes at which each met its fractions."""
+        specs = self._job.presses
+        sized = (x for x in pending if specs[x.cell].size_paths or specs[x.cell].read_paths)
         if not (wanted := {self._key(x.cell, x.sample): (x.cell, x.sample.id) for x in sized}):
             return {}
-        columns = {"found_budget": pa.float64(), "found_ratio": pa.float64()}
+        columns = dict.fromkeys(("found_budget", "found_ratio", "found_read_budget"), pa.float64())
         stored = store.read(Path(self._job.out), columns, {cell_id for cell_id, _ in wanted})
         return {
-            wanted[key]: FoundSize(int(row["found_budget"]), row["found_ratio"])
+            wanted[key]: row
             for row in stored.rows.to_pylist()
             if (key := (row["cell"], row["digest"])) in wanted
         }
@@ -332,7 +332,7 @@ def _facts(cell: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "code": None,  # which early releases did not record
         **flatten(cell["config"]),
-        "name": [cell.get(x) for x in ("press", "ratio", "budget", "byte_fraction", "bits")],
+        "name": [cell.get(x) for x in ("press", *SIZE_COLUMNS, "bits")],
         "fingerprint": cell["options"].get("fingerprint"),
     }
 

@@ -21,6 +21,7 @@ from kvcomp.evaluation.benchmarks.base import Sample
 from kvcomp.evaluation.final_answer import ReplyReader
 from kvcomp.evaluation.results.names import joined
 from kvcomp.evaluation.sweep.byte_fraction import Sizing
+from kvcomp.evaluation.sweep.read_fraction import ReadSearch, read_fraction
 from kvcomp.model.tokens import Span
 from kvcomp.press.base import Press
 from kvcomp.prompt.encoder import TextEncoder
@@ -37,7 +38,7 @@ class Measurer:
         self._encoder, self._reader = encoder, ReplyReader(encoder.tokenizer)
         self._unfinished = 0  # replies that ended in their reasoning
         self._marked = 0  # replies with special tokens that are no known marks of reasoning
-        self._fallen_short: set[str] = set()  # cells that left much of their bytes unused
+        self._fallen_short: set[tuple[str, str]] = set()  # cells that left many bytes unused
 
     def columns(
         self,
@@ -45,6 +46,7 @@ class Measurer:
         prompt_end: str,
         decoding: Decoding | None,
         sizing: Sizing,
+        search: ReadSearch | None,
         answers: list[Answer],
     ) -> dict[str, Any]:
         """Of one cell on one sample. There is one answer, or one for each choice."""
@@ -63,12 +65,16 @@ class Measurer:
             "context_tokens": context.length,
             "kept_fraction": context.kept_fraction,
             "cache_bytes": context.cache_bytes,
+            "device_bytes": context.cache_bytes - context.host_bytes,
+            "host_bytes": context.host_bytes,
+            "read_fraction": read_fraction(answers),
+            "selects": context.selector is not None,
             "peak_cache_bytes": max(x.peak_cache_bytes for x in answers),
             "mean_cache_bytes": fmean(x.mean_cache_bytes for x in answers),
             "evicts_while_decoding": context.decoding_press is not None,
             "rounds_long_answer": bool(context.bits or context.answer_rounding)
             and max(len(x.ids) for x in answers) > max(context.length, TAIL_LIMIT),
-            **self._size_columns(sizing),
+            **self._size_columns(sizing, search),
             **_press_columns(sizing.press, answers),
         }
 
@@ -84,10 +90,10 @@ class Measurer:
                 f"{self._marked} replies hold special tokens within their text: see the column "
                 "`reply`. Marks of reasoning can be named in the tokenizer's response_template."
             )
-        for cell in sorted(self._fallen_short):
+        for cell, column in sorted(self._fallen_short):
             log.warning(
                 f"{cell} left over a tenth of its bytes unused on some contexts: see the column "
-                "`measured_byte_fraction`."
+                f"`{column}`."
             )
 
     def _reply_columns(self, prompt_end: str, decoding: Decoding, answer: Answer) -> dict[str, Any]:
@@ -115,10 +121,14 @@ class Measurer:
         skipped = virtual + max(start_tokens - 1, 0)
         return _perplexity_columns(context.likelihood, scored_bytes, skipped)
 
-    def _size_columns(self, sizing: Sizing) -> dict[str, Any]:
-        if sizing.falls_short:
-            self._fallen_short.add(str(sizing.spec))
+    def _size_columns(self, sizing: Sizing, search: ReadSearch | None) -> dict[str, Any]:
+        if sizing.falls_short and sizing.spec.byte_fraction is not None:
+            self._fallen_short.add((str(sizing.spec), "measured_byte_fraction"))
+        if search is not None and search.falls_short:
+            self._fallen_short.add((str(sizing.spec), "read_fraction"))
         columns = {"measured_byte_fraction": sizing.measured}
+        if search is not None and sizing.spec.read_paths:
+            columns["found_read_budget"] = search.size
         if sizing.size is not None:
             columns |= {"found_budget": sizing.size.budget, "found_ratio": sizing.size.ratio}
         return columns

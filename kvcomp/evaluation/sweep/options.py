@@ -6,6 +6,7 @@ description is the rule that a user is told when a value breaks it.
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any
 
 from pydantic import (
@@ -36,7 +37,7 @@ _DECODING_KEYS = (
 )
 
 
-def parse_byte_fraction(value: Any) -> float | None:
+def parse_fraction(value: Any, name: str = "byte_fraction") -> float | None:
     """From a number, or from text such as `1/32`."""
     if value is None:
         return None
@@ -45,8 +46,9 @@ def parse_byte_fraction(value: Any) -> float | None:
         share = float(above) / (float(below) if slash else 1)
         if 0 < share <= 1:
             return share
+    verb = "kept" if name == "byte_fraction" else "read"
     raise ValueError(
-        "byte_fraction is the share of a 16-bit cache's bytes that is kept: above 0 and at most 1, "
+        f"{name} is the share of a 16-bit cache's bytes that is {verb}: above 0 and at most 1, "
         f"such as 1/32 or 0.25; got {value!r}."
     )
 
@@ -141,7 +143,10 @@ class Options(Setting):
         ge=0, lt=1, description="is the share removed, from 0 up to but not including 1"
     )
     budget: _OptionalCount
-    byte_fraction: Annotated[float | None, BeforeValidator(parse_byte_fraction)]
+    byte_fraction: Annotated[float | None, BeforeValidator(parse_fraction)]
+    read_fraction: Annotated[
+        float | None, BeforeValidator(partial(parse_fraction, name="read_fraction"))
+    ]
     bits: int | None = Field(
         ge=4, le=8, multiple_of=4, description="must be 8, 4, or null for the model's own dtype"
     )
@@ -152,11 +157,16 @@ class Options(Setting):
         if self.ratio and self.budget is not None:
             raise ValueError(f"Give ratio or budget, not both; got {self.ratio} and {self.budget}.")
         for key, value in {"ratio": self.ratio, "budget": self.budget}.items():
-            if value is not None and self.byte_fraction is not None:
-                raise ValueError(
-                    f"Give {key} or byte_fraction, not both; got {value} and {self.byte_fraction}."
-                )
+            for name, share in self.fractions.items():
+                if value is not None:
+                    raise ValueError(f"Give {key} or {name}, not both; got {value} and {share}.")
         return self
+
+    @property
+    def fractions(self) -> dict[str, float]:
+        """Those that are given."""
+        both = {"byte_fraction": self.byte_fraction, "read_fraction": self.read_fraction}
+        return {name: share for name, share in both.items() if share is not None}
 
     @property
     def setting(self) -> Setting:

@@ -26,13 +26,16 @@ class PressSpec:
     # Where a job sets the size for each context, to meet the byte fraction: `presses.0.budget`.
     size_paths: list[str] = field(default_factory=list)
     in_16_bits: bool = False  # a float32 model's context is stored as one in half precision is
+    read_fraction: float | None = None
+    # Where a selector's budget is set for each sample. With none, `size_paths` meet that fraction.
+    read_paths: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        share = self.byte_fraction and fraction_text(self.byte_fraction)
         sizes = {
             "ratio": self.ratio,
             "budget": self.budget,
-            "byte_fraction": share,
+            "byte_fraction": self.byte_fraction and fraction_text(self.byte_fraction),
+            "read_fraction": self.read_fraction and fraction_text(self.read_fraction),
             "bits": self.bits,
         }
         options = {key: value for key, value in self.options.items() if "_target_" not in key}

@@ -45,6 +45,7 @@ def plot_tradeoff(
     ax: Axes | None = None,
     *,
     metric: str | None = None,
+    x: str = "held",
     pareto_front: bool = True,
     colors: Mapping[str, Any] | None = None,
     labels: Mapping[str, str] | None = None,
@@ -66,6 +67,7 @@ def plot_tradeoff(
         ax: The axes to draw on. By default a new figure is made.
         metric: The column of numbers to draw. By default it is the score, or else the perplexity,
             or else top-1 agreement.
+        x: The bytes to draw against: those that are `"held"`, or those that a step has `"read"`.
         pareto_front: Whether to draw the front, as a thin line.
         colors: The matplotlib colour of a press, by its name.
         labels: The text to show for a press, a size or the metric, by its name.
@@ -77,10 +79,22 @@ def plot_tradeoff(
     series.check_one_setting(results)
     check_one_row_each(results)
     shown = chosen_metric(results, metric)
+    if x not in ("held", "read"):
+        raise ValueError(f"x must be held or read; got {x!r}.")
     compared = on_same_questions(with_compared_sizes(results), shown.name)
     appearance = Appearance(results, compared.cells, labels, latex_labels, colors, highlight)
-    on_byte_axis = series.has_byte_axis(compared.rows)
-    points = _points(compared.rows, shown, on_byte_axis)
+    rows, on_byte_axis = compared.rows, x == "read" or series.has_byte_axis(compared.rows)
+    if x == "read":
+        if "read_fraction" not in rows or rows["read_fraction"].isna().any():
+            raise ValueError(
+                "x='read' needs read_fraction in every row. A streamed text has none, and nor do "
+                "the results of a release that did not count it."
+            )
+        points = _points(rows.assign(at_peak=False), shown, "read_fraction")
+    else:
+        points = _points(
+            rows, shown, "measured_byte_fraction" if on_byte_axis else "compared_bytes"
+        )
     baseline, pressed = series.split(points)
 
     is_new, ax = ax is None, style.axes_or_new(ax, width)
@@ -89,7 +103,9 @@ def plot_tradeoff(
     if len(baseline):
         ax.axhline(baseline["y"].mean(), **appearance.baseline_look)
     for at_peak, comparable in points.groupby("at_peak"):
-        front = _front(comparable, shown.sign)
+        front = _front(
+            comparable, shown.sign, "target_read_fraction" if x == "read" else "byte_fraction"
+        )
         if pareto_front:
             legend += _draw_front(ax, front, comparable["x"].max(), bool(at_peak))
         legend += _draw_baseline(ax, series.split(comparable)[0], bool(at_peak), appearance)
@@ -102,7 +118,7 @@ def plot_tradeoff(
         if not points["at_peak"].all():
             xlabel += f"\nwhere marked{series.PEAK_MARK}, else after the context"
     if on_byte_axis:
-        style.byte_fraction_axis(ax, points["x"])
+        style.byte_fraction_axis(ax, points["x"], are_read=x == "read")
     else:
         ax.set(xlabel=xlabel, xlim=(0, 1.04 * points["x"].max()))
     ax.set(ylabel=style.with_intervals(ax, shown, appearance.labels))
@@ -110,14 +126,14 @@ def plot_tradeoff(
     return _finished(ax, legend, appearance, grow=is_new)
 
 
-def _points(rows: pd.DataFrame, shown: Column, on_byte_axis: bool) -> pd.DataFrame:
+def _points(rows: pd.DataFrame, shown: Column, column: str) -> pd.DataFrame:
     """A point for each cell, and one for the baseline at each moment that a press is measured."""
     points = series.estimates(rows, shown).rename(columns={"mean": "y"})
     baseline, pressed = series.split(rows)
     if pressed["at_peak"].any():
         peaks = baseline.assign(at_peak=True, compared_bytes=baseline["peak_cache_bytes"])
         rows = pd.concat([pressed if pressed["at_peak"].all() else rows, peaks])
-    column, unit = ("measured_byte_fraction", 1) if on_byte_axis else ("compared_bytes", 1e6)
+    unit = 1e6 if column == "compared_bytes" else 1
     sizes = means(rows, column, ["at_peak"])
     points = points.merge(sizes[[*CELL_COLUMNS, "at_peak"]].assign(x=sizes["mean"] / unit))
     return series.with_peaks_marked(points, points["at_peak"])
@@ -144,12 +160,12 @@ def _draw_baseline(
     return [LegendEntry(name, line)]
 
 
-def _front(points: pd.DataFrame, sign: int) -> pd.DataFrame:
+def _front(points: pd.DataFrame, sign: int, target: str) -> pd.DataFrame:
     """The points that none beats or equals with as few bytes, from the smallest.
 
-    The cells of one byte fraction count as equally large.
+    The cells with one value in the column `target` count as equally large.
     """
-    largest = points.groupby("byte_fraction")["x"].transform("max").fillna(points["x"])
+    largest = points.groupby(target)["x"].transform("max").fillna(points["x"])
     points = points.assign(gain=sign * points["y"], held=largest).sort_values("held", kind="stable")
     size = (points["held"].pct_change() > _SAME_BYTES).cumsum()
     best = points.loc[points.groupby(size)["gain"].idxmax()]
@@ -287,14 +303,15 @@ def _draw_overview(ax: Axes, cells: pd.DataFrame, title: str) -> None:
     ax.set_title(style.plain(title, appearance.labels, 64), fontsize=10)
     cells = cells.assign(y=metric.scale * cells[metric.name]).dropna(subset="y")
     by_bytes = cells["bits"].notna().any() and cells["cache_fraction"].notna().all()
-    placed_by_peak = cells["at_peak"] & (cells["ratio"].isna() | by_bytes)
+    by_reads = series.has_read_axis(cells)
+    placed_by_peak = cells["at_peak"] & (cells["ratio"].isna() | by_bytes) & (not by_reads)
     cells = series.with_peaks_marked(cells, placed_by_peak)
     colored = appearance.choose_colors(
         ax, series.best_first(series.split(cells)[1], "y", metric.sign)
     )
-    on_byte_axis = series.has_byte_axis(cells)
+    on_byte_axis = by_reads or series.has_byte_axis(cells)
     if on_byte_axis:
-        x, xlabel = cells["measured_byte_fraction"], ""
+        x, xlabel = cells["read_fraction" if by_reads else "measured_byte_fraction"], ""
     elif by_bytes:
         x, xlabel = 1 - cells["cache_fraction"], "Share of the cache's bytes saved (measured)"
     else:
@@ -316,7 +333,7 @@ def _draw_overview(ax: Axes, cells: pd.DataFrame, title: str) -> None:
     legend = [LegendEntry(name, ax.axhline(y, label=name, **look)) for y in baseline["y"]]
     legend += _draw_lines(ax, pressed, appearance, colored)
     if on_byte_axis:
-        style.byte_fraction_axis(ax, pressed["x"])
+        style.byte_fraction_axis(ax, pressed["x"], by_reads)
     else:
         ax.set(xlabel=xlabel, xlim=(min([0, *x.dropna()]) - 0.02, 1))
     ax.set_ylabel(ylabel)

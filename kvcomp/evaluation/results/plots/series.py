@@ -21,6 +21,7 @@ from kvcomp.evaluation.results.columns import (
     Column,
     check_results,
 )
+from kvcomp.evaluation.results.comparison import has_fraction
 from kvcomp.evaluation.results.names import BASELINE, SEPARATOR, Labels, joined, named, with_remarks
 from kvcomp.evaluation.results.plots import style
 from kvcomp.evaluation.results.plots.style import Look
@@ -71,9 +72,17 @@ def estimates(results: pd.DataFrame, metric: Column, *by: str) -> pd.DataFrame:
 
 
 def has_byte_axis(cells: pd.DataFrame) -> bool:
-    """Whether any has a byte fraction, and all can be placed by their measured one."""
+    """Whether any has a byte or read fraction, and all can be placed by the share they hold."""
     measured = cells["measured_byte_fraction"].notna() & ~cells["at_peak"]
-    return bool(cells["byte_fraction"].notna().any() and measured.all())
+    return bool(has_fraction(cells).any() and measured.all())
+
+
+def has_read_axis(cells: pd.DataFrame) -> bool:
+    """Whether any selects or has a read fraction, and all can be placed by what they read."""
+    if not {"selects", "read_fraction"} <= set(cells):
+        return False
+    is_wanted = cells["target_read_fraction"].notna() | cells["selects"].isin([True])
+    return bool(is_wanted.any() and cells["read_fraction"].notna().all())
 
 
 def with_peaks_marked(cells: pd.DataFrame, at_peak: pd.Series) -> pd.DataFrame:
@@ -83,7 +92,8 @@ def with_peaks_marked(cells: pd.DataFrame, at_peak: pd.Series) -> pd.DataFrame:
 
 def sizes_in_order(cells: pd.DataFrame) -> list[str]:
     """The distinct sizes of named cells, from the largest."""
-    return list(cells.sort_values(SIZE_COLUMNS, ascending=[True, False, False])["size"].unique())
+    order = [name == "ratio" for name in SIZE_COLUMNS]
+    return list(cells.sort_values(SIZE_COLUMNS, ascending=order)["size"].unique())
 
 
 def split(cells: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:

@@ -181,14 +181,14 @@ def metric_axis(ax: Axes, side: str, metric: Column, values: Collection[float]) 
             ax.set(**{f"{side}lim": (max(low, floor), min(high, extent))})
 
 
-def byte_fraction_axis(ax: Axes, shares: Collection[float]) -> None:
+def byte_fraction_axis(ax: Axes, shares: Collection[float], are_read: bool = False) -> None:
     """Make the horizontal axis one of halvings, wide enough for these shares."""
     ax.set_xscale("log", base=2)
     ax.xaxis.set_major_locator(LogLocator(base=2, numticks=8 if is_narrow(ax) else 16))
     ax.xaxis.set_minor_locator(NullLocator())
     ax.xaxis.set_major_formatter(FuncFormatter(lambda share, _: fraction_text(share)))
     ax.set(
-        xlabel="Share of a 16-bit cache's bytes (measured)",
+        xlabel=f"Share of a 16-bit cache's bytes{' read in a step' * are_read} (measured)",
         xlim=(min(shares) / 1.5, max(shares) * 1.5),
     )
 
