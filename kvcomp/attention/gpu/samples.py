@@ -112,10 +112,10 @@ def _moved(sample: AttentionInput, device: torch.device) -> AttentionInput:
 
 
 def selected_ours_and_expected(
-    kernel: Callable[[SelectedInput], Tensor],
-    reference: Callable[[SelectedInput], Tensor],
     like: SelectedInput,
     storages: Sequence[int],
+    kernel: Callable[[SelectedInput], Tensor],
+    reference: Callable[[SelectedInput], Tensor],
 ) -> tuple[Tensor, Tensor]:
     """Of a row that has a segment in each storage, on the CPU. A logit of -inf comes as 0."""
     devices = like.queries.device, torch.device("cpu")

@@ -5,7 +5,7 @@ on nothing but shapes and storages, so a CUDA graph can replay them on other row
 """
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -37,18 +37,12 @@ def handles(inputs: SelectedInput) -> bool:
     constants, device = _constants(inputs), inputs.queries.device
     variant = inputs.queries.dtype, inputs.tail_keys.dtype, *constants.values()
     absent = inputs.rule.sinks is None, inputs.added is None, inputs.products is None
-
-    def passes(name: str, variant: tuple[Any, ...], *ways: Any) -> bool:
-        return triton_launch.passes_first_use(
-            f"Triton {name}",
-            variant,
-            device,
-            lambda: samples.selected_ours_and_expected(*ways, inputs, constants["STORAGES"]),
-        )
-
-    return passes("selected read", (*variant, *absent), attend, selected.attend) and passes(
-        "selected logits", variant, logits, selected.logits
+    compare = partial(samples.selected_ours_and_expected, inputs, constants["STORAGES"])
+    checks = (
+        ("Triton selected read", (*variant, *absent), partial(compare, attend, selected.attend)),
+        ("Triton selected logits", variant, partial(compare, logits, selected.logits)),
     )
+    return all(triton_launch.passes_first_use(name, x, device, way) for name, x, way in checks)
 
 
 def attend(inputs: SelectedInput) -> Tensor:
