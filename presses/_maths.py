@@ -78,9 +78,10 @@ def line_products(queries: Tensor, lines: Tensor) -> Tensor:
 
     With tensor cores it is in float32, as scores in half precision often tie.
     """
-    left, right = queries.to(lines.dtype).flatten(2, 3).flatten(0, 1), lines.flatten(0, 1).mT
+    # With the index on the left, a CPU reads it line by line, which takes half the time.
+    left, right = lines.flatten(0, 1), queries.to(lines.dtype).flatten(2, 3).flatten(0, 1).mT
     found = product(left, right) if _has_tensor_cores(lines.device) else left @ right
-    return found.view(*queries.shape[:4], -1)
+    return found.mT.unflatten(1, queries.shape[2:4]).unflatten(0, queries.shape[:2])
 
 
 def _has_tensor_cores(device: torch.device) -> bool:

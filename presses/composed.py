@@ -10,6 +10,7 @@ from torch import Tensor
 from kvcomp import ContextView, LayerView, Press, SelectorPress, kept_count
 from presses._arguments import OtherwiseSized
 from presses._wrappers import Wrapper, check_layerwise, replaces
+from presses.shadowkv import check_keys_stay
 from presses.think import ThinKPress
 
 _LENGTH = "composed length"
@@ -40,6 +41,7 @@ class ComposedPress(OtherwiseSized):
             )
         for press in earlier if isinstance(last, Press) and not last.decodes else self._storing:
             check_layerwise(self, press)  # only the last may wait for the whole prefill
+        check_keys_stay(self)
 
     @property
     def _storing(self) -> Sequence[Press]:

@@ -9,6 +9,7 @@ from kvcomp import ContextView, LayerView, Press, Progress, SelectorPress
 from presses._arguments import OtherwiseSized
 from presses._wrappers import replaces
 from presses.decoding import full_lookback, lookback_through, with_token_scores
+from presses.shadowkv import check_keys_stay
 
 
 @dataclass
@@ -36,6 +37,7 @@ class PrefillDecodingPress(OtherwiseSized):
                 raise TypeError(
                     f"{name} must be a Press that {kind} while decoding; got {press!r}."
                 )
+        check_keys_stay(self)
 
     @property
     def decodes(self) -> bool:

@@ -6,7 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvcomp import ContextKeys, QueryView, Selection, SelectorPress, UnsupportedError, check_count
+from kvcomp import (
+    ContextKeys,
+    Press,
+    QueryView,
+    Selection,
+    SelectorPress,
+    UnsupportedError,
+    check_count,
+)
 from presses._maths import line_products
 
 
@@ -117,6 +125,17 @@ class ShadowKVPress(SelectorPress):
                 f"{where} joins the keys that all heads have for a token, and the press before it "
                 "has left them different tokens."
             )
+
+
+def check_keys_stay(outer: Press) -> None:
+    """A ShadowKVPress inside `outer` takes RoPE off the keys by their original positions."""
+    if any(isinstance(part, ShadowKVPress) for part in outer.walk()) and any(
+        outer.position_ids_in_use(1, decoding) is not None for decoding in (False, True)
+    ):
+        raise TypeError(
+            "ShadowKVPress needs keys at their original positions, and this "
+            f"{type(outer).__name__} moves them."
+        )
 
 
 def _factors(context: ContextKeys, rank: int) -> tuple[Tensor, Tensor]:

@@ -41,7 +41,7 @@ class VAttentionPress(InnerSize, SelectorPress):
         window: The same for the newest entries.
     """
 
-    press: SelectorPress
+    press: SelectorPress  # type: ignore[misc]
     _: KW_ONLY
     epsilon: float = 0.05
     delta: float = 0.05

@@ -352,6 +352,7 @@ def test_vattention_has_the_settings_of_the_selector_in_it():
     [
         (lambda: SHADOW.resized(budget=16), "ShadowKVPress, in layer 0, must read at least"),
         (lambda: p.ComposedPress([p.KeyDiffPress(0.5), SHADOW]), "different tokens"),
+        (lambda: p.ComposedPress([p.KeyRerotationPress(p.StreamingLLMPress()), SHADOW]), "moves"),
         (lambda: p.ComposedPress([QUEST, p.KnormPress(0.5)]), "Make it the last press"),
         (lambda: p.ComposedPress([p.H2OPress(0.5), QUEST]), "use PrefillDecodingPress"),
         (lambda: p.PerLayerCompressionPress(QUEST, [0.5] * 3), "Make it the last press"),
