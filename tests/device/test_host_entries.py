@@ -9,6 +9,9 @@ import torch
 
 import presses as p
 from kvcomp.cache import host
+from kvcomp.cache.layers import Layers, Slab
+from kvcomp.cache.segment import Segment
+from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine import context_file, cuda_graphs, memory, scheduler
 from kvcomp.engine.request import Request
 from kvcomp.errors import UnsupportedError
@@ -75,6 +78,19 @@ def test_the_device_is_freed_with_no_wait_and_the_host_once_the_context_goes(cud
         del context
     assert sizes[0][1] == sizes[1][1] and waits[0] == waits[1]
     assert not host._PINNED
+
+
+def test_a_dense_layer_keeps_no_slab_alive_that_it_shared_with_others(cuda):
+    keys = torch.randn(6, 40, 16, device="cuda")
+    positions = torch.arange(40, device="cuda").expand(6, -1)
+    before = torch.cuda.memory_allocated()
+    segment = Segment.pack(keys, -keys, positions, layer_count=3)
+    stack = SegmentStack(Layers([Slab((0, 1, 2), segment)]))
+    size, stack = stack.own_bytes, host.placed(stack, lambda _: keys.device, on_host=[0, 2])
+    del segment
+    assert hosted_layers(stack) == [0, 2] and stack.own_bytes == size
+    assert torch.cuda.memory_allocated() - before == size - 2 * keys[:4].nbytes
+    assert torch.cat([own[0].values for own in stack.layers.values()]).equal(-keys.flatten(0, 1))
 
 
 def test_a_cpu_moves_nothing_and_reports_what_would_move():
@@ -207,7 +223,7 @@ def test_entries_count_against_the_memory_that_they_lie_in(
     bench = bench_on(cuda_graphs=False)
     press = selector(on_host, dense_layers=0, page_size=16)
     contexts = [bench.compress(TEXT * 12 + end, [press])[0] for end in "ab"]
-    room = int(1.5 * contexts[0].cache_bytes)
+    room = int(0.9 * contexts[0].cache_bytes)
     monkeypatch.setattr(memory, "_usable_on", lambda x: room if x.type == scarce else 2**40)
     monkeypatch.setattr(memory, "_ACTIVATIONS_PER_WIDTH", 0)
     tokens = shapes_fed(bench.parts.root)
@@ -229,3 +245,12 @@ def test_the_plan_counts_the_index_and_lanes_as_long_as_the_longest():
     assert planned == pytest.approx(sum(x.nbytes for x in run._batch.table.lanes.tensors()), 0.03)
     others = planned + sum(run._batch.running.values())
     assert held - others == sum(x.cache_bytes for x in contexts)
+
+
+def test_a_running_context_holds_none_of_the_device_for_its_host_entries(cuda):
+    bench, held = bench_on(), []
+    for context in bench.compress(TEXT, [selector(False), selector()]):
+        run = bench.engine.generate([Request(context, bench.question("?"), bench.decoding(2))])
+        run._admit()
+        held.append(run._batch.held_bytes())
+    assert held[0] - held[1] == context.length * ENTRY
