@@ -203,7 +203,7 @@ def _model(
 
 @dataclass(eq=False)
 class Sizing:
-    """One cell on one context. A cell with no `target` is only measured."""
+    """One cell on one context. A cell with no `byte_fraction` is never compressed again here."""
 
     spec: PressSpec
     tokens: int
@@ -231,7 +231,7 @@ class Sizing:
     def review(self, context: Context) -> Press | None:
         """Measure what the press made. If it is too large, give a smaller press, or raise."""
         self.measured = measured = _held_bytes(context) / context.uncompressed_16_bit_bytes
-        if (target := self.target) is None:
+        if (target := self.spec.byte_fraction) is None:  # a read fraction is checked by its answers
             return None
         if measured <= target:
             unused = target - measured

@@ -40,7 +40,7 @@ def test_cells_are_compared_and_ranked_at_equal_bytes_read(results):
     assert ranked == [[1, 1, 0.9], [1, 2, 0.7], [2, 1, 0.5], [2, 2, 0.3]]
     assert "| 1/2 | 1/2.0 | 1/8 | 1/8.7 |" in " ".join(tables.as_markdown(board).split())
     assert "| 1/8 read | both, in 1/2 of the bytes |" in " ".join(
-        kvcomp.paper_table(results, format="markdown").split()
+        kvcomp.paper_table(results, format="markdown", against=None).split()
     )
 
 
