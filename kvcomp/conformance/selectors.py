@@ -68,7 +68,7 @@ def check_selector(
         "Attention reads what is selected, as the stock model does under the same masks.",
         choices.summary(),
         f"A choice does not depend on {apart} or on an earlier run.",
-        "Neither index nor select waits for the device, and a line depends on its own page alone.",
+        "Neither index nor select waits for the device, and a page's index depends on it alone.",
         _check_unsized(trial, context, calls, require)
         if _is_sized(selector) and not choices.gives_logits
         else "Not checked without a size: it has none to take away, or gives its own logits.",
@@ -236,4 +236,4 @@ def _check_unsized(
         "with no size it must read everything, and so equal no press (does it go by step.budget?)",
         finding,
     )
-    return "With no size it equals no press."
+    return "With no budget or ratio, it gives the plain model's logits."

@@ -68,7 +68,8 @@ class StepGraphs:
             return graph
         # There is no telling how many questions will come, but by how many have.
         uses = self._steps_with_leading if size.leading else max(steps_left.values())
-        if min(self._since_recording, uses) < _STEPS_PER_RECORDING:
+        # While rows keep bringing new selectors, a graph would be outdated before it had paid off.
+        if min(self._since_recording, uses, self._table.lanes.settled_calls) < _STEPS_PER_RECORDING:
             return self._first_to_serve(larger, row_inputs, remembers)
         if not is_readable(self._table.attention_plan(self._table.slots)):  # later rows may be
             _warn_once("no kernel reads narrowed keys or a press's own codec in place")

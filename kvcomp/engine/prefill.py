@@ -21,11 +21,14 @@ from kvcomp.engine.request import Request
 from kvcomp.engine.rows import Row
 from kvcomp.engine.runtime import Runtime
 from kvcomp.engine.sampling import Likelihood, likelihoods
+from kvcomp.engine.selection.index import key_of
 from kvcomp.errors import Failure
 from kvcomp.model.caches import RecurrentStates
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Span, Tokens
 from kvcomp.press.base import rounding_after
+from kvcomp.press.selector import SelectorPress
+from kvcomp.press.sharing import same_press
 from kvcomp.prompt.builder import Prompt
 
 
@@ -94,6 +97,7 @@ class _PrefillRow:
             template=first.template,
             seed=first.seed,
         )
+        self._indexed: list[tuple[SegmentStack, Context]] = []  # each with the stack that it had
         self.outcomes: list[Context | Failure] = []
         self._scores = first.scores_tokens
         self.likelihoods: list[Likelihood] = []  # if it scores: for each chunk, as are the bytes
@@ -185,11 +189,25 @@ class _PrefillRow:
         if (selector := self._selectors[index]) is None or not self._is_last_chunk:
             return context
         try:
-            return context.selected_by(selector, self._runtime.parts, self.plans[index].in_16_bits)
+            return self._selected(context, selector, self.plans[index].in_16_bits)
         except Exception as error:
             if not self.compression.isolates:
                 raise
             return Failure.of(error)
+
+    def _selected(self, context: Context, press: SelectorPress, in_16_bits: bool) -> Context:
+        """The sizes of one selector share an index, unless it has tables, which may read them."""
+        any_size, size = press._declares("takes_any_size"), press.page_size_for(context.length)
+        for stack, other in self._indexed:
+            assert other.index is not None
+            is_alike = same_press(other.selector, press, any_size)
+            if is_alike and stack is context.stack and other.index.page_size == size:
+                index = replace(other.index, made_by=key_of(press))
+                return replace(context, stack=other.stack, index=index, selector=press)
+        selected = context.selected_by(press, self._runtime.parts, in_16_bits)
+        if selected.index is not None and not any(x.tables for x in selected.index.parts):
+            self._indexed.append((context.stack, selected))
+        return selected
 
     @property
     def _is_last_chunk(self) -> bool:

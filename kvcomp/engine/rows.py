@@ -416,7 +416,6 @@ class RowTable:
 
     def release_tails(self) -> None:
         self._fixed = False
-        self.lanes.drop_idle(at_once=True)
         self.remove([])
 
 

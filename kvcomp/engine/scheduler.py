@@ -221,7 +221,7 @@ class _Batch:
         """On the devices: the contexts that are alive, and what the rows may come to hold."""
         contexts, on_host = self._contexts(), self._memory.host_bytes
         shared = {id(x.stack.layers): x.stack.layer_bytes - on_host(x) for x in contexts}
-        shared |= {id(x.index): x.index_bytes for x in contexts}
+        shared |= {id(x.index.parts): x.index_bytes for x in contexts if x.index is not None}
         return sum(shared.values()) + sum(self.running.values()) + self.lane_bytes()
 
     def lane_bytes(self, *joining: tuple[Request, Context]) -> int:
@@ -381,6 +381,7 @@ class _Recovery:
             self.stop_sharing([x for x in _plans_of(members) if x.has_shared], failure)
         for plan in self._idle_contexts(members):
             plan.outcome = None
+        batch.table.lanes.drop_idle(at_once=True)
         gc.collect()
         torch.cuda.empty_cache()
 

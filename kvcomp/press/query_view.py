@@ -1,5 +1,6 @@
 """What a selector sees of one layer before it attends, and what it returns."""
 
+import operator
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
@@ -100,32 +101,31 @@ class QueryView:
 
     _source: QuerySource
     _faults: list[tuple[str, Tensor]] = field(default_factory=list)  # each [B, H, G', Q]
-    # The pages that `top` and `where` last made, which need fewer checks.
-    _best: Tensor | None = None
-    _marked: Tensor | None = None
+    # The pages that `top` and `where` have made, each with a copy. They need fewer checks.
+    _best: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    _marked: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     _keys_read: list[Tensor | None] = field(default_factory=list)  # the masks given to `logits`
     _draws: int = 0
 
-    @property
+    @cached_property
     def queries(self) -> Tensor:
         """These are the queries `[B, H, G, Q, D]` after RoPE."""
-        return self._source.inputs.queries
+        return self._source.inputs.queries.clone()  # so that a write cannot reach attention
 
     @property
     def scale(self) -> float:
         """The model multiplies each q·k by this factor, which is usually 1/√D."""
         return self._source.inputs.rule.scale
 
-    @property
+    @cached_property
     def seen(self) -> Tensor:
         """Each query sees this many entries `[B, H, Q]`, its own included. Padding sees 0."""
-        return self._source.inputs.seen
+        return self._seen.clone()
 
     @cached_property
     def budget(self) -> Tensor:
         """Each query may read this many entries `[B, H, Q]`, by its press's budget or ratio."""
-        sizes = self._source.sizes
-        return (self.seen * sizes.shares + 1e-6).long().clamp_(min=1).minimum(sizes.budgets)
+        return self._budget()
 
     @property
     def unfinished(self) -> Mapping[str, Tensor]:
@@ -138,14 +138,14 @@ class QueryView:
     @property
     def visible(self) -> Tensor:
         """This mask `[B, H, 1, Q, N]` marks the entries that each query sees."""
-        return self._below(self.seen, self._width)
+        return self._below(self._seen, self._width)
 
     def softmax(self, scores: Tensor) -> Tensor:
         """Return the softmax of `scores` `[B, H, G, Q, P]` over the pages that are finished.
 
         Scores `[B, H, G, Q, N]` of entries are taken too. The result is in float32.
         """
-        is_finished = self._below(self.seen // self._size_of(scores), scores.shape[4])
+        is_finished = self._below(self._seen // self._size_of(scores), scores.shape[4])
         weights = scores.float().where(is_finished, -torch.inf).softmax(-1)
         return weights.where(is_finished, 0)
 
@@ -173,6 +173,11 @@ class QueryView:
             least_pages: This many pages are read, even if that is more than the budget.
         """
         size = self._size_of(scores)
+        if isinstance(budget, Tensor):
+            too_large = (budget > self._budget())[:, :, None]
+            self._fault("gave `top` a tensor of budgets above `step.budget`.", too_large)
+        elif budget is not None:
+            budget = operator.index(budget)
         settings = size, sinks, window, unfinished is None, least_pages, budget
         known = {} if isinstance(budget, Tensor) else self._source.known
         if (limits := known.get(settings)) is None:
@@ -188,7 +193,8 @@ class QueryView:
         best, pages = scores.where(limits.competes, limits.fixed).topk(limits.is_wanted.shape[4])
         is_read = (best > -torch.inf) & limits.is_wanted
         self._fault("gave a score of NaN, or -inf for everything.", ~is_read[..., 0])
-        pages = self._best = pages.where(is_read, -1)
+        pages = pages.where(is_read, -1)
+        self._best.append((pages, pages.clone()))
         return Selection(pages, page_size=size)
 
     def _limits(
@@ -200,13 +206,13 @@ class QueryView:
         least_pages: int,
         budget: int | Tensor | None,
     ) -> "_Limits":
-        seen, sizes, count = self.seen, self._source.sizes, self._width // size
+        seen, sizes, count = self._seen, self._source.sizes, self._width // size
         first = -(-sinks // size)
         last = (window + 2 * size - 2) // size if window else size > 1 and reads_unfinished
         always = max(1, first + last)
         message = (
             f"must read at least {always * size} entries, in pages of {size}, which is more than "
-            "its budget."
+            "its budget. Raise the budget, or make the pages, sinks or window smaller."
         )
         if isinstance(budget, int) and budget < always * size:
             raise ValueError(f"{self._where} {message}")
@@ -217,7 +223,7 @@ class QueryView:
             competes = self._below((seen - window) // size, count)
         if sinks:
             competes = competes & (torch.arange(count, device=seen.device) >= first)
-        entries = self.budget if budget is None else budget
+        entries = self._budget() if budget is None else budget
         least, most = max(always, least_pages), budget if isinstance(budget, int) else sizes.most
         wanted = torch.where(seen <= entries, existing, entries // size).clamp_(min=least)
         too_small = (sizes.budgets < always * size).expand_as(seen)[:, :, None]
@@ -244,8 +250,9 @@ class QueryView:
         size, count = self._size_of(mask), mask.shape[4]
         if mask.dtype != torch.bool:
             raise TypeError(f"{self._where} gave `where` a mask of {mask.dtype}, and not of bool.")
-        mask = mask & self._below((self.seen + (size - 1)) // size, count)
-        pages = self._marked = torch.where(mask, torch.arange(count, device=mask.device), -1)
+        mask = mask & self._below((self._seen + (size - 1)) // size, count)
+        pages = torch.where(mask, torch.arange(count, device=mask.device), -1)
+        self._marked.append((pages, pages.clone()))
         return Selection(pages, probabilities, page_size=size)
 
     def mask_of(self, selection: Selection) -> Tensor:
@@ -284,10 +291,10 @@ class QueryView:
         They follow the answer's seed, and do not depend on the batch as those of `torch.rand` do.
         """
         self._draws += 1
-        (heads, group), device = self.queries.shape[1:3], self.queries.device
+        (heads, group), device = self._source.inputs.queries.shape[1:3], self._seen.device
         state = _mixed(self._source.seeds + (self.layer * 1024 + self._draws))[:, None, None]
         state = _mixed(state + torch.arange(heads * group, device=device).view(heads, group))
-        state = _mixed(state[..., None] + self.seen[:, :, None])[..., None]
+        state = _mixed(state[..., None] + self._seen[:, :, None])[..., None]
         numbers = _mixed(torch.arange(self._width, device=device))
         return ((_mixed(state ^ numbers) >> 9).float() + 0.5) * 2.0**-23
 
@@ -298,10 +305,18 @@ class QueryView:
         return self._source.rope.move(lines, old, new).view_as(vectors)
 
     def _all_logits(self, inputs: SelectedInput) -> Tensor:
-        pages = torch.arange(-(-self._width // _ALL_AT_ONCE), device=self.seen.device)
-        pages = pages.expand(*self.seen[:, :, None].shape, -1)
+        pages = torch.arange(-(-self._width // _ALL_AT_ONCE), device=self._seen.device)
+        pages = pages.expand(*self._seen[:, :, None].shape, -1)
         found = self._source.logits(replace(inputs, pages=pages, page_size=_ALL_AT_ONCE))
         return found[..., : self._width]
+
+    def _budget(self) -> Tensor:
+        sizes = self._source.sizes
+        return (self._seen * sizes.shares + 1e-6).long().clamp_(min=1).minimum(sizes.budgets)
+
+    @property
+    def _seen(self) -> Tensor:
+        return self._source.inputs.seen
 
     @property
     def _width(self) -> int:
@@ -318,15 +333,15 @@ class QueryView:
     def _size_of(self, scores: Tensor) -> int:
         """The entries that each of these scores is for."""
         pages = self._width // self.page_size
-        self._check_shape("scores or a mask", scores, {pages, self._width})
+        self._check_shape("scores or a mask", scores, {self._width: " entries", pages: " pages"})
         return self._width // scores.shape[4]
 
-    def _check_shape(self, what: str, tensor: Any, lasts: set[int] | None = None) -> None:
-        rows, heads, group, tokens, _ = self.queries.shape
+    def _check_shape(self, what: str, tensor: Any, lasts: dict[int, str] | None = None) -> None:
+        rows, heads, group, tokens, _ = self._source.inputs.queries.shape
         shape = tensor.shape if isinstance(tensor, Tensor) else ()
         starts = (rows, heads, group, tokens), (rows, heads, 1, tokens)
         if len(shape) != 5 or shape[:4] not in starts or (lasts and shape[4] not in lasts):
-            last = " or ".join(map(str, sorted(lasts))) if lasts else "any number"
+            last = " or ".join(f"{x}{lasts[x]}" for x in sorted(lasts)) if lasts else "any number"
             got = f"shape {list(shape)}" if shape else f"a {type(tensor).__name__}"
             raise ValueError(
                 f"{self._where} must give {what} of shape [B, H, G, Q, count] = "
@@ -344,7 +359,7 @@ class QueryView:
                 f"{self._where} must return a kvcomp.Selection, such as step.top(scores); got "
                 f"{type(selection).__name__}."
             )
-        pages, size, seen = selection.pages, selection.page_size or self.page_size, self.seen
+        pages, size, seen = selection.pages, selection.page_size or self.page_size, self._seen
         self._check_shape("pages", pages)
         if pages.is_floating_point() or pages.dtype == torch.bool or size < 1:
             raise TypeError(f"{self._where} must give pages by number; got {pages.dtype}.")
@@ -352,22 +367,25 @@ class QueryView:
         newest, recent = selection.newest, seen
         if isinstance(newest, Tensor) or newest:
             recent = (seen - newest).long().clamp_(min=0).minimum(seen)
-        if pages is not self._best:
-            if pages is not self._marked:
-                self._check_pages(pages, size)
+        if copies := [copy for own, copy in self._best + self._marked if own is pages]:
+            message = "wrote to a selection's pages. Make a new Selection from a copy of them."
+            self._fault(message, (pages != copies[0]).any(4))
+        else:
+            self._check_pages(pages, size)
+        if not any(own is pages for own, _ in self._best):
             reads_any = (pages >= 0).any(4) | (recent < seen)[:, :, None]
             self._fault("selected nothing for a query.", ~reads_any)
 
         added, logits = None, selection.logits
         if (probabilities := selection.probabilities) is not None:
-            self._check_shape("probabilities", probabilities, {pages.shape[4]})
+            self._check_shape("probabilities", probabilities, {pages.shape[4]: ""})
             pages, probabilities = torch.broadcast_tensors(pages, probabilities.float())
             is_wrong = (pages >= 0) & ~((probabilities > 0) & (probabilities <= 1))
             self._fault("gave a probability that is not above 0 and at most 1.", is_wrong.any(4))
             added = -probabilities.where(pages >= 0, 1).log()
         if logits is not None:
-            self._check_shape("logits", logits, {pages.shape[4] * size})
-            logits = logits.float().expand(*self.queries.shape[:4], -1)
+            self._check_shape("logits", logits, {pages.shape[4] * size: ""})
+            logits = logits.float().expand(*self._source.inputs.queries.shape[:4], -1)
         return replace(
             self._source.inputs,
             recent=recent,
@@ -378,7 +396,7 @@ class QueryView:
         )
 
     def _check_pages(self, pages: Tensor, size: int) -> None:
-        in_order, existing = pages.sort().values, (self.seen + (size - 1)) // size
+        in_order, existing = pages.sort().values, (self._seen + (size - 1)) // size
         self._fault(
             f"chose an index out of range. Of pages of {size}, a query may read those up to its "
             "own, and -1 stands for none.",

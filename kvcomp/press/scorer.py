@@ -7,7 +7,7 @@ in `entries.py`.
 
 import copy
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -37,8 +37,10 @@ class SizedPress(Press):
     compression_ratio: float = 0.0
     budget: int | None = field(default=None, kw_only=True)
 
+    _arguments: ClassVar[tuple[str, ...]] = ("compression_ratio", "budget")
+
     def __init_subclass__(cls) -> None:
-        for name in ("compression_ratio", "budget"):
+        for name in cls._arguments:
             if isinstance(vars(cls).get(name), int | float) and name not in cls.__annotations__:
                 raise TypeError(
                     f"{cls.__name__}.{name} would be overwritten by the constructor. Pass it as an "

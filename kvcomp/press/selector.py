@@ -49,6 +49,7 @@ class SelectorPress(SizedPress):
     """
 
     in_bulk = True
+    _arguments = (*SizedPress._arguments, "dense_layers", "dense_question", "on_host")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -176,10 +177,11 @@ def checked_tensors(found: Any, method: str, layer: int, start: tuple[int, ...] 
         raise TypeError(f"{wanted}; got {type(found).__name__}.")
     for name, tensor in found.items():
         if not (isinstance(name, str) and isinstance(tensor, Tensor)):
-            raise TypeError(f"{wanted}; {name!r} is a {type(tensor).__name__}.")
+            hint = " Use .amin and .amax, or .values." if hasattr(tensor, "indices") else ""
+            raise TypeError(f"{wanted}; {name!r} is of type {type(tensor).__name__}.{hint}")
         if tensor.shape[: len(start)] != start:
             raise ValueError(
-                f"{wanted} that begin with [rows, kv_heads, pages] = {list(start)}; {name!r} has "
+                f"{wanted} that begin with [B, H, P] = {list(start)}; {name!r} has "
                 f"shape {list(tensor.shape)}."
             )
     return found

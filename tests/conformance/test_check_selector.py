@@ -56,7 +56,7 @@ class Centring(MeanPages):
 
 class Scribbling(MeanPages):
     def select(self, step):
-        step.queries.mul_(2)
+        step._source.inputs.queries.mul_(2)  # as a fault of the engine's own would
         return super().select(step)
 
 

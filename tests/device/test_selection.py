@@ -16,7 +16,7 @@ from tests.support.selecting import MeanPages
 def per_step(cuda, bench, press, rows):
     """The waits and operations of a step in the middle of the answers."""
     contexts, totals = [bench.compress(TEXT[: 30 + i], [press])[0] for i in range(rows)], []
-    for count in (10, 10, 12):
+    for count in (18, 18, 20):
         decoding = bench.decoding(count, **ENDLESS)
         with cuda.counting() as counts:
             bench.run(Request(x, bench.question("?"), decoding) for x in contexts)
@@ -65,8 +65,8 @@ def test_a_replay_counts_reads_and_reports_a_fault(cuda):
     found = []
     for graphs in (True, False):
         bench = Bench(on_gpu(layers=1), cuda_graphs=graphs, counts_reads=True, keep_going=True)
-        plans = [bench.plans(TEXT[:length], [FailsLate()])[0] for length in (5, 30)]
-        decoding = bench.decoding(14, **ENDLESS)
+        plans = [bench.plans(TEXT[:length], [FailsLate()])[0] for length in (5, 20)]
+        decoding = bench.decoding(24, **ENDLESS)
         with cuda.counting() as counts:
             good, bad = bench.run(Request(x, bench.question("?"), decoding) for x in plans)
         assert counts.operations["capture"] == graphs
@@ -85,6 +85,20 @@ def test_a_selector_that_waits_runs_without_graphs_and_spares_the_model(cuda, ca
     for press, captures in ((Waiting(budget=8), 0), (None, 1)):
         with cuda.counting() as counts:
             [plan] = bench.plans("Hi.", [press])
-            bench.run([Request(plan, bench.question("?"), bench.decoding(10, **ENDLESS))])
+            bench.run([Request(plan, bench.question("?"), bench.decoding(18, **ENDLESS))])
         assert counts.operations["capture"] == captures
     assert "waits for the device" in caplog.text
+
+
+def test_a_selector_that_has_failed_is_not_recorded_with_the_other_rows(cuda, fallbacks):
+    class Broken(MeanPages):
+        def select(self, step):
+            raise RuntimeError("a bug")
+
+    bench = Bench(on_gpu(layers=1), keep_going=True)
+    decoding = bench.decoding(18, **ENDLESS)
+    with cuda.counting() as counts:
+        plans = bench.plans("Hi.", [Broken(), None])
+        broken, plain = bench.run(Request(x, bench.question("?"), decoding) for x in plans)
+    assert "a bug" in broken.message
+    assert len(plain.ids) == 18 and counts.operations["capture"] == 1

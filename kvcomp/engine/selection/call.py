@@ -28,6 +28,8 @@ from kvcomp.press.layer_inputs import Check
 from kvcomp.press.query_view import QuerySource, QueryView
 from kvcomp.press.selector import Pages, checked_tensors
 
+_NO_PAGES = torch.empty(0, dtype=torch.long, device="meta")  # until the press has chosen
+
 
 class Run(NamedTuple):
     """Neighbouring lanes of one group, which one call of the press serves."""
@@ -47,7 +49,7 @@ def runs_of(lanes: Sequence[Lane | None], has_gaps: bool, device: torch.device) 
             by_group.setdefault(lane.group, {})[lane.number] = row
     runs = []
     for group, rows in by_group.items():
-        numbered = enumerate(sorted(rows))
+        numbered = enumerate(sorted(rows))  # a lane's number less its rank is equal in a run
         for _, run in groupby(numbered, key=lambda x: has_gaps or x[1] - x[0]):
             own = [number for _, number in run]
             order = [rows.get(number, -1) for number in range(own[0], own[-1] + 1)]
@@ -61,7 +63,7 @@ class RecordedRuns:
     """For a CUDA graph: a run over all lanes of each group, which is pointed at other rows."""
 
     def __init__(self, groups: Sequence[Group], device: torch.device) -> None:
-        self.groups = list(groups)
+        self.groups = [group for group in groups if group.lanes]
         self._versions, self._device = {x: x.version for x in self.groups}, device
         counts = [x.lane_room for x in self.groups]
         self._rows = torch.empty(sum(counts), dtype=torch.long, device=device)
@@ -249,7 +251,8 @@ class _RunCall:
         queries = inputs.queries if run.is_all else inputs.queries.index_select(0, tails.rows)
         whole = SelectedInput(
             queries, inputs.rule, lanes.stored, inputs.tail_keys, inputs.tail_values,
-            tails.rows, tails.columns, seen, seen, seen, group.page_size,
+            tails.rows, tails.columns,
+            seen=seen, recent=seen, pages=_NO_PAGES, page_size=group.page_size,
         )  # fmt: skip
         # A press may hold a score for each entry, so many queries go a few at a time.
         size = max(1, tile_elements(queries) // (queries.shape[:3].numel() * group.entry_room))

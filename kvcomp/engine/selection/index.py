@@ -15,8 +15,9 @@ from kvcomp.cache.codecs import in_16_bits
 from kvcomp.cache.dense import unpack
 from kvcomp.cache.segment import Segment, held_bytes
 from kvcomp.cache.stack import SegmentStack
-from kvcomp.cache.transfer import upload
+from kvcomp.cache.transfer import marked, upload
 from kvcomp.model.parts import ModelParts
+from kvcomp.press.budget import check_count
 from kvcomp.press.selector import (
     ContextKeys,
     Pages,
@@ -119,13 +120,15 @@ def index_of(
 ) -> Index:
     """Of all the entries in the stacks, which have no keep masks and lie on the model's devices."""
     size, name, found = press.page_size_for(tokens), type(press).__name__, []
+    check_count(f"What {name}.page_size_for gives", size, least=1)
     for layers in alike_layers(press, parts):
         pages, lines, tables = [], [], []
         for layer in layers:
             segments = [segment for stack in stacks for segment in stack.layers[layer]]
             counts, entries = entry_counts(segments), unpack(segments)
             own_keys, positions = _from_the_start(entries.keys, entries.positions, counts)
-            view = ContextKeys(layer, own_keys, positions, tokens, size, parts.layers[layer].rope)
+            rope = parts.layers[layer].rope  # the keys are a copy, as other cells may read them
+            view = ContextKeys(layer, own_keys.clone(), positions, tokens, size, rope)
             tables.append(checked_tensors(press.tables(view), f"{name}.tables", layer))
             pages.append(counts // size)
             lines.append(page_lines(press, layer, own_keys, pages[-1], size, tables[-1]))
@@ -149,7 +152,8 @@ def page_lines(
     view = Pages(layer, keys[None], {name: table[None] for name, table in tables.items()})
     method = f"{type(press).__name__}.index"
     lines = checked_tensors(press.index(view), method, layer, (1, len(keys), most))
-    wanted = upload(np.flatnonzero(np.arange(most) < pages[:, None]), keys.device)
+    is_finished = torch.arange(most, device=keys.device) < upload(pages[:, None], keys.device)
+    wanted = marked(is_finished.flatten(), int(pages.sum()))
     return {name: x.flatten(0, 2).index_select(0, wanted) for name, x in lines.items()}
 
 

@@ -26,7 +26,7 @@ from kvcomp.cache.dense import unpack
 from kvcomp.cache.layers import Layers, Slab
 from kvcomp.cache.segment import SIDES, Segment, Segments
 from kvcomp.cache.stack import SegmentStack
-from kvcomp.cache.transfer import upload
+from kvcomp.cache.transfer import marked, upload
 from kvcomp.engine.selection.index import (
     Index,
     IndexPart,
@@ -43,7 +43,8 @@ from kvcomp.press.selector import SelectorPress
 from kvcomp.press.sharing import same_press
 
 NO_BUDGET = 2**40
-_LEAST_SPARE = 64  # entries by which the buffers grow, as each growth outdates the graphs
+_LEAST_SPARE = {"cpu": 64, "other": 256}  # entries to grow by, as each growth outdates the graphs
+_SHORT_LANE = 2048  # entries. Longer rows share a group only with those of about their length.
 _IDLE_CALLS = 32  # a group without rows is kept for so long, as a sweep's next context needs it
 
 
@@ -103,9 +104,15 @@ class LaneTable:
     def drop_idle(self, at_once: bool = False) -> None:
         """Once for each call."""
         for group in self.groups:
+            group.calls += 1
             group.idle_calls = 0 if group.lanes else group.idle_calls + 1
             group.is_dropped = group.idle_calls > (0 if at_once else _IDLE_CALLS)
         self.groups = [group for group in self.groups if not group.is_dropped]
+
+    @property
+    def settled_calls(self) -> float:
+        """The calls since the newest group was made."""
+        return min((group.calls for group in self.groups), default=math.inf)
 
     def tensors(self) -> list[Tensor]:
         shelves = (shelf for group in self.groups for shelf in group.shelves)
@@ -115,7 +122,7 @@ class LaneTable:
     def _load(self, row: SelectingRow, parts: ModelParts) -> Lane:
         press = row.selector.press
         index = row.selector.index or index_of(press, parts, row.stacks, row.seen - row.tail_length)
-        group = next((x for x in self.groups if x.serves(press, index)), None)
+        group = next((x for x in self.groups if x.serves(row, index)), None)
         lane = (group or Group(press, index, parts, self.counts_reads)).load(row, index)
         if group is None:
             self.groups.append(lane.group)
@@ -131,7 +138,8 @@ class Group:
         self.shelf_of = {layer: shelf for shelf in self.shelves for layer in shelf.layers}
         self.layers, self.counts_reads = index.layers, counts_reads
         self.lanes: list[_Stored | None] = []  # up to the last that has a row
-        self.lane_room = self.entry_room = self.idle_calls = 0
+        self.lane_room = self.entry_room = self.calls = self.idle_calls = 0
+        self._is_resized = True
         self.storages = frozenset[int]()
         self.is_even = True  # whether every row so far has had the same counts in all layers
         self._most_budget, self._most_share = 0, 0.0
@@ -152,17 +160,34 @@ class Group:
         """A CUDA graph serves the group for as long as this stays the same."""
         return self.buffer_changes, self.storages, self.most, self.is_readable, self.is_even
 
-    def serves(self, press: SelectorPress, index: Index) -> bool:
-        any_size = press._declares("takes_any_size")
-        return index.page_size == self.page_size and same_press(self.press, press, any_size)
+    def serves(self, row: SelectingRow, index: Index) -> bool:
+        press = row.selector.press
+        entries = max(x.longest for x in row.stacks[0].forms.values()) + row.tail_length
+        entries += sum(x.entries // x.heads for x in row.stacks[1:])
+        shorter, longer = sorted([entries, self.entry_room])
+        return (
+            index.page_size == self.page_size
+            and longer <= max(_SHORT_LANE, 4 * shorter)
+            and same_press(self.press, press, press._declares("takes_any_size"))
+        )
 
-    def reserve(self, entries: int) -> None:
-        """The last page stays beyond all entries, for writes that are to have no effect."""
-        if entries + self.page_size > self.entry_room:
-            spare = max(_LEAST_SPARE, entries // 16)
+    def reserve(self, entries: int, lane: int = 0) -> None:
+        """The last page stays beyond all entries, for writes that are to have no effect.
+
+        If memory runs out, this must be called again before the buffers are used.
+        """
+        grows = entries + self.page_size > self.entry_room
+        if grows:
+            kind = "cpu" if self.shelves[0].device.type == "cpu" else "other"
+            spare = max(_LEAST_SPARE[kind], entries // 16)
             self.entry_room = ((entries + spare) // self.page_size + 2) * self.page_size
+        if grows or lane >= self.lane_room:
+            self.lane_room = 1 << max(lane, len(self.lanes) - 1).bit_length()
+            self._is_resized = False
+        if not self._is_resized:
             for shelf in self.shelves:
                 shelf.resize()
+            self._is_resized = True
 
     def free(self, lane: Lane) -> None:
         self.lanes[lane.number] = None
@@ -173,15 +198,7 @@ class Group:
         number = [*self.lanes, None].index(None)
         runs = [list(side_by_side(row.stacks, shelf.layers)) for shelf in self.shelves]
         stored = max(int(entry_counts(segments).max()) for own in runs for _, segments in own)
-        needed = stored + row.tail_length + row.new
-        if not self.lanes and 4 * (needed + _LEAST_SPARE) < self.entry_room:  # left by longer rows
-            self.entry_room = 0
-        if number >= self.lane_room:
-            self.lane_room = 1 << number.bit_length()
-            for shelf in self.shelves:
-                shelf.resize()
-        self.reserve(needed)
-
+        self.reserve(stored + row.tail_length + row.new, number)
         lines = _address_lines(row.stacks)
         for shelf, part, own_runs in zip(self.shelves, index.parts, runs, strict=True):
             shelf.load(number, row, part, own_runs, lines)
@@ -253,9 +270,11 @@ class Shelf:
             self._coded[key] = self._as_segments(*key)
         return self._coded[key](at, lanes)
 
-    def _as_segments(self, *names: Any) -> Callable[[int, slice], StoredEntries]:
-        codec, open_keys = MinMaxCodec(names[2]), self.buffers["open_keys"]
-        codes, scales = (self.buffers[f"lines.{name}"] for name in names[:2])
+    def _as_segments(
+        self, codes_name: str, scales_name: str, bits: int
+    ) -> Callable[[int, slice], StoredEntries]:
+        codec, open_keys = MinMaxCodec(bits), self.buffers["open_keys"]
+        codes, scales = (self.buffers[f"lines.{name}"] for name in (codes_name, scales_name))
         (layers, lanes, heads, width), size = codes.shape[:4], open_keys.shape[4]
         like = codec.encode(torch.zeros(1, 1, size, dtype=torch.float16), torch.zeros(1, 1))
         assert like.scales is not None
@@ -263,8 +282,8 @@ class Shelf:
         wanted = torch.uint8, like.codes.shape[2:], like.scales.shape[2:], True
         if self._group.page_size > 1 or found != wanted:
             raise ValueError(
-                f"{type(self._group.press).__name__} gave coded_logits {names[0]!r} and "
-                f"{names[1]!r}, which are not what {codec} makes of single keys."
+                f"{type(self._group.press).__name__} gave coded_logits {codes_name!r} and "
+                f"{scales_name!r}, which are not what {codec} makes of single keys."
             )
         columns = {"positions": self.buffers["places"].flatten()}  # any numbers from 0 up will do
         for side in SIDES:
@@ -331,15 +350,20 @@ class Shelf:
                     self._catch_up(lane, row, at, keys, index.pages[at], unindexed[at])
 
     def _put_lines(self, lane: int, index: IndexPart) -> None:
-        if not index.lines:
-            return
-        room = self._group.entry_room // self._group.page_size
-        layers, heads, pages = (np.arange(room) < index.pages[..., None]).nonzero()
-        places = upload(np.stack([layers, heads, pages]), self.device).unbind()
+        most, shape = int(index.pages.max()), index.pages.shape
+        places = None
+        if index.lines and index.pages.min() < most:
+            pages = upload(index.pages[..., None], self.device)
+            is_finished = torch.arange(most, device=self.device) < pages
+            flat = marked(is_finished.flatten(), int(index.pages.sum()))
+            places = flat // (most * shape[1]), flat // most % shape[1], flat % most
         for name, lines in index.lines.items():
             lines = lines.float() if name in index.halved[0] else lines
-            blank = lines.new_empty((*index.pages.shape, 0, *lines.shape[1:]))
-            self._put(f"lines.{name}", lane, blank)[places] = lines
+            if places is None:
+                self._put(f"lines.{name}", lane, lines.view(*shape, most, *lines.shape[1:]))
+            else:
+                blank = lines.new_empty((*shape, 0, *lines.shape[1:]))
+                self._put(f"lines.{name}", lane, blank)[places] = lines
 
     def _put_places(self, lane: int, layers: slice, segments: list[Segment]) -> None:
         """The segments have the heads of these layers."""

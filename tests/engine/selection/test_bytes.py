@@ -9,6 +9,7 @@ import torch
 import kvcomp
 import presses as p
 from kvcomp.engine.request import Request
+from kvcomp.engine.selection import lanes
 from tests.engine.selection.test_exact import TEXT, After, expected_for, request_on
 from tests.support.engine import Bench, limit_tails
 from tests.support.selecting import MeanPages
@@ -141,3 +142,27 @@ def test_random_numbers_are_uniform_and_follow_the_seed_alone(model):
     neighbours = [alone.movedim(axis, 0)[:2].flatten(1) for axis in range(alone.ndim)]
     for pair in [*neighbours, torch.stack([alone, draws(2)]).flatten(1)]:
         assert torch.corrcoef(pair)[0, 1].abs() < 4 / pair.shape[1] ** 0.5
+
+
+def test_the_budgets_of_a_sweep_share_one_index(model):
+    presses = MeanPages(budget=8), MeanPages(budget=16), MeanPages(budget=8, page_size=2)
+    small, large, other = (x.index for x in Bench(model).compress(TEXT, presses))
+    assert small.parts is large.parts and other.page_size == 2
+    assert small.made_by != large.made_by
+
+
+def test_a_long_row_does_not_get_the_lanes_of_many_short_ones(model, monkeypatch):
+    monkeypatch.setattr(lanes, "_SHORT_LANE", 256)
+    bench, press, sizes = Bench(model), MeanPages(budget=8), []
+    load = lanes.Group.load
+
+    def noting(group, *arguments):
+        lane = load(group, *arguments)
+        sizes.append((group.lane_room, group.entry_room))
+        return lane
+
+    monkeypatch.setattr(lanes.Group, "load", noting)
+    texts = [TEXT[:20]] * 4 + [TEXT * 3, TEXT * 16]
+    bench.run((request_on(bench, x, press, length=1) for x in texts), max_rows=4)
+    assert sizes[3][0] == 4
+    assert [rows for rows, _ in sizes[4:]] == [1, 1]

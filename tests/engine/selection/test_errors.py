@@ -42,7 +42,15 @@ def scores(step, value=0.0):
     return torch.full((*step.queries.shape[:4], step.index["mean"].shape[2]), value)
 
 
+def with_a_sink(step):
+    selection = step.top(scores(step))
+    selection.pages[..., -1] = 1 + selection.pages[..., -1]
+    return selection
+
+
 FAULTS = {
+    "wrote to a selection's pages": with_a_sink,
+    "budgets above": lambda x: x.top(scores(x), x.budget * 3),
     "index out of range": lambda x: kvcomp.Selection((x.seen[:, :, None, :, None] + 3) // 4),
     "out of range": listing(0, -2),
     "a page twice": listing(1, 0, 1),
@@ -75,7 +83,7 @@ def test_a_faulty_index_fails_only_its_own_cell(model):
             return {"mean": pages.keys.mean((2, 3))}
 
     flat, other = ask(model, [Flat(), None], keep_going=True)
-    assert "Flat.index, in layer 0" in flat.message and "[rows, kv_heads, pages]" in flat.message
+    assert "Flat.index, in layer 0" in flat.message and "[B, H, P]" in flat.message
     assert not isinstance(other, Failure)
 
 
@@ -97,3 +105,13 @@ def test_what_cannot_be_honoured_is_refused(family, press, message):
 def test_a_text_that_is_all_prefill_is_refused(model):
     with pytest.raises(kvcomp.UnsupportedError, match="would have no effect"):
         PlannedContext(Bench(model).prompt("Hi."), MeanPages(), chunk_size=2, scores_tokens=True)
+
+
+def test_an_option_that_the_constructor_would_overwrite_is_refused():
+    with pytest.raises(TypeError, match="dense_layers would be overwritten"):
+        type("Mine", (MeanPages,), {"dense_layers": 2})
+
+
+def test_a_page_size_must_be_at_least_one(model):
+    press = type("Mine", (MeanPages,), {"page_size_for": lambda self, tokens: 0})()
+    assert "Mine.page_size_for" in ask(model, [press, None], keep_going=True)[0].message

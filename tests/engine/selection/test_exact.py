@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
 import pytest
 import torch
 
@@ -126,7 +127,7 @@ def test_a_cell_that_evicts_and_selects_beside_others(model):
 def test_the_index_grows_past_the_tail_and_the_buffers(model, monkeypatch, by_token):
     limit_tails(monkeypatch, 14)
     monkeypatch.setattr("kvcomp.engine.decode.FORCED_AT_ONCE", 14)
-    monkeypatch.setattr(lanes, "_LEAST_SPARE", 2)
+    monkeypatch.setitem(lanes._LEAST_SPARE, "cpu", 2)
     bench = Bench(model)
     request = request_on(bench, "Hi.", MeanPages(budget=12), length=34, by_token=by_token)
     assert_equal_logits(bench.run([request])[0].logits, expected_for(model, request))
@@ -227,3 +228,48 @@ def test_sinks_and_a_window_lie_within_the_budget(model):
 
     request = request_on(bench := Bench(model), TEXT[:30], Edged(budget=20), length=4)
     assert_equal_logits(bench.run([request])[0].logits, expected_for(model, request, formula))
+
+
+def test_memory_that_runs_out_as_the_lanes_grow_changes_no_answer(model, monkeypatch, fallbacks):
+    monkeypatch.setitem(lanes._LEAST_SPARE, "cpu", 2)
+    bench, resize, failures = Bench(model), lanes.Shelf.resize, [torch.OutOfMemoryError()]
+
+    def failing_once(shelf):
+        if shelf._group.calls > 1 and failures:
+            raise failures.pop()
+        resize(shelf)
+
+    monkeypatch.setattr(lanes.Shelf, "resize", failing_once)
+    requests = [request_on(bench, x, MeanPages(budget=8), "?", 14, True) for x in ("Hello.", "Hi.")]
+    answers = bench.run(requests)
+    assert not failures
+    assert_equal_logits(answers[0].logits, expected_for(model, requests[0]))
+
+
+def test_a_write_to_what_a_selector_is_given_reaches_nothing_else(model):
+    class Writing(MeanPages):
+        def tables(self, context):
+            context.keys.zero_()
+            return {}
+
+        def select(self, step):
+            selection = super().select(step)
+            step.queries.zero_(), step.seen.zero_(), step.budget.zero_()
+            return selection
+
+    bench = Bench(model)
+    plans = bench.plans(TEXT[:20], [Writing(budget=8), None])
+    requests = [Request(x, bench.question("?"), given_answer=[9]) for x in plans]
+    for request, answer in zip(requests, bench.run(requests), strict=True):
+        assert_equal_logits(answer.logits, expected_for(model, request))
+
+
+def test_a_budget_given_to_top_takes_the_place_of_the_presss(model):
+    class Wider(MeanPages):
+        def select(self, step):
+            scores = torch.einsum("bhgqd,bhpd->bhgqp", step.queries, step.index["mean"])
+            return step.top(scores, np.int64(24))
+
+    request = request_on(bench := Bench(model), TEXT[:30], Wider(budget=8), length=1)
+    expected = expected_for(model, request, MeanPages(budget=24).formula)
+    assert_equal_logits(bench.run([request])[0].logits, expected)
