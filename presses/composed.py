@@ -51,8 +51,8 @@ class ComposedPress(OtherwiseSized):
         return earlier if earlier and only_selects else self.presses
 
     @property
-    def selector(self) -> SelectorPress | None:
-        return self.presses[-1].selector
+    def query_selector(self) -> SelectorPress | None:
+        return self.presses[-1].query_selector
 
     @property
     def in_bulk(self) -> bool:  # type: ignore[override]

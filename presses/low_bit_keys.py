@@ -25,8 +25,8 @@ _OUTER_LEVEL = 1.5  # in standard deviations: that of the four even levels that 
 class LowBitKeysPress(SelectorPress):
     """Score every entry by a 2-bit copy of its key, and let each KV head read the best.
 
-    The query heads of a group average their softmaxes. The paper reads 1/32 of the entries, and
-    stores them in 4 bits, as `ComposedPress([TurboQuantPress(4), LowBitKeysPress(31 / 32)])` does.
+    The query heads of a group average their softmaxes. The paper's budget is 1/32 of the context
+    plus the window. It stores the entries in 4 bits, as `TurboQuantPress(4)` before this one does.
 
     Args:
         window: The number of newest entries that are always read, within the budget.

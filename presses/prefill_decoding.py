@@ -58,8 +58,8 @@ class PrefillDecodingPress(OtherwiseSized):
         return self.prefilling_press is not None and self.prefilling_press.has_finish
 
     @property
-    def selector(self) -> SelectorPress | None:
-        return None if self.prefilling_press is None else self.prefilling_press.selector
+    def query_selector(self) -> SelectorPress | None:
+        return None if self.prefilling_press is None else self.prefilling_press.query_selector
 
     def compress(self, layer: LayerView) -> LayerView:
         if self.decoding_press is not None:

@@ -14,6 +14,7 @@ from kvcomp import (
     SelectorPress,
     UnsupportedError,
     check_count,
+    kept_count,
 )
 from presses._maths import line_products
 
@@ -115,10 +116,12 @@ class ShadowKVPress(SelectorPress):
 
     def _check(self, context: ContextKeys, least: int) -> None:
         where = f"{type(self).__name__}, in layer {context.layer},"
-        if self.budget is not None and self.budget < least:
+        length = context.keys.shape[1]
+        budget = self.budget or kept_count(length, self.compression_ratio)
+        if budget < least and (self.budget or least < length):
             raise ValueError(
                 f"{where} must read at least {least} entries, which is more than its budget of "
-                f"{self.budget}. Raise that, or lower `outliers`."
+                f"{budget}. Raise that, or lower `outliers`."
             )
         if (context.positions != context.positions[0]).any():
             raise UnsupportedError(

@@ -1,7 +1,7 @@
 _target_: presses.ComposedPress
 presses:
   - _target_: presses.CondensePress
-    byte_fraction: 0.125  # what is held. The sweep's size says how much of that is read.
+    byte_fraction: 0.125  # what is held, besides the index. The sweep's size is of what is read.
   - _target_: presses.QuestPress
     compression_ratio: ${ratio}
     budget: ${budget}

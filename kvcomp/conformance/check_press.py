@@ -94,7 +94,7 @@ def check_press(
         require("the model must be left as it was found", now.difference(found))
 
     checked, trial = [], Trial(parts, press, tokenizer)
-    if press.selector is None:
+    if press.query_selector is None:
         checked += _check_storing(trial, ids, kept_fraction, edits, check_model, require)
     else:
         prepare_press(press, parts.root)  # its twins would hide a selector that is out of place

@@ -31,7 +31,11 @@ def check_selector(
     compared on so many `attempts`, of which a faulty selector fails all.
     """
     trial = replace(trial, press=always_selecting(trial.press))
-    press, selector, calls = trial.press, trial.press.selector, later.split([len(later) - 1, 1])
+    press, selector, calls = (
+        trial.press,
+        trial.press.query_selector,
+        later.split([len(later) - 1, 1]),
+    )
     outputs, choices = _check_one_run(replace(trial, press=watched(press)), context, calls, require)
 
     def run(contexts: list[Tensor], calls: tuple[Tensor, ...]) -> Outputs:
@@ -79,7 +83,7 @@ def _check_one_run(
     trial: Trial, context: Tensor, calls: tuple[Tensor, ...], require: Require
 ) -> tuple[Outputs, "_Choices"]:
     """All that can be seen by watching. The most telling rule is reported first."""
-    selector, outputs, findings, states = trial.press.selector, [], [], []
+    selector, outputs, findings, states = trial.press.query_selector, [], [], []
     tokens, lines = len(context) + sum(map(len, calls)), list[str | None]()
     # A press that also evicts may take its ratio to be of all tokens.
     choices = _Choices(selector.budget or math.ceil((1 - selector.compression_ratio) * tokens))
@@ -219,7 +223,7 @@ def _check_unsized(
     trial: Trial, context: Tensor, calls: tuple[Tensor, ...], require: Require
 ) -> str:
     try:
-        unsized = trial.press.selector.resized()
+        unsized = trial.press.query_selector.resized()
     except TypeError:
         unsized = None
     otherwise = "Not checked without a size: it is also sized in another way."

@@ -35,25 +35,25 @@ def reading_everything(press: Press) -> Press:
     """A twin that stores what the press stores, and whose queries read all of that."""
     twin = copy.deepcopy(press)
     for part in [x for x in twin.walk() if isinstance(x, SelectorPress)]:
-        _subclass(part, selector=None, _check_inside=Press._check_inside)
+        _subclass(part, query_selector=None, _check_inside=Press._check_inside)
     return twin
 
 
 def always_selecting(press: Press) -> Press:
     """A twin that has no dense question, so that any call shows what it selects."""
-    if not press.selector.dense_question:
+    if not press.query_selector.dense_question:
         return press
     twin = copy.deepcopy(press)
-    _subclass(twin.selector, dense_question=property(lambda _: False, lambda *_: None))
+    _subclass(twin.query_selector, dense_question=property(lambda _: False, lambda *_: None))
     return twin
 
 
 def watched(press: Press) -> Press:
     """A twin whose selector reports to the `Watch` that is open."""
     twin = copy.deepcopy(press)
-    for part in list(twin.selector.walk()):
+    for part in list(twin.query_selector.walk()):
         _subclass(part, __getattribute__=_noting_sizes)
-    _subclass(twin.selector, index=_watched_index, select=_watched_select)
+    _subclass(twin.query_selector, index=_watched_index, select=_watched_select)
     return twin
 
 

@@ -135,7 +135,9 @@ class Context:
     ) -> "Context":
         """With a new index, by this press. The entries must lie on the model's devices."""
         stack = self.stack.copied_out()
-        index = index_of(press, parts, [stack], self.length, in_16_bits)
+        index = index_of(
+            press, parts, [stack], self.length, in_16_bits, self.press_rope_offset != 0
+        )
         return replace(self, stack=placed_for(press, parts, stack), index=index, selector=press)
 
     def on_devices_of(self, parts: ModelParts) -> "Context":
@@ -226,11 +228,11 @@ class PlannedContext:
         if self.past is not None and not (self.recompress or (self.press and self.press.decodes)):
             self.press = None
         count, press = len(self.prompt.tokens), self.press
-        if self.scores_tokens and press is not None and press.selector is not None:
+        if self.scores_tokens and press is not None and press.query_selector is not None:
             raise UnsupportedError(
-                f"{type(press.selector).__name__} chooses what questions and answers read. A text "
-                "that is scored as it is read is all prefill, so the press would have no effect. "
-                "Score a continuation of a context instead."
+                f"{type(press.query_selector).__name__} chooses what questions and answers read. "
+                "A text that is scored as it is read is all prefill, so the press would have no "
+                "effect. Score a continuation of a context instead."
             )
         if self.past is None:
             self.position_span = PositionSpan().after_prompt(

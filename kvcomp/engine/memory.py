@@ -59,7 +59,7 @@ class MemoryPlan:
         copies = {}
         for plan in plans if self._has_host else ():
             past = None if plan.past is None else outcome_of(plan.past)
-            selector = None if plan.press is None else plan.press.selector
+            selector = None if plan.press is None else plan.press.query_selector
             selector = selector or (past.selector if isinstance(past, Context) else None)
             if selector is not None and selector.on_host:
                 copies[plan if self._makes_copy(plan) else plan.prompt] = plan.length
@@ -82,7 +82,7 @@ class MemoryPlan:
         is_coded = plan.bits or (plan.in_16_bits and self._itemsize > 2)
         if is_coded or (press := plan.press) is None:
             return bool(is_coded)
-        selects_in_part = press.selector is not None and press.selector is not press
+        selects_in_part = press.query_selector is not None and press.query_selector is not press
         return selects_in_part or press.having("edits") is not None
 
     def row_bytes(self, request: Request, context: Context | None = None) -> int:

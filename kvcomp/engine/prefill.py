@@ -80,7 +80,9 @@ class _PrefillRow:
         self._runtime, self.plans, first = runtime, plans, plans[0]
         self._row, self._prompt, self._bits = Row(), first.prompt, [plan.bits for plan in plans]
         self._change = UNCHANGED  # by the earlier turns and chunks
-        self._selectors = [None if plan.press is None else plan.press.selector for plan in plans]
+        self._selectors = [
+            None if plan.press is None else plan.press.query_selector for plan in plans
+        ]
         if first.past is not None:
             past = outcome_of(first.past)
             assert isinstance(past, Context)
@@ -196,7 +198,7 @@ class _PrefillRow:
             return Failure.of(error)
 
     def _selected(self, context: Context, press: SelectorPress, in_16_bits: bool) -> Context:
-        """The sizes of one selector share an index, unless it has tables, which may read them."""
+        """The sizes of one selector share an index, unless it has tables."""
         any_size, size = press._declares("takes_any_size"), press.page_size_for(context.length)
         for stack, other in self._indexed:
             assert other.index is not None
@@ -205,7 +207,7 @@ class _PrefillRow:
                 index = replace(other.index, made_by=key_of(press))
                 return replace(context, stack=other.stack, index=index, selector=press)
         selected = context.selected_by(press, self._runtime.parts, in_16_bits)
-        if selected.index is not None and not any(x.tables for x in selected.index.parts):
+        if selected.index is not None and not selected.index.has_tables:
             self._indexed.append((context.stack, selected))
         return selected
 

@@ -57,6 +57,6 @@ class Runtime:
     def prepare(self, press: Press | None) -> None:
         if press is not None and id(press) not in self._prepared:
             prepare_press(press, self.parts.root)
-            if press.selector is not None:
-                selecting_layers(press.selector, self.parts)
+            if press.query_selector is not None:
+                selecting_layers(press.query_selector, self.parts)
             self._prepared[id(press)] = press

@@ -180,7 +180,7 @@ class Press:
         return 0 if decoding and self.decodes and self.has_finish_decoding else None
 
     @property
-    def selector(self) -> Any:
+    def query_selector(self) -> Any:
         """This is the [`SelectorPress`][kvcomp.SelectorPress] that chooses what queries read.
 
         By default it is `None`, and they read all that is stored. A press that holds a selector

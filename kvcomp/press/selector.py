@@ -57,7 +57,7 @@ class SelectorPress(SizedPress):
         check_count("dense_layers", self.dense_layers)
 
     @property
-    def selector(self) -> "SelectorPress":
+    def query_selector(self) -> "SelectorPress":
         return self
 
     def compress(self, layer: LayerView) -> LayerView:
@@ -99,7 +99,7 @@ class SelectorPress(SizedPress):
         raise NotImplementedError(f"{type(self).__name__} does not define select(step).")
 
     def _check_inside(self, outermost: Press) -> None:
-        name, used = type(self).__name__, outermost.selector
+        name, used = type(self).__name__, outermost.query_selector
         if used is None or not any(part is self for part in used.walk()):
             raise UnsupportedError(
                 f"{name} chooses what each query reads, and would not do so inside "
@@ -132,10 +132,14 @@ class ContextKeys:
     page_size: int
     """What `page_size_for` gave for this context."""
 
-    _rope: Rope
+    _rope: Rope | None  # None if a press has moved the keys from their positions
 
     def rotated(self, vectors: Tensor, old: Tensor, new: Tensor) -> Tensor:
         """Return `vectors` `[H, T, D]`, turned by RoPE from positions `old` to `new`, `[H, T]`."""
+        if self._rope is None:
+            raise UnsupportedError(
+                "A selector turns the keys by their original positions, and a press has moved them."
+            )
         return self._rope.move(vectors, old, new)
 
 

@@ -162,7 +162,9 @@ def test_a_press_runs_on_the_gpu_kernels_and_waits_a_few_times_a_layer(name, bui
     assert (compressing.launches["key_scores"] > 0) == reads_attention
 
     evicting = LAYERS * WAITS_TO_EVICT.get(name, 2) if press.decodes else 0
-    checking = 0 if press.selector is None else STEPS  # its faults come with each step's tokens
+    checking = (
+        0 if press.query_selector is None else STEPS
+    )  # its faults come with each step's tokens
     assert answering.waits.total() <= STEPS + evicting + checking, answering.waits
     if "think" not in name and name != "kivi":  # no kernel reads narrowed keys, or KIVI's codes
         assert not [x for x in answering.operations if "dot_product" in x]

@@ -148,7 +148,9 @@ def name(case):
 
 def is_first_of_its_press(case):
     first = next(x for x in CASES if type(x[0]) is type(case[0]))
-    return case is first and case[0].selector is None  # test_selectors.py has their quick tests
+    return (
+        case is first and case[0].query_selector is None
+    )  # test_selectors.py has their quick tests
 
 
 @pytest.mark.parametrize("case", slow_unless(is_first_of_its_press, CASES), ids=name)

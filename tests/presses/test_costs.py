@@ -16,7 +16,7 @@ from tests.support.tiny import tiny_tokenizer
 
 IDS = torch.randint(4, 200, (1, 800), generator=torch.Generator().manual_seed(0))
 ONE_OF_EACH = {
-    (type(press), press.selector is None): (press,)
+    (type(press), press.query_selector is None): (press,)
     for press, _ in CASES
     if not press.having("needs_question")
 }
@@ -38,7 +38,9 @@ def live_tensors():
 def test_no_tensor_waits_for_the_garbage_collector(model, case):
     [press], tokenizer = case, tiny_tokenizer()
     bench = Bench(model, tokenizer)
-    if press.having("edits") or press.selector:  # levels and rotations are made once, and kept
+    if (
+        press.having("edits") or press.query_selector
+    ):  # levels and rotations are made once, and kept
         bench.compress("The ferry leaves at 7:40. " * 2, [press])
     gc.disable()
     gc.freeze()  # so that only what is new is counted

@@ -49,7 +49,7 @@ def assert_follows(press, formula, texts=TEXTS):
     """`formula(selector, context)` gives the `choose` of `selected_logits`."""
     for context, ids, answer in answered(press, texts):
         stored = stored_by(context)
-        choose = formula(press.selector, context)
+        choose = formula(press.query_selector, context)
         expected = selected_logits(model(), ids, context.length, choose, stored)
         assert_equal_logits(answer.logits, expected[-len(answer.logits) :])
 
@@ -351,6 +351,7 @@ def test_vattention_has_the_settings_of_the_selector_in_it():
     ("build", "message"),
     [
         (lambda: SHADOW.resized(budget=16), "ShadowKVPress, in layer 0, must read at least"),
+        (lambda: SHADOW.resized(0.9), "ShadowKVPress, in layer 0, must read at least"),
         (lambda: p.ComposedPress([p.KeyDiffPress(0.5), SHADOW]), "different tokens"),
         (lambda: p.ComposedPress([p.KeyRerotationPress(p.StreamingLLMPress()), SHADOW]), "moves"),
         (lambda: p.ComposedPress([QUEST, p.KnormPress(0.5)]), "Make it the last press"),

@@ -12,7 +12,7 @@ from tests.support.tiny import tiny_tokenizer
 
 IDS = torch.randint(4, 200, (1, 80), generator=torch.Generator().manual_seed(0))
 # A selector's size is of what it reads: see test_selectors.py.
-ONE_OF_EACH = {type(press): (press,) for press, _ in CASES if press.selector is None}
+ONE_OF_EACH = {type(press): (press,) for press, _ in CASES if press.query_selector is None}
 ONE_OF_EACH[p.DuoAttentionPress] = (p.DuoAttentionPress(0.5),)
 del ONE_OF_EACH[p.FinchPress], ONE_OF_EACH[p.FastVPress]  # these need a question
 

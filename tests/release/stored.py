@@ -107,7 +107,7 @@ def kept_tokens(context):
 def press_to_pass_again(name):
     """A file does not hold its selector."""
     press = CONTEXTS[name]["press"]
-    return None if press.selector is None else press
+    return None if press.query_selector is None else press
 
 
 def observe_context(pipe, context, press=None):

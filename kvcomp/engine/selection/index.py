@@ -52,6 +52,11 @@ class Index:
     def layers(self) -> tuple[int, ...]:
         return tuple(sorted(layer for part in self.parts for layer in part.layers))
 
+    @property
+    def has_tables(self) -> bool:
+        """Unlike its lines, those may depend on the size of a press that `takes_any_size`."""
+        return any(part.tables for part in self.parts)
+
     def tensors(self) -> list[Tensor]:
         return [x for part in self.parts for x in (*part.lines.values(), *part.tables.values())]
 
@@ -117,6 +122,7 @@ def index_of(
     stacks: Sequence[SegmentStack],
     tokens: int,
     halved: bool = False,
+    were_moved: bool = False,
 ) -> Index:
     """Of all the entries in the stacks, which have no keep masks and lie on the model's devices."""
     size, name, found = press.page_size_for(tokens), type(press).__name__, []
@@ -127,7 +133,8 @@ def index_of(
             segments = [segment for stack in stacks for segment in stack.layers[layer]]
             counts, entries = entry_counts(segments), unpack(segments)
             own_keys, positions = _from_the_start(entries.keys, entries.positions, counts)
-            rope = parts.layers[layer].rope  # the keys are a copy, as other cells may read them
+            rope = None if were_moved else parts.layers[layer].rope
+            # The press gets a copy of the keys, as other cells may read them.
             view = ContextKeys(layer, own_keys.clone(), positions, tokens, size, rope)
             tables.append(checked_tensors(press.tables(view), f"{name}.tables", layer))
             pages.append(counts // size)

@@ -204,7 +204,7 @@ class KVCompLM(HFLM):
         self, requests: Sequence[Instance], disable_tqdm: bool = False
     ) -> list[float]:
         """A window has no context apart from its text, so that is compressed chunk by chunk."""
-        if (press := self._settings.press) is not None and press.selector is not None:
+        if (press := self._settings.press) is not None and press.query_selector is not None:
             raise UnsupportedError(
                 f"{self._settings.spec.name} chooses what questions and answers read. A perplexity "
                 "task's text is all prefill, so the selector would have no effect on its score."

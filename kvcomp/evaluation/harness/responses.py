@@ -95,7 +95,7 @@ class Effect:
     def check_shown(self) -> None:
         if self.changed and not (self._is_shown or self._resumed):
             press = self._settings.press
-            advice = _SELECTOR_ADVICE if press and press.selector else _ADVICE[self.kind]
+            advice = _SELECTOR_ADVICE if press and press.query_selector else _ADVICE[self.kind]
             raise UnsupportedError(
                 f"{self._settings.spec.name} has changed nothing in any {self.kind} request, so "
                 f"the scores would be those of the uncompressed model. {advice}"

@@ -25,7 +25,7 @@ def config_of(press: Press, name: str) -> dict[str, Any]:
     _check_name(name)
     check_is_press(press)
     config = _press_config(press, name)
-    if (selector := press.selector) is not None and selector is not press:
+    if (selector := press.query_selector) is not None and selector is not press:
         for target, node in targets(config):  # it follows the sweep, whatever comes before it
             if target is type(selector):
                 node |= config_of(selector, name)

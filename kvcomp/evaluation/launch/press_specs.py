@@ -67,7 +67,11 @@ def press_spec(cell: Cell, options: Options) -> PressSpec:
     if not (own_paths or options.fractions):
         return spec
     told = [x for x in _paths_that_follow("byte_fraction", config, leaves) if x in own_paths]
-    if (press := build_press(spec)) is not None and press.selector is not None:
+    for path in (x for x in own_paths if isinstance(leaves[x], str)):  # such as 1/8
+        _set_option(cell, path, parse_fraction(leaves[path]))
+        leaves = flatten(resolved := _named_config(cell)[1])
+        spec = replace(spec, config=resolved, options=_without(leaves, hidden))
+    if (press := build_press(spec)) is not None and press.query_selector is not None:
         return _with_selector(spec, press, paths, told, options)
     if len(options.fractions) > 1:
         raise ValueError(
@@ -89,7 +93,7 @@ def check_spec(spec: PressSpec, is_diagnosed: bool) -> None:
     """Refuse a press that cannot be built, or that a fraction can neither size nor compare."""
     if (press := build_press(spec)) is None:
         return
-    if is_diagnosed and press.selector is not None:
+    if is_diagnosed and press.query_selector is not None:
         raise ValueError(
             f"The press {spec.name} chooses what each query reads, and diagnostics measure only "
             "what was evicted or edited. Use fidelity=true, or run it in another command."
@@ -263,7 +267,7 @@ def _with_selector(
 
 def _selects(press: "Press", path: str) -> bool:
     try:
-        return part_at(press, path).selector is not None
+        return part_at(press, path).query_selector is not None
     except (AttributeError, LookupError, ValueError):  # `check_spec` explains it
         return True
 
@@ -284,8 +288,7 @@ def _sized_by_itself(
     if len(set(fractions)) != 1 or (own := fractions[0]) is None:
         return spec
     for path in paths:
-        part, _, argument = f"press.{path}".rpartition(".")
-        OmegaConf.select(cell.config, part)[argument] = own  # `update` follows no interpolation
+        _set_option(cell, path, own)
     return replace(
         spec,
         config=cell.resolved("press"),
@@ -295,6 +298,11 @@ def _sized_by_itself(
         bits=None,  # rounding it further would only leave bytes unused
         in_16_bits=True,
     )
+
+
+def _set_option(cell: Cell, path: str, value: Any) -> None:
+    part, _, argument = f"press.{path}".rpartition(".")
+    OmegaConf.select(cell.config, part)[argument] = value  # `update` follows no interpolation
 
 
 def _own_fractions(spec: PressSpec) -> list[float | None]:

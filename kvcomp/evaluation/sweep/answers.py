@@ -203,7 +203,7 @@ class Answerer:
                 check_repeatable(press, "prefill_chunk_size")
             if sample.streamed_chunk_size is not None:
                 check_repeatable(press, "a text that is streamed in chunks")
-                if self._specs[cell].read_fraction is not None or (press and press.selector):
+                if self._specs[cell].read_fraction is not None or (press and press.query_selector):
                     raise ValueError(
                         "A streamed text is all prefill. It has no step in which a selector could "
                         "choose, or that read_fraction could size. Score a continuation instead."
@@ -277,7 +277,7 @@ class Answerer:
             return outcome
         if search.is_cheap and isinstance(context := outcome_of(running.contexts[cell]), Context):
             press = self._with_budget(cell, search.size, search.tokens)
-            running.contexts[cell] = with_selector(context, press.selector, self._parts)
+            running.contexts[cell] = with_selector(context, press.query_selector, self._parts)
         else:
             assert running.plans is not None
             running.take_plan(cell, running.plans)

@@ -38,9 +38,9 @@ def read_fraction(answers: Sequence[Answer]) -> float | None:
 
 def stores_alike(press: Press, spec: PressSpec) -> bool:
     """Whether the press stores the same entries at any size of its selector."""
-    if not spec.read_paths or not press.selector.only_selects:
+    if not spec.read_paths or not press.query_selector.only_selects:
         return False
-    inside = {id(part) for part in press.selector.walk()}
+    inside = {id(part) for part in press.query_selector.walk()}
     return all(id(part_at(press, path)) in inside for path in spec.read_paths)
 
 
@@ -48,7 +48,7 @@ def with_selector(context: Context, selector: SelectorPress, parts: ModelParts) 
     """The same entries, for the context's own selector at another size."""
     assert context.index is not None
     has_same_pages = selector.page_size_for(context.length) == context.index.page_size
-    if has_same_pages and selector._declares("takes_any_size"):
+    if has_same_pages and selector._declares("takes_any_size") and not context.index.has_tables:
         return replace(context, selector=selector)
     return context.selected_by(selector, parts, in_16_bits=True)
 

@@ -78,8 +78,8 @@ def _opened(parts: ModelParts, block: "_WithBlock") -> Iterator[None]:
     if (press := block.press) is not None:
         check_can_be_pressed(active_configs(parts))
         prepare_press(press, parts.root)
-        if press.selector is not None:
-            selecting_layers(press.selector, parts)
+        if press.query_selector is not None:
+            selecting_layers(press.query_selector, parts)
     with ExitStack() as undo:
         undo.enter_context(checks.guard_wrappers(parts))
         with lock_of(parts):  # the engine's steps, in other threads, hook the model too

@@ -226,7 +226,7 @@ class CacheCall(StoringCall):
             state.press_rope_offsets = state.counts.new_tensor(offsets)
         # Each row gets a record of its own, as beams outlive each other.
         remembered = {i: x.copied_out() for i, x in self._recorder.remembered().items()}
-        chooser, rows = selection.as_it_is_now(press.selector if self.prefills else None), []
+        chooser, rows = selection.as_it_is_now(press.query_selector if self.prefills else None), []
         for number, (row, plan) in enumerate(zip(state.rows, self._rows, strict=True)):
             own = plan.state
             if self.prefills:

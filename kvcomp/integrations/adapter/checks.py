@@ -292,7 +292,7 @@ def check_same_press(state: CacheState, press: Press) -> None:
 
 def check_same_selector(state: CacheState, press: Press) -> None:
     """A decoding press may join a cache at any time, but only a prefill gives it a selector."""
-    wanted, own = press.selector, state.selector
+    wanted, own = press.query_selector, state.selector
     if wanted is not None and (own is None or settings_of(own) != settings_of(wanted)):
         raise ValueError(
             f"{type(wanted).__name__} would not run: this cache was compressed without it, or "

@@ -71,7 +71,8 @@ def _is_ours(settings: BlockSettings, cache: Any) -> bool:
 
 
 def _selects(settings: BlockSettings, cache: Any) -> bool:
-    return any(x is not None and x.selector is not None for x in (settings.press, state_of(cache)))
+    press, state = settings.press, state_of(cache)
+    return bool((press and press.query_selector) or (state and state.selector))
 
 
 def refuse_after_block(press: Press, streamer: Any) -> NoReturn:

@@ -91,7 +91,7 @@ class CompressedContext:
                     "This context is compressed already, so `press` would not be used."
                 )
             prepare_press(press, parts.root)
-            context = selectors.asked_under(context, press.selector, parts)
+            context = selectors.asked_under(context, press.query_selector, parts)
         selectors.check_has_its_selector(context, "This context")
         return cache_of(context, parts)
 

@@ -169,10 +169,12 @@ def read_context(
 def given_selector(context: Context, options: Options) -> SelectorPress | None:
     """The selector, if any, that takes the place of a compressed context's own."""
     press = options.press
-    if press is None or press.decodes or not options._press_is_default:
-        return None if press is None else press.selector
+    if press is None or not options._press_is_default:
+        return None if press is None else press.query_selector
     is_wanted = selectors.lacks_its_selector(context)
-    return press.selector if is_wanted and selectors.can_be_asked_under(context, press) else None
+    return (
+        press.query_selector if is_wanted and selectors.was_compressed_by(context, press) else None
+    )
 
 
 def _check_selector(context: Context, options: Options, name: str) -> None:
@@ -180,7 +182,11 @@ def _check_selector(context: Context, options: Options, name: str) -> None:
     check_decodes_on_device(given or context.selector, decoding)
     if given is None:
         selectors.check_has_its_selector(context, name)
-    elif decoding and decoding.selector and settings_of(decoding.selector) != settings_of(given):
+    elif (
+        decoding
+        and decoding.query_selector
+        and settings_of(decoding.query_selector) != settings_of(given)
+    ):
         raise ValueError(
             f"{name} goes on under {type(decoding).__name__}, which has a selector of its own. "
             f"Pass such a press with {type(given).__name__} inside it."

@@ -19,17 +19,21 @@ log = logging.getLogger(__name__)
 
 def press_settings(press: Press | None) -> Any:
     """As `Context.press_settings`. Unlike a press's key, they outlast a change to its code."""
-    if press is None or press.selector is None:
+    if press is None or press.query_selector is None:
         return None
     return json.loads(json.dumps(settings_of(press), default=os.fspath))
 
 
 def can_be_asked_under(context: Context, press: Press | None) -> bool:
     """Whether the press has a selector, and nothing more to do to the context."""
-    if press is None or press.selector is None:
+    if press is None or press.query_selector is None:
         return False
     only_selects = isinstance(press, SelectorPress) and press.only_selects
-    return only_selects or _agree(context.press_settings, press_settings(press))
+    return only_selects or was_compressed_by(context, press)
+
+
+def was_compressed_by(context: Context, press: Press) -> bool:
+    return _agree(context.press_settings, press_settings(press))
 
 
 def _agree(saved: Any, now: Any) -> bool:

@@ -165,4 +165,4 @@ def test_a_long_row_does_not_get_the_lanes_of_many_short_ones(model, monkeypatch
     texts = [TEXT[:20]] * 4 + [TEXT * 3, TEXT * 16]
     bench.run((request_on(bench, x, press, length=1) for x in texts), max_rows=4)
     assert sizes[3][0] == 4
-    assert [rows for rows, _ in sizes[4:]] == [1, 1]
+    assert [rows for rows, _ in sizes[4:]] == [1, 2]

@@ -34,7 +34,7 @@ class After(kvcomp.Press):
     edits = True
 
     @property
-    def selector(self):
+    def query_selector(self):
         return self.then
 
     def compress(self, layer):
@@ -52,7 +52,7 @@ def request_on(bench, text, press, question="When?", length=9, by_token=False):
 def expected_for(model, request, formula=None, **options):
     context, given = request.context.prompt.tokens.ids, torch.tensor(request.given_answer)
     press = request.context.press
-    formula = formula or (press.selector.formula if press else lambda *_: None)
+    formula = formula or (press.query_selector.formula if press else lambda *_: None)
     ids = torch.cat([context, request.question.ids, given])
     return selected_logits(model, ids, len(context), formula, **options)[-len(given) - 1 :]
 
@@ -231,7 +231,7 @@ def test_sinks_and_a_window_lie_within_the_budget(model):
 
 
 def test_memory_that_runs_out_as_the_lanes_grow_changes_no_answer(model, monkeypatch, fallbacks):
-    monkeypatch.setitem(lanes._LEAST_SPARE, "cpu", 2)
+    monkeypatch.setitem(lanes._LEAST_SPARE, "cpu", 8)
     bench, resize, failures = Bench(model), lanes.Shelf.resize, [torch.OutOfMemoryError()]
 
     def failing_once(shelf):
@@ -240,7 +240,7 @@ def test_memory_that_runs_out_as_the_lanes_grow_changes_no_answer(model, monkeyp
         resize(shelf)
 
     monkeypatch.setattr(lanes.Shelf, "resize", failing_once)
-    requests = [request_on(bench, x, MeanPages(budget=8), "?", 14, True) for x in ("Hello.", "Hi.")]
+    requests = [request_on(bench, x, MeanPages(budget=8), "?", 24, True) for x in ("Hello.", "Hi.")]
     answers = bench.run(requests)
     assert not failures
     assert_equal_logits(answers[0].logits, expected_for(model, requests[0]))

@@ -146,3 +146,14 @@ def test_what_cannot_be_right_is_refused(command, overrides, press, message):
 def test_a_read_fraction_does_not_size_what_comes_before_a_selector(command):
     with pytest.raises(ValueError, match=r"Give byte_fraction too, or press.presses.0.budget a"):
         command.plan("press=keydiff_then_pages", "read_fraction=1/4")
+
+
+@pytest.mark.parametrize(
+    ("press", "path"),
+    [("condense", "byte_fraction"), ("condense_quest", "presses.0.byte_fraction")],
+)
+def test_a_presss_own_fraction_may_be_written_with_a_slash(command, press, path):
+    [written], [decimal] = (
+        command.plan(f"press={press}", f"press.{path}={x}") for x in ("1/4", 0.25)
+    )
+    assert written.presses == decimal.presses

@@ -13,7 +13,15 @@ from transformers import DynamicCache
 import kvcomp
 from kvcomp.errors import UnsupportedError
 from kvcomp.tensor_files import read_any_version, write_tensors
-from presses import ComposedPress, DecodingPress, KeyDiffPress, PrefillDecodingPress
+from presses import (
+    ComposedPress,
+    DecodingPress,
+    KeyDiffPress,
+    KeyRerotationPress,
+    PrefillDecodingPress,
+    ShadowKVPress,
+    StreamingLLMPress,
+)
 from tests.support.reference import assert_equal_logits
 from tests.support.runs import ask, headwise
 from tests.support.selecting import MeanPages, selected_logits
@@ -176,3 +184,21 @@ def test_entries_on_the_host_are_reported_and_refuse_a_decoding_press(pipe):
     assert context.host_bytes == 2 * 2 * context.num_tokens * 2 * 16 * 4  # two layers of three
     with pytest.raises(UnsupportedError, match="on_host=True"):
         pipe(context, question=QUESTION, press=DecodingPress(KeyDiffPress()))
+
+
+def test_a_pipelines_default_selector_serves_only_a_file_that_it_made(pipe, tmp_path):
+    context = pipe.compress(TEXT, press=PRESS, **RAW)
+    context.save(tmp_path / "context")
+    loaded = kvcomp.CompressedContext.load(tmp_path / "context")
+    assert score(tiny_pipeline(pipe.model, press=PRESS), loaded) == score(pipe, context)
+    with pytest.raises(ValueError, match="Pass the same press again"):
+        score(tiny_pipeline(pipe.model, press=OTHER), loaded)
+    decoding = PrefillDecodingPress(OTHER, DecodingPress(KeyDiffPress(), 999, 999))
+    own = score(tiny_pipeline(pipe.model, press=decoding), context)
+    assert own == pytest.approx(score(pipe, context), abs=1e-4)
+
+
+def test_keys_that_were_moved_are_not_turned_by_their_old_positions(pipe):
+    context = pipe.compress(TEXT, press=KeyRerotationPress(StreamingLLMPress(0.3)), **RAW)
+    with pytest.raises(UnsupportedError, match="moved"):
+        score(pipe, context, press=ShadowKVPress())
