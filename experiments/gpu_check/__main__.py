@@ -28,7 +28,6 @@ from experiments.race.workloads import SUITES, Suite, Workload
 _SECONDS_IN_ALL = 540
 _SECONDS_FOR_TESTS = 170
 _SECONDS_FOR_A_WORKLOAD = 130
-_SECONDS_FOR_SELECTED_READ = 60
 _ROUNDS = 3
 _PACKAGES = ("torch", "triton", "transformers", "flash-attn", "numba")
 
@@ -47,7 +46,6 @@ class Check:
         report = gpu_tests.run(gpu_tests.files(), seconds, gpu_tests.usable_workers())
         self.went_wrong |= report.status != 0
         yield "gpu tests", report.lines()
-        yield "selected_read", self._selected_read()
         pythons = {
             "kvcomp": Path(sys.executable),
             "kvpress": self._peer,
@@ -60,30 +58,6 @@ class Check:
         ):
             for title, workload in self._suite.workloads(None).items():
                 yield title, self._race(runner, title, workload)
-
-    def _selected_read(self) -> list[str]:
-        """In a process of its own, which can be stopped and leaves the GPU's memory free."""
-        command = [sys.executable, "-m", "experiments.gpu_check.selected_read"]
-        with tempfile.TemporaryDirectory() as installed:
-            installs.install(installs.ROOT, Path(installed))
-            path = os.pathsep.join(filter(None, [installed, os.environ.get("PYTHONPATH")]))
-            try:
-                done = subprocess.run(
-                    [*command, f"--device={self._suite.device}"],
-                    cwd=installs.ROOT,
-                    env=os.environ | {"PYTHONPATH": path},
-                    capture_output=True,
-                    text=True,
-                    timeout=_SECONDS_FOR_SELECTED_READ * self._scale,
-                )
-            except subprocess.TimeoutExpired:
-                self.went_wrong = True
-                return ["It overran its time budget."]
-        lines = done.stdout.splitlines()
-        if done.returncode:
-            self.went_wrong = True
-            lines += [f"It ended with status {done.returncode}.", *done.stderr.splitlines()[-3:]]
-        return lines
 
     def _race(self, runner: Runner, title: str, workload: Workload) -> list[str]:
         seconds = min(_SECONDS_FOR_A_WORKLOAD * self._scale, self._deadline - time.monotonic())

@@ -63,7 +63,7 @@ def _our_asker(side: Side, job: Job, options: dict[str, Any]) -> Callable[[], Me
     """Compress the context and warm up. What is returned runs a round."""
     to_compress = {name: x for name, x in options.items() if name not in _ONLY_TO_ASK}
     to_ask = {name: x for name, x in options.items() if name not in _ONLY_TO_COMPRESS}
-    compress = partial(side.pipe.compress, press=side.press_of(job), **to_compress)
+    compress = partial(side.pipe.compress, **{"press": side.press_of(job)} | to_compress)
     with Tally(side) as tally:
         context = compress(job.contexts[0])
     tally.check_read(job.context_tokens[0])

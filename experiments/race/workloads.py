@@ -258,8 +258,15 @@ def gpu_workloads(contexts: int | None = None, scale: float = 1) -> dict[str, Wo
         "rkv_128_rows": _beside_no_press(contexts or 128, "rkv", RKV, reasoning, at_most=1),
         "decode_4bit_32k": _decode(short, "ada_snapkv", 0.5, ("kvcomp",), variants=_FOUR_BITS),
         "no_graphs_32k": _decode(short, "ada_snapkv", 0.9, ("kvcomp",), variants=no_graphs),
-        "quest_128k": Workload(
-            "answer", [long], ["quest"], [], ("step",), ("kvcomp",), press_options={"budget": 2048}
+        "quest_32k": Workload(
+            "answer",
+            [short],
+            ["quest"],
+            [],
+            ("step",),
+            ("kvcomp",),
+            press_options={"budget": max(48, short // 16)},
+            variants={NO_PRESS: {"press": None}},
         ),
         "decode_32k": _decode(short, "ada_snapkv", 0.9),
         "decoding_sweep": _decoding_sweep(contexts or 64, _NO_PEER),

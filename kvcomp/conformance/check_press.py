@@ -297,7 +297,7 @@ def _promised(press: Any, tokens: int) -> tuple[float, float]:
     if selectors := [x for x in press.walk() if isinstance(x, SelectorPress)]:
         # A selector's size is of what is read, so only the ratio of presses before it is a promise.
         follows = press is not selectors[0] and all(x.only_selects for x in selectors)
-        if not (follows and getattr(press, "compression_ratio", 0)):
+        if not (follows and getattr(press, "compression_ratio", False)):
             return 0, 1
     if getattr(press, "budget", None) is not None:
         share = min(1, press.budget / tokens)

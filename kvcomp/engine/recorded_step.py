@@ -96,14 +96,14 @@ class RecordedStep:
         self._graph, self._parts = Graph(self._device), runtime.parts
         self.runs = RecordedRuns(table.lanes.groups, self._device)
         by_layers = {
-            layers: plan and GraphPlan(plan, size.slots)
+            layers: None if plan is None else GraphPlan(plan, size.slots)
             for layers, plan in self._dense_plans(row_inputs, table).items()
         }
         plans, leading = [*by_layers.values()], None
         if size.leading:
             likely = table.attention_plan(table.slots)
             plans.append(leading := GraphPlan(_leading_plan(row_inputs), size.leading, likely))
-        self._tables = [plan and plan.tables for plan in plans]
+        self._tables = [None if plan is None else plan.tables for plan in plans]
         real = upload(self._fill(row_inputs, table), self._device)
 
         def run(cache_length: int) -> _Outputs:

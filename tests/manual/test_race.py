@@ -37,7 +37,6 @@ def test_the_gpu_check_runs_to_its_table(tmp_path):
     assert "-m experiments.race.setup" in parts["kvpress"]
     for title in gpu_workloads():
         assert re.search(r"kvcomp [\d.]+ \(", parts[title]), parts
-    assert re.search(r"4-bit.* dense \d+ us", parts["selected_read"])
     assert "kvcomp 4-bit" in parts["decode_4bit_32k"]
     assert "kvcomp no graphs" in parts["no_graphs_32k"]
     assert re.search(r"= [\d.]+ s for a context, at most 0.28", parts["nine_cells_4k"])

@@ -132,7 +132,7 @@ def test_like_layers_of_rows_of_one_length_are_one_view():
 def test_a_subclass_and_a_wrapper_must_declare_it_again():
     singly = [(0,), (0,), (1,), (1,), (2,), (2,)]
     assert views_of(SpysChild, [20, 20]) == singly
-    assert views_of(Spy, [20, 20], wrap=lambda x: p.ComposedPress([x])) == singly
+    assert views_of(Spy, [20, 20], wrap=lambda x: p.ComposedPress([x, p.KnormPress()])) == singly
 
 
 def test_a_view_is_bounded_by_memory(monkeypatch):

@@ -1,9 +1,11 @@
 """What a release stored opens whole, and gives the values that the release gave."""
 
 import shutil
+from pathlib import Path
 
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 from safetensors.torch import load_file
 
 import kvcomp
@@ -111,3 +113,16 @@ def test_a_new_sweep_adds_to_a_results_folder_and_loses_no_row(release, results)
         assert_holds(now.pop((row["cell_id"], row["sample_id"])), row)
     added = [row["sample_id"] for row in now.values() if row["ratio"] == 0.25]
     assert sorted(added) == sorted({row["sample_id"] for row in old})
+
+
+@pytest.mark.parametrize("release", [Path(__file__).parent / "0.8.0"])
+def test_a_frame_that_was_saved_before_reads_were_counted_gives_the_same_tables(results):
+    rows = kvcomp.load_results(results)
+    later = ["target_read_fraction", "read_fraction", "found_read_budget", "selects"]
+    saved = rows.drop(columns=[*later, "device_bytes", "host_bytes"])
+    for function in (kvcomp.summarize, kvcomp.compare):
+        pd.testing.assert_frame_equal(function(saved), function(results=rows))
+    with pytest.warns(UserWarning, match="cannot be marked"):
+        assert kvcomp.paper_table(saved) == kvcomp.paper_table(rows)
+    one = saved[saved["setting"] == saved["setting"].iloc[0]]
+    assert kvcomp.plot_tradeoff(one, Figure().subplots()).has_data()

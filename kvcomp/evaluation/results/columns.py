@@ -19,6 +19,8 @@ SETTING_COLUMNS = ["model", "benchmark", "setting"]
 SIZE_COLUMNS = ["ratio", "budget", "byte_fraction", "target_read_fraction"]
 PRESS_COLUMNS = ["press", "press_options", *SIZE_COLUMNS, "bits"]
 CELL_COLUMNS = [*SETTING_COLUMNS, *PRESS_COLUMNS]
+# What columns that were added later hold for a row that is older than they are.
+_LATER = {"target_read_fraction": np.nan, "read_fraction": np.nan, "selects": False}
 BATCH_THROUGHPUT = "tokens_per_second_batch_"  # and the batch size: a column for each one measured
 
 _TEXT, _FLOAT, _INT, _BOOL = pa.large_string(), pa.float64(), pa.int64(), pa.bool_()
@@ -286,6 +288,13 @@ def with_whole_batches(results: pd.DataFrame) -> pd.DataFrame:
 def _batch_size(name: str) -> int | None:
     size = str(name).removeprefix(BATCH_THROUGHPUT)
     return int(size) if size != str(name) and size.isdecimal() else None
+
+
+def with_later_columns(results: Any) -> Any:
+    """For a public function's `results`, which may be a frame that was saved without them."""
+    if not isinstance(results, pd.DataFrame):
+        return results
+    return results.assign(**{name: x for name, x in _LATER.items() if name not in results})
 
 
 def check_results(results: pd.DataFrame, needed: Iterable[str] = ()) -> None:

@@ -21,6 +21,7 @@ from kvcomp.evaluation.results.columns import (
     chosen_metric,
     column_named,
     has_values,
+    with_later_columns,
     with_whole_batches,
 )
 from kvcomp.evaluation.results.comparison import (
@@ -98,6 +99,7 @@ def paper_table(
         units, `best` says which are bold, and `differs` which have a dagger; it is missing where
         nothing was tested. `questions` has the number of questions behind each value.
     """
+    results = with_later_columns(results)
     if format not in _FORMATS:
         raise ValueError(f"format must be one of {', '.join(_FORMATS)}; got {format!r}.")
     if digits is not None and (type(digits) is not int or not 0 <= digits <= 12):

@@ -17,6 +17,7 @@ from kvcomp.evaluation.results.columns import (
     check_metric,
     check_results,
     column_named,
+    with_later_columns,
 )
 from kvcomp.evaluation.results.comparison import Comparison, check_one_row_each, on_same_questions
 from kvcomp.evaluation.results.intervals import (
@@ -57,6 +58,7 @@ def summarize(
         A row for each cell. It has the `mean`, the interval from `low` to `high`, the numbers of
             `questions` and `contexts`, and any `remarks`.
     """
+    results = with_later_columns(results)
     extra = _checked_by(results, metric, by, confidence)
     comparison = on_same_questions(results, metric, by=extra)
     _warn_of_gaps(comparison)
@@ -90,6 +92,7 @@ def compare(
         A row for each pair of cells. Its `difference` is this cell minus the other, with an
             interval from `low` to `high`. The other cell's columns end in `_against`.
     """
+    results = with_later_columns(results)
     extra = _checked_by(results, metric, by, confidence)
     if against not in set(results["press"]):
         names = ", ".join(sorted(set(results["press"])))

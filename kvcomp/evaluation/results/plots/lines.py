@@ -18,6 +18,7 @@ from kvcomp.evaluation.results.columns import (
     chosen_metric,
     column_named,
     default_metric,
+    with_later_columns,
     with_whole_batches,
 )
 from kvcomp.evaluation.results.comparison import (
@@ -76,6 +77,7 @@ def plot_tradeoff(
         highlight: A press, or a list of them, to draw heavier than the others.
         width: The width of the new figure, in inches.
     """
+    results = with_later_columns(results)
     series.check_one_setting(results)
     check_one_row_each(results)
     shown = chosen_metric(results, metric)
@@ -196,6 +198,7 @@ def plot_cost(
             `"peak_cache_bytes"` or `"mean_cache_bytes"`.
         x: With `"batch_size"`, the speed is drawn against the batch size instead.
     """
+    results = with_later_columns(results)
     if x not in _AXES:
         raise ValueError(f"x must be one of {', '.join(_AXES)}; got {x!r}.")
     if x == "batch_size":

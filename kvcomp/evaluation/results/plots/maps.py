@@ -10,7 +10,12 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
-from kvcomp.evaluation.results.columns import CELL_COLUMNS, column_named, has_values
+from kvcomp.evaluation.results.columns import (
+    CELL_COLUMNS,
+    column_named,
+    has_values,
+    with_later_columns,
+)
 from kvcomp.evaluation.results.comparison import Comparison, on_same_questions
 from kvcomp.evaluation.results.names import named
 from kvcomp.evaluation.results.plots import series, style
@@ -48,6 +53,7 @@ def plot_needle(
         latex_labels: Whether the labels are LaTeX, as in [`plot_tradeoff`][kvcomp.plot_tradeoff].
         width: The width of the new figure, in inches.
     """
+    results = with_later_columns(results)
     results = series.across_lengths(results)
     series.check_one_setting(results)
     cells = named(results[CELL_COLUMNS].drop_duplicates())
@@ -135,6 +141,7 @@ def plot_diagnostics(
         latex_labels: Whether the labels are LaTeX, as in [`plot_tradeoff`][kvcomp.plot_tradeoff].
         width: The width of the new figure, in inches.
     """
+    results = with_later_columns(results)
     maps = _Diagnostics(results, labels, latex_labels)
     width = style.checked_width(width, axes, _DIAGNOSTICS_WIDTH)
     if axes is None:

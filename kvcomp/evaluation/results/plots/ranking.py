@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from kvcomp.evaluation.results.columns import CELL_COLUMNS, chosen_metric
+from kvcomp.evaluation.results.columns import CELL_COLUMNS, chosen_metric, with_later_columns
 from kvcomp.evaluation.results.comparison import check_one_row_each, held_sizes, on_same_questions
 from kvcomp.evaluation.results.plots import series, style
 from kvcomp.evaluation.results.plots.series import Appearance
@@ -36,6 +36,7 @@ def plot_ranking(
 
     It returns the axes. The arguments are those of [`plot_tradeoff`][kvcomp.plot_tradeoff].
     """
+    results = with_later_columns(results)
     rows = _Rows(results, metric, labels, latex_labels, colors, highlight)
     if ax is not None:
         return rows.draw_overall(style.axes_or_new(ax, width), grow=False)
@@ -64,6 +65,7 @@ def plot_tasks(
         axes: The axes to draw on, one for each task. By default a new figure is made.
         labels: The text to show for a press, a size, a task or the metric, by its name.
     """
+    results = with_later_columns(results)
     rows = _Rows(results, metric, labels, latex_labels, colors, highlight)
     width = style.checked_width(width, axes, rows.tasks_width)
     if axes is None:
