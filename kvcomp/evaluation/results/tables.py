@@ -15,10 +15,10 @@ from kvcomp.evaluation.results.columns import (
     columns_of,
     number_text,
 )
-from kvcomp.evaluation.results.names import Cell, fraction_text, with_remarks
+from kvcomp.evaluation.results.names import Cell, fraction_text, joined, with_remarks
 
 TEXT_COLUMNS = ("press", "options")  # users' text, which is escaped and set flush left
-_NAMING_COLUMNS = (*TEXT_COLUMNS, "ratio", "budget", "byte fraction", "read fraction", "bits")
+_NAMING_COLUMNS = (*TEXT_COLUMNS, "ratio", "budget", "byte fraction", "read target", "bits")
 # The order of the measurements. One that is not named here comes after them.
 _ORDER = (
     *("score", "difference", "normalized_accuracy", "perplexity", "perplexity_difference"),
@@ -27,6 +27,8 @@ _ORDER = (
     *("cache_fraction", "at_peak", "first_token_seconds", "seconds_per_token", "tokens_per_second"),
     *(BATCH_THROUGHPUT, "peak_memory_bytes"),
 )
+_FLOAT32_SHARE = 2  # of a 16-bit cache, that the baseline of a float32 model holds
+_FLOAT32_NOTE = "none is held in float32 and the others in 16 bits, but every float read is 2 bytes"
 # The text area of LaTeX's article class, for a table in \footnotesize.
 _PAGE_POINTS, _PAGE_ROWS = 345, 45
 _LETTER_POINTS = 4.4
@@ -83,13 +85,15 @@ def blocks(table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
         if not (has_shares := has_targets or has_read_targets):
             shown = shown.drop(columns="measured")
         if not (has_read_targets or cells["selects"].any()):
-            shown = shown.drop(columns="read")
+            shown = shown.drop(columns="bytes read")
         elif has_shares:
-            shown = shown.rename(columns={"measured": "held"})
+            shown = shown.rename(columns={"measured": "bytes held"})
         if not (has_peaks or (has_bits and not has_shares)):  # another column says the same
             shown = shown.drop(columns="cache %")
         if not (cells["answered"] > cells["questions"]).any():
             shown = shown.drop(columns="answered")
+        if has_read_targets and (cells["measured_byte_fraction"] >= _FLOAT32_SHARE).any():
+            notes = joined([str(notes), _FLOAT32_NOTE])
         name = with_remarks("  ".join(map(str, setting)).strip(), str(notes))
         yield name, shown.loc[:, (shown != "").any()]
 
@@ -109,8 +113,9 @@ def _texts(cell: Cell, columns: list[Column]) -> dict[str, str]:
         "budget": text("budget"),
         "byte fraction": text("byte_fraction", fraction_text),
         "measured": text("measured_byte_fraction", _measured_share),
-        "read fraction": text("target_read_fraction", fraction_text),
-        "read": text("read_fraction", _measured_share),
+        "read target": text("target_read_fraction", fraction_text),
+        "bytes read": text("read_fraction", _measured_share),
+        "selector's budget": text("found_read_budget"),
         "bits": text("bits"),
         "questions": text("questions"),
         "answered": text("answered"),

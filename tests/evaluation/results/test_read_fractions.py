@@ -26,6 +26,7 @@ def results(tmp_path_factory):
     for (press, target, held_target), (score, read, held) in CELLS.items():
         row = {"score": score, "read_fraction": read, "selects": press != "evicts"}
         row |= {"measured_byte_fraction": held, "cache_bytes": round(held * 2e6)}
+        row |= {"found_read_budget": 48} if row["selects"] else {}
         sizes = {"target_read_fraction": target, "byte_fraction": held_target}
         write_cell(folder, press, None, [row] * 2, **sizes)
     return kvcomp.load_results(folder)
@@ -38,7 +39,8 @@ def test_cells_are_compared_and_ranked_at_equal_bytes_read(results):
     board = leaderboard(results)
     ranked = board[["group", "rank", "score"]][1:].to_numpy().tolist()
     assert ranked == [[1, 1, 0.9], [1, 2, 0.7], [2, 1, 0.5], [2, 2, 0.3]]
-    assert "| 1/2 | 1/2.0 | 1/8 | 1/8.7 |" in " ".join(tables.as_markdown(board).split())
+    shown = " ".join(tables.as_markdown(board).split())
+    assert "| 1/2 | 1/2.0 | 1/8 | 1/8.7 | 48 |" in shown and "none is held in float32" in shown
     assert "| 1/8 read | both, in 1/2 of the bytes |" in " ".join(
         kvcomp.paper_table(results, format="markdown", against=None).split()
     )
