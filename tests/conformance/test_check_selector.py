@@ -144,7 +144,7 @@ class Thresholded(MeanPages):
 @pytest.mark.parametrize(
     "press, family, lines",
     [
-        (MeanPages(0.75, dense_question=True), "llama", ["reads 0.2", "no size it equals no"]),
+        (MeanPages(0.75, dense_question=True), "llama", ["reads 0.2", "With no budget"]),
         (Thresholded(budget=24), "llama", ["also sized in another way"]),
         (Sampling(budget=16), "gemma2", ["Not checked without a size"]),
         (p.ComposedPress([p.KnormPress(budget=60), MeanPages(0.5)]), "llama", ["no share was"]),

@@ -118,6 +118,7 @@ def test_answers_are_those_of_entries_on_the_device(cuda, monkeypatch, case):
     family, before, bits = CASES[case]
     limit_tails(monkeypatch, 12)
     monkeypatch.setattr(cuda_graphs, "TAIL_LIMIT", 12)
+    monkeypatch.setattr(cuda_graphs, "_STEPS_PER_RECORDING", 4)
     bench, found, start = bench_on(family=family), [], scheduler._Batch.start
     rows, replays, ready_for = [], [], cuda_graphs.StepGraphs.ready_for
 

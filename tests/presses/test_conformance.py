@@ -117,7 +117,7 @@ SELECTING = [
     QUEST,
     p.LowBitKeysPress(0.5, window=4),
     p.RocketKVPress(0.9, answer_limit=4, window_size=4, kernel_size=5),
-    p.ShadowKVPress(0.5, rank=10, page_size=4, outliers=2),
+    p.ShadowKVPress(0.5, rank=10, page_size=4, outliers=2, local_chunks=1),
     p.VAttentionPress(QUEST, epsilon=0.3, sinks=2, window=2),
     p.PrefillDecodingPress(QUEST, decoding(SNAP)),
 ]

@@ -215,7 +215,7 @@ FORMULAS = [
     (p.TopPPress(budget=12, sinks=2, window=3), top_p),
     (p.LowBitKeysPress(0.6, window=1, on_host=False), low_bit_keys),
     (replace(ROCKET.resized(0.9), dense_layers=1), rocket),
-    (replace(SHADOW.resized(0.4), local_chunks=13, outliers=0, on_host=False), shadow),
+    (replace(SHADOW.resized(0.1), local_chunks=13, outliers=0, on_host=False), shadow),
     (p.ComposedPress([p.StreamingLLMPress(0.3), SHADOW]), shadow),
 ]
 
