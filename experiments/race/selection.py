@@ -7,6 +7,7 @@ import itertools
 import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -20,13 +21,16 @@ from experiments.race.turns import take_turn
 
 def attention(side: Side, job: Job) -> None:
     """All that the model's attention function does in a step, the choice of entries included."""
-    contexts, press = side.pipe.compress(job.contexts), side.press_of(job)
-    selected_bytes, dense_bytes = (_counted(side, job, contexts, x)[1] for x in (press, None))
+    contexts, presses = side.pipe.compress(job.contexts), {"": side.press_of(job), NO_PRESS: None}
+    for name, options in job.variants.items():
+        presses[name] = side.press_of(replace(job, press_options=job.press_options | options))
+    sizes = {
+        name: {"allocated": _counted(side, job, contexts, x)[1]} for name, x in presses.items()
+    }
     take_turn()
     while True:
-        selected = _timed(side, job, contexts, press) | {"allocated": selected_bytes}
-        dense = _timed(side, job, contexts, None) | {"allocated": dense_bytes}
-        take_turn(selected, {NO_PRESS: dense})
+        found = {name: _timed(side, job, contexts, x) | sizes[name] for name, x in presses.items()}
+        take_turn(found.pop(""), found)
 
 
 def operations(side: Side, job: Job) -> None:

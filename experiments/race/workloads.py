@@ -63,6 +63,7 @@ class Workload:
     options: dict[str, Any] = field(default_factory=dict)  # for our pipeline
     overrides: list[str] = field(default_factory=list)  # for the command
     # Further options, by name. In an answer workload our sides also run each, in every round.
+    # In an attention workload they are options of the press.
     variants: dict[str, dict[str, Any]] = field(default_factory=dict)
     stock_reads_context: bool = True  # in an answer workload; if not, it gets the question alone
     peer_runs_baseline: bool = False  # in a sweep; our command always does
@@ -178,6 +179,7 @@ def cpu_workloads(contexts: int | None = None, scale: float = 1) -> dict[str, Wo
             extra_rounds=4,
             press_options={"budget": max(48, int(512 * scale))},
             new_tokens=12,
+            variants={"by group": {"by_group": True, "own_page": True, "dense_layers": 0}},
             target=Target(f"kvcomp {NO_PRESS}", "kvcomp", 3, at_least=True),
         ),
         "decode_ada_0.9": _decode(long, "ada_snapkv", 0.9),

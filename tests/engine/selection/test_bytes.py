@@ -8,6 +8,7 @@ import torch
 
 import kvcomp
 import presses as p
+from experiments.race.meters import OperationCounter
 from kvcomp.engine.request import Request
 from kvcomp.engine.selection import lanes
 from tests.engine.selection.test_exact import TEXT, After, expected_for, request_on
@@ -166,3 +167,17 @@ def test_a_long_row_does_not_get_the_lanes_of_many_short_ones(model, monkeypatch
     bench.run((request_on(bench, x, press, length=1) for x in texts), max_rows=4)
     assert sizes[3][0] == 4
     assert [rows for rows, _ in sizes[4:]] == [1, 2]
+
+
+def test_a_step_allocates_nothing_that_grows_but_a_few_copies_of_the_scores(model):
+    bench, press, sizes = Bench(model), p.QuestPress(budget=48, dense_layers=0), []
+    for repeats in (2, 12):
+        [context], totals = bench.compress(TEXT * repeats, [press]), []
+        for count in (2, 3):
+            decoding = bench.decoding(count, eos_token_id=None)
+            with OperationCounter() as counter:
+                bench.run([Request(context, bench.question("?"), decoding)])
+            totals.append(counter.allocated)
+        sizes.append(totals[1] - totals[0])
+    scores = LAYERS * HEADS * 2 * 4 * (10 * len(TEXT) // 16)  # two query heads, in float32
+    assert scores <= sizes[1] - sizes[0] <= 5 * scores  # a copy of the index would be 16 times
