@@ -7,7 +7,7 @@ in `entries.py`.
 
 import copy
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,16 @@ from kvcomp.press.layer_view import LayerView
 from kvcomp.press.sharing import same_settings, shared
 
 Sized = TypeVar("Sized", bound="SizedPress")
+
+
+def check_not_overwritten(cls: type, *arguments: str) -> None:
+    """Refuse a subclass that sets one of its constructor's arguments as a class attribute."""
+    for name in arguments:
+        if isinstance(vars(cls).get(name), int | float) and name not in cls.__annotations__:
+            raise TypeError(
+                f"{cls.__name__}.{name} would be overwritten by the constructor. Pass it as an "
+                "argument, or make the class a dataclass and annotate it."
+            )
 
 
 @dataclass
@@ -37,15 +47,8 @@ class SizedPress(Press):
     compression_ratio: float = 0.0
     budget: int | None = field(default=None, kw_only=True)
 
-    _arguments: ClassVar[tuple[str, ...]] = ("compression_ratio", "budget")
-
     def __init_subclass__(cls) -> None:
-        for name in cls._arguments:
-            if isinstance(vars(cls).get(name), int | float) and name not in cls.__annotations__:
-                raise TypeError(
-                    f"{cls.__name__}.{name} would be overwritten by the constructor. Pass it as an "
-                    "argument, or make the class a dataclass and annotate it."
-                )
+        check_not_overwritten(cls, "compression_ratio", "budget")
 
     def __post_init__(self) -> None:
         check_size(self.compression_ratio, self.budget)

@@ -17,7 +17,7 @@ from kvcomp.press.base import Press
 from kvcomp.press.budget import check_count
 from kvcomp.press.layer_view import LayerView
 from kvcomp.press.query_view import QueryView, Selection
-from kvcomp.press.scorer import SizedPress
+from kvcomp.press.scorer import SizedPress, check_not_overwritten
 
 
 @dataclass
@@ -49,7 +49,10 @@ class SelectorPress(SizedPress):
     """
 
     in_bulk = True
-    _arguments = (*SizedPress._arguments, "dense_layers", "dense_question", "on_host")
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        check_not_overwritten(cls, "dense_layers", "dense_question", "on_host")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -32,6 +32,7 @@ _HOOKS = ("forward_hook", "__call__")
 # kvcomp calls or reads these on every press, and kvpress leaves the names free.
 _RESERVED: tuple[str, ...] = ("prepare", "finish", "walk", "having", "decodes", "cascades")
 _RESERVED += ("declared", "has_finish", "has_finish_decoding", "position_ids_in_use")
+_RESERVED += ("query_selector",)
 # What kvcomp's wrappers call or read on a scorer.
 _FOR_WRAPPERS = ("budget", "quota", "rank", "scores", "priorities", "protected", "unpruned")
 
