@@ -172,7 +172,7 @@ class _PrefillRow:
         elif self._phase.ends_turn and (rounded := aged(stack, rounding, seen)):
             stack, change = rounded, CHANGED  # what was said is rounded as in an answer
         context = Context(
-            replace(self._prompt, tokens=Tokens(tokens.ids, tokens.spans)),  # no pixels are held
+            replace(self._prompt, tokens=replace(tokens, embeddings=(), images=())),  # no pixels
             self._as_stored(stack, self.plans[index], bits),
             self._row.recurrent_states,
             self._row.model_rope_offset,

@@ -14,6 +14,7 @@ from kvcomp.errors import UnsupportedError
 
 EMBEDDED = -1  # in place of a token id: fed as an embedding
 
+_NOT_GIVEN: Any = None
 _TILED = ("idefics3", "smolvlm")  # square tiles, row by row, and then the whole picture
 _GRIDDED = ("qwen2_vl", "qwen2_5_vl")
 _SQUARE = ("gemma3",)
@@ -31,17 +32,35 @@ class Span(IntEnum):
     EMBEDDING = 5
 
 
+class Role(IntEnum):
+    """Whose message a token is in, the template's text around it included.
+
+    Saved contexts store these numbers.
+    """
+
+    UNKNOWN = 0  # where only ids were given
+    SYSTEM = 1  # also the tools' schemas, and all that precedes the first other message's words
+    USER = 2
+    ASSISTANT = 3
+    TOOL = 4
+
+
 @dataclass(frozen=True, eq=False)
 class Tokens:
     ids: Tensor  # [T]; EMBEDDED where the input is an embedding
     spans: Tensor  # [T] uint8
     embeddings: tuple[Tensor, ...] = ()  # joined, a row for each EMBEDDED id
     images: tuple[Any, ...] = ()
+    roles: Tensor = _NOT_GIVEN  # [T] uint8; by default all are unknown
+
+    def __post_init__(self) -> None:
+        if self.roles is _NOT_GIVEN:
+            object.__setattr__(self, "roles", torch.zeros_like(self.spans))
 
     @classmethod
-    def of(cls, ids: Sequence[int], span: Span) -> "Tokens":
+    def of(cls, ids: Sequence[int], span: Span, role: Role = Role.UNKNOWN) -> "Tokens":
         spans = torch.full((len(ids),), span, dtype=torch.uint8)
-        return cls(torch.tensor(ids, dtype=torch.long), spans)
+        return cls(torch.tensor(ids, dtype=torch.long), spans).said_by(role)
 
     @classmethod
     def of_embeddings(cls, embeddings: Tensor) -> "Tokens":
@@ -66,7 +85,19 @@ class Tokens:
             torch.cat([self.spans, other.spans]),
             self.embeddings + other.embeddings,
             self.images + other.images,
+            torch.cat([self.roles, other.roles]),
         )
+
+    def said_by(self, role: Role) -> "Tokens":
+        return replace(self, roles=torch.full_like(self.spans, role))
+
+    @property
+    def turns(self) -> Tensor:
+        """`[T]`: how many replies have ended before each token. So a turn ends with its reply."""
+        in_reply = self.roles == Role.ASSISTANT
+        follows_reply = in_reply.roll(1) & ~in_reply
+        follows_reply[:1] = False
+        return follows_reply.cumsum(0)
 
     def plain_ids(self) -> Tensor:
         """Ids that an embedding table or a logits processor accepts.
@@ -89,7 +120,8 @@ class Tokens:
         if embeddings:
             first, last = (int((self.ids[:end] == EMBEDDED).sum()) for end in (start, stop))
             embeddings = (torch.cat(embeddings)[first:last],)
-        return Tokens(self.ids[start:stop].clone(), self.spans[start:stop].clone(), embeddings)
+        ids, spans, roles = (x[start:stop].clone() for x in (self.ids, self.spans, self.roles))
+        return Tokens(ids, spans, embeddings, roles=roles)
 
 
 class Patches(NamedTuple):
