@@ -44,7 +44,7 @@ setup: $(READY)
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt torch
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,benchmarks,cluster,lm-eval,quantization]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,benchmarks,cluster,lm-eval,quantization,serve]'
 	touch $@
 
 # Its interpreter turns arrays into integers in a way that numpy deprecated and 2.4 may refuse.
