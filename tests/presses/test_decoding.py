@@ -157,17 +157,18 @@ def test_batches_several_questions_and_saved_contexts(pipe, press, tmp_path):
         {"max_new_tokens": 9},
     )
     alone = [
-        {"answers": [pipe(c, question=q, press=press, **settings)["answer"] for q in questions]}
+        [pipe(c, question=q, press=press, **settings)["answer"] for q in questions]
         for c in contexts
     ]
-    assert pipe(contexts, questions=questions, press=press, batch_size=2, **settings) == alone
-    assert alone[0] != pipe(CONTEXT, questions=questions, **settings)
+    together = pipe(contexts, questions=questions, press=press, batch_size=2, **settings)
+    assert [result["answers"] for result in together] == alone
+    assert alone[0] != pipe(CONTEXT, questions=questions, **settings)["answers"]
 
     compressed = pipe.compress(CONTEXT, press=press)
-    assert pipe(compressed, questions=questions, **settings) == alone[0]
+    assert pipe(compressed, questions=questions, **settings) == together[0]
     compressed.save(tmp_path / "context")
     loaded = kvcomp.CompressedContext.load(tmp_path / "context")
-    assert pipe(loaded, questions=questions, press=press, **settings) == alone[0]
+    assert pipe(loaded, questions=questions, press=press, **settings) == together[0]
     with pytest.raises(ValueError, match="Pass it again"):
         pipe(loaded, questions=questions)
     assert pipe.chat(CONTEXT, press=press, **settings).ask(questions[0]) == alone[0]["answers"][0]

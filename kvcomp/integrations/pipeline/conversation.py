@@ -89,7 +89,8 @@ class Conversation:
         decoding, length = item.decoding_press, options.max_new_tokens + len(closing.tokens)
         check_fits(builder.parts, "The conversation", past, item.questions, length, decoding)
         [answered] = run.answer([item], batch_size=None, keep_contexts=True)
-        [[ids]], past = answered.completions, answered.context or past  # under the chat's selector
+        [[(ids, _)]] = answered.completions
+        past = answered.context or past  # under the chat's selector
 
         # Feeding the finished turn in one call shows a press all of its queries.
         turn = replace(

@@ -44,6 +44,11 @@ class Item:
         return [question for _, own in self.prompts for question in own]
 
     @property
+    def prompt_tokens(self) -> list[int]:
+        """For each question: its tokens and its context's, evicted ones included."""
+        return [len(prompt.tokens) + len(x.lead) for prompt, own in self.prompts for x in own]
+
+    @property
     def decoding_press(self) -> Press | None:
         return decoding_press(self.context, self.options)
 

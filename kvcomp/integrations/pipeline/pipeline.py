@@ -77,6 +77,10 @@ class KVPressPipeline(Pipeline):
         contexts give a list of such results. As many run together as fit in memory, and no more
         than `batch_size` if that is given. With `num_return_sequences`, each answer is a list of
         texts.
+
+        Beside the answers, and shaped like them, are `prompt_tokens` (evicted ones included),
+        `completion_tokens` (an end token included) and `stop_reason`, which is `"end_token"`,
+        `"max_new_tokens"`, `"stop_string"` or `"stopping_criteria"`.
         """
         return self._results(context, batch_size, arguments, asking=True)
 
@@ -239,11 +243,22 @@ class KVPressPipeline(Pipeline):
                 settings = press_settings(answered.item.options.press)
                 context = replace(context, press_settings=settings)
             return CompressedContext(context)
-        texts = [[self._encoder.decode(ids) for ids in own] for own in answered.completions]
-        each = [text[0] if len(text) == 1 else text for text in texts]
-        is_plural = answered.item.options.questions is not None
-        prompt, _ = answered.item.prompts[0]
-        result: dict[str, Any] = {"answers": each} if is_plural else {"answer": each[0]}
+        item, completions = answered.item, answered.completions
+        is_plural = item.options.questions is not None
+
+        def shaped(by_question: Iterable[list[Any]]) -> Any:
+            each = [own[0] if len(own) == 1 else own for own in by_question]
+            return each if is_plural else each[0]
+
+        texts = ([self._encoder.decode(x.ids) for x in own] for own in completions)
+        lengths = zip(item.prompt_tokens, completions, strict=True)
+        result = {
+            "answers" if is_plural else "answer": shaped(texts),
+            "prompt_tokens": shaped([length] * len(own) for length, own in lengths),
+            "completion_tokens": shaped([x.token_count for x in own] for own in completions),
+            "stop_reason": shaped([x.stop_reason for x in own] for own in completions),
+        }
+        prompt, _ = item.prompts[0]
         if truncated := prompt.truncated:
             result["truncated_tokens"] = truncated
         return result

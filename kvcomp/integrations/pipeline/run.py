@@ -19,7 +19,7 @@ from kvcomp.integrations.adapter.attachment import backend_in_force, check_no_pr
 from kvcomp.integrations.pipeline import selectors, stock_generate
 from kvcomp.integrations.pipeline.inputs import GivenContext, Item, given_selector, read_context
 from kvcomp.integrations.pipeline.options import Options
-from kvcomp.integrations.pipeline.stock_generate import Completions
+from kvcomp.integrations.pipeline.stock_generate import Completion, Completions
 from kvcomp.model import generation
 from kvcomp.prompt.builder import PromptBuilder
 from kvcomp.prompt.questions import Question
@@ -120,7 +120,9 @@ class Run:
             answered, number, asked = request.tag
             if request.decoding is not None:
                 question, sequence = divmod(number, self._sequences)
-                answered.completions[question][sequence] = answer.ids
+                answered.completions[question][sequence] = Completion(
+                    answer.ids, answer.stop_reason
+                )
             elif asked:
                 with self.lock:
                     answered.completions[number : number + len(asked)] = stock_generate.answer(
@@ -136,7 +138,8 @@ class Run:
     def _requests(self, answered: Answered) -> list[Request]:
         """A request's tag has its item, its place there, and any questions for `generate`."""
         item, options, requests = answered.item, self.options, []
-        answered.completions = [[[] for _ in range(self._sequences)] for _ in item.questions]
+        unanswered = Completion([], "max_new_tokens")
+        answered.completions = [[unanswered] * self._sequences for _ in item.questions]
         by_stock_loop, first = self._needs_stock_loop(item), 0
         for context, questions in self._contexts(item):
             if by_stock_loop and questions and self._stock_mode == generation.ASSISTED:

@@ -3,14 +3,15 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import StaticCache, StoppingCriteria, StoppingCriteriaList
+from transformers import MaxLengthCriteria, StaticCache, StoppingCriteria, StoppingCriteriaList
 
 from kvcomp.engine.context import Context
+from kvcomp.engine.sampling import StopReason
 from kvcomp.engine.stop_strings import StopStrings, StopWatcher
 from kvcomp.integrations.adapter.attachment import attached
 from kvcomp.integrations.adapter.cache import state_of
@@ -26,7 +27,18 @@ from kvcomp.model.tokens import EMBEDDED, Tokens
 
 _QUESTIONS_AT_ONCE = 32
 
-Completions = list[list[int]]  # one question's return sequences
+
+class Completion(NamedTuple):
+    ids: list[int]  # without the end token
+    stop_reason: StopReason
+
+    @property
+    def token_count(self) -> int:
+        """Of all that the model chose, an end token included."""
+        return len(self.ids) + (self.stop_reason == "end_token")
+
+
+Completions = list[Completion]  # one question's return sequences
 
 
 def answer(
@@ -59,9 +71,15 @@ def _generate(
     settings["disable_compile"] = "compile_config" not in settings  # each call has its own shapes
     if "streamer" in settings:
         settings["streamer"] = _CompletionOnly(settings["streamer"])
+    endings = _Endings(past, questions, settings)
+    criteria = StoppingCriteriaList(
+        x if isinstance(x, MaxLengthCriteria) else _Noted(x, "stopping_criteria", endings)
+        for x in settings.get("stopping_criteria") or ()
+    )
     if strings := generation_option(model, settings, "stop_strings"):
         at_stop = _AtStopString(StopStrings(template.tokenizer, strings), past, questions)
-        criteria = StoppingCriteriaList([*(settings.get("stopping_criteria") or ()), at_stop])
+        criteria.append(_Noted(at_stop, "stop_string", endings))
+    if criteria:
         settings |= {"stop_strings": None, "stopping_criteria": criteria}
     capacity = None if options.cache is None else caches.capacity(options.cache, parts.window)
     empty = None if capacity is None else StaticCache(parts.decoder.config, capacity)
@@ -85,9 +103,8 @@ def _generate(
         if settings["disable_compile"]:
             block.enter_context(torch.inference_mode())
         output = model.generate(**inputs, **{calls.CACHE_KEYWORD: cache}, **settings)
-    ends = set(settings.get("eos_token_id") or ())
     by_question = output[:, ids.shape[1] :].unflatten(0, (len(questions), -1)).tolist()
-    return [[list(takewhile(lambda x: x not in ends, row)) for row in own] for own in by_question]
+    return [[endings.completion(i, row) for row in own] for i, own in enumerate(by_question)]
 
 
 def _left_padded(rows: list[Tensor], value: int) -> Tensor:
@@ -111,6 +128,44 @@ def _embeddings_fed(parts: ModelParts, rows: Sequence[Tokens]) -> Iterator[None]
 
     with parts.root.get_input_embeddings().register_forward_hook(substitute) as handle:
         yield
+
+
+class _Endings:
+    """Why each reply ended. The output cannot tell, as `generate` pads it with end tokens."""
+
+    def __init__(
+        self, context: Tokens, questions: Sequence[Tokens], settings: dict[str, Any]
+    ) -> None:
+        self._prompt_length = len(context) + max(map(len, questions))
+        self._questions, self._most = len(questions), settings["max_new_tokens"]
+        self._end_tokens = set(settings.get("eos_token_id") or ())
+        self._halted: dict[tuple[int, ...], StopReason] = {}  # by the question's number and reply
+
+    def note(self, input_ids: Tensor, halts: Any, reason: StopReason) -> None:
+        rows_each = len(input_ids) // self._questions
+        for row in torch.as_tensor(halts).expand(len(input_ids)).nonzero()[:, 0].tolist():
+            if self._end_tokens.isdisjoint(reply := input_ids[row, self._prompt_length :].tolist()):
+                self._halted[(row // rows_each, *reply)] = reason
+
+    def completion(self, question: int, row: list[int]) -> Completion:
+        ids = list(takewhile(lambda x: x not in self._end_tokens, row))
+        if (reason := self._halted.get((question, *ids))) is not None:
+            return Completion(ids, reason)
+        if len(ids) < len(row):
+            return Completion(ids, "end_token")
+        return Completion(ids, "max_new_tokens" if len(ids) >= self._most else "stopping_criteria")
+
+
+class _Noted(StoppingCriteria):
+    """A criterion that tells the `endings` which replies it halts."""
+
+    def __init__(self, criterion: Any, reason: StopReason, endings: _Endings) -> None:
+        self._criterion, self._reason, self._endings = criterion, reason, endings
+
+    def __call__(self, input_ids: Tensor, scores: Any, **others: Any) -> Any:
+        halts = self._criterion(input_ids, scores, **others)
+        self._endings.note(input_ids, halts, self._reason)
+        return halts
 
 
 class _AtStopString(StoppingCriteria):

@@ -40,7 +40,7 @@ def test_each_answer_equals_the_reference_and_asking_it_alone(backend):
             pipe.model, prompt_ids(pipe, CONTEXT + question, "It is"), evictions, 6
         )
         assert answer == pipe.tokenizer.decode(ids, skip_special_tokens=True)
-        assert pipe(compressed, question=question, max_new_tokens=6) == {"answer": answer}
+        assert pipe(compressed, question=question, max_new_tokens=6)["answer"] == answer
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_a_datasets_column_a_dataset_and_a_generator(pipe):
     assert pipe(data, batch_size=2, **SHORT) == expected
     assert list(pipe(iter(contexts), question="?", batch_size=2, **SHORT)) == expected
     assert pipe([], question="?") == []
-    assert pipe(CONTEXT, questions=[]) == {"answers": []}
+    assert pipe(CONTEXT, questions=[])["answers"] == []
 
 
 @pytest.mark.parametrize("template", [True, False])
@@ -121,7 +121,7 @@ def test_an_empty_or_tiny_context_gets_an_answer(pipe, context, template):
 def test_end_tokens(pipe):
     ids = prompt_ids(pipe, CONTEXT)
     first, second, third = reference_greedy(pipe.model, ids, [], 3)
-    assert pipe(CONTEXT, max_new_tokens=0) == {"answer": ""}
+    assert pipe(CONTEXT, max_new_tokens=0)["answer"] == ""
     for ends, expected in [(first, []), ([2, third], [first, second]), ([second, 2], [first])]:
         pipe.model.generation_config.eos_token_id = ends
         assert pipe(CONTEXT)["answer"] == pipe.tokenizer.decode(expected)
@@ -283,7 +283,7 @@ def test_a_callers_own_functions_see_each_question_as_a_row_of_one_batch(pipe):
 
     allowed = pipe(CONTEXT, prefix_allowed_tokens_fn=lambda row, ids: [(a, b)[row]], **asking)
     assert allowed == pipe(CONTEXT, logits_processor=[by_row], **asking)
-    assert allowed == {"answers": ["aaa", "bbb"]}
+    assert allowed["answers"] == ["aaa", "bbb"]
 
 
 def test_a_seed_repeats_sampled_answers_whatever_the_batch(pipe):
