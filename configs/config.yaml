@@ -16,6 +16,7 @@ read_fraction: null  # or the share of them that a step reads, such as 1/8
 bits: null  # 8 or 4: store the kept entries in this many bits
 key_codec: null  # or store their keys by a codec: rotated2 to rotated8, minmax2 to minmax8, or half
 value_codec: null  # the same for their values
+protect: null  # system, or a list of roles, whose tokens the press must keep; or none
 limit: null  # the number of questions, spread evenly over the tasks
 seed: 0
 system_prompt: null  # a system message before every context
@@ -41,6 +42,8 @@ model:
   use_chat_template: true  # false overrides a benchmark that uses it
   enable_thinking: false
   chat_template_kwargs: {}  # the chat template's own variables, such as reasoning_effort
+  chat_template: null  # Jinja, in place of the tokenizer's own
+  response_template: null  # the same for what parses a reply's tool calls and reasoning
   kwargs: {}  # for from_pretrained
 
 hydra:

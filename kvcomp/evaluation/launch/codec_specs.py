@@ -73,13 +73,7 @@ class CellCodecs:
             )
         if wraps:
             codecs, sides = self.around, {side: side for side in self.around}
-            wrapper = {"_target_": "kvcomp.CodedPress", "press": spec.config or None}
-            spec = replace(
-                spec,
-                config=wrapper | {side: codec.config for side, codec in codecs.items()},
-                size_paths=[f"press.{path}" for path in spec.size_paths],
-                read_paths=[f"press.{path}" for path in spec.read_paths],
-            )
+            spec = spec.inside("kvcomp.CodedPress", **{x: codecs[x].config for x in codecs})
         else:
             codecs, sides = {path: x for path, x in self.inside.items() if x}, self.sides
         places = tuple(f"{path}." for path in self.inside)

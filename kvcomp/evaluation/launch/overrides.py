@@ -19,7 +19,7 @@ Axes = dict[str, list[Override]]
 
 _MAX_CELLS = 5_000
 # Options by their last names, a user's own included.
-_ONE_TEXT = ("question", "answer_prefix", "prompt", "system_prompt", "instruction")
+_ONE_TEXT = ("question", "answer_prefix", "prompt", "system_prompt", "instruction", "chat_template")
 _PATHS = ("path", "name", "weights", "folder", "prompts", "tools")
 
 

@@ -30,6 +30,8 @@ _LOADING_OPTIONS: dict[str, Any] = {
     "revision": None,
     "device": "auto",
     "dtype": "auto",
+    "chat_template": None,
+    "response_template": None,
     "kwargs": {},
 }
 
@@ -147,8 +149,8 @@ def _refuse_loading_options(options: Options) -> None:
     for key, unset in _LOADING_OPTIONS.items():
         if (value := getattr(options.model, key)) != unset:
             raise ValueError(
-                f"model.{key}={value} says how to load a model, and one was given that is loaded "
-                "already."
+                f"model.{key}={value!s:.60} says how to load a model, and one was given that is "
+                "loaded already."
             )
 
 

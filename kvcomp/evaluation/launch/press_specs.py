@@ -19,7 +19,7 @@ from omegaconf.errors import InterpolationResolutionError
 
 from kvcomp.evaluation.launch.codec_specs import CellCodecs
 from kvcomp.evaluation.launch.compose import Cell
-from kvcomp.evaluation.results.names import BASELINE, CODEC_OPTIONS, QUANTIZED, flatten
+from kvcomp.evaluation.results.names import BASELINE, CODEC_OPTIONS, PROTECT, QUANTIZED, flatten
 from kvcomp.evaluation.sweep.build import FoundSize, build_press, part_at, resized
 from kvcomp.evaluation.sweep.options import Options, parse_fraction
 from kvcomp.evaluation.sweep.spec import PressSpec
@@ -43,8 +43,16 @@ def press_spec(cell: Cell, options: Options) -> PressSpec:
     """The cell's config gains the sizes and the codecs as the press is to read them."""
     _settle_sizes(cell, options)
     codecs = CellCodecs.take(cell, options, _codec_paths(cell))
-    has_press = cell.config.get("press")
-    return codecs.applied(_sized_spec(cell, options) if has_press else _without_press(options))
+    if not cell.config.get("press"):
+        return codecs.applied(_without_press(options))
+    return codecs.applied(_protected(_sized_spec(cell, options), options.protected_roles))
+
+
+def _protected(spec: PressSpec, roles: list[str]) -> PressSpec:
+    if not roles:
+        return spec
+    spec = spec.inside("kvcomp.ProtectedPress", roles=roles)
+    return replace(spec, options=spec.options | {PROTECT: "+".join(roles)})
 
 
 def _sized_spec(cell: Cell, options: Options) -> PressSpec:

@@ -20,7 +20,7 @@ from kvcomp.evaluation.results.columns import (
     STORED_TYPES,
     Column,
 )
-from kvcomp.evaluation.results.names import BASELINE, CODEC_OPTIONS, QUANTIZED, differences
+from kvcomp.evaluation.results.names import BASELINE, CODEC_OPTIONS, PROTECT, QUANTIZED, differences
 
 _NULLABLE = {pa.bool_(): pd.BooleanDtype()}
 
@@ -207,7 +207,7 @@ def _cell_fields(cells: dict[str, store.Record]) -> list[dict[str, Any]]:
             **{name: cell.get(name) for name in ("byte_fraction", "target_read_fraction", "bits")},
             **{name: cell.get(name) or "" for name in CODEC_OPTIONS},
             "setting": settings[cell["setting"]],
-            "press_options": _with_codecs(options[key], cell),
+            "press_options": _with_wrappers(options[key], cell),
             "cell_id": key,
             "config": cell["config"],
         }
@@ -215,10 +215,11 @@ def _cell_fields(cells: dict[str, store.Record]) -> list[dict[str, Any]]:
     ]
 
 
-def _with_codecs(options: str, cell: store.Record) -> str:
-    """A cell's codecs are named last, and also where all cells of its press have the same."""
-    codecs = [f"{side}={cell[side]}" for side in CODEC_OPTIONS if cell.get(side)]
-    return " ".join([*(x for x in options.split(" ") if x not in codecs), *codecs]).strip()
+def _with_wrappers(options: str, cell: store.Record) -> str:
+    """Protection and codecs are named last, and also where all cells of a press have the same."""
+    given = {PROTECT: cell["options"].get(PROTECT)} | {x: cell.get(x) for x in CODEC_OPTIONS}
+    last = [f"{name}={value}" for name, value in given.items() if value]
+    return " ".join([*(x for x in options.split(" ") if x not in last), *last]).strip()
 
 
 def _without_press(config: dict[str, Any]) -> dict[str, Any]:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 BASELINE = "none"
 QUANTIZED = "quantized"  # no press, but fewer bits
 CODEC_OPTIONS = ("key_codec", "value_codec")
+PROTECT = "protect"  # the option of a cell whose press must keep some roles' tokens
 AVERAGE = "average"  # the column of a paper's table that joins its tasks
 SEPARATOR = "; "  # between remarks
 

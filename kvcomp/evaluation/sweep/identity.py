@@ -92,7 +92,7 @@ def _describe_setting(setting: Setting, model: dict[str, Any], benchmark: Benchm
         "benchmark": _as_stored(config),
         "benchmark_version": benchmark.version,
         "prefill_chunk_size": setting.prefill_chunk_size,
-        "code": keys.of_kvcomp(*NO_EFFECT, "evaluation/harness")[:_LENGTH],
+        "code": keys.of_kvcomp(*NO_EFFECT, "evaluation/harness", "evaluation/serve")[:_LENGTH],
         # Without a build label such as "+cpu", so that another machine can resume.
         "versions": {name: version(name).partition("+")[0] for name in ("torch", "transformers")},
     }

@@ -13,6 +13,7 @@ import psutil
 import torch
 import transformers
 from filelock import BaseFileLock, FileLock, Timeout
+from jinja2 import TemplateError
 from torch import nn
 
 from kvcomp.attention.backend import check_backend
@@ -20,6 +21,7 @@ from kvcomp.errors import UnsupportedError
 from kvcomp.evaluation.sweep.options import ModelOptions
 from kvcomp.integrations.pipeline.pipeline import TASK, KVPressPipeline
 from kvcomp.keys import digest, of_files
+from kvcomp.model.chat import ChatTemplate, in_standard_form
 from kvcomp.model.config import position_limit
 from kvcomp.model.identity import weights_key
 from kvcomp.model.parts import ModelParts
@@ -32,6 +34,7 @@ from kvcomp.model.peft_adapters import (
 
 _AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 _NOT_KEYED = {"device", "cuda_graphs"}
+_TEMPLATES = {"chat_template", "response_template"}
 # The last pipeline that this process loaded, for its next job.
 _last_loaded: dict[str, KVPressPipeline] = {}
 
@@ -69,6 +72,7 @@ class Model:
         self._dtype = _choose_dtype(options.dtype, self.device)
         try:
             self._read_files()
+            self._set_templates()
         except (OSError, ValueError, ImportError, UnsupportedError) as error:
             raise ValueError(f"model.name={options.name} cannot be loaded. {error}") from error
 
@@ -109,6 +113,24 @@ class Model:
                 adapter.base, revision=revision, trust_remote_code=trusted
             )
 
+    def _set_templates(self) -> None:
+        for name, template in self._templates.items():
+            if in_standard_form(self.tokenizer) is not self.tokenizer:
+                raise ValueError(f"Its tokenizer is mistral-common's, which takes no model.{name}.")
+            setattr(self.tokenizer, name, template)
+        try:
+            if "chat_template" in self._templates:
+                ChatTemplate(self.tokenizer).before_reply()
+        except TemplateError as error:
+            raise ValueError(f"model.chat_template fails. {error}") from error
+        if "response_template" in self._templates:
+            self.tokenizer.parse_response("", prefix="")  # which checks the template
+
+    @property
+    def _templates(self) -> dict[str, Any]:
+        """Those that the options give in place of the tokenizer's own."""
+        return self._options.model_dump(include=_TEMPLATES, exclude_none=True)
+
     @property
     def max_length(self) -> int | None:
         """The positions that a prompt and its answer may take."""
@@ -117,7 +139,8 @@ class Model:
 
     def describe(self) -> dict[str, Any]:
         """What results depend on. Where and how it runs is left out, so that any run can resume."""
-        config = self._options.model_dump(exclude=_NOT_KEYED)
+        config = self._options.model_dump(exclude=_NOT_KEYED | _TEMPLATES)
+        config |= {name: digest(x)[:8] for name, x in self._templates.items()}  # tables show these
         if not config["chat_template_kwargs"]:
             del config["chat_template_kwargs"]
         return config | {"dtype": self._dtype, "fingerprint": self._fingerprint}
@@ -138,7 +161,7 @@ class Model:
         device_map = kwargs.pop("device_map", None)
         if device_map in _AUTOMATIC_MAPS and "max_memory" not in kwargs:
             kwargs["max_memory"] = _memory_to_map(self._options.device, self.device, self._workers)
-        return transformers.pipeline(  # type: ignore[call-overload]
+        pipe = transformers.pipeline(  # type: ignore[call-overload]
             TASK,
             model=self._name,
             # Left to itself, `pipeline` would look for the base at the adapter's revision.
@@ -150,6 +173,9 @@ class Model:
             **({"device_map": device_map} if device_map else {"device": self.device}),
             **self._source,
         )
+        if self._options.chat_template and getattr(pipe.processor, "chat_template", None):
+            pipe.processor.chat_template = self._options.chat_template  # it comes first
+        return pipe
 
 
 def _fingerprint_of(

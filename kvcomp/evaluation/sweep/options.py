@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from kvcomp.errors import unknown
+from kvcomp.evaluation.option_checks import listed
 from kvcomp.model.chat import template_variables
 
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -86,6 +87,10 @@ class ModelOptions(_Strict):
     chat_template_kwargs: dict[str, Any] = Field(
         description="is set as +model.chat_template_kwargs.KEY=VALUE"
     )
+    chat_template: _OptionalText = None
+    response_template: dict[str, Any] | None = Field(
+        default=None, description="must be a mapping, as in configs/model/smollm2_tools.yaml"
+    )
     kwargs: dict[str, Any] = Field(description="is set as +model.kwargs.KEY=VALUE")
 
     @model_validator(mode="after")
@@ -103,6 +108,11 @@ class ModelOptions(_Strict):
             raise ValueError("Set model.enable_thinking, and not that key of chat_template_kwargs.")
         if self.chat_template_kwargs and not self.use_chat_template:
             raise ValueError("model.chat_template_kwargs needs model.use_chat_template=true.")
+        if self.chat_template is not None and "messages" not in self.chat_template:
+            raise ValueError(
+                "model.chat_template must be the text of a Jinja template that reads `messages`; "
+                f"got {self.chat_template!r:.60}."
+            )
         return self
 
 
@@ -153,6 +163,9 @@ class Options(Setting):
     )
     key_codec: _OptionalCodec
     value_codec: _OptionalCodec
+    protect: str | list[str] | None = Field(
+        default=None, description="must be a role such as system, a list of roles, or none"
+    )
     stand_in_for_kvpress: _Switch
 
     @model_validator(mode="after")
@@ -176,6 +189,12 @@ class Options(Setting):
         """Those that are given."""
         both = {"byte_fraction": self.byte_fraction, "read_fraction": self.read_fraction}
         return {name: share for name, share in both.items() if share is not None}
+
+    @property
+    def protected_roles(self) -> list[str]:
+        if self.protect in (None, "none"):
+            return []
+        return sorted(listed(self.protect))
 
     @property
     def setting(self) -> Setting:

@@ -1,7 +1,7 @@
 """What a job is given, and what it gives back: the border between `launch` and `sweep`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from kvcomp.evaluation.benchmarks.base import Benchmark
@@ -32,6 +32,15 @@ class PressSpec:
     # The names of the codecs that are in the config.
     key_codec: str | None = None
     value_codec: str | None = None
+
+    def inside(self, wrapper: str, **arguments: Any) -> "PressSpec":
+        """With its press as the `press` of the class at this import path."""
+        return replace(
+            self,
+            config={"_target_": wrapper, "press": self.config or None, **arguments},
+            size_paths=[f"press.{path}" for path in self.size_paths],
+            read_paths=[f"press.{path}" for path in self.read_paths],
+        )
 
     def __str__(self) -> str:
         sizes = {

@@ -1,0 +1,45 @@
+# SmolLM2's own chat template has no place for tools. Without any, this one gives the same text.
+name: HuggingFaceTB/SmolLM2-135M-Instruct  # or SmolLM2-360M-Instruct, or SmolLM2-1.7B-Instruct
+chat_template: |-
+  {%- set has_system = messages[0].role == 'system' -%}
+  {{- '<|im_start|>system\n' -}}
+  {%- if has_system -%}
+    {{- messages[0].content -}}
+  {%- else -%}
+    {{- 'You are a helpful AI assistant named SmolLM, trained by Hugging Face' -}}
+  {%- endif -%}
+  {%- if tools -%}
+    {{- '\n\nYou have access to the following tools:\n<tools>' + tools | tojson + '</tools>\n\n' -}}
+    {{- 'To call tools, reply in this format and with no other text:\n' -}}
+    {{- '<tool_call>[{"name": "tool_name", "arguments": {"argument": "value"}}]</tool_call>' -}}
+  {%- endif -%}
+  {{- '<|im_end|>\n' -}}
+  {%- for message in (messages[1:] if has_system else messages) -%}
+    {%- if message.role == 'tool' and tools -%}
+      {%- set result = message.content if message.content is string else message.content | tojson -%}
+      {{- '<|im_start|>user\n<tool_response>' + result + '</tool_response>' -}}
+    {%- else -%}
+      {{- '<|im_start|>' + message.role + '\n' + (message.content or '') -}}
+    {%- endif -%}
+    {%- for call in message.tool_calls or [] -%}
+      {{- '<tool_call>[' if loop.first else ', ' -}}
+      {{- {'name': call.function.name, 'arguments': call.function.arguments} | tojson -}}
+      {{- ']</tool_call>' if loop.last else '' -}}
+    {%- endfor -%}
+    {{- '<|im_end|>\n' -}}
+  {%- endfor -%}
+  {%- if add_generation_prompt -%}
+    {{- '<|im_start|>assistant\n' -}}
+  {%- endif -%}
+response_template:
+  defaults: {role: assistant}
+  start_anchor: "<|im_start|>assistant\n"
+  fields:
+    tool_calls:
+      open: <tool_call>
+      # A second list would replace the first. This way, a reply with two stays text.
+      close_pattern: </tool_call>(?!.*<tool_call>)
+      content: json
+      transform_each: true
+      transform: {type: function, function: {name: "{name}", arguments: "{arguments}"}}
+    content: {close: <|im_end|>, content: text, repeats: true, join: "\n"}
