@@ -1,0 +1,1 @@
+"""`kvcomp-serve`: one model under one press, for clients that speak OpenAI's protocol."""

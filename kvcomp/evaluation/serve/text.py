@@ -1,0 +1,53 @@
+"""An answer's text while it is written. The pieces join to what the whole answer would give."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tokenizers.decoders import DecodeStream
+
+
+def decoded(tokenizer: Any, ids: Sequence[int], skip_special_tokens: bool) -> str:
+    """With no clean-up of spaces, which would change text that has been sent."""
+    return str(tokenizer.backend_tokenizer.decode(list(ids), skip_special_tokens))
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Any, skip_special_tokens: bool) -> None:
+        self._backend, self._stream = (
+            tokenizer.backend_tokenizer,
+            DecodeStream([], skip_special_tokens),
+        )
+
+    def add(self, token: int) -> str:
+        """The text that it completes. A character may take several tokens."""
+        return self._stream.step(self._backend, token) or ""
+
+
+def before_stop(text: str, stops: Sequence[str]) -> str:
+    """As OpenAI does, leave out the first stop string and all that follows it."""
+    return text[: min((i for x in stops if (i := text.find(x)) >= 0), default=len(text))]
+
+
+class StreamedText:
+    """One text of a stream, which holds back what may be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str] = ()) -> None:
+        self._stops, self._sent, self._held = stops, list[str](), ""
+
+    def add(self, text: str) -> str:
+        """What can be sent now."""
+        text = self._held + text
+        end = len(before_stop(text, self._stops))
+        end = next((i for i in range(end) if self._may_begin_stop(text[i:])), end)
+        self._sent.append(text[:end])
+        self._held = text[end:]
+        return text[:end]
+
+    def rest_of(self, whole: str) -> str:
+        """What is left to send, once the answer has ended and is known to be `whole`."""
+        if not whole.startswith(sent := "".join(self._sent)):
+            raise RuntimeError("The streamed text is not how the whole reply begins.")
+        return whole[len(sent) :]
+
+    def _may_begin_stop(self, text: str) -> bool:
+        return any(stop.startswith(text) for stop in self._stops)
