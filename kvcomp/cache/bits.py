@@ -89,7 +89,8 @@ def in_bits(slabs: Sequence[Slab], codec: MinMaxCodec, earlier: Sequence[Slab] =
 def _in_chunks(
     slabs: Sequence[Slab], codec: MinMaxCodec, earlier: Sequence[Slab], chunks: int
 ) -> Layers:
-    runs = {side: _stored_runs([*earlier, *slabs], codec, side) for side in SIDES}
+    known = [*earlier, *slabs]
+    runs = {side: {codec: _Run(codec, side)} | _stored_runs(known, side) for side in SIDES}
     newest = {side: own[max(own, key=_run_number)] for side, own in runs.items()}
     renewed = _renewed(slabs, list(newest.values()))
     if renewed and chunks > 1:  # the oldest entries first, as if they had come in chunks
@@ -101,9 +102,18 @@ def _in_chunks(
         return done
     for run in renewed:
         newest[run.side] = runs[run.side][run.codec] = run
-    # Segments are joined without their tables, as slabs may differ in their layers.
-    bare = [Slab(x.layers, _without_tables(_rounded(x, list(newest.values())))) for x in slabs]
-    return Layers(_with_tables(slab, runs) for slab in Layers(bare).joined().slabs)
+    return _joined([Slab(x.layers, _rounded(x, list(newest.values()))) for x in slabs], runs)
+
+
+def joined_within_runs(slabs: Sequence[Slab]) -> Layers:
+    """As `Layers.joined`, but also the slabs of one run, which each have a copy of its tables."""
+    return _joined(slabs, {side: _stored_runs(slabs, side) for side in SIDES})
+
+
+def _joined(slabs: Sequence[Slab], runs: dict[str, dict[MinMaxCodec, _Run]]) -> Layers:
+    """Segments are joined without their tables, as slabs may differ in their layers."""
+    bare = Layers(Slab(x.layers, without_tables(x.segment)) for x in slabs)
+    return Layers(_with_tables(slab, runs) for slab in bare.joined().slabs)
 
 
 def _warn_of_other_codecs(slabs: Sequence[Slab], own: MinMaxCodec) -> None:
@@ -122,8 +132,8 @@ def _run_number(codec: MinMaxCodec) -> int:
     return codec.run if isinstance(codec, BalancedMinMaxCodec) else 0
 
 
-def _stored_runs(slabs: Sequence[Slab], first: MinMaxCodec, side: str) -> dict[MinMaxCodec, _Run]:
-    runs = {first: _Run(first, side)}
+def _stored_runs(slabs: Sequence[Slab], side: str) -> dict[MinMaxCodec, _Run]:
+    runs: dict[MinMaxCodec, _Run] = {}
     for slab in slabs:
         coding = slab.segment.codings.get(side)
         if coding is not None and isinstance(codec := coding.codec, BalancedMinMaxCodec):
@@ -190,7 +200,8 @@ def _rounded(slab: Slab, runs: Sequence[_Run]) -> Segment:
     return segment
 
 
-def _without_tables(segment: Segment) -> Segment:
+def without_tables(segment: Segment) -> Segment:
+    """Without those of its runs. It is then stored like every other segment of these runs."""
     codings = {
         side: replace(x, tables={}) if isinstance(x.codec, BalancedMinMaxCodec) else x
         for side, x in segment.codings.items()

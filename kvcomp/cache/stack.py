@@ -76,12 +76,15 @@ class SegmentStack:
             return SegmentStack(in_bits(list(self._kept_slabs()), codec_for_bits(bits), before))
         return self if self.keep_masks is None else SegmentStack(Layers(self._kept_slabs()))
 
-    def in_16_bits(self, bits: int | None = None) -> "SegmentStack":
+    def in_16_bits(
+        self, bits: int | None = None, earlier: Sequence["SegmentStack"] = ()
+    ) -> "SegmentStack":
         """As `copied_out`, but a float32 model's vectors, ends and bias take 2 bytes each."""
         if bits is None:
             layers = Layers(Slab(x.layers, _halved(x.segment)) for x in self._kept_slabs()).joined()
         else:
-            layers = in_bits(list(self._kept_slabs()), MinMaxCodec(bits))
+            before = [slab for stack in earlier for slab in stack.layers.slabs]
+            layers = in_bits(list(self._kept_slabs()), MinMaxCodec(bits), before)
         return SegmentStack(Layers(Slab(own, x.with_16_bit_bias()) for own, x in layers.slabs))
 
     def _kept_slabs(self) -> Iterator[Slab]:

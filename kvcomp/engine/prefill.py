@@ -10,6 +10,8 @@ from itertools import zip_longest
 import torch
 
 from kvcomp.cache.aging import aged
+from kvcomp.cache.appending import DividedPast, appended
+from kvcomp.cache.layers import Layers
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.compression import Compression, Phase
 from kvcomp.engine.context import CHANGED, UNCHANGED, Context, PlannedContext, outcome_of
@@ -81,6 +83,10 @@ class _PrefillRow:
         self._selectors = [
             None if plan.press is None else plan.press.query_selector for plan in plans
         ]
+        self._presses = [plan.press for plan in plans]
+        # Of a turn that no press runs on: the past's entries that stay as they are, and all others.
+        self._lasting: tuple[SegmentStack, ...] = ()
+        self._changing: tuple[SegmentStack, ...] = ()
         if first.past is not None:
             past = outcome_of(first.past)
             assert isinstance(past, Context)
@@ -90,6 +96,10 @@ class _PrefillRow:
             self._prompt = replace(
                 past.prompt, tokens=said, pending=first.prompt.pending, frame=first.prompt.frame
             )
+            only_selects = isinstance(first.press, SelectorPress) and first.press.only_selects
+            if first.press is None or only_selects:
+                self._presses = [None]
+                self._divide_past()
         self._phase = Phase(
             prefills=first.past is None or first.recompress,
             ends_turn=first.past is not None,
@@ -103,6 +113,13 @@ class _PrefillRow:
         self._scores = first.scores_tokens
         self.likelihoods: list[Likelihood] = []  # if it scores: for each chunk, as are the bytes
         self._bytes_by_chunk: list[int] = []
+
+    def _divide_past(self) -> None:
+        parts, [stack] = self._runtime.parts, self._row.stacks
+        has_slid = parts.window is not None and self.plans[0].length >= parts.window
+        windowed = parts.windowed_layers if has_slid else frozenset[int]()
+        past = DividedPast.of(stack, windowed, bool(self._row.press_state.rounding))
+        self._lasting, self._changing = ((SegmentStack(Layers(x)),) if x else () for x in past)
 
     def chunks(self) -> Iterator[Tokens]:
         """Each is cut only once the one before it has been fed."""
@@ -118,21 +135,18 @@ class _PrefillRow:
             yield tokens.cut(start, stop)
 
     def _chunk_size(self) -> int | None:
-        if self.plans[0].is_fed_as_it_fits:
-            room = room_for(self._runtime.parts, self._row)
-            return None if room is None else max(room, 1)
-        return self.plans[0].chunk_size
+        plan = self.plans[0]
+        room = room_for(self._runtime.parts, self._row) if plan.is_fed_as_it_fits else None
+        return plan.chunk_size if room is None else max(min(room, plan.chunk_size or room), 1)
 
     def input_of(self, chunk: Tokens) -> RowInput:
-        runtime, self._fed = self._runtime, len(chunk)
-        presses = [plan.press for plan in self.plans]
+        runtime, presses, self._fed = self._runtime, self._presses, len(chunk)
         if self._row.seen and (self._row.press_rope_offset or closes_gaps(presses[0])):
             check_next_call(runtime.parts, self._row, len(chunk))
         if self._scores and self._row.seen and presses[0] and presses[0].decodes:
             self._phase = replace(self._phase, prefills=False, ends_turn=True)
-        self.compression = Compression(
-            self._row, len(chunk), presses, self._phase, runtime.keep_going
-        )
+        shown = replace(self._row, stacks=self._changing) if self._lasting else self._row
+        self.compression = Compression(shown, len(chunk), presses, self._phase, runtime.keep_going)
         if self._is_last_chunk:
             for result, plan in zip(self.compression.results, self.plans, strict=True):
                 result.on_finished = plan.on_compressed
@@ -161,7 +175,7 @@ class _PrefillRow:
             self._change = so_far.change
 
     def _context(self, index: int, stack: SegmentStack) -> Context | Failure:
-        press, bits, tokens = self.plans[index].press, self._bits[index], self._prompt.tokens
+        press, bits, tokens = self._presses[index], self._bits[index], self._prompt.tokens
         decoding_press = press if press is not None and press.decodes else None
         is_scored = self._scores and self._is_last_chunk  # joining at each chunk would be quadratic
         result = self.compression.results[index]
@@ -169,11 +183,15 @@ class _PrefillRow:
         change = self._change | self.compression.change_by(result, stack)
         if press is not None and self._phase.prefills:
             rounding = rounding_after(press, stack, seen, bits)
-        elif self._phase.ends_turn and (rounded := aged(stack, rounding, seen)):
+        elif self._phase.ends_turn and (rounded := aged(stack, rounding, seen, self._lasting)):
             stack, change = rounded, CHANGED  # what was said is rounded as in an answer
+        stack = self._as_stored(stack, self.plans[index], bits)
+        if self._lasting:
+            self._changing = (stack,)
+            stack = appended(self._lasting[0].layers.slabs, stack)
         context = Context(
             replace(self._prompt, tokens=replace(tokens, embeddings=(), images=())),  # no pixels
-            self._as_stored(stack, self.plans[index], bits),
+            stack,
             self._row.recurrent_states,
             self._row.model_rope_offset,
             result.press_rope_offset,
@@ -219,8 +237,8 @@ class _PrefillRow:
         # Between chunks, plain entries stay plain: a press could not encode them a second time.
         is_wide = next(stack.all_segments()).dtype.itemsize > 2
         if plan.in_16_bits and is_wide and (self._is_last_chunk or bits is not None):
-            return stack.in_16_bits(bits)
-        return stack if bits is None else stack.copied_out(bits)
+            return stack.in_16_bits(bits, self._lasting)
+        return stack if bits is None else stack.copied_out(bits, self._lasting)
 
 
 def next_prefill(

@@ -289,6 +289,8 @@ def test_position_ids_count_the_original_text_on_a_rerotated_context(pipe):
 
 def test_losing_narrow_keys_is_not_silent(pipe):
     chat = pipe.chat("Some text.", press=p.ThinKPress(0.5), max_new_tokens=1)
+    chat.ask("?")  # a turn alone leaves them narrow
+    chat = pipe.chat(chat.context, press=p.KnormPress(0.1), recompress=True, max_new_tokens=1)
     with pytest.warns(UserWarning, match="full width again"):
         chat.ask("?")
 
