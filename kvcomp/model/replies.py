@@ -9,6 +9,9 @@ from kvcomp.errors import UnsupportedError
 
 log = logging.getLogger(__name__)
 
+PARSING_ERRORS = (ValueError, TypeError, LookupError, RecursionError)
+_UNREAD_CALLS = "unread_calls"
+
 
 def response_template_of(tokenizer: Any, config: Any) -> Mapping[str, Any] | None:
     """The tokenizer's own, or the one that `transformers serve` has for such a model, if any."""
@@ -38,19 +41,64 @@ def reply_message(
     """The assistant's message, in the form that a chat template takes.
 
     `lead` has the ids from the assistant's header on, as the template may have begun the reply.
-    What cannot be parsed, such as a call that was cut off, stays text.
+    What cannot be parsed, such as a call that was cut off, stays text. The reasoning is then still
+    given apart, as a stream has sent it by that time.
     """
-    if response_template is not None:
+    templates = [] if response_template is None else [response_template]
+    for template in [*templates, *map(with_calls_as_text, templates)]:
         try:
-            parsed = tokenizer.parse_response(
-                list(ids) or "", response_template, prefix=list(lead), tools=list(tools) or None
-            )
-            if all(map(_is_call, parsed.get("tool_calls", ()))):
-                return {"role": "assistant", "content": ""} | parsed
-            raise ValueError("A call has no name, or its arguments are no mapping.")
-        except (ValueError, TypeError, LookupError, RecursionError) as error:
+            return _parsed(tokenizer, template, ids, lead, tools)
+        except PARSING_ERRORS as error:
             log.info(f"A reply stays text, as it cannot be parsed. {error}")
     return {"role": "assistant", "content": tokenizer.decode(ids, skip_special_tokens=True)}
+
+
+def with_calls_as_text(response_template: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A template under which whatever looks like a call is a part of the content."""
+    fields = dict(response_template["fields"])
+    calls = fields.pop("tool_calls", None)
+    if calls and fields.get("content", {"open": ""}).keys() & {"open", "open_pattern"}:
+        # Text outside all marks would be dropped. Named groups are allowed only with a transform.
+        marks = {name: x for name, x in calls.items() if name.startswith(("open", "close"))}
+        fields[_UNREAD_CALLS] = marks | {"transform": "{content}", "repeats": True}
+    return {**response_template, "fields": fields}
+
+
+def text_fields(response_template: Mapping[str, Any]) -> list[str]:
+    """Those whose value is what the model wrote there, less the white space around it."""
+    return [
+        name
+        for name, field in response_template["fields"].items()
+        if field.get("content", "text") == "text"
+        and not (field.get("transform") or field.get("content_args"))
+    ]
+
+
+def _parsed(
+    tokenizer: Any,
+    template: Mapping[str, Any],
+    ids: Sequence[int],
+    lead: Sequence[int],
+    tools: Sequence[Mapping[str, Any]],
+) -> dict[str, Any]:
+    """All stretches of a text are kept. Otherwise the last would replace those before it."""
+    fields, texts = template["fields"], text_fields(template)
+    repeated = {name: {**fields[name], "repeats": True, "join": None} for name in texts}
+    message = {"role": "assistant", "content": ""} | tokenizer.parse_response(
+        list(ids) or "",
+        {**template, "defaults": {}, "fields": {**fields, **repeated}},
+        prefix=list(lead),
+        tools=list(tools) or None,
+    )
+    if not all(map(_is_call, message.get("tool_calls", ()))):
+        raise ValueError("A call has no name, or its arguments are no mapping.")
+    for name in texts:
+        said = [x for x in message.pop(name, ()) if x]
+        if said or name == "content":
+            message[name] = fields[name].get("join", "\n").join(said)
+    if unread := message.pop(_UNREAD_CALLS, None):
+        message["content"] = "\n".join(filter(None, [message["content"], *unread]))
+    return message
 
 
 def _is_call(call: Any) -> bool:
