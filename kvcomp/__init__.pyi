@@ -36,6 +36,7 @@ from .integrations.pipeline.compressed_context import (
 )
 from .integrations.pipeline.conversation import Conversation as Conversation
 from .integrations.pipeline.pipeline import KVPressPipeline as KVPressPipeline
+from .integrations.pipeline.reply import Reply as Reply
 from .keys.digests import weights_digest as weights_digest
 from .press.base import Press as Press
 from .press.base import Progress as Progress

@@ -1,6 +1,9 @@
 """Saving a context and loading it, in the format that docs/formats.md gives."""
 
+import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from datetime import datetime
 from pathlib import Path
 from types import NoneType
 from typing import Any, NamedTuple, get_args, get_type_hints
@@ -26,9 +29,10 @@ from kvcomp.keys import unwatched
 from kvcomp.model.caches import RecurrentStates
 from kvcomp.model.calls import evaluating, modules_in_training
 from kvcomp.model.parts import ModelParts
-from kvcomp.model.tokens import EMBEDDED, Span, Tokens
+from kvcomp.model.tokens import EMBEDDED, Role, Span, Tokens
 from kvcomp.prompt.builder import Prompt
 from kvcomp.prompt.chat import QuestionFrame
+from kvcomp.prompt.messages import Transcript, checked_messages
 from kvcomp.tensor_files import read_any_version, write_tensors
 
 _FORMAT = "kvcomp context"
@@ -50,6 +54,8 @@ _HEADER_TYPES = {  # a key that may be None may also be missing, as it is in old
     "aliases": (dict,),
     "pending": (str,),
     "truncated": (int,),
+    "roles": (list, NoneType),
+    "transcript": (dict, NoneType),
 }
 
 
@@ -81,6 +87,12 @@ def write(context: Context, path: Path) -> None:
         "pending": prompt.pending,
         "truncated": prompt.truncated,
     }
+    roles, counts = prompt.tokens.roles.unique_consecutive(return_counts=True)
+    header["roles"] = list(zip(roles.tolist(), counts.tolist(), strict=True))
+    if (said := prompt.transcript) is not None:
+        with suppress(TypeError, ValueError):  # messages with embeddings are not JSON
+            as_text = json.dumps(vars(said) | {"now": said.now.isoformat()}, allow_nan=False)
+            header["transcript"] = json.loads(as_text)
     if prompt.variables:
         header["chat_template_kwargs"] = dict(prompt.variables)
     if prompt.frame is not None:
@@ -142,7 +154,8 @@ def _check_header(header: dict[str, Any], version: int) -> None:
         check_types(header["question_frame"], {x: get_args(hints[x]) or [hints[x]] for x in given})
 
 
-def _tokens(ids: Tensor, spans: Tensor, shift: int, move: int) -> Tokens:
+def _tokens(ids: Tensor, spans: Tensor, header: dict[str, Any]) -> Tokens:
+    shift, move = header["shift"], header["move"]
     is_list = ids.dtype in (torch.int32, torch.int64) and ids.ndim == 1 and len(ids) > 0
     require(is_list and ids.min() >= EMBEDDED, f"`ids`, which is {form(ids)}, holds no token ids")
     fits = spans.dtype == torch.uint8 and spans.shape == ids.shape and spans.max() <= max(Span)
@@ -150,12 +163,28 @@ def _tokens(ids: Tensor, spans: Tensor, shift: int, move: int) -> Tokens:
     require(not shift or (spans == Span.IMAGE).any(), f"`shift` is {shift}, and it has no image")
     next_id = len(ids) + shift + move
     require(0 <= next_id < 2**31, f"`shift` and `move` put the next token at position {next_id}")
-    return Tokens(ids.long(), spans)
+    runs = header.get("roles") or [(Role.UNKNOWN, len(ids))]
+    are_runs = all(role in tuple(Role) and type(count) is int and count > 0 for role, count in runs)
+    fits = are_runs and sum(count for _, count in runs) == len(ids)
+    require(fits, "its header's `roles` does not give a role for each of the `ids`")
+    roles, counts = torch.tensor(runs, dtype=torch.long).unbind(1)
+    return Tokens(ids.long(), spans, roles=roles.repeat_interleave(counts).to(torch.uint8))
+
+
+def _transcript(saved: dict[str, Any] | None) -> Transcript | None:
+    if saved is None:
+        return None
+    messages, tools, read = saved["messages"], saved["tools"], saved["read"]
+    are_lists = isinstance(messages, list) and isinstance(tools, list)
+    fits = are_lists and isinstance(read, str) and all(isinstance(x, dict) for x in tools)
+    require(fits, "its header's `transcript` does not hold messages, tools and a text")
+    messages = checked_messages(messages, "its `transcript`", may_be_from_arrow=False)
+    return Transcript(messages, tools, read, datetime.fromisoformat(saved["now"]))
 
 
 def _context(tensors: dict[str, Tensor], header: dict[str, Any]) -> Context:
     tensors |= {alias: tensors[name] for alias, name in header["aliases"].items()}
-    tokens = _tokens(tensors.pop("ids"), tensors.pop("spans"), header["shift"], header["move"])
+    tokens = _tokens(tensors.pop("ids"), tensors.pop("spans"), header)
     dtype = getattr(torch, header["model"]["dtype"].removeprefix("torch."))
     layers = {}
     for index, segments in header["segments"].items():
@@ -193,6 +222,7 @@ def _context(tensors: dict[str, Tensor], header: dict[str, Any]) -> Context:
         header.get("between_turns"),
         QuestionFrame(**header["question_frame"]) if "question_frame" in header else None,
         header.get("chat_template_kwargs") or {},
+        _transcript(header.get("transcript")),
     )
     rounding = aging.NO_ROUNDING
     if "answer_rounding" in header:

@@ -67,7 +67,7 @@ ANSWER_MARKS: tuple[Marks, ...] = (
 )
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 _OF_REASONING = re.compile("think|thought|reason", re.IGNORECASE)
-_FIELDS = ("thinking", "reasoning", "reasoning_content")  # of a message that has reasoning
+REASONING_FIELDS = ("thinking", "reasoning", "reasoning_content")  # of a message that has reasoning
 
 
 @dataclass(frozen=True)
@@ -146,6 +146,22 @@ class ChatTemplate:
     def reasoning(self) -> "Reasoning":
         return Reasoning(self.tokenizer)
 
+    @cached_property
+    def reasoning_only(self) -> dict[str, Any] | None:
+        """A response template that sets the reasoning apart, if the model has marks for it."""
+        own = (x for x in self.reasoning.marks if x[1] in self.reasoning.own_closings)
+        if not self.exists or (marks := next(own, None)) is None:
+            return None
+        reasoning, content = {"open": marks[0], "close": marks[1]}, {}
+        if marks == _CHANNELS:
+            reasoning = {"open": "<|channel|>analysis<|message|>", "close": "<|end|>"}
+            content = {"open": marks[1]}
+        read = (x for x in REASONING_FIELDS if re.search(rf"[.'\"]{x}\b", self._source))
+        return {
+            "start_anchor": self.before_reply().partition(marks[0])[0].strip(),
+            "fields": {next(read, "reasoning_content"): reasoning, "content": content},
+        }
+
     def around_context(self, is_image: Sequence[bool]) -> list[str | int]:
         """A user turn up to the end of its context: template text, and the index of each text.
 
@@ -208,7 +224,7 @@ class ChatTemplate:
 
     def content(self, parts: Sequence[str | None]) -> Any:
         """A message's texts and images, the latter as None, in the form that the template takes."""
-        if self._owner is self.processor:
+        if self.exists and self._owner is self.processor:
             return [{"type": "image"} if x is None else {"type": "text", "text": x} for x in parts]
         if None in parts:
             raise UnsupportedError(
@@ -222,6 +238,9 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] | None = None,
         opens_answer: bool = True,
     ) -> str:
+        if not self.exists:  # only a conversation of plain questions comes here
+            ends = {"user": self.before_reply(), "assistant": self.after_answer()}
+            return "".join(x["content"] + ends[x["role"]] for x in messages)
         options: dict[str, Any] = {"tools": tools} if tools else {}
         source = self._source_with_tools if tools else self._source
         if "enable_thinking" in source:  # a processor warns about a variable that is not used
@@ -326,7 +345,7 @@ class Reasoning:
     def _declared(self) -> Iterator[Marks]:
         """Those that a checkpoint names in its tokenizer's `response_template`."""
         fields = (getattr(self._tokenizer, "response_template", None) or {}).get("fields", {})
-        for name in _FIELDS:
+        for name in REASONING_FIELDS:
             opening, closing = (fields.get(name, {}).get(end) for end in ("open", "close"))
             if isinstance(opening, str) and isinstance(closing, str):
                 yield opening, closing
@@ -343,10 +362,10 @@ class Reasoning:
 
     def _rendered(self) -> Iterator[Marks]:
         """The tags that the chat template puts around the reasoning of a finished reply."""
-        if not any(name in self._template for name in _FIELDS):
+        if not any(name in self._template for name in REASONING_FIELDS):
             return
         thought, text = "kvcompthought", ""
-        reply = {"role": "assistant", "content": "."} | dict.fromkeys(_FIELDS, thought)
+        reply = {"role": "assistant", "content": "."} | dict.fromkeys(REASONING_FIELDS, thought)
         with suppress(Exception):  # a template may raise anything on a message that it dislikes
             text = self._tokenizer.apply_chat_template(
                 [{"role": "user", "content": "?"}, reply], tokenize=False

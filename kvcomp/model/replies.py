@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from kvcomp.errors import UnsupportedError
+from kvcomp.model.chat import ChatTemplate
 
 log = logging.getLogger(__name__)
 
@@ -14,12 +15,15 @@ _UNREAD_CALLS = "unread_calls"
 
 
 def response_template_of(tokenizer: Any, config: Any) -> Mapping[str, Any] | None:
-    """The tokenizer's own, or the one that `transformers serve` has for such a model, if any."""
+    """The tokenizer's own, or the one that `transformers serve` has for such a model.
+
+    Failing those, it is one that knows only the model's marks of reasoning, if it has any.
+    """
     from transformers.cli.serving.utils import get_response_template
 
     # It takes a model in transformers 5.17, and later its config.
     either: Any = SimpleNamespace(config=config, model_type=config.model_type)
-    return get_response_template(tokenizer, either)
+    return get_response_template(tokenizer, either) or ChatTemplate(tokenizer).reasoning_only
 
 
 def check_reads_calls(response_template: Mapping[str, Any] | None) -> None:

@@ -63,10 +63,9 @@ class Tokens:
         return cls(torch.tensor(ids, dtype=torch.long), spans).said_by(role)
 
     @classmethod
-    def of_embeddings(cls, embeddings: Tensor) -> "Tokens":
-        return replace(
-            cls.of([EMBEDDED] * len(embeddings), Span.EMBEDDING), embeddings=(embeddings,)
-        )
+    def of_embeddings(cls, embeddings: Tensor, role: Role = Role.UNKNOWN) -> "Tokens":
+        tokens = cls.of([EMBEDDED] * len(embeddings), Span.EMBEDDING, role)
+        return replace(tokens, embeddings=(embeddings,))
 
     @classmethod
     def of_model_input(cls, ids: Tensor, visual_ids: Sequence[int]) -> "Tokens":

@@ -1,7 +1,9 @@
 """Turning a context or a question, given as segments, into tokens inside the chat template."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -11,18 +13,24 @@ from torch import Tensor
 
 from kvcomp.errors import UnsupportedError
 from kvcomp.model.chat import ChatTemplate
+from kvcomp.model.generation import end_tokens
 from kvcomp.model.limits import check_embeddings
 from kvcomp.model.parts import ModelParts, embedding_format
 from kvcomp.model.peft_adapters import virtual_tokens
-from kvcomp.model.tokens import Span, Tokens
+from kvcomp.model.tokens import Role, Span, Tokens
 from kvcomp.prompt import images
 from kvcomp.prompt.chat import QuestionFrame, RenderedChat, ToolData, trimmed
-from kvcomp.prompt.encoder import TextEncoder
-from kvcomp.prompt.messages import Message, checked_messages, is_messages, with_system_prompt
+from kvcomp.prompt.encoder import Text, TextEncoder
+from kvcomp.prompt.messages import (
+    Message,
+    Transcript,
+    checked_messages,
+    is_messages,
+    with_system_prompt,
+)
+from kvcomp.prompt.roles import MessageEnds, role_of
 
-_Piece = tuple[str, Span] | Tokens
-
-_SPEAKERS = ("user", "system", "developer", "assistant")  # any other role is a tool's
+_Piece = Text | Tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +47,7 @@ class Prompt:
     between_turns: str | None = None
     frame: QuestionFrame | None = None  # after chat messages; it then takes the place of `pending`
     variables: Mapping[str, Any] = field(default_factory=dict)  # of the chat template
+    transcript: Transcript | None = None  # of chat messages that hold only text
 
 
 @dataclass(frozen=True)
@@ -61,7 +70,8 @@ class PromptBuilder:
             messages = with_system_prompt(checked_messages(context, name), system_prompt, name)
             prompt = self._from_messages(messages, tools, name)
         elif system_prompt is not None or tools or self._is_rewritten(context):
-            said = {"role": "user", "content": self._segments(context, name)}
+            segments = self.segments(context, name)
+            said = {"role": "user", "content": context if isinstance(context, str) else segments}
             prompt = self._from_messages(
                 with_system_prompt([said], system_prompt, name), tools, name
             )
@@ -69,6 +79,10 @@ class PromptBuilder:
                 prompt = self._as_plain_text(prompt)
         else:
             prompt = self._from_segments(context, name)
+        return self.as_context(prompt, max_length)
+
+    def as_context(self, prompt: Prompt, max_length: int | None = None) -> Prompt:
+        """With all that the first tokens of a row need, and the settings of the template."""
         if not len(prompt.tokens):
             prompt = replace(prompt, tokens=self._start_token())
         prompt = replace(
@@ -85,7 +99,8 @@ class PromptBuilder:
             prompt = _truncated(prompt, max_length)
         if self._virtual_tokens is None:
             return prompt
-        return replace(prompt, tokens=Tokens.of_embeddings(self._virtual_tokens) + prompt.tokens)
+        virtual = Tokens.of_embeddings(self._virtual_tokens, Role.SYSTEM)
+        return replace(prompt, tokens=virtual + prompt.tokens)
 
     def _is_rewritten(self, context: Any) -> bool:
         """Llama 3's template, for one, trims the white space around a message."""
@@ -100,7 +115,7 @@ class PromptBuilder:
         end = frame.before or ""
         is_plain = (frame.after, frame.unasked) == (closing, end.rstrip() + closing)
         if is_plain and frame.trims_end and _ends_in_users_text(prompt):
-            return Prompt(prompt.tokens, pending=end)
+            return Prompt(prompt.tokens, pending=end, transcript=prompt.transcript)
         return prompt
 
     @cached_property
@@ -108,28 +123,52 @@ class PromptBuilder:
         """Of a prompt-tuned model, which reads them before even the chat template's opening."""
         return virtual_tokens(self.parts)
 
-    def _from_messages(
+    @cached_property
+    def _message_ends(self) -> MessageEnds:
+        return MessageEnds(self.encoder, end_tokens(self.parts.root, self.template))
+
+    def rendered(
         self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], name: str
-    ) -> Prompt:
+    ) -> RenderedChat:
+        """Of messages that have been checked."""
         messages = [
             x | {"content": self._content(x, f"Message {number} of {name[0].lower()}{name[1:]}")}
             for number, x in enumerate(messages)
         ]
-        chat = RenderedChat(messages, tools, self.template, self.encoder, self.escape, name)
+        how = self.template, self.encoder, self._message_ends, self.escape
+        return RenderedChat(messages, tools, *how, name)
+
+    def check_has_template(self) -> None:
+        if not self.template.exists:
+            cause = "the tokenizer has none" if self.template.wanted else "use_chat_template is off"
+            raise ValueError(f"A system prompt, messages and tools need a chat template: {cause}.")
+
+    def _from_messages(
+        self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], name: str
+    ) -> Prompt:
+        self.check_has_template()
+        now, chat = self.template.now or datetime.now(), self.rendered(messages, tools, name)
         if chat.images:
             images.check_processor(self.parts, self.template.processor)
+        read, frame = chat.split()
         pieces: list[_Piece] = []
         remaining = iter(chat.images)
-        for piece in chat.pieces():
-            if isinstance(piece, Tensor):
-                pieces.append(Tokens.of_embeddings(piece))
-            elif chat.images and piece[1] == Span.TEMPLATE:
-                pieces += self._with_images(piece[0], remaining)
+        for piece in chat.pieces(0, len(read)):
+            if chat.images and isinstance(piece, Text) and piece.span == Span.TEMPLATE:
+                pieces += self._with_images(piece, remaining)
             else:
                 pieces.append(piece)
         if next(remaining, None) is not None:
             raise UnsupportedError("The chat template left out an image of the context.")
-        return Prompt(self._encode(pieces, at_start=True), frame=chat.frame)
+        tokens = self.encode(pieces, at_start=True)
+        if role_of(messages[-1]) == Role.TOOL:  # a user's header may begin as the assistant's does
+            tokens.roles[(tokens.roles == Role.ASSISTANT).flip(0).cumprod(0).flip(0).bool()] = (
+                Role.TOOL
+            )
+        if tokens.embeddings or tokens.images:  # which a compressed context must not keep alive
+            return Prompt(tokens, frame=frame)
+        transcript = Transcript(deepcopy(messages), deepcopy(tools), read, now)
+        return Prompt(tokens, frame=frame, transcript=transcript)
 
     def _content(self, message: Message, name: str) -> Any:
         """As segments. What a tool has returned as data stays so, for the template to print."""
@@ -137,14 +176,14 @@ class PromptBuilder:
         parts = content if isinstance(content, list | tuple) else [content]
         if content is None:
             return None
-        if message["role"] not in _SPEAKERS and not isinstance(content, str):
+        if role_of(message) == Role.TOOL and not isinstance(content, str):
             are_segments = (isinstance(x, Tensor) or images.is_image(x) for x in parts)
             if not any(are_segments) and all(_segment_of(x) is x for x in parts):
                 return ToolData(content) if parts is content else content
-        return self._segments([_segment_of(part) for part in parts], name)
+        return self.segments([_segment_of(part) for part in parts], name)
 
     def _from_segments(self, context: Any, name: str) -> Prompt:
-        segments = self._segments(context, name)
+        segments = self.segments(context, name)
         pictures = [segment for segment in segments if images.is_image(segment)]
         if pictures:
             images.check_processor(self.parts, self.template.processor)
@@ -156,7 +195,7 @@ class PromptBuilder:
             groups.append([])  # where the question will go
 
         pieces: list[_Piece] = []
-        remaining = iter(pictures)
+        remaining = ((x, Role.USER) for x in pictures)
         around = self.template.around_context([images.is_image(group) for group in groups])
         # Start tokens are not spelled, as a text may be tokenised otherwise after a special token.
         start = Tokens.of([] if self.template.exists else self.template.start_ids, Span.TEMPLATE)
@@ -164,13 +203,14 @@ class PromptBuilder:
             if isinstance(item, int):
                 pieces += self._pieces(groups[item], Span.TEXT)
             else:
-                pieces += (
-                    self._with_images(item, remaining) if pictures else [(item, Span.TEMPLATE)]
-                )
+                text = Text(item, Span.TEMPLATE)
+                pieces += self._with_images(text, remaining) if pictures else [text]
         if next(remaining, None) is not None:
             raise UnsupportedError("The chat template left out an image of the context.")
-        prompt = self._prompt(pieces, at_start=True)
-        return replace(prompt, tokens=start + prompt.tokens)
+        prompt = self._prompt(pieces)
+        tokens = (start + prompt.tokens).said_by(Role.USER)
+        tokens.roles[(tokens.spans == Span.TEMPLATE).cumprod(0).bool()] = Role.SYSTEM
+        return replace(prompt, tokens=tokens)
 
     def following(
         self, prompt: Prompt, templated: bool | None, thinking: bool | None
@@ -214,7 +254,7 @@ class PromptBuilder:
                     "again, or put that template back."
                 )
         if prompt.opening is None and not template.prints_date:
-            pieces = [(template.opening.rstrip(" "), Span.TEMPLATE)]
+            pieces = [Text(template.opening.rstrip(" "), Span.TEMPLATE)]
             # The last token may have merged with the context's first word.
             ids = self.encoder.encode(pieces, True, self.escape).ids[:-1][: len(prompt.tokens)]
             if not torch.equal(ids, prompt.tokens.ids[: len(ids)].cpu()):
@@ -230,7 +270,7 @@ class PromptBuilder:
 
         If any of the answer is given, reasoning that the template has opened is closed before it.
         """
-        segments = self._segments(question, name)
+        segments = self.segments(question, name)
         if any(map(images.is_image, segments)):
             raise UnsupportedError(f"{name} holds an image. Put images in the context.")
         if after.frame is None:
@@ -243,31 +283,42 @@ class PromptBuilder:
                     opening = opening.rstrip()
         else:
             opening, segments, closing = after.frame.around(segments, name)
-        if (given := answer_prefix + continuation) and self.template.exists:
-            end = self.template.reasoning.closing_after(closing if segments else opening + closing)
-            if not self.template.reasoning.is_written_in(given):
-                closing += end
+        if not segments:
+            opening, closing = "", opening + closing
+        follows_result = not segments and after.tokens.roles[-1:].tolist() == [Role.TOOL]
         pieces = [
-            (opening, Span.TEMPLATE),
+            Text(opening, Span.TEMPLATE, Role.USER),
             *self._pieces(segments, Span.QUESTION),
-            (closing, Span.TEMPLATE),
-            (answer_prefix, Span.ANSWER),
+            *self._between(closing, Role.TOOL if follows_result else Role.USER, Role.ASSISTANT),
+            *self.answer_start(closing, answer_prefix, continuation),
         ]
-        if continuation:
-            pieces.append((continuation, Span.TEXT))
-        return self._encode(pieces, at_start=False)
+        return self.encode(pieces, at_start=False)
+
+    def answer_start(self, header: str, answer_prefix: str, continuation: str = "") -> list[Text]:
+        """What follows the assistant's `header`, which may have opened the reasoning."""
+        reasoning, given = self.template.reasoning, answer_prefix + continuation
+        closes = given and self.template.exists and not reasoning.is_written_in(given)
+        pieces = [
+            Text(reasoning.closing_after(header) if closes else "", Span.TEMPLATE, Role.ASSISTANT),
+            Text(answer_prefix, Span.ANSWER, Role.ASSISTANT),
+            Text(continuation, Span.TEXT, Role.ASSISTANT),
+        ]
+        return [x for x in pieces if x.text]
+
+    def _between(self, text: str, first: Role, second: Role) -> list[Text]:
+        """The template's text from the words of one message to those of the next."""
+        end = self._message_ends.length_in(text, first)
+        return [Text(text[:end], Span.TEMPLATE, first), Text(text[end:], Span.TEMPLATE, second)]
 
     def next_turn(self, after: Prompt) -> Prompt:
-        """What ends an answer, and opens the next question of a conversation on that prompt."""
-        text = self.template.after_answer()
+        """What ends an answer in a conversation on that prompt. A question opens the next turn."""
+        end, header = self._between(self.template.after_answer(), Role.ASSISTANT, Role.USER)
+        tokens = self.encode([end], at_start=False)
         if after.frame is None:
-            return self._prompt([(text, Span.TEMPLATE)], at_start=False)
-        # A last line break may form one token with those that a question begins with.
-        end = self.encoder.offsets(text)[-1][1] if text[-1:].isspace() else len(text)
-        tokens = self._encode([(text[:end], Span.TEMPLATE)], at_start=False)
-        return Prompt(tokens, frame=after.frame.opening_a_turn(text[end:]))
+            return Prompt(tokens, pending=header.text)
+        return Prompt(tokens, frame=after.frame.opening_a_turn(header.text))
 
-    def _segments(self, given: Any, name: str) -> list[Any]:
+    def segments(self, given: Any, name: str) -> list[Any]:
         """Check the segments, and give embeddings the model's dtype."""
         segments = list(given) if isinstance(given, list | tuple) else [given]
         for index, segment in enumerate(segments):
@@ -293,27 +344,31 @@ class PromptBuilder:
         return segments
 
     def _pieces(self, segments: Iterable[str | Tensor], span: Span) -> list[_Piece]:
-        return [(x, span) if isinstance(x, str) else Tokens.of_embeddings(x) for x in segments]
+        return [
+            Text(x, span, Role.USER) if isinstance(x, str) else Tokens.of_embeddings(x, Role.USER)
+            for x in segments
+        ]
 
-    def _with_images(self, text: str, pictures: Iterator[Any]) -> Iterator[_Piece]:
+    def _with_images(self, text: Text, pictures: Iterator[tuple[Any, Role]]) -> Iterator[_Piece]:
         processor = self.template.processor
-        for index, between in enumerate(text.split(processor.image_token)):
+        for index, between in enumerate(text.text.split(processor.image_token)):
             if index:
-                yield images.tokens_of(self.parts, processor, next(pictures))
-            yield between, Span.TEMPLATE
+                picture, role = next(pictures)
+                yield images.tokens_of(self.parts, processor, picture).said_by(role)
+            yield text._replace(text=between)
 
-    def _prompt(self, pieces: list[_Piece], at_start: bool) -> Prompt:
-        pieces = [piece for piece in pieces if isinstance(piece, Tokens) or piece[0]]
+    def _prompt(self, pieces: list[_Piece]) -> Prompt:
+        pieces = [piece for piece in pieces if isinstance(piece, Tokens) or piece.text]
         pending = ""
-        if pieces and not isinstance(last := pieces[-1], Tokens) and last[1] == Span.TEMPLATE:
-            text = last[0].rstrip(" ")
-            pieces[-1], pending = (text, Span.TEMPLATE), last[0][len(text) :]
-        return Prompt(self._encode(pieces, at_start), pending)
+        if pieces and isinstance(last := pieces[-1], Text) and last.span == Span.TEMPLATE:
+            text = last.text.rstrip(" ")
+            pieces[-1], pending = last._replace(text=text), last.text[len(text) :]
+        return Prompt(self.encode(pieces, at_start=True), pending)
 
-    def _encode(self, pieces: Sequence[_Piece], at_start: bool) -> Tokens:
+    def encode(self, pieces: Sequence[_Piece], at_start: bool) -> Tokens:
         tokens = Tokens.of([], Span.TEXT)
         run: list[Any]
-        for is_text, group in groupby(pieces, lambda piece: isinstance(piece, tuple)):
+        for is_text, group in groupby(pieces, lambda piece: isinstance(piece, Text)):
             run = list(group)
             if is_text:
                 run = [self.encoder.encode(run, at_start and not len(tokens), self.escape)]
@@ -325,7 +380,7 @@ class PromptBuilder:
         known = [x for x in (tokenizer.bos_token_id, tokenizer.eos_token_id) if x is not None]
         if not known:
             raise ValueError("The context is empty, and the tokenizer has no token to start with.")
-        return Tokens.of(known[:1], Span.TEMPLATE)
+        return Tokens.of(known[:1], Span.TEMPLATE, Role.SYSTEM)
 
 
 def _ends_in_users_text(prompt: Prompt) -> bool:
@@ -371,4 +426,5 @@ def _truncated(prompt: Prompt, length: int) -> Prompt:
                 f"user's, and these messages have {len(tokens)} tokens. Leave some of them out."
             )
         frame = replace(frame, before="", unasked=frame.after)
-    return replace(prompt, tokens=kept, pending="", truncated=len(tokens) - length, frame=frame)
+    cut_off = len(tokens) - length
+    return replace(prompt, tokens=kept, pending="", truncated=cut_off, frame=frame, transcript=None)

@@ -6,9 +6,11 @@ text spells. So every special token in the rendered text is the template's own.
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from functools import cached_property
+from itertools import accumulate, groupby
 from typing import Any
 
 from jinja2 import TemplateError
@@ -16,10 +18,11 @@ from torch import Tensor
 
 from kvcomp.errors import UnsupportedError
 from kvcomp.model.chat import MARKER, MARKERS, ChatTemplate
-from kvcomp.model.tokens import Span
+from kvcomp.model.tokens import Role, Span, Tokens
 from kvcomp.prompt import images
-from kvcomp.prompt.encoder import TextEncoder, shared_start
+from kvcomp.prompt.encoder import Text, TextEncoder, shared_start
 from kvcomp.prompt.messages import Message, with_printable_calls
+from kvcomp.prompt.roles import Landmark, MessageEnds, Passage, landmarks_in, passages_of, role_of
 
 _QUESTION = MARKER.format(0)
 _USUAL_OPENINGS = (" A", "\nA", "\n\nA")  # of a question
@@ -76,33 +79,65 @@ class RenderedChat:
         tools: Sequence[Mapping[str, Any]],
         template: ChatTemplate,
         encoder: TextEncoder,
+        ends: MessageEnds,
         escape: bool,
         name: str,
     ) -> None:
         """A message's content is text, a list of segments, or what a tool has returned."""
-        if not template.exists:
-            cause = "the tokenizer has none" if template.wanted else "use_chat_template is off"
-            raise ValueError(f"A system prompt, messages and tools need a chat template: {cause}.")
         messages = with_printable_calls(template, messages, tools, name)
-        self._template, self._encoder, self._name = template, encoder, name
+        self._template, self._encoder, self._ends, self._name = template, encoder, ends, name
         self._hidden: list[str | Tensor] = [""]  # by marker. The first stands for the question
-        spellings = sorted(encoder.special_texts, key=len, reverse=True)
-        self._special = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
+        self._special = encoder.special_pattern
         self._to_hide = re.compile(MARKERS.pattern + f"|{self._special.pattern}" * escape)
-        self.images: list[Any] = []
-        self._messages = [self._prepared(message) for message in messages]
+        self.images: list[tuple[Any, Role]] = []
+        # The tools come first, so that later messages leave the earlier markers' numbers alone.
         self._tools = self._with_text_hidden(list(tools))
+        self._messages = [self._prepared(message) for message in messages]
+        self._awaits_answer = role_of(messages[-1]) in (Role.USER, Role.TOOL)
+        self._shown = [*self._messages, *[_user("")] * (not self._awaits_answer)]
         self._template_texts = self._find_template_texts()
-        self._context, self.frame = self._split()
+        self.text = self._render(self._shown, self._tools)  # through the assistant's header
+        if self._tools and self._render(self._shown, None) == self.text:
+            raise ValueError("The chat template has no place for tools, and would leave them out.")
 
-    def pieces(self) -> list[tuple[str, Span] | Tensor]:
-        """The context: text with what it belongs to, and embeddings."""
-        pieces: list[tuple[str, Span] | Tensor] = []
-        for text, span in self._labelled():
-            for index, part in enumerate(MARKERS.split(text)):
-                found = self._hidden[int(part)] if index % 2 else part
-                pieces.append((found, span) if isinstance(found, str) else found)
+    @cached_property
+    def landmarks(self) -> list[Landmark] | None:
+        return landmarks_in(self.text, self._shown, self._tools, self._render, len(self._hidden))
+
+    @cached_property
+    def passages(self) -> list[Passage]:
+        if self.landmarks is None:
+            return [Passage(0, Role.UNKNOWN, 0)]
+        return passages_of(self.text, self.landmarks, self._ends)
+
+    def pieces(self, start: int, stop: int) -> list[Text | Tokens]:
+        """A range of the text, with what each piece belongs to, and the embeddings in it."""
+        pieces: list[Text | Tokens] = []
+        for first, last, role in self._roles_between(start, stop):
+            for text, span in self._labelled(first, last):
+                pieces += [
+                    Text(x, span, role) if isinstance(x, str) else Tokens.of_embeddings(x, role)
+                    for x in self._revealed(text)
+                ]
         return pieces
+
+    def said_between(self, start: int, stop: int) -> list[tuple[Role, list[str | Tensor]]]:
+        """All that decides the tokens of a range."""
+        ranges = self._roles_between(start, stop)
+        return [(role, self._revealed(self.text[first:last])) for first, last, role in ranges]
+
+    def text_after_another_turn(self) -> str:
+        reply = {"role": "assistant", "content": ["."]}
+        return self._render([*self._shown, reply, _user(".")], self._tools)
+
+    def _revealed(self, text: str) -> list[str | Tensor]:
+        return [self._hidden[int(x)] if i % 2 else x for i, x in enumerate(MARKERS.split(text))]
+
+    def _roles_between(self, start: int, stop: int) -> list[tuple[int, int, Role]]:
+        first = bisect_right(self.passages, start, key=lambda x: x.start) - 1
+        own = self.passages[first : bisect_left(self.passages, stop, key=lambda x: x.start)]
+        cuts = [start, *(x.start for x in own[1:]), stop]
+        return [(cuts[i], cuts[i + 1], x.role) for i, x in enumerate(own)]
 
     # What the template is given.
 
@@ -120,7 +155,7 @@ class RenderedChat:
             if kind[0]:
                 parts.append(self._with_text_hidden("".join(segments)))
             elif kind[1]:
-                self.images += segments
+                self.images += [(x, role_of(message)) for x in segments]
                 parts += [None] * len(segments)
             else:
                 parts += map(self._hide, segments)
@@ -149,23 +184,27 @@ class RenderedChat:
         except (TemplateError, TypeError) as error:
             raise ValueError(f"{self._name}: the chat template refuses it. {error}") from None
 
+    def text_before_question(self) -> str:
+        return self._asking(_QUESTION).partition(_QUESTION)[0]
+
     def _asking(self, question: str) -> str:
         """A question goes on from a user's message, and opens a turn after any other."""
         *earlier, last = self._messages
         if last["role"] == "user" and _has_parts(last):
             asking = [*earlier, last | {"content": [*last["content"], question]}]
         else:
-            asking = [*self._messages, {"role": "user", "content": [question]}]
+            asking = [*self._messages, _user(question)]
         return self._render(asking, self._tools)
 
     # Where the context ends.
 
-    def _split(self) -> tuple[str, QuestionFrame]:
-        last_role = self._messages[-1]["role"]
-        awaits_answer = last_role not in ("system", "developer", "assistant")
-        unasked = self._render(self._messages, self._tools) if awaits_answer else self._asking("")
-        if self._tools and self._asking_without_tools() == unasked:
-            raise ValueError("The chat template has no place for tools, and would leave them out.")
+    def split(self) -> tuple[str, QuestionFrame]:
+        """The text of the context, and what stands around a question on it."""
+        last_role, awaits_answer, unasked = (
+            self._messages[-1]["role"],
+            self._awaits_answer,
+            self.text,
+        )
         try:
             before, *rest = self._asking(_QUESTION).split(_QUESTION)
         except ValueError:
@@ -186,6 +225,8 @@ class RenderedChat:
                 return said[:end], QuestionFrame(
                     None, rest[0], unasked[end:], *self._template.trimming
                 )
+        if self._messages[-1].get("tool_calls") and len(self.passages) > 2:
+            shared = shared[: self.passages[-2].start]  # a result may follow, under its own header
         endings = [unasked, *(before + opening for opening in _USUAL_OPENINGS)]
         end = self._stable_length(shared, endings)
         if MARKERS.search(before[end:] + unasked[end:]):
@@ -194,12 +235,6 @@ class RenderedChat:
         opens_message = last_role != "user" or not _has_text(self._messages[-1])
         trims = trims_start and opens_message, trims_end
         return shared[:end], QuestionFrame(before[end:], rest[0], unasked[end:], *trims)
-
-    def _asking_without_tools(self) -> str:
-        messages = self._messages
-        if messages[-1]["role"] in ("system", "developer", "assistant"):
-            messages = [*messages, {"role": "user", "content": [""]}]
-        return self._render(messages, None)
 
     def _stable_length(self, text: str, wholes: Sequence[str]) -> int:
         """The characters of `text` whose tokens are the same in all `wholes`, which begin with it.
@@ -225,8 +260,8 @@ class RenderedChat:
             x | {"content": [MARKER.format(number)]} if _has_parts(x) else x
             for number, x in enumerate(self._messages)
         ]
-        if messages[-1]["role"] in ("system", "developer", "assistant"):
-            messages.append({"role": "user", "content": [MARKER.format(len(messages))]})
+        if not self._awaits_answer:
+            messages.append(_user(MARKER.format(len(messages))))
         skeleton = self._render(messages, None)
         shown = set(map(int, MARKERS.findall(skeleton)))
         for number, message in enumerate(self._messages):
@@ -244,27 +279,29 @@ class RenderedChat:
                 following.setdefault(parts[place], set()).add(parts[place + 1])
         return preceding, following
 
-    def _labelled(self) -> list[tuple[str, Span]]:
+    @cached_property
+    def _chunks(self) -> tuple[list[str], list[int]]:
+        """The special tokens at odd places, with the texts between them, and where each starts."""
+        parts = self._special.split(self.text)
+        return parts, [0, *accumulate(map(len, parts))]
+
+    def _labelled(self, start: int, stop: int) -> Iterator[tuple[str, Span]]:
         """Special tokens, with the template's known texts beside them, and the rest as text."""
-        preceding, following = self._template_texts
-        parts, labelled = self._special.split(self._context), []
-        for place, text in enumerate(parts):
-            if place % 2:
-                labelled.append((text, Span.TEMPLATE))
-                continue
-            is_last = place == len(parts) - 1
-            heads = following.get(parts[place - 1], set()) if place else set()
-            if is_last and any(head.startswith(text) for head in heads):
-                heads = {text}  # the context ends within the template's text
-            start = _longest(heads, text.startswith)
-            tails = set() if is_last else preceding.get(parts[place + 1], set())
-            stop = len(text) - _longest(tails, text[start:].endswith)
-            labelled += [
-                (text[:start], Span.TEMPLATE),
-                (text[start:stop], Span.TEXT),
-                (text[stop:], Span.TEMPLATE),
-            ]
-        return labelled
+        (preceding, following), (parts, starts) = self._template_texts, self._chunks
+        for place in range(bisect_right(starts, start) - 1, bisect_left(starts, stop)):
+            text, head, tail = parts[place], len(parts[place]), 0
+            if place % 2 == 0:
+                heads = following.get(parts[place - 1], set()) if place else set()
+                tails = preceding.get(parts[place + 1], set()) if place + 1 < len(parts) else set()
+                head = _longest(heads, text.startswith)
+                tail = _longest(tails, text[head:].endswith)
+            cuts = [starts[place] + x for x in (0, head, len(text) - tail, len(text))]
+            for number, span in enumerate((Span.TEMPLATE, Span.TEXT, Span.TEMPLATE)):
+                yield self.text[max(start, cuts[number]) : min(stop, cuts[number + 1])], span
+
+
+def _user(text: str) -> Message:
+    return {"role": "user", "content": [text]}
 
 
 def _longest(texts: set[str], matches: Callable[[str], bool]) -> int:

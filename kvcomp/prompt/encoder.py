@@ -1,19 +1,28 @@
 """Tokenising template text and users' text together, so that the users' stays text."""
 
+import re
 from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from kvcomp.errors import UnsupportedError
 from kvcomp.model.chat import check_characters, in_standard_form
-from kvcomp.model.tokens import Span, Tokens
+from kvcomp.model.tokens import Role, Span, Tokens
 
 _Token = tuple[int, int, int]  # its id, and its first and last-plus-one character
 _Run = TypeVar("_Run", str, list[int])
+
+
+class Text(NamedTuple):
+    """A piece of a prompt."""
+
+    text: str
+    span: Span
+    role: Role = Role.UNKNOWN
 
 
 class TextEncoder:
@@ -26,30 +35,30 @@ class TextEncoder:
             )
         self.tokenizer = tokenizer
 
-    def encode(self, pieces: Sequence[tuple[str, Span]], at_start: bool, escape: bool) -> Tokens:
+    def encode(self, pieces: Sequence[Text], at_start: bool, escape: bool) -> Tokens:
         """The tokens of the joined text.
 
         With `escape`, a special token counts as one only where template text spells it.
         """
-        own = sum(len(piece) for piece, span in pieces if span != Span.TEMPLATE)
+        own = sum(len(x.text) for x in pieces if x.span != Span.TEMPLATE)
         check_characters("The text", own)
         # Some tokenizers put a space before a text, but not before what follows a special token.
         anchor = "" if at_start else self._anchor
-        pieces = [(anchor, Span.TEMPLATE), *pieces]
-        text = "".join(piece for piece, _ in pieces)
-        ends = list(accumulate(len(piece) for piece, _ in pieces))
+        pieces = [Text(anchor, Span.TEMPLATE), *pieces]
+        text = "".join(x.text for x in pieces)
+        ends = list(accumulate(len(x.text) for x in pieces))
 
-        def span_at(character: int) -> Span:
-            return pieces[min(bisect_right(ends, character), len(pieces) - 1)][1]
+        def piece_at(character: int) -> Text:
+            return pieces[min(bisect_right(ends, character), len(pieces) - 1)]
 
         def is_template(token: _Token) -> bool:
             spelled = text[token[1] : token[2]]  # with any white space that the token swallows
             first = token[1] + len(spelled) - len(spelled.lstrip())
             last = token[1] + len(spelled.rstrip()) - 1
-            return span_at(first) == span_at(last) == Span.TEMPLATE
+            return piece_at(first).span == piece_at(last).span == Span.TEMPLATE
 
         tokens = self._split(text, 0, len(text), literal=False)
-        special = [token for token in tokens if token[0] in self._special_ids]
+        special = [token for token in tokens if token[0] in self.special_tokens]
         if escape and not all(map(is_template, special)):
             tokens, done = [], 0
             for token in filter(is_template, special):
@@ -57,9 +66,11 @@ class TextEncoder:
                 done = token[2]
             tokens += self._split(text, done, len(text), literal=True)
         tokens = tokens[bool(anchor) :]
+        owners = [piece_at(max(first, stop - 1)) for _, first, stop in tokens]
         return Tokens(
             torch.tensor([token[0] for token in tokens], dtype=torch.long),
-            torch.tensor([span_at(max(a, b - 1)) for _, a, b in tokens], dtype=torch.uint8),
+            torch.tensor([x.span for x in owners], dtype=torch.uint8),
+            roles=torch.tensor([x.role for x in owners], dtype=torch.uint8),
         )
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -70,7 +81,13 @@ class TextEncoder:
 
     @cached_property
     def special_texts(self) -> list[str]:
-        return [token.content for token in self._special_ids.values()]
+        return [token.content for token in self.special_tokens.values()]
+
+    @cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        """Matches a special token, as its one group."""
+        spellings = sorted(self.special_texts, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
 
     def _split(self, text: str, start: int, stop: int, literal: bool) -> list[_Token]:
         encoded = self.tokenizer(
@@ -84,14 +101,16 @@ class TextEncoder:
         return [(token, start + first, start + last) for token, (first, last) in pairs]
 
     @cached_property
-    def _special_ids(self) -> dict[int, Any]:
+    def special_tokens(self) -> dict[int, Any]:
         added = self.tokenizer.added_tokens_decoder
         return {index: token for index, token in added.items() if token.special}
 
     @cached_property
     def _anchor(self) -> str:
         plain = (
-            x for x in self._special_ids.values() if not (x.rstrip or x.single_word or x.normalized)
+            x
+            for x in self.special_tokens.values()
+            if not (x.rstrip or x.single_word or x.normalized)
         )
         return next((token.content for token in plain), "")
 

@@ -5,6 +5,8 @@ Benchmarks read their files with this, so it imports neither torch nor transform
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
 from itertools import count, product
 from typing import Any
 
@@ -15,6 +17,16 @@ from kvcomp.model.chat import ChatTemplate
 Message = dict[str, Any]
 _Change = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 _PRINTED_WHOLE = {"arguments", "parameters"}  # a template prints every null in these
+
+
+@dataclass(frozen=True, eq=False)
+class Transcript:
+    """The messages behind a prompt, from which a conversation can go on."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Mapping[str, Any]]
+    read: str  # as much of the template's text for them as the prompt has
+    now: datetime  # what a template that prints the date saw
 
 
 def is_messages(context: Any) -> bool:
@@ -249,7 +261,7 @@ def _changed(messages: Sequence[Message], change: _Change) -> list[Message]:
     ]
 
 
-def _updated(call: Mapping[str, Any], **fields: Any) -> Mapping[str, Any]:
+def updated_call(call: Mapping[str, Any], **fields: Any) -> Mapping[str, Any]:
     function = {**function_of(call), **fields}
     return function if function_of(call) is call else {**call, "function": function}
 
@@ -260,7 +272,7 @@ def _mark(number: int) -> str:
 
 def _marked(call: Mapping[str, Any], mark: str) -> Mapping[str, Any]:
     is_text = isinstance(function_of(call).get("arguments"), str)
-    return _updated(call, name=mark, arguments=json.dumps({mark: 1}) if is_text else {mark: 1})
+    return updated_call(call, name=mark, arguments=json.dumps({mark: 1}) if is_text else {mark: 1})
 
 
 def _is_printed(call: Mapping[str, Any], mark: str, text: str) -> bool:
@@ -283,11 +295,11 @@ def _nested(call: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _with_dict(call: Mapping[str, Any]) -> Mapping[str, Any]:
     """Text that is no JSON is what the logged model wrote, and stays."""
-    return _updated(call, arguments=from_json(function_of(call).get("arguments") or {}))
+    return updated_call(call, arguments=from_json(function_of(call).get("arguments") or {}))
 
 
 def _with_text(call: Mapping[str, Any]) -> Mapping[str, Any]:
     arguments = function_of(call).get("arguments", {})
     if isinstance(arguments, str):
         return call
-    return _updated(call, arguments=json.dumps(arguments, ensure_ascii=False))
+    return updated_call(call, arguments=json.dumps(arguments, ensure_ascii=False))

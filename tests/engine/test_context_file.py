@@ -121,12 +121,18 @@ def each(*names, edit):
     return lambda tensors, _: tensors.update({x: edit(tensors[x]).clone() for x in names})
 
 
+def with_9_tokens(tensors, header):
+    each("ids", "spans", edit=lambda x: x[:9])(tensors, header)
+    del header["roles"]
+
+
 @pytest.mark.parametrize(
     "kind, change, message",
     [
         ("plain", without("kept.1."), r"it has the layers \[0, 2\]"),
         ("plain", lambda _, header: header["segments"].pop("1"), r"does not describe `kept\.1"),
-        ("plain", each("ids", "spans", edit=lambda x: x[:9]), r"layer 0, positions .* 9 tokens"),
+        ("plain", each("ids", "spans", edit=lambda x: x[:9]), r"`roles` does not give a role"),
+        ("plain", with_9_tokens, r"layer 0, positions .* 9 tokens"),
         ("plain", each("kept.1.0.keys", "kept.1.0.values", edit=torch.Tensor.half), "in layer 1"),
         ("plain", each("kept.2.0.values", edit=lambda x: x[:, :8]), r"\(2, 16, 8\), and not"),
         ("mixed", lambda _, header: header["segments"]["1"].reverse(), "in layer 1"),

@@ -212,7 +212,8 @@ def test_a_given_turn_equals_the_templates_history(pipe):
     ids = torch.tensor(
         [pipe.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]]
     )
-    [along] = bench.run([Request(context, bench.question("And?"), given_answer=[])])
+    question = bench.builder.question("And?", "", context.prompt, "The question")
+    [along] = bench.run([Request(context, question, given_answer=[])])
     torch.testing.assert_close(along.logits, pipe.model(ids).logits[0, -1:], atol=1e-4, rtol=0)
 
 

@@ -54,7 +54,7 @@ def test_a_conversation_has_mistrals_ids(pipe, tokenizer):
     chat = pipe.chat(TEXT)
     chat.ask(" When?", answer_prefix="At seven.", max_new_tokens=0)
     expected = chat_ids(tokenizer, TEXT + " When?", "At seven.", "x")
-    assert ids_of(chat.context) == expected[:-2]
+    assert ids_of(chat.context) == expected[:-3]
 
 
 def test_stop_strings_replays_lengths_and_views_work(pipe, tokenizer):
