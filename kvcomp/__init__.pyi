@@ -46,6 +46,7 @@ from .press.coded import CodedPress as CodedPress
 from .press.context_view import ContextView as ContextView
 from .press.context_view import PassQueries as PassQueries
 from .press.layer_view import LayerView as LayerView
+from .press.protected import ProtectedPress as ProtectedPress
 from .press.query_view import QueryView as QueryView
 from .press.query_view import Selection as Selection
 from .press.scorer import ScorerPress as ScorerPress

@@ -99,7 +99,7 @@ class FittingPress(Press):
                 index: _Draft(layer, *self._codecs(), references[index].queries, effort.refines)
                 for index, layer in context.layers.items()
             }
-            masks = choose(chunk, scores)
+            masks = {i: x & ~context.layers[i].protected for i, x in choose(chunk, scores).items()}
             for index, draft in drafts.items():
                 draft.keep(masks[index])
             if fit:

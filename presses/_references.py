@@ -40,18 +40,21 @@ def measure(context: ContextView, chunk: Chunk) -> tuple[dict[int, References], 
     """By layer: the references, and each entry's sum of squared attention weights `[H, T]`.
 
     The softmax spans the chunk, the pass itself, and the context's first and last tokens, which
-    any question attends to. So the work after the passes is linear in the context.
+    any question attends to. So the work after the passes is linear in the context. Protected
+    entries are not fitted, so they count among the rest, wherever they lie.
     """
     seen, sinks = len(context.token_ids), max(_SINKS, context.prefix_length)
     ends = (0, min(sinks, chunk.first)), (max(seen - _RECENT_TOKENS, chunk.stop), seen)
     asked, references, scores = context.queries(chunk.passes), {}, {}
     for index, layer in context.layers.items():
         rest = asked.pop(index)
-        if any(start < stop for start, stop in ends):
-            log_sums, _, outputs, _, _ = _attend(layer.keep_sections(*ends), rest)
+        if layer.protected_count or any(start < stop for start, stop in ends):
+            others = _with_protected(layer, *ends)
+            log_sums, _, outputs, _, _ = _attend(others, others.positions, rest)
             rest = rest._replace(own_log_sums=log_sums, own_outputs=outputs)
         own = layer.keep_sections((chunk.first, chunk.stop))
-        log_sums, shares, outputs, rest_outputs, squares = _attend(own, rest)
+        fitted = own.positions.masked_fill(own.protected, -1)
+        log_sums, shares, outputs, rest_outputs, squares = _attend(own, fitted, rest)
         outputs, rest_outputs = (x.to(layer.values.dtype) for x in (outputs, rest_outputs))
         oldest = rest.oldest[:, None].expand_as(shares)
         references[index] = References(
@@ -63,14 +66,22 @@ def measure(context: ContextView, chunk: Chunk) -> tuple[dict[int, References], 
     return references, scores
 
 
-def _attend(layer: LayerView, rest: PassQueries) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+def _with_protected(layer: LayerView, *sections: tuple[int, int]) -> LayerView:
+    part = layer.keep_sections(*sections)
+    return layer.keep(layer.mask_of(part) & ~layer.protected) if layer.protected_count else part
+
+
+def _attend(
+    layer: LayerView, positions: Tensor, rest: PassQueries
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Attention over the layer's entries, joined with what the queries have read already.
 
-    Returns the last four fields of `References`, and each entry's sum of squared weights.
+    Those at -1 in `positions` are left out. Returns the last four fields of `References`, and each
+    entry's sum of squared weights.
     """
     (heads, group, count), entries = rest.queries.shape[:3], layer.keys.shape[1]
     values = F.pad(layer.values.float(), (0, 1), value=1)  # the ones add up the weights
-    bias, positions = (x[:, None, None] for x in (layer.bias, layer.positions))
+    bias, positions = (x[:, None, None] for x in (layer.bias, positions))
     peaks, squares = rest.own_log_sums.clone(), torch.zeros_like(values[..., 0])
     sums = values.new_zeros(heads, group, count, values.shape[2])
     for own in head_tiles(heads, group * count * entries, values.device) if entries else ():

@@ -60,7 +60,7 @@ class ScorerWrapper(Wrapper):
 
     def compress(self, layer: LayerView) -> LayerView:
         quota = self.press.quota(layer)
-        if quota >= layer.keys.shape[1]:
+        if layer.fits_in(quota):
             return self.press.unpruned(layer)
         return layer.keep(self.choose(layer, quota))
 
@@ -125,7 +125,7 @@ def by_token(press: ScorerPress, layer: LayerView) -> tuple[Tensor, Tensor, Tens
     Gives the positions `[N]` that any head can still use, their sums, and their priorities.
     A protected entry counts as the highest other score, plus 1.
     """
-    scores, priorities, usable = press.scores(layer), press.priorities(layer), layer.reachable
+    scores, priorities, usable = press.scores(layer), press.priorities(layer), layer.evictable
     slots = usable.flatten().nonzero()[:, 0]
     scores, priorities, held = (x.flatten()[slots] for x in (scores, priorities, layer.positions))
     if len(slots):

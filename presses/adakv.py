@@ -38,7 +38,7 @@ class AdaKVPress(ScorerWrapper):
         return max(1, int(share * quota)) if share else 0
 
     def allocate(self, layer: LayerView, ranks: Tensor, quota: int) -> Tensor:
-        safe = layer.top(ranks, self.safeguard(quota)) & layer.reachable
+        safe = layer.top(ranks, self.safeguard(quota)) & layer.evictable
         layers = len(layer.indices)
         pooled = (ranks + safe * ranks.numel()).view(layers, -1)
         return layer.top(pooled, len(ranks) // layers * quota).view_as(ranks)

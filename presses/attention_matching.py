@@ -10,6 +10,7 @@ from operator import sub
 from typing import Any, NamedTuple, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kvcomp import ContextView, LayerView, SizedPress, check_count
@@ -79,7 +80,7 @@ class AttentionMatchingPress(SizedPress):
         drafts = {
             index: _Draft(layer, quotas[index], template, chunks)
             for index, layer in context.layers.items()
-            if min(quotas[index]) < layer.keys.shape[1]
+            if not layer.fits_in(min(quotas[index]))
         }
         if not drafts:
             return
@@ -137,11 +138,11 @@ class _Draft:
         # An entry's bias costs as many bytes as one of its channels.
         dtype = torch.float16 if layer.values.element_size() == 2 else torch.float32
         self._bias, self._values = layer.bias.detach().to(dtype), layer.values.detach().clone()
-        present = layer.positions >= 0
-        opening = present & (layer.positions < template)
+        positions = layer.positions.masked_fill(layer.protected, -1)
+        opening = (positions >= 0) & (positions < template)
         self._keep_mask = opening & (opening.cumsum(1) <= min(quotas))
         # The chunks share the rest by how many entries they hold: a window may have left some.
-        held = [(layer.positions >= x.first) & (layer.positions < x.stop) for x in chunks]
+        held = [(positions >= x.first) & (positions < x.stop) for x in chunks]
         fixed, *sizes = torch.stack([self._keep_mask, *held]).sum(2).amax(1).tolist()
         bounds = [
             [(quota - fixed) * x // max(1, sum(sizes)) for quota in quotas]
@@ -153,8 +154,9 @@ class _Draft:
         chunk, counts = self._chunks[number], self._counts[number]
         if not any(counts):
             return
+        protected = F.pad(self._layer.protected, (0, replayed.new_tokens))
         block = replayed.keep(
-            (replayed.positions >= chunk.first) & (replayed.positions < chunk.stop)
+            (replayed.positions >= chunk.first) & (replayed.positions < chunk.stop) & ~protected
         )
         for (heads, _), part in block.even_parts():
             stored = self._layer.positions, self._keep_mask, self._bias, self._values

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvcomp import ContextView, LayerView, SizedPress, check_count, shared
+from kvcomp import ContextView, LayerView, Press, SizedPress, check_count, shared
 from presses._arguments import check_range
 from presses._maths import box
 
@@ -65,6 +65,11 @@ class CAKEPress(SizedPress):
         if name in ("compression_ratio", "budget") and value is not None:
             self.cache_size = None  # even a ratio of 0 takes its place
 
+    def with_room_for(self, tokens: int) -> Press:
+        if self.cache_size is None or not tokens:
+            return super().with_room_for(tokens)
+        return self.resized(budget=self.cache_size).with_room_for(tokens)
+
     def quota(self, layer: LayerView) -> int:
         if self.cache_size is None or self.compression_ratio or self.budget:
             return super().quota(layer)
@@ -99,7 +104,7 @@ class CAKEPress(SizedPress):
         count = len(layers) if context.complete else first.num_layers
         means = [x.notes[_PREFERENCE].nanmean().to(first.keys.device) for x in layers.values()]
         logs = torch.stack(means).cpu()
-        caps = [max(0, layer.keys.shape[1] - window) for layer in layers.values()]
+        caps = [max(0, x.keys.shape[1] - x.protected_count - window) for x in layers.values()]
         shares = share_out(
             count * (self.quota(first) - window), logs.double().softmax(0).tolist(), caps
         )

@@ -46,7 +46,7 @@ class CAMPress(DecodingPress):
             attention = layer.notes.get(_ATTENTION, blank).nan_to_num() + attention_sum(layer, 1)
         calls = int(layer.notes.get(_CALLS, blank).nan_to_num().max()) + 1
         triggered = calls >= self.compression_interval or layer.new_tokens >= self.target_size
-        evicts = (triggered or layer.ends_turn) and layer.keys.shape[1] > self.target_size
+        evicts = (triggered or layer.ends_turn) and not layer.fits_in(self.target_size)
         layer.notes[_ATTENTION], layer.notes[_CALLS] = attention, blank + (0 if evicts else calls)
         if not evicts:
             return layer

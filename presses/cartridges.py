@@ -29,7 +29,7 @@ class CartridgesPress(DistillingPress):
 
     @torch.no_grad()
     def finish(self, context: ContextView) -> None:
-        if all(self.quota(layer) >= layer.keys.shape[1] for layer in context.layers.values()):
+        if all(layer.fits_in(self.quota(layer)) for layer in context.layers.values()):
             return
         starts = {index: _start(x, self.quota(x)) for index, x in context.layers.items()}
         options = {"trains_bias": False, "trains_first_token": False}

@@ -32,21 +32,23 @@ class ChunkPress(Wrapper):
 
     def compress(self, layer: LayerView) -> LayerView:
         keep = torch.zeros_like(layer.positions, dtype=torch.bool)
+        tokens, done = layer.seen - layer.protected_count, 0
         for start in range(0, layer.seen, self.chunk_length):
             chunk, press = layer.section(start, start + self.chunk_length), self.press
+            if not chunk.length:  # all of it is protected
+                continue
             if self.budget is not None:
-                before, after = (
-                    self.budget * x // layer.seen for x in (start, start + chunk.length)
-                )
+                before, after = (self.budget * x // tokens for x in (done, done + chunk.length))
+                done += chunk.length
                 if before == after:
                     continue
                 press = press.resized(budget=after - before)
-            elif layer.length < layer.seen:  # a share of another press's survivors
-                chunk = chunk.with_length(chunk.entries_per_head)
+            elif layer.length < tokens:  # a share of another press's survivors
+                chunk = chunk.with_length(chunk.entries_per_head - chunk.protected_count)
             kept = press.compress(chunk)
             self._check_only_selected(chunk, kept)
             keep |= layer.mask_of(kept)
-        return layer.keep(keep)
+        return layer.keep(keep & ~layer.protected)
 
     def _check_only_selected(self, chunk: LayerView, kept: LayerView) -> None:
         if not kept.is_edited:  # the comparison below waits for a GPU several times

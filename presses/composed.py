@@ -71,11 +71,11 @@ class ComposedPress(OtherwiseSized):
     def compress(self, layer: LayerView) -> LayerView:
         *earlier, last = self._storing
         for press in earlier:
-            whole = layer.entries_per_head >= layer.length
+            whole = _survivors(layer) >= layer.length
             layer = press.compress(layer)
             # Where an earlier call has evicted, a share of the survivors would compound.
             layer = layer.with_length(
-                max(layer.entries_per_head, 0 if whole else _nominal(press, layer.length))
+                max(_survivors(layer), 0 if whole else _nominal(press, layer.length))
             )
         if earlier and last.has_finish:
             layer.notes[_LENGTH] = torch.full_like(layer.positions, layer.length).float()
@@ -102,6 +102,11 @@ class ComposedPress(OtherwiseSized):
         for press in earlier:
             seen = declared_size(press, seen)
         return last.position_ids_in_use(seen, decoding)
+
+
+def _survivors(layer: LayerView) -> int:
+    """Of a head on average. Where all are protected, a ratio still needs a length above 0."""
+    return max(layer.entries_per_head - layer.protected_count, min(1, layer.protected_count))
 
 
 def declared_size(press: Press, tokens: int) -> int:

@@ -106,29 +106,33 @@ def _coded_counts(
     Chunks share the bytes by how many entries they hold: a sliding window may have left some.
     """
     prices = [_prices(layer, *codecs) for layer in layers.values()]
-    held = _held(layers, [0, 1, *bounds[1:]])
+    held, protected = _held(layers, [0, 1, *bounds[1:]])
     whole = sum(price.plain * sum(own) for price, own in zip(prices, held, strict=True))
     fixed = sum(price.tables + price.offsets for price in prices)
     for price, (first_tokens, *_) in zip(prices, held, strict=True):
         if first_tokens:
             fixed += price.offsets + first_tokens * (price.plain + price.beside)
     each = max(price.coded + price.beside for price in prices)
+    fixed += each * sum(protected[1:])
     count = math.floor((Fraction(byte_fraction) * whole - fixed) / each)
     if count < 0:
-        raise _too_small(byte_fraction, fixed / whole, bounds[-1])
-    sizes = [sum(own) for own in zip(*held, strict=True)][1:]
+        most = max(layer.protected_count for layer in layers.values())
+        raise _too_small(byte_fraction, fixed / whole, bounds[-1], most)
+    sizes = [sum(own) - stay for *own, stay in zip(*held, protected, strict=True)][1:]
     sums = [count * x // max(1, sum(sizes)) for x in accumulate(sizes, initial=0)]
     return [
         min(size, stop - start) for size, (start, stop) in zip(sizes, pairwise(sums), strict=True)
     ]
 
 
-def _held(layers: Mapping[int, LayerView], edges: list[int]) -> list[list[int]]:
-    """For each layer, its entries between each two neighbouring positions of `edges`."""
-    before = [
-        torch.stack([(layer.positions < edge).sum() for edge in edges]) for layer in layers.values()
-    ]
-    return torch.stack([x.to(before[0].device) for x in before]).diff().tolist()
+def _held(layers: Mapping[int, LayerView], edges: list[int]) -> tuple[list[list[int]], list[int]]:
+    """Between each two neighbouring `edges`: each layer's entries, and all the protected ones."""
+    before = []
+    for layer in layers.values():
+        positions = torch.stack([layer.positions, layer.positions.where(layer.protected, -1)])
+        before.append(torch.stack([(positions < edge).sum((1, 2)) for edge in edges], dim=1))
+    counts = torch.stack([x.to(before[0].device) for x in before]).diff().cpu()
+    return counts[:, 0].tolist(), counts[:, 1].sum(0).tolist()
 
 
 def _prices(layer: LayerView, key_codec: Codec, value_codec: Codec) -> _Prices:
@@ -152,12 +156,13 @@ def _codec_bytes(codec: Codec, vectors: Tensor) -> tuple[int, int]:
     return lines // len(vectors), sum(table.nbytes for table in encoded.tables.values())
 
 
-def _too_small(byte_fraction: float, smallest: float, tokens: int) -> ValueError:
+def _too_small(byte_fraction: float, smallest: float, tokens: int, protected: int) -> ValueError:
     digits = 2 - math.floor(math.log10(smallest))
     smallest = (math.floor(smallest * 10**digits) + 1) / 10**digits
     remedy = f"The smallest that works there is {smallest:g}."
+    staying = f"{protected} protected tokens" if protected else "first token"
     return ValueError(
         f"byte_fraction={byte_fraction:g} is out of reach on a context of {tokens} tokens: each "
-        "head's first token and the codecs' tables take more. "
+        f"head's {staying} and the codecs' tables take more. "
         + (remedy if smallest <= 1 else "So short a context is smaller without this press.")
     )

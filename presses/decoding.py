@@ -97,8 +97,9 @@ class DecodingPress(OtherwiseSized):
         )
 
     def while_decoding(self, layer: LayerView) -> LayerView:
-        target, layer = self.target(layer.seen), with_token_scores(self, layer)
-        if layer.keys.shape[1] <= target:
+        target = self.target(max(1, layer.seen - layer.protected_count))
+        layer = with_token_scores(self, layer)
+        if layer.fits_in(target):
             return layer
         press = self.base_press.resized(budget=target)
         if isinstance(press, ScorerPress) and "compress" not in own_steps(press):

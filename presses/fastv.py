@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from kvcomp import ContextView, LayerView, SizedPress, check_count
+from kvcomp import ContextView, LayerView, Press, SizedPress, check_count
 from presses._maths import attention_sum, decimal
 
 _SCORE = "fastv score"
@@ -30,6 +30,9 @@ class FastVPress(SizedPress):
         super().__post_init__()
         check_count("prune_layer", self.prune_layer, least=1)
 
+    def with_room_for(self, tokens: int) -> Press:
+        return self  # its budget is of the visual tokens alone
+
     @torch.no_grad()  # it only chooses
     def compress(self, layer: LayerView) -> LayerView:
         if layer.index == self.prune_layer - 1:
@@ -48,7 +51,10 @@ class FastVPress(SizedPress):
             0, judge.positions[present], scores[present]
         )
         visual = torch.cat(
-            [x.positions[x.span("image")].to(table.device) for x in context.layers.values()]
+            [
+                x.positions[x.span("image") & ~x.protected].to(table.device)
+                for x in context.layers.values()
+            ]
         ).unique()
         count = self.budget or round(len(visual) * (1 - decimal(self.compression_ratio)))
         gone = visual[table[visual].argsort(descending=True, stable=True)[count:]]

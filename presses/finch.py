@@ -49,7 +49,7 @@ class FinchPress(SizedPress):
 
     @torch.no_grad()  # it only chooses
     def compress(self, layer: LayerView) -> LayerView:
-        if self.quota(layer) >= layer.keys.shape[1]:
+        if layer.fits_in(self.quota(layer)):
             return layer
         ranks, size = self.rank(layer), self.chunk_length or layer.keys.shape[1]
         share = (
@@ -57,7 +57,9 @@ class FinchPress(SizedPress):
             if self.budget
             else 1 - decimal(self.compression_ratio)
         )
-        chunks = [layer.top(x, max(1, int(x.shape[1] * share))) for x in ranks.split(size, dim=1)]
+        lengths = torch.stack([x.sum() for x in (~layer.protected[0]).split(size)]).tolist()
+        counts = [min(length, max(1, int(length * share))) for length in lengths]
+        chunks = list(map(layer.top, ranks.split(size, dim=1), counts))
         question = layer.positions >= layer.seen - self._question(layer)
         return layer.keep(torch.cat(chunks, dim=1) | question)
 

@@ -66,7 +66,7 @@ class H2OPress(SizedPress):
             received = received + layer.notes[_RECEIVED].nan_to_num(0)  # NaN for new entries
         layer.notes[_RECEIVED] = received
         quota = self.quota(layer)
-        if quota >= layer.keys.shape[1]:
+        if layer.fits_in(quota):
             return layer
         recent = layer.edges(last=int(quota * decimal(self.recent_fraction)))
         # The newest always fit, so one sort in each head does what `layer.rank` would do in three.

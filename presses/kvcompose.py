@@ -118,10 +118,11 @@ class KVComposePress(SizedPress):
 
     def _counts(self, layers: dict[int, LayerView], scores: dict[int, Tensor]) -> dict[int, int]:
         """Heads pool their best, second best and so on; the layers compete with those."""
-        pooled = [
-            _REDUCERS[self.agg_head](x.sort(descending=True).values, 0).cpu()
-            for x in scores.values()
-        ]
+        pooled = []
+        for index, layer in layers.items():
+            own = scores[index].masked_fill(layer.protected, -torch.inf)
+            own = own.sort(descending=True).values[:, : own.shape[1] - layer.protected_count]
+            pooled.append(_REDUCERS[self.agg_head](own, 0).cpu())
         table = pad_sequence(pooled, batch_first=True, padding_value=-1.0)
         if self.longest_first_layer:
             table[0, : len(pooled[0])] = table.amax(0)[: len(pooled[0])]

@@ -72,7 +72,7 @@ class LatentCompactionPress(DistillingPress):
 
     def _drafts(self, context: ContextView, lessons: Sequence[Lesson]) -> dict[int, "_Draft"]:
         layers = context.layers
-        held = [(layer.positions >= 0).sum(1).amin() for layer in layers.values()]
+        held = [_unprotected(layer).amin() for layer in layers.values()]
         fewest = torch.stack([x.to(held[0].device) for x in held]).tolist()
         learned = {
             index: min(self.quota(layer) // _SLOTS_FOR_A_LEARNED, most)
@@ -86,7 +86,7 @@ class LatentCompactionPress(DistillingPress):
         kvzip = KVzipPress(kvzip_plus_normalization=True, protect_prefix=self.protect_prefix)
         scores, sinks, layers = kvzip.scores(context), kvzip.priorities(context), context.layers
         allowed = {
-            i: x.top(x.rank(scores[i], sinks[i]), (x.positions >= 0).sum(1) - learned[i])
+            i: x.top(x.rank(scores[i], sinks[i]), _unprotected(x) - learned[i])
             for i, x in layers.items()
         }
         ranks = context.rank(scores, {i: allowed[i] * (sinks[i] + 1) for i in layers})
@@ -133,6 +133,11 @@ class LatentCompactionPress(DistillingPress):
             draft.learned = _Learned(*(x.detach() for x in own))
 
 
+def _unprotected(layer: LayerView) -> Tensor:
+    """`[H]`: how many entries each head has to choose among."""
+    return (layer.positions >= 0).sum(1) - layer.protected_count
+
+
 class _Queries(NamedTuple):
     queries: Tensor  # [H, G, N, D]
     oldest: Tensor  # [N]: the first position that each sees
@@ -167,7 +172,8 @@ class _Draft:
         outputs, log_sums, attention = _attend(layer, asked)
         anchors = math.ceil(count / _LEARNED_FOR_AN_ANCHOR)
         chosen = preservers | layer.top(layer.rank(attention, ~preservers), anchors)
-        self.layer, self._keep_mask = layer, _spread(layer, chosen, count - anchors)
+        spread = _spread(layer, chosen | layer.protected, count - anchors)
+        self.layer, self._keep_mask = layer, spread & ~layer.protected
         is_learned = self._keep_mask & ~preservers
         self.slots = (~is_learned).argsort(dim=1, stable=True)[:, :count]
 
@@ -175,7 +181,7 @@ class _Draft:
         keys, values, bias = (x[place].float() for x in (layer.keys, layer.values, layer.bias))
         self.learned = _Learned(keys, values, bias, layer.positions[place])
         oldest = asked.oldest[:, None].expand(len(layer.keys), 1, -1, 1)
-        sees = oldest <= layer.positions.where(self._keep_mask, -1).amax(1).view(-1, 1, 1, 1)
+        sees = oldest <= layer.positions.where(spread, -1).amax(1).view(-1, 1, 1, 1)
         self.targets = _Targets(
             asked.queries,
             oldest,

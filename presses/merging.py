@@ -34,8 +34,8 @@ class MergingPress(Wrapper):
 
     def compress(self, layer: LayerView) -> LayerView:
         survivors = self.press.compress(layer)
-        evicted = layer.reachable & ~layer.mask_of(survivors)
-        gone_by_head, kept_by_head = marked_slots(evicted), marked_slots(survivors.reachable)
+        evicted = layer.evictable & ~layer.mask_of(survivors)
+        gone_by_head, kept_by_head = marked_slots(evicted), marked_slots(survivors.evictable)
         if not any(map(len, gone_by_head)):
             return survivors
         values = survivors.values.to(torch.float32, copy=True)

@@ -57,7 +57,8 @@ class RocketKVPress(SelectorPress):
     def compress(self, layer: LayerView) -> LayerView:
         if self.dense_layers and layer.index < self.dense_layers:
             return layer
-        quota = max(self._capacity(layer.seen) - self.answer_limit, self.window_size)
+        room = self._capacity(layer.seen) - self.answer_limit - layer.protected_count
+        quota = max(room, self.window_size)
         scorer = _MaxPooledSnapKV(0.0, self.window_size, self.kernel_size, budget=quota)
         return scorer.compress(layer)
 

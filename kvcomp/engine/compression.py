@@ -38,6 +38,7 @@ from kvcomp.model.tokens import Tokens
 from kvcomp.press.base import Press
 from kvcomp.press.layer_inputs import Check, CheckOutcomes, Checks, RowFacts
 from kvcomp.press.layer_view import LayerView
+from kvcomp.press.roles import RowRoles
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +51,10 @@ class Phase:
     template: ChatTemplate | None = None
     seed: int | None = None  # for a press that draws from torch's own generators
     write: Callable[..., list[list[int]]] | None = None  # in a prefill: `writing.continuations`
+
+    @cached_property
+    def roles(self) -> RowRoles | None:
+        return None if self.tokens is None else RowRoles(self.tokens)
 
 
 @dataclass(eq=False)
@@ -191,8 +196,9 @@ class Compression:
     @property
     def facts(self) -> RowFacts:
         """A row with images learns its offset only once the call has begun."""
-        row, prompt_length = self.before, self.before.press_state.prompt_length
-        return RowFacts(id(row), self.seen, row.rope_offset, self.phase.tokens, prompt_length)
+        row, state, tokens = self.before, self.before.press_state, self.phase.tokens
+        roles = self.phase.roles or state.roles
+        return RowFacts(id(row), self.seen, row.rope_offset, tokens, state.prompt_length, roles)
 
     @cached_property
     def storing(self) -> list[PressResult]:

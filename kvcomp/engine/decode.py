@@ -49,6 +49,7 @@ from kvcomp.engine.sampling import (
 from kvcomp.engine.selection.call import RunOutcome
 from kvcomp.engine.selection.reads import ReadCounter
 from kvcomp.press.layer_inputs import CheckOutcomes
+from kvcomp.press.roles import RowRoles
 from kvcomp.prompt.questions import check_question
 
 # Of a given answer, in one step, which bounds its logits. No less than a tail holds, as tokens that
@@ -145,7 +146,8 @@ class RunningRequest:
 
         self.row = row = context.new_row(request.seed)
         ids = question.plain_ids().tolist()
-        row.press_state = replace(row.press_state, prompt_length=row.seen + len(ids))
+        roles = RowRoles(context.prompt.tokens, question)
+        row.press_state = replace(row.press_state, prompt_length=row.seen + len(ids), roles=roles)
         interval = row.press_state.rounding_interval
         self.tail_limit, self.wanted_logits = interval or TAIL_LIMIT, 1
         self.chooser: TokenChooser | None = None

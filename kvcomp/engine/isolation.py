@@ -19,7 +19,13 @@ from kvcomp.press.entries import write_counts
 from kvcomp.press.layer_view import LayerView
 from kvcomp.press.sharing import same_value
 
-_BUILT_IN = ("presses.", "kvcomp.press.coded.", "kvcomp.evaluation.sweep.")  # modules with presses
+# The modules that have presses.
+_BUILT_IN = (
+    "presses.",
+    "kvcomp.press.coded.",
+    "kvcomp.press.protected.",
+    "kvcomp.evaluation.sweep.",
+)
 
 
 class SharedWriteError(RuntimeError):

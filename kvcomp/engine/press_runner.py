@@ -51,6 +51,9 @@ class PressRunner:
         self._singly: ResultsByRow = {}
         self._cascading: ResultsByRow = {}
         presses = {id(x.press): x.press for row in places for x in row.results if x.press}
+        self._protected = cache(
+            lambda key: [x._protected_roles for x in presses[key].walk() if x._protected_roles]
+        )
         cascades = cache(lambda key: key in presses and presses[key].having("cascades"))
         for row in places:
             row.rules, press = self._rules, row.results[0].press
@@ -145,7 +148,10 @@ class PressRunner:
             and not row.phase.prefills
             and all(self._caller.declares(press, "takes_any_length") for press in presses)
         )
+        roles = row.facts.roles
+        protected = (x for press in presses if press for x in self._protected(id(press)))
         return (
+            tuple(roles.are_known and roles.sections(x, 0, row.seen) for x in protected),
             tuple((id(x.press), x.failure is None) for x in self._in_bulk[row]),
             position_type(row.seen) if any_length else (row.seen, row.before.rope_offset),
             (row.is_shared, row.phase.prefills, row.phase.ends_turn),

@@ -103,7 +103,7 @@ def replay(
     check_limit(parts, seen, "replay")
 
     has_gradients = torch.is_grad_enabled()  # an objective turns them on, but not for the press
-    facts = RowFacts(groups[0].rows[0].key, seen, row.rope_offset)
+    facts = RowFacts(groups[0].rows[0].key, seen, row.rope_offset, roles=groups[0].rows[0].roles)
     ending, held = {group.layers[-1]: group for group in groups}, dict[int, AttendedLayer]()
 
     def on_layer(layer: AttendedLayer) -> None:

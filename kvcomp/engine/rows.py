@@ -25,6 +25,7 @@ from kvcomp.engine.selection.lanes import Lane, LaneTable, SelectingRow
 from kvcomp.model.caches import RecurrentStates
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press, Progress
+from kvcomp.press.roles import NO_ROLES, RowRoles
 
 _LEAST_ROOM = 16
 
@@ -203,6 +204,7 @@ class PressState:
     tokens: int = 0  # fed by those calls
     lookback: Lookback = Lookback()
     selector: Selector | None = None
+    roles: RowRoles = NO_ROLES
 
     def is_due(self, press: Press, new: int, seen: int) -> bool:
         """Whether the press is to run after a call that feeds `new` tokens."""
@@ -221,6 +223,7 @@ class PressState:
             0 if was_pressed else self.tokens + new,
             Lookback() if remembered is None else self.lookback.plus(remembered),
             replace(self.selector, index=None) if was_pressed and self.selector else self.selector,
+            self.roles,
         )
 
     def selects(self, is_question: bool) -> bool:

@@ -5,6 +5,7 @@ context, and then `finish` on all layers together. If the press `decodes`, the e
 before each later call, and if so runs `while_decoding` and `finish_decoding` after it.
 """
 
+import copy
 import inspect
 from collections import UserString
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 from kvcomp.cache.aging import NO_ROUNDING, AnswerRounding, rounding_like
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.errors import UnsupportedError
+from kvcomp.model.tokens import Role
 from kvcomp.press.context_view import ContextView
 from kvcomp.press.layer_view import LayerView
 
@@ -204,6 +206,42 @@ class Press:
         """
         raise TypeError(f"{type(self).__name__} takes no compression_ratio or budget.")
 
+    def with_room_for(self, tokens: int) -> "Press":
+        """Return the press for a view whose heads each keep so many protected `tokens` as well.
+
+        By default that is a copy whose `budget` is smaller by so many. A press with no budget has
+        this done to the presses that it holds. Override it if your size in tokens has another name.
+        """
+        if not tokens:
+            return self
+        if (budget := getattr(self, "budget", None)) is None:
+            return self._with_room_inside(tokens)
+        if tokens >= budget:
+            raise ValueError(
+                f"The {tokens} protected tokens leave no room in {type(self).__name__}'s budget of "
+                f"{budget}. Raise the budget, or protect less."
+            )
+        if type(self).resized is Press.resized:
+            return _copy_with(self, {"budget": budget - tokens})
+        return self.resized(budget=budget - tokens)
+
+    def _with_room_inside(self, tokens: int) -> "Press":
+        def smaller(value: Any) -> Any:
+            """The very same value, if it holds no budget."""
+            if isinstance(value, Press):
+                return value.with_room_for(tokens)
+            if type(value) not in (list, tuple, dict):
+                return value
+            old = value if isinstance(value, dict) else dict(enumerate(value))
+            if not (new := changed(old)):
+                return value
+            return old | new if old is value else type(value)((old | new).values())
+
+        def changed(values: dict[Any, Any]) -> dict[Any, Any]:
+            return {key: new for key, old in values.items() if (new := smaller(old)) is not old}
+
+        return _copy_with(self, new) if (new := changed(attributes(self))) else self
+
     def walk(self) -> Iterator["Press"]:
         """Yield this press and every press that it holds, also in lists, dicts and dataclasses."""
         return _presses_in(self, ())
@@ -255,6 +293,11 @@ class Press:
     @property
     def _has_own_hook(self) -> bool:
         return type(self).forward_hook is not Press.forward_hook
+
+    @property
+    def _protected_roles(self) -> tuple[Role, ...]:
+        """Rows share a view only if their tokens of these roles lie at the same positions."""
+        return ()
 
     def _declares(self, flag: str) -> bool:
         """Whether this press and all inside it have `declared` the flag."""
@@ -353,6 +396,13 @@ def attributes(press: Any) -> dict[str, Any]:
     names = [x for owner in type(press).__mro__ for x in vars(owner).get("__slots__", ())]
     own = {x: getattr(press, x) for x in names if not x.startswith("__") and hasattr(press, x)}
     return vars(press) | own
+
+
+def _copy_with(press: Press, values: Mapping[str, Any]) -> Press:
+    twin = copy.copy(press)
+    for name, value in values.items():
+        object.__setattr__(twin, name, value)  # it may be frozen
+    return twin
 
 
 def _presses_in(value: Any, holders: tuple[int, ...]) -> Iterator[Press]:

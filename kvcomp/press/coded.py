@@ -91,6 +91,9 @@ class CodedPress(Press):
         twin.press = self.press.resized(compression_ratio, budget)
         return twin
 
+    def with_room_for(self, tokens: int) -> Press:
+        return self._with_room_inside(tokens)
+
     def planned_replays(self, context: ContextView) -> Iterable[Tensor]:
         return () if self.press is None else self.press.planned_replays(context)
 

@@ -162,10 +162,10 @@ class ContextView:
                 by_layer.update(zip(layer.indices, own.to(device), strict=True))
             return torch.cat([by_layer[index] for index in sorted(by_layer)])
 
-        reachable = None
-        if not all(layer._all_reachable for layer in layers.values()):
-            reachable = {index: layer.reachable for index, layer in layers.items()}
-        ranked = ranks(*(in_order(x) for x in (reachable, priorities, scores) if x is not None))
+        evictable = None
+        if not all(layer._all_evictable for layer in layers.values()):
+            evictable = {index: layer.evictable for index, layer in layers.items()}
+        ranked = ranks(*(in_order(x) for x in (evictable, priorities, scores) if x is not None))
         sizes = {
             i: x.positions.numel() // len(x.indices) for x in layers.values() for i in x.indices
         }

@@ -24,9 +24,10 @@ from kvcomp.errors import UnsupportedError
 from kvcomp.model.projections import LatentEditError
 from kvcomp.press.gradients import in_calls_mode, stored_by
 from kvcomp.press.layer_inputs import Check, LayerInputs
+from kvcomp.press.roles import Protection
 
 View = TypeVar("View", bound="Entries")
-_SAME_AFTER_KEEP = ("index", "length", "heads", "_inputs", "_rows", "_channels")
+_SAME_AFTER_KEEP = ("index", "length", "heads", "_inputs", "_rows", "_channels", "_protection")
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +54,7 @@ class Entries:
     positions: Tensor = field(repr=False)
     """Each entry's position `[H, T]` in the original text. An empty slot has -1."""
     length: int
-    """The number of tokens that a ratio is a share of. By default it is all that were seen."""
+    """The number of tokens that a ratio is a share of: by default all seen, less the protected."""
     heads: slice
     """Which of the layer's KV heads this view holds, as a slice. In bulk, that is of each layer."""
     notes: dict[str, Tensor] = field(repr=False)
@@ -73,6 +74,7 @@ class Entries:
     _bias: Tensor | None = field(default=None, repr=False)
     _key_codes: Codes = field(default=NO_CODES, repr=False)
     _value_codes: Codes = field(default=NO_CODES, repr=False)
+    _protection: Protection | None = field(default=None, repr=False)
     # Set on what `keep` returns, until its entries are read. No field, so `replace` drops it.
     _selection: ClassVar[Selection | None] = None
 
@@ -113,6 +115,31 @@ class Entries:
         return self.positions >= self._inputs.rule.oldest_visible(self.seen)
 
     @property
+    def protected(self) -> Tensor:
+        """A mask `[H, T]` of what a [`ProtectedPress`][kvcomp.ProtectedPress] around this protects.
+
+        `keep` and `keep_top` keep these entries beside those that the press chooses, `rank` puts
+        them last, and `edit` leaves them as they are. So most presses need not look at this.
+        """
+        if self._protection is None:
+            return torch.zeros_like(self.positions, dtype=torch.bool)
+        return self._protection.mask(self.positions)
+
+    @property
+    def protected_count(self) -> int:
+        """Each head has this many `protected` entries. The press's size leaves them out."""
+        return 0 if self._protection is None else self._protection.count
+
+    @property
+    def evictable(self) -> Tensor:
+        """A mask `[H, T]` of the entries to choose among: `reachable`, and not `protected`."""
+        return self.reachable if self._protection is None else self.reachable & ~self.protected
+
+    def fits_in(self, count: int) -> bool:
+        """Return whether no head has more than `count` entries beside the `protected` ones."""
+        return self.positions.shape[1] - self.protected_count <= count
+
+    @property
     def entries_per_head(self) -> int:
         """A head holds this many entries on average, rounded down.
 
@@ -142,6 +169,10 @@ class Entries:
     @property
     def _all_reachable(self) -> bool:
         return self._is_even and self._inputs.rule.oldest_visible(self.seen) == 0
+
+    @property
+    def _all_evictable(self) -> bool:
+        return self._protection is None and self._all_reachable
 
     @property
     def _is_whole(self) -> bool:
@@ -179,14 +210,14 @@ class Entries:
     def rank(self, scores: Tensor, priorities: Tensor | None = None) -> Tensor:
         """Turn scores `[H, T]` into distinct ranks `[H, T]` across all heads. Higher is kept.
 
-        Unreachable entries come last. Among the others, the `priorities` `[H, T]` count first, and
-        then the scores. A tie goes to the lower head and the earlier position. On a CPU, a NaN that
-        would decide a rank is an error. On a GPU it is not looked for, as that would take a wait.
-        In bulk, each layer is ranked by itself.
+        Entries that are not `evictable` come last. Among the others, the `priorities` `[H, T]`
+        count first, and then the scores. A tie goes to the lower head and the earlier position. On
+        a CPU, a NaN that would decide a rank is an error. On a GPU it is not looked for, as that
+        would take a wait. In bulk, each layer is ranked by itself.
         """
         self._check_scores(scores, priorities)
-        reachable = None if self._all_reachable else self.reachable
-        given = [key for key in (reachable, priorities, scores) if key is not None]
+        evictable = None if self._all_evictable else self.evictable
+        given = [key for key in (evictable, priorities, scores) if key is not None]
         keys = [key.expand_as(self.positions).reshape(self._inputs.members, -1) for key in given]
         return self._sorted(ranks, *keys).view_as(self.positions)
 
@@ -197,7 +228,7 @@ class Entries:
         if not (scores.is_cpu and scores.isnan().any()):
             return
         unprotected = True if priorities is None else priorities == 0
-        if (scores.isnan() & self.reachable & unprotected).any():
+        if (scores.isnan() & self.evictable & unprotected).any():
             raise ValueError(
                 f"rank() was given NaN scores in layer {self.index}. If they come from a note, "
                 "which is NaN for the entries that arrived after it was written, use "
@@ -227,26 +258,35 @@ class Entries:
 
         `count` is one number for all heads, or a tensor `[H]`.
         """
-        if not isinstance(count, int):
-            count = torch.as_tensor(count)
-            count = upload(count, ranks.device, count.dtype).view(-1, 1)
-        return self._sorted(_places, ranks) < count
+        return self._sorted(_places, ranks) < _by_head(count, ranks.device)
 
     def keep_top(self: View, ranks: Tensor, count: int | Tensor) -> View:
         """Return the view that keeps each head's `count` highest `ranks`, which are `[H, T]`.
 
         `count` is one number for all heads, or a tensor `[H]`.
         """
-        mask = self.top(ranks, count)
         heads, slots = self.positions.shape
-        if isinstance(count, int) and self._is_even and mask.shape == (heads, slots):
-            return self._selected(mask, (min(max(count, 0), slots),) * heads)
-        return self.keep(mask)
+        is_known = isinstance(count, int) and self._is_even and ranks.shape == (heads, slots)
+        if self._protection is None:
+            mask = self.top(ranks, count)
+        else:
+            self._check_shape("The ranks", ranks)
+            protected, is_known = self.protected, is_known and self._protection.is_in_every_head
+            places = self._sorted(_places, ranks.expand(heads, slots), ~protected)
+            mask = (places < _by_head(count, ranks.device)) | protected
+        if not is_known:
+            return self._selected(self._checked_mask(mask, "keep_top()"))
+        return self._selected(
+            mask, (min(max(int(count), 0) + self.protected_count, slots),) * heads
+        )
 
     def keep(self: View, mask: Tensor) -> View:
         """Return the view that keeps the entries that a boolean mask `[H, T]` or `[T]` marks."""
         checked, lengths = self._checked_mask(mask, "keep()"), None
-        if mask.is_cpu and mask.ndim == 1 and self._is_even:
+        if self._protection is not None:
+            members = self._inputs.members
+            checked = self._protection.added_to(checked, self.protected, self.evictable, members)
+        elif mask.is_cpu and mask.ndim == 1 and self._is_even:
             lengths = (int(mask.sum()),) * len(checked)
         return self._selected(checked, lengths)
 
@@ -256,7 +296,23 @@ class Entries:
         """
         positions = torch.arange(self.seen, device="cpu") if self._is_whole else self.positions
         masks = [(positions >= start) & (positions < stop) for start, stop in sections or [(0, 0)]]
-        return self.keep(reduce(or_, masks))
+        return self._part(reduce(or_, masks))
+
+    def _part(self: View, mask: Tensor) -> View:
+        """As `keep`, but for a press to look at: it gains no protected entry."""
+        if self._protection is None:
+            return self.keep(mask)
+        part = self._protected_by(None, self.length).keep(mask)
+        return part._protected_by(self._protection.of_part(), self.length)
+
+    def _protected_by(self: View, protection: Protection | None, length: int) -> View:
+        """The same entries and the same dict of notes. A `Selection` stays one."""
+        view = object.__new__(type(self))
+        vars(view).update(vars(self), _protection=protection, length=length)
+        if (selection := self._selection) is not None:
+            source = selection.source._protected_by(protection, length)
+            vars(view)["_selection"] = replace(selection, source=source)
+        return view
 
     def take(self: View, slots: Tensor) -> View:
         """Return the view of the entries at the `slots` `[H, N]`, which index its `[H, T]`.
@@ -269,7 +325,9 @@ class Entries:
         self._check(later < earlier + (earlier >= 0), message)
         place = torch.arange(len(slots), device=slots.device)[:, None], slots.clamp(min=0)
         view = self._each_entry(itemgetter(place))
-        return replace(view, positions=view.positions.masked_fill(slots < 0, -1))
+        positions = view.positions.masked_fill(slots < 0, -1)
+        protection = self._protection and self._protection.of_part()
+        return replace(view, positions=positions, _protection=protection)
 
     @in_calls_mode
     def _selected(self: View, mask: Tensor, lengths: tuple[int, ...] | None = None) -> View:
@@ -342,7 +400,8 @@ class Entries:
 
         The bias replaces any earlier one, and is not added to it. A bias in float16 or bfloat16 is
         stored in that dtype, and any other in float32. An encoded entry whose key or value is
-        edited loses that code, so edit first and encode last.
+        edited loses that code, so edit first and encode last. `protected` entries stay as they are,
+        unless `keys` is the very tensor that `rotated_keys` has returned.
         """
         if bias is not None:
             is_half = bias.dtype in (torch.float16, torch.bfloat16)
@@ -356,7 +415,7 @@ class Entries:
                 raise ValueError(f"New {name} in layer {self.index} {rule} {list(new.shape)}.")
             message = f"New {name} in layer {{layer}} {rule} {{count}} NaN or infinite."
             self._check(~new.isfinite(), message)
-        return replace(
+        edited = replace(
             self,
             keys=self.keys if keys is None else stored_by(self, keys.to(self.keys), self.keys),
             values=self.values
@@ -367,6 +426,20 @@ class Entries:
             _channels=self._channels if keys is None else None,
             _unedited=self._unedited if bias is None else None,
         )
+        return edited if self._protection is None else self._spared_in(edited, keys)
+
+    @in_calls_mode
+    def _spared_in(self: View, edited: View, new_keys: Tensor | None) -> View:
+        """The `edited` view, with the protected entries as this one has them."""
+        assert self._protection is not None
+        protected, keys, values, bias = self.protected, edited.keys, edited.values, edited._bias
+        if new_keys is not None and new_keys is not self._protection.rotated_keys:
+            keys, self._protection.spared_keys = self.keys.where(protected[..., None], keys), True
+        if values is not self.values:
+            values = self.values.where(protected[..., None], values)
+        if bias is not None and bias is not self._bias:
+            bias = self.bias.to(bias.dtype).where(protected, bias)
+        return replace(edited, keys=keys, values=values, _bias=bias)
 
     @in_calls_mode
     def encode(
@@ -412,7 +485,8 @@ class Entries:
         counts = mask.sum(1)
         message = "keep_channels() takes a mask with equally many channels in each head."
         self._check(counts != counts[:1], message)
-        return replace(self.edit(keys=self.keys * mask[:, None]), _channels=mask)
+        narrowed = self._protected_by(None, self.length).edit(keys=self.keys * mask[:, None])
+        return replace(narrowed, _channels=mask, _protection=self._protection)
 
     def extend(self: View, keys: Tensor, values: Tensor) -> View:
         """Return the view with `M` entries of the press's own added to each head.
@@ -561,10 +635,20 @@ def write_counts(tensors: list[Tensor]) -> list[int]:
     return [0 if x.is_inference() else x._version for x in tensors]
 
 
-def _places(ranks: Tensor) -> Tensor:
-    """Each entry's place in its head, from 0 for the highest."""
+def _by_head(count: int | Tensor, device: torch.device) -> int | Tensor:
+    if isinstance(count, int):
+        return count
+    count = torch.as_tensor(count)
+    return upload(count, device, count.dtype).view(-1, 1)
+
+
+def _places(ranks: Tensor, counted: Tensor | None = None) -> Tensor:
+    """Each entry's place in its head, from 0 for the highest, among all or the `counted` ones."""
     order = ranks.argsort(dim=1, descending=True, stable=True)
-    places = torch.arange(ranks.shape[1], device=ranks.device).expand_as(ranks)
+    if counted is None:
+        places = torch.arange(ranks.shape[1], device=ranks.device).expand_as(ranks)
+    else:
+        places = counted.gather(1, order).cumsum(1) - 1
     return torch.empty_like(order).scatter_(1, order, places)
 
 

@@ -21,6 +21,7 @@ from kvcomp.errors import UnsupportedError
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.rope import Rope
 from kvcomp.model.tokens import Tokens
+from kvcomp.press.roles import NO_ROLES, RowRoles
 
 
 class RowFacts(NamedTuple):
@@ -29,6 +30,7 @@ class RowFacts(NamedTuple):
     rope_offset: int  # the next position id, less `seen`
     tokens: Tokens | None = None  # all of them, where they are known
     prompt_length: int | None = None  # as in `Row`
+    roles: RowRoles = NO_ROLES
 
 
 @dataclass(frozen=True, eq=False)

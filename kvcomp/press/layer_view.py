@@ -17,6 +17,7 @@ from kvcomp.model.projections import output_projection
 from kvcomp.model.rope import Rope
 from kvcomp.model.tokens import Span
 from kvcomp.press.entries import Entries
+from kvcomp.press.roles import role_named, roles_and_turns
 
 
 class LayerView(Entries):
@@ -149,6 +150,26 @@ class LayerView(Entries):
         spans = self._at_positions([tokens.spans for tokens in self._inputs.tokens_by_row])
         return (spans == Span[name.upper()]) & (self.positions >= 0)
 
+    def role(self, name: str) -> Tensor:
+        """Return a boolean mask `[H, T]` of the entries in the messages of one role.
+
+        `name` is "system", "user", "assistant" or "tool". The tools' schemas count as "system", and
+        the answer that is being written as "assistant". Roles are known in the pipeline, in chats
+        and in sweeps, also while decoding. Where only ids were given, asking is an error.
+        """
+        return (role_named(name) == self._roles_and_turns()[0]) & (self.positions >= 0)
+
+    @property
+    def turns(self) -> Tensor:
+        """Each entry's turn `[H, T]`, from 0. A turn ends with its reply. An empty slot has -1.
+
+        Turns are known where roles are.
+        """
+        return self._roles_and_turns()[1].masked_fill(self.positions < 0, -1)
+
+    def _roles_and_turns(self) -> tuple[Tensor, Tensor]:
+        return roles_and_turns([row.roles for row in self._inputs.rows], self.positions)
+
     @property
     def written(self) -> Tensor:
         """A mask `[H, T]` of the entries of the answer that is being written, if there is one.
@@ -188,7 +209,9 @@ class LayerView(Entries):
         view = self.keep_sections((start, stop))
         first = self.seen - self._inputs.recent.count
         rows = slice(max(0, start - first), max(0, stop - first))
-        return replace(view, length=min(stop, self.seen) - start, _rows=rows)
+        protection = self._protection and self._protection.of_part(start, stop)
+        length = min(stop, self.seen) - start - (0 if protection is None else protection.count)
+        return replace(view, length=length, _rows=rows, _protection=protection)
 
     def logits(self, queries: Tensor, keys: Tensor) -> Tensor:
         """Return the logits `[H, G, Q, T]` of any queries `[H, G, Q, D]` and keys `[H, T, D]`.
@@ -298,8 +321,12 @@ class LayerView(Entries):
         self._check_keys_can_move()
         rope = self._inputs.common_rope(self.keys)
         if repeated and self.keys.dtype.itemsize <= 2:
-            return _turned_again(rope, self.keys, old, new)
-        return rope.move(self.keys, old, new)
+            keys = _turned_again(rope, self.keys, old, new)
+        else:
+            keys = rope.move(self.keys, old, new)
+        if self._protection is not None:
+            self._protection.rotated_keys = keys
+        return keys
 
     def _check_keys_can_move(self) -> None:
         if not self._inputs.parts.multi_axis_rope:

@@ -65,7 +65,7 @@ class SizedPress(Press):
         super().__setattr__(name, value)
 
     def quota(self, layer: LayerView) -> int:
-        """Return how many tokens each head of this layer keeps, protected ones included."""
+        """Return how many tokens each head of this layer keeps, beside any `layer.protected`."""
         check_size(self.compression_ratio, self.budget)  # a subclass may skip __post_init__
         if self.budget is not None:
             return min(self.budget, layer.length)
@@ -116,7 +116,7 @@ class ScorerPress(SizedPress):
 
     def compress(self, layer: LayerView) -> LayerView:
         quota = self.quota(layer)
-        if quota >= layer.keys.shape[1]:
+        if layer.fits_in(quota):
             return self.unpruned(layer)
         return layer.keep_top(self.rank(layer), quota)
 
@@ -168,7 +168,7 @@ class ScorerPress(SizedPress):
         else:
             scores = layer.notes[name].masked_fill(layer.positions < 0, 0)
             missing = scores.isnan()
-            new = layer.keep(missing)
+            new = layer._part(missing)
             if new.positions.numel():
                 fresh = self._scores(new)[new.positions >= 0].float()
                 scores = scores.masked_scatter(missing, fresh)

@@ -75,6 +75,9 @@ class SelectorPress(SizedPress):
         compresses = getattr(self.compress, "__func__", None) is not SelectorPress.compress
         return not (compresses or self.has_finish or self.decodes or self._has_own_hook)
 
+    def with_room_for(self, tokens: int) -> Press:
+        return self  # its budget is of what is read
+
     def page_size_for(self, tokens: int) -> int:
         """Return the page size for a context of so many tokens. By default it is `page_size`."""
         return self.page_size

@@ -33,9 +33,10 @@ def shared(method: Callable[[Any, Any], Result]) -> Callable[[Any, Any], Result]
             return method(press, view)
         entries: tuple[Any, ...]
         if not isinstance(view, Entries):
-            entries = (view._groups,)
+            layers = vars(view).get("layers", {}).values()
+            entries = view._groups, *filter(None, map(_protected_in, layers))
         else:
-            entries = view.keys, view.values, view.length
+            entries = view.keys, view.values, view.length, _protected_in(view)
             entries += view._bias, view._key_codes, view._value_codes
         settings = _settings(press)
         key = [method, _own_class(press), *entries, *settings, *settings.values()]
@@ -94,6 +95,10 @@ def _memo_of(view: Any) -> Memo | None:
     if not isinstance(view, Entries):
         return view._memo if view._is_untouched else None
     return None if view.notes or view.keys.shape[1] < view.seen else view._inputs.memo
+
+
+def _protected_in(view: Entries) -> Any:
+    return view._protection and view._protection.sections
 
 
 def _copied(result: Result, view: Any) -> Result:

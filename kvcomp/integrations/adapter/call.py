@@ -41,6 +41,7 @@ from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import EMBEDDED, Tokens
 from kvcomp.press.base import Press, rounding_after
+from kvcomp.press.roles import RowRoles
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,8 +115,10 @@ class CacheCall(StoringCall):
         state.evicts_while_decoding = press.decodes
         self._rows, lookback = [], 0 if first else press.lookback
         counts = (ids != PADDING).sum(1).tolist(), state.totals().tolist()
-        for row, new, seen in zip(state.rows, *counts, strict=True):
+        for number, (row, new, seen) in enumerate(zip(state.rows, *counts, strict=True)):
             own = row.press_state
+            if first and settings.prompts:
+                own = replace(own, roles=RowRoles(settings.prompts[number]))
             if first or new > 1:
                 own = replace(own, prompt_length=seen)
             is_due = new > 0 and (first or own.is_due(press, new, seen))
