@@ -221,6 +221,7 @@ class PlannedContext:
     scores_tokens: bool = False
     # One more token to score, which is not fed. So the prompt may take all the model's positions.
     next_token: int | None = None
+    top_tokens: int | None = None  # of a prompt that is scored, as in `Request`
     # For showing progress. It is called once the host has done the press's work, which may be long
     # before a shared call ends, and perhaps again later. It must not wait for the device.
     on_compressed: Callable[[], None] | None = None

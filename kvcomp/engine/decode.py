@@ -154,8 +154,9 @@ class RunningRequest:
         self.given: _GivenTokens | None = None
         if request.forced_ids is None:
             assert request.decoding is not None
+            said, device = context.prompt.tokens, parts.input_device
             self.chooser = TokenChooser(
-                request.decoding, context.prompt.tokens, question, request.seed, parts.input_device
+                request.decoding, said, question, request.seed, device, request.top_tokens
             )
         else:
             # A decoding press must see the calls that decoding would make, and entries must be
@@ -290,6 +291,8 @@ class RunningRequest:
         if given is None:
             assert self.chooser is not None
             ids = self.chooser.ids[: -1 if stop_reason == "end_token" else None]
+            if request.top_tokens is not None:
+                likelihood = Likelihood.joined(self.chooser.likelihoods)
         elif request.continuation is not None:
             ids, likelihood = list(request.continuation), Likelihood.joined(given.likelihoods)
         else:
@@ -297,7 +300,8 @@ class RunningRequest:
         sizes = self.peak_bytes, self._summed_bytes / self._steps
         read = None if self.reads is None else self.reads.total(self._steps)
         change = self._change if self.context.selector is None else CHANGED
-        return Answer(self.context, ids, stop_reason, *sizes, logits, likelihood, change, read)
+        end = self.chooser.ids[-1] if self.chooser and stop_reason == "end_token" else None
+        return Answer(self.context, ids, stop_reason, *sizes, logits, likelihood, change, read, end)
 
 
 class _GivenTokens:
@@ -371,7 +375,9 @@ class LaunchedStep:
             else:
                 self._given_logits[x] = [torch.cat([*x.given.logits, own[x]])]
         if predicted:
-            self._measured = MeasuredLikelihoods([own[x] for x in self._scoring], predicted)
+            scored = [own[x] for x in self._scoring]
+            top_tokens = [x.request.top_tokens for x in self._scoring]
+            self._measured = MeasuredLikelihoods.of_given(scored, predicted, top_tokens)
         return torch.cat([logits[:0], *(own[x] for x in self._choosers)])
 
     def feed_next(self, table: RowTable) -> None:

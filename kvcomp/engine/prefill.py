@@ -22,7 +22,7 @@ from kvcomp.engine.press_runner import PressRunner
 from kvcomp.engine.request import Request
 from kvcomp.engine.rows import Row
 from kvcomp.engine.runtime import Runtime
-from kvcomp.engine.sampling import Likelihood, likelihoods
+from kvcomp.engine.sampling import Likelihood, MeasuredLikelihoods
 from kvcomp.errors import Failure
 from kvcomp.model.caches import RecurrentStates
 from kvcomp.model.parts import ModelParts
@@ -68,7 +68,9 @@ def compress(runtime: Runtime, plans: Sequence[PlannedContext]) -> list[Context 
 def _run_and_score(call: ForwardCall, fed: "dict[_PrefillRow, Tokens]") -> None:
     counts, ids = [len(chunk) for chunk in fed.values()], [row.predicted_ids for row in fed]
     logits = call.logits(counts).split(counts)
-    found = likelihoods([x[: len(own)] for x, own in zip(logits, ids, strict=True)], ids)
+    scored = [x[: len(own)] for x, own in zip(logits, ids, strict=True)]
+    top_tokens = [row.plans[0].top_tokens for row in fed]
+    found = MeasuredLikelihoods.of_given(scored, ids, top_tokens).read_or_raise()
     for row, likelihood in zip(fed, found, strict=True):
         row.likelihoods.append(likelihood)
 

@@ -33,6 +33,9 @@ class Request:
     streamer: Any = None  # as for `generate`
     tag: Any = None  # the caller's own, to tell the answers apart
     continuation: Sequence[int] | None = None  # at least one token
+    # If given, even as 0, written tokens get a likelihood too, before any rule of the `decoding`.
+    # A likelihood then has so many of the likeliest tokens in each place.
+    top_tokens: int | None = None
 
     @classmethod
     def of(
@@ -92,9 +95,10 @@ class Answer:
     peak_cache_bytes: int
     mean_cache_bytes: float
     logits: Tensor | None = None  # [len(given_answer) + 1, vocabulary]: for each, and after them
-    likelihood: Likelihood | None = None  # of the request's continuation
+    likelihood: Likelihood | None = None  # of a continuation, or of `ids` and any `end_token`
     change: Change = UNCHANGED  # by its press while decoding, to entries that a later step read
     bytes_read: BytesRead | None = None  # if the engine `counts_reads`, and the request had a step
+    end_token: int | None = None  # if one ended the answer
 
 
 class RequestQueue:

@@ -73,9 +73,17 @@ class TokenChooser:
     """One row's state: its tokens so far, and a random stream of its own."""
 
     def __init__(
-        self, decoding: Decoding, context: Tokens, question: Tokens, seed: int | None, device: Any
+        self,
+        decoding: Decoding,
+        context: Tokens,
+        question: Tokens,
+        seed: int | None,
+        device: Any,
+        top_tokens: int | None = None,
     ) -> None:
+        """With `top_tokens`, each of its `ids` gets one of its `likelihoods`: see `Request`."""
         self.decoding, self.ids = decoding, list[int]()
+        self.top_tokens, self.likelihoods = top_tokens, list[Likelihood]()
         if seed is None and decoding.samples:
             raise ValueError("A request that samples needs a seed, such as decoding.new_seed().")
         self._random = random.Random(seed or 0)
@@ -129,6 +137,11 @@ class ChosenTokens:
             self.on_device = torch.cat(found)[upload(places, logits.device)]
         halts = [x.to(self.on_device).view(1) for x in self._halts.values()]
         self._download = Download(torch.cat([self.on_device, *halts]) if halts else self.on_device)
+        self._scored = {i: x.top_tokens for i, x in enumerate(choosers) if x.top_tokens is not None}
+        if self._scored:
+            own = upload(list(self._scored), logits.device)
+            tokens, tops = self.on_device[own].clamp(min=0), list(self._scored.values())
+            self._measured = MeasuredLikelihoods(logits[own], tokens, [1] * len(tops), tops)
 
     def _choose(self, decoding: Decoding | None, rows: Sequence[int], logits: Tensor) -> Tensor:
         if decoding is None:
@@ -149,6 +162,12 @@ class ChosenTokens:
         halts = zip(self._halts, tokens[len(choosers) :], strict=True)
         stops: dict[int, StopReason] = {row: "stopping_criteria" for row, halt in halts if halt}
         ends: dict[TokenChooser, StopReason | ValueError] = {}
+        measured = zip(self._scored, self._measured.read(), strict=True) if self._scored else ()
+        for row, likelihood in measured:
+            if isinstance(likelihood, ValueError):
+                tokens[row] = -1
+            else:
+                choosers[row].likelihoods.append(likelihood)
         for decoding, rows in self._groups.items():
             for row in rows:
                 chooser, token = choosers[row], tokens[row]
@@ -204,12 +223,15 @@ class Likelihood:
 
     log_probabilities: tuple[float, ...] = ()
     is_greedy: tuple[bool, ...] = ()  # whether it was the model's own first choice
+    # If they were asked for: the likeliest tokens in its place, each with its log-probability.
+    top: tuple[tuple[tuple[int, float], ...], ...] = ()
 
     @classmethod
     def joined(cls, parts: Sequence["Likelihood"]) -> "Likelihood":
         return cls(
             tuple(x for part in parts for x in part.log_probabilities),
             tuple(x for part in parts for x in part.is_greedy),
+            tuple(x for part in parts for x in part.top),
         )
 
     @property
@@ -220,36 +242,57 @@ class Likelihood:
 class MeasuredLikelihoods:
     """Those of several rows, on their way to the host. The device is read once for all."""
 
-    def __init__(self, logits: Sequence[Tensor], ids: Sequence[Sequence[int]]) -> None:
+    def __init__(
+        self, logits: Tensor, ids: Tensor, counts: Sequence[int], top_tokens: Sequence[int | None]
+    ) -> None:
+        """From logits `[tokens, vocabulary]` and ids `[tokens]`, of which rows have `counts`."""
+        self._most = min(max(x or 0 for x in top_tokens), logits.shape[1])
+        found = []
+        parts = (x.split(_POSITIONS_AT_ONCE) for x in (logits, ids))
+        for scores, tokens in zip(*parts, strict=True):
+            of_all = scores.log_softmax(-1, dtype=torch.float32)
+            lines = [of_all.gather(1, tokens[:, None])[:, 0], (scores.argmax(-1) == tokens).float()]
+            if self._most:
+                highest, top_ids = of_all.topk(self._most)
+                lines += [*top_ids.float().T, *highest.T]  # float32 is exact up to 16 million
+            found.append(torch.stack(lines))
+        self._download = Download(torch.cat(found, dim=1))
+        places = starmap(slice, pairwise([0, *accumulate(counts)]))
+        self._rows = list(zip(places, top_tokens, strict=True))
+
+    @classmethod
+    def of_given(
+        cls,
+        logits: Sequence[Tensor],
+        ids: Sequence[Sequence[int]],
+        top_tokens: Sequence[int | None],
+    ) -> "MeasuredLikelihoods":
         """From each row's logits `[tokens, vocabulary]`."""
         whole = logits[0] if len(logits) == 1 else torch.cat(list(logits))
         targets = upload([token for own in ids for token in own], whole.device)
-        found = []
-        parts = (x.split(_POSITIONS_AT_ONCE) for x in (whole, targets))
-        for scores, tokens in zip(*parts, strict=True):
-            chosen = scores.log_softmax(-1, dtype=torch.float32).gather(1, tokens[:, None])[:, 0]
-            found.append(torch.stack([chosen, (scores.argmax(-1) == tokens).float()]))
-        self._download = Download(torch.cat(found, dim=1))
-        self._starts = [0, *accumulate(map(len, ids))]
+        return cls(whole, targets, [len(own) for own in ids], top_tokens)
 
     def read(self) -> list[Likelihood | ValueError]:
-        log_probabilities, is_greedy = self._download.tolist()
-        return [
-            ValueError(
-                "The logits hold a NaN, so no likelihood can be measured. If the model overflows "
-                "in float16, load it in bfloat16 or float32."
-            )
-            if any(map(math.isnan, log_probabilities[own]))
-            else Likelihood(tuple(log_probabilities[own]), tuple(map(bool, is_greedy[own])))
-            for own in starmap(slice, pairwise(self._starts))
-        ]
+        log_probabilities, is_greedy, *lines = self._download.tolist()
+        top_ids, highest = lines[: self._most], lines[self._most :]
 
+        def of_row(own: slice, top_tokens: int | None) -> Likelihood | ValueError:
+            if any(map(math.isnan, log_probabilities[own])):
+                return ValueError(
+                    "The logits hold a NaN, so no likelihood can be measured. If the model "
+                    "overflows in float16, load it in bfloat16 or float32."
+                )
+            ranks = list(zip(top_ids, highest, strict=True))[:top_tokens]
+            places = () if top_tokens is None else range(own.start, own.stop)
+            top = tuple(tuple((int(ids[i]), scores[i]) for ids, scores in ranks) for i in places)
+            return Likelihood(tuple(log_probabilities[own]), tuple(map(bool, is_greedy[own])), top)
 
-def likelihoods(logits: Sequence[Tensor], ids: Sequence[Sequence[int]]) -> list[Likelihood]:
-    """`MeasuredLikelihoods`, read at once."""
-    found = []
-    for outcome in MeasuredLikelihoods(logits, ids).read():
-        if isinstance(outcome, ValueError):
-            raise outcome
-        found.append(outcome)
-    return found
+        return list(starmap(of_row, self._rows))
+
+    def read_or_raise(self) -> list[Likelihood]:
+        found = []
+        for outcome in self.read():
+            if isinstance(outcome, ValueError):
+                raise outcome
+            found.append(outcome)
+        return found

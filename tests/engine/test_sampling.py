@@ -7,6 +7,7 @@ from transformers import EosTokenCriteria, LogitsProcessorList, StoppingCriteria
 from kvcomp import UnsupportedError
 from kvcomp.engine.request import Request
 from tests.support.engine import Bench
+from tests.support.reference import assert_equal_logits, reference_logits
 
 
 @pytest.fixture
@@ -78,3 +79,35 @@ def test_what_cannot_be_sampled_is_refused(bench, model):
     model.lm_head.weight.data[7] = torch.nan
     with pytest.raises(ValueError, match="NaN"):
         bench.run([Request(context, question, decoding, seed=0)])
+
+
+def test_written_given_and_read_tokens_have_the_models_likeliest_beside_them(model):
+    bench, text = Bench(model, backend="sdpa"), "A fox jumps."
+    [plan] = bench.plans(text, [None], scores_tokens=True, chunk_size=7, top_tokens=2)
+    question, decoding = bench.question("Who?"), bench.decoding(6, do_sample=True, temperature=2.0)
+    [plain] = bench.run([Request(plan, question, decoding, seed=1)])
+    ended = bench.decoding(6, do_sample=True, temperature=2.0, eos_token_id=plain.ids[4])
+    unasked, written, bare, given = bench.run(
+        [
+            Request(plan, question, decoding, seed=2),
+            Request(plan, question, ended, seed=1, top_tokens=3),
+            Request(plan, question, decoding, seed=1, top_tokens=0),
+            Request(plan, question, continuation=plain.ids, top_tokens=1),
+        ]
+    )
+    assert unasked.likelihood is None and bare.ids == plain.ids
+    assert [*written.ids, written.end_token] == plain.ids[:5]
+    ids = torch.cat([plan.prompt.tokens.ids, question.ids, torch.tensor(plain.ids)])
+    expected, start = reference_logits(model, ids).log_softmax(-1), len(ids) - len(plain.ids)
+    for likelihood, first, count, most in [
+        (plain.context.likelihood, 1, plan.length - 1, 2),
+        (written.likelihood, start, 5, 3),
+        (bare.likelihood, start, 6, 0),
+        (given.likelihood, start, 6, 1),
+    ]:
+        own = expected[first - 1 :][:count]
+        chosen = own.gather(1, ids[first:][:count, None])[:, 0]
+        assert_equal_logits(torch.tensor(likelihood.log_probabilities), chosen)
+        top = torch.tensor(likelihood.top).view(count, most, 2)
+        assert top[..., 0].tolist() == own.topk(most).indices.tolist()
+        assert_equal_logits(top[..., 1], own.topk(most).values)
