@@ -1,14 +1,18 @@
 """`Engine`: what the pipeline, chats and sweeps all run on."""
 
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from typing import cast
 
 from kvcomp.attention.backend import backend_for
+from kvcomp.engine.callers import Caller, Callers
 from kvcomp.engine.context import Context, PlannedContext
 from kvcomp.engine.memory import MemoryPlan
-from kvcomp.engine.request import Request
+from kvcomp.engine.request import Answer, Request
 from kvcomp.engine.runtime import Runtime
 from kvcomp.engine.scheduler import Scheduler
+from kvcomp.engine.shared_batch import shared_answers
 from kvcomp.engine.writing import continuations
 from kvcomp.errors import Failure
 from kvcomp.model.chat import ChatTemplate
@@ -53,7 +57,19 @@ class Engine:
         The batch is sized from the device's free memory, within the two caps.
         """
         memory = MemoryPlan(self.runtime.parts, max_rows, memory_limit_bytes)
-        return Scheduler(self.runtime, memory, requests)
+        caller = Caller(self.runtime, requests, max_rows, self.runtime.keep_going)
+        return Scheduler(self.runtime, memory, Callers(caller))
+
+    def generate_shared(
+        self, requests: Iterable[Request], max_rows: int | None = None
+    ) -> Iterator[tuple[Request, Answer]]:
+        """As `generate`, in one batch with every other thread that uses the model in this way.
+
+        `max_rows` caps this call's own rows. The first error of its own requests ends it, and no
+        other call. Presses and streamers run in whichever thread drives the batch.
+        """
+        answers = shared_answers(Caller(self.runtime, requests, max_rows))
+        return cast(Iterator[tuple[Request, Answer]], answers)
 
     def compress(
         self,
@@ -64,7 +80,13 @@ class Engine:
         template: ChatTemplate | None = None,
     ) -> list[Context]:
         """A context for each press, from one prefill where the presses allow it."""
-        return self._now([PlannedContext(prompt, x, bits, chunk_size, template) for x in presses])
+        plans = [PlannedContext(prompt, x, bits, chunk_size, template) for x in presses]
+        contexts = {}
+        for request, answer in self.generate(map(Request, plans)):
+            if isinstance(answer, Failure):
+                raise RuntimeError(answer.traceback)
+            contexts[request.context] = answer.context
+        return [contexts[plan] for plan in plans]
 
     def extend(
         self,
@@ -73,16 +95,10 @@ class Engine:
         press: Press | None = None,
         recompress: bool = False,
         template: ChatTemplate | None = None,
+        cancel: threading.Event | None = None,
     ) -> Context:
         """The context with a turn after it. See `PlannedContext` for what the press does."""
         press = press or context.decoding_press
         plan = PlannedContext(turn, press, template=template, past=context, recompress=recompress)
-        return self._now([plan])[0]
-
-    def _now(self, plans: Sequence[PlannedContext]) -> list[Context]:
-        contexts = {}
-        for request, answer in self.generate(map(Request, plans)):
-            if isinstance(answer, Failure):
-                raise RuntimeError(answer.traceback)
-            contexts[request.context] = answer.context
-        return [contexts[plan] for plan in plans]
+        [(_, answer)] = self.generate_shared([Request(plan, cancel=cancel)])
+        return answer.context

@@ -1,6 +1,7 @@
 """How much may be in flight at once: rows, tokens in one call, and bytes."""
 
 import math
+import time
 from collections import Counter
 from collections.abc import Collection, Iterable
 
@@ -14,7 +15,7 @@ from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
 
 # Beyond these, a step gains little. A longer context or question still goes in, alone.
-_MOST_ROWS = 256
+MOST_ROWS = 256
 _MOST_TOKENS = {"cpu": 2048, "other": 8192}
 _SHARE_OF_FREE = {"cuda": 0.8, "other": 0.25}  # the host's memory has other users
 _ACTIVATIONS_PER_WIDTH = 32  # values that a token has alive at once, within one layer
@@ -24,6 +25,7 @@ _FIRST_GUESS_TOKENS = 1024  # that a decoding press is taken to hold, until it h
 # CPU is fastest on one that stays in its cache.
 _BULK_BYTES = {"cpu": 2**24, "other": 2**30}
 _HELD_BYTES = {"cpu": 2**27, "other": 2**30}  # of the layers that wait for them, in all rows
+_SHRUNK_SECONDS = 60  # after running out of memory, in a batch that calls keep joining
 _BULK_SHARE = 16  # either is at most this part of a GPU's free memory, as a press makes copies
 
 
@@ -34,7 +36,7 @@ class MemoryPlan:
         """`held_bytes` of the cache are in memory already, and so take none of what is free."""
         kind = "cpu" if parts.input_device.type == "cpu" else "other"
         self.max_tokens, self._device_limit = _MOST_TOKENS[kind], usable_bytes(parts) + held_bytes
-        self.max_rows = max_rows or _MOST_ROWS
+        self.max_rows = max_rows or MOST_ROWS
         self.cache_limit = self._given_limit = math.inf if limit_bytes is None else limit_bytes
         itemsize, config = parts.root.dtype.itemsize, parts.decoder.config
         self._itemsize, self._bytes_per_token = itemsize, bytes_per_token(parts)
@@ -44,6 +46,17 @@ class MemoryPlan:
         self._has_host = parts.input_device.type == "cuda"
         self._host_limit = _usable_on(torch.device("cpu")) if self._has_host else math.inf
         self._peaks: dict[int, int] = {}  # by decoding press: the most that one row has held
+        self._parts, self._shrunk_at = parts, -math.inf
+
+    def renew(self, held_bytes: int) -> None:
+        """Measure again, as a call joins a batch that holds so much. A batch may run for days."""
+        share = _SHARE_OF_FREE["cuda" if self._has_host else "other"]
+        self._device_limit = usable_bytes(self._parts) + int(share * held_bytes)
+        if self._has_host:
+            self._host_limit = _usable_on(torch.device("cpu"))
+        self._peaks.clear()
+        if time.monotonic() - self._shrunk_at > _SHRUNK_SECONDS:
+            self.restore()
 
     def fits(self, cache_bytes: int, tokens: int = 0, logits: int = 0) -> bool:
         """Whether the cache fits beside a call with so many tokens and rows of logits."""
@@ -114,6 +127,7 @@ class MemoryPlan:
         The limit is in bytes and not in rows, so that short contexts still fill a batch.
         """
         self.cache_limit = min(self.cache_limit, cache_bytes // 2)
+        self._shrunk_at = time.monotonic()
 
     def restore(self) -> None:
         self.cache_limit = self._given_limit

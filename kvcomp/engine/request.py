@@ -1,7 +1,7 @@
 """What goes into `Engine.generate`, and what comes out."""
 
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +36,8 @@ class Request:
     # If given, even as 0, written tokens get a likelihood too, before any rule of the `decoding`.
     # A likelihood then has so many of the likeliest tokens in each place.
     top_tokens: int | None = None
+    # Once it is set, the call that gave this request ends with a `CancelledError`.
+    cancel: threading.Event | None = None
 
     @classmethod
     def of(
@@ -99,38 +101,3 @@ class Answer:
     change: Change = UNCHANGED  # by its press while decoding, to entries that a later step read
     bytes_read: BytesRead | None = None  # if the engine `counts_reads`, and the request had a step
     end_token: int | None = None  # if one ended the answer
-
-
-class RequestQueue:
-    """The requests that wait for a row, read from the caller's stream only as they are needed."""
-
-    def __init__(self, stream: Iterable[Request]) -> None:
-        self._stream, self._waiting = iter(stream), deque[Request]()
-        # The stream's own error is held back, so that the requests before it are still answered.
-        self.stream_error: Exception | None = None
-
-    def __iter__(self) -> Iterator[Request]:
-        """Look ahead, without taking any."""
-        number = 0
-        while number < len(self._waiting) or self._read():
-            yield self._waiting[number]
-            number += 1
-
-    def first(self) -> Request | None:
-        return next(iter(self), None)
-
-    def pop(self) -> Request:
-        return self._waiting.popleft()
-
-    def put_first(self, requests: Sequence[Request]) -> None:
-        self._waiting.extendleft(reversed(requests))
-
-    def _read(self) -> bool:
-        try:
-            self._waiting.append(next(self._stream))
-        except StopIteration:
-            return False
-        except Exception as error:
-            self._stream, self.stream_error = iter(()), error
-            return False
-        return True

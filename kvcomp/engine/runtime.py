@@ -1,12 +1,13 @@
 """What every part of one engine shares: the model, and how to run it."""
 
+import _thread
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import nn
@@ -17,12 +18,32 @@ from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press, prepare_press
 from kvcomp.press.selector import selecting_layers
 
-_LOCKS: "WeakKeyDictionary[Any, threading.RLock]" = WeakKeyDictionary()
+
+class FairLock(_thread.RLock):  # type: ignore[misc]
+    """An `RLock` that a thread cannot take again at once while another waits for it."""
+
+    def __init__(self) -> None:
+        self._gate = threading.Lock()  # held by the thread that is next
+
+    def __enter__(self) -> bool:
+        with nullcontext() if self.is_mine else self._gate:
+            return self.acquire()
+
+    @property
+    def is_mine(self) -> bool:
+        return self._is_owned()  # type: ignore[attr-defined,no-any-return]
+
+    @property
+    def is_wanted(self) -> bool:
+        return self._gate.locked()
 
 
-def lock_of(parts: ModelParts) -> threading.RLock:
+_LOCKS: "WeakKeyDictionary[Any, FairLock]" = WeakKeyDictionary()
+
+
+def lock_of(parts: ModelParts) -> FairLock:
     """Hooks are on the model, not on a thread, so threads take turns, a step at a time."""
-    return _LOCKS.setdefault(parts.decoder, threading.RLock())
+    return _LOCKS.get(parts.decoder) or _LOCKS.setdefault(parts.decoder, FairLock())
 
 
 @dataclass(eq=False)
@@ -33,7 +54,9 @@ class Runtime:
     cuda_graphs: bool  # whether steps are replayed from graphs where they can be
     counts_reads: bool = False  # whether each answer says how many bytes it read
     write: Callable[..., list[list[int]]] | None = None  # as in `Phase`
-    _prepared: dict[int, Press] = field(default_factory=dict)
+    _prepared: "WeakValueDictionary[int, Press]" = field(
+        default_factory=WeakValueDictionary, init=False
+    )
 
     @cached_property
     def model_identity(self) -> Identity:

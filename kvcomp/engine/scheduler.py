@@ -1,7 +1,8 @@
 """The engine's one loop, whose step is: schedule, run, postprocess.
 
-`Scheduler` decides, `_Batch` holds what is in flight, and `_Recovery` deals with a call that
-fails. The work itself is in `prefill.py` and `decode.py`, and `memory.py` says what fits.
+`Scheduler` decides, and `_Recovery` deals with a call that fails. The work itself is in
+`prefill.py` and `decode.py`. `batch.py` holds what is in flight, `callers.py` says whose turn it
+is, and `memory.py` what fits.
 
 On a GPU, a step is read only once the next one has been launched. So the device has work while the
 host ends answers, gives the caller its turn and admits requests.
@@ -9,24 +10,24 @@ host ends answers, gives the caller its turn and admits requests.
 
 import gc
 import logging
-from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import partial
 from statistics import fmean
 from typing import TypeVar
-from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
 from kvcomp.engine import decode, prefill
+from kvcomp.engine.batch import Batch
+from kvcomp.engine.callers import Caller, Callers
 from kvcomp.engine.context import Context, PlannedContext, outcome_of
-from kvcomp.engine.cuda_graphs import StepGraphs
 from kvcomp.engine.decode import LaunchedStep, RunningRequest
 from kvcomp.engine.isolation import ModelWatch
-from kvcomp.engine.memory import MemoryPlan, lane_bytes
-from kvcomp.engine.request import Answer, Request, RequestQueue
-from kvcomp.engine.rows import RowTable
+from kvcomp.engine.memory import MemoryPlan
+from kvcomp.engine.request import Answer, Request
 from kvcomp.engine.runtime import Runtime
 from kvcomp.errors import Failure
 from kvcomp.press.base import Press
@@ -38,45 +39,61 @@ Result = TypeVar("Result")
 
 
 class Scheduler:
-    """Iterate over it for each request with its answer, in the order in which they end."""
+    """With one caller, iterate over it for each request with its answer, as they end."""
 
-    def __init__(self, runtime: Runtime, memory: MemoryPlan, requests: Iterable[Request]) -> None:
-        self._runtime, self._memory = runtime, memory
-        self._batch = _Batch(runtime, memory, requests)
-        self._recovery = _Recovery(runtime, memory, self._batch)
+    def __init__(self, runtime: Runtime, memory: MemoryPlan, callers: Callers) -> None:
+        self._runtime, self._memory, self._callers = runtime, memory, callers
+        self._batch = Batch(runtime, memory, callers)
+        self._recovery = _Recovery(memory, self._batch)
         # Only a sweep has other cells, which a write to the model would change.
         self._watch = ModelWatch(runtime.parts.root) if runtime.keep_going else None
+        self._is_in_step = False
 
     def __iter__(self) -> Iterator[tuple[Request, Answer | Failure]]:
-        batch = self._batch
-        while batch.running or batch.waiting.first() is not None:
-            try:
-                with self._runtime.using_model():
-                    self._step()
-            except Exception:
-                yield from self._hand_out()  # an error loses no answer that has ended
-                raise
-            yield from self._hand_out()
-        if batch.waiting.stream_error is not None:
-            raise batch.waiting.stream_error
+        """No hook is on the model while the caller has its turn."""
+        [caller] = self._callers.served
+        while not caller.is_done():
+            self.step()
+            if self._watch is not None and caller.ended:
+                self._watch.check()
+                for press in {id(x.press): x.press for x in self._batch.running}.values():
+                    self._watch.expect(press)
+            while caller.ended:
+                yield caller.take()
+        caller.raise_any_error()
 
     def ask_next(self, requests: Sequence[Request]) -> None:
         """Put requests that follow from an answer ahead of those that wait."""
-        self._batch.waiting.put_first(requests)
+        [caller] = self._callers.served
+        caller.ask_next(requests)
 
-    def _step(self) -> None:
-        for rows in self._schedule():
+    def step(self, is_awaited: Callable[[], bool] = bool) -> None:
+        """While another thread `is_awaited`, a step has one prefill at most."""
+        batch = self._batch
+        with self._runtime.using_model():
+            if self._is_in_step:
+                log.warning("A step was interrupted, so the answers of other calls start again.")
+                batch.start_again()
+            self._is_in_step, batch.ended = True, 0
+            if self._callers.take_in():
+                batch.renew_memory_plan()
+            self._memory.max_rows = self._callers.max_rows
+            if not batch.dismiss_stopped():  # they are told before a prefill begins
+                self._step(is_awaited)
+            self._is_in_step = False
+
+    def _step(self, is_awaited: Callable[[], bool] = bool) -> None:
+        for rows in self._schedule(is_awaited):
             for launched in self._recovery.attempt(self._run, rows):
                 self._postprocess(launched)
         self._recovery.make_room_for_growth()
 
-    def _schedule(self) -> list[list[RunningRequest]]:
+    def _schedule(self, is_awaited: Callable[[], bool]) -> list[list[RunningRequest]]:
         """Fill the batch, and return the rows of each forward call. Most models need only one."""
         try:
-            self._admit()
-        except Exception:
-            self._batch.read_step()  # it may end answers
-            raise
+            self._admit(is_awaited)
+        except Exception as error:  # of the request whose turn it is
+            self._batch.stop((self._callers.in_turn() or self._callers.served)[0], error)
         calls = defaultdict[Hashable, list[RunningRequest]](list)
         for running in self._batch.running:
             if running.steps_left:
@@ -97,39 +114,36 @@ class Scheduler:
         else:
             batch.read_step()
 
-    def _hand_out(self) -> Iterator[tuple[Request, Answer | Failure]]:
-        """No hook is on the model while the caller has its turn."""
-        batch = self._batch
-        if self._watch is not None and batch.ended:
-            self._watch.check()
-            for press in {id(x.press): x.press for x in batch.running}.values():
-                self._watch.expect(press)
-        while batch.ended:
-            yield batch.ended.popleft()
-
     # Admission.
 
-    def _admit(self) -> None:
+    def _admit(self, is_awaited: Callable[[], bool] = bool) -> None:
         """Take requests in order for as long as they fit. In an empty batch, the first does."""
         batch, memory, tokens, logits = self._batch, self._memory, 0, 0
         held: int | None = None
-        while len(batch.table) + len(batch.ended) < memory.max_rows:
-            if (request := batch.waiting.first()) is None:
+        has_prefilled = False
+        while len(batch.table) + batch.ended < memory.max_rows:
+            if not (in_turn := self._callers.in_turn()):
                 return
+            caller = in_turn[0]
+            request = caller.waiting[0].request
             if held is None:
                 held = batch.held_bytes()
                 logits = sum(x.wanted_logits for x in batch.running if x.steps_left)
             context = outcome_of(request.context)
             if context is None:
-                if not self._compress_next(held):
+                if has_prefilled and (is_awaited() or caller.is_cancelled):
                     return
-                held = batch.held_bytes()
+                if not self._compress_next(in_turn, held):
+                    return
+                if outcome_of(request.context) is None:  # a long conversation holds nobody up
+                    caller.pass_turn()
+                held, has_prefilled = batch.held_bytes(), True
             elif isinstance(context, Failure):
-                batch.end(batch.waiting.pop(), context)
+                batch.end(caller, caller.start(), context)
             elif not request.needs_row:
                 sizes = context.bytes_by_chunk or (context.cache_bytes,)
                 answer = Answer(context, [], "max_new_tokens", max(sizes), fmean(sizes))
-                batch.end(batch.waiting.pop(), answer)
+                batch.end(caller, caller.start(), answer)
             else:
                 given = min(len(request.forced_ids or ()), decode.FORCED_AT_ONCE)
                 size = memory.row_bytes(request, context)
@@ -145,26 +159,28 @@ class Scheduler:
                     return
                 if batch.waits_for_host(on_host * ((not is_counted) + context.is_rounded_later)):
                     return
-                with self._recovery.failing_alone(partial(batch.end, batch.waiting.pop())):
+                ticket = caller.start()
+                with self._recovery.failing_alone(caller, partial(batch.end, caller, ticket)):
                     self._watch_model(request.decoding_press or context.decoding_press)
-                    batch.start(request, context, size)
+                    batch.start(caller, ticket, context, size)
 
-    def _compress_next(self, held: int) -> bool:
+    def _compress_next(self, in_turn: list[Caller], held: int) -> bool:
         """Prefill the first request's context, and any that fit beside it. False if it waits."""
         batch, memory, recovery = self._batch, self._memory, self._recovery
         # The caller gets the answer that made room before a prefill begins.
         if batch.ended or len(batch.running) >= memory.max_rows:
             return False
         parts, can_wait = self._runtime.parts, bool(batch.running)
-        plans = prefill.next_prefill(parts, memory, batch.waiting, held, can_wait)
+        plans = prefill.next_prefill(parts, memory, self._callers.ahead(in_turn), held, can_wait)
         if batch.waits_for_host(memory.prefill_host_bytes(plans)):
             return False
+        batch.owners.update(self._callers.owners(plans, in_turn))
         for outcomes in recovery.attempt(self._prefill, plans):
             for plan, outcome in outcomes:
                 if isinstance(outcome, Failure) and outcome.out_of_memory:
                     recovery.stop_sharing([plan], outcome)
                 else:
-                    with recovery.failing_alone(partial(setattr, plan, "outcome")):
+                    with recovery.failing_plan(plan):
                         self._accept(plan, outcome)
         return bool(plans)
 
@@ -174,10 +190,10 @@ class Scheduler:
         for plan in plans:  # what is known to fail must not cost the others their shared call
             past = None if plan.past is None else outcome_of(plan.past)
             plan.outcome = past if isinstance(past, Failure) else None
-            with self._recovery.failing_alone(partial(setattr, plan, "outcome")):
+            with self._recovery.failing_plan(plan):
                 self._watch_model(plan.press)
-                self._runtime.prepare(plan.press)
-        if not (plans := [plan for plan in plans if plan.outcome is None]):
+                self._batch.owners[plan].runtime.prepare(plan.press)
+        if not (plans := self._recovery.still_there([x for x in plans if x.outcome is None])):
             return []
         for row in prefill.by_row(plans):
             for plan in row:
@@ -186,6 +202,9 @@ class Scheduler:
 
     def _accept(self, plan: PlannedContext, outcome: Context | Failure) -> None:
         """Unless its review asks for another press, with which the plan then comes round again."""
+        runtime = self._batch.owners[plan].runtime
+        if runtime is not self._runtime and isinstance(outcome, Context):
+            outcome = replace(outcome, model=runtime.model_identity)
         if plan.review and isinstance(outcome, Context) and (press := plan.review(outcome)):
             name = type(press).__name__
             log.warning(f"{name} missed its size on a context, which is compressed again.")
@@ -199,106 +218,11 @@ class Scheduler:
             self._watch.expect(press)
 
 
-class _Batch:
-    """What is in flight. A request goes from `waiting` to `running`, and then to `ended`."""
-
-    def __init__(self, runtime: Runtime, memory: MemoryPlan, requests: Iterable[Request]) -> None:
-        self._runtime, self._memory = runtime, memory
-        self.waiting = RequestQueue(requests)
-        self.running: dict[RunningRequest, int] = {}  # with the bytes set aside; the oldest first
-        self.ended = deque[tuple[Request, Answer | Failure]]()
-        # A row whose last step has been launched has left the table, and is still running.
-        self.table = RowTable(runtime.counts_reads)
-        self.graphs = StepGraphs(runtime, self.table)
-        self.compressed = WeakSet[PlannedContext]()  # for as long as anyone may ask of them
-        # Each context's copy on the model's devices; None if it lies there already.
-        self.placed = WeakKeyDictionary[Context, Context | None]()
-        self.has_outgrown = False  # whether a row has come to hold more than was set aside
-        self._streamed = WeakKeyDictionary[Request, int]()  # by the requests that were put back
-        self._unread: LaunchedStep | None = None
-
-    def held_bytes(self) -> int:
-        """On the devices: the contexts that are alive, and what the rows may come to hold."""
-        contexts, on_host = self._contexts(), self._memory.host_bytes
-        shared = {id(x.stack.layers): x.stack.layer_bytes - on_host(x) for x in contexts}
-        shared |= {id(x.index.parts): x.index_bytes for x in contexts if x.index is not None}
-        return sum(shared.values()) + sum(self.running.values()) + self.lane_bytes()
-
-    def lane_bytes(self, *joining: tuple[Request, Context]) -> int:
-        """Buffers that earlier rows have left may be larger than these rows need."""
-        rows = [(x.request, x.context) for x in self.running if x.context.selector is not None]
-        return max(lane_bytes([*rows, *joining]), sum(x.nbytes for x in self.table.lanes.tensors()))
-
-    def waits_for_host(self, more_bytes: int) -> bool:
-        """Whether rows must end before so many more bytes may go to host memory."""
-        if not (more_bytes and self.running):
-            return False
-        on_host = self._memory.host_bytes
-        shared = {id(x.stack.layers): on_host(x) for x in self._contexts()}
-        copies = sum(on_host(x.context) for x in self.running if x.context.is_rounded_later)
-        return not self._memory.fits_on_host(sum(shared.values()) + copies + more_bytes)
-
-    def _contexts(self) -> set[Context]:
-        compressed = (x.outcome for x in self.compressed if isinstance(x.outcome, Context))
-        return {*compressed, *(x.context for x in self.running)}
-
-    def start(self, request: Request, context: Context, size: int) -> None:
-        if context not in self.placed:
-            placed = context.on_devices_of(self._runtime.parts)
-            self.placed[context] = None if placed is context else placed
-        context, streamed = self.placed[context] or context, self._streamed.get(request, 0)
-        running = RunningRequest(self._runtime, request, context, streamed)
-        self.table.add(running.row)
-        self.running[running] = size
-
-    def read_step(self, later: LaunchedStep | None = None) -> None:
-        """Read the step that is unread, if any. A `later` one then takes its place."""
-        step, self._unread = self._unread, later
-        if step is None or not step.cache_bytes:
-            return
-        ends: Mapping[RunningRequest, Answer | Exception]
-        try:
-            ends = step.read(later)
-        except Exception as error:  # such as a fault of the device, which shows only now
-            ends = dict.fromkeys(step.cache_bytes, error)
-        for running in [x for x in self.running if x in step.cache_bytes]:
-            if running.request.streamer is not None:
-                running.stream()
-            if running.press is not None:
-                self._memory.watch(running.press, running.peak_bytes)
-                if running.cache_bytes > self.running[running]:
-                    self.running[running], self.has_outgrown = running.cache_bytes, True
-            if running in ends:
-                if isinstance(end := ends[running], Exception) and not self._runtime.keep_going:
-                    raise end
-                self.end(running.request, end if isinstance(end, Answer) else Failure.of(end))
-        self.remove(list(ends))
-
-    def end(self, request: Request, outcome: Answer | Failure) -> None:
-        if request.streamer is not None:
-            request.streamer.end()
-        self.ended.append((request, outcome))
-
-    def remove(self, leaving: list[RunningRequest]) -> None:
-        self.table.remove([running.row for running in leaving])
-        for running in leaving:
-            del self.running[running]
-            if self._unread is not None:
-                self._unread.discard(running)
-
-    def put_back(self, keep: int) -> None:
-        """The newest rows give up their memory, and will start again from their questions."""
-        leaving = list(self.running)[keep:]
-        self._streamed.update({x.request: x.streamed for x in leaving})
-        self.waiting.put_first([x.request for x in leaving])
-        self.remove(leaving)
-
-
 class _Recovery:
     """A call changes no row until it has succeeded, so one that fails can be made again."""
 
-    def __init__(self, runtime: Runtime, memory: MemoryPlan, batch: _Batch) -> None:
-        self._keep_going, self._memory, self._batch = runtime.keep_going, memory, batch
+    def __init__(self, memory: MemoryPlan, batch: Batch) -> None:
+        self._memory, self._batch = memory, batch
 
     def attempt(
         self, run: Callable[[list[Member]], Result], members: list[Member]
@@ -306,10 +230,10 @@ class _Recovery:
         """Run a prefill or a step, and yield the result of each call that succeeds.
 
         If memory runs out, make room and leave the work to come round again. For another error,
-        split the call until the member that causes it stands alone.
+        split the call until the member that causes it stands alone, or the caller that it stops.
         """
         batch = self._batch
-        if not (members := self._still_there(members)):
+        if not (members := self.still_there(members)):
             return
         try:
             result = run(members)
@@ -317,15 +241,18 @@ class _Recovery:
             failure, count = Failure.of(error), len(batch.running)
             # Rows that turn out to have ended may have caused it, or held the memory.
             batch.read_step()
-            if len(self._still_there(members)) < len(members):
+            if len(self.still_there(members)) < len(members):
                 return
             if failure.out_of_memory and len(batch.running) < count:
                 return
             can_make_room = failure.out_of_memory and (
                 self._is_crowded(members) or any(x.has_shared for x in _plans_of(members))
             )
-            if not (can_make_room or self._keep_going):
-                raise
+            caller, *others = {batch.owners[x] for x in members}
+            if not (can_make_room or others or caller.keeps_going):
+                self._restore_limit(failure)
+                batch.stop(caller, error)
+                return
         else:
             yield result
             return
@@ -340,14 +267,18 @@ class _Recovery:
             self._give_up(members[0], failure)
 
     @contextmanager
-    def failing_alone(self, fail: Callable[[Failure], None]) -> Iterator[None]:
+    def failing_alone(self, caller: Caller, fail: Callable[[Failure], None]) -> Iterator[None]:
         """For the work of one request or one context, whose error need not end the run."""
         try:
             yield
         except Exception as error:
-            if not self._keep_going:
-                raise
-            fail(Failure.of(error))
+            if caller.keeps_going:
+                fail(Failure.of(error))
+            else:
+                self._batch.stop(caller, error)
+
+    def failing_plan(self, plan: PlannedContext) -> AbstractContextManager[None]:
+        return self.failing_alone(self._batch.owners[plan], partial(setattr, plan, "outcome"))
 
     def make_room_for_growth(self) -> None:
         """Under a decoding press, rows may come to hold more than was set aside for them."""
@@ -385,18 +316,24 @@ class _Recovery:
         gc.collect()
         torch.cuda.empty_cache()
 
-    def _give_up(self, member: PlannedContext | RunningRequest, failure: Failure) -> None:
+    def _restore_limit(self, failure: Failure) -> None:
         if failure.out_of_memory:  # it does not fit even alone, so the batch was not to blame
             self._memory.restore()
+
+    def _give_up(self, member: PlannedContext | RunningRequest, failure: Failure) -> None:
+        self._restore_limit(failure)
         if isinstance(member, PlannedContext):
             member.outcome = failure
         else:
-            self._batch.end(member.request, failure)
+            self._batch.end_row(member, failure)
             self._batch.remove([member])
 
-    def _still_there(self, members: list[Member]) -> list[Member]:
-        running = self._batch.running
-        return [x for x in members if x in running or isinstance(x, PlannedContext)]
+    def still_there(self, members: list[Member]) -> list[Member]:
+        batch = self._batch
+        members = [x for x in members if x in batch.running or isinstance(x, PlannedContext)]
+        if any(x.is_stopped for x in batch.callers.served):
+            return [x for x in members if not batch.owners[x].is_stopped]
+        return members
 
     def _is_crowded(self, members: list[Member]) -> bool:
         """Whether more than one row, or a context that they do not need, takes memory."""

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from transformers import LogitsProcessorList, StoppingCriteriaList, TemperatureLogitsWarper
 
+from kvcomp.engine.callers import Caller, Callers
 from kvcomp.engine.context import Context
 from kvcomp.engine.memory import MemoryPlan
 from kvcomp.engine.position_span import PositionSpan
@@ -42,7 +43,8 @@ def continuations(
         for ids in prompts
     ]
     runtime = Runtime(parts, backend, keep_going=False, cuda_graphs=cuda_graphs)
-    answers = Scheduler(runtime, MemoryPlan(parts, None, None, context.cache_bytes), requests)
+    memory = MemoryPlan(parts, None, None, context.cache_bytes)
+    answers = Scheduler(runtime, memory, Callers(Caller(runtime, requests)))
     written = {request: x.ids for request, x in answers if isinstance(x, Answer)}
     return [written[request] for request in requests]
 

@@ -64,15 +64,18 @@ class Identity(Mapping[str, Any]):
         self._parts, self._lock = parts, lock or nullcontext()
 
     def __getitem__(self, name: str) -> Any:
-        with self._lock:  # another thread's step puts hooks on the model
-            return (self._sampled if name in _WEIGHT_KEYS else self._facts)[name]
+        return self._known("_sampled" if name in _WEIGHT_KEYS else "_facts")[name]
 
     def __iter__(self) -> Iterator[str]:
-        with self._lock:
-            return iter([*self._facts, *_WEIGHT_KEYS])
+        return iter([*self._known("_facts"), *_WEIGHT_KEYS])
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
+
+    def _known(self, part: str) -> Any:
+        """Another thread's step puts hooks on the model, so working a part out waits for it."""
+        with nullcontext() if part in vars(self) else self._lock:
+            return getattr(self, part)
 
     @cached_property
     def _facts(self) -> dict[str, Any]:

@@ -119,7 +119,7 @@ def test_answers_are_those_of_entries_on_the_device(cuda, monkeypatch, case):
     limit_tails(monkeypatch, 12)
     monkeypatch.setattr(cuda_graphs, "TAIL_LIMIT", 12)
     monkeypatch.setattr(cuda_graphs, "_STEPS_PER_RECORDING", 4)
-    bench, found, start = bench_on(family=family), [], scheduler._Batch.start
+    bench, found, start = bench_on(family=family), [], scheduler.Batch.start
     rows, replays, ready_for = [], [], cuda_graphs.StepGraphs.ready_for
 
     def noting_ready_for(*arguments):
@@ -130,7 +130,7 @@ def test_answers_are_those_of_entries_on_the_device(cuda, monkeypatch, case):
         start(batch, *arguments)
         rows.append(list(batch.running)[-1].row)
 
-    monkeypatch.setattr(scheduler._Batch, "start", noting_start)
+    monkeypatch.setattr(scheduler.Batch, "start", noting_start)
     monkeypatch.setattr(cuda_graphs.StepGraphs, "ready_for", noting_ready_for)
     for on_host in (False, True):
         press = p.ComposedPress([*before, selector(on_host)])

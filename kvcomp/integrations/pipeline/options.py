@@ -1,6 +1,8 @@
 """The pipeline's arguments, checked before any work is done."""
 
+import threading
 import warnings
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -67,6 +69,7 @@ COMPRESSION_ARGUMENTS = {
     "cache",
     "system_prompt",
     "tools",
+    "cancel",
 }
 LIKELIHOOD_ARGUMENTS = (COMPRESSION_ARGUMENTS - {"cache"}) | {
     "question",
@@ -96,6 +99,7 @@ class Options:
     cache: Any = None
     system_prompt: str | None = None
     tools: Any = None
+    cancel: threading.Event | None = None
     _in_16_bits: bool = False  # as in `PlannedContext`, for a sweep that times its cells
     _only_as_given: bool = False  # the checkpoint has no say in the decoding, as in that sweep
     _press_is_default: bool = False  # it is the pipeline's, and not the call's own
@@ -135,6 +139,8 @@ class Options:
         check_bits(self.bits)
         if not isinstance(self.cuda_graphs, bool):
             raise TypeError(f"cuda_graphs must be True or False; got {self.cuda_graphs!r}.")
+        if self.cancel is not None and not isinstance(self.cancel, threading.Event):
+            raise TypeError(f"cancel must be a threading.Event; got {self.cancel!r:.60}.")
         check_count("max_new_tokens", self.max_new_tokens)
         if self.max_context_length is not None:
             check_count("max_context_length", self.max_context_length, least=1)
@@ -145,6 +151,12 @@ class Options:
     @property
     def sees_question(self) -> bool:
         return self.query_aware or bool(self.press and self.press.having("needs_question"))
+
+    def check_not_cancelled(self) -> None:
+        if self.cancel is not None and self.cancel.is_set():
+            if (streamer := self.generation.get("streamer")) is not None:
+                streamer.end()  # or a thread that reads it would wait for ever
+            raise CancelledError("The call was cancelled.")
 
     def sequences(self, model: Any) -> int:
         """How many answers each question gets."""

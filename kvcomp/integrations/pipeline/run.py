@@ -5,7 +5,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 from typing import Any
 from weakref import WeakValueDictionary
@@ -54,6 +54,7 @@ class Run:
 
     def read(self, given: Any, asking: bool, number: int | None) -> GivenContext:
         """Hold the `lock` until its questions are tokenised: a tokenizer serves one thread."""
+        self.options.check_not_cancelled()
         identity = self.engine.runtime.model_identity
         return read_context(given, self.builder, self.options, identity, asking, number)
 
@@ -88,14 +89,15 @@ class Run:
         """For each item, the log-likelihood of each of its continuations."""
         found = [[0.0] * len(item.questions) for item in items]
         max_rows = None if batch_size is None else batch_size * max([1, *map(len, found)])
+        asking = partial(Request.of, cancel=self.options.cancel)
         requests = (
-            Request.of(context, question, decoding_press=item.decoding_press, tag=(own, index))
+            asking(context, question, decoding_press=item.decoding_press, tag=(own, index))
             for item, own in zip(items, found, strict=True)
             for context, questions in self._contexts(item)
             for index, question in enumerate(questions)
         )
-        for request, answer in self.engine.generate(requests, max_rows):
-            assert isinstance(answer, Answer) and answer.likelihood is not None
+        for request, answer in self.engine.generate_shared(requests, max_rows):
+            assert answer.likelihood is not None
             own, index = request.tag
             own[index] = answer.likelihood.total
             del request, answer  # they hold a context
@@ -115,7 +117,9 @@ class Run:
                 while own:  # so that a context lives no longer than its requests
                     yield own.pop()
 
-        for request, answer in self.engine.generate(requests(), max_rows):
+        # In a shared batch, the caller's own functions might see a step twice, if another's fails.
+        generate = self.engine.generate if self._has_callers_own else self.engine.generate_shared
+        for request, answer in generate(requests(), max_rows):
             assert isinstance(answer, Answer)
             answered, number, asked = request.tag
             if request.decoding is not None:
@@ -141,13 +145,14 @@ class Run:
         unanswered = Completion([], "max_new_tokens")
         answered.completions = [[unanswered] * self._sequences for _ in item.questions]
         by_stock_loop, first = self._needs_stock_loop(item), 0
+        compressing = partial(Request, cancel=options.cancel)
         for context, questions in self._contexts(item):
             if by_stock_loop and questions and self._stock_mode == generation.ASSISTED:
                 numbered = enumerate(questions, first)  # that loop takes one row at a time
-                requests += [Request(context, tag=(answered, i, [x.lead])) for i, x in numbered]
+                requests += [compressing(context, tag=(answered, i, [x.lead])) for i, x in numbered]
             elif by_stock_loop or not questions:
                 leads = [question.lead for question in questions]
-                requests.append(Request(context, tag=(answered, first, leads)))
+                requests.append(compressing(context, tag=(answered, first, leads)))
             else:
                 repeated = [question for question in questions for _ in range(self._sequences)]
                 requests += [
@@ -159,6 +164,7 @@ class Run:
                         seed=self._decoding.new_seed(),
                         streamer=options.generation.get("streamer"),
                         tag=(answered, number, None),
+                        cancel=options.cancel,
                     )
                     for number, question in enumerate(repeated, first * self._sequences)
                 ]

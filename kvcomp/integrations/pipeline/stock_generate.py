@@ -79,6 +79,8 @@ def _generate(
     if strings := generation_option(model, settings, "stop_strings"):
         at_stop = _AtStopString(StopStrings(template.tokenizer, strings), past, questions)
         criteria.append(_Noted(at_stop, "stop_string", endings))
+    if options.cancel is not None:
+        criteria.append(_Cancelling(options))
     if criteria:
         settings |= {"stop_strings": None, "stopping_criteria": criteria}
     capacity = None if options.cache is None else caches.capacity(options.cache, parts.window)
@@ -182,6 +184,15 @@ class _AtStopString(StoppingCriteria):
             watcher = StopWatcher(self._stops, self._context, self._questions[row // rows_each])
             ended.append(any(map(watcher.ends_at, reply)))
         return torch.tensor(ended, device=input_ids.device)
+
+
+class _Cancelling(StoppingCriteria):
+    def __init__(self, options: Options) -> None:
+        self._options = options
+
+    def __call__(self, input_ids: Tensor, scores: Any, **_: Any) -> Any:
+        self._options.check_not_cancelled()
+        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 
 
 class _CompletionOnly:
