@@ -78,8 +78,8 @@ class MemoryPlan:
             selector = None if plan.press is None else plan.press.query_selector
             selector = selector or (past.selector if isinstance(past, Context) else None)
             if selector is not None and selector.on_host:
-                copies[plan if self._makes_copy(plan) else plan.prompt] = plan.length
-        return sum(copies.values()) * self._bytes_per_token
+                copies[plan if self._makes_copy(plan) else plan.prompt] = self._whole_bytes(plan)
+        return sum(copies.values())
 
     def prefill_bytes(self, plans: Collection[PlannedContext]) -> int:
         """For plans that share a row. Before a press has run, it is taken to keep everything.
@@ -88,11 +88,18 @@ class MemoryPlan:
         one that re-rotates keys, a head holds no more entries than it has position ids.
         """
         copies = sum(map(self._makes_copy, plans))
-        whole = (
-            max(x.length if x.is_turn else x.position_span.needed for x in plans)
-            * self._bytes_per_token
+        whole = max(
+            self._whole_bytes(x) if x.is_turn else x.position_span.needed * self._bytes_per_token
+            for x in plans
         )
         return whole if len(plans) == 1 else whole * (1 + copies)
+
+    def _whole_bytes(self, plan: PlannedContext) -> int:
+        """If nothing more is evicted. A turn follows what is left of its past."""
+        past = None if plan.past is None else outcome_of(plan.past)
+        if isinstance(past, Context):
+            return past.cache_bytes + len(plan.prompt.tokens) * self._bytes_per_token
+        return plan.length * self._bytes_per_token
 
     def _makes_copy(self, plan: PlannedContext) -> bool:
         is_coded = plan.bits or (plan.in_16_bits and self._itemsize > 2)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from weakref import WeakKeyDictionary
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.pipelines import PIPELINE_REGISTRY, Pipeline
 
+from kvcomp.engine.runtime import lock_of
 from kvcomp.integrations.adapter.convert import cache_of, check_convertible, stock_length
 from kvcomp.integrations.pipeline.compressed_context import CompressedContext
 from kvcomp.integrations.pipeline.conversation import Conversation
@@ -53,9 +55,12 @@ class KVPressPipeline(Pipeline):
     imported kvcomp. The manual's page on the pipeline lists the arguments of its methods. Those
     that you give to `pipeline(...)` become the defaults.
 
-    A model in training mode answers without dropout, and is left in that mode. Threads may share a
-    pipeline, and take turns. After Ctrl-C, contexts and conversations are as they were before the
-    call.
+    Threads may share a pipeline. Their calls then run in one batch, and an error ends only the call
+    that caused it. A call that is given `cancel=threading.Event()` frees its memory and raises
+    `concurrent.futures.CancelledError` once that event is set.
+
+    A model in training mode answers without dropout, and is left in that mode. After Ctrl-C or a
+    cancelled call, contexts and conversations are as they were before it.
     """
 
     _load_tokenizer: Any = True
@@ -115,14 +120,14 @@ class KVPressPipeline(Pipeline):
         check_names(arguments, LIKELIHOOD_ARGUMENTS, "log_likelihood")
         options, one = self._options(arguments), is_one_context(context)
         numbered = [(None, context)] if one else enumerate(as_written(context))
-        run, batch_size, items = self._run(options), self._checked(batch_size), []
-        for number, given in numbered:  # every input is checked before the first is run
-            own = given.get("continuations") if isinstance(given, Mapping) else None
-            with run.lock:
+        numbered, batch_size, items = list(numbered), self._checked(batch_size), []
+        with self._preparing(options) as run:  # every input is checked before the first is run
+            for number, given in numbered:
+                own = given.get("continuations") if isinstance(given, Mapping) else None
                 read = run.read(given, True, number)
                 items.append(read.to_score(continuations if own is None else own))
-            if read.context is not None:
-                check_nothing_to_compress(arguments, read.context)
+                if read.context is not None:
+                    check_nothing_to_compress(arguments, read.context)
         found = run.score(items, batch_size)
         return found[0] if one else found
 
@@ -150,7 +155,17 @@ class KVPressPipeline(Pipeline):
             defaults.pop("enable_thinking", None)
         return Options.parse(defaults | arguments)
 
-    def _run(self, options: Options) -> Run:
+    @contextmanager
+    def _preparing(self, options: Options) -> Iterator[Run]:
+        """Hold the run's lock once for all that precedes its requests.
+
+        Each time that a call takes it, it waits for a step of the other threads' batch.
+        """
+        parts = self._checked_parts()
+        with lock_of(parts):
+            yield self._run(options, parts)
+
+    def _run(self, options: Options, parts: ModelParts | None = None) -> Run:
         template = ChatTemplate(
             self.tokenizer,
             self.processor,
@@ -162,7 +177,7 @@ class KVPressPipeline(Pipeline):
         options.warn_of_unused(self.model, template)
         if self._encoder.tokenizer is not template.tokenizer:  # `pipe.tokenizer` was assigned
             self._encoder = TextEncoder(self.tokenizer)
-        parts = self._checked_parts()
+        parts = parts or self._checked_parts()
         return Run(
             PromptBuilder(parts, template, self._encoder, options.split_special_tokens), options
         )
@@ -189,7 +204,6 @@ class KVPressPipeline(Pipeline):
         if options.cache is not None:
             _check_cache_is_empty(options.cache, ModelParts.of(self.model))
             options = replace(options, bits=_bits_to_store(options, inputs))
-        run = self._run(options)
 
         def items(run: Run, given: Iterable[tuple[int, Any]]) -> Iterator[Item]:
             for number, context in given:
@@ -203,18 +217,20 @@ class KVPressPipeline(Pipeline):
             for answered in self._forward(pending, run, batch_size, asking):
                 yield self.postprocess(answered, asking)
 
-        def one_by_one() -> Iterator[Any]:
-            """The next item may depend on this one, and the model may be changed between them."""
-            for numbered in enumerate(inputs):
-                own = self._run(options)
-                yield from results(own, list(items(own, [numbered])))
+        def all_at_once(given: list[tuple[int, Any]]) -> Iterator[Any]:
+            """Every input is checked before the first is run, so that a bad one costs no work."""
+            with self._preparing(options) as run:
+                checked = list(items(run, given))
+                if any(item.questions for item in checked):
+                    run.prepare_decoding()
+            return results(run, checked)
 
         if isinstance(inputs, Iterator):
-            if batch_size in (None, 1):
-                return one_by_one()
+            run = self._run(options)
+            if batch_size in (None, 1):  # the next item, or the model, may depend on this answer
+                return (x for numbered in enumerate(inputs) for x in all_at_once([numbered]))
             return results(run, items(run, enumerate(inputs)))
-        # Every input is checked before the first is run, so that a bad one costs no work.
-        done = list(results(run, list(items(run, enumerate([inputs] if one else inputs)))))
+        done = list(all_at_once(list(enumerate([inputs] if one else inputs))))
         return done[0] if one else done
 
     def preprocess(self, given: Any, run: Run, asking: bool, number: int | None) -> Item:  # type: ignore[override]

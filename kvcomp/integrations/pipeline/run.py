@@ -58,6 +58,11 @@ class Run:
         identity = self.engine.runtime.model_identity
         return read_context(given, self.builder, self.options, identity, asking, number)
 
+    def prepare_decoding(self) -> None:
+        """Work out now what the requests would each wait for the `lock` for."""
+        if self._stock_mode is None:
+            _ = self._decoding
+
     def answers_of(self, item: Item) -> int:
         return len(item.questions) * self._sequences
 
