@@ -75,6 +75,9 @@ class Context:
     selector: SelectorPress | None = None  # that press, unless this was loaded from a file
     selector_name: str | None = None  # its class, if this was loaded from a file
     press_settings: Any = None  # as JSON, of the whole press if it held a selector
+    # The most that was held on the way here: what was kept, and the turn or the chunk that was
+    # being read, before a press ran. It is not saved.
+    peak_bytes: int = 0
 
     @property
     def length(self) -> int:

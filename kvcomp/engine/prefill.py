@@ -89,9 +89,12 @@ class _PrefillRow:
         # Of a turn that no press runs on: the past's entries that stay as they are, and all others.
         self._lasting: tuple[SegmentStack, ...] = ()
         self._changing: tuple[SegmentStack, ...] = ()
+        self.outcomes: list[Context | Failure] = []  # of all that has been fed
+        self._peak_bytes = 0
         if first.past is not None:
             past = outcome_of(first.past)
             assert isinstance(past, Context)
+            self.outcomes, self._peak_bytes = [past], past.peak_bytes
             self._row, self._bits = past.for_prefill(runtime.parts).new_row(), [past.bits]
             self._change, self._selectors = past.change, [self._selectors[0] or past.selector]
             said = past.prompt.tokens + first.prompt.tokens
@@ -111,7 +114,6 @@ class _PrefillRow:
             write=runtime.write,
         )
         self._indexed: list[tuple[SegmentStack, Context]] = []  # each with the stack that it had
-        self.outcomes: list[Context | Failure] = []
         self._scores = first.scores_tokens
         self.likelihoods: list[Likelihood] = []  # if it scores: for each chunk, as are the bytes
         self._bytes_by_chunk: list[int] = []
@@ -164,9 +166,11 @@ class _PrefillRow:
 
     def end_call(self, states: RecurrentStates) -> None:
         self._row.recurrent_states = states
+        kept = sum(x.cache_bytes for x in self.outcomes if isinstance(x, Context))
+        held = kept + self._fed * bytes_per_token(self._runtime.parts)
+        self._peak_bytes = max(self._peak_bytes, held)
         if self._scores:
-            held = sum(x.cache_bytes for x in self.outcomes if isinstance(x, Context))
-            self._bytes_by_chunk.append(held + self._fed * bytes_per_token(self._runtime.parts))
+            self._bytes_by_chunk.append(held)
         self.outcomes = [
             stack if isinstance(stack, Failure) else self._context(index, stack)
             for index, stack in enumerate(self.compression.stacks())
@@ -206,6 +210,7 @@ class _PrefillRow:
             tuple(self._bytes_by_chunk) if is_scored else (),
             change=self._change if is_scored else change,  # no scored token follows the last chunk
             answer_rounding=rounding,
+            peak_bytes=self._peak_bytes,
         )
         if (selector := self._selectors[index]) is None or not self._is_last_chunk:
             return context
