@@ -1,4 +1,4 @@
-"""Usage: python link_dependencies.py WHEEL FOLDER
+"""Usage: python link_dependencies.py WHEEL FOLDER [EXTRA]
 
 Fill FOLDER with links to the installed files of what a wheel requires, directly or not, and of
 nothing else. That gives in seconds the packages that pip would put into an empty environment.
@@ -11,10 +11,10 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 
-def required_by(root: Distribution) -> list[Distribution]:
+def required_by(root: Distribution, extra: str = "") -> list[Distribution]:
     found: dict[str, Distribution] = {}
     visited: set[tuple[str, str]] = set()
-    unvisited = [(root, "")]  # a package, and one of its extras or none
+    unvisited = [(root, extra)]  # a package, and one of its extras or none
     while unvisited:
         package, extra = unvisited.pop()
         if (package.name, extra) in visited:
@@ -38,7 +38,7 @@ def link(package: Distribution, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    wheel, folder = sys.argv[1:]
+    wheel, folder, *extra = sys.argv[1:]
     [root] = distributions(path=[wheel])
-    for package in required_by(root):
+    for package in required_by(root, *extra):
         link(package, Path(folder))

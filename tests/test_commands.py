@@ -1,4 +1,4 @@
-"""All six commands end alike when something goes wrong."""
+"""All commands end alike when something goes wrong."""
 
 import re
 from pathlib import Path
@@ -17,6 +17,7 @@ BAD_INPUT = {
     "kvcomp-lm-eval": (["--tasks", "absent"], "not installed"),
     "kvcomp-report": (["absent"], "absent"),
     "kvcomp-score": (["absent"], "absent"),
+    "kvcomp-serve": (["port=absent"], "port=absent"),
     "kvcomp-table": (["absent"], "absent"),
 }
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 from experiments.race.workloads import cpu_workloads, gpu_workloads, scaling_workloads
+from tests.manual import servers
 
 ROOT = Path(__file__).resolve().parents[2]
 SCRIPTS = entry_points(group="console_scripts")
@@ -29,6 +30,8 @@ def run(line, model):
         _script(name, [*_small(words), f"model.name={model}", "limit=2"])
     elif name == "kvcomp-calibrate":
         _script(name, [*words, "--model", str(model), "--samples", "2", "--length", "64"])
+    elif name == "kvcomp-serve":
+        servers.start(words, model)
     elif name.startswith("kvcomp-"):
         _script(name, words)
     elif name == "make":

@@ -7,6 +7,7 @@ import matplotlib as mpl
 import pytest
 from markdown_it import MarkdownIt
 
+from tests.manual import servers
 from tests.manual.commands import ROOT, run
 
 pytestmark = [pytest.mark.manual, pytest.mark.real]
@@ -66,6 +67,9 @@ def readers_folder(tmp_path, monkeypatch):
     mpl.use("agg")
     for name, text in FILES.items():
         write(name, text)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))  # where inspect_ai keeps its traces
+    yield
+    servers.stop_all()
 
 
 def write(name, text):
@@ -84,8 +88,8 @@ def test_a_pages_blocks_run(page, readers_folder, model_folder):
         if title:
             write(json.loads(title), block.content)
         elif language == "python":
-            exec(compile(block.content, page.name, "exec"), names)
+            exec(compile(servers.redirected(block.content), page.name, "exec"), names)
         else:
             assert language == "console"
             for line in block.content.replace("\\\n", " ").splitlines():
-                run(line, model_folder)
+                run(servers.redirected(line), model_folder)

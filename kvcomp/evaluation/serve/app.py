@@ -3,6 +3,7 @@
 import hmac
 import ipaddress
 import socket
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,12 +13,15 @@ import uvicorn
 from fastapi import Depends, FastAPI, Request
 from fastapi.responses import Response
 
-from kvcomp.evaluation.serve.jobs import Job, error_response
+from kvcomp.evaluation.serve import chat
+from kvcomp.evaluation.serve.jobs import WORKER, Job, error_response
 from kvcomp.evaluation.serve.model import ServedModel
 from kvcomp.evaluation.serve.protocol import ApiError
 
 # Each runs in a worker thread, as `Work` in jobs.py says.
-_ENDPOINTS: dict[str, Callable[[ServedModel, bytes, Job], dict[str, Any] | None]] = {}
+_ENDPOINTS: dict[str, Callable[[ServedModel, bytes, Job], dict[str, Any] | None]] = {
+    "/v1/chat/completions": chat.answer,
+}
 
 
 class Server(uvicorn.Server):
@@ -36,6 +40,10 @@ class Server(uvicorn.Server):
                 timeout_graceful_shutdown=2,
             )
         )
+
+    @property
+    def has_work(self) -> bool:
+        return any(thread.name == WORKER for thread in threading.enumerate())
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         for job in self.jobs:

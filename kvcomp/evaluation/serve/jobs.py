@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 # It returns the reply, or else None once it has sent the chunks of a stream.
 Work = Callable[[bytes, "Job"], dict[str, Any] | None]
 
+WORKER = "kvcomp request"  # the name of each such thread
 _DONE = b"data: [DONE]\n\n"
 
 
@@ -58,7 +59,7 @@ class Job(Response):
         self._running.add(self)
         try:
             if (body := await _body_of(Request(scope, receive))) is not None:
-                threading.Thread(target=self._run, args=[body], daemon=True).start()
+                threading.Thread(target=self._run, name=WORKER, args=[body], daemon=True).start()
                 del body
                 await self._reply(scope, receive, send)
         finally:

@@ -18,10 +18,13 @@ from torch import Tensor
 
 from kvcomp.engine.context import Context, PlannedContext
 from kvcomp.engine.engine import Engine
+from kvcomp.engine.memory import usable_bytes
+from kvcomp.engine.position_span import closes_gaps
 from kvcomp.engine.request import Answer, Request, check_fits
 from kvcomp.engine.runtime import lock_of
 from kvcomp.engine.sampling import Decoding
 from kvcomp.evaluation.serve.jobs import Job
+from kvcomp.evaluation.serve.pool import Pool
 from kvcomp.evaluation.serve.protocol import ApiError, Sampling
 from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.config import position_limit
@@ -29,7 +32,7 @@ from kvcomp.model.generation import StockRules, only_as_given
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.peft_adapters import active_configs, check_runs_in_engine
 from kvcomp.model.replies import response_template_of
-from kvcomp.press.base import Press, check_repeatable
+from kvcomp.press.base import Press
 from kvcomp.prompt.builder import Prompt, PromptBuilder
 from kvcomp.prompt.encoder import TextEncoder
 from kvcomp.prompt.questions import Question
@@ -83,6 +86,9 @@ class ServedModel:
         )
         self.response_template = response_template_of(self.tokenizer, parts.root.config)
         self._decodings = lru_cache(_KEPT_DECODINGS)(self._new_decoding)
+        self._longest_token = max(map(len, self.tokenizer.get_vocab()))
+        pool_bytes = settings.pool_bytes
+        self.pool = Pool(usable_bytes(parts) // 4 if pool_bytes is None else pool_bytes)
 
     def check_name(self, name: str | None) -> None:
         if name not in (None, self.name, self.settings.name):
@@ -118,6 +124,12 @@ class ServedModel:
             )
             for _ in range(body.n)
         ]
+
+    def check_characters(self, count: int) -> None:
+        """Refuse a text that is sure to be too long, before others wait while it is tokenised."""
+        limit = self.position_limit
+        if limit and count > limit * self._longest_token and not closes_gaps(self.press):
+            raise self._too_long(f"The prompt has {count:,} characters.")
 
     def check_fits(
         self, context: Context | PlannedContext, question: Question, max_tokens: int
@@ -182,14 +194,12 @@ class ServedModel:
         }
 
 
-def check_press(press: Press | None, prefill_chunk_size: int | None) -> None:
+def check_press(press: Press | None) -> None:
     if press is not None and (needy := press.having("needs_question")) is not None:
         raise ValueError(
             f"{type(needy).__name__} needs to see the question, and the server compresses a "
             "conversation before its question is known. Use a sweep with query_aware=true."
         )
-    if prefill_chunk_size is not None:
-        check_repeatable(press, "prefill_chunk_size")
 
 
 def usage_of(

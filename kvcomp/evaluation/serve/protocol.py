@@ -22,6 +22,7 @@ MOST_STOP_CHARACTERS = 1024
 MOST_CHOICES = 128
 MOST_NEW_TOKENS = 2**20
 
+Neutral = Mapping[str, tuple[Any, ...]]
 _Body = TypeVar("_Body", bound="Strict")
 
 
@@ -52,7 +53,7 @@ class Strict(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True, extra="forbid")
 
     # Fields that are not honoured, each with the values that ask for nothing.
-    neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    neutral: ClassVar[Neutral] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -67,7 +68,10 @@ class Strict(BaseModel):
 
 
 class StreamOptions(Strict):
-    neutral = {"include_obfuscation": (False,), "continuous_usage_stats": (False,)}
+    neutral: ClassVar[Neutral] = {
+        "include_obfuscation": (False,),
+        "continuous_usage_stats": (False,),
+    }
 
     include_usage: bool = False
 
@@ -75,7 +79,7 @@ class StreamOptions(Strict):
 class Sampling(Strict):
     """The defaults are OpenAI's, whatever the checkpoint's generation config says."""
 
-    neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {"logit_bias": ({},)}
+    neutral: ClassVar[Neutral] = {"logit_bias": ({},)}
 
     model: str | None = None
     max_tokens: int | None = Field(None, ge=1, le=MOST_NEW_TOKENS)

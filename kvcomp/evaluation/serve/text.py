@@ -13,14 +13,17 @@ def decoded(tokenizer: Any, ids: Sequence[int], skip_special_tokens: bool) -> st
 
 class Detokenizer:
     def __init__(self, tokenizer: Any, skip_special_tokens: bool) -> None:
-        self._backend, self._stream = (
-            tokenizer.backend_tokenizer,
-            DecodeStream([], skip_special_tokens),
-        )
+        self._backend, self._waiting = tokenizer.backend_tokenizer, list[int]()
+        self._stream = DecodeStream([], skip_special_tokens)
 
     def add(self, token: int) -> str:
         """The text that it completes. A character may take several tokens."""
-        return self._stream.step(self._backend, token) or ""
+        self._waiting.append(token)
+        # SentencePiece decodes a run of bytes as one, so a bad last byte spoils all before it.
+        if (self._backend.id_to_token(token) or "").startswith("<0x"):
+            return ""
+        ids, self._waiting = self._waiting, []
+        return self._stream.step(self._backend, ids) or ""
 
 
 def before_stop(text: str, stops: Sequence[str]) -> str:
