@@ -60,7 +60,8 @@ def check_press(
 
     It runs on 120 random tokens and 12 more, by default on a small random Llama of 3 layers with
     2 KV heads of size 16; your own `model` must be in float32. So give the press windows that
-    fit such a context, and a seed if it is random.
+    fit such a context, and a seed if it is random. The first 15 tokens are the system's, and the
+    others are a user's, the assistant's and a tool's.
 
     `kept_fraction` is the range that the share of entries left by the prefill must be in. By
     default it is that of the press's ratio or budget, to within a token per head. A press that
@@ -219,7 +220,7 @@ def _check_size(
     kept = {index: sum(map(len, heads)) for index, heads in trial.held().items()}
     slots = {index: len(heads) * len(ids) for index, heads in trial.held().items()}
     share = sum(kept.values()) / sum(slots.values())
-    low, high = bounds or _promised(trial.press, len(ids))
+    low, high = bounds or _promised(trial.press, trial.tokens(ids).roles)
     low = 0 if trial.parts.window and bounds is None else low  # windows free more
     shares = ", ".join(f"{kept[i] / slots[i]:.3f} in layer {i}" for i in kept)
     require(
@@ -291,7 +292,12 @@ def _is_rounded(layer: DenseLayer) -> bool:
     return has_half_bias or bool(layer.key_codes.tables or layer.value_codes.tables)
 
 
-def _promised(press: Any, tokens: int) -> tuple[float, float]:
+def _promised(press: Any, roles: Tensor) -> tuple[float, float]:
+    tokens, protecting = len(roles), press.having("_protected_roles")
+    protected = (
+        sum((roles == x).sum().item() for x in protecting._protected_roles) if protecting else 0
+    )
+    press = press.press if press is protecting else press
     if press.decodes and not isinstance(press, SizedPress):  # its size is for later calls
         return 0, 1
     if selectors := [x for x in press.walk() if isinstance(x, SelectorPress)]:
@@ -302,7 +308,7 @@ def _promised(press: Any, tokens: int) -> tuple[float, float]:
     if getattr(press, "budget", None) is not None:
         share = min(1, press.budget / tokens)
     elif hasattr(press, "compression_ratio"):
-        share = 1 - press.compression_ratio
+        share = 1 - press.compression_ratio * (1 - protected / tokens)
     else:
         return 0, 1
     return share - 1.01 / tokens, share + 1.01 / tokens

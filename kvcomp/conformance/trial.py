@@ -30,11 +30,13 @@ from kvcomp.integrations.adapter.cache import PADDING, kept_positions, ragged_la
 from kvcomp.model import caches
 from kvcomp.model.calls import CACHE_KEYWORD
 from kvcomp.model.parts import ModelParts
-from kvcomp.model.tokens import Span, Tokens
+from kvcomp.model.tokens import Role, Span, Tokens
 from kvcomp.press.base import Press
 
 Held = dict[int, list[list[int]]]  # [layer][kv_head] -> positions
 _TOLERANCE = 1e-4
+# Of each eighth of a context, from its end. So a context of a few tokens has no system prompt.
+_ROLES = [Role.USER] * 3 + [Role.TOOL, Role.ASSISTANT, Role.USER, Role.USER, Role.SYSTEM]
 # A rule, and where and by how much it is broken. That is None if the rule holds.
 Require = Callable[[str, str | None], None]
 
@@ -132,10 +134,13 @@ class Trial:
 
     def tokens(self, ids: Tensor) -> Tokens:
         """A press that needs a question gets one, after something that passes for an image."""
+        roles = torch.tensor(_ROLES, dtype=torch.uint8)[
+            torch.arange(len(ids)).flip(0) * 8 // len(ids)
+        ]
         spans = torch.full(ids.shape, Span.TEXT, dtype=torch.uint8)
         if self.press.having("needs_question"):
             spans[len(ids) // 4 : -4], spans[-4:] = Span.IMAGE, Span.QUESTION
-        return Tokens(ids.cpu(), spans)
+        return Tokens(ids.cpu(), spans, roles=roles)
 
 
 def masked_outputs(

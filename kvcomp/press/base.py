@@ -210,7 +210,8 @@ class Press:
         """Return the press for a view whose heads each keep so many protected `tokens` as well.
 
         By default that is a copy whose `budget` is smaller by so many. A press with no budget has
-        this done to the presses that it holds. Override it if your size in tokens has another name.
+        this done to the presses in its attributes, lists and dicts. Override it if your size in
+        tokens has another name.
         """
         if not tokens:
             return self
@@ -240,7 +241,7 @@ class Press:
         def changed(values: dict[Any, Any]) -> dict[Any, Any]:
             return {key: new for key, old in values.items() if (new := smaller(old)) is not old}
 
-        return _copy_with(self, new) if (new := changed(attributes(self))) else self
+        return _copy_with(self, new) if (new := changed(_members(self))) else self
 
     def walk(self) -> Iterator["Press"]:
         """Yield this press and every press that it holds, also in lists, dicts and dataclasses."""
@@ -415,14 +416,19 @@ def _presses_in(value: Any, holders: tuple[int, ...]) -> Iterator[Press]:
             yield from _presses_in(part, (*holders, id(value)))
 
 
+def _members(press: Press) -> dict[str, Any]:
+    """Its attributes, and those of its classes."""
+    found = attributes(press)
+    for owner in type(press).__mro__[:-1]:
+        for name, default in vars(owner).items():
+            if not name.startswith("__"):
+                found.setdefault(name, default)
+    return found
+
+
 def _contents(value: Any) -> Sequence[Any]:
     if isinstance(value, Press):
-        found = attributes(value)
-        for owner in type(value).__mro__[:-1]:
-            for name, default in vars(owner).items():
-                if not name.startswith("__"):
-                    found.setdefault(name, default)
-        return list(found.values())
+        return list(_members(value).values())
     if isinstance(value, Mapping):
         return [*value.keys(), *value.values()]
     if isinstance(value, Sequence | Set):

@@ -89,7 +89,7 @@ class ProtectedPress(Press):
         step: Callable[[LayerView], LayerView] = getattr(press, method)
         if not sections:
             return step(layer)
-        shown = _shown(layer, sections, press)
+        shown = _shown(layer, sections, press, count_of(sections))
         return self._checked(step(shown), shown, layer)
 
     @contextmanager
@@ -97,8 +97,9 @@ class ProtectedPress(Press):
         """Within the block, the context's layers are protected, and the press is sized for that."""
         given, as_given = dict(context.layers), context._as_given
         sections = {index: self._sections(layer) for index, layer in given.items()}
-        press = self.press.with_room_for(max(map(count_of, sections.values())))
-        shown = {i: _shown(given[i], own, press) for i, own in sections.items() if own}
+        room = max(map(count_of, sections.values()))  # a sliding layer may have fewer
+        press = self.press.with_room_for(room)
+        shown = {i: _shown(given[i], own, press, room) for i, own in sections.items() if room}
         was_untouched = context._is_untouched
         context.layers.update(shown)
         if was_untouched:  # so that a sweep's ratios still share their scores
@@ -202,9 +203,9 @@ class ProtectedPress(Press):
         return self.press.query_selector
 
 
-def _shown(layer: LayerView, sections: Sections, press: Press) -> LayerView:
-    """The view with these sections protected, for a press that has left room for them."""
-    length = max(1, layer.length - count_of(sections))
+def _shown(layer: LayerView, sections: Sections, press: Press, room: int) -> LayerView:
+    """The view with these sections protected, for a press that has left `room` tokens for them."""
+    length = max(1, layer.length - room)
     quota, ratio = getattr(press, "budget", None), getattr(press, "compression_ratio", None)
     if quota is None and ratio:
         quota = kept_count(length, ratio)

@@ -41,10 +41,9 @@ class RowRoles:
         """`[3, runs]` on the host: the position at which each ends, its role, and its turn."""
         tokens = reduce(add, (*self._given, Tokens.of([0], Span.ANSWER, Role.ASSISTANT)))
         labels = torch.stack([tokens.roles.long(), tokens.turns])
-        labels, counts = labels.unique_consecutive(return_counts=True, dim=1)
-        stops = counts.cumsum(0)
-        stops[-1] = _ENDLESS
-        return torch.cat([stops[None], labels])
+        later = labels.diff().any(0).nonzero()[:, 0] + 1  # where each run but the first begins
+        stops = F.pad(later, (0, 1), value=_ENDLESS)
+        return torch.cat([stops[None], labels[:, F.pad(later, (1, 0))]])
 
     @cached_property
     def are_known(self) -> bool:
