@@ -9,6 +9,7 @@ import kvcomp
 import presses as p
 from kvcomp.attention.gpu import triton_launch
 from kvcomp.engine import memory, prefill
+from kvcomp.engine.context import PlannedContext
 from kvcomp.engine.request import Request
 from kvcomp.errors import Failure
 from tests.device.test_compression import NINE_CELLS, SNAP
@@ -157,3 +158,20 @@ def test_rounding_is_linear_in_chunks_and_turns(cuda, press, in_turns):
         return counts.operations.total()
 
     assert operations(20) <= 15 * operations(2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("press", [p.H2OPress(budget=30), p.KVzipPress(budget=30)])
+def test_protection_stays_in_bulk_and_waits_only_to_read_its_checks_after_a_call(cuda, press):
+    bench, found = on_gpu(), []
+    prompts = [bench.builder.context(text_of(40, x), None, "It", "Be brief.") for x in range(2)]
+    for own in (press, kvcomp.ProtectedPress(press)):
+        plans = [PlannedContext(x, own, template=bench.template) for x in prompts]
+        with cuda.counting() as counts:
+            bench.ask(plans, ["When?"], 3)
+        found.append(counts)
+    plain, protected = found
+    assert protected.launches["key_scores"] == plain.launches["key_scores"]
+    added = protected.waits - plain.waits
+    assert all("transfer.py" in place for place in added)
+    assert added.total() <= 4  # the prefill, and three steps

@@ -229,16 +229,17 @@ def _keep_best(press: ScorerPress, layer: LayerView) -> LayerView:
         return layer
     with torch.no_grad():
         scores = _scores(press, layer)
-    if not layer._all_reachable:  # none of the budget goes to what a sliding window has left
+    if not layer._all_evictable:  # none of the budget goes to what is protected, or out of a window
         scores = layer.rank(scores)
-    best = _best(scores, press.compression_ratio)
+    best = _best(scores, press.compression_ratio, layer.protected_count)
     return layer.keep(torch.zeros_like(scores, dtype=torch.bool).scatter_(1, best, True))
 
 
-def _best(scores: Tensor, compression_ratio: float) -> Tensor:
+def _best(scores: Tensor, compression_ratio: float, protected: int = 0) -> Tensor:
     """kvpress rounds the count in floating point, so that 100 tokens at 0.9 keep 9."""
     check_ratio("compression_ratio", compression_ratio)
-    return scores.topk(max(1, int(scores.shape[-1] * (1 - compression_ratio))), dim=-1).indices
+    count = int((scores.shape[-1] - protected) * (1 - compression_ratio))
+    return scores.topk(max(1, count), dim=-1).indices
 
 
 def _scores(press: Any, layer: LayerView) -> Tensor:
