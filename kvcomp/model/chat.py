@@ -149,16 +149,21 @@ class ChatTemplate:
     @cached_property
     def reasoning_only(self) -> dict[str, Any] | None:
         """A response template that sets the reasoning apart, if the model has marks for it."""
-        own = (x for x in self.reasoning.marks if x[1] in self.reasoning.own_closings)
-        if not self.exists or (marks := next(own, None)) is None:
+        if not self.exists:
+            return None
+        added = self.tokenizer.get_added_vocab()
+        own = (x for x in self.reasoning.marks if x[1] in self._source or x[1] in added)
+        if (marks := next(own, None)) is None:
             return None
         reasoning, content = {"open": marks[0], "close": marks[1]}, {}
         if marks == _CHANNELS:
             reasoning = {"open": "<|channel|>analysis<|message|>", "close": "<|end|>"}
             content = {"open": marks[1]}
         read = (x for x in REASONING_FIELDS if re.search(rf"[.'\"]{x}\b", self._source))
+        opening = re.escape(content.get("open", marks[0]))
         return {
-            "start_anchor": self.before_reply().partition(marks[0])[0].strip(),
+            # Of the prompt, only an opening mark at its very end belongs to the reply.
+            "start_anchor_pattern": rf"(?s)\A(?:.*(?={opening}\s*\Z)|.*)",
             "fields": {next(read, "reasoning_content"): reasoning, "content": content},
         }
 

@@ -8,9 +8,10 @@ from transformers import PreTrainedTokenizerFast
 
 import kvcomp
 from kvcomp.model.chat import ChatTemplate, Reasoning
+from kvcomp.model.replies import reply_message, response_template_of
 from tests.prompt.test_prompt import fed_ids
 from tests.support.scripted import OPENS_REASONING, scripted
-from tests.support.tiny import TEMPLATE, tiny_pipeline, tiny_tokenizer
+from tests.support.tiny import TEMPLATE, tiny_config, tiny_pipeline, tiny_tokenizer
 
 EFFORT = "Effort: {{ effort | default('medium') }}\n" + TEMPLATE
 LATE = TEMPLATE + "{% if add_generation_prompt %}{{ cue | default('-') }}{% endif %}"
@@ -182,3 +183,21 @@ def test_a_context_that_the_template_trims_is_still_plain_text():
         assert rendered(pipe, f" Pier 3.\n{question}", cue="+").endswith(text)
     with pytest.raises(ValueError, match="`system_prompt` would not be used"):
         with_template(template, system_prompt="Be brief.")(context, question="Which?")
+
+
+@pytest.mark.parametrize(
+    ("header", "written", "reasoning"),
+    [
+        ("", "<think>Hm.</think>Yes.", "Hm."),
+        ("<think>\n", "Hm.</think>Yes.", "Hm."),
+        ("</think>", "Yes.", None),
+        ("", "<|channel|>analysis<|message|>Hm.<|end|>x<|channel|>final<|message|>Yes.", "Hm."),
+    ],
+)
+def test_known_marks_set_reasoning_apart_with_no_response_template(header, written, reasoning):
+    marks = "<|channel|>final<|message|>" if "channel" in written else "</think>"
+    tokenizer = tiny_tokenizer(f"{{# {marks} #}}{TEMPLATE}")
+    form = response_template_of(tokenizer, tiny_config())
+    lead = tokenizer.encode("<think> is a tag.<|im_end|>\n<|im_start|>assistant\n" + header)
+    message = reply_message(tokenizer, form, tokenizer.encode(written), lead)
+    assert (message.get("reasoning_content"), message["content"]) == (reasoning, "Yes.")
