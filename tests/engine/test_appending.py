@@ -14,7 +14,7 @@ from kvcomp.cache.segment import Segment
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.context import PlannedContext
 from kvcomp.engine.request import Request
-from kvcomp.model.tokens import Span, Tokens
+from kvcomp.model.tokens import Role, Span, Tokens
 from kvcomp.prompt.builder import Prompt
 from tests.cache.test_outliers import with_outlier
 from tests.support.engine import Bench, shapes_fed, slow
@@ -26,7 +26,7 @@ IDS = random_ids(200)
 
 
 def part(start, stop=None):
-    return Prompt(Tokens.of(IDS[start:stop].tolist(), Span.TEXT))
+    return Prompt(Tokens.of(IDS[start:stop].tolist(), Span.TEXT, Role.USER))
 
 
 def conversation(bench, press, turns=TURNS, recompress=False, **options):
@@ -108,6 +108,7 @@ def test_stored_codes_stay_where_they_lie_and_as_they_are(model, press, options)
     assert_equal_logits(next_logits(bench, last), expected[-1])
 
 
+@pytest.mark.slow
 def test_turns_that_take_the_openings_tables_are_joined_and_decode_as_before():
     bench = Bench(with_outlier("key bias", 200), backend="sdpa")
     before, after = conversation(bench, None, MOST_TURN_SEGMENTS + 1, bits=4)[-2:]
@@ -117,14 +118,17 @@ def test_turns_that_take_the_openings_tables_are_joined_and_decode_as_before():
     assert torch.equal(new[:, : before.length], old)
 
 
+@pytest.mark.slow
 def test_a_selector_that_runs_at_each_turn_copies_nothing_either(model):
-    bench, press = Bench(model, backend="sdpa"), p.QuestPress(0.5, page_size=4, dense_layers=0)
+    bench = Bench(model, backend="sdpa")
+    press = kvcomp.ProtectedPress(p.QuestPress(0.5, page_size=4, dense_layers=0))
     first, _, last = conversation(bench, press, turns=2, recompress=True)
     assert addresses(first, 1) < addresses(last, 1)
     [at_once] = bench.engine.compress(part(0, last.length), [press])
     assert_equal_logits(next_logits(bench, last), next_logits(bench, at_once))
 
 
+@pytest.mark.slow
 def test_a_thousand_turns_make_few_segments_and_few_copies():
     def stack_of(start, count):
         positions = torch.arange(start, start + count)[None]
@@ -142,6 +146,7 @@ def test_a_thousand_turns_make_few_segments_and_few_copies():
     assert copied < 6 * 1000
 
 
+@pytest.mark.slow
 def test_a_conversation_is_saved_and_handed_to_the_model_whole(pipe, tmp_path):
     chat = pipe.chat("A fox jumps over a dog.", press=p.KnormPress(0.5), max_new_tokens=2)
     for _ in range(2):
