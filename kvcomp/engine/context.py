@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kvcomp.cache.aging import NO_ROUNDING, AnswerRounding, reaches_into
 from kvcomp.cache.host import bytes_of_entries, placed
+from kvcomp.cache.layers import Layers, Slab
 from kvcomp.cache.segment import held_bytes
 from kvcomp.cache.stack import SegmentStack
 from kvcomp.engine.position_span import PositionSpan
@@ -152,6 +153,20 @@ class Context:
         stack, were_moved = self.stack.copied_out(), self.press_rope_offset != 0
         index = index_of(press, parts, [stack], self.length, were_moved, in_16_bits)
         return replace(self, stack=placed_for(press, parts, stack), index=index, selector=press)
+
+    def emptied(self, parts: ModelParts) -> "Context":
+        """With no token, for a question that follows none. Its presses still act on the answer."""
+        slabs = (Slab(own, x.newest(0)) for own, x in self.stack.copied_out().layers.slabs)
+        empty = replace(
+            self,
+            prompt=replace(self.prompt, tokens=self.prompt.tokens.cut(0, 0)),
+            stack=SegmentStack(Layers(slabs)),
+            recurrent_states={},
+            press_rope_offset=0,
+            reachable={},
+            index=None,
+        )
+        return empty if self.selector is None else empty.selected_by(self.selector, parts)
 
     def on_devices_of(self, parts: ModelParts) -> "Context":
         """Itself, unless it was loaded from a file or made on another device.

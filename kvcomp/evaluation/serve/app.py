@@ -13,7 +13,7 @@ import uvicorn
 from fastapi import Depends, FastAPI, Request
 from fastapi.responses import Response
 
-from kvcomp.evaluation.serve import chat
+from kvcomp.evaluation.serve import chat, completions
 from kvcomp.evaluation.serve.jobs import WORKER, Job, error_response
 from kvcomp.evaluation.serve.model import ServedModel
 from kvcomp.evaluation.serve.protocol import ApiError
@@ -21,6 +21,7 @@ from kvcomp.evaluation.serve.protocol import ApiError
 # Each runs in a worker thread, as `Work` in jobs.py says.
 _ENDPOINTS: dict[str, Callable[[ServedModel, bytes, Job], dict[str, Any] | None]] = {
     "/v1/chat/completions": chat.answer,
+    "/v1/completions": completions.answer,
 }
 
 

@@ -207,8 +207,8 @@ def usage_of(
 ) -> dict[str, Any]:
     """OpenAI's counts, in which an end token is written too, and what the cache held."""
     answers = list(answers)
-    written = sum(len(x.ids) + (x.stop_reason == "end_token") for x in answers if not x.likelihood)
-    contexts = {x.context for x in answers}
+    written = sum(len(x.ids) + (x.stop_reason == "end_token") for x in answers)
+    contexts = {x.context for x in answers if x.context.length}
     compressed = sum(x.length for x in contexts)
     return {
         "prompt_tokens": prompt_tokens,

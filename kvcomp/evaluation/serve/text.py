@@ -26,6 +26,24 @@ class Detokenizer:
         return self._stream.step(self._backend, ids) or ""
 
 
+class Continuing:
+    """Decodes tokens that follow others. A tokenizer may drop the space that a text begins with."""
+
+    def __init__(self, tokenizer: Any, skip_special_tokens: bool) -> None:
+        self._tokenizer, self._skips = tokenizer, skip_special_tokens
+        letter = tokenizer.backend_tokenizer.token_to_id("a")
+        self._before = [] if letter is None else [letter]
+
+    def decoded(self, ids: Sequence[int]) -> str:
+        return decoded(self._tokenizer, [*self._before, *ids], self._skips)[len(self._before) :]
+
+    def detokenizer(self) -> Detokenizer:
+        detokenizer = Detokenizer(self._tokenizer, self._skips)
+        for token in self._before:
+            detokenizer.add(token)
+        return detokenizer
+
+
 def before_stop(text: str, stops: Sequence[str]) -> str:
     """As OpenAI does, leave out the first stop string and all that follows it."""
     return text[: min((i for x in stops if (i := text.find(x)) >= 0), default=len(text))]
