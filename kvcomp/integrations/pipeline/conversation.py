@@ -122,8 +122,11 @@ class Conversation:
             options = self._pipe._options({**self._arguments, **arguments})
             if options.sequences(self._pipe.model) > 1:
                 raise ValueError("A conversation goes on from one answer. Fork it to try several.")
-            turn = _Turn(self._pipe._run(options), self._stages, self._opening, self._recompress)
-            reply = turn.take(question)
+            with self._pipe._preparing(options) as run:
+                turn = _Turn(run, self._stages, self._opening, self._recompress)
+                messages, turns = turn.render(question)
+                run.prepare_decoding()
+            reply = turn.take(messages, turns)
             self._stages, self._context = turn.stages, CompressedContext(turn.stages[-1].context)
             return reply
 
@@ -136,15 +139,16 @@ class _Turn:
     ) -> None:
         self._run, self.stages, self._opening, self._recompress = run, stages, opening, recompress
         self._before = before = stages[-1].transcript
-        with run.lock:
-            builder = run.read(CompressedContext(stages[-1].context), True, None).builder
+        builder = run.read(CompressedContext(stages[-1].context), True, None).builder
         self._builder = replace(builder, template=replace(builder.template, now=before.now))
 
-    def take(self, question: Any) -> Reply:
+    def render(self, question: Any) -> tuple[Sequence[Message], Turns]:
+        """Hold the run's lock for this, as for making the turn."""
+        messages = with_question(self._builder, self._before.messages, question)
+        return messages, Turns(self._builder, messages, self._before.tools, _NAME)
+
+    def take(self, messages: Sequence[Message], turns: Turns) -> Reply:
         run, options, tools = self._run, self._run.options, self._before.tools
-        with run.lock:
-            messages = with_question(self._builder, self._before.messages, question)
-            turns = Turns(self._builder, messages, tools, _NAME)
         start = self._read_finished_turns(turns, messages)
         with run.lock:
             asked = turns.question_from(start, options.answer_prefix)
@@ -186,8 +190,9 @@ class _Turn:
                 continue
             said = replace(self._before, messages=messages[:count], read=turns.text[:stop])
             with self._run.lock:
-                tokens = turns.turn(start, stop).tokens
-                following = self._builder.next_turn(self.stages[-1].context.prompt)
+                tokens, past = turns.turn(start, stop).tokens, self.stages[-1].context.prompt
+                between_turns = self._builder.template_of(past).between_turns
+                following = replace(self._builder.next_turn(past), between_turns=between_turns)
                 lasting = turns.lasting_length
             context = self._extended(replace(following, tokens=tokens, transcript=said))
             stages, start = (*self.stages, _Stage(context, said)), stop
@@ -229,10 +234,9 @@ class _Turn:
     def _extended(self, turn: Prompt) -> Context:
         past, run, builder = self.stages[-1].context, self._run, self._builder
         press = run.options.press if self._recompress else decoding_press(past, run.options)
-        context = run.engine.extend(past, turn, press, self._recompress, builder.template)
-        with run.lock:
-            between_turns = builder.template_of(past.prompt).between_turns
-        said = replace(context.prompt, between_turns=between_turns, transcript=turn.transcript)
+        how = self._recompress, builder.template, run.options.cancel
+        context = run.engine.extend(past, turn, press, *how)
+        said = replace(context.prompt, between_turns=turn.between_turns, transcript=turn.transcript)
         settings = press_settings(press) or past.press_settings
         return replace(context, prompt=said, press_settings=settings)
 
