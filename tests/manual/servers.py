@@ -1,4 +1,4 @@
-"""The servers that a page starts: in this process, on the tiny model, and on ports that are free."""
+"""The servers that a page starts: in this process, on the tiny model, and on free ports."""
 
 import queue
 import re

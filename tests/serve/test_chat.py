@@ -90,7 +90,7 @@ def test_no_field_of_a_request_becomes_a_special_token(server, fed):
 
 PRESSES = {
     "keydiff": lambda: kvcomp.ProtectedPress(presses.KeyDiffPress(budget=260)),
-    "decoding": lambda: presses.DecodingPress(presses.KeyDiffPress(budget=64), interval=4),
+    "decoding": lambda: presses.DecodingPress(presses.KeyDiffPress(), 4, target_size=64),
 }
 
 
@@ -120,6 +120,9 @@ def test_under_a_press_it_answers_as_a_chat_does_whatever_the_pool_has(name):
         assert 0 == warm[0] < warm[1] < warm[2]
         server.served.pool = type(server.served.pool)(0)
         assert [cached_tokens(server, *turn) for turn in turns[::-1]] == [0, 0, 0]
+        if name == "keydiff":  # the client is told why its request can never succeed
+            refused = chat(server, [SYSTEM | {"content": "x" * 300}, ASKED])
+            assert refused.status_code == 400 and "budget" in refused.text
 
 
 def test_a_random_press_repeats_and_the_pool_holds_no_more_for_more_turns():
@@ -203,6 +206,17 @@ def test_penalties_are_those_that_openai_and_transformers_define(server):
         seen.add(expected := generated(server, messages, count=12, **options)[1])
         assert message_of(chat(server, max_tokens=12, **body))["content"] == expected
     assert len(seen) == 4
+
+
+def test_log_probabilities_are_the_models_own(server):
+    prompt, _ = generated(server, [user("Which pier?")])
+    with torch.no_grad():
+        expected = server.served.parts.root(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)
+    [choice] = chat(server, logprobs=True, top_logprobs=3).json()["choices"]
+    first, *others = choice["logprobs"]["content"]
+    found = torch.tensor([x["logprob"] for x in first["top_logprobs"]])
+    torch.testing.assert_close(found, expected.topk(3).values, atol=1e-4, rtol=0)
+    assert (first["logprob"], len(others)) == (found[0], 5)
 
 
 def test_an_answer_takes_what_fits_and_a_press_that_cannot_go_on_is_refused():

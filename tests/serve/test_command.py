@@ -86,7 +86,9 @@ def test_it_starts_protects_the_system_prompt_and_ends_at_ctrl_c(model_folder):
             with httpx.Client(base_url=url, trust_env=False, timeout=60) as http:
                 messages = [{"role": x, "content": "A pier. " * 9} for x in ("system", "user")]
                 response = chat(SimpleNamespace(http=http), messages, model=str(model_folder))
-                assert 0.5 < response.json()["usage"]["kept_fraction"] < 0.7
+                usage, unprotected = response.json()["usage"], len(messages[1]["content"])
+                evicted = (1 - usage["kept_fraction"]) * usage["context_tokens"]
+                assert evicted == pytest.approx(unprotected / 2)
                 body = {"messages": messages, "n": 64, "top_k": 2, "stream": True}
                 with http.stream("POST", "/chat/completions", json=body) as running:
                     lines = running.iter_lines()

@@ -94,7 +94,7 @@ def test_a_character_that_is_cut_off_takes_back_nothing_of_sentencepieces_bytes(
 
 
 def test_a_servers_stream_has_each_choice_its_stop_and_the_usage(server):
-    body = {"temperature": 1, "seed": 3, "n": 2, "max_tokens": 24}
+    body = {"temperature": 1, "seed": 3, "n": 2, "max_tokens": 24, "logprobs": True}
     unstopped = chat(server, **body).json()["choices"][0]["message"]["content"]
     body["stop"] = stop = next(x for x in unstopped[4:] if x.isascii() and x.isalnum())
     whole = chat(server, **body).json()
@@ -108,4 +108,5 @@ def test_a_servers_stream_has_each_choice_its_stop_and_the_usage(server):
         own = [x for chunk in chunks for x in chunk["choices"] if x["index"] == choice["index"]]
         assert joined(x["delta"] for x in own) == choice["message"]
         assert [x["finish_reason"] for x in own[-2:]] == [None, choice["finish_reason"]]
+        assert len(own[-1]["logprobs"]["content"]) == len(choice["logprobs"]["content"])
     assert (done, chunks[-1]["usage"]) == ("data: [DONE]", whole["usage"])

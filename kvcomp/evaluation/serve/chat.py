@@ -13,6 +13,7 @@ from kvcomp.engine.request import Answer, Request
 from kvcomp.evaluation.serve.chat_reply import ReplyFormat, ReplyStream
 from kvcomp.evaluation.serve.chat_request import ChatRequest
 from kvcomp.evaluation.serve.jobs import Job
+from kvcomp.evaluation.serve.logprobs import Spelling, written
 from kvcomp.evaluation.serve.model import ServedModel, usage_of
 from kvcomp.evaluation.serve.protocol import ApiError, parsed, refusing
 from kvcomp.model.chat import ChatTemplate
@@ -40,6 +41,8 @@ def answer(model: ServedModel, raw: bytes, job: Job) -> dict[str, Any] | None:
         chat = _conversation(model, body, tools, job)
     most = body.max_completion_tokens or body.max_tokens
     requests = model.requests(chat.context, chat.question, body, most, response_template is None)
+    if body.logprobs:
+        requests = [replace(x, top_tokens=body.top_logprobs) for x in requests]
     lead, skips = chat.question.lead.after_users_text(), body.skip_special_tokens
     form = ReplyFormat(
         model.tokenizer, response_template, lead, tools, body.stop, skips, chat.keys[-1]
@@ -49,10 +52,7 @@ def answer(model: ServedModel, raw: bytes, job: Job) -> dict[str, Any] | None:
         return None
     answers = model.answers(requests, job)
     _keep(model, chat)
-    choices = [
-        {"index": index, "message": message, "logprobs": None, "finish_reason": reason}
-        for index, (message, reason) in enumerate(map(form.read, answers))
-    ]
+    choices = _choices(form, answers)
     envelope = model.envelope("chat.completion", "chatcmpl")
     return envelope | {"choices": choices, "usage": _usage(chat, answers)}
 
@@ -70,9 +70,9 @@ def _stream(
     with model.tokenizing:
         streams = [ReplyStream(form) for _ in requests]
 
-    def send(index: int, delta: dict[str, Any], reason: str | None = None, **more: Any) -> None:
-        choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": reason}
-        job.send(envelope | {"choices": [choice], **more})
+    def send(index: int, delta: dict[str, Any]) -> None:
+        choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+        job.send(envelope | {"choices": [choice]})
 
     def on_token(index: int, token: int) -> None:
         if delta := streams[index].add(token):
@@ -82,13 +82,27 @@ def _stream(
         send(index, {"role": "assistant", "content": ""})
     answers = model.answers(requests, job, on_token)
     _keep(model, chat)
-    usage, is_apart = {"usage": _usage(chat, answers)}, body.stream_options.include_usage
-    for index, (message, reason) in enumerate(map(form.read, answers)):
-        if rest := streams[index].rest_of(message):
+    last: list[dict[str, Any]] = []
+    for index, choice in enumerate(_choices(form, answers)):
+        if rest := streams[index].rest_of(choice.pop("message")):
             send(index, rest)
-        send(index, {}, reason, **({} if is_apart or index < len(answers) - 1 else usage))
-    if is_apart:
-        job.send(envelope | {"choices": [], **usage})
+        last.append({"choices": [choice | {"delta": {}}]})
+    if body.stream_options.include_usage:
+        last.append({"choices": []})
+    last[-1]["usage"] = _usage(chat, answers)
+    for chunk in last:
+        job.send(envelope | chunk)
+
+
+def _choices(form: ReplyFormat, answers: Sequence[Answer]) -> list[dict[str, Any]]:
+    spelling, choices = Spelling(form.tokenizer), []
+    for index, own in enumerate(answers):
+        message, reason = form.read(own)
+        scores = own.likelihood and {"content": spelling.for_chat(written(own)), "refusal": None}
+        choices.append(
+            {"index": index, "message": message, "logprobs": scores, "finish_reason": reason}
+        )
+    return choices
 
 
 def _response_template(model: ServedModel, body: ChatRequest, has_tools: bool) -> Any:
@@ -135,8 +149,8 @@ def _conversation(
         getattr(template.processor, "chat_template", None) or model.tokenizer.chat_template
     )
     messages = [x.for_template(source) for x in body.messages]
-    model.check_characters(sum(len(x["content"]) for x in messages))
     turns = Turns(builder, messages, tools, "The conversation", body.question_starts)
+    model.check_characters(len(turns.text))
     if len(turns.keys) > 1:
         check_repeatable(press, "a conversation that has a reply in it already")
 

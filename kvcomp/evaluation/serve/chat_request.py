@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
+from kvcomp.evaluation.serve.logprobs import MOST_TOP_TOKENS
 from kvcomp.evaluation.serve.protocol import (
     MOST_MESSAGES,
     MOST_NEW_TOKENS,
@@ -79,7 +80,9 @@ class Message(Strict):
     def for_template(self, source: str) -> dict[str, Any]:
         """In the words that the template with this `source` knows. Parts are joined as they are."""
         role = "system" if self.role == "developer" and "developer" not in source else self.role
-        message: dict[str, Any] = {"role": role, "content": "".join(x.text for x in self._parts)}
+        only_calls = self.content is None and self.tool_calls
+        content = None if only_calls else "".join(x.text for x in self._parts)
+        message: dict[str, Any] = {"role": role, "content": content}
         message |= self.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
         if reasoning := self.reasoning_content or self.reasoning:
             message |= {x: reasoning for x in REASONING_FIELDS if re.search(rf"\b{x}\b", source)}
@@ -136,8 +139,6 @@ class _Variables(Strict):
 class ChatRequest(Sampling):
     neutral: ClassVar[Neutral] = {
         **Sampling.neutral,
-        "logprobs": (False,),
-        "top_logprobs": (0,),
         "modalities": (["text"],),
         "parallel_tool_calls": (True,),
         "prompt_cache_options": ({"mode": "explicit"}, {"mode": "implicit"}),
@@ -152,6 +153,8 @@ class ChatRequest(Sampling):
     )
     tool_choice: Literal["auto", "none"] = "auto"
     max_completion_tokens: int | None = Field(None, ge=1, le=MOST_NEW_TOKENS)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MOST_TOP_TOKENS)
     chat_template_kwargs: _Variables = _Variables()
     reasoning_effort: _Effort | None = None
     # Labels, which change no reply.
@@ -163,6 +166,8 @@ class ChatRequest(Sampling):
     def _has_one_meaning(self) -> "ChatRequest":
         if self.messages[-1].role == "assistant":
             raise ValueError("The last message is the assistant's, and a reply cannot be continued")
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs")
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
             raise ValueError("max_tokens and max_completion_tokens differ")
         if len({self.reasoning_effort, self.chat_template_kwargs.reasoning_effort} - {None}) > 1:

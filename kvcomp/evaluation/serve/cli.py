@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 import sys
+from dataclasses import asdict
 from importlib.metadata import version
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -71,10 +72,11 @@ def main(words: list[str]) -> None:
         print(f"Serving {model.name} with press={chosen.spec} at {url}", flush=True)
         try:
             server.run([listener])
-        finally:
+        except KeyboardInterrupt:
             if server.has_work:  # a long prefill cannot be interrupted, nor torch be unloaded in it
                 print("\nStopped.", file=sys.stderr, flush=True)
                 os._exit(130)
+            raise
 
 
 def _own_options(words: list[str]) -> tuple[_Options, list[str]]:
@@ -116,8 +118,6 @@ def _listener(host: str, port: int, api_key: str | None) -> socket.socket:
 
 
 def _load(chosen: "Served", options: _Options) -> "ServedModel":
-    from dataclasses import asdict
-
     from kvcomp.evaluation.serve.model import ServedModel, Settings, check_press
     from kvcomp.evaluation.sweep.model import model_of
     from kvcomp.keys import digest

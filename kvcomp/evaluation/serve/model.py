@@ -4,6 +4,7 @@ import copy
 import random
 import threading
 import time
+import traceback
 import uuid
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ from kvcomp.engine.position_span import closes_gaps
 from kvcomp.engine.request import Answer, Request, check_fits
 from kvcomp.engine.runtime import lock_of
 from kvcomp.engine.sampling import Decoding
+from kvcomp.errors import UnsupportedError
 from kvcomp.evaluation.serve.jobs import Job
 from kvcomp.evaluation.serve.pool import Pool
 from kvcomp.evaluation.serve.protocol import ApiError, Sampling
@@ -177,10 +179,12 @@ class ServedModel:
         try:
             for request, answer in self.engine.generate_shared(own, self.settings.batch_size):
                 found[request.tag] = answer
-        except ValueError as error:
-            if "the model's limit" not in str(error):  # a press may keep more than was foreseen
+        except (ValueError, UnsupportedError) as error:
+            if not _is_our_refusal(error):
                 raise
-            raise self._too_long(str(error)) from None
+            if "the model's limit" in str(error):  # a press may keep more than was foreseen
+                raise self._too_long(str(error)) from None
+            raise ApiError(str(error)) from None
         return [found[index] for index in range(len(own))]
 
     def envelope(self, kind: str, prefix: str) -> dict[str, Any]:
@@ -192,6 +196,12 @@ class ServedModel:
             "model": self.name,
             "system_fingerprint": self.settings.fingerprint,
         }
+
+
+def _is_our_refusal(error: Exception) -> bool:
+    """Such as of a budget that the system prompt fills. Other code's messages may hold anything."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return frame.f_globals.get("__name__", "").partition(".")[0] in ("kvcomp", "presses")
 
 
 def check_press(press: Press | None) -> None:
