@@ -22,6 +22,7 @@ nav:
       - Moving from kvpress: docs/from-kvpress.md
   - Compress a context:
       - The pipeline: docs/pipeline.md
+      - Agents and tools: docs/agents.md
       - Choosing a press: docs/presses.md
       - Your own model calls: docs/generate.md
       - Supported models: docs/models.md

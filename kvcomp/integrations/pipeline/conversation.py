@@ -123,10 +123,8 @@ class Conversation:
             if options.sequences(self._pipe.model) > 1:
                 raise ValueError("A conversation goes on from one answer. Fork it to try several.")
             with self._pipe._preparing(options) as run:
-                turn = _Turn(run, self._stages, self._opening, self._recompress)
-                messages, turns = turn.render(question)
-                run.prepare_decoding()
-            reply = turn.take(messages, turns)
+                turn = _Turn(run, question, self._stages, self._opening, self._recompress)
+            reply = turn.take()
             self._stages, self._context = turn.stages, CompressedContext(turn.stages[-1].context)
             return reply
 
@@ -135,23 +133,27 @@ class _Turn:
     """One call of `ask`. The conversation takes over its `stages` once all has gone well."""
 
     def __init__(
-        self, run: Run, stages: tuple[_Stage, ...], opening: Transcript | None, recompress: bool
+        self,
+        run: Run,
+        question: Any,
+        stages: tuple[_Stage, ...],
+        opening: Transcript | None,
+        recompress: bool,
     ) -> None:
+        """Hold the run's lock for this."""
         self._run, self.stages, self._opening, self._recompress = run, stages, opening, recompress
         self._before = before = stages[-1].transcript
         builder = run.read(CompressedContext(stages[-1].context), True, None).builder
         self._builder = replace(builder, template=replace(builder.template, now=before.now))
+        self._messages = with_question(self._builder, before.messages, question)
+        self._turns = Turns(self._builder, self._messages, before.tools, _NAME)
+        run.prepare_decoding()
 
-    def render(self, question: Any) -> tuple[Sequence[Message], Turns]:
-        """Hold the run's lock for this, as for making the turn."""
-        messages = with_question(self._builder, self._before.messages, question)
-        return messages, Turns(self._builder, messages, self._before.tools, _NAME)
-
-    def take(self, messages: Sequence[Message], turns: Turns) -> Reply:
+    def take(self) -> Reply:
         run, options, tools = self._run, self._run.options, self._before.tools
-        start = self._read_finished_turns(turns, messages)
+        start = self._read_finished_turns(self._turns, self._messages)
         with run.lock:
-            asked = turns.question_from(start, options.answer_prefix)
+            asked = self._turns.question_from(start, options.answer_prefix)
             past = self.stages[-1].context
             closing = self._builder.next_turn(past.prompt).tokens
         item = Item([(past.prompt, [asked])], past, options, self._builder.template)
@@ -164,7 +166,7 @@ class _Turn:
         # Feeding the finished turn in one call shows a press all of its queries.
         with run.lock:
             reply = self._reply(asked.lead, answered.completions[0][0], item.prompt_tokens[0])
-            messages = [*messages, reply.message]
+            messages = [*self._messages, reply.message]
             turns = Turns(self._builder, [*messages, expected_after(reply.message)], tools, _NAME)
         self._read_finished_turns(turns, messages)
         return reply
