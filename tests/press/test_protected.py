@@ -141,7 +141,7 @@ def test_a_long_answer_equals_masking_all_but_the_protected_and_the_newest(model
     for seen in range(67, 71):
         others = [at for at in range(seen) if at not in (*PROTECTED, 64, 65)]
         own = [*PROTECTED, 64, 65, *others[-3:]]
-        evictions.append((seen, dict.fromkeys(range(3), [own])))
+        evictions.append((seen, {index: [own] for index in range(3)}))
     ids = torch.cat([OPENING.tokens.ids, question.ids, torch.tensor(answer)])
     assert_equal_logits(found.logits, reference_logits(model, ids, evictions)[66:])
 
@@ -205,7 +205,7 @@ def test_it_conforms():
 def test_too_small_a_budget_is_refused_in_the_first_call_with_both_numbers(model, chunk_size):
     bench, fed = Bench(model), shapes_fed(model)
     press = protected(p.PrefillDecodingPress(SNAP, p.DecodingPress(SNAP, target_size=19)))
-    with pytest.raises(ValueError, match="The 20 protected tokens .* budget of 19"):
+    with pytest.raises(ValueError, match=r"The 20 protected tokens .* budget of 19"):
         compressed(bench, press, chunk_size=chunk_size)
     assert len(fed) == 1
 

@@ -83,9 +83,11 @@ def test_rows_that_share_a_view_have_their_own_roles(model):
 
 
 def test_asking_is_an_error_where_only_ids_are_given(model):
-    with pytest.raises(kvcomp.UnsupportedError, match="does not say who wrote what"):
-        with Asking()(model):
-            model(random_ids(1, 8))
+    with (
+        pytest.raises(kvcomp.UnsupportedError, match="does not say who wrote what"),
+        Asking()(model),
+    ):
+        model(random_ids(1, 8))
 
 
 def test_a_role_that_does_not_exist_is_named(pipe):
@@ -93,5 +95,5 @@ def test_a_role_that_does_not_exist_is_named(pipe):
         def compress(self, layer):
             return layer.keep(layer.role("tools"))
 
-    with pytest.raises(ValueError, match="No role 'tools'; there are .'system', 'user'"):
+    with pytest.raises(ValueError, match=r"No role 'tools'; there are \['system', 'user'"):
         pipe.compress("Tides.", press=Mistaken())
