@@ -24,6 +24,7 @@ tools: null  # a JSON file with a list of tool schemas, for the chat template
 metric: null  # the import path of your own function of (prediction, references)
 query_aware: false  # compress the question with its context
 prefill_chunk_size: null  # prefill and compress this many tokens at a time
+turn_by_turn: null  # compress a conversation after each turn; null is as the benchmark says
 fidelity: null  # KL divergence and top-1 agreement; null is for questions without a label
 diagnostics: null  # true records the evicted attention and the output's error in each head
 cost: false  # time each cell alone, and measure its peak memory

@@ -15,11 +15,13 @@ chat_template: |-
   {%- endif -%}
   {{- '<|im_end|>\n' -}}
   {%- for message in (messages[1:] if has_system else messages) -%}
-    {%- if message.role == 'tool' and tools -%}
-      {%- set result = message.content if message.content is string else message.content | tojson -%}
-      {{- '<|im_start|>user\n<tool_response>' + result + '</tool_response>' -}}
-    {%- else -%}
-      {{- '<|im_start|>' + message.role + '\n' + (message.content or '') -}}
+    {{- '<|im_start|>' + message.role + '\n' -}}
+    {%- if message.content is string -%}
+      {{- message.content -}}
+    {%- elif message.role == 'tool' -%}
+      {{- message.content | tojson -}}
+    {%- elif message.content -%}
+      {{- raise_exception('A message must be text, unless it is the result of a tool.') -}}
     {%- endif -%}
     {%- for call in message.tool_calls or [] -%}
       {{- '<tool_call>[' if loop.first else ', ' -}}

@@ -52,6 +52,8 @@ class Sample:
         continuation: A text whose perplexity is measured after the question.
         streamed_chunk_size: If given, the perplexity of the context itself is measured. It is read
             in chunks of this many tokens, and the press runs after each chunk.
+        predicts_calls: If true, the prediction is the tool calls that the reply makes, as JSON
+            text: `[{"name": ..., "arguments": {...}}]`. It is `[]` if none can be parsed.
     """
 
     id: str
@@ -70,6 +72,7 @@ class Sample:
     choices: Sequence[str] = ()
     continuation: str | None = None
     streamed_chunk_size: int | None = None
+    predicts_calls: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.references, str):  # one reference, and not one for each character
@@ -116,6 +119,8 @@ class Benchmark(ABC):
     """
     version: ClassVar[int] = 1
     """Raise this number whenever equal options would give other samples than before."""
+    turn_by_turn: ClassVar[bool] = False
+    """Whether its conversations are compressed after each turn, unless the sweep says otherwise."""
 
     def __new__(cls, *arguments: Any, **options: Any) -> "Benchmark":
         parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]

@@ -63,6 +63,10 @@ class Meter:
         answer = max([sample.max_new_tokens, *map(self.count, filter(None, scored))])
         return first + later * len(sample.history) + answer
 
+    def turn(self, question: str, reply: str) -> int:
+        """The tokens of one more turn of a conversation, with its part of the chat template."""
+        return self.count(question) + self.count(reply) + self._templates[True][1]
+
     def total(self, sample: Sample) -> int:
         prompt = self.preceding(sample) + self.count(sample.context) + self.asked(sample)
         return prompt + self.reserved(sample)

@@ -122,13 +122,13 @@ def _entries(digits: int, rng: random.Random) -> Iterator[_Entry]:
     """Endless names, of which none comes twice, each with a number."""
     seen: set[str] = set()
     while True:
-        person = f"{_name(rng, 2)} {_name(rng, 3)}"
+        person = f"{invented_name(rng, 2)} {invented_name(rng, 3)}"
         if person not in seen:
             seen.add(person)
             number = rng.randrange(10 ** (digits - 1), 10**digits)
             yield _Entry(person, rng.randrange(100, 1000), str(number))
 
 
-def _name(rng: random.Random, syllables: int) -> str:
+def invented_name(rng: random.Random, syllables: int) -> str:
     sounds = (rng.choice("bdfghjklmnprstvz") + rng.choice("aeiou") for _ in range(syllables))
     return "".join(sounds).capitalize()

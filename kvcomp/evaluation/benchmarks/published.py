@@ -103,9 +103,9 @@ class Published(Questions):
             log.info("%s has no rows of %s.", self.path, ", ".join(missing))
         if any(sample.details.get("wording") == "kvcomp" for sample in samples):
             log.info(
-                "%s: these rows carry no prompt, so kvcomp words its own, and tables say so. "
-                "benchmark.prompts takes a file of other prompts.",
+                "%s: these rows carry no prompt, so kvcomp words its own, and tables say so.%s",
                 self.name,
+                " benchmark.prompts takes a file of other prompts." * isinstance(self, Templated),
             )
         return samples
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+from kvcomp.evaluation.benchmarks.base import Benchmark
 from kvcomp.evaluation.launch import overrides
 from kvcomp.evaluation.launch.compose import Cell, Grid, compose
 from kvcomp.evaluation.launch.press_specs import BASELINE_SPEC, check_spec, press_spec
@@ -74,10 +75,14 @@ def plan(
     store.check_folder(out)
     with importing_from(grid.import_paths):
         settings = _by_setting(grid, objects)
-        asked = ((x, bool(own.setting.diagnostics)) for own in settings for x in own.presses)
-        specs = {str([x.config, x.in_16_bits, x.size_paths, flag]): (x, flag) for x, flag in asked}
-        for spec, is_diagnosed in specs.values():  # last, as it imports torch
-            check_spec(spec, is_diagnosed)
+        asked = (
+            (x, bool(own.setting.diagnostics), bool(own.setting.turn_by_turn))
+            for own in settings
+            for x in own.presses
+        )
+        specs = {str([x.config, x.in_16_bits, x.size_paths, *how]): (x, *how) for x, *how in asked}
+        for spec, *how in specs.values():  # last, as it imports torch
+            check_spec(spec, *how)
     grid.root.out = overrides.escaped(str(out))
     logs = Path(grid.root.hydra.sweep.dir).absolute()
     shards = [(cells, shard) for cells in settings for shard in range(cells.setting.shards)]
@@ -100,7 +105,8 @@ def plan(
 def _by_setting(grid: Grid, objects: SweepObjects) -> list[_Cells]:
     """A benchmark is checked at its first cell, so a missing file does not wait for the rest."""
     found: dict[str, _Cells] = {}
-    checked, unreached = set(), []
+    in_turns: dict[str, bool] = {}  # what each benchmark that has been checked says
+    unreached = []
     for cell in grid.cells():
         _name_objects(cell.config, objects)
         options = cell.options()
@@ -113,9 +119,12 @@ def _by_setting(grid: Grid, objects: SweepObjects) -> list[_Cells]:
         if options.stand_in_for_kvpress:  # before any press's file is imported
             stand_in_for_kvpress()
         setting = options.setting
-        if (reads := repr([setting.benchmark, setting.metric, setting.tools])) not in checked:
-            _check_benchmark(setting, objects)
-            checked.add(reads)
+        if (reads := repr([setting.benchmark, setting.metric, setting.tools])) not in in_turns:
+            in_turns[reads] = _checked_benchmark(setting, objects).turn_by_turn
+        if setting.turn_by_turn is None:
+            setting = setting.model_copy(update={"turn_by_turn": in_turns[reads]})
+        if setting.turn_by_turn:
+            _check_suits_turns(options)
         if setting.cost:  # one job times all the batch sizes
             setting = _with_batch_size(setting, None)
         press = press_spec(cell, options)
@@ -154,12 +163,28 @@ def _refuse_loading_options(options: Options) -> None:
             )
 
 
-def _check_benchmark(setting: Setting, objects: SweepObjects) -> None:
+def _checked_benchmark(setting: Setting, objects: SweepObjects) -> Benchmark:
     benchmark = build_benchmark(setting.benchmark, objects)
     wanted_arguments(benchmark)
     Scorer(benchmark, setting, objects.metric)
     read_tools(setting)
     benchmark.check()
+    return benchmark
+
+
+def _check_suits_turns(options: Options) -> None:
+    reasons = {
+        "byte_fraction": "is a share of a context that does not grow. Give a budget or a ratio",
+        "read_fraction": "is a share of a context that does not grow. Give a budget or a ratio",
+        "query_aware": "shows a press the question, which in use comes later. Leave it out",
+        "cost": "times one prefill of a whole context. Leave it out",
+    }
+    for name, reason in reasons.items():
+        if getattr(options, name):
+            raise ValueError(
+                f"This sweep compresses conversations turn by turn, and {name} {reason}, or set "
+                "turn_by_turn=false."
+            )
 
 
 def _unreached_axes(cell: Cell, options: Options, press: PressSpec) -> list[str]:

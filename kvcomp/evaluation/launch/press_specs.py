@@ -103,10 +103,15 @@ def _sized_spec(cell: Cell, options: Options) -> PressSpec:
     return replace(sized, byte_fraction=options.byte_fraction, read_fraction=options.read_fraction)
 
 
-def check_spec(spec: PressSpec, is_diagnosed: bool) -> None:
+def check_spec(spec: PressSpec, is_diagnosed: bool, turn_by_turn: bool) -> None:
     """Refuse a press that cannot be built, or that a fraction can neither size nor compare."""
     if (press := build_press(spec)) is None:
         return
+    if turn_by_turn and (reason := _why_not_in_turns(spec, press)):
+        raise ValueError(
+            f"The press {spec.name} {reason}, so it cannot compress a conversation turn by turn. "
+            "With turn_by_turn=false, each conversation is compressed once, as a whole."
+        )
     if is_diagnosed and press.query_selector is not None:
         raise ValueError(
             f"The press {spec.name} chooses what each query reads, and diagnostics measure only "
@@ -128,6 +133,14 @@ def check_spec(spec: PressSpec, is_diagnosed: bool) -> None:
             "press needs `resized`, and a wrapper must hold it under its argument's name. "
             f"{type(error).__name__}: {error}"
         ) from error
+
+
+def _why_not_in_turns(spec: PressSpec, press: "Press") -> str | None:
+    if press.having("needs_question"):
+        return "needs to see the question"
+    if press.having("prefill_only") and not press.decodes:  # or only the opening is a prefill
+        return "needs the whole context in one call"
+    return "sizes itself by the bytes of one context" if spec.in_16_bits else None
 
 
 def _settle_sizes(cell: Cell, options: Options) -> None:

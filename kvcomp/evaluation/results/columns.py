@@ -22,7 +22,7 @@ PRESS_COLUMNS = ["press", "press_options", *SIZE_COLUMNS, "bits"]
 CELL_COLUMNS = [*SETTING_COLUMNS, *PRESS_COLUMNS]
 # What columns that were added later hold for a row that is older than they are.
 _LATER: dict[str, Any] = {"target_read_fraction": np.nan, "read_fraction": np.nan, "selects": False}
-_LATER |= {"key_codec": "", "value_codec": ""}
+_LATER |= {"key_codec": "", "value_codec": "", "turn_by_turn": False}
 BATCH_THROUGHPUT = "tokens_per_second_batch_"  # and the batch size: a column for each one measured
 MAJORITY_VOTE = "majority_vote"  # like pass@k, it is worked out from repeats when it is named
 
@@ -126,7 +126,7 @@ COLUMNS = [
            is_size=True, summary="mean", printed=Printed("kept %", 100)),
     Column("cache_bytes", "row", _INT, label="Cache after the context (MB)", **_CACHE,
            summary="mean"),
-    Column("peak_cache_bytes", "row", _FLOAT, label="Cache at the answer's peak (MB)", **_CACHE,
+    Column("peak_cache_bytes", "row", _FLOAT, label="Cache at its peak (MB)", **_CACHE,
            summary="mean"),
     Column("mean_cache_bytes", "row", _FLOAT, label="Mean cache during the answer (MB)", **_CACHE,
            summary="mean"),
@@ -166,6 +166,7 @@ COLUMNS = [
 
     Column("seed", "cell"),
     Column("query_aware", "cell"),
+    Column("turn_by_turn", "cell"),
     Column("cell_id", "cell"),
     Column("config", "cell"),
     Column("reply", "row", _TEXT),

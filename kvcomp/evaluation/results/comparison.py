@@ -218,7 +218,8 @@ def with_compared_sizes(results: pd.DataFrame) -> pd.DataFrame:
 
     That moment is the answer's peak for a cell that evicts while decoding, since it may have
     evicted nothing when the context ends. So it is for one that rounds, if most of its answers are
-    longer than their contexts. For every other cell it is the context's end.
+    longer than their contexts. Turn by turn, it is the whole conversation's peak, for all cells.
+    For every other cell it is the context's end.
 
     Adds these columns, which are NaN where a row, or the baseline's, lacks the measurement:
 
@@ -232,6 +233,7 @@ def with_compared_sizes(results: pd.DataFrame) -> pd.DataFrame:
     marked = results[flags].astype("boolean").fillna(False).astype(float)
     shares = marked.groupby([results[x] for x in CELL_COLUMNS], dropna=False).transform("mean")
     at_peak = (shares["evicts_while_decoding"] > 0) | (shares["rounds_long_answer"] > 0.5)
+    at_peak |= results.get("turn_by_turn", False)
 
     def of_baseline(column: pd.Series) -> pd.Series:
         questions = [results[name] for name in (*SETTING_COLUMNS, "sample_id")]

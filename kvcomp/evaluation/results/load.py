@@ -206,6 +206,7 @@ def _cell_fields(cells: dict[str, store.Record]) -> list[dict[str, Any]]:
             **{name: cell["config"][name] for name in ("seed", "query_aware")},
             **{name: cell.get(name) for name in ("byte_fraction", "target_read_fraction", "bits")},
             **{name: cell.get(name) or "" for name in CODEC_OPTIONS},
+            "turn_by_turn": cell["config"].get("turn_by_turn", False),
             "setting": settings[cell["setting"]],
             "press_options": _with_wrappers(options[key], cell),
             "cell_id": key,

@@ -22,7 +22,7 @@ from kvcomp.evaluation.sweep.byte_fraction import Prober, Sizing
 from kvcomp.evaluation.sweep.job_store import BASELINE, PendingSample, Result
 from kvcomp.evaluation.sweep.measures import Measurer, diagnosis_columns, fidelity, likeliest
 from kvcomp.evaluation.sweep.options import Setting
-from kvcomp.evaluation.sweep.plans import ContextPlans, Planned
+from kvcomp.evaluation.sweep.plans import ContextPlans, Planned, with_turns
 from kvcomp.evaluation.sweep.prompts import SamplePrompts, TokenizedSample, tokenize_ahead
 from kvcomp.evaluation.sweep.read_fraction import ReadSearch
 from kvcomp.evaluation.sweep.spec import PressSpec
@@ -55,7 +55,8 @@ class Answerer:
         self._presses, self._specs, self._setting = presses, specs, setting
         self._on_compressed = on_compressed
         self._parts, self._encoder = ModelParts.of(pipe.model), TextEncoder(pipe.tokenizer)
-        self._processor, self._measurer = pipe.processor, Measurer(self._encoder)
+        self._processor = pipe.processor
+        self._measurer = Measurer(self._encoder, pipe.model.config, bool(setting.turn_by_turn))
         self._past_baseline = 0  # samples that only a press that re-rotates keys can reach
         self._decodings: dict[str, Decoding] = {}
         self._refused: list[Result] = []  # what failed before it could become a request
@@ -120,8 +121,11 @@ class Answerer:
                 continue
             try:
                 if plans is None or tokens.prompt is not plans.prompt:
-                    first_plan = partial(self._planned, template, tokens.prompt, sample)
-                    plans = ContextPlans(tokens.prompt, first_plan)
+                    in_turns = bool(self._setting.turn_by_turn)
+                    first_plan = partial(
+                        self._planned, template, tokens.prompt, tokens.parts, sample
+                    )
+                    plans = ContextPlans(tokens.prompt, first_plan, in_turns)
                 how = self._decoding(sample, tokens), self._seed(sample.id)
                 refusals = self._start(running := _RunningSample(item, tokens, *how), plans)
                 if BASELINE in refusals and any(map(closes_gaps, self._presses)):
@@ -135,9 +139,18 @@ class Answerer:
             yield from requests
 
     def _planned(
-        self, template: ChatTemplate, prompt: Prompt, sample: Sample, cell: int, size: int | None
+        self,
+        template: ChatTemplate,
+        prompt: Prompt,
+        parts: Sequence[Prompt],
+        sample: Sample,
+        cell: int,
+        size: int | None,
     ) -> Planned:
-        """`size` is that of a `ReadSearch`. A context that is out of reach may fail already."""
+        """A press runs after each of the prompt's `parts`. `size` is that of a `ReadSearch`.
+
+        A context that is out of reach may fail already.
+        """
         spec, tokens, streamed = self._specs[cell], len(prompt.tokens), sample.streamed_chunk_size
         sizing = Sizing(spec, tokens, self._prober.presses[cell], spec.byte_fraction)
         if size is not None and spec.read_paths:
@@ -147,19 +160,20 @@ class Answerer:
         failure = None
         if spec.size_paths:
             failure = sizing.find_size(self._prober.models([cell], tokens)[cell])
+        opening, *turns = parts if parts and cell != BASELINE else [prompt]
         context = PlannedContext(
-            prompt,
+            opening,
             sizing.press,
             spec.bits,
             streamed or self._setting.prefill_chunk_size,
             template,
             self._seed(sample.context),
             in_16_bits=spec.in_16_bits,
-            review=sizing.review,
             scores_tokens=streamed is not None,
-            on_compressed=partial(self._on_compressed, sample, cell),
         )
-        context.outcome = failure
+        context = with_turns(context, turns, recompress=True)
+        context.review, context.outcome = sizing.review, failure
+        context.on_compressed = partial(self._on_compressed, sample, cell)
         return Planned(context, sizing)
 
     def _with_budget(self, cell: int, budget: int, tokens: int) -> Press:
@@ -254,7 +268,7 @@ class Answerer:
         if cell in item.cells and isinstance(answers, Failure):
             results = [Result(item.sample, cell, None, answers)]
         elif cell in item.cells and isinstance(answers, list):
-            how = running.tokens.prompt_end, running.decoding, running.sizings[cell], search
+            how = running.tokens, running.decoding, running.sizings[cell], search
             results = running.add_columns(cell, self._measurer.columns(item.sample, *how, answers))
         if item.fidelity and cell == BASELINE:
             if isinstance(answers, Failure):

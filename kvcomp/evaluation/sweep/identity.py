@@ -34,7 +34,10 @@ _LENGTH = 8  # of a key that results show
 
 def sample_digest(sample: Sample) -> str:
     """A sample that lost no token is the same, whether or not it was held to the model's limit."""
-    return digest(asdict(replace(sample, details={"truncated_tokens": 0, **sample.details})))
+    fields = asdict(replace(sample, details={"truncated_tokens": 0, **sample.details}))
+    if not sample.predicts_calls:  # as in the rows of releases that had no such field
+        del fields["predicts_calls"]
+    return digest(fields)
 
 
 @contextmanager
@@ -84,6 +87,8 @@ def cells_of(
 
 def _describe_setting(setting: Setting, model: dict[str, Any], benchmark: Benchmark) -> Record:
     options = {name: x for name, x in setting if name not in _CHANGE_NO_ROW and x is not None}
+    if not setting.turn_by_turn:
+        options.pop("turn_by_turn", None)
     config, path = setting.benchmark, setting.benchmark.get("path")
     if isinstance(benchmark, UserData) and isinstance(path, str):
         config = config | {"path": uncompressed_name(path)}  # packing it changes no question

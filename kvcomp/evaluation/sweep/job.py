@@ -48,6 +48,8 @@ def run_job(job: Job, objects: SweepObjects) -> Outcome:
         draw = partial(_draw, benchmark, setting, model)
         samples = draw(lambda: any(map(closes_gaps, presses())), setting.limit)
         scorer.check(samples)
+        if any(sample.predicts_calls for sample in samples):
+            model.check_reads_calls()
         store = JobStore(job, cells, samples, scorer, model.device)
         store.drop_stale(partial(draw, lambda: True))  # the folder may hold other presses
 

@@ -6,7 +6,8 @@ A new column takes a line here, and an entry in `results/columns.py`.
 import json
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -21,7 +22,9 @@ from kvcomp.evaluation.benchmarks.base import Sample
 from kvcomp.evaluation.final_answer import ReplyReader
 from kvcomp.evaluation.results.names import joined
 from kvcomp.evaluation.sweep.byte_fraction import Sizing
+from kvcomp.evaluation.sweep.prompts import TokenizedSample
 from kvcomp.evaluation.sweep.read_fraction import ReadSearch, read_fraction
+from kvcomp.model.replies import reply_message, response_template_of
 from kvcomp.model.tokens import Span
 from kvcomp.press.base import Press
 from kvcomp.prompt.encoder import TextEncoder
@@ -34,7 +37,9 @@ _POSITIONS_AT_ONCE = 64  # bounds the float64 copies of a large vocabulary
 class Measurer:
     """For the answers of one job. It counts those that the user should be warned of."""
 
-    def __init__(self, encoder: TextEncoder) -> None:
+    def __init__(self, encoder: TextEncoder, config: Any, turn_by_turn: bool) -> None:
+        """`config` is the model's."""
+        self._config, self._turn_by_turn = config, turn_by_turn
         self._encoder, self._reader = encoder, ReplyReader(encoder.tokenizer)
         self._unfinished = 0  # replies that ended in their reasoning
         self._marked = 0  # replies with special tokens that are no known marks of reasoning
@@ -43,7 +48,7 @@ class Measurer:
     def columns(
         self,
         sample: Sample,
-        prompt_end: str,
+        tokens: TokenizedSample,
         decoding: Decoding | None,
         sizing: Sizing,
         search: ReadSearch | None,
@@ -53,13 +58,22 @@ class Measurer:
         context = answers[0].context
         likelihoods = [x.likelihood for x in answers if x.likelihood is not None]
         if decoding is not None:
-            prediction = self._reply_columns(prompt_end, decoding, answers[0])
+            prediction = self._reply_columns(tokens.prompt_end, decoding, answers[0])
+            if sample.predicts_calls:
+                reply = prediction.get("reply", prediction["prediction"])
+                prediction |= {
+                    "prediction": self._calls(sample, tokens, answers[0]),
+                    "reply": reply,
+                }
         elif sample.choices:
             prediction = _choice_columns(sample, likelihoods)
         elif sample.continuation is not None:
             prediction = _perplexity_columns(likelihoods[0], len(sample.continuation.encode()))
         else:
             prediction = self._streamed_columns(sample, context)
+        peak = max(x.peak_cache_bytes for x in answers)
+        if self._turn_by_turn and (sizing.press is not None or context.bits):
+            peak = max(peak, context.peak_bytes)  # the baseline's cache only grows
         return {
             **prediction,
             "context_tokens": context.length,
@@ -69,7 +83,7 @@ class Measurer:
             "host_bytes": context.host_bytes,
             "read_fraction": read_fraction(answers),
             "selects": context.selector is not None,
-            "peak_cache_bytes": max(x.peak_cache_bytes for x in answers),
+            "peak_cache_bytes": peak,
             "mean_cache_bytes": fmean(x.mean_cache_bytes for x in answers),
             "evicts_while_decoding": context.decoding_press is not None,
             "rounds_long_answer": bool(context.bits or context.answer_rounding)
@@ -108,6 +122,17 @@ class Measurer:
             "generated_tokens": len(answer.ids),
             "stop_reason": answer.stop_reason,
         }
+
+    def _calls(self, sample: Sample, tokens: TokenizedSample, answer: Answer) -> str:
+        lead, tokenizer = tokens.questions[0].lead.after_users_text(), self._encoder.tokenizer
+        message = reply_message(tokenizer, self._response_template, answer.ids, lead, sample.tools)
+        calls = (call["function"] for call in message.get("tool_calls", ()))
+        made = [{"name": x["name"], "arguments": x.get("arguments", {})} for x in calls]
+        return json.dumps(made, ensure_ascii=False)
+
+    @cached_property
+    def _response_template(self) -> Mapping[str, Any] | None:
+        return response_template_of(self._encoder.tokenizer, self._config)
 
     def _streamed_columns(self, sample: Sample, context: Context) -> dict[str, Any]:
         """Nothing predicts the first token. It is the text's own, unless the tokenizer adds one."""

@@ -31,6 +31,7 @@ from kvcomp.model.peft_adapters import (
     check_runs_in_engine,
     virtual_token_count,
 )
+from kvcomp.model.replies import check_reads_calls, response_template_of
 
 _AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 _NOT_KEYED = {"device", "cuda_graphs"}
@@ -136,6 +137,12 @@ class Model:
         """The positions that a prompt and its answer may take."""
         limit = position_limit(self._architecture.get_text_config())
         return None if limit is None else limit - self._virtual_tokens
+
+    def check_reads_calls(self) -> None:
+        try:
+            check_reads_calls(response_template_of(self.tokenizer, self._architecture))
+        except UnsupportedError as error:
+            raise ValueError(f"{error} In a sweep, that is model.response_template.") from None
 
     def describe(self) -> dict[str, Any]:
         """What results depend on. Where and how it runs is left out, so that any run can resume."""

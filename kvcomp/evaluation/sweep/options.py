@@ -130,6 +130,7 @@ class Setting(_Strict):
     metric: _OptionalText  # the import path of a function
     query_aware: _Switch
     prefill_chunk_size: _OptionalCount
+    turn_by_turn: _OptionalSwitch = None  # in a job's setting, the benchmark has settled it
     fidelity: _OptionalSwitch
     diagnostics: _OptionalSwitch
     cost: _Switch

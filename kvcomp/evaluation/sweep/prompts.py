@@ -17,9 +17,11 @@ from kvcomp.keys import digest
 from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.peft_adapters import adds_virtual_tokens, peft_wrappers
+from kvcomp.model.tokens import Role, Span, Tokens
 from kvcomp.prompt.builder import Prompt, PromptBuilder
 from kvcomp.prompt.encoder import TextEncoder
 from kvcomp.prompt.questions import Question, tokenize_question
+from kvcomp.prompt.turns import cut_into_turns
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ class TokenizedSample:
     turns: list[Prompt]  # one for each of its earlier turns
     questions: list[Question]  # one to answer, or one for each text to score; none if it streams
     prompt_end: str = ""  # the template's text and the answer prefix, which a reply goes on from
+    parts: Sequence[Prompt] = ()  # of the prompt, if a press is to run after each
 
 
 class SamplePrompts:
@@ -63,6 +66,8 @@ class SamplePrompts:
             )
         self._builder = PromptBuilder(parts, self.template, encoder, escape=True)
         self._first, self._query_aware = first, setting.query_aware
+        self._turn_by_turn = setting.turn_by_turn
+        self._cuts: dict[Prompt, tuple[Prompt, list[Prompt], Tokens]] = {}
         self._prompts: list[Prompt] = []  # the context, and such as it without its last token
         self._turns: dict[tuple[str, str, bool], tuple[Prompt, Prompt]] = {}
 
@@ -79,7 +84,21 @@ class SamplePrompts:
             prompt, _ = earlier[0]
         ids = [] if texts else questions[0].lead.after_users_text()
         prompt_end = self._builder.encoder.tokenizer.decode(ids)
-        return TokenizedSample(prompt, [turn for _, turn in earlier], questions, prompt_end)
+        tokens = TokenizedSample(prompt, [turn for _, turn in earlier], questions, prompt_end)
+        return self._in_turns(tokens) if self._turn_by_turn and sample.messages else tokens
+
+    def _in_turns(self, tokens: TokenizedSample) -> TokenizedSample:
+        """As in a chat, the header of the user's next message is read with that message."""
+        if tokens.prompt not in self._cuts:
+            self._cuts[tokens.prompt] = _cut_before_header(tokens.prompt)
+        prompt, parts, header = self._cuts[tokens.prompt]
+        if tokens.turns:
+            first, *later = tokens.turns
+            tokens = replace(tokens, turns=[replace(first, tokens=header + first.tokens), *later])
+        else:
+            asked = [replace(x, lead=header + x.lead) for x in tokens.questions]
+            tokens = replace(tokens, questions=asked)
+        return replace(tokens, prompt=prompt, parts=parts)
 
     def ask(
         self,
@@ -144,6 +163,17 @@ class SamplePrompts:
                 f"model.enable_thinking is on, but {given}, which leaves no place for reasoning. "
                 "Turn it off, or ask questions that have no answer prefix and no choices."
             )
+
+
+def _cut_before_header(prompt: Prompt) -> tuple[Prompt, list[Prompt], Tokens]:
+    """The prompt without any header that follows its last reply, its parts, and that header."""
+    tokens, parts = prompt.tokens, cut_into_turns(prompt)
+    last = parts[-1].tokens
+    is_header = (last.spans == Span.TEMPLATE).all() and (last.roles == Role.USER).all()
+    if len(parts) == 1 or not is_header:
+        return prompt, parts, tokens.cut(0, 0)
+    said = replace(tokens.cut(0, len(tokens) - len(last)), images=tokens.images)
+    return replace(prompt, tokens=said), parts[:-1], last
 
 
 def _spaced(before: str, choice: str) -> str:

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,6 +15,8 @@ from kvcomp.files import read_text
 from kvcomp.model.chat import ChatTemplate
 from kvcomp.press.budget import check_count
 from kvcomp.prompt.messages import checked_messages, tool_schemas, with_system_prompt
+
+log = logging.getLogger(__name__)
 
 _OFFERED = ("tokenizer", "max_length", "limit", "seed", "query_aware")
 
@@ -48,6 +51,8 @@ def draw_samples(
         samples = drawn(samples, limit, setting.seed)
     for sample in samples:
         _check_suits(sample, setting)
+    if setting.turn_by_turn and not any(map(_has_turns, samples)):
+        log.warning("turn_by_turn has no effect: none of these questions follows an earlier turn.")
     if system_prompt is None and not tools:
         if not setting.query_aware:
             _check_choices_have_contexts(samples)
@@ -167,6 +172,8 @@ def _check_what_is_scored(sample: Sample) -> None:
     for reference in sample.references:
         if sample.choices and reference not in sample.choices:
             raise ValueError(f"its reference {reference!r:.60} is not the text of any choice.")
+    if sample.predicts_calls and (sample.choices or sample.measures_perplexity):
+        raise ValueError("it asks for a likelihood, so there is no reply for `predicts_calls`.")
     if sample.continuation == "":
         raise ValueError("its `continuation` is empty, so there is nothing to score.")
     if sample.measures_perplexity and sample.references:
@@ -198,12 +205,16 @@ def _check_suits(sample: Sample, setting: Setting) -> None:
             "cost on a benchmark with questions, such as needle."
         )
     if sample.streamed_chunk_size is not None:
-        options = ("fidelity", "diagnostics", "query_aware", "prefill_chunk_size")
+        options = ("fidelity", "diagnostics", "query_aware", "prefill_chunk_size", "turn_by_turn")
         if option := _first_set({x: getattr(setting, x) for x in options}):
             raise ValueError(
                 f"{option} is for a context with something after it, and {name} is a text that is "
                 "streamed in chunks of its own."
             )
+
+
+def _has_turns(sample: Sample) -> bool:
+    return bool(sample.history) or any(x["role"] == "assistant" for x in sample.messages)
 
 
 def _first_set(options: Mapping[str, Any]) -> str | None:

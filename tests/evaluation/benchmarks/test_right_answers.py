@@ -135,7 +135,7 @@ SCHEMAS = [
     *(
         (x, original_row)
         for x in built_in_tasks()
-        if x not in ("needle", "phone_book", "synthetic")
+        if x not in ("needle", "phone_book", "synthetic", "tool_use", "longmemeval")
     ),
     *((x, prepared_row) for x in ("infinitebench", "longbench", "loogle", "aime25")),
 ]

@@ -120,4 +120,4 @@ def test_the_tradeoff_has_a_front_and_a_baseline_for_each_moment(results):
 
     ax = kvcomp.plot_tradeoff(results.query("press != 'once'"), Figure().add_subplot())
     assert not {"uncompressed", "Pareto front"} & drawn(ax).keys()
-    assert ax.get_xlabel() == "Cache (MB) at the answer's peak"
+    assert ax.get_xlabel() == "Cache (MB) at its peak"

@@ -119,7 +119,7 @@ def plot_tradeoff(
     legend += _draw_lines(ax, pressed, appearance, appearance.choose_colors(ax, notable))
     xlabel = "Cache (MB, measured)"
     if points["at_peak"].any():
-        xlabel = "Cache (MB) at the answer's peak"
+        xlabel = "Cache (MB) at its peak"
         if not points["at_peak"].all():
             xlabel += f"\nwhere marked{series.PEAK_MARK}, else after the context"
     if on_byte_axis:
