@@ -12,6 +12,7 @@ from kvcomp.cache.dense import unpack
 from kvcomp.engine.context import PlannedContext
 from kvcomp.engine.request import Request
 from kvcomp.prompt.builder import Prompt
+from presses._references import Chunk, measure
 from tests.press.test_roles import said
 from tests.support.agents import TIDE, agent_tokenizer
 from tests.support.engine import Bench, shapes_fed
@@ -194,6 +195,26 @@ def test_condense_holds_them_within_its_bytes(model):
     press.byte_fraction = 0.1
     with pytest.raises(ValueError, match="20 protected tokens and the codecs' tables take more"):
         compressed(bench, protected(press))
+
+
+@pytest.mark.slow
+def test_a_fit_reads_protected_entries_once_and_does_not_make_up_for_them(model):
+    found = []
+
+    class Measuring(kvcomp.Press):
+        def compress(self, layer):
+            return layer
+
+        def finish(self, context):
+            references, _ = measure(context, Chunk(0, 64, [torch.tensor([5, 6, 7])]))
+            layer, own = context.layers[0], references[0]
+            weights = (layer.logits(own.queries, layer.keys) - own.log_sums).exp()
+            found.append((own, weights[..., PROTECTED].sum(3, keepdim=True)))
+
+    compressed(Bench(model), Measuring(), protected(Measuring()))
+    (plain, to_protected), (own, _) = found
+    torch.testing.assert_close(own.outputs, plain.outputs)
+    torch.testing.assert_close(own.shares, plain.shares - to_protected)
 
 
 @pytest.mark.slow

@@ -171,7 +171,7 @@ def test_batches_several_questions_and_saved_contexts(pipe, press, tmp_path):
     assert pipe(loaded, questions=questions, press=press, **settings) == together[0]
     with pytest.raises(ValueError, match="Pass it again"):
         pipe(loaded, questions=questions)
-    assert pipe.chat(CONTEXT, press=press, **settings).ask(questions[0]) == alone[0]["answers"][0]
+    assert pipe.chat(CONTEXT, press=press, **settings).ask(questions[0]) == alone[0][0]
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text"])
