@@ -145,6 +145,16 @@ def test_each_chunk_is_scored_on_what_the_press_kept_of_the_earlier_ones(model):
 
 
 @pytest.mark.parametrize(
+    "press, settings",
+    slow((None, {"bits": 4}), (p.DecodingPress(p.KnormPress(), 2, 4), {"prefill_chunk_size": 15})),
+)
+def test_a_prompt_that_would_feel_no_compression_is_not_scored(model, press, settings):
+    with serving(model, tiny_tokenizer(), press, **settings) as server:
+        refusal = post(server, **SCORING)
+    assert refusal.status_code == 400 and "uncompressed" in refusal.text
+
+
+@pytest.mark.parametrize(
     "family, press, bits",
     slow(
         ("qwen3_5_text", None, None),

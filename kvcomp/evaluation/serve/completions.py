@@ -173,15 +173,17 @@ def _empty_context(model: ServedModel, ids: list[int], job: Job) -> Context:
 
 def _scoring(model: ServedModel, body: Body, ids: list[int]) -> dict[str, Any]:
     """The options of a prefill that scores the whole prompt. Its chunks bound the logits."""
-    size = model.settings.prefill_chunk_size
-    if model.press is None and model.settings.bits is None:
+    size, press = model.settings.prefill_chunk_size, model.press
+    # A decoding press first runs after the second chunk.
+    whole_chunks = 2 if press is not None and press.decodes else 1
+    if press is None and model.settings.bits is None:
         size = min(size or FORCED_AT_ONCE, FORCED_AT_ONCE)
-    elif size is None or size >= len(ids) - 1:
+    elif size is None or whole_chunks * size >= len(ids) - 1:
         raise ApiError(
-            "This prompt would be read in one pass, so its log-probabilities would be those of the "
-            "uncompressed model. Give context_tokens, the number of first tokens to compress, or "
-            "start the server with a prefill_chunk_size below the prompt's length. For "
-            "lm-evaluation-harness, use kvcomp-lm-eval, which knows where a continuation begins.",
+            "This prompt would be read before anything is compressed, so its log-probabilities "
+            "would be the uncompressed model's. Give context_tokens, the number of first tokens to "
+            "compress, or start the server with a prefill_chunk_size far below the prompt's "
+            "length. For lm-eval, use kvcomp-lm-eval, which knows where a continuation begins.",
             "echo",
         )
     scored_to_the_end = {"scores_tokens": True, "next_token": ids[-1]}
