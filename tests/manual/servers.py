@@ -23,7 +23,9 @@ def start(words, model):
         started.put(cli.main([*others, f"model.name={model}", "port=0", "max_tokens=8"]))
 
     given = dict(word.partition("=")[::2] for word in words)
-    others = [x for x in words if not x.startswith(("&", "port=", "model.name="))]
+    others = [x for x in words if not x.startswith(("&", "port=", "model.name=", "budget="))]
+    if "budget" in given:  # the tiny tokenizer has a token for each byte of what is protected
+        others.append(f"budget={4 * int(given['budget'])}")
     with mock.patch.object(Server, "run", noting):
         (thread := threading.Thread(target=command, daemon=True)).start()
         outcome = started.get(timeout=120)

@@ -1,8 +1,10 @@
 """The `kvcomp-serve` command. Whatever can be refused is refused before the model loads."""
 
+import ctypes
 import ipaddress
 import logging
 import os
+import platform
 import socket
 import sys
 from dataclasses import asdict
@@ -19,6 +21,7 @@ if TYPE_CHECKING:  # these import torch, for which `--help` should not wait
     from kvcomp.evaluation.serve.model import ServedModel
 
 _KEY_VARIABLE = "KVCOMP_API_KEY"
+_M_ARENA_MAX = -8  # its number for glibc's `mallopt`
 _HELP = f"""\
 Serve one model under one press, for clients that speak OpenAI's protocol. It is a research tool.
 
@@ -59,6 +62,7 @@ def main(words: list[str]) -> None:
     if not all(map(find_spec, ("fastapi", "uvicorn"))):
         raise ImportError("The server needs FastAPI and uvicorn: pip install 'kvcomp[serve]'")
     options, words = _own_options(words)
+    _share_one_heap()
     api_key = os.environ.get(_KEY_VARIABLE, "").strip() or None
     with _listener(options.host, options.port, api_key) as listener:
         from kvcomp.evaluation.launch.one_press import served
@@ -97,6 +101,12 @@ def _own_options(words: list[str]) -> tuple[_Options, list[str]]:
     except ValidationError as error:
         fault = error.errors()[0]
         raise ValueError(f"{fault['loc'][0]}={fault['input']}: {fault['msg']}.") from None
+
+
+def _share_one_heap() -> None:
+    """Or glibc gives threads heaps of their own, each of which keeps the most that it has held."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def _listener(host: str, port: int, api_key: str | None) -> socket.socket:
