@@ -40,6 +40,7 @@ nav:
       - Your data: docs/your-data.md
       - Sweeps from Python: docs/your-own.md
       - lm-evaluation-harness: docs/lm-eval.md
+      - A server for agents: docs/server.md
       - Clusters: docs/clusters.md
   - Read the results:
       - Results: docs/results.md

@@ -31,7 +31,8 @@ class ReplyFormat:
     def read(self, answer: Answer) -> tuple[dict[str, Any], str]:
         """The message, and its `finish_reason`."""
         if self.response_template is None:
-            said = {"content": decoded(self.tokenizer, answer.ids, self.skip_special_tokens)}
+            text = decoded(self.tokenizer, answer.ids, self.skip_special_tokens)
+            said: dict[str, Any] = {"content": text}
         else:
             said = reply_message(
                 self.tokenizer, self.response_template, answer.ids, self.lead, self.tools
