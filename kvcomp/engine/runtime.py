@@ -25,13 +25,13 @@ class FairLock(_thread.RLock):  # type: ignore[misc]
     def __init__(self) -> None:
         self._gate = threading.Lock()  # held by the thread that is next
 
-    def __enter__(self) -> bool:
+    def __enter__(self) -> bool:  # type: ignore[override]
         with nullcontext() if self.is_mine else self._gate:
             return self.acquire()
 
     @property
     def is_mine(self) -> bool:
-        return self._is_owned()  # type: ignore[attr-defined,no-any-return]
+        return self._is_owned()  # type: ignore[attr-defined]
 
     @property
     def is_wanted(self) -> bool:

@@ -174,7 +174,7 @@ class Scheduler:
         plans = prefill.next_prefill(parts, memory, self._callers.ahead(in_turn), held, can_wait)
         if batch.waits_for_host(memory.prefill_host_bytes(plans)):
             return False
-        batch.owners.update(self._callers.owners(plans, in_turn))
+        batch.owners.update(self._callers.owners(plans, in_turn).items())
         for outcomes in recovery.attempt(self._prefill, plans):
             for plan, outcome in outcomes:
                 if isinstance(outcome, Failure) and outcome.out_of_memory:

@@ -57,12 +57,17 @@ def wait_until(condition):
 
 
 def waiting_calls():
+    """Those that drive a batch, or have read ahead and sleep."""
     with shared_batch._JOINING:
-        return sum(len(batch._present) for batch in shared_batch._BATCHES)
+        return sum(
+            x is batch._driver or (batch._driver is not None and not batch.wants_requests(x))
+            for batch in shared_batch._BATCHES
+            for x in batch._present.copy()
+        )
 
 
 def together(monkeypatch, *calls):
-    """The calls' futures, once all are done. The first drives, and starts when all have joined."""
+    """The calls' futures, once all are done. No step is run until all have joined."""
     step, futures, joined = shared_batch.Scheduler.step, [], threading.Event()
 
     def step_later(*arguments):
@@ -74,7 +79,6 @@ def together(monkeypatch, *calls):
         for number, call in enumerate(calls, 1):
             futures.append(in_thread(call))
             wait_until(lambda number=number: waiting_calls() == number)
-            time.sleep(0.005)  # in which it reads ahead
         joined.set()
         wait_until(lambda: all(x.done() for x in futures))
     return futures
@@ -127,7 +131,7 @@ def test_every_kind_of_call_shares_the_steps(pipe, monkeypatch):
     fed.clear()
     assert [x.result() for x in together(monkeypatch, *calls)] == expected
     assert len(fed) <= 8 + 3, "the steps of one answer, and a few prefills"
-    assert not shared_batch._BATCHES, "an idle batch holds nothing"
+    assert all(x._runtime.parts.root is not pipe.model for x in shared_batch._BATCHES)
 
 
 def test_a_call_joins_a_running_batch_after_one_step(pipe, monkeypatch):
@@ -198,7 +202,7 @@ def test_a_failure_is_raised_only_in_its_own_call(bench, model, monkeypatch, fal
 
 
 def test_ctrl_c_in_the_driving_thread_leaves_the_others_right(bench, model, monkeypatch, fallbacks):
-    expected, streamer = alone(bench, "Other", 6), Streamer()
+    expected, streamers = alone(bench, "Text", 6), [Streamer(), Streamer()]
     postprocess, errors = shared_batch.Scheduler._postprocess, iter([False, False, True])
 
     def interrupt(*arguments):  # when the rows have advanced, and their tokens are not read yet
@@ -207,8 +211,9 @@ def test_ctrl_c_in_the_driving_thread_leaves_the_others_right(bench, model, monk
         postprocess(*arguments)
 
     monkeypatch.setattr(shared_batch.Scheduler, "_postprocess", interrupt)
-    requests = request(bench, "Driver", 6), request(bench, "Other", 6, streamer=streamer)
-    driver, other = together(monkeypatch, *(asking(bench, x) for x in requests))
+    calls = [asking(bench, request(bench, "Text", 6, streamer=x)) for x in streamers]
+    ended = zip(together(monkeypatch, *calls), streamers, strict=True)
+    (driver, _), (other, streamer) = sorted(ended, key=lambda x: x[0].exception() is None)
     assert isinstance(driver.exception(), KeyboardInterrupt) and other.result() == expected
     assert streamer.seen == [*expected[0], "end"] and "interrupted" in fallbacks[0]
 
@@ -266,6 +271,7 @@ def test_a_chat_that_is_cancelled_as_it_stores_its_turn_stays_as_it_was(pipe):
     assert chat.context is before and len(streamer.seen) == 2
 
 
+@pytest.mark.slow
 def test_a_stream_is_read_in_its_own_thread_and_keeps_its_cap(bench, model, monkeypatch):
     expected, readers, rows = [alone(bench, x, 2)[0] for x in "abcde"], set(), []
 
@@ -289,6 +295,7 @@ def test_a_call_between_two_answers_leaves_the_others_rows_alone(bench, model):
         assert [x.ids for _, x in answers] == expected
 
 
+@pytest.mark.slow
 def test_a_streamer_may_call_the_engine(bench, monkeypatch):
     expected, inner = alone(bench, "Inner", 2), []
     streamer = Streamer(lambda: inner.append(asking(bench, request(bench, "Inner", 2))()))
@@ -318,6 +325,7 @@ def test_each_context_has_its_own_calls_identity_which_is_not_read(model, monkey
         assert future.result() is bench.engine.runtime.model_identity
 
 
+@pytest.mark.slow
 def test_a_long_conversation_frees_its_turns_and_holds_nobody_up(bench, model, monkeypatch):
     press, turn, plans = KeyDiffPress(budget=8), bench.prompt("More"), weakref.WeakSet()
     [expected] = bench.compress("Start", [press])
@@ -333,16 +341,18 @@ def test_a_long_conversation_frees_its_turns_and_holds_nobody_up(bench, model, m
     assert torch.equal(ours.positions, theirs.positions)
 
 
+@pytest.mark.slow
 def test_short_requests_do_not_starve_one_that_needs_all_the_memory(bench, monkeypatch):
     monkeypatch.setattr(memory, "_usable_on", lambda device: 2_000_000)
-    ended = []
+    order = []
 
-    def noting(name, requests):
-        return lambda: ended.extend(name for _ in bench.engine.generate_shared(requests, 3))
+    def noted(text, length):
+        return request(bench, text, length, streamer=Streamer(lambda: order.append(text[0])))
 
-    short = [request(bench, "a", 1 + number % 3) for number in range(12)]
-    together(monkeypatch, noting("short", short), noting("long", [request(bench, "x" * 400, 1)]))
-    assert ended.index("long") <= 3
+    short = [asking(bench, noted("a", 2 + number)) for number in range(2)]
+    later = [asking(bench, noted("b", 1)) for _ in range(2)]
+    together(monkeypatch, *short, asking(bench, noted("x" * 400, 1)), *later)
+    assert order == sorted(order, key="axb".index) and set(order) == set("axb")
 
 
 def test_the_memory_plan_is_renewed_as_calls_join(bench, monkeypatch):

@@ -119,8 +119,8 @@ class KVPressPipeline(Pipeline):
         """
         check_names(arguments, LIKELIHOOD_ARGUMENTS, "log_likelihood")
         options, one = self._options(arguments), is_one_context(context)
-        numbered = [(None, context)] if one else enumerate(as_written(context))
-        numbered, batch_size, items = list(numbered), self._checked(batch_size), []
+        numbered = [(None, context)] if one else [*enumerate(as_written(context))]
+        batch_size, items = self._checked(batch_size), []
         with self._preparing(options) as run:  # every input is checked before the first is run
             for number, given in numbered:
                 own = given.get("continuations") if isinstance(given, Mapping) else None
