@@ -273,10 +273,10 @@ def test_a_chat_that_is_cancelled_as_it_stores_its_turn_stays_as_it_was(pipe):
 
 @pytest.mark.slow
 def test_a_stream_is_read_in_its_own_thread_and_keeps_its_cap(bench, model, monkeypatch):
-    expected, readers, rows = [alone(bench, x, 2)[0] for x in "abcde"], set(), []
+    expected, readers, rows = [alone(bench, x, 8)[0] for x in "abcde"], set(), []
 
     def lazily():
-        stream = (readers.add(threading.get_ident()) or request(bench, x, 2) for x in "abcde")
+        stream = (readers.add(threading.get_ident()) or request(bench, x, 8) for x in "abcde")
         return [x.ids for _, x in bench.engine.generate_shared(stream, 2)], {threading.get_ident()}
 
     model.lm_head.register_forward_hook(lambda _, x, __: rows.append(x[0].shape[:2].numel()))
