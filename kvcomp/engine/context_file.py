@@ -165,8 +165,8 @@ def _tokens(ids: Tensor, spans: Tensor, header: dict[str, Any]) -> Tokens:
     require(0 <= next_id < 2**31, f"`shift` and `move` put the next token at position {next_id}")
     runs = header.get("roles") or [(Role.UNKNOWN, len(ids))]
     are_runs = all(role in tuple(Role) and type(count) is int and count > 0 for role, count in runs)
-    fits = are_runs and sum(count for _, count in runs) == len(ids)
-    require(fits, "its header's `roles` does not give a role for each of the `ids`")
+    are_all = are_runs and sum(count for _, count in runs) == len(ids)
+    require(are_all, "its header's `roles` does not give a role for each of the `ids`")
     roles, counts = torch.tensor(runs, dtype=torch.long).unbind(1)
     return Tokens(ids.long(), spans, roles=roles.repeat_interleave(counts).to(torch.uint8))
 
