@@ -5,9 +5,11 @@ the same model and press. What is compared takes turns, so only one of the two i
 """
 
 import argparse
+import shutil
 import statistics
 import subprocess
 import sys
+import sysconfig
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,15 +19,16 @@ from typing import Any
 
 import httpx
 import psutil
+import transformers
 
+import kvcomp
 from experiments.race.setup import SMOLLM
-from kvcomp.evaluation.launch.one_press import served
-from kvcomp.evaluation.sweep.model import model_of
+from presses import KeyDiffPress
 
 Messages = list[dict[str, str]]
 Ask = Callable[[str], int]  # takes one turn, and returns the bytes that the cache then holds
 
-_SERVE = "from kvcomp.evaluation.serve.cli import main; main()"
+_TASK, _SERVE = "kv-press-text-generation", "kvcomp-serve"
 _SYSTEM = {"role": "system", "content": "Be brief."}
 _CLIENTS, _THREADS = 16, 8
 _EARLY_TURN, _TIMED_TURNS, _TOKENS_IN_A_TURN = 10, 5, 4
@@ -39,17 +42,21 @@ class Sides:
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
-        self._words = [f"model.name={args.model}", f"model.device={args.device}", *args.press]
-        self._served = served(self._words)
-        self.press = self._served.press
+        self.press = kvcomp.ProtectedPress(KeyDiffPress(budget=args.budget))
+        self._words = [f"model.name={args.model}", f"model.device={args.device}"]
+        self._words += [f"model.dtype={args.dtype}", "press=keydiff", f"budget={args.budget}"]
 
     @cached_property
     def pipe(self) -> Any:
-        return model_of(self._served.model, 1, None).pipeline()
+        args = self.args
+        return transformers.pipeline(_TASK, model=args.model, device=args.device, dtype=args.dtype)  # type: ignore[call-overload]
 
     @contextmanager
     def server(self, *words: str) -> Iterator[tuple[httpx.Client, psutil.Process]]:
-        command = [sys.executable, "-c", _SERVE, *self._words, "port=0", *words]
+        program = shutil.which(_SERVE, path=sysconfig.get_path("scripts")) or shutil.which(_SERVE)
+        if program is None:
+            sys.exit(f"{_SERVE} is not installed: pip install -e '.[serve]'")
+        command = [program, *self._words, "port=0", *words]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
             try:
                 assert process.stdout is not None
@@ -150,8 +157,7 @@ def threads(sides: Sides) -> Iterator[str]:
 
 def turns(sides: Sides) -> Iterator[str]:
     def new_chat() -> Ask:
-        recompress = sides.press is not None and not sides.press.decodes
-        options = {"recompress": recompress, "max_new_tokens": _TOKENS_IN_A_TURN}
+        options = {"recompress": True, "max_new_tokens": _TOKENS_IN_A_TURN}
         chats: list[Any] = []
 
         def ask(text: str) -> int:
@@ -274,9 +280,8 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help=f"by default, all of {', '.join(_PARTS)}")
     parser.add_argument("--model", default=SMOLLM)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument(
-        "--press", type=str.split, default="press=keydiff budget=128", help="in the server's words"
-    )
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--budget", type=int, default=128, help="of the press, KeyDiff")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--sentences", type=int, default=12, help="in a client's prompt")
     parser.add_argument("--new-tokens", type=int, default=32, help="in a client's answer")
