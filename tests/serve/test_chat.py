@@ -111,6 +111,8 @@ def test_under_a_press_it_answers_as_a_chat_does_whatever_the_pool_has(name):
         assert message_of(response)["content"] == reply.content
         usage = response.json()["usage"]
         assert usage["cache_bytes"] == held.cache_bytes < usage["peak_cache_bytes"]
+        whole_opening = turns[0][2].cache_bytes / turns[0][2].kept_fraction
+        assert usage["peak_cache_bytes"] > 0.9 * whole_opening
         assert usage["kept_fraction"] == pytest.approx(held.kept_fraction)
         assert usage["prompt_tokens"] == reply.prompt_tokens
         return usage["prompt_tokens_details"]["cached_tokens"]

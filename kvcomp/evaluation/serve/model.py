@@ -219,6 +219,7 @@ def usage_of(
     answers = list(answers)
     written = sum(len(x.ids) + (x.stop_reason == "end_token") for x in answers)
     contexts = {x.context for x in answers if x.context.length}
+    peaks = [*(x.peak_cache_bytes for x in answers), *(x.peak_bytes for x in contexts)]
     compressed = sum(x.length for x in contexts)
     return {
         "prompt_tokens": prompt_tokens,
@@ -228,7 +229,7 @@ def usage_of(
         "context_tokens": compressed,
         "kept_fraction": sum(x.kept_fraction * x.length for x in contexts) / max(compressed, 1),
         "cache_bytes": sum(x.cache_bytes for x in contexts),
-        "peak_cache_bytes": max((x.peak_cache_bytes for x in answers), default=0),
+        "peak_cache_bytes": max(peaks, default=0),
     }
 
 
