@@ -54,7 +54,7 @@ class ToolUse(Questions):
     TASKS = _TASKS
 
     tasks: str | Sequence[str] | None = None
-    lookups: int | Sequence[int] = (8,)  # each is a request, a call, its result and a reply
+    lookups: int | Sequence[int] = (4,)  # each is a request, a call, its result and a reply
     conversations: int = 16  # of each length
     opens_call: bool = True  # the answer is begun, up to the number
     max_new_tokens: int = 64
