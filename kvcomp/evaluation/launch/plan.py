@@ -75,14 +75,7 @@ def plan(
     store.check_folder(out)
     with importing_from(grid.import_paths):
         settings = _by_setting(grid, objects)
-        asked = (
-            (x, bool(own.setting.diagnostics), bool(own.setting.turn_by_turn))
-            for own in settings
-            for x in own.presses
-        )
-        specs = {str([x.config, x.in_16_bits, x.size_paths, *how]): (x, *how) for x, *how in asked}
-        for spec, *how in specs.values():  # last, as it imports torch
-            check_spec(spec, *how)
+        _check_presses(settings)  # last, as it imports torch
     grid.root.out = overrides.escaped(str(out))
     logs = Path(grid.root.hydra.sweep.dir).absolute()
     shards = [(cells, shard) for cells in settings for shard in range(cells.setting.shards)]
@@ -136,6 +129,16 @@ def _by_setting(grid: Grid, objects: SweepObjects) -> list[_Cells]:
         log.warning(f"`{axis}` does not reach {', '.join(names)}: each has {own}.")
     models = [cells.setting.model for cells in found.values()]
     return sorted(found.values(), key=lambda cells: models.index(cells.setting.model))
+
+
+def _check_presses(settings: Sequence[_Cells]) -> None:
+    checked = set()
+    for cells in settings:
+        how = bool(cells.setting.diagnostics), bool(cells.setting.turn_by_turn)
+        for spec in cells.presses:
+            if (key := str([spec.config, spec.in_16_bits, spec.size_paths, how])) not in checked:
+                check_spec(spec, *how)
+                checked.add(key)
 
 
 def _name_objects(config: DictConfig, objects: SweepObjects) -> None:
