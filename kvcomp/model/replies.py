@@ -53,7 +53,7 @@ def reply_message(
         try:
             return _parsed(tokenizer, template, ids, lead, tools)
         except PARSING_ERRORS as error:
-            log.info(f"A reply stays text, as it cannot be parsed. {error}")
+            log.debug(f"A reply stays text, as it cannot be parsed. {error}")
     return {"role": "assistant", "content": tokenizer.decode(ids, skip_special_tokens=True)}
 
 

@@ -156,24 +156,21 @@ def _by_order(chat: RenderedChat) -> dict[tuple[int, bool], Landmark]:
     return {(number, x.is_end): x for number, (_, own) in by_message for x in own}
 
 
-def cut_into_turns(prompt: Prompt) -> list[Prompt]:
+def cut_into_turns(builder: PromptBuilder, prompt: Prompt) -> list[Prompt]:
     """The parts of a context of messages. Questions follow the last as they would the whole.
 
     Messages after the last reply are one more part.
     """
-    tokens = prompt.tokens
-    if (tokens.roles == Role.UNKNOWN).any():
-        raise UnsupportedError(_NO_ROLES.format(name="The context"))
-    if not (replies := (tokens.roles == Role.ASSISTANT).nonzero().flatten().tolist()):
+    tokens, said = prompt.tokens, prompt.transcript
+    if said is None:
+        raise UnsupportedError("Turn by turn, the messages can hold nothing but text.")
+    turns = Turns(builder, said.messages, said.tools, "The context")
+    if not turns.turn_ends:
         return [prompt]
-    said = (tokens.spans[: replies[0]] != Span.TEMPLATE).nonzero().flatten().tolist()
-    first_end = said[-1] + 1 if said else replies[0]
-    if (tokens.spans[first_end:] == Span.IMAGE).any():
-        raise UnsupportedError("Turn by turn, an image can only come before the first reply.")
     ends = (tokens.turns.diff().nonzero().flatten() + 1).tolist()
-    first, *turns = (tokens.cut(*x) for x in pairwise(sorted({0, first_end, *ends, len(tokens)})))
-    parts = [replace(first, images=tokens.images), *map(_as_a_turn, turns)]
-    return [replace(prompt, tokens=part, transcript=None) for part in parts]
+    cuts = sorted({0, len(turns.part(0).tokens), *ends, len(tokens)})
+    opening, *later = (tokens.cut(*x) for x in pairwise(cuts))
+    return [replace(prompt, tokens=x, transcript=None) for x in (opening, *map(_as_a_turn, later))]
 
 
 def _as_a_turn(tokens: Tokens) -> Tokens:

@@ -90,7 +90,7 @@ class SamplePrompts:
     def _in_turns(self, tokens: TokenizedSample) -> TokenizedSample:
         """As in a chat, the header of the user's next message is read with that message."""
         if tokens.prompt not in self._cuts:
-            self._cuts[tokens.prompt] = _cut_before_header(tokens.prompt)
+            self._cuts[tokens.prompt] = _cut_before_header(self._builder, tokens.prompt)
         prompt, parts, header = self._cuts[tokens.prompt]
         if tokens.turns:
             first, *later = tokens.turns
@@ -165,15 +165,16 @@ class SamplePrompts:
             )
 
 
-def _cut_before_header(prompt: Prompt) -> tuple[Prompt, list[Prompt], Tokens]:
+def _cut_before_header(
+    builder: PromptBuilder, prompt: Prompt
+) -> tuple[Prompt, list[Prompt], Tokens]:
     """The prompt without any header that follows its last reply, its parts, and that header."""
-    tokens, parts = prompt.tokens, cut_into_turns(prompt)
+    tokens, parts = prompt.tokens, cut_into_turns(builder, prompt)
     last = parts[-1].tokens
     is_header = (last.spans == Span.TEMPLATE).all() and (last.roles == Role.USER).all()
     if len(parts) == 1 or not is_header:
         return prompt, parts, tokens.cut(0, 0)
-    said = replace(tokens.cut(0, len(tokens) - len(last)), images=tokens.images)
-    return replace(prompt, tokens=said), parts[:-1], last
+    return replace(prompt, tokens=tokens.cut(0, len(tokens) - len(last))), parts[:-1], last
 
 
 def _spaced(before: str, choice: str) -> str:

@@ -64,6 +64,11 @@ def turns_of(pipe, messages, **options):
     return Turns(pipe._run(pipe._options({})).builder, messages, [TIDE], "The request", **options)
 
 
+def parts_in_a_sweep(pipe, messages):
+    builder = pipe._run(pipe._options({})).builder
+    return cut_into_turns(builder, builder.context(messages, None, "The context", None, [TIDE]))
+
+
 @pytest.mark.parametrize("template", [TEMPLATE, MOVES_TOOLS], ids=["reasoning", "tools"])
 def test_a_tool_loop_equals_generate_though_the_template_rewrites_it(template):
     pipe = agent(template)
@@ -113,7 +118,7 @@ def test_under_a_press_the_messages_alone_decide_the_cache(template):
     messages, engine = [*chat.messages, USER], pipe._run(pipe._options({})).engine
     turns = turns_of(pipe, messages)
     parts = [turns.part(i) for i in range(len(turns.keys))]
-    of_a_sweep = cut_into_turns(pipe.compress(messages, tools=[TIDE])._context.prompt)[:-1]
+    of_a_sweep = parts_in_a_sweep(pipe, messages)[:-1]
     assert [x.tokens.ids.tolist() for x in of_a_sweep] == [x.tokens.ids.tolist() for x in parts]
     [context] = engine.compress(parts[0], [press])
     for part in parts[1:]:
@@ -121,6 +126,15 @@ def test_under_a_press_the_messages_alone_decide_the_cache(template):
     for other in (whole.context, kvcomp.CompressedContext(context)):
         assert torch.equal(tokens_of(other).roles, tokens_of(chat.context).roles)
         assert torch.equal(other.kept_mask(2), chat.context.kept_mask(2))
+
+
+def test_a_sweeps_opening_ends_where_a_chats_does():
+    """As Qwen's, this tokenizer would join the question mark to a line break that followed it."""
+    pipe = agent()
+    pipe.tokenizer.add_tokens(["?\n"])
+    opening = tokens_of(pipe.chat([SYSTEM, USER], tools=[TIDE]).context).ids
+    assert pipe.tokenizer.decode(opening).endswith("High water")
+    assert torch.equal(parts_in_a_sweep(pipe, HISTORY)[0].tokens.ids, opening)
 
 
 def test_keys_tell_what_two_requests_share():
