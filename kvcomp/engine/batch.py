@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from weakref import WeakKeyDictionary, WeakSet
 
 from kvcomp.engine.callers import Caller, Callers, Ticket, free_frames
-from kvcomp.engine.context import Context, PlannedContext
+from kvcomp.engine.context import Context, PlannedContext, outcome_of
 from kvcomp.engine.cuda_graphs import StepGraphs
 from kvcomp.engine.decode import LaunchedStep, RunningRequest
 from kvcomp.engine.memory import MemoryPlan, lane_bytes
@@ -32,6 +32,23 @@ class Batch:
         self.table = RowTable(self._runtime.counts_reads)
         self.graphs = StepGraphs(self._runtime, self.table)
         self._unread: LaunchedStep | None = None
+
+    def in_turn(self) -> list[Caller]:
+        """As `Callers.in_turn`, less the newest conversations that would not fit when read.
+
+        They are read a turn each, so all would grow together, and none could give its memory back.
+        """
+        in_turn = self.callers.in_turn()
+        if len(in_turn) < 2:
+            return in_turn
+        needed, held_back = 0, set[Caller]()
+        for caller in filter(set(in_turn).__contains__, self.callers.served):
+            plan = caller.waiting[0].request.context
+            if isinstance(plan, PlannedContext) and plan.past is not None:
+                is_first, needed = not needed, needed + self._memory.prefill_bytes([plan])
+                if not (is_first or outcome_of(plan.past) or self._memory.fits(needed)):
+                    held_back.add(caller)
+        return [x for x in in_turn if x not in held_back]
 
     def held_bytes(self) -> int:
         """On the devices: the contexts that are alive, and what the rows may come to hold."""

@@ -182,7 +182,9 @@ class Callers:
 
     @property
     def max_rows(self) -> int:
-        caps = [x.max_rows for x in self.served]
+        """The calls of one engine, such as a server's, share the highest of their caps."""
+        by_engine = {x.runtime: x.max_rows for x in sorted(self.served, key=lambda x: x.max_rows)}
+        caps = by_engine.values()
         return min(sum(caps), max(MOST_ROWS, *caps))
 
     def in_turn(self) -> list[Caller]:

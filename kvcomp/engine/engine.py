@@ -65,8 +65,8 @@ class Engine:
     ) -> Iterator[tuple[Request, Answer]]:
         """As `generate`, in one batch with every other thread that uses the model in this way.
 
-        `max_rows` caps this call's own rows. The first error of its own requests ends it, and no
-        other call. Presses and streamers run in whichever thread drives the batch.
+        `max_rows` caps the rows of this engine's calls. The first error of a call's requests ends
+        it, and no other. Presses and streamers run in whichever thread drives the batch.
         """
         answers = shared_answers(Caller(self.runtime, requests, max_rows))
         return cast(Iterator[tuple[Request, Answer]], answers)

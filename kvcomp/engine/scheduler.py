@@ -93,7 +93,7 @@ class Scheduler:
         try:
             self._admit(is_awaited)
         except Exception as error:  # of the request whose turn it is
-            self._batch.stop((self._callers.in_turn() or self._callers.served)[0], error)
+            self._batch.stop((self._batch.in_turn() or self._callers.served)[0], error)
         calls = defaultdict[Hashable, list[RunningRequest]](list)
         for running in self._batch.running:
             if running.steps_left:
@@ -122,7 +122,7 @@ class Scheduler:
         held: int | None = None
         has_prefilled = False
         while len(batch.table) + batch.ended < memory.max_rows:
-            if not (in_turn := self._callers.in_turn()):
+            if not (in_turn := batch.in_turn()):
                 return
             caller = in_turn[0]
             request = caller.waiting[0].request

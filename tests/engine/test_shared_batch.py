@@ -223,20 +223,20 @@ def test_a_cancelled_call_frees_its_contexts_and_harms_no_other(
     bench, model, monkeypatch, is_running
 ):
     expected, cancel, streamer = alone(bench, "Other", 6), threading.Event(), Streamer()
-    monkeypatch.setattr("kvcomp.engine.callers.MOST_ROWS", 2 if is_running else 1)
+    rows = 2 if is_running else 1
     plans, alive = weakref.WeakSet(), []
 
     def doomed():
         requests = [request(bench, "Doomed", 50, cancel=cancel, streamer=streamer)]
         plans.add(requests[0].context)
-        return list(bench.engine.generate_shared((requests.pop() for _ in range(1)), 1))
+        return list(bench.engine.generate_shared((requests.pop() for _ in range(1)), rows))
 
     at_call(model, 3, cancel.set)
     at_call(model, 4, lambda: alive.append(len(plans)))
     gc.disable()
     try:
         other, cancelled = together(
-            monkeypatch, asking(bench, request(bench, "Other", 6), max_rows=1), doomed
+            monkeypatch, asking(bench, request(bench, "Other", 6), max_rows=rows), doomed
         )
     finally:
         gc.enable()
@@ -339,6 +339,39 @@ def test_a_long_conversation_frees_its_turns_and_holds_nobody_up(bench, model, m
     assert held[-1] < held[0] and held[-1] > 6 and len(plans) == 1
     [[ours], [theirs]] = (x.stack.layers[0] for x in (plan.outcome, expected))
     assert torch.equal(ours.positions, theirs.positions)
+
+
+@pytest.mark.parametrize("room", [1, 2])
+def test_only_conversations_that_fit_together_are_read_together(bench, model, monkeypatch, room):
+    def conversation():
+        [plan] = bench.plans("Start", [None])
+        for _ in range(2):
+            plan = PlannedContext(bench.prompt("More"), past=plan)
+        return Request(plan)
+
+    size = conversation().context.length * memory.bytes_per_token(ModelParts.of(model))
+    monkeypatch.setattr(memory.MemoryPlan, "fits", lambda _, held, *more: held <= room * size)
+    monkeypatch.setattr(memory.MemoryPlan, "renew", lambda *_: None)
+    asked, begun = [conversation() for _ in range(4)], []
+
+    def note(*_):
+        pasts = [x.context.past for x in asked if x.context.outcome is None]
+        begun.append(sum(bool(x.outcome or x.past.outcome) for x in pasts))
+
+    model.model.norm.register_forward_hook(note)
+    futures = together(monkeypatch, *(asking(bench, x) for x in asked))
+    assert [x.result() for x in futures] == [[[]]] * 4
+    assert max(begun) == room
+
+
+def test_the_calls_of_one_engine_share_its_cap(bench, model, monkeypatch):
+    rows, step = [], shared_batch.Scheduler._run
+    monkeypatch.setattr(
+        shared_batch.Scheduler, "_run", lambda self, own: rows.append(len(own)) or step(self, own)
+    )
+    calls = [asking(bench, request(bench, text, 3), max_rows=2) for text in "abcd"]
+    assert [len(x.result()) for x in together(monkeypatch, *calls)] == [1] * 4
+    assert max(rows) == 2
 
 
 @pytest.mark.slow
