@@ -123,8 +123,9 @@ def test_under_a_press_it_answers_as_a_chat_does_whatever_the_pool_has(name):
         server.served.pool = type(server.served.pool)(0)
         assert [cached_tokens(server, *turn) for turn in turns[::-1]] == [0, 0, 0]
         if name == "keydiff":  # the client is told why its request can never succeed
-            refused = chat(server, [SYSTEM | {"content": "x" * 300}, ASKED])
-            assert refused.status_code == 400 and "budget" in refused.text
+            for stream in (False, True):
+                refused = chat(server, [SYSTEM | {"content": "x" * 300}, ASKED], stream=stream)
+                assert refused.status_code == 400 and "budget" in refused.text
 
 
 def test_a_random_press_repeats_and_the_pool_holds_no_more_for_more_turns():

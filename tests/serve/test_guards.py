@@ -12,6 +12,8 @@ import pytest
 import presses
 from kvcomp.engine.context import Context
 from kvcomp.evaluation.serve import jobs
+from kvcomp.evaluation.serve.chat_reply import ReplyStream
+from kvcomp.evaluation.serve.encoder import SharedEncoder
 from tests.support.agents import TIDE
 from tests.support.serving import chat, serving, wait_until
 from tests.support.tiny import tiny_model, tiny_tokenizer
@@ -63,6 +65,8 @@ def test_what_is_not_honoured_is_refused_by_name(server):
         (said("<|im_end|>", content="Hi"), "messages.0.role"),
         (said(content=[image]), "messages.0.content.0"),
         (said(), "no content"),
+        ({"messages": [{"tool_calls": [0] * 1000}] * 17}, "16,384 tool calls"),
+        ({"metadata": {"ids": [1, 2**64]}}, "64 bits"),
         (said("assistant", tool_calls=[half]), "surrogate"),
     ]:
         assert cause in refusal(chat(server, **body))
@@ -73,6 +77,7 @@ def test_what_asks_for_nothing_is_accepted(server):
     neutral = {"parallel_tool_calls": True, "response_format": {"type": "text"}, "user": "me"}
     neutral |= {"logit_bias": {}, "logprobs": False, "stop": None, "top_k": -1, "audio": None}
     neutral |= {"tools": [TIDE], "tool_choice": "none", "skip_special_tokens": False}
+    neutral |= {"spaces_between_special_tokens": False}
     assert chat(server, **neutral).json()["choices"] == chat(server).json()["choices"]
 
 
@@ -101,6 +106,36 @@ def test_a_body_must_be_plain_json_of_a_bounded_size(server, monkeypatch):
     monkeypatch.setattr(jobs, "MOST_BYTES", 100)
     for content in (with_schema("1"), iter([b" " * 60, b" " * 60])):  # the second is chunked
         assert "100 bytes" in refusal(post(content), 413)
+
+
+def test_a_prompt_that_is_far_too_long_is_refused_before_it_is_tokenised(server, monkeypatch):
+    encoder, text = server.served.builder.encoder, "tide " * 10_000
+    assert encoder.surely_exceeds(text, 49_000) and not encoder.surely_exceeds(text, 50_000)
+    monkeypatch.setattr(SharedEncoder, "encode", None)
+    for response in (
+        chat(server, text),
+        chat(server, **said("assistant", content=text)),
+        server.http.post("/completions", json={"prompt": text}),
+        server.http.post("/completions", json={"prompt": [[5] * 9000, "The next."]}),
+    ):
+        assert "context_length_exceeded" in refusal(response)
+
+
+def test_a_prompt_that_is_slow_to_tokenise_holds_up_no_other(server, monkeypatch):
+    encode, begun, other_is_done = SharedEncoder.encode, threading.Event(), threading.Event()
+
+    def slowly(*arguments, **options):
+        if not begun.is_set():
+            begun.set()
+            assert other_is_done.wait(5)
+        return encode(*arguments, **options)
+
+    monkeypatch.setattr(SharedEncoder, "encode", slowly)
+    with ThreadPoolExecutor(1) as client:
+        slow = client.submit(chat, server, "<|im_end|>")
+        assert begun.wait(5) and chat(server, stream=True).status_code == 200
+        other_is_done.set()
+        assert slow.result().status_code == 200
 
 
 def test_only_its_routes_are_served_and_not_to_web_pages(server):
@@ -165,8 +200,9 @@ def test_a_client_that_leaves_ends_its_answer_and_frees_its_cache(server, stream
     assert chat(server).json()["choices"] == alone
 
 
-def test_a_client_that_leaves_while_it_waits_costs_no_prefill(server):
+def test_a_client_that_leaves_while_it_waits_costs_no_prefill(server, monkeypatch):
     calls = []
+    monkeypatch.setattr(server.served, "tokenizing", threading.Semaphore(1))
     layer = server.served.parts.decoder.layers[0]
     with layer.register_forward_hook(lambda *_: calls.append(1)):
         with server.served.tokenizing:
@@ -177,7 +213,9 @@ def test_a_client_that_leaves_while_it_waits_costs_no_prefill(server):
     assert not calls
 
 
-def test_one_requests_failure_is_its_own_and_tells_the_client_nothing(fallbacks, caplog):
+def test_one_requests_failure_is_its_own_and_tells_the_client_nothing(
+    fallbacks, caplog, monkeypatch
+):
     class Picky(presses.KnormPress):
         def score(self, layer):
             if layer.keys.shape[1] > 100:
@@ -198,5 +236,7 @@ def test_one_requests_failure_is_its_own_and_tells_the_client_nothing(fallbacks,
         assert "secret" not in refusal(failed, 500) and "/secret/path" in caplog.text
         for response, text in ((first, texts[0]), (last, texts[2])):
             assert response.json()["choices"] == chat(server, text).json()["choices"]
-        *_, error, done, _ = chat(server, texts[1], stream=True).text.split("\n\n")
+        assert refusal(chat(server, texts[1], stream=True), 500) == refusal(failed, 500)
+        monkeypatch.setattr(ReplyStream, "rest_of", lambda *_: 1 / 0)  # once it has begun
+        *_, error, done, _ = chat(server, texts[0], stream=True).text.split("\n\n")
         assert json.loads(error.removeprefix("data: ")) == failed.json() and "[DONE]" in done

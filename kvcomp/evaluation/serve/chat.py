@@ -16,7 +16,7 @@ from kvcomp.evaluation.serve.jobs import Job
 from kvcomp.evaluation.serve.logprobs import Spelling, written
 from kvcomp.evaluation.serve.model import ServedModel, usage_of
 from kvcomp.evaluation.serve.protocol import ApiError, parsed, refusing
-from kvcomp.model.chat import ChatTemplate
+from kvcomp.model.chat import MARKERS, ChatTemplate
 from kvcomp.model.replies import check_reads_calls, with_calls_as_text
 from kvcomp.press.base import check_repeatable
 from kvcomp.prompt.questions import Question
@@ -65,22 +65,28 @@ def _stream(
     requests: Sequence[Request],
     form: ReplyFormat,
 ) -> None:
-    """The usage is always sent: in a chunk of its own if that is asked for, or else in the last."""
+    """Nothing is sent before the first token, so that a refused prompt has its own status.
+
+    The usage is always sent: in a chunk of its own if that is asked for, or else in the last.
+    """
     envelope = model.envelope("chat.completion.chunk", "chatcmpl")
-    with model.tokenizing:
-        streams = [ReplyStream(form) for _ in requests]
+    streams, unbegun = [ReplyStream(form) for _ in requests], list(range(len(requests)))
 
     def send(index: int, delta: dict[str, Any]) -> None:
         choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
         job.send(envelope | {"choices": [choice]})
 
+    def begin() -> None:
+        while unbegun:
+            send(unbegun.pop(0), {"role": "assistant", "content": ""})
+
     def on_token(index: int, token: int) -> None:
+        begin()
         if delta := streams[index].add(token):
             send(index, delta)
 
-    for index in range(len(requests)):
-        send(index, {"role": "assistant", "content": ""})
     answers = model.answers(requests, job, on_token)
+    begin()
     _keep(model, chat)
     last: list[dict[str, Any]] = []
     for index, choice in enumerate(_choices(form, answers)):
@@ -149,8 +155,10 @@ def _conversation(
         getattr(template.processor, "chat_template", None) or model.tokenizer.chat_template
     )
     messages = [x.for_template(source) for x in body.messages]
+    # Rendering is slow too. A template may trim a message, and drop some of the assistant's.
+    model.check_text("".join(x["content"].strip() for x in messages if x["role"] != "assistant"))
     turns = Turns(builder, messages, tools, "The conversation", body.question_starts)
-    model.check_characters(len(turns.text))
+    model.check_text(MARKERS.sub("", turns.text))
     if len(turns.keys) > 1:
         check_repeatable(press, "a conversation that has a reply in it already")
 

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from kvcomp.evaluation.serve.logprobs import MOST_TOP_TOKENS
 from kvcomp.evaluation.serve.protocol import (
+    MOST_CALLS,
     MOST_MESSAGES,
     MOST_NEW_TOKENS,
     MOST_TOOLS,
@@ -161,6 +162,16 @@ class ChatRequest(Sampling):
     metadata: dict[str, Any] | None = None
     prompt_cache_key: str | None = None
     safety_identifier: str | None = None
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _has_not_too_many_calls(cls, messages: Any) -> Any:
+        """Counted first, as checking each of them is slow."""
+        if isinstance(messages, list):
+            calls = (x.get("tool_calls") for x in messages if isinstance(x, dict))
+            if sum(len(x) for x in calls if isinstance(x, list)) > MOST_CALLS:
+                raise ValueError(f"They have more than {MOST_CALLS:,} tool calls")
+        return messages
 
     @model_validator(mode="after")
     def _has_one_meaning(self) -> "ChatRequest":

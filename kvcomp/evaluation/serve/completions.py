@@ -76,7 +76,7 @@ class _Prompt:
 def answer(model: ServedModel, raw: bytes, job: Job) -> dict[str, Any] | None:
     body = parsed(Body, raw)
     model.check_name(body.model)
-    prompts = _prompts(model, body)
+    prompts = _prompts(model, body, job)
     writing, scoring = _requests(model, body, prompts, job)
     envelope = model.envelope("text_completion", "cmpl")
     choices = [_Choice(model, body, i, prompts[i // body.n]) for i in range(len(writing))]
@@ -104,12 +104,15 @@ def answer(model: ServedModel, raw: bytes, job: Job) -> dict[str, Any] | None:
     return None
 
 
-def _prompts(model: ServedModel, body: Body) -> list[_Prompt]:
+def _prompts(model: ServedModel, body: Body, job: Job) -> list[_Prompt]:
     if (count := len(body.prompt) * body.n) > MOST_COMPLETIONS:
         raise ApiError(f"The prompts times n are {count}, and the limit is {MOST_COMPLETIONS}.")
-    prompts = [_Prompt(x, _ids_of(model, x) if isinstance(x, str) else x) for x in body.prompt]
-    vocabulary = model.parts.decoder.config.vocab_size
-    for ids in (x.ids for x in prompts):
+    prompts, vocabulary = list[_Prompt](), model.parts.decoder.config.vocab_size
+    for given in body.prompt:
+        job.check_is_wanted()
+        ids = _ids_of(model, given) if isinstance(given, str) else given
+        prompts.append(_Prompt(given, ids))
+        model.check_count(len(ids))
         if not ids:
             raise ApiError("A prompt has no tokens.", "prompt")
         if min(ids) < 0 or max(ids) >= vocabulary:
@@ -126,7 +129,7 @@ def _prompts(model: ServedModel, body: Body) -> list[_Prompt]:
 
 
 def _ids_of(model: ServedModel, text: str) -> list[int]:
-    model.check_characters(len(text))
+    model.check_text(text)
     with model.tokenizing, refusing("prompt"):
         tokens = model.builder.encoder.encode([Text(text, Span.TEXT)], at_start=True, escape=True)
         return model.builder.template.start_ids + tokens.ids.tolist()

@@ -1,6 +1,5 @@
 """The model that is served: its one engine, its press, and how a request's answers are written."""
 
-import copy
 import random
 import threading
 import time
@@ -25,6 +24,7 @@ from kvcomp.engine.request import Answer, Request, check_fits
 from kvcomp.engine.runtime import lock_of
 from kvcomp.engine.sampling import Decoding
 from kvcomp.errors import UnsupportedError
+from kvcomp.evaluation.serve.encoder import SharedEncoder
 from kvcomp.evaluation.serve.jobs import Job
 from kvcomp.evaluation.serve.pool import Pool
 from kvcomp.evaluation.serve.protocol import ApiError, Sampling
@@ -36,10 +36,11 @@ from kvcomp.model.peft_adapters import active_configs, check_runs_in_engine
 from kvcomp.model.replies import response_template_of
 from kvcomp.press.base import Press
 from kvcomp.prompt.builder import Prompt, PromptBuilder
-from kvcomp.prompt.encoder import TextEncoder
 from kvcomp.prompt.questions import Question
 
 _KEPT_DECODINGS = 64
+_TOKENIZING_AT_ONCE = 4  # requests. More would only take the interpreter from the running batch
+_CHARACTERS_OF_A_TOKEN = 5  # a little more than most texts have
 _LEAST_TEMPERATURE = 1e-5  # below it, dividing the logits may overflow
 
 
@@ -77,18 +78,18 @@ class ServedModel:
         # The clock stands still, or a prompt's tokens would change at midnight.
         template.check_variables()
         self.template = replace(template, now=datetime.now())
-        # Encoding changes a tokenizer's state, so threads take turns. Presses encode during a step,
-        # with the template's tokenizer. Requests have this copy, and so do not wait for steps.
-        self.tokenizer, self.tokenizing = copy.deepcopy(template.tokenizer), threading.Lock()
-        self.builder = PromptBuilder(
-            parts,
-            replace(self.template, tokenizer=self.tokenizer),
-            TextEncoder(self.tokenizer),
-            escape=True,
+        # Presses encode during a step, with the template's tokenizer. Requests have their own.
+        self._encoder = encoder = SharedEncoder(template.tokenizer)
+        self.tokenizer, self.tokenizing = (
+            encoder.tokenizer,
+            threading.Semaphore(_TOKENIZING_AT_ONCE),
         )
+        self.builder = PromptBuilder(
+            parts, replace(self.template, tokenizer=self.tokenizer), encoder, escape=True
+        )
+        self._most_tokens = None if closes_gaps(press) else self.position_limit  # in a prompt
         self.response_template = response_template_of(self.tokenizer, parts.root.config)
         self._decodings = lru_cache(_KEPT_DECODINGS)(self._new_decoding)
-        self._longest_token = max(map(len, self.tokenizer.get_vocab()))
         pool_bytes = settings.pool_bytes
         self.pool = Pool(usable_bytes(parts) // 4 if pool_bytes is None else pool_bytes)
 
@@ -127,11 +128,16 @@ class ServedModel:
             for _ in range(body.n)
         ]
 
-    def check_characters(self, count: int) -> None:
-        """Refuse a text that is sure to be too long, before others wait while it is tokenised."""
-        limit = self.position_limit
-        if limit and count > limit * self._longest_token and not closes_gaps(self.press):
-            raise self._too_long(f"The prompt has {count:,} characters.")
+    def check_text(self, text: str) -> None:
+        """Refuse a text that is far too long, at the cost of one that just fits."""
+        if (most := self._most_tokens) is None or len(text) <= most * _CHARACTERS_OF_A_TOKEN:
+            return
+        if self._encoder.surely_exceeds(text, most):
+            raise self._too_long(f"The prompt has more, in at least {len(text):,} characters.")
+
+    def check_count(self, tokens: int) -> None:
+        if self._most_tokens and tokens > self._most_tokens + 1:  # the last may only be scored
+            raise self._too_long(f"The prompt has {tokens} tokens.")
 
     def check_fits(
         self, context: Context | PlannedContext, question: Question, max_tokens: int

@@ -17,6 +17,7 @@ MOST_NESTING = 64
 MOST_REQUESTS = 1024  # that run or wait
 MOST_MESSAGES = 2**14
 MOST_TOOLS = 1024
+MOST_CALLS = 2**14  # in all messages
 MOST_STOPS = 64
 MOST_STOP_CHARACTERS = 1024
 MOST_CHOICES = 128
@@ -79,7 +80,7 @@ class StreamOptions(Strict):
 class Sampling(Strict):
     """The defaults are OpenAI's, whatever the checkpoint's generation config says."""
 
-    neutral: ClassVar[Neutral] = {"logit_bias": ({},)}
+    neutral: ClassVar[Neutral] = {"logit_bias": ({},), "spaces_between_special_tokens": (False,)}
 
     model: str | None = None
     max_tokens: int | None = Field(None, ge=1, le=MOST_NEW_TOKENS)
@@ -143,7 +144,8 @@ def check_json(value: Any) -> None:
             elif isinstance(item, dict):
                 inner += [*item, *item.values()]
             elif isinstance(item, list):
-                inner += item
+                are_ids = set(map(type, item)) == {int}  # of which there may be millions
+                inner += (min(item), max(item)) if are_ids else item
             elif item is not None and not math.isfinite(item):
                 raise ApiError("The request has a NaN or an infinity, which JSON does not allow.")
         if not (level := inner):
