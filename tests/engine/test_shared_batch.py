@@ -398,3 +398,18 @@ def test_the_memory_plan_is_renewed_as_calls_join(bench, monkeypatch):
     monkeypatch.setattr(memory, "_SHRUNK_SECONDS", -1)
     plan.renew(held_bytes=0)
     assert plan.fits(400) and not plan.fits(401)
+
+
+def test_threads_that_compress_and_ask_do_not_deadlock(pipe):
+    def compress_and_ask():
+        for _ in range(5):
+            answers.append(pipe(pipe.compress("The doc."), question="?", max_new_tokens=1))
+
+    answers = []
+    threads = [threading.Thread(target=compress_and_ask, daemon=True) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(15)
+    assert not any(thread.is_alive() for thread in threads)
+    assert answers == [pipe("The doc.", question="?", max_new_tokens=1)] * 20

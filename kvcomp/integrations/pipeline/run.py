@@ -5,7 +5,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 from weakref import WeakValueDictionary
@@ -51,6 +51,8 @@ class Run:
         self._sequences = generation.sequences_per_question(parts.root, self._generation)
         self._has_callers_own = any(self._generation.get(name) for name in _CALLERS_OWN)
         self._under_selector = WeakValueDictionary[Context, Context]()  # while a request needs it
+        self._stock_mode: str | None = None  # both are set by `prepare_decoding`
+        self._decoding: Decoding | None = None
 
     def read(self, given: Any, asking: bool, number: int | None) -> GivenContext:
         """Hold the `lock` until its questions are tokenised: a tokenizer serves one thread."""
@@ -59,9 +61,22 @@ class Run:
         return read_context(given, self.builder, self.options, identity, asking, number)
 
     def prepare_decoding(self) -> None:
-        """Work out now what the requests would each wait for the `lock` for."""
-        if self._stock_mode is None:
-            _ = self._decoding
+        """Work out how answers are written, unless that has been done. It waits for the `lock`.
+
+        Before Python 3.12, a `cached_property` has a lock of its own, and the two would deadlock.
+        """
+        if self._stock_mode or self._decoding:
+            return
+        parts, template = self.builder.parts, self.builder.template
+        with self.lock:
+            settings = generation.settings_for(parts.root, template, self._generation)
+            self._stock_mode = generation.needs_stock_loop(parts.root, settings)
+            count = self.options.max_new_tokens
+            if self._stock_mode is None or not count:
+                options = self._generation if count else {}
+                self._decoding = Decoding(
+                    parts, template.tokenizer, count, options, template.processor
+                )
 
     def answers_of(self, item: Item) -> int:
         return len(item.questions) * self._sequences
@@ -159,6 +174,7 @@ class Run:
                 leads = [question.lead for question in questions]
                 requests.append(compressing(context, tag=(answered, first, leads)))
             else:
+                assert self._decoding is not None
                 repeated = [question for question in questions for _ in range(self._sequences)]
                 requests += [
                     Request.of(
@@ -189,6 +205,9 @@ class Run:
             yield context, questions
 
     def _needs_stock_loop(self, item: Item) -> bool:
+        if not item.questions:
+            return False
+        self.prepare_decoding()
         reason = self._stock_mode
         if reason is None and self._has_callers_own and self.answers_of(item) > 1:
             reason = "a logits processor or stopping criterion that expects a fixed batch"
@@ -196,18 +215,3 @@ class Run:
             return False
         log.info(f"The stock `generate` answers one context at a time, for {reason}.")
         return True
-
-    @cached_property
-    def _stock_mode(self) -> str | None:
-        model = self.builder.parts.root
-        with self.lock:
-            settings = generation.settings_for(model, self.builder.template, self._generation)
-        return generation.needs_stock_loop(model, settings)
-
-    @cached_property
-    def _decoding(self) -> Decoding:
-        builder, count = self.builder, self.options.max_new_tokens
-        with self.lock:
-            options = self._generation if count else {}
-            tokenizer, processor = builder.template.tokenizer, builder.template.processor
-            return Decoding(builder.parts, tokenizer, count, options, processor)
