@@ -1,6 +1,7 @@
 """Saving a context and loading it, in the format that docs/formats.md gives."""
 
 import json
+import logging
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import datetime
@@ -34,6 +35,8 @@ from kvcomp.prompt.builder import Prompt
 from kvcomp.prompt.chat import QuestionFrame
 from kvcomp.prompt.messages import Transcript, checked_messages
 from kvcomp.tensor_files import read_any_version, write_tensors
+
+log = logging.getLogger(__name__)
 
 _FORMAT = "kvcomp context"
 _VERSION = 2
@@ -89,10 +92,8 @@ def write(context: Context, path: Path) -> None:
     }
     roles, counts = prompt.tokens.roles.unique_consecutive(return_counts=True)
     header["roles"] = list(zip(roles.tolist(), counts.tolist(), strict=True))
-    if (said := prompt.transcript) is not None:
-        with suppress(TypeError, ValueError):  # messages with embeddings are not JSON
-            as_text = json.dumps(vars(said) | {"now": said.now.isoformat()}, allow_nan=False)
-            header["transcript"] = json.loads(as_text)
+    if prompt.transcript is not None:
+        header["transcript"] = _as_json(prompt.transcript)
     if prompt.variables:
         header["chat_template_kwargs"] = dict(prompt.variables)
     if prompt.frame is not None:
@@ -102,6 +103,19 @@ def write(context: Context, path: Path) -> None:
         of_index, header["index"] = context_file_index.written(context)
         tensors, version = tensors | of_index, _VERSION_WITH_INDEX
     write_tensors(path, _FORMAT, version, tensors, header)
+
+
+def _as_json(transcript: Transcript) -> dict[str, Any] | None:
+    given = vars(transcript) | {"now": transcript.now.isoformat()}
+    given |= {name: list(given[name]) for name in ("messages", "tools")}
+    with suppress(TypeError, ValueError):
+        if json.loads(json.dumps(given, allow_nan=False)) == given:
+            return given
+    log.warning(
+        "The context is saved with its tokens but without its messages and tools, which JSON "
+        "cannot hold as they are. To go on with its tools later, give their results as text."
+    )
+    return None
 
 
 def _tensors_of(segment: Segment) -> dict[str, Tensor]:

@@ -14,7 +14,6 @@ from kvcomp.engine.runtime import Runtime
 from kvcomp.engine.scheduler import Scheduler
 from kvcomp.engine.shared_batch import shared_answers
 from kvcomp.engine.writing import continuations
-from kvcomp.errors import Failure
 from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
@@ -78,14 +77,12 @@ class Engine:
         bits: int | None = None,
         chunk_size: int | None = None,
         template: ChatTemplate | None = None,
+        cancel: threading.Event | None = None,
     ) -> list[Context]:
         """A context for each press, from one prefill where the presses allow it."""
         plans = [PlannedContext(prompt, x, bits, chunk_size, template) for x in presses]
-        contexts = {}
-        for request, answer in self.generate(map(Request, plans)):
-            if isinstance(answer, Failure):
-                raise RuntimeError(answer.traceback)
-            contexts[request.context] = answer.context
+        answers = self.generate_shared(Request(plan, cancel=cancel) for plan in plans)
+        contexts = {request.context: answer.context for request, answer in answers}
         return [contexts[plan] for plan in plans]
 
     def extend(

@@ -162,9 +162,8 @@ class PromptBuilder:
             raise UnsupportedError("The chat template left out an image of the context.")
         tokens = self.encode(pieces, at_start=True)
         if role_of(messages[-1]) == Role.TOOL:  # a user's header may begin as the assistant's does
-            tokens.roles[(tokens.roles == Role.ASSISTANT).flip(0).cumprod(0).flip(0).bool()] = (
-                Role.TOOL
-            )
+            header = _leading(tokens.roles.flip(0) == Role.ASSISTANT)
+            tokens.roles[len(tokens) - header :] = Role.TOOL
         if tokens.embeddings or tokens.images:  # which a compressed context must not keep alive
             return Prompt(tokens, frame=frame)
         transcript = Transcript(deepcopy(messages), deepcopy(tools), read, now)
@@ -209,7 +208,7 @@ class PromptBuilder:
             raise UnsupportedError("The chat template left out an image of the context.")
         prompt = self._prompt(pieces)
         tokens = (start + prompt.tokens).said_by(Role.USER)
-        tokens.roles[(tokens.spans == Span.TEMPLATE).cumprod(0).bool()] = Role.SYSTEM
+        tokens.roles[: _leading(tokens.spans == Span.TEMPLATE)] = Role.SYSTEM
         return replace(prompt, tokens=tokens)
 
     def following(
@@ -381,6 +380,11 @@ class PromptBuilder:
         if not known:
             raise ValueError("The context is empty, and the tokenizer has no token to start with.")
         return Tokens.of(known[:1], Span.TEMPLATE, Role.SYSTEM)
+
+
+def _leading(flags: Tensor) -> int:
+    """How many are true before the first that is false."""
+    return int(flags.cumprod(0).sum())
 
 
 def _ends_in_users_text(prompt: Prompt) -> bool:

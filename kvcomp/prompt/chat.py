@@ -17,12 +17,12 @@ from jinja2 import TemplateError
 from torch import Tensor
 
 from kvcomp.errors import UnsupportedError
-from kvcomp.model.chat import MARKER, MARKERS, ChatTemplate
+from kvcomp.model.chat import MARKER, MARKERS, REASONING_FIELDS, ChatTemplate
 from kvcomp.model.tokens import Role, Span, Tokens
 from kvcomp.prompt import images
 from kvcomp.prompt.encoder import Text, TextEncoder, shared_start
-from kvcomp.prompt.messages import Message, with_printable_calls
-from kvcomp.prompt.roles import Landmark, MessageEnds, Passage, landmarks_in, passages_of, role_of
+from kvcomp.prompt.messages import Message, marked_call, with_printable_calls
+from kvcomp.prompt.roles import MessageEnds, Passage, landmarks_in, passages_of, role_of
 
 _QUESTION = MARKER.format(0)
 _USUAL_OPENINGS = (" A", "\nA", "\n\nA")  # of a question
@@ -97,12 +97,25 @@ class RenderedChat:
         self._shown = [*self._messages, *[_user("")] * (not self._awaits_answer)]
         self._template_texts = self._find_template_texts()
         self.text = self._render(self._shown, self._tools)  # through the assistant's header
-        if self._tools and self._render(self._shown, None) == self.text:
-            raise ValueError("The chat template has no place for tools, and would leave them out.")
+        how = self._render, len(self._hidden)
+        self.landmarks = landmarks_in(self.text, self._shown, self._tools, *how)
+        self._check_nothing_is_left_out()
 
-    @cached_property
-    def landmarks(self) -> list[Landmark] | None:
-        return landmarks_in(self.text, self._shown, self._tools, self._render, len(self._hidden))
+    def _check_nothing_is_left_out(self) -> None:
+        """Of the tools and of their data. What has a landmark is there."""
+        found, shown = {x.message for x in self.landmarks or ()}, self._shown
+        if self._tools and len(shown) not in found and self._render(shown, None) == self.text:
+            raise ValueError("The chat template has no place for tools, and would leave them out.")
+        for number, message in enumerate(shown):
+            if number in found or _has_parts(message) or message["content"] is None:
+                continue
+            without = [*shown[:number], message | {"content": [""]}, *shown[number + 1 :]]
+            if self._render(without, self._tools) == self.text:
+                raise ValueError(
+                    f"{self._name}: the chat template leaves out message {number}, as its content "
+                    "is not text. Give it as json.dumps(content)."
+                )
+            self.landmarks = None  # it is printed, but there is no telling where
 
     @cached_property
     def passages(self) -> list[Passage]:
@@ -256,10 +269,7 @@ class RenderedChat:
     def _find_template_texts(self) -> tuple[dict[str, set[str]], dict[str, set[str]]]:
         """What the template writes before and after each special token, around any messages."""
         has_own_text = [_has_text(x) and not x.get("tool_calls") for x in self._messages]
-        messages = [
-            x | {"content": [MARKER.format(number)]} if _has_parts(x) else x
-            for number, x in enumerate(self._messages)
-        ]
+        messages = [_blanked(x, number) for number, x in enumerate(self._messages)]
         if not self._awaits_answer:
             messages.append(_user(MARKER.format(len(messages))))
         skeleton = self._render(messages, None)
@@ -298,6 +308,17 @@ class RenderedChat:
             cuts = [starts[place] + x for x in (0, head, len(text) - tail, len(text))]
             for number, span in enumerate((Span.TEMPLATE, Span.TEXT, Span.TEMPLATE)):
                 yield self.text[max(start, cuts[number]) : min(stop, cuts[number + 1])], span
+
+
+def _blanked(message: Message, number: int) -> Message:
+    """With a marker in place of all that it says."""
+    mark = MARKER.format(number)
+    blank: Message = {name: mark for name in REASONING_FIELDS if message.get(name)}
+    if message["content"] is not None:
+        blank["content"] = [mark]
+    if calls := message.get("tool_calls"):
+        blank["tool_calls"] = [marked_call(call, mark) for call in calls]
+    return message | blank
 
 
 def _user(text: str) -> Message:

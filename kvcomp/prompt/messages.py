@@ -207,7 +207,7 @@ def with_printable_calls(
     if not any(message.get("tool_calls") for message in messages):
         return messages
     numbers = count()
-    probe = _changed(messages, lambda call: _marked(call, _mark(next(numbers))))
+    probe = _changed(messages, lambda call: marked_call(call, _mark(next(numbers))))
     probe = [x | {"content": _stand_in(template, x["content"])} for x in probe]
     marks, has_rendered = list(map(_mark, range(next(numbers)))), False
     shapes, forms = (_as_given, _nested), (_as_given, _with_dict, _with_text)
@@ -221,7 +221,7 @@ def with_printable_calls(
         if silence is None and "None" in text and _spells_silence(template, tried, tools, text):
             continue
         calls = (call for message in tried for call in message.get("tool_calls", ()))
-        if all(_is_printed(call, mark, text) for call, mark in zip(calls, marks, strict=True)):
+        if _are_printed(zip(calls, marks, strict=True), text):
             return _changed(_changed(_with_silence(messages, silence), shape), form)
         has_rendered = True
     if has_rendered:
@@ -270,14 +270,21 @@ def _mark(number: int) -> str:
     return f"probe{number}call"
 
 
-def _marked(call: Mapping[str, Any], mark: str) -> Mapping[str, Any]:
+def marked_call(call: Mapping[str, Any], mark: str) -> Mapping[str, Any]:
     is_text = isinstance(function_of(call).get("arguments"), str)
     return updated_call(call, name=mark, arguments=json.dumps({mark: 1}) if is_text else {mark: 1})
 
 
-def _is_printed(call: Mapping[str, Any], mark: str, text: str) -> bool:
-    arguments = function_of(call)["arguments"]
-    return (arguments if isinstance(arguments, str) else mark) in text
+def _are_printed(calls: Iterable[tuple[Mapping[str, Any], str]], text: str) -> bool:
+    """Each call comes with its mark. They are usually in order, so one pass finds them all."""
+    place = 0
+    for call, mark in calls:
+        arguments = function_of(call)["arguments"]
+        sought = arguments if isinstance(arguments, str) else mark
+        if (found := text.find(sought, place)) < 0 and sought not in text:
+            return False
+        place = max(place, found)
+    return True
 
 
 def _as_given(call: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from kvcomp.model.chat import MARKER, MARKERS
+from kvcomp.model.chat import MARKER
 from kvcomp.model.tokens import Role
 from kvcomp.prompt.encoder import TextEncoder
 from kvcomp.prompt.messages import Message, function_of, updated_call
@@ -20,6 +20,10 @@ _ROLES = {
     "user": Role.USER,
     "assistant": Role.ASSISTANT,
 }
+# In place of a tool's data stands a number, which no template quotes, in brackets of the same kind.
+_DATA = 73_519 * 10**9
+_PRINTED_DATA = r"""[\[{]?\s*["']?73519(?P<data>\d{9})(?:["']?: ?0\s*}|\s*\])?"""
+_ANY_MARKER = re.compile(MARKER.format(r"(?P<text>\d+)") + "|" + _PRINTED_DATA)
 _SPACE = re.compile(r"\s*")
 
 
@@ -70,30 +74,32 @@ def landmarks_in(
     free_marker: int,
 ) -> list[Landmark] | None:
     """In the order of the `text`. None if the template writes something else around markers."""
-
-    def markers(number: int) -> tuple[str, str]:
-        return MARKER.format(free_marker + 2 * number), MARKER.format(free_marker + 2 * number + 1)
-
-    marked = [_marked(x, *markers(number)) for number, x in enumerate(messages)]
+    marked = [_marked(x, free_marker + 2 * number) for number, x in enumerate(messages)]
+    around_tools = (MARKER.format(free_marker + 2 * len(messages) + end) for end in (0, 1))
     try:
-        shown = render(marked, _with_names_marked(tools, *markers(len(messages))))
+        shown = render(marked, _with_names_marked(tools, *around_tools))
     except ValueError:
         return None
     roles, found = [*map(role_of, messages), Role.SYSTEM], dict[int, Landmark]()
-    place = done = 0
-    for marker in MARKERS.finditer(shown):
-        if (number := int(marker[1]) - free_marker) < 0:
-            continue
+    of_data = {2 * i for i, x in enumerate(messages) if type(x["content"]) is not list}
+    place, done, is_in_data = 0, 0, False
+    for marker in (*_ANY_MARKER.finditer(shown), None):
+        number = 0 if marker is None else int(marker["text"] or marker["data"]) - free_marker
+        if number < 0 or (marker is not None and marker["data"] and number not in of_data):
+            continue  # it is some of a user's text, or hides it
         # Markers may keep a template from trimming, so white space beside them is not compared.
-        between, done = shown[done : marker.start()].strip(), marker.end()
-        start = _after_space(text, place) if between else place
-        if not text.startswith(between, start):
+        between = shown[done : marker and marker.start()]
+        words, space = between.strip(), between[len(between.rstrip()) :]
+        start = text.find(words, place) if is_in_data else _after_space(text, place)
+        if words and (start < 0 or not text.startswith(words, start)):
             return None
-        place, (message, is_end) = start + len(between), divmod(number, 2)
-        gap = "" if is_end else _space_before(shown, marker.start())
-        place += len(gap) if text.startswith(gap, place) else 0
-        found.setdefault(number, Landmark(place, message, bool(is_end), roles[message]))
-    return list(found.values()) if text[place:].strip() == shown[done:].strip() else None
+        place = start + len(words) if words else place
+        if marker is not None:
+            (message, is_end), is_in_data = divmod(number, 2), bool(marker["data"])
+            place += len(space) if not is_end and text.startswith(space, place) else 0
+            found.setdefault(number, Landmark(place, message, bool(is_end), roles[message]))
+            done = marker.end()
+    return None if text[place:].strip() else list(found.values())
 
 
 def passages_of(text: str, landmarks: Sequence[Landmark], ends: MessageEnds) -> list[Passage]:
@@ -119,20 +125,14 @@ def _after_space(text: str, place: int) -> int:
     return place if found is None else found.end()
 
 
-def _space_before(text: str, place: int) -> str:
-    start = place
-    while start and text[start - 1].isspace():
-        start -= 1
-    return text[start:place]
-
-
-def _marked(message: Message, start: str, end: str) -> Message:
+def _marked(message: Message, marker: int) -> Message:
     """Its content is a list of texts and images, or a tool's data, or None."""
+    start, end = MARKER.format(marker), MARKER.format(marker + 1)
     content, calls = message["content"], message.get("tool_calls")
     if calls:
         message = message | {"tool_calls": _with_names_marked(calls, "", end)}
     if type(content) is not list:
-        return message | {"content": _with_data_marked(content, end)}
+        return message if content is None else message | {"content": _stand_in(content, marker)}
     parts = list(content)
     if worded := [place for place, part in enumerate(parts) if part and part.strip()]:
         first, last = worded[0], worded[-1]
@@ -154,11 +154,7 @@ def _with_names_marked(records: Sequence[Any], start: str, end: str) -> list[Any
     return marked
 
 
-def _with_data_marked(data: Any, marker: str) -> Any:
-    """After its first key or text. Data that has neither counts as part of the next message."""
-    if isinstance(data, Mapping) and data:
-        (key, value), *rest = data.items()
-        return dict([(f"{key}{marker}" if isinstance(key, str) else key, value), *rest])
-    if isinstance(data, list) and data:
-        return type(data)([_with_data_marked(data[0], marker), *data[1:]])
-    return data + marker if isinstance(data, str) else data
+def _stand_in(data: Any, marker: int) -> Any:
+    if isinstance(data, Mapping):
+        return {str(_DATA + marker): 0}
+    return type(data)([_DATA + marker]) if isinstance(data, list) else _DATA + marker

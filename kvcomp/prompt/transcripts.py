@@ -1,11 +1,13 @@
 """The messages of a conversation: those behind its context, and what each question adds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from datetime import datetime
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
+
+import torch
 
 from kvcomp.errors import UnsupportedError
 from kvcomp.model.tokens import Role, Span
@@ -13,33 +15,47 @@ from kvcomp.prompt.builder import Prompt, PromptBuilder
 from kvcomp.prompt.messages import Message, Transcript, checked_messages, function_of, is_messages
 from kvcomp.prompt.roles import role_of
 
-_SPEAKER = {Span.TEXT: "user", Span.QUESTION: "user", Span.ANSWER: "assistant"}
+_SPOKEN = (Span.TEXT, Span.QUESTION, Span.ANSWER)
+_UNKNOWN = "…"  # for a message whose text cannot be told from that of the others
 
 
 def transcript_of(builder: PromptBuilder, prompt: Prompt) -> Transcript:
     """Its own. Or else, as for plain text, one that is made from its tokens."""
     if prompt.transcript is not None:
         return prompt.transcript
-    frame, said = prompt.frame, _messages_in(builder, prompt)
+    frame, now = prompt.frame, builder.template.now or datetime.now()
+    last_token = builder.encoder.tokenizer.decode(prompt.tokens.plain_ids()[-1:]).strip()
     pending = prompt.pending if frame is None else frame.before
-    if pending is not None and (frame is None or frame.unasked.endswith(frame.after)):
-        # The context ends either with the header of a user's message, or within the message.
-        ways = [(_continued(said, pending), "")]
-        if not said:
-            ways.insert(0, ([], ""))
-        elif said[-1]["role"] != "user" or prompt.tokens.spans[-1] == Span.TEMPLATE:
-            reply = [_said("assistant", "…")] * (said[-1]["role"] == "user")  # its text is unknown
-            ending = builder.encoder.tokenizer.decode(prompt.tokens.plain_ids()[-1:]).strip()
-            ways.insert(0, ([*said, *reply], ending))
-        for messages, ending in ways:
+    for messages in _guesses(_messages_in(builder, prompt), prompt, pending or ""):
+        try:
             chat = builder.rendered(messages or [_said("user", "")], (), "The context")
-            read = (text := chat.text_before_question()).removesuffix(pending)
-            if text.endswith(pending) and read.rstrip().endswith(ending):
-                return Transcript(messages, (), read, builder.template.now or datetime.now())
+            text = chat.text if pending is None else chat.text_before_question()
+        except ValueError:
+            continue
+        # A guess is right if the template goes on from it as it would from the context.
+        read = text.removesuffix(pending or "")
+        if frame is not None and pending is None:
+            read = text.removesuffix(frame.unasked)
+        goes_on = text.endswith(pending or "") and (not frame or chat.text == read + frame.unasked)
+        is_open = not messages or messages[-1]["role"] == "user"
+        if goes_on and (is_open or read.rstrip().endswith(last_token)):
+            return Transcript(messages, (), read, now)
     raise UnsupportedError(
         "A conversation cannot go on from this context, which ends with a tool's call or result "
         "and does not hold its messages. Give pipe.chat those messages, with nothing but text."
     )
+
+
+def _guesses(said: list[Message], prompt: Prompt, pending: str) -> Iterator[list[Message]]:
+    """The context ends after a reply, after a tool's result, or within a message of the user's."""
+    if not said:
+        yield []
+    elif said[-1]["role"] != "user" or prompt.tokens.spans[-1] == Span.TEMPLATE:
+        replied = [*said, _said("assistant", _UNKNOWN)] if said[-1]["role"] == "user" else said
+        yield replied
+        if prompt.frame is not None:
+            yield [*replied, _said("tool", _UNKNOWN)]
+    yield _continued(said, pending)
 
 
 def with_question(builder: PromptBuilder, said: Sequence[Message], question: Any) -> list[Message]:
@@ -86,13 +102,19 @@ def _as_list(content: Any) -> list[Any]:
 
 
 def _messages_in(builder: PromptBuilder, prompt: Prompt) -> list[Message]:
-    spans, ids = prompt.tokens.spans.tolist(), prompt.tokens.ids.tolist()
-    spoken = ((_SPEAKER[x], token) for x, token in zip(spans, ids, strict=True) if x in _SPEAKER)
-    said = [
-        _said(role, builder.encoder.decode([token for _, token in own]))
-        for role, own in groupby(spoken, itemgetter(0))
-    ]
-    return [_said("user", "")] * (bool(said) and said[0]["role"] != "user") + said
+    """Tokens that have no role, as in an older file, go by their spans. A tool counts as a user."""
+    tokens, said = prompt.tokens, list[Message]()
+    is_reply = (tokens.roles == Role.ASSISTANT) | (tokens.spans == Span.ANSWER)
+    is_system = (tokens.roles == Role.SYSTEM).cumprod(0).bool()
+    speakers = torch.where(is_reply, Role.ASSISTANT, torch.where(is_system, Role.SYSTEM, Role.USER))
+    is_text = torch.isin(tokens.spans, tokens.spans.new_tensor(_SPOKEN))
+    spoken = zip(speakers[is_text].tolist(), tokens.ids[is_text].tolist(), strict=True)
+    for speaker, own in groupby(spoken, itemgetter(0)):
+        if speaker == Role.ASSISTANT and not (said and said[-1]["role"] == "user"):
+            said.append(_said("user", ""))
+        text = builder.encoder.decode([token for _, token in own])
+        said.append(_said(Role(speaker).name.lower(), text))
+    return said
 
 
 def _said(role: str, content: Any) -> Message:

@@ -106,18 +106,28 @@ class Turns:
         return Prompt(_as_a_turn(self._builder.encode(self._chat.pieces(start, stop), False)))
 
     def question_from(self, start: int, answer_prefix: str = "") -> Question:
-        answer = self._builder.answer_start(
-            self.text[self._chat.passages[-1].start :], answer_prefix
-        )
+        answer = self._builder.answer_start(self._header, answer_prefix)
         pieces = [*self._chat.pieces(start, len(self.text)), *answer]
         lead = self._builder.encode(pieces, at_start=False)
         check_question(lead, "The question")
         is_asked = (lead.spans == Span.TEXT) & (lead.roles != Role.SYSTEM)
         return Question(replace(lead, spans=lead.spans.masked_fill(is_asked, Span.QUESTION)))
 
+    def header_and_prefix(self, start: int, answer_prefix: str) -> tuple[list[int], list[int]]:
+        """The ids before a reply, and those of its prefix. Together, they may share a token."""
+        *closing, prefix = self._builder.answer_start(self._header, answer_prefix)
+        header = self._builder.encode([*self._chat.pieces(start, len(self.text)), *closing], False)
+        return header.after_users_text(), self._builder.encode([prefix], False).ids.tolist()
+
+    @property
+    def _header(self) -> str:
+        return self.text[self._chat.passages[-1].start :]
+
     @cached_property
     def lasting_length(self) -> int:
         """Of the text that a user's next message leaves alone. Qwen3 then drops old reasoning."""
+        if role_of(self._messages[-1]) == Role.USER and self.turn_ends:
+            return max(self.turn_ends)  # one follows them already
         later = self._chat.text_after_another_turn()
         stays = (cut for cut in reversed(self.turn_ends) if later.startswith(self.text[:cut]))
         return next(stays, None) or len(shared_start(self.text, later))
@@ -133,7 +143,10 @@ class Turns:
         ends = {count: place for place, count in self.turn_ends.items()}
         if messages[-1].get("tool_calls") and len(messages) in ends:  # it was read to its end
             return ends[len(messages)], True
-        return self._moved(self._builder.rendered(messages, self._tools, self._name), earlier.read)
+        chat = self._builder.rendered(messages, self._tools, self._name)
+        place, is_exact = self._moved(chat, earlier.read)
+        roles = zip(map(role_of, messages), map(role_of, self._messages), strict=False)
+        return place, is_exact and all(then == now for then, now in roles)
 
     def _moved(self, earlier: RenderedChat, read: str) -> tuple[int, bool]:
         then, now = _by_order(earlier), _by_order(self._chat)

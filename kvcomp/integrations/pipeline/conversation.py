@@ -29,10 +29,11 @@ from kvcomp.integrations.pipeline.run import Run
 from kvcomp.integrations.pipeline.selectors import press_settings
 from kvcomp.integrations.pipeline.stock_generate import Completion
 from kvcomp.model.replies import reply_message, response_template_of
-from kvcomp.model.tokens import EMBEDDED, Span, Tokens
+from kvcomp.model.tokens import EMBEDDED, Span
 from kvcomp.press.base import check_repeatable
 from kvcomp.prompt.builder import Prompt
 from kvcomp.prompt.messages import Message, Transcript
+from kvcomp.prompt.questions import Question
 from kvcomp.prompt.transcripts import expected_after, transcript_of, with_question
 from kvcomp.prompt.turns import Turns
 
@@ -165,18 +166,21 @@ class _Turn:
 
         # Feeding the finished turn in one call shows a press all of its queries.
         with run.lock:
-            reply = self._reply(asked.lead, answered.completions[0][0], item.prompt_tokens[0])
+            reply = self._reply(start, asked, answered.completions[0][0], item.prompt_tokens[0])
             messages = [*self._messages, reply.message]
             turns = Turns(self._builder, [*messages, expected_after(reply.message)], tools, _NAME)
         self._read_finished_turns(turns, messages)
         return reply
 
-    def _reply(self, lead: Tokens, completion: Completion, prompt_tokens: int) -> Reply:
+    def _reply(
+        self, start: int, asked: Question, completion: Completion, prompt_tokens: int
+    ) -> Reply:
         builder, tools = self._builder, self._before.tools
         tokenizer, config = builder.encoder.tokenizer, builder.parts.root.config
         form = response_template_of(tokenizer, config) if builder.template.exists else None
-        header, prefix = lead.after_users_text(), lead.ids[lead.spans == Span.ANSWER].tolist()
-        header = header[: len(header) - len(prefix)]
+        header, prefix = asked.lead.after_users_text(), []
+        if given := self._run.options.answer_prefix:
+            header, prefix = self._turns.header_and_prefix(start, given)
         reply = Reply(builder.encoder.decode(completion.ids))
         reply._message = reply_message(tokenizer, form, prefix + completion.ids, header, tools)
         reply._has_tools, reply._response_template = bool(tools), form
@@ -213,8 +217,8 @@ class _Turn:
         if self._opening is None:
             if not is_exact:
                 raise UnsupportedError(
-                    "These messages cannot follow the compressed context, which ends where a "
-                    "question of the user's begins. Give pipe.chat the messages themselves."
+                    "These messages cannot follow the compressed context, as the chat template "
+                    "would write it otherwise. Give pipe.chat all the messages instead."
                 )
             log.warning("The chat template would rewrite the compressed context, which stays.")
             said, context = oldest.transcript, oldest.context
@@ -229,7 +233,7 @@ class _Turn:
         options, before = self._run.options, self.stages[0].context.prompt
         with self._run.lock:
             prompt = replace(before, tokens=turns.opening(stop).tokens, transcript=None)
-        how = options.bits, options.prefill_chunk_size, self._builder.template
+        how = options.bits, options.prefill_chunk_size, self._builder.template, options.cancel
         [context] = self._run.engine.compress(prompt, [options.press], *how)
         return replace(context, press_settings=press_settings(options.press))
 

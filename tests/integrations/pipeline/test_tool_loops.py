@@ -3,12 +3,14 @@
 import json
 import logging
 import pickle
+import re
+from dataclasses import replace
 
 import pytest
 import torch
 
 import kvcomp
-from kvcomp.model.tokens import Role
+from kvcomp.model.tokens import Role, Span
 from kvcomp.prompt.turns import Turns, cut_into_turns
 from presses import KnormPress
 from tests.support.agents import RESPONSE_TEMPLATE, TEMPLATE, TIDE, agent_tokenizer
@@ -149,7 +151,7 @@ def test_keys_tell_what_two_requests_share():
     assert pipe.tokenizer.decode(asked[1].question().lead.ids).startswith(" B<|im_end|>")
 
 
-@pytest.mark.parametrize("result", ["6:10", {"at": "6:10"}, [{"at": "6:10"}]])
+@pytest.mark.parametrize("result", ["6:10", {"at": "6:10"}, [{"at": "6:10"}], 610, [6, 10], [], {}])
 @pytest.mark.parametrize("template", [TEMPLATE, MOVES_TOOLS], ids=["reasoning", "tools"])
 def test_each_token_has_its_role_and_turn(template, result):
     pipe = agent(template)
@@ -160,9 +162,11 @@ def test_each_token_has_its_role_and_turn(template, result):
         (Role.SYSTEM, ["Be brief.", json.dumps([TIDE])]),
         (Role.USER, ["High water?", "And low water?"]),
         (Role.ASSISTANT, [WRITTEN_CALL, "At ten past six."]),
-        (Role.TOOL, ["6:10"]),
+        (Role.TOOL, [f"tool\n{result if isinstance(result, str) else json.dumps(result)}<|"]),
     ]:
         assert all([x for x in Role if word in text[x]] == [role] for word in words)
+    of_template = pipe.tokenizer.decode(tokens.ids[tokens.spans == Span.TEMPLATE])
+    assert "assistant" in of_template and not re.search("tide|day|6", of_template)
     by_turn = [pipe.tokenizer.decode(tokens.ids[tokens.turns == i]) for i in range(3)]
     assert by_turn[0].endswith("</call><|im_end|>") and by_turn[1].endswith("six.<|im_end|>")
     assert by_turn[2].endswith("And low water?")
@@ -199,6 +203,47 @@ def test_an_empty_context_takes_a_system_message_in_place_of_the_default():
     chat = pipe.chat(tools=[TIDE])
     assert chat.ask([SYSTEM, USER]) == stock_reply(pipe, [SYSTEM, USER])
     assert chat.messages[:-1] == [SYSTEM, USER]
+
+
+@pytest.mark.parametrize("templated", [True, False])
+def test_an_answer_prefix_is_kept_as_given_though_a_token_joins_it_to_the_question(templated):
+    pipe = agent(use_chat_template=templated)
+    pipe.tokenizer.add_tokens(["\n-", "?-"])
+    pipe.model.resize_token_embeddings(len(pipe.tokenizer), mean_resizing=False)
+    chat = pipe.chat("Pier 3.")
+    assert chat.ask(" When?", answer_prefix="- At", max_new_tokens=0).content == "- At"
+    assert chat.messages == [say("user", "Pier 3. When?"), say("assistant", "- At")]
+
+
+def test_a_context_without_its_messages_goes_on_after_a_result():
+    pipe = agent()
+    messages = [SYSTEM, USER, say("assistant", "", tool_calls=[CALL]), RESULT]
+    context = pipe.compress(messages, tools=[TIDE])._context
+    older = kvcomp.CompressedContext(
+        replace(context, prompt=replace(context.prompt, transcript=None))
+    )
+    assert pipe.chat(older).ask() == stock_reply(pipe, messages)
+    assert pipe.chat(older).ask("When?") == pipe(older, question="When?")["answer"]
+
+
+def test_messages_that_json_would_change_are_not_saved(tmp_path, caplog):
+    pipe = agent()
+    chat = pipe.chat(HISTORY[:3], tools=[TIDE])
+    chat.ask(say("tool", {3: "6:10"}))
+    chat.context.save(tmp_path / "chat")
+    assert "without its messages" in caplog.text
+    loaded = pipe.chat(kvcomp.CompressedContext.load(tmp_path / "chat"))
+    assert [x["role"] for x in loaded.messages] == ["system", *["user", "assistant"] * 2]
+    assert loaded.ask("When?") == chat.ask("When?")
+
+
+def test_nothing_is_left_out_in_silence():
+    only_text = TEMPLATE.replace("{{ m.content | tojson }}", "")
+    with pytest.raises(ValueError, match=r"leaves out message 3.*json\.dumps"):
+        agent(only_text).chat(HISTORY[:3], tools=[TIDE]).ask(say("tool", {"at": "6:10"}))
+    pipe = agent()
+    with pytest.raises(kvcomp.UnsupportedError, match="cannot follow the compressed context"):
+        pipe.chat(pipe.compress("")).ask([SYSTEM, USER])
 
 
 def test_bad_messages_are_refused():
