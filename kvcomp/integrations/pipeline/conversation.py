@@ -178,7 +178,7 @@ class _Turn:
         builder, tools = self._builder, self._before.tools
         tokenizer, config = builder.encoder.tokenizer, builder.parts.root.config
         form = response_template_of(tokenizer, config) if builder.template.exists else None
-        header, prefix = asked.lead.after_users_text(), []
+        header, prefix = asked.lead.after_users_text(), list[int]()
         if given := self._run.options.answer_prefix:
             header, prefix = self._turns.header_and_prefix(start, given)
         reply = Reply(builder.encoder.decode(completion.ids))
