@@ -67,6 +67,15 @@ def test_a_saved_context_equals_one_that_is_compressed_now(pipe, release, name, 
     assert_equal_logits(*(stored.logits_after(pipe, x, press) for x in (loaded, fresh)))
 
 
+@each_stored("contexts")
+def test_a_chat_goes_on_from_a_saved_context(pipe, release, name, record):
+    loaded = kvcomp.CompressedContext.load(release / "contexts" / f"{name}.safetensors")
+    options = {"press": stored.press_to_pass_again(name), "max_new_tokens": 2}
+    chat, question = pipe.chat(loaded, **options), stored.QUESTIONS[0]
+    assert chat.ask(question) == pipe(loaded, question=question, **options)["answer"]
+    assert chat.messages[-2]["content"].endswith(stored.CONTEXT + question)
+
+
 @each_stored("calibrations")
 def test_a_calibration_keeps_the_same_tokens(pipe, release, name, record):
     path = release / "calibrations" / f"{name}.safetensors"

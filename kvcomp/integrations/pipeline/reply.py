@@ -27,6 +27,9 @@ class Reply(str):
     _has_tools: bool
     _response_template: Mapping[str, Any] | None
 
+    def __new__(cls, text: str) -> "Reply":
+        return super().__new__(cls, text)
+
     @property
     def message(self) -> dict[str, Any]:
         """The assistant's message, as `chat.messages` has it."""
