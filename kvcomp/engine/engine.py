@@ -14,6 +14,7 @@ from kvcomp.engine.runtime import Runtime
 from kvcomp.engine.scheduler import Scheduler
 from kvcomp.engine.shared_batch import shared_answers
 from kvcomp.engine.writing import continuations
+from kvcomp.errors import Failure
 from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.press.base import Press
@@ -81,8 +82,11 @@ class Engine:
     ) -> list[Context]:
         """A context for each press, from one prefill where the presses allow it."""
         plans = [PlannedContext(prompt, x, bits, chunk_size, template) for x in presses]
-        answers = self.generate_shared(Request(plan, cancel=cancel) for plan in plans)
-        contexts = {request.context: answer.context for request, answer in answers}
+        contexts = {}
+        for request, answer in self.generate(Request(plan, cancel=cancel) for plan in plans):
+            if isinstance(answer, Failure):
+                raise RuntimeError(answer.traceback)
+            contexts[request.context] = answer.context
         return [contexts[plan] for plan in plans]
 
     def extend(

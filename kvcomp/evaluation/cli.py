@@ -39,6 +39,7 @@ _OTHER_COMMANDS = {
     "score": "score stored predictions again",
     "calibrate": "compute the weights that some presses need",
     "lm-eval": "run lm-evaluation-harness under a press",
+    "serve": "serve a model under a press, in OpenAI's protocol",
 }
 # By the variable with which a user sets each: its number for glibc's `mallopt`, and our bytes.
 _MALLOC_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": (-3, 2**25), "MALLOC_TRIM_THRESHOLD_": (-1, 2**28)}

@@ -86,7 +86,7 @@ class Remembering(kvcomp.ScorerPress):
 def kept(model, presses):
     bench = Bench(model)
     plans = bench.plans(CONTEXT, copy.deepcopy(presses), seed=0)
-    stack = bench.engine._now(plans)[-1].stack
+    stack = bench.run([Request(plan) for plan in plans])[-1].context.stack
     return [stack.segments(index)[0].positions.tolist() for index in stack.layers]
 
 

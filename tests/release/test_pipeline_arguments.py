@@ -1,5 +1,8 @@
 """The pipeline takes its arguments as `**arguments`, so they are checked by calling it."""
 
+import threading
+from concurrent.futures import CancelledError
+
 import pytest
 import torch
 import transformers
@@ -99,7 +102,16 @@ def check_cuda_graphs(pipe, default):
         pipe(CONTEXT, cuda_graphs="yes")
 
 
+def check_cancel(pipe, default):
+    event, arguments = threading.Event(), {"max_new_tokens": 2}
+    assert pipe(CONTEXT, cancel=event, **arguments) == pipe(CONTEXT, cancel=default, **arguments)
+    event.set()
+    with pytest.raises(CancelledError):
+        pipe(CONTEXT, cancel=event, **arguments)
+
+
 OTHER_CHECKS = {
+    "cancel": check_cancel,
     "cuda_graphs": check_cuda_graphs,
     "questions": check_questions,
     "backend": check_backend,

@@ -175,7 +175,8 @@ class TestVirtualTokens:
         said = [{"role": "user", "content": TEXT + ASK}]
         text = TOKENIZER.apply_chat_template(said, add_generation_prompt=True, tokenize=False)
         assert first == own_answer(pipe.model, text, 3)
-        rest = TOKENIZER.encode(f"So?<|im_end|>\n<|im_start|>assistant\n{REPLY}")
+        asked = "\n<|im_start|>user\nSo?<|im_end|>\n<|im_start|>assistant\n"
+        rest = TOKENIZER.encode(asked + REPLY)
         logits = pipe.model(input_ids=torch.cat([turns, torch.tensor(rest)])[None]).logits[0]
         expected = logits[-4:-1].log_softmax(-1)[range(3), rest[-3:]].sum().item()
         assert pipe.log_likelihood(chat.context, [REPLY], question="So?") == [close(expected)]

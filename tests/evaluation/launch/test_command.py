@@ -117,7 +117,7 @@ def test_the_help_is_short_and_names_the_configs_and_the_other_commands(command)
     assert len(command.stdout.splitlines()) < 45
 
 
-@pytest.mark.parametrize("name", ["report", "table", "score", "calibrate", "lm-eval"])
+@pytest.mark.parametrize("name", ["report", "table", "score", "calibrate", "lm-eval", "serve"])
 def test_another_commands_name_points_to_it(capsys, name):
     assert main([name, "results/first", "--help"]) == 2
     assert f"run the command kvcomp-{name}." in capsys.readouterr().err

@@ -211,7 +211,8 @@ def test_a_conversation_is_sized_before_its_turns_and_timed_as_it_was_sized(comm
     )
     assert 1 / 8 - 1.1 / opening.context_tokens < later.measured_byte_fraction <= 1 / 8
     turn = later.context_tokens - opening.context_tokens
-    assert later.cache_bytes - opening.cache_bytes == turn * 3 * 2 * (64 + 2) > 0
+    offsets = 3 * (2 + 1) * 4  # of the heads, in the turn's own segment of each layer
+    assert later.cache_bytes - opening.cache_bytes == turn * 3 * 2 * (64 + 2) + offsets > offsets
     assert results["first_token_seconds"].notna().sum() == 2 and timed[-1] == opening.cache_bytes
 
 
