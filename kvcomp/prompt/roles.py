@@ -22,7 +22,7 @@ _ROLES = {
 }
 # In place of a tool's data stands a number, which no template quotes, in brackets of the same kind.
 _DATA = 73_519 * 10**9
-_PRINTED_DATA = r"""[\[{]?\s*["']?73519(?P<data>\d{9})(?:["']?: ?0\s*}|\s*\])?"""
+_PRINTED_DATA = r"""(?:[\[{]\s*)?["']?73519(?P<data>\d{9})(?:["']?: ?0\s*}|\s*\])?"""
 _ANY_MARKER = re.compile(MARKER.format(r"(?P<text>\d+)") + "|" + _PRINTED_DATA)
 _SPACE = re.compile(r"\s*")
 

@@ -4,6 +4,7 @@ import json
 import logging
 import pickle
 import re
+import time
 from dataclasses import replace
 
 import pytest
@@ -244,6 +245,12 @@ def test_nothing_is_left_out_in_silence():
     pipe = agent()
     with pytest.raises(kvcomp.UnsupportedError, match="cannot follow the compressed context"):
         pipe.chat(pipe.compress("")).ask([SYSTEM, USER])
+
+
+def test_a_long_run_of_spaces_is_rendered_at_once():
+    pipe, start = agent(), time.process_time()
+    turns_of(pipe, [*HISTORY[:3], say("tool", f"a{' ' * 100_000}b")])
+    assert time.process_time() - start < 5  # a search from each of them takes a minute
 
 
 def test_bad_messages_are_refused():
