@@ -57,7 +57,9 @@ class FinchPress(SizedPress):
             if self.budget
             else 1 - decimal(self.compression_ratio)
         )
-        lengths = torch.stack([x.sum() for x in (~layer.protected[0]).split(size)]).tolist()
+        lengths = [x.shape[1] for x in ranks.split(size, dim=1)]
+        if layer.protected_count:  # counting the others waits for a GPU
+            lengths = torch.stack([x.sum() for x in (~layer.protected[0]).split(size)]).tolist()
         counts = [min(length, max(1, int(length * share))) for length in lengths]
         chunks = list(map(layer.top, ranks.split(size, dim=1), counts))
         question = layer.positions >= layer.seen - self._question(layer)

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import kvcomp
-from kvcomp.engine import finishing, memory
+from kvcomp.engine import callers, finishing, memory
 from kvcomp.model.parts import ModelParts
 from presses import ComposedPress, KnormPress
 from tests.support.engine import Bench, shapes_fed
@@ -153,7 +153,7 @@ def test_each_prompt_samples_from_its_own_stream_whatever_the_batch(monkeypatch)
         together = write(prompts, 1)
         assert together[0] != together[1] and together != write(prompts, 2)
         assert write(prompts, 1, temperature=1e-4) == write(prompts, 2, temperature=0) != together
-        monkeypatch.setattr(memory, "_MOST_ROWS", 1)
+        monkeypatch.setattr(callers, "MOST_ROWS", 1)
         assert write(prompts[:2], 1) == together[:2]
         return torch.equal(state, torch.get_rng_state())
 
