@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from kvcomp.errors import UnsupportedError
-from kvcomp.model.chat import ChatTemplate
+from kvcomp.model.chat import REASONING_FIELDS, ChatTemplate
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +55,11 @@ def reply_message(
         except PARSING_ERRORS as error:
             log.debug(f"A reply stays text, as it cannot be parsed. {error}")
     return {"role": "assistant", "content": tokenizer.decode(ids, skip_special_tokens=True)}
+
+
+def reasoning_in(message: Mapping[str, Any]) -> str | None:
+    """Each model's templates have their own name for it."""
+    return next(filter(None, map(message.get, REASONING_FIELDS)), None)
 
 
 def with_calls_as_text(response_template: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -213,15 +213,11 @@ class RenderedChat:
 
     def split(self) -> tuple[str, QuestionFrame]:
         """The text of the context, and what stands around a question on it."""
-        last_role, awaits_answer, unasked = (
-            self._messages[-1]["role"],
-            self._awaits_answer,
-            self.text,
-        )
+        last_role, unasked = self._messages[-1]["role"], self.text
         try:
             before, *rest = self._asking(_QUESTION).split(_QUESTION)
         except ValueError:
-            if last_role == "user" or not awaits_answer:
+            if last_role == "user" or not self._awaits_answer:
                 raise
             before, rest = "", [self._template.before_reply()]
         if len(rest) != 1 or MARKERS.search(rest[0]):
@@ -231,7 +227,7 @@ class RenderedChat:
             )
 
         shared = shared_start(before, unasked)
-        if awaits_answer and last_role != "user":
+        if self._awaits_answer and last_role != "user":
             said = shared_start(unasked, self._render(self._messages, self._tools, False))
             if len(shared) < len(said):
                 end = self._stable_length(said, [unasked])
@@ -269,10 +265,7 @@ class RenderedChat:
     def _find_template_texts(self) -> tuple[dict[str, set[str]], dict[str, set[str]]]:
         """What the template writes before and after each special token, around any messages."""
         has_own_text = [_has_text(x) and not x.get("tool_calls") for x in self._messages]
-        messages = [_blanked(x, number) for number, x in enumerate(self._messages)]
-        if not self._awaits_answer:
-            messages.append(_user(MARKER.format(len(messages))))
-        skeleton = self._render(messages, None)
+        skeleton = self._render([_blanked(x, i) for i, x in enumerate(self._shown)], None)
         shown = set(map(int, MARKERS.findall(skeleton)))
         for number, message in enumerate(self._messages):
             if has_own_text[number] and number not in shown:

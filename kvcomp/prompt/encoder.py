@@ -80,13 +80,9 @@ class TextEncoder:
         return self._split(text, 0, len(text), literal=False)
 
     @cached_property
-    def special_texts(self) -> list[str]:
-        return [token.content for token in self.special_tokens.values()]
-
-    @cached_property
     def special_pattern(self) -> re.Pattern[str]:
         """Matches a special token, as its one group."""
-        spellings = sorted(self.special_texts, key=len, reverse=True)
+        spellings = sorted((x.content for x in self.special_tokens.values()), key=len, reverse=True)
         return re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
 
     def _split(self, text: str, start: int, stop: int, literal: bool) -> list[_Token]:

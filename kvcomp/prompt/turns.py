@@ -93,7 +93,7 @@ class Turns:
         is_whole = self._question_starts is None and len(first) == len(roles)
         chat = self._chat if is_whole else self._builder.rendered(first, self._tools, self._name)
         read, _ = chat.split()
-        end, _ = (len(read), True) if self.text.startswith(read) else self._moved(chat, read)
+        end = len(read) if self.text.startswith(read) else self._moved(chat, read)[0]
         return [0, end, *self.turn_ends]
 
     # For a caller that has read some of the text already.

@@ -16,7 +16,7 @@ import presses as p
 from kvcomp.engine import memory
 from kvcomp.engine.request import Request
 from kvcomp.errors import Failure
-from tests.support.engine import Bench, limit_tails, shapes_fed
+from tests.support.engine import Bench, FragileLater, limit_tails, shapes_fed
 from tests.support.runs import CACHE, headwise, model_state, reachable_storages
 from tests.support.tiny import tiny_model
 
@@ -271,22 +271,9 @@ def test_one_request_that_never_fits_does_not_shrink_the_batch_for_good(model, f
     assert max(rows) == 8
 
 
-class Fragile(kvcomp.Press):
-    decodes = True
-
-    def compress(self, layer):
-        return layer
-
-    def due(self, progress):
-        return progress.calls == 2
-
-    def while_decoding(self, layer):
-        raise KeyError("fragile")
-
-
 def test_a_row_that_fails_takes_no_other_with_it(bench, model, fallbacks):
     def requests(bench):
-        return [*stream(bench, [5, 6]), *stream(bench, [5], Fragile()), *stream(bench, [7])]
+        return [*stream(bench, [5, 6]), *stream(bench, [5], FragileLater()), *stream(bench, [7])]
 
     with pytest.raises(KeyError, match="fragile"):
         bench.run(requests(bench))

@@ -19,7 +19,7 @@ from kvcomp.engine.request import Request
 from kvcomp.engine.runtime import FairLock, lock_of
 from kvcomp.model.parts import ModelParts
 from presses import KeyDiffPress
-from tests.support.engine import Bench, shapes_fed
+from tests.support.engine import Bench, FragileLater, shapes_fed
 from tests.support.tiny import tiny_model
 
 PATIENCE = 30  # seconds, after which a test takes a thread to be stuck
@@ -163,19 +163,6 @@ def test_a_call_joins_a_running_batch_after_one_step(pipe, monkeypatch):
 
 class Fragile(kvcomp.Press):
     def compress(self, layer):
-        raise KeyError("fragile")
-
-
-class FragileLater(kvcomp.Press):
-    decodes = True
-
-    def compress(self, layer):
-        return layer
-
-    def due(self, progress):
-        return progress.calls == 2
-
-    def while_decoding(self, layer):
         raise KeyError("fragile")
 
 

@@ -13,7 +13,7 @@ import presses
 from kvcomp.engine.context import Context
 from kvcomp.evaluation.serve import jobs
 from kvcomp.evaluation.serve.chat_reply import ReplyStream
-from kvcomp.evaluation.serve.encoder import SharedEncoder
+from kvcomp.evaluation.serve.model import SharedEncoder
 from tests.support.agents import TIDE
 from tests.support.serving import chat, serving, wait_until
 from tests.support.tiny import tiny_model, tiny_tokenizer

@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvcomp import Press
 from kvcomp.cache import aging
 from kvcomp.engine import decode, rows
 from kvcomp.engine.context import PlannedContext
@@ -74,3 +75,16 @@ def shapes_fed(model):
 def slow(*cases):
     """Rows of a `parametrize` that only `make slow` runs."""
     return [pytest.param(*case, marks=pytest.mark.slow) for case in cases]
+
+
+class FragileLater(Press):
+    decodes = True
+
+    def compress(self, layer):
+        return layer
+
+    def due(self, progress):
+        return progress.calls == 2
+
+    def while_decoding(self, layer):
+        raise KeyError("fragile")

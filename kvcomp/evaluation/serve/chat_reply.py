@@ -10,7 +10,7 @@ from typing import Any
 from kvcomp.engine.request import Answer
 from kvcomp.evaluation.serve.text import Detokenizer, StreamedText, before_stop, decoded
 from kvcomp.model.chat import REASONING_FIELDS
-from kvcomp.model.replies import PARSING_ERRORS, reply_message, text_fields
+from kvcomp.model.replies import PARSING_ERRORS, reasoning_in, reply_message, text_fields
 
 # By a response template's name for a text, OpenAI's clients' name for it.
 _TEXTS = {"content": "content"} | dict.fromkeys(REASONING_FIELDS, "reasoning_content")
@@ -39,7 +39,7 @@ class ReplyFormat:
             )
         content = before_stop(said["content"], self.stops)
         message: dict[str, Any] = {"role": "assistant", "content": content}
-        if reasoning := next(filter(None, map(said.get, REASONING_FIELDS)), None):
+        if reasoning := reasoning_in(said):
             message["reasoning_content"] = reasoning
         if calls := said.get("tool_calls"):
             message["content"] = content or None

@@ -1,5 +1,6 @@
 """The model that is served: its one engine, its press, and how a request's answers are written."""
 
+import copy
 import random
 import threading
 import time
@@ -24,7 +25,6 @@ from kvcomp.engine.request import Answer, Request, check_fits
 from kvcomp.engine.runtime import lock_of
 from kvcomp.engine.sampling import Decoding
 from kvcomp.errors import UnsupportedError
-from kvcomp.evaluation.serve.encoder import SharedEncoder
 from kvcomp.evaluation.serve.jobs import Job
 from kvcomp.evaluation.serve.pool import Pool
 from kvcomp.evaluation.serve.protocol import ApiError, Sampling
@@ -36,9 +36,12 @@ from kvcomp.model.peft_adapters import active_configs, check_runs_in_engine
 from kvcomp.model.replies import response_template_of
 from kvcomp.press.base import Press
 from kvcomp.prompt.builder import Prompt, PromptBuilder
+from kvcomp.prompt.encoder import TextEncoder
 from kvcomp.prompt.questions import Question
 
 _KEPT_DECODINGS = 64
+_SLICE = 2**14  # characters
+_TOKENS_OF_A_CUT = 32  # far more than cutting a text in two adds to its tokens
 _TOKENIZING_AT_ONCE = 4  # requests. More would only take the interpreter from the running batch
 _CHARACTERS_OF_A_TOKEN = 5  # a little more than most texts have
 _LEAST_TEMPERATURE = 1e-5  # below it, dividing the logits may overflow
@@ -202,6 +205,35 @@ class ServedModel:
             "model": self.name,
             "system_fingerprint": self.settings.fingerprint,
         }
+
+
+class SharedEncoder(TextEncoder):
+    """Any thread may use it, and its `tokenizer`, with no lock.
+
+    A tokenizer changes its state when told to read special tokens as text. So there is one copy
+    that always does, and one that never does.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        super().__init__(copy.deepcopy(tokenizer))
+        self.tokenizer.split_special_tokens = False
+        self._literal = TextEncoder(copy.deepcopy(tokenizer))
+        for literal in (False, True):  # the first call sets that state
+            self._split("a", 0, 1, literal)
+
+    def _split(self, text: str, start: int, stop: int, literal: bool) -> list[tuple[int, int, int]]:
+        split = self._literal._split if literal else super()._split
+        return split(text, start, stop, literal)
+
+    def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """It reads no further than it must, and lets other threads run meanwhile."""
+        for start in range(0, len(text), _SLICE):
+            [encoded] = self.tokenizer.backend_tokenizer.encode_batch_fast(
+                [text[start : start + _SLICE]], add_special_tokens=False
+            )
+            if (tokens := tokens - len(encoded) + _TOKENS_OF_A_CUT) < 0:
+                return True
+        return False
 
 
 def _is_our_refusal(error: Exception) -> bool:

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
-from kvcomp.model.chat import REASONING_FIELDS
-from kvcomp.model.replies import check_reads_calls
+from kvcomp.model.replies import check_reads_calls, reasoning_in
 
 
 class Reply(str):
@@ -43,7 +42,7 @@ class Reply(str):
     @property
     def reasoning(self) -> str | None:
         """What the model wrote before its answer, or `None`."""
-        return next(filter(None, map(self._message.get, REASONING_FIELDS)), None)
+        return reasoning_in(self._message)
 
     @property
     def tool_calls(self) -> list[dict[str, Any]]:
