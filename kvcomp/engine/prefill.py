@@ -27,8 +27,7 @@ from kvcomp.errors import Failure
 from kvcomp.model.caches import RecurrentStates
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.tokens import Span, Tokens
-from kvcomp.press.base import Press, rounding_after
-from kvcomp.press.protected import ProtectedPress
+from kvcomp.press.base import rounding_after
 from kvcomp.press.selector import SelectorPress
 from kvcomp.prompt.builder import Prompt
 
@@ -76,11 +75,6 @@ def _run_and_score(call: ForwardCall, fed: "dict[_PrefillRow, Tokens]") -> None:
         row.likelihoods.append(likelihood)
 
 
-def _stores_all_as_it_is(press: Press | None) -> bool:
-    press = press.press if type(press) is ProtectedPress else press
-    return press is None or (isinstance(press, SelectorPress) and press.only_selects)
-
-
 class _PrefillRow:
     """One prompt on its way through the model, for one plan or several."""
 
@@ -107,7 +101,7 @@ class _PrefillRow:
             self._prompt = replace(
                 past.prompt, tokens=said, pending=first.prompt.pending, frame=first.prompt.frame
             )
-            if _stores_all_as_it_is(first.press):
+            if first.press is None or first.press._stores_all_as_it_is:
                 self._presses = [None]
                 self._divide_past()
         self._phase = Phase(

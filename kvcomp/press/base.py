@@ -300,6 +300,11 @@ class Press:
         """Rows share a view only if their tokens of these roles lie at the same positions."""
         return ()
 
+    @property
+    def _stores_all_as_it_is(self) -> bool:
+        """Whether it is known to leave every entry alone, as a press that only selects does."""
+        return False
+
     def _declares(self, flag: str) -> bool:
         """Whether this press and all inside it have `declared` the flag."""
         return all(part.declared(flag) for part in self.walk())

@@ -202,6 +202,11 @@ class ProtectedPress(Press):
     def query_selector(self) -> Any:
         return self.press.query_selector
 
+    @property
+    def _stores_all_as_it_is(self) -> bool:
+        is_subclass = type(self) is not ProtectedPress  # which may do more
+        return not is_subclass and self.press._stores_all_as_it_is
+
 
 def _shown(layer: LayerView, sections: Sections, press: Press, room: int) -> LayerView:
     """The view with these sections protected, for a press that has left `room` tokens for them."""

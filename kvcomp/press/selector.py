@@ -75,6 +75,10 @@ class SelectorPress(SizedPress):
         compresses = getattr(self.compress, "__func__", None) is not SelectorPress.compress
         return not (compresses or self.has_finish or self.decodes or self._has_own_hook)
 
+    @property
+    def _stores_all_as_it_is(self) -> bool:
+        return self.only_selects
+
     def with_room_for(self, tokens: int) -> Press:
         return self  # its budget is of what is read
 

@@ -28,8 +28,7 @@ def can_be_asked_under(context: Context, press: Press | None) -> bool:
     """Whether the press has a selector, and nothing more to do to the context."""
     if press is None or press.query_selector is None:
         return False
-    only_selects = isinstance(press, SelectorPress) and press.only_selects
-    return only_selects or was_compressed_by(context, press)
+    return press._stores_all_as_it_is or was_compressed_by(context, press)
 
 
 def was_compressed_by(context: Context, press: Press) -> bool:
