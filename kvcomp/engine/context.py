@@ -227,8 +227,8 @@ class PlannedContext:
     chunk_size: int | None = None
     template: ChatTemplate | None = None  # for a press that replays the context
     seed: int | None = None  # of torch's own generators, while the press runs
-    # With a past, `prompt` is a conversation's turn that follows it. The press then runs over all
-    # that has been said if `recompress` is set, and otherwise only if it is a decoding press.
+    # With a past, `prompt` is a conversation's turn that follows it. A decoding press then evicts
+    # as it does while decoding. Any other runs over all that has been said, if `recompress` is set.
     past: "Context | PlannedContext | None" = None
     recompress: bool = False
     in_16_bits: bool = False  # a float32 model's context is stored as one in half precision is
@@ -255,7 +255,9 @@ class PlannedContext:
     def __post_init__(self) -> None:
         self.is_turn = self.past is not None
         self.length = len(self.prompt.tokens) + (0 if self.past is None else self.past.length)
-        if self.past is not None and not (self.recompress or (self.press and self.press.decodes)):
+        if self.press is None or self.press.decodes:
+            self.recompress = False
+        elif self.is_turn and not self.recompress:
             self.press = None
         count, press = len(self.prompt.tokens), self.press
         if self.scores_tokens and press is not None and press.query_selector is not None:

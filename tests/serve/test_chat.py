@@ -98,7 +98,7 @@ PRESSES = {
 def test_under_a_press_it_answers_as_a_chat_does_whatever_the_pool_has(name):
     model, press = tiny_model(attention="sdpa"), PRESSES[name]()
     conversation = tiny_pipeline(model, agent_tokenizer()).chat(
-        [SYSTEM, ASKED], tools=[TIDE], press=press, recompress=not press.decodes, max_new_tokens=6
+        [SYSTEM, ASKED], tools=[TIDE], press=press, recompress=True, max_new_tokens=6
     )
     turns = []
     for more in ([], [RESULT], [user("And the last boat back?")]):

@@ -168,10 +168,9 @@ def _conversation(
     wanted = {0, turns.lasting - 1, found.fork, len(keys) - 1}
     to_keep: dict[int, PlannedContext | None] = {i: None for i in range(len(keys)) if i in wanted}
     context: Context | PlannedContext | None = found.context
-    recompress = press is not None and not press.decodes  # that runs after a turn by itself
     for number in range(found.parts, len(keys)):
         job.check_is_wanted()
-        as_turn = {"past": context, "recompress": recompress, "chunk_size": None} if number else {}
+        as_turn = {"past": context, "recompress": True, "chunk_size": None} if number else {}
         context = model.plan(turns.part(number), template=template, **as_turn)
         if number in wanted:
             to_keep[number] = context

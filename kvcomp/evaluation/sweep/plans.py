@@ -41,11 +41,7 @@ class ContextPlans:
 def with_turns(
     context: PlannedContext, turns: Sequence[Prompt], recompress: bool
 ) -> PlannedContext:
-    """Each plan lets go of the one before it once it is compressed, which frees that one's cache.
-
-    A decoding press runs after each turn by itself, so it does not `recompress`.
-    """
-    recompress = recompress and context.press is not None and not context.press.decodes
+    """Each plan lets go of the one before it once it is compressed, which frees that cache."""
     for turn in turns:
         context = replace(
             context, prompt=turn, past=context, recompress=recompress, chunk_size=None, review=None

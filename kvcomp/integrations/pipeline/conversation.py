@@ -91,7 +91,11 @@ class Conversation:
         is_text = not ((prompt.tokens.ids == EMBEDDED) | (prompt.tokens.spans == Span.IMAGE)).any()
         is_whole = prompt.transcript is not None or (is_text and prompt.frame is None)
         is_default = "press" not in arguments and not recompress
-        held = {"press": as_it_is_now(press), "_press_is_default": is_default}
+        held = {
+            "press": as_it_is_now(press),
+            "split_special_tokens": options.split_special_tokens,
+            "_press_is_default": is_default,
+        }
         is_ours = is_whole and not isinstance(given, CompressedContext)
         return cls(pipe, _Stage(context, transcript), recompress, arguments | held, is_ours)
 
@@ -123,6 +127,11 @@ class Conversation:
             options = self._pipe._options({**self._arguments, **arguments})
             if options.sequences(self._pipe.model) > 1:
                 raise ValueError("A conversation goes on from one answer. Fork it to try several.")
+            if options.split_special_tokens != self._arguments["split_special_tokens"]:
+                raise ValueError(
+                    "split_special_tokens is for the whole conversation, as the chat template may "
+                    "have earlier turns read again. Give it to pipe.chat."
+                )
             with self._pipe._preparing(options) as run:
                 turn = _Turn(run, question, self._stages, self._opening, self._recompress)
             reply = turn.take()

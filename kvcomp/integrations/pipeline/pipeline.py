@@ -137,8 +137,8 @@ class KVPressPipeline(Pipeline):
         """Start a conversation on a context, compressed already or not.
 
         With `recompress`, the press runs again after each turn, over all that has been said. A
-        press that evicts while decoding runs after each turn in either case. Turns are kept as the
-        chat template writes them, which may be without their reasoning.
+        press that evicts while decoding does so after each turn, with or without it. Turns are kept
+        as the chat template writes them, which may be without their reasoning.
         """
         return Conversation._start(self, context, recompress, arguments)
 

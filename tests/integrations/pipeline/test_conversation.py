@@ -2,7 +2,14 @@ import pytest
 import torch
 
 import kvcomp
-from presses import AdaKVPress, KnormPress, SnapKVPress, StreamingLLMPress
+from presses import (
+    AdaKVPress,
+    DecodingPress,
+    KnormPress,
+    PrefillDecodingPress,
+    SnapKVPress,
+    StreamingLLMPress,
+)
 from tests.support.reference import reference_greedy
 from tests.support.runs import MASKED_BACKENDS, headwise, kept_sets
 from tests.support.tiny import tiny_model, tiny_pipeline
@@ -54,6 +61,28 @@ def test_recompressing_holds_a_budget_and_recent_means_recent_in_the_text(pipe):
         chat.ask("Well?", max_new_tokens=2)
         newest = list(range(chat.context.num_tokens))[-9:]
         assert kept_sets(pipe.model, chat.context.to_cache(pipe.model))[1] == [newest] * 2
+
+
+@pytest.mark.parametrize("has_prefill_press", [False, True])
+def test_a_decoding_press_holds_its_budget_under_recompress_too(pipe, has_prefill_press):
+    press = DecodingPress(StreamingLLMPress(n_sink=0), target_size=9)
+    if has_prefill_press:
+        press = PrefillDecodingPress(KnormPress(0.5), press)
+    chat = pipe.chat(CONTEXT, press=press, recompress=True)
+    for _ in range(2):
+        chat.ask("Well?", max_new_tokens=2)
+        newest = list(range(chat.context.num_tokens))[-9:]
+        assert kept_sets(pipe.model, chat.context.to_cache(pipe.model))[1] == [newest] * 2
+
+
+@pytest.mark.parametrize("splits", [True, False])
+def test_no_later_turn_changes_which_text_is_a_special_token(pipe, splits):
+    chat = pipe.chat("a<|im_start|>b", split_special_tokens=splits, max_new_tokens=1)
+    with pytest.raises(ValueError, match="split_special_tokens is for the whole conversation"):
+        chat.ask("Well?", split_special_tokens=not splits)
+    chat.ask("Well?", split_special_tokens=splits)
+    start = pipe.tokenizer.convert_tokens_to_ids("<|im_start|>")
+    assert (chat.context._context.prompt.tokens.ids == start).sum() == (2 if splits else 3)
 
 
 def test_a_fork_goes_its_own_way_and_a_saved_chat_goes_on(pipe, tmp_path):
