@@ -41,6 +41,7 @@ def reply_message(
     ids: Sequence[int],
     lead: Sequence[int],
     tools: Sequence[Mapping[str, Any]] = (),
+    stop_reason: str = "end_token",
 ) -> dict[str, Any]:
     """The assistant's message, in the form that a chat template takes.
 
@@ -51,7 +52,10 @@ def reply_message(
     templates = [] if response_template is None else [response_template]
     for template in [*templates, *map(with_calls_as_text, templates)]:
         try:
-            return _parsed(tokenizer, template, ids, lead, tools)
+            message = _parsed(tokenizer, template, ids, lead, tools)
+            if message.get("tool_calls") and stop_reason != "end_token":
+                _check_calls_are_closed(tokenizer, template, ids, lead)
+            return message
         except PARSING_ERRORS as error:
             log.debug(f"A reply stays text, as it cannot be parsed. {error}")
     return {"role": "assistant", "content": tokenizer.decode(ids, skip_special_tokens=True)}
@@ -108,6 +112,19 @@ def _parsed(
     if unread := message.pop(_UNREAD_CALLS, None):
         message["content"] = "\n".join(filter(None, [message["content"], *unread]))
     return message
+
+
+def _check_calls_are_closed(
+    tokenizer: Any, template: Mapping[str, Any], ids: Sequence[int], lead: Sequence[int]
+) -> None:
+    """The parser closes what is left open, and half of Qwen3.5's call is one with fewer arguments.
+
+    So this asks where one more character would go.
+    """
+    parser = tokenizer.get_response_parser(template, prefix=tokenizer.decode(lead))
+    events = parser.feed(tokenizer.decode(ids) + "\0")
+    if events and (events[-1]["field"], events[-1]["type"]) == ("tool_calls", "region_chunk"):
+        raise ValueError("The last call was cut off.")
 
 
 def _is_call(call: Any) -> bool:

@@ -61,7 +61,7 @@ def joined(deltas):
 @given(
     st.lists(st.sampled_from(PIECES), max_size=8),
     st.sampled_from(sorted(TEMPLATES)),
-    st.lists(st.sampled_from(["ab", "b", "\n\n", "🌊a"]), max_size=2),
+    st.lists(st.sampled_from(["ab", "b", "\n\n", "🌊a", "\na", "b ", " "]), max_size=2),
     st.sampled_from(["", "<think>\n", "<think>\n\n</think>\n\n"]),
     st.integers(0, 2),
     st.booleans(),
@@ -82,6 +82,29 @@ def test_text_is_sent_as_it_is_written(name):
     message, deltas = streamed(ids, TEMPLATES[name], ["STOP"])
     assert message == {"role": "assistant", "reasoning_content": "So é.", "content": "At six 🌊 "}
     assert joined(deltas[:-1]) == {"reasoning_content": "So é.", "content": "At six 🌊 "}
+
+
+@pytest.mark.parametrize(
+    ("written", "stop", "content"),
+    [
+        ("Look.\nResult: ", "Result: ", "Look.\n"),
+        ("<think>a</think>\n\nAt six.\n", ".\n", "At six"),
+        ("\nQuestion:", "\nQuestion:", ""),
+        ("\n<think>a</think>\n\nAt six\n", "\n", "At six"),
+    ],
+)
+def test_a_stop_string_is_left_out_though_the_parser_strips_some_of_it(written, stop, content):
+    message, deltas = streamed(TOKENIZER.encode(written), TEMPLATES["qwen3"], [stop])
+    assert message["content"] == joined(deltas).get("content", "") == content
+
+
+def test_a_call_that_is_cut_off_stays_text_though_its_half_could_be_parsed():
+    template = response_template_of(tiny_tokenizer(), tiny_config("qwen3_5_text"))
+    call = "<tool_call><function=tide><parameter=day>3</parameter></function></tool_call>"
+    for length in range(1, len(call) + 1):
+        message, _ = streamed(TOKENIZER.encode(call[:length]), template)
+        assert message["content"] == (call[:length] if length < len(call) else None)
+    assert message["tool_calls"][0]["function"] == {"name": "tide", "arguments": '{"day": 3}'}
 
 
 def test_a_character_that_is_cut_off_takes_back_nothing_of_sentencepieces_bytes():

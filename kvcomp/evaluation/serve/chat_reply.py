@@ -33,11 +33,11 @@ class ReplyFormat:
         if self.response_template is None:
             text = decoded(self.tokenizer, answer.ids, self.skip_special_tokens)
             said: dict[str, Any] = {"content": text}
+            content = before_stop(text, self.stops)
         else:
-            said = reply_message(
-                self.tokenizer, self.response_template, answer.ids, self.lead, self.tools
-            )
-        content = before_stop(said["content"], self.stops)
+            written = answer.ids, self.lead, self.tools, answer.stop_reason
+            said = reply_message(self.tokenizer, self.response_template, *written)
+            content = self._before_stop(said["content"], decoded(self.tokenizer, answer.ids, False))
         message: dict[str, Any] = {"role": "assistant", "content": content}
         if reasoning := reasoning_in(said):
             message["reasoning_content"] = reasoning
@@ -47,6 +47,16 @@ class ReplyFormat:
         if answer.stop_reason == "max_new_tokens" and content == said["content"]:
             return message, "length"
         return message, "tool_calls" if calls else "stop"
+
+    def _before_stop(self, content: str, written: str) -> str:
+        """The parser strips the `content`, and a stop string may lie partly in that white space."""
+        unstripped, words = content, written.rstrip()
+        if words.lstrip() == content:
+            unstripped = written
+        elif content and words.endswith(content):
+            unstripped = content + written[len(words) :]
+        kept = before_stop(unstripped, self.stops)
+        return content if kept == unstripped else kept.lstrip()
 
     def _call(self, call: Mapping[str, Any], number: int) -> dict[str, Any]:
         """Mistral's templates take only ids of nine letters and digits. A rerun has the same."""
@@ -70,7 +80,8 @@ class ReplyStream:
 
     def __init__(self, form: ReplyFormat) -> None:
         tokenizer, template = form.tokenizer, form.response_template
-        self._texts = {"reasoning_content": StreamedText(), "content": StreamedText(form.stops)}
+        content = StreamedText(form.stops, strips_start=template is not None)
+        self._texts = {"reasoning_content": StreamedText(), "content": content}
         self._detokenizer = Detokenizer(tokenizer, form.skip_special_tokens and template is None)
         self._parser: Any = None
         if template is None:
@@ -80,6 +91,7 @@ class ReplyStream:
         self._open = set() if can_fail else _TEXTS.keys() & text_fields(template)
         self._begun: set[str] = set()
         self._spaces = ""  # held back, as a text loses those at its end
+        self._first_text = ""  # of the reply, up to a token that is not white space
         # From transformers 5.27 on, a mark that is spelled in ordinary tokens stays text.
         self._takes_ids = "token_ids" in inspect.signature(tokenizer.get_response_parser).parameters
         self._unread: list[int] = []
@@ -104,6 +116,8 @@ class ReplyStream:
 
     def _read(self, token: int, text: str) -> Iterable[tuple[str, str]]:
         self._unread.append(token)
+        if not self._first_text.strip():
+            self._first_text += text
         if not (text and self._open):
             return
         events, unread, self._events, self._unread = self._events, self._unread, [], []
@@ -121,6 +135,8 @@ class ReplyStream:
                 piece = text.rstrip()
                 self._spaces = text[len(piece) :]
                 if piece:
+                    if name == "content" and not self._begun:  # a stop string may begin before it
+                        piece = self._first_text.removesuffix(self._first_text.lstrip()) + piece
                     self._begun.add(name)
                     yield _TEXTS[name], piece
             elif name in self._begun and event["type"] == "region_close":

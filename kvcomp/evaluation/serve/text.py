@@ -52,17 +52,19 @@ def before_stop(text: str, stops: Sequence[str]) -> str:
 class StreamedText:
     """One text of a stream, which holds back what may be the start of a stop string."""
 
-    def __init__(self, stops: Sequence[str] = ()) -> None:
+    def __init__(self, stops: Sequence[str] = (), strips_start: bool = False) -> None:
         self._stops, self._sent, self._held = stops, list[str](), ""
+        self._strips = strips_start  # until something has been sent
 
     def add(self, text: str) -> str:
         """What can be sent now."""
         text = self._held + text
         end = len(before_stop(text, self._stops))
         end = next((i for i in range(end) if self._may_begin_stop(text[i:])), end)
-        self._sent.append(text[:end])
-        self._held = text[end:]
-        return text[:end]
+        piece, self._held = text[:end].lstrip() if self._strips else text[:end], text[end:]
+        self._strips &= not piece
+        self._sent.append(piece)
+        return piece
 
     def rest_of(self, whole: str) -> str:
         """What is left to send, once the answer has ended and is known to be `whole`."""
