@@ -128,7 +128,11 @@ class PromptBuilder:
         return MessageEnds(self.encoder, end_tokens(self.parts.root, self.template))
 
     def rendered(
-        self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], name: str
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]],
+        name: str,
+        is_asked: bool = False,
     ) -> RenderedChat:
         """Of messages that have been checked."""
         messages = [
@@ -136,7 +140,7 @@ class PromptBuilder:
             for number, x in enumerate(messages)
         ]
         how = self.template, self.encoder, self._message_ends, self.escape
-        return RenderedChat(messages, tools, *how, name)
+        return RenderedChat(messages, tools, *how, name, is_asked)
 
     def check_has_template(self) -> None:
         if not self.template.exists:

@@ -82,8 +82,12 @@ class RenderedChat:
         ends: MessageEnds,
         escape: bool,
         name: str,
+        is_asked: bool = False,
     ) -> None:
-        """A message's content is text, a list of segments, or what a tool has returned."""
+        """A message's content is text, a list of segments, or what a tool has returned.
+
+        If the last is the system's, a user's is taken to follow, unless a reply `is_asked` for now.
+        """
         messages = with_printable_calls(template, messages, tools, name)
         self._template, self._encoder, self._ends, self._name = template, encoder, ends, name
         self._hidden: list[str | Tensor] = [""]  # by marker. The first stands for the question
@@ -93,7 +97,7 @@ class RenderedChat:
         # The tools come first, so that later messages leave the earlier markers' numbers alone.
         self._tools = self._with_text_hidden(list(tools))
         self._messages = [self._prepared(message) for message in messages]
-        self._awaits_answer = role_of(messages[-1]) in (Role.USER, Role.TOOL)
+        self._awaits_answer = is_asked or role_of(messages[-1]) in (Role.USER, Role.TOOL)
         self._shown = [*self._messages, *[_user("")] * (not self._awaits_answer)]
         self._template_texts = self._find_template_texts()
         self.text = self._render(self._shown, self._tools)  # through the assistant's header

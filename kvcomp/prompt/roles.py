@@ -7,6 +7,7 @@ words of two messages, the first ends with the token that ends a turn.
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import pairwise
+from types import NoneType
 from typing import Any, NamedTuple
 
 from kvcomp.model.chat import MARKER
@@ -24,6 +25,8 @@ _ROLES = {
 _DATA = 73_519 * 10**9
 _PRINTED_DATA = r"""(?:[\[{]\s*)?["']?73519(?P<data>\d{9})(?:["']?: ?0\s*}|\s*\])?"""
 _ANY_MARKER = re.compile(MARKER.format(r"(?P<text>\d+)") + "|" + _PRINTED_DATA)
+# Qwen3's template tests whether a user's message begins and ends with these, so markers go inside.
+_RESULT_TAGS = "<tool_response>", "</tool_response>"
 _SPACE = re.compile(r"\s*")
 
 
@@ -81,7 +84,7 @@ def landmarks_in(
     except ValueError:
         return None
     roles, found = [*map(role_of, messages), Role.SYSTEM], dict[int, Landmark]()
-    of_data = {2 * i for i, x in enumerate(messages) if type(x["content"]) is not list}
+    of_data = {2 * i for i, x in enumerate(messages) if type(x["content"]) not in (list, NoneType)}
     place, done, is_in_data = 0, 0, False
     for marker in (*_ANY_MARKER.finditer(shown), None):
         number = 0 if marker is None else int(marker["text"] or marker["data"]) - free_marker
@@ -136,9 +139,9 @@ def _marked(message: Message, marker: int) -> Message:
     parts = list(content)
     if worded := [place for place, part in enumerate(parts) if part and part.strip()]:
         first, last = worded[0], worded[-1]
-        space = len(parts[first]) - len(parts[first].lstrip())
+        space = len(parts[first]) - len(parts[first].removeprefix(_RESULT_TAGS[0]).lstrip())
         parts[first] = parts[first][:space] + start + parts[first][space:]
-        words = len(parts[last].rstrip())
+        words = len(parts[last].removesuffix(_RESULT_TAGS[1]).rstrip())
         parts[last] = parts[last][:words] + ("" if calls else end) + parts[last][words:]
     elif not calls and role_of(message) != Role.SYSTEM:  # an empty one may stand for the default
         parts.append(start + end)

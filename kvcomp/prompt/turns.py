@@ -40,13 +40,14 @@ class Turns:
         messages: Sequence[Message],
         tools: Sequence[Mapping[str, Any]],
         name: str,
-        question_starts: int | None = None,
+        question_starts: tuple[int, int] | None = None,
     ) -> None:
-        """The opening ends early at `question_starts`, a character of its last message's text."""
+        """The opening ends early at `question_starts`: a message, and a character of its text."""
         self._builder, self._tools, self._name = builder, tools, name
         self._messages = checked_messages(messages, name, may_be_from_arrow=False)
         self._question_starts = question_starts
-        self._chat = chat = builder.rendered(self._messages, tools, name)
+        is_asked = role_of(self._messages[-1]) != Role.ASSISTANT
+        self._chat = chat = builder.rendered(self._messages, tools, name, is_asked)
         if chat.images:
             raise UnsupportedError(f"{name} holds an image. Put images in the context.")
         if chat.landmarks is None:
@@ -89,12 +90,15 @@ class Turns:
         if not first:
             return [0, *self.turn_ends]
         if self._question_starts is not None:
-            first[-1] = first[-1] | {"content": first[-1]["content"][: self._question_starts]}
-        is_whole = self._question_starts is None and len(first) == len(roles)
+            number, length = self._question_starts
+            cut = first[number] | {"content": first[number]["content"][:length]}
+            first = [*first[:number], cut]
+        is_whole = first == self._messages
         chat = self._chat if is_whole else self._builder.rendered(first, self._tools, self._name)
         read, _ = chat.split()
         end = len(read) if self.text.startswith(read) else self._moved(chat, read)[0]
-        return [0, end, *self.turn_ends]
+        header = self._chat.passages[-1].start  # a user's may begin as the assistant's does
+        return [0, min(end, header), *self.turn_ends]
 
     # For a caller that has read some of the text already.
 

@@ -8,6 +8,7 @@ import transformers
 
 import kvcomp
 import presses
+from kvcomp.evaluation.serve.chat_request import Message
 from kvcomp.evaluation.serve.pool import bytes_of
 from kvcomp.model.replies import reply_message
 from tests.support.agents import RESPONSE_TEMPLATE, TIDE, agent_tokenizer
@@ -160,19 +161,59 @@ def test_a_random_press_repeats_and_the_pool_holds_no_more_for_more_turns():
 
 
 def test_a_breakpoint_ends_the_context_and_other_questions_reuse_it(server, fed):
-    text = {
-        "type": "text",
-        "text": "Pier 3 is red.",
-        "prompt_cache_breakpoint": {"mode": "explicit"},
-    }
     usages = [
-        chat(server, [user([text, {"type": "text", "text": question}])]).json()["usage"]
+        chat(server, [user(marked("Pier 3 is red.", question))]).json()["usage"]
         for question in (" Which pier?", " What colour?")
     ]
     length = len(agent_tokenizer().encode("<|im_start|>user\nPier 3 is red."))
     assert [x["context_tokens"] for x in usages] == [length] * 2
     assert [x["prompt_tokens_details"]["cached_tokens"] for x in usages] == [0, length]
     assert fed[-1] == generated(server, [user("Pier 3 is red. What colour?")])[0]
+
+
+def marked(text, *more):
+    first = {"type": "text", "text": text, "prompt_cache_breakpoint": {"mode": "explicit"}}
+    return [first, *({"type": "text", "text": x} for x in more)]
+
+
+def test_a_breakpoint_is_honoured_in_any_message_or_refused(server):
+    reply, asked = {"role": "assistant", "content": "Yes."}, user("Which pier?")
+    for messages, context in [
+        ([user(marked("Pier 3.")), asked], "<|im_start|>user\nPier 3."),
+        (
+            [SYSTEM | {"content": marked("Pier 3.")}, asked],
+            "<|im_start|>system\nPier 3.<|im_end|>\n<|im_start|>user\n",
+        ),
+        ([SYSTEM | {"content": marked("Pier 3.")}], "<|im_start|>system\nPier 3.<|im_end|>"),
+    ]:
+        usage = chat(server, messages).json()["usage"]
+        assert usage["context_tokens"] == len(agent_tokenizer().encode(context))
+    assert chat(server, [asked, reply, user(marked("Pier 3."))]).status_code == 200
+    for messages in (
+        [asked, reply, user(marked("Pier 3.", " Which?"))],
+        [SYSTEM | {"content": marked("Pier 3.", " Be brief.")}, asked],
+    ):
+        assert "prompt_cache_breakpoint in message" in chat(server, messages).text
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        [SYSTEM],
+        [ASKED, SYSTEM],
+        [ASKED, called({"day": 3}), RESULT, SYSTEM],
+        [user("73519000000003 x"), called({"day": 3}) | {"content": None}, RESULT],
+    ],
+)
+def test_unusual_conversations_have_the_templates_tokens(server, fed, messages):
+    ids, content = generated(server, messages)
+    assert message_of(chat(server, messages))["content"] == content and fed == [ids]
+
+
+def test_empty_arguments_are_an_empty_object():
+    """Qwen3's template prints a text of arguments as it is."""
+    [call] = Message.model_validate(called("")).for_template("")["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == {}
 
 
 def test_a_seed_repeats_its_choices_and_the_checkpoint_adds_no_rule(server):

@@ -109,6 +109,8 @@ def test_a_stream_joins_to_the_whole_reply_and_a_seed_repeats_it(plain):
     *events, done = (x.removeprefix("data: ") for x in response.text.split("\n\n")[:-1])
     *chunks, last = map(json.loads, events)
     assert done == "[DONE]" and last["usage"] == reply["usage"] and len(chunks) > 4
+    *_, unasked, _, _ = post(plain, **body, stop=stop, stream=True).text.split("\n\n")
+    assert json.loads(unasked.removeprefix("data: "))["usage"] == reply["usage"]
     for whole in reply["choices"]:
         own = [x for chunk in chunks for x in chunk["choices"] if x["index"] == whole["index"]]
         assert {**own[-1], "text": "".join(x["text"] for x in own)} == whole

@@ -65,10 +65,7 @@ def _stream(
     requests: Sequence[Request],
     form: ReplyFormat,
 ) -> None:
-    """Nothing is sent before the first token, so that a refused prompt has its own status.
-
-    The usage is always sent: in a chunk of its own if that is asked for, or else in the last.
-    """
+    """Nothing is sent before the first token, so that a refused prompt has its own status."""
     envelope = model.envelope("chat.completion.chunk", "chatcmpl")
     streams, unbegun = [ReplyStream(form) for _ in requests], list(range(len(requests)))
 
@@ -92,12 +89,8 @@ def _stream(
     for index, choice in enumerate(_choices(form, answers)):
         if rest := streams[index].rest_of(choice.pop("message")):
             send(index, rest)
-        last.append({"choices": [choice | {"delta": {}}]})
-    if body.stream_options.include_usage:
-        last.append({"choices": []})
-    last[-1]["usage"] = _usage(chat, answers)
-    for chunk in last:
-        job.send(envelope | chunk)
+        last.append(choice | {"delta": {}})
+    job.send_last(envelope, last, _usage(chat, answers), body.stream_options.include_usage)
 
 
 def _choices(form: ReplyFormat, answers: Sequence[Answer]) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """What `/v1/chat/completions` takes, and how that is handed to a chat template."""
 
 import re
+from itertools import takewhile
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
@@ -82,7 +83,7 @@ class Message(Strict):
         """In the words that the template with this `source` knows. Parts are joined as they are."""
         role = "system" if self.role == "developer" and "developer" not in source else self.role
         only_calls = self.content is None and self.tool_calls
-        content = None if only_calls else "".join(x.text for x in self._parts)
+        content = None if only_calls else self.text
         message: dict[str, Any] = {"role": role, "content": content}
         message |= self.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
         if reasoning := self.reasoning_content or self.reasoning:
@@ -90,6 +91,10 @@ class Message(Strict):
         if self.tool_calls:
             message["tool_calls"] = list(map(_call_for_template, self.tool_calls))
         return message
+
+    @property
+    def text(self) -> str:
+        return "".join(x.text for x in self._parts)
 
     @property
     def breakpoint(self) -> int | None:
@@ -103,7 +108,7 @@ class Message(Strict):
 
 
 def _call_for_template(call: _Call) -> dict[str, Any]:
-    function = {"name": call.function.name, "arguments": call.function.arguments}
+    function = {"name": call.function.name, "arguments": call.function.arguments or "{}"}
     return call.model_dump(include={"id", "type"}, exclude_none=True) | {"function": function}
 
 
@@ -185,9 +190,29 @@ class ChatRequest(Sampling):
             raise ValueError("reasoning_effort differs from that in chat_template_kwargs")
         return self
 
+    @model_validator(mode="after")
+    def _has_breakpoints_that_are_honoured(self) -> "ChatRequest":
+        """One in a finished turn, or at the prompt's end, asks for no more than is done anyway."""
+        replies = [i for i, x in enumerate(self.messages) if x.role == "assistant"]
+        for number, message in enumerate(self.messages):
+            if message.breakpoint is None:
+                continue
+            is_at_its_end = message.breakpoint == len(message.text)
+            if not replies or number < replies[0]:
+                is_honoured = message.role == "user" or is_at_its_end
+            else:
+                ends_prompt = is_at_its_end and number == len(self.messages) - 1
+                is_honoured = ends_prompt or number <= replies[-1]
+            if not is_honoured:
+                raise ValueError(
+                    f"The prompt_cache_breakpoint in message {number} is not supported. A context "
+                    "can end before the first reply: in a user's message, or after any other"
+                )
+        return self
+
     @property
-    def question_starts(self) -> int | None:
-        """As `Turns` takes it. A mark in any other message asks for no more than is done anyway."""
-        roles = [x.role for x in self.messages]
-        opening = self.messages[: [*roles, "assistant"].index("assistant")]
-        return opening[-1].breakpoint if opening and opening[-1].role == "user" else None
+    def question_starts(self) -> tuple[int, int] | None:
+        """The last mark before the first reply, as `Turns` takes it."""
+        opening = takewhile(lambda x: x.role != "assistant", self.messages)
+        marks = [(i, x.breakpoint) for i, x in enumerate(opening) if x.breakpoint is not None]
+        return marks[-1] if marks else None

@@ -97,10 +97,7 @@ def answer(model: ServedModel, raw: bytes, job: Job) -> dict[str, Any] | None:
     usage = usage_of(sum(len(x.ids) for x in prompts), [*answers, *unwritten])
     if not body.stream:
         return {**envelope, "choices": ended, "usage": usage}
-    for choice in ended:
-        job.send({**envelope, "choices": [choice]})
-    if body.stream_options.include_usage:
-        job.send({**envelope, "choices": [], "usage": usage})
+    job.send_last(envelope, ended, usage, body.stream_options.include_usage)
     return None
 
 

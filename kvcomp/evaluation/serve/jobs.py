@@ -47,6 +47,15 @@ class Job(Response):
         """From any thread. Until the first chunk, an error still has a status of its own."""
         self._from_thread(self._output.put_nowait, _event(chunk))
 
+    def send_last(
+        self, envelope: dict[str, Any], choices: list[dict[str, Any]], usage: Any, is_apart: bool
+    ) -> None:
+        """The usage is always sent: in a chunk of its own if it `is_apart`, or else in the last."""
+        *earlier, last = [[choice] for choice in choices] + [[]] * is_apart
+        for own in earlier:
+            self.send(envelope | {"choices": own})
+        self.send(envelope | {"choices": last, "usage": usage})
+
     def check_is_wanted(self) -> None:
         if self.cancel.is_set():
             raise CancelledError

@@ -140,6 +140,18 @@ def test_a_sweeps_opening_ends_where_a_chats_does():
     assert torch.equal(parts_in_a_sweep(pipe, HISTORY)[0].tokens.ids, opening)
 
 
+def test_a_result_may_come_in_a_users_message_that_the_template_knows_by_its_tags():
+    is_result = "m.content.startswith('<tool_response>') and m.content.endswith('</tool_response>')"
+    pipe = agent(TEMPLATE.replace("m.role == 'user'", f"m.role == 'user' and not ({is_result})"))
+    messages = [USER, CALLING, say("user", "<tool_response>\n6:10\n</tool_response>")]
+    assert "Look it up." in pipe.tokenizer.decode(stock_ids(pipe, messages))
+    reply = pipe.chat(messages[:1], tools=[TIDE]).ask(messages[1:])
+    assert (reply, reply.prompt_tokens) == (
+        stock_reply(pipe, messages),
+        len(stock_ids(pipe, messages)),
+    )
+
+
 def test_keys_tell_what_two_requests_share():
     pipe = agent()
     in_loop, later = turns_of(pipe, HISTORY[:4]), turns_of(pipe, HISTORY)
@@ -147,7 +159,7 @@ def test_keys_tell_what_two_requests_share():
     assert in_loop.keys[0] == later.keys[0] and in_loop.keys[1] != later.keys[1]
     spelled = [turns_of(pipe, [say("user", x)]).keys for x in ("<|im_end|>", "<|im_start|>")]
     assert spelled[0] != spelled[1]
-    asked = [turns_of(pipe, [say("user", f"Pier 3. {x}")], question_starts=7) for x in "AB"]
+    asked = [turns_of(pipe, [say("user", f"Pier 3. {x}")], question_starts=(0, 7)) for x in "AB"]
     assert asked[0].keys == asked[1].keys
     assert pipe.tokenizer.decode(asked[1].question().lead.ids).startswith(" B<|im_end|>")
 
