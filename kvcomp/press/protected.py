@@ -61,6 +61,19 @@ class ProtectedPress(Press):
     def _protected_roles(self) -> tuple[Role, ...]:
         return tuple(map(role_named, self.roles))
 
+    def _check_inside(self, outermost: Press) -> None:
+        """A press beside this one would evict what this one has kept."""
+        super()._check_inside(outermost)
+        parts = list(outermost.walk())
+        covered = {id(x) for part in parts if part._protected_roles for x in part.walk()}
+        for part in parts:
+            is_around = part.having("_protected_roles") is not None
+            if not (is_around or id(part) in covered or part._stores_all_as_it_is):
+                raise UnsupportedError(
+                    f"{type(part).__name__} lies outside ProtectedPress, and need not keep what "
+                    f"that protects. Put ProtectedPress around the {type(outermost).__name__}."
+                )
+
     def compress(self, layer: LayerView) -> LayerView:
         return self._on_layer(layer, "compress")
 

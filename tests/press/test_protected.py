@@ -256,12 +256,28 @@ class TurnsByItself(Newest):
         (protected(EditsAPart()), "EditsAPart has evicted protected entries from 2 heads"),
         (protected(WritesInPlace()), "WritesInPlace writes to the keys or values in place"),
         (protected(TurnsByItself(budget=BUDGET)), "protected keys must turn with the others"),
-        (p.ComposedPress([Newest(0.5), protected(SNAP)]), "found protected entries missing"),
     ],
 )
 def test_a_press_that_would_break_the_promise_is_stopped(model, press, message):
     with pytest.raises(kvcomp.UnsupportedError, match=message):
         compressed(Bench(model), press)
+
+
+def test_protection_cannot_begin_after_another_press_has_evicted(model):
+    pipe = tiny_pipeline(model)
+    context = pipe.compress("The ferry leaves at noon.", system_prompt="Hush.", press=Newest(0.5))
+    chat = pipe.chat(context, press=ProtectedPress(p.KnormPress(0.5)), recompress=True)
+    with pytest.raises(kvcomp.UnsupportedError, match="found protected entries missing"):
+        chat.ask("When?", max_new_tokens=1)
+
+
+def test_a_press_beside_the_protection_is_refused(model):
+    for press in (
+        p.ComposedPress([protected(SNAP), p.KnormPress(0.5)]),
+        p.PrefillDecodingPress(protected(SNAP), p.DecodingPress(p.KnormPress(), target_size=30)),
+    ):
+        with pytest.raises(kvcomp.UnsupportedError, match="Put ProtectedPress around"):
+            tiny_pipeline(model).compress("The ferry leaves at noon.", press=press)
 
 
 def test_what_cannot_work_is_refused_when_it_is_built():
