@@ -3,6 +3,7 @@
 Plans of one prompt are one row of the call, at which all their presses look.
 """
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
@@ -167,7 +168,7 @@ class _PrefillRow:
         self._row.recurrent_states = states
         kept = sum(x.cache_bytes for x in self.outcomes if isinstance(x, Context))
         held = kept + self._fed * bytes_per_token(self._runtime.parts)
-        self._peak_bytes = max(self._peak_bytes, held)
+        self._peak_bytes = max(self._peak_bytes, held - self._bytes_beyond_windows())
         if self._scores:
             self._bytes_by_chunk.append(held)
         self.outcomes = [
@@ -178,6 +179,21 @@ class _PrefillRow:
         if isinstance(so_far, Context):  # the next chunk, if there is one, goes on from it
             self._row = replace(so_far.new_row(), seen=self._row.seen + self._fed)
             self._change = so_far.change
+
+    def _bytes_beyond_windows(self) -> int:
+        """Of the tokens that were fed, what sliding layers would not store even with no press."""
+        parts, reachable = self._runtime.parts, self.compression.reachable
+        kept = Counter[int]()
+        for stack in self._row.stacks if parts.windowed_layers else ():
+            for slab in stack.layers.slabs:
+                kept.update(dict(zip(slab.layers, stack.entries_by_layer(slab), strict=True)))
+        numbers = 0
+        for index in parts.windowed_layers:
+            layer = parts.layers[index]
+            room = max(0, reachable[index] * layer.kv_heads - int(kept[index]))
+            beyond = max(0, self._fed * layer.kv_heads - room)
+            numbers += beyond * (layer.key_size + layer.value_size)
+        return numbers * parts.root.dtype.itemsize
 
     def _context(self, index: int, stack: SegmentStack) -> Context | Failure:
         press, bits, tokens = self._presses[index], self._bits[index], self._prompt.tokens

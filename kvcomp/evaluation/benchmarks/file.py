@@ -316,6 +316,11 @@ class File(UserData, Sampling, Questions):
         elif isinstance(context, list) and ends_with_user and len(messages) > 1:
             question = messages.pop()["content"]
             question = "\n\n" * (messages[-1]["role"] == "user") + question
+        elif messages and messages[-1]["role"] == "assistant":
+            raise row.error(
+                "the question is missing, and the conversation ends with a reply. Move that reply "
+                "to the answer's column, or give a question in its own or as benchmark.question"
+            )
         elif "question" not in self._columns.unused:
             raise self._missing(row, "question")
         return context if messages == said else messages, question

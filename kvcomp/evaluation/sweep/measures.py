@@ -73,7 +73,7 @@ class Measurer:
             prediction = self._streamed_columns(sample, context)
         peak = max(x.peak_cache_bytes for x in answers)
         if self._turn_by_turn and (sizing.press is not None or context.bits):
-            peak = max(peak, context.peak_bytes)  # the baseline's cache only grows
+            peak = max(peak, context.peak_bytes)  # the baseline is read at once
         return {
             **prediction,
             "context_tokens": context.length,

@@ -17,7 +17,7 @@ from kvcomp.keys import digest
 from kvcomp.model.chat import ChatTemplate
 from kvcomp.model.parts import ModelParts
 from kvcomp.model.peft_adapters import adds_virtual_tokens, peft_wrappers
-from kvcomp.model.tokens import Role, Span, Tokens
+from kvcomp.model.tokens import Role, Tokens
 from kvcomp.prompt.builder import Prompt, PromptBuilder
 from kvcomp.prompt.encoder import TextEncoder
 from kvcomp.prompt.questions import Question, tokenize_question
@@ -88,15 +88,15 @@ class SamplePrompts:
         return self._in_turns(tokens) if self._turn_by_turn and sample.messages else tokens
 
     def _in_turns(self, tokens: TokenizedSample) -> TokenizedSample:
-        """As in a chat, the header of the user's next message is read with that message."""
+        """As in a chat, what follows the last reply is read with the question, and whole."""
         if tokens.prompt not in self._cuts:
-            self._cuts[tokens.prompt] = _cut_before_header(self._builder, tokens.prompt)
-        prompt, parts, header = self._cuts[tokens.prompt]
+            self._cuts[tokens.prompt] = _cut_after_last_reply(self._builder, tokens.prompt)
+        prompt, parts, rest = self._cuts[tokens.prompt]
         if tokens.turns:
             first, *later = tokens.turns
-            tokens = replace(tokens, turns=[replace(first, tokens=header + first.tokens), *later])
+            tokens = replace(tokens, turns=[replace(first, tokens=rest + first.tokens), *later])
         else:
-            asked = [replace(x, lead=header + x.lead) for x in tokens.questions]
+            asked = [replace(x, lead=rest + x.lead) for x in tokens.questions]
             tokens = replace(tokens, questions=asked)
         return replace(tokens, prompt=prompt, parts=parts)
 
@@ -165,14 +165,13 @@ class SamplePrompts:
             )
 
 
-def _cut_before_header(
+def _cut_after_last_reply(
     builder: PromptBuilder, prompt: Prompt
 ) -> tuple[Prompt, list[Prompt], Tokens]:
-    """The prompt without any header that follows its last reply, its parts, and that header."""
+    """The prompt through its last reply, its parts, and the rest, such as a tool's result."""
     tokens, parts = prompt.tokens, cut_into_turns(builder, prompt)
     last = parts[-1].tokens
-    is_header = (last.spans == Span.TEMPLATE).all() and (last.roles == Role.USER).all()
-    if len(parts) == 1 or not is_header:
+    if len(parts) == 1 or (last.roles == Role.ASSISTANT).any():
         return prompt, parts, tokens.cut(0, 0)
     return replace(prompt, tokens=tokens.cut(0, len(tokens) - len(last))), parts[:-1], last
 

@@ -154,6 +154,12 @@ def test_a_context_or_a_question_is_enough(tokenizer):
     assert (ended.context, ended.question) == ("Go", "")
 
 
+def test_a_conversation_that_ends_with_a_reply_needs_a_question():
+    said = [{"role": "user", "content": "Which pier?"}, {"role": "assistant", "content": "3"}]
+    with pytest.raises(ValueError, match="ends with a reply"):
+        File(path=pd.DataFrame({"context": [said]}), columns={"question": False}).check()
+
+
 def test_the_longest_choice_has_room(tokenizer, positions):
     row = {"context": "x" * 500, "question": "q", "choices": ["a", "b" * 90], "answer": "a"}
     [sample] = File(path=pd.DataFrame([row]), truncation="end").samples(tokenizer, 300)

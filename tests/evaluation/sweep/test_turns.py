@@ -10,6 +10,7 @@ from kvcomp.evaluation.results.summary import summary
 from presses import DecodingPress, KeyDiffPress
 from tests.evaluation.command import samples
 from tests.prompt.test_messages import say
+from tests.support.tiny import tiny_model, tiny_pipeline
 
 SYSTEM = say("system", "Be brief.")
 TURNS = [
@@ -76,6 +77,24 @@ def test_other_ways_to_compress_answer_as_a_chat(command, pipe, words, press, op
     assert row.context_tokens == baseline.context_tokens
     assert row.peak_cache_bytes < baseline.peak_cache_bytes
     assert row.kl_divergence > baseline.kl_divergence and row.attention_error > 0
+
+
+def test_what_follows_the_last_reply_is_read_whole(command, pipe):
+    result = say("tool", "It leaves at noon, but not on Sundays or in a storm.")
+    command.use(samples(1, 1, context="", question="", messages=[SYSTEM, *TURNS, result]))
+    _, row = command("press=keydiff", *TURN_BY_TURN).itertuples()
+    chat = pipe.chat([SYSTEM, TURNS[0]], press=KeyDiffPress(budget=BUDGET), recompress=True)
+    assert row.prediction == chat.ask([*TURNS[1:], result], max_new_tokens=5)
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "mistral"])
+def test_a_peak_counts_no_entry_that_a_window_has_left(family):
+    chat = tiny_pipeline(tiny_model(family)).chat(
+        TURNS[:1], press=KeyDiffPress(budget=1000), recompress=True, max_new_tokens=1
+    )
+    chat.ask(TURNS[1:3])
+    context = chat.context._context  # nothing is evicted, so it has never been larger
+    assert 0.9 * context.cache_bytes < context.peak_bytes <= context.cache_bytes
 
 
 @pytest.mark.slow
