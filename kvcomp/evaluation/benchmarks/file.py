@@ -319,7 +319,7 @@ class File(UserData, Sampling, Questions):
         elif messages and messages[-1]["role"] == "assistant":
             raise row.error(
                 "the question is missing, and the conversation ends with a reply. Move that reply "
-                "to the answer's column, or give a question in its own or as benchmark.question"
+                "to the answer's column. Or give a question, in a column or as benchmark.question"
             )
         elif "question" not in self._columns.unused:
             raise self._missing(row, "question")
