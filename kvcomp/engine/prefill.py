@@ -183,8 +183,10 @@ class _PrefillRow:
     def _bytes_beyond_windows(self) -> int:
         """Of the tokens that were fed, what sliding layers would not store even with no press."""
         parts, reachable = self._runtime.parts, self.compression.reachable
+        if not parts.windowed_layers:
+            return 0
         kept = Counter[int]()
-        for stack in self._row.stacks if parts.windowed_layers else ():
+        for stack in self._row.stacks:
             for slab in stack.layers.slabs:
                 kept.update(dict(zip(slab.layers, stack.entries_by_layer(slab), strict=True)))
         numbers = 0

@@ -35,8 +35,14 @@ class ReplyFormat:
             said: dict[str, Any] = {"content": text}
             content = before_stop(text, self.stops)
         else:
-            written = answer.ids, self.lead, self.tools, answer.stop_reason
-            said = reply_message(self.tokenizer, self.response_template, *written)
+            said = reply_message(
+                self.tokenizer,
+                self.response_template,
+                answer.ids,
+                self.lead,
+                self.tools,
+                answer.stop_reason,
+            )
             content = self._before_stop(said["content"], decoded(self.tokenizer, answer.ids, False))
         message: dict[str, Any] = {"role": "assistant", "content": content}
         if reasoning := reasoning_in(said):

@@ -51,10 +51,12 @@ class Job(Response):
         self, envelope: dict[str, Any], choices: list[dict[str, Any]], usage: Any, is_apart: bool
     ) -> None:
         """The usage is always sent: in a chunk of its own if it `is_apart`, or else in the last."""
-        *earlier, last = [[choice] for choice in choices] + [[]] * is_apart
-        for own in earlier:
-            self.send(envelope | {"choices": own})
-        self.send(envelope | {"choices": last, "usage": usage})
+        chunks = [envelope | {"choices": [choice]} for choice in choices]
+        if is_apart:
+            chunks.append(envelope | {"choices": []})
+        chunks[-1]["usage"] = usage
+        for chunk in chunks:
+            self.send(chunk)
 
     def check_is_wanted(self) -> None:
         if self.cancel.is_set():

@@ -125,8 +125,9 @@ class Measurer:
 
     def _calls(self, sample: Sample, tokens: TokenizedSample, answer: Answer) -> str:
         lead, tokenizer = tokens.questions[0].lead.after_users_text(), self._encoder.tokenizer
-        written = answer.ids, lead, sample.tools, answer.stop_reason
-        message = reply_message(tokenizer, self._response_template, *written)
+        message = reply_message(
+            tokenizer, self._response_template, answer.ids, lead, sample.tools, answer.stop_reason
+        )
         calls = (call["function"] for call in message.get("tool_calls", ()))
         made = [{"name": x["name"], "arguments": x.get("arguments", {})} for x in calls]
         return json.dumps(made, ensure_ascii=False)

@@ -191,8 +191,9 @@ class _Turn:
         if given := self._run.options.answer_prefix:
             header, prefix = self._turns.header_and_prefix(start, given)
         reply = Reply(builder.encoder.decode(completion.ids))
-        written = prefix + completion.ids, header, tools, completion.stop_reason
-        reply._message = reply_message(tokenizer, form, *written)
+        reply._message = reply_message(
+            tokenizer, form, prefix + completion.ids, header, tools, completion.stop_reason
+        )
         reply._has_tools, reply._response_template = bool(tools), form
         reply.prompt_tokens, reply.completion_tokens = prompt_tokens, completion.token_count
         reply.stop_reason = completion.stop_reason

@@ -51,16 +51,20 @@ def test_three_turns_equal_the_reference(backend, family, recompress):
         assert chat.context.kept_fraction == count / tokens
 
 
+def assert_each_turn_keeps_the_newest(pipe, chat, count):
+    for _ in range(2):
+        chat.ask("Well?", max_new_tokens=2)
+        newest = list(range(chat.context.num_tokens))[-count:]
+        assert kept_sets(pipe.model, chat.context.to_cache(pipe.model))[1] == [newest] * 2
+
+
 def test_recompressing_holds_a_budget_and_recent_means_recent_in_the_text(pipe):
     chat = pipe.chat(
         pipe.compress(CONTEXT, press=headwise(0.3)),
         press=StreamingLLMPress(budget=9, n_sink=0),
         recompress=True,
     )
-    for _ in range(2):
-        chat.ask("Well?", max_new_tokens=2)
-        newest = list(range(chat.context.num_tokens))[-9:]
-        assert kept_sets(pipe.model, chat.context.to_cache(pipe.model))[1] == [newest] * 2
+    assert_each_turn_keeps_the_newest(pipe, chat, 9)
 
 
 @pytest.mark.parametrize("has_prefill_press", [False, True])
@@ -69,10 +73,7 @@ def test_a_decoding_press_holds_its_budget_under_recompress_too(pipe, has_prefil
     if has_prefill_press:
         press = PrefillDecodingPress(KnormPress(0.5), press)
     chat = pipe.chat(CONTEXT, press=press, recompress=True)
-    for _ in range(2):
-        chat.ask("Well?", max_new_tokens=2)
-        newest = list(range(chat.context.num_tokens))[-9:]
-        assert kept_sets(pipe.model, chat.context.to_cache(pipe.model))[1] == [newest] * 2
+    assert_each_turn_keeps_the_newest(pipe, chat, 9)
 
 
 @pytest.mark.parametrize("splits", [True, False])
